@@ -1,0 +1,149 @@
+"""Times contenders against each other in one run. docs/performance.md states the method."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+import kernelwise as kw
+
+OURS = "kernelwise"
+PAUSE = 0.15  # other libraries' threads go on spinning for about this long
+TURN = 0.04
+
+Call = Callable[[], Any]
+
+
+@dataclass
+class Case:
+    """`limit` gives the seconds that the hardware allows; `tolerance` is relative to the scale."""
+
+    name: str
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    peers: dict[str, Call]
+    limit: Callable[[], float] | None = None
+    tolerance: float = 0
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Result:
+    name: str
+    seconds: dict[str, float]
+    limit: float | None
+
+    @property
+    def best_peer(self) -> str:
+        return min(
+            (n for n in self.seconds if not n.startswith(OURS)), key=self.seconds.__getitem__
+        )
+
+    def ratio(self, contender: str = OURS) -> float:
+        return self.seconds[self.best_peer] / self.seconds[contender]
+
+
+def bound(function: Callable[..., Any], *arguments: Any, **options: Any) -> Call:
+    """Every contender pays for the same one Python frame."""
+    return (lambda: function(*arguments, **options)) if options else lambda: function(*arguments)
+
+
+def as_numpy(result: Any) -> np.ndarray:
+    return np.asarray(result.float() if "torch.bfloat16" in str(result.dtype) else result)
+
+
+def compare(case: Case, ours: np.ndarray) -> None:
+    for name, peer in case.peers.items():
+        theirs = as_numpy(peer())
+        if theirs.shape == ours.shape and np.array_equal(ours, theirs):
+            continue
+        exact = theirs.astype(np.float64)
+        np.testing.assert_allclose(
+            ours.astype(np.float64),
+            exact,
+            rtol=0,
+            atol=case.tolerance * np.abs(exact).max(),
+            err_msg=f"{case.name}: {OURS} and {name} disagree",
+        )
+
+
+def turn(call: Call) -> float:
+    """The median time of back-to-back calls, timed in batches long enough for the clock."""
+    start = time.perf_counter()
+    call()
+    call()
+    batch = max(1, int(2e-3 / (time.perf_counter() - start)))
+    samples: list[float] = []
+    deadline = time.perf_counter() + TURN
+    while len(samples) < 2 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        for _ in range(batch):
+            call()
+        samples.append((time.perf_counter() - start) / batch)
+    return statistics.median(samples)
+
+
+def interleaved(contenders: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, timed in contenders.items():
+            time.sleep(PAUSE)
+            times[name].append(timed())
+    return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def measure(case: Case, rounds: int) -> Result:
+    ours = bound(case.function, *case.arguments, **case.options)
+    compare(case, ours())
+    contenders = {name: bound(turn, call) for name, call in {OURS: ours, **case.peers}.items()}
+    return Result(case.name, interleaved(contenders, rounds), case.limit() if case.limit else None)
+
+
+def copy_limit(moved: int) -> Callable[[], float]:
+    """A threaded copy that reads and writes `moved` bytes in all, with the better kind of store."""
+
+    def limit() -> float:
+        source, times = np.ones(moved // 2, np.uint8), []
+        for stream in (False, True)[: 1 + (moved > 1 << 20)]:
+            with kw.config(kernel=kw.KernelKey("copy", "simd_rows", params={"stream": stream})):
+                times.append(turn(bound(kw.copy, source)))
+        return min(times)
+
+    return limit
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    unit, scale = ("µs", 1e6) if seconds < 1e-3 else ("ms", 1e3)
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def report(title: str, results: Iterable[Result]) -> list[Result]:
+    """Print a Markdown table, a row at a time."""
+    print(
+        f"\n### {title}\n\n| Case | kernelwise | Best peer | Ratio | Limit |\n|---|--:|--:|--:|--:|"
+    )
+    done = []
+    for result in results:
+        peer = f"{result.best_peer} {duration(result.seconds[result.best_peer])}"
+        cells = [
+            result.name,
+            duration(result.seconds[OURS]),
+            peer,
+            f"{result.ratio():.2f}×",
+            duration(result.limit),
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
+        done.append(result)
+    if done:
+        mean = math.exp(statistics.fmean(math.log(result.ratio()) for result in done))
+        worst = min(done, key=Result.ratio)
+        print(f"\nGeometric mean {mean:.2f}×; worst {worst.ratio():.2f}× ({worst.name}).")
+    return done

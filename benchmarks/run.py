@@ -1,0 +1,57 @@
+"""Run the benchmarks and print their tables as Markdown. Run nothing else meanwhile."""
+
+import argparse
+import importlib
+import os
+from importlib.metadata import version
+
+# These hold NumPy's BLAS to an older kernel, which would flatter us. It reads them on import.
+os.environ.pop("OPENBLAS_CORETYPE", None)
+os.environ.pop("OPENBLAS_L2_SIZE", None)
+
+RACES = {"elementwise": "Elementwise", "layout": "Layout"}
+STUDIES = ["overheads"]
+PACKAGES = ["numpy", "llvmlite", "torch", "jax", "numexpr", "opencv-python-headless"]
+
+
+def describe_machine() -> None:
+    import threadpoolctl
+
+    from kernelwise.codegen.targets import host_target
+    from kernelwise.core import hardware, settings
+
+    blas = [
+        pool["architecture"] for pool in threadpoolctl.threadpool_info() if "architecture" in pool
+    ]
+    print(f"{hardware.host().model}, {settings.current().threads} threads, {host_target().name}.")
+    print(
+        ", ".join(f"{name} {version(name)}" for name in PACKAGES),
+        f"(BLAS kernel: {', '.join(blas)}).",
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "families", nargs="*", help=f"of {', '.join([*RACES, *STUDIES])}; all by default"
+    )
+    parser.add_argument("--only", default="", help="run the cases whose name contains this")
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.families) - {*RACES, *STUDIES}:
+        parser.error(f"unknown family {', '.join(unknown)}")
+
+    import harness
+
+    describe_machine()
+    for family in arguments.families or [*RACES, *STUDIES]:
+        module = importlib.import_module(family)
+        if family in STUDIES:
+            module.main()
+            continue
+        chosen = (case for case in module.cases() if arguments.only in case.name)
+        harness.report(RACES[family], (harness.measure(case, arguments.rounds) for case in chosen))
+
+
+if __name__ == "__main__":
+    main()

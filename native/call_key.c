@@ -1,0 +1,219 @@
+/* Two calls have the same key only if one plan serves both. An array counts by dtype, shape, strides,
+ * whether it is aligned and writeable, and how it overlaps out=; never by address. An operand that
+ * is a Python float counts only as a float, and an int by which integer types can hold it, so new
+ * values reuse the plan. Options count by type and value. */
+#include "module.h"
+
+enum { NONE = 1, YES, NO, FLOAT, ANY_BOOL, INT_RANGE, ANY_FLOAT, ARRAY, SCALAR, TUPLE, LIST, OBJECT };
+enum { DISJOINT, SAME_START, OVERLAPPING };
+
+#define MAX_NESTING 4
+
+static PyObject *out_name;
+
+typedef struct {
+    CallKey *key;
+    bool uncacheable;
+} Builder;
+
+static inline void add_word(Builder *builder, uint64_t word) {
+    CallKey *key = builder->key;
+    if (key->word_count == MAX_KEY_WORDS) {
+        builder->uncacheable = true;
+        return;
+    }
+    key->words[key->word_count++] = word;
+    key->hash = ((key->hash << 5 | key->hash >> 59) ^ word) * 0x9E3779B97F4A7C15u;
+}
+
+static int add_object(Builder *builder, PyObject *object) {
+    CallKey *key = builder->key;
+    Py_hash_t hash = PyObject_Hash(object);
+    if (hash == -1) {
+        if (!PyErr_ExceptionMatches(PyExc_TypeError)) return -1;
+        PyErr_Clear();
+    }
+    if (hash == -1 || key->object_count == MAX_KEY_OBJECTS) {
+        builder->uncacheable = true;
+        return 0;
+    }
+    key->objects[key->object_count++] = Py_NewRef(object);
+    add_word(builder, OBJECT);
+    add_word(builder, (uint64_t)hash);
+    add_word(builder, (uintptr_t)Py_TYPE(object));
+    return 0;
+}
+
+static int add_option(Builder *builder, PyObject *value, int nesting) {
+    if (value == Py_None || PyBool_Check(value)) {
+        add_word(builder, value == Py_None ? NONE : value == Py_True ? YES : NO);
+        return 0;
+    }
+    if (PyFloat_CheckExact(value)) {
+        union { double real; uint64_t bits; } number = {PyFloat_AS_DOUBLE(value)};
+        add_word(builder, FLOAT);
+        add_word(builder, number.bits);
+        return 0;
+    }
+    if ((PyTuple_CheckExact(value) || PyList_CheckExact(value)) && nesting < MAX_NESTING) {
+        add_word(builder, (PyList_CheckExact(value) ? LIST : TUPLE) | Py_SIZE(value) << 8);
+        for (Py_ssize_t i = 0; i < Py_SIZE(value) && !builder->uncacheable; i++) {
+            PyObject *item = Py_NewRef(PySequence_Fast_GET_ITEM(value, i));
+            int status = add_option(builder, item, nesting + 1);
+            Py_DECREF(item);
+            if (status < 0) return -1;
+        }
+        return 0;
+    }
+    return add_object(builder, value);
+}
+
+static int add_dtype(Builder *builder, PyArray_Descr *dtype) {
+    if (!PyTypeNum_ISNUMBER(dtype->type_num)) return add_object(builder, (PyObject *)dtype);
+    add_word(builder, dtype->type_num << 1 | PyArray_ISNBO(dtype->byteorder));
+    return 0;
+}
+
+/* The bytes from an array's lowest to past its highest. */
+static void span(PyArrayObject *array, char **low, char **high) {
+    *low = PyArray_BYTES(array);
+    *high = *low + PyArray_ITEMSIZE(array);
+    for (int axis = 0; axis < PyArray_NDIM(array); axis++) {
+        npy_intp reach = (PyArray_DIM(array, axis) - 1) * PyArray_STRIDE(array, axis);
+        *(reach < 0 ? low : high) += reach;
+    }
+    if (PyArray_SIZE(array) == 0) *low = *high = NULL;
+}
+
+static int overlap(PyArrayObject *a, PyArrayObject *b) {
+    char *a_low, *a_high, *b_low, *b_high;
+    span(a, &a_low, &a_high);
+    span(b, &b_low, &b_high);
+    if (a_high <= b_low || b_high <= a_low) return DISJOINT;
+    return PyArray_BYTES(a) == PyArray_BYTES(b) ? SAME_START : OVERLAPPING;
+}
+
+static int add_array(Builder *builder, PyArrayObject *array, PyArrayObject *out) {
+    int rank = PyArray_NDIM(array);
+    uint64_t flags = PyArray_FLAGS(array) & (NPY_ARRAY_ALIGNED | NPY_ARRAY_WRITEABLE);
+    add_word(builder, ARRAY | rank << 8 | (out ? overlap(array, out) : DISJOINT) << 16 | flags << 24);
+    for (int axis = 0; axis < rank; axis++) {
+        add_word(builder, PyArray_DIM(array, axis));
+        add_word(builder, PyArray_STRIDE(array, axis));
+    }
+    return add_dtype(builder, PyArray_DESCR(array));
+}
+
+/* Ints in one range fit the same integer types. */
+static uint64_t integer_range(PyObject *value) {
+    int overflow;
+    long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
+    if (overflow < 0) return 32;
+    if (overflow > 0) {
+        PyLong_AsUnsignedLongLong(value);
+        if (!PyErr_Occurred()) return 33;
+        PyErr_Clear();
+        return 34;
+    }
+    uint64_t size = number < 0 ? ~number : number;
+    uint64_t range = (size >> 7 != 0) + (size >> 8 != 0) + (size >> 15 != 0) + (size >> 16 != 0) +
+                     (size >> 31 != 0) + (size >> 32 != 0);
+    return range << 1 | (number < 0);
+}
+
+/* Anything that could be an array goes to Python, which knows the array protocols. */
+static bool is_signature(PyObject *value) {
+    if (PyLong_Check(value) || PyUnicode_Check(value) || PyTuple_Check(value) || PyType_Check(value) ||
+        PyArray_DescrCheck(value))
+        return true;
+    return !PyList_Check(value) && !PyFloat_Check(value) && !PyObject_HasAttrString(value, "__array__") &&
+           !PyObject_HasAttrString(value, "__dlpack__");
+}
+
+static KeyOutcome add_operand(Builder *builder, PyObject *value, PyArrayObject *out, bool traced) {
+    int status = 0;
+    if (PyArray_CheckExact(value)) {
+        status = add_array(builder, (PyArrayObject *)value, out);
+    } else if (PyFloat_CheckExact(value)) {
+        add_word(builder, ANY_FLOAT);
+    } else if (value == Py_None) {
+        add_word(builder, NONE);
+    } else if (PyArray_IsScalar(value, Generic)) {
+        PyArray_Descr *dtype = PyArray_DescrFromScalar(value);
+        add_word(builder, SCALAR);
+        status = dtype ? add_dtype(builder, dtype) : -1;
+        Py_XDECREF(dtype);
+    } else if (traced) {
+        if (!is_signature(value)) return KEY_FOREIGN;
+        status = add_option(builder, value, 0);
+    } else if (PyBool_Check(value)) {
+        add_word(builder, ANY_BOOL);
+    } else if (PyLong_CheckExact(value)) {
+        add_word(builder, INT_RANGE | integer_range(value) << 8);
+    } else {
+        return KEY_FOREIGN;
+    }
+    return status < 0 ? KEY_FAILED : KEY_BUILT;
+}
+
+static bool same_name(PyObject *a, PyObject *b) { return a == b || PyUnicode_Compare(a, b) == 0; }
+
+static bool is_operand(const Roles *roles, Py_ssize_t index, PyObject *name) {
+    if (roles->operand_positions < 0) return true;
+    if (!name) return index < roles->operand_positions;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(roles->operand_names); i++)
+        if (same_name(name, PyTuple_GET_ITEM(roles->operand_names, i))) return true;
+    return false;
+}
+
+KeyOutcome call_key_build(CallKey *key, const Roles *roles, PyObject *const *args, Py_ssize_t positional,
+                          PyObject *keywords, PyObject *overrides) {
+    Py_ssize_t count = positional + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
+    Builder builder = {key, false};
+    key->word_count = key->object_count = 0;
+    key->hash = 0;
+    add_word(&builder, positional | count << 32);
+    if (overrides != Py_None && add_object(&builder, overrides) < 0) return KEY_FAILED;
+
+    Py_ssize_t out_index = roles->out_position < positional ? roles->out_position : -1;
+    for (Py_ssize_t i = positional; i < count; i++) {
+        PyObject *name = PyTuple_GET_ITEM(keywords, i - positional);
+        if (add_object(&builder, name) < 0) return KEY_FAILED;
+        if (same_name(name, out_name)) out_index = i;
+    }
+    PyObject *out = out_index < 0 || args[out_index] == Py_None ? NULL : args[out_index];
+    if (out && !PyArray_CheckExact(out)) return KEY_FOREIGN;
+
+    for (Py_ssize_t i = 0; i < count; i++) {
+        if (i == out_index || is_operand(roles, i, i < positional ? NULL : PyTuple_GET_ITEM(keywords, i - positional))) {
+            KeyOutcome outcome = add_operand(&builder, args[i], i == out_index ? NULL : (PyArrayObject *)out, roles->traced);
+            if (outcome != KEY_BUILT) return outcome;
+        } else if (add_option(&builder, args[i], 0) < 0) {
+            return KEY_FAILED;
+        }
+    }
+    return builder.uncacheable ? KEY_UNCACHEABLE : KEY_BUILT;
+}
+
+void call_key_release(CallKey *key) {
+    while (key->object_count) Py_DECREF(key->objects[--key->object_count]);
+}
+
+/* The largest power of two, up to a cache line, that divides the array's address. */
+uint64_t array_alignment(PyArrayObject *array) {
+    uintptr_t address = (uintptr_t)PyArray_BYTES(array) | 64;
+    return address & -address;
+}
+
+PyObject *call_key_alignment(PyObject *module, PyObject *array) {
+    if (!PyArray_Check(array)) return PyErr_Format(PyExc_TypeError, "expected an array");
+    return PyLong_FromUnsignedLongLong(array_alignment((PyArrayObject *)array));
+}
+
+PyObject *call_key_overlap(PyObject *module, PyObject *args) {
+    PyArrayObject *a, *b;
+    if (!PyArg_ParseTuple(args, "O!O!", &PyArray_Type, &a, &PyArray_Type, &b)) return NULL;
+    return PyLong_FromLong(overlap(a, b));
+}
+
+int call_key_init(void) { return (out_name = PyUnicode_InternFromString("out")) ? 0 : -1; }

@@ -1,0 +1,346 @@
+/* The call cache. A dispatcher is the callable behind one op or jit function: it looks the call's
+ * key up among its entries and runs the entry with no Python in between. On a miss it asks its
+ * Python subclass for an entry (_resolve), and hands over calls with operands that are not plain
+ * arrays or numbers (_call_foreign). The GIL guards the cache. */
+#include "module.h"
+
+/* Entries live in sets, most recently used first, which bounds the cache with no bookkeeping. */
+#define SETS 128
+#define WAYS 8
+#define OPERANDS_ON_STACK 16
+/* Reading the clock costs about 50 ns, so only one short call in so many is timed. */
+#define TIMED_EVERY_NS 50000
+#define MAX_UNTIMED 256
+
+PyObject *overrides_variable;
+int64_t cache_hits, cache_misses;
+static uint64_t current_epoch;
+static PyObject *resolve_name, *foreign_name;
+
+typedef struct {
+    Py_ssize_t index;
+    uint64_t alignment; /* what the plan was chosen for; 0 if any will do */
+} Pick;
+
+typedef struct {
+    int64_t *totals; /* calls and elements, in a NumPy array */
+    int64_t elements;
+} Tally;
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *description; /* the constructor's arguments, which own the next two */
+    PyObject *target, *review;
+    Pick *picks;
+    Tally *tallies;
+    Py_ssize_t pick_count, tally_count;
+
+    uint64_t hash, *words;
+    Py_ssize_t word_count;
+    PyObject *objects;
+
+    int64_t review_after, elapsed, fastest, untimed, stride; /* review_after 0: never */
+} Entry;
+
+typedef struct {
+    PyObject_HEAD
+    vectorcallfunc vectorcall;
+    Roles roles;
+    uint64_t epoch;
+    Entry **table;
+} Dispatcher;
+
+static int parse_entry(Entry *self, PyObject *args) {
+    PyObject *picks, *alignments, *tallies;
+    double review_after;
+    if (!PyArg_ParseTuple(args, "OO!O!O!Od", &self->target, &PyTuple_Type, &picks, &PyTuple_Type, &alignments,
+                          &PyTuple_Type, &tallies, &self->review, &review_after))
+        return -1;
+    self->review_after = (int64_t)(review_after * 1e9);
+    self->pick_count = PyTuple_GET_SIZE(picks);
+    self->tally_count = PyTuple_GET_SIZE(tallies);
+    self->picks = PyMem_Calloc(self->pick_count + 1, sizeof(Pick));
+    self->tallies = PyMem_Calloc(self->tally_count + 1, sizeof(Tally));
+    if (!self->picks || !self->tallies) return PyErr_NoMemory(), -1;
+    for (Py_ssize_t i = 0; i < self->pick_count && !PyErr_Occurred(); i++) {
+        self->picks[i].index = PyLong_AsSsize_t(PyTuple_GET_ITEM(picks, i));
+        if (i < PyTuple_GET_SIZE(alignments)) self->picks[i].alignment = PyLong_AsSize_t(PyTuple_GET_ITEM(alignments, i));
+    }
+    for (Py_ssize_t i = 0; i < self->tally_count && !PyErr_Occurred(); i++) {
+        PyArrayObject *totals;
+        long long elements;
+        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(tallies, i), "O!L", &PyArray_Type, &totals, &elements)) return -1;
+        if (PyArray_NBYTES(totals) < 2 * (npy_intp)sizeof(int64_t))
+            PyErr_SetString(PyExc_ValueError, "a tally is two int64");
+        self->tallies[i] = (Tally){PyArray_DATA(totals), elements};
+    }
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+static PyObject *entry_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    Entry *self = (Entry *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    self->description = Py_NewRef(args);
+    self->stride = 1;
+    self->fastest = INT64_MAX;
+    if (parse_entry(self, args) < 0) Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+static int entry_traverse(Entry *self, visitproc visit, void *arg) {
+    Py_VISIT(self->description);
+    Py_VISIT(self->objects);
+    return 0;
+}
+
+static void entry_dealloc(Entry *self) {
+    PyObject_GC_UnTrack(self);
+    PyMem_Free(self->picks);
+    PyMem_Free(self->tallies);
+    PyMem_Free(self->words);
+    Py_XDECREF(self->description);
+    Py_XDECREF(self->objects);
+    Py_TYPE(self)->tp_free(self);
+}
+
+/* Account for a timed call. Once the entry has run for long enough, review(elapsed, fastest,
+ * *operands) may spend some time on tuning, and answers after how many seconds to ask again. */
+static int record_time(Entry *self, int64_t duration, PyObject **operands) {
+    self->elapsed += duration * self->stride;
+    if (duration < self->fastest) self->fastest = duration;
+    self->stride = Py_MIN(TIMED_EVERY_NS / (duration + 1) + 1, MAX_UNTIMED);
+    self->untimed = self->stride - 1;
+    if (!self->review_after || self->elapsed < self->review_after) return 0;
+
+    int64_t interval = self->review_after;
+    self->review_after = 0; /* other threads go on calling, but do not review */
+    PyObject *elapsed = PyFloat_FromDouble(self->elapsed * 1e-9);
+    PyObject *fastest = PyFloat_FromDouble(self->fastest * 1e-9);
+    operands[-2] = elapsed, operands[-1] = fastest;
+    PyObject *answer = elapsed && fastest ? PyObject_Vectorcall(self->review, operands - 2, self->pick_count + 2, NULL) : NULL;
+    Py_XDECREF(elapsed);
+    Py_XDECREF(fastest);
+    self->review_after = answer ? (int64_t)(PyFloat_AsDouble(answer) * 1e9) : interval;
+    self->elapsed = 0;
+    self->fastest = INT64_MAX;
+    Py_XDECREF(answer);
+    return PyErr_Occurred() ? -1 : 0;
+}
+
+static PyObject *entry_run(Entry *self, PyObject *const *args) {
+    PyObject *on_stack[OPERANDS_ON_STACK + 2];
+    PyObject **buffer = self->pick_count <= OPERANDS_ON_STACK ? on_stack : PyMem_New(PyObject *, self->pick_count + 2);
+    if (!buffer) return PyErr_NoMemory();
+    PyObject **operands = buffer + 2; /* room for the review's first arguments */
+    for (Py_ssize_t i = 0; i < self->pick_count; i++) operands[i] = args[self->picks[i].index];
+
+    bool timed = self->review_after && self->untimed-- <= 0;
+    int64_t start = timed ? now_ns() : 0;
+    PyObject *result = Py_IS_TYPE(self->target, &ProgramType)
+                           ? program_run(self->target, operands, self->pick_count)
+                           : PyObject_Vectorcall(self->target, operands, self->pick_count, NULL);
+    for (Py_ssize_t i = 0; result && i < self->tally_count; i++) {
+        self->tallies[i].totals[0]++;
+        self->tallies[i].totals[1] += self->tallies[i].elements;
+    }
+    if (result && timed && record_time(self, now_ns() - start, operands) < 0) Py_CLEAR(result);
+    if (buffer != on_stack) PyMem_Free(buffer);
+    return result;
+}
+
+/* 1, 0, or -1 with an exception. Comparing objects can run any Python code. */
+static int entry_matches(Entry *self, const CallKey *key, PyObject *const *args) {
+    if (self->word_count != key->word_count || memcmp(self->words, key->words, key->word_count * sizeof(uint64_t)) ||
+        PyTuple_GET_SIZE(self->objects) != key->object_count)
+        return 0;
+    for (const Pick *pick = self->picks; pick < self->picks + self->pick_count; pick++)
+        if (pick->alignment && PyArray_Check(args[pick->index]) &&
+            array_alignment((PyArrayObject *)args[pick->index]) != pick->alignment)
+            return 0;
+    for (Py_ssize_t i = 0; i < key->object_count; i++) {
+        int equal = PyObject_RichCompareBool(PyTuple_GET_ITEM(self->objects, i), key->objects[i], Py_EQ);
+        if (equal <= 0) return equal;
+    }
+    return 1;
+}
+
+static Entry **set_of(Dispatcher *self, uint64_t hash) { return &self->table[(hash >> 40) % SETS * WAYS]; }
+
+static Entry *find(Dispatcher *self, const CallKey *key, PyObject *const *args) {
+    Entry **set = set_of(self, key->hash);
+    for (int way = 0; way < WAYS; way++) {
+        Entry *entry = set[way];
+        if (!entry || entry->hash != key->hash) continue;
+        Py_INCREF(entry);
+        int matches = entry_matches(entry, key, args);
+        if (matches > 0) {
+            if (way && set[way] == entry) {
+                memmove(set + 1, set, way * sizeof(Entry *));
+                set[0] = entry;
+            }
+            return entry;
+        }
+        Py_DECREF(entry);
+        if (matches < 0) break;
+    }
+    return NULL;
+}
+
+static int insert(Dispatcher *self, Entry *entry, const CallKey *key) {
+    if (entry->words) return PyErr_Format(PyExc_ValueError, "an entry serves one key"), -1;
+    if (!(entry->words = PyMem_New(uint64_t, key->word_count))) return PyErr_NoMemory(), -1;
+    if (!(entry->objects = PyTuple_New(key->object_count))) return -1;
+    for (Py_ssize_t i = 0; i < key->object_count; i++) PyTuple_SET_ITEM(entry->objects, i, Py_NewRef(key->objects[i]));
+    memcpy(entry->words, key->words, key->word_count * sizeof(uint64_t));
+    entry->word_count = key->word_count;
+    entry->hash = key->hash;
+    Entry **set = set_of(self, key->hash);
+    Entry *evicted = set[WAYS - 1];
+    memmove(set + 1, set, (WAYS - 1) * sizeof(Entry *));
+    set[0] = (Entry *)Py_NewRef(entry);
+    Py_XDECREF(evicted);
+    return 0;
+}
+
+static int dispatcher_clear(Dispatcher *self) {
+    for (int i = 0; self->table && i < SETS * WAYS; i++) Py_CLEAR(self->table[i]);
+    return 0;
+}
+
+/* self.<method>(all argument values, the names of the trailing ones) */
+static PyObject *ask_python(Dispatcher *self, PyObject *method, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
+    PyObject *values = PyTuple_New(count);
+    PyObject *names = keywords ? Py_NewRef(keywords) : PyTuple_New(0);
+    PyObject *answer = NULL;
+    if (values && names) {
+        for (Py_ssize_t i = 0; i < count; i++) PyTuple_SET_ITEM(values, i, Py_NewRef(args[i]));
+        answer = PyObject_CallMethodObjArgs((PyObject *)self, method, values, names, NULL);
+    }
+    Py_XDECREF(values);
+    Py_XDECREF(names);
+    return answer;
+}
+
+static Entry *resolve(Dispatcher *self, const CallKey *key, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
+    uint64_t epoch = current_epoch;
+    cache_misses++;
+    Entry *entry = (Entry *)ask_python(self, resolve_name, args, count, keywords);
+    if (!entry) return NULL;
+    bool valid = Py_IS_TYPE(entry, &EntryType);
+    for (Py_ssize_t i = 0; valid && i < entry->pick_count; i++) valid = (size_t)entry->picks[i].index < (size_t)count;
+    if (!valid) PyErr_SetString(PyExc_TypeError, "_resolve must return an Entry for this call");
+    /* If the registry or the settings changed meanwhile, the entry serves this call alone. */
+    if (!valid || (key && epoch == current_epoch && insert(self, entry, key) < 0)) Py_CLEAR(entry);
+    return entry;
+}
+
+static PyObject *dispatcher_call(PyObject *callable, PyObject *const *args, size_t flags, PyObject *keywords) {
+    Dispatcher *self = (Dispatcher *)callable;
+    Py_ssize_t positional = PyVectorcall_NARGS(flags);
+    Py_ssize_t count = positional + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
+    if (!self->table) return PyErr_Format(PyExc_TypeError, "the dispatcher was not initialised");
+    while (self->epoch != current_epoch) {
+        uint64_t epoch = current_epoch;
+        dispatcher_clear(self);
+        self->epoch = epoch;
+    }
+    PyObject *overrides;
+    if (PyContextVar_Get(overrides_variable, Py_None, &overrides) < 0) return NULL;
+    CallKey key;
+    KeyOutcome outcome = call_key_build(&key, &self->roles, args, positional, keywords, overrides);
+    Py_DECREF(overrides);
+
+    Entry *entry = outcome == KEY_BUILT ? find(self, &key, args) : NULL;
+    if (entry)
+        cache_hits++;
+    else if (outcome != KEY_FOREIGN && !PyErr_Occurred())
+        entry = resolve(self, outcome == KEY_BUILT ? &key : NULL, args, count, keywords);
+    call_key_release(&key);
+    if (outcome == KEY_FOREIGN) return ask_python(self, foreign_name, args, count, keywords);
+    if (!entry) return NULL;
+    PyObject *result = entry_run(entry, args);
+    Py_DECREF(entry);
+    return result;
+}
+
+static PyObject *dispatcher_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
+    /* Before Python 3.12 a subclass written in Python does not inherit vectorcall. */
+    if (type->tp_call == PyVectorcall_Call) type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
+    Dispatcher *self = (Dispatcher *)type->tp_alloc(type, 0);
+    if (self) self->vectorcall = dispatcher_call;
+    return (PyObject *)self;
+}
+
+static int dispatcher_configure(Dispatcher *self, PyObject *args, PyObject *kwargs) {
+    PyObject *names;
+    int traced;
+    if (self->table) return PyErr_Format(PyExc_TypeError, "the dispatcher is already initialised"), -1;
+    if (!PyArg_ParseTuple(args, "nO!np", &self->roles.operand_positions, &PyTuple_Type, &names, &self->roles.out_position, &traced))
+        return -1;
+    Py_XSETREF(self->roles.operand_names, Py_NewRef(names));
+    self->roles.traced = traced;
+    return (self->table = PyMem_Calloc(SETS * WAYS, sizeof(Entry *))) ? 0 : (PyErr_NoMemory(), -1);
+}
+
+static int dispatcher_traverse(Dispatcher *self, visitproc visit, void *arg) {
+    for (int i = 0; self->table && i < SETS * WAYS; i++) Py_VISIT(self->table[i]);
+    return 0;
+}
+
+static void dispatcher_dealloc(Dispatcher *self) {
+    PyObject_GC_UnTrack(self);
+    dispatcher_clear(self);
+    PyMem_Free(self->table);
+    Py_XDECREF(self->roles.operand_names);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyObject *dispatcher_entry_count(Dispatcher *self, PyObject *unused) {
+    long count = 0;
+    for (int i = 0; self->table && self->epoch == current_epoch && i < SETS * WAYS; i++) count += self->table[i] != NULL;
+    return PyLong_FromLong(count);
+}
+
+PyObject *dispatcher_invalidate(PyObject *module, PyObject *unused) {
+    current_epoch++;
+    Py_RETURN_NONE;
+}
+
+int dispatcher_init(void) {
+    resolve_name = PyUnicode_InternFromString("_resolve");
+    foreign_name = PyUnicode_InternFromString("_call_foreign");
+    overrides_variable = PyContextVar_New("kernelwise.config", Py_None);
+    return resolve_name && foreign_name && overrides_variable ? 0 : -1;
+}
+
+PyTypeObject EntryType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "kernelwise._kwnative.Entry",
+    .tp_doc = "Entry(target, picks, alignments, tallies, review, review_after)",
+    .tp_basicsize = sizeof(Entry),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    .tp_new = entry_new,
+    .tp_dealloc = (destructor)entry_dealloc,
+    .tp_traverse = (traverseproc)entry_traverse,
+};
+
+static PyMethodDef dispatcher_methods[] = {
+    {"_entry_count", (PyCFunction)dispatcher_entry_count, METH_NOARGS, "How many calls are cached."},
+    {NULL},
+};
+
+PyTypeObject DispatcherType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "kernelwise._kwnative.Dispatcher",
+    .tp_doc = "Dispatcher(operand_positions, operand_names, out_position, traced)",
+    .tp_basicsize = sizeof(Dispatcher),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
+    .tp_new = dispatcher_new,
+    .tp_init = (initproc)dispatcher_configure,
+    .tp_dealloc = (destructor)dispatcher_dealloc,
+    .tp_traverse = (traverseproc)dispatcher_traverse,
+    .tp_clear = (inquiry)dispatcher_clear,
+    .tp_methods = dispatcher_methods,
+    .tp_vectorcall_offset = offsetof(Dispatcher, vectorcall),
+    .tp_call = PyVectorcall_Call,
+};

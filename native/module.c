@@ -1,0 +1,46 @@
+/* The extension module's table of contents. src/kernelwise/_kwnative.pyi documents it. */
+#define KERNELWISE_IMPORTS_NUMPY
+#include "module.h"
+
+/* threadpoolctl recognises a library by an exported symbol. */
+__attribute__((visibility("default"))) int kernelwise_threads_started(void) { return threads_started(); }
+
+static PyObject *worker_count(PyObject *module, PyObject *unused) { return PyLong_FromLong(threads_started()); }
+
+static PyObject *rest_workers(PyObject *module, PyObject *unused) {
+    Py_BEGIN_ALLOW_THREADS
+    threads_rest();
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+static PyObject *cache_counts(PyObject *module, PyObject *unused) {
+    return Py_BuildValue("LL", (long long)cache_hits, (long long)cache_misses);
+}
+
+static PyMethodDef functions[] = {
+    {"alignment", call_key_alignment, METH_O, NULL},
+    {"cache_counts", cache_counts, METH_NOARGS, NULL},
+    {"invalidate", dispatcher_invalidate, METH_NOARGS, NULL},
+    {"overlap", call_key_overlap, METH_VARARGS, NULL},
+    {"pooled_bytes", outputs_held, METH_NOARGS, NULL},
+    {"rest_workers", rest_workers, METH_NOARGS, NULL},
+    {"set_pool_capacity", outputs_set_capacity, METH_O, NULL},
+    {"worker_count", worker_count, METH_NOARGS, NULL},
+    {NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kwnative", .m_size = -1, .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__kwnative(void) {
+    import_array();
+    if ((errno = threads_init())) return PyErr_SetFromErrno(PyExc_OSError);
+    if (outputs_init() < 0 || call_key_init() < 0 || dispatcher_init() < 0) return NULL;
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (PyModule_AddType(module, &ProgramType) < 0 || PyModule_AddType(module, &EntryType) < 0 ||
+                   PyModule_AddType(module, &DispatcherType) < 0 ||
+                   PyModule_AddObjectRef(module, "overrides", overrides_variable) < 0 ||
+                   PyModule_AddIntConstant(module, "MAX_ARRAYS", MAX_ARRAYS) < 0))
+        Py_CLEAR(module);
+    return module;
+}

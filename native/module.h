@@ -1,0 +1,77 @@
+/* What the parts of the extension module share. Everything here needs the GIL. */
+#ifndef KERNELWISE_MODULE_H
+#define KERNELWISE_MODULE_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL kernelwise_numpy_api
+#ifndef KERNELWISE_IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include <stdbool.h>
+
+#include "threads.h"
+
+/* outputs.c: the output pool */
+typedef struct {
+    PyArray_Descr *dtype;
+    int rank;
+    npy_intp *shape, *strides;
+    npy_intp bytes;
+} ArraySpec;
+
+int outputs_init(void);
+PyObject *outputs_allocate(const ArraySpec *spec);
+PyObject *outputs_set_capacity(PyObject *module, PyObject *bytes);
+PyObject *outputs_held(PyObject *module, PyObject *unused);
+
+/* program.c: the plan runner */
+extern PyTypeObject ProgramType;
+PyObject *program_run(PyObject *program, PyObject *const *operands, Py_ssize_t count);
+
+/* call_key.c: all that a cached plan may assume of a call, as words and objects to compare */
+#define MAX_KEY_WORDS 1024
+#define MAX_KEY_OBJECTS 64
+
+typedef struct {
+    Py_ssize_t operand_positions; /* leading positional arguments that are operands; -1 for all */
+    PyObject *operand_names;      /* a tuple: the keywords that are */
+    Py_ssize_t out_position;      /* -1 if out= is only a keyword */
+    bool traced; /* a jit function: only floats are run-time values, the rest is signature */
+} Roles;
+
+typedef struct {
+    Py_ssize_t word_count, object_count;
+    uint64_t hash;
+    uint64_t words[MAX_KEY_WORDS];
+    PyObject *objects[MAX_KEY_OBJECTS]; /* owned */
+} CallKey;
+
+typedef enum {
+    KEY_BUILT,
+    KEY_UNCACHEABLE, /* an unhashable option, or too much to describe */
+    KEY_FOREIGN,     /* an operand that Python must convert first */
+    KEY_FAILED,      /* an exception is set */
+} KeyOutcome;
+
+int call_key_init(void);
+KeyOutcome call_key_build(CallKey *key, const Roles *roles, PyObject *const *args, Py_ssize_t positional,
+                          PyObject *keywords, PyObject *overrides);
+void call_key_release(CallKey *key);
+PyObject *call_key_overlap(PyObject *module, PyObject *args);
+PyObject *call_key_alignment(PyObject *module, PyObject *array);
+uint64_t array_alignment(PyArrayObject *array);
+
+/* dispatcher.c: the call cache */
+extern PyTypeObject DispatcherType, EntryType;
+extern PyObject *overrides_variable;
+extern int64_t cache_hits, cache_misses;
+int dispatcher_init(void);
+PyObject *dispatcher_invalidate(PyObject *module, PyObject *unused);
+
+#endif

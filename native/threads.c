@@ -1,0 +1,221 @@
+/* Each thread owns one share of a job's units, so the same thread meets the same memory from call
+ * to call; a thread that finishes early takes chunks from the other shares. The caller works too,
+ * and never waits for a worker that has not woken yet. A call that finds the pool busy, from
+ * another thread or from inside a kernel, runs inline. */
+#include "threads.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+/* Long enough to bridge the Python between two ops, short enough to look idle at once. */
+#define SPIN_NS 500000
+#define SPINS_PER_YIELD 256
+/* Two cache lines, because processors prefetch lines in pairs. */
+#define OWN_LINES _Alignas(128)
+
+enum { IDLE, INVITED, WORKING };
+
+typedef struct {
+    OWN_LINES atomic_int state;
+    atomic_bool asleep;
+    pthread_mutex_t mutex;
+    pthread_cond_t invited;
+    OWN_LINES _Atomic int64_t next;
+    int64_t end;
+} Worker;
+
+/* Worker 0 stands for the calling thread: only its share is used. */
+static Worker workers[MAX_THREADS];
+static struct {
+    OWN_LINES atomic_bool busy;
+    atomic_int started;
+    OWN_LINES const Job *job;
+    int shares;
+    atomic_bool abandoned;
+    atomic_bool resting;
+} pool;
+
+typedef struct {
+    size_t size;
+    _Alignas(64) char bytes[];
+} Scratch;
+
+static pthread_key_t scratch_key;
+
+int64_t now_ns(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000LL + time.tv_nsec;
+}
+
+/* One turn of a busy wait. True now and then, after offering the core to another thread. */
+static bool spin(unsigned *turns) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+    if (++*turns % SPINS_PER_YIELD) return false;
+    sched_yield();
+    return true;
+}
+
+/* The scratch leaves its thread while in use, so that a nested launch cannot share it. */
+static Scratch *borrow_scratch(size_t size) {
+    Scratch *scratch = pthread_getspecific(scratch_key);
+    pthread_setspecific(scratch_key, NULL);
+    if (scratch && scratch->size >= size) return scratch;
+    free(scratch);
+    void *memory;
+    if (posix_memalign(&memory, 64, sizeof(Scratch) + size)) return NULL;
+    scratch = memory;
+    scratch->size = size;
+    return scratch;
+}
+
+static void return_scratch(Scratch *scratch) {
+    free(pthread_getspecific(scratch_key));
+    if (pthread_setspecific(scratch_key, scratch)) free(scratch);
+}
+
+/* Work through `count` shares, starting with share `own`. */
+static JobOutcome work(const Job *job, Worker *shares, int count, int own, const Interrupt *interrupt) {
+    void *arrays[MAX_ARRAYS + 1];
+    memcpy(arrays, job->arrays, job->array_count * sizeof(void *));
+    Scratch *scratch = NULL;
+    if (job->scratch && !(scratch = borrow_scratch(job->scratch))) return JOB_OUT_OF_MEMORY;
+    arrays[job->array_count] = scratch ? scratch->bytes : NULL;
+
+    JobOutcome outcome = JOB_DONE;
+    for (int i = 0; i < count && outcome == JOB_DONE; i++) {
+        Worker *share = &shares[(own + i) % count];
+        while (outcome == JOB_DONE) {
+            int64_t begin = atomic_fetch_add_explicit(&share->next, job->chunk, memory_order_relaxed);
+            if (begin >= share->end) break;
+            int64_t end = share->end - begin > job->chunk ? begin + job->chunk : share->end;
+            job->function(arrays, job->geometry, begin, end);
+            if (interrupt ? interrupt->requested(interrupt->context) : own && atomic_load(&pool.abandoned))
+                outcome = JOB_INTERRUPTED;
+        }
+    }
+    if (scratch) return_scratch(scratch);
+    return outcome;
+}
+
+static void await_invitation(Worker *self) {
+    int64_t deadline = now_ns() + SPIN_NS;
+    for (unsigned turns = 0; atomic_load(&self->state) != INVITED;) {
+        if (!spin(&turns) || (now_ns() < deadline && !atomic_load(&pool.resting))) continue;
+        pthread_mutex_lock(&self->mutex);
+        atomic_store(&self->asleep, true);
+        /* One wake-up ends the sleep even if its job is over: more calls are likely to follow. */
+        if (atomic_load(&self->state) != INVITED) pthread_cond_wait(&self->invited, &self->mutex);
+        atomic_store(&self->asleep, false);
+        pthread_mutex_unlock(&self->mutex);
+        deadline = now_ns() + SPIN_NS;
+    }
+}
+
+static void *serve(void *argument) {
+    Worker *self = argument;
+    for (;;) {
+        await_invitation(self);
+        int invited = INVITED;
+        if (!atomic_compare_exchange_strong(&self->state, &invited, WORKING)) continue;
+        /* A worker with no memory for scratch leaves its share to the others. */
+        work(pool.job, workers, pool.shares, (int)(self - workers), NULL);
+        atomic_store(&self->state, IDLE);
+    }
+    return NULL;
+}
+
+/* How many of `wanted` threads, the caller included, can be had. */
+static int start_workers(int wanted) {
+    if (pool.started + 1 >= wanted) return wanted;
+    sigset_t all, previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous); /* signals belong to the interpreter's threads */
+    while (pool.started + 1 < wanted) {
+        Worker *worker = &workers[pool.started + 1];
+        atomic_store(&worker->state, IDLE);
+        atomic_store(&worker->asleep, false);
+        pthread_mutex_init(&worker->mutex, NULL);
+        pthread_cond_init(&worker->invited, NULL);
+        pthread_t thread;
+        if (pthread_create(&thread, NULL, serve, worker)) break;
+        pthread_detach(thread);
+        pool.started++;
+    }
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    return pool.started + 1;
+}
+
+static void invite(Worker *worker) {
+    atomic_store(&worker->state, INVITED);
+    if (!atomic_load(&worker->asleep)) return;
+    pthread_mutex_lock(&worker->mutex);
+    pthread_mutex_unlock(&worker->mutex);
+    pthread_cond_signal(&worker->invited);
+}
+
+static void dismiss(Worker *worker) {
+    int invited = INVITED;
+    if (atomic_compare_exchange_strong(&worker->state, &invited, IDLE)) return;
+    for (unsigned turns = 0; atomic_load(&worker->state) != IDLE;) spin(&turns);
+}
+
+JobOutcome threads_run(const Job *job, const Interrupt *interrupt) {
+    int threads = job->threads < job->units ? job->threads : (int)job->units;
+    if (threads > MAX_THREADS) threads = MAX_THREADS;
+    if (threads <= 1 || atomic_exchange(&pool.busy, true)) {
+        Worker whole;
+        atomic_init(&whole.next, 0);
+        whole.end = job->units;
+        return work(job, &whole, 1, 0, interrupt);
+    }
+    threads = start_workers(threads);
+    pool.job = job;
+    pool.shares = threads;
+    atomic_store_explicit(&pool.abandoned, false, memory_order_relaxed);
+    for (int64_t i = 0, begin = 0; i < threads; i++) {
+        atomic_store_explicit(&workers[i].next, begin, memory_order_relaxed);
+        begin += job->units / threads + (i < job->units % threads);
+        workers[i].end = begin;
+    }
+    for (int i = 1; i < threads; i++) invite(&workers[i]);
+    JobOutcome outcome = work(job, workers, threads, 0, interrupt);
+    if (outcome != JOB_DONE) atomic_store(&pool.abandoned, true);
+    for (int i = 1; i < threads && i <= pool.started; i++) dismiss(&workers[i]);
+    atomic_store(&pool.busy, false);
+    return outcome;
+}
+
+int threads_started(void) { return pool.started; }
+
+void threads_rest(void) {
+    if (atomic_exchange(&pool.busy, true)) return;
+    atomic_store(&pool.resting, true);
+    unsigned turns = 0;
+    for (int i = 1; i <= pool.started; i++)
+        while (!atomic_load(&workers[i].asleep)) spin(&turns);
+    atomic_store(&pool.resting, false);
+    atomic_store(&pool.busy, false);
+}
+
+/* A forked child has none of the workers; it starts its own on first use. */
+static void forget_workers(void) {
+    atomic_store(&pool.started, 0);
+    atomic_store(&pool.resting, false);
+    atomic_store(&pool.busy, false);
+}
+
+int threads_init(void) {
+    int error = pthread_key_create(&scratch_key, free);
+    return error ? error : pthread_atfork(NULL, NULL, forget_workers);
+}

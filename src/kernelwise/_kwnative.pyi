@@ -1,0 +1,81 @@
+"""The native core: call cache, plan runner, thread pool and output pool."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+MAX_ARRAYS: int
+overrides: ContextVar[Any]
+"""What `kw.config` has set for this thread or task. It is part of every call's key."""
+
+class Program:
+    """Launches over numbered slots: operands, constants, allocations, then a status word."""
+
+    def __init__(
+        self,
+        operand_count: int,
+        constants: tuple[np.ndarray, ...],
+        allocations: tuple[tuple[np.dtype, tuple[int, ...], tuple[int, ...]], ...],
+        launches: tuple[tuple[Any, ...], ...],
+        results: int | tuple[Any, ...],
+        scalar_results: bool,
+        /,
+    ) -> None: ...
+    def __call__(self, *operands: Any) -> Any: ...
+
+class Entry:
+    """A cached call: `target` is called with the arguments at `picks`.
+
+    With `alignments`, it serves only arrays aligned exactly so. Each tally is an int64 array that
+    counts calls and elements, with the elements to add. Each time the entry has run for
+    `review_after` seconds (0 is never), `review(elapsed, fastest, *operands)` gives the next wait.
+    """
+
+    def __init__(
+        self,
+        target: Callable[..., Any],
+        picks: tuple[int, ...],
+        alignments: tuple[int, ...],
+        tallies: tuple[tuple[np.ndarray, int], ...],
+        review: Callable[..., float] | None,
+        review_after: float,
+        /,
+    ) -> None: ...
+
+class Dispatcher:
+    """A callable with a cache of at most 1,024 entries.
+
+    A subclass defines `_resolve` and `_call_foreign`. Both get every argument's value, and the
+    names of those at the end that came as keywords.
+    """
+
+    def __init__(
+        self,
+        operand_positions: int,
+        operand_names: tuple[str, ...],
+        out_position: int,
+        traced: bool,
+        /,
+    ) -> None: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def _entry_count(self) -> int: ...
+
+def alignment(array: np.ndarray, /) -> int:
+    """The largest power of two, up to 64, that divides the array's address."""
+
+def overlap(a: np.ndarray, b: np.ndarray, /) -> int:
+    """0 if the arrays' byte ranges are disjoint, 1 if they start at one address, else 2."""
+
+def invalidate() -> None:
+    """Empty every dispatcher's cache."""
+
+def cache_counts() -> tuple[int, int]:
+    """Hits and misses since the process began."""
+
+def set_pool_capacity(size: int, /) -> None: ...
+def pooled_bytes() -> int: ...
+def worker_count() -> int: ...
+def rest_workers() -> None:
+    """Return once every worker thread sleeps."""

@@ -1,0 +1,54 @@
+"""How a generated CPU kernel is declared: one decorated function that makes its plans."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from kernelwise.codegen.targets import Target, host_target
+from kernelwise.core.kernel import Generator, Kernel, Unsupported
+from kernelwise.core.keys import KernelKey
+from kernelwise.core.plan import Plan
+from kernelwise.core.problem import Problem
+
+KERNELS: list[Kernel] = []
+
+Planner = TypeVar("Planner", bound=Callable[..., Plan])
+
+
+def target() -> Target:
+    """The host's target. Only kernels that `supports` has let through ask, so there is one."""
+    found = host_target()
+    assert found is not None
+    return found
+
+
+def _with_target(
+    supports: Callable[..., object], params: Mapping[str, Any], problem: Problem
+) -> object:
+    if host_target() is None:
+        return Unsupported("this CPU has none of AVX-512, AVX2, SSE4.2 and NEON")
+    return supports(problem, **params)
+
+
+def cpu_kernel(
+    ops: Iterable[str],
+    *,
+    supports: Callable[..., object],
+    cost: Callable[..., float],
+    candidates: Sequence[Mapping[str, Any]] = ({},),
+) -> Callable[[Planner], Planner]:
+    """Declare `plan(problem, threads, **params)` under its name, once per set of params.
+
+    `supports` and `cost` are given the problem and the same params.
+    """
+
+    def declare(plan: Planner) -> Planner:
+        generator = Generator(plan)
+        for params in candidates:
+            asked, priced = partial(_with_target, supports, params), partial(cost, **params)
+            for op in ops:
+                key = KernelKey(op, plan.__name__, params=params)
+                KERNELS.append(Kernel(key, generator, supports=asked, cost=priced))
+        return plan
+
+    return declare

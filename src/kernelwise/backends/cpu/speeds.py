@@ -1,0 +1,24 @@
+"""The cost model's picture of one core. It only has to rank candidates until they are measured.
+
+The figures are rounded from a Zen 3 server core.
+"""
+
+from kernelwise.core.hardware import host
+
+CYCLE = 1 / 3.0e9
+INSTRUCTIONS_PER_CYCLE = 2.5
+CALL = 3e-7
+
+
+def beyond_caches(footprint: float) -> bool:
+    return footprint > host().last_cache_bytes
+
+
+def transfer_seconds(moved: float, footprint: float) -> float:
+    """The time to move bytes to or from the level of memory that holds `footprint` of them."""
+    machine = host()
+    if footprint <= machine.l1_bytes:
+        return moved / 150e9
+    if footprint <= machine.l2_bytes:
+        return moved / 80e9
+    return moved / (25e9 if beyond_caches(footprint) else 55e9)

@@ -1,0 +1,179 @@
+"""The kernels for elementwise ops, casts, copies, permutations and fused chains."""
+
+from functools import lru_cache, partial
+
+from kernelwise.backends.cpu import sweep_schedules as schedules
+from kernelwise.backends.cpu.declare import cpu_kernel, target
+from kernelwise.backends.cpu.nest import Nest, nest_of
+from kernelwise.backends.cpu.sweep_costs import predicted_seconds, rough_seconds
+from kernelwise.backends.cpu.sweep_schedules import Schedule
+from kernelwise.codegen.compiler import compiled
+from kernelwise.core.errors import ArgumentError
+from kernelwise.core.expressions import Expr
+from kernelwise.core.kernel import Unsupported
+from kernelwise.core.plan import Launch, Plan, pacing
+from kernelwise.core.problem import Problem
+from kernelwise.core.sweep import Sweep
+from kernelwise.ops import terms
+from kernelwise.ops.sweeps import SWEEP_OPS
+
+OPS = [op.name for op in SWEEP_OPS]
+_MAX_UNROLLED_INSTRUCTIONS = 400  # over all channels; compiling more would take too long
+_STREAM_FROM_BYTES = 256  # of a row; a shorter one is mostly edges
+
+_negative_exponents = lru_cache(maxsize=4096)(terms.negative_exponents)
+
+
+def _nest(problem: Problem) -> Nest:
+    if problem.derived is None:
+        problem.derived = nest_of(problem.detail)
+    return problem.derived  # type: ignore[no-any-return]
+
+
+def _launch(nest: Nest, schedule: Schedule, threads: int, in_place: bool = False) -> Launch:
+    machine = target()
+    code = compiled(schedule.kernel, machine, schedule.style, *schedule.extra)
+    geometry, units = schedule.blocking.geometry(in_place, schedule.pitch)
+    chunk, brief = pacing(units, rough_seconds(nest, machine.isa.vector_bytes), threads)
+    places = tuple(enumerate(schedule.offsets))
+    return Launch(
+        code.address,
+        places,
+        geometry,
+        units,
+        chunk,
+        threads,
+        schedule.scratch,
+        brief,
+        None,
+        code.owner,
+    )
+
+
+def _exponent_check(sweep: Sweep, negative: Expr, threads: int) -> Launch:
+    """A pass of its own, so that the error comes before anything is written."""
+    inputs, read = len(sweep.strides) - 1, {node.value for node in negative.inputs()}
+    nowhere = (0,) * len(sweep.shape)
+    strides = [sweep.strides[index] if index in read else nowhere for index in range(inputs + 1)]
+    shape = tuple(n if any(s[axis] for s in strides) else 1 for axis, n in enumerate(sweep.shape))
+    nest = nest_of(Sweep(negative, shape, tuple(strides)))
+    schedule = schedules.by_rows(nest, target().isa.vector_bytes, threads, stream=False)
+    launch = _launch(nest, schedule._replace(style=schedule.style._replace(flag=True)), threads)
+    status = (inputs + 1, 0)
+    return launch._replace(
+        places=(*launch.places[:-1], status), failure=partial(ArgumentError, terms.NEGATIVE_POWER)
+    )
+
+
+def _plan(problem: Problem, schedule: Schedule, threads: int) -> Plan:
+    nest = _nest(problem)
+    if not nest.size:
+        return Plan(())
+    launch = _launch(nest, schedule, threads, bool(problem.in_place))
+    if negative := _negative_exponents(nest.arithmetic.expr):
+        return Plan((_exponent_check(problem.detail, negative, threads), launch))
+    return Plan((launch,))
+
+
+def _cost(problem: Problem, schedule: Schedule) -> float:
+    footprint = problem.output.nbytes + sum(operand.nbytes for operand in problem.inputs)
+    return predicted_seconds(_nest(problem), schedule, footprint)
+
+
+def _sweepable(problem: Problem) -> object:
+    if problem.detail is None:
+        return Unsupported("the dtype has no decode and encode")
+    return _nest(problem).arithmetic.generated or Unsupported("complex numbers are left to NumPy")
+
+
+def _streamable(problem: Problem, schedule: Schedule) -> object:
+    style = schedule.style
+    if problem.in_place:
+        return Unsupported("the output is an input, so it is in the cache already")
+    if style.steps[-1].column is None:
+        return Unsupported("the output is not contiguous")
+    vector_bytes = style.lanes * style.arithmetic.itemsizes[-1]
+    row_bytes = schedule.blocking.columns.extent * style.arithmetic.itemsizes[-1]
+    return (row_bytes >= _STREAM_FROM_BYTES and vector_bytes >= 16) or Unsupported(
+        "the rows are too short to stream"
+    )
+
+
+def _rows(problem: Problem, threads: int, stream: bool) -> Schedule:
+    return schedules.by_rows(_nest(problem), target().isa.vector_bytes, threads, stream)
+
+
+def _rows_fit(problem: Problem, stream: bool) -> object:
+    return _sweepable(problem) and (not stream or _streamable(problem, _rows(problem, 1, stream)))
+
+
+@cpu_kernel(
+    OPS,
+    supports=_rows_fit,
+    cost=lambda problem, stream: _cost(problem, _rows(problem, 1, stream)),
+    candidates=[{"stream": False}, {"stream": True}],
+)
+def simd_rows(problem: Problem, threads: int, stream: bool) -> Plan:
+    """Vectors along the output's innermost axis. It runs any sweep."""
+    return _plan(problem, _rows(problem, threads, stream), threads)
+
+
+def _channels(problem: Problem, threads: int, stream: bool) -> Schedule:
+    return schedules.by_channels(_nest(problem), target().isa.vector_bytes, threads, stream)
+
+
+def _channels_fit(problem: Problem, stream: bool) -> object:
+    if not (answer := _sweepable(problem)):
+        return answer
+    nest = _nest(problem)
+    axis = schedules.channel_axis(nest)
+    if axis is None:
+        return Unsupported(f"no array interleaves 2 to {schedules.MAX_CHANNELS} channels")
+    if nest.axes[axis].extent * nest.arithmetic.instructions > _MAX_UNROLLED_INSTRUCTIONS:
+        return Unsupported("the expression is too long to unroll over the channels")
+    return not stream or _streamable(problem, _channels(problem, 1, stream))
+
+
+@cpu_kernel(
+    OPS,
+    supports=_channels_fit,
+    cost=lambda problem, stream: _cost(problem, _channels(problem, 1, stream)),
+    candidates=[{"stream": False}, {"stream": True}],
+)
+def simd_channels(problem: Problem, threads: int, stream: bool) -> Plan:
+    """A short axis, such as an image's colours, unrolled and interleaved in registers."""
+    return _plan(problem, _channels(problem, threads, stream), threads)
+
+
+def _tiles(problem: Problem, block: tuple[int, int], store: str) -> Schedule:
+    return schedules.by_tiles(_nest(problem), target().isa.vector_bytes, block, store)
+
+
+def _tiles_fit(problem: Problem, block: tuple[int, int], store: str) -> object:
+    if not (answer := _sweepable(problem)):
+        return answer
+    nest = _nest(problem)
+    if schedules.transposed_axis(nest) is None:
+        return Unsupported("no input is contiguous across the output's rows")
+    if store == "direct":
+        plain = nest.arithmetic.expr.op == "input" and len(nest.offsets) == 2
+        contiguous = nest.axes[-1].strides[-1] == nest.arithmetic.itemsizes[-1]
+        return (plain and contiguous) or Unsupported(
+            "only a copy into contiguous rows needs no scratch"
+        )
+    return store != "stream" or _streamable(problem, _tiles(problem, block, store))
+
+
+@cpu_kernel(
+    OPS,
+    supports=_tiles_fit,
+    cost=lambda problem, block, store: _cost(problem, _tiles(problem, block, store)),
+    candidates=[
+        {"block": (256, 256), "store": "direct"},
+        {"block": (256, 256), "store": "staged"},
+        {"block": (1024, 1024), "store": "stream"},
+    ],
+)
+def simd_tiles(problem: Problem, threads: int, block: tuple[int, int], store: str) -> Plan:
+    """Transposed inputs, through register tiles within cache blocks."""
+    return _plan(problem, _tiles(problem, block, store), threads)

@@ -1,0 +1,256 @@
+"""Decides how a nest is walked: which axes are rows, columns and channels, and in what blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import lru_cache
+from typing import NamedTuple
+
+from kernelwise.backends.cpu import tiles
+from kernelwise.backends.cpu.blocks import Blocking
+from kernelwise.backends.cpu.nest import Arithmetic, Nest
+from kernelwise.backends.cpu.rows import CACHE_LINE, RowStyle, Steps, rows_kernel
+from kernelwise.core.sweep import Axis, flipped
+
+MAX_CHANNELS = 8
+_MAX_SHUFFLED_STEP = 4  # beyond this, loading single elements is as fast
+_CHEAP = 12  # instructions per vector up to which the loop's own overhead shows
+_SPECIALISE_FROM = 4096  # elements; a smaller problem is not worth code of its own
+_UNIT_ELEMENTS = (2048, 1 << 18)
+_UNITS_PER_THREAD = 8
+_RUN_BYTES = 2048  # contiguous bytes from which memory streams at nearly full speed
+
+
+class Schedule(NamedTuple):
+    kernel: Callable[..., None]
+    style: RowStyle
+    blocking: Blocking
+    offsets: tuple[int, ...]
+    extra: tuple[Hashable, ...] = ()  # the kernel's arguments after the style
+    pitch: int = 0
+    scratch: int = 0
+
+
+@lru_cache(maxsize=4096)
+def _style(
+    arithmetic: Arithmetic,
+    steps: tuple[Steps, ...],
+    vector_bytes: int,
+    max_lanes: int,
+    channels: int,
+    stream: bool,
+) -> RowStyle:
+    cheap = arithmetic.instructions <= _CHEAP
+    moving = [i for i in (*arithmetic.used, -1) if steps[i].column != 0] or [-1]
+    gathers = any(steps[i].column is None for i in moving)
+    # Narrow inputs fill a register if the wide values made of them take only a few.
+    registers = 4 if cheap and not gathers else 1
+    narrowest = min(arithmetic.itemsizes[i] for i in moving)
+    lanes = min(vector_bytes // narrowest, registers * vector_bytes // arithmetic.widest, max_lanes)
+    if gathers:
+        lanes = min(lanes, 16 if channels == 1 else 8)
+    plain = cheap and channels == 1 and all(steps[i].column == 1 for i in moving)
+    unroll = (
+        max(1, 4 * vector_bytes // (lanes * arithmetic.widest))
+        if plain and lanes < max_lanes
+        else 1
+    )
+    if stream:
+        unroll = max(unroll, CACHE_LINE // (lanes * arithmetic.itemsizes[-1]))
+    return RowStyle(arithmetic, steps, lanes, unroll, channels, stream)
+
+
+def _max_lanes(nest: Nest, columns: Axis) -> int:
+    """Rows shorter than a vector get narrower ones, where there are enough of them to matter."""
+    if columns.extent >= 128 or nest.size < _SPECIALISE_FROM:
+        return 128
+    return 1 << columns.extent.bit_length() - 1
+
+
+def _step(stride: int, itemsize: int, limit: int) -> int | None:
+    step, remainder = divmod(stride, itemsize)
+    return None if remainder or abs(step) > limit else step
+
+
+@lru_cache(maxsize=4096)
+def _column_steps(strides: tuple[int, ...], itemsizes: tuple[int, ...]) -> tuple[Steps, ...]:
+    inputs = [
+        Steps(_step(s, size, _MAX_SHUFFLED_STEP))
+        for s, size in zip(strides[:-1], itemsizes, strict=False)
+    ]
+    return (*inputs, Steps(_step(strides[-1], itemsizes[-1], 1)))
+
+
+def _unit_axis(nest: Nest) -> Axis:
+    return Axis(1, (0,) * len(nest.offsets))
+
+
+def _nearest(axes: list[Axis], array: int) -> int | None:
+    """The axis along which an array's elements are closest, leaving out those it repeats along."""
+    moving = [index for index, axis in enumerate(axes) if axis.strides[array]]
+    return min(moving, key=lambda index: abs(axes[index].strides[array]), default=None)
+
+
+def _blocking(
+    nest: Nest, outer: list[Axis], columns: Axis, channels: Axis, threads: int
+) -> Blocking:
+    """In the output's order, with detours for an input that runs another way."""
+    smallest, largest = _UNIT_ELEMENTS
+    unit = (
+        largest
+        if threads == 1
+        else min(largest, max(smallest, nest.size // (threads * _UNITS_PER_THREAD)))
+    )
+    block_columns = max(256, unit // channels.extent & -256)
+    if not outer:
+        return Blocking((), _unit_axis(nest), columns, channels, 1, block_columns)
+    block_rows = max(1, unit // (columns.extent * channels.extent))
+    for array in nest.arithmetic.used:
+        near = _nearest(outer, array)
+        if near is None:
+            continue
+        across = abs(columns.strides[array])
+        if across >= CACHE_LINE // 2 and abs(outer[near].strides[array]) < across:
+            rows = outer.pop(near)  # a transposed input: use its cache lines up while they last
+            return Blocking(outer, rows, columns, channels, 64, 64)
+        run = columns.extent * across
+        if near < len(outer) - 1 and 0 < run < _RUN_BYTES and outer[-1].strides[array]:
+            rows = outer.pop()  # short rows in another order: lengthen the runs of both arrays
+            outer.append(outer.pop(near))
+            return Blocking(
+                outer,
+                rows,
+                columns,
+                channels,
+                min(32, 2 * _RUN_BYTES // run),
+                block_columns,
+                inside=1,
+            )
+    return Blocking(outer[:-1], outer[-1], columns, channels, block_rows, block_columns)
+
+
+def by_rows(nest: Nest, vector_bytes: int, threads: int, stream: bool) -> Schedule:
+    *outer, columns = nest.axes
+    steps = _column_steps(columns.strides, nest.arithmetic.itemsizes)
+    style = _style(nest.arithmetic, steps, vector_bytes, _max_lanes(nest, columns), 1, stream)
+    return Schedule(
+        rows_kernel, style, _blocking(nest, outer, columns, _unit_axis(nest), threads), nest.offsets
+    )
+
+
+def channel_axis(nest: Nest) -> int | None:
+    """A short axis that the output or an input interleaves with the next."""
+    axes = nest.axes
+    if len(axes) > 1 and axes[-1].extent <= MAX_CHANNELS and axes[-2].extent > axes[-1].extent:
+        return len(axes) - 1
+    for array in nest.arithmetic.used:
+        itemsize = nest.arithmetic.itemsizes[array]
+        across = abs(axes[-1].strides[array])
+        for index, axis in enumerate(axes[:-1]):
+            if (
+                abs(axis.strides[array]) == itemsize
+                and axis.extent * itemsize <= across <= MAX_CHANNELS * itemsize
+            ):
+                return index
+    return None
+
+
+def by_channels(nest: Nest, vector_bytes: int, threads: int, stream: bool) -> Schedule:
+    outer, index = list(nest.axes), channel_axis(nest)
+    assert index is not None
+    channels, columns = outer.pop(index), outer.pop()
+    steps = []
+    for along, across, size in zip(
+        columns.strides, channels.strides, nest.arithmetic.itemsizes, strict=True
+    ):
+        channel = _step(across, size, 1)
+        steps.append(
+            Steps(_step(along, size, MAX_CHANNELS if channel else _MAX_SHUFFLED_STEP), channel)
+        )
+    if steps[-1].column != 1 and steps[-1] != (channels.extent, 1):
+        steps[-1] = Steps(None, steps[-1].channel)
+    style = _style(
+        nest.arithmetic,
+        tuple(steps),
+        vector_bytes,
+        _max_lanes(nest, columns),
+        channels.extent,
+        stream,
+    )
+    return Schedule(
+        rows_kernel, style, _blocking(nest, outer, columns, channels, threads), nest.offsets
+    )
+
+
+def transposed_axis(nest: Nest) -> int | None:
+    """An outer axis along which some input is contiguous, while it jumps along the innermost."""
+    for array in nest.arithmetic.used:
+        itemsize = nest.arithmetic.itemsizes[array]
+        if abs(nest.axes[-1].strides[array]) > itemsize:
+            for index, axis in enumerate(nest.axes[:-1]):
+                if abs(axis.strides[array]) == itemsize:
+                    return index
+    return None
+
+
+def by_tiles(nest: Nest, vector_bytes: int, block: tuple[int, int], store: str) -> Schedule:
+    """`block` is how many bytes of an input's line, and of the output's, a block covers."""
+    arithmetic, index = nest.arithmetic, transposed_axis(nest)
+    assert index is not None
+    outer, offsets, itemsizes = list(nest.axes), nest.offsets, arithmetic.itemsizes
+    columns, rows = outer.pop(), outer.pop(index)
+
+    def transposed() -> list[int]:
+        return [
+            i for i in arithmetic.used if rows.strides[i] == itemsizes[i] < abs(columns.strides[i])
+        ]
+
+    if not transposed():
+        rows, offsets = flipped(rows, offsets)
+    staged = transposed()
+    widest = max(itemsizes[i] for i in staged)
+    block_rows, block_columns = (
+        max(size // widest, vector_bytes // min(itemsizes)) for size in block
+    )
+
+    # Where a block's lines are short, its neighbours along both arrays come next.
+    inside = 0
+    for array, line in ((-1, columns), (staged[0], rows)):
+        following = _nearest(outer[: len(outer) - inside], array)
+        if following is not None and line.extent * itemsizes[array] * 4 < _RUN_BYTES:
+            outer.append(outer.pop(following))
+            inside += 1
+    whole = rows.extent < 2 * block_rows and columns.extent < 2 * block_columns
+    blocking = Blocking(
+        outer,
+        rows,
+        columns,
+        _unit_axis(nest),
+        block_rows,
+        block_columns,
+        0 if whole else min(inside, 1),
+    )
+
+    strides = tuple(
+        itemsizes[i] if i in staged else stride for i, stride in enumerate(columns.strides)
+    )
+    steps = _column_steps(strides, itemsizes)
+    style = _style(arithmetic, steps, vector_bytes, _max_lanes(nest, columns), 1, store == "stream")
+    shapes = tuple(
+        tiles.tile_for(i, itemsizes[i], vector_bytes, rows.extent, columns.extent) for i in staged
+    )
+    if store == "direct":
+        return Schedule(
+            tiles.direct_kernel, RowStyle(arithmetic, steps, 1), blocking, offsets, shapes
+        )
+    most_rows, most_columns = blocking.largest_block
+    pitch = tiles.scratch_pitch(most_columns * widest)
+    return Schedule(
+        tiles.staged_kernel,
+        style,
+        blocking,
+        offsets,
+        (shapes,),
+        pitch,
+        pitch * most_rows * len(staged),
+    )

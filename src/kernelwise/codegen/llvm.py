@@ -1,0 +1,90 @@
+"""The only module that imports llvmlite: IR in, object code out, and object code into memory."""
+
+from __future__ import annotations
+
+from functools import cache
+from itertools import count
+from typing import Any
+
+import llvmlite.binding as binding
+
+from kernelwise.codegen.builder import SYMBOL
+from kernelwise.codegen.targets import Target
+from kernelwise.core import hardware
+
+VERSION = ".".join(map(str, binding.llvm_version_info))
+
+_library_numbers = count()
+
+
+@cache
+def machine_description(target: Target) -> tuple[str, str, str]:
+    """LLVM's triple, CPU name and feature list."""
+    if target.isa.architecture != hardware.host().architecture:
+        return f"{target.isa.architecture}-unknown-linux-gnu", target.cpu or "generic", ""
+    try:
+        present = dict(binding.get_host_cpu_features())
+    except RuntimeError:
+        present = {}
+    needed = [f"+{name}" for name in target.isa.features]
+    if target.cpu is None:
+        features = [f"{'+' if on else '-'}{name}" for name, on in sorted(present.items())]
+    elif all(present.get(name, True) for name in target.isa.features):
+        # A named CPU may have extras beyond its instruction set that this one lacks.
+        features = [f"-{name}" for name, on in sorted(present.items()) if not on]
+    else:
+        features = []
+    cpu = target.cpu or binding.get_host_cpu_name()
+    return binding.get_process_triple(), cpu, ",".join(features + needed)
+
+
+@cache
+def _machine(target: Target) -> Any:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    triple, cpu, features = machine_description(target)
+    return binding.Target.from_triple(triple).create_target_machine(
+        cpu=cpu, features=features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def _optimised(ir: str, machine: Any) -> Any:
+    """Kernels are written vectorised and unrolled, so a few passes do all that -O2 would."""
+    module = binding.parse_assembly(ir, binding.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_sccp_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_dead_code_elimination_pass()
+    options = binding.create_pipeline_tuning_options(speed_level=1)
+    with binding.create_pass_builder(machine, options) as builder, passes:
+        passes.run(module, builder)
+    return module
+
+
+def object_code(ir: str, target: Target) -> bytes:
+    machine = _machine(target)
+    with _optimised(ir, machine) as module:
+        return bytes(machine.emit_object(module))
+
+
+def assembly(ir: str, target: Target) -> str:
+    machine = _machine(target)
+    with _optimised(ir, machine) as module:
+        return str(machine.emit_assembly(module))
+
+
+@cache
+def _linker() -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding.create_lljit_compiler(suppress_errors=True)
+
+
+def load(code: bytes) -> tuple[int, Any]:
+    """The kernel's address, and the object that keeps it loaded."""
+    library = binding.JITLibraryBuilder().add_object_img(code).export_symbol(SYMBOL)
+    tracker = library.link(_linker(), f"kernelwise{next(_library_numbers)}")
+    return tracker[SYMBOL], tracker

@@ -1,0 +1,51 @@
+"""Vector maths in one namespace: the `m` that the formulas of elementwise ops are given."""
+
+from kernelwise.codegen.arithmetic import (
+    add,
+    clamp,
+    floor,
+    floor_divmod,
+    left_shift,
+    maximum,
+    minimum,
+    multiply,
+    relu,
+    right_shift,
+    rint,
+    sqrt,
+    where,
+)
+from kernelwise.codegen.transcendental import (
+    erf,
+    exp,
+    log,
+    normal_cdf,
+    power,
+    power_by_scalar,
+    sigmoid,
+    tanh,
+)
+
+__all__ = [
+    "add",
+    "clamp",
+    "erf",
+    "exp",
+    "floor",
+    "floor_divmod",
+    "left_shift",
+    "log",
+    "maximum",
+    "minimum",
+    "multiply",
+    "normal_cdf",
+    "power",
+    "power_by_scalar",
+    "relu",
+    "right_shift",
+    "rint",
+    "sigmoid",
+    "sqrt",
+    "tanh",
+    "where",
+]

@@ -1,0 +1,79 @@
+"""A target is what code is generated for: an instruction set, and the CPU to schedule for."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+from kernelwise.core import hardware
+from kernelwise.core.errors import ArgumentError
+
+
+@dataclass(frozen=True, eq=False)
+class InstructionSet:
+    name: str
+    architecture: str
+    features: tuple[str, ...]
+    vector_bytes: int
+    registers: int
+    fma: bool = False
+    float16_conversion: bool = False
+    masked_bytes: int | None = None  # the narrowest element that masked loads and stores take
+
+
+_SSE = ("sse4.2",)
+_AVX2 = (*_SSE, "avx2", "fma", "f16c", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+AVX512 = InstructionSet("AVX-512", "x86_64", _AVX512, 64, 32, True, True, 1)
+AVX2 = InstructionSet("AVX2", "x86_64", _AVX2, 32, 16, True, True, 4)
+SSE = InstructionSet("SSE", "x86_64", _SSE, 16, 16)
+NEON = InstructionSet("NEON", "aarch64", ("neon",), 16, 32, True, True)
+
+# LLVM aborts the process on a CPU name that it does not know, so only these are passed on.
+_NAMED_CPUS = {
+    AVX512: "x86-64-v4 skylake-avx512 cascadelake cooperlake icelake-client icelake-server "
+    "tigerlake rocketlake sapphirerapids emeraldrapids graniterapids znver4 znver5",
+    AVX2: "x86-64-v3 haswell broadwell skylake alderlake raptorlake meteorlake arrowlake "
+    "lunarlake sierraforest znver1 znver2 znver3",
+    SSE: "x86-64-v2 nehalem westmere sandybridge ivybridge silvermont goldmont tremont",
+    NEON: "generic cortex-a53 cortex-a72 cortex-a76 neoverse-n1 neoverse-n2 neoverse-v1 "
+    "neoverse-v2 apple-m1 apple-m2 apple-m3 apple-m4",
+}
+CPUS = {cpu: isa for isa, names in _NAMED_CPUS.items() for cpu in names.split()}
+
+
+class Target(NamedTuple):
+    isa: InstructionSet
+    cpu: str | None = None  # None is the CPU this process runs on
+
+    @property
+    def name(self) -> str:
+        return f"{self.isa.name} ({self.cpu or 'this CPU'})"
+
+
+def _missing(isa: InstructionSet, machine: hardware.Hardware) -> list[str]:
+    if isa.architecture != machine.architecture:
+        return [isa.architecture]
+    return [name for name in isa.features if hardware.feature_name(name) not in machine.features]
+
+
+def select_target(cpu: str | None, machine: hardware.Hardware) -> Target | None:
+    """The target for a CPU name, or the widest that the machine runs, if it runs any."""
+    if not cpu:
+        return next((Target(isa) for isa in _NAMED_CPUS if not _missing(isa, machine)), None)
+    if cpu not in CPUS:
+        known = ", ".join(name for name, isa in CPUS.items() if not _missing(isa, machine))
+        raise ArgumentError(f"KERNELWISE_CPU={cpu} is not a known CPU; this machine runs {known}")
+    if missing := _missing(CPUS[cpu], machine):
+        raise ArgumentError(
+            f"KERNELWISE_CPU={cpu} needs {', '.join(missing)}, which this machine "
+            f"({machine.model}) lacks"
+        )
+    return Target(CPUS[cpu], cpu)
+
+
+@cache
+def host_target() -> Target | None:
+    return select_target(os.environ.get("KERNELWISE_CPU", "").strip().lower(), hardware.host())

@@ -1,0 +1,55 @@
+"""Every error derives from `Error`, and from what NumPy raises in the same place."""
+
+import numpy as np
+
+
+class Error(Exception):
+    """The base of all errors that kernelwise raises."""
+
+
+class ShapeError(Error, ValueError):
+    """Shapes or axes that do not fit together."""
+
+
+class LayoutError(Error, ValueError):
+    """A layout that is malformed, or does not fit the array or the other layout."""
+
+
+class DTypeError(Error, TypeError):
+    """A dtype that is unknown, that the op is not defined for, or that `out` cannot take."""
+
+
+class DeviceError(Error, ValueError):
+    """Arrays on different devices, or on one that cannot be used."""
+
+
+class NoKernelError(Error, TypeError):
+    """No kernel may run this problem. The message gives each kernel's reason."""
+
+
+class KernelError(Error, RuntimeError):
+    """A kernel failed."""
+
+
+class ModelError(Error, ValueError):
+    """A model file that cannot be read or run."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument or setting with an impossible value."""
+
+
+class ArgumentTypeError(Error, TypeError):
+    """An argument or setting of the wrong type."""
+
+
+class AxisError(ShapeError, np.exceptions.AxisError):
+    """An axis that the array does not have."""
+
+
+class ScalarOverflowError(Error, OverflowError):
+    """A Python int that the array's dtype cannot hold."""
+
+
+class TraceError(Error, TypeError):
+    """Something that cannot be done to a traced array."""

@@ -1,0 +1,55 @@
+"""Where caches live, and how files are replaced without ever being seen half written."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    """The user's cache folder. It may not exist yet."""
+    if chosen := os.environ.get("KERNELWISE_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    from platformdirs import user_cache_path
+
+    return user_cache_path("kernelwise")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a temporary path, which takes the place of `path` if the block succeeds."""
+    temporary = path.with_name(f".{path.name[:64]}.{os.urandom(8).hex()}.tmp")
+    try:
+        yield temporary
+        os.replace(temporary, path)
+    finally:
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def write_cache_file(path: Path, content: bytes) -> bool:
+    """Write a file that only its owner may change. False if the folder does not allow it."""
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with replacing(path) as temporary:
+            temporary.touch(mode=0o644)
+            temporary.write_bytes(content)
+    except OSError:
+        return False
+    return True
+
+
+def trim_folder(folder: Path, max_files: int, max_bytes: int) -> None:
+    """Delete the files that were written longest ago until the folder is within both bounds."""
+    files = []
+    with suppress(OSError):
+        for entry in os.scandir(folder):
+            with suppress(OSError):
+                status = entry.stat()
+                files.append((status.st_mtime_ns, status.st_size, entry.path))
+    total = 0
+    for count, (_, size, path) in enumerate(sorted(files, reverse=True), start=1):
+        total += size
+        if count > max_files or total > max_bytes:
+            with suppress(OSError):
+                os.unlink(path)

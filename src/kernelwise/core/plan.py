@@ -1,0 +1,82 @@
+"""A plan is a candidate made ready for a problem: data, which the native core runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from kernelwise import _kwnative
+from kernelwise.core.hardware import memory_bytes
+from kernelwise.core.problem import Operand, Problem
+from kernelwise.core.shapes import Shape, Strides
+
+ArraySpec: TypeAlias = tuple[np.dtype, Shape, Strides]
+# A slot and a byte offset; for a Python step, optionally the array to present there.
+Place: TypeAlias = tuple[int, int] | tuple[int, int, ArraySpec]
+
+# Handing the GIL over and taking it back can cost more than this.
+_BRIEF_SECONDS = 5e-6
+# Chunks long enough to hide the cost of claiming one, and short enough for a prompt Ctrl-C.
+_CHUNK_SECONDS = (4e-6, 2e-3)
+_CHUNKS_PER_THREAD = 8
+
+_kwnative.set_pool_capacity(min(512 << 20, memory_bytes() // 16))
+
+
+class Launch(NamedTuple):
+    """One step: a native function's address, or a Python callable that gets arrays.
+
+    The native function is `void f(void **arrays, const int64_t *geometry, int64_t begin, int64_t
+    end)`. It is called for the `units` of work, `chunk` at a time, from up to `threads` threads.
+    `arrays` holds the address of each place, then that of `scratch` bytes of the thread's own.
+    """
+
+    function: int | Callable[..., object]
+    places: tuple[Place, ...]
+    geometry: tuple[int, ...] = ()
+    units: int = 1
+    chunk: int = 1
+    threads: int = 1
+    scratch: int = 0
+    brief: bool = False  # keep the GIL
+    failure: Callable[[], Exception] | None = None  # raised if the launch sets the status word
+    owner: object = None  # keeps the function's code loaded
+
+
+def pacing(units: int, seconds: float, threads: int) -> tuple[int, bool]:
+    """A launch's `chunk` and `brief`, given a guess at how long it takes on one thread."""
+    shortest, longest = _CHUNK_SECONDS
+    wanted = longest if threads == 1 else seconds / (threads * _CHUNKS_PER_THREAD)
+    share = -(-units // threads)
+    chunks = max(1, round(seconds / threads / min(longest, max(shortest, wanted))))
+    return max(1, -(-share // chunks)), seconds < _BRIEF_SECONDS
+
+
+class Plan(NamedTuple):
+    """Launches over the slots: the problem's inputs, its output, and then the status word."""
+
+    launches: tuple[Launch, ...]
+    vectorised: bool = True
+
+    @property
+    def threaded(self) -> bool:
+        return any(launch.threads > 1 and launch.units > 1 for launch in self.launches)
+
+    def program(self, problem: Problem, allocate: bool, scalar_result: bool) -> _kwnative.Program:
+        """A callable that takes the inputs, and the output too unless it is to `allocate` one."""
+        count = len(problem.inputs)
+        if not allocate:
+            return _kwnative.Program(count + 1, (), (), self.launches, count, False)
+        allocations = (array_spec(problem.output),)
+        return _kwnative.Program(count, (), allocations, self.launches, count, scalar_result)
+
+
+def array_spec(operand: Operand) -> ArraySpec:
+    return operand.dtype, operand.shape, operand.strides
+
+
+def allocator(operand: Operand) -> Callable[[], Any]:
+    """Makes uninitialised arrays with the operand's strides, which must be dense."""
+    return _kwnative.Program(0, (), (array_spec(operand),), (), 0, False)

@@ -1,0 +1,151 @@
+"""Options: `config` outranks `set_config`, which outranks the environment."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from numbers import Integral
+from typing import Any, TypedDict, Unpack
+
+from kernelwise import _kwnative
+from kernelwise.core import hardware
+from kernelwise.core.errors import ArgumentError, ArgumentTypeError
+from kernelwise.core.keys import KernelKey
+from kernelwise.core.registry import Registry, default_registry
+
+
+class Options(TypedDict, total=False):
+    threads: int | None
+    kernel: KernelKey | str | None
+    registry: Registry
+
+
+@dataclass(frozen=True, eq=False)
+class Settings:
+    """Every option's value. Unchanged options give the same object, so caches can key on it."""
+
+    threads: int
+    kernel: KernelKey | str | None = None
+    registry: Registry = default_registry
+
+
+def _require(name: str, value: Any, kind: Any, expected: str) -> Any:
+    if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
+        raise ArgumentTypeError(f"{name} must be {expected}, not {value!r}")
+    return value
+
+
+def _threads(name: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    if _require(name, value, Integral, "a whole number") < 1:
+        raise ArgumentError(f"{name} must be at least 1, not {value}")
+    return int(value)
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "threads": _threads,
+    "kernel": lambda n, v: _require(n, v, KernelKey | str | None, "a KernelKey or a glob"),
+    "registry": lambda n, v: _require(n, v, Registry, "a Registry"),
+}
+
+
+def _checked(options: Options) -> dict[str, Any]:
+    for name in options:
+        if name not in _CHECKS:
+            raise ArgumentTypeError(
+                f"unknown option {name!r}; the options are {', '.join(_CHECKS)}"
+            )
+    return {name: _CHECKS[name](name, value) for name, value in options.items()}
+
+
+def _from_environment() -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if text := os.environ.get("KERNELWISE_NUM_THREADS", "").strip():
+        if not text.isdecimal() or int(text) < 1:
+            raise ArgumentError(
+                f"KERNELWISE_NUM_THREADS must be a whole number from 1, not {text!r}"
+            )
+        options["threads"] = int(text)
+    elif (text := os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()).isdecimal():
+        options["threads"] = int(text) or None
+    return options
+
+
+class _Layer:
+    """A set of options. Compared by identity, which the call cache does without Python."""
+
+    def __init__(self, items: tuple[tuple[str, Any], ...]) -> None:
+        self.options = dict(items)
+
+
+_interned_layer = lru_cache(maxsize=256)(_Layer)
+
+
+def _extended(layer: _Layer | None, options: dict[str, Any]) -> _Layer:
+    merged = (layer.options if layer else {}) | options
+    return _interned_layer(tuple(sorted(merged.items())))
+
+
+_process: _Layer | None = None
+_thread_cap: int | None = None
+
+
+@lru_cache(maxsize=256)
+def _resolve(process: _Layer | None, scoped: _Layer | None, cap: int | None) -> Settings:
+    options = _from_environment()
+    for layer in (process, scoped):
+        options |= layer.options if layer else {}
+    cores = hardware.usable_cores()
+    threads = min(options.pop("threads", None) or cores, cap or cores, cores)
+    return replace(Settings(threads), **options)
+
+
+def current() -> Settings:
+    return _resolve(_process, _kwnative.overrides.get(), _thread_cap)
+
+
+def set_config(**options: Unpack[Options]) -> None:
+    """Set options for the whole process."""
+    global _process
+    _process = _extended(_process, _checked(options))
+    _kwnative.invalidate()
+
+
+def config(**options: Unpack[Options]) -> AbstractContextManager[None]:
+    """Set options for this thread or task, within a `with` block."""
+    return scoped(_checked(options))
+
+
+@contextmanager
+def scoped(options: dict[str, Any]) -> Iterator[None]:
+    token = _kwnative.overrides.set(_extended(_kwnative.overrides.get(), options))
+    try:
+        yield
+    finally:
+        _kwnative.overrides.reset(token)
+
+
+def thread_cap() -> int | None:
+    return _thread_cap
+
+
+def set_thread_cap(cap: int | None) -> None:
+    """Limit the threads whatever the options say."""
+    global _thread_cap
+    _thread_cap = cap
+    _kwnative.invalidate()
+
+
+def reread_environment() -> None:
+    """Look at the environment and the usable cores again."""
+    hardware.usable_cores.cache_clear()
+    _resolve.cache_clear()
+    _kwnative.invalidate()
+
+
+# Worker processes often pin themselves to a core, or set a limit, before their first call.
+os.register_at_fork(after_in_child=reread_environment)

@@ -1,0 +1,39 @@
+"""Lets threadpoolctl see and limit the thread pool."""
+
+from __future__ import annotations
+
+import threadpoolctl
+
+from kernelwise.core import settings
+
+
+class _ThreadCount(int):
+    """threadpoolctl ends a limit by setting the count it read before. This one remembers the cap
+    that was in force, so that ending a limit does not leave the old count behind as a new cap."""
+
+    cap: int | None
+
+
+class Controller(threadpoolctl.LibController):  # type: ignore[misc]
+    user_api = "kernelwise"
+    internal_api = "kernelwise"
+    filename_prefixes = ("_kwnative",)
+    check_symbols = ("kernelwise_threads_started",)
+
+    def get_num_threads(self) -> int:
+        count = _ThreadCount(settings.current().threads)
+        count.cap = settings.thread_cap()
+        return count
+
+    def set_num_threads(self, num_threads: int) -> None:
+        restoring = isinstance(num_threads, _ThreadCount)
+        settings.set_thread_cap(num_threads.cap if restoring else max(1, num_threads))  # type: ignore[attr-defined]
+
+    def get_version(self) -> str:
+        from importlib.metadata import version
+
+        return version("kernelwise")
+
+
+def register() -> None:
+    threadpoolctl.register(Controller)

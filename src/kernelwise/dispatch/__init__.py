@@ -1,0 +1,1 @@
+"""What happens when a call is not in the native call cache."""

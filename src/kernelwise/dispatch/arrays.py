@@ -1,0 +1,77 @@
+"""Turns whatever callers pass as an array into what the native core takes."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kernelwise.core.errors import ArgumentError, ArgumentTypeError, ShapeError
+from kernelwise.core.problem import Operand
+
+if TYPE_CHECKING:
+    from kernelwise.dispatch.function import OpFunction
+
+_PLAIN = (np.ndarray, float, int, bool, type(None))
+
+
+class Traced(ABC):
+    """Stands for an array while a function is traced. An op that is given one is only recorded."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def _record(self, function: OpFunction[..., Any], arguments: Mapping[str, Any]) -> Any: ...
+
+
+def is_plain(value: Any) -> bool:
+    return type(value) in _PLAIN or isinstance(value, np.generic)
+
+
+def is_array_like(value: Any) -> bool:
+    """Among arguments that may be anything, those that stand for an array or a float."""
+    if isinstance(value, int | str | tuple | type | np.dtype):
+        return False
+    return (
+        isinstance(value, list | float)
+        or hasattr(value, "__array__")
+        or hasattr(value, "__dlpack__")
+    )
+
+
+def belongs_to_numpy(value: Any) -> bool:
+    """Whether the value means more than its elements, as a masked array or a matrix does."""
+    if is_plain(value) or isinstance(value, np.memmap):
+        return False
+    return isinstance(value, complex) or hasattr(type(value), "__array_ufunc__")
+
+
+def plain(op: str, value: Any) -> Any:
+    if is_plain(value):
+        return value
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ShapeError(f"{op}: {error}") from None
+
+
+def unwrapped_out(op: str, out: Any) -> Any:
+    """As a ufunc's, `out` may come in a tuple of one."""
+    if isinstance(out, tuple) and len(out) == 1:
+        (out,) = out
+    if out is not None and not isinstance(out, np.ndarray | Traced) and not belongs_to_numpy(out):
+        raise ArgumentTypeError(f"{op}: out must be an array, not {type(out).__name__}")
+    return out
+
+
+def describe_out(op: str, out: np.ndarray) -> Operand:
+    operand = Operand.of(out)
+    if not out.flags.writeable:
+        raise ArgumentError(
+            f"{op}: out ({operand}) is read-only, but the result must be written to it"
+        )
+    if operand.repeats:
+        raise ArgumentError(f"{op}: out ({operand}) is broadcast, so its elements share memory")
+    return operand

@@ -1,0 +1,1 @@
+"""The ops' public functions. Each is a signature and a docstring: `ops` has what they mean."""

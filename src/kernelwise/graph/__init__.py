@@ -1,0 +1,1 @@
+"""Whole functions: trace, fuse, place buffers, run."""

@@ -1,0 +1,228 @@
+"""`jit`: a function that is traced once per signature and then runs as one native program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import partial, update_wrapper
+from types import MethodType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelwise import _kwnative
+from kernelwise.core import settings
+from kernelwise.core.cache import BoundedCache
+from kernelwise.core.errors import ArgumentError, ArgumentTypeError, NoKernelError
+from kernelwise.core.plan import Launch, Plan
+from kernelwise.core.problem import Operand, Problem
+from kernelwise.dispatch import arrays
+from kernelwise.dispatch.function import (
+    mark_in_place,
+    overlap,
+    require_no_forced_kernel,
+    split_call,
+    temporary_like,
+)
+from kernelwise.graph import building, tracing
+from kernelwise.graph.fusion import Lowering, Step
+from kernelwise.graph.linking import link
+from kernelwise.graph.tracer import Tracer
+from kernelwise.graph.tracing import Graph, is_input
+from kernelwise.ops.definition import Op, deliver
+from kernelwise.ops.sweeps import FUSED
+from kernelwise.ops.terms import Opaque, Uncovered
+from kernelwise.tuning.choice import choose
+from kernelwise.tuning.runners import plan_for, through_temporary
+
+MAX_TRACES = 256
+
+
+class Lowered(NamedTuple):
+    """A call of a jit function, ready for its kernels to be chosen."""
+
+    graph: Graph
+    lowering: Lowering
+    tasks: list[tuple[Op, Problem]]  # one for each step
+    picks: tuple[int, ...]
+    has_out: bool
+    overlapping: bool
+
+
+def _task(step: Step) -> tuple[Op, Problem]:
+    inputs = tuple(view.operand for view in step.inputs)
+    if step.expr is not None:
+        return FUSED, FUSED.chain(step.expr, inputs, step.output.operand)
+    function, names, options = step.origins[0].detail
+    return function._op, function._op.problem(names, inputs, options, step.output.operand)
+
+
+def _signature_of(value: Any) -> Hashable:
+    if is_input(value):
+        operand = Operand.of(value)
+        return operand.kind, operand.shape
+    if type(value) is tuple:
+        return tuple((repr(item),) if isinstance(item, float) else _static(item) for item in value)
+    return _static(value)
+
+
+def _static(value: Any) -> Hashable:
+    """With its type, because 1 equals True and traces differently."""
+    return _signature_of(value) if type(value) is tuple else (type(value), value)
+
+
+def _without_out(
+    values: tuple[Any, ...], names: tuple[str, ...]
+) -> tuple[tuple[Any, ...], tuple[str, ...], int | None]:
+    if "out" not in names:
+        return values, names, None
+    at = len(values) - len(names) + names.index("out")
+    return values[:at] + values[at + 1 :], tuple(name for name in names if name != "out"), at
+
+
+class JitFunction(_kwnative.Dispatcher):
+    """Called like the function that it was made from, with `out=` as one more keyword."""
+
+    __name__: str
+    __qualname__: str
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(-1, (), -1, True)
+        self.__name__ = self.__qualname__ = type(function).__name__
+        update_wrapper(self, function, updated=())
+        self._function = function
+        self._graphs: BoundedCache[Hashable, Graph] = BoundedCache(MAX_TRACES)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<kernelwise jit function {self.__qualname__}>"
+
+    def _graph(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Graph:
+        key = (names, *map(_signature_of, values))
+        try:
+            graph = self._graphs.get(key)
+        except TypeError as error:
+            raise ArgumentTypeError(
+                f"{self.__name__}: an argument that is not an array or a float must be hashable: {error}"
+            ) from None
+        if graph is not None:
+            return graph
+        if any(isinstance(value, np.ndarray) and value.dtype.hasobject for value in values):
+            raise Uncovered
+        try:
+            return self._graphs.put(key, tracing.trace(self._function, values, names))
+        except Opaque as opaque:
+            raise NoKernelError(
+                f"{self.__name__}: this operator needs a dtype with decode and encode, not {opaque.dtype}"
+            ) from None
+
+    def _lowered(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Lowered:
+        arguments, keywords, at = _without_out(values, names)
+        graph = self._graph(arguments, keywords)
+        picks = tuple(
+            index for index, value in enumerate(values) if index != at and is_input(value)
+        )
+        inputs = [Operand.of(values[index]) for index in picks]
+        if at is None or values[at] is None:
+            lowering = Lowering(graph.results, inputs, None)
+            return Lowered(graph, lowering, [*map(_task, lowering.steps)], picks, False, False)
+
+        if not graph.single:
+            raise ArgumentError(
+                f"{self.__name__}: out= takes one array, but the function does not return exactly one"
+            )
+        out = arrays.describe_out(self.__name__, values[at])
+        results = [building.stored_in(self.__name__, graph.results[0], out.shape, out.dtype)]
+        lowering = Lowering(results, inputs, out)
+        tasks = [*map(_task, lowering.steps)]
+        overlapping = _overlaps_badly(
+            lowering, tasks, [overlap(values[index], values[at]) for index in picks]
+        )
+        if overlapping:
+            lowering = Lowering(results, inputs, temporary_like(out))
+            tasks = [*map(_task, lowering.steps)]
+        return Lowered(graph, lowering, tasks, (*picks, at), True, overlapping)
+
+    def _resolve(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:
+        try:
+            graph, lowering, tasks, picks, has_out, overlapping = self._lowered(values, names)
+        except Uncovered:
+            everything = tuple(range(len(values)))
+            return _kwnative.Entry(
+                lambda *values: self._eagerly(values, names), everything, (), (), None, 0
+            )
+        current = settings.current()
+        plans = [plan_for(op, problem, choose(op, problem, current)) for op, problem in tasks]
+        program = link(
+            lowering.steps, plans, len(picks) - has_out, lowering.results, has_out, not graph.single
+        )
+        target: Callable[..., Any] = program
+        if overlapping:
+            target = through_temporary(program, lowering.results[0].operand)
+        elif not graph.single and not graph.plain_tuple:
+            target = lambda *operands: graph.restructured(program(*operands))  # noqa: E731
+        return _kwnative.Entry(target, picks, (), (), None, 0)
+
+    def _eagerly(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
+        """For input that only NumPy takes, the function runs as it is written."""
+        require_no_forced_kernel(self.__name__)
+        args, kwargs = split_call(values, names)
+        out = kwargs.pop("out", None)
+        with np.errstate(all="ignore"):
+            return deliver(self._function(*args, **kwargs), out)
+
+    def _converted(self, values: tuple[Any, ...], names: tuple[str, ...]) -> tuple[Any, ...] | None:
+        """The values with every array made plain, or None if only NumPy can take them."""
+        if any(arrays.is_array_like(value) and arrays.belongs_to_numpy(value) for value in values):
+            return None
+        return tuple(
+            arrays.plain(self.__name__, value) if arrays.is_array_like(value) else value
+            for value in values
+        )
+
+    def _call_foreign(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
+        args, kwargs = split_call(values, names)
+        out = arrays.unwrapped_out(self.__name__, kwargs.pop("out", None))
+        for value in (*values, out):
+            if isinstance(value, Tracer):  # called from another jit function
+                result = self._function(*args, **kwargs)
+                return (
+                    result
+                    if out is None
+                    else value._result(self.__name__, value._trace.node(result), out)
+                )
+        values, names = (*args, *kwargs.values(), out), (*kwargs, "out")
+        converted = self._converted(values, names)
+        if converted is None:
+            return self._eagerly(values, names)
+        args, kwargs = split_call(converted, names)
+        result = self(*args, **kwargs)
+        return result if out is None else out
+
+
+def _overlaps_badly(
+    lowering: Lowering, tasks: list[tuple[Op, Problem]], overlaps: list[int]
+) -> bool:
+    """`out` may be an input only if one step does it all, element for element."""
+    if not any(overlaps):
+        return False
+    if len(tasks) != 1 or lowering.steps[0].output != lowering.results[0].whole:
+        return True
+    views = lowering.steps[0].inputs
+    shared = [overlaps[view.buffer.index] if view.buffer.role == "input" else 0 for view in views]
+    return any(
+        how and view.offset for how, view in zip(shared, views, strict=True)
+    ) or mark_in_place(*tasks[0], shared)
+
+
+def jit(function: Callable[..., Any]) -> JitFunction:
+    """Compile a function of arrays, fusing its ops into as few passes over memory as possible.
+
+    It is traced once for each set of dtypes and shapes. Python floats are run-time values; other
+    arguments must be hashable, and each value is traced apart. Arrays that the function closes
+    over are constants, copied when it is traced. The result also takes `out=`.
+    """
+    if not callable(function):
+        raise ArgumentTypeError(f"jit takes a function, not {function!r}")
+    return JitFunction(function)

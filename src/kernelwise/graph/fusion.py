@@ -1,0 +1,159 @@
+"""Lowers a graph to steps, each one pass over memory.
+
+An elementwise value is not computed where it stands. It stays an expression over views of buffers,
+through which transposes, slices and reshapes pass by changing the views, until something needs it
+in memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kernelwise.core.expressions import Expr
+from kernelwise.core.problem import Operand
+from kernelwise.core.traversal import in_order
+from kernelwise.graph.nodes import Node
+from kernelwise.graph.views import Buffer, View, new_buffer
+from kernelwise.graph.written_order import written_orders
+from kernelwise.ops.sweeps import instruction_count
+
+# Beyond these a kernel spills its pointers and takes long to compile, so the chain is cut.
+_MAX_VIEWS = 16
+_MAX_INSTRUCTIONS = 600
+
+
+class Pending(NamedTuple):
+    """A value that is not in memory: input `i` of the expression is `views[i]`."""
+
+    expr: Expr
+    views: tuple[View, ...]
+    origins: tuple[Node, ...] = ()  # the named nodes that it covers
+
+    @staticmethod
+    def of(view: View) -> Pending:
+        return Pending(Expr.input(0, view.dtype), (view,))
+
+
+class Step(NamedTuple):
+    """A fused sweep if it has an `expr`, else the call that is its one origin."""
+
+    inputs: tuple[View, ...]
+    output: View
+    origins: tuple[Node, ...]
+    expr: Expr | None = None
+
+
+def _combined(node: Node, args: Sequence[Pending]) -> Pending:
+    views: dict[View, int] = {}
+
+    def renumbered(arg: Pending) -> Expr:
+        numbers = [views.setdefault(view.broadcast(node.shape), len(views)) for view in arg.views]
+        if numbers == list(range(len(numbers))):
+            return arg.expr
+        return arg.expr.rewrite(lambda read: Expr.input(numbers[read.value], read.dtype))
+
+    expr = node.detail.substitute([renumbered(arg) for arg in args])
+    origins = dict.fromkeys(origin for arg in args for origin in arg.origins)
+    return Pending(expr, tuple(views), (*origins, node) if node.name else tuple(origins))
+
+
+class Lowering:
+    def __init__(
+        self, results: Sequence[Node], inputs: Sequence[Operand], out: Operand | None
+    ) -> None:
+        self.steps: list[Step] = []
+        self._inputs = [Buffer("input", operand, index) for index, operand in enumerate(inputs)]
+        self._values: dict[Node, Pending] = {}
+        nodes = in_order(results)
+        self._orders = written_orders(nodes, inputs)
+        self.results = [
+            Buffer("result", out)
+            if out
+            else new_buffer("result", node.dtype, node.shape, self._orders[node])
+            for node in results
+        ]
+        # A result that is computed by a step of its own is written straight to its place.
+        self._homes = dict(zip(results, self.results, strict=True))
+        for node in nodes:
+            self._values[node] = self._lower(node)
+        for node, buffer in zip(results, self.results, strict=True):
+            if self._values[node] != Pending.of(buffer.whole):
+                self._write(self._values[node], buffer.whole)
+
+    def _write(self, value: Pending, output: View) -> None:
+        self.steps.append(Step(value.views, output, value.origins, value.expr))
+
+    def _place_for(self, node: Node, order: list[int] | None) -> View:
+        home = self._homes.get(node)
+        if home is not None and (order is not None or home.operand.contiguous):
+            return home.whole
+        return new_buffer("temporary", node.dtype, node.shape, order).whole
+
+    def _in_memory(self, node: Node, contiguous: bool = False) -> View:
+        value = self._values[node]
+        if value.expr.op == "input":
+            view = value.views[value.expr.value]
+            if not contiguous or view.operand.contiguous:
+                return view
+        view = self._place_for(node, None if contiguous else self._orders[node])
+        self._write(value, view)
+        self._values[node] = Pending.of(view)
+        return view
+
+    def _lower(self, node: Node) -> Pending:
+        return getattr(self, f"_lower_{node.kind}")(node)  # type: ignore[no-any-return]
+
+    def _lower_input(self, node: Node) -> Pending:
+        return Pending.of(self._inputs[node.detail].whole)
+
+    def _lower_constant(self, node: Node) -> Pending:
+        return Pending.of(Buffer("constant", Operand.of(node.detail), array=node.detail).whole)
+
+    def _lower_map(self, node: Node) -> Pending:
+        value = _combined(node, [self._values[arg] for arg in node.args])
+        if len(value.views) > _MAX_VIEWS or instruction_count(value.expr) > _MAX_INSTRUCTIONS:
+            return _combined(node, [Pending.of(self._in_memory(arg)) for arg in node.args])
+        return value
+
+    def _lower_transpose(self, node: Node) -> Pending:
+        value = self._values[node.args[0]]
+        views = tuple(filter(None, (view.through(node) for view in value.views)))
+        if len(views) == len(value.views):
+            return value._replace(views=views)
+        view = self._in_memory(node.args[0], contiguous=True).through(node)
+        assert view is not None
+        return Pending.of(view)
+
+    _lower_slice = _lower_reshape = _lower_transpose
+
+    def _lower_reinterpret(self, node: Node) -> Pending:
+        view = self._in_memory(node.args[0], contiguous=True)
+        return Pending.of(
+            View(
+                view.buffer,
+                view.offset,
+                node.dtype,
+                node.shape,
+                Operand(node.dtype, node.shape).strides,
+            )
+        )
+
+    def _lower_copy(self, node: Node) -> Pending:
+        value = self._values[node.args[0]]
+        return value._replace(origins=(*value.origins, node))
+
+    def _lower_concatenate(self, node: Node) -> Pending:
+        whole, start = self._place_for(node, self._orders[node]), 0
+        for arg in node.args:
+            value = self._values[arg]
+            part = whole.part(node.detail, start, arg.shape[node.detail])
+            self._write(value._replace(origins=(*value.origins, node)), part)
+            start += arg.shape[node.detail]
+        return Pending.of(whole)
+
+    def _lower_call(self, node: Node) -> Pending:
+        inputs = tuple(self._in_memory(arg) for arg in node.args)
+        output = self._place_for(node, None)
+        self.steps.append(Step(inputs, output, (node,)))
+        return Pending.of(output)

@@ -1,0 +1,72 @@
+"""Memory as a lowered graph sees it: buffers, and strided views of them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelwise.core import shapes
+from kernelwise.core.problem import Operand
+from kernelwise.core.shapes import Shape, Strides
+from kernelwise.graph.nodes import Node
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """`role` is `input`, `constant`, `result`, or `temporary` for one that lives in the arena."""
+
+    role: str
+    operand: Operand
+    index: int = 0  # of an input
+    array: np.ndarray | None = None  # of a constant
+
+    @property
+    def whole(self) -> View:
+        return View(self, 0, self.operand.dtype, self.operand.shape, self.operand.strides)
+
+
+class View(NamedTuple):
+    buffer: Buffer
+    offset: int
+    dtype: np.dtype
+    shape: Shape
+    strides: Strides
+
+    @property
+    def operand(self) -> Operand:
+        base = self.buffer.operand
+        if base.scalar is not None:
+            return base
+        start = self.offset | (64 if self.buffer.role == "temporary" else base.dtype.alignment)
+        return Operand(self.dtype, self.shape, self.strides, start & -start)
+
+    def broadcast(self, shape: Shape) -> View:
+        return self._replace(
+            shape=shape, strides=shapes.broadcast_strides(self.shape, self.strides, shape)
+        )
+
+    def part(self, axis: int, start: int, extent: int) -> View:
+        shape = (*self.shape[:axis], extent, *self.shape[axis + 1 :])
+        return self._replace(offset=self.offset + start * self.strides[axis], shape=shape)
+
+    def through(self, node: Node) -> View | None:
+        """This view after a transpose, slice or reshape; None if that needs a copy."""
+        offset, strides = self.offset, self.strides
+        if node.kind == "transpose":
+            strides = tuple(strides[axis] for axis in node.detail)
+        elif node.kind == "slice":
+            pairs = list(zip(node.detail, strides, strict=True))
+            offset += sum(start * stride for (start, _), stride in pairs) if prod(node.shape) else 0
+            strides = tuple(step * stride for (_, step), stride in pairs)
+        elif (reshaped := shapes.reshaped_strides(self.shape, strides, node.shape)) is not None:
+            strides = reshaped
+        else:
+            return None
+        return View(self.buffer, offset, self.dtype, node.shape, strides)
+
+
+def new_buffer(role: str, dtype: np.dtype, shape: Shape, order: list[int] | None = None) -> Buffer:
+    return Buffer(role, Operand(dtype, shape, shapes.dense_strides(shape, dtype.itemsize, order)))

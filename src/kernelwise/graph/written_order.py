@@ -1,0 +1,40 @@
+"""The memory order that each value would have if the function ran eagerly. Results keep it."""
+
+from collections.abc import Sequence
+
+from kernelwise.core import shapes
+from kernelwise.core.problem import Operand
+from kernelwise.graph.nodes import Node
+from kernelwise.graph.views import Buffer, View, new_buffer
+
+
+def _order_of(node: Node, args: list[View]) -> list[int] | None:
+    if node.kind == "map" and node.name in ("astype", "view") and args:
+        return shapes.order_by_stride(args[0].shape, args[0].strides, args[0].dtype.itemsize)
+    if node.kind == "map" and args:
+        return shapes.kept_order([arg.broadcast(node.shape).strides for arg in args])
+    if node.kind == "concatenate":
+        return shapes.kept_order([arg.broadcast(arg.shape).strides for arg in args])
+    return None
+
+
+def written_orders(
+    nodes: Sequence[Node], inputs: Sequence[Operand]
+) -> dict[Node, list[int] | None]:
+    """Each node's axes, outermost first; None for C order."""
+    eager: dict[Node, View] = {}
+    for node in nodes:
+        args, view = [eager[arg] for arg in node.args], None
+        if node.kind in ("input", "constant"):
+            view = Buffer(
+                node.kind, inputs[node.detail] if node.kind == "input" else Operand.of(node.detail)
+            ).whole
+        elif node.kind in ("transpose", "slice", "reshape"):
+            view = args[0].through(node)
+        eager[node] = (
+            view or new_buffer("temporary", node.dtype, node.shape, _order_of(node, args)).whole
+        )
+    return {
+        node: shapes.order_by_stride(v.shape, v.strides, v.dtype.itemsize)
+        for node, v in eager.items()
+    }

@@ -1,0 +1,120 @@
+"""The definition of an op: what is computed, apart from how."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelwise.core.errors import ShapeError
+from kernelwise.core.problem import Operand, Problem
+from kernelwise.core.shapes import Shape, Strides
+
+SHORT_AXIS = 8
+
+
+class Work(NamedTuple):
+    """The least that any kernel must do."""
+
+    flops: float
+    bytes: float
+
+
+class Profile(NamedTuple):
+    """A problem split into its kind and its size. Kernels rank alike when both are close."""
+
+    pattern: tuple[Hashable, ...]
+    extents: tuple[int, ...]
+
+    @property
+    def bucket(self) -> tuple[int, ...]:
+        """Short axes of an array with several count exactly; other extents by their magnitude."""
+        exact = SHORT_AXIS if len(self.extents) > 1 else 0
+        return tuple([n if n <= exact else 1 << (n - 1).bit_length() for n in self.extents])
+
+
+class Op(ABC):
+    """`operands` names the parameters that take arrays; the others, `out` aside, are options."""
+
+    name: str
+    kind: str
+    operands: tuple[str, ...]
+    scalar_results = False  # a result with no axes is a NumPy scalar, as a ufunc's is
+
+    @abstractmethod
+    def problem(
+        self,
+        names: tuple[str, ...],
+        inputs: tuple[Operand, ...],
+        options: Mapping[str, Any],
+        out: Operand | None,
+    ) -> Problem:
+        """Check a call and work out its result. Raises `Uncovered` to leave it to `numpy`."""
+
+    @abstractmethod
+    def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
+        """The right answer, in the output's dtype and a shape that broadcasts to the output's."""
+
+    @abstractmethod
+    def numpy(self, arguments: Mapping[str, Any]) -> Any:
+        """NumPy's result, for input that no kernel covers."""
+
+    def has_reference(self, problem: Problem) -> bool:
+        return True
+
+    def returns_input(self, problem: Problem) -> bool:
+        """Whether, without `out`, the result is the first input itself."""
+        return False
+
+    def work(self, problem: Problem) -> Work:
+        return Work(
+            problem.output.size, problem.output.nbytes + sum(a.nbytes for a in problem.inputs)
+        )
+
+    def same_elements(self, problem: Problem, index: int) -> bool:
+        """Whether an input that starts where `out` does may be overwritten as it is read."""
+        return False
+
+    def profile(self, problem: Problem) -> Profile:
+        operands = (*problem.inputs, problem.output)
+        walks = [(a.kind, stride_pattern(moving_strides(a), a.dtype.itemsize)) for a in operands]
+        options = [
+            (name, value) for name, value in problem.options.items() if not isinstance(value, float)
+        ]
+        return Profile(
+            (problem.names, *walks, *options), tuple([n for a in problem.inputs for n in a.shape])
+        )
+
+
+def moving_strides(operand: Operand) -> Strides:
+    return tuple([s if n > 1 else 0 for n, s in zip(operand.shape, operand.strides, strict=True)])
+
+
+def stride_pattern(strides: Strides, itemsize: int) -> tuple[int, ...]:
+    """Strides with their sizes left out: 0 repeats, 1 is contiguous, the rest count up from 2."""
+    if len(strides) == 1:
+        (stride,) = strides
+        return (stride and (1 if abs(stride) == itemsize else 2) * (1 if stride > 0 else -1),)
+    ranks = {
+        size: rank for rank, size in enumerate(sorted({*map(abs, strides)} - {0, itemsize}), 2)
+    }
+    ranks[itemsize], ranks[0] = 1, 0
+    return tuple([ranks[stride] if stride >= 0 else -ranks[-stride] for stride in strides])
+
+
+def require_out_shape(op: str, shape: Shape, out: Operand) -> None:
+    if out.shape != shape:
+        raise ShapeError(f"{op}: the result has shape {shape} but out has shape {out.shape}")
+
+
+def deliver(result: Any, out: Any) -> Any:
+    """NumPy's result, in `out` if there is one."""
+    if out is None:
+        return result
+    if isinstance(out, np.ma.MaskedArray):
+        out[...] = result
+    else:
+        np.copyto(out, result, casting="same_kind")
+    return out

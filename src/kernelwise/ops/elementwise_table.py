@@ -1,0 +1,98 @@
+"""Every elementwise op, one row each. A new one needs only a row, and a public function if any.
+
+A formula is given `m`, the kernel language's maths, and values of the row's loop dtypes, with
+float16 and bfloat16 widened to float32. Loops, casts, broadcasting and fusion come from elsewhere.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kernelwise.ops import numpy_forms as forms
+from kernelwise.ops import promotion
+from kernelwise.ops.promotion import LoopRule
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    formula: Callable[..., Any]
+    numpy: Callable[..., Any]  # also serves the arrays that no kernel covers
+    loop: LoopRule
+    instructions: float = 1  # roughly, per vector, for the cost model
+    ulps: float = 0  # the bound on the error; 0 promises NumPy's bits
+    floor: float = 0  # errors up to this many eps are within the bound however small the result
+    reference: Callable[..., Any] | None = None  # where `numpy` does not keep our promises
+    real_only: bool = False
+
+
+def _ufunc(ufunc: np.ufunc, formula: Callable[..., Any], **facts: Any) -> Row:
+    return Row(facts.pop("name", ufunc.__name__), formula, ufunc, promotion.like(ufunc), **facts)
+
+
+def _operator(ufunc: np.ufunc, python: Callable[..., Any], **facts: Any) -> Row:
+    return _ufunc(ufunc, lambda m, *values: python(*values), **facts)
+
+
+def _activation(name: str, formula: Callable[..., Any], instructions: float, **facts: Any) -> Row:
+    numpy = getattr(forms, name)
+    return Row(name, formula, numpy, promotion.like(np.exp), instructions, real_only=True, **facts)
+
+
+def _gelu_tanh(m: Any, x: Any) -> Any:
+    # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel.
+    return x * m.sigmoid(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
+
+
+# fmt: off
+_ROWS = [
+    _ufunc(np.add, lambda m, a, b: m.add(a, b)),
+    _ufunc(np.multiply, lambda m, a, b: m.multiply(a, b)),
+    _operator(np.subtract, operator.sub),
+    _operator(np.divide, operator.truediv, instructions=8),
+    _operator(np.negative, operator.neg),
+    _operator(np.absolute, operator.abs, name="abs"),
+    _ufunc(np.minimum, lambda m, a, b: m.minimum(a, b), instructions=3, reference=forms.minimum),
+    _ufunc(np.maximum, lambda m, a, b: m.maximum(a, b), instructions=3, reference=forms.maximum),
+    _ufunc(np.sqrt, lambda m, x: m.sqrt(x), instructions=10),
+    _ufunc(np.floor, lambda m, x: m.floor(x)),
+    _ufunc(np.rint, lambda m, x: m.rint(x)),
+    _ufunc(np.power, lambda m, a, b: m.power(a, b), instructions=80, ulps=4, reference=forms.power),
+    _ufunc(np.power, lambda m, a, b: m.power_by_scalar(a, b), name="power_by_scalar",
+           instructions=20, ulps=4, reference=forms.power),
+    _ufunc(np.exp, lambda m, x: m.exp(x), instructions=22, ulps=4),
+    _ufunc(np.log, lambda m, x: m.log(x), instructions=32, ulps=4),
+    _ufunc(np.tanh, lambda m, x: m.tanh(x), instructions=28, ulps=4),
+    _activation("erf", lambda m, x: m.erf(x), 48, ulps=4),
+    _activation("sigmoid", lambda m, x: m.sigmoid(x), 32, ulps=4),
+    _activation("silu", lambda m, x: x * m.sigmoid(x), 33, ulps=8, floor=2**-10),
+    _activation("gelu", lambda m, x: x * m.normal_cdf(x), 48, ulps=16, floor=2**-10),
+    _activation("gelu_tanh", _gelu_tanh, 38, ulps=16, floor=1),
+    _activation("hardswish", lambda m, x: x * (m.clamp(x + 3, 0, 6) * (1 / 6)), 5, ulps=4),
+    Row("relu", lambda m, x: m.relu(x), forms.relu, promotion.common, real_only=True),
+    Row("where", lambda m, c, a, b: m.where(c, a, b), np.where, promotion.selection),
+    # These have no function of their own: they are Python's operators inside `jit`.
+    _ufunc(np.floor_divide, lambda m, a, b: m.floor_divmod(a, b)[0], instructions=100),
+    _ufunc(np.remainder, lambda m, a, b: m.floor_divmod(a, b)[1], instructions=100),
+    _ufunc(np.left_shift, lambda m, a, b: m.left_shift(a, b), instructions=3),
+    _ufunc(np.right_shift, lambda m, a, b: m.right_shift(a, b), instructions=3),
+    _operator(np.positive, lambda x: x),
+    _operator(np.invert, operator.invert),
+    _operator(np.bitwise_and, operator.and_),
+    _operator(np.bitwise_or, operator.or_),
+    _operator(np.bitwise_xor, operator.xor),
+    _operator(np.less, operator.lt),
+    _operator(np.less_equal, operator.le),
+    _operator(np.greater, operator.gt),
+    _operator(np.greater_equal, operator.ge),
+    _operator(np.equal, operator.eq),
+    _operator(np.not_equal, operator.ne),
+]
+# fmt: on
+
+ELEMENTWISE = {row.name: row for row in _ROWS}
+COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")

@@ -1,0 +1,75 @@
+"""Elementwise ops in NumPy, where it has no ufunc or its ufunc does not keep our promises."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from kernelwise.core import dtypes
+
+
+def minimum(a: Any, b: Any) -> Any:
+    # NumPy's own gives either zero of a tie, depending on the position in the array.
+    return np.where(a == b, b, np.minimum(a, b))
+
+
+def maximum(a: Any, b: Any) -> Any:
+    return np.where(a == b, b, np.maximum(a, b))
+
+
+def power(a: Any, b: Any) -> Any:
+    result = np.power(a, b)
+    if result.dtype.kind != "f":
+        return result
+    # NumPy takes the square root for a scalar 0.5, which differs at -0 and -inf.
+    return np.where((b == 0.5) & ((a == 0) | np.isinf(a)), np.abs(a), result)
+
+
+def relu(x: Any) -> Any:
+    if isinstance(x, np.ma.MaskedArray):
+        return np.maximum(x, 0)
+    result = np.array(x, subok=True)
+    result[result < 0] = 0
+    return result
+
+
+def _each(function: Any, x: Any) -> Any:
+    x = np.asanyarray(x)
+    result = np.frompyfunc(function, 1, 1)(x)
+    return np.asanyarray(result).astype(np.result_type(x.dtype, np.float16))
+
+
+def erf(x: Any) -> Any:
+    return _each(math.erf, x)
+
+
+def sigmoid(x: Any) -> Any:
+    return np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x * 1.0)))
+
+
+def silu(x: Any) -> Any:
+    return x * sigmoid(x)
+
+
+def gelu(x: Any) -> Any:
+    return x * (_each(math.erfc, x * -math.sqrt(0.5)) / 2)
+
+
+def gelu_tanh(x: Any) -> Any:
+    return x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
+
+
+def hardswish(x: Any) -> Any:
+    return x * (np.clip(x + 3.0, 0, 6) / 6)
+
+
+def astype(x: Any, dtype: np.dtype) -> Any:
+    """NumPy's cast, except that a float saturates as an integer and NaN becomes 0."""
+    if x.dtype.kind == "c" and dtype.kind in "iuf":
+        x = x.real  # NumPy would warn
+    if not dtypes.is_float(dtypes.native(x.dtype)) or dtype.kind not in "iu":
+        return x.astype(dtype)
+    limits, wide = np.iinfo(dtype), x.astype(np.float64)
+    too_large = wide >= float(limits.max + 1)
+    bounded = np.where(too_large | np.isnan(wide), 0, np.maximum(wide, limits.min)).astype(dtype)
+    return np.where(too_large, dtype.type(limits.max), bounded).astype(dtype, copy=False)

@@ -1,0 +1,208 @@
+"""Builds expressions from ops: promotion, Python scalars and users' dtypes all end here.
+
+Eager calls and traced ones share this, which is why a fused chain gives the same bits as its ops.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelwise.core import dtypes
+from kernelwise.core.dtypes import boolean, dtype_name, float32, float64, int64, uint64
+from kernelwise.core.errors import ArgumentError, DTypeError, ScalarOverflowError
+from kernelwise.core.expressions import Expr
+from kernelwise.core.problem import Operand
+from kernelwise.ops import promotion
+from kernelwise.ops.elementwise_table import COMPARISONS, ELEMENTWISE
+
+NEGATIVE_POWER = "power: integers to negative integer powers are not allowed"
+
+
+class Uncovered(Exception):
+    """A dtype that kernelwise leaves to NumPy."""
+
+
+class Opaque(Exception):
+    """A registered dtype with no `decode`: only its own kernels can compute with it."""
+
+    def __init__(self, dtype: np.dtype) -> None:
+        self.dtype = dtype
+
+
+class Term(NamedTuple):
+    """An argument. A Python int or float has a `scalar`, and takes its dtype from the others."""
+
+    expr: Expr
+    scalar: float | None = None
+
+    @staticmethod
+    def of(index: int, operand: Operand) -> "Term":
+        weak = not isinstance(operand.scalar, bool)
+        return Term(Expr.input(index, operand.dtype), operand.scalar if weak else None)
+
+    @staticmethod
+    def constant(number: float) -> "Term":
+        dtype = Operand.of(number).dtype
+        return Term(Expr.constant(number, dtype), None if dtype == boolean else number)
+
+    @property
+    def kind(self) -> promotion.Kind:
+        return dtypes.native(self.expr.dtype) if self.scalar is None else type(self.scalar)
+
+
+def _info(dtype: np.dtype) -> dtypes.DTypeInfo:
+    info = dtypes.lookup(dtype)
+    if info is None:
+        raise Uncovered
+    if not info.builtin and info.decode is None:
+        raise Opaque(dtype)
+    return info
+
+
+def decoded(expr: Expr) -> Expr:
+    """In a built-in dtype."""
+    decode = _info(expr.dtype).decode
+    return decode.substitute([expr.view(dtypes.UNSIGNED[expr.dtype.itemsize])]) if decode else expr
+
+
+def converted(expr: Expr, dtype: np.dtype) -> Expr:
+    """Cast from and to any dtype that can be decoded."""
+    if dtype == expr.dtype:
+        return expr
+    expr, info = decoded(expr), _info(dtype)
+    if info.decode is None or info.encode is None:
+        return expr.cast(dtype)
+    return info.encode.substitute([expr.cast(info.decode.dtype)]).view(dtype)
+
+
+def _fits(number: float, dtype: np.dtype) -> bool:
+    return bool(np.iinfo(dtype).min <= number <= np.iinfo(dtype).max)
+
+
+def _cast(op: str, term: Term, dtype: np.dtype) -> Expr:
+    if term.scalar is None or dtype == boolean:
+        return term.expr.cast(dtype)
+    if dtype.kind in "iu":
+        if not _fits(term.scalar, dtype):
+            raise ScalarOverflowError(f"{op}: the Python int {term.scalar} does not fit {dtype}")
+        return term.expr.cast(dtype)
+    # NumPy rounds a Python int to float64 first, and ml_dtypes any scalar to float32.
+    expr = term.expr.cast(float64)
+    return (expr.cast(float32) if dtypes.is_bfloat16(dtype) else expr).cast(dtype)
+
+
+def _loop(op: str, rule: promotion.LoopRule, terms: Sequence[Term]) -> tuple[np.dtype, ...]:
+    try:
+        return rule([term.kind for term in terms])
+    except TypeError:
+        given = " and ".join(str(getattr(term.kind, "__name__", term.kind)) for term in terms)
+        raise DTypeError(f"{op}: not defined for {given}") from None
+
+
+def _compare_integers(op: str, a: Term, b: Term) -> Expr:
+    """Exactly, whatever their types and even if a Python int fits neither."""
+
+    def compare(x: Expr, y: Expr, how: str = op) -> Expr:
+        return Expr(how, boolean, (x, y))
+
+    def dtype_for(term: Term, other: Term) -> np.dtype:
+        fits = (
+            term.scalar is not None
+            and other.expr.dtype.kind in "iu"
+            and _fits(term.scalar, other.expr.dtype)
+        )
+        return dtypes.native((other if fits else term).expr.dtype)
+
+    first, second = dtype_for(a, b), dtype_for(b, a)
+    x, y = a.expr.cast(first), b.expr.cast(second)
+    if float64 in (first, second):  # an int beyond 64 bits: only its sign matters
+        x, y = (e if e.dtype == float64 else e.cast(boolean).cast(float64) for e in (x, y))
+        return compare(x, y)
+    common = np.result_type(first, second)
+    if common != float64:
+        return compare(x.cast(common), y.cast(common))
+    signed = x if first.kind == "i" else y
+    negative = compare(signed.cast(int64), Expr.constant(0, int64), "less")
+    if_negative = ELEMENTWISE[op].numpy(*((-1, 0) if signed is x else (0, -1)))
+    otherwise = compare(x.cast(uint64), y.cast(uint64))
+    return Expr("where", boolean, (negative, Expr.constant(if_negative, boolean), otherwise))
+
+
+def _apply_builtin(op: str, terms: Sequence[Term]) -> Expr:
+    row = ELEMENTWISE[op]
+    if op in COMPARISONS and all(t.kind is int or t.expr.dtype.kind in "biu" for t in terms):
+        return _compare_integers(op, *terms)
+    if len(terms) == 1:
+        terms = [Term(terms[0].expr)]
+    *inputs, result = _loop(op, row.loop, terms)
+    if row.real_only and result.kind == "c":
+        raise DTypeError(f"{op}: not defined for {result}")
+    args = tuple(_cast(op, term, dtype) for term, dtype in zip(terms, inputs, strict=True))
+    if op == "power" and result.kind == "i" and (terms[1].scalar or 0) < 0:
+        raise ArgumentError(f"{NEGATIVE_POWER}, and the exponent is {terms[1].scalar}")
+    if op == "power" and dtypes.is_float(result) and terms[1].scalar is not None:
+        op = "power_by_scalar"
+    return Expr(op, result, args)
+
+
+def _clamp_builtin(x: Term, bounds: dict[str, Term]) -> Expr:
+    x = Term(x.expr)
+    if x.expr.dtype.kind in "iu":  # as in np.clip, an int beyond the dtype's range bounds nothing
+        limits = np.iinfo(x.expr.dtype)
+        bounds = {
+            name: bound
+            for name, bound in bounds.items()
+            if bound.kind is not int
+            or (bound.scalar >= limits.min if name == "lo" else bound.scalar <= limits.max)  # type: ignore[operator]
+        }
+    dtype = _loop("clamp", promotion.common, [x, *bounds.values()])[0]
+    expr = x.expr.cast(dtype)
+    for name, bound in bounds.items():
+        expr = Expr(
+            "maximum" if name == "lo" else "minimum", dtype, (expr, _cast("clamp", bound, dtype))
+        )
+    return expr
+
+
+def apply(op: str, terms: Sequence[Term], names: Sequence[str] = ()) -> Expr:
+    """The op on its arguments. Only `clamp`, whose bounds are optional, needs their `names`.
+
+    If every array has the same user's dtype, the result is encoded in it again.
+    """
+    plain = [term._replace(expr=decoded(term.expr)) for term in terms]
+    if op == "clamp":
+        expr = _clamp_builtin(plain[0], dict(zip(names[1:], plain[1:], strict=True)))
+    else:
+        expr = _apply_builtin(op, plain)
+    values = terms[1:] if op == "where" else terms
+    given = {term.expr.dtype for term in values if term.scalar is None}
+    if len(given) == 1 and op not in COMPARISONS and not _info(*given).builtin:
+        return converted(expr, *given)
+    return expr
+
+
+def into(op: str, expr: Expr, dtype: np.dtype) -> Expr:
+    """Cast to the dtype of `out`, if NumPy's `same_kind` rule allows it."""
+
+    def stand_in(dtype: np.dtype) -> np.dtype:
+        decode = _info(dtype).decode
+        plain = decode.dtype if decode else dtype
+        return dtypes.float16 if dtypes.is_bfloat16(plain) else plain
+
+    if dtype != expr.dtype and not np.can_cast(stand_in(expr.dtype), stand_in(dtype), "same_kind"):
+        raise DTypeError(
+            f"{op}: the result is {dtype_name(expr.dtype)} but out is {dtype_name(dtype)}, "
+            "which the casting rule 'same_kind' does not allow"
+        )
+    return converted(expr, dtype)
+
+
+def negative_exponents(expr: Expr) -> Expr | None:
+    """True wherever the expression would raise an integer to a negative power."""
+    found = None
+    for node in expr.nodes():
+        if node.op == "power" and node.dtype.kind == "i":
+            negative = Expr("less", boolean, (node.args[1], Expr.constant(0, node.dtype)))
+            found = Expr("bitwise_or", boolean, (found, negative)) if found else negative
+    return found

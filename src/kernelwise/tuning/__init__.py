@@ -1,0 +1,1 @@
+"""Which kernels may run a problem, and which of them does."""

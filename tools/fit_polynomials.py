@@ -1,0 +1,60 @@
+"""Print the coefficient tables of `kernelwise/codegen/polynomials.py`. Needs mpmath.
+
+Each is a Chebyshev approximation, which is within a small factor of the best polynomial of its
+degree. The degrees are the lowest at which the functions' tested error bounds hold.
+"""
+
+import mpmath as mp
+import numpy as np
+
+mp.mp.dps = 60
+HALF_LN2 = mp.log(2) / 2
+MAX_S_SQUARED = ((mp.sqrt(2) - 1) / (mp.sqrt(2) + 1)) ** 2
+
+
+def atanh_tail(z, skipped):
+    """(2 atanh(s) less its first `skipped` terms) / s**(2 skipped + 1), where z = s**2."""
+    return mp.fsum(2 * z**n / (2 * (n + skipped) + 1) for n in range(60))
+
+
+def exp_tail(r):
+    return mp.fsum(r**n / mp.factorial(n + 2) for n in range(60))
+
+
+def exp2_tail(r):
+    return mp.log(2) * (1 + r * mp.log(2) * exp_tail(r * mp.log(2)))
+
+
+def erf_tail(z):
+    return mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1
+
+
+def scaled_erfc(u):
+    t = u + mp.mpf(0.5)
+    z = 2 / t - 2
+    return mp.erfc(z) * mp.exp(z * z) / t
+
+
+# name: (function, {type: (interval, terms)})
+FITS = {
+    "EXP": (exp_tail, {"f4": ([-HALF_LN2, HALF_LN2], 5), "f8": ([-HALF_LN2, HALF_LN2], 11)}),
+    "LOG": (
+        lambda z: atanh_tail(z, 1),
+        {"f4": ([0, MAX_S_SQUARED], 3), "f8": ([0, MAX_S_SQUARED], 7)},
+    ),
+    "ERF": (erf_tail, {"f4": ([0, 1], 7), "f8": ([0, 1], 13)}),
+    "SCALED_ERFC": (scaled_erfc, {"f4": ([-0.345, 0.5], 10), "f8": ([-0.435, 0.5], 24)}),
+    "LOG2_FOR_FLOAT32": (lambda z: atanh_tail(z, 0) / mp.log(2), {"f8": ([0, MAX_S_SQUARED], 5)}),
+    "EXP2_FOR_FLOAT32": (exp2_tail, {"f8": ([-0.5, 0.5], 7)}),
+    "LOG_BEYOND_CUBIC": (lambda z: atanh_tail(z, 2), {"f8": ([0, MAX_S_SQUARED], 8)}),
+}
+
+if __name__ == "__main__":
+    for name, (function, fits) in FITS.items():
+        print(f"{name} = {{")
+        for code, (interval, terms) in fits.items():
+            dtype = np.dtype(code)
+            highest_first = mp.chebyfit(function, interval, terms)
+            text = ", ".join(str(dtype.type(float(c))) for c in reversed(highest_first))
+            print(f"    {dtype.name}: ({text}),")
+        print("}")
