@@ -119,6 +119,6 @@ class Gatherer:
             if key not in self._loaded:
                 self._loaded[key] = self._k.join(
                     [self._load(run, start, window) for run, start in key]
-                )
+                ).pinned()
             sources.append(self._loaded[key])
         return select_lanes(sources, picks)

@@ -180,6 +180,12 @@ class Value:
         text = f"shufflevector {self.typed}, {second}, <{len(picks)} x i32> <{mask}>"
         return self.k.emit(self.dtype, len(picks), text)
 
+    def pinned(self) -> Value:
+        """The same value, held in a register as it is: LLVM may not rearrange how it was made."""
+        if self.k.isa.architecture != "x86_64" or self.lanes * self.dtype.itemsize < 32:
+            return self
+        return self.k.emit(self.dtype, self.lanes, f'call {self.type} asm "", "=v,0"({self.typed})')
+
     def lane(self, index: int) -> Value:
         if self.lanes == 1:
             return self

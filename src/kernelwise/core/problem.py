@@ -73,6 +73,12 @@ class Operand:
         return self.size * self.dtype.itemsize
 
     @property
+    def distinct_bytes(self) -> int:
+        """Without the repeats of a broadcast."""
+        extents = [n for n, stride in zip(self.shape, self.strides, strict=True) if stride or not n]
+        return prod(extents) * self.dtype.itemsize
+
+    @property
     def contiguous(self) -> bool:
         """C-contiguous."""
         return is_contiguous(self.shape, self.strides, self.dtype.itemsize)
@@ -80,10 +86,7 @@ class Operand:
     @property
     def repeats(self) -> bool:
         """Whether a stride of zero shows one element in several places."""
-        return 0 in self.strides and any(
-            n > 1 and not stride and self.nbytes
-            for n, stride in zip(self.shape, self.strides, strict=True)
-        )
+        return 0 in self.strides and self.distinct_bytes < self.nbytes
 
     def __repr__(self) -> str:
         if self.scalar is not None:

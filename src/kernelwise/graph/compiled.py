@@ -101,12 +101,12 @@ class JitFunction(_kwnative.Dispatcher):
     def _graph(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Graph:
         key = (names, *map(_signature_of, values))
         try:
-            graph = self._graphs.get(key)
+            hash(key)
         except TypeError as error:
             raise ArgumentTypeError(
                 f"{self.__name__}: an argument that is not an array or a float must be hashable: {error}"
             ) from None
-        if graph is not None:
+        if (graph := self._graphs.get(key)) is not None:
             return graph
         if any(isinstance(value, np.ndarray) and value.dtype.hasobject for value in values):
             raise Uncovered

@@ -70,7 +70,8 @@ class Op(ABC):
 
     def work(self, problem: Problem) -> Work:
         return Work(
-            problem.output.size, problem.output.nbytes + sum(a.nbytes for a in problem.inputs)
+            problem.output.size,
+            problem.output.nbytes + sum(a.distinct_bytes for a in problem.inputs),
         )
 
     def same_elements(self, problem: Problem, index: int) -> bool:

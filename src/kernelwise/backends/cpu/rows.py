@@ -170,27 +170,31 @@ class _Row:
 def compute_row(k: KernelBuilder, style: RowStyle, planes: Sequence[Plane], block: Block) -> None:
     row, columns, lanes = _Row(k, style, planes), block.columns, style.lanes
 
-    def by_single_vectors(start: Value, stop: Value) -> None:
-        """The last vector overlaps the one before where it may; elements are the last resort."""
-        exact = block.in_place | (columns < lanes)
+    def by_single_vectors(start: Value, stop: Value, floor: Index) -> None:
+        """The last vector overlaps the one before, as far back as `floor`, where it may."""
+        exact = block.in_place | (stop - floor < lanes)
         vectors_stop = k.where(exact, stop - ((stop - start) & (lanes - 1)), stop)
         for column in k.range(start, vectors_stop, lanes):
-            row.compute(k.min(column, columns - lanes), lanes)
+            row.compute(k.min(column, stop - lanes), lanes)
         if lanes > 1:
             for column in k.range(vectors_stop, stop):
                 row.compute(column, 1)
 
     step = lanes * style.unroll
-    if style.unroll == 1 and not style.stream:
-        by_single_vectors(k.index(0), columns)
+    if step == lanes and not style.stream:
+        by_single_vectors(k.index(0), columns, 0)
         return
     first = row.aligned_from(columns) if style.stream else k.index(0)
     last = columns - ((columns - first) & (step - 1))
     for column in k.range(first, last, step):
         row.compute(column, lanes, style.unroll, style.stream)
-    with k.when(last - first < columns):
-        for edge in k.range(0 if style.stream else 1, 2):
-            by_single_vectors(k.where(edge == 0, 0, last), k.where(edge == 0, first, columns))
+    if not style.stream:
+        by_single_vectors(last, columns, 0)
+        return
+    # An ordinary store into a line that is being streamed costs a trip to memory: keep to the edges.
+    for edge in k.range(2):
+        start = k.where(edge == 0, 0, last)
+        by_single_vectors(start, k.where(edge == 0, first, columns), start)
 
 
 def compute_block(k: KernelBuilder, style: RowStyle, block: Block) -> None:

@@ -2,11 +2,12 @@
 
 from kernelwise.backends.cpu import speeds, tiles
 from kernelwise.backends.cpu.nest import Nest
-from kernelwise.backends.cpu.rows import CACHE_LINE
+from kernelwise.backends.cpu.rows import CACHE_LINE, RowStyle
 from kernelwise.backends.cpu.sweep_schedules import Schedule
 
 _ROW_CYCLES = 12
 _BLOCK_CYCLES = 40
+_RESTART_BYTES = 64  # what a jump to another run of memory costs, in bytes moved
 
 
 def rough_seconds(nest: Nest, vector_bytes: int) -> float:
@@ -17,40 +18,77 @@ def rough_seconds(nest: Nest, vector_bytes: int) -> float:
     return nest.size * max(per_element, sum(arithmetic.itemsizes) / 50e9)
 
 
+def _access_instructions(step: int | None, style: RowStyle) -> float:
+    """Per element: a load or store for each, or one for each vector and a shuffle for each window."""
+    if step is None:
+        return 3
+    contiguous = step == 1 or (style.interleaved and step == style.channels)
+    return (1 if contiguous else 3 * abs(step) / min(abs(step) or 1, style.channels)) / style.lanes
+
+
 def _cycles_per_element(schedule: Schedule) -> float:
-    style, blocking = schedule.style, schedule.blocking
-    arithmetic = style.arithmetic
-    rows, columns = blocking.largest_block
+    style, arithmetic = schedule.style, schedule.style.arithmetic
+    rows, columns = schedule.blocking.largest_block
     cycles = _BLOCK_CYCLES / (rows * columns * style.channels)
-    if schedule.kernel is not tiles.direct_kernel:
-        lanes = style.lanes if columns >= style.lanes else 1
-        instructions = arithmetic.instructions * max(1 / lanes, arithmetic.widest / 32)
-        for array in (*arithmetic.used, -1):
-            step = style.steps[array].column
-            instructions += (
-                3 if step is None else 0 if step == 0 else (1 if step == 1 else 3) / lanes
-            )
-        cycles += instructions / speeds.INSTRUCTIONS_PER_CYCLE + _ROW_CYCLES / (
-            columns * style.channels
+    cycles += sum(
+        (tile.rows.bit_length() + 2 + 4 / tile.rows) / tile.lanes / 2 for tile in schedule.tiles
+    )
+    if schedule.kernel is tiles.direct_kernel:
+        return cycles
+    if columns < style.lanes:
+        style = style._replace(lanes=1)
+    instructions = arithmetic.instructions * max(1 / style.lanes, arithmetic.widest / 32)
+    instructions += sum(
+        _access_instructions(style.steps[i].column, style) for i in (*arithmetic.used, -1)
+    )
+    row_cycles = (
+        _ROW_CYCLES + style.stream * _ragged(schedule) * CACHE_LINE / arithmetic.itemsizes[-1]
+    )
+    return (
+        cycles
+        + instructions / speeds.INSTRUCTIONS_PER_CYCLE
+        + row_cycles / (columns * style.channels)
+    )
+
+
+def _ragged(schedule: Schedule) -> bool:
+    """Whether the output's rows start within cache lines."""
+    return bool(schedule.blocking.rows.strides[-1] % CACHE_LINE)
+
+
+def _memory_seconds(nest: Nest, schedule: Schedule, footprint: int) -> float:
+    style, blocking = schedule.style, schedule.blocking
+    itemsizes = style.arithmetic.itemsizes
+    rows, columns = blocking.largest_block
+    moved = float(footprint)
+    for array in style.arithmetic.used:
+        step = style.steps[array].column
+        if step is None:  # single elements from many lines
+            apart = max(abs(axis.strides[array]) for axis in (blocking.columns, blocking.channels))
+            moved += nest.size * min(apart, CACHE_LINE) / 4
+        elif step and abs(step) > style.channels:
+            moved += nest.size * itemsizes[array] * (abs(step) / style.channels - 1)
+    if schedule.tiles:
+        # Short runs cost more to read than to write, and scratch is one more pass.
+        moved *= (
+            1
+            + _RESTART_BYTES * (2 / rows + 0.25 / columns) / itemsizes[-1]
+            + 0.2 * bool(schedule.scratch)
         )
-    for shapes in schedule.extra:
-        for tile in [shapes] if isinstance(shapes, tiles.Tile) else shapes:  # type: ignore[attr-defined]
-            cycles += (tile.rows.bit_length() + 2 + 4 / tile.rows) / tile.columns / 2
-    return cycles
+    written = nest.size * itemsizes[-1]
+    if style.stream:
+        edges = min(
+            1, 4 * CACHE_LINE * _ragged(schedule) / (columns * style.channels * itemsizes[-1])
+        )
+        moved += written * (2 * edges if speeds.beyond_caches(footprint) else 4)
+    elif speeds.beyond_caches(footprint):
+        moved += written  # a line is read before it is written
+    return speeds.transfer_seconds(moved, footprint)
 
 
 def predicted_seconds(nest: Nest, schedule: Schedule, footprint: int) -> float:
     if not nest.size:
         return speeds.CALL
-    style, columns = schedule.style, schedule.blocking.columns
-    written = nest.size * style.arithmetic.itemsizes[-1]
-    memory = speeds.transfer_seconds(footprint, footprint)
-    if style.stream:
-        memory += 0 if speeds.beyond_caches(footprint) else written / 10e9
-    elif speeds.beyond_caches(footprint):
-        memory += speeds.transfer_seconds(written, footprint)  # a line is read before it is written
-    for array in style.arithmetic.used:
-        if style.steps[array].column is None and abs(columns.strides[array]) >= CACHE_LINE:
-            memory *= 1.5  # single elements from many lines
+    memory = _memory_seconds(nest, schedule, footprint)
     compute = nest.size * _cycles_per_element(schedule) * speeds.CYCLE
     return speeds.CALL + max(compute, memory) + min(compute, memory) / 4

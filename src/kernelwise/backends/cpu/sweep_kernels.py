@@ -1,10 +1,12 @@
 """The kernels for elementwise ops, casts, copies, permutations and fused chains."""
 
 from functools import lru_cache, partial
+from typing import Any
 
 from kernelwise.backends.cpu import sweep_schedules as schedules
 from kernelwise.backends.cpu.declare import cpu_kernel, target
 from kernelwise.backends.cpu.nest import Nest, nest_of
+from kernelwise.backends.cpu.rows import CACHE_LINE
 from kernelwise.backends.cpu.sweep_costs import predicted_seconds, rough_seconds
 from kernelwise.backends.cpu.sweep_schedules import Schedule
 from kernelwise.codegen.compiler import compiled
@@ -32,7 +34,8 @@ def _nest(problem: Problem) -> Nest:
 
 def _launch(nest: Nest, schedule: Schedule, threads: int, in_place: bool = False) -> Launch:
     machine = target()
-    code = compiled(schedule.kernel, machine, schedule.style, *schedule.extra)
+    extra = (schedule.tiles,) if schedule.tiles else ()
+    code = compiled(schedule.kernel, machine, schedule.style, *extra)
     geometry, units = schedule.blocking.geometry(in_place, schedule.pitch)
     chunk, brief = pacing(units, rough_seconds(nest, machine.isa.vector_bytes), threads)
     places = tuple(enumerate(schedule.offsets))
@@ -76,7 +79,7 @@ def _plan(problem: Problem, schedule: Schedule, threads: int) -> Plan:
 
 
 def _cost(problem: Problem, schedule: Schedule) -> float:
-    footprint = problem.output.nbytes + sum(operand.nbytes for operand in problem.inputs)
+    footprint = problem.output.nbytes + sum(operand.distinct_bytes for operand in problem.inputs)
     return predicted_seconds(_nest(problem), schedule, footprint)
 
 
@@ -145,35 +148,43 @@ def simd_channels(problem: Problem, threads: int, stream: bool) -> Plan:
     return _plan(problem, _channels(problem, threads, stream), threads)
 
 
-def _tiles(problem: Problem, block: tuple[int, int], store: str) -> Schedule:
-    return schedules.by_tiles(_nest(problem), target().isa.vector_bytes, block, store)
+def _tiles(problem: Problem, **params: Any) -> Schedule:
+    return schedules.by_tiles(_nest(problem), target().isa.vector_bytes, **params)
 
 
-def _tiles_fit(problem: Problem, block: tuple[int, int], store: str) -> object:
+def _tiles_fit(problem: Problem, block: tuple[int, int], direct: bool, stream: bool) -> object:
     if not (answer := _sweepable(problem)):
         return answer
     nest = _nest(problem)
     if schedules.transposed_axis(nest) is None:
         return Unsupported("no input is contiguous across the output's rows")
-    if store == "direct":
-        plain = nest.arithmetic.expr.op == "input" and len(nest.offsets) == 2
-        contiguous = nest.axes[-1].strides[-1] == nest.arithmetic.itemsizes[-1]
-        return (plain and contiguous) or Unsupported(
-            "only a copy into contiguous rows needs no scratch"
-        )
-    return store != "stream" or _streamable(problem, _tiles(problem, block, store))
+    itemsize = nest.arithmetic.itemsizes[-1]
+    plain = nest.arithmetic.expr.op == "input" and len(nest.offsets) == 2
+    if direct and not (plain and nest.axes[-1].strides[-1] == itemsize):
+        return Unsupported("only a copy into contiguous rows needs no scratch")
+    if not stream:
+        return True
+    schedule = _tiles(problem, block=block, direct=direct, stream=stream)
+    if not direct:
+        return _streamable(problem, schedule)
+    whole_lines = schedule.tiles[0].columns * itemsize == CACHE_LINE
+    aligned = not any(axis.strides[-1] % CACHE_LINE for axis in nest.axes[:-1])
+    return (whole_lines and aligned) or Unsupported("the tiles do not fill whole cache lines")
 
 
 @cpu_kernel(
     OPS,
     supports=_tiles_fit,
-    cost=lambda problem, block, store: _cost(problem, _tiles(problem, block, store)),
+    cost=lambda problem, **params: _cost(problem, _tiles(problem, **params)),
     candidates=[
-        {"block": (256, 256), "store": "direct"},
-        {"block": (256, 256), "store": "staged"},
-        {"block": (1024, 1024), "store": "stream"},
+        {"block": (2048, 256), "direct": True, "stream": False},
+        {"block": (1024, 4096), "direct": True, "stream": False},
+        {"block": (2048, 256), "direct": True, "stream": True},
+        {"block": (1024, 256), "direct": False, "stream": False},
+        {"block": (256, 2048), "direct": False, "stream": False},
+        {"block": (256, 2048), "direct": False, "stream": True},
     ],
 )
-def simd_tiles(problem: Problem, threads: int, block: tuple[int, int], store: str) -> Plan:
+def simd_tiles(problem: Problem, threads: int, **params: Any) -> Plan:
     """Transposed inputs, through register tiles within cache blocks."""
-    return _plan(problem, _tiles(problem, block, store), threads)
+    return _plan(problem, _tiles(problem, **params), threads)

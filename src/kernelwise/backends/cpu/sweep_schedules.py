@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from kernelwise.backends.cpu import tiles
 from kernelwise.backends.cpu.blocks import Blocking
 from kernelwise.backends.cpu.nest import Arithmetic, Nest
 from kernelwise.backends.cpu.rows import CACHE_LINE, RowStyle, Steps, rows_kernel
+from kernelwise.backends.cpu.tiles import Tile
 from kernelwise.core.sweep import Axis, flipped
 
 MAX_CHANNELS = 8
@@ -26,7 +27,7 @@ class Schedule(NamedTuple):
     style: RowStyle
     blocking: Blocking
     offsets: tuple[int, ...]
-    extra: tuple[Hashable, ...] = ()  # the kernel's arguments after the style
+    tiles: tuple[Tile, ...] = ()
     pitch: int = 0
     scratch: int = 0
 
@@ -193,7 +194,9 @@ def transposed_axis(nest: Nest) -> int | None:
     return None
 
 
-def by_tiles(nest: Nest, vector_bytes: int, block: tuple[int, int], store: str) -> Schedule:
+def by_tiles(
+    nest: Nest, vector_bytes: int, block: tuple[int, int], direct: bool, stream: bool
+) -> Schedule:
     """`block` is how many bytes of an input's line, and of the output's, a block covers."""
     arithmetic, index = nest.arithmetic, transposed_axis(nest)
     assert index is not None
@@ -214,35 +217,30 @@ def by_tiles(nest: Nest, vector_bytes: int, block: tuple[int, int], store: str) 
     )
 
     # Where a block's lines are short, its neighbours along both arrays come next.
-    inside = 0
+    moved = 0
     for array, line in ((-1, columns), (staged[0], rows)):
-        following = _nearest(outer[: len(outer) - inside], array)
+        following = _nearest(outer[: len(outer) - moved], array)
         if following is not None and line.extent * itemsizes[array] * 4 < _RUN_BYTES:
-            outer.append(outer.pop(following))
-            inside += 1
-    whole = rows.extent < 2 * block_rows and columns.extent < 2 * block_columns
+            outer.insert(len(outer) - 1 - moved, outer.pop(following))
+            moved += 1
     blocking = Blocking(
-        outer,
-        rows,
-        columns,
-        _unit_axis(nest),
-        block_rows,
-        block_columns,
-        0 if whole else min(inside, 1),
+        outer, rows, columns, _unit_axis(nest), block_rows, block_columns, moved, rows_first=True
     )
 
-    strides = tuple(
-        itemsizes[i] if i in staged else stride for i, stride in enumerate(columns.strides)
-    )
+    strides = tuple(itemsizes[i] if i in staged else s for i, s in enumerate(columns.strides))
     steps = _column_steps(strides, itemsizes)
-    style = _style(arithmetic, steps, vector_bytes, _max_lanes(nest, columns), 1, store == "stream")
     shapes = tuple(
         tiles.tile_for(i, itemsizes[i], vector_bytes, rows.extent, columns.extent) for i in staged
     )
-    if store == "direct":
+    if direct:
         return Schedule(
-            tiles.direct_kernel, RowStyle(arithmetic, steps, 1), blocking, offsets, shapes
+            tiles.direct_kernel,
+            RowStyle(arithmetic, steps, 1, stream=stream),
+            blocking,
+            offsets,
+            shapes,
         )
+    style = _style(arithmetic, steps, vector_bytes, _max_lanes(nest, columns), 1, stream)
     most_rows, most_columns = blocking.largest_block
     pitch = tiles.scratch_pitch(most_columns * widest)
     return Schedule(
@@ -250,7 +248,7 @@ def by_tiles(nest: Nest, vector_bytes: int, block: tuple[int, int], store: str) 
         style,
         blocking,
         offsets,
-        (shapes,),
+        shapes,
         pitch,
         pitch * most_rows * len(staged),
     )

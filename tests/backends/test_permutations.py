@@ -1,0 +1,124 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import kernelwise as kw
+
+from support import against_unreadable_page, every_kernel, views
+
+pytestmark = pytest.mark.usefixtures("simd")
+
+
+def numbered(shape, dtype):
+    """Random bytes, so that any misplaced one shows."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    return np.frombuffer(np.random.default_rng(0).bytes(size), dtype).reshape(shape)
+
+
+def check(x, axes):
+    expected, variants = x.transpose(axes), set()
+    for key, result in every_kernel(kw.permute, x, axes):
+        assert (result.shape, result.dtype) == (expected.shape, x.dtype)
+        assert result.flags.c_contiguous and not np.shares_memory(result, x)
+        assert result.tobytes() == expected.tobytes(), key
+        variants.add(key.variant)
+    return variants
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8", "c16", "V3", "V6", "V12", "S40", "V100"])
+def test_transposes_of_every_item_size_around_the_tile_edges(dtype):
+    for rows, columns in [
+        (1, 9),
+        (2, 2),
+        (7, 5),
+        (16, 32),
+        (17, 33),
+        (65, 63),
+        (128, 64),
+        (1100, 530),
+    ]:
+        check(numbered((rows, columns), dtype), (1, 0))
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4, 7])
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8"])
+def test_interleaving_few_channels(channels, dtype):
+    for pixels in (11, 32, 333, 64 * 1024):
+        assert "simd_channels" in check(numbered((2, pixels, channels), dtype), (0, 2, 1))
+        assert "simd_channels" in check(numbered((2, channels, pixels), dtype), (0, 2, 1))
+
+
+@settings(max_examples=100)
+@given(
+    st.data(),
+    st.lists(st.sampled_from([1, 2, 3, 4, 5, 9, 17, 40]), max_size=5),
+    st.sampled_from(["u1", "f2", "i4", "f8"]),
+)
+def test_any_permutation_of_any_view(data, shape, dtype):
+    while np.prod(shape) > 30_000:
+        shape = shape[1:]
+    x = data.draw(views(np.dtype(dtype), tuple(shape)))
+    check(x, tuple(data.draw(st.permutations(range(x.ndim)))))
+
+
+@pytest.mark.parametrize(
+    "axes", [(2, 0, 3, 1, 4), (4, 3, 2, 1, 0), (1, 4, 0, 3, 2), (3, 2, 4, 1, 0)]
+)
+def test_large_permutations_of_short_axes(axes):
+    check(numbered((13, 9, 21, 17, 11), "u4"), axes)
+
+
+def test_image_views():
+    frame = numbered((120, 200, 4), "u1")
+    for view in (
+        frame[5:100, 7:190, 2::-1],
+        frame[..., :3],
+        np.rot90(frame),
+        frame[:, ::-1],
+        np.rot90(frame[..., 0]),
+    ):
+        check(view, tuple(range(view.ndim)))
+    check(frame[..., :3], (2, 0, 1))
+    check(np.broadcast_to(frame[..., :1], (120, 200, 3)), (0, 1, 2))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u4"])
+@pytest.mark.parametrize("shape", [(3, 77), (77, 3), (35, 67), (5, 19)])
+@pytest.mark.parametrize("at_end", [True, False])
+def test_nothing_beyond_an_array_is_touched(dtype, shape, at_end):
+    x = against_unreadable_page(numbered(shape, dtype), at_end)
+    out = against_unreadable_page(np.zeros(shape[::-1], dtype), at_end)
+    for _ in every_kernel(kw.permute, x, (1, 0), out=out):
+        np.testing.assert_array_equal(out, x.T)
+        out[...] = 0
+
+
+@pytest.mark.parametrize(
+    ("source", "target"), [("NCL", "NLC"), ("NCHW", "NHWC"), ("NDHWC", "NCDHW"), ("TZYX", "XTYZ")]
+)
+def test_convert_layout_is_the_transpose_its_letters_spell(source, target):
+    x = numbered((2, 5, 6, 7, 9)[: len(source)], "u4")
+    result = kw.convert_layout(x, source, kw.Layout(target))
+    assert result.flags.c_contiguous
+    np.testing.assert_array_equal(result, np.einsum(f"{source}->{target}", x))
+
+
+def test_convert_layout_returns_x_only_if_it_is_already_the_answer():
+    x = numbered((2, 3, 4), "u2")
+    assert kw.convert_layout(x, "NCL", "NCL") is x
+    copied = kw.convert_layout(x[:, ::-1], "NCL", "NCL")
+    assert copied.flags.c_contiguous
+    np.testing.assert_array_equal(copied, x[:, ::-1])
+    assert not np.shares_memory(kw.copy(x), x)
+
+
+def test_a_transpose_onto_itself():
+    x = np.arange(250_000.0).reshape(500, 500)
+    expected = x.T.copy()
+    np.testing.assert_array_equal(kw.permute(x, (1, 0), out=x), expected)
+
+
+def test_a_copy_casts_into_out():
+    x, out = numbered((40, 50), "u1"), np.empty((50, 40), "f4")
+    np.testing.assert_array_equal(kw.permute(x, (-1, 0), out=out), x.T)

@@ -1,0 +1,55 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("support")
+
+
+def pytest_configure(config):
+    """Keep the tests out of the user's caches. Workers and child processes share the folder."""
+    if not hasattr(config, "workerinput"):
+        folder = os.environ["KERNELWISE_CACHE_DIR"] = tempfile.mkdtemp(prefix="kernelwise-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    for name in ("KERNELWISE_NUM_THREADS", "OMP_NUM_THREADS"):
+        os.environ.pop(name, None)
+
+
+@pytest.fixture
+def simd():
+    """Only generated kernels may run, so that NumPy cannot pass for them."""
+    import kernelwise as kw
+
+    with kw.config(kernel="simd*"):
+        yield
+
+
+@pytest.fixture(params=["simd*", "reference"])
+def each_kind_of_kernel(request):
+    import kernelwise as kw
+
+    with kw.config(kernel=request.param):
+        yield
+
+
+@pytest.fixture
+def four_cores(monkeypatch):
+    """Threads are used even on a machine with one core."""
+    from kernelwise.core import hardware, settings
+
+    monkeypatch.setattr(hardware.os, "sched_getaffinity", lambda _: {0, 1, 2, 3})
+    monkeypatch.setattr(hardware, "cgroup_cores", lambda _: 4)
+    settings.reread_environment()
+    yield
+    monkeypatch.undo()
+    settings.reread_environment()

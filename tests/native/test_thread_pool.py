@@ -1,0 +1,123 @@
+import ctypes
+import threading
+
+import numpy as np
+import pytest
+
+import kernelwise as kw
+from kernelwise import _kwnative
+from kernelwise.core.plan import Launch
+
+from support import THREADED, run_python
+
+KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+WITH_FOUR_CORES = """
+import os, time
+os.sched_getaffinity = lambda _: range(4)
+kw.core.hardware.cgroup_cores = lambda _: 4
+x = np.ones(1 << 20, "f4")
+"""
+
+
+def launch(body, units, chunk, threads):
+    callback = KERNEL(lambda arrays, geometry, begin, end: body(begin, end))
+    address = ctypes.cast(callback, ctypes.c_void_p).value
+    _kwnative.Program(0, (), (), (Launch(address, (), (), units, chunk, threads),), (), False)()
+
+
+@pytest.mark.parametrize(
+    ("units", "chunk", "threads"), [(1, 1, 4), (7, 1, 3), (1000, 7, 4), (100, 1000, 8), (0, 1, 2)]
+)
+def test_every_unit_is_done_exactly_once(units, chunk, threads):
+    done = []
+    launch(lambda begin, end: done.extend(range(begin, end)), units, chunk, threads)
+    assert sorted(done) == list(range(units))
+
+
+def test_threads_really_run_at_once_and_nested_calls_run_inline(four_cores):
+    barrier, sums, x = threading.Barrier(3, timeout=20), [], np.ones(THREADED)
+
+    def body(begin, end):
+        barrier.wait()
+        sums.append(kw.add(x, x).sum())
+
+    launch(body, 3, 1, 3)
+    assert sums == [2 * THREADED] * 3
+
+
+def test_many_callers_share_the_pool(four_cores):
+    wrong = []
+
+    def work(value):
+        x = np.full(THREADED, value)
+        wrong.extend(value for _ in range(50) if (kw.add(x, value) != 2 * value).any())
+
+    callers = [threading.Thread(target=work, args=(value,)) for value in range(6)]
+    for caller in callers:
+        caller.start()
+    for caller in callers:
+        caller.join()
+    assert not wrong
+
+
+def test_a_forked_child_starts_its_own_threads():
+    assert (
+        run_python(
+            WITH_FOUR_CORES
+            + """
+kw.add(x, x)
+assert kw._kwnative.worker_count() > 0
+if os.fork() == 0:
+    os._exit(int((kw.add(x, x) != 2).any() or (kw.exp(x * 0) != 1).any() or not kw._kwnative.worker_count()))
+print(os.wait()[1])
+"""
+        )
+        == "0"
+    )
+
+
+def test_a_limit_of_one_starts_no_thread():
+    script = WITH_FOUR_CORES + "kw.add(x, x); print(kw._kwnative.worker_count())"
+    assert run_python(script, KERNELWISE_NUM_THREADS="1") == "0"
+
+
+def test_idle_threads_sleep():
+    assert (
+        float(
+            run_python(
+                WITH_FOUR_CORES
+                + """
+kw.add(x, x)
+time.sleep(0.05)
+before = time.process_time()
+time.sleep(0.3)
+print(time.process_time() - before)
+""",
+                OPENBLAS_NUM_THREADS="1",
+            )
+        )
+        < 0.005
+    )
+
+
+@pytest.mark.parametrize("threads", ["1", "4"])
+def test_ctrl_c_stops_a_long_op_and_leaves_the_pool_usable(threads):
+    assert (
+        run_python(
+            WITH_FOUR_CORES
+            + """
+import signal
+slow = kw.jit(lambda a, b: (a % b > 0) & (a % b < 9))
+rows, out = np.full((1 << 16, 1), 1e300), np.zeros((1 << 16, 1 << 12), bool)
+slow(rows[:2], np.full(1 << 12, 7.0), out=out[:2])
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+signal.setitimer(signal.ITIMER_REAL, 0.3)
+try:
+    slow(rows, np.full(1 << 12, 7.0), out=out)
+except KeyboardInterrupt:
+    print(out[:, 0].mean() < 0.5, (kw.add(x, x) == 2).all())
+""",
+            KERNELWISE_NUM_THREADS=threads,
+        )
+        == "True True"
+    )
