@@ -123,17 +123,21 @@ static uint64_t integer_range(PyObject *value) {
 
 /* Anything that could be an array goes to Python, which knows the array protocols. */
 static bool is_signature(PyObject *value) {
-    if (PyLong_Check(value) || PyUnicode_Check(value) || PyTuple_Check(value) || PyType_Check(value) ||
-        PyArray_DescrCheck(value))
+    if (value == Py_None || PyLong_Check(value) || PyUnicode_Check(value) || PyTuple_Check(value) ||
+        PyType_Check(value) || PyArray_DescrCheck(value))
         return true;
     return !PyList_Check(value) && !PyFloat_Check(value) && !PyObject_HasAttrString(value, "__array__") &&
            !PyObject_HasAttrString(value, "__dlpack__");
 }
 
-static KeyOutcome add_operand(Builder *builder, PyObject *value, PyArrayObject *out, bool traced) {
+static KeyOutcome add_operand(Builder *builder, PyObject *value, PyArrayObject *out, int run_time) {
     int status = 0;
     if (PyArray_CheckExact(value)) {
         status = add_array(builder, (PyArrayObject *)value, out);
+    } else if (run_time == VARY_NOTHING) {
+        bool scalar = PyArray_IsScalar(value, Generic) || PyFloat_Check(value);
+        if (!scalar && !PyList_Check(value) && !is_signature(value)) return KEY_FOREIGN;
+        status = add_option(builder, value, 0);
     } else if (PyFloat_CheckExact(value)) {
         add_word(builder, ANY_FLOAT);
     } else if (value == Py_None) {
@@ -143,7 +147,7 @@ static KeyOutcome add_operand(Builder *builder, PyObject *value, PyArrayObject *
         add_word(builder, SCALAR);
         status = dtype ? add_dtype(builder, dtype) : -1;
         Py_XDECREF(dtype);
-    } else if (traced) {
+    } else if (run_time == VARY_FLOATS) {
         if (!is_signature(value)) return KEY_FOREIGN;
         status = add_option(builder, value, 0);
     } else if (PyBool_Check(value)) {
@@ -186,7 +190,7 @@ KeyOutcome call_key_build(CallKey *key, const Roles *roles, PyObject *const *arg
 
     for (Py_ssize_t i = 0; i < count; i++) {
         if (i == out_index || is_operand(roles, i, i < positional ? NULL : PyTuple_GET_ITEM(keywords, i - positional))) {
-            KeyOutcome outcome = add_operand(&builder, args[i], i == out_index ? NULL : (PyArrayObject *)out, roles->traced);
+            KeyOutcome outcome = add_operand(&builder, args[i], i == out_index ? NULL : (PyArrayObject *)out, roles->run_time);
             if (outcome != KEY_BUILT) return outcome;
         } else if (add_option(&builder, args[i], 0) < 0) {
             return KEY_FAILED;

@@ -273,12 +273,10 @@ static PyObject *dispatcher_new(PyTypeObject *type, PyObject *args, PyObject *kw
 
 static int dispatcher_configure(Dispatcher *self, PyObject *args, PyObject *kwargs) {
     PyObject *names;
-    int traced;
     if (self->table) return PyErr_Format(PyExc_TypeError, "the dispatcher is already initialised"), -1;
-    if (!PyArg_ParseTuple(args, "nO!np", &self->roles.operand_positions, &PyTuple_Type, &names, &self->roles.out_position, &traced))
+    if (!PyArg_ParseTuple(args, "nO!ni", &self->roles.operand_positions, &PyTuple_Type, &names, &self->roles.out_position, &self->roles.run_time))
         return -1;
     Py_XSETREF(self->roles.operand_names, Py_NewRef(names));
-    self->roles.traced = traced;
     return (self->table = PyMem_Calloc(SETS * WAYS, sizeof(Entry *))) ? 0 : (PyErr_NoMemory(), -1);
 }
 
@@ -332,7 +330,7 @@ static PyMethodDef dispatcher_methods[] = {
 PyTypeObject DispatcherType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "kernelwise._kwnative.Dispatcher",
-    .tp_doc = "Dispatcher(operand_positions, operand_names, out_position, traced)",
+    .tp_doc = "Dispatcher(operand_positions, operand_names, out_position, run_time)",
     .tp_basicsize = sizeof(Dispatcher),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
     .tp_new = dispatcher_new,

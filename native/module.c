@@ -40,7 +40,8 @@ PyMODINIT_FUNC PyInit__kwnative(void) {
     if (module && (PyModule_AddType(module, &ProgramType) < 0 || PyModule_AddType(module, &EntryType) < 0 ||
                    PyModule_AddType(module, &DispatcherType) < 0 ||
                    PyModule_AddObjectRef(module, "overrides", overrides_variable) < 0 ||
-                   PyModule_AddIntConstant(module, "MAX_ARRAYS", MAX_ARRAYS) < 0))
+                   PyModule_AddIntMacro(module, MAX_ARRAYS) < 0 || PyModule_AddIntMacro(module, VARY_NOTHING) < 0 ||
+                   PyModule_AddIntMacro(module, VARY_FLOATS) < 0 || PyModule_AddIntMacro(module, VARY_NUMBERS) < 0))
         Py_CLEAR(module);
     return module;
 }

@@ -38,11 +38,13 @@ PyObject *program_run(PyObject *program, PyObject *const *operands, Py_ssize_t c
 #define MAX_KEY_WORDS 1024
 #define MAX_KEY_OBJECTS 64
 
+enum { VARY_NOTHING, VARY_FLOATS, VARY_NUMBERS };
+
 typedef struct {
     Py_ssize_t operand_positions; /* leading positional arguments that are operands; -1 for all */
     PyObject *operand_names;      /* a tuple: the keywords that are */
     Py_ssize_t out_position;      /* -1 if out= is only a keyword */
-    bool traced; /* a jit function: only floats are run-time values, the rest is signature */
+    int run_time;                 /* which operands other than arrays may vary within one plan */
 } Roles;
 
 typedef struct {

@@ -1,5 +1,5 @@
 /* The plan runner. A program numbers its buffers in one row of slots: the operands it is called
- * with, its constants, the arrays it allocates, and last a status word. It trusts that operands
+ * with, its constants, the arrays it allocates, and last a status word (slot -1). It trusts that operands
  * have the geometry it was made for; the call cache sees to that. core/plan.py documents the tuples
  * that are parsed here. */
 #include "module.h"
@@ -84,18 +84,18 @@ static int check_slot(const Program *self, Py_ssize_t slot) {
 
 static int parse_step(const Program *self, PyObject *description, Step *step) {
     PyObject *function, *places, *geometry, *owner;
-    long long units, chunk;
+    long long units, chunk, grain;
     Py_ssize_t scratch;
     int brief;
     Job *job = &step->job;
-    if (!PyArg_ParseTuple(description, "OO!O!LLinpOO", &function, &PyTuple_Type, &places, &PyTuple_Type,
-                          &geometry, &units, &chunk, &job->threads, &scratch, &brief, &step->failure, &owner))
+    if (!PyArg_ParseTuple(description, "OO!O!LLinpOOL", &function, &PyTuple_Type, &places, &PyTuple_Type,
+                          &geometry, &units, &chunk, &job->threads, &scratch, &brief, &step->failure, &owner, &grain))
         return -1;
     if (PyTuple_GET_SIZE(places) >= MAX_ARRAYS || chunk < 1) {
         PyErr_Format(PyExc_ValueError, "a launch takes under %d arrays and a positive chunk", MAX_ARRAYS);
         return -1;
     }
-    job->units = units, job->chunk = chunk, job->scratch = scratch, step->brief = brief;
+    job->units = units, job->chunk = chunk, job->grain = grain, job->scratch = scratch, step->brief = brief;
     if (!PyLong_Check(function))
         step->callable = function;
     else if (!(job->function = (KernelFunction)PyLong_AsVoidPtr(function)))
@@ -107,9 +107,10 @@ static int parse_step(const Program *self, PyObject *description, Step *step) {
         Place *place = &step->places[i];
         PyObject *view = NULL;
         if (!PyArg_ParseTuple(PyTuple_GET_ITEM(places, i), "nn|O!", &place->slot, &place->offset, &PyTuple_Type,
-                              &view) ||
-            check_slot(self, place->slot) < 0 || (view && parse_spec(view, &place->view) < 0))
+                              &view))
             return -1;
+        if (place->slot == -1) place->slot = self->slot_count - 1;
+        if (check_slot(self, place->slot) < 0 || (view && parse_spec(view, &place->view) < 0)) return -1;
     }
     return 0;
 }
@@ -269,7 +270,7 @@ static int run_steps(const Program *self, Slot *slots, PyObject *const *operands
         JobOutcome outcome = JOB_DONE;
         if (!step->brief) leave_python(&interpreter);
         if (step->brief && job.threads == 1 && !job.scratch)
-            job.function(arrays, job.geometry, 0, job.units);
+            job.function(arrays, job.geometry, 0, job.units * job.grain);
         else
             outcome = threads_run(&job, interpreter.released ? &interrupt : NULL);
         if (outcome == JOB_DONE && !*status) continue;

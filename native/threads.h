@@ -18,6 +18,7 @@ typedef struct {
     const int64_t *geometry;
     int64_t units;
     int64_t chunk;  /* units per call: the grain of both work stealing and interruption */
+    int64_t grain;  /* the function sees begin and end multiplied by this */
     int threads;
     size_t scratch; /* bytes per thread, passed as arrays[array_count] */
 } Job;

@@ -2,6 +2,7 @@
 
 from kernelwise.backends import builtin_kernels
 from kernelwise.core import thread_limits as _thread_limits
+from kernelwise.core.dtypes import dtype_info
 from kernelwise.core.errors import (
     DeviceError,
     DTypeError,
@@ -17,7 +18,14 @@ from kernelwise.core.keys import KernelKey
 from kernelwise.core.layouts import Layout
 from kernelwise.core.registry import Priority, Registry
 from kernelwise.core.registry import default_registry as registry
+from kernelwise.core.requirements import Requires
 from kernelwise.core.settings import config, set_config
+from kernelwise.dispatch import plugins as _plugins
+from kernelwise.dispatch.custom_function import op
+from kernelwise.dispatch.explaining import explain, tune
+from kernelwise.dispatch.plotting import plot
+from kernelwise.dispatch.profiling import profile
+from kernelwise.dispatch.statistics import reset_stats, stats
 from kernelwise.functions.elementwise import (
     abs,
     add,
@@ -45,7 +53,9 @@ from kernelwise.functions.elementwise import (
     where,
 )
 from kernelwise.functions.layout import convert_layout, copy, permute
+from kernelwise.graph.codecs import register_dtype
 from kernelwise.graph.compiled import jit
+from kernelwise.tuning.transfer import export_tuning, import_tuning
 
 __all__ = [
     "DTypeError",
@@ -60,6 +70,7 @@ __all__ = [
     "NoKernelError",
     "Priority",
     "Registry",
+    "Requires",
     "ShapeError",
     "abs",
     "add",
@@ -70,30 +81,43 @@ __all__ = [
     "convert_layout",
     "copy",
     "divide",
+    "dtype_info",
     "erf",
     "exp",
+    "explain",
+    "export_tuning",
     "floor",
     "gelu",
     "hardswish",
+    "import_tuning",
     "jit",
     "log",
     "maximum",
     "minimum",
     "multiply",
     "negative",
+    "op",
     "permute",
+    "plot",
     "power",
+    "profile",
+    "register_dtype",
     "registry",
     "relu",
+    "reset_stats",
     "rint",
     "set_config",
     "sigmoid",
     "silu",
     "sqrt",
+    "stats",
     "subtract",
     "tanh",
+    "tune",
     "where",
 ]
 
 registry.merge(builtin_kernels())
+# Finding plug-ins is slow and they import this package, so they wait for the first use.
+registry._on_first_use.append(_plugins.load)
 _thread_limits.register()

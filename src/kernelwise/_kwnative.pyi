@@ -7,6 +7,10 @@ from typing import Any
 import numpy as np
 
 MAX_ARRAYS: int
+# Which Python numbers among a dispatcher's operands may vary from call to call within one plan.
+VARY_NOTHING: int
+VARY_FLOATS: int
+VARY_NUMBERS: int
 overrides: ContextVar[Any]
 """What `kw.config` has set for this thread or task. It is part of every call's key."""
 
@@ -56,7 +60,7 @@ class Dispatcher:
         operand_positions: int,
         operand_names: tuple[str, ...],
         out_position: int,
-        traced: bool,
+        run_time: int,
         /,
     ) -> None: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...

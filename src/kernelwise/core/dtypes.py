@@ -1,5 +1,6 @@
 """The dtype registry. The built-in types are its first entries."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from kernelwise.core.errors import DTypeError
 from kernelwise.core.expressions import Expr
+from kernelwise.core.locks import fork_safe_lock
 
 boolean = np.dtype(np.bool_)
 int8, int16, int32, int64 = map(np.dtype, ("int8", "int16", "int32", "int64"))
@@ -40,6 +42,7 @@ _by_name = {
     for d in (boolean, *INTEGERS, float16, float32, float64, *COMPLEX)
 }
 _by_dtype = {info.dtype: info for info in _by_name.values()}
+_lock = fork_safe_lock()
 
 
 @cache
@@ -79,6 +82,31 @@ def native(dtype: np.dtype) -> np.dtype:
 
 def lookup(dtype: np.dtype) -> DTypeInfo | None:
     return _by_dtype.get(bfloat16() if is_bfloat16(native(dtype)) else native(dtype))
+
+
+def register(info: DTypeInfo) -> DTypeInfo:
+    """Enter a user's dtype. Entering the same one again changes nothing."""
+    dtype = info.dtype
+    if dtype.hasobject or dtype.itemsize == 0 or dtype.subdtype:
+        raise DTypeError(f"register_dtype: {dtype} is not a fixed number of plain bytes")
+    with _lock:
+        known = dtype_info(info.name) or lookup(dtype)
+        if known is not None and known != info:
+            raise DTypeError(
+                f"register_dtype: {known.name} is already registered, as {known.dtype}"
+                + (
+                    ", with another decode or encode"
+                    if (known.name, known.dtype) == (info.name, dtype)
+                    else ""
+                )
+            )
+        with suppress(DTypeError):
+            if as_dtype(info.name) != dtype:
+                raise DTypeError(
+                    f"register_dtype: to NumPy, {info.name!r} means {as_dtype(info.name)}"
+                )
+        _by_name[info.name] = _by_dtype[dtype] = info
+    return info
 
 
 def dtype_info(dtype: Any) -> DTypeInfo | None:

@@ -11,6 +11,20 @@ from pathlib import Path
 
 _FEATURE_ALIASES = {"asimd": "neon", "pni": "sse3", "fma3": "fma", "bmi": "bmi1"}
 _ARCHITECTURE_ALIASES = {"amd64": "x86_64", "x86-64": "x86_64", "arm64": "aarch64"}
+_INSTRUCTION_SETS = (
+    "sse",
+    "ssse",
+    "avx",
+    "amx",
+    "fma",
+    "f16c",
+    "bmi",
+    "neon",
+    "asimd",
+    "sve",
+    "bf16",
+    "i8mm",
+)
 # For systems that do not tell: small enough to hold on any CPU of the last ten years.
 _ASSUMED_CACHES = {1: 32 << 10, 2: 256 << 10, 3: 4 << 20}
 
@@ -37,6 +51,11 @@ class Hardware:
     @property
     def last_cache_bytes(self) -> int:
         return max(self.l2_bytes, self.l3_bytes)
+
+    @property
+    def instruction_features(self) -> list[str]:
+        """Without the flags that differ between twins by their microcode or operating system."""
+        return sorted(name for name in self.features if name.startswith(_INSTRUCTION_SETS))
 
     @property
     def vector_registers(self) -> int:

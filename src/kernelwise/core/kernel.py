@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from typing import Any
 
+from kernelwise.core import c_functions, identity
 from kernelwise.core.errors import ArgumentTypeError
 from kernelwise.core.keys import KernelKey
 from kernelwise.core.plan import Plan
 from kernelwise.core.problem import Problem
+from kernelwise.core.requirements import Requires
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Generator:
     """The function of a kernel that is generated: `plan(problem, threads, **params)`."""
 
     plan: Callable[..., Plan]
+    code: Callable[[], str]
 
     def __call__(self, problem: Problem, threads: int, **params: Any) -> Plan:
         return self.plan(problem, threads, **params)
@@ -36,27 +40,46 @@ class Generator:
 class Kernel:
     """A function under a key.
 
-    `supports(problem)` says whether it can run a problem, and `cost(problem)` estimates its
-    seconds on one thread.
+    `requires` is what it needs of the machine, `supports(problem)` says whether it can run a
+    problem, and `cost(problem)` estimates its seconds on one thread. `check(result, *args)`
+    validates it in place of a comparison with the op's reference.
     """
 
     key: KernelKey
     function: Any
     _: KW_ONLY
+    requires: Requires | None = None
     supports: Callable[[Problem], object] | None = None
     cost: Callable[[Problem], float] | None = None
+    check: Callable[..., object] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.key, KernelKey):
             raise ArgumentTypeError(f"a kernel's key must be a KernelKey, not {self.key!r}")
-        for name in ("function", "supports", "cost"):
+        if not isinstance(self.requires, Requires | None):
+            raise ArgumentTypeError(
+                f"{self.key}: requires must be a Requires, not {self.requires!r}"
+            )
+        for name in ("function", "supports", "cost", "check"):
             value = getattr(self, name)
-            if not callable(value) and (value is not None or name == "function"):
+            if (value is not None or name == "function") and not callable(value):
                 raise ArgumentTypeError(f"{self.key}: {name} must be callable, not {value!r}")
 
-    @property
+    @cached_property
     def generated(self) -> bool:
         return isinstance(self.function, Generator)
+
+    @cached_property
+    def address(self) -> int | None:
+        """Where the function is, if it is written in C."""
+        return c_functions.address_of(self.function)
+
+    @cached_property
+    def code(self) -> str:
+        """A digest that changes when the kernel is edited. What is stored of it is under this."""
+        if isinstance(self.function, Generator):
+            return self.function.code()
+        return identity.digest((self.function, self.check))
 
     def __repr__(self) -> str:
         return f"<Kernel {self.key}>"

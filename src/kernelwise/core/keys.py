@@ -138,17 +138,18 @@ def _checked_params(params: Mapping[str, Any] | None) -> dict[str, Any]:
     for name in params:
         if not re.fullmatch(r"[^\W\d]\w*", name):
             raise ArgumentError(f"a kernel's param must be named like an argument, not {name!r}")
-    return {name: _literal(name, params[name]) for name in sorted(params)}
+    return {name: literal(f"param {name}", params[name]) for name in sorted(params)}
 
 
-def _literal(name: str, value: Any) -> Any:
+def literal(name: str, value: Any) -> Any:
+    """The value in a form that is hashable and that text can hold."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, tuple | list):
-        return tuple(_literal(name, item) for item in value)
+        return tuple(literal(name, item) for item in value)
     if type(value) not in (bool, int, float, str, type(None)) or value != value:
         raise ArgumentTypeError(
-            f"param {name} is {value!r}; expected a number, string, bool, None or a tuple of those"
+            f"{name} is {value!r}; expected a number, string, bool, None or a tuple of those"
         )
     return value
 

@@ -16,6 +16,8 @@ ArraySpec: TypeAlias = tuple[np.dtype, Shape, Strides]
 # A slot and a byte offset; for a Python step, optionally the array to present there.
 Place: TypeAlias = tuple[int, int] | tuple[int, int, ArraySpec]
 
+STATUS: Place = (-1, 0)
+
 # Handing the GIL over and taking it back can cost more than this.
 _BRIEF_SECONDS = 5e-6
 # Chunks long enough to hide the cost of claiming one, and short enough for a prompt Ctrl-C.
@@ -43,6 +45,7 @@ class Launch(NamedTuple):
     brief: bool = False  # keep the GIL
     failure: Callable[[], Exception] | None = None  # raised if the launch sets the status word
     owner: object = None  # keeps the function's code loaded
+    grain: int = 1  # the function sees begin and end multiplied by this
 
 
 def pacing(units: int, seconds: float, threads: int) -> tuple[int, bool]:
@@ -55,22 +58,59 @@ def pacing(units: int, seconds: float, threads: int) -> tuple[int, bool]:
 
 
 class Plan(NamedTuple):
-    """Launches over the slots: the problem's inputs, its output, and then the status word."""
+    """Launches over the slots: the problem's inputs, its output, and then the `extras`.
+
+    An extra is a constant array, or the size in bytes of a workspace that lasts for one call.
+    """
 
     launches: tuple[Launch, ...]
-    vectorised: bool = True
+    extras: tuple[np.ndarray | int, ...] = ()
 
     @property
     def threaded(self) -> bool:
-        return any(launch.threads > 1 and launch.units > 1 for launch in self.launches)
+        return any([launch.threads > 1 and launch.units > 1 for launch in self.launches])
 
     def program(self, problem: Problem, allocate: bool, scalar_result: bool) -> _kwnative.Program:
         """A callable that takes the inputs, and the output too unless it is to `allocate` one."""
         count = len(problem.inputs)
-        if not allocate:
-            return _kwnative.Program(count + 1, (), (), self.launches, count, False)
-        allocations = (array_spec(problem.output),)
-        return _kwnative.Program(count, (), allocations, self.launches, count, scalar_result)
+        outputs = (array_spec(problem.output),) if allocate else ()
+        if not self.extras:
+            return _kwnative.Program(
+                count + (not allocate), (), outputs, self.launches, count, scalar_result
+            )
+        numbered = list(enumerate(self.extras, start=count + 1))
+        constants = {slot: extra for slot, extra in numbered if isinstance(extra, np.ndarray)}
+        workspaces = {
+            slot: workspace_spec(extra) for slot, extra in numbered if isinstance(extra, int)
+        }
+        order = [
+            *range(count),
+            *([*constants, count] if allocate else [count, *constants]),
+            *workspaces,
+        ]
+        moved = {old: new for new, old in enumerate(order)} | {-1: -1}
+        launches = tuple(
+            launch._replace(places=tuple((moved[place[0]], *place[1:]) for place in launch.places))  # type: ignore[arg-type]
+            for launch in self.launches
+        )
+        allocations = (*outputs, *workspaces.values())
+        return _kwnative.Program(
+            count + (not allocate),
+            (*constants.values(),),
+            allocations,
+            launches,
+            moved[count],
+            scalar_result,
+        )
+
+
+def python_plan(problem: Problem, function: Callable[..., object]) -> Plan:
+    """One step that calls `function(*inputs, output)`."""
+    return Plan((Launch(function, tuple((slot, 0) for slot in range(len(problem.inputs) + 1))),))
+
+
+def workspace_spec(size: int) -> ArraySpec:
+    return np.dtype(np.uint8), (size,), (1,)
 
 
 def array_spec(operand: Operand) -> ArraySpec:

@@ -95,6 +95,10 @@ class Operand:
         return text if self.contiguous else f"{text} strides {self.strides}"
 
 
+UNKNOWN = Operand(dtypes.boolean, (0,))
+"""The output of a user's op, until something needs it enough to run the op and see."""
+
+
 class Problem:
     """What a kernel's `supports` and `cost` are asked about.
 
@@ -110,6 +114,7 @@ class Problem:
         "device",
         "in_place",
         "inputs",
+        "layout",
         "names",
         "op",
         "options",
@@ -133,18 +138,13 @@ class Problem:
         self.detail = detail
         self.derived: Any = None
         self.device = "cpu"
+        self.layout: str | None = None  # of the first array, if the call states one
         self.data_hints = NOTHING
         self.in_place: tuple[int, ...] = ()  # the inputs that are the output, element for element
 
     @property
     def arrays(self) -> list[Operand]:
         return [operand for operand in self.inputs if operand.scalar is None]
-
-    @property
-    def layout(self) -> str | None:
-        """The layout that the call states for its first array, if it states one."""
-        stated = self.options.get("layout", self.options.get("source"))
-        return None if stated is None else str(stated)
 
     @property
     def access(self) -> str:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from enum import IntEnum
+from functools import lru_cache
 from typing import NamedTuple
 
 from kernelwise import _kwnative
@@ -36,6 +38,13 @@ class Registry:
         self.name = name
         self._owners: dict[str, _Owner] = {}
         self._by_op: dict[str, tuple[Kernel, ...]] = {}
+        self._on_first_use: list[Callable[[Registry], None]] = []
+
+    def _prepare(self) -> None:
+        """Called before the lock is taken, because what it runs may import modules."""
+        while self._on_first_use:
+            with suppress(IndexError):  # another thread was first
+                self._on_first_use.pop()(self)
 
     def register(self, kernel: Kernel, priority: Priority = Priority.NORMAL) -> bool:
         """Add a kernel, unless its key is held at this priority or a higher one.
@@ -45,6 +54,7 @@ class Registry:
         if not isinstance(kernel, Kernel):
             raise ArgumentTypeError(f"only a Kernel can be registered, not {kernel!r}")
         _check_priority(priority)
+        self._prepare()
         with _lock:
             self._claim(_Owner(kernel, priority))
             return self._owners[kernel.key.identifier].kernel is kernel
@@ -58,6 +68,8 @@ class Registry:
             raise ArgumentTypeError(f"only a Registry can be merged, not {other!r}")
         if priority is not None:
             _check_priority(priority)
+        self._prepare()
+        other._prepare()
         with _lock:
             return sum(
                 self._claim(owner if priority is None else _Owner(owner.kernel, priority))
@@ -66,6 +78,7 @@ class Registry:
 
     def unregister(self, key: KernelKey | str) -> bool:
         """Remove the kernel with this key or identifier. Returns whether there was one."""
+        self._prepare()
         with _lock:
             kernel = self.lookup(key)
             if kernel is not None:
@@ -74,6 +87,7 @@ class Registry:
             return kernel is not None
 
     def clear(self) -> None:
+        self._prepare()
         with _lock:
             self._owners.clear()
             self._by_op.clear()
@@ -81,6 +95,7 @@ class Registry:
 
     def lookup(self, key: KernelKey | str) -> Kernel | None:
         """The kernel with this key or identifier, or None."""
+        self._prepare()
         owner = self._owners.get(str(key))
         if owner is None and isinstance(key, str):
             try:
@@ -93,13 +108,36 @@ class Registry:
         return [kernel for kernel in self if predicate(kernel)]
 
     def _for_op(self, op: str) -> tuple[Kernel, ...]:
-        """The op's kernels, in an order that does not depend on how they were registered."""
+        """The op's kernels, oldest first. The tuple is the same object until they change."""
         kernels = self._by_op.get(op)
         if kernels is None:
+            self._prepare()
             with _lock:
-                found = (kernel for kernel in self if kernel.key.op == op)
-                kernels = self._by_op[op] = tuple(sorted(found, key=lambda k: k.key.identifier))
+                kernels = self._by_op[op] = tuple(kernel for kernel in self if kernel.key.op == op)
         return kernels
+
+    def _has_users_kernels(self, op: str) -> bool:
+        return _any_users(self._for_op(op))
+
+    def _priority_of(self, key: KernelKey) -> Priority | None:
+        self._prepare()
+        owner = self._owners.get(key.identifier)
+        return owner.priority if owner else None
+
+    @contextmanager
+    def _all_or_nothing(self, exclusive: bool = True) -> Iterator[None]:
+        """Undo the block's changes if it raises. One that may import modules cannot be exclusive."""
+        self._prepare()
+        with _lock if exclusive else nullcontext():
+            before = dict(self._owners)
+            try:
+                yield
+            except BaseException:
+                with _lock:
+                    self._owners = before
+                    self._by_op.clear()
+                    _kwnative.invalidate()
+                raise
 
     def _claim(self, claimant: _Owner) -> bool:
         key = claimant.kernel.key
@@ -115,9 +153,11 @@ class Registry:
         _kwnative.invalidate()
 
     def __len__(self) -> int:
+        self._prepare()
         return len(self._owners)
 
     def __iter__(self) -> Iterator[Kernel]:
+        self._prepare()
         with _lock:
             return iter([owner.kernel for owner in self._owners.values()])
 
@@ -128,6 +168,11 @@ class Registry:
 
     def __repr__(self) -> str:
         return f"<Registry {self.name!r} of {len(self)} kernels>"
+
+
+@lru_cache(maxsize=256)
+def _any_users(kernels: tuple[Kernel, ...]) -> bool:
+    return not all(kernel.generated for kernel in kernels)
 
 
 def _check_priority(priority: object) -> None:

@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
-from numbers import Integral
-from typing import Any, TypedDict, Unpack
+from numbers import Integral, Real
+from typing import Any, Literal, TypeAlias, TypedDict, Unpack, get_args
 
 from kernelwise import _kwnative
 from kernelwise.core import hardware
 from kernelwise.core.errors import ArgumentError, ArgumentTypeError
-from kernelwise.core.keys import KernelKey
+from kernelwise.core.keys import KernelKey, literal
 from kernelwise.core.registry import Registry, default_registry
+
+Strategy: TypeAlias = Literal["adaptive", "throughput", "latency", "energy", "balanced"]
 
 
 class Options(TypedDict, total=False):
     threads: int | None
+    strategy: Strategy
+    budget: float
+    frozen: bool
     kernel: KernelKey | str | None
+    validate: bool
+    data_hints: Mapping[str, Any]
     registry: Registry
 
 
@@ -28,8 +35,14 @@ class Settings:
     """Every option's value. Unchanged options give the same object, so caches can key on it."""
 
     threads: int
+    strategy: Strategy = "adaptive"
+    budget: float = 3.0
+    frozen: bool = False
     kernel: KernelKey | str | None = None
+    validate: bool = False
+    data_hints: tuple[tuple[str, Any], ...] = ()
     registry: Registry = default_registry
+    profiling: bool = False  # set by `profile`
 
 
 def _require(name: str, value: Any, kind: Any, expected: str) -> Any:
@@ -46,8 +59,35 @@ def _threads(name: str, value: Any) -> int | None:
     return int(value)
 
 
+def _strategy(name: str, value: Any) -> Any:
+    if not isinstance(value, str) or value not in get_args(Strategy):
+        raise ArgumentError(f"{name} must be one of {', '.join(get_args(Strategy))}, not {value!r}")
+    return value
+
+
+def _budget(name: str, value: Any) -> float:
+    if not _require(name, value, Real, "a number of seconds") >= 0:
+        raise ArgumentError(f"{name} must be a number of seconds from 0, not {value}")
+    return float(value)
+
+
+def _flag(name: str, value: Any) -> Any:
+    return _require(name, value, bool, "True or False")
+
+
+def _hints(name: str, value: Any) -> tuple[tuple[str, Any], ...]:
+    for hint in _require(name, value, Mapping, "a dict"):
+        _require(f"each name in {name}", hint, str, "a string")
+    return tuple((hint, literal(f"{name}[{hint!r}]", value[hint])) for hint in sorted(value))
+
+
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "threads": _threads,
+    "strategy": _strategy,
+    "budget": _budget,
+    "frozen": _flag,
+    "validate": _flag,
+    "data_hints": _hints,
     "kernel": lambda n, v: _require(n, v, KernelKey | str | None, "a KernelKey or a glob"),
     "registry": lambda n, v: _require(n, v, Registry, "a Registry"),
 }
@@ -72,6 +112,10 @@ def _from_environment() -> dict[str, Any]:
         options["threads"] = int(text)
     elif (text := os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()).isdecimal():
         options["threads"] = int(text) or None
+    if text := os.environ.get("KERNELWISE_FROZEN", "").strip().lower():
+        if text not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+            raise ArgumentError(f"KERNELWISE_FROZEN must be 1 or 0, not {text!r}")
+        options["frozen"] = text in ("1", "true", "yes", "on")
     return options
 
 
@@ -101,7 +145,7 @@ def _resolve(process: _Layer | None, scoped: _Layer | None, cap: int | None) -> 
         options |= layer.options if layer else {}
     cores = hardware.usable_cores()
     threads = min(options.pop("threads", None) or cores, cap or cores, cores)
-    return replace(Settings(threads), **options)
+    return Settings(threads, **options)
 
 
 def current() -> Settings:

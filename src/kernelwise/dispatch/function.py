@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import update_wrapper
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
 from kernelwise import _kwnative
-from kernelwise.core import settings, shapes
-from kernelwise.core.errors import ArgumentTypeError, NoKernelError
+from kernelwise.core import settings
+from kernelwise.core.errors import ArgumentTypeError, KernelError
+from kernelwise.core.layouts import Layout
 from kernelwise.core.problem import NOTHING, Operand, Problem
-from kernelwise.dispatch import arrays
+from kernelwise.core.registry import Priority, Registry
+from kernelwise.core.requirements import Requires
+from kernelwise.dispatch import arrays, calls, registration, statistics
+from kernelwise.dispatch.calls import Stage, split_call
+from kernelwise.dispatch.serving import serve
 from kernelwise.ops.definition import Op
 from kernelwise.ops.terms import Uncovered
-from kernelwise.tuning.choice import choose
-from kernelwise.tuning.runners import plan_for, through_temporary
+from kernelwise.tuning.runners import through_temporary
+from kernelwise.tuning.task import Task
 
 P = ParamSpec("P")
 R = TypeVar("R")
+F = TypeVar("F")
 
-SAME_START = 1  # of `_kwnative.overlap`
+FUNCTIONS: dict[str, OpFunction[..., Any]] = {}
+"""Every op's function by the op's name. A user's op that is defined again replaces the old one."""
 
 
 class Binding(NamedTuple):
@@ -37,43 +43,35 @@ class Binding(NamedTuple):
 class Call(NamedTuple):
     """A call, checked and described."""
 
-    problem: Problem
+    task: Task
     picks: tuple[int, ...]  # where its inputs, and then its out, are among its values
-    has_out: bool
-    overlapping: bool = False  # if so, the problem's output is a temporary
+    indirect: bool = False  # the task's output is a temporary, to be copied to out
 
 
-def split_call(
-    values: tuple[Any, ...], names: tuple[str, ...]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    positional = len(values) - len(names)
-    return values[:positional], dict(zip(names, values[positional:], strict=True))
+def _frozen(option: Any) -> Any:
+    """A plan outlives the call, and the caller may change a list afterwards."""
+    if isinstance(option, np.ndarray):
+        option = option.tolist()
+    return tuple(map(_frozen, option)) if isinstance(option, list | tuple) else option
 
 
-def require_no_forced_kernel(op: str) -> None:
-    if (wanted := settings.current().kernel) not in (None, "reference"):
-        raise NoKernelError(
-            f"{op}: the kernel option asks for {wanted}, but only NumPy takes this input"
-        )
-
-
-class OpFunction(_kwnative.Dispatcher, Generic[P, R]):
+class OpFunction(calls.Function, Generic[P, R]):
     """Called like the function whose signature and docstring it was made from."""
 
     def __init__(self, op: Op, declaration: Callable[P, R]) -> None:
         self._op = op
-        self._signature = inspect.signature(declaration)
         self._bindings: dict[tuple[int, tuple[str, ...]], Binding] = {}
-        positional = [
-            p.name for p in self._signature.parameters.values() if p.kind < p.KEYWORD_ONLY
-        ]
+        positional = [p.name for p in op.signature.parameters.values() if p.kind < p.KEYWORD_ONLY]
         out_position = positional.index("out") if "out" in positional else -1
-        super().__init__(len(op.operands), op.operands, out_position, False)
-        update_wrapper(self, declaration)
+        if op.builtin:
+            super().__init__(len(op.operands), op.operands, out_position, _kwnative.VARY_NUMBERS)
+        else:
+            super().__init__(-1, (), out_position, _kwnative.VARY_NOTHING)
+        update_wrapper(self, declaration, updated=())
+        self.__signature__ = op.signature
+        FUNCTIONS[op.name] = self
 
     if TYPE_CHECKING:
-        __name__: str
-        __qualname__: str
 
         def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
@@ -83,21 +81,52 @@ class OpFunction(_kwnative.Dispatcher, Generic[P, R]):
     def __reduce__(self) -> str:
         return self.__qualname__
 
+    def kernel(
+        self,
+        function: Any = None,
+        /,
+        *,
+        name: str | None = None,
+        dtypes: Iterable[Any] | None = None,
+        device: str = "cpu",
+        layout: str | Layout | None = None,
+        params: Mapping[str, Sequence[Any]] | None = None,
+        requires: Requires | None = None,
+        supports: Callable[[Problem], object] | None = None,
+        cost: Callable[[Problem], float] | None = None,
+        check: Callable[..., object] | None = None,
+        priority: Priority = Priority.NORMAL,
+        registry: Registry | None = None,
+    ) -> Any:
+        """A decorator that registers a Python or C function as a kernel of this op.
+
+        Each combination of `params` is a candidate. The function serves no call until it has
+        matched the op's reference, and is returned unchanged. It replaces an earlier definition
+        of itself; any other clash at equal priority is an error.
+        """
+
+        def register(function: F) -> F:
+            keys = registration.keys_for(self._op, function, name, dtypes, device, layout, params)
+            traits = {"requires": requires, "supports": supports, "cost": cost, "check": check}
+            chosen = settings.current().registry if registry is None else registry
+            registration.register(self._op, function, keys, traits, priority, chosen)
+            return function
+
+        return register if function is None else register(function)
+
     def _binding(self, count: int, names: tuple[str, ...]) -> Binding:
         binding = self._bindings.get((count, names))
         if binding is None:
-            args, kwargs = split_call(tuple(range(count)), names)
+            op, (args, kwargs) = self._op, split_call(tuple(range(count)), names)
             try:
-                positions = self._signature.bind(*args, **kwargs).arguments
+                positions = op.signature.bind(*args, **kwargs).arguments
             except TypeError as error:
-                raise ArgumentTypeError(f"{self._op.name}: {error}") from None
-            operands = tuple(
-                (name, positions[name]) for name in self._op.operands if name in positions
-            )
+                raise ArgumentTypeError(f"{op.name}: {error}") from None
+            operands = tuple((name, positions[name]) for name in op.operands if name in positions)
             options = tuple(
                 (name, positions.get(name), parameter.default)
-                for name, parameter in self._signature.parameters.items()
-                if name not in (*self._op.operands, "out")
+                for name, parameter in op.signature.parameters.items()
+                if name not in (*op.operands, "out")
             )
             binding = self._bindings[count, names] = Binding(
                 positions, operands, options, positions.get("out")
@@ -109,11 +138,11 @@ class OpFunction(_kwnative.Dispatcher, Generic[P, R]):
         positions = self._binding(len(values), names).positions
         return {
             name: values[positions[name]] if name in positions else parameter.default
-            for name, parameter in self._signature.parameters.items()
+            for name, parameter in self._op.signature.parameters.items()
         }
 
     def _require_operand(self, name: str) -> None:
-        if self._signature.parameters[name].default is not None:
+        if self._op.signature.parameters[name].default is not None:
             raise ArgumentTypeError(
                 f"{self._op.name}: {name} must be an array or a number, not None"
             )
@@ -128,7 +157,9 @@ class OpFunction(_kwnative.Dispatcher, Generic[P, R]):
                 self._require_operand(name)
         names = tuple(name for name in operands if arguments[name] is not None)
         options = {
-            name: value for name, value in arguments.items() if name not in (*operands, "out")
+            name: _frozen(value)
+            for name, value in arguments.items()
+            if name not in (*operands, "out")
         }
         return names, [arguments[name] for name in names], options
 
@@ -145,54 +176,88 @@ class OpFunction(_kwnative.Dispatcher, Generic[P, R]):
         options = NOTHING
         if binding.options:
             options = {
-                name: default if at is None else values[at] for name, at, default in binding.options
+                name: default if at is None else _frozen(values[at])
+                for name, at, default in binding.options
             }
         if binding.out is None or (out := values[binding.out]) is None:
-            return Call(op.problem(tuple(given), tuple(inputs), options, None), tuple(picks), False)
-
-        problem = op.problem(
-            tuple(given), tuple(inputs), options, arrays.describe_out(op.name, out)
-        )
-        overlapping = mark_in_place(op, problem, [overlap(values[at], out) for at in picks])
-        if overlapping:
-            problem = op.problem(
-                tuple(given), tuple(inputs), options, temporary_like(problem.output)
+            return Call(
+                Task(op, op.problem(tuple(given), tuple(inputs), options, None), True), tuple(picks)
             )
-        return Call(problem, (*picks, binding.out), True, overlapping)
+
+        task = Task(
+            op, op.problem(tuple(given), tuple(inputs), options, arrays.describe_out(op.name, out))
+        )
+        indirect = calls.mark_in_place(task, [calls.overlap(values[at], out) for at in picks])
+        if indirect:
+            task = Task(
+                op,
+                op.problem(
+                    tuple(given), tuple(inputs), options, calls.temporary_like(task.problem.output)
+                ),
+            )
+        return Call(task, (*picks, binding.out), indirect)
 
     def _resolve(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:
-        op = self._op
+        current = settings.current()
         try:
-            problem, picks, has_out, overlapping = self._describe(values, names)
+            task, picks, indirect = self._describe(values, names)
+            if task.allocates and self._op.returns_input(task.problem):
+                return _kwnative.Entry(np.asarray, picks, (), (), None, 0)
+            inputs = [values[at] for at in picks[: len(task.problem.inputs)]]
+            service = serve(calls.with_hints(task, current), current, inputs)
         except Uncovered:
-            everything = tuple(range(len(values)))
-            return _kwnative.Entry(
-                lambda *values: self._in_numpy(values, names), everything, (), (), None, 0
-            )
-        target: Callable[..., Any]
-        if not has_out and op.returns_input(problem):
-            target = np.asarray
-        else:
-            plan = plan_for(op, problem, choose(op, problem, settings.current()))
-            target = plan.program(problem, not has_out, op.scalar_results)
-        return _kwnative.Entry(
-            through_temporary(target, problem.output) if overlapping else target,
-            picks,
-            (),
-            (),
-            None,
-            0,
+            return self._numpy_entry(len(values), names)
+        except Exception as error:
+            if not isinstance(error, KernelError):  # which has been counted
+                statistics.count_failure(self._op.name)
+            raise
+        target = (
+            through_temporary(service.as_runner(), task.problem.output)
+            if indirect
+            else service.as_runner()
         )
+        return calls.entry(target, values, picks, [service], current, eager=True)
+
+    def _stages(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[Stage]:
+        task, picks, _ = self._describe(values, names)
+        op, problem, _ = calls.with_hints(task, settings.current())
+        inputs = [values[at] for at in picks[: len(problem.inputs)]]
+        layouts = (problem.layout, *[None] * (len(inputs) - 1))
+        result_layout = (
+            str(Layout(problem.options["target"]))
+            if op.name == "convert_layout"
+            else problem.layout
+        )
+        return [
+            Stage(
+                task,
+                inputs,
+                op.name,
+                (),
+                layouts,
+                result_layout,
+                op.kind == "conversion" and op.name != "copy",
+            )
+        ]
 
     def _in_numpy(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
-        require_no_forced_kernel(self._op.name)
+        calls.require_no_forced_kernel(self._op.name)
         with np.errstate(all="ignore"):
-            return self._op.numpy(self._arguments(values, names))
+            result = self._op.numpy(self._arguments(values, names))
+        statistics.tally(self._op.name, f"{self._op.name}/reference@cpu", False, False)[:] += (
+            1,
+            np.size(result),
+        )
+        return result
+
+    def _is_operand(self, value: Any) -> bool:
+        return True
 
     def _converted(self, values: tuple[Any, ...], names: tuple[str, ...]) -> tuple[Any, ...] | None:
-        """The values with every operand made plain, or None if only NumPy can take them."""
         binding, converted = self._binding(len(values), names), list(values)
-        positions = [position for _, position in binding.operands]
+        positions = [
+            position for _, position in binding.operands if self._is_operand(values[position])
+        ]
         if binding.out is not None:
             converted[binding.out] = arrays.unwrapped_out(self._op.name, values[binding.out])
             positions.append(binding.out)
@@ -210,25 +275,10 @@ class OpFunction(_kwnative.Dispatcher, Generic[P, R]):
                 return value._record(self, arguments)
         converted = self._converted(values, names)
         if converted is None:
-            return self._in_numpy(tuple(arguments.values()), tuple(arguments))
+            at = self._binding(len(values), names).out
+            return self._in_numpy(
+                tuple(out if index == at else value for index, value in enumerate(values)), names
+            )
         args, kwargs = split_call(converted, names)
         result = self(*args, **kwargs)
         return result if out is None else out
-
-
-def overlap(value: Any, out: np.ndarray) -> int:
-    return _kwnative.overlap(value, out) if isinstance(value, np.ndarray) else 0
-
-
-def mark_in_place(op: Op, problem: Problem, overlaps: list[int]) -> bool:
-    """Note the inputs that are the output. True if one overlaps it in any other way."""
-    shared = tuple([index for index, how in enumerate(overlaps) if how])
-    if all(overlaps[index] == SAME_START and op.same_elements(problem, index) for index in shared):
-        problem.in_place = shared
-        return False
-    return True
-
-
-def temporary_like(out: Operand) -> Operand:
-    order = shapes.order_by_stride(out.shape, out.strides, out.dtype.itemsize)
-    return Operand(out.dtype, out.shape, shapes.dense_strides(out.shape, out.dtype.itemsize, order))

@@ -1,10 +1,10 @@
 """Turns a declaration into the function of the built-in op of the same name."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from kernelwise.dispatch.function import OpFunction
-from kernelwise.graph.tracer import FUNCTIONS
 from kernelwise.ops.catalogue import OPS
 
 P = ParamSpec("P")
@@ -15,5 +15,6 @@ Array: TypeAlias = Any
 
 
 def builtin(declaration: Callable[P, R]) -> OpFunction[P, R]:
-    function = FUNCTIONS[declaration.__name__] = OpFunction(OPS[declaration.__name__], declaration)
-    return function
+    op = OPS[declaration.__name__]
+    op.signature = inspect.signature(declaration)
+    return OpFunction(op, declaration)

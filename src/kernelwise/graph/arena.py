@@ -2,25 +2,22 @@
 
 from collections.abc import Sequence
 
-from kernelwise.graph.fusion import Step
 from kernelwise.graph.views import Buffer
 
 _ALIGNMENT = 64
 
 
-def lifetimes(steps: Sequence[Step]) -> dict[Buffer, range]:
-    """The steps during which each temporary is in use."""
+def lifetimes(steps: Sequence[Sequence[Buffer]]) -> dict[Buffer, range]:
+    """The steps during which each temporary is in use, given the buffers that each step uses."""
     spans: dict[Buffer, range] = {}
-    for time, step in enumerate(steps):
-        for view in (*step.inputs, step.output):
-            if view.buffer.role == "temporary":
-                spans[view.buffer] = range(
-                    spans.get(view.buffer, range(time, time)).start, time + 1
-                )
+    for time, buffers in enumerate(steps):
+        for buffer in buffers:
+            if buffer.role == "temporary":
+                spans[buffer] = range(spans.get(buffer, range(time, time)).start, time + 1)
     return spans
 
 
-def place(steps: Sequence[Step]) -> tuple[dict[Buffer, int], int]:
+def place(steps: Sequence[Sequence[Buffer]]) -> tuple[dict[Buffer, int], int]:
     """Each temporary's offset, and the arena's size: largest first, each in the lowest gap."""
     spans = lifetimes(steps)
     taken: list[list[tuple[int, int]]] = [[] for _ in steps]

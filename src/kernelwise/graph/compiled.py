@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from functools import partial, update_wrapper
+from functools import update_wrapper
+from time import perf_counter
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -13,26 +14,19 @@ from kernelwise import _kwnative
 from kernelwise.core import settings
 from kernelwise.core.cache import BoundedCache
 from kernelwise.core.errors import ArgumentError, ArgumentTypeError, NoKernelError
-from kernelwise.core.plan import Launch, Plan
-from kernelwise.core.problem import Operand, Problem
-from kernelwise.dispatch import arrays
-from kernelwise.dispatch.function import (
-    mark_in_place,
-    overlap,
-    require_no_forced_kernel,
-    split_call,
-    temporary_like,
-)
+from kernelwise.core.problem import Operand
+from kernelwise.dispatch import arrays, calls
+from kernelwise.dispatch.calls import Stage, split_call
+from kernelwise.dispatch.serving import serve
 from kernelwise.graph import building, tracing
-from kernelwise.graph.fusion import Lowering, Step
+from kernelwise.graph.fusion import Lowering
 from kernelwise.graph.linking import link
+from kernelwise.graph.stages import stage_of
 from kernelwise.graph.tracer import Tracer
 from kernelwise.graph.tracing import Graph, is_input
-from kernelwise.ops.definition import Op, deliver
-from kernelwise.ops.sweeps import FUSED
+from kernelwise.ops.definition import deliver
 from kernelwise.ops.terms import Opaque, Uncovered
-from kernelwise.tuning.choice import choose
-from kernelwise.tuning.runners import plan_for, through_temporary
+from kernelwise.tuning.runners import through_temporary
 
 MAX_TRACES = 256
 
@@ -42,18 +36,10 @@ class Lowered(NamedTuple):
 
     graph: Graph
     lowering: Lowering
-    tasks: list[tuple[Op, Problem]]  # one for each step
+    stages: list[Stage]  # one for each step
     picks: tuple[int, ...]
     has_out: bool
-    overlapping: bool
-
-
-def _task(step: Step) -> tuple[Op, Problem]:
-    inputs = tuple(view.operand for view in step.inputs)
-    if step.expr is not None:
-        return FUSED, FUSED.chain(step.expr, inputs, step.output.operand)
-    function, names, options = step.origins[0].detail
-    return function._op, function._op.problem(names, inputs, options, step.output.operand)
+    indirect: bool  # the result is a temporary, to be copied to out
 
 
 def _signature_of(value: Any) -> Hashable:
@@ -79,14 +65,11 @@ def _without_out(
     return values[:at] + values[at + 1 :], tuple(name for name in names if name != "out"), at
 
 
-class JitFunction(_kwnative.Dispatcher):
+class JitFunction(calls.Function):
     """Called like the function that it was made from, with `out=` as one more keyword."""
 
-    __name__: str
-    __qualname__: str
-
     def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(-1, (), -1, True)
+        super().__init__(-1, (), -1, _kwnative.VARY_FLOATS)
         self.__name__ = self.__qualname__ = type(function).__name__
         update_wrapper(self, function, updated=())
         self._function = function
@@ -126,7 +109,7 @@ class JitFunction(_kwnative.Dispatcher):
         inputs = [Operand.of(values[index]) for index in picks]
         if at is None or values[at] is None:
             lowering = Lowering(graph.results, inputs, None)
-            return Lowered(graph, lowering, [*map(_task, lowering.steps)], picks, False, False)
+            return Lowered(graph, lowering, [*map(stage_of, lowering.steps)], picks, False, False)
 
         if not graph.single:
             raise ArgumentError(
@@ -135,45 +118,49 @@ class JitFunction(_kwnative.Dispatcher):
         out = arrays.describe_out(self.__name__, values[at])
         results = [building.stored_in(self.__name__, graph.results[0], out.shape, out.dtype)]
         lowering = Lowering(results, inputs, out)
-        tasks = [*map(_task, lowering.steps)]
-        overlapping = _overlaps_badly(
-            lowering, tasks, [overlap(values[index], values[at]) for index in picks]
+        stages = [*map(stage_of, lowering.steps)]
+        indirect = _overlaps_badly(
+            lowering, stages, [calls.overlap(values[index], values[at]) for index in picks]
         )
-        if overlapping:
-            lowering = Lowering(results, inputs, temporary_like(out))
-            tasks = [*map(_task, lowering.steps)]
-        return Lowered(graph, lowering, tasks, (*picks, at), True, overlapping)
+        if indirect:
+            lowering = Lowering(results, inputs, calls.temporary_like(out))
+            stages = [*map(stage_of, lowering.steps)]
+        return Lowered(graph, lowering, stages, (*picks, at), True, indirect)
 
     def _resolve(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:
         try:
-            graph, lowering, tasks, picks, has_out, overlapping = self._lowered(values, names)
+            graph, lowering, stages, picks, has_out, indirect = self._lowered(values, names)
         except Uncovered:
-            everything = tuple(range(len(values)))
-            return _kwnative.Entry(
-                lambda *values: self._eagerly(values, names), everything, (), (), None, 0
-            )
+            return self._numpy_entry(len(values), names)
         current = settings.current()
-        plans = [plan_for(op, problem, choose(op, problem, current)) for op, problem in tasks]
+        deadline = perf_counter() + current.budget
+        services = [
+            serve(stage.task, current, None, "+".join((stage.name, *stage.fused)), deadline)
+            for stage in stages
+        ]
+        plans = [service.as_plan() for service in services]
         program = link(
             lowering.steps, plans, len(picks) - has_out, lowering.results, has_out, not graph.single
         )
         target: Callable[..., Any] = program
-        if overlapping:
+        if indirect:
             target = through_temporary(program, lowering.results[0].operand)
         elif not graph.single and not graph.plain_tuple:
             target = lambda *operands: graph.restructured(program(*operands))  # noqa: E731
-        return _kwnative.Entry(target, picks, (), (), None, 0)
+        return calls.entry(target, values, picks, services, current, eager=False)
 
-    def _eagerly(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
+    def _stages(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[Stage]:
+        return self._lowered(values, names).stages
+
+    def _in_numpy(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
         """For input that only NumPy takes, the function runs as it is written."""
-        require_no_forced_kernel(self.__name__)
+        calls.require_no_forced_kernel(self.__name__)
         args, kwargs = split_call(values, names)
         out = kwargs.pop("out", None)
         with np.errstate(all="ignore"):
             return deliver(self._function(*args, **kwargs), out)
 
     def _converted(self, values: tuple[Any, ...], names: tuple[str, ...]) -> tuple[Any, ...] | None:
-        """The values with every array made plain, or None if only NumPy can take them."""
         if any(arrays.is_array_like(value) and arrays.belongs_to_numpy(value) for value in values):
             return None
         return tuple(
@@ -195,25 +182,23 @@ class JitFunction(_kwnative.Dispatcher):
         values, names = (*args, *kwargs.values(), out), (*kwargs, "out")
         converted = self._converted(values, names)
         if converted is None:
-            return self._eagerly(values, names)
+            return self._in_numpy(values, names)
         args, kwargs = split_call(converted, names)
         result = self(*args, **kwargs)
         return result if out is None else out
 
 
-def _overlaps_badly(
-    lowering: Lowering, tasks: list[tuple[Op, Problem]], overlaps: list[int]
-) -> bool:
+def _overlaps_badly(lowering: Lowering, stages: list[Stage], overlaps: list[int]) -> bool:
     """`out` may be an input only if one step does it all, element for element."""
     if not any(overlaps):
         return False
-    if len(tasks) != 1 or lowering.steps[0].output != lowering.results[0].whole:
+    if len(stages) != 1 or lowering.steps[0].output != lowering.results[0].whole:
         return True
     views = lowering.steps[0].inputs
     shared = [overlaps[view.buffer.index] if view.buffer.role == "input" else 0 for view in views]
     return any(
         how and view.offset for how, view in zip(shared, views, strict=True)
-    ) or mark_in_place(*tasks[0], shared)
+    ) or calls.mark_in_place(stages[0].task, shared)
 
 
 def jit(function: Callable[..., Any]) -> JitFunction:

@@ -3,12 +3,21 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from kernelwise import _kwnative
 from kernelwise.core.dtypes import uint8
-from kernelwise.core.plan import Launch, Place, Plan, array_spec
+from kernelwise.core.plan import STATUS, Launch, Place, Plan, array_spec, workspace_spec
+from kernelwise.core.problem import Operand
 from kernelwise.graph import arena
 from kernelwise.graph.fusion import Step
-from kernelwise.graph.views import Buffer, View
+from kernelwise.graph.views import Buffer, View, new_buffer
+
+
+def _extra(extra: np.ndarray | int) -> View:
+    if isinstance(extra, int):
+        return new_buffer("temporary", uint8, (extra,)).whole
+    return Buffer("constant", Operand.of(extra), array=extra).whole
 
 
 def link(
@@ -20,17 +29,24 @@ def link(
     several: bool,
 ) -> _kwnative.Program:
     """The program takes the inputs, then `out` if there is one. It gives a tuple if `several`."""
-    buffers = dict.fromkeys(view.buffer for step in steps for view in step.inputs)
-    constants = [buffer for buffer in buffers if buffer.role == "constant"]
-    offsets, arena_bytes = arena.place(steps)
+    # A plan's extras become buffers like any other, which its step alone uses.
+    operands = [
+        (*step.inputs, step.output, *map(_extra, plan.extras))
+        for step, plan in zip(steps, plans, strict=True)
+    ]
+    constants = [
+        b
+        for b in dict.fromkeys(v.buffer for views in operands for v in views)
+        if b.role == "constant"
+    ]
+    offsets, arena_bytes = arena.place([[view.buffer for view in views] for views in operands])
 
     in_slots = [*results, *constants] if has_out else [*constants, *results]
     slots = {buffer: input_count + index for index, buffer in enumerate(in_slots)}
     allocations = [] if has_out else [array_spec(buffer.operand) for buffer in results]
     arena_slot = input_count + len(in_slots)
     if offsets:
-        allocations.append((uint8, (arena_bytes,), (1,)))
-    status_slot = arena_slot + bool(offsets)
+        allocations.append(workspace_spec(arena_bytes))
 
     def place(view: View, offset: int, as_array: bool) -> Place:
         buffer = view.buffer
@@ -38,17 +54,17 @@ def link(
         start = offsets.get(buffer, 0) + view.offset + offset
         return (slot, start, (view.dtype, view.shape, view.strides)) if as_array else (slot, start)
 
-    def relocated(launch: Launch, step: Step) -> Launch:
-        views, as_arrays = (*step.inputs, step.output), callable(launch.function)
+    def relocated(launch: Launch, views: Sequence[View]) -> Launch:
+        as_arrays = callable(launch.function)
         places = [
-            place(views[slot], offset, as_arrays) if slot < len(views) else (status_slot, 0)
-            for slot, offset, *_ in launch.places
+            old if old == STATUS else place(views[old[0]], old[1], as_arrays)
+            for old in launch.places
         ]
         return launch._replace(places=tuple(places))
 
     launches = [
-        relocated(launch, step)
-        for step, plan in zip(steps, plans, strict=True)
+        relocated(launch, views)
+        for views, plan in zip(operands, plans, strict=True)
         for launch in plan.launches
     ]
     returned: Any = tuple(slots[buffer] for buffer in results)

@@ -14,17 +14,17 @@ from kernelwise.core.errors import TraceError
 from kernelwise.core.layouts import Layout
 from kernelwise.core.problem import Operand
 from kernelwise.dispatch import arrays
-from kernelwise.dispatch.function import OpFunction
+from kernelwise.dispatch.custom_function import learn_output
+from kernelwise.dispatch.function import FUNCTIONS, OpFunction
 from kernelwise.graph import building
 from kernelwise.graph.building import Argument
 from kernelwise.graph.nodes import Invocation, Node
 from kernelwise.ops import terms
+from kernelwise.ops.catalogue import OPS
 from kernelwise.ops.definition import require_out_shape
 from kernelwise.ops.elementwise_table import ELEMENTWISE
 from kernelwise.ops.sweeps import Copy, Elementwise
-
-FUNCTIONS: dict[str, OpFunction[..., Any]] = {}
-"""The built-in ops' functions, which the layer above fills in."""
+from kernelwise.tuning.task import Task
 
 # By a ufunc's name. Where kernelwise has a function, it knows users' dtypes and kernels.
 _ALIASES = {"absolute": "abs"}
@@ -120,7 +120,7 @@ class Tracer(arrays.Traced):
         return out
 
     def _apply(self, op: str, values: Sequence[Any], out: Any = None) -> Tracer:
-        if op in FUNCTIONS:
+        if op in OPS:
             return FUNCTIONS[op](*values, out=out)  # type: ignore[no-any-return]
         return self._result(op, building.elementwise(op, *map(self._trace.argument, values)), out)
 
@@ -146,9 +146,12 @@ class Tracer(arrays.Traced):
             node = building.transposed(nodes[0], op.axes(nodes[0].shape, options))
             node = building.copied(node, op.name, (stated[0], stated[1]) if stated else None)
         else:
-            output = op.problem(
+            problem = op.problem(
                 names, tuple(Operand(n.dtype, n.shape) for n in nodes), options, None
-            ).output
+            )
+            if not op.builtin:
+                learn_output(Task(op, problem, True), None)
+            output = problem.output
             node = Node(
                 "call",
                 output.shape,
@@ -243,7 +246,7 @@ class Tracer(arrays.Traced):
         name = _ALIASES.get(ufunc.__name__, ufunc.__name__)
         (out,) = options.pop("out", (None,))
         if method == "__call__" and not options:
-            if name in ELEMENTWISE or name in FUNCTIONS:
+            if name in ELEMENTWISE:
                 return self._apply(name, values, out)
             if name in _COMPOSITES and out is None:
                 return _COMPOSITES[name](*values)

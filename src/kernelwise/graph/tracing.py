@@ -9,7 +9,7 @@ import numpy as np
 
 from kernelwise.core.errors import TraceError
 from kernelwise.core.problem import Operand
-from kernelwise.dispatch.function import split_call
+from kernelwise.dispatch.calls import split_call
 from kernelwise.graph.nodes import Node
 from kernelwise.graph.tracer import Trace, Tracer
 

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kernelwise.core.errors import ShapeError
-from kernelwise.core.problem import Operand, Problem
+from kernelwise.core.problem import NOTHING, Operand, Problem
 from kernelwise.core.shapes import Shape, Strides
 
 SHORT_AXIS = 8
+EDGES = (
+    *range(1, 11),
+    *(n + step for n in (16, 32, 64, 128, 256, 1024) for step in (-1, 0, 1)),
+    4099,
+)
+"""Extents around the sizes that tiles tend to have."""
 
 
 class Work(NamedTuple):
@@ -20,6 +27,15 @@ class Work(NamedTuple):
 
     flops: float
     bytes: float
+
+
+class Sample(NamedTuple):
+    shapes: Mapping[str, Shape]  # by operand
+    options: Mapping[str, Any] = NOTHING
+
+
+class NoReference(Exception):
+    """The op's reference turned out not to be defined for these dtypes."""
 
 
 class Profile(NamedTuple):
@@ -41,6 +57,10 @@ class Op(ABC):
     name: str
     kind: str
     operands: tuple[str, ...]
+    signature: inspect.Signature
+    builtin = True
+    code = "built in"  # a digest of the reference, for ops whose reference can change
+    same_bits = False  # every built-in kernel gives the same result
     scalar_results = False  # a result with no axes is a NumPy scalar, as a ufunc's is
 
     @abstractmethod
@@ -61,8 +81,24 @@ class Op(ABC):
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
         """NumPy's result, for input that no kernel covers."""
 
+    @abstractmethod
+    def allowed_error(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
+        """How far a kernel's floats may be from the reference's: a number, or one per element."""
+
+    def samples(self) -> Iterator[Sample]:
+        """Calls that cover the op's options and the edges of any tiling, for `check_kernel`."""
+        return iter(())
+
     def has_reference(self, problem: Problem) -> bool:
         return True
+
+    def variation(self, problem: Problem) -> Hashable:
+        """What else, beside the profile, could make a kernel that was right go wrong."""
+        return tuple(
+            (value == self.signature.parameters[name].default, value > 0, value in (0, 1))
+            for name, value in problem.options.items()
+            if isinstance(value, float)
+        )
 
     def returns_input(self, problem: Problem) -> bool:
         """Whether, without `out`, the result is the first input itself."""
@@ -73,6 +109,10 @@ class Op(ABC):
             problem.output.size,
             problem.output.nbytes + sum(a.distinct_bytes for a in problem.inputs),
         )
+
+    def effort(self, problem: Problem) -> float:
+        """A size that time grows with, to carry a measurement over to a nearby problem."""
+        return sum(self.work(problem))
 
     def same_elements(self, problem: Problem, index: int) -> bool:
         """Whether an input that starts where `out` does may be overwritten as it is read."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -13,14 +14,36 @@ from kernelwise.core.cache import BoundedCache
 from kernelwise.core.errors import LayoutError, ShapeError
 from kernelwise.core.expressions import Expr
 from kernelwise.core.layouts import Layout
-from kernelwise.core.problem import Operand, Problem
+from kernelwise.core.problem import NOTHING, Operand, Problem
 from kernelwise.core.shapes import Strides
 from kernelwise.core.sweep import Sweep
 from kernelwise.ops import numpy_forms, terms
-from kernelwise.ops.definition import Op, Profile, Work, deliver, require_out_shape, stride_pattern
+from kernelwise.ops.definition import (
+    EDGES,
+    Op,
+    Profile,
+    Sample,
+    Work,
+    deliver,
+    require_out_shape,
+    stride_pattern,
+)
 from kernelwise.ops.elementwise_table import ELEMENTWISE
 from kernelwise.ops.interpreter import interpret
 from kernelwise.ops.terms import Opaque, Term, Uncovered
+
+_SAMPLE_SHAPES = [
+    (),
+    (0,),
+    *((n,) for n in EDGES),
+    (5, 7),
+    (33, 3),
+    (259, 3),
+    (16, 64),
+    (67, 131),
+    (3, 17, 33),
+    (300, 521),
+]
 
 
 @lru_cache(maxsize=4096)
@@ -39,12 +62,46 @@ class SweepOp(Op):
     """Its problems' `detail` is a `Sweep`, or None for a dtype that cannot be decoded."""
 
     kind = "elementwise"
+    same_bits = True
 
     def has_reference(self, problem: Problem) -> bool:
         return problem.detail is not None
 
     def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
         return interpret(problem.detail.expr, inputs)
+
+    def allowed_error(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
+        inexact = [
+            n for n in problem.detail.expr.nodes() if n.op in ELEMENTWISE and ELEMENTWISE[n.op].ulps
+        ]
+        if not inexact:
+            return 0
+        # One more ulp for the reference's own rounding. An `out` may be coarser than the op.
+        formats = [
+            dtypes.finfo(dtypes.native(d))
+            for d in (*(n.dtype for n in inexact), expected.dtype)
+            if d.kind not in "biu"
+        ]
+        eps, tiny = (
+            max(float(getattr(f, name)) for f in formats) for name in ("eps", "smallest_normal")
+        )
+        ulps, floor = (
+            sum(getattr(ELEMENTWISE[n.op], name) for n in inexact) for name in ("ulps", "floor")
+        )
+        return eps * ((ulps + 1) * np.maximum(np.abs(expected), tiny, dtype=np.float64) + floor)
+
+    def samples(self) -> Iterator[Sample]:
+        for shape in _SAMPLE_SHAPES:
+            for options in self.sample_options(len(shape)):
+                yield Sample(dict.fromkeys(self.operands, shape), options)
+                if len(self.operands) > 1 and len(shape) > 1:
+                    yield Sample(
+                        dict.fromkeys(self.operands, shape[-1:]) | {self.operands[0]: shape},
+                        options,
+                    )
+
+    def sample_options(self, rank: int) -> list[Mapping[str, Any]]:
+        return [NOTHING]
 
     def work(self, problem: Problem) -> Work:
         operations = operation_count(problem.detail.expr) if problem.detail else 1
@@ -107,14 +164,14 @@ class Elementwise(SweepOp):
         out: Operand | None,
     ) -> Problem:
         options = self.options(options)
+        shape = shapes.broadcast_shapes(self.name, [operand.shape for operand in inputs])
+        if out is not None and out.shape != shape:
+            shape = self._stretched(shape, out)
         try:
             expr = self._cached_expression(names, inputs, options, out)
             dtype = expr.dtype
         except Opaque as opaque:
             expr, dtype = None, options.get("dtype", opaque.dtype)
-        shape = shapes.broadcast_shapes(self.name, [operand.shape for operand in inputs])
-        if out is not None and out.shape != shape:
-            shape = self._stretched(shape, out)
         strides = [shapes.broadcast_strides(a.shape, a.strides, shape) for a in inputs]
         if out is None:
             out = Operand(
@@ -149,10 +206,9 @@ class Elementwise(SweepOp):
 
     def _stretched(self, shape: shapes.Shape, out: Operand) -> shapes.Shape:
         """As in NumPy, the inputs may broadcast to a larger `out`."""
-        try:
-            shape = shapes.broadcast_shapes(self.name, [shape, out.shape])
-        except ShapeError:
-            pass
+        with suppress(ShapeError):
+            if shapes.broadcast_shapes(self.name, [shape, out.shape]) == out.shape:
+                return out.shape
         require_out_shape(self.name, shape, out)
         return shape
 
@@ -180,12 +236,18 @@ class Gelu(Elementwise):
     def row(self, options: Mapping[str, Any]) -> str:
         return "gelu_tanh" if options["approximate"] else "gelu"
 
+    def sample_options(self, rank: int) -> list[Mapping[str, Any]]:
+        return [{"approximate": False}, {"approximate": True}]
+
 
 class Astype(Elementwise):
     scalar_results = False
 
     def options(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         return {"dtype": dtypes.as_dtype(given["dtype"])}
+
+    def sample_options(self, rank: int) -> list[Mapping[str, Any]]:
+        return [{"dtype": dtypes.float32}, {"dtype": dtypes.int16}]
 
     def expression(
         self, names: Sequence[str], arguments: Sequence[Term], options: Mapping[str, Any]
@@ -258,6 +320,9 @@ class Permute(Copy):
     def axes(self, shape: shapes.Shape, options: Mapping[str, Any]) -> tuple[int, ...]:
         return shapes.permutation(self.name, options["axes"], shape)
 
+    def sample_options(self, rank: int) -> list[Mapping[str, Any]]:
+        return [{"axes": tuple(np.roll(range(rank), shift).tolist())} for shift in range(rank or 1)]
+
 
 class ConvertLayout(Copy):
     name = "convert_layout"
@@ -270,16 +335,35 @@ class ConvertLayout(Copy):
         except LayoutError as error:
             raise LayoutError(f"{self.name}: {error}") from None
 
+    def problem(
+        self,
+        names: tuple[str, ...],
+        inputs: tuple[Operand, ...],
+        options: Mapping[str, Any],
+        out: Operand | None,
+    ) -> Problem:
+        problem = super().problem(names, inputs, options, out)
+        problem.layout = str(Layout(options["source"]))
+        return problem
+
+    def sample_options(self, rank: int) -> list[Mapping[str, Any]]:
+        pairs = {
+            1: [("C", "C")],
+            2: [("LC", "CL")],
+            3: [("NCL", "NLC"), ("NLC", "NCL"), ("HWC", "CHW")],
+        }
+        return [{"source": source, "target": target} for source, target in pairs.get(rank, [])]
+
     def returns_input(self, problem: Problem) -> bool:
         same = Layout(problem.options["source"]) == Layout(problem.options["target"])
         return same and problem.inputs[0].contiguous
 
 
 class Fused(SweepOp):
-    """A chain of the ops above, as `jit` makes it. Its inputs already have the result's shape."""
+    """A chain of the ops above, as `jit` makes it."""
 
     name = "fused"
-    operands = ()
+    operands = ("x0", "x1")
 
     def chain(self, expr: Expr, inputs: tuple[Operand, ...], output: Operand) -> Problem:
         strides = [shapes.broadcast_strides(a.shape, a.strides, output.shape) for a in inputs]
@@ -292,8 +376,25 @@ class Fused(SweepOp):
             detail=Sweep(expr, output.shape, (*strides, output.strides)),
         )
 
-    def problem(self, *_: Any) -> Problem:  # type: ignore[override]
-        raise TypeError("a fused step has no function to call")
+    def problem(
+        self,
+        names: tuple[str, ...],
+        inputs: tuple[Operand, ...],
+        options: Mapping[str, Any],
+        out: Operand | None,
+    ) -> Problem:
+        """Only samples come this way: max(x0 * x1, x0), or a copy of the one input."""
+        first, *others = (Term.of(index, operand) for index, operand in enumerate(inputs))
+        expr = (
+            terms.apply("maximum", [Term(terms.apply("multiply", [first, *others])), first])
+            if others
+            else first.expr
+        )
+        return self.chain(expr, inputs, out or Operand(expr.dtype, inputs[0].shape))
+
+    def samples(self) -> Iterator[Sample]:
+        yield from super().samples()
+        yield from (Sample({"x0": shape}) for shape in _SAMPLE_SHAPES)
 
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
         raise TypeError("a fused step has no function to call")

@@ -1,1 +1,1 @@
-"""Which kernels may run a problem, and which of them does."""
+"""Which kernels may run a problem, which of them are right, and which is fastest."""

@@ -1,11 +1,10 @@
-"""Lists a problem's candidates: each kernel at each thread count, with a prediction or a reason."""
+"""Lists a problem's contenders: each kernel at each thread count, with a prediction or a reason."""
 
 from __future__ import annotations
 
 from fnmatch import fnmatchcase
-from functools import cache
-from typing import NamedTuple
 
+from kernelwise.core import hardware
 from kernelwise.core.dtypes import dtype_name
 from kernelwise.core.errors import NoKernelError
 from kernelwise.core.kernel import Kernel
@@ -13,6 +12,8 @@ from kernelwise.core.keys import KernelKey
 from kernelwise.core.problem import Problem
 from kernelwise.core.settings import Settings
 from kernelwise.ops.definition import Op
+from kernelwise.tuning import c_kernels, limits, python_kernels
+from kernelwise.tuning.task import Contender, reference_key
 
 # Handing work to spinning threads and collecting it, with a share of the cost of waking them.
 _THREADING_SECONDS = 3e-6
@@ -21,52 +22,78 @@ _PER_THREAD_SECONDS = 2e-7
 _REFERENCE_SECONDS, _REFERENCE_PER_BYTE, _REFERENCE_PER_FLOP = 3e-5, 1 / 2e9, 2e-9
 
 
-class Contender(NamedTuple):
-    """A kernel at a thread count. `kernel` is None for the op's reference."""
-
-    key: KernelKey
-    kernel: Kernel | None
-    threads: int = 1
-    predicted: float | None = None
-    rejected: str | None = None
-
-
-@cache
-def reference_key(op: str) -> KernelKey:
-    return KernelKey(op, "reference")
-
-
 def _not_asked_for(key: KernelKey, settings: Settings) -> str | None:
     wanted = settings.kernel
-    if wanted is None or (
-        fnmatchcase(key.variant, wanted) if isinstance(wanted, str) else key == wanted
-    ):
+    if wanted is None or key == wanted:
+        return None
+    if isinstance(wanted, str) and (fnmatchcase(key.variant, wanted) or key.identifier == wanted):
         return None
     return f"the kernel option asks for {wanted}"
 
 
-def rejection(kernel: Kernel, problem: Problem) -> str | None:
-    """Why the kernel may not run exactly this problem, or None if it may."""
+def mismatch(op: Op, kernel: Kernel) -> str | None:
+    """Why a user's function could never be called for this op."""
+    if not hasattr(op, "signature"):
+        return f"{op.name} takes only generated kernels"
+    return (
+        python_kernels.mismatch(op, kernel)
+        if kernel.address is None
+        else c_kernels.mismatch(kernel)
+    )
+
+
+def _uncallable(op: Op, kernel: Kernel, problem: Problem) -> str | None:
+    if not problem.arrays:
+        return "the call has no array"
+    if reason := mismatch(op, kernel):
+        return reason
+    if kernel.address is None:
+        return python_kernels.ignored_argument(op, kernel, problem)
+    return c_kernels.unfit(kernel, problem)
+
+
+def rejection(op: Op, kernel: Kernel, problem: Problem) -> str | None:
+    """Why the kernel may not run exactly this problem on this machine, or None if it may."""
     key = kernel.key
     if key.device != problem.device:
         return f"it runs on {key.device}, and the arrays are on {problem.device}"
     if key.layout is not None and key.layout != problem.layout:
-        return f"it is for layout {key.layout}, not {problem.layout}"
+        return f"it is for layout {key.layout}, and the call states {problem.layout or 'none'}"
     if key.dtypes is not None:
         for array in problem.arrays:
             if dtype_name(array.dtype) not in key.dtypes:
                 return f"it takes {', '.join(key.dtypes)}, not {dtype_name(array.dtype)}"
-    if kernel.supports is None or (answer := kernel.supports(problem)):
-        return None
-    return getattr(answer, "reason", "its `supports` declined")
+    if kernel.requires and (
+        reason := kernel.requires.unmet(hardware.host(), limits.memory_bandwidth, None)
+    ):
+        return reason
+    if kernel.generated:
+        answer = kernel.supports is None or kernel.supports(problem)
+    elif reason := _uncallable(op, kernel, problem):
+        return reason
+    else:
+        try:
+            answer = kernel.supports is None or bool(kernel.supports(problem))
+        except Exception as error:
+            return f"its `supports` raised {error!r}"
+    return None if answer else getattr(answer, "reason", "its `supports` declined this problem")
+
+
+def _estimate(kernel: Kernel, problem: Problem) -> float | None:
+    if kernel.cost is None or kernel.generated:
+        return kernel.cost and kernel.cost(problem)  # type: ignore[return-value]
+    seconds = float(kernel.cost(problem))
+    if not seconds >= 0:
+        raise ValueError(f"a cost of {seconds} seconds")
+    return seconds
 
 
 def thread_counts(limit: int) -> list[int]:
-    """One, the limit, and the halves in between."""
-    return sorted({max(1, limit >> halvings) for halvings in (0, 1, 2, limit)})
+    """One, the limit, and its half and quarter."""
+    return sorted({1, *(max(1, limit >> halvings) for halvings in range(3))})
 
 
-def _threaded(seconds: float, threads: int) -> float:
+def threaded_seconds(seconds: float, threads: int) -> float:
     return (
         seconds
         if threads == 1
@@ -74,27 +101,51 @@ def _threaded(seconds: float, threads: int) -> float:
     )
 
 
+def reference_seconds(op: Op, problem: Problem) -> float:
+    work = op.work(problem)
+    return _REFERENCE_SECONDS + work.bytes * _REFERENCE_PER_BYTE + work.flops * _REFERENCE_PER_FLOP
+
+
 def _reference(op: Op, problem: Problem, settings: Settings) -> Contender:
-    key, work = reference_key(op.name), op.work(problem)
-    seconds = (
-        _REFERENCE_SECONDS + work.bytes * _REFERENCE_PER_BYTE + work.flops * _REFERENCE_PER_FLOP
+    key = reference_key(op.name)
+    rejected = (
+        _not_asked_for(key, settings)
+        if op.has_reference(problem)
+        else "the op has no reference for this dtype"
     )
-    rejected = _not_asked_for(key, settings)
-    if not op.has_reference(problem):
-        rejected = "the op has no reference for this dtype"
-    return Contender(key, None, 1, None if rejected else seconds, rejected)
+    return Contender(
+        key,
+        None,
+        1,
+        reference_seconds(op, problem) if op.builtin and not rejected else None,
+        rejected,
+    )
+
+
+def _at_each_thread_count(
+    op: Op, kernel: Kernel, problem: Problem, settings: Settings
+) -> list[Contender]:
+    key = kernel.key
+    if rejected := _not_asked_for(key, settings) or rejection(op, kernel, problem):
+        return [Contender(key, kernel, rejected=rejected)]
+    try:
+        seconds = _estimate(kernel, problem)
+    except Exception as error:
+        if kernel.generated:
+            raise
+        return [Contender(key, kernel, rejected=f"its `cost` raised {error!r}")]
+    counts = thread_counts(settings.threads if kernel.generated or kernel.address else 1)
+    return [
+        Contender(key, kernel, n, None if seconds is None else threaded_seconds(seconds, n))
+        for n in counts
+    ]
 
 
 def contenders(op: Op, problem: Problem, settings: Settings) -> list[Contender]:
-    found = []
-    for kernel in settings.registry._for_op(op.name):
-        key = kernel.key
-        if rejected := _not_asked_for(key, settings) or rejection(kernel, problem):
-            found.append(Contender(key, kernel, rejected=rejected))
-            continue
-        seconds = kernel.cost(problem) if kernel.cost else None
-        for threads in thread_counts(settings.threads if kernel.generated else 1):
-            found.append(Contender(key, kernel, threads, seconds and _threaded(seconds, threads)))
+    kernels = settings.registry._for_op(op.name)
+    found = [
+        each for kernel in kernels for each in _at_each_thread_count(op, kernel, problem, settings)
+    ]
     return [*found, _reference(op, problem, settings)]
 
 

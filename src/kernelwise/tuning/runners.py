@@ -1,29 +1,132 @@
-"""Makes a contender runnable: as a plan to put in a graph, or as a callable of its own."""
+"""Makes a contender callable: with the task's inputs, and its output unless it allocates one."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from kernelwise.core.plan import Launch, Plan, allocator
-from kernelwise.core.problem import Operand, Problem
-from kernelwise.ops.definition import Op
-from kernelwise.tuning.candidates import Contender
+from kernelwise import _kwnative
+from kernelwise.core import settings
+from kernelwise.core.dtypes import dtype_name
+from kernelwise.core.plan import Plan, allocator
+from kernelwise.core.problem import UNKNOWN, Operand
+from kernelwise.ops.definition import moving_strides
+from kernelwise.tuning import c_kernels, python_kernels
+from kernelwise.tuning.task import Contender, Task
+
+Runner = Callable[..., Any]
 
 
-def plan_for(op: Op, problem: Problem, contender: Contender) -> Plan:
-    if contender.kernel is not None:
-        return contender.kernel.function(problem, contender.threads, **contender.key.params)  # type: ignore[no-any-return]
-
-    def by_reference(*operands: Any) -> None:
-        np.copyto(operands[-1], op.reference(problem, operands[:-1]), casting="no")
-
-    places = tuple((slot, 0) for slot in range(len(problem.inputs) + 1))
-    return Plan((Launch(by_reference, places),), vectorised=False)
+class WrongResult(Exception):
+    """A kernel's result is not what the op promises. The message says how."""
 
 
-def through_temporary(run: Callable[..., Any], temporary: Operand) -> Callable[..., Any]:
-    """For an `out` that overlaps an input: `run` fills a temporary, which is then copied."""
+def needs_output(task: Task, contender: Contender) -> bool:
+    """Whether the contender is handed an output, whose shape must then be known."""
+    kernel = contender.kernel
+    if kernel is None:
+        return False
+    return (
+        kernel.generated
+        or bool(kernel.address)
+        or "out" in python_kernels.convention(task.op, kernel).taken
+    )
+
+
+def native_plan(task: Task, contender: Contender) -> Plan | None:
+    kernel = contender.kernel
+    if kernel is not None and kernel.generated:
+        return kernel.function.plan(task.problem, contender.threads, **contender.key.params)  # type: ignore[no-any-return]
+    if kernel is not None and kernel.address:
+        return c_kernels.plan(kernel, task.problem, contender.threads)
+    return None
+
+
+def runner(task: Task, contender: Contender) -> Runner:
+    if (plan := native_plan(task, contender)) is not None:
+        return plan.program(task.problem, task.allocates, task.op.scalar_results)
+    return python_runner(task, contender)
+
+
+def unforced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The `kernel` option is for the op that was called, not for the ops that its code calls."""
+    if settings.current().kernel is None:
+        return function
+
+    def call(*arguments: Any) -> Any:
+        with settings.scoped({"kernel": None}):
+            return function(*arguments)
+
+    return call
+
+
+def require_form(result: Any, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    if not isinstance(result, np.ndarray | np.generic | int | float | complex):
+        raise WrongResult(f"it returned {type(result).__name__}, not an array")
+    # A Python number has no dtype of its own to be wrong about.
+    weak = not isinstance(result, np.ndarray | np.generic) and np.can_cast(
+        type(result), dtype, "same_kind"
+    )
+    array = np.asarray(result, dtype if weak else None)
+    if (array.dtype, array.shape) != (dtype, shape):
+        raise WrongResult(
+            f"it returned {dtype_name(array.dtype)}{list(array.shape)}, not {dtype_name(dtype)}{list(shape)}"
+        )
+    return array
+
+
+def python_runner(task: Task, contender: Contender) -> Runner:
+    op, problem, allocates = task
+    output, count, kernel = problem.output, len(problem.inputs), contender.kernel
+    if kernel is None:
+        compute = unforced(lambda operands: op.reference(problem, operands[:count]))
+    else:
+        compute = unforced(python_kernels.bound(op, kernel, problem))
+    takes_out = needs_output(task, contender)
+    if allocates and not op.builtin and not takes_out:
+        return lambda *operands: compute(operands)  # a user's op promises nothing more
+    assert output is not UNKNOWN
+    allocate = allocator(output) if allocates else None
+    as_scalar, strides = (
+        allocates and op.scalar_results and not output.shape,
+        moving_strides(output),
+    )
+
+    def fill(*operands: Any) -> Any:
+        out = allocate() if allocate else operands[-1]
+        compute((*operands[:count], out))
+        return out[()] if as_scalar else out
+
+    def deliver(*operands: Any) -> Any:
+        result = compute(operands[:count])
+        if kernel is not None or not op.builtin:
+            result = require_form(result, output.dtype, output.shape)
+        if allocates and _is_fresh(result, output, strides, operands):
+            return result[()] if as_scalar else result
+        out = allocate() if allocate else operands[-1]
+        np.copyto(out, result, casting="no")
+        return out[()] if as_scalar else out
+
+    return fill if takes_out else deliver
+
+
+def _is_fresh(
+    result: np.ndarray, output: Operand, strides: tuple[int, ...], operands: tuple[Any, ...]
+) -> bool:
+    """Whether it can be handed to the caller as it is."""
+    return (
+        result.shape == output.shape
+        and result.flags.writeable
+        and (result.strides == output.strides or moving_strides(Operand.of(result)) == strides)
+        and not any(
+            isinstance(x, np.ndarray) and (x is result or _kwnative.overlap(x, result))
+            for x in operands
+        )
+    )
+
+
+def through_temporary(run: Runner, temporary: Operand) -> Runner:
+    """For an `out` that cannot be written directly: `run` fills a temporary, which is copied."""
     allocate = allocator(temporary)
 
     def run_and_copy(*operands: Any) -> Any:

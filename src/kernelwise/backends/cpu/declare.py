@@ -1,10 +1,11 @@
 """How a generated CPU kernel is declared: one decorated function that makes its plans."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from kernelwise.codegen.targets import Target, host_target
+from kernelwise.core import identity
 from kernelwise.core.kernel import Generator, Kernel, Unsupported
 from kernelwise.core.keys import KernelKey
 from kernelwise.core.plan import Plan
@@ -30,6 +31,14 @@ def _with_target(
     return supports(problem, **params)
 
 
+@cache
+def _code(module: str) -> str:
+    """Only the sources that a kernel is made from count, so an upgrade keeps the others' records."""
+    return identity.digest(
+        (identity.sources(module, ("kernelwise.backends", "kernelwise.codegen")), target().name)
+    )
+
+
 def cpu_kernel(
     ops: Iterable[str],
     *,
@@ -43,7 +52,7 @@ def cpu_kernel(
     """
 
     def declare(plan: Planner) -> Planner:
-        generator = Generator(plan)
+        generator = Generator(plan, partial(_code, plan.__module__))
         for params in candidates:
             asked, priced = partial(_with_target, supports, params), partial(cost, **params)
             for op in ops:

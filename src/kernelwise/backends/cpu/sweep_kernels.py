@@ -13,7 +13,7 @@ from kernelwise.codegen.compiler import compiled
 from kernelwise.core.errors import ArgumentError
 from kernelwise.core.expressions import Expr
 from kernelwise.core.kernel import Unsupported
-from kernelwise.core.plan import Launch, Plan, pacing
+from kernelwise.core.plan import STATUS, Launch, Plan, pacing
 from kernelwise.core.problem import Problem
 from kernelwise.core.sweep import Sweep
 from kernelwise.ops import terms
@@ -62,9 +62,8 @@ def _exponent_check(sweep: Sweep, negative: Expr, threads: int) -> Launch:
     nest = nest_of(Sweep(negative, shape, tuple(strides)))
     schedule = schedules.by_rows(nest, target().isa.vector_bytes, threads, stream=False)
     launch = _launch(nest, schedule._replace(style=schedule.style._replace(flag=True)), threads)
-    status = (inputs + 1, 0)
     return launch._replace(
-        places=(*launch.places[:-1], status), failure=partial(ArgumentError, terms.NEGATIVE_POWER)
+        places=(*launch.places[:-1], STATUS), failure=partial(ArgumentError, terms.NEGATIVE_POWER)
     )
 
 

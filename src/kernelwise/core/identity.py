@@ -1,0 +1,161 @@
+"""Digests of code and values that are the same in every process until the thing itself changes.
+
+A function counts by its bytecode, defaults and closure, and by the globals that it names. Moving it
+in its file or editing a comment changes nothing. What cannot be looked into counts as new in each
+process, so that nothing stored is taken for it by mistake.
+"""
+
+import ctypes
+import hashlib
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from functools import cache, partial
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from kernelwise.core import c_functions
+
+_MAX_DEPTH = 12
+_ATOMS = (type(None), bool, int, float, complex, str, bytes, range, slice, np.generic, np.dtype)
+_THIS_PROCESS = os.urandom(8).hex()
+
+
+def of_text(text: str | bytes) -> str:
+    data = text.encode(errors="backslashreplace") if isinstance(text, str) else text
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def digest(value: Any) -> str:
+    return of_text("\0".join(_Walk().parts(value, 0)))
+
+
+def _of_file(path: str | bytes) -> str:
+    try:
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return _THIS_PROCESS
+
+
+@cache
+def _library_folders() -> tuple[str, ...]:
+    return tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+def _named(value: Any, module: str | None) -> str:
+    version = getattr(sys.modules.get((module or "").partition(".")[0]), "__version__", "")
+    return f"{module}.{getattr(value, '__qualname__', '')} {version}"
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _global_names(constant)
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self._seen: dict[int, Any] = {}  # holds each value, so that its id stays its own
+        self._package: str | None = None
+
+    def parts(self, value: Any, depth: int) -> Iterator[str]:
+        yield type(value).__name__
+        if isinstance(value, _ATOMS):
+            yield repr(value)
+        elif depth < _MAX_DEPTH and (isinstance(value, tuple) or id(value) not in self._seen):
+            self._seen[id(value)] = value
+            for item in self._contents(value):
+                yield from self.parts(item, depth + 1)
+
+    def _contents(self, value: Any) -> list[Any]:
+        if isinstance(value, tuple | list):
+            return [len(value), *value]
+        if isinstance(value, set | frozenset):
+            return sorted(map(digest, value))
+        if isinstance(value, dict):
+            return list(value.items())
+        if isinstance(value, np.ndarray):
+            return [
+                value.dtype,
+                value.shape,
+                value.tolist() if value.dtype.hasobject else of_text(value.tobytes()),
+            ]
+        if isinstance(value, CodeType):
+            return [value.co_code, value.co_names, value.co_varnames, *value.co_consts]
+        if isinstance(value, FunctionType):
+            return self._function_contents(value)
+        if isinstance(value, MethodType):
+            return [value.__func__, value.__self__]
+        if isinstance(value, partial):
+            return [value.func, value.args, value.keywords]
+        if isinstance(value, ModuleType | type):
+            return [_named(value, getattr(value, "__module__", value.__name__))]
+        return self._object_contents(value)
+
+    def _function_contents(self, function: FunctionType) -> list[Any]:
+        code, package = function.__code__, (function.__module__ or "").partition(".")[0]
+        self._package = self._package or package
+        if package != self._package and code.co_filename.startswith(_library_folders()):
+            return [
+                _named(function, function.__module__)
+            ]  # another package's: its version stands for it
+        cells = []
+        for cell in function.__closure__ or ():
+            try:
+                cells.append(cell.cell_contents)
+            except ValueError:  # not assigned yet
+                cells.append(None)
+        names = list(dict.fromkeys(_global_names(code)))
+        named = [function.__globals__[name] for name in names if name in function.__globals__]
+        # `helpers.scale(x)` names both the module and the function.
+        modules = [vars(value) for value in (*named, *cells) if isinstance(value, ModuleType)]
+        named += [
+            m[name] for m in modules for name in names if isinstance(m.get(name), FunctionType)
+        ]
+        return [code, function.__defaults__, function.__kwdefaults__, *cells, *named]
+
+    def _object_contents(self, value: Any) -> list[Any]:
+        if isinstance(value, ctypes.CDLL):
+            return [
+                _of_file(value._name)
+                if value._name and os.path.exists(value._name)
+                else value._name
+            ]
+        for wrapped in ("py_func", "__wrapped__"):  # Numba's functions, and decorated ones
+            if isinstance(inner := getattr(value, wrapped, None), FunctionType):
+                return [inner, getattr(value, "targetoptions", None)]
+        if (address := c_functions.address_of(value)) is not None:
+            library = c_functions.library_of(address)
+            return [_of_file(library[0]), library[1]] if library else [_THIS_PROCESS, address]
+        if callable(value) and hasattr(value, "__name__"):  # built in, as a ufunc is
+            return [_named(value, getattr(value, "__module__", None)), value.__name__]
+        call = type(value).__call__ if callable(value) else None
+        return [
+            type(value),
+            call if isinstance(call, FunctionType) else None,
+            getattr(value, "__dict__", None),
+        ]
+
+
+def sources(module: str, packages: tuple[str, ...]) -> str:
+    """A digest of a module's source and of those that it takes names from, within some packages."""
+    found, waiting = set(), [module]
+    while waiting:
+        name = waiting.pop()
+        if name not in found and name.startswith(packages):
+            found.add(name)
+            for value in vars(sys.modules[name]).values():
+                waiting.append(
+                    value.__name__
+                    if isinstance(value, ModuleType)
+                    else str(getattr(value, "__module__", ""))
+                )
+    return of_text(
+        b"".join(Path(sys.modules[name].__file__ or "").read_bytes() for name in sorted(found))
+    )

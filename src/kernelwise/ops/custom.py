@@ -1,0 +1,106 @@
+"""A user's op. Its body is the reference, and the only thing that knows its result's shape."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from kernelwise.core import dtypes, identity
+from kernelwise.core.errors import ArgumentTypeError
+from kernelwise.core.layouts import Layout
+from kernelwise.core.problem import UNKNOWN, Operand, Problem
+from kernelwise.ops.definition import NoReference, Op, Profile, Work, deliver
+
+# Kernels may sum in any order, so about three fifths of the digits must agree.
+_DIGITS_THAT_MUST_AGREE = 0.6
+
+
+class CustomOp(Op):
+    kind = "custom"
+    builtin = False
+    scalar_results = True
+
+    def __init__(self, name: str, body: Callable[..., Any]) -> None:
+        self.name, self.body = name, body
+        self.signature = inspect.signature(body)
+        parameters = [p for p in self.signature.parameters.values() if p.name != "out"]
+        for parameter in parameters:
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                raise ArgumentTypeError(
+                    f"{name}: an op must name each of its arguments, but it has {parameter}"
+                )
+        self.operands = tuple(p.name for p in parameters)  # any of them may be given an array
+        self._positional = [p.name for p in parameters if p.kind == p.POSITIONAL_ONLY]
+        self._unreferenced: set[Hashable] = set()
+        out = self.signature.parameters.get("out")
+        if out is None:
+            out = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None)
+            self.signature = self.signature.replace(parameters=[*parameters, out])
+        elif out.default is not None:
+            raise ArgumentTypeError(
+                f"{name}: an op's body returns its result, so its `out` must default to None"
+            )
+
+    @cached_property
+    def code(self) -> str:  # type: ignore[override]
+        return identity.digest(self.body)
+
+    def problem(
+        self,
+        names: tuple[str, ...],
+        inputs: tuple[Operand, ...],
+        options: Mapping[str, Any],
+        out: Operand | None,
+    ) -> Problem:
+        problem = Problem(self.name, names, inputs, out or UNKNOWN, options)
+        if isinstance(layout := options.get("layout"), str | Layout):
+            problem.layout = str(layout)
+        return problem
+
+    def call_body(self, arguments: Mapping[str, Any]) -> Any:
+        keywords = {name: arguments[name] for name in self.operands if name not in self._positional}
+        return self.body(*(arguments[name] for name in self._positional), **keywords)
+
+    def has_reference(self, problem: Problem) -> bool:
+        return tuple(operand.kind for operand in problem.inputs) not in self._unreferenced
+
+    def reference(self, problem: Problem, inputs: Sequence[Any]) -> Any:
+        try:
+            return self.call_body(
+                {**problem.options, **dict(zip(problem.names, inputs, strict=True))}
+            )
+        except (NotImplementedError, TypeError) as error:
+            infos = [dtypes.lookup(operand.dtype) for operand in problem.inputs]
+            if isinstance(error, TypeError) and all(info is None or info.builtin for info in infos):
+                raise
+            self._unreferenced.add(tuple(operand.kind for operand in problem.inputs))
+            raise NoReference from error
+
+    def work(self, problem: Problem) -> Work:
+        return super().work(problem)._replace(flops=0)
+
+    def effort(self, problem: Problem) -> float:
+        return sum(operand.distinct_bytes for operand in problem.inputs)
+
+    def numpy(self, arguments: Mapping[str, Any]) -> Any:
+        return deliver(self.call_body(arguments), arguments["out"])
+
+    def profile(self, problem: Problem) -> Profile:
+        """Without the output, which may not be known, and with options that may be anything."""
+        options = {
+            n: identity.digest(v) for n, v in problem.options.items() if not isinstance(v, float)
+        }
+        return super().profile(Problem(self.name, problem.names, problem.inputs, UNKNOWN, options))
+
+    def allowed_error(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
+        given = [dtypes.native(d) for d in (expected.dtype, *(a.dtype for a in problem.inputs))]
+        eps = max(float(dtypes.finfo(d).eps) for d in given if d.kind in "fc" or dtypes.is_float(d))
+        sizes = np.abs(expected).astype(np.float64)
+        typical = sizes[np.isfinite(sizes) & (sizes > 0)]  # what cancellation is measured against
+        return eps**_DIGITS_THAT_MUST_AGREE * (
+            sizes + (np.median(typical) if typical.size else eps)
+        )

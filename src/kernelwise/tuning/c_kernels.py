@@ -1,0 +1,88 @@
+"""Launches a user's C function on the thread pool. docs/kernels.md documents what it is given."""
+
+from typing import Any
+
+import numpy as np
+
+from kernelwise import _kwnative
+from kernelwise.core import c_functions
+from kernelwise.core.kernel import Kernel
+from kernelwise.core.plan import Launch, Plan, pacing
+from kernelwise.core.problem import UNKNOWN, Problem
+from kernelwise.core.sweep import Sweep
+
+_ASSUMED_SECONDS_PER_BYTE = 2e-10
+
+
+def mismatch(kernel: Kernel) -> str | None:
+    if not kernel.address:
+        return "it is a null pointer"
+    if c_functions.argument_count(kernel.function) not in (None, 4):
+        return "a C kernel is `void f(void **arrays, const int64_t *geometry, int64_t begin, int64_t end)`"
+    return None
+
+
+def _numbers(kernel: Kernel, problem: Problem) -> dict[str, Any]:
+    return {**problem.options, **kernel.key.params}
+
+
+def unfit(kernel: Kernel, problem: Problem) -> str | None:
+    """C code that is given other arrays than it expects crashes, so it gets only the plainest."""
+    output = [] if problem.output is UNKNOWN else [problem.output]
+    for array in (*problem.inputs, *output):
+        if array.scalar is not None:
+            return "a C kernel of a built-in op takes arrays, not Python scalars"
+        if not (
+            array.contiguous and array.dtype.isnative and array.alignment >= array.dtype.alignment
+        ):
+            return "a C kernel takes only C-contiguous, aligned arrays in native byte order"
+        if array.dtype.hasobject:
+            return "a C kernel cannot take Python objects"
+    if isinstance(problem.detail, Sweep) and any(
+        a.size != problem.output.size for a in problem.inputs
+    ):
+        return "a C kernel of an elementwise op does not broadcast"
+    if problem.detail is not None and "dtype" not in problem.options:
+        if any(array.dtype != problem.output.dtype for array in problem.inputs[-2:]):
+            return "a C kernel of a built-in op takes one dtype in and out"
+    if len(problem.inputs) + len(_numbers(kernel, problem)) + 1 >= _kwnative.MAX_ARRAYS:
+        return "it has too many arguments for a C kernel"
+    if problem.detail is None:
+        for name, value in _numbers(kernel, problem).items():
+            if _cell(value) is None:
+                return f"a C kernel takes arrays and numbers, and `{name}` is {value!r}"
+    return None
+
+
+def _cell(value: Any) -> np.ndarray | None:
+    if isinstance(value, int | np.integer | np.bool_) and -(2**63) <= int(value) < 2**63:
+        return np.array(value, np.int64)
+    return np.array(value, np.float64) if isinstance(value, float | np.floating) else None
+
+
+def plan(kernel: Kernel, problem: Problem, threads: int) -> Plan:
+    assert kernel.address is not None
+    arrays = (problem.output, *problem.inputs)
+    geometry = tuple(n for array in arrays for n in (array.ndim, *array.shape))
+    cells = tuple(
+        cell for cell in map(_cell, _numbers(kernel, problem).values()) if cell is not None
+    )
+    grain = problem.output.shape[-1] if problem.output.ndim > 1 else 1
+    units = problem.output.size // (grain or 1)
+    chunk, brief = pacing(
+        units, sum(array.nbytes for array in arrays) * _ASSUMED_SECONDS_PER_BYTE, threads
+    )
+    places = tuple((slot, 0) for slot in range(len(arrays) + len(cells)))
+    # The GIL is never kept around threads: the function may be a callback that needs it.
+    launch = Launch(
+        kernel.address,
+        places,
+        geometry,
+        units,
+        chunk,
+        threads,
+        brief=brief and threads == 1,
+        owner=kernel,
+        grain=grain,
+    )
+    return Plan((launch,) if units else (), cells)

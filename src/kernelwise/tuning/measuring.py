@@ -1,0 +1,168 @@
+"""Races contenders against each other in interleaved rounds."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import repeat
+from time import perf_counter
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from kernelwise import _kwnative
+from kernelwise.tuning import energy
+from kernelwise.tuning.runners import Runner
+from kernelwise.tuning.trials import Trial
+
+MARGIN = 0.03  # by which a challenger must beat the incumbent
+MAX_ROUNDS = 24
+SAMPLE_SECONDS = 3e-4
+_LONG_CALL_SECONDS = 5e-3  # for which warm caches and waking threads no longer matter
+_DOZE_SECONDS = 3e-4  # lets the cores of sleeping threads go idle
+
+K = TypeVar("K", bound=Hashable)
+
+
+class Sample(NamedTuple):
+    """Per call. The lowest `score` wins."""
+
+    seconds: float
+    score: float
+
+
+def metric_of(strategy: str) -> str:
+    return "throughput" if strategy == "adaptive" else strategy
+
+
+def unit_of(metric: str, device: str) -> str:
+    if metric in ("throughput", "latency"):
+        return "s"
+    return energy.sensor(device).unit + (" × s" if metric == "balanced" else "")
+
+
+def _timed(run: Runner, operands: Sequence[Any], calls: int) -> float:
+    start = perf_counter()
+    for _ in repeat(None, calls):
+        run(*operands)
+    return (perf_counter() - start) / calls
+
+
+def _back_to_back(run: Runner, operands: Sequence[Any], last: float, device: str) -> Sample:
+    if last < _LONG_CALL_SECONDS:
+        _timed(run, operands, math.ceil(SAMPLE_SECONDS / 3 / last))
+    seconds = _timed(run, operands, math.ceil(SAMPLE_SECONDS / last))
+    return Sample(seconds, seconds)
+
+
+def _from_rest(run: Runner, operands: Sequence[Any], last: float, device: str) -> Sample:
+    _kwnative.rest_workers()
+    time.sleep(_DOZE_SECONDS)
+    seconds = _timed(run, operands, 1)
+    return Sample(seconds, seconds)
+
+
+def _by_energy(run: Runner, operands: Sequence[Any], last: float, device: str) -> Sample:
+    sensor = energy.sensor(device)
+    calls = math.ceil(sensor.resolution / last)
+    _kwnative.rest_workers()  # or they would spin at this contender's expense
+    before = sensor.read()
+    seconds = _timed(run, operands, calls)
+    _kwnative.rest_workers()  # a thread's CPU time is booked when it stops
+    return Sample(seconds, (sensor.read() - before) / calls)
+
+
+def _by_energy_and_time(run: Runner, operands: Sequence[Any], last: float, device: str) -> Sample:
+    seconds, spent = _by_energy(run, operands, last, device)
+    return Sample(seconds, spent * seconds)
+
+
+_SAMPLERS = {
+    "throughput": _back_to_back,
+    "latency": _from_rest,
+    "energy": _by_energy,
+    "balanced": _by_energy_and_time,
+}
+
+
+class Race(Generic[K]):
+    """Contenders join one at a time, because making one ready may mean compiling it."""
+
+    def __init__(self, trial: Trial, metric: str, device: str, deadline: float) -> None:
+        self._trial, self._device, self._deadline = trial, device, deadline
+        self._sampler = _SAMPLERS[metric]
+        self._runners: dict[K, Runner] = {}
+        self._samples: dict[K, list[Sample]] = {}
+        self._last: dict[K, float] = {}  # seconds of one call
+        self._turn: dict[K, float] = {}  # seconds of one sample
+        self.failures: dict[K, Exception] = {}
+
+    def has_time_for(self, seconds: float) -> bool:
+        return perf_counter() + seconds <= self._deadline
+
+    def enter(self, name: K, make: Callable[[], Runner]) -> None:
+        """The first call pays for page faults and cold code, so it only sizes the samples."""
+        try:
+            self._runners[name] = run = make()
+            self._last[name] = max(_timed(run, self._trial.operands, 1), 1e-7)
+        except Exception as error:
+            self._fail(name, error)
+            return
+        self._turn[name], self._samples[name] = self._last[name], []
+        if self.has_time_for(self._last[name]):
+            self._sample(name)
+
+    def _fail(self, name: K, error: Exception) -> None:
+        self.failures[name] = error
+        self._runners.pop(name, None)
+        self._samples.pop(name, None)
+
+    def _sample(self, name: K) -> None:
+        start = perf_counter()
+        self._trial.refresh()
+        try:
+            sample = self._sampler(
+                self._runners[name], self._trial.operands, self._last[name], self._device
+            )
+        except Exception as error:
+            self._fail(name, error)
+            return
+        self._samples[name].append(sample)
+        self._last[name], self._turn[name] = max(sample.seconds, 1e-7), perf_counter() - start
+
+    def run(
+        self, rounds: int = MAX_ROUNDS, on_round: Callable[[float], None] | None = None
+    ) -> None:
+        """The first sample of each was taken apart from the others', so it goes once there are more."""
+        alone = len(self._runners) < 2
+        for number in range(1, min(rounds, 3) + 1 if alone else rounds + 1):
+            names = list(self._runners)
+            if not self.has_time_for(sum(self._turn[name] for name in names)):
+                return
+            for name in (
+                names[::-1] if number % 2 else names
+            ):  # nobody always follows the same rival
+                if number == 1:
+                    self._samples[name].clear()
+                self._sample(name)
+            if on_round:
+                on_round(number / rounds)
+            if not alone and number > 1:
+                self._drop_losers(number)
+                if len(self._runners) < 2:
+                    return
+
+    def _drop_losers(self, rounds: int) -> None:
+        """Those whose best sample is well behind the leader's typical one."""
+        results = self.results()
+        leader = min((results[name].score for name in self._runners), default=0)
+        for name in list(self._runners):
+            if min(sample.score for sample in self._samples[name]) > leader * (1 + 1 / rounds):
+                del self._runners[name]
+
+    def results(self) -> Mapping[K, Sample]:
+        return {
+            name: Sample(*map(statistics.median, zip(*each, strict=True)))
+            for name, each in self._samples.items()
+            if each
+        }

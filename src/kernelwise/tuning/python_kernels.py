@@ -1,0 +1,129 @@
+"""Matches an op's arguments to the parameters of a kernel written in Python."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from inspect import Parameter
+from typing import Any, NamedTuple
+
+from kernelwise.core.kernel import Kernel
+from kernelwise.core.problem import Problem
+from kernelwise.ops.definition import Op
+
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+class Convention(NamedTuple):
+    """How a kernel is called. Names are those of the op's parameters, or `out`."""
+
+    positional: tuple[str, ...]
+    keywords: dict[str, str]  # the kernel's name for each
+    unfilled: tuple[str, ...] = ()  # parameters of the kernel that nothing would be passed to
+
+    @property
+    def taken(self) -> set[str]:
+        return {*self.positional, *self.keywords}
+
+
+def _parameters(function: Any) -> list[Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return [
+            Parameter("args", Parameter.VAR_POSITIONAL),
+            Parameter("kwargs", Parameter.VAR_KEYWORD),
+        ]
+
+
+@lru_cache(maxsize=1024)
+def convention(op: Op, kernel: Kernel) -> Convention:
+    """By name where names agree, and else by position. Further defaults are left alone."""
+    wanted = [p for p in op.signature.parameters.values() if p.name != "out"]
+    offered = _parameters(kernel.function)
+    kinds, names = (
+        {p.kind for p in offered},
+        {p.name: p for p in offered if p.kind not in _VARIADIC},
+    )
+    reserved = {"out", *kernel.key.params, *(p.name for p in wanted)}
+    in_order = [p for p in offered if p.kind < Parameter.VAR_POSITIONAL and p.name != "out"]
+
+    matched: dict[str, Parameter] = {"out": names["out"]} if "out" in names else {}
+    extra_positional, extra_keywords = [], {}
+    for index, parameter in enumerate(wanted):
+        by_position = parameter.kind != Parameter.KEYWORD_ONLY
+        twin = in_order[index] if by_position and index < len(in_order) else None
+        required = Parameter.empty in (parameter.default, twin and twin.default)  # type: ignore[comparison-overlap]
+        if parameter.name in names:
+            matched[parameter.name] = names[parameter.name]
+        elif twin is not None and twin.name not in reserved and required:
+            matched[parameter.name] = twin
+        elif twin is None and by_position and Parameter.VAR_POSITIONAL in kinds:
+            extra_positional.append(parameter.name)
+        elif Parameter.VAR_KEYWORD in kinds:
+            extra_keywords[parameter.name] = parameter.name
+
+    # The leading parameters go by position, which is faster and all that some functions allow.
+    source = {parameter.name: name for name, parameter in matched.items()}
+    positional = []
+    for parameter in offered:
+        if parameter.kind >= Parameter.VAR_POSITIONAL or parameter.name not in source:
+            break
+        positional.append(source[parameter.name])
+    keywords = {name: p.name for name, p in matched.items() if name not in positional}
+    unfilled = [
+        n
+        for n, p in names.items()
+        if p.default is p.empty and n not in (*source, *kernel.key.params)
+    ]
+    return Convention((*positional, *extra_positional), keywords | extra_keywords, tuple(unfilled))
+
+
+def mismatch(op: Op, kernel: Kernel) -> str | None:
+    """Why the function could never be called for this op."""
+    form, offered = convention(op, kernel), _parameters(kernel.function)
+    if form.unfilled:
+        return f"it needs `{form.unfilled[0]}`, which is neither an argument of the op nor a param"
+    for parameter in op.signature.parameters.values():
+        if parameter.default is parameter.empty and parameter.name not in form.taken:
+            return f"it does not take the op's argument `{parameter.name}`"
+    if not any(p.kind == p.VAR_KEYWORD for p in offered):
+        for name in kernel.key.params.keys() - {p.name for p in offered}:
+            return f"it does not take its param `{name}`"
+    return None
+
+
+def ignored_argument(op: Op, kernel: Kernel, problem: Problem) -> str | None:
+    """A kernel may leave out an argument only while the call leaves it at its default."""
+    taken = convention(op, kernel).taken
+    given = [*problem.names]
+    given += [
+        n
+        for n, value in problem.options.items()
+        if not _is_default(value, op.signature.parameters[n].default)
+    ]
+    return next(
+        (f"it does not take `{name}`, which this call sets" for name in given if name not in taken),
+        None,
+    )
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    return value is default or (type(value) is type(default) and (value == default) is True)
+
+
+def bound(op: Op, kernel: Kernel, problem: Problem) -> Callable[[Sequence[Any]], Any]:
+    """The kernel as a function of the problem's inputs, followed by `out` if it takes that."""
+    form, function = convention(op, kernel), kernel.function
+    if form.positional == (*problem.names, "out")[: len(form.positional)] and not form.keywords:
+        count, params = len(form.positional), dict(kernel.key.params)
+        if count >= len(problem.names):
+            return lambda operands: function(*operands[:count], **params)
+
+    def call(operands: Sequence[Any]) -> Any:
+        values = {**problem.options, **dict(zip((*problem.names, "out"), operands, strict=False))}
+        keywords = {theirs: values.get(ours) for ours, theirs in form.keywords.items()}
+        return function(*map(values.get, form.positional), **keywords, **kernel.key.params)
+
+    return call

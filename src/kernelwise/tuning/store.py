@@ -1,0 +1,186 @@
+"""The tuning store: a folder for each kind of machine, with a small JSON file for each record.
+
+Files are replaced whole, so readers never see half of one. Nothing here raises: a file that is
+damaged or cannot be written is a miss, and what was learnt still holds for this process.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from kernelwise import _kwnative
+from kernelwise.core import identity
+from kernelwise.core.cache import BoundedCache
+from kernelwise.core.files import cache_folder, trim_folder, write_cache_file
+from kernelwise.tuning.records import FORMAT, Record, RecordKey, distance
+
+MAX_FILES = 8192  # for each kind of machine
+MAX_BYTES = 64 << 20
+_WRITES_PER_TRIM = 64
+_MAX_FILE_BYTES = 4 << 20
+_LOCK_PATIENCE_SECONDS = 0.2
+
+generation = 0
+"""Rises whenever a choice made earlier may no longer be the one that would be made now."""
+
+_records: BoundedCache[RecordKey, Record] = BoundedCache(MAX_FILES)
+_families: BoundedCache[str, dict[tuple[int, ...], None]] = BoundedCache(MAX_FILES)
+_listings: dict[Path, tuple[int, list[str]]] = {}
+
+
+def folder() -> Path:
+    return cache_folder() / "tuning"
+
+
+def _family(key: RecordKey) -> str:
+    """Shared by the records that differ only in size."""
+    return identity.of_text(repr((*key[:4], len(key.size))))
+
+
+def _path(key: RecordKey) -> Path:
+    size = "x".join(map(str, key.size))
+    return (
+        folder()
+        / key.machine
+        / f"{_family(key)}-{size if len(size) < 200 else identity.of_text(size)}.json"
+    )
+
+
+def read_json(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            return json.loads(file.read(_MAX_FILE_BYTES))
+    except (OSError, ValueError, RecursionError):
+        return None
+
+
+def _parsed(data: Any) -> Record | None:
+    with suppress(ValueError):
+        if isinstance(data, dict) and data.get("format") == FORMAT:
+            return Record.from_json(data)
+    return None
+
+
+def load(key: RecordKey, reread: bool = False) -> Record:
+    """The record, which is empty if nothing is stored. `reread` looks for other processes' news."""
+    record = _records.get(key)
+    if record is None or reread:
+        record = record or _records.put(key, Record(key))
+        if (stored := _parsed(read_json(_path(key)))) and stored.key == key:
+            record.add(stored.rows())
+    return record
+
+
+def _listing(machine: str) -> list[str]:
+    place = folder() / machine
+    try:
+        stamp = place.stat().st_mtime_ns
+        if _listings.get(place, (None,))[0] != stamp:
+            _listings[place] = stamp, sorted(os.listdir(place))
+    except OSError:
+        return []
+    return _listings[place][1]
+
+
+def neighbours(key: RecordKey) -> Iterator[Record]:
+    """The records of the same kind at other sizes, nearest first."""
+    family = _family(key)
+    sizes = set(_families.get(family) or ())
+    for name in _listing(key.machine):
+        if name.startswith(family):
+            with suppress(ValueError):
+                sizes.add(tuple(map(int, name[len(family) + 1 : -len(".json")].split("x"))))
+    others = [
+        size
+        for size in sizes
+        if size != key.size and len(size) == len(key.size) and min(size, default=0) >= 0
+    ]
+    for size in sorted(others, key=lambda size: (distance(size, key.size), size)):
+        yield load(key._replace(size=size))
+
+
+@contextmanager
+def _writing(place: Path) -> Iterator[None]:
+    """Keeps writers from losing each other's rows where locks work. No reader depends on it."""
+    descriptor = None
+    with suppress(OSError):
+        place.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor = os.open(place, os.O_RDONLY)
+        patience = time.monotonic() + _LOCK_PATIENCE_SECONDS
+        while time.monotonic() < patience:
+            with suppress(BlockingIOError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            time.sleep(0.001)
+    try:
+        yield
+    finally:
+        if descriptor is not None:
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child forked meanwhile shares the lock
+            os.close(descriptor)
+
+
+def save(record: Record, rows: Iterable[Any]) -> bool:
+    """Add rows to a record, and merge it with its file. False if the file could not be written."""
+    global generation
+    record.add(rows)
+    generation += 1
+    key, path = record.key, _path(record.key)
+    (_families.get(_family(key)) or _families.put(_family(key), {}))[key.size] = None
+    with _writing(path.parent):
+        data = read_json(path)
+        if (
+            isinstance(data, dict)
+            and isinstance(data.get("format"), int)
+            and data["format"] > FORMAT
+        ):
+            return False  # a later release's
+        if (stored := _parsed(data)) and stored.key == key:
+            record.add(stored.rows())
+        written = write_cache_file(path, json.dumps({"format": FORMAT} | record.to_json()).encode())
+    if written and os.urandom(1)[0] % _WRITES_PER_TRIM == 0:
+        trim_folder(path.parent, MAX_FILES, MAX_BYTES)
+    return written
+
+
+def _files() -> list[Path]:
+    with suppress(OSError):
+        return sorted(folder().glob("*/*-*.json"))
+    return []
+
+
+def everything() -> list[Record]:
+    """All records, of every kind of machine, with those that could not be written."""
+    found = {record.key: record for path in _files() if (record := _parsed(read_json(path)))}
+    for record in _records.values():
+        if rows := record.rows():
+            found.setdefault(record.key, Record(record.key)).add(rows)
+    return list(found.values())
+
+
+def reconsider() -> None:
+    """Have every call choose its kernel again."""
+    global generation
+    generation += 1
+    _kwnative.invalidate()
+
+
+def forget() -> None:
+    """Drop what is in memory, as a new process would not have it."""
+    _records.clear()
+    _families.clear()
+    reconsider()
+
+
+def clear() -> None:
+    shutil.rmtree(folder(), ignore_errors=True)
+    forget()

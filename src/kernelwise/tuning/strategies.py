@@ -1,0 +1,170 @@
+"""When measuring happens: on first use, on request, a little at a time, or never."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from kernelwise.core.cache import BoundedCache
+from kernelwise.core.problem import UNKNOWN
+from kernelwise.core.settings import Settings
+from kernelwise.tuning import candidates, runners, store
+from kernelwise.tuning.contest import Contest
+from kernelwise.tuning.referee import Progress, Referee, on_trial
+from kernelwise.tuning.task import Contender, Task
+
+# The first call checks the kernels that will not serve it too, so that later calls need not.
+_FIRST_CALL_CHECKS_SECONDS = 0.25
+
+
+class _Shortcut(NamedTuple):
+    contender: Contender
+    generation: int
+
+
+_shortcuts: BoundedCache[Hashable, _Shortcut] = BoundedCache(4096)
+_stopwatch = threading.RLock()
+
+
+def _renew_stopwatch() -> None:
+    global _stopwatch
+    _stopwatch = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_stopwatch)
+
+
+@contextmanager
+def stopwatch(patience: float) -> Iterator[bool]:
+    """One thread measures at a time, or each would slow the other's kernels."""
+    lock = _stopwatch
+    held = lock.acquire(timeout=min(max(patience, 0), threading.TIMEOUT_MAX))
+    try:
+        yield held
+    finally:
+        if held:
+            lock.release()
+
+
+def is_adaptive(settings: Settings) -> bool:
+    return settings.strategy == "adaptive" and not settings.frozen
+
+
+def unmeasured(contest: Contest) -> list[Contender]:
+    """The contenders that could win and have no figure yet, best first."""
+    ranked = contest.ranked()
+    plausible = contest.plausible(ranked)
+    return [c for c in plausible if not contest.measurement(c)] if len(plausible) > 1 else []
+
+
+def _tune_what_is_missing(referee: Referee, deadline: float) -> None:
+    contest = referee.contest
+    with stopwatch(deadline - perf_counter()) as held:
+        store.load(contest.record.key, reread=True)
+        if not held or not (entrants := unmeasured(contest)):
+            return
+        incumbent = referee.choice()
+        known = contest.measurement(incumbent)
+        if not known or known.work != contest.work:
+            entrants = [incumbent, *(contender for contender in entrants if contender != incumbent)]
+        referee.race(entrants, deadline)
+
+
+def _tune(
+    task: Task,
+    settings: Settings,
+    values: Sequence[Any] | None,
+    deadline: float,
+    progress: Progress,
+) -> None:
+    """Measure every contender that may run, and give those that once failed a new check."""
+    contest = Contest(task, settings)
+    store.load(contest.record.key, reread=True)
+    referee = Referee(contest, values)
+    for contender in contest.field():
+        if (
+            (verdict := contest.verdict(contender))
+            and verdict.fault
+            and contender.rejected.startswith("failed")
+        ):  # type: ignore[union-attr]
+            referee.validate(contender)
+    referee.choice()
+    with stopwatch(deadline - perf_counter()):
+        ranked = contest.ranked()
+        plausible = contest.plausible(ranked)
+        referee.race(
+            plausible + [c for c in ranked if c not in plausible], deadline, progress=progress
+        )
+    store.reconsider()
+
+
+def tune_all(
+    tasks: Sequence[tuple[Task, Sequence[Any] | None]],
+    settings: Settings,
+    deadline: float,
+    progress: Progress,
+) -> None:
+    """Share the time out by how long each task takes, the longest first and each kind only once."""
+    weighed: dict[Hashable, tuple[float, Task, Sequence[Any] | None]] = {}
+    for task, values in tasks:
+        contest = Contest(task, settings)
+        seconds = min(map(contest.expected_seconds, contest.ranked()), default=0) + 1e-9
+        weighed[contest.record.key] = (
+            seconds + weighed.get(contest.record.key, (0,))[0],
+            task,
+            values,
+        )
+    total = remaining = sum(weight for weight, _, _ in weighed.values())
+    for weight, task, values in sorted(weighed.values(), key=lambda item: -item[0]):
+        now, done = perf_counter(), total - remaining
+        share = (deadline - now) * min(1, weight / remaining)
+        _tune(
+            task,
+            settings,
+            values,
+            now + share,
+            lambda part: progress((done + part * weight) / total),
+        )  # noqa: B023
+        remaining = max(remaining - weight, 1e-12)
+
+
+def choose(
+    task: Task, settings: Settings, values: Sequence[Any] | None, deadline: float | None = None
+) -> Contender:
+    """The contender that is to serve. A graph's steps share one `deadline`."""
+    op, problem, _ = task
+    kernels, profile = settings.registry._for_op(op.name), op.profile(problem)
+    key = (settings, kernels, profile.pattern, profile.bucket, problem.in_place)
+    known = _shortcuts.get(key)
+    if known is not None and known.generation == store.generation:
+        kernel = known.contender.kernel
+        if kernel is not None and candidates.rejection(op, kernel, problem) is None:
+            return known.contender
+
+    contest = Contest(task, settings, profile)
+    referee = Referee(contest, values)
+    chosen = referee.choice()
+    if not settings.frozen and not on_trial(op.name):
+        if is_adaptive(settings):
+            referee.validate_others(
+                perf_counter() + min(_FIRST_CALL_CHECKS_SECONDS, settings.budget)
+            )
+        elif unmeasured(contest):
+            _tune_what_is_missing(
+                referee, perf_counter() + settings.budget if deadline is None else deadline
+            )
+            chosen = referee.choice()
+    if problem.output is UNKNOWN and runners.needs_output(task, chosen):
+        referee.learn_output()
+    # Users' kernels are asked about every problem. And frozen bits may not depend on which size came first.
+    if (
+        op.builtin
+        and not settings.registry._has_users_kernels(op.name)
+        and (op.same_bits or not settings.frozen)
+    ):
+        _shortcuts.put(key, _Shortcut(chosen, store.generation))
+    return chosen

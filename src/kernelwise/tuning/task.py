@@ -1,0 +1,42 @@
+"""The unit that kernels are chosen for, and the contenders for it."""
+
+from functools import cache
+from typing import NamedTuple
+
+from kernelwise.core.kernel import Kernel
+from kernelwise.core.keys import KernelKey
+from kernelwise.core.problem import Problem
+from kernelwise.ops.definition import Op
+
+
+class Task(NamedTuple):
+    """An eager call, or one step of a graph."""
+
+    op: Op
+    problem: Problem
+    allocates: bool = False  # its own output; else the output is one more operand
+
+
+class Contender(NamedTuple):
+    """A kernel at a thread count. `kernel` is None for the op's reference."""
+
+    key: KernelKey
+    kernel: Kernel | None
+    threads: int = 1
+    predicted: float | None = None
+    rejected: str | None = None
+
+    @property
+    def name(self) -> tuple[str, int]:
+        """What records know it by."""
+        return self.key.identifier, self.threads
+
+    @property
+    def trusted(self) -> bool:
+        """The reference and the built-in kernels need no validation on the user's machine."""
+        return self.kernel is None or self.kernel.generated
+
+
+@cache
+def reference_key(op: str) -> KernelKey:
+    return KernelKey(op, "reference")

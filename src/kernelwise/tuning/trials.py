@@ -1,0 +1,140 @@
+"""Stand-ins for a call's arrays, so that no trial ever touches the caller's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kernelwise.core import dtypes
+from kernelwise.core.problem import UNKNOWN, Operand
+from kernelwise.tuning.task import Task
+
+_MARGIN = 512  # bytes on each side, where a kernel that overruns a little does no harm
+_CANARY = 0xFF  # NaN as any float, so that reading it shows too
+_PATTERN_LENGTH = 4099  # a prime, so that no misplaced tile matches by chance
+
+
+class Fenced:
+    """An array with the operand's strides and alignment, between margins that can be checked."""
+
+    def __init__(self, operand: Operand) -> None:
+        reaches = [
+            (n - 1) * stride for n, stride in zip(operand.shape, operand.strides, strict=True) if n
+        ]
+        low, high = (
+            sum(min(r, 0) for r in reaches),
+            sum(max(r, 0) for r in reaches) + operand.dtype.itemsize,
+        )
+        memory = np.empty(high - low + 2 * _MARGIN + 128, np.uint8)
+        start = _MARGIN - low
+        start += (operand.alignment - memory.ctypes.data - start) % 128
+        self._margins = memory[: start + low], memory[start + high :]
+        for margin in self._margins:
+            margin[...] = _CANARY
+        self.array: np.ndarray = np.ndarray(
+            operand.shape, operand.dtype, memory, start, operand.strides
+        )
+
+    @property
+    def intact(self) -> bool:
+        return all((margin == _CANARY).all() for margin in self._margins)
+
+
+def distinct(array: np.ndarray) -> np.ndarray:
+    """Without the repeats of a broadcast."""
+    return array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """A view in which each element compares by its bits."""
+    size = array.dtype.itemsize
+    return array.view(dtypes.UNSIGNED.get(size, np.dtype(f"V{size}")))
+
+
+def made_up(dtype: np.dtype, shape: tuple[int, ...], seed: int, signed: bool) -> np.ndarray:
+    """Ordinary values: floats around 1 in size, and small integers that are never negative."""
+    draw = np.random.default_rng(seed)
+    if dtype.kind in "fc" or dtypes.is_float(dtypes.native(dtype)):
+        pattern = draw.uniform(0.25, 2, _PATTERN_LENGTH) * (
+            draw.choice([-1, 1], _PATTERN_LENGTH) if signed else 1
+        )
+    elif dtype.kind in "biu":
+        pattern = draw.integers(0, 2 if dtype.kind == "b" else 8, _PATTERN_LENGTH)
+    else:
+        pattern = draw.integers(0, 256, _PATTERN_LENGTH * dtype.itemsize, np.uint8).view(dtype)
+    return np.resize(pattern.astype(dtype), shape)
+
+
+def made_up_inputs(task: Task, seed: int = 0, signed: bool = False) -> list[Any]:
+    """For a step of a graph, whose inputs do not exist until it runs."""
+
+    def value(index: int, operand: Operand) -> Any:
+        if operand.scalar is not None:
+            return operand.scalar
+        shape = tuple(
+            n if stride else min(n, 1)
+            for n, stride in zip(operand.shape, operand.strides, strict=True)
+        )
+        return np.broadcast_to(made_up(operand.dtype, shape, seed + index, signed), operand.shape)
+
+    return [value(index, operand) for index, operand in enumerate(task.problem.inputs)]
+
+
+class Trial:
+    """Copies of the inputs, laid out as the problem has them, and an output if there is one."""
+
+    def __init__(self, task: Task, values: Sequence[Any], with_output: bool) -> None:
+        problem = task.problem
+        self.originals = values
+        self._fenced = {
+            index: Fenced(operand)
+            for index, operand in enumerate(problem.inputs)
+            if isinstance(values[index], np.ndarray) and not operand.dtype.hasobject
+        }
+        self.output: np.ndarray | None = None
+        self._in_place = problem.in_place
+        if with_output and problem.output is not UNKNOWN:
+            if problem.in_place:
+                self._fenced |= dict.fromkeys(problem.in_place, self._fenced[problem.in_place[0]])
+                self.output = self._fenced[problem.in_place[0]].array.view(problem.output.dtype)
+            else:
+                self._fenced[-1] = Fenced(problem.output)
+                self.output = self._fenced[-1].array
+        self.inputs = [
+            self._fenced[index].array.view(value.dtype)
+            if index in self._fenced
+            else value.copy()
+            if isinstance(value, np.ndarray)
+            else value
+            for index, value in enumerate(values)
+        ]
+        self._restore(range(len(values)))
+
+    @property
+    def operands(self) -> list[Any]:
+        return self.inputs if self.output is None else [*self.inputs, self.output]
+
+    def _restore(self, indices: Sequence[int]) -> None:
+        for index in indices:
+            if index in self._fenced:
+                copy = distinct(self.inputs[index])
+                copy[...] = self.originals[index][(*map(slice, copy.shape), ...)]
+
+    def refresh(self) -> None:
+        """Undo what an op that works in place did to its input."""
+        self._restore(self._in_place[:1])
+
+    def changed_input(self) -> int | None:
+        for index in self._fenced:
+            if index >= 0 and index not in self._in_place:
+                if not np.array_equal(
+                    as_bytes(self.inputs[index]), as_bytes(self.originals[index])
+                ):
+                    return index
+        return None
+
+    @property
+    def intact(self) -> bool:
+        return all(fenced.intact for fenced in self._fenced.values())

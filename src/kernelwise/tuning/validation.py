@@ -1,0 +1,253 @@
+"""Finds out whether a kernel is right, by running it on copies and poisoned outputs."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Callable, Sequence
+from math import gcd
+from typing import Any
+
+import numpy as np
+
+from kernelwise import _kwnative
+from kernelwise.core import dtypes, identity
+from kernelwise.core.errors import ArgumentTypeError
+from kernelwise.core.problem import UNKNOWN, Operand
+from kernelwise.ops.definition import SHORT_AXIS, Profile
+from kernelwise.tuning import runners, trials
+from kernelwise.tuning.runners import WrongResult
+from kernelwise.tuning.task import Contender, Task
+from kernelwise.tuning.trials import Trial
+
+_POISONS = (0xFF, 0xA5)
+_TILE_SIZES = 2**10 * 3 * 5 * 7  # an extent counts by which of this number's divisors divide it
+
+Oracle = Callable[[Sequence[Any]], np.ndarray | None]
+"""The right result for some inputs, or None if nothing knows it."""
+
+
+def case_of(task: Task, profile: Profile) -> str:
+    """The kind of problem that one check vouches for, within a record's pattern and size.
+
+    A kernel with a wrong tail is right at multiples of its tile, so divisibility is part of it.
+    """
+    op, problem, _ = task
+    operands = [
+        (
+            [
+                n if n <= 2 * SHORT_AXIS else (n.bit_length(), gcd(n, _TILE_SIZES))
+                for n in operand.shape
+            ],
+            operand.contiguous,
+            operand.alignment >= operand.dtype.alignment,
+            operand.scalar is not None,
+        )
+        for operand in problem.inputs
+    ]
+    output = op.builtin and (problem.output.contiguous, problem.output.ndim)
+    return identity.of_text(
+        repr((operands, output, problem.in_place, op.variation(problem), op.code))
+    )
+
+
+def as_result(op: str, result: Any) -> np.ndarray:
+    if not isinstance(result, np.ndarray | np.generic | int | float | complex):
+        raise ArgumentTypeError(
+            f"{op}: an op must return one array or number, not {type(result).__name__}"
+        )
+    return np.asarray(result)
+
+
+def by_reference(task: Task, values: Sequence[Any]) -> np.ndarray:
+    op, problem, _ = task
+    inputs = values if op.builtin else Trial(task, values, with_output=False).inputs
+    with np.errstate(all="ignore"):
+        result = as_result(op.name, runners.unforced(op.reference)(problem, inputs))
+    return np.broadcast_to(result, problem.output.shape) if op.builtin else result
+
+
+def _is_inexact(dtype: np.dtype) -> bool:
+    return dtype.kind in "fc" or dtypes.is_float(dtypes.native(dtype))
+
+
+def differing(
+    task: Task, values: Sequence[Any], result: np.ndarray, expected: np.ndarray
+) -> np.ndarray:
+    """Where the result is beyond the op's tolerance. NaN matches NaN, and 0 matches -0."""
+    if expected.dtype.hasobject:
+        return np.asarray(result != expected)
+    wrong = np.asarray(trials.as_bytes(result) != trials.as_bytes(expected))
+    if not wrong.any() or not _is_inexact(expected.dtype):
+        return wrong
+    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+    with np.errstate(all="ignore"):
+        got, right = result.astype(wide), expected.astype(wide)
+        close = np.isfinite(right) & (
+            np.abs(got - right) <= task.op.allowed_error(task.problem, values, expected)
+        )
+    return np.asarray(wrong & ~(close | (got == right) | (np.isnan(got) & np.isnan(right))))
+
+
+def _first(where: np.ndarray) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(int(where.argmax()), where.shape)))
+
+
+def _passes_own_check(
+    task: Task, check: Callable[..., object], result: np.ndarray, values: Sequence[Any]
+) -> bool:
+    """The check gets as many of the op's arguments as it takes. Returning None is passing."""
+    given = {**task.problem.options, **dict(zip(task.problem.names, values, strict=True))}
+    arguments = [given.get(name) for name in task.op.signature.parameters if name != "out"]
+    try:
+        taken = [p.kind for p in inspect.signature(check).parameters.values()]
+    except (TypeError, ValueError):
+        taken = [inspect.Parameter.VAR_POSITIONAL]
+    if inspect.Parameter.VAR_POSITIONAL not in taken:
+        arguments = arguments[: sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in taken) - 1]
+    try:
+        answer = runners.unforced(check)(result, *arguments)
+    except Exception as error:
+        raise WrongResult(f"its `check` raised {error!r}") from error
+    return answer is None or bool(np.all(answer))  # type: ignore[call-overload]
+
+
+def judge(
+    task: Task,
+    contender: Contender,
+    values: Sequence[Any],
+    result: Any,
+    expected: np.ndarray | None,
+    poisoned: Any = False,
+) -> None:
+    """Raise `WrongResult` unless the result is right for these inputs."""
+    check = contender.kernel and contender.kernel.check
+    if expected is not None:
+        result = runners.require_form(result, expected.dtype, expected.shape)
+    elif result is None:
+        raise WrongResult("it returned None, not an array")
+    if check:
+        if not _passes_own_check(task, check, result, values):
+            raise WrongResult("its result failed its own `check`")
+    elif expected is not None and (wrong := differing(task, values, result, expected)).any():
+        if (wrong & poisoned).any():
+            raise _unwritten(wrong & poisoned)
+        at = _first(wrong)
+        raise WrongResult(
+            f"{wrong.sum()} of {wrong.size} elements are wrong, the first at {list(at)}: "
+            f"{result[at]!s} instead of {expected[at]!s}"
+        )
+
+
+def _unwritten(where: np.ndarray) -> WrongResult:
+    return WrongResult(
+        f"it left {where.sum()} of {where.size} output elements unwritten, the first at {list(_first(where))}"
+    )
+
+
+def attempt(
+    task: Task, contender: Contender, trial: Any, expected: np.ndarray | None, poison: int
+) -> tuple[Any, Any]:
+    """Run once and judge. Gives the result, and where it still holds the poison."""
+    fills = trial.output is not None
+    venom = np.full(task.problem.output.dtype.itemsize, poison, np.uint8)
+    poisons = fills and not task.problem.in_place and not trial.output.dtype.hasobject
+    if poisons:
+        venom = trials.as_bytes(venom.view(trial.output.dtype))
+        trials.as_bytes(trial.output)[...] = venom[0]
+    try:
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            result = runners.runner(task._replace(allocates=not fills), contender)(*trial.operands)
+    except (WrongResult, MemoryError):
+        raise
+    except Exception as error:
+        raise WrongResult(f"it raised {error!r}") from error
+    if not trial.intact:
+        raise WrongResult("it wrote outside its arrays")
+    if (changed := trial.changed_input()) is not None:
+        raise WrongResult(f"it changed its input `{task.problem.names[changed]}`")
+    poisoned = np.asarray(trials.as_bytes(trial.output) == venom[0]) if poisons else False
+    judge(
+        task,
+        contender,
+        trial.inputs if not task.problem.in_place else trial.originals,
+        result,
+        expected,
+        poisoned,
+    )
+    return result, poisoned
+
+
+def _varied(task: Task, values: Sequence[Any]) -> Sequence[Any]:
+    """Other data for the second run, because zeros or ones would let many a wrong kernel pass.
+
+    A user's op may expect something of its data, so only floats that are all alike are replaced.
+    """
+    op, problem, _ = task
+    if problem.data_hints:
+        return values
+    fresh = trials.made_up_inputs(task, signed=op.builtin) if op.builtin else None
+    result = list(values)
+    for index, value in enumerate(values):
+        if not isinstance(value, np.ndarray) or value.dtype.hasobject:
+            continue
+        if fresh is not None:
+            result[index] = fresh[index]
+        elif _is_inexact(value.dtype) and value.size > 1 and (value == value.flat[0]).all():
+            shape = trials.distinct(value).shape
+            result[index] = np.broadcast_to(
+                trials.made_up(value.dtype, shape, index, False), value.shape
+            )
+    return values if all(a is b for a, b in zip(result, values, strict=True)) else result
+
+
+class Examiner:
+    """Validates kernels for one task, asking the oracle once for each set of inputs."""
+
+    def __init__(self, task: Task, values: Sequence[Any], oracle: Oracle) -> None:
+        self._task, self._values, self._oracle = task, values, oracle
+        self._cases: list[tuple[Sequence[Any], np.ndarray | None]] = []
+
+    def cases(self) -> list[tuple[Sequence[Any], np.ndarray | None]]:
+        """Inputs with their right results. An error of the reference's is the caller's to see."""
+        if not self._cases:
+            first = second = (self._values, self._oracle(self._values))
+            if first[1] is not None and self._task.problem.output is UNKNOWN:
+                self._task.problem.output = Operand(first[1].dtype, first[1].shape)
+            if (varied := _varied(self._task, self._values)) is not self._values:
+                try:
+                    with warnings.catch_warnings(action="ignore"):
+                        expected = self._oracle(varied)
+                except Exception:  # the op does not take made-up data
+                    expected = None
+                if (
+                    expected is not None
+                    and first[1] is not None
+                    and expected.shape == first[1].shape
+                ):
+                    second = (varied, expected)
+            self._cases = [first, second]
+        return self._cases
+
+    def fault(self, contender: Contender) -> str | None:
+        """What is wrong with the contender, if anything."""
+        cases, task = self.cases(), self._task
+        if contender.kernel and contender.kernel.check:
+            cases = [cases[0]] * 2
+        with_output = not task.allocates or runners.needs_output(task, contender)
+        try:
+            (first, first_poisoned), (second, second_poisoned) = (
+                attempt(task, contender, Trial(task, values, with_output), expected, poison)
+                for (values, expected), poison in zip(cases, _POISONS, strict=True)
+            )
+            if np.any(first_poisoned & second_poisoned):
+                raise _unwritten(first_poisoned & second_poisoned)
+            if (
+                isinstance(first, np.ndarray)
+                and isinstance(second, np.ndarray)
+                and _kwnative.overlap(first, second)
+            ):
+                raise WrongResult("it returns the same memory from every call")
+        except WrongResult as fault:
+            return str(fault)
+        return None
