@@ -27,10 +27,17 @@ class Unsupported:
 
 @dataclass(frozen=True)
 class Generator:
-    """The function of a kernel that is generated: `plan(problem, threads, **params)`."""
+    """The function of a built-in kernel: `plan(problem, threads, **params)`.
+
+    `code` gives a digest of what the plans are made from. A kernel that hands the work to another
+    `library` runs on that library's threads, not on a count of the tuner's choosing. Those threads
+    go on spinning for `lingers` seconds, which slows whatever runs next.
+    """
 
     plan: Callable[..., Plan]
     code: Callable[[], str]
+    library: bool = False
+    lingers: float = 0
 
     def __call__(self, problem: Problem, threads: int, **params: Any) -> Plan:
         return self.plan(problem, threads, **params)
