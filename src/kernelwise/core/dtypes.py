@@ -67,6 +67,11 @@ def is_float(dtype: np.dtype) -> bool:
     return dtype in (float32, float64) or is_narrow_float(dtype)
 
 
+def is_inexact(dtype: np.dtype) -> bool:
+    """A float or complex number of NumPy's own, or bfloat16, in either byte order."""
+    return issubclass(dtype.type, np.inexact) or is_bfloat16(native(dtype))
+
+
 def floats() -> tuple[np.dtype, ...]:
     return float16, bfloat16(), float32, float64
 

@@ -1,13 +1,14 @@
 """Digests of code and values that are the same in every process until the thing itself changes.
 
 A function counts by its bytecode, defaults and closure, and by the globals that it names. Moving it
-in its file or editing a comment changes nothing. What cannot be looked into counts as new in each
-process, so that nothing stored is taken for it by mistake.
+in its file or editing a comment changes nothing. Native code that is in no file, and anything too
+large to walk, counts as new in each process, so that nothing stored is taken for it by mistake.
 """
 
 import ctypes
 import hashlib
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ import numpy as np
 
 from kernelwise.core import c_functions
 
-_MAX_DEPTH = 12
+_MAX_PARTS = 200_000
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, slice, np.generic, np.dtype)
 _THIS_PROCESS = os.urandom(8).hex()
 
@@ -31,7 +32,7 @@ def of_text(text: str | bytes) -> str:
 
 
 def digest(value: Any) -> str:
-    return of_text("\0".join(_Walk().parts(value, 0)))
+    return of_text("\0".join(_Walk().parts(value)))
 
 
 def _of_file(path: str | bytes) -> str:
@@ -61,17 +62,25 @@ def _global_names(code: CodeType) -> Iterator[str]:
 
 class _Walk:
     def __init__(self) -> None:
-        self._seen: dict[int, Any] = {}  # holds each value, so that its id stays its own
+        self._seen: dict[int, tuple[int, Any]] = {}  # holds each value, so its id stays its own
         self._package: str | None = None
 
-    def parts(self, value: Any, depth: int) -> Iterator[str]:
-        yield type(value).__name__
-        if isinstance(value, _ATOMS):
-            yield repr(value)
-        elif depth < _MAX_DEPTH and (isinstance(value, tuple) or id(value) not in self._seen):
-            self._seen[id(value)] = value
-            for item in self._contents(value):
-                yield from self.parts(item, depth + 1)
+    def parts(self, root: Any) -> Iterator[str]:
+        waiting = [root]
+        for _ in range(_MAX_PARTS):
+            if not waiting:
+                return
+            value = waiting.pop()
+            yield type(value).__name__
+            if isinstance(value, _ATOMS):
+                yield repr(value)
+            elif id(value) in self._seen and not isinstance(value, tuple | frozenset):
+                yield f"seen {self._seen[id(value)][0]}"
+            else:
+                if not isinstance(value, tuple | frozenset):  # which Python shares as it pleases
+                    self._seen[id(value)] = len(self._seen), value
+                waiting += reversed(self._contents(value))
+        yield f"{_THIS_PROCESS} {id(root)}"
 
     def _contents(self, value: Any) -> list[Any]:
         if isinstance(value, tuple | list):
@@ -94,17 +103,34 @@ class _Walk:
             return [value.__func__, value.__self__]
         if isinstance(value, partial):
             return [value.func, value.args, value.keywords]
-        if isinstance(value, ModuleType | type):
-            return [_named(value, getattr(value, "__module__", value.__name__))]
+        if isinstance(value, staticmethod | classmethod):
+            return [value.__func__]
+        if isinstance(value, property):
+            return [value.fget]
+        if isinstance(value, ModuleType):
+            return [_named(value, value.__name__)]
+        if isinstance(value, type):
+            return self._class_contents(value)
         return self._object_contents(value)
+
+    def _class_contents(self, cls: type) -> list[Any]:
+        source = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+        package = cls.__module__.partition(".")[0]
+        installed = source.startswith(_library_folders()) or package in sys.stdlib_module_names
+        if package == "kernelwise" or (installed and package != self._package):
+            return [_named(cls, cls.__module__)]
+        members = [
+            item
+            for item in vars(cls).items()
+            if not item[0].startswith(("__", "_abc")) or isinstance(item[1], FunctionType)
+        ]
+        return [cls.__qualname__, *members, *cls.__bases__]
 
     def _function_contents(self, function: FunctionType) -> list[Any]:
         code, package = function.__code__, (function.__module__ or "").partition(".")[0]
         self._package = self._package or package
         if package != self._package and code.co_filename.startswith(_library_folders()):
-            return [
-                _named(function, function.__module__)
-            ]  # another package's: its version stands for it
+            return [_named(function, function.__module__)]  # its version stands for it
         cells = []
         for cell in function.__closure__ or ():
             try:
@@ -135,12 +161,13 @@ class _Walk:
             return [_of_file(library[0]), library[1]] if library else [_THIS_PROCESS, address]
         if callable(value) and hasattr(value, "__name__"):  # built in, as a ufunc is
             return [_named(value, getattr(value, "__module__", None)), value.__name__]
-        call = type(value).__call__ if callable(value) else None
-        return [
-            type(value),
-            call if isinstance(call, FunctionType) else None,
-            getattr(value, "__dict__", None),
-        ]
+        try:
+            state = value.__getstate__()  # its attributes, slots too
+        except Exception:
+            state = None
+        if state is None and type(value).__repr__ is not object.__repr__:
+            state = re.sub(r"0x[0-9a-f]{6,}", "", repr(value))  # such as a Decimal
+        return [type(value), state]
 
 
 def sources(module: str, packages: tuple[str, ...]) -> str:

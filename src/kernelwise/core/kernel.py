@@ -77,6 +77,10 @@ class Kernel:
         return isinstance(self.function, Generator)
 
     @cached_property
+    def library(self) -> bool:
+        return self.generated and self.function.library
+
+    @cached_property
     def address(self) -> int | None:
         """Where the function is, if it is written in C."""
         return c_functions.address_of(self.function)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from enum import IntEnum
 from functools import lru_cache
 from typing import NamedTuple
@@ -38,13 +38,18 @@ class Registry:
         self.name = name
         self._owners: dict[str, _Owner] = {}
         self._by_op: dict[str, tuple[Kernel, ...]] = {}
-        self._on_first_use: list[Callable[[Registry], None]] = []
+        # Each is called until it answers that it is done.
+        self._on_first_use: list[Callable[[Registry], bool]] = []
 
     def _prepare(self) -> None:
         """Called before the lock is taken, because what it runs may import modules."""
-        while self._on_first_use:
-            with suppress(IndexError):  # another thread was first
-                self._on_first_use.pop()(self)
+        if self._on_first_use:
+            try:
+                load = self._on_first_use.pop()
+            except IndexError:  # another thread was first
+                return
+            if not load(self):
+                self._on_first_use.append(load)
 
     def register(self, kernel: Kernel, priority: Priority = Priority.NORMAL) -> bool:
         """Add a kernel, unless its key is held at this priority or a higher one.
@@ -110,7 +115,7 @@ class Registry:
     def _for_op(self, op: str) -> tuple[Kernel, ...]:
         """The op's kernels, oldest first. The tuple is the same object until they change."""
         kernels = self._by_op.get(op)
-        if kernels is None:
+        if kernels is None or self._on_first_use:
             self._prepare()
             with _lock:
                 kernels = self._by_op[op] = tuple(kernel for kernel in self if kernel.key.op == op)
@@ -126,7 +131,7 @@ class Registry:
 
     @contextmanager
     def _all_or_nothing(self, exclusive: bool = True) -> Iterator[None]:
-        """Undo the block's changes if it raises. One that may import modules cannot be exclusive."""
+        """Undo the block's changes if it raises. One that imports modules cannot be exclusive."""
         self._prepare()
         with _lock if exclusive else nullcontext():
             before = dict(self._owners)

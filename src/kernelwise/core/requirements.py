@@ -52,17 +52,16 @@ class Requires:
         self, machine: Hardware, bandwidth: Callable[[], float], capability: tuple[int, int] | None
     ) -> str | None:
         """The first thing that the machine lacks. `bandwidth` is only measured if it matters."""
-        if self.architectures and machine.architecture not in map(
-            architecture_name, self.architectures
-        ):
-            return f"it needs {' or '.join(self.architectures)}, and this machine is {machine.architecture}"
+        allowed = [architecture_name(name) for name in self.architectures]
+        if allowed and machine.architecture not in allowed:
+            return f"it needs {' or '.join(allowed)}, and this machine is {machine.architecture}"
         if lacking := [
             name for name in self.cpu_features if feature_name(name) not in machine.features
         ]:
             return f"it needs the CPU feature {', '.join(lacking)}, which this machine lacks"
         for field in _LEAST:
-            if getattr(machine, field) < getattr(self, field):
-                return f"it needs {field} of {getattr(self, field)}, and this machine has {getattr(machine, field)}"
+            if (present := getattr(machine, field)) < (least := getattr(self, field)):
+                return f"it needs {field} of {least}, and this machine has {present}"
         if self.compute_capability and (capability or (0, 0)) < self.compute_capability:
             found = f"this one has {capability}" if capability else "the arrays are not on one"
             return f"it needs a GPU of compute_capability {self.compute_capability}, and {found}"

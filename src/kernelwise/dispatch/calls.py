@@ -64,7 +64,7 @@ def entry(
     eager: bool,
 ) -> _kwnative.Entry:
     alignments: tuple[int, ...] = ()
-    if any([current.registry._has_users_kernels(service.task.op.name) for service in services]):
+    if any(current.registry._has_users_kernels(service.task.op.name) for service in services):
         # A user's `supports` may have looked at the alignment, so it is asked again for another.
         alignments = tuple(
             _kwnative.alignment(values[at]) if isinstance(values[at], np.ndarray) else 0
@@ -80,7 +80,12 @@ def entry(
         return _kwnative.Entry(target, picks, alignments, tallies, None, 0)
     supervisor = adaptive.Supervisor([service[:2] for service in services], current, eager)
     return _kwnative.Entry(
-        target, picks, alignments, tallies, supervisor, adaptive.FIRST_REVIEW_SECONDS
+        target,
+        picks,
+        alignments,
+        tallies,
+        supervisor,
+        adaptive.FIRST_REVIEW_SECONDS * len(services),
     )
 
 

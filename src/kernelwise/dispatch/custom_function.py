@@ -60,7 +60,8 @@ class CustomFunction(OpFunction[..., Any]):
         require_out_shape(op.name, result.shape, described)
         if not np.can_cast(result.dtype, out.dtype, "same_kind"):
             raise DTypeError(
-                f"{op.name}: the result is {dtype_name(result.dtype)} but out is {dtype_name(out.dtype)}"
+                f"{op.name}: the result is {dtype_name(result.dtype)} "
+                f"but out is {dtype_name(out.dtype)}"
             )
         direct = out.dtype == result.dtype and out.flags.c_contiguous and out.flags.aligned
         indirect = not direct or any(calls.overlap(value, out) for value in inputs)

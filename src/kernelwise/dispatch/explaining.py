@@ -38,12 +38,13 @@ def _note(contest: Contest, contender: Contender) -> str | None:
     verdict, measurement = contest.verdict(contender), contest.measurement(contender)
     op, problem, _ = contest.task
     notes = []
-    first = next(c for c in contest.field() if not c.rejected).kernel is contender.kernel
-    if (
-        verdict.trusted
-        if verdict
-        else first and not op.has_reference(problem) and not contender.kernel.check
-    ):  # type: ignore[union-attr]
+    if verdict is not None:
+        trusted = verdict.trusted
+    else:
+        first = next(c for c in contest.field() if not c.rejected).kernel
+        unchecked = first is not None and first is contender.kernel and not first.check
+        trusted = unchecked and not contender.trusted and not op.has_reference(problem)
+    if trusted:
         notes.append("trusted without a check: the op has no reference for this dtype")
     elif not contest.cleared(contender):
         notes.append("serves only once it has passed validation")
@@ -100,7 +101,7 @@ def _report(function: Any, stages: list[Stage]) -> Report:
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
-    """Say which kernels a call would run on, and why. It measures nothing, and never writes `out`."""
+    """Say which kernels a call would run on, and why. It measures nothing and leaves `out`."""
     return _report(function, _stages("explain", function, args, kwargs))
 
 

@@ -60,7 +60,7 @@ def _time(seconds: float | None, measured: bool) -> list[str]:
 
 @dataclass(frozen=True, repr=False)
 class Report(Tabular):
-    """`conversions` are the steps that only change layout. No steps means that NumPy does it all."""
+    """`conversions` are the steps that only change layout. With no steps, NumPy does it all."""
 
     name: str
     steps: tuple[Step, ...]
@@ -69,13 +69,8 @@ class Report(Tabular):
 
     def _tables(self) -> list[Table]:
         if not self.steps:
-            return [
-                Table(
-                    f"{self.name}: no kernel runs; NumPy takes this input, or there is nothing to do",
-                    [],
-                    [],
-                )
-            ]
+            title = f"{self.name}: no kernel runs; NumPy takes this input, or there is no work"
+            return [Table(title, [], [])]
         return [self._candidates(self.steps[0])] if len(self.steps) == 1 else [self._overview()]
 
     def _candidates(self, step: Step) -> Table:

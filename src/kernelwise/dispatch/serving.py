@@ -120,10 +120,8 @@ def serve(
         raise
     except Exception as error:
         raise _failed(task, settings, contender, f"generating it raised {error!r}") from error
-    generated = contender.kernel is not None and contender.kernel.generated
-    totals = statistics.tally(
-        op.name, contender.key.identifier, bool(plan and plan.threaded), generated
-    )
+    threaded = bool(contender.lingers or (plan and plan.threaded))
+    totals = statistics.tally(op.name, contender.key.identifier, threaded, contender.compiles)
     service = Service(task, contender, (totals, problem.output.size), plan)
     if plan is None:
         run = _guarded(runners.python_runner(task, contender), task, settings, contender)

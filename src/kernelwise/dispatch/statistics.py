@@ -13,7 +13,7 @@ from kernelwise import _kwnative
 from kernelwise.core import settings
 from kernelwise.dispatch import tables
 from kernelwise.tuning import store
-from kernelwise.tuning.records import fingerprint
+from kernelwise.tuning.records import Record, fingerprint
 
 CALLS, ELEMENTS = 0, 1
 T = TypeVar("T")
@@ -98,15 +98,16 @@ class Stats:
             for name, s in sorted(self.ops.items())
         ]
         summary = (
-            f"{self.registered_kernels} kernels for {self.registered_ops} ops; {self.stored_records} stored records; "
-            f"strategy {self.strategy}; call cache hit rate {self.cache_hit_rate:.1%}"
+            f"{self.registered_kernels} kernels for {self.registered_ops} ops; "
+            f"{self.stored_records} stored records; strategy {self.strategy}; "
+            f"call cache hit rate {self.cache_hit_rate:.1%}"
         )
         return tables.Table(
             summary, ["op", "calls", "elements", "failures", "threaded", "vectorised"], rows
         ).text()
 
 
-def _last_measured(records: list[store.Record]) -> dict[str, float]:
+def _last_measured(records: list[Record]) -> dict[str, float]:
     """Each kernel's latest time, at its best thread count."""
     here = [
         m

@@ -29,7 +29,8 @@ def _expression(role: str, function: Callable[[Any], Any], dtype: np.dtype) -> E
             expressions[node] = node.detail.substitute([expressions[arg] for arg in node.args])
         else:
             raise ArgumentError(
-                f"register_dtype: {role} may use only elementwise ops and numbers, not a {node.kind}"
+                f"register_dtype: {role} may use only elementwise ops and numbers, "
+                f"not a {node.kind}"
             )
     if not graph.single:
         raise ArgumentError(f"register_dtype: {role} must return one value")

@@ -98,7 +98,7 @@ class CustomOp(Op):
 
     def allowed_error(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
         given = [dtypes.native(d) for d in (expected.dtype, *(a.dtype for a in problem.inputs))]
-        eps = max(float(dtypes.finfo(d).eps) for d in given if d.kind in "fc" or dtypes.is_float(d))
+        eps = max(float(dtypes.finfo(d).eps) for d in given if dtypes.is_inexact(d))
         sizes = np.abs(expected).astype(np.float64)
         typical = sizes[np.isfinite(sizes) & (sizes > 0)]  # what cancellation is measured against
         return eps**_DIGITS_THAT_MUST_AGREE * (

@@ -21,7 +21,7 @@ from kernelwise.tuning.referee import COMPILE_SECONDS, Referee, on_trial
 from kernelwise.tuning.task import Contender, Task
 
 SHARE = 0.04  # the promise is 5%, and estimates of what a duel will cost can be low
-FIRST_REVIEW_SECONDS = 0.01
+FIRST_REVIEW_SECONDS = 0.02  # for each step, to pay for listing its contenders
 _WATCH_SECONDS = 0.1
 _DRIFT = 1.5  # times slower, for two reviews in a row
 _DUEL_ROUNDS = 5
@@ -63,21 +63,21 @@ class _Watch:
         self.settled = True
         return None
 
-    def price(self, challenger: Contender) -> float:
+    def price(self, challenger: Contender, lingers: float) -> float:
         """What a duel should cost at most, copies of the inputs included."""
         contest = self.contest
-        measured = contest.figure(challenger).measurement
-        theirs = measured.seconds if measured else 2 * self.seconds
+        theirs = contest.known_seconds(challenger) or 0
+        if not contest.measurement(challenger):
+            theirs = max(theirs, 2 * self.seconds)
         turns = [2 * max(seconds, measuring.SAMPLE_SECONDS) for seconds in (self.seconds, theirs)]
-        compiles = (
-            challenger.kernel and challenger.kernel.generated and challenger.key != self.serving.key
-        )
+        compiles = challenger.compiles and challenger.key != self.serving.key
         copies = contest.task.op.work(contest.task.problem).bytes / 1e9
         return (
             _FIXED_SECONDS
             + copies
             + (_DUEL_ROUNDS + 2) * sum(turns)
-            + COMPILE_SECONDS * bool(compiles)
+            + COMPILE_SECONDS * compiles
+            + 2.1 * max(lingers, challenger.lingers)  # a race may spend half its time settling
         )
 
     def duel(self, challenger: Contender, values: Sequence[Any] | None, allowance: float) -> None:
@@ -88,7 +88,8 @@ class _Watch:
             return
         start = perf_counter()  # the one check of a kernel is not part of the share
         try:
-            referee.race([referee.choice(), challenger], start + allowance, _DUEL_ROUNDS)
+            pair = list(dict.fromkeys([referee.choice(), challenger]))
+            referee.race(pair, start + allowance, _DUEL_ROUNDS)
         finally:
             account.credit -= perf_counter() - start
 
@@ -107,7 +108,7 @@ class Supervisor:
         self._slow_reviews = 0
 
     def __call__(self, elapsed: float, fastest: float, *operands: Any) -> float:
-        """Seconds of run time until the next review. The call has succeeded, so nothing may raise."""
+        """Seconds of run time until the next review. The call has succeeded, so none may raise."""
         if not on_trial():
             with suppress(Exception), strategies.stopwatch(0) as held:
                 if held:
@@ -133,10 +134,13 @@ class Supervisor:
         for watch in sorted(self._watches, key=lambda watch: -watch.seconds):
             if (challenger := watch.challenger()) is None:
                 continue
-            account, price = watch.account, min(watch.price(challenger), self._settings.budget)
+            lingers = max(serving.lingers for _, serving in self._served)
+            account = watch.account
+            price = min(watch.price(challenger, lingers), self._settings.budget)
             account.credit += SHARE * elapsed - (perf_counter() - start)
             if account.credit >= price:
                 values = operands[: len(watch.contest.task.problem.inputs)] if self._eager else None
+                measuring.note_lingering(lingers)
                 watch.duel(challenger, values, min(account.credit, self._settings.budget))
             return max(
                 FIRST_REVIEW_SECONDS, min((price - account.credit) / SHARE, 10 * _WATCH_SECONDS)

@@ -11,6 +11,7 @@ from kernelwise.core.plan import Launch, Plan, pacing
 from kernelwise.core.problem import UNKNOWN, Problem
 from kernelwise.core.sweep import Sweep
 
+_PROTOTYPE = "void f(void **arrays, const int64_t *geometry, int64_t begin, int64_t end)"
 _ASSUMED_SECONDS_PER_BYTE = 2e-10
 
 
@@ -18,7 +19,7 @@ def mismatch(kernel: Kernel) -> str | None:
     if not kernel.address:
         return "it is a null pointer"
     if c_functions.argument_count(kernel.function) not in (None, 4):
-        return "a C kernel is `void f(void **arrays, const int64_t *geometry, int64_t begin, int64_t end)`"
+        return f"a C kernel is `{_PROTOTYPE}`"
     return None
 
 
@@ -42,9 +43,9 @@ def unfit(kernel: Kernel, problem: Problem) -> str | None:
         a.size != problem.output.size for a in problem.inputs
     ):
         return "a C kernel of an elementwise op does not broadcast"
-    if problem.detail is not None and "dtype" not in problem.options:
-        if any(array.dtype != problem.output.dtype for array in problem.inputs[-2:]):
-            return "a C kernel of a built-in op takes one dtype in and out"
+    mixed = any(array.dtype != problem.output.dtype for array in problem.inputs[-2:])
+    if mixed and problem.detail is not None and "dtype" not in problem.options:
+        return "a C kernel of a built-in op takes one dtype in and out"
     if len(problem.inputs) + len(_numbers(kernel, problem)) + 1 >= _kwnative.MAX_ARRAYS:
         return "it has too many arguments for a C kernel"
     if problem.detail is None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from fnmatch import fnmatchcase
+from functools import cache
 
 from kernelwise.core import hardware
 from kernelwise.core.dtypes import dtype_name
@@ -18,6 +20,7 @@ from kernelwise.tuning.task import Contender, reference_key
 # Handing work to spinning threads and collecting it, with a share of the cost of waking them.
 _THREADING_SECONDS = 3e-6
 _PER_THREAD_SECONDS = 2e-7
+_LIBRARY_THREADS_FROM_SECONDS = 5e-5  # a library does less than this without waking its threads
 # NumPy: a few calls, a pass for each operation, and one more to deliver the result.
 _REFERENCE_SECONDS, _REFERENCE_PER_BYTE, _REFERENCE_PER_FLOP = 3e-5, 1 / 2e9, 2e-9
 
@@ -47,6 +50,8 @@ def _uncallable(op: Op, kernel: Kernel, problem: Problem) -> str | None:
         return "the call has no array"
     if reason := mismatch(op, kernel):
         return reason
+    if problem.output.dtype.hasobject and "out" in python_kernels.convention(op, kernel).taken:
+        return "an output of Python objects cannot be handed to a kernel"
     if kernel.address is None:
         return python_kernels.ignored_argument(op, kernel, problem)
     return c_kernels.unfit(kernel, problem)
@@ -80,17 +85,18 @@ def rejection(op: Op, kernel: Kernel, problem: Problem) -> str | None:
 
 
 def _estimate(kernel: Kernel, problem: Problem) -> float | None:
-    if kernel.cost is None or kernel.generated:
-        return kernel.cost and kernel.cost(problem)  # type: ignore[return-value]
+    if kernel.cost is None:
+        return None
     seconds = float(kernel.cost(problem))
     if not seconds >= 0:
         raise ValueError(f"a cost of {seconds} seconds")
     return seconds
 
 
-def thread_counts(limit: int) -> list[int]:
+@cache
+def thread_counts(limit: int) -> tuple[int, ...]:
     """One, the limit, and its half and quarter."""
-    return sorted({1, *(max(1, limit >> halvings) for halvings in range(3))})
+    return tuple(sorted({1, *(max(1, limit >> halvings) for halvings in range(3))}))
 
 
 def threaded_seconds(seconds: float, threads: int) -> float:
@@ -134,6 +140,10 @@ def _at_each_thread_count(
         if kernel.generated:
             raise
         return [Contender(key, kernel, rejected=f"its `cost` raised {error!r}")]
+    if kernel.library:
+        wakes = settings.threads > 1 and (seconds or math.inf) >= _LIBRARY_THREADS_FROM_SECONDS
+        lingers = kernel.function.lingers if wakes else 0
+        return [Contender(key, kernel, settings.threads, seconds, None, lingers)]
     counts = thread_counts(settings.threads if kernel.generated or kernel.address else 1)
     return [
         Contender(key, kernel, n, None if seconds is None else threaded_seconds(seconds, n))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import takewhile
 from typing import NamedTuple
 
 from kernelwise.core import identity
@@ -11,11 +13,20 @@ from kernelwise.core.cache import BoundedCache
 from kernelwise.core.settings import Settings
 from kernelwise.ops.definition import Profile
 from kernelwise.tuning import candidates, measuring, store, validation
-from kernelwise.tuning.records import Measurement, Name, RecordKey, Verdict, fingerprint
+from kernelwise.tuning.records import (
+    Measurement,
+    Name,
+    Ranking,
+    Record,
+    RecordKey,
+    Verdict,
+    fingerprint,
+)
 from kernelwise.tuning.task import Contender, Task
 
 _PLAUSIBLE_WITHIN = 6  # times the best prediction; the rest are not worth compiling
-_NEIGHBOURS_ASKED = 8
+# A check is one cold run, so it ranks users' kernels only where the gap is far beyond its noise.
+_LAGS_BY_FACTOR, _LAGS_BY_SECONDS = 4, 2e-3
 
 _failures: BoundedCache[Hashable, str] = BoundedCache(65536)
 
@@ -25,6 +36,11 @@ class Figure(NamedTuple):
     measurement: Measurement | None = None  # if it was measured at this size, not predicted
 
 
+@lru_cache(maxsize=4096)
+def _kind(*traits: Hashable) -> str:
+    return identity.of_text(repr(traits))
+
+
 class Contest:
     def __init__(self, task: Task, settings: Settings, profile: Profile | None = None) -> None:
         self.task, self.settings = task, settings
@@ -32,9 +48,8 @@ class Contest:
         self.profile = profile or op.profile(problem)
         self.metric = measuring.metric_of(settings.strategy)
         self.work = max(1.0, op.effort(problem))
-        kind = identity.of_text(
-            repr((self.profile.pattern, problem.in_place, problem.device, settings.data_hints))
-        )
+        hints = repr(settings.data_hints)
+        kind = _kind(self.profile.pattern, problem.in_place, problem.device, hints)
         self.record = store.load(
             RecordKey(fingerprint(), op.name, kind, settings.threads, self.profile.bucket)
         )
@@ -63,20 +78,25 @@ class Contest:
         verdict = self.verdict(contender)
         return contender.trusted or (verdict is not None and verdict.fault is None)
 
+    def failed(self) -> list[Contender]:
+        """Those that nothing but their validation keeps out."""
+        verdicts = ((c, self.verdict(c)) for c in self._listed if not c.rejected)
+        return [contender for contender, verdict in verdicts if verdict and verdict.fault]
+
     def ban(self, contender: Contender, reason: str) -> None:
         """For this problem, in this process."""
-        _failures.put((self.record.key, contender.kernel or self.task.op), reason)
+        _failures.put((self.record.key, contender.kernel), reason)
         store.reconsider()
 
     def _objection(self, contender: Contender) -> str | None:
         if contender.rejected:
             return contender.rejected
-        if failure := _failures.get((self.record.key, contender.kernel or self.task.op)):
+        if failure := _failures.get((self.record.key, contender.kernel)):
             return failure
+        if contender.trusted:
+            return None
         # Wrong on any number of threads is wrong.
-        twins = (
-            [] if contender.trusted else [c for c in self._listed if c.kernel is contender.kernel]
-        )
+        twins = [c for c in self._listed if c.kernel is contender.kernel]
         return next(
             (f"failed validation: {v.fault}" for v in map(self.verdict, twins) if v and v.fault),
             None,
@@ -104,35 +124,51 @@ class Contest:
         )
 
     @cached_property
-    def _guide(self) -> store.Record:
+    def _nearest(self) -> Record:
+        measured = (r for r in store.neighbours(self.record.key) if r.order(self.metric))
+        return next(measured, self.record)
+
+    @property
+    def _guide(self) -> Record:
         """This size's record if it has a winner, else that of the nearest size that has one."""
-        if not self.record.order(self.metric):
-            for _, record in zip(
-                range(_NEIGHBOURS_ASKED), store.neighbours(self.record.key), strict=False
-            ):
-                if record.order(self.metric):
-                    return record
-        return self.record
+        return self.record if self.record.order(self.metric) else self._nearest
 
     def _guiding(self, contender: Contender) -> Measurement | None:
-        record = self.record if self.record.order(self.metric) else self._guide
-        return self._valid(record.measurements.get((self.metric, *contender.name)), contender)
+        return self._valid(self._guide.measurements.get((self.metric, *contender.name)), contender)
 
-    def expected_seconds(self, contender: Contender) -> float:
-        """A user's kernel with no `cost` is taken to be a little faster than the reference."""
+    def _checked_seconds(self, contender: Contender) -> float | None:
+        """How long it took while users' kernels were validated."""
+        if contender.kernel is not None:
+            verdict = self.verdict(contender)
+            return verdict.seconds if verdict and not verdict.fault else None
+        verdicts = filter(None, map(self.verdict, self._listed))
+        return min((v.reference_seconds for v in verdicts if v.reference_seconds), default=None)
+
+    def known_seconds(self, contender: Contender) -> float | None:
+        """From the best evidence that there is, if there is any."""
         if found := self._guiding(contender):
             return found.seconds * self.work / found.work
-        return self._predicted(contender)
+        return self._checked_seconds(contender) or contender.predicted
+
+    def expected_seconds(self, contender: Contender) -> float:
+        return self.known_seconds(contender) or self._predicted(contender)
 
     def _predicted(self, contender: Contender) -> float:
+        """A user's kernel with no `cost` is taken to be a little faster than the reference."""
         if contender.predicted is not None:
             return contender.predicted
         seconds = candidates.reference_seconds(self.task.op, self.task.problem)
-        return (
-            seconds
-            if contender.kernel is None
-            else 0.99 * candidates.threaded_seconds(seconds / 10, contender.threads) * 10
-        )
+        if contender.kernel is None:
+            return seconds
+        # Native code does the work of NumPy's several passes in one, so threads pay off later.
+        return 0.99 * 10 * candidates.threaded_seconds(seconds / 10, contender.threads)
+
+    def _laggards(self, unpriced: list[Contender]) -> set[Name]:
+        if self.settings.frozen:  # whose choice may not depend on a clock
+            return set()
+        times = {c.name: seconds for c in unpriced if (seconds := self._checked_seconds(c))}
+        bound = _LAGS_BY_FACTOR * min(times.values(), default=0) + _LAGS_BY_SECONDS
+        return {name for name, seconds in times.items() if seconds > bound}
 
     def figure(self, contender: Contender) -> Figure:
         if found := self.measurement(contender):
@@ -144,20 +180,19 @@ class Contest:
     def ranked(self) -> list[Contender]:
         """Those who may run, best first: by measurement where there is any, else by prediction."""
         eligible = [contender for contender in self.field() if not contender.rejected]
-        own = bool(self.record.order(self.metric))
-        places: dict[Name, int] = {
-            name: n
-            for n, name in enumerate((self.record if own else self._guide).order(self.metric))
-        }
-        op = self.task.op
+        own = self._guide is self.record
+        places = {name: n for n, name in enumerate(self._guide.order(self.metric))}
+        # The reference of a built-in op has a price, against which a guess can be set.
+        unpriced = [] if self.task.op.builtin else [c for c in eligible if c.predicted is None]
+        laggards = self._laggards(unpriced) if unpriced else ()
 
-        def standing(contender: Contender) -> tuple[int, float]:
-            if contender.name in places and self._guiding(contender):
+        def standing(contender: Contender) -> tuple[float, ...]:
+            if places and contender.name in places and self._guiding(contender):
                 return 0, places[contender.name]
-            unpriced = not op.builtin and contender.predicted is None
-            return 1 + unpriced + (unpriced and contender.kernel is None), self._predicted(
-                contender
-            )
+            seconds = self._predicted(contender) * contender.handicap
+            if contender in unpriced:
+                return 2, contender.name in laggards, contender.kernel is None, seconds
+            return 1, seconds
 
         ranked = sorted(eligible, key=standing)
         # Another size's winner says little once the model expects it to be far behind at this one.
@@ -170,3 +205,31 @@ class Contest:
         modelled = {c: c.predicted for c in contenders if c.trusted and c.predicted is not None}
         bound = _PLAUSIBLE_WITHIN * min(modelled.values(), default=0)
         return [c for c in contenders if modelled.get(c, 0) <= bound]
+
+    # Who won
+
+    def enter_results(self, fresh: list[Measurement], incumbent: Contender) -> None:
+        """Store a race's results. The incumbent stays unless it is beaten by the margin."""
+        record, raced = self.record, {(m.kernel, m.threads) for m in fresh}
+        record.add(fresh)
+        handicaps = {contender.name: contender.handicap for contender in self._listed}
+        rates = {
+            (m.kernel, m.threads): m.rate * handicaps.get((m.kernel, m.threads), 1)
+            for m in list(record.measurements.values())
+            if m.metric == self.metric
+        }
+        order = sorted(rates, key=lambda name: (rates[name], name))
+        winner = next(name for name in order if name in raced)
+        before = record.order(self.metric)
+        defends = self.measurement(incumbent) is not None
+        if defends and rates[winner] > rates[incumbent.name] * (1 - measuring.MARGIN):
+            winner = incumbent.name
+
+        # A leader that may not run this problem keeps its place, for the others of this size.
+        running = {contender.name for contender in self.field() if not contender.rejected}
+        leaders = takewhile(lambda name: name not in running, before)
+        ahead = [name for name in leaders if rates.get(name, math.inf) < rates[winner]]
+        order = list(dict.fromkeys([*ahead, winner, *order]))
+        store.save(record, [Ranking(self.metric, tuple(order), record.now())])
+        if winner != incumbent.name:
+            store.reconsider()

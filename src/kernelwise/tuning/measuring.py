@@ -38,7 +38,21 @@ def metric_of(strategy: str) -> str:
 def unit_of(metric: str, device: str) -> str:
     if metric in ("throughput", "latency"):
         return "s"
-    return energy.sensor(device).unit + (" × s" if metric == "balanced" else "")
+    return energy.sensor(device).unit + (" * s" if metric == "balanced" else "")
+
+
+_quiet_at = 0.0
+
+
+def note_lingering(seconds: float) -> None:
+    """Another library has just run, and its threads will spin for so long."""
+    global _quiet_at
+    _quiet_at = max(_quiet_at, perf_counter() + seconds)
+
+
+def let_settle(patience: float) -> None:
+    if (wait := min(_quiet_at - perf_counter(), patience)) > 0:
+        time.sleep(wait)
 
 
 def _timed(run: Runner, operands: Sequence[Any], calls: int) -> float:
@@ -133,15 +147,14 @@ class Race(Generic[K]):
     def run(
         self, rounds: int = MAX_ROUNDS, on_round: Callable[[float], None] | None = None
     ) -> None:
-        """The first sample of each was taken apart from the others', so it goes once there are more."""
+        """Each one's first sample was taken apart from the others', so the rounds replace it."""
         alone = len(self._runners) < 2
         for number in range(1, min(rounds, 3) + 1 if alone else rounds + 1):
             names = list(self._runners)
             if not self.has_time_for(sum(self._turn[name] for name in names)):
                 return
-            for name in (
-                names[::-1] if number % 2 else names
-            ):  # nobody always follows the same rival
+            # Nobody always follows the same rival.
+            for name in names[::-1] if number % 2 else names:
                 if number == 1:
                     self._samples[name].clear()
                 self._sample(name)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import re
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
@@ -69,6 +70,8 @@ class Verdict(NamedTuple):
     code: str
     fault: str | None
     trusted: bool  # it had nothing to be compared with
+    seconds: float  # of one cold run, as is the next: only good for telling what a race will cost
+    reference_seconds: float
     time: float
 
 
@@ -111,6 +114,11 @@ class Record:
     def rows(self) -> list[Any]:
         return [row for name in _TABLES for row in list(getattr(self, name).values())]
 
+    def now(self) -> float:
+        """A time for new rows that beats every old one, even from a clock that was ahead."""
+        latest = max((row.time for row in self.rows()), default=0.0)
+        return max(time.time(), math.nextafter(latest, math.inf))
+
     def order(self, metric: str) -> tuple[Name, ...]:
         ranking = self.rankings.get((metric,))
         return ranking.order if ranking else ()
@@ -147,11 +155,8 @@ def _count(value: Any, name: str) -> Any:
 
 
 def _amount(value: Any, name: str) -> Any:
-    return (
-        float(value)
-        if type(value) in (int, float) and 0 <= value < 1e100
-        else _fail(name, "an amount")
-    )
+    plausible = type(value) in (int, float) and 0 <= value < 1e100
+    return float(value) if plausible else _fail(name, "a finite number from 0")
 
 
 def _list(value: Any, name: str) -> Any:
@@ -172,7 +177,7 @@ def _names(value: Any, name: str) -> Any:
 
 _FIELDS = {
     **dict.fromkeys(("machine", "kind", "case"), _digest),
-    **dict.fromkeys(("seconds", "score", "time"), _amount),
+    **dict.fromkeys(("seconds", "reference_seconds", "score", "time"), _amount),
     **dict.fromkeys(("size", "shape"), _counts),
     "threads": _count,
     "order": _names,

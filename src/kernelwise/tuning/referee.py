@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -12,17 +12,18 @@ from typing import Any
 import numpy as np
 
 from kernelwise.core import dtypes, identity, settings
-from kernelwise.core.errors import DTypeError
+from kernelwise.core.errors import DTypeError, Error
 from kernelwise.core.problem import UNKNOWN, Operand
 from kernelwise.ops.definition import NoReference
 from kernelwise.tuning import candidates, measuring, runners, store, trials, validation
 from kernelwise.tuning.contest import Contest
-from kernelwise.tuning.measuring import MARGIN, Race
-from kernelwise.tuning.records import Measurement, Output, Ranking, Verdict
+from kernelwise.tuning.measuring import Race, Sample
+from kernelwise.tuning.records import Measurement, Output, Verdict
 from kernelwise.tuning.task import Contender
 from kernelwise.tuning.trials import Trial
 
 COMPILE_SECONDS = 0.05  # allowed for a generated kernel that may not have been compiled yet
+_LIBRARY_SHARE = 0.2  # of a race's time
 
 Progress = Callable[[float], None]
 
@@ -39,6 +40,18 @@ def on_trial(op: str | None = None) -> bool:
     return op in _activity.ops if op else bool(_activity.ops)
 
 
+@contextmanager
+def trials_of(op: str) -> Iterator[None]:
+    """Ops that a kernel calls on trial are not the user's to profile."""
+    before = _activity.ops
+    _activity.ops = (*before, op)
+    try:
+        with settings.scoped({"profiling": False}):
+            yield
+    finally:
+        _activity.ops = before
+
+
 class Referee:
     def __init__(self, contest: Contest, values: Sequence[Any] | None) -> None:
         """Without `values`, as for a step of a graph, it makes some up."""
@@ -52,17 +65,6 @@ class Referee:
         if self._given is None:
             self._given = trials.made_up_inputs(self._task)
         return self._given
-
-    @contextmanager
-    def _trials(self) -> Iterator[None]:
-        """Ops that a kernel calls on trial are not the user's to profile."""
-        before = _activity.ops
-        _activity.ops = (*before, self._task.op.name)
-        try:
-            with settings.scoped({"profiling": False}):
-                yield
-        finally:
-            _activity.ops = before
 
     # Right answers
 
@@ -99,7 +101,11 @@ class Referee:
         if problem.output is not UNKNOWN:
             name = dtypes.dtype_name(problem.output.dtype)
             self.contest.record.add(
-                [Output(self._exact_problem(), name, problem.output.shape, time.time())]
+                [
+                    Output(
+                        self._exact_problem(), name, problem.output.shape, self.contest.record.now()
+                    )
+                ]
             )
 
     def learn_output(self) -> None:
@@ -111,16 +117,15 @@ class Referee:
             with suppress(DTypeError):
                 problem.output = Operand(dtypes.as_dtype(known.dtype), known.shape)
                 return
-        with self._trials():
+        with trials_of(self._task.op.name):
             result = self._oracle(self.values)
             if result is None:
                 self._baseline = next(
                     (c for c in self._in_order() if not runners.needs_output(self._task, c)), None
                 )
                 result, self._baseline = self._oracle(self.values), None
-        like = (
-            problem.inputs[0] if result is None else result
-        )  # all that a kernel with `out` can mean
+        # With nothing to go by, a kernel that takes `out` gets one like its first input.
+        like = problem.inputs[0] if result is None else result
         problem.output = Operand(like.dtype, like.shape)
         self._note_output()
 
@@ -130,7 +135,7 @@ class Referee:
     def validate(self, contender: Contender) -> bool:
         """Check a user's kernel, and store the verdict."""
         contest, (op, problem, _) = self.contest, self._task
-        with self._trials():
+        with trials_of(self._task.op.name):
             examiner = self._examine()
             if not op.has_reference(problem) and self._baseline is None:
                 self.learn_output()
@@ -146,10 +151,11 @@ class Referee:
         self, contender: Contender, examiner: validation.Examiner, trusted: bool
     ) -> bool:
         contest = self.contest
-        fault = examiner.fault(contender)
+        fault, seconds = examiner.examine(contender)
         trusted = trusted and not (contender.kernel and contender.kernel.check)
+        subject = (*contender.name, contest.case, contest.code_of(contender))
         verdict = Verdict(
-            *contender.name, contest.case, contest.code_of(contender), fault, trusted, time.time()
+            *subject, fault, trusted, seconds, examiner.oracle_seconds, contest.record.now()
         )
         store.save(contest.record, [verdict])
         return fault is None
@@ -168,12 +174,8 @@ class Referee:
 
     def validate_others(self, deadline: float) -> None:
         for contender in self.contest.ranked():
-            if (
-                time.perf_counter() < deadline
-                and self.contest.verdict(contender) is None
-                and not contender.trusted
-            ):
-                self.validate(contender)
+            if time.perf_counter() < deadline:
+                self._may_run(contender)
 
     # Speed
 
@@ -185,74 +187,77 @@ class Referee:
         progress: Progress | None = None,
     ) -> None:
         """Measure as many of them as time allows, in this order, and store the results."""
-        contest, task = self.contest, self._task
-        incumbent = self.choice()
-        if not task.allocates or any(
-            runners.needs_output(task, contender) for contender in entrants
-        ):
+        task, incumbent = self._task, self.choice()
+        if not task.allocates or any(runners.needs_output(task, c) for c in entrants):
             self.learn_output()
+        # A library's threads would slow its rivals, so it runs after them, and not among them.
+        rivals, libraries = (
+            [c for c in entrants if not c.lingers],
+            [c for c in entrants if c.lingers],
+        )
+        allowance = deadline - time.perf_counter()
+        if rivals and allowance < 2 * max((c.lingers for c in libraries), default=0):
+            rivals, libraries = ([], libraries) if incumbent.lingers else (rivals, [])
+        trial = Trial(task, self.values, with_output=not task.allocates)
+        results: dict[Contender, Sample] = {}
+        if rivals:
+            measuring.note_lingering(incumbent.lingers)
+            measuring.let_settle(allowance / 2)
+            reserved = _LIBRARY_SHARE * allowance if libraries else 0
+            results |= self._heat(rivals, trial, deadline - reserved, rounds, progress)
+        for library in libraries:
+            results |= self._heat([library], trial, deadline, rounds, None)
+            measuring.note_lingering(library.lingers)
+        if results:
+            self.contest.enter_results(self._measurements(results), incumbent)
+
+    def _heat(
+        self,
+        entrants: Sequence[Contender],
+        trial: Trial,
+        deadline: float,
+        rounds: int,
+        progress: Progress | None,
+    ) -> Mapping[Contender, Sample]:
+        contest, task = self.contest, self._task
+        show = progress or (lambda done: None)
         # Leave half the time for the rounds, without which the first samples mean little.
         entries_close = (time.perf_counter() + deadline) / 2
-        trial = Trial(task, self.values, with_output=not task.allocates)
         race: Race[Contender] = Race(trial, contest.metric, task.problem.device, deadline)
         with np.errstate(all="ignore"):
             for number, contender in enumerate(entrants):
-                known = contender.trusted and (
-                    contender.predicted or contest.figure(contender).seconds
-                )
-                if not race.has_time_for(2 * contest.expected_seconds(contender) if known else 0):
-                    continue
                 if number > 1 and time.perf_counter() > entries_close:
                     break
-                if contest.cleared(contender) or (
-                    contest.verdict(contender) is None and self.validate(contender)
-                ):
-                    with self._trials():
+                if race.has_time_for(0) and self._may_run(contender):
+                    if not race.has_time_for(2 * (contest.known_seconds(contender) or 0)):
+                        continue
+                    with trials_of(self._task.op.name):
                         race.enter(contender, partial(runners.runner, task, contender))
-                if progress:
-                    progress((number + 1) / len(entrants) / 2)
-            with self._trials():
-                race.run(rounds, progress and (lambda done: progress(0.5 + done / 2)))
+                show((number + 1) / len(entrants) / 2)
+            with trials_of(self._task.op.name):
+                race.run(rounds, lambda done: show(0.5 + done / 2))
         for contender, error in race.failures.items():
+            # Built-in kernels raise an `Error` for values that the op itself refuses.
+            blameless = isinstance(error, MemoryError) or (
+                contender.trusted and isinstance(error, Error)
+            )
             if isinstance(error, NoReference):
                 contest.relist()
-            elif not isinstance(error, MemoryError) and contender.kernel is not None:
+            elif contender.kernel is not None and not blameless:
                 contest.ban(contender, f"it raised {error!r} while it was measured")
-        self._store(race, incumbent)
+        return race.results()
 
-    def _store(self, race: Race[Contender], incumbent: Contender) -> None:
-        contest, now = self.contest, time.time()
-        problem, metric = self._task.problem, contest.metric
-        unit = measuring.unit_of(metric, problem.device)
-        fresh = {
-            c.name: Measurement(
-                metric, *c.name, contest.code_of(c), *sample, unit, contest.work, repr(problem), now
-            )
-            for c, sample in race.results().items()
-        }
-        if not fresh:
-            return
-        contest.record.add(fresh.values())
-        rates = {
-            (m.kernel, m.threads): m.rate
-            for m in list(contest.record.measurements.values())
-            if m.metric == metric
-        }
-        winner = min(fresh, key=rates.__getitem__)
-        if contest.measurement(incumbent) and rates[winner] > rates[incumbent.name] * (1 - MARGIN):
-            winner = incumbent.name
-        # Whoever was ahead of the incumbent may not run this problem, and keeps its place for others.
-        before = contest.record.order(metric)
-        if incumbent.name in before and contest.measurement(incumbent):
-            ahead = [name for name in before[: before.index(incumbent.name)] if name not in fresh]
-        else:
-            absent = {c.name for c in contest.field() if c.rejected}
-            ahead = [
-                name
-                for name in before
-                if name in absent and rates.get(name, np.inf) < rates[winner]
-            ]
-        rest = sorted(rates.keys() - {*ahead, winner}, key=lambda name: (rates[name], name))
-        store.save(contest.record, [Ranking(metric, (*ahead, winner, *rest), now)])
-        if winner != incumbent.name:
-            store.reconsider()
+    def _may_run(self, contender: Contender) -> bool:
+        contest = self.contest
+        return contest.cleared(contender) or (
+            not contest.verdict(contender) and self.validate(contender)
+        )
+
+    def _measurements(self, results: Mapping[Contender, Sample]) -> list[Measurement]:
+        contest, problem = self.contest, self._task.problem
+        unit = measuring.unit_of(contest.metric, problem.device)
+        shared = (unit, contest.work, repr(problem), contest.record.now())
+        return [
+            Measurement(contest.metric, *c.name, contest.code_of(c), *sample, *shared)
+            for c, sample in results.items()
+        ]

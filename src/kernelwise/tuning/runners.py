@@ -70,7 +70,8 @@ def require_form(result: Any, dtype: np.dtype, shape: tuple[int, ...]) -> np.nda
     array = np.asarray(result, dtype if weak else None)
     if (array.dtype, array.shape) != (dtype, shape):
         raise WrongResult(
-            f"it returned {dtype_name(array.dtype)}{list(array.shape)}, not {dtype_name(dtype)}{list(shape)}"
+            f"it returned {dtype_name(array.dtype)}{list(array.shape)}, "
+            f"not {dtype_name(dtype)}{list(shape)}"
         )
     return array
 

@@ -11,8 +11,10 @@ import json
 import os
 import shutil
 import time
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -33,30 +35,42 @@ generation = 0
 
 _records: BoundedCache[RecordKey, Record] = BoundedCache(MAX_FILES)
 _families: BoundedCache[str, dict[tuple[int, ...], None]] = BoundedCache(MAX_FILES)
-_listings: dict[Path, tuple[int, list[str]]] = {}
+_listings: dict[str, tuple[int, list[str]]] = {}
 
 
 def folder() -> Path:
     return cache_folder() / "tuning"
 
 
-def _family(key: RecordKey) -> str:
-    """Shared by the records that differ only in size."""
-    return identity.of_text(repr((*key[:4], len(key.size))))
+@lru_cache(maxsize=1024)
+def _family(machine: str, op: str, kind: str, threads: int, rank: int) -> str:
+    return identity.of_text(repr((machine, op, kind, threads, rank)))
 
 
-def _path(key: RecordKey) -> Path:
+def _prefix(key: RecordKey) -> str:
+    """Of the file names of the records that differ only in size."""
+    return _family(*key[:4], len(key.size)) + "-"
+
+
+@lru_cache(maxsize=16)
+def _machine_folder(machine: str, chosen: str | None) -> str:
+    """`chosen` only keys the cache, which is here because pathlib is slow for the miss path."""
+    return str(folder() / machine)
+
+
+def _place(machine: str) -> str:
+    return _machine_folder(machine, os.environ.get("KERNELWISE_CACHE_DIR"))
+
+
+def _path(key: RecordKey) -> str:
     size = "x".join(map(str, key.size))
-    return (
-        folder()
-        / key.machine
-        / f"{_family(key)}-{size if len(size) < 200 else identity.of_text(size)}.json"
-    )
+    name = size if len(size) < 200 else identity.of_text(size)
+    return f"{_place(key.machine)}/{_prefix(key)}{name}.json"
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path | str) -> Any:
     try:
-        with path.open("rb") as file:
+        with open(path, "rb") as file:
             return json.loads(file.read(_MAX_FILE_BYTES))
     except (OSError, ValueError, RecursionError):
         return None
@@ -80,9 +94,9 @@ def load(key: RecordKey, reread: bool = False) -> Record:
 
 
 def _listing(machine: str) -> list[str]:
-    place = folder() / machine
+    place = _place(machine)
     try:
-        stamp = place.stat().st_mtime_ns
+        stamp = os.stat(place).st_mtime_ns
         if _listings.get(place, (None,))[0] != stamp:
             _listings[place] = stamp, sorted(os.listdir(place))
     except OSError:
@@ -92,12 +106,11 @@ def _listing(machine: str) -> list[str]:
 
 def neighbours(key: RecordKey) -> Iterator[Record]:
     """The records of the same kind at other sizes, nearest first."""
-    family = _family(key)
-    sizes = set(_families.get(family) or ())
-    for name in _listing(key.machine):
-        if name.startswith(family):
-            with suppress(ValueError):
-                sizes.add(tuple(map(int, name[len(family) + 1 : -len(".json")].split("x"))))
+    prefix, names = _prefix(key), _listing(key.machine)
+    sizes = set(_families.get(prefix) or ())
+    for name in names[bisect_left(names, prefix) : bisect_left(names, prefix + "~")]:
+        with suppress(ValueError):
+            sizes.add(tuple(map(int, name[len(prefix) : -len(".json")].split("x"))))
     others = [
         size
         for size in sizes
@@ -134,8 +147,8 @@ def save(record: Record, rows: Iterable[Any]) -> bool:
     global generation
     record.add(rows)
     generation += 1
-    key, path = record.key, _path(record.key)
-    (_families.get(_family(key)) or _families.put(_family(key), {}))[key.size] = None
+    key, path = record.key, Path(_path(record.key))
+    (_families.get(_prefix(key)) or _families.put(_prefix(key), {}))[key.size] = None
     with _writing(path.parent):
         data = read_json(path)
         if (
@@ -178,6 +191,7 @@ def forget() -> None:
     """Drop what is in memory, as a new process would not have it."""
     _records.clear()
     _families.clear()
+    _listings.clear()
     reconsider()
 
 

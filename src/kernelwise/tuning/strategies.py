@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -85,13 +86,8 @@ def _tune(
     contest = Contest(task, settings)
     store.load(contest.record.key, reread=True)
     referee = Referee(contest, values)
-    for contender in contest.field():
-        if (
-            (verdict := contest.verdict(contender))
-            and verdict.fault
-            and contender.rejected.startswith("failed")
-        ):  # type: ignore[union-attr]
-            referee.validate(contender)
+    for contender in contest.failed():
+        referee.validate(contender)
     referee.choice()
     with stopwatch(deadline - perf_counter()):
         ranked = contest.ranked()
@@ -100,6 +96,10 @@ def _tune(
             plausible + [c for c in ranked if c not in plausible], deadline, progress=progress
         )
     store.reconsider()
+
+
+def _report_part(progress: Progress, start: float, length: float, done: float) -> None:
+    progress(start + length * done)
 
 
 def tune_all(
@@ -122,13 +122,8 @@ def tune_all(
     for weight, task, values in sorted(weighed.values(), key=lambda item: -item[0]):
         now, done = perf_counter(), total - remaining
         share = (deadline - now) * min(1, weight / remaining)
-        _tune(
-            task,
-            settings,
-            values,
-            now + share,
-            lambda part: progress((done + part * weight) / total),
-        )  # noqa: B023
+        report = partial(_report_part, progress, done / total, weight / total)
+        _tune(task, settings, values, now + share, report)
         remaining = max(remaining - weight, 1e-12)
 
 
@@ -148,23 +143,19 @@ def choose(
     contest = Contest(task, settings, profile)
     referee = Referee(contest, values)
     chosen = referee.choice()
+    users = not op.builtin or settings.registry._has_users_kernels(op.name)
     if not settings.frozen and not on_trial(op.name):
-        if is_adaptive(settings):
-            referee.validate_others(
-                perf_counter() + min(_FIRST_CALL_CHECKS_SECONDS, settings.budget)
-            )
-        elif unmeasured(contest):
-            _tune_what_is_missing(
-                referee, perf_counter() + settings.budget if deadline is None else deadline
-            )
+        start = perf_counter()
+        if settings.strategy != "adaptive" and unmeasured(contest):
+            _tune_what_is_missing(referee, deadline or start + settings.budget)
+            chosen = referee.choice()
+        elif settings.strategy == "adaptive" and users:
+            referee.validate_others(start + min(_FIRST_CALL_CHECKS_SECONDS, settings.budget))
             chosen = referee.choice()
     if problem.output is UNKNOWN and runners.needs_output(task, chosen):
         referee.learn_output()
-    # Users' kernels are asked about every problem. And frozen bits may not depend on which size came first.
-    if (
-        op.builtin
-        and not settings.registry._has_users_kernels(op.name)
-        and (op.same_bits or not settings.frozen)
-    ):
+    # Users' kernels are asked about every problem, and frozen bits may not depend on which size
+    # came first.
+    if not users and (op.same_bits or not settings.frozen):
         _shortcuts.put(key, _Shortcut(chosen, store.generation))
     return chosen

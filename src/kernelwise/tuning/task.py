@@ -25,6 +25,7 @@ class Contender(NamedTuple):
     threads: int = 1
     predicted: float | None = None
     rejected: str | None = None
+    lingers: float = 0  # seconds for which another library's threads spin after it has run
 
     @property
     def name(self) -> tuple[str, int]:
@@ -35,6 +36,16 @@ class Contender(NamedTuple):
     def trusted(self) -> bool:
         """The reference and the built-in kernels need no validation on the user's machine."""
         return self.kernel is None or self.kernel.generated
+
+    @property
+    def compiles(self) -> bool:
+        """Whether it is vector code that is generated here."""
+        return self.kernel is not None and self.kernel.generated and not self.kernel.library
+
+    @property
+    def handicap(self) -> float:
+        """Another library's threads slow what runs next, which its own time does not show."""
+        return 1.1 if self.kernel is not None and self.kernel.library else 1
 
 
 @cache

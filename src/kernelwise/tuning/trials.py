@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,34 +13,35 @@ from kernelwise.core.problem import UNKNOWN, Operand
 from kernelwise.tuning.task import Task
 
 _MARGIN = 512  # bytes on each side, where a kernel that overruns a little does no harm
-_CANARY = 0xFF  # NaN as any float, so that reading it shows too
+CANARY = 0xFF  # NaN as any float, so that reading it shows too
 _PATTERN_LENGTH = 4099  # a prime, so that no misplaced tile matches by chance
+
+
+def span(operand: Operand) -> tuple[int, int]:
+    """Where its bytes begin and end, from its first element."""
+    reaches = [(n - 1) * s for n, s in zip(operand.shape, operand.strides, strict=True) if n]
+    low, high = sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches)
+    return (low, high + operand.dtype.itemsize) if operand.size else (0, 0)
 
 
 class Fenced:
     """An array with the operand's strides and alignment, between margins that can be checked."""
 
     def __init__(self, operand: Operand) -> None:
-        reaches = [
-            (n - 1) * stride for n, stride in zip(operand.shape, operand.strides, strict=True) if n
-        ]
-        low, high = (
-            sum(min(r, 0) for r in reaches),
-            sum(max(r, 0) for r in reaches) + operand.dtype.itemsize,
-        )
+        low, high = span(operand)
         memory = np.empty(high - low + 2 * _MARGIN + 128, np.uint8)
         start = _MARGIN - low
         start += (operand.alignment - memory.ctypes.data - start) % 128
         self._margins = memory[: start + low], memory[start + high :]
         for margin in self._margins:
-            margin[...] = _CANARY
+            margin[...] = CANARY
         self.array: np.ndarray = np.ndarray(
             operand.shape, operand.dtype, memory, start, operand.strides
         )
 
     @property
     def intact(self) -> bool:
-        return all((margin == _CANARY).all() for margin in self._margins)
+        return all((margin == CANARY).all() for margin in self._margins)
 
 
 def distinct(array: np.ndarray) -> np.ndarray:
@@ -53,18 +55,23 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
     return array.view(dtypes.UNSIGNED.get(size, np.dtype(f"V{size}")))
 
 
-def made_up(dtype: np.dtype, shape: tuple[int, ...], seed: int, signed: bool) -> np.ndarray:
-    """Ordinary values: floats around 1 in size, and small integers that are never negative."""
+@lru_cache(maxsize=64)
+def _pattern(dtype: np.dtype, seed: int, signed: bool) -> np.ndarray:
     draw = np.random.default_rng(seed)
-    if dtype.kind in "fc" or dtypes.is_float(dtypes.native(dtype)):
-        pattern = draw.uniform(0.25, 2, _PATTERN_LENGTH) * (
-            draw.choice([-1, 1], _PATTERN_LENGTH) if signed else 1
-        )
+    if dtypes.is_inexact(dtype):
+        real, imaginary = draw.uniform(0.25, 2, (2, _PATTERN_LENGTH))
+        real *= draw.choice([-1, 1], _PATTERN_LENGTH) if signed else 1
+        pattern = real + 1j * imaginary if dtype.kind == "c" else real
     elif dtype.kind in "biu":
         pattern = draw.integers(0, 2 if dtype.kind == "b" else 8, _PATTERN_LENGTH)
     else:
         pattern = draw.integers(0, 256, _PATTERN_LENGTH * dtype.itemsize, np.uint8).view(dtype)
-    return np.resize(pattern.astype(dtype), shape)
+    return pattern.astype(dtype)
+
+
+def made_up(dtype: np.dtype, shape: tuple[int, ...], seed: int, signed: bool) -> np.ndarray:
+    """Ordinary values: floats around 1 in size, and small integers that are never negative."""
+    return np.resize(_pattern(dtype, seed, signed), shape)
 
 
 def made_up_inputs(task: Task, seed: int = 0, signed: bool = False) -> list[Any]:
@@ -85,11 +92,17 @@ def made_up_inputs(task: Task, seed: int = 0, signed: bool = False) -> list[Any]
 class Trial:
     """Copies of the inputs, laid out as the problem has them, and an output if there is one."""
 
-    def __init__(self, task: Task, values: Sequence[Any], with_output: bool) -> None:
+    def __init__(
+        self,
+        task: Task,
+        values: Sequence[Any],
+        with_output: bool,
+        fence: Callable[[Operand], Fenced] = Fenced,
+    ) -> None:
         problem = task.problem
         self.originals = values
         self._fenced = {
-            index: Fenced(operand)
+            index: fence(operand)
             for index, operand in enumerate(problem.inputs)
             if isinstance(values[index], np.ndarray) and not operand.dtype.hasobject
         }
@@ -99,8 +112,10 @@ class Trial:
             if problem.in_place:
                 self._fenced |= dict.fromkeys(problem.in_place, self._fenced[problem.in_place[0]])
                 self.output = self._fenced[problem.in_place[0]].array.view(problem.output.dtype)
+            elif problem.output.dtype.hasobject:
+                self.output = np.empty(problem.output.shape, problem.output.dtype)
             else:
-                self._fenced[-1] = Fenced(problem.output)
+                self._fenced[-1] = fence(problem.output)
                 self.output = self._fenced[-1].array
         self.inputs = [
             self._fenced[index].array.view(value.dtype)
@@ -119,20 +134,17 @@ class Trial:
     def _restore(self, indices: Sequence[int]) -> None:
         for index in indices:
             if index in self._fenced:
-                copy = distinct(self.inputs[index])
-                copy[...] = self.originals[index][(*map(slice, copy.shape), ...)]
+                copy = as_bytes(distinct(self.inputs[index]))
+                copy[...] = as_bytes(self.originals[index])[(*map(slice, copy.shape), ...)]
 
     def refresh(self) -> None:
         """Undo what an op that works in place did to its input."""
         self._restore(self._in_place[:1])
 
     def changed_input(self) -> int | None:
-        for index in self._fenced:
-            if index >= 0 and index not in self._in_place:
-                if not np.array_equal(
-                    as_bytes(self.inputs[index]), as_bytes(self.originals[index])
-                ):
-                    return index
+        for index in sorted(self._fenced.keys() - {-1, *self._in_place}):
+            if (as_bytes(self.inputs[index]) != as_bytes(self.originals[index])).any():
+                return index
         return None
 
     @property

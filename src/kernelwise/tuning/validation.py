@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import inspect
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import gcd
-from typing import Any
+from time import perf_counter
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from kernelwise import _kwnative
 from kernelwise.core import dtypes, identity
 from kernelwise.core.errors import ArgumentTypeError
+from kernelwise.core.expressions import Expr
 from kernelwise.core.problem import UNKNOWN, Operand
+from kernelwise.ops import terms
 from kernelwise.ops.definition import SHORT_AXIS, Profile
+from kernelwise.ops.interpreter import interpret
 from kernelwise.tuning import runners, trials
 from kernelwise.tuning.runners import WrongResult
 from kernelwise.tuning.task import Contender, Task
 from kernelwise.tuning.trials import Trial
 
-_POISONS = (0xFF, 0xA5)
+_POISONS = (0xA5, 0xFF)  # a float that no result is by chance, and NaN
 _TILE_SIZES = 2**10 * 3 * 5 * 7  # an extent counts by which of this number's divisors divide it
 
 Oracle = Callable[[Sequence[Any]], np.ndarray | None]
@@ -67,26 +70,45 @@ def by_reference(task: Task, values: Sequence[Any]) -> np.ndarray:
     return np.broadcast_to(result, problem.output.shape) if op.builtin else result
 
 
-def _is_inexact(dtype: np.dtype) -> bool:
-    return dtype.kind in "fc" or dtypes.is_float(dtypes.native(dtype))
-
-
 def differing(
     task: Task, values: Sequence[Any], result: np.ndarray, expected: np.ndarray
 ) -> np.ndarray:
     """Where the result is beyond the op's tolerance. NaN matches NaN, and 0 matches -0."""
-    if expected.dtype.hasobject:
+    dtype = expected.dtype
+    if dtype.hasobject:
         return np.asarray(result != expected)
     wrong = np.asarray(trials.as_bytes(result) != trials.as_bytes(expected))
-    if not wrong.any() or not _is_inexact(expected.dtype):
+    if not wrong.any():
         return wrong
-    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+    if (info := dtypes.lookup(dtype)) and info.decode:
+        return _differing_codes(task, values, result, expected)
+    if dtype.names:  # the padding between fields may hold anything
+        fields = (differing(task, values, result[name], expected[name]) for name in dtype.names)
+        return np.asarray(np.any([f.reshape(*wrong.shape, -1).any(-1) for f in fields], axis=0))
+    if not dtypes.is_inexact(dtype):
+        return wrong
+    wide = np.complex128 if dtype.kind == "c" else np.float64
     with np.errstate(all="ignore"):
         got, right = result.astype(wide), expected.astype(wide)
         close = np.isfinite(right) & (
             np.abs(got - right) <= task.op.allowed_error(task.problem, values, expected)
         )
     return np.asarray(wrong & ~(close | (got == right) | (np.isnan(got) & np.isnan(right))))
+
+
+def _differing_codes(
+    task: Task, values: Sequence[Any], result: np.ndarray, expected: np.ndarray
+) -> np.ndarray:
+    """For a user's dtype. Where the op is inexact, its result may round to the next code."""
+    decode = terms.decoded(Expr.input(0, expected.dtype))
+    got, right = (np.asarray(interpret(decode, [array])) for array in (result, expected))
+    wrong = differing(task, values, got, right)
+    if not dtypes.is_inexact(right.dtype):
+        return wrong
+    with np.errstate(all="ignore"):
+        inexact = task.op.allowed_error(task.problem, values, right) > 0
+        a, b = trials.as_bytes(result), trials.as_bytes(expected)
+        return np.asarray(wrong & ~(inexact & ((a - b == 1) | (b - a == 1))))
 
 
 def _first(where: np.ndarray) -> tuple[int, ...]:
@@ -141,23 +163,31 @@ def judge(
 
 def _unwritten(where: np.ndarray) -> WrongResult:
     return WrongResult(
-        f"it left {where.sum()} of {where.size} output elements unwritten, the first at {list(_first(where))}"
+        f"it left {where.sum()} of {where.size} output elements unwritten, "
+        f"the first at {list(_first(where))}"
     )
 
 
-def attempt(
-    task: Task, contender: Contender, trial: Any, expected: np.ndarray | None, poison: int
-) -> tuple[Any, Any]:
-    """Run once and judge. Gives the result, and where it still holds the poison."""
-    fills = trial.output is not None
-    venom = np.full(task.problem.output.dtype.itemsize, poison, np.uint8)
-    poisons = fills and not task.problem.in_place and not trial.output.dtype.hasobject
-    if poisons:
-        venom = trials.as_bytes(venom.view(trial.output.dtype))
-        trials.as_bytes(trial.output)[...] = venom[0]
+class _Run(NamedTuple):
+    result: Any
+    poisoned: Any  # where the output still holds the poison
+    seconds: float
+
+
+def _attempt(
+    task: Task, contender: Contender, trial: Trial, expected: np.ndarray | None, poison: int
+) -> _Run:
+    output, in_place = trial.output, task.problem.in_place
+    bits = venom = None
+    if output is not None and not in_place and not output.dtype.hasobject:
+        bits = trials.as_bytes(output)
+        bits[...] = venom = np.full(output.itemsize, poison, np.uint8).view(bits.dtype)[0]
     try:
-        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            result = runners.runner(task._replace(allocates=not fills), contender)(*trial.operands)
+        with np.errstate(all="ignore"):
+            run = runners.runner(task._replace(allocates=output is None), contender)
+            start = perf_counter()
+            result = run(*trial.operands)
+            seconds = perf_counter() - start
     except (WrongResult, MemoryError):
         raise
     except Exception as error:
@@ -166,16 +196,32 @@ def attempt(
         raise WrongResult("it wrote outside its arrays")
     if (changed := trial.changed_input()) is not None:
         raise WrongResult(f"it changed its input `{task.problem.names[changed]}`")
-    poisoned = np.asarray(trials.as_bytes(trial.output) == venom[0]) if poisons else False
+    poisoned = False if bits is None else np.asarray(bits == venom)
     judge(
-        task,
-        contender,
-        trial.inputs if not task.problem.in_place else trial.originals,
-        result,
-        expected,
-        poisoned,
+        task, contender, trial.originals if in_place else trial.inputs, result, expected, poisoned
     )
-    return result, poisoned
+    return _Run(result, poisoned, seconds)
+
+
+def run_trials(
+    task: Task, contender: Contender, cases: Iterable[tuple[Trial, np.ndarray | None]]
+) -> float:
+    """Raise `WrongResult` unless one or two trials go right. Gives the seconds of the faster.
+
+    With two, an unwritten element shows even where there is no right result to compare with.
+    """
+    runs = [
+        _attempt(task, contender, trial, expected, poison)
+        for (trial, expected), poison in zip(cases, _POISONS, strict=False)
+    ]
+    if len(runs) == 2:
+        first, second = runs
+        if np.any(never_written := first.poisoned & second.poisoned):
+            raise _unwritten(never_written)
+        arrays = all(isinstance(run.result, np.ndarray) for run in runs)
+        if arrays and _kwnative.overlap(first.result, second.result):
+            raise WrongResult("it returns the same memory from every call")
+    return min(run.seconds for run in runs)
 
 
 def _varied(task: Task, values: Sequence[Any]) -> Sequence[Any]:
@@ -193,12 +239,15 @@ def _varied(task: Task, values: Sequence[Any]) -> Sequence[Any]:
             continue
         if fresh is not None:
             result[index] = fresh[index]
-        elif _is_inexact(value.dtype) and value.size > 1 and (value == value.flat[0]).all():
+        elif dtypes.is_inexact(value.dtype) and value.size > 1 and (value == value.flat[0]).all():
             shape = trials.distinct(value).shape
             result[index] = np.broadcast_to(
                 trials.made_up(value.dtype, shape, index, False), value.shape
             )
-    return values if all(a is b for a, b in zip(result, values, strict=True)) else result
+    if all(a is b for a, b in zip(result, values, strict=True)):
+        return values
+    # Laid out as the problem has them, because elements that share memory cannot differ.
+    return Trial(task, result, with_output=not task.allocates).inputs
 
 
 class Examiner:
@@ -207,47 +256,39 @@ class Examiner:
     def __init__(self, task: Task, values: Sequence[Any], oracle: Oracle) -> None:
         self._task, self._values, self._oracle = task, values, oracle
         self._cases: list[tuple[Sequence[Any], np.ndarray | None]] = []
+        self.oracle_seconds = 0.0
 
     def cases(self) -> list[tuple[Sequence[Any], np.ndarray | None]]:
         """Inputs with their right results. An error of the reference's is the caller's to see."""
         if not self._cases:
-            first = second = (self._values, self._oracle(self._values))
-            if first[1] is not None and self._task.problem.output is UNKNOWN:
-                self._task.problem.output = Operand(first[1].dtype, first[1].shape)
-            if (varied := _varied(self._task, self._values)) is not self._values:
-                try:
-                    with warnings.catch_warnings(action="ignore"):
-                        expected = self._oracle(varied)
-                except Exception:  # the op does not take made-up data
-                    expected = None
-                if (
-                    expected is not None
-                    and first[1] is not None
-                    and expected.shape == first[1].shape
-                ):
-                    second = (varied, expected)
+            start = perf_counter()
+            expected = self._oracle(self._values)
+            self.oracle_seconds = perf_counter() - start
+            first = second = (self._values, expected)
+            if expected is not None:
+                if self._task.problem.output is UNKNOWN:
+                    self._task.problem.output = Operand(expected.dtype, expected.shape)
+                second = self._other_case(expected) or first
             self._cases = [first, second]
         return self._cases
 
-    def fault(self, contender: Contender) -> str | None:
-        """What is wrong with the contender, if anything."""
+    def _other_case(self, like: np.ndarray) -> tuple[Sequence[Any], np.ndarray] | None:
+        if (varied := _varied(self._task, self._values)) is self._values:
+            return None
+        try:
+            expected = self._oracle(varied)
+        except Exception:  # the op does not take made-up data
+            return None
+        return None if expected is None or expected.shape != like.shape else (varied, expected)
+
+    def examine(self, contender: Contender) -> tuple[str | None, float]:
+        """What is wrong with the contender, if anything, and else the seconds that a run took."""
         cases, task = self.cases(), self._task
         if contender.kernel and contender.kernel.check:
             cases = [cases[0]] * 2
         with_output = not task.allocates or runners.needs_output(task, contender)
+        copies = ((Trial(task, values, with_output), expected) for values, expected in cases)
         try:
-            (first, first_poisoned), (second, second_poisoned) = (
-                attempt(task, contender, Trial(task, values, with_output), expected, poison)
-                for (values, expected), poison in zip(cases, _POISONS, strict=True)
-            )
-            if np.any(first_poisoned & second_poisoned):
-                raise _unwritten(first_poisoned & second_poisoned)
-            if (
-                isinstance(first, np.ndarray)
-                and isinstance(second, np.ndarray)
-                and _kwnative.overlap(first, second)
-            ):
-                raise WrongResult("it returns the same memory from every call")
+            return None, run_trials(task, contender, copies)
         except WrongResult as fault:
-            return str(fault)
-        return None
+            return str(fault), 0

@@ -1,0 +1,134 @@
+"""One run of a sweep: an outline with dtypes, strides, data, a place in memory and threads."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelwise.core import dtypes
+from kernelwise.core.problem import UNKNOWN, Operand, Problem
+from kernelwise.core.shapes import Shape, Strides, dense_strides
+from kernelwise.ops.definition import Op
+from kernelwise.testing.guard_pages import Placement, placed
+from kernelwise.testing.outlines import Outline
+from kernelwise.tuning.trials import made_up
+
+_SPECIAL_EVERY = 7  # elements, for the first operand; the others differ, so that all pairs meet
+
+
+class Arrangement(Enum):
+    PLAIN = "contiguous"
+    TRANSPOSED = "the first input transposed"
+    STEPPED = "inputs with a step of 2"
+    REVERSED = "inputs reversed"
+    GAPPED_OUT = "an output with a step of 2"
+    ALIASED = "one array as several inputs"
+    IN_PLACE = "the first input as the output"
+
+    def strides(self, shape: Shape, itemsize: int, index: int) -> Strides:
+        """Of the input at this index, or of the output at -1."""
+        if self is Arrangement.TRANSPOSED and index == 0:
+            return dense_strides(shape, itemsize, range(len(shape))[::-1])
+        if self is (Arrangement.GAPPED_OUT if index < 0 else Arrangement.STEPPED):
+            return dense_strides(shape, 2 * itemsize)
+        backwards = self is Arrangement.REVERSED and index >= 0
+        return dense_strides(shape, -itemsize if backwards else itemsize)
+
+
+class Case(NamedTuple):
+    outline: Outline
+    dtype: np.dtype | None  # of every input; None keeps the example's
+    arrangement: Arrangement
+    placement: Placement
+    threads: int = 1
+    special: bool = False  # with NaN and the like in its data
+
+    def describe(self, problem: Problem) -> str:
+        details = [self.arrangement.value, self.placement.value]
+        details += ["with NaN or other special values"] * self.special
+        details += [f"on {self.threads} threads"] * (self.threads > 1)
+        return f"{problem}, {', '.join(details)}"
+
+    def _input(self, index: int, name: str) -> Operand:
+        given, shape = self.outline.example.get(name), self.outline.shapes[name]
+        if given is not None and not isinstance(given, np.ndarray):
+            return Operand.of(given)
+        dtype = np.asarray(given).dtype if self.dtype is None else self.dtype
+        strides = self.arrangement.strides(shape, dtype.itemsize, index)
+        return placed(dtype, shape, strides, self.placement)
+
+    def twins(self, problem: Problem) -> list[int]:
+        """The inputs that are the very same array as the first."""
+        if self.arrangement is not Arrangement.ALIASED:
+            return []
+        first, *others = ((a.kind, a.shape) for a in problem.inputs)
+        return [index for index, other in enumerate(others, start=1) if other == first]
+
+    def problem(self, op: Op) -> Problem | None:
+        """None if the arrangement does not apply. Raises whatever the op does for such a call."""
+        names, options = tuple(self.outline.shapes), self.outline.options
+        inputs = tuple(self._input(index, name) for index, name in enumerate(names))
+        problem = op.problem(names, inputs, options, None)
+        if self.arrangement is Arrangement.TRANSPOSED and inputs[0].ndim < 2:
+            return None
+        if self.arrangement is Arrangement.ALIASED and not self.twins(problem):
+            return None
+        if (
+            problem.output is UNKNOWN
+        ):  # a user's op gets only an output that is contiguous and apart
+            return (
+                None
+                if self.arrangement in (Arrangement.GAPPED_OUT, Arrangement.IN_PLACE)
+                else problem
+            )
+        problem = op.problem(names, inputs, options, self.output(problem.output))
+        if self.arrangement is Arrangement.IN_PLACE:
+            if inputs[0].scalar is not None or inputs[0].shape != problem.output.shape:
+                return None
+            problem.in_place = (0,)
+            return problem if op.same_elements(problem, 0) else None
+        return problem
+
+    def output(self, like: Operand | np.ndarray) -> Operand:
+        strides = self.arrangement.strides(like.shape, like.dtype.itemsize, -1)
+        return placed(like.dtype, like.shape, strides, self.placement)
+
+    def values(self, op: Op, problem: Problem) -> list[Any]:
+        values = [self._value(op, problem, index) for index in range(len(problem.inputs))]
+        for index in self.twins(problem):
+            values[index] = values[0]
+        return values
+
+    def _value(self, op: Op, problem: Problem, index: int) -> Any:
+        operand, given = problem.inputs[index], self.outline.example.get(problem.names[index])
+        if given is not None and not isinstance(given, np.ndarray):
+            return given
+        # An example's data may mean something to the op, unless it is floats that are all alike.
+        if given is not None and given.size and not _is_filler(given):
+            value = np.resize(given, operand.shape)
+        else:
+            signed = op.same_bits or (index == 0 and given is None)  # the others may be variances
+            value = made_up(operand.dtype, operand.shape, index, signed)
+        if self.special and value.size:
+            _add_special_values(op, value.reshape(-1), index)
+        return value
+
+
+def _is_filler(array: np.ndarray) -> bool:
+    return dtypes.is_inexact(array.dtype) and bool((array == array.flat[0]).all())
+
+
+def _add_special_values(op: Op, flat: np.ndarray, index: int) -> None:
+    """Where elements are summed, one is enough: more would leave only NaN to compare."""
+    if not dtypes.is_inexact(flat.dtype):
+        return
+    if op.same_bits:
+        tiny = dtypes.finfo(flat.dtype).smallest_subnormal
+        special = np.array([np.nan, np.inf, -np.inf, 0, -0.0, tiny], flat.dtype)
+        chosen = flat[:: -(_SPECIAL_EVERY + 4 * index)]
+        chosen[...] = np.resize(np.roll(special, flat.size * (index + 1)), chosen.shape)
+    elif index == 0:
+        infinite = not op.builtin and flat.size % 3 == 0
+        flat[-1 if flat.size % 2 else flat.size // 3] = np.inf if infinite else np.nan

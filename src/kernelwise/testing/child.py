@@ -1,0 +1,72 @@
+"""Runs checks in a forked child, so that a crash or a hang is a finding like any other.
+
+Fork, because a kernel is often a closure or a pointer, which no other process could be sent.
+"""
+
+import faulthandler
+import os
+import resource
+import signal
+import traceback
+import warnings
+from collections.abc import Callable
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import NamedTuple, NoReturn
+
+PATIENCE_SECONDS = 60.0  # for one case, which may include compiling
+
+Announce = Callable[[str], None]
+Check = Callable[[Announce], str | None]
+"""Announces each case before it runs it, and returns at the first fault."""
+
+
+class Finding(NamedTuple):
+    case: str | None  # the last that was announced
+    fault: str | None
+
+
+def _work(check: Check, pipe: Connection) -> NoReturn:
+    try:
+        faulthandler.disable()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        pipe.send(("done", check(lambda case: pipe.send(("case", case)))))
+    except BaseException:
+        pipe.send(("done", f"the check could not go on:\n{traceback.format_exc()}"))
+    finally:
+        os._exit(0)
+
+
+def _death(status: int) -> str:
+    code = os.waitstatus_to_exitcode(status)
+    if code >= 0:
+        return f"it ended the process, with status {code}"
+    name = signal.Signals(-code).name
+    hint = ", as from reading or writing outside its arrays" if name == "SIGSEGV" else ""
+    return f"it crashed with {name}{hint}"
+
+
+def run(check: Check) -> Finding:
+    reader, writer = Pipe(duplex=False)
+    # Python warns of fork among threads. Ours survive it, and a hang would be reported.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        pid = os.fork()
+    if not pid:
+        _work(check, writer)
+    writer.close()
+    case, reaped = None, False
+    try:
+        while reader.poll(PATIENCE_SECONDS):
+            kind, text = reader.recv()
+            if kind == "done":
+                return Finding(case, text)
+            case = text
+        return Finding(case, f"it did not return within {PATIENCE_SECONDS:g} seconds")
+    except EOFError:
+        status, reaped = os.waitpid(pid, 0)[1], True
+        return Finding(case, _death(status))
+    finally:
+        reader.close()
+        if not reaped:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)

@@ -1,0 +1,199 @@
+"""`check_kernel`: runs a kernel over a sweep of cases, the smallest first."""
+
+from __future__ import annotations
+
+import warnings
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from kernelwise.core import dtypes, settings
+from kernelwise.core.errors import ArgumentError, Error, KernelError
+from kernelwise.core.kernel import Kernel
+from kernelwise.core.keys import KernelKey
+from kernelwise.core.problem import UNKNOWN, Problem
+from kernelwise.dispatch.function import FUNCTIONS
+from kernelwise.ops.catalogue import OPS
+from kernelwise.ops.definition import NoReference, Op
+from kernelwise.ops.terms import Opaque, Uncovered
+from kernelwise.testing import child, outlines
+from kernelwise.testing.cases import Arrangement, Case
+from kernelwise.testing.guard_pages import Guarded, Placement
+from kernelwise.testing.outlines import Outline
+from kernelwise.tuning import candidates, referee, runners, validation
+from kernelwise.tuning.runners import WrongResult
+from kernelwise.tuning.task import Contender, Task
+from kernelwise.tuning.trials import Trial
+
+_THREADS = 3  # an odd number, which splits few sizes evenly
+_WITNESSES = 8
+
+
+class ConformanceError(KernelError, AssertionError):
+    """A kernel failed `check_kernel`."""
+
+
+class _Sweep:
+    def __init__(self, op: Op, kernel: Kernel, calls: Sequence[Outline]) -> None:
+        self._op, self._kernel = op, kernel
+        self._outlines = sorted(calls, key=lambda outline: outline.size)
+        self._refusals: Counter[str] = Counter()
+        self._ran = 0
+
+    def _eligible(self, case: Case) -> Problem | None:
+        try:
+            problem = case.problem(self._op)
+        except (Error, Opaque, Uncovered) as error:
+            self._refusals[f"the op refused it with {type(error).__name__}"] += 1
+            return None
+        if problem is None:
+            return None
+        problem.data_hints = dict(settings.current().data_hints)
+        return problem if self._accepts(problem) else None
+
+    def _accepts(self, problem: Problem) -> bool:
+        if reason := candidates.rejection(self._op, self._kernel, problem):
+            self._refusals[reason] += 1
+        return not reason
+
+    def _dtypes(self) -> Sequence[np.dtype | None]:
+        if self._outlines and self._outlines[0].example:
+            return [None]
+        if self._kernel.key.dtypes:
+            return [dtypes.as_dtype(name) for name in self._kernel.key.dtypes]
+        if not self._op.builtin:
+            return [dtypes.float32, dtypes.float64]
+        return list(dict.fromkeys([dtypes.float32, *dtypes.reals()]))
+
+    def _usable(self, offered: Sequence[np.dtype | None]) -> list[np.dtype | None]:
+        """The dtypes that it takes, going by a few of the cases that it takes in one of them."""
+        for dtype in offered:
+            cases = (
+                Case(outline, dtype, arrangement, Placement.START)
+                for arrangement in (Arrangement.PLAIN, Arrangement.TRANSPOSED)
+                for outline in self._outlines
+            )
+            if taken := [case for case in cases if self._eligible(case)]:
+                witnesses = taken[:: -(len(taken) // _WITNESSES + 1)]
+                return [
+                    d
+                    for d in offered
+                    if any(self._eligible(w._replace(dtype=d)) for w in witnesses)
+                ]
+        return list(offered)
+
+    def _pairs(self) -> list[tuple[Arrangement, np.dtype | None]]:
+        """A generated kernel is compiled for each pair, so its dtypes take turns."""
+        if not self._kernel.generated:
+            return list(product(Arrangement, self._dtypes()))
+        usable = self._usable(self._dtypes())
+        first = zlib.crc32(self._kernel.key.identifier.encode())
+        turns = [(a, usable[(first + n) % len(usable)]) for n, a in enumerate(Arrangement)]
+        return list(dict.fromkeys([(Arrangement.PLAIN, usable[0]), *turns]))
+
+    def _cases(self) -> Iterator[Case]:
+        kernel = self._kernel
+        threads = _THREADS if (kernel.generated and not kernel.library) or kernel.address else 1
+        for outline, (arrangement, dtype) in product(self._outlines, self._pairs()):
+            yield Case(outline, dtype, arrangement, Placement.END)
+            yield Case(outline, dtype, arrangement, Placement.START, threads, special=True)
+            if arrangement is Arrangement.PLAIN:
+                yield Case(outline, dtype, arrangement, Placement.START, threads)
+                yield Case(outline, dtype, arrangement, Placement.UNALIGNED)
+
+    def _try(self, case: Case, problem: Problem, announce: child.Announce) -> None:
+        op, kernel = self._op, self._kernel
+        values, expected = case.values(op, problem), None
+        try:
+            if op.has_reference(problem):
+                expected = validation.by_reference(Task(op, problem), values)
+        except NoReference:
+            pass
+        except Exception as error:
+            self._refusals[f"the reference raised {type(error).__name__}"] += 1
+            return
+        threads = settings.current().threads if kernel.library else case.threads
+        contender = Contender(kernel.key, kernel, threads)
+        fills = op.builtin or runners.needs_output(Task(op, problem), contender)
+        if problem.output is UNKNOWN:
+            problem.output = case.output(problem.inputs[0] if expected is None else expected)
+            if not self._accepts(problem):
+                return
+        task = Task(op, problem, allocates=not fills)
+
+        def trial() -> tuple[Trial, np.ndarray | None]:
+            copies = Trial(task, values, fills, partial(Guarded, case.placement))
+            for index in case.twins(problem):
+                copies.inputs[index] = copies.inputs[0]
+            return copies, expected
+
+        announce(case.describe(problem))
+        self._ran += 1
+        validation.run_trials(
+            task, contender, [trial() for _ in range(1 if kernel.generated else 2)]
+        )
+
+    def run(self, announce: child.Announce) -> str | None:
+        """The first fault. It runs in the child, so nothing that it changes needs undoing."""
+        warnings.simplefilter("ignore")
+        with referee.trials_of(self._op.name):
+            for case in self._cases():
+                try:
+                    if problem := self._eligible(case):
+                        self._try(case, problem, announce)
+                except WrongResult as fault:
+                    return str(fault)
+        if self._ran:
+            return None
+        reasons = "; ".join(reason for reason, _ in self._refusals.most_common(3))
+        return (
+            f"no case was eligible ({reasons or 'the op has no samples'}); "
+            "give check_kernel the arguments of a call that the kernel takes"
+        )
+
+
+def _kernels(given: Any) -> list[Kernel]:
+    if isinstance(given, Kernel):
+        return [given]
+    registry = settings.current().registry
+    if isinstance(given, KernelKey | str):
+        found = list(filter(None, [registry.lookup(given)]))
+    else:
+        found = registry.filter(lambda kernel: kernel.function is given)
+    if not found:
+        raise ArgumentError(f"check_kernel: {given!r} is not a kernel in {registry!r}")
+    return found
+
+
+def _op_of(kernel: Kernel) -> Op:
+    name = kernel.key.op
+    if name not in OPS and name not in FUNCTIONS:
+        raise ArgumentError(f"check_kernel: {kernel.key} is for {name}, and there is no such op")
+    return OPS[name] if name in OPS else FUNCTIONS[name]._op
+
+
+def check_kernel(kernel: Any, /, *example_args: Any, **example_kwargs: Any) -> None:
+    """Compare a kernel with its op's reference on many sizes, strides, values and thread counts.
+
+    `kernel` is a `Kernel`, its key or identifier, or a registered function, which stands for all
+    its candidates. The other arguments are an example of a call, whose extents are then varied;
+    without one, a built-in op supplies the calls and a user's op has them guessed. Arrays lie
+    against unreadable pages, and the kernel runs in a child process.
+
+    Raises an error that is a `KernelError` and an `AssertionError`, with the smallest case that
+    was wrong, crashed or hung. It also does so if the kernel took none of the cases.
+    """
+    for each in _kernels(kernel):
+        op = _op_of(each)
+        if example_args or example_kwargs:
+            calls = outlines.from_example(op, example_args, example_kwargs)
+        else:
+            calls = outlines.from_samples(op) if op.builtin else outlines.from_guesses(op)
+        case, fault = child.run(_Sweep(op, each, list(calls)).run)
+        if fault:
+            raise ConformanceError(f"{each.key}: {fault}" + (f"\n  on {case}" if case else ""))

@@ -1,0 +1,57 @@
+"""Arrays that lie against a page which can be neither read nor written."""
+
+import ctypes
+import mmap
+from enum import Enum
+
+import numpy as np
+
+from kernelwise.core.problem import Operand
+from kernelwise.core.shapes import Shape, Strides
+from kernelwise.tuning.trials import CANARY, Fenced, as_bytes, span
+
+_LIBC = ctypes.CDLL(None, use_errno=True)
+
+
+class Placement(Enum):
+    END = "ending at a guard page"
+    START = "starting at a guard page"
+    UNALIGNED = "starting at an odd address"
+
+
+def _offset(operand: Operand, placement: Placement) -> int:
+    """Of its first element, from the page boundary that it lies against."""
+    low, high = span(operand)
+    return -high if placement is Placement.END else (placement is Placement.UNALIGNED) - low
+
+
+def placed(dtype: np.dtype, shape: Shape, strides: Strides, placement: Placement) -> Operand:
+    """With the alignment that `Guarded` will give it."""
+    operand = Operand(dtype, shape, strides)
+    address = _offset(operand, placement) | 64
+    operand.alignment = address & -address
+    return operand
+
+
+class Guarded(Fenced):
+    def __init__(self, placement: Placement, operand: Operand) -> None:
+        (low, high), page = span(operand), mmap.PAGESIZE
+        length = ((high - low) // page + 1) * page
+        whole = np.frombuffer(mmap.mmap(-1, length + 2 * page, mmap.MAP_PRIVATE), np.uint8)
+        for guard in (0, page + length):
+            if _LIBC.mprotect(ctypes.c_void_p(whole.ctypes.data + guard), ctypes.c_size_t(page), 0):
+                raise OSError(ctypes.get_errno(), "a guard page could not be made")
+        self._memory = whole[page:-page]
+        self._memory[...] = CANARY
+        start = _offset(operand, placement) + length * (placement is Placement.END)
+        self.array = np.ndarray(operand.shape, operand.dtype, self._memory, start, operand.strides)
+
+    @property
+    def intact(self) -> bool:
+        """The gaps between a strided array's elements count too."""
+        elements = as_bytes(self.array)
+        kept = elements.copy()
+        elements[...] = np.full(elements.itemsize, CANARY, np.uint8).view(elements.dtype)[0]
+        untouched = bool(self._memory.min() == CANARY)
+        elements[...] = kept
+        return untouched

@@ -1,0 +1,87 @@
+"""The calls that a sweep is made from: a built-in op's samples, or an example at many sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelwise.core.errors import ArgumentError
+from kernelwise.core.problem import NOTHING
+from kernelwise.core.shapes import Shape
+from kernelwise.dispatch.function import FUNCTIONS
+from kernelwise.ops.definition import EDGES, Op
+
+_MAX_ELEMENTS = 1 << 20  # of a resized example
+_SMALL_EXTENTS = (3, 5, 2, 7)
+# The first array's shape and the others': elementwise, row by row, and a product of matrices.
+_GUESSES = [((9,), (9,)), ((6, 9), (6, 9)), ((6, 9), (9,)), ((6, 9), (9, 4))]
+_GUESSED_NUMBERS = {"int": 2, "float": 0.5, "bool": True}
+
+
+class Outline(NamedTuple):
+    """A call without its strides and data. Without an `example` it has no dtypes either."""
+
+    shapes: Mapping[str, Shape]
+    options: Mapping[str, Any]
+    example: Mapping[str, Any] = NOTHING  # each operand's value
+
+    @property
+    def size(self) -> int:
+        return sum(map(prod, self.shapes.values()))
+
+
+def _defaults(op: Op) -> dict[str, Any]:
+    parameters = op.signature.parameters.values() if hasattr(op, "signature") else ()
+    return {p.name: p.default for p in parameters if p.default is not p.empty and p.name != "out"}
+
+
+def from_samples(op: Op) -> Iterator[Outline]:
+    defaults = {name: value for name, value in _defaults(op).items() if name not in op.operands}
+    for shapes, options in op.samples():
+        yield Outline({n: shapes[n] for n in op.operands if n in shapes}, {**defaults, **options})
+
+
+def _resized(outline: Outline) -> Iterator[Outline]:
+    """Each extent in turn takes every edge, beside the others as they are and made small.
+
+    Equal extents stay equal, and 1 stays 1, so that arrays which fitted together still do.
+    """
+    extents = sorted({n for shape in outline.shapes.values() for n in shape if n > 1})
+    small = dict(zip(extents, _SMALL_EXTENTS, strict=False))
+    changes = [base | {n: edge} for base in ({}, small) for n in extents for edge in EDGES]
+    seen = {tuple(outline.shapes.values())}
+    yield outline
+    for change in changes:
+        shapes = {name: tuple(change.get(n, n) for n in s) for name, s in outline.shapes.items()}
+        resized = outline._replace(shapes=shapes)
+        if tuple(shapes.values()) not in seen and resized.size <= _MAX_ELEMENTS:
+            seen.add(tuple(shapes.values()))
+            yield resized
+
+
+def from_example(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Outline]:
+    function = FUNCTIONS.get(op.name)
+    values = function and function._converted((*args, *kwargs.values()), tuple(kwargs))
+    if function is None or values is None:
+        raise ArgumentError(f"check_kernel: no kernel of {op.name} can be given this example")
+    names, operands, options = function._split(function._arguments(values, tuple(kwargs)))
+    example = dict(zip(names, operands, strict=True))
+    return _resized(Outline({name: np.shape(x) for name, x in example.items()}, options, example))
+
+
+def from_guesses(op: Op) -> Iterator[Outline]:
+    """Arguments without a default are arrays, unless they are annotated as numbers."""
+    options, arrays = _defaults(op), []
+    for name in op.operands:
+        annotation = op.signature.parameters[name].annotation
+        number = _GUESSED_NUMBERS.get(getattr(annotation, "__name__", str(annotation)))
+        if name not in options and number is None:
+            arrays.append(name)
+        else:
+            options.setdefault(name, number)
+    guesses = dict.fromkeys((first, *[rest] * (len(arrays) - 1)) for first, rest in _GUESSES)
+    for shapes in guesses if arrays else ():
+        yield from _resized(Outline(dict(zip(arrays, shapes, strict=True)), options))
