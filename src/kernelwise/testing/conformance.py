@@ -44,6 +44,7 @@ class _Sweep:
         self._outlines = sorted(calls, key=lambda outline: outline.size)
         self._refusals: Counter[str] = Counter()
         self._ran = 0
+        self._offered = self._dtypes()  # here, so that ml_dtypes is imported once and not per child
 
     def _eligible(self, case: Case) -> Problem | None:
         try:
@@ -90,8 +91,8 @@ class _Sweep:
     def _pairs(self) -> list[tuple[Arrangement, np.dtype | None]]:
         """A generated kernel is compiled for each pair, so its dtypes take turns."""
         if not self._kernel.generated:
-            return list(product(Arrangement, self._dtypes()))
-        usable = self._usable(self._dtypes())
+            return list(product(Arrangement, self._offered))
+        usable = self._usable(self._offered)
         first = zlib.crc32(self._kernel.key.identifier.encode())
         turns = [(a, usable[(first + n) % len(usable)]) for n, a in enumerate(Arrangement)]
         return list(dict.fromkeys([(Arrangement.PLAIN, usable[0]), *turns]))

@@ -63,7 +63,7 @@ def _cell(value: Any) -> np.ndarray | None:
 
 def plan(kernel: Kernel, problem: Problem, threads: int) -> Plan:
     assert kernel.address is not None
-    arrays = (problem.output, *problem.inputs)
+    arrays = (*problem.inputs, problem.output)
     geometry = tuple(n for array in arrays for n in (array.ndim, *array.shape))
     cells = tuple(
         cell for cell in map(_cell, _numbers(kernel, problem).values()) if cell is not None

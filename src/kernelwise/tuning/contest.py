@@ -25,6 +25,7 @@ from kernelwise.tuning.records import (
 from kernelwise.tuning.task import Contender, Task
 
 _PLAUSIBLE_WITHIN = 6  # times the best prediction; the rest are not worth compiling
+_NEAR = 8  # times the work
 # A check is one cold run, so it ranks users' kernels only where the gap is far beyond its noise.
 _LAGS_BY_FACTOR, _LAGS_BY_SECONDS = 4, 2e-3
 
@@ -146,9 +147,13 @@ class Contest:
 
     def known_seconds(self, contender: Contender) -> float | None:
         """From the best evidence that there is, if there is any."""
-        if found := self._guiding(contender):
-            return found.seconds * self.work / found.work
-        return self._checked_seconds(contender) or contender.predicted
+        return self._scaled(contender) or self._checked_seconds(contender) or contender.predicted
+
+    def _scaled(self, contender: Contender) -> float | None:
+        """Time is in proportion to work only nearby: calls have a fixed cost, and caches end."""
+        found = self._guiding(contender)
+        near = found and (self._guide is self.record or 1 / _NEAR < self.work / found.work < _NEAR)
+        return found.seconds * self.work / found.work if found and near else None
 
     def expected_seconds(self, contender: Contender) -> float:
         return self.known_seconds(contender) or self._predicted(contender)
@@ -173,9 +178,7 @@ class Contest:
     def figure(self, contender: Contender) -> Figure:
         if found := self.measurement(contender):
             return Figure(found.seconds, found)
-        return Figure(
-            self.expected_seconds(contender) if self._guiding(contender) else contender.predicted
-        )
+        return Figure(self._scaled(contender) or contender.predicted)
 
     def ranked(self) -> list[Contender]:
         """Those who may run, best first: by measurement where there is any, else by prediction."""

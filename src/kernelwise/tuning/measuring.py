@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from itertools import repeat
+from itertools import chain, repeat
+from statistics import median
 from time import perf_counter
 from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
 
 from kernelwise import _kwnative
 from kernelwise.tuning import energy
@@ -99,6 +101,14 @@ _SAMPLERS = {
 }
 
 
+def _pace(series: list[list[float]]) -> list[float]:
+    """By round, the slowdown that all of them shared. In a typical round it is 1."""
+    relative = [np.divide(each, median(each)) for each in series if min(each) > 0]
+    shared = [float(min(each)) for each in zip(*relative, strict=False)]
+    usual = median(shared or [1])
+    return [level / usual for level in shared]
+
+
 class Race(Generic[K]):
     """Contenders join one at a time, because making one ready may mean compiling it."""
 
@@ -167,15 +177,28 @@ class Race(Generic[K]):
 
     def _drop_losers(self, rounds: int) -> None:
         """Those whose best sample is well behind the leader's typical one."""
-        results = self.results()
-        leader = min((results[name].score for name in self._runners), default=0)
+        scores = {name: [each.score for each in self._samples[name]] for name in self._runners}
+        leader = min(map(median, scores.values()), default=0)
         for name in list(self._runners):
-            if min(sample.score for sample in self._samples[name]) > leader * (1 + 1 / rounds):
+            if min(scores[name]) > leader * (1 + 1 / rounds):
                 del self._runners[name]
 
     def results(self) -> Mapping[K, Sample]:
-        return {
-            name: Sample(*map(statistics.median, zip(*each, strict=True)))
-            for name, each in self._samples.items()
-            if each
-        }
+        """Medians, with each round's samples corrected for how slow the machine was in it.
+
+        Else one that left the race early would be compared with rivals in other conditions.
+        """
+        taken = {name: each for name, each in self._samples.items() if each}
+        finalists = [taken[name] for name in self._runners if name in taken]
+
+        def typical(field: int) -> list[float]:
+            pace = _pace([[sample[field] for sample in each] for each in finalists])
+            return [
+                median(
+                    sample[field] / level
+                    for sample, level in zip(each, chain(pace, repeat(1)), strict=False)
+                )
+                for each in taken.values()
+            ]
+
+        return dict(zip(taken, map(Sample, typical(0), typical(1)), strict=True))

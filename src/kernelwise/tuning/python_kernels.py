@@ -83,6 +83,8 @@ def convention(op: Op, kernel: Kernel) -> Convention:
 def mismatch(op: Op, kernel: Kernel) -> str | None:
     """Why the function could never be called for this op."""
     form, offered = convention(op, kernel), _parameters(kernel.function)
+    for name in kernel.key.params.keys() & op.signature.parameters.keys():
+        return f"its param `{name}` is an argument of the op"
     if form.unfilled:
         return f"it needs `{form.unfilled[0]}`, which is neither an argument of the op nor a param"
     for parameter in op.signature.parameters.values():

@@ -1,0 +1,86 @@
+from decimal import Decimal
+
+import numpy as np
+import pytest
+
+from kernelwise.core.identity import digest
+
+from support import run_python
+
+SOURCE = """
+import enum, functools, numpy as np
+GAIN, TABLE, NAMES = 2, np.arange(4), {"a", "b", "c"}
+class Mode(enum.Enum):
+    FAST = 1
+class Helper:
+    __slots__ = ("bias",)
+    def __init__(self): self.bias = 7
+    def apply(self, x): return x - self.bias
+    @staticmethod
+    def fix(x): return x // 11
+helper = Helper()
+@functools.cache
+def inner(x): return inner(x - 1) + 5 if x else np.sin(x)
+def make(scale):
+    def kernel(x, block=64, *, order="C"):
+        return [helper.apply(inner(v)) * GAIN * scale + TABLE for v in x if v in NAMES], Mode.FAST
+    return kernel
+kernel = make(3)
+"""
+
+
+def digest_of(source):
+    namespace = {"__name__": "cell"}
+    exec(source, namespace)
+    return digest(namespace["kernel"])
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("* scale +", "* scale -"),
+        ("block=64", "block=32"),
+        ('order="C"', 'order="F"'),
+        ("make(3)", "make(4)"),
+        ("= 2,", "= 2.0,"),
+        ("arange(4)", "arange(1, 5)"),
+        ('"c"', '"d"'),
+        ("+ 5", "+ 6"),
+        ("np.sin", "np.cos"),
+        ("bias = 7", "bias = 8"),
+        ("x - self", "x + self"),
+        ("// 11", "// 12"),
+        ("FAST = 1", "FAST = 2"),
+    ],
+)
+def test_an_edit_changes_the_digest(old, new):
+    assert digest_of(SOURCE.replace(old, new)) != digest_of(SOURCE)
+
+
+def test_comments_position_and_process_change_nothing():
+    assert digest_of("\n# moved down\n" + SOURCE) == digest_of(SOURCE)
+    script = SOURCE + "from kernelwise.core.identity import digest; print(digest(kernel))"
+    assert run_python(script, PYTHONHASHSEED="1") == run_python(script, PYTHONHASHSEED="2")
+
+
+def test_an_edit_counts_however_deep_it_is():
+    chain = "".join(f"def f{n}(x): return f{n + 1}(x)\n" for n in range(50)) + "kernel = f0\n"
+    assert digest_of(chain + "def f50(x): return 1") != digest_of(chain + "def f50(x): return 2")
+
+
+def test_values_that_differ_have_different_digests():
+    a, b = [1], [2]
+    values = [
+        1,
+        1.0,
+        True,
+        "1",
+        (1,),
+        a,
+        Decimal(1),
+        Decimal(2),
+        np.float32(1),
+        [a, b, a],
+        [a, b, b],
+    ]
+    assert len(set(map(digest, values))) == len(values)
