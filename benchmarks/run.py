@@ -10,7 +10,7 @@ os.environ.pop("OPENBLAS_CORETYPE", None)
 os.environ.pop("OPENBLAS_L2_SIZE", None)
 
 RACES = {"elementwise": "Elementwise", "layout": "Layout"}
-STUDIES = ["overheads"]
+STUDIES = ["overheads", "tuning"]
 PACKAGES = ["numpy", "llvmlite", "torch", "jax", "numexpr", "opencv-python-headless"]
 
 

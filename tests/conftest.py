@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import shutil
 import tempfile
@@ -16,11 +17,30 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--wide-vectors", action="store_true", help="generate as for AVX-512, and run on this CPU"
+    )
+
+
+def generate_in_the_shape_of_avx512():
+    """The same lanes, tiles and masks, which LLVM then splits into the instructions we have."""
+    from kernelwise.backends.cpu import declare
+    from kernelwise.codegen import targets, values
+
+    own = targets.host_target()
+    wide = dataclasses.replace(own.isa, vector_bytes=64, registers=32, masked_bytes=1)
+    declare.host_target = lambda: own._replace(isa=wide)
+    values.Value.pinned = lambda self: self
+
+
 def pytest_configure(config):
     """Keep the tests out of the user's caches. Workers and child processes share the folder."""
     if not hasattr(config, "workerinput"):
         folder = os.environ["KERNELWISE_CACHE_DIR"] = tempfile.mkdtemp(prefix="kernelwise-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    if config.getoption("--wide-vectors"):
+        generate_in_the_shape_of_avx512()
     for name in ("KERNELWISE_NUM_THREADS", "OMP_NUM_THREADS"):
         os.environ.pop(name, None)
 

@@ -1,0 +1,38 @@
+# Each target makes the environment that it needs under .venvs/.
+PYTHON ?= python3
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard native/*)
+
+INSTALL_demo := -e '.[demo]'
+INSTALL_test := -e . --group test
+INSTALL_peers := -e . --group peers
+INSTALL_lint := -e . --group lint
+
+.PHONY: demo test test-peers bench lint clean
+.PRECIOUS: .venvs/%/ready
+
+demo: .venvs/demo/ready
+	.venvs/demo/bin/python examples/demo.py
+
+test: .venvs/test/ready
+	.venvs/test/bin/pytest -q -n auto $(ARGS)
+
+test-peers: .venvs/peers/ready
+	.venvs/peers/bin/pytest -q tests/peers/test_*.py $(ARGS)
+
+bench: .venvs/peers/ready
+	.venvs/peers/bin/python benchmarks/run.py $(ARGS)
+
+lint: .venvs/lint/ready
+	.venvs/lint/bin/ruff check .
+	.venvs/lint/bin/ruff format --check .
+	.venvs/lint/bin/mypy
+	.venvs/lint/bin/lint-imports
+
+clean:
+	rm -rf .venvs
+
+.venvs/%/ready: $(BUILD_INPUTS)
+	$(PYTHON) -m venv .venvs/$*
+	.venvs/$*/bin/python -m pip install -q 'pip>=25.1'
+	.venvs/$*/bin/python -m pip install -q $(INSTALL_$*)
+	touch $@

@@ -1,0 +1,3 @@
+from kernelwise.cli import main
+
+main()

@@ -1,0 +1,95 @@
+"""`kernelwise cache`."""
+
+import shutil
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kernelwise.cli.output import JsonFlag, print_json, print_table, size_text
+from kernelwise.codegen import object_cache
+from kernelwise.core.errors import ArgumentError
+from kernelwise.core.files import cache_folder
+from kernelwise.dispatch.tables import duration
+from kernelwise.tuning import store, transfer
+from kernelwise.tuning.records import Record, fingerprint
+
+app = typer.Typer(
+    help="Show, move or clear tuning results and compiled kernels.", no_args_is_help=True
+)
+
+
+def _winners(record: Record) -> list[dict[str, Any]]:
+    found = [
+        record.measurements.get((r.metric, *r.order[0]))
+        for r in record.rankings.values()
+        if r.order
+    ]
+    return [
+        {
+            "problem": m.problem,
+            "strategy": m.metric,
+            "kernel": m.kernel,
+            "threads": m.threads,
+            "seconds": m.seconds,
+        }
+        for m in found
+        if m
+    ]
+
+
+@app.command()
+def show(as_json: JsonFlag = False) -> None:
+    """Show the stored winners for this kind of machine, and what else the cache holds."""
+    records, sizes = store.everything(), []
+    with suppress(OSError):
+        sizes = [path.stat().st_size for path in object_cache.folder().glob("*.o")]
+    ours = [record for record in records if record.key.machine == fingerprint()]
+    winners = sorted(
+        (winner for record in ours for winner in _winners(record)), key=lambda w: w["problem"]
+    )
+    foreign = len(records) - len(ours)
+    if as_json:
+        counts = {
+            "records": len(ours),
+            "other_machines_records": foreign,
+            "objects": len(sizes),
+            "object_bytes": sum(sizes),
+        }
+        print_json({"folder": str(cache_folder()), **counts, "winners": winners})
+        return
+    print(f"{cache_folder()}: {len(sizes)} compiled kernels ({size_text(sum(sizes))}),", end=" ")
+    print(f"{len(ours)} tuning records for this kind of machine and {foreign} for others")
+    if winners:
+        rows = [[*list(winner.values())[:-1], duration(winner["seconds"])] for winner in winners]
+        print_table(["problem", "strategy", "kernel", "threads", "measured"], rows)
+
+
+@app.command("export")
+def export_records(file: Annotated[Path, typer.Argument(help="The JSON file to write.")]) -> None:
+    """Write all tuning records to one file."""
+    print(f"exported {transfer.export_tuning(file)} records to {file}")
+
+
+@app.command("import")
+def import_records(
+    file: Annotated[Path, typer.Argument(help="A file from `cache export`.")],
+) -> None:
+    """Merge a file of tuning records into the store."""
+    with warnings.catch_warnings(record=True, action="always") as unsaved:
+        count = transfer.import_tuning(file)
+    if unsaved:  # they would be lost when this process ends
+        raise ArgumentError(f"nothing was imported: {store.folder()} cannot be written")
+    print(f"imported {count} records from {file}")
+
+
+@app.command()
+def clear() -> None:
+    """Delete all tuning records and compiled kernels."""
+    store.clear()
+    for folder in (store.folder(), object_cache.folder()):
+        if folder.exists():
+            shutil.rmtree(folder)
+    print(f"cleared {cache_folder()}")

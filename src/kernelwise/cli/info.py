@@ -1,0 +1,55 @@
+"""`kernelwise info`."""
+
+from importlib.metadata import version
+
+from kernelwise.cli.output import JsonFlag, print_json, print_table, size_text
+from kernelwise.codegen.targets import host_target
+from kernelwise.core import hardware, settings
+from kernelwise.core.files import cache_folder
+from kernelwise.tuning.records import fingerprint
+
+
+def info(as_json: JsonFlag = False) -> None:
+    """Show the machine, what code is generated for, and the registered kernels."""
+    machine, current, target = hardware.host(), settings.current(), host_target()
+    caches = {
+        "l1_bytes": machine.l1_bytes,
+        "l2_bytes": machine.l2_bytes,
+        "l3_bytes": machine.l3_bytes,
+    }
+    facts = {
+        **{name: version(name) for name in ("kernelwise", "numpy", "llvmlite")},
+        "cpu": machine.model,
+        "architecture": machine.architecture,
+        "features": machine.instruction_features,
+        **caches,
+        "target": target.name if target else None,
+        "threads": current.threads,
+        "frozen": current.frozen,
+        "fingerprint": fingerprint(),
+        "cache_folder": str(cache_folder()),
+    }
+    keys = [kernel.key for kernel in current.registry]
+    if as_json:
+        print_json(facts | {"kernels": [key.identifier for key in keys]})
+        return
+    shown = (
+        facts
+        | {"features": " ".join(machine.instruction_features)}
+        | {n: size_text(s) for n, s in caches.items()}
+    )
+    print_table(
+        ["", ""],
+        [(name.removesuffix("_bytes").replace("_", " "), value) for name, value in shown.items()],
+    )
+
+    variants: dict[str, dict[str, None]] = {}
+    for key in keys:
+        variants.setdefault(key.op, {})[key.variant] = None
+    ops: dict[str, list[str]] = {}
+    for op, names in variants.items():
+        ops.setdefault(", ".join(names), []).append(op)
+    print(f"\n{len(keys)} kernels; --json lists each one.\n")
+    print_table(
+        ["kernels", "ops"], [(names, ", ".join(sorted(each))) for names, each in ops.items()]
+    )

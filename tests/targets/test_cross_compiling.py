@@ -1,0 +1,176 @@
+"""Kernels compiled for CPUs that this machine is not. The NEON ones also run, under QEMU."""
+
+import io
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from elftools.elf.elffile import ELFFile
+
+import kernelwise as kw
+from kernelwise.backends.cpu import declare
+from kernelwise.codegen import compiler, llvm, targets
+from kernelwise.dispatch.function import FUNCTIONS
+from kernelwise.ops.elementwise_table import ELEMENTWISE
+from kernelwise.tuning import candidates, validation
+
+from support import DTYPES, FLOATS, bfloat16, sample
+
+NEON = targets.Target(targets.NEON, "generic")
+FOREIGN = [
+    NEON,
+    *(targets.Target(targets.CPUS[cpu], cpu) for cpu in ("skylake-avx512", "znver5", "x86-64-v2")),
+]
+
+
+def values(shape, dtype="f4", seed=0):
+    return np.random.default_rng(seed).uniform(-2, 2, shape).astype(dtype)
+
+
+CALLS = {
+    "add": (kw.add, sample("f4", 1003), sample("f4", 1003, 1)),
+    "multiply bfloat16": (kw.multiply, sample(bfloat16, 203), sample(bfloat16, 203, 1)),
+    "maximum float16": (kw.maximum, sample("f2", 203), sample("f2", 203, 1)),
+    "saturating cast": (kw.astype, sample("f4", 203), "i2"),
+    "power": (kw.power, sample("f4", 203), sample("f4", 203, 1)),
+    "power float64": (kw.power, sample("f8", 203), sample("f8", 203, 1)),
+    "gelu": (kw.gelu, sample("f4", 203)),
+    "log": (kw.log, sample("f8", 203)),
+    "per channel": (kw.multiply, sample("u1", (301, 3)), values(3)),
+    "deinterleave": (kw.permute, sample("u1", (301, 3)), (1, 0)),
+    "transpose": (kw.permute, sample("u2", (160, 67)), (1, 0)),
+}
+
+
+@pytest.fixture
+def generate_for(monkeypatch):
+    """Plans then carry object code as their owner, and nothing is loaded."""
+
+    def choose(target):
+        monkeypatch.setattr(declare, "host_target", lambda: target)
+        monkeypatch.setattr(llvm, "load", lambda code: (1, code))
+        compiler.compiled.cache_clear()
+
+    yield choose
+    compiler.compiled.cache_clear()
+
+
+def plans(function, *args):
+    (stage,) = function._stages(args, ())
+    op, problem, _ = stage.task
+    for kernel in kw.builtin_kernels().filter(
+        lambda k: k.key.op == op.name and k.key.variant.startswith("simd")
+    ):
+        if candidates.rejection(op, kernel, problem) is None:
+            yield stage, kernel.function.plan(problem, 1, **kernel.key.params)
+
+
+def undefined_symbols(plan):
+    for launch in plan.launches:
+        table = ELFFile(io.BytesIO(launch.owner)).get_section_by_name(".symtab")
+        yield from (s.name for s in table.iter_symbols() if s.name and s["st_shndx"] == "SHN_UNDEF")
+
+
+def every_formula_and_cast():
+    """Many to a kernel, which is quicker to compile and shows the same symbols."""
+    for dtype in DTYPES:
+        x = np.ones(40, dtype)
+        yield (
+            kw.jit(
+                lambda x: sum(
+                    x.astype(other).view(f"u{other.itemsize}").astype("u8") for other in DTYPES
+                )
+            ),
+            x,
+        )
+        if dtype in FLOATS or dtype in ("i1", "u8"):
+            for name, row in ELEMENTWISE.items():
+                function = FUNCTIONS.get(name, row.numpy)
+                arity = {"where": 3}.get(name, getattr(row.numpy, "nin", 1))
+                bitwise = "shift" in name or name.startswith(("bitwise", "invert"))
+                if (
+                    row.instructions > 1
+                    and name != "gelu_tanh"
+                    and (dtype in FLOATS) != bitwise
+                    or name in ("floor", "rint", "remainder")
+                ):
+                    yield (
+                        kw.jit(lambda x, function=function, arity=arity: function(*[x] * arity)),
+                        x,
+                    )
+
+
+@pytest.mark.parametrize("target", FOREIGN, ids=lambda target: target.cpu)
+def test_no_kernel_calls_a_library(generate_for, target):
+    generate_for(target)
+    for call in CALLS.values():
+        assert (
+            [list(undefined_symbols(plan)) for _, plan in plans(*call)].count([])
+            == len(list(plans(*call)))
+            > 0
+        )
+    for call in every_formula_and_cast():
+        assert not list(undefined_symbols(next(plans(*call))[1]))
+
+
+def emulate(stage, plan, folder):
+    """Lay every slot out in one file, run each launch over it, and read the output back."""
+    output = stage.task.problem.output
+    extras = [
+        np.zeros(extra, np.uint8) if isinstance(extra, int) else extra for extra in plan.extras
+    ]
+    contents = [
+        array.tobytes() for array in (*stage.values, np.zeros(output.nbytes, np.uint8), *extras)
+    ]
+    contents = [content.ljust((len(content) | 63) + 1, b"\0") for content in contents]
+    starts = np.cumsum([0, *map(len, contents)]).tolist()
+    (folder / "memory").write_bytes(b"".join(contents))
+    for launch in plan.launches:
+        (folder / "kernel.o").write_bytes(launch.owner)
+        source = Path(__file__).with_name("replay.c")
+        subprocess.run(
+            ["aarch64-linux-gnu-gcc", "-static", source, "kernel.o", "-o", "replay"],
+            cwd=folder,
+            check=True,
+        )
+        numbers = [
+            launch.units,
+            launch.scratch,
+            len(launch.places),
+            *(starts[slot] + at for slot, at in launch.places),
+            *launch.geometry,
+        ]
+        subprocess.run(
+            ["qemu-aarch64", "./replay", "memory", *(str(int(n)) for n in numbers)],
+            cwd=folder,
+            check=True,
+        )
+    return np.ndarray(
+        output.shape,
+        output.dtype,
+        (folder / "memory").read_bytes(),
+        starts[len(stage.values)],
+        output.strides,
+    )
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_neon_kernels_under_qemu(generate_for, tmp_path, name):
+    if not (
+        shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc")
+    ) and not os.environ.get("CI"):
+        pytest.skip("needs qemu-user and gcc-aarch64-linux-gnu")
+    function, *args = CALLS[name]
+    with kw.config(kernel="reference"):
+        expected = function(*args)
+    generate_for(NEON)
+    wrong = [
+        validation.differing(
+            stage.task, stage.values, emulate(stage, plan, tmp_path), expected
+        ).sum()
+        for stage, plan in plans(function, *args)
+    ]
+    assert wrong and not any(wrong)

@@ -1,0 +1,70 @@
+"""The kernels' own tests again, in processes that generate for other targets."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import kernelwise as kw
+from kernelwise.codegen import targets
+from kernelwise.core import hardware
+
+TESTS = Path(__file__).parent.parent
+KERNEL_TESTS = [
+    "backends",
+    "codegen/test_transcendental.py",
+    "codegen/test_language.py",
+    "graph/test_jit.py",
+]
+
+
+def run_kernel_tests(*options, **environment):
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qx",
+        "-p",
+        "no:cacheprovider",
+        "-k",
+        "not reference and not two_to_the_31",
+    ]
+    done = subprocess.run(
+        [*command, *KERNEL_TESTS, *options],
+        cwd=TESTS,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr
+
+
+@pytest.mark.parametrize("cpu", ["haswell", "x86-64-v2"])
+def test_on_an_older_cpu(cpu):
+    try:
+        targets.select_target(cpu, hardware.host())
+    except kw.Error as error:
+        pytest.skip(str(error))
+    run_kernel_tests(KERNELWISE_CPU=cpu)
+
+
+def test_with_the_lanes_and_tiles_of_avx512():
+    if targets.host_target().isa is targets.AVX512:
+        pytest.skip("the other tests run on AVX-512 itself")
+    run_kernel_tests("--wide-vectors")
+
+
+def test_a_cpu_with_features_that_the_host_lacks_is_refused():
+    old = dataclasses.replace(hardware.host(), architecture="x86_64", features=frozenset({"sse42"}))
+    assert targets.select_target(None, old).isa is targets.SSE
+    assert targets.select_target(None, dataclasses.replace(old, features=frozenset())) is None
+    for cpu, message in [
+        ("haswell", "needs avx2, fma"),
+        ("apple-m1", "needs aarch64"),
+        ("z80", "not a known CPU"),
+    ]:
+        with pytest.raises(kw.Error, match=message):
+            targets.select_target(cpu, old)
