@@ -76,14 +76,35 @@ def every_kernel(function, *args, **kwargs):
 
 
 @st.composite
-def views(draw, dtype, shape):
+def views(draw, dtype, shape, values=sample):
     """An array of this shape with its axes in any order, each stepped or reversed or neither."""
     order = draw(st.permutations(range(len(shape))))
     steps = [draw(st.sampled_from([1, 1, 1, 1, -1, 2, 3, -2])) for _ in shape]
     padding = [draw(st.sampled_from([0, 0, 1])) for _ in shape]
     extents = [shape[axis] * abs(steps[axis]) + padding[axis] for axis in order]
-    base = sample(dtype, extents, draw(st.integers(0, 99))).transpose(np.argsort(order))
+    base = values(dtype=dtype, shape=extents, seed=draw(st.integers(0, 99))).transpose(
+        np.argsort(order)
+    )
     return base[(*(slice(None, None, step) for step in steps), ...)][(*map(slice, shape), ...)]
+
+
+def ordinary(shape, dtype="f4", seed=0):
+    """Finite values of both signs, for ops that sum them."""
+    draw = np.random.default_rng(seed)
+    if np.dtype(dtype).kind in "biu":
+        return sample(dtype, shape, seed)
+    return draw.uniform(-2, 2, shape).astype(dtype)
+
+
+def assert_sums(result, exact, magnitude, terms, dtype):
+    """Within `terms` roundings of the accumulator on the terms' sizes, and one of the result."""
+    assert (result.dtype, result.shape) == (np.dtype(dtype), np.shape(exact))
+    stored, working = ml_dtypes.finfo(dtype), np.finfo("f8" if result.dtype == "f8" else "f4")
+    bound = terms * float(working.eps) * magnitude + float(stored.eps) * (
+        np.abs(exact) + float(stored.smallest_normal)
+    )
+    error = np.abs(np.asarray(result).astype("f8") - exact)
+    assert (error <= bound).all(), (error.max(), np.argwhere(~(error <= bound))[:3])
 
 
 def against_unreadable_page(array, at_end=True):

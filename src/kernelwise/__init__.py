@@ -53,6 +53,18 @@ from kernelwise.functions.elementwise import (
     where,
 )
 from kernelwise.functions.layout import convert_layout, copy, permute
+from kernelwise.functions.network import (
+    avg_pool,
+    batch_norm,
+    conv,
+    conv_transpose,
+    layer_norm,
+    linear,
+    matmul,
+    max_pool,
+    softmax,
+)
+from kernelwise.functions.reductions import max, mean, min, sum
 from kernelwise.graph.codecs import register_dtype
 from kernelwise.graph.compiled import jit
 from kernelwise.tuning.transfer import export_tuning, import_tuning
@@ -75,9 +87,13 @@ __all__ = [
     "abs",
     "add",
     "astype",
+    "avg_pool",
+    "batch_norm",
     "builtin_kernels",
     "clamp",
     "config",
+    "conv",
+    "conv_transpose",
     "convert_layout",
     "copy",
     "divide",
@@ -91,8 +107,15 @@ __all__ = [
     "hardswish",
     "import_tuning",
     "jit",
+    "layer_norm",
+    "linear",
     "log",
+    "matmul",
+    "max",
+    "max_pool",
     "maximum",
+    "mean",
+    "min",
     "minimum",
     "multiply",
     "negative",
@@ -109,9 +132,11 @@ __all__ = [
     "set_config",
     "sigmoid",
     "silu",
+    "softmax",
     "sqrt",
     "stats",
     "subtract",
+    "sum",
     "tanh",
     "tune",
     "where",

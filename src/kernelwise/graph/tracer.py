@@ -234,6 +234,7 @@ class Tracer(arrays.Traced):
     __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
     __lshift__, __rlshift__, __ilshift__ = _operators("left_shift")
     __rshift__, __rrshift__, __irshift__ = _operators("right_shift")
+    __matmul__, __rmatmul__, _ = _operators("matmul")
     __neg__, __pos__ = _operators("negative")[0], _operators("positive")[0]
     __abs__, __invert__ = _operators("abs")[0], _operators("invert")[0]
     __lt__, __le__ = _operators("less")[0], _operators("less_equal")[0]
@@ -246,7 +247,7 @@ class Tracer(arrays.Traced):
         name = _ALIASES.get(ufunc.__name__, ufunc.__name__)
         (out,) = options.pop("out", (None,))
         if method == "__call__" and not options:
-            if name in ELEMENTWISE:
+            if name in ELEMENTWISE or name == "matmul":
                 return self._apply(name, values, out)
             if name in _COMPOSITES and out is None:
                 return _COMPOSITES[name](*values)

@@ -1,6 +1,14 @@
 """Generated SIMD kernels. Importing a module of them declares them."""
 
-from kernelwise.backends.cpu import sweep_kernels
+from kernelwise.backends.cpu import (  # noqa: F401
+    blas,
+    conv_kernels,
+    normalisation_kernels,
+    product_kernels,
+    reduction_kernels,
+    sweep_kernels,
+    window_kernels,
+)
 from kernelwise.backends.cpu.declare import KERNELS
 
-__all__ = ["KERNELS", "sweep_kernels"]
+__all__ = ["KERNELS"]

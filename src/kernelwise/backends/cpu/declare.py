@@ -44,6 +44,7 @@ def cpu_kernel(
     *,
     supports: Callable[..., object],
     cost: Callable[..., float],
+    lingers: float = 0,
     candidates: Sequence[Mapping[str, Any]] = ({},),
 ) -> Callable[[Planner], Planner]:
     """Declare `plan(problem, threads, **params)` under its name, once per set of params.
@@ -52,7 +53,7 @@ def cpu_kernel(
     """
 
     def declare(plan: Planner) -> Planner:
-        generator = Generator(plan, partial(_code, plan.__module__))
+        generator = Generator(plan, partial(_code, plan.__module__), bool(lingers), lingers)
         for params in candidates:
             asked, priced = partial(_with_target, supports, params), partial(cost, **params)
             for op in ops:
@@ -61,3 +62,11 @@ def cpu_kernel(
         return plan
 
     return declare
+
+
+def generated_dtypes(problem: Problem) -> object:
+    """Whether the kernel language has the problem's dtypes; a `supports` answer."""
+    if problem.detail is None:
+        return Unsupported("a registered dtype needs a kernel of its own for this op")
+    complex_ = any(operand.dtype.kind == "c" for operand in (*problem.inputs, problem.output))
+    return not complex_ or Unsupported("complex numbers are left to NumPy")

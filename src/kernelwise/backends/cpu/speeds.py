@@ -22,3 +22,9 @@ def transfer_seconds(moved: float, footprint: float) -> float:
     if footprint <= machine.l2_bytes:
         return moved / 80e9
     return moved / (25e9 if beyond_caches(footprint) else 55e9)
+
+
+def roofline(cycles: float, moved: float) -> float:
+    """Arithmetic and memory overlap, but not perfectly."""
+    compute, memory = cycles * CYCLE, transfer_seconds(moved, moved)
+    return CALL + max(compute, memory) + min(compute, memory) / 4

@@ -1,5 +1,6 @@
 """The kernels for elementwise ops, casts, copies, permutations and fused chains."""
 
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -22,6 +23,7 @@ from kernelwise.ops.sweeps import SWEEP_OPS
 OPS = [op.name for op in SWEEP_OPS]
 _MAX_UNROLLED_INSTRUCTIONS = 400  # over all channels; compiling more would take too long
 _STREAM_FROM_BYTES = 256  # of a row; a shorter one is mostly edges
+_THREADS_FROM_SECONDS = 5e-6
 
 _negative_exponents = lru_cache(maxsize=4096)(terms.negative_exponents)
 
@@ -51,6 +53,34 @@ def _launch(nest: Nest, schedule: Schedule, threads: int, in_place: bool = False
         None,
         code.owner,
     )
+
+
+def sweep_launch(sweep: Sweep, places: Sequence[tuple[int, int]], threads: int) -> Launch:
+    """For other kernels' passes over memory: the schedule that the cost model expects most of."""
+    nest, vector_bytes = nest_of(sweep), target().isa.vector_bytes
+    threads = threads if rough_seconds(nest, vector_bytes) > _THREADS_FROM_SECONDS else 1
+    options = [schedules.by_rows(nest, vector_bytes, threads, stream=False)]
+    if schedules.channel_axis(nest) is not None:
+        options.append(schedules.by_channels(nest, vector_bytes, threads, stream=False))
+    if schedules.transposed_axis(nest) is not None:
+        options.append(
+            schedules.by_tiles(nest, vector_bytes, (2048, 256), _is_plain_copy(nest), stream=False)
+        )
+    footprint = nest.size * sum(nest.arithmetic.itemsizes)
+    in_place = places[-1] in places[:-1]
+    launch = _launch(
+        nest, min(options, key=lambda s: predicted_seconds(nest, s, footprint)), threads, in_place
+    )
+    moved = [
+        (slot, start + own[1]) for (slot, start), own in zip(places, launch.places, strict=True)
+    ]
+    return launch._replace(places=tuple(moved))
+
+
+def _is_plain_copy(nest: Nest) -> bool:
+    """Of one array, into contiguous rows."""
+    contiguous = nest.axes[-1].strides[-1] == nest.arithmetic.itemsizes[-1]
+    return nest.arithmetic.expr.op == "input" and len(nest.offsets) == 2 and contiguous
 
 
 def _exponent_check(sweep: Sweep, negative: Expr, threads: int) -> Launch:
@@ -158,8 +188,7 @@ def _tiles_fit(problem: Problem, block: tuple[int, int], direct: bool, stream: b
     if schedules.transposed_axis(nest) is None:
         return Unsupported("no input is contiguous across the output's rows")
     itemsize = nest.arithmetic.itemsizes[-1]
-    plain = nest.arithmetic.expr.op == "input" and len(nest.offsets) == 2
-    if direct and not (plain and nest.axes[-1].strides[-1] == itemsize):
+    if direct and not _is_plain_copy(nest):
         return Unsupported("only a copy into contiguous rows needs no scratch")
     if not stream:
         return True

@@ -1,0 +1,79 @@
+"""NumPy's BLAS, as one more candidate for matmul and linear."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import threadpoolctl
+
+from kernelwise.backends.cpu import speeds
+from kernelwise.backends.cpu.declare import cpu_kernel, generated_dtypes, target
+from kernelwise.backends.cpu.sweep_kernels import sweep_launch
+from kernelwise.core import dtypes, settings
+from kernelwise.core.kernel import Unsupported
+from kernelwise.core.plan import Plan, python_plan
+from kernelwise.core.problem import Problem
+from kernelwise.core.sweep import Sweep
+
+_SPIN_SECONDS = 0.12
+_CALL_SECONDS = 4e-6
+_SHARE_OF_PEAK = 0.7  # low, so that it serves only where it has been measured to be better
+_PER_MATRIX_SECONDS = 2e-7
+
+
+@cache
+def _libraries() -> Any:
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+def _fits(problem: Problem) -> object:
+    if problem.detail is None:
+        return generated_dtypes(problem)
+    dtype = problem.output.dtype
+    if dtype not in (dtypes.float32, dtypes.float64, *dtypes.COMPLEX) or any(
+        x.dtype != dtype for x in problem.inputs[:2]
+    ):
+        return Unsupported("BLAS takes float32, float64 or complex numbers throughout")
+    if problem.detail.epilogue.expr.op != "input" and not (answer := generated_dtypes(problem)):
+        return answer
+    limit = settings.current().threads
+    if any(pool["num_threads"] > limit for pool in _libraries().info()):
+        return Unsupported(f"BLAS would use more than {limit} threads")
+    return True
+
+
+def _seconds(problem: Problem) -> float:
+    output = problem.output
+    per_cycle = 2 * target().isa.vector_bytes / output.dtype.itemsize * _SHARE_OF_PEAK
+    moved = output.nbytes + 2 * sum(operand.nbytes for operand in problem.inputs)
+    seconds = (
+        speeds.roofline(output.size * problem.detail.depth / per_cycle, moved)
+        / settings.current().threads
+    )
+    return (
+        _CALL_SECONDS
+        + seconds
+        + _PER_MATRIX_SECONDS * float(np.prod(output.shape[:-2]))
+        + output.size * 2e-10
+    )
+
+
+@cpu_kernel(("matmul", "linear"), supports=_fits, cost=_seconds, lingers=_SPIN_SECONDS)
+def blas(problem: Problem, threads: int) -> Plan:
+    """The epilogue, if there is one, is a sweep over the result."""
+    transposes = problem.op == "linear"
+
+    def multiply(a: Any, b: Any, *others: Any) -> None:
+        with np.errstate(all="ignore"):
+            np.matmul(a, b.T if transposes else b, out=others[-1])
+
+    plan, epilogue, output = python_plan(problem, multiply), problem.detail.epilogue, problem.output
+    if epilogue.expr.op == "input" or not output.size:
+        return plan
+    sweep = Sweep(
+        epilogue.expr,
+        output.shape,
+        (output.strides, *(s for _, s in epilogue.operands), output.strides),
+    )
+    slots = [len(problem.inputs), *(index for index, _ in epilogue.operands), len(problem.inputs)]
+    return Plan((*plan.launches, sweep_launch(sweep, [(slot, 0) for slot in slots], threads)))

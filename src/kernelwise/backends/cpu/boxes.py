@@ -1,0 +1,222 @@
+"""What convolution and pooling share: the output is cut into boxes, one to a unit of work.
+
+The inputs that a box sees are first copied to scratch, padded, converted, and with their channels
+last. Nothing is copied twice within a box, so this is no im2col; and the loops that follow know
+nothing of edges, strides or dtypes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelwise.backends.cpu import folding
+from kernelwise.backends.cpu.geometry import ceil_div, even_block, offset
+from kernelwise.backends.cpu.strided import Copying
+from kernelwise.codegen.builder import KernelBuilder
+from kernelwise.codegen.values import Index, Pointer, Value
+from kernelwise.core import hardware
+from kernelwise.core.problem import Problem
+from kernelwise.core.shapes import Strides
+from kernelwise.ops.windows import Slide
+
+_MAX_UNROLLED_TAPS = 9
+SLACK = 64  # elements after the staged box, which a last vector of padding may run into
+
+
+class Image(NamedTuple):
+    """A problem with a batch, channels and exactly three spatial axes, in that order.
+
+    `strides`, `starts` and `slots` are those of x, the epilogue's operands and the output.
+    """
+
+    batch: int
+    slides: tuple[Slide, ...]
+    strides: tuple[Strides, ...]
+    starts: tuple[int, ...]
+    slots: tuple[int, ...]
+    dtypes: tuple[np.dtype, ...]
+
+    @property
+    def places(self) -> list[tuple[int, int]]:
+        return list(zip(self.slots, self.starts, strict=True))
+
+    @property
+    def pixels(self) -> int:
+        return prod(slide.out for slide in self.slides)
+
+
+def image_of(problem: Problem) -> Image:
+    detail, x = problem.detail, problem.inputs[0]
+    missing = 3 - len(detail.slides)
+
+    def standard(strides: Strides) -> Strides:
+        batch, channel, *spatial = detail.roles.standard(strides, 0)
+        return (batch, channel, *[0] * missing, *spatial)
+
+    slots = (0, *(index for index, _ in detail.epilogue.operands), len(problem.inputs))
+    strides = (
+        x.strides,
+        *(strides for _, strides in detail.epilogue.operands),
+        problem.output.strides,
+    )
+    dtypes = tuple((*problem.inputs, problem.output)[slot].dtype for slot in slots)
+    slides = (*[Slide()] * missing, *detail.slides)
+    return Image(
+        detail.roles.standard(x.shape, 1)[0],
+        slides,
+        tuple(map(standard, strides)),
+        (0,) * len(slots),
+        slots,
+        dtypes,
+    )
+
+
+class Window(NamedTuple):
+    """The part of a `Slide` that code is specialised on."""
+
+    size: int
+    stride: int
+    dilation: int
+
+    def span(self, outputs: Index) -> Any:
+        return (outputs - 1) * self.stride + max(0, (self.size - 1) * self.dilation + 1)
+
+
+class Boxes(NamedTuple):
+    """Run-time sizes. A box is one plane deep; those at the far edges overlap their neighbours."""
+
+    batch: Any
+    extents: tuple[Any, ...]
+    outs: tuple[Any, ...]
+    befores: tuple[Any, ...]
+    afters: tuple[Any, ...]
+    box: tuple[Any, ...]
+    counts: tuple[Any, ...]
+    strides: tuple[Any, ...]
+
+    def origin(self, k: KernelBuilder, place: Sequence[Value]) -> list[Value]:
+        return [
+            k.min(at * size, out - size)
+            for at, size, out in zip(place, self.box, self.outs, strict=True)
+        ]
+
+
+def boxes_of(
+    image: Image, pixel_bytes: int, room: int, wanted: int, least_width: int = 1
+) -> tuple[Boxes, int]:
+    """The largest boxes whose inputs fit `room` bytes, at least `wanted` of them; and those bytes."""
+    deep, down, across = image.slides
+    pixels = max(1, room // (pixel_bytes * max(1, deep.reach)))
+    few_rows = max(1, down.span(min(down.out, 4)))
+    width = even_block(
+        across.out,
+        max(2 * least_width, 16, (pixels // few_rows - across.reach) // across.stride + 1),
+    )
+    height = max(1, (pixels // max(1, across.span(width)) - down.reach) // down.stride + 1)
+    others = image.batch * deep.out * ceil_div(across.out, width)
+    bands = min(down.out, max(ceil_div(down.out, height), ceil_div(wanted, others)))
+    if others * bands < wanted:
+        width = max(
+            min(width, 4 * least_width), even_block(across.out, ceil_div(across.out, wanted))
+        )
+    elif others * bands < 4 * wanted:
+        bands = min(down.out, ceil_div(bands, wanted) * wanted) if others % wanted else bands
+    box = (1, ceil_div(down.out, bands), width)
+    extents, outs, _, _, _, befores, afters = zip(*image.slides, strict=True)
+    counts = tuple(map(ceil_div, outs, box))
+    staged = prod(slide.span(size) for slide, size in zip(image.slides, box, strict=True))
+    return Boxes(
+        image.batch, extents, outs, befores, afters, box, counts, image.strides
+    ), staged * pixel_bytes
+
+
+def staging_room(share: int) -> int:
+    return hardware.host().l2_bytes // share
+
+
+class Staging(NamedTuple):
+    """`channels` of each pixel are staged, `pitch` elements from one pixel to the next."""
+
+    windows: tuple[Window, ...]
+    channels: int
+    pitch: int
+    copying: Copying
+    padding: Any
+
+    def steps(self, boxes: Boxes) -> list[Any]:
+        """The elements from one staged plane, row and pixel to the next."""
+        row = self.windows[2].span(boxes.box[2]) * self.pitch
+        return [row * self.windows[1].span(boxes.box[1]), row, self.pitch]
+
+    def stage(
+        self, k: KernelBuilder, x: Pointer, staged: Pointer, boxes: Boxes, origin: Sequence[Value]
+    ) -> None:
+        """`x` points at the first channel to stage, in the right image."""
+        _, per_channel, *strides = boxes.strides[0]
+        spans = [window.span(size) for window, size in zip(self.windows, boxes.box, strict=True)]
+        firsts = [
+            at * w.stride - before
+            for at, w, before in zip(origin, self.windows, boxes.befores, strict=True)
+        ]
+        padding = k.constant(self.padding, staged.dtype, k.lanes(staged.dtype))
+
+        def pad(line: Pointer, start: Index, stop: Value) -> None:
+            for at in k.range(start * self.pitch, stop * self.pitch, padding.lanes):
+                line.store(at, padding)
+
+        for place in folding.grid(k, spans[:2]):
+            line = staged + offset(k, place, self.steps(boxes)[:2])
+            plane, row = (first + at for first, at in zip(firsts, place, strict=False))
+            inside = (plane.bits < boxes.extents[0].bits) & (row.bits < boxes.extents[1].bits)
+            left = k.where(inside, k.min(k.max(-firsts[2], 0), spans[2]), spans[2])
+            right = k.max(k.min(boxes.extents[2] - firsts[2], spans[2]), left)
+            source = x.plus_bytes(offset(k, [plane, row, firsts[2] + left], strides))
+            pad(line, 0, left)  # first, because its last vector runs on into what follows
+            if self.pitch == 1:
+                self._copy_row(k, source, strides[2], line + left, right - left)
+            else:
+                self.copying.copy(
+                    source,
+                    (strides[2], per_channel),
+                    line + left * self.pitch,
+                    self.pitch,
+                    right - left,
+                    self.channels,
+                )
+            pad(line, right, spans[2])
+
+    def _copy_row(
+        self, k: KernelBuilder, source: Pointer, stride: Value, line: Pointer, count: Value
+    ) -> None:
+        """With one channel, vectors run along the row."""
+        whole = count >= self.copying.lanes
+        with k.when(whole):
+            self.copying.copy(source, (0, stride), line, 0, k.index(1), count)
+        with k.when(~whole):
+            self.copying._replace(lanes=1).copy(source, (0, stride), line, 0, k.index(1), count)
+
+    def taps(self, k: KernelBuilder, boxes: Boxes) -> Any:
+        """Loop over the window: each tap's number, and its distance in the staged box."""
+        sizes = [window.size for window in self.windows]
+        looped = next(n for n in range(4) if prod(sizes[n:]) <= _MAX_UNROLLED_TAPS)
+        steps = [
+            step * window.dilation
+            for step, window in zip(self.steps(boxes), self.windows, strict=True)
+        ]
+        numbering = [prod(sizes[n + 1 :]) for n in range(3)]
+        for outer in folding.grid(k, sizes[:looped]):
+            for inner in np.ndindex(*sizes[looped:]):
+                yield offset(k, [*outer, *inner], numbering), offset(k, [*outer, *inner], steps)
+
+
+def windows_of(image: Image) -> tuple[Window, ...]:
+    return tuple(Window(slide.window, slide.stride, slide.dilation) for slide in image.slides)
+
+
+def padded_pitch(channels: int, itemsize: int) -> int:
+    """Pixels a multiple of 256 bytes apart would crowd into a few cache sets."""
+    return channels + 64 // itemsize if channels * itemsize % 256 == 0 else channels

@@ -1,0 +1,257 @@
+"""Direct convolution with matmul's register tile: its rows are pixels, its vectors channels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from math import prod
+from typing import Any, NamedTuple
+
+from kernelwise.backends.cpu import boxes as staging
+from kernelwise.backends.cpu import geometry, register_tile, speeds, weights
+from kernelwise.backends.cpu.boxes import Boxes, Staging
+from kernelwise.backends.cpu.conv_phases import Phase, phases
+from kernelwise.backends.cpu.declare import cpu_kernel, generated_dtypes, target
+from kernelwise.backends.cpu.geometry import (
+    ceil_div,
+    each_unit,
+    offset,
+    overlapping,
+    power_of_two_within,
+)
+from kernelwise.backends.cpu.register_tile import VECTOR_COUNTS, RegisterTile, multiply_step
+from kernelwise.backends.cpu.strided import Access, Copying, Ending
+from kernelwise.codegen.builder import KernelBuilder
+from kernelwise.codegen.casts import carrier
+from kernelwise.core import hardware
+from kernelwise.core.expressions import Expr
+from kernelwise.core.kernel import Unsupported
+from kernelwise.core.plan import Launch, Plan
+from kernelwise.core.problem import Problem
+from kernelwise.ops.convolutions import Convolution
+
+OPS = ("conv", "conv_transpose")
+_TILE_CYCLES = 45  # to find a tile's pixels and store it
+
+
+class _Style(NamedTuple):
+    tile: RegisterTile
+    staging: Staging
+    ending: Ending
+    adjacent: bool  # a box's pixels follow each other in the output
+
+
+class _Sizes(NamedTuple):
+    boxes: Boxes
+    groups: Any
+    outputs: Any  # channels in a group
+    panels: Any
+    parts: Any  # that a box's panels are shared out in
+    part: Any
+    resident: Any  # panels that stay in the cache together
+
+
+def _conv_kernel(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
+    tile, stager, ending, boxes = style.tile, style.staging, style.ending, sizes.boxes
+    dtype, taps = stager.copying.dtypes[-1], prod(window.size for window in stager.windows)
+    x = k.array(0, carrier(stager.copying.dtypes[0]))
+    results = [access.array(k, 1 + i) for i, access in enumerate(ending.arrays)]
+    packed, staged = k.array(1 + len(results), dtype), k.array(2 + len(results), dtype)
+    x_strides, *strides = boxes.strides
+    per_channel, (_, height, width) = [s[1] for s in strides], boxes.box
+    steps = [
+        step * window.stride
+        for step, window in zip(stager.steps(boxes), stager.windows, strict=True)
+    ]
+
+    for group, part, image, *place in each_unit(
+        k, [sizes.groups, sizes.parts, boxes.batch, *boxes.counts]
+    ):
+        origin = boxes.origin(k, place)
+        stager.stage(
+            k,
+            x.plus_bytes(offset(k, [image, group * stager.channels], x_strides[:2])),
+            staged,
+            boxes,
+            origin,
+        )
+        corners = [
+            p.plus_bytes(offset(k, [image, group * sizes.outputs, *origin], s))
+            for p, s in zip(results, strides, strict=True)
+        ]
+        stop = k.min((part + 1) * sizes.part, sizes.panels)
+        for first in k.range(part * sizes.part, stop, sizes.resident):
+            for pixel in overlapping(k, height * width, tile.rows):
+                pixels = [(pixel // width, pixel % width)]
+                for _ in range(tile.rows - 1):
+                    row, column = pixels[-1]
+                    wraps = column + 1 == width
+                    pixels.append((k.where(wraps, row + 1, row), k.where(wraps, 0, column + 1)))
+                seen = [staged + offset(k, at, steps[1:]) for at in pixels]
+                rows = [
+                    [
+                        c.plus_bytes(offset(k, at, s[3:]))
+                        for c, s in zip(corners, strides, strict=True)
+                    ]
+                    for at in pixels
+                ]
+
+                for panel in k.range(first, k.min(first + sizes.resident, stop)):
+                    filters = packed + (group * sizes.panels + panel) * (
+                        stager.channels * taps * tile.width
+                    )
+                    sums = k.accumulators(tile.rows, tile.vectors, dtype, tile.lanes)
+                    for channel in k.range(stager.channels):
+                        for tap, distance in stager.taps(k, boxes):
+                            line = filters + (channel * taps + tap) * tile.width
+                            vectors = [
+                                line.load(v * tile.lanes, tile.lanes) for v in range(tile.vectors)
+                            ]
+                            multiply_step(
+                                k, sums, [start + (distance + channel) for start in seen], vectors
+                            )
+                    output = k.min(panel * tile.width, sizes.outputs - tile.width)
+                    for v in range(tile.vectors):
+                        places = [
+                            ending.advanced(row, per_channel, output + v * tile.lanes)
+                            for row in rows
+                        ]
+                        ending.store_rows(
+                            [sums[i, v] for i in range(tile.rows)],
+                            places,
+                            per_channel,
+                            style.adjacent,
+                        )
+
+
+def _layout(
+    detail: Convolution, phase: Phase, vectors: int, threads: int
+) -> tuple[_Style, _Sizes, int]:
+    image, dtype, isa = phase.image, detail.epilogue.accumulator, target().isa
+    pitch = staging.padded_pitch(max(1, detail.inputs), dtype.itemsize)
+    # Threads share out the pixels, or the filters where those are the larger part.
+    by_filters = (
+        detail.outputs * detail.depth > image.batch * image.pixels * detail.inputs
+        and detail.outputs >= 32 * threads
+    )
+    wanted = 1 if by_filters or detail.groups >= 4 * threads else threads
+    boxes, staged = staging.boxes_of(image, pitch * dtype.itemsize, staging.staging_room(3), wanted)
+    tile = register_tile.tile_within(isa, dtype, vectors, prod(boxes.box), detail.outputs)
+    _, per_channel, _, _, per_pixel = image.strides[0]
+    casts, lanes = (image.dtypes[0], detail.dtype, dtype), isa.vector_bytes // dtype.itemsize
+    if pitch == 1:
+        copying = Copying.of(casts, 0, per_pixel, lanes)
+    else:
+        copying = Copying.of(
+            casts, per_pixel, per_channel, min(lanes, power_of_two_within(detail.inputs))
+        )
+    stager = Staging(staging.windows_of(image), detail.inputs, pitch, copying, 0)
+    ending = Ending(
+        detail.epilogue.expr,
+        tuple(Access.of(d, s[1]) for d, s in zip(image.dtypes[1:], image.strides[1:], strict=True)),
+    )
+    *_, down, across = image.strides[-1]
+    adjacent = across == image.dtypes[-1].itemsize and (
+        boxes.box[1] == 1 or down == across * boxes.box[2]
+    )
+    panels = ceil_div(detail.outputs, tile.width)
+    part = ceil_div(panels, threads if by_filters else 1)
+    panel_bytes = prod(extent for extent, _ in phase.depth) * tile.width * dtype.itemsize
+    resident = max(1, hardware.host().l2_bytes // 3 // max(1, panel_bytes))
+    sizes = _Sizes(
+        boxes, detail.groups, detail.outputs, panels, ceil_div(panels, part), part, resident
+    )
+    return _Style(tile, stager, ending, adjacent), sizes, staged + staging.SLACK * dtype.itemsize
+
+
+def _phase_seconds(detail: Convolution, phase: Phase, vectors: int) -> float:
+    style, sizes, staged = _layout(detail, phase, vectors, 1)
+    tile, pixels, depth = (
+        style.tile,
+        prod(sizes.boxes.box),
+        prod(extent for extent, _ in phase.depth),
+    )
+    storing = _TILE_CYCLES + tile.rows * tile.vectors * (
+        1 if style.ending.arrays[-1].step == 1 else 4
+    )
+    cycles = (
+        tile.cycles(pixels, detail.outputs) * depth
+        + ceil_div(pixels, tile.rows) * sizes.panels * storing
+    )
+    cycles += (
+        staged / 4 * (4 if style.staging.copying.transposed else 2) / style.staging.copying.lanes
+        + 100
+    )
+    packing = 0 if detail.weight is not None else depth * detail.outputs / 2
+    return speeds.roofline(
+        detail.groups * (cycles * phase.image.batch * prod(sizes.boxes.counts) + packing), 0
+    )
+
+
+def _seconds(problem: Problem, vectors: int) -> float:
+    return (
+        sum(_phase_seconds(problem.detail, phase, vectors) for phase in phases(problem))
+        if problem.output.size
+        else speeds.CALL
+    )
+
+
+def plan_phases(
+    problem: Problem, make: Callable[[Phase, tuple[int, int]], tuple[Launch, list[Launch], int]]
+) -> Plan:
+    """`make(phase, place)` gives a phase's launch, and what `weights.packing` gives for that place."""
+    if not problem.output.size:
+        return Plan(())
+    slot, size, packs, launches = len(problem.inputs) + 1, 0, [], []
+    for phase in phases(problem):
+        launch, packing, filled = make(phase, (slot, size))
+        launches.append(launch)
+        packs += packing
+        size += ceil_div(filled, 64) * 64
+    first, extra = weights.supply(packs, size, problem.detail.weight, slot)
+    return Plan((*first, *launches), (extra,))
+
+
+def weight_reader(problem: Problem) -> Expr:
+    return (
+        Expr.input(0, problem.inputs[1].dtype)
+        .cast(problem.detail.dtype)
+        .cast(problem.detail.epilogue.accumulator)
+    )
+
+
+def _fits(problem: Problem, vectors: int) -> object:
+    if not (answer := generated_dtypes(problem)) or vectors == VECTOR_COUNTS[0]:
+        return answer
+    if register_tile.most_rows(target().isa, vectors) < 3:
+        return Unsupported("the tile does not fit the registers")
+    lanes = target().isa.vector_bytes // problem.detail.epilogue.accumulator.itemsize
+    return problem.detail.outputs >= vectors * lanes or Unsupported(
+        "the tile is wider than a group's channels"
+    )
+
+
+@cpu_kernel(
+    OPS, supports=_fits, cost=_seconds, candidates=[{"vectors": count} for count in VECTOR_COUNTS]
+)
+def simd_direct(problem: Problem, threads: int, vectors: int) -> Plan:
+    """It runs any convolution."""
+
+    def make(phase: Phase, packed: tuple[int, int]) -> tuple[Launch, list[Launch], int]:
+        style, sizes, scratch = _layout(problem.detail, phase, vectors, threads)
+        units = sizes.groups * sizes.parts * phase.image.batch * prod(sizes.boxes.counts)
+        seconds = _phase_seconds(problem.detail, phase, vectors)
+        launch = geometry.launch(
+            _conv_kernel,
+            style,
+            sizes,
+            [*phase.image.places, packed],
+            units,
+            seconds,
+            threads,
+            scratch,
+        )
+        return launch, *weights.packing(
+            weight_reader(problem), *phase[1:], style.tile.width, packed[1], threads
+        )
+
+    return plan_phases(problem, make)

@@ -1,0 +1,85 @@
+"""Sees any convolution as one or more plain ones: a transposed one has one for each phase."""
+
+from collections.abc import Iterator
+from itertools import product
+from math import gcd
+from typing import NamedTuple
+
+from kernelwise.backends.cpu.boxes import Image, image_of
+from kernelwise.backends.cpu.geometry import ceil_div
+from kernelwise.backends.cpu.weights import Extent
+from kernelwise.core.problem import Problem
+from kernelwise.ops.convolutions import Convolution
+from kernelwise.ops.windows import Slide
+
+
+class Phase(NamedTuple):
+    """The rest says where its weights are."""
+
+    image: Image
+    start: int
+    groups: Extent
+    outputs: Extent
+    depth: list[Extent]  # the input channels, then the window
+
+
+def _phase_along(slide: Slide, phase: int) -> tuple[Slide, int, int]:
+    """The convolution that gives every `stride`th output, with its first tap and its step in taps."""
+    taps = [
+        tap
+        for tap in range(slide.window)
+        if (phase + slide.before - tap * slide.dilation) % slide.stride == 0
+    ]
+    out, shared = ceil_div(slide.out - phase, slide.stride), gcd(slide.stride, slide.dilation)
+    if not taps:
+        return Slide(slide.extent, out, 0), 0, 0
+    before = (taps[-1] * slide.dilation - phase - slide.before) // slide.stride
+    return (
+        Slide(slide.extent, out, len(taps), 1, slide.dilation // shared, before),
+        taps[-1],
+        -(slide.stride // shared),
+    )
+
+
+def _skipping(image: Image) -> Image:
+    """Where the window is one wide, the inputs between its places need not be staged."""
+    slides, strides = list(image.slides), list(image.strides[0])
+    for axis, slide in enumerate(slides):
+        if slide.window == 1 and not slide.before:
+            slides[axis] = slide._replace(extent=ceil_div(slide.extent, slide.stride), stride=1)
+            strides[2 + axis] *= slide.stride
+    return image._replace(slides=tuple(slides), strides=(tuple(strides), *image.strides[1:]))
+
+
+def phases(problem: Problem) -> Iterator[Phase]:
+    detail: Convolution = problem.detail
+    image, weight = image_of(problem), problem.inputs[1]
+    first, second, *taps = weight.strides
+    taps = [0] * (3 - len(taps)) + taps
+    groups = (detail.groups, first * (weight.shape[0] // detail.groups))
+    if not detail.transposed:
+        window = [(slide.window, stride) for slide, stride in zip(image.slides, taps, strict=True)]
+        yield Phase(
+            _skipping(image), 0, groups, (detail.outputs, first), [(detail.inputs, second), *window]
+        )
+        return
+    for place in product(*(range(min(slide.stride, slide.out)) for slide in image.slides)):
+        slides, firsts, steps = zip(*map(_phase_along, image.slides, place), strict=True)
+        spread = [
+            (*s[:2], *(n * slide.stride for n, slide in zip(s[2:], image.slides, strict=True)))
+            for s in image.strides[1:]
+        ]
+        starts = [
+            sum(at * n for at, n in zip(place, s[2:], strict=True)) for s in image.strides[1:]
+        ]
+        part = image._replace(
+            slides=slides, strides=(image.strides[0], *spread), starts=(0, *starts)
+        )
+        window = [
+            (slide.window, step * stride)
+            for slide, step, stride in zip(slides, steps, taps, strict=True)
+        ]
+        start = sum(tap * stride for tap, stride in zip(firsts, taps, strict=True))
+        yield Phase(
+            part, start, groups, (detail.outputs, second), [(detail.inputs, first), *window]
+        )

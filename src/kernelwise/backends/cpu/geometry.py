@@ -1,0 +1,89 @@
+"""Run-time numbers by name: a launch flattens a tree of them, and the kernel reads it back."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from kernelwise.backends.cpu.declare import target
+from kernelwise.codegen.builder import KernelBuilder
+from kernelwise.codegen.compiler import compiled
+from kernelwise.codegen.values import Index, Value
+from kernelwise.core.plan import Launch, Place, pacing
+
+T = TypeVar("T")
+
+
+def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    if not isinstance(tree, tuple):
+        return function(tree)
+    items = [_mapped(function, item) for item in tree]
+    return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
+
+
+def _reading(k: KernelBuilder, kernel: Callable[..., None], style: Any, skeleton: Any) -> None:
+    numbers = iter(range(1 << 30))
+    kernel(k, style, _mapped(lambda _: k.geometry.scalar(next(numbers)), skeleton))
+
+
+def launch(
+    kernel: Callable[..., None],
+    style: Any,
+    sizes: Any,
+    places: Sequence[Place],
+    units: int,
+    seconds: float,
+    threads: int,
+    scratch: int = 0,
+) -> Launch:
+    """Of `kernel(k, style, sizes)`: `style` is part of the code, and `sizes` holds run-time values."""
+    numbers: list[int] = []
+    code = compiled(_reading, target(), kernel, style, _mapped(numbers.append, sizes))
+    chunk, brief = pacing(units, seconds, threads)
+    return Launch(
+        code.address,
+        tuple(places),
+        tuple(numbers),
+        units,
+        chunk,
+        threads,
+        scratch,
+        brief,
+        None,
+        code.owner,
+    )
+
+
+def each_unit(k: KernelBuilder, counts: Sequence[Value]) -> Iterator[list[Value]]:
+    """Loop over the launch's units, as coordinates in a grid. The last varies fastest."""
+    for unit in k.range(k.begin, k.end):
+        place, rest = [], unit.bits
+        for count in reversed(counts[1:]):
+            place.append((rest % count.bits).view(unit.dtype))
+            rest //= count.bits
+        yield [rest.view(unit.dtype), *reversed(place)]
+
+
+def overlapping(k: KernelBuilder, extent: Index, width: Index) -> Iterator[Value]:
+    """The starts of whole tiles that cover an extent of at least one: the last may overlap."""
+    for start in k.range(0, extent, width):
+        exact = isinstance(extent, int) and isinstance(width, int) and extent % width == 0
+        yield start if exact else k.min(start, k.index(extent) - width)
+
+
+def offset(k: KernelBuilder, place: Sequence[Index], strides: Sequence[Index]) -> Value:
+    return sum(
+        (k.index(at) * stride for at, stride in zip(place, strides, strict=True)), start=k.index(0)
+    )
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two_within(n: int) -> int:
+    return 1 << max(1, n).bit_length() - 1
+
+
+def even_block(extent: int, largest: int, multiple: int = 1) -> int:
+    """The size of the fewest equal blocks of about `largest` at most that cover an extent."""
+    block = ceil_div(extent, ceil_div(extent, max(1, largest)))
+    return min(extent, ceil_div(block, multiple) * multiple)

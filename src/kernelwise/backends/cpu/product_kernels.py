@@ -1,0 +1,291 @@
+"""The kernels for matmul, linear and pointwise convolution."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from kernelwise.backends.cpu import reduction_plans, register_tile, speeds, weights
+from kernelwise.backends.cpu.blocks import Blocking
+from kernelwise.backends.cpu.declare import cpu_kernel, generated_dtypes, target
+from kernelwise.backends.cpu.geometry import ceil_div, power_of_two_within
+from kernelwise.backends.cpu.product_code import BAND_TILES, ProductStyle, product_kernel
+from kernelwise.backends.cpu.product_shapes import Product, is_pointwise, product_of
+from kernelwise.backends.cpu.register_tile import VECTOR_COUNTS, RegisterTile
+from kernelwise.backends.cpu.strided import Access, Copying, Ending
+from kernelwise.codegen.compiler import compiled
+from kernelwise.core import hardware
+from kernelwise.core.expressions import Expr
+from kernelwise.core.kernel import Unsupported
+from kernelwise.core.plan import Launch, Plan, pacing
+from kernelwise.core.problem import Problem
+from kernelwise.core.sweep import Axis
+from kernelwise.ops.convolutions import Convolution
+
+OPS = ("matmul", "linear", "conv", "conv_transpose")
+_UNROLLED_DEPTH = 8
+_SLAB = 384  # steps: a tile's rows of a take a third of L1
+_STREAMING_SLAB = 16  # rows of an unpacked b that the hardware can prefetch at once
+_STREAMING_COLUMN_BYTES = 8192
+_BLOCK_ROWS = 512  # over which packing b is paid off
+_TILE_CYCLES = 25  # to start and store one
+_DOT_ROWS = 8
+
+
+def _product(problem: Problem) -> Product:
+    if problem.derived is None:
+        problem.derived = product_of(problem)
+    return problem.derived  # type: ignore[no-any-return]
+
+
+def _is_product(problem: Problem) -> object:
+    if not (answer := generated_dtypes(problem)):
+        return answer
+    pointwise = not isinstance(problem.detail, Convolution) or is_pointwise(problem.detail)
+    return pointwise or Unsupported("the convolution is not pointwise")
+
+
+class _Shape(NamedTuple):
+    tile: RegisterTile
+    slab: int
+    block_rows: int
+    block_columns: int
+
+
+def _shape(product: Product, vectors: int, packed: bool, threads: int) -> _Shape:
+    rows, columns, depth = product.rows.extent, product.columns.extent, product.depth.extent
+    accumulator = product.epilogue.accumulator
+    tile = register_tile.tile_within(target().isa, accumulator, vectors, rows, columns)
+    room = hardware.host().l2_bytes // 2 // accumulator.itemsize
+    streams = not packed and depth * columns > room
+    slab = _STREAMING_SLAB if streams else _SLAB * 4 // accumulator.itemsize
+    if depth <= slab:
+        slab = 0
+    widest = (
+        _STREAMING_COLUMN_BYTES // accumulator.itemsize if streams else room // (slab or depth or 1)
+    )
+    tallest = _BLOCK_ROWS // 8 if streams else _BLOCK_ROWS if slab or packed else 8 * _BLOCK_ROWS
+    down, across = ceil_div(rows, tallest), ceil_div(columns, max(widest, tile.width))
+    # Cut further until the threads have equal shares: first across, which packs nothing twice.
+    while (
+        threads > 1 and (units := down * across * product.count) % threads and units < 6 * threads
+    ):
+        if columns // (across + 1) >= max(2 * tile.width, rows // down // 4):
+            across += 1
+        elif rows // (down + 1) >= tile.rows:
+            down += 1
+        else:
+            break
+    return _Shape(tile, slab, _block(rows, down, tile.rows), _block(columns, across, tile.width))
+
+
+def _block(extent: int, count: int, tile: int) -> int:
+    """Whole tiles. The last block takes what is left over."""
+    return max(1, extent // count // tile) * tile if count > 1 else extent
+
+
+def _seconds(problem: Problem, vectors: int, packed: bool) -> float:
+    if not problem.output.size:
+        return speeds.CALL
+    product = _product(problem)
+    tile, slab, block_rows, block_columns = _shape(product, vectors, packed, 1)
+    rows, columns, depth = product.rows.extent, product.columns.extent, product.depth.extent
+    accumulator = product.epilogue.accumulator
+    tiles = ceil_div(rows, tile.rows) * ceil_div(columns, tile.width)
+    cycles = tile.cycles(rows, columns) * depth * (1 if accumulator.kind == "f" else 2)
+    cycles += (
+        tiles * (_TILE_CYCLES + tile.rows * tile.vectors) * (ceil_div(depth, slab) if slab else 1)
+    )
+    if packed and not _packs_ahead(problem):
+        contiguous = product.columns.strides[1] == product.dtypes[1].itemsize
+        cycles += depth * columns * (rows // block_rows) * (2 if contiguous else 4) / tile.lanes
+    elif not packed and depth * abs(product.depth.strides[1]) > hardware.host().l1_bytes:
+        cycles *= 1.05 if rows <= 2 * tile.rows else 1.2  # b's rows compete for the same cache sets
+    if not _reads_a_directly(product):
+        cycles += depth * rows * (columns // block_columns) / 2
+    moved = problem.output.nbytes + sum(operand.distinct_bytes for operand in problem.inputs)
+    moved += problem.inputs[product.slots[1]].distinct_bytes * 0.5 * packed
+    return speeds.roofline((cycles + 2 * _TILE_CYCLES) * product.count, moved)
+
+
+def _reads_a_directly(product: Product) -> bool:
+    accumulator = product.epilogue.accumulator
+    return product.dtypes[0] == accumulator and (
+        product.depth.strides[0] == accumulator.itemsize or product.depth.extent < 2
+    )
+
+
+def _packs_ahead(problem: Problem) -> bool:
+    product = _product(problem)
+    return (
+        problem.detail.weight is not None
+        and product.slots[1] == 1
+        and not any(a.strides[1] for a in product.batch)
+    )
+
+
+def _plan(problem: Problem, threads: int, vectors: int, packed: bool) -> Plan:
+    if not problem.output.size:
+        return Plan(())
+    product = _product(problem)
+    batch, rows, columns, depth = product[:4]
+    tile, slab, block_rows, block_columns = _shape(product, vectors, packed, threads)
+    accumulator, places, extras = (
+        product.epilogue.accumulator,
+        [(slot, 0) for slot in product.slots],
+        (),
+    )
+    a_casts, b_casts = ((dtype, product.dtype, accumulator) for dtype in product.dtypes[:2])
+    source: Any = "direct" if not packed else "ahead" if _packs_ahead(problem) else "packed"
+    if source == "ahead":
+        read = Expr.input(0, b_casts[0]).cast(product.dtype).cast(accumulator)
+        steps, size = weights.packing(
+            read,
+            0,
+            (1, 0),
+            (columns.extent, columns.strides[1]),
+            [(depth.extent, depth.strides[1])],
+            tile.width,
+            0,
+            threads,
+        )
+        places[1] = (len(problem.inputs) + 1, 0)
+        extras = (weights.supply(steps, size, problem.detail.weight, places[1][0])[1],)
+        columns = Axis(
+            columns.extent, (0, depth.extent * accumulator.itemsize, *columns.strides[2:])
+        )
+
+    blocking = Blocking(batch, rows, columns, depth, block_rows, block_columns)
+    most_rows, most_columns = (
+        ceil_div(n, side) * side
+        for n, side in zip(blocking.largest_block, (tile.rows, tile.width), strict=True)
+    )
+    band = (_SLAB * 4 // accumulator.itemsize) * BAND_TILES * tile.rows
+    panels = (slab or depth.extent) * most_columns * (source == "packed")
+    waiting = most_rows * most_columns * bool(slab)
+    a_lanes = min(target().isa.vector_bytes // accumulator.itemsize, power_of_two_within(tile.rows))
+    style = ProductStyle(
+        tile,
+        accumulator,
+        Copying.of(a_casts, depth.strides[0], rows.strides[0], a_lanes),
+        Copying.of(b_casts, depth.strides[1], product.columns.strides[1], tile.lanes),
+        _reads_a_directly(product),
+        source,
+        Ending(
+            product.epilogue.expr, tuple(map(Access.of, product.dtypes[2:], columns.strides[2:]))
+        ),
+        slab,
+        depth.extent if depth.extent <= _UNROLLED_DEPTH else None,
+        band,
+    )
+    code = compiled(product_kernel, target(), style)
+    geometry, units = blocking.geometry(False, depth.extent)
+    chunk, brief = pacing(units, _seconds(problem, vectors, packed), threads)
+    scratch = (
+        (band + panels + waiting) * accumulator.itemsize
+        if panels or waiting or not style.a_direct
+        else 0
+    )
+    return Plan(
+        (
+            Launch(
+                code.address,
+                tuple(places),
+                geometry,
+                units,
+                chunk,
+                threads,
+                scratch,
+                brief,
+                None,
+                code.owner,
+            ),
+        ),
+        extras,
+    )
+
+
+def _tile_fits(problem: Problem, vectors: int) -> object:
+    if not (answer := _is_product(problem)) or vectors == VECTOR_COUNTS[0]:
+        return answer
+    if register_tile.most_rows(target().isa, vectors) < 3 and _product(problem).rows.extent > 2:
+        return Unsupported("the tile does not fit the registers")
+    lanes = target().isa.vector_bytes // problem.detail.epilogue.accumulator.itemsize
+    return _product(problem).columns.extent >= vectors * lanes or Unsupported(
+        "the tile is wider than the result"
+    )
+
+
+@cpu_kernel(
+    OPS,
+    supports=_tile_fits,
+    cost=lambda problem, vectors: _seconds(problem, vectors, packed=True),
+    candidates=[{"vectors": count} for count in VECTOR_COUNTS],
+)
+def simd_packed(problem: Problem, threads: int, vectors: int) -> Plan:
+    """Cache blocks and packed panels. It runs any product."""
+    return _plan(problem, threads, vectors, packed=True)
+
+
+def _unpacked_fits(problem: Problem, vectors: int) -> object:
+    if not (answer := _tile_fits(problem, vectors)):
+        return answer
+    product = _product(problem)
+    contiguous = (
+        product.columns.strides[1] == product.dtypes[1].itemsize or product.columns.extent == 1
+    )
+    return contiguous or Unsupported("the second factor's rows are not contiguous")
+
+
+@cpu_kernel(
+    OPS,
+    supports=_unpacked_fits,
+    cost=lambda problem, vectors: _seconds(problem, vectors, packed=False),
+    candidates=[{"vectors": count} for count in VECTOR_COUNTS],
+)
+def simd_unpacked(problem: Problem, threads: int, vectors: int) -> Plan:
+    """Reads b where it is: for small and tiny matrices, and for a few rows times a large one."""
+    return _plan(problem, threads, vectors, packed=False)
+
+
+def _dots_fit(problem: Problem) -> object:
+    if not (answer := _is_product(problem)):
+        return answer
+    product = _product(problem)
+    if (
+        product.depth.strides[:2] != tuple(dtype.itemsize for dtype in product.dtypes[:2])
+        or not problem.detail.depth
+    ):
+        return Unsupported("the factors are not both contiguous along the sum")
+    return min(product.rows.extent, product.columns.extent) <= _DOT_ROWS or Unsupported(
+        "neither factor is a few vectors"
+    )
+
+
+def _dots(problem: Problem) -> reduction_plans.Fold:
+    product = _product(problem)
+    accumulator = product.epilogue.accumulator
+    a, b = (
+        Expr.input(i, product.dtypes[i]).cast(product.dtype).cast(accumulator) for i in range(2)
+    )
+    # The shorter side runs inside, so that each long vector is read from memory once.
+    kept = [*product.batch, *sorted((product.rows, product.columns), key=lambda axis: -axis.extent)]
+    term = Expr("multiply", accumulator, (a, b))
+    return reduction_plans.Fold(
+        "sum",
+        term,
+        2,
+        kept,
+        [product.depth],
+        product.slots,
+        product.dtypes,
+        product.epilogue,
+        along=True,
+    )
+
+
+@cpu_kernel(
+    OPS, supports=_dots_fit, cost=lambda problem: reduction_plans.seconds(problem, _dots(problem))
+)
+def simd_dots(problem: Problem, threads: int) -> Plan:
+    """Each result as a dot product: a matrix times a few vectors."""
+    return reduction_plans.plan(problem, _dots(problem), threads)

@@ -1,0 +1,114 @@
+"""Sees a matmul, a linear layer or a pointwise convolution as a batch of matrix products."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelwise.core.problem import Problem
+from kernelwise.core.sweep import Axis, merged
+from kernelwise.ops.convolutions import Convolution
+from kernelwise.ops.epilogue import Epilogue
+
+
+class Product(NamedTuple):
+    """Strides are those of a, b, the epilogue's operands and the output: the arrays in `slots`.
+
+    The columns are the output's innermost axis, so a and b may have changed places.
+    """
+
+    batch: list[Axis]
+    rows: Axis
+    columns: Axis
+    depth: Axis
+    slots: tuple[int, ...]
+    dtypes: tuple[np.dtype, ...]
+    dtype: np.dtype
+    epilogue: Epilogue
+
+    @property
+    def count(self) -> int:
+        return prod(axis.extent for axis in self.batch)
+
+
+def is_pointwise(detail: Convolution) -> bool:
+    sliding = any(
+        s.window > 1 or s.before or s.after or (detail.transposed and s.out != s.extent)
+        for s in detail.slides
+    )
+    return not sliding
+
+
+def _pointwise_axes(
+    problem: Problem, results: list[tuple[int, ...]]
+) -> tuple[list[Axis], int, tuple[int, int]]:
+    detail: Convolution = problem.detail
+    (x, weight), roles = problem.inputs[:2], detail.roles
+    steps = {axis: slide.stride for axis, slide in zip(roles.spatial, detail.slides, strict=True)}
+    channel, along = x.strides[roles.channel], results[roles.channel]
+    per_output, per_input = weight.strides[1::-1] if detail.transposed else weight.strides[:2]
+    per_group = weight.strides[0] * (weight.shape[0] // detail.groups)
+    axes = [
+        Axis(n, (x.strides[axis] * steps.get(axis, 1), 0, *results[axis]))
+        for axis, n in enumerate(problem.output.shape)
+        if axis != roles.channel
+    ]
+    axes.append(
+        Axis(
+            detail.groups,
+            (channel * detail.inputs, per_group, *(s * detail.outputs for s in along)),
+        )
+    )
+    axes.append(Axis(detail.outputs, (0, per_output, *along)))
+    return axes, detail.inputs, (channel, per_input)
+
+
+def product_of(problem: Problem) -> Product:
+    detail, output = problem.detail, problem.output
+    operands = detail.epilogue.operands
+    results = list(zip(*(strides for _, strides in operands), output.strides, strict=True))
+    if isinstance(detail, Convolution):
+        axes, depth, steps = _pointwise_axes(problem, results)
+    else:
+        (a, b), depth = detail.factors, detail.depth
+        axes = [
+            Axis(n, (a.strides[i], b.strides[i], *results[i])) for i, n in enumerate(output.shape)
+        ]
+        steps = (a.step, b.step)
+    slots = [0, 1, *(index for index, _ in operands), len(problem.inputs)]
+    axes = merged(
+        sorted((axis for axis in axes if axis.extent > 1), key=lambda axis: -abs(axis.strides[-1]))
+    )
+    along = Axis(depth, (*steps, *[0] * (len(slots) - 2)))
+    unit = Axis(1, (0,) * len(slots))
+
+    columns = next((axis for axis in reversed(axes) if 0 in axis.strides[:2]), unit)
+    batch = [axis for axis in axes if axis is not columns]
+    if columns.strides[0]:
+
+        def swapped(axis: Axis) -> Axis:
+            return Axis(axis.extent, (*axis.strides[1::-1], *axis.strides[2:]))
+
+        batch, columns, along, slots[:2] = (
+            [*map(swapped, batch)],
+            swapped(columns),
+            swapped(along),
+            [1, 0],
+        )
+    rows = max(
+        (axis for axis in batch if not axis.strides[1]), key=lambda axis: axis.extent, default=unit
+    )
+    arrays = (*problem.inputs, output)
+    dtypes = tuple(arrays[slot].dtype for slot in slots)
+    return Product(
+        [axis for axis in batch if axis is not rows],
+        rows,
+        columns,
+        along,
+        tuple(slots),
+        dtypes,
+        detail.dtype,
+        detail.epilogue,
+    )

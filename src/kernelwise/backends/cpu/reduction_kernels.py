@@ -1,0 +1,77 @@
+"""The kernel for sum, mean, max and min. There is only one, so that the bits never vary."""
+
+from collections.abc import Sequence
+
+from kernelwise.backends.cpu import reduction_plans
+from kernelwise.backends.cpu.declare import cpu_kernel, generated_dtypes
+from kernelwise.backends.cpu.reduction_plans import Fold
+from kernelwise.core import dtypes
+from kernelwise.core.expressions import Expr
+from kernelwise.core.plan import Plan
+from kernelwise.core.problem import Problem
+from kernelwise.core.shapes import Shape, Strides
+from kernelwise.core.sweep import Axis, merged
+from kernelwise.ops.reductions import Reduction
+
+_SHORT_LINE = 16  # below this, a vector for each line costs more than gathering across lines
+
+
+def split_axes(
+    shape: Shape, strides: Sequence[Strides], chosen: Sequence[int]
+) -> tuple[list[Axis], list[Axis], bool]:
+    """The other axes and the chosen ones, each in the first array's memory order and merged.
+
+    Then whether vectors should run along the last chosen axis, rather than the last other.
+    """
+
+    def walk(wanted: bool) -> list[Axis]:
+        axes = [
+            Axis(n, tuple(s[i] for s in strides))
+            for i, n in enumerate(shape)
+            if n != 1 and (i in chosen) == wanted
+        ]
+        return merged(sorted(axes, key=lambda axis: -abs(axis.strides[0]))) or [
+            Axis(1, (0,) * len(strides))
+        ]
+
+    kept, reduced = walk(False), walk(True)
+    line, other = reduced[-1], kept[-1]
+    closer = abs(line.strides[0]) < abs(other.strides[0]) and (
+        line.extent >= _SHORT_LINE or line.extent >= other.extent
+    )
+    return kept, reduced, line.extent > 1 and (other.extent == 1 or closer)
+
+
+def _fold(problem: Problem) -> Fold:
+    detail: Reduction = problem.detail
+    (x,), output = problem.inputs, problem.output
+    written = iter(
+        s
+        for axis, s in enumerate(output.strides)
+        if output.ndim < x.ndim or axis not in detail.axes
+    )
+    out_strides = tuple(0 if axis in detail.axes else next(written) for axis in range(x.ndim))
+    kept, reduced, along = split_axes(x.shape, [x.strides, out_strides], detail.axes)
+    term = Expr.input(0, x.dtype).cast(detail.dtype).cast(dtypes.working_dtype(detail.dtype))
+    how, divisor = ("sum", detail.depth) if problem.op == "mean" else (problem.op, None)
+    return Fold(
+        how,
+        term,
+        1,
+        kept,
+        reduced,
+        (0, 1),
+        (x.dtype, output.dtype),
+        detail.epilogue,
+        along,
+        divisor,
+    )
+
+
+@cpu_kernel(
+    ("sum", "mean", "max", "min"),
+    supports=generated_dtypes,
+    cost=lambda problem: reduction_plans.seconds(problem, _fold(problem)),
+)
+def simd_reduce(problem: Problem, threads: int) -> Plan:
+    return reduction_plans.plan(problem, _fold(problem), threads)

@@ -1,0 +1,60 @@
+"""The tile of sums that matmul and convolution keep in registers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelwise.backends.cpu.geometry import ceil_div, power_of_two_within
+from kernelwise.codegen.builder import Accumulators, KernelBuilder
+from kernelwise.codegen.targets import InstructionSet
+from kernelwise.codegen.values import Pointer, Value
+
+VECTOR_COUNTS = (2, 3, 4)
+_MAX_ROWS = 8  # each takes an address register
+_SUMS_IN_FLIGHT = 8  # an FMA's latency times the ports that run it
+
+
+class RegisterTile(NamedTuple):
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    def cycles(self, rows: int, columns: int) -> float:
+        """For one step of the sum over a whole matrix, with two FMAs and two loads a cycle."""
+        sums = self.rows * self.vectors
+        per_tile = max(sums, _SUMS_IN_FLIGHT, self.rows + self.vectors) / 2 + 0.25
+        return ceil_div(rows, self.rows) * ceil_div(columns, self.width) * per_tile
+
+
+def most_rows(isa: InstructionSet, vectors: int) -> int:
+    """Beside the sums, registers must hold a row of b, one element of a, and without FMA a product."""
+    return min(_MAX_ROWS, (isa.registers - vectors - 1 - (not isa.fma)) // vectors)
+
+
+def tile_within(
+    isa: InstructionSet, dtype: np.dtype, vectors: int, rows: int, columns: int
+) -> RegisterTile:
+    """Never larger than the matrix, so that tiles at its edges can overlap instead of being cut."""
+    lanes = min(isa.vector_bytes // dtype.itemsize, power_of_two_within(columns))
+    vectors = min(vectors, columns // lanes)
+    most = most_rows(isa, vectors)
+    return RegisterTile(
+        most if rows > 2 * most else ceil_div(rows, ceil_div(rows, most)), vectors, lanes
+    )
+
+
+def multiply_step(
+    k: KernelBuilder, sums: Accumulators, a: Sequence[Pointer], b: Sequence[Value]
+) -> None:
+    """Add the products of one element from each row of a with the vectors of one row of b."""
+    for row, place in enumerate(a):
+        scale = place.broadcast(0, b[0].lanes)
+        for v, vector in enumerate(b):
+            sums[row, v] = k.fma(scale, vector, sums[row, v])

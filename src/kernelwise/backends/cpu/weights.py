@@ -1,0 +1,66 @@
+"""Packs weights into the panels that a register tile reads, on each call or once ahead."""
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from kernelwise import _kwnative
+from kernelwise.backends.cpu.geometry import ceil_div
+from kernelwise.backends.cpu.sweep_kernels import sweep_launch
+from kernelwise.core.expressions import Expr
+from kernelwise.core.plan import Launch, workspace_spec
+from kernelwise.core.shapes import dense_strides
+from kernelwise.core.sweep import Sweep
+
+Extent = tuple[int, int]  # with the stride, in bytes
+
+
+def packing(
+    read: Expr,
+    start: int,
+    groups: Extent,
+    columns: Extent,
+    depth: Sequence[Extent],
+    width: int,
+    at: int,
+    threads: int,
+) -> tuple[list[Launch], int]:
+    """Launches from slot 0 to `at` bytes into slot 1, and the bytes that they fill.
+
+    The order is group, panel, depth, column. The last panel overlaps the one before, if need be.
+    """
+    count, stride = columns
+    shape = (groups[0], ceil_div(count, width), *(extent for extent, _ in depth), width)
+    packed = dense_strides(shape, read.dtype.itemsize)
+    strides = (groups[1], stride * width, *(step for _, step in depth), stride)
+    launches = []
+    for panels, first_column, first_panel in [
+        (count // width, 0, 0),
+        (bool(count % width), count - width, count // width),
+    ]:
+        if panels and prod(shape):
+            sweep = Sweep(read, (shape[0], int(panels), *shape[2:]), (strides, packed))
+            launches.append(
+                sweep_launch(
+                    sweep,
+                    [(0, start + first_column * stride), (1, at + first_panel * packed[1])],
+                    threads,
+                )
+            )
+    return launches, prod(shape) * read.dtype.itemsize
+
+
+def supply(
+    launches: Sequence[Launch], size: int, weight: np.ndarray | None, slot: int
+) -> tuple[tuple[Launch, ...], np.ndarray | int]:
+    """The launches to put first in a plan, and its extra for `slot`, given those of `packing`."""
+    if weight is not None:
+        return (), _kwnative.Program(1, (), (workspace_spec(size),), tuple(launches), 1, False)(
+            weight
+        )
+    moved = [
+        step._replace(places=((1, step.places[0][1]), (slot, step.places[1][1])))
+        for step in launches
+    ]
+    return tuple(moved), size

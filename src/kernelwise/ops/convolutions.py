@@ -1,0 +1,185 @@
+"""conv and conv_transpose, as PyTorch defines them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import product
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelwise.core import shapes
+from kernelwise.core.errors import ArgumentError, ShapeError
+from kernelwise.core.problem import Operand, Problem
+from kernelwise.ops import windows
+from kernelwise.ops.accumulating import float_dtype
+from kernelwise.ops.definition import Profile, Sample
+from kernelwise.ops.epilogue import Epilogue
+from kernelwise.ops.products import SumOfProducts, bias_epilogue
+from kernelwise.ops.windows import Roles, Slide
+
+
+class Convolution(NamedTuple):
+    """If `transposed`, each slide is read backwards: input `i` adds to outputs through the taps."""
+
+    dtype: np.dtype
+    roles: Roles
+    slides: tuple[Slide, ...]
+    groups: int
+    inputs: int  # channels in each group
+    outputs: int
+    transposed: bool
+    epilogue: Epilogue
+    weight: np.ndarray | None = None  # its values, if they never change
+
+    @property
+    def depth(self) -> int:
+        """The products in each sum; for a transposed convolution, on average."""
+        return self.inputs * prod(
+            -(-s.window // s.stride) if self.transposed else s.window for s in self.slides
+        )
+
+
+class Conv(SumOfProducts):
+    name = "conv"
+    kind = "convolution"
+    operands = ("x", "weight", "bias")
+    transposed = False
+
+    def slides(
+        self, extents: list[int], window: tuple[int, ...], options: Any
+    ) -> tuple[Slide, ...]:
+        return windows.slides(
+            self.name, extents, window, options["stride"], options["dilation"], options["padding"]
+        )
+
+    def describe(self, problem: Problem, out: Operand | None) -> None:
+        (x, weight), options, op = problem.inputs[:2], problem.options, self.name
+        if not 3 <= weight.ndim <= 5 or 0 in weight.shape[2:]:
+            raise ShapeError(
+                f"{op}: weight has shape {weight.shape} but needs two channel axes and a window of 1 to 3 axes"
+            )
+        roles = windows.roles_of(op, options["layout"], x.shape, weight.ndim - 2)
+        batch, channels, *extents = roles.standard(x.shape, 1)
+        groups = shapes.as_integer(op, "groups", options["groups"])
+        if groups < 1 or channels % groups or weight.shape[0] % groups:
+            raise (ArgumentError if groups < 1 else ShapeError)(
+                f"{op}: groups={groups} must divide both the {channels} channels of x and the first axis of weight (shape {weight.shape})"
+            )
+        inputs, outputs = (weight.shape[1], weight.shape[0] // groups)[
+            :: -1 if self.transposed else 1
+        ]
+        if channels != inputs * groups:
+            raise ShapeError(
+                f"{op}: x has {channels} channels (shape {x.shape}, layout {roles.layout}) but weight expects {inputs * groups}"
+            )
+        geometry = self.slides(extents, weight.shape[2:], options)
+        problem.layout = roles.layout
+        self.place(problem, roles.shape(batch, outputs * groups, [s.out for s in geometry]), out)
+        dtype = float_dtype(op, problem.inputs)
+        problem.output = out or Operand(dtype, problem.output.shape)
+        epilogue = bias_epilogue(op, problem, dtype, roles.channel).into(op, out)
+        problem.detail = Convolution(
+            dtype, roles, geometry, groups, inputs, outputs, self.transposed, epilogue
+        )
+
+    def profile(self, problem: Problem) -> Profile:
+        """Channel counts decide which tiles fit, so they count exactly."""
+        pattern, _ = super().profile(problem)
+        return Profile((*pattern, problem.inputs[1].shape), problem.inputs[0].shape)
+
+    def sums(self, problem: Problem, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        detail: Convolution = problem.detail
+        x, extents = detail.roles.to_standard(a), [s.out for s in detail.slides]
+        total = np.zeros((len(x), detail.groups, detail.outputs, prod(extents)))
+        for tap, seen in windows.taps(x, detail.slides, 0):
+            mix = b[(..., *tap)].reshape(detail.groups, detail.outputs, detail.inputs)
+            total += mix @ seen.reshape(len(x), detail.groups, detail.inputs, prod(extents))
+        return detail.roles.from_standard(
+            total.reshape(len(x), detail.groups * detail.outputs, *extents)
+        )
+
+    def samples(self) -> Iterator[Sample]:
+        for (extents, window, inputs, outputs, groups, options), last in product(
+            _SAMPLES, (False, True)
+        ):
+            letters = "DHW"[-len(extents) :]
+            x = (2, *extents, inputs * groups) if last else (2, inputs * groups, *extents)
+            channels = (inputs * groups, outputs) if self.transposed else (outputs * groups, inputs)
+            given = {"x": x, "weight": (*channels, *window)} | (
+                {"bias": (outputs * groups,)} if last else {}
+            )
+            yield Sample(
+                given, options | {"groups": groups, "layout": f"N{letters}C" if last else None}
+            )
+
+
+class ConvTranspose(Conv):
+    name = "conv_transpose"
+    transposed = True
+
+    def slides(
+        self, extents: list[int], window: tuple[int, ...], options: Any
+    ) -> tuple[Slide, ...]:
+        op, rank = self.name, len(extents)
+        strides, dilations = (
+            windows.per_axis(op, name, options[name], rank, 1) for name in ("stride", "dilation")
+        )
+        extras = windows.per_axis(op, "output_padding", options["output_padding"], rank, 0)
+        bare = [
+            Slide(*fields)
+            for fields in zip(extents, extras, window, strides, dilations, strict=True)
+        ]
+        same = [s.reach - s.stride for s in bare]  # makes the output `stride` times the input
+        result = []
+        for slide, (before, after) in zip(
+            bare, windows.paddings(op, options["padding"], [max(0, n) for n in same]), strict=True
+        ):
+            if slide.out >= max(slide.stride, slide.dilation):
+                raise ArgumentError(
+                    f"{op}: output_padding {extras} must be below the stride or the dilation"
+                )
+            full = max(
+                slide.span(slide.extent),
+                slide.extent * slide.stride * (options["padding"] == "same"),
+            )
+            out = full - before - after + slide.out
+            if out < 1 or slide.extent < 1:
+                raise ShapeError(
+                    f"{op}: padding {options['padding']} leaves no output for the spatial shape {tuple(extents)} of x"
+                )
+            result.append(slide._replace(out=out, before=before, after=after))
+        return tuple(result)
+
+    def sums(self, problem: Problem, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        detail: Convolution = problem.detail
+        x, geometry = detail.roles.to_standard(a), detail.slides
+        grouped = x.reshape(len(x), detail.groups, detail.inputs, prod(x.shape[2:]))
+        channels = detail.groups * detail.outputs
+        total = np.zeros(
+            (len(x), channels, *(max(s.span(s.extent), s.before + s.out) for s in geometry))
+        )
+        for tap in product(*(range(s.window) for s in geometry)):
+            mix = (
+                b[(..., *tap)].reshape(detail.groups, detail.inputs, detail.outputs).swapaxes(1, 2)
+            )
+            places = [
+                slice(t * s.dilation, t * s.dilation + (s.extent - 1) * s.stride + 1, s.stride)
+                for t, s in zip(tap, geometry, strict=True)
+            ]
+            total[(..., *places)] += (mix @ grouped).reshape(len(x), channels, *x.shape[2:])
+        return detail.roles.from_standard(
+            total[(..., *(slice(s.before, s.before + s.out) for s in geometry))]
+        )
+
+
+# extents, window, input and output channels in a group, groups, options
+_SAMPLES: list[tuple[tuple[int, ...], tuple[int, ...], int, int, int, dict[str, Any]]] = [
+    ((4,), (3,), 1, 1, 1, {}),
+    ((33,), (5,), 3, 17, 2, {"dilation": 2, "padding": ((3, 1),)}),
+    ((7, 9), (1, 1), 19, 35, 1, {}),
+    ((9, 11), (3, 3), 1, 1, 21, {"padding": 1}),
+    ((15, 18), (3, 3), 3, 26, 1, {"stride": 2, "padding": 1}),
+    ((4, 5, 6), (2, 3, 2), 5, 9, 1, {"stride": (1, 2, 1), "padding": "same"}),
+]

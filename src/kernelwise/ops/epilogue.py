@@ -1,0 +1,103 @@
+"""Elementwise work that a kernel does on each sum before storing it: bias, activation, residual."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from kernelwise.core import dtypes, shapes
+from kernelwise.core.expressions import Expr
+from kernelwise.core.problem import Operand, Problem
+from kernelwise.core.shapes import Shape, Strides
+from kernelwise.ops import terms
+from kernelwise.ops.interpreter import interpret
+
+
+class Epilogue(NamedTuple):
+    """Input 0 of `expr` is the sum, and the others are `operands`.
+
+    Each of those is an input of the problem, by number, with its strides over the output's shape.
+    """
+
+    expr: Expr
+    accumulator: np.dtype
+    operands: tuple[tuple[int, Strides], ...] = ()
+
+    @staticmethod
+    def rounding(accumulator: np.dtype, dtype: np.dtype) -> Epilogue:
+        return Epilogue(Expr.input(0, accumulator).cast(dtype), accumulator)
+
+    @staticmethod
+    def biased(
+        accumulator: np.dtype, dtype: np.dtype, index: int, bias: np.dtype, strides: Strides
+    ) -> Epilogue:
+        """The bias is added before the sum is rounded."""
+        total = Expr(
+            "add",
+            accumulator,
+            (Expr.input(0, accumulator), Expr.input(1, bias).cast(dtype).cast(accumulator)),
+        )
+        return Epilogue(total.cast(dtype), accumulator, ((index, strides),))
+
+    def into(self, op: str, out: Operand | None) -> Epilogue:
+        return self if out is None else self._replace(expr=terms.into(op, self.expr, out.dtype))
+
+    def apply(self, sums: np.ndarray, inputs: Sequence[Any], shape: Shape) -> np.ndarray:
+        """With NumPy. The inputs must have the strides that the problem states."""
+        views = [
+            as_strided(np.asarray(inputs[index]), shape, strides)
+            for index, strides in self.operands
+        ]
+        return interpret(self.expr, [sums.astype(self.accumulator), *views])
+
+
+def followed_by(problem: Problem, expr: Expr, extra: Sequence[Operand], output: Operand) -> Problem:
+    """The problem with more elementwise work: input 0 of `expr` is its result, the rest `extra`."""
+    before: Epilogue = problem.detail.epilogue
+    first = len(before.operands) + 1
+    reads = [Expr.input(first + number, operand.dtype) for number, operand in enumerate(extra)]
+    added = [
+        (
+            len(problem.inputs) + number,
+            shapes.broadcast_strides(operand.shape, operand.strides, output.shape),
+        )
+        for number, operand in enumerate(extra)
+    ]
+    epilogue = Epilogue(
+        expr.substitute([before.expr, *reads]), before.accumulator, (*before.operands, *added)
+    )
+    names = (*problem.names, *(f"epilogue{index}" for index, _ in added))
+    longer = Problem(
+        problem.op,
+        names,
+        (*problem.inputs, *extra),
+        output,
+        problem.options,
+        problem.detail._replace(epilogue=epilogue),
+    )
+    longer.layout = problem.layout
+    return longer
+
+
+def with_known_weight(problem: Problem, weight: np.ndarray) -> Problem:
+    """The problem whose second input always has these values, so that plans may pack it once."""
+    known = Problem(
+        problem.op,
+        problem.names,
+        problem.inputs,
+        problem.output,
+        problem.options,
+        problem.detail._replace(weight=weight),
+    )
+    known.layout = problem.layout
+    return known
+
+
+def accumulator_for(dtype: np.dtype) -> np.dtype:
+    """Narrow floats sum in float32. Integers wrap, so any wider one gives the same low bits."""
+    return (
+        dtypes.int32 if dtype.kind in "biu" and dtype.itemsize < 4 else dtypes.working_dtype(dtype)
+    )

@@ -1,0 +1,183 @@
+"""softmax, layer_norm and batch_norm, as PyTorch defines them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelwise.core import dtypes, shapes
+from kernelwise.core.errors import ArgumentError, ShapeError
+from kernelwise.core.problem import Operand, Problem
+from kernelwise.core.shapes import Strides
+from kernelwise.ops import windows
+from kernelwise.ops.accumulating import AccumulatingOp, float_dtype, widened
+from kernelwise.ops.definition import EDGES, Sample, Work, moving_strides
+from kernelwise.ops.epilogue import Epilogue
+from kernelwise.ops.reductions import RUN
+
+
+class Normalisation(NamedTuple):
+    """The other inputs vary along `axes`, and `strides` reads each input over the shape of x."""
+
+    dtype: np.dtype
+    axes: tuple[int, ...]
+    strides: tuple[Strides, ...]
+    eps: float
+    epilogue: Epilogue
+
+
+class Normalise(AccumulatingOp):
+    kind = "normalization"
+    flops_per_element = 8
+
+    def axes(self, problem: Problem) -> tuple[int, ...]:
+        return shapes.normalise_axes(
+            self.name, "axis", problem.options["axis"], problem.inputs[0].ndim
+        )
+
+    def compute(
+        self, detail: Normalisation, x: np.ndarray, **others: np.ndarray
+    ) -> tuple[np.ndarray, Any]:
+        """In float64: the result, and its `magnitude`."""
+        raise NotImplementedError
+
+    def describe(self, problem: Problem, out: Operand | None) -> None:
+        (x, *others), axes, op = problem.inputs, self.axes(problem), self.name
+        expected, strides = tuple(x.shape[axis] for axis in axes), [x.strides]
+        for name, other in zip(problem.names[1:], others, strict=True):
+            if other.shape != expected:
+                raise ShapeError(
+                    f"{op}: {name} has shape {other.shape} but x (shape {x.shape}) needs {expected}"
+                )
+            along = dict(zip(axes, other.strides, strict=True))
+            strides.append(tuple(along.get(axis, 0) for axis in range(x.ndim)))
+        eps = problem.options.get("eps", 0)
+        if not isinstance(eps, Real) or not 0 <= float(eps) < math.inf:
+            raise ArgumentError(f"{op}: eps must be a number from 0, not {eps!r}")
+        self.place(problem, x.shape, out)
+        # As in PyTorch, float32 parameters do not widen a narrow x.
+        dtype = float_dtype(op, problem.inputs)
+        dtype = (
+            dtypes.native(x.dtype)
+            if dtypes.is_narrow_float(dtypes.native(x.dtype)) and dtype == dtypes.float32
+            else dtype
+        )
+        order = None if problem.layout else shapes.kept_order([moving_strides(x)])
+        problem.output = out or Operand(
+            dtype, x.shape, shapes.dense_strides(x.shape, dtype.itemsize, order)
+        )
+        epilogue = Epilogue.rounding(dtypes.working_dtype(dtype), dtype).into(op, out)
+        problem.detail = Normalisation(dtype, axes, tuple(strides), float(eps), epilogue)
+
+    def _computed(self, problem: Problem, inputs: Sequence[Any]) -> tuple[np.ndarray, Any]:
+        detail: Normalisation = problem.detail
+        x, *others = (widened(value, dtypes.working_dtype(detail.dtype)) for value in inputs)
+        spread = [
+            np.expand_dims(
+                o.transpose(np.argsort(detail.axes)),
+                [a for a in range(x.ndim) if a not in detail.axes],
+            )
+            for o in others
+        ]
+        with np.errstate(all="ignore"):
+            return (
+                self.compute(detail, x, **dict(zip(problem.names[1:], spread, strict=True)))
+                if x.size
+                else (x, 0)
+            )
+
+    def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return problem.detail.epilogue.apply(
+                np.asarray(self._computed(problem, inputs)[0]), inputs, problem.output.shape
+            )  # type: ignore[no-any-return]
+
+    def magnitude(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
+        return self._computed(problem, inputs)[1]
+
+    def work(self, problem: Problem) -> Work:
+        return super().work(problem)._replace(flops=self.flops_per_element * problem.output.size)
+
+    def samples(self) -> Iterator[Sample]:
+        cases: list[tuple[tuple[int, ...], Any]] = [((3, n), -1) for n in EDGES[::3]]
+        cases += [((5, 19, 70), 1), ((130, 3, 9), 0), ((4, 9, 11), (1, 2)), ((70, 300), -1)]
+        for number, (shape, axis) in enumerate(cases):
+            along = tuple(np.take(shape, np.atleast_1d(axis)).tolist())
+            yield Sample(
+                {"x": shape} | dict.fromkeys(self.operands[1:] if number % 2 else (), along),
+                {"axis": axis},
+            )
+
+
+def _summing(x: np.ndarray, detail: Normalisation) -> float:
+    """The error of a sum along the axes, in eps, as for `sum`."""
+    depth = math.prod(x.shape[axis] for axis in detail.axes)
+    return min(depth, RUN) + 8 + (depth / 4 if detail.dtype == dtypes.float64 else 0)
+
+
+class Softmax(Normalise):
+    name = "softmax"
+    kind = "activation"
+    operands = ("x",)
+    flops_per_element = 20
+
+    def compute(
+        self, detail: Normalisation, x: np.ndarray, **others: np.ndarray
+    ) -> tuple[np.ndarray, Any]:
+        shifted = x - x.max(detail.axes, keepdims=True)
+        result = np.exp(shifted) / np.exp(shifted).sum(detail.axes, keepdims=True)
+        return result, result * (_summing(x, detail) + np.nan_to_num(-shifted))
+
+
+class LayerNorm(Normalise):
+    name = "layer_norm"
+    operands = ("x", "weight", "bias")
+
+    def compute(
+        self, detail: Normalisation, x: np.ndarray, **others: np.ndarray
+    ) -> tuple[np.ndarray, Any]:
+        centred = x - x.mean(detail.axes, keepdims=True)
+        centred -= centred.mean(detail.axes, keepdims=True)
+        normal = centred / np.sqrt(
+            (centred * centred).mean(detail.axes, keepdims=True) + detail.eps
+        )
+        weight, bias = others.get("weight", 1), others.get("bias", 0)
+        return normal * weight + bias, _summing(x, detail) * (np.abs(normal) + 1) * np.abs(weight)
+
+
+class BatchNorm(Normalise):
+    name = "batch_norm"
+    operands = ("x", "mean", "var", "weight", "bias")
+    flops_per_element = 3
+
+    def axes(self, problem: Problem) -> tuple[int, ...]:
+        roles = windows.roles_of(
+            self.name, problem.options["layout"], problem.inputs[0].shape, None, least=0
+        )
+        problem.layout = roles.layout
+        return (roles.channel,)
+
+    def compute(
+        self, detail: Normalisation, x: np.ndarray, **others: np.ndarray
+    ) -> tuple[np.ndarray, Any]:
+        scaled = (x - others["mean"]) * (
+            others.get("weight", 1) / np.sqrt(others["var"] + detail.eps)
+        )
+        return scaled + others.get("bias", 0), 4 * np.abs(scaled)
+
+    def samples(self) -> Iterator[Sample]:
+        for shape, layout in [
+            ((5, 3), None),
+            ((2, 17, 7, 7), None),
+            ((2, 9, 11, 35), "NHWC"),
+            ((40, 50, 3), "HWC"),
+        ]:
+            names = self.operands[1 : 3 if layout is None else None]
+            yield Sample(
+                {"x": shape} | dict.fromkeys(names, (shape[1 if layout is None else -1],)),
+                {"layout": layout},
+            )

@@ -1,0 +1,126 @@
+"""max_pool and avg_pool, as PyTorch defines them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from itertools import product
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelwise.core import dtypes, shapes
+from kernelwise.core.errors import ArgumentError, DTypeError, ShapeError
+from kernelwise.core.problem import Operand, Problem
+from kernelwise.ops import windows
+from kernelwise.ops.accumulating import AccumulatingOp, common_dtype, float_dtype, widened
+from kernelwise.ops.definition import Sample, Work
+from kernelwise.ops.epilogue import Epilogue
+from kernelwise.ops.windows import Roles, Slide
+
+
+class Pooling(NamedTuple):
+    dtype: np.dtype
+    roles: Roles
+    slides: tuple[Slide, ...]
+    count_padding: bool  # in an average
+    epilogue: Epilogue
+
+    @property
+    def depth(self) -> int:
+        return prod(slide.window for slide in self.slides)
+
+
+def lowest(dtype: np.dtype) -> Any:
+    """What a maximum starts from, and what padding counts as."""
+    return np.iinfo(dtype).min if dtype.kind in "iu" else False if dtype.kind == "b" else -np.inf
+
+
+class Pool(AccumulatingOp):
+    kind = "pooling"
+    operands = ("x",)
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def describe(self, problem: Problem, out: Operand | None) -> None:
+        (x,), options, op = problem.inputs, problem.options, self.name
+        size = options["size"]
+        rank = len(size) if isinstance(size, tuple | list) and len(size) > 1 else None
+        roles = windows.roles_of(op, options["layout"], x.shape, rank)
+        batch, channels, *extents = roles.standard(x.shape, 1)
+        window = windows.per_axis(op, "size", size, len(extents), 1)
+        stride = window if options["stride"] is None else options["stride"]
+        ceil_mode = shapes.as_flag(op, "ceil_mode", options["ceil_mode"])
+        geometry = windows.slides(
+            op, extents, window, stride, options.get("dilation", 1), options["padding"], ceil_mode
+        )
+        if 0 in extents:
+            raise ShapeError(f"{op}: x (shape {x.shape}) has no elements along a spatial axis")
+        if any(max(s.before, s.after) >= s.reach for s in geometry):
+            raise ArgumentError(
+                f"{op}: padding {options['padding']} must be less than the size {window}, or a window holds nothing"
+            )
+        count_padding = shapes.as_flag(
+            op, "count_include_pad", options.get("count_include_pad", False)
+        )
+        problem.layout = roles.layout
+        self.place(problem, roles.shape(batch, channels, [s.out for s in geometry]), out)
+        dtype = float_dtype(op, [x]) if op == "avg_pool" else common_dtype([x])
+        if dtype.kind == "c":
+            raise DTypeError(f"{op}: not defined for {dtype}")
+        problem.output = out or Operand(dtype, problem.output.shape)
+        epilogue = Epilogue.rounding(
+            dtypes.uint8 if dtype.kind == "b" else dtypes.working_dtype(dtype), dtype
+        )
+        problem.detail = Pooling(dtype, roles, geometry, count_padding, epilogue.into(op, out))
+
+    def _pooled(self, detail: Pooling, x: np.ndarray) -> np.ndarray:
+        x = detail.roles.to_standard(x)
+        if self.name == "max_pool":
+            seen = (view for _, view in windows.taps(x, detail.slides, lowest(x.dtype)))
+            return detail.roles.from_standard(reduce(np.maximum, seen))
+        total = sum(view for _, view in windows.taps(x, detail.slides, 0))
+        counts = []
+        for s in detail.slides:
+            low, high = (-s.before, s.extent + s.after) if detail.count_padding else (0, s.extent)
+            starts = np.arange(s.out) * s.stride - s.before
+            counts.append(np.minimum(starts + s.window, high) - np.maximum(starts, low))
+        return detail.roles.from_standard(total / reduce(np.multiply.outer, counts))
+
+    def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
+        detail: Pooling = problem.detail
+        with np.errstate(all="ignore"):
+            return detail.epilogue.apply(
+                self._pooled(detail, widened(inputs[0], detail.dtype)), inputs, problem.output.shape
+            )
+
+    def allowed_error(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
+        return 0 if self.name == "max_pool" else super().allowed_error(problem, inputs, expected)
+
+    def magnitude(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
+        return (problem.detail.depth + 2) * self._pooled(
+            problem.detail, np.abs(widened(inputs[0], problem.detail.dtype))
+        )
+
+    def work(self, problem: Problem) -> Work:
+        return (
+            super()
+            .work(problem)
+            ._replace(flops=problem.output.size * (problem.detail.depth if problem.detail else 1))
+        )
+
+    def samples(self) -> Iterator[Sample]:
+        cases: list[tuple[tuple[int, ...], int, dict[str, Any]]] = [
+            ((5,), 1, {"size": 2, "padding": 1, "ceil_mode": True}),
+            ((9, 35), 3, {"size": 3, "stride": 1, "padding": "same"}),
+            ((17, 19), 21, {"size": 3, "stride": 2, "padding": 1}),
+            ((4, 5, 7), 9, {"size": (2, 3, 2), "ceil_mode": True}),
+        ]
+        for (extents, channels, options), last in product(cases, (False, True)):
+            layout = f"N{'DHW'[-len(extents) :]}C" if last else None
+            yield Sample(
+                {"x": (2, *extents, channels) if last else (2, channels, *extents)},
+                options | {"layout": layout},
+            )

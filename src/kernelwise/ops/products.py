@@ -1,0 +1,179 @@
+"""matmul and linear."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelwise.core import shapes
+from kernelwise.core.errors import ShapeError
+from kernelwise.core.problem import Operand, Problem
+from kernelwise.core.shapes import Shape, Strides
+from kernelwise.ops.accumulating import AccumulatingOp, common_dtype, widened
+from kernelwise.ops.definition import Sample, Work, deliver
+from kernelwise.ops.epilogue import Epilogue, accumulator_for
+
+
+class Factor(NamedTuple):
+    """One of the two inputs: its strides over the output's shape, and along the sum."""
+
+    strides: Strides
+    step: int
+
+
+class Contraction(NamedTuple):
+    """Each element of the output is the epilogue of a sum of `depth` products."""
+
+    dtype: np.dtype
+    depth: int
+    factors: tuple[Factor, Factor]
+    epilogue: Epilogue
+    weight: np.ndarray | None = None  # the second input's values, if they never change
+
+
+def bias_epilogue(op: str, problem: Problem, dtype: np.dtype, axis: int) -> Epilogue:
+    """The third input, if there is one, has a value for each place along an axis of the output."""
+    if len(problem.inputs) < 3:
+        return Epilogue.rounding(accumulator_for(dtype), dtype)
+    bias, shape = problem.inputs[2], problem.output.shape
+    if bias.shape != (shape[axis],):
+        raise ShapeError(f"{op}: bias has shape {bias.shape} but weight has {shape[axis]} outputs")
+    strides = tuple(bias.strides[0] if index == axis else 0 for index in range(len(shape)))
+    return Epilogue.biased(accumulator_for(dtype), dtype, 2, bias.dtype, strides)
+
+
+class SumOfProducts(AccumulatingOp):
+    """Its `detail` has a `depth` and an `epilogue`."""
+
+    def sums(self, problem: Problem, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            sums = self.sums(
+                problem, *(widened(value, problem.detail.dtype) for value in inputs[:2])
+            )
+            return problem.detail.epilogue.apply(np.asarray(sums), inputs, problem.output.shape)  # type: ignore[no-any-return]
+
+    def magnitude(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
+        sizes = self.sums(
+            problem, *(np.abs(widened(value, problem.detail.dtype)) for value in inputs[:2])
+        )
+        return (problem.detail.depth + 2) * sizes
+
+    def work(self, problem: Problem) -> Work:
+        depth = problem.detail.depth if problem.detail else 1
+        return super().work(problem)._replace(flops=2 * depth * problem.output.size)
+
+
+class Matmul(SumOfProducts):
+    name = "matmul"
+    kind = "fully_connected"
+    operands: tuple[str, ...] = ("a", "b")
+    scalar_results = True
+
+    def matrices(self, problem: Problem) -> tuple[Operand, Operand]:
+        a, b = problem.inputs[:2]
+        if not a.shape or not b.shape:
+            raise ShapeError(
+                f"matmul: a has shape {a.shape} and b has shape {b.shape}, but each needs an axis"
+            )
+        if a.shape[-1] != b.shape[-min(2, b.ndim)]:
+            raise ShapeError(
+                f"matmul: a has {a.shape[-1]} columns (shape {a.shape}) but b has {b.shape[-min(2, b.ndim)]} rows (shape {b.shape})"
+            )
+        return a, b
+
+    def describe(self, problem: Problem, out: Operand | None) -> None:
+        a, b = self.matrices(problem)
+        try:
+            batch = shapes.broadcast_shapes(self.name, [a.shape[:-2], b.shape[:-2]])
+        except ShapeError:
+            raise ShapeError(
+                f"matmul: the batch axes of shapes {a.shape} and {b.shape} do not broadcast"
+            ) from None
+        rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
+        self.place(problem, batch + rows + columns, out)
+        dtype = common_dtype(problem.inputs)
+        problem.output = out or Operand(dtype, problem.output.shape)
+
+        def over_batch(x: Operand) -> Strides:
+            return shapes.broadcast_strides(x.shape[:-2], x.strides[:-2], batch)
+
+        first = Factor(over_batch(a) + a.strides[-2:-1] + (0,) * len(columns), a.strides[-1])
+        second = Factor(
+            over_batch(b) + (0,) * len(rows) + b.strides[-1:] * len(columns),
+            b.strides[-min(2, b.ndim)],
+        )
+        epilogue = bias_epilogue(self.name, problem, dtype, problem.output.ndim - 1).into(
+            self.name, out
+        )
+        problem.detail = Contraction(dtype, a.shape[-1], (first, second), epilogue)
+
+    def sums(self, problem: Problem, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.matmul(a, b)  # type: ignore[no-any-return]
+
+    def numpy(self, arguments: Mapping[str, Any]) -> Any:
+        return deliver(
+            arguments["a"] @ arguments["b"]
+            if isinstance(arguments["a"], np.ma.MaskedArray)
+            else np.matmul(arguments["a"], arguments["b"]),
+            arguments["out"],
+        )
+
+    def samples(self) -> Iterator[Sample]:
+        for m, k, n in _SAMPLE_SIZES:
+            yield Sample({"a": (m, k), "b": (k, n)})
+        pairs: list[tuple[Shape, Shape]] = [
+            ((11,), (11,)),
+            ((70,), (70, 33)),
+            ((33, 70), (70,)),
+            ((3, 1, 5, 4), (2, 4, 7)),
+        ]
+        yield from (Sample({"a": a, "b": b}) for a, b in pairs)
+
+
+class Linear(Matmul):
+    name = "linear"
+    operands = ("x", "weight", "bias")
+
+    def matrices(self, problem: Problem) -> tuple[Operand, Operand]:
+        x, weight = problem.inputs[:2]
+        if weight.ndim != 2:
+            raise ShapeError(
+                f"linear: weight has shape {weight.shape} but must be (outputs, inputs)"
+            )
+        if x.shape[-1:] != weight.shape[1:]:
+            raise ShapeError(
+                f"linear: x has shape {x.shape} but weight (shape {weight.shape}) expects {weight.shape[1]} features last"
+            )
+        return x, Operand(weight.dtype, weight.shape[::-1], weight.strides[::-1])
+
+    def sums(self, problem: Problem, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.matmul(a, b.T)  # type: ignore[no-any-return]
+
+    def numpy(self, arguments: Mapping[str, Any]) -> Any:
+        result = np.asanyarray(arguments["x"]) @ np.transpose(arguments["weight"])
+        return deliver(
+            result if arguments["bias"] is None else result + arguments["bias"], arguments["out"]
+        )
+
+    def samples(self) -> Iterator[Sample]:
+        for m, k, n in _SAMPLE_SIZES:
+            yield Sample({"x": (m, k), "weight": (n, k)} | ({"bias": (n,)} if m % 2 else {}))
+
+
+_SAMPLE_SIZES = [
+    (1, 1, 1),
+    (2, 0, 2),
+    (0, 3, 2),
+    (3, 3, 3),
+    (1, 70, 65),
+    (7, 9, 17),
+    (33, 31, 15),
+    (64, 64, 64),
+    (13, 300, 49),
+    (131, 67, 259),
+]

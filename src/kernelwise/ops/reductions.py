@@ -1,0 +1,120 @@
+"""sum, mean, max and min."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelwise.core import dtypes, shapes
+from kernelwise.core.errors import ShapeError
+from kernelwise.core.problem import Operand, Problem
+from kernelwise.ops.accumulating import AccumulatingOp, common_dtype, is_inexact, widened
+from kernelwise.ops.definition import EDGES, Sample, Work, deliver, moving_strides
+from kernelwise.ops.epilogue import Epilogue
+
+RUN = 64
+"""The most terms that a kernel adds in the accumulator's dtype before moving on to float64."""
+
+
+class Reduction(NamedTuple):
+    dtype: np.dtype
+    axes: tuple[int, ...]
+    depth: int
+    epilogue: Epilogue
+
+
+class Reduce(AccumulatingOp):
+    kind = "reduction"
+    operands = ("x",)
+    scalar_results = True
+    same_bits = True
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.adds = name in ("sum", "mean")
+
+    def _result_dtype(self, dtype: np.dtype) -> np.dtype:
+        if not self.adds or is_inexact(dtype):
+            return dtype
+        return (
+            dtypes.float64
+            if self.name == "mean"
+            else dtypes.uint64
+            if dtype.kind == "u"
+            else dtypes.int64
+        )
+
+    def describe(self, problem: Problem, out: Operand | None) -> None:
+        (x,), options, op = problem.inputs, problem.options, self.name
+        everything = options["axis"] is None
+        axes = (
+            tuple(range(x.ndim))
+            if everything
+            else shapes.normalise_axes(op, "axis", options["axis"], x.ndim)
+        )
+        depth = prod(x.shape[axis] for axis in axes)
+        if not depth and not self.adds:
+            raise ShapeError(
+                f"{op}: x has shape {x.shape}, so there is nothing to compare along axis {axes}"
+            )
+        keepdims = shapes.as_flag(op, "keepdims", options["keepdims"])
+        shown = [axis for axis in range(x.ndim) if keepdims or axis not in axes]
+        shape = tuple(1 if axis in axes else x.shape[axis] for axis in shown)
+        self.place(problem, shape, out)
+        dtype = self._result_dtype(common_dtype([x]))
+        order = shapes.kept_order([tuple(moving_strides(x)[axis] for axis in shown)])
+        problem.output = out or Operand(
+            dtype, shape, shapes.dense_strides(shape, dtype.itemsize, order)
+        )
+        total = (
+            dtypes.float64 if self.adds and dtypes.is_float(dtype) else dtypes.working_dtype(dtype)
+        )
+        problem.detail = Reduction(
+            dtype, axes, depth, Epilogue.rounding(total, dtype).into(op, out)
+        )
+
+    def _reduced(self, problem: Problem, x: np.ndarray) -> np.ndarray:
+        detail: Reduction = problem.detail
+        # With the reduced axes last and contiguous, NumPy sums in pairs, which is accurate.
+        rows = (
+            np.moveaxis(x, detail.axes, range(-len(detail.axes), 0))
+            .copy()
+            .reshape(*problem.output.shape, detail.depth)
+        )
+        total = getattr(np, "sum" if self.adds else self.name)(rows, axis=-1)
+        return np.asarray(total / np.float64(detail.depth) if self.name == "mean" else total)
+
+    def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            reduced = self._reduced(problem, widened(inputs[0], problem.detail.dtype))
+            return problem.detail.epilogue.apply(reduced, inputs, problem.output.shape)  # type: ignore[no-any-return]
+
+    def allowed_error(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
+        return super().allowed_error(problem, inputs, expected) if self.adds else 0
+
+    def magnitude(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
+        detail: Reduction = problem.detail
+        later = (
+            detail.depth / 4 if detail.dtype.itemsize >= 8 else 0
+        )  # float64 has nothing wider to move on to
+        return (min(detail.depth, RUN) + 2 + later) * self._reduced(
+            problem, np.abs(widened(inputs[0], detail.dtype))
+        )
+
+    def work(self, problem: Problem) -> Work:
+        return super().work(problem)._replace(flops=problem.inputs[0].size)
+
+    def numpy(self, arguments: Mapping[str, Any]) -> Any:
+        options = {"keepdims": True} if arguments["keepdims"] else {}  # a matrix does not take it
+        return deliver(
+            getattr(np, self.name)(arguments["x"], axis=arguments["axis"], **options),
+            arguments["out"],
+        )
+
+    def samples(self) -> Iterator[Sample]:
+        yield from (Sample({"x": (n,)}) for n in EDGES[::3])
+        for shape in [(3, 5, 7), (17, 70, 33), (300, 2, 259)]:
+            yield from (Sample({"x": shape}, {"axis": axis}) for axis in (0, 1, -1, (0, 2)))

@@ -1,0 +1,178 @@
+"""The geometry of convolution and pooling: which axis is which, and how a window slides."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from kernelwise.core import shapes
+from kernelwise.core.errors import ArgumentError, LayoutError, ShapeError
+from kernelwise.core.layouts import Layout
+from kernelwise.core.shapes import Shape
+
+T = TypeVar("T")
+_SPATIAL = {0: "", 1: "L", 2: "HW", 3: "DHW"}
+
+
+class Roles(NamedTuple):
+    """Where a layout has its batch, its channels and its spatial axes."""
+
+    layout: str
+    batch: int | None
+    channel: int
+    spatial: tuple[int, ...]
+
+    def standard(self, values: Sequence[T], missing: T) -> tuple[T, ...]:
+        """Per-axis values in the order batch, channel, spatial."""
+        batch = missing if self.batch is None else values[self.batch]
+        return (batch, values[self.channel], *(values[axis] for axis in self.spatial))
+
+    def shape(self, batch: int, channels: int, extents: Sequence[int]) -> Shape:
+        by_axis = {self.batch: batch, self.channel: channels} | dict(
+            zip(self.spatial, extents, strict=True)
+        )
+        return tuple(by_axis[axis] for axis in range(len(self.layout)))
+
+    @property
+    def _order(self) -> list[int]:
+        return [axis for axis in (self.batch, self.channel, *self.spatial) if axis is not None]
+
+    def to_standard(self, x: np.ndarray) -> np.ndarray:
+        return x.transpose(self._order)[None if self.batch is None else ...]
+
+    def from_standard(self, x: np.ndarray) -> np.ndarray:
+        return x[0 if self.batch is None else ...].transpose(np.argsort(self._order))
+
+
+def roles_of(op: str, layout: Any, shape: Shape, rank: int | None, least: int = 1) -> Roles:
+    """`rank` is the number of spatial axes, if another argument has told it."""
+    if layout is None:
+        batched = rank is None or len(shape) != rank + 1
+        spatial = len(shape) - 1 - batched
+        if not least <= spatial <= 3 or rank not in (None, spatial):
+            expected = f"{least} to 3" if rank is None else rank
+            raise ShapeError(
+                f"{op}: x has shape {shape} but needs a batch, channels and {expected} spatial axes"
+            )
+        layout = "N" * batched + "C" + _SPATIAL[spatial]
+    layout = Layout(layout)
+    layout.require_rank(op, shape)
+    if layout.block is not None or layout.channel_axis is None:
+        raise LayoutError(f"{op}: layout {layout} must have one C axis and no block")
+    axes = layout.axes
+    roles = Roles(
+        axes,
+        axes.index("N") if "N" in axes else None,
+        layout.channel_axis,
+        tuple(i for i, a in enumerate(axes) if a not in "NC"),
+    )
+    if not least <= len(roles.spatial) <= 3 or rank not in (None, len(roles.spatial)):
+        raise LayoutError(
+            f"{op}: layout {layout} has {len(roles.spatial)} spatial axes but the window has {rank or '1 to 3'}"
+        )
+    return roles
+
+
+class Slide(NamedTuple):
+    """Along one axis, output `i` sees input `i * stride + tap * dilation - before` for each tap."""
+
+    extent: int = 1
+    out: int = 1
+    window: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    @property
+    def reach(self) -> int:
+        return max(0, (self.window - 1) * self.dilation + 1)
+
+    def span(self, outputs: int) -> int:
+        """How many inputs so many neighbouring outputs see."""
+        return (outputs - 1) * self.stride + self.reach
+
+
+def per_axis(op: str, name: str, value: Any, rank: int, least: int) -> tuple[int, ...]:
+    items = value if isinstance(value, tuple | list) else (value,)
+    if len(items) not in (1, rank):
+        raise ArgumentError(
+            f"{op}: {name} {value} has {len(items)} values but there are {rank} spatial axes"
+        )
+    numbers = tuple(shapes.as_integer(op, name, item) for item in items)
+    if min(numbers) < least:
+        raise ArgumentError(f"{op}: {name} must be at least {least}, not {value}")
+    return numbers * (rank // len(numbers))
+
+
+def paddings(op: str, padding: Any, same: Sequence[int]) -> list[tuple[int, int]]:
+    """Each axis's (before, after). `same` is the total that "same" stands for; the odd one goes after."""
+    rank = len(same)
+    if isinstance(padding, str):
+        if padding not in ("same", "valid"):
+            raise ArgumentError(
+                f"{op}: padding must be numbers, 'same' or 'valid', not {padding!r}"
+            )
+        return [(total // 2, total - total // 2) if padding == "same" else (0, 0) for total in same]
+    items = list(padding) if isinstance(padding, tuple | list) else [padding]
+    if rank == 1 and len(items) == 2:
+        items = [tuple(items)]
+    if len(items) not in (1, rank) or any(
+        isinstance(item, tuple | list) and len(item) != 2 for item in items
+    ):
+        raise ArgumentError(
+            f"{op}: padding {padding} must have a number or a pair for each of {rank} spatial axes"
+        )
+    pairs = [per_axis(op, "padding", item, 2, 0) for item in items]
+    return [(before, after) for before, after in pairs] * (rank // len(pairs))
+
+
+def slides(
+    op: str,
+    extents: Sequence[int],
+    window: Sequence[int],
+    stride: Any,
+    dilation: Any,
+    padding: Any,
+    ceil_mode: bool = False,
+) -> tuple[Slide, ...]:
+    rank = len(extents)
+    steps = zip(
+        per_axis(op, "stride", stride, rank, 1),
+        per_axis(op, "dilation", dilation, rank, 1),
+        strict=True,
+    )
+    bare = [Slide(n, 0, size, *step) for n, size, step in zip(extents, window, steps, strict=True)]
+    same = [max(0, s.span(-(-s.extent // s.stride)) - s.extent) for s in bare]
+    result = []
+    for slide, (before, after) in zip(bare, paddings(op, padding, same), strict=True):
+        room = slide.extent + before + after - slide.reach
+        if room < 0:
+            name = "weight's window" if op == "conv" else "size"
+            raise ShapeError(
+                f"{op}: {name} {tuple(window)} reaches over {slide.reach} elements, but x has only "
+                f"{room + slide.reach} there with its padding (spatial shape {tuple(extents)})"
+            )
+        out = room // slide.stride + 1
+        # A last, partial window counts if it starts within the input or the padding before it.
+        if ceil_mode and room % slide.stride and out * slide.stride < slide.extent + before:
+            out += 1
+        result.append(slide._replace(out=out, before=before, after=after))
+    return tuple(result)
+
+
+def taps(
+    x: np.ndarray, geometry: Sequence[Slide], fill: Any
+) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
+    """For references: each tap, with what every output sees through it. `x` is in standard order."""
+    widths = [(s.before, max(0, s.span(s.out) - s.before - s.extent)) for s in geometry]
+    padded = np.pad(x, [(0, 0), (0, 0), *widths], constant_values=x.dtype.type(fill))
+    for tap in product(*(range(s.window) for s in geometry)):
+        picks = [
+            slice(t * s.dilation, t * s.dilation + (s.out - 1) * s.stride + 1, s.stride)
+            for t, s in zip(tap, geometry, strict=True)
+        ]
+        yield tap, padded[(..., *picks)]

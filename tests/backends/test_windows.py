@@ -1,0 +1,205 @@
+"""Convolution and pooling: every kernel, in both layouts, against their definitions."""
+
+import tracemalloc
+
+import float64_references as exact
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import kernelwise as kw
+from kernelwise.codegen import compiler
+
+from support import (
+    against_unreadable_page,
+    assert_same,
+    assert_sums,
+    bfloat16,
+    every_kernel,
+    ordinary,
+    sample,
+    views,
+)
+
+DTYPES = st.sampled_from(["f4"] * 5 + ["f8", "f2", bfloat16])
+# Channels in a group, in and out, and groups.
+CHANNELS = st.sampled_from(
+    [(1, 1, 1), (3, 20, 1), (17, 35, 1), (64, 8, 1), (1, 1, 19), (1, 1, 70), (1, 2, 3), (5, 3, 2)]
+)
+
+
+def in_layout(function, x, last, *args, **options):
+    """Each kernel's result, channels first, for an x that is given channels first."""
+    if not last:
+        return every_kernel(function, x, *args, **options)
+    layout = f"N{'DHW'[2 - x.ndim :]}C"
+    results = every_kernel(function, np.moveaxis(x, 1, -1), *args, layout=layout, **options)
+    return ((key, np.moveaxis(result, -1, 1)) for key, result in results)
+
+
+def image(data, dtype, shape, last, values=ordinary):
+    if data.draw(st.integers(0, 3)) == 0:
+        return data.draw(views(np.dtype(dtype), shape, values))
+    x = values(dtype=dtype, shape=shape)
+    return np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if last else x
+
+
+def check_conv(name, x, weight, last, **options):
+    reference = getattr(exact, name)
+    expected = reference(x, weight, **options)
+    bias = ordinary(expected.shape[1], x.dtype, 2)
+    spread = bias.astype("f8").reshape(-1, *[1] * (x.ndim - 2))
+    magnitude = reference(abs(x), abs(weight), **options) + abs(spread)
+    terms = weight.size // expected.shape[1] + 2
+    variants = set()
+    for key, result in in_layout(getattr(kw, name), x, last, weight, bias, **options):
+        assert_sums(result, expected + spread, magnitude, terms, x.dtype)
+        variants.add(key.variant)
+    return variants
+
+
+@settings(max_examples=60)
+@given(st.data(), exact.window_options(), CHANNELS, DTYPES, st.booleans())
+def test_conv(data, geometry, channels, dtype, last):
+    (extents, window, options), (inputs, outputs, groups) = geometry, channels
+    x = image(data, dtype, (data.draw(st.integers(1, 2)), inputs * groups, *extents), last)
+    weight = image(data, dtype, (outputs * groups, inputs, *window), False)
+    check_conv("conv", x, weight, last, groups=groups, **options)
+
+
+@settings(max_examples=30)
+@given(st.data(), exact.window_options(), CHANNELS, DTYPES, st.booleans())
+def test_conv_transpose(data, geometry, channels, dtype, last):
+    (extents, window, options), (inputs, outputs, groups) = geometry, channels
+    extents = [n // 2 + 1 for n in extents]
+    extra = [data.draw(st.integers(0, stride - 1)) for stride in options["stride"]]
+    assume(
+        all(
+            (n - 1) * s + (w - 1) * d + e >= sum(p)
+            for n, w, e, s, p, d in zip(extents, window, extra, *options.values(), strict=True)
+        )
+    )
+    x, weight = (
+        image(data, dtype, (1, inputs * groups, *extents), last),
+        ordinary((inputs * groups, outputs, *window), dtype),
+    )
+    check_conv("conv_transpose", x, weight, last, groups=groups, output_padding=extra, **options)
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "weight", "stride", "groups", "variant"),
+    [
+        ((2, 64, 45, 70), (48, 64, 3, 3), 1, 1, "simd_direct"),
+        ((1, 300, 7, 7), (260, 300, 3, 3), 1, 1, "simd_direct"),
+        ((1, 3, 90, 101), (32, 3, 7, 7), 2, 1, "simd_direct"),
+        ((1, 40, 3, 1500), (20, 40, 3, 3), 1, 1, "simd_direct"),
+        ((2, 150, 60, 61), (150, 1, 3, 3), 2, 150, "simd_depthwise"),
+        ((2, 70, 29, 30), (100, 35, 1, 1), 2, 2, "simd_packed"),
+        ((1, 500, 1, 1), (70, 500, 1, 1), 1, 1, "simd_dots"),
+    ],
+)
+def test_conv_over_many_boxes_and_threads(four_cores, shape, weight, stride, groups, variant, last):
+    x = ordinary(shape)
+    x = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if last else x
+    options = {
+        "stride": [stride] * 2,
+        "padding": [(weight[2] // 2,) * 2] * 2,
+        "dilation": [1, 1],
+        "groups": groups,
+    }
+    assert variant in check_conv("conv", x, ordinary(weight, seed=1), last, **options)
+
+
+@settings(max_examples=60)
+@given(
+    st.data(),
+    exact.window_options(lambda window: window - 1),
+    st.sampled_from([1, 3, 19, 70]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_pooling(data, geometry, channels, last, ceil_mode):
+    extents, size, options = geometry
+    dtype = data.draw(DTYPES | st.sampled_from(["u1", "i2"]))
+    x = image(data, dtype, (2, channels, *extents), last, sample)
+    with np.errstate(invalid="ignore"):
+        expected = exact.pool("max_pool", x, size, ceil_mode=ceil_mode, **options)
+    lowest = np.iinfo(dtype).min if x.dtype.kind in "iu" else -np.inf
+    for _, result in in_layout(kw.max_pool, x, last, size, ceil_mode=ceil_mode, **options):
+        assert_same(result, np.maximum(expected, lowest).astype(dtype), signed_zeros=False)
+
+    del options["dilation"]
+    options |= {"ceil_mode": ceil_mode, "count_include_pad": data.draw(st.booleans())}
+    x = image(data, data.draw(DTYPES), x.shape, last)
+    expected, magnitude = (exact.pool("avg_pool", each, size, **options) for each in (x, abs(x)))
+    for _, result in in_layout(kw.avg_pool, x, last, size, **options):
+        assert_sums(result, expected, magnitude, np.prod(size) + 1, x.dtype)
+
+
+def test_same_padding_and_images_without_a_batch(simd):
+    x, weight = ordinary((3, 9, 10), "i1").astype("f4"), ordinary((4, 3, 2, 4), "i1").astype("f4")
+    expected = exact.conv(x[None], weight, [1, 1], [(0, 1), (1, 2)], [1, 1], 1)[0]
+    np.testing.assert_array_equal(kw.conv(x, weight, padding="same"), expected)
+    np.testing.assert_array_equal(
+        kw.conv(x.transpose(1, 2, 0), weight, padding="same", layout="HWC"),
+        expected.transpose(1, 2, 0),
+    )
+    assert kw.conv(x, weight, padding="same", stride=2).shape == (4, 5, 5)
+    assert kw.conv_transpose(x, weight.swapaxes(0, 1), padding="same", stride=3).shape == (
+        4,
+        27,
+        30,
+    )
+    assert kw.conv(np.ones((0, 3, 9, 9)), weight).shape == (0, 4, 8, 6)
+
+
+@pytest.mark.parametrize("at_end", [True, False])
+@pytest.mark.parametrize("groups", [1, 11])
+def test_nothing_beyond_an_array_is_touched(at_end, groups):
+    x, weight = (
+        against_unreadable_page(ordinary(s), at_end)
+        for s in ((1, 11, 11, 11), (11, 11 // groups, 3, 3))
+    )
+    options = {"stride": [1, 1], "padding": [(1, 1)] * 2, "dilation": [1, 1], "groups": groups}
+    check_conv("conv", x, weight, False, **options)
+    check_conv("conv", np.moveaxis(x, -1, 1), weight, True, **options)
+
+
+def test_a_new_image_size_compiles_nothing_and_takes_no_more_memory(simd):
+    weight = ordinary((32, 16, 3, 3))
+    with kw.config(frozen=True):
+        kw.conv(ordinary((1, 40, 50, 16)), weight, layout="NHWC", padding=1)
+        before, x = compiler.counts.total(), ordinary((3, 201, 333, 16))
+        (step,) = kw.explain(kw.conv, x, weight, layout="NHWC", padding=1).steps
+        tracemalloc.start()
+        result = kw.conv(x, weight, layout="NHWC", padding=1)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert compiler.counts.total() == before
+    assert peak < result.nbytes + 20 * weight.nbytes
+    plan = kw.registry.lookup(step.kernel).function.plan(step.problem, 2, **step.kernel.params)
+    assert max(launch.scratch for launch in plan.launches) <= kw.core.hardware.host().l2_bytes
+
+
+@pytest.mark.parametrize("copies", [1, 20_000])
+def test_edge_cases(each_kind_of_kernel, copies):
+    def batch(values, *shape):
+        return np.tile(np.array(values, "f4").reshape(1, *shape), (copies, *[1] * len(shape)))
+
+    nan, inf = np.nan, np.inf
+    assert_same(
+        kw.conv(batch([1, 2, 3, 4], 4, 1, 1), np.ones((16, 2, 1, 1), "f4"), groups=2),
+        batch([3] * 8 + [7] * 8, 16, 1, 1),
+    )
+    assert_same(
+        kw.max_pool(batch([1, 2, 3, 4, 5], 1, 5), 2, stride=2, padding=1, ceil_mode=True),
+        batch([1, 3, 5], 1, 3),
+    )
+    assert_same(
+        kw.max_pool(batch([nan, 1, 1, nan, -inf, -inf], 1, 6), 2), batch([nan, nan, -inf], 1, 3)
+    )
+    assert_same(
+        kw.conv(batch([1, inf, 1, 1], 1, 4), np.ones((1, 1, 3), "f4")), batch([inf, inf], 1, 2)
+    )
