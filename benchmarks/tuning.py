@@ -1,6 +1,6 @@
 """How close the tuner's and the cost model's choices come to the best candidate.
 
-The yardstick is a separate, exhaustive measurement that drops nobody. docs/tuning.md has the method.
+The yardstick is a separate measurement that drops nobody. docs/tuning.md states the method.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from kernelwise.tuning.measuring import MARGIN
 from kernelwise.tuning.records import Name
 
 TUNINGS = 10
+ROUNDS_PER_TUNING = 3
 LEAST_CANDIDATES = 6
 TURN = 1e-3
 
@@ -56,6 +57,7 @@ def cases() -> Iterator[Case]:
         ("HWC", "CHW", "uint8", (720, 1280, 3)),
         ("HWC", "CHW", "float32", (224, 224, 3)),
         ("HWC", "CHW", "float32", (360, 640, 4)),
+        ("HWC", "CHW", "float32", (1080, 1920, 3)),
         ("CHW", "HWC", "uint8", (3, 480, 640)),
         ("CHW", "HWC", "float32", (3, 224, 224)),
         ("LC", "CL", "int16", (48000, 2)),
@@ -143,8 +145,8 @@ def study(case: Case) -> Result:
     yardstick, winners = Yardstick(case), []
     for _ in range(TUNINGS):
         winners.append(winner(kw.tune(case.function, *case.arguments)))
-        yardstick.add_round()
-        yardstick.add_round()
+        for _ in range(ROUNDS_PER_TUNING):
+            yardstick.add_round()
     excess = yardstick.excess()
     assert len(excess) >= LEAST_CANDIDATES, case.name
     slowdowns = [1 + excess[name] for name in winners]
@@ -178,12 +180,11 @@ def main() -> None:
     ]:
         values = [getattr(result, field) for result in results]
         mean, median = statistics.fmean(values), statistics.median(values)
-        print(
-            f"{label}: mean {mean:.1%}, median {median:.1%}, worst {max(values):.1%} behind the best."
-        )
+        print(f"{label}: mean {mean:.1%}, median {median:.1%}, worst {max(values):.1%}.")
     steady = sum(result.spread <= MARGIN for result in results)
     print(
-        f"Over {TUNINGS} tunings the winners stayed within {MARGIN:.0%} of each other on {steady} of {len(results)} problems."
+        f"Over {TUNINGS} tunings the winners stayed within {MARGIN:.0%} of each other "
+        f"on {steady} of {len(results)} problems."
     )
 
 

@@ -23,7 +23,6 @@ _CACHED = (energy.sensor, limits._copy_rate, limits.peak_flops)
 def forget():
     """As in a new process, with the same files."""
     store.forget()
-    adaptive._accounts.clear()
     for cached in _CACHED:
         cached.cache_clear()
 

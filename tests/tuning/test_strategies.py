@@ -66,6 +66,16 @@ def test_tuning_stays_within_the_budget(clock, budget, on_first_use):
     assert budget / 2 <= clock.now - start <= budget + 0.005 * on_first_use + 1e-9
 
 
+def test_a_contender_too_slow_for_the_budget_does_not_prolong_tuning(clock):
+    double, add = timed_op(clock, reference=5)
+    add("only", 0.01)
+    with kw.config(strategy="throughput", budget=1):
+        double(np.arange(1007.0))
+        clock.log.clear()
+        double(np.arange(1003.0))
+    assert [name for name, _ in clock.log] == ["only"]
+
+
 def test_rounds_are_interleaved_and_clear_losers_leave_early(clock):
     double, add = timed_op(clock, reference=0.1)
     add("a", 0.0100)
@@ -99,6 +109,23 @@ def test_the_incumbent_stays_unless_beaten_by_the_margin(clock, seconds, winner)
     kw.tune(double, X)
     add("challenger", seconds)
     assert kw.tune(double, X).steps[0].kernel.variant == winner
+
+
+def test_a_former_loser_must_win_on_two_sets_of_arrays(clock):
+    double, add = timed_op(clock, reference=0.1)
+    lucky = {"arrays": 0, "seen": []}
+
+    def by_placement(x):
+        if not any(x is other for other in lucky["seen"]):
+            lucky["seen"].append(x)
+            lucky["arrays"] -= 1
+        return 0.009 if lucky["arrays"] >= 0 else 0.011
+
+    add("steady", 0.01)
+    add("fickle", by_placement)
+    for arrays, winner in [(0, "steady"), (1, "steady"), (2, "fickle")]:
+        lucky["arrays"] = arrays
+        assert kw.tune(double, X).steps[0].kernel.variant == winner
 
 
 def test_every_point_of_a_grid_is_a_candidate(clock):
@@ -190,8 +217,10 @@ def test_adaptive_finds_the_best_within_its_share(clock):
     spent = program.tuning
     program.run(20)
     assert 0 < spent == pytest.approx(program.tuning)
+    add("dreadful", 0.0005, cost=lambda problem: 2e-6)  # edited, so it gets another chance
+    program.run(20)
     forget()
-    assert chosen(double, X) == "best"
+    assert chosen(double, X) == "dreadful"
 
 
 def test_adaptive_measures_again_when_timings_drift(clock):

@@ -165,7 +165,7 @@ class _Walk:
             state = value.__getstate__()  # its attributes, slots too
         except Exception:
             state = None
-        if state is None and type(value).__repr__ is not object.__repr__:
+        if state is None and repr(value) != object.__repr__(value):
             state = re.sub(r"0x[0-9a-f]{6,}", "", repr(value))  # such as a Decimal
         return [type(value), state]
 

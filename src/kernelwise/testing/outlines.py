@@ -64,7 +64,7 @@ def _resized(outline: Outline) -> Iterator[Outline]:
 
 def from_example(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Outline]:
     function = FUNCTIONS.get(op.name)
-    values = function and function._converted((*args, *kwargs.values()), tuple(kwargs))
+    values = function._converted((*args, *kwargs.values()), tuple(kwargs)) if function else None
     if function is None or values is None:
         raise ArgumentError(f"check_kernel: no kernel of {op.name} can be given this example")
     names, operands, options = function._split(function._arguments(values, tuple(kwargs)))

@@ -6,7 +6,7 @@ call has run for long enough. A review holds at most one short duel, and only on
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import perf_counter
@@ -16,7 +16,7 @@ from kernelwise.core.cache import BoundedCache
 from kernelwise.core.settings import Settings
 from kernelwise.tuning import measuring, store, strategies
 from kernelwise.tuning.contest import Contest
-from kernelwise.tuning.records import Name, RecordKey
+from kernelwise.tuning.records import Name, Record
 from kernelwise.tuning.referee import COMPILE_SECONDS, Referee, on_trial
 from kernelwise.tuning.task import Contender, Task
 
@@ -33,11 +33,11 @@ class _Account:
     """Shared by all cached calls of one kind and size, and kept when the call cache is emptied."""
 
     credit: float = 0
-    tried: set[Name] = field(default_factory=set)
+    tried: set[Hashable] = field(default_factory=set)
     stale: set[Name] = field(default_factory=set)  # measured before the timings drifted
 
 
-_accounts: BoundedCache[RecordKey, _Account] = BoundedCache(store.MAX_FILES)
+_accounts: BoundedCache[Record, _Account] = BoundedCache(store.MAX_FILES)
 
 
 class _Watch:
@@ -46,9 +46,7 @@ class _Watch:
     def __init__(self, task: Task, settings: Settings, serving: Contender) -> None:
         self.contest = contest = Contest(task, settings)
         self.serving = serving
-        self.account = _accounts.get(contest.record.key) or _accounts.put(
-            contest.record.key, _Account()
-        )
+        self.account = _accounts.get(contest.record) or _accounts.put(contest.record, _Account())
         self.seconds = contest.expected_seconds(serving)
         self.settled = False
 
@@ -56,7 +54,7 @@ class _Watch:
         contest, account = self.contest, self.account
         for contender in [] if self.settled else contest.plausible(contest.ranked()):
             wanted = contender.name in account.stale or not (
-                contest.measurement(contender) or contender.name in account.tried
+                contest.measurement(contender) or contest.version(contender) in account.tried
             )
             if wanted and contender.name != self.serving.name:
                 return contender
@@ -82,7 +80,7 @@ class _Watch:
 
     def duel(self, challenger: Contender, values: Sequence[Any] | None, allowance: float) -> None:
         referee, account = Referee(self.contest, values), self.account
-        account.tried.add(challenger.name)
+        account.tried.add(self.contest.version(challenger))
         account.stale.discard(challenger.name)
         if not self.contest.cleared(challenger) and not referee.validate(challenger):
             return

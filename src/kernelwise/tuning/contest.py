@@ -67,6 +67,10 @@ class Contest:
     def code_of(self, contender: Contender) -> str:
         return contender.kernel.code if contender.kernel else self.task.op.code
 
+    def version(self, contender: Contender) -> Hashable:
+        """Its name, which an edited kernel does not share."""
+        return contender.name, self.code_of(contender)
+
     # Who may run
 
     def verdict(self, contender: Contender) -> Verdict | None:
@@ -90,9 +94,7 @@ class Contest:
         store.reconsider()
 
     def _objection(self, contender: Contender) -> str | None:
-        if contender.rejected:
-            return contender.rejected
-        if failure := _failures.get((self.record.key, contender.kernel)):
+        if _failures and (failure := _failures.get((self.record.key, contender.kernel))):
             return failure
         if contender.trusted:
             return None
@@ -106,7 +108,7 @@ class Contest:
     def field(self) -> list[Contender]:
         """Everyone, with the reason of each that may not run."""
         return [
-            c._replace(rejected=reason) if (reason := self._objection(c)) else c
+            c if c.rejected or not (reason := self._objection(c)) else c._replace(rejected=reason)
             for c in self._listed
         ]
 

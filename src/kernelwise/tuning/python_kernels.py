@@ -54,7 +54,7 @@ def convention(op: Op, kernel: Kernel) -> Convention:
     for index, parameter in enumerate(wanted):
         by_position = parameter.kind != Parameter.KEYWORD_ONLY
         twin = in_order[index] if by_position and index < len(in_order) else None
-        required = Parameter.empty in (parameter.default, twin and twin.default)  # type: ignore[comparison-overlap]
+        required = Parameter.empty in (parameter.default, twin and twin.default)
         if parameter.name in names:
             matched[parameter.name] = names[parameter.name]
         elif twin is not None and twin.name not in reserved and required:

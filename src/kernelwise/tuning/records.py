@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
@@ -175,7 +175,7 @@ def _names(value: Any, name: str) -> Any:
     return tuple((_text(kernel, name), _count(threads, name)) for kernel, threads in pairs)
 
 
-_FIELDS = {
+_FIELDS: dict[str, Callable[[Any, str], Any]] = {
     **dict.fromkeys(("machine", "kind", "case"), _digest),
     **dict.fromkeys(("seconds", "reference_seconds", "score", "time"), _amount),
     **dict.fromkeys(("size", "shape"), _counts),

@@ -205,11 +205,30 @@ class Referee:
             measuring.let_settle(allowance / 2)
             reserved = _LIBRARY_SHARE * allowance if libraries else 0
             results |= self._heat(rivals, trial, deadline - reserved, rounds, progress)
+            results |= self._rematch(results, incumbent, deadline - reserved, rounds)
         for library in libraries:
             results |= self._heat([library], trial, deadline, rounds, None)
             measuring.note_lingering(library.lingers)
         if results:
             self.contest.enter_results(self._measurements(results), incumbent)
+
+    def _rematch(
+        self, first: Mapping[Contender, Sample], incumbent: Contender, deadline: float, rounds: int
+    ) -> Mapping[Contender, Sample]:
+        """One that lost before must win twice, because where arrays happen to lie favours some."""
+        if incumbent not in first:
+            return {}
+        bar, task = first[incumbent].score * (1 - measuring.MARGIN), self._task
+        upsets = [c for c in first if first[c].score < bar and self.contest.measurement(c)]
+        if not upsets or time.perf_counter() > deadline:
+            return {}
+        trial = Trial(task, self.values, with_output=not task.allocates)
+        second = self._heat([incumbent, *upsets], trial, deadline, rounds, None)
+        if incumbent not in second or not second[incumbent].score:
+            return {}
+        scale = np.divide(first[incumbent], second[incumbent])
+        scaled = {c: Sample(*(scale * second[c]).tolist()) for c in upsets if c in second}
+        return {c: sample for c, sample in scaled.items() if sample.score > first[c].score}
 
     def _heat(
         self,

@@ -28,6 +28,8 @@ class _Shortcut(NamedTuple):
 
 
 _shortcuts: BoundedCache[Hashable, _Shortcut] = BoundedCache(4096)
+# So that a contender for which the budget is too small does not start a tuning at each new size.
+_attempted: BoundedCache[Hashable, bool] = BoundedCache(65536)
 _stopwatch = threading.RLock()
 
 
@@ -55,11 +57,15 @@ def is_adaptive(settings: Settings) -> bool:
     return settings.strategy == "adaptive" and not settings.frozen
 
 
+def _attempt(contest: Contest, contender: Contender) -> Hashable:
+    return contest.record, contest.metric, contest.settings.budget, contest.version(contender)
+
+
 def unmeasured(contest: Contest) -> list[Contender]:
     """The contenders that could win and have no figure yet, best first."""
-    ranked = contest.ranked()
-    plausible = contest.plausible(ranked)
-    return [c for c in plausible if not contest.measurement(c)] if len(plausible) > 1 else []
+    plausible = contest.plausible(contest.ranked())
+    missing = [c for c in plausible if not contest.measurement(c)] if len(plausible) > 1 else []
+    return [c for c in missing if not _attempted.get(_attempt(contest, c))]
 
 
 def _tune_what_is_missing(referee: Referee, deadline: float) -> None:
@@ -73,6 +79,8 @@ def _tune_what_is_missing(referee: Referee, deadline: float) -> None:
         if not known or known.work != contest.work:
             entrants = [incumbent, *(contender for contender in entrants if contender != incumbent)]
         referee.race(entrants, deadline)
+        for contender in entrants:
+            _attempted.put(_attempt(contest, contender), True)
 
 
 def _tune(

@@ -66,7 +66,7 @@ def _pattern(dtype: np.dtype, seed: int, signed: bool) -> np.ndarray:
         pattern = draw.integers(0, 2 if dtype.kind == "b" else 8, _PATTERN_LENGTH)
     else:
         pattern = draw.integers(0, 256, _PATTERN_LENGTH * dtype.itemsize, np.uint8).view(dtype)
-    return pattern.astype(dtype)
+    return np.asarray(pattern, dtype)
 
 
 def made_up(dtype: np.dtype, shape: tuple[int, ...], seed: int, signed: bool) -> np.ndarray:
@@ -135,7 +135,8 @@ class Trial:
         for index in indices:
             if index in self._fenced:
                 copy = as_bytes(distinct(self.inputs[index]))
-                copy[...] = as_bytes(self.originals[index])[(*map(slice, copy.shape), ...)]
+                corner: Any = (*map(slice, copy.shape), ...)
+                copy[...] = as_bytes(self.originals[index])[corner]
 
     def refresh(self) -> None:
         """Undo what an op that works in place did to its input."""

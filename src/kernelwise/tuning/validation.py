@@ -131,7 +131,7 @@ def _passes_own_check(
         answer = runners.unforced(check)(result, *arguments)
     except Exception as error:
         raise WrongResult(f"its `check` raised {error!r}") from error
-    return answer is None or bool(np.all(answer))  # type: ignore[call-overload]
+    return answer is None or bool(np.all(answer))
 
 
 def judge(
