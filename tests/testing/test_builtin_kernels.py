@@ -1,5 +1,7 @@
 """A built-in kernel is tested by being registered."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -20,4 +22,11 @@ KERNELS = [kernel for kernel in kw.builtin_kernels() if not _only_copies(kernel.
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.key.identifier)
 def test_builtin_kernel_conforms(kernel):
     kw.negative(np.ones(1))  # loads LLVM here, and not in each child
-    check_kernel(kernel)
+    try:
+        check_kernel(kernel)
+    except kw.KernelError as error:
+        if not re.search(
+            r"no case was eligible.*(fit the registers|this CPU has none)", str(error)
+        ):
+            raise
+        pytest.skip("it is for another CPU")

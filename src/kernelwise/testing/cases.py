@@ -21,20 +21,27 @@ _SPECIAL_EVERY = 7  # elements, for the first operand; the others differ, so tha
 class Arrangement(Enum):
     PLAIN = "contiguous"
     TRANSPOSED = "the first input transposed"
+    OTHERS_TRANSPOSED = "all inputs but the first transposed"
     STEPPED = "inputs with a step of 2"
     REVERSED = "inputs reversed"
     GAPPED_OUT = "an output with a step of 2"
     ALIASED = "one array as several inputs"
     IN_PLACE = "the first input as the output"
 
+    def transposes(self, index: int) -> bool:
+        return self is (Arrangement.OTHERS_TRANSPOSED if index else Arrangement.TRANSPOSED)
+
     def strides(self, shape: Shape, itemsize: int, index: int) -> Strides:
         """Of the input at this index, or of the output at -1."""
-        if self is Arrangement.TRANSPOSED and index == 0:
+        if index >= 0 and self.transposes(index):
             return dense_strides(shape, itemsize, range(len(shape))[::-1])
         if self is (Arrangement.GAPPED_OUT if index < 0 else Arrangement.STEPPED):
             return dense_strides(shape, 2 * itemsize)
         backwards = self is Arrangement.REVERSED and index >= 0
         return dense_strides(shape, -itemsize if backwards else itemsize)
+
+
+TRANSPOSES = (Arrangement.TRANSPOSED, Arrangement.OTHERS_TRANSPOSED)
 
 
 class Case(NamedTuple):
@@ -71,7 +78,7 @@ class Case(NamedTuple):
         names, options = tuple(self.outline.shapes), self.outline.options
         inputs = tuple(self._input(index, name) for index, name in enumerate(names))
         problem = op.problem(names, inputs, options, None)
-        if self.arrangement is Arrangement.TRANSPOSED and inputs[0].ndim < 2:
+        if self.arrangement in TRANSPOSES and all(operand.contiguous for operand in inputs):
             return None
         if self.arrangement is Arrangement.ALIASED and not self.twins(problem):
             return None

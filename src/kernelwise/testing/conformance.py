@@ -22,7 +22,7 @@ from kernelwise.ops.catalogue import OPS
 from kernelwise.ops.definition import NoReference, Op
 from kernelwise.ops.terms import Opaque, Uncovered
 from kernelwise.testing import child, outlines
-from kernelwise.testing.cases import Arrangement, Case
+from kernelwise.testing.cases import TRANSPOSES, Arrangement, Case
 from kernelwise.testing.guard_pages import Guarded, Placement
 from kernelwise.testing.outlines import Outline
 from kernelwise.tuning import candidates, referee, runners, validation
@@ -76,7 +76,7 @@ class _Sweep:
         for dtype in offered:
             cases = (
                 Case(outline, dtype, arrangement, Placement.START)
-                for arrangement in (Arrangement.PLAIN, Arrangement.TRANSPOSED)
+                for arrangement in (Arrangement.PLAIN, *TRANSPOSES)
                 for outline in self._outlines
             )
             if taken := [case for case in cases if self._eligible(case)]:
@@ -151,7 +151,7 @@ class _Sweep:
                     return str(fault)
         if self._ran:
             return None
-        reasons = "; ".join(reason for reason, _ in self._refusals.most_common(3))
+        reasons = "; ".join(reason for reason, _ in self._refusals.most_common(6))
         return (
             f"no case was eligible ({reasons or 'the op has no samples'}); "
             "give check_kernel the arguments of a call that the kernel takes"

@@ -18,7 +18,11 @@ from kernelwise.tuning.runners import Runner
 from kernelwise.tuning.trials import Trial
 
 MARGIN = 0.03  # by which a challenger must beat the incumbent
-MAX_ROUNDS = 24
+MAX_ROUNDS = 200
+_ENOUGH_ROUNDS = 24
+# On a shared machine who is fastest changes for tens of milliseconds at a time, so a race that is
+# not clear lasts longer than that.
+_ENOUGH_SECONDS = 0.12
 SAMPLE_SECONDS = 3e-4
 _LONG_CALL_SECONDS = 5e-3  # for which warm caches and waking threads no longer matter
 _DOZE_SECONDS = 3e-4  # lets the cores of sleeping threads go idle
@@ -158,7 +162,7 @@ class Race(Generic[K]):
         self, rounds: int = MAX_ROUNDS, on_round: Callable[[float], None] | None = None
     ) -> None:
         """Each one's first sample was taken apart from the others', so the rounds replace it."""
-        alone = len(self._runners) < 2
+        alone, start = len(self._runners) < 2, perf_counter()
         for number in range(1, min(rounds, 3) + 1 if alone else rounds + 1):
             names = list(self._runners)
             if not self.has_time_for(sum(self._turn[name] for name in names)):
@@ -168,19 +172,20 @@ class Race(Generic[K]):
                 if number == 1:
                     self._samples[name].clear()
                 self._sample(name)
+            young = perf_counter() - start < _ENOUGH_SECONDS
             if on_round:
-                on_round(number / rounds)
+                on_round(min(1, number / _ENOUGH_ROUNDS))
             if not alone and number > 1:
-                self._drop_losers(number)
-                if len(self._runners) < 2:
+                self._drop_losers(behind=1 / 2 if young else 1 / min(number, _ENOUGH_ROUNDS))
+                if len(self._runners) < 2 or (number >= _ENOUGH_ROUNDS and not young):
                     return
 
-    def _drop_losers(self, rounds: int) -> None:
-        """Those whose best sample is well behind the leader's typical one."""
+    def _drop_losers(self, behind: float) -> None:
+        """Those whose best sample is behind the leader's typical one by more than this share."""
         scores = {name: [each.score for each in self._samples[name]] for name in self._runners}
         leader = min(map(median, scores.values()), default=0)
         for name in list(self._runners):
-            if min(scores[name]) > leader * (1 + 1 / rounds):
+            if min(scores[name]) > leader * (1 + behind):
                 del self._runners[name]
 
     def results(self) -> Mapping[K, Sample]:
