@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -12,6 +11,9 @@ from typing import Any
 import numpy as np
 
 import kernelwise as kw
+from kernelwise.backends.cpu import probes
+from kernelwise.core import settings
+from kernelwise.dispatch import tables
 
 OURS = "kernelwise"
 PAUSE = 0.15  # other libraries' threads go on spinning for about this long
@@ -31,6 +33,8 @@ class Case:
     limit: Callable[[], float] | None = None
     tolerance: float = 0
     options: dict[str, Any] = field(default_factory=dict)
+    variants: dict[str, Call] = field(default_factory=dict)  # other ways to call kernelwise
+    comparable: Callable[[Any], Any] = np.asarray  # our result, in the peers' axis order
 
 
 @dataclass
@@ -98,11 +102,28 @@ def interleaved(contenders: dict[str, Callable[[], float]], rounds: int) -> dict
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
-def measure(case: Case, rounds: int) -> Result:
+def measure(case: Case, rounds: int, tuned: bool) -> Result:
+    if tuned:
+        kw.tune(case.function, *case.arguments, **case.options)
     ours = bound(case.function, *case.arguments, **case.options)
-    compare(case, ours())
-    contenders = {name: bound(turn, call) for name, call in {OURS: ours, **case.peers}.items()}
+    compare(case, case.comparable(ours()))
+    calls = {
+        OURS: ours,
+        **{f"{OURS} {name}": call for name, call in case.variants.items()},
+        **case.peers,
+    }
+    contenders = {name: bound(turn, call) for name, call in calls.items()}
     return Result(case.name, interleaved(contenders, rounds), case.limit() if case.limit else None)
+
+
+def roofline(flops: float, moved: int) -> Callable[[], float]:
+    """The measured float32 FMA peak, or a copy of the same bytes if that takes longer."""
+
+    def limit() -> float:
+        program, done = probes.fma_probe(settings.current().threads)
+        return max(flops / done * turn(program), copy_limit(moved)())
+
+    return limit
 
 
 def copy_limit(moved: int) -> Callable[[], float]:
@@ -119,31 +140,33 @@ def copy_limit(moved: int) -> Callable[[], float]:
 
 
 def duration(seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    unit, scale = ("µs", 1e6) if seconds < 1e-3 else ("ms", 1e3)
-    return f"{seconds * scale:.3g} {unit}"
+    return "" if seconds is None else tables.duration(seconds)
 
 
-def report(title: str, results: Iterable[Result]) -> list[Result]:
-    """Print a Markdown table, a row at a time."""
-    print(
-        f"\n### {title}\n\n| Case | kernelwise | Best peer | Ratio | Limit |\n|---|--:|--:|--:|--:|"
-    )
-    done = []
+def report(title: str, results: Iterable[Result]) -> None:
+    """Print a Markdown table, a row at a time. Each variant gets a column of ratios."""
+    done: list[Result] = []
     for result in results:
+        ours = [name for name in result.seconds if name.startswith(OURS)]
+        if not done:
+            headers = [
+                "Case",
+                OURS,
+                "Limit",
+                "Best peer",
+                *("Ratio" + name.removeprefix(OURS) for name in ours),
+            ]
+            print(f"\n### {title}\n\n| {' | '.join(headers)} |\n|---{'|--:' * (len(headers) - 1)}|")
         peer = f"{result.best_peer} {duration(result.seconds[result.best_peer])}"
-        cells = [
-            result.name,
-            duration(result.seconds[OURS]),
-            peer,
-            f"{result.ratio():.2f}×",
-            duration(result.limit),
-        ]
+        ratios = [f"{result.ratio(name):.2f}×" for name in ours]
+        cells = [result.name, duration(result.seconds[OURS]), duration(result.limit), peer, *ratios]
         print(f"| {' | '.join(cells)} |", flush=True)
         done.append(result)
-    if done:
-        mean = math.exp(statistics.fmean(math.log(result.ratio()) for result in done))
-        worst = min(done, key=Result.ratio)
-        print(f"\nGeometric mean {mean:.2f}×; worst {worst.ratio():.2f}× ({worst.name}).")
-    return done
+    for name in ours if done else ():
+        ratios = {result.name: result.ratio(name) for result in done}
+        worst = min(ratios, key=ratios.__getitem__)
+        mean = statistics.geometric_mean(ratios.values())
+        print(
+            f"\nGeometric mean{name.removeprefix(OURS)} {mean:.2f}×; worst "
+            f"{ratios[worst]:.2f}× ({worst})."
+        )

@@ -30,7 +30,8 @@ prepare = kw.jit(lambda i: kw.convert_layout((i.astype('f4') / 255 - mean) / mea
 
 
 def in_new_process(setup: str, statement: str, cache: str) -> float:
-    script = f"{setup}\nimport time\nstart = time.perf_counter()\n{statement}\nprint(time.perf_counter() - start)"
+    timed = f"start = now()\n{statement}\nprint(now() - start)"
+    script = f"from time import perf_counter as now\n{setup}\n{timed}"
     environment = os.environ | {"KERNELWISE_CACHE_DIR": cache}
     return float(subprocess.check_output([sys.executable, "-c", script], env=environment))
 

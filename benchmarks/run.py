@@ -3,14 +3,20 @@
 import argparse
 import importlib
 import os
+import tempfile
 from importlib.metadata import version
 
 # These hold NumPy's BLAS to an older kernel, which would flatter us. It reads them on import.
 os.environ.pop("OPENBLAS_CORETYPE", None)
 os.environ.pop("OPENBLAS_L2_SIZE", None)
 
-RACES = {"elementwise": "Elementwise", "layout": "Layout"}
-STUDIES = ["overheads", "tuning"]
+RACES = {
+    "elementwise": "Elementwise",
+    "layout": "Layout",
+    "matmul": "Matmul",
+    "network": "Network ops",
+}
+STUDIES = ["peak", "overheads", "tuning"]
 PACKAGES = ["numpy", "llvmlite", "torch", "jax", "numexpr", "opencv-python-headless"]
 
 
@@ -37,6 +43,7 @@ def main() -> None:
     )
     parser.add_argument("--only", default="", help="run the cases whose name contains this")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--tuned", action="store_true", help="call kw.tune on each case first")
     arguments = parser.parse_args()
     if unknown := set(arguments.families) - {*RACES, *STUDIES}:
         parser.error(f"unknown family {', '.join(unknown)}")
@@ -50,8 +57,13 @@ def main() -> None:
             module.main()
             continue
         chosen = (case for case in module.cases() if arguments.only in case.name)
-        harness.report(RACES[family], (harness.measure(case, arguments.rounds) for case in chosen))
+        harness.report(
+            RACES[family],
+            (harness.measure(case, arguments.rounds, arguments.tuned) for case in chosen),
+        )
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder:  # nothing tuned earlier may count
+        os.environ["KERNELWISE_CACHE_DIR"] = folder
+        main()

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import kernelwise as kw
 
 bfloat16 = np.dtype(ml_dtypes.bfloat16)
-INTEGERS = [np.dtype(code) for code in "i1 i2 i4 i8 u1 u2 u4 u8".split()]
+INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 FLOATS = [np.dtype("f2"), bfloat16, np.dtype("f4"), np.dtype("f8")]
 DTYPES = [np.dtype(bool), *INTEGERS, *FLOATS]
 THREADED = 300_000  # elements: well above the size at which threads start
@@ -24,7 +24,7 @@ def sample(dtype, shape, seed=0):
     """Values of all magnitudes, with the dtype's extremes and special values mixed in."""
     dtype, draw = np.dtype(dtype), np.random.default_rng(seed)
     size = int(np.prod(shape))
-    if dtype == bool:
+    if dtype.kind == "b":
         return draw.integers(0, 2, size).astype(bool).reshape(shape)
     if dtype.kind in "iu":
         limits = np.iinfo(dtype)
@@ -61,7 +61,7 @@ def quietly(function, *args, **kwargs):
 
 
 def every_kernel(function, *args, **kwargs):
-    """Yield (key, result) for each generated kernel that takes the call, with that kernel forced."""
+    """Yield (key, result) for each kernel that takes the call, with that kernel forced."""
     op = getattr(getattr(function, "_op", None), "name", "fused")
     ran = 0
     for kernel in kw.registry.filter(lambda kernel: kernel.key.op == op):

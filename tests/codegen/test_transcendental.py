@@ -103,7 +103,7 @@ def test_float64(name):
 
 
 def power_cases(dtype, count):
-    """Bases near 1 and far from it, with exponents that take the result to both ends of its range."""
+    """Bases near 1 and far from it, with exponents that reach both ends of the range."""
     draw, limits = np.random.default_rng(0), np.finfo(dtype)
     reach = limits.maxexp + limits.nmant
     near_one = 1 + draw.uniform(-1, 1, count) * 2.0 ** -draw.uniform(1, limits.nmant - 3, count)

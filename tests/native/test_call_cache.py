@@ -96,5 +96,8 @@ def test_an_impossible_allocation_is_a_memory_error():
 
 
 def test_importing_loads_no_llvm_and_starts_no_thread():
-    script = "import sys; print({'llvmlite', 'rich', 'ml_dtypes'} & set(sys.modules), kw._kwnative.worker_count())"
+    script = """
+        import sys
+        print({"llvmlite", "rich", "ml_dtypes"} & set(sys.modules), kw._kwnative.worker_count())
+    """
     assert run_python(script) == "set() 0"

@@ -68,7 +68,8 @@ def test_a_forked_child_starts_its_own_threads():
 kw.add(x, x)
 assert kw._kwnative.worker_count() > 0
 if os.fork() == 0:
-    os._exit(int((kw.add(x, x) != 2).any() or (kw.exp(x * 0) != 1).any() or not kw._kwnative.worker_count()))
+    right = (kw.add(x, x) == 2).all() and (kw.exp(x * 0) == 1).all()
+    os._exit(0 if right and kw._kwnative.worker_count() else 1)
 print(os.wait()[1])
 """
         )

@@ -41,6 +41,14 @@ CALLS = {
     "log": (kw.log, sample("f8", 203)),
     "per channel": (kw.multiply, sample("u1", (301, 3)), values(3)),
     "deinterleave": (kw.permute, sample("u1", (301, 3)), (1, 0)),
+    "matmul": (kw.matmul, values((19, 450)), values((450, 37))),
+    "linear float16": (kw.linear, values((3, 70), "f2"), values((33, 70), "f2"), values(33, "f2")),
+    "conv": (kw.conv, values((1, 5, 11, 13)), values((20, 5, 3, 3)), values(20)),
+    "max_pool": (kw.max_pool, sample("f4", (1, 9, 12, 22)), 2),
+    "avg_pool": (kw.avg_pool, values((1, 9, 12, 22)), 3),
+    "softmax": (kw.softmax, values((5, 77))),
+    "layer_norm": (kw.layer_norm, values((5, 77)), values(77)),
+    "mean": (kw.mean, values((70, 33), bfloat16), 0),
     "transpose": (kw.permute, sample("u2", (160, 67)), (1, 0)),
 }
 
@@ -91,12 +99,8 @@ def every_formula_and_cast():
                 function = FUNCTIONS.get(name, row.numpy)
                 arity = {"where": 3}.get(name, getattr(row.numpy, "nin", 1))
                 bitwise = "shift" in name or name.startswith(("bitwise", "invert"))
-                if (
-                    row.instructions > 1
-                    and name != "gelu_tanh"
-                    and (dtype in FLOATS) != bitwise
-                    or name in ("floor", "rint", "remainder")
-                ):
+                lowered_specially = row.instructions > 1 or name in ("floor", "rint")
+                if lowered_specially and name != "gelu_tanh" and not (bitwise and dtype in FLOATS):
                     yield (
                         kw.jit(lambda x, function=function, arity=arity: function(*[x] * arity)),
                         x,
@@ -107,11 +111,8 @@ def every_formula_and_cast():
 def test_no_kernel_calls_a_library(generate_for, target):
     generate_for(target)
     for call in CALLS.values():
-        assert (
-            [list(undefined_symbols(plan)) for _, plan in plans(*call)].count([])
-            == len(list(plans(*call)))
-            > 0
-        )
+        symbols = [list(undefined_symbols(plan)) for _, plan in plans(*call)]
+        assert symbols and not any(symbols)
     for call in every_formula_and_cast():
         assert not list(undefined_symbols(next(plans(*call))[1]))
 

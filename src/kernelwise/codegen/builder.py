@@ -39,7 +39,7 @@ class Variable:
         self.value = initial
 
     @property
-    def value(self) -> Any:
+    def value(self) -> Value:
         like = self._like
         return like.k.emit(like.dtype, like.lanes, f"load {like.type}, ptr {self._place}")
 
@@ -58,7 +58,7 @@ class Accumulators:
         self._variables = variables
 
     def __getitem__(self, place: tuple[int, int]) -> Value:
-        return self._variables[place].value  # type: ignore[no-any-return]
+        return self._variables[place].value
 
     def __setitem__(self, place: tuple[int, int], value: Number) -> None:
         self._variables[place].value = value
@@ -111,7 +111,7 @@ class KernelBuilder:
     def first_lanes(self, active: Index, lanes: int) -> Value:
         """The mask of the first `active` lanes, for any `active`."""
         bounded = self.min(self.max(self.index(active), 0), lanes).convert(int32)
-        return self.vector(range(lanes), int32) < bounded  # type: ignore[no-any-return]
+        return self.vector(range(lanes), int32) < bounded
 
     # Operations that have no operator
 
@@ -189,10 +189,10 @@ class KernelBuilder:
     def range(self, start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Value]:
         """`for i in k.range(...)`, as Python's `range` with a positive step."""
         first, limit = (0, start) if stop is None else (start, stop)
-        if isinstance(first, int) and isinstance(limit, int) and isinstance(step, int):
-            if limit - first <= step:  # at most one turn needs no loop
-                yield from map(self.index, range(first, limit, step))
-                return
+        known = isinstance(first, int) and isinstance(limit, int) and isinstance(step, int)
+        if known and limit - first <= step:  # at most one turn needs no loop
+            yield from map(self.index, [first] if first < limit else [])
+            return
         counter = self.variable(first)
         body, done = self._labels(2)
         self._branch(counter.value < limit, body, done)
@@ -216,7 +216,7 @@ class KernelBuilder:
         self._jump(done, then=no)
         result.value = if_false()
         self._jump(done, then=done)
-        return result.value  # type: ignore[no-any-return]
+        return result.value
 
     def _labels(self, wanted: int) -> list[str]:
         return [f"b{next(self._numbers)}" for _ in range(wanted)]
@@ -267,9 +267,10 @@ class KernelBuilder:
         signature = (
             "ptr noalias readonly %arrays, ptr noalias readonly %geometry, i64 %begin, i64 %end"
         )
-        # LLVM would otherwise split 512-bit vectors on some CPUs, and turn loops into library calls.
+        # Else LLVM splits 512-bit vectors on some CPUs, and turns loops into library calls.
         width = 8 * self.isa.vector_bytes
-        attributes = f'nounwind "no-builtins" "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
+        attributes = 'nounwind "no-builtins"'
+        attributes += f' "min-legal-vector-width"="{width}" "prefer-vector-width"="{width}"'
         return "\n".join(
             [
                 f"define void @{SYMBOL}({signature}) {attributes} {{",

@@ -18,6 +18,7 @@ from kernelwise.codegen.arithmetic import (
 from kernelwise.codegen.transcendental import (
     erf,
     exp,
+    exp_of_nonpositive,
     log,
     normal_cdf,
     power,
@@ -31,6 +32,7 @@ __all__ = [
     "clamp",
     "erf",
     "exp",
+    "exp_of_nonpositive",
     "floor",
     "floor_divmod",
     "left_shift",

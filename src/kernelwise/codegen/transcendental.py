@@ -103,6 +103,17 @@ def exp(x: Value) -> Value:
     return _scaled(q + 1, offset_exponent)
 
 
+def _scaled_down(x: Value, offset_exponent: Value) -> Value:
+    """As `_scaled`, but cheaper, for an n that is not positive."""
+    lift = _FORMATS[x.dtype].bias // 2
+    return x * _power_of_two(offset_exponent + lift) * 2.0**-lift
+
+
+def exp_of_nonpositive(x: Value) -> Value:
+    q, offset_exponent = _reduced_exp(x.k.max(_FORMATS[x.dtype].exp_range[0], x))
+    return _scaled_down(q + 1, offset_exponent)
+
+
 def _split_exponent(x: Value) -> tuple[Value, Value]:
     """m within a factor sqrt(2) of 1, and e, for which a positive x = m * 2**e."""
     k, form = x.k, _FORMATS[x.dtype]
@@ -226,7 +237,7 @@ def tanh(x: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    small = exp(-abs(x))
+    small = exp_of_nonpositive(-abs(x))
     return where(x < 0, small, 1) / (small + 1)
 
 
@@ -248,5 +259,5 @@ def normal_cdf(x: Value) -> Value:
     """Relatively accurate in the lower tail too, where (1 + erf) / 2 cancels."""
     size = x.k.min(_FORMATS[x.dtype].erfc_underflows * math.sqrt(2), abs(x))
     q, offset_exponent = _reduced_exp(*_exact_product(size, size * -0.5))
-    tail = _scaled((q + 1) * 0.5 * _scaled_erfc(size * math.sqrt(0.5)), offset_exponent)
+    tail = _scaled_down((q + 1) * 0.5 * _scaled_erfc(size * math.sqrt(0.5)), offset_exponent)
     return where(x < 0, tail, 1 - tail)

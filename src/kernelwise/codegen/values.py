@@ -9,7 +9,7 @@ Floating-point operations round as written: nothing is contracted or reordered.
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 Number: TypeAlias = "Value | float"
 Index: TypeAlias = "Value | int"
+
+_Method: TypeAlias = "Callable[[Value, Any], Value]"
 
 _FLOAT_TYPES: dict[np.dtype, str] = {float16: "half", float32: "float", float64: "double"}
 
@@ -39,7 +41,9 @@ def literal_text(number: Any, dtype: np.dtype) -> str:
     return str((int(number) + half) % (2 * half) - half)
 
 
-def _operator(signed: str, unsigned: str | None = None, floating: str | None = None) -> Any:
+def _operator(
+    signed: str, unsigned: str | None = None, floating: str | None = None
+) -> tuple[_Method, _Method]:
     """The method for a binary operator, and the one for when the value stands on its right."""
 
     def forward(self: Value, other: Number) -> Value:
@@ -96,16 +100,16 @@ class Value:
     __le__ = _operator("icmp sle", "icmp ule", "fcmp ole")[0]
     __gt__ = _operator("icmp sgt", "icmp ugt", "fcmp ogt")[0]
     __ge__ = _operator("icmp sge", "icmp uge", "fcmp oge")[0]
-    __eq__ = _operator("icmp eq", floating="fcmp oeq")[0]
-    __ne__ = _operator("icmp ne", floating="fcmp une")[0]
+    __eq__ = _operator("icmp eq", floating="fcmp oeq")[0]  # type: ignore[assignment]
+    __ne__ = _operator("icmp ne", floating="fcmp une")[0]  # type: ignore[assignment]
 
     def __neg__(self) -> Value:
         if self.is_float:
             return self.k.emit(self.dtype, self.lanes, f"fneg {self.typed}")
-        return self.k.constant(0, self.dtype) - self  # type: ignore[no-any-return]
+        return self.k.constant(0, self.dtype) - self
 
     def __invert__(self) -> Value:
-        return self ^ -1  # type: ignore[no-any-return]
+        return self ^ -1
 
     def __abs__(self) -> Value:
         if self.is_float:
@@ -121,7 +125,7 @@ class Value:
         if dtype == source:
             return self
         if dtype == boolean:
-            return self != 0  # type: ignore[no-any-return]
+            return self != 0
         widening = source == boolean or dtype.itemsize > source.itemsize
         if source.kind == "f" and dtype.kind == "f":
             name = "fpext" if widening else "fptrunc"

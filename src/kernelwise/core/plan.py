@@ -89,8 +89,12 @@ class Plan(NamedTuple):
             *workspaces,
         ]
         moved = {old: new for new, old in enumerate(order)} | {-1: -1}
+
+        def renumbered(place: Any) -> Any:
+            return (moved[place[0]], *place[1:])
+
         launches = tuple(
-            launch._replace(places=tuple((moved[place[0]], *place[1:]) for place in launch.places))  # type: ignore[arg-type]
+            launch._replace(places=tuple(map(renumbered, launch.places)))
             for launch in self.launches
         )
         allocations = (*outputs, *workspaces.values())

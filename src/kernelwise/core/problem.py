@@ -53,7 +53,7 @@ class Operand:
             return Operand(value.dtype, ())
         # The dtype is that of the cell in which the plan runner passes the scalar.
         operand = Operand(dtypes.float64, (), (), 8)
-        operand.scalar, operand.kind = value, type(value)
+        operand.scalar, operand.kind = value, type(value).__name__
         if isinstance(value, bool):
             operand.dtype = dtypes.boolean
         elif isinstance(value, int):

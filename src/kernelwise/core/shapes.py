@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,7 +16,7 @@ Strides: TypeAlias = tuple[int, ...]
 def broadcast_shapes(op: str, shapes: Sequence[Shape]) -> Shape:
     result = shapes[0]
     for shape in shapes[1:]:
-        if shape == result or not shape:
+        if not shape or result[-len(shape) :] == shape:
             continue
         rank = max(len(shape), len(result))
         pairs = list(zip(_padded(result, rank), _padded(shape, rank), strict=True))
@@ -65,6 +66,11 @@ def kept_order(operands: Sequence[Strides]) -> list[int] | None:
     rank = len(operands[0])
     if rank < 2:
         return None
+    return _kept_order(tuple(operands), rank)
+
+
+@lru_cache(maxsize=1024)
+def _kept_order(operands: tuple[Strides, ...], rank: int) -> list[int] | None:
     inner_first = list(range(rank - 1, -1, -1))
     moved = False
     for position in range(1, rank):

@@ -120,7 +120,8 @@ def indexed(node: Node, key: Any) -> Node:
         basic = item is None or item is ... or isinstance(item, slice | int | np.integer)
         if not basic or isinstance(item, bool):
             raise TraceError(
-                f"inside jit only integers, slices, None and ... can index, not {type(item).__name__}"
+                "inside jit only integers, slices, None and ... can index, not "
+                f"{type(item).__name__}"
             )
     spare = len(node.shape) - sum(item is not None and item is not ... for item in items)
     if spare < 0 or items.count(...) > 1:

@@ -42,7 +42,7 @@ class Lowered(NamedTuple):
     indirect: bool  # the result is a temporary, to be copied to out
 
 
-def _signature_of(value: Any) -> Hashable:
+def _signature_of(value: Any) -> Any:
     if is_input(value):
         operand = Operand.of(value)
         return operand.kind, operand.shape
@@ -51,7 +51,7 @@ def _signature_of(value: Any) -> Hashable:
     return _static(value)
 
 
-def _static(value: Any) -> Hashable:
+def _static(value: Any) -> Any:
     """With its type, because 1 equals True and traces differently."""
     return _signature_of(value) if type(value) is tuple else (type(value), value)
 
@@ -87,7 +87,8 @@ class JitFunction(calls.Function):
             hash(key)
         except TypeError as error:
             raise ArgumentTypeError(
-                f"{self.__name__}: an argument that is not an array or a float must be hashable: {error}"
+                f"{self.__name__}: an argument that is not an array or a float must be "
+                f"hashable: {error}"
             ) from None
         if (graph := self._graphs.get(key)) is not None:
             return graph
@@ -97,7 +98,8 @@ class JitFunction(calls.Function):
             return self._graphs.put(key, tracing.trace(self._function, values, names))
         except Opaque as opaque:
             raise NoKernelError(
-                f"{self.__name__}: this operator needs a dtype with decode and encode, not {opaque.dtype}"
+                f"{self.__name__}: this operator needs a dtype with decode and encode, not "
+                f"{opaque.dtype}"
             ) from None
 
     def _lowered(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Lowered:
@@ -113,7 +115,8 @@ class JitFunction(calls.Function):
 
         if not graph.single:
             raise ArgumentError(
-                f"{self.__name__}: out= takes one array, but the function does not return exactly one"
+                f"{self.__name__}: out= takes one array, but the function does not return "
+                "exactly one"
             )
         out = arrays.describe_out(self.__name__, values[at])
         results = [building.stored_in(self.__name__, graph.results[0], out.shape, out.dtype)]

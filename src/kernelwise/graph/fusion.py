@@ -93,7 +93,7 @@ class Lowering:
     def _in_memory(self, node: Node, contiguous: bool = False) -> View:
         value = self._values[node]
         if value.expr.op == "input":
-            view = value.views[value.expr.value]
+            view: View = value.views[value.expr.value]
             if not contiguous or view.operand.contiguous:
                 return view
         view = self._place_for(node, None if contiguous else self._orders[node])

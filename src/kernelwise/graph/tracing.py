@@ -70,7 +70,8 @@ def trace(function: Callable[..., Any], values: tuple[Any, ...], names: tuple[st
         ):
             return leaf
         raise TraceError(
-            f"a jit function may return arrays and numbers, in tuples, lists and dicts; not {type(leaf).__name__}"
+            "a jit function may return arrays and numbers, in tuples, lists and dicts; "
+            f"not {type(leaf).__name__}"
         )
 
     args, kwargs = split_call(tuple(stand_ins), names)

@@ -116,7 +116,7 @@ class AccumulatingOp(Op):
         )
 
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
-        """NumPy has no network ops. A subclass that adds nothing to its elements counts as an array."""
+        """NumPy has no network ops. So a subclass counts as a plain array, unless it is masked."""
         given = {name: arguments[name] for name in self.operands if arguments[name] is not None}
         for name, value in given.items():
             if (
@@ -129,7 +129,8 @@ class AccumulatingOp(Op):
                     else np.asarray(value).dtype
                 )
                 raise DTypeError(
-                    f"{self.name}: {name} is {kind}, which neither kernelwise nor NumPy has this op for"
+                    f"{self.name}: {name} is {kind}, which neither kernelwise nor NumPy "
+                    "has this op for"
                 )
         arrays = [np.asarray(value) for value in given.values()]
         options = {

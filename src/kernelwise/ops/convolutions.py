@@ -17,7 +17,7 @@ from kernelwise.ops.accumulating import float_dtype
 from kernelwise.ops.definition import Profile, Sample
 from kernelwise.ops.epilogue import Epilogue
 from kernelwise.ops.products import SumOfProducts, bias_epilogue
-from kernelwise.ops.windows import Roles, Slide
+from kernelwise.ops.windows import Roles, Slide, spatial
 
 
 class Convolution(NamedTuple):
@@ -58,21 +58,24 @@ class Conv(SumOfProducts):
         (x, weight), options, op = problem.inputs[:2], problem.options, self.name
         if not 3 <= weight.ndim <= 5 or 0 in weight.shape[2:]:
             raise ShapeError(
-                f"{op}: weight has shape {weight.shape} but needs two channel axes and a window of 1 to 3 axes"
+                f"{op}: weight has shape {weight.shape} but needs two channel axes and a "
+                "window of 1 to 3 axes"
             )
         roles = windows.roles_of(op, options["layout"], x.shape, weight.ndim - 2)
         batch, channels, *extents = roles.standard(x.shape, 1)
         groups = shapes.as_integer(op, "groups", options["groups"])
         if groups < 1 or channels % groups or weight.shape[0] % groups:
             raise (ArgumentError if groups < 1 else ShapeError)(
-                f"{op}: groups={groups} must divide both the {channels} channels of x and the first axis of weight (shape {weight.shape})"
+                f"{op}: groups={groups} must divide both the {channels} channels of x and "
+                f"the first axis of weight (shape {weight.shape})"
             )
         inputs, outputs = (weight.shape[1], weight.shape[0] // groups)[
             :: -1 if self.transposed else 1
         ]
         if channels != inputs * groups:
             raise ShapeError(
-                f"{op}: x has {channels} channels (shape {x.shape}, layout {roles.layout}) but weight expects {inputs * groups}"
+                f"{op}: x has {channels} channels (shape {x.shape}, layout {roles.layout}) "
+                f"but weight expects {inputs * groups}"
             )
         geometry = self.slides(extents, weight.shape[2:], options)
         problem.layout = roles.layout
@@ -94,7 +97,7 @@ class Conv(SumOfProducts):
         x, extents = detail.roles.to_standard(a), [s.out for s in detail.slides]
         total = np.zeros((len(x), detail.groups, detail.outputs, prod(extents)))
         for tap, seen in windows.taps(x, detail.slides, 0):
-            mix = b[(..., *tap)].reshape(detail.groups, detail.outputs, detail.inputs)
+            mix = b[spatial(tap)].reshape(detail.groups, detail.outputs, detail.inputs)
             total += mix @ seen.reshape(len(x), detail.groups, detail.inputs, prod(extents))
         return detail.roles.from_standard(
             total.reshape(len(x), detail.groups * detail.outputs, *extents)
@@ -147,7 +150,8 @@ class ConvTranspose(Conv):
             out = full - before - after + slide.out
             if out < 1 or slide.extent < 1:
                 raise ShapeError(
-                    f"{op}: padding {options['padding']} leaves no output for the spatial shape {tuple(extents)} of x"
+                    f"{op}: padding {options['padding']} leaves no output for the spatial "
+                    f"shape {tuple(extents)} of x"
                 )
             result.append(slide._replace(out=out, before=before, after=after))
         return tuple(result)
@@ -162,15 +166,15 @@ class ConvTranspose(Conv):
         )
         for tap in product(*(range(s.window) for s in geometry)):
             mix = (
-                b[(..., *tap)].reshape(detail.groups, detail.inputs, detail.outputs).swapaxes(1, 2)
+                b[spatial(tap)].reshape(detail.groups, detail.inputs, detail.outputs).swapaxes(1, 2)
             )
             places = [
                 slice(t * s.dilation, t * s.dilation + (s.extent - 1) * s.stride + 1, s.stride)
                 for t, s in zip(tap, geometry, strict=True)
             ]
-            total[(..., *places)] += (mix @ grouped).reshape(len(x), channels, *x.shape[2:])
+            total[spatial(places)] += (mix @ grouped).reshape(len(x), channels, *x.shape[2:])
         return detail.roles.from_standard(
-            total[(..., *(slice(s.before, s.before + s.out) for s in geometry))]
+            total[spatial(slice(s.before, s.before + s.out) for s in geometry)]
         )
 
 

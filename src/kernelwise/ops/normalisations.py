@@ -91,10 +91,10 @@ class Normalise(AccumulatingOp):
             )
 
     def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
+        detail: Normalisation = problem.detail
+        result = np.asarray(self._computed(problem, inputs)[0])
         with np.errstate(all="ignore"):
-            return problem.detail.epilogue.apply(
-                np.asarray(self._computed(problem, inputs)[0]), inputs, problem.output.shape
-            )  # type: ignore[no-any-return]
+            return detail.epilogue.apply(result, inputs, problem.output.shape)
 
     def magnitude(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
         return self._computed(problem, inputs)[1]

@@ -60,7 +60,8 @@ class Pool(AccumulatingOp):
             raise ShapeError(f"{op}: x (shape {x.shape}) has no elements along a spatial axis")
         if any(max(s.before, s.after) >= s.reach for s in geometry):
             raise ArgumentError(
-                f"{op}: padding {options['padding']} must be less than the size {window}, or a window holds nothing"
+                f"{op}: padding {options['padding']} must be less than the size {window}, "
+                "or a window holds nothing"
             )
         count_padding = shapes.as_flag(
             op, "count_include_pad", options.get("count_include_pad", False)

@@ -82,7 +82,8 @@ class Matmul(SumOfProducts):
             )
         if a.shape[-1] != b.shape[-min(2, b.ndim)]:
             raise ShapeError(
-                f"matmul: a has {a.shape[-1]} columns (shape {a.shape}) but b has {b.shape[-min(2, b.ndim)]} rows (shape {b.shape})"
+                f"matmul: a has {a.shape[-1]} columns (shape {a.shape}) but b has "
+                f"{b.shape[-min(2, b.ndim)]} rows (shape {b.shape})"
             )
         return a, b
 
@@ -147,7 +148,8 @@ class Linear(Matmul):
             )
         if x.shape[-1:] != weight.shape[1:]:
             raise ShapeError(
-                f"linear: x has shape {x.shape} but weight (shape {weight.shape}) expects {weight.shape[1]} features last"
+                f"linear: x has shape {x.shape} but weight (shape {weight.shape}) expects "
+                f"{weight.shape[1]} features last"
             )
         return x, Operand(weight.dtype, weight.shape[::-1], weight.strides[::-1])
 

@@ -58,6 +58,12 @@ def instruction_count(expr: Expr) -> float:
     )
 
 
+@lru_cache(maxsize=4096)
+def _walks(strides: tuple[Strides, ...], itemsizes: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Each array's stride pattern, given the strides of each axis."""
+    return list(map(stride_pattern, zip(*strides, strict=True), itemsizes))
+
+
 class SweepOp(Op):
     """Its problems' `detail` is a `Sweep`, or None for a dtype that cannot be decoded."""
 
@@ -111,14 +117,9 @@ class SweepOp(Op):
         sweep = problem.detail
         if sweep is None:
             return super().profile(problem)
-        itemsizes = [operand.dtype.itemsize for operand in (*problem.inputs, problem.output)]
-        walks = [
-            stride_pattern(*pair)
-            for pair in zip(
-                zip(*[axis.strides for axis in sweep.axes], strict=True), itemsizes, strict=False
-            )
-        ]
-        return Profile((sweep.expr, *walks), tuple([axis.extent for axis in sweep.axes]))
+        extents, strides = zip(*sweep.axes, strict=True) if sweep.axes else ((), ())
+        itemsizes = tuple([operand.dtype.itemsize for operand in (*problem.inputs, problem.output)])
+        return Profile((sweep.expr, *_walks(strides, itemsizes)), extents)
 
     def same_elements(self, problem: Problem, index: int) -> bool:
         sweep = problem.detail

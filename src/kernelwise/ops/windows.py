@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from typing import Any, NamedTuple, TypeVar
 
@@ -71,7 +71,8 @@ def roles_of(op: str, layout: Any, shape: Shape, rank: int | None, least: int = 
     )
     if not least <= len(roles.spatial) <= 3 or rank not in (None, len(roles.spatial)):
         raise LayoutError(
-            f"{op}: layout {layout} has {len(roles.spatial)} spatial axes but the window has {rank or '1 to 3'}"
+            f"{op}: layout {layout} has {len(roles.spatial)} spatial axes but the window "
+            f"has {rank or '1 to 3'}"
         )
     return roles
 
@@ -109,7 +110,7 @@ def per_axis(op: str, name: str, value: Any, rank: int, least: int) -> tuple[int
 
 
 def paddings(op: str, padding: Any, same: Sequence[int]) -> list[tuple[int, int]]:
-    """Each axis's (before, after). `same` is the total that "same" stands for; the odd one goes after."""
+    """Each axis's (before, after). `same` holds the totals for "same"; an odd one goes after."""
     rank = len(same)
     if isinstance(padding, str):
         if padding not in ("same", "valid"):
@@ -164,10 +165,15 @@ def slides(
     return tuple(result)
 
 
+def spatial(picks: Iterable[int | slice]) -> Any:
+    """The index that picks along an array's last axes."""
+    return (..., *picks)
+
+
 def taps(
     x: np.ndarray, geometry: Sequence[Slide], fill: Any
 ) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
-    """For references: each tap, with what every output sees through it. `x` is in standard order."""
+    """Each tap, with what every output sees through it. `x` is in standard order."""
     widths = [(s.before, max(0, s.span(s.out) - s.before - s.extent)) for s in geometry]
     padded = np.pad(x, [(0, 0), (0, 0), *widths], constant_values=x.dtype.type(fill))
     for tap in product(*(range(s.window) for s in geometry)):
@@ -175,4 +181,4 @@ def taps(
             slice(t * s.dilation, t * s.dilation + (s.out - 1) * s.stride + 1, s.stride)
             for t, s in zip(tap, geometry, strict=True)
         ]
-        yield tap, padded[(..., *picks)]
+        yield tap, padded[spatial(picks)]

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.backends.cpu import folding
-from kernelwise.backends.cpu.geometry import ceil_div, even_block, offset
+from kernelwise.backends.cpu.geometry import ceil_div, even_block, grid, offset
 from kernelwise.backends.cpu.strided import Copying
 from kernelwise.codegen.builder import KernelBuilder
 from kernelwise.codegen.values import Index, Pointer, Value
@@ -108,7 +107,7 @@ class Boxes(NamedTuple):
 def boxes_of(
     image: Image, pixel_bytes: int, room: int, wanted: int, least_width: int = 1
 ) -> tuple[Boxes, int]:
-    """The largest boxes whose inputs fit `room` bytes, at least `wanted` of them; and those bytes."""
+    """At least `wanted` boxes, as large as `room` bytes of input allow; and the bytes taken."""
     deep, down, across = image.slides
     pixels = max(1, room // (pixel_bytes * max(1, deep.reach)))
     few_rows = max(1, down.span(min(down.out, 4)))
@@ -152,6 +151,11 @@ class Staging(NamedTuple):
         row = self.windows[2].span(boxes.box[2]) * self.pitch
         return [row * self.windows[1].span(boxes.box[1]), row, self.pitch]
 
+    def output_steps(self, boxes: Boxes) -> list[Any]:
+        """The same from one output's window to the next, down and across."""
+        pairs = zip(self.steps(boxes), self.windows, strict=True)
+        return [step * window.stride for step, window in pairs][1:]
+
     def stage(
         self, k: KernelBuilder, x: Pointer, staged: Pointer, boxes: Boxes, origin: Sequence[Value]
     ) -> None:
@@ -168,7 +172,7 @@ class Staging(NamedTuple):
             for at in k.range(start * self.pitch, stop * self.pitch, padding.lanes):
                 line.store(at, padding)
 
-        for place in folding.grid(k, spans[:2]):
+        for place in grid(k, spans[:2]):
             line = staged + offset(k, place, self.steps(boxes)[:2])
             plane, row = (first + at for first, at in zip(firsts, place, strict=False))
             inside = (plane.bits < boxes.extents[0].bits) & (row.bits < boxes.extents[1].bits)
@@ -208,7 +212,7 @@ class Staging(NamedTuple):
             for step, window in zip(self.steps(boxes), self.windows, strict=True)
         ]
         numbering = [prod(sizes[n + 1 :]) for n in range(3)]
-        for outer in folding.grid(k, sizes[:looped]):
+        for outer in grid(k, sizes[:looped]):
             for inner in np.ndindex(*sizes[looped:]):
                 yield offset(k, [*outer, *inner], numbering), offset(k, [*outer, *inner], steps)
 

@@ -1,27 +1,22 @@
-"""Direct convolution with matmul's register tile: its rows are pixels, its vectors channels."""
+"""The direct convolution kernel: its tiles, boxes and packed filters for a problem."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from math import prod
-from typing import Any, NamedTuple
 
 from kernelwise.backends.cpu import boxes as staging
 from kernelwise.backends.cpu import geometry, register_tile, speeds, weights
-from kernelwise.backends.cpu.boxes import Boxes, Staging
+from kernelwise.backends.cpu.boxes import Staging
+from kernelwise.backends.cpu.conv_code import ConvSizes, ConvStyle, conv_kernel
 from kernelwise.backends.cpu.conv_phases import Phase, phases
 from kernelwise.backends.cpu.declare import cpu_kernel, generated_dtypes, target
 from kernelwise.backends.cpu.geometry import (
     ceil_div,
-    each_unit,
-    offset,
-    overlapping,
     power_of_two_within,
 )
-from kernelwise.backends.cpu.register_tile import VECTOR_COUNTS, RegisterTile, multiply_step
+from kernelwise.backends.cpu.register_tile import VECTOR_COUNTS
 from kernelwise.backends.cpu.strided import Access, Copying, Ending
-from kernelwise.codegen.builder import KernelBuilder
-from kernelwise.codegen.casts import carrier
 from kernelwise.core import hardware
 from kernelwise.core.expressions import Expr
 from kernelwise.core.kernel import Unsupported
@@ -33,99 +28,9 @@ OPS = ("conv", "conv_transpose")
 _TILE_CYCLES = 45  # to find a tile's pixels and store it
 
 
-class _Style(NamedTuple):
-    tile: RegisterTile
-    staging: Staging
-    ending: Ending
-    adjacent: bool  # a box's pixels follow each other in the output
-
-
-class _Sizes(NamedTuple):
-    boxes: Boxes
-    groups: Any
-    outputs: Any  # channels in a group
-    panels: Any
-    parts: Any  # that a box's panels are shared out in
-    part: Any
-    resident: Any  # panels that stay in the cache together
-
-
-def _conv_kernel(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
-    tile, stager, ending, boxes = style.tile, style.staging, style.ending, sizes.boxes
-    dtype, taps = stager.copying.dtypes[-1], prod(window.size for window in stager.windows)
-    x = k.array(0, carrier(stager.copying.dtypes[0]))
-    results = [access.array(k, 1 + i) for i, access in enumerate(ending.arrays)]
-    packed, staged = k.array(1 + len(results), dtype), k.array(2 + len(results), dtype)
-    x_strides, *strides = boxes.strides
-    per_channel, (_, height, width) = [s[1] for s in strides], boxes.box
-    steps = [
-        step * window.stride
-        for step, window in zip(stager.steps(boxes), stager.windows, strict=True)
-    ]
-
-    for group, part, image, *place in each_unit(
-        k, [sizes.groups, sizes.parts, boxes.batch, *boxes.counts]
-    ):
-        origin = boxes.origin(k, place)
-        stager.stage(
-            k,
-            x.plus_bytes(offset(k, [image, group * stager.channels], x_strides[:2])),
-            staged,
-            boxes,
-            origin,
-        )
-        corners = [
-            p.plus_bytes(offset(k, [image, group * sizes.outputs, *origin], s))
-            for p, s in zip(results, strides, strict=True)
-        ]
-        stop = k.min((part + 1) * sizes.part, sizes.panels)
-        for first in k.range(part * sizes.part, stop, sizes.resident):
-            for pixel in overlapping(k, height * width, tile.rows):
-                pixels = [(pixel // width, pixel % width)]
-                for _ in range(tile.rows - 1):
-                    row, column = pixels[-1]
-                    wraps = column + 1 == width
-                    pixels.append((k.where(wraps, row + 1, row), k.where(wraps, 0, column + 1)))
-                seen = [staged + offset(k, at, steps[1:]) for at in pixels]
-                rows = [
-                    [
-                        c.plus_bytes(offset(k, at, s[3:]))
-                        for c, s in zip(corners, strides, strict=True)
-                    ]
-                    for at in pixels
-                ]
-
-                for panel in k.range(first, k.min(first + sizes.resident, stop)):
-                    filters = packed + (group * sizes.panels + panel) * (
-                        stager.channels * taps * tile.width
-                    )
-                    sums = k.accumulators(tile.rows, tile.vectors, dtype, tile.lanes)
-                    for channel in k.range(stager.channels):
-                        for tap, distance in stager.taps(k, boxes):
-                            line = filters + (channel * taps + tap) * tile.width
-                            vectors = [
-                                line.load(v * tile.lanes, tile.lanes) for v in range(tile.vectors)
-                            ]
-                            multiply_step(
-                                k, sums, [start + (distance + channel) for start in seen], vectors
-                            )
-                    output = k.min(panel * tile.width, sizes.outputs - tile.width)
-                    for v in range(tile.vectors):
-                        places = [
-                            ending.advanced(row, per_channel, output + v * tile.lanes)
-                            for row in rows
-                        ]
-                        ending.store_rows(
-                            [sums[i, v] for i in range(tile.rows)],
-                            places,
-                            per_channel,
-                            style.adjacent,
-                        )
-
-
 def _layout(
     detail: Convolution, phase: Phase, vectors: int, threads: int
-) -> tuple[_Style, _Sizes, int]:
+) -> tuple[ConvStyle, ConvSizes, int]:
     image, dtype, isa = phase.image, detail.epilogue.accumulator, target().isa
     pitch = staging.padded_pitch(max(1, detail.inputs), dtype.itemsize)
     # Threads share out the pixels, or the filters where those are the larger part.
@@ -157,10 +62,10 @@ def _layout(
     part = ceil_div(panels, threads if by_filters else 1)
     panel_bytes = prod(extent for extent, _ in phase.depth) * tile.width * dtype.itemsize
     resident = max(1, hardware.host().l2_bytes // 3 // max(1, panel_bytes))
-    sizes = _Sizes(
+    sizes = ConvSizes(
         boxes, detail.groups, detail.outputs, panels, ceil_div(panels, part), part, resident
     )
-    return _Style(tile, stager, ending, adjacent), sizes, staged + staging.SLACK * dtype.itemsize
+    return ConvStyle(tile, stager, ending, adjacent), sizes, staged + staging.SLACK * dtype.itemsize
 
 
 def _phase_seconds(detail: Convolution, phase: Phase, vectors: int) -> float:
@@ -198,7 +103,7 @@ def _seconds(problem: Problem, vectors: int) -> float:
 def plan_phases(
     problem: Problem, make: Callable[[Phase, tuple[int, int]], tuple[Launch, list[Launch], int]]
 ) -> Plan:
-    """`make(phase, place)` gives a phase's launch, and what `weights.packing` gives for that place."""
+    """`make(phase, place)` gives a phase's launch, then `weights.packing` for that place."""
     if not problem.output.size:
         return Plan(())
     slot, size, packs, launches = len(problem.inputs) + 1, 0, [], []
@@ -241,7 +146,7 @@ def simd_direct(problem: Problem, threads: int, vectors: int) -> Plan:
         units = sizes.groups * sizes.parts * phase.image.batch * prod(sizes.boxes.counts)
         seconds = _phase_seconds(problem.detail, phase, vectors)
         launch = geometry.launch(
-            _conv_kernel,
+            conv_kernel,
             style,
             sizes,
             [*phase.image.places, packed],

@@ -24,7 +24,7 @@ class Phase(NamedTuple):
 
 
 def _phase_along(slide: Slide, phase: int) -> tuple[Slide, int, int]:
-    """The convolution that gives every `stride`th output, with its first tap and its step in taps."""
+    """The convolution for every `stride`th output, its first tap, and its step in taps."""
     taps = [
         tap
         for tap in range(slide.window)

@@ -33,7 +33,7 @@ def _with_target(
 
 @cache
 def _code(module: str) -> str:
-    """Only the sources that a kernel is made from count, so an upgrade keeps the others' records."""
+    """Only a kernel's own sources count, so an upgrade keeps the other kernels' records."""
     return identity.digest(
         (identity.sources(module, ("kernelwise.backends", "kernelwise.codegen")), target().name)
     )

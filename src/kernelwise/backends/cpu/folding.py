@@ -6,7 +6,7 @@ it is added to a float64 total.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -43,16 +43,6 @@ def over_lanes(how: str, value: Value) -> Value:
     while value.lanes > 1:
         value = COMBINE[how](*value.split(value.lanes // 2))
     return value
-
-
-def grid(k: KernelBuilder, extents: Sequence[Index]) -> Iterator[list[Value]]:
-    """Nested loops, as one."""
-    if not extents:
-        yield []
-        return
-    for index in k.range(extents[0]):
-        for rest in grid(k, extents[1:]):
-            yield [index, *rest]
 
 
 class Totals:
@@ -92,7 +82,7 @@ class Totals:
     def along(
         self, extent: Value, terms: Callable[[Value], Sequence[Value]], chains: int = _CHAINS
     ) -> None:
-        """The lanes share one line of at least as many terms; `terms(i)` gives those from `i` on."""
+        """The lanes share a line of no fewer terms; `terms(i)` gives those from `i` on."""
         k, lanes = self._k, self._lanes
         stride = chains * lanes
         for start in k.range(0, extent, RUN // _CHAINS * stride):

@@ -1,13 +1,15 @@
 """Run-time numbers by name: a launch flattens a tree of them, and the kernel reads it back."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import count, repeat
 from typing import Any, TypeVar
 
 from kernelwise.backends.cpu.declare import target
 from kernelwise.codegen.builder import KernelBuilder
 from kernelwise.codegen.compiler import compiled
-from kernelwise.codegen.values import Index, Value
+from kernelwise.codegen.values import Index, Pointer, Value
 from kernelwise.core.plan import Launch, Place, pacing
+from kernelwise.core.sweep import Axis
 
 T = TypeVar("T")
 
@@ -20,7 +22,7 @@ def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def _reading(k: KernelBuilder, kernel: Callable[..., None], style: Any, skeleton: Any) -> None:
-    numbers = iter(range(1 << 30))
+    numbers = count()
     kernel(k, style, _mapped(lambda _: k.geometry.scalar(next(numbers)), skeleton))
 
 
@@ -34,7 +36,7 @@ def launch(
     threads: int,
     scratch: int = 0,
 ) -> Launch:
-    """Of `kernel(k, style, sizes)`: `style` is part of the code, and `sizes` holds run-time values."""
+    """Of `kernel(k, style, sizes)`: `style` is part of the code, `sizes` are run-time values."""
     numbers: list[int] = []
     code = compiled(_reading, target(), kernel, style, _mapped(numbers.append, sizes))
     chunk, brief = pacing(units, seconds, threads)
@@ -56,9 +58,9 @@ def each_unit(k: KernelBuilder, counts: Sequence[Value]) -> Iterator[list[Value]
     """Loop over the launch's units, as coordinates in a grid. The last varies fastest."""
     for unit in k.range(k.begin, k.end):
         place, rest = [], unit.bits
-        for count in reversed(counts[1:]):
-            place.append((rest % count.bits).view(unit.dtype))
-            rest //= count.bits
+        for extent in reversed(counts[1:]):
+            place.append((rest % extent.bits).view(unit.dtype))
+            rest //= extent.bits
         yield [rest.view(unit.dtype), *reversed(place)]
 
 
@@ -73,6 +75,31 @@ def offset(k: KernelBuilder, place: Sequence[Index], strides: Sequence[Index]) -
     return sum(
         (k.index(at) * stride for at, stride in zip(place, strides, strict=True)), start=k.index(0)
     )
+
+
+def moved(
+    places: Sequence[Pointer], at: Sequence[Index], strides: Iterable[Sequence[Index]]
+) -> list[Pointer]:
+    """Each array's pointer at these coordinates, given each array's strides in bytes."""
+    return [
+        place.plus_bytes(offset(place.k, at, own))
+        for place, own in zip(places, strides, strict=False)
+    ]
+
+
+def along(axes: Sequence[Axis]) -> Iterable[Sequence[Any]]:
+    """Each array's strides along the axes, for `moved`."""
+    return zip(*(axis.strides for axis in axes), strict=True) if axes else repeat(())
+
+
+def grid(k: KernelBuilder, extents: Sequence[Index]) -> Iterator[list[Value]]:
+    """Nested loops, as one."""
+    if not extents:
+        yield []
+        return
+    for index in k.range(extents[0]):
+        for rest in grid(k, extents[1:]):
+            yield [index, *rest]
 
 
 def ceil_div(a: int, b: int) -> int:

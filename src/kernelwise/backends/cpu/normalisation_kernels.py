@@ -2,30 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
 from math import prod
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.backends.cpu import folding, geometry, speeds
+from kernelwise.backends.cpu import geometry, speeds
 from kernelwise.backends.cpu.declare import cpu_kernel, generated_dtypes, target
-from kernelwise.backends.cpu.folding import Totals
 from kernelwise.backends.cpu.geometry import (
     ceil_div,
-    each_unit,
-    offset,
-    overlapping,
     power_of_two_within,
 )
+from kernelwise.backends.cpu.normalisation_code import LineSizes, LineStyle, lines_kernel
 from kernelwise.backends.cpu.reduction_kernels import split_axes
 from kernelwise.backends.cpu.rows import CACHE_LINE
-from kernelwise.backends.cpu.strided import Access, Ending, converted
+from kernelwise.backends.cpu.strided import Access, Ending
 from kernelwise.backends.cpu.sweep_kernels import sweep_launch
-from kernelwise.codegen import maths
-from kernelwise.codegen.builder import KernelBuilder
-from kernelwise.codegen.values import Index, Pointer, Value
-from kernelwise.core.dtypes import float64, int64
+from kernelwise.core.dtypes import int64
 from kernelwise.core.expressions import Expr
 from kernelwise.core.plan import Plan
 from kernelwise.core.problem import Problem
@@ -36,155 +28,6 @@ _UNIT_ELEMENTS = 8192
 _MAX_KEPT_BYTES = 256 << 10  # of exponentials; a longer line computes them twice
 
 
-class _Style(NamedTuple):
-    op: str
-    names: tuple[str, ...]
-    reads: tuple[Access, ...]
-    ending: Ending
-    dtype: np.dtype
-    lanes: int
-    along: bool
-    keeps: bool
-
-
-class _Sizes(NamedTuple):
-    others: tuple[Any, ...]
-    axes: tuple[Any, ...]
-    block: Any  # of the last other axis
-    blocks: Any
-    depth: Any
-    eps: Any  # the bits of a float64
-
-
-class _Spot(NamedTuple):
-    """A vector's place in each array, and in a dense copy of its line."""
-
-    places: list[Pointer]
-    index: Value
-
-
-class _Line:
-    """The elements that are normalised together; one such line in each lane, unless `along`."""
-
-    def __init__(
-        self, k: KernelBuilder, style: _Style, sizes: _Sizes, starts: Sequence[Pointer]
-    ) -> None:
-        self.k, self._style, self._axes, self._starts = k, style, sizes.axes, starts
-        self._strides = (sizes.axes if style.along else sizes.others)[-1].strides
-
-    def _runs(self) -> Iterator[Callable[[Value], _Spot]]:
-        k, (*outer, inner), style = self.k, self._axes, self._style
-        for at in folding.grid(k, [axis.extent for axis in outer]):
-            starts = [
-                p.plus_bytes(offset(k, at, [axis.strides[i] for axis in outer]))
-                for i, p in enumerate(self._starts)
-            ]
-
-            def spot(index: Value, starts: list[Pointer] = starts) -> _Spot:
-                pairs = zip(
-                    (*style.reads, *style.ending.arrays), starts, inner.strides, strict=True
-                )
-                places = [
-                    a.advanced(p, s, index) if style.along else p.plus_bytes(index * s)
-                    for a, p, s in pairs
-                ]
-                return _Spot(places, index if style.along else index * style.lanes)
-
-            yield spot
-
-    def read(self, spot: _Spot, name: str = "x") -> Value:
-        i, style = self._style.names.index(name), self._style
-        value = style.reads[i].load(spot.places[i], self._strides[i], style.lanes)
-        return converted(value, style.reads[i].dtype, style.dtype).spread(style.lanes)
-
-    def fold(
-        self, how: str, terms: Callable[[_Spot], Sequence[Value]], count: int = 1, chains: int = 4
-    ) -> list[Value]:
-        totals, extent = (
-            Totals(self.k, how, self._style.dtype, self._style.lanes, count),
-            self._axes[-1].extent,
-        )
-        for spot in self._runs():
-            if self._style.along:
-                totals.along(extent, lambda index: terms(spot(index)), chains)  # noqa: B023
-            else:
-                totals.across(extent, lambda index: terms(spot(index)))  # noqa: B023
-        return [
-            folding.over_lanes(how, total) if self._style.along else total
-            for total in totals.values
-        ]
-
-    def write(self, value: Callable[[_Spot], Value]) -> None:
-        for spot in self._runs():
-            extent = self._axes[-1].extent
-            for index in (
-                overlapping(self.k, extent, self._style.lanes)
-                if self._style.along
-                else self.k.range(extent)
-            ):
-                here = spot(index)
-                self._style.ending.store(value(here), here.places[-1:], self._strides[-1:])
-
-
-def _softmax(line: _Line, style: _Style, sizes: _Sizes) -> None:
-    kept = line.k.array(len(style.reads) + 1, style.dtype)
-    (peak,) = line.fold("max of numbers", lambda spot: [line.read(spot)])
-
-    def exponential(spot: _Spot) -> Value:
-        value = maths.exp(line.read(spot) - peak)
-        if style.keeps:
-            kept.store(spot.index, value)
-        return value
-
-    (total,) = line.fold("sum", lambda spot: [exponential(spot)], chains=2)
-    scale = (1 / total).convert(style.dtype)
-    line.write(
-        lambda spot: (
-            scale * (kept.load(spot.index, style.lanes) if style.keeps else exponential(spot))
-        )
-    )
-
-
-def _layer_norm(line: _Line, style: _Style, sizes: _Sizes) -> None:
-    k, share = line.k, 1 / sizes.depth.convert(float64)
-    (total,) = line.fold("sum", lambda spot: [line.read(spot)])
-    rough = (total * share).convert(style.dtype)
-
-    def moments(spot: _Spot) -> list[Value]:
-        centred = line.read(spot) - rough
-        return [centred, centred * centred]
-
-    # The rounded mean is a little off; by how much shows in the second pass.
-    residue, squares = (total * share for total in line.fold("sum", moments, count=2))
-    scale = (
-        1 / maths.sqrt(k.max(0, squares - residue * residue) + sizes.eps.view(float64))
-    ).convert(style.dtype)
-    shift = residue.convert(style.dtype)
-
-    def normalised(spot: _Spot) -> Value:
-        value = (line.read(spot) - rough - shift) * scale
-        value = value * line.read(spot, "weight") if "weight" in style.names else value
-        return value + line.read(spot, "bias") if "bias" in style.names else value
-
-    line.write(normalised)
-
-
-def _lines_kernel(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
-    *outer, columns = sizes.others
-    arrays = [access.array(k, i) for i, access in enumerate((*style.reads, *style.ending.arrays))]
-    for *place, block in each_unit(k, [*(axis.extent for axis in outer), sizes.blocks]):
-        first = k.min(block * sizes.block, columns.extent - sizes.block)
-        for column in overlapping(k, sizes.block, 1 if style.along else style.lanes):
-            at: list[Index] = [*place, first + column]
-            starts = [
-                p.plus_bytes(offset(k, at, [axis.strides[i] for axis in sizes.others]))
-                for i, p in enumerate(arrays)
-            ]
-            (_softmax if style.op == "softmax" else _layer_norm)(
-                _Line(k, style, sizes, starts), style, sizes
-            )
-
-
 def _seconds(problem: Problem) -> float:
     per_vector = {"softmax": 16, "layer_norm": 6, "batch_norm": 2}[problem.op]
     return speeds.roofline(problem.output.nbytes / 32 * per_vector, 2 * problem.output.nbytes)
@@ -192,7 +35,6 @@ def _seconds(problem: Problem) -> float:
 
 @cpu_kernel(("softmax", "layer_norm"), supports=generated_dtypes, cost=_seconds)
 def simd_lines(problem: Problem, threads: int) -> Plan:
-    """Three passes over each line while it is in the cache."""
     detail: Normalisation = problem.detail
     output, dtype = problem.output, detail.epilogue.accumulator
     if not output.size:
@@ -207,7 +49,7 @@ def simd_lines(problem: Problem, threads: int) -> Plan:
     )
     kept_bytes = depth * dtype.itemsize * (1 if along else lanes)
     keeps = problem.op == "softmax" and len(axes) == 1 and kept_bytes <= _MAX_KEPT_BYTES
-    style = _Style(
+    style = LineStyle(
         problem.op,
         problem.names,
         tuple(reads),
@@ -219,7 +61,7 @@ def simd_lines(problem: Problem, threads: int) -> Plan:
     )
     block = geometry.even_block(others[-1].extent, _UNIT_ELEMENTS // depth, 1 if along else lanes)
     blocks = ceil_div(others[-1].extent, block)
-    sizes = _Sizes(
+    sizes = LineSizes(
         tuple(others), tuple(axes), block, blocks, depth, int(np.array(detail.eps).view(int64))
     )
     units, places = (
@@ -229,7 +71,7 @@ def simd_lines(problem: Problem, threads: int) -> Plan:
     return Plan(
         (
             geometry.launch(
-                _lines_kernel,
+                lines_kernel,
                 style,
                 sizes,
                 places,

@@ -12,15 +12,18 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from kernelwise.backends.cpu.blocks import Block, each_block
+from kernelwise.backends.cpu.blocks import Block, Plane, each_block
+from kernelwise.backends.cpu.geometry import moved
 from kernelwise.backends.cpu.register_tile import RegisterTile, multiply_step
 from kernelwise.backends.cpu.strided import Copying, Ending, converted
-from kernelwise.codegen.builder import KernelBuilder
+from kernelwise.codegen.builder import Accumulators, KernelBuilder
 from kernelwise.codegen.casts import carrier
 from kernelwise.codegen.values import Index, Pointer, Value
+from kernelwise.core.dtypes import boolean
 
 BAND_TILES = 8  # of a's rows that are packed together, so that its cache lines are used whole
 _PACKED_TOGETHER = 16  # rows of b, likewise
+_UNROLL = 4
 
 
 class ProductStyle(NamedTuple):
@@ -45,12 +48,8 @@ class _Slab(NamedTuple):
 
 def _slabs(k: KernelBuilder, style: ProductStyle, depth: Value) -> Iterator[_Slab]:
     if not style.slab:
-        yield _Slab(
-            k.index(0),
-            depth if style.depth is None else style.depth,
-            depth == depth,
-            depth == depth,
-        )
+        always = k.constant(True, boolean)
+        yield _Slab(k.index(0), depth if style.depth is None else style.depth, always, always)
         return
     for start in k.range(0, depth, style.slab):
         yield _Slab(
@@ -80,16 +79,24 @@ def _pack_b(
             )
 
 
+class _Rows(NamedTuple):
+    """A tile's rows of a. `first` is below `nominal` where it overlaps the tile before."""
+
+    nominal: Value
+    first: Value
+    starts: list[Pointer]
+    step: int  # in bytes
+
+
 def _row_tiles(
     k: KernelBuilder, style: ProductStyle, block: Block, slab: _Slab, band: Pointer
-) -> Iterator[tuple[Value, Value, list[Pointer], Index]]:
-    """Each tile's number times its rows, its first row, its rows of a, and their step in bytes."""
+) -> Iterator[_Rows]:
     a, rows, itemsize = block.planes[0], style.tile.rows, style.accumulator.itemsize
     start = a.start.plus_bytes(slab.start * a.channel_stride)
     if style.a_direct:
         for nominal in k.range(0, block.rows, rows):
             row = k.min(nominal, block.rows - rows)
-            yield (
+            yield _Rows(
                 nominal,
                 row,
                 [start.plus_bytes((row + i) * a.row_stride) for i in range(rows)],
@@ -110,7 +117,7 @@ def _row_tiles(
         )
         for nominal in k.range(0, count, rows):
             row = k.min(nominal, count - rows)
-            yield (
+            yield _Rows(
                 top + nominal,
                 first + row,
                 [band + (row + i) for i in range(rows)],
@@ -118,66 +125,91 @@ def _row_tiles(
             )
 
 
+def _steps(k: KernelBuilder, depth: Index) -> Iterator[Value]:
+    """Loop over a sum, four steps to a turn: six rows' addresses cost as much as a step's loads."""
+    if isinstance(depth, int):
+        yield from map(k.index, range(depth))
+        return
+    for first in k.range(0, depth & -_UNROLL, _UNROLL):
+        yield from (first + step for step in range(_UNROLL))
+    yield from k.range(depth & -_UNROLL, depth)
+
+
+def _panel(
+    style: ProductStyle, block: Block, slab: _Slab, nominal: Value, column: Value, packed: Pointer
+) -> tuple[Pointer, Index]:
+    """Where a tile's part of b starts, and its step in bytes."""
+    b, width = block.planes[1], style.tile.width
+    if style.b_source == "direct":
+        return (b.start + column).plus_bytes(slab.start * b.channel_stride), b.channel_stride
+    if style.b_source == "ahead":
+        return b.start + (
+            nominal * block.pitch + slab.start * width
+        ), width * style.accumulator.itemsize
+    return packed + nominal * slab.depth, width * style.accumulator.itemsize
+
+
+def _multiply_tile(
+    k: KernelBuilder, style: ProductStyle, rows: _Rows, panel: Pointer, b_step: Index, depth: Index
+) -> Accumulators:
+    tile = style.tile
+    sums = k.accumulators(tile.rows, tile.vectors, style.accumulator, tile.lanes)
+    for step in _steps(k, depth):
+        line = panel.plus_bytes(step * b_step)
+        vectors = [line.load(v * tile.lanes, tile.lanes) for v in range(tile.vectors)]
+        if style.b_source == "direct":
+            vectors = [converted(vector, *style.b.dtypes) for vector in vectors]
+        multiply_step(k, sums, [a.plus_bytes(step * rows.step) for a in rows.starts], vectors)
+    return sums
+
+
+def _carry(k: KernelBuilder, sums: Accumulators, waiting: Pointer, slab: _Slab, lanes: int) -> None:
+    """Add the sums of the slabs before, and leave the total for those after."""
+    with k.when(~slab.first):
+        for number, place in enumerate(sums):
+            sums[place] += waiting.load(number * lanes, lanes)
+    with k.when(~slab.last):
+        for number, place in enumerate(sums):
+            waiting.store(number * lanes, sums[place])
+
+
+def _finish(
+    style: ProductStyle, sums: Accumulators, results: list[Plane], row: Value, column: Value
+) -> None:
+    strides = [plane.column_stride for plane in results]
+    corners = [plane.row(row).start.plus_bytes(column * plane.column_stride) for plane in results]
+    for i, v in sums:
+        places = moved(corners, [i], [[plane.row_stride] for plane in results])
+        style.ending.store(
+            sums[i, v], style.ending.advanced(places, strides, v * style.tile.lanes), strides
+        )
+
+
 def product_kernel(k: KernelBuilder, style: ProductStyle) -> None:
-    tile, ending, accumulator = style.tile, style.ending, style.accumulator
-    b_dtype = accumulator if style.b_source == "ahead" else style.b.dtypes[0]
-    dtypes = [style.a.dtypes[0], b_dtype, *(array.dtype for array in ending.arrays)]
-    band = k.array(len(dtypes), accumulator)
-    scratch = band + style.band
+    tile, packs = style.tile, style.b_source == "packed"
+    b_dtype = style.accumulator if style.b_source == "ahead" else style.b.dtypes[0]
+    dtypes = [style.a.dtypes[0], b_dtype, *(array.dtype for array in style.ending.arrays)]
+    band = k.array(len(dtypes), style.accumulator)
+    packed = band + style.band
 
     for block in each_block(k, [carrier(dtype) for dtype in dtypes]):
-        b, results = block.planes[1], block.planes[2:]
         padded = (block.columns + (tile.width - 1)) // tile.width * tile.width
-        waiting = scratch + padded * (style.slab if style.b_source == "packed" else 0)
+        waiting = packed + padded * (style.slab * packs)
         for slab in _slabs(k, style, block.pitch):
-            if style.b_source == "packed":
-                _pack_b(k, style, block, slab, scratch)
-            for nominal_row, row, a_rows, a_step in _row_tiles(k, style, block, slab, band):
+            if packs:
+                _pack_b(k, style, block, slab, packed)
+            for rows in _row_tiles(k, style, block, slab, band):
                 for nominal in k.range(0, block.columns, tile.width):
                     column = k.min(nominal, block.columns - tile.width)
-                    b_step: Index = tile.width * accumulator.itemsize
-                    if style.b_source == "packed":
-                        panel = scratch + nominal * slab.depth
-                    elif style.b_source == "ahead":
-                        panel = b.start + (nominal * block.pitch + slab.start * tile.width)
-                    else:
-                        panel, b_step = (
-                            (b.start + column).plus_bytes(slab.start * b.channel_stride),
-                            b.channel_stride,
-                        )
-
-                    sums = k.accumulators(tile.rows, tile.vectors, accumulator, tile.lanes)
-                    unrolled = [k.index(step) for step in range(style.depth or 0)]
-                    for step in unrolled if style.depth is not None else k.range(slab.depth):
-                        line = [
-                            panel.plus_bytes(step * b_step).load(v * tile.lanes, tile.lanes)
-                            for v in range(tile.vectors)
-                        ]
-                        if style.b_source == "direct":
-                            line = [converted(vector, *style.b.dtypes) for vector in line]
-                        multiply_step(k, sums, [a.plus_bytes(step * a_step) for a in a_rows], line)
-
+                    panel, b_step = _panel(style, block, slab, nominal, column, packed)
+                    sums = _multiply_tile(k, style, rows, panel, b_step, slab.depth)
                     if style.slab:
-                        kept = waiting + (nominal_row * padded + nominal * tile.rows)
-                        with k.when(~slab.first):
-                            for number, place in enumerate(sums):
-                                sums[place] += kept.load(number * tile.lanes, tile.lanes)
-                        with k.when(~slab.last):
-                            for number, place in enumerate(sums):
-                                kept.store(number * tile.lanes, sums[place])
+                        _carry(
+                            k,
+                            sums,
+                            waiting + (rows.nominal * padded + nominal * tile.rows),
+                            slab,
+                            tile.lanes,
+                        )
                     with k.when(slab.last):
-                        corners = [
-                            plane.row(row).start.plus_bytes(column * plane.column_stride)
-                            for plane in results
-                        ]
-                        strides = [plane.column_stride for plane in results]
-                        for i, v in sums:
-                            places = [
-                                c.plus_bytes(p.row_stride * i)
-                                for c, p in zip(corners, results, strict=True)
-                            ]
-                            ending.store(
-                                sums[i, v],
-                                ending.advanced(places, strides, v * tile.lanes),
-                                strides,
-                            )
+                        _finish(style, sums, block.planes[2:], rows.first, column)

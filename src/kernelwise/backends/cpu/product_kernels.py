@@ -67,7 +67,9 @@ def _shape(product: Product, vectors: int, packed: bool, threads: int) -> _Shape
     down, across = ceil_div(rows, tallest), ceil_div(columns, max(widest, tile.width))
     # Cut further until the threads have equal shares: first across, which packs nothing twice.
     while (
-        threads > 1 and (units := down * across * product.count) % threads and units < 6 * threads
+        threads > 1
+        and (units := down * across * product.matrices) % threads
+        and units < 6 * threads
     ):
         if columns // (across + 1) >= max(2 * tile.width, rows // down // 4):
             across += 1
@@ -102,9 +104,9 @@ def _seconds(problem: Problem, vectors: int, packed: bool) -> float:
         cycles *= 1.05 if rows <= 2 * tile.rows else 1.2  # b's rows compete for the same cache sets
     if not _reads_a_directly(product):
         cycles += depth * rows * (columns // block_columns) / 2
-    moved = problem.output.nbytes + sum(operand.distinct_bytes for operand in problem.inputs)
+    moved: float = problem.output.nbytes + sum(operand.distinct_bytes for operand in problem.inputs)
     moved += problem.inputs[product.slots[1]].distinct_bytes * 0.5 * packed
-    return speeds.roofline((cycles + 2 * _TILE_CYCLES) * product.count, moved)
+    return speeds.roofline((cycles + 2 * _TILE_CYCLES) * product.matrices, moved)
 
 
 def _reads_a_directly(product: Product) -> bool:
@@ -129,11 +131,8 @@ def _plan(problem: Problem, threads: int, vectors: int, packed: bool) -> Plan:
     product = _product(problem)
     batch, rows, columns, depth = product[:4]
     tile, slab, block_rows, block_columns = _shape(product, vectors, packed, threads)
-    accumulator, places, extras = (
-        product.epilogue.accumulator,
-        [(slot, 0) for slot in product.slots],
-        (),
-    )
+    accumulator, places = product.epilogue.accumulator, [(slot, 0) for slot in product.slots]
+    extras: tuple[Any, ...] = ()
     a_casts, b_casts = ((dtype, product.dtype, accumulator) for dtype in product.dtypes[:2])
     source: Any = "direct" if not packed else "ahead" if _packs_ahead(problem) else "packed"
     if source == "ahead":

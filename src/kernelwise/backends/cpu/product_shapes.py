@@ -29,7 +29,7 @@ class Product(NamedTuple):
     epilogue: Epilogue
 
     @property
-    def count(self) -> int:
+    def matrices(self) -> int:
         return prod(axis.extent for axis in self.batch)
 
 

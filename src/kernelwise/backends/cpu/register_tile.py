@@ -34,7 +34,7 @@ class RegisterTile(NamedTuple):
 
 
 def most_rows(isa: InstructionSet, vectors: int) -> int:
-    """Beside the sums, registers must hold a row of b, one element of a, and without FMA a product."""
+    """Registers hold the sums, a row of b, one element of a, and without FMA a product."""
     return min(_MAX_ROWS, (isa.registers - vectors - 1 - (not isa.fma)) // vectors)
 
 

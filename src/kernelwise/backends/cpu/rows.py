@@ -70,19 +70,17 @@ class _Window:
         self, plane: Plane, steps: Steps, column: Index, elements: Sequence[tuple[int, int]]
     ) -> None:
         self._steps = steps
-        known = steps.column is not None
-        start = (
-            plane.start + column * steps.column
-            if known
-            else plane.start.plus_bytes(column * plane.column_stride)
-        )  # type: ignore[operator]
-        offsets: dict[Hashable, list[int]] = {}
+        if steps.column is None:
+            start = plane.start.plus_bytes(column * plane.column_stride)
+        else:
+            start = plane.start + column * steps.column
+        offsets: dict[tuple[int, int], list[int]] = {}
         for element in elements:
             run, offset = self._locate(element)
             offsets.setdefault(run, []).append(offset)
         self._runs: dict[Hashable, Run] = {}
         for run, reached in offsets.items():
-            columns, channels = run  # type: ignore[misc]
+            columns, channels = run
             pointer = start.plus_bytes(columns and plane.column_stride * columns)
             pointer = pointer.plus_bytes(channels and plane.channel_stride * channels)
             self._runs[run] = Run(pointer, min(reached), max(reached))
@@ -125,16 +123,17 @@ class _Row:
         varying = [index for index in (*self.style.arithmetic.used, -1) if index not in self._fixed]
         return {i: _Window(self.planes[i], self.style.steps[i], column, elements) for i in varying}
 
+    def _evaluate(self, windows: dict[int, _Window], vector: Elements) -> Value:
+        known = self._hoisted[self._channels_in(vector)]
+        return lowering.evaluate(self.k, self._expr, lambda i: windows[i].load(vector), known)
+
     def compute(self, column: Value, lanes: int, unroll: int = 1, stream: bool = False) -> None:
         """Compute and store `unroll` times `lanes` columns."""
         vectors, results = self.style.vectors(lanes), []
         for copy in range(unroll):
             windows = self._windows(column + copy * lanes, vectors)
             for vector in vectors:
-                known = self._hoisted[self._channels_in(vector)]
-                value = lowering.evaluate(
-                    self.k, self._expr, lambda i: windows[i].load(vector), known
-                )  # noqa: B023
+                value = self._evaluate(windows, vector)
                 results.append((vector, windows[-1], value))
         if not self.style.interleaved:
             results.sort(key=lambda result: result[0])  # finish one channel's cache line first
@@ -191,7 +190,7 @@ def compute_row(k: KernelBuilder, style: RowStyle, planes: Sequence[Plane], bloc
     if not style.stream:
         by_single_vectors(last, columns, 0)
         return
-    # An ordinary store into a line that is being streamed costs a trip to memory: keep to the edges.
+    # An ordinary store into a streamed line costs a trip to memory, so the edges do not overlap.
     for edge in k.range(2):
         start = k.where(edge == 0, 0, last)
         by_single_vectors(start, k.where(edge == 0, first, columns), start)

@@ -100,7 +100,7 @@ class Ending(NamedTuple):
         strides: Sequence[Index],
         adjacent: bool,
     ) -> None:
-        """A vector for each of some rows. If the output's rows are `adjacent`, they are transposed."""
+        """A vector for each row. If the output's rows are `adjacent`, they are transposed."""
         values = [
             self.value(total, row, strides) for total, row in zip(totals, places, strict=True)
         ]
@@ -147,7 +147,7 @@ class Copying(NamedTuple):
         rows: Value,
         columns: Index,
     ) -> None:
-        """Source strides are in bytes and `pitch` in elements. There must be `lanes` columns or more."""
+        """`strides` are in bytes and `pitch` in elements. It needs at least `lanes` columns."""
         k, (down, across) = source.k, strides
         side = min(SEGMENT_BYTES // self.dtypes[0].itemsize, self.lanes)
         done = k.where(rows < side, 0, rows) if self.transposed else k.index(0)

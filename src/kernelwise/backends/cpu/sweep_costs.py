@@ -19,7 +19,7 @@ def rough_seconds(nest: Nest, vector_bytes: int) -> float:
 
 
 def _access_instructions(step: int | None, style: RowStyle) -> float:
-    """Per element: a load or store for each, or one for each vector and a shuffle for each window."""
+    """Per element: a load or store each, or one a vector with a shuffle for each window."""
     if step is None:
         return 3
     contiguous = step == 1 or (style.interleaved and step == style.channels)

@@ -16,6 +16,7 @@ from kernelwise.core.sweep import Axis, flipped
 MAX_CHANNELS = 8
 _MAX_SHUFFLED_STEP = 4  # beyond this, loading single elements is as fast
 _CHEAP = 12  # instructions per vector up to which the loop's own overhead shows
+_INTERLEAVED = 100  # and up to which two vectors are computed side by side
 _SPECIALISE_FROM = 4096  # elements; a smaller problem is not worth code of its own
 _UNIT_ELEMENTS = (2048, 1 << 18)
 _UNITS_PER_THREAD = 8
@@ -45,9 +46,19 @@ def _style(
     moving = [i for i in (*arithmetic.used, -1) if steps[i].column != 0] or [-1]
     gathers = any(steps[i].column is None for i in moving)
     # Narrow inputs fill a register if the wide values made of them take only a few.
-    registers = 4 if cheap and not gathers else 1
+    # Two at a time also hide the latency of a polynomial.
+    registers = (
+        1
+        if gathers
+        else 4
+        if cheap
+        else 2
+        if arithmetic.instructions * channels <= _INTERLEAVED
+        else 1
+    )
     narrowest = min(arithmetic.itemsizes[i] for i in moving)
-    lanes = min(vector_bytes // narrowest, registers * vector_bytes // arithmetic.widest, max_lanes)
+    fill = vector_bytes // narrowest if cheap else max_lanes
+    lanes = min(fill, registers * vector_bytes // arithmetic.widest, max_lanes)
     if gathers:
         lanes = min(lanes, 16 if channels == 1 else 8)
     plain = cheap and channels == 1 and all(steps[i].column == 1 for i in moving)
@@ -156,28 +167,28 @@ def channel_axis(nest: Nest) -> int | None:
     return None
 
 
-def by_channels(nest: Nest, vector_bytes: int, threads: int, stream: bool) -> Schedule:
-    outer, index = list(nest.axes), channel_axis(nest)
-    assert index is not None
-    channels, columns = outer.pop(index), outer.pop()
+@lru_cache(maxsize=4096)
+def _channel_steps(
+    strides: tuple[int, ...], channels: Axis, itemsizes: tuple[int, ...]
+) -> tuple[Steps, ...]:
     steps = []
-    for along, across, size in zip(
-        columns.strides, channels.strides, nest.arithmetic.itemsizes, strict=True
-    ):
+    for along, across, size in zip(strides, channels.strides, itemsizes, strict=True):
         channel = _step(across, size, 1)
         steps.append(
             Steps(_step(along, size, MAX_CHANNELS if channel else _MAX_SHUFFLED_STEP), channel)
         )
     if steps[-1].column != 1 and steps[-1] != (channels.extent, 1):
         steps[-1] = Steps(None, steps[-1].channel)
-    style = _style(
-        nest.arithmetic,
-        tuple(steps),
-        vector_bytes,
-        _max_lanes(nest, columns),
-        channels.extent,
-        stream,
-    )
+    return tuple(steps)
+
+
+def by_channels(nest: Nest, vector_bytes: int, threads: int, stream: bool) -> Schedule:
+    outer, index = list(nest.axes), channel_axis(nest)
+    assert index is not None
+    channels, columns = outer.pop(index), outer.pop()
+    steps = _channel_steps(columns.strides, channels, nest.arithmetic.itemsizes)
+    lanes = _max_lanes(nest, columns)
+    style = _style(nest.arithmetic, steps, vector_bytes, lanes, channels.extent, stream)
     return Schedule(
         rows_kernel, style, _blocking(nest, outer, columns, channels, threads), nest.offsets
     )

@@ -40,7 +40,7 @@ def tile_for(index: int, itemsize: int, vector_bytes: int, rows: int, columns: i
 def _transposed_tiles(
     k: KernelBuilder, tile: Tile, source: Plane, destination: Plane, block: Block
 ) -> Iterator[list[tuple[Pointer, Value]]]:
-    """Loop over a block's tiles, each as its vectors and their places. Those at the edges overlap."""
+    """Loop over a block's tiles, as vectors and their places. Those at the edges overlap."""
     for column in k.range(0, block.columns, tile.columns):
         column = k.min(column, block.columns - tile.columns)
         first_line = source.start.plus_bytes(column * source.column_stride)

@@ -1,34 +1,23 @@
-"""Windows over each channel alone: depthwise convolution, max pooling and average pooling.
+"""The kernels for depthwise convolution, max pooling and average pooling.
 
 Vectors run across channels, or for channels-first arrays along the width.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from math import prod
-from typing import Any, NamedTuple
-
-import numpy as np
 
 from kernelwise.backends.cpu import boxes as staging
 from kernelwise.backends.cpu import conv_kernels, geometry, speeds, weights
-from kernelwise.backends.cpu.boxes import Boxes, Image, Staging
+from kernelwise.backends.cpu.boxes import Image, Staging
 from kernelwise.backends.cpu.conv_phases import Phase, phases
 from kernelwise.backends.cpu.declare import cpu_kernel, generated_dtypes, target
 from kernelwise.backends.cpu.geometry import (
     ceil_div,
-    each_unit,
-    offset,
-    overlapping,
     power_of_two_within,
 )
 from kernelwise.backends.cpu.strided import Access, Copying, Ending
-from kernelwise.codegen import maths
-from kernelwise.codegen.builder import KernelBuilder
-from kernelwise.codegen.casts import carrier
-from kernelwise.codegen.values import Value
-from kernelwise.core.dtypes import int64
+from kernelwise.backends.cpu.window_code import WindowSizes, WindowStyle, window_kernel
 from kernelwise.core.kernel import Unsupported
 from kernelwise.core.plan import Launch, Plan
 from kernelwise.core.problem import Problem
@@ -38,131 +27,13 @@ _TOGETHER = 4  # vectors of sums, which share each tap's weights
 _CHANNEL_BYTES = 256  # of each pixel that a unit takes
 
 
-class _Style(NamedTuple):
-    op: str  # "conv", "max_pool" or "avg_pool"
-    staging: Staging
-    ending: Ending
-    lanes: int
-    together: int
-    by_width: bool
-    adjacent: bool
-    counts: str  # what an average divides by: "window", "padded" or "inside"
-
-
-class _Sizes(NamedTuple):
-    boxes: Boxes
-    channels: Any
-    blocks: Any
-
-
-def _count(
-    k: KernelBuilder, style: _Style, boxes: Boxes, place: Sequence[Value], dtype: np.dtype
-) -> Value:
-    """How many elements an average is over, at an output's place."""
-    total = k.constant(
-        prod(window.size for window in style.staging.windows) if style.counts == "window" else 1,
-        dtype,
-    )
-    for axis, window in enumerate(style.staging.windows if style.counts != "window" else ()):
-        at = (
-            place[axis] + k.vector(range(style.lanes), int64)
-            if style.by_width and axis == 2
-            else place[axis]
-        )
-        start, extent = at * window.stride - boxes.befores[axis], boxes.extents[axis]
-        low, high = (
-            (start, extent + boxes.afters[axis])
-            if style.counts == "padded"
-            else (k.max(start, 0), extent)
-        )
-        total *= (k.min(start + window.size, high) - low).convert(np.dtype(np.int32)).convert(dtype)
-    return total
-
-
-def _window_kernel(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
-    stager, ending, boxes, lanes = style.staging, style.ending, sizes.boxes, style.lanes
-    dtype, weighs = stager.copying.dtypes[-1], style.op == "conv"
-    x = k.array(0, carrier(stager.copying.dtypes[0]))
-    results = [access.array(k, 1 + i) for i, access in enumerate(ending.arrays)]
-    staged = k.array(1 + len(results) + weighs, dtype)
-    x_strides, *strides = boxes.strides
-    steps = [
-        step * window.stride
-        for step, window in zip(stager.steps(boxes), stager.windows, strict=True)
-    ]
-    along = [s[4 if style.by_width else 1] for s in strides]
-    seen = Access.of(dtype, (steps[2] if style.by_width else 1) * dtype.itemsize)
-    # A tile is some rows of one vector each, or some pixels of one row.
-    tile = [(i, 0) if style.by_width else (0, i) for i in range(style.together)]
-    tile_height, tile_width = (style.together, lanes) if style.by_width else (1, style.together)
-
-    for image, *place, block in each_unit(k, [boxes.batch, *boxes.counts, sizes.blocks]):
-        origin, first = (
-            boxes.origin(k, place),
-            k.min(block * stager.channels, sizes.channels - stager.channels),
-        )
-        stager.stage(
-            k, x.plus_bytes(offset(k, [image, first], x_strides[:2])), staged, boxes, origin
-        )
-        for top in overlapping(k, boxes.box[1], tile_height):
-            for channel in overlapping(k, stager.channels, 1 if style.by_width else lanes):
-                filters = k.array(1 + len(results), dtype) + (first + channel)
-                corners = [
-                    p.plus_bytes(
-                        offset(
-                            k, [image, first + channel, origin[0], origin[1] + top, origin[2]], s
-                        )
-                    )
-                    for p, s in zip(results, strides, strict=True)
-                ]
-                for left in overlapping(k, boxes.box[2], tile_width):
-                    start = staged + (offset(k, [top, left], steps[1:]) + channel)
-                    sums = [k.variable(k.constant(stager.padding, dtype, lanes)) for _ in tile]
-                    for tap, distance in stager.taps(k, boxes):
-                        weight = (
-                            filters.load(tap * sizes.channels, 1 if style.by_width else lanes)
-                            if weighs
-                            else None
-                        )
-                        for total, at in zip(sums, tile, strict=True):
-                            value = seen.load(
-                                start + distance + offset(k, at, steps[1:]),
-                                steps[2] * dtype.itemsize,
-                                lanes,
-                            )
-                            if weight is not None:
-                                total.value = k.fma(value, weight, total.value)
-                            else:
-                                total.value = (
-                                    maths.maximum if style.op == "max_pool" else maths.add
-                                )(total.value, value)
-                    totals = [total.value for total in sums]
-                    if style.op == "avg_pool":
-                        spots = [
-                            [origin[0], origin[1] + top + down, origin[2] + left + across]
-                            for down, across in tile
-                        ]
-                        totals = [
-                            total / _count(k, style, boxes, spot, dtype)
-                            for total, spot in zip(totals, spots, strict=True)
-                        ]
-                    places = [
-                        [
-                            c.plus_bytes(offset(k, [down, left + across], s[3:]))
-                            for c, s in zip(corners, strides, strict=True)
-                        ]
-                        for down, across in tile
-                    ]
-                    ending.store_rows(totals, places, along, style.adjacent)
-
-
 def _channels(problem: Problem) -> int:
     return problem.output.shape[problem.detail.roles.channel]  # type: ignore[no-any-return]
 
 
 def _layout(
     problem: Problem, image: Image, by_width: bool, threads: int
-) -> tuple[_Style, _Sizes, int]:
+) -> tuple[WindowStyle, WindowSizes, int]:
     detail, channels = problem.detail, _channels(problem)
     dtype, op = detail.epilogue.accumulator, problem.op.removesuffix("_transpose")
     full = target().isa.vector_bytes // dtype.itemsize
@@ -200,7 +71,7 @@ def _layout(
         ):
             counts = "padded" if padded else "inside"
     together = min(_TOGETHER, power_of_two_within(boxes.box[1 if by_width else 2]))
-    style = _Style(
+    style = WindowStyle(
         op,
         stager,
         Ending(detail.epilogue.expr, tuple(accesses)),
@@ -210,7 +81,7 @@ def _layout(
         adjacent,
         counts,
     )
-    return style, _Sizes(boxes, channels, blocks), staged + staging.SLACK * dtype.itemsize
+    return style, WindowSizes(boxes, channels, blocks), staged + staging.SLACK * dtype.itemsize
 
 
 def _images(problem: Problem) -> list[Image]:
@@ -255,7 +126,7 @@ def _launch(
     units = image.batch * prod(sizes.boxes.counts) * sizes.blocks
     seconds = _image_seconds(problem, image, style.by_width)
     return geometry.launch(
-        _window_kernel, style, sizes, [*image.places, *extra], units, seconds, threads, scratch
+        window_kernel, style, sizes, [*image.places, *extra], units, seconds, threads, scratch
     )
 
 

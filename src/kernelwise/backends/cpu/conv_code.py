@@ -1,0 +1,109 @@
+"""Kernel code for direct convolution. The register tile's rows are pixels, its vectors channels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from kernelwise.backends.cpu.boxes import Boxes, Staging
+from kernelwise.backends.cpu.geometry import each_unit, moved, offset, overlapping
+from kernelwise.backends.cpu.register_tile import RegisterTile, multiply_step
+from kernelwise.backends.cpu.strided import Ending
+from kernelwise.codegen.builder import Accumulators, KernelBuilder
+from kernelwise.codegen.casts import carrier
+from kernelwise.codegen.values import Pointer, Value
+
+
+class ConvStyle(NamedTuple):
+    tile: RegisterTile
+    staging: Staging
+    ending: Ending
+    adjacent: bool  # a box's pixels follow each other in the output
+
+
+class ConvSizes(NamedTuple):
+    boxes: Boxes
+    groups: Any
+    outputs: Any  # channels in a group
+    panels: Any
+    parts: Any  # that a box's panels are shared out in
+    part: Any
+    resident: Any  # panels that stay in the cache together
+
+
+def _pixels(k: KernelBuilder, first: Value, count: int, width: Value) -> list[tuple[Value, Value]]:
+    """The rows and columns of consecutive pixels of a box: a tile may run on into the next row."""
+    pixels = [(first // width, first % width)]
+    for _ in range(count - 1):
+        row, column = pixels[-1]
+        wraps = column + 1 == width
+        pixels.append((k.where(wraps, row + 1, row), k.where(wraps, 0, column + 1)))
+    return pixels
+
+
+def _convolve_tile(
+    k: KernelBuilder,
+    style: ConvStyle,
+    boxes: Boxes,
+    windows: Sequence[Pointer],
+    filters: Pointer,
+    panel: Value,
+) -> Accumulators:
+    tile, staging = style.tile, style.staging
+    taps = prod(window.size for window in staging.windows)
+    sums = k.accumulators(tile.rows, tile.vectors, filters.dtype, tile.lanes)
+    for channel in k.range(staging.channels):
+        for tap, distance in staging.taps(k, boxes):
+            line = filters + ((panel * staging.channels + channel) * taps + tap) * tile.width
+            vectors = [line.load(v * tile.lanes, tile.lanes) for v in range(tile.vectors)]
+            multiply_step(k, sums, [start + (distance + channel) for start in windows], vectors)
+    return sums
+
+
+def _finish(
+    style: ConvStyle,
+    boxes: Boxes,
+    sums: Accumulators,
+    rows: Sequence[list[Pointer]],
+    channel: Value,
+) -> None:
+    tile, strides = style.tile, [each[1] for each in boxes.strides[1:]]
+    for v in range(tile.vectors):
+        places = [style.ending.advanced(row, strides, channel + v * tile.lanes) for row in rows]
+        style.ending.store_rows(
+            [sums[i, v] for i in range(tile.rows)], places, strides, style.adjacent
+        )
+
+
+def conv_kernel(k: KernelBuilder, style: ConvStyle, sizes: ConvSizes) -> None:
+    tile, staging, boxes = style.tile, style.staging, sizes.boxes
+    x = k.array(0, carrier(staging.copying.dtypes[0]))
+    results = [access.array(k, 1 + i) for i, access in enumerate(style.ending.arrays)]
+    filters, staged = (k.array(len(results) + i, staging.copying.dtypes[-1]) for i in (1, 2))
+    (x_strides, *strides), (_, height, width) = boxes.strides, boxes.box
+
+    for group, part, image, *place in each_unit(
+        k, [sizes.groups, sizes.parts, boxes.batch, *boxes.counts]
+    ):
+        origin = boxes.origin(k, place)
+        (source,) = moved([x], [image, group * staging.channels], [x_strides[:2]])
+        staging.stage(k, source, staged, boxes, origin)
+        corners = moved(results, [image, group * sizes.outputs, *origin], strides)
+        stop = k.min((part + 1) * sizes.part, sizes.panels)
+        for first in k.range(part * sizes.part, stop, sizes.resident):
+            for pixel in overlapping(k, height * width, tile.rows):
+                pixels = _pixels(k, pixel, tile.rows, width)
+                windows = [staged + offset(k, at, staging.output_steps(boxes)) for at in pixels]
+                rows = [moved(corners, at, [each[3:] for each in strides]) for at in pixels]
+                for panel in k.range(first, k.min(first + sizes.resident, stop)):
+                    sums = _convolve_tile(
+                        k, style, boxes, windows, filters, group * sizes.panels + panel
+                    )
+                    _finish(
+                        style,
+                        boxes,
+                        sums,
+                        rows,
+                        k.min(panel * tile.width, sizes.outputs - tile.width),
+                    )

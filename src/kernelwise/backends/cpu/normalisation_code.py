@@ -1,0 +1,164 @@
+"""Kernel code for softmax and layer_norm: three passes over each line while it is cached."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelwise.backends.cpu import folding
+from kernelwise.backends.cpu.folding import Totals
+from kernelwise.backends.cpu.geometry import (
+    along,
+    each_unit,
+    grid,
+    moved,
+    overlapping,
+)
+from kernelwise.backends.cpu.strided import Access, Ending, converted
+from kernelwise.codegen import maths
+from kernelwise.codegen.builder import KernelBuilder
+from kernelwise.codegen.values import Pointer, Value
+from kernelwise.core.dtypes import float64
+
+
+class LineStyle(NamedTuple):
+    op: str
+    names: tuple[str, ...]
+    reads: tuple[Access, ...]
+    ending: Ending
+    dtype: np.dtype
+    lanes: int
+    along: bool
+    keeps: bool
+
+
+class LineSizes(NamedTuple):
+    others: tuple[Any, ...]
+    axes: tuple[Any, ...]
+    block: Any  # of the last other axis
+    blocks: Any
+    depth: Any
+    eps: Any  # the bits of a float64
+
+
+class _Spot(NamedTuple):
+    """A vector's place in each array, and in a dense copy of its line."""
+
+    places: list[Pointer]
+    position: Value
+
+
+class _Line:
+    """The elements that are normalised together; one such line in each lane, unless `along`."""
+
+    def __init__(
+        self, k: KernelBuilder, style: LineStyle, sizes: LineSizes, starts: Sequence[Pointer]
+    ) -> None:
+        self.k, self._style, self._axes, self._starts = k, style, sizes.axes, starts
+        self._strides = (sizes.axes if style.along else sizes.others)[-1].strides
+
+    def _runs(self) -> Iterator[Callable[[Value], _Spot]]:
+        k, (*outer, inner), style = self.k, self._axes, self._style
+        for at in grid(k, [axis.extent for axis in outer]):
+            starts = moved(self._starts, at, along(outer))
+
+            def spot(index: Value, starts: list[Pointer] = starts) -> _Spot:
+                pairs = zip(
+                    (*style.reads, *style.ending.arrays), starts, inner.strides, strict=True
+                )
+                places = [
+                    a.advanced(p, s, index) if style.along else p.plus_bytes(index * s)
+                    for a, p, s in pairs
+                ]
+                return _Spot(places, index if style.along else index * style.lanes)
+
+            yield spot
+
+    def read(self, spot: _Spot, name: str = "x") -> Value:
+        i, style = self._style.names.index(name), self._style
+        value = style.reads[i].load(spot.places[i], self._strides[i], style.lanes)
+        return converted(value, style.reads[i].dtype, style.dtype).spread(style.lanes)
+
+    def fold(
+        self, how: str, terms: Callable[[_Spot], Sequence[Value]], count: int = 1, chains: int = 4
+    ) -> list[Value]:
+        totals, extent = (
+            Totals(self.k, how, self._style.dtype, self._style.lanes, count),
+            self._axes[-1].extent,
+        )
+        for spot in self._runs():
+            if self._style.along:
+                totals.along(extent, lambda index: terms(spot(index)), chains)  # noqa: B023
+            else:
+                totals.across(extent, lambda index: terms(spot(index)))  # noqa: B023
+        return [
+            folding.over_lanes(how, total) if self._style.along else total
+            for total in totals.values
+        ]
+
+    def write(self, value: Callable[[_Spot], Value]) -> None:
+        for spot in self._runs():
+            extent = self._axes[-1].extent
+            for index in (
+                overlapping(self.k, extent, self._style.lanes)
+                if self._style.along
+                else self.k.range(extent)
+            ):
+                here = spot(index)
+                self._style.ending.store(value(here), here.places[-1:], self._strides[-1:])
+
+
+def _softmax(line: _Line, style: LineStyle, sizes: LineSizes) -> None:
+    kept = line.k.array(len(style.reads) + 1, style.dtype)
+    (peak,) = line.fold("max of numbers", lambda spot: [line.read(spot)])
+
+    def exponential(spot: _Spot) -> Value:
+        value = maths.exp_of_nonpositive(line.read(spot) - peak)
+        if style.keeps:
+            kept.store(spot.position, value)
+        return value
+
+    (total,) = line.fold("sum", lambda spot: [exponential(spot)], chains=2)
+    scale = (1 / total).convert(style.dtype)
+    line.write(
+        lambda spot: (
+            scale * (kept.load(spot.position, style.lanes) if style.keeps else exponential(spot))
+        )
+    )
+
+
+def _layer_norm(line: _Line, style: LineStyle, sizes: LineSizes) -> None:
+    k, share = line.k, 1 / sizes.depth.convert(float64)
+    (total,) = line.fold("sum", lambda spot: [line.read(spot)])
+    rough = (total * share).convert(style.dtype)
+
+    def moments(spot: _Spot) -> list[Value]:
+        centred = line.read(spot) - rough
+        return [centred, centred * centred]
+
+    # The rounded mean is a little off; by how much shows in the second pass.
+    residue, squares = (total * share for total in line.fold("sum", moments, count=2))
+    scale = (
+        1 / maths.sqrt(k.max(0, squares - residue * residue) + sizes.eps.view(float64))
+    ).convert(style.dtype)
+    shift = residue.convert(style.dtype)
+
+    def normalised(spot: _Spot) -> Value:
+        value: Value = (line.read(spot) - rough - shift) * scale
+        value = value * line.read(spot, "weight") if "weight" in style.names else value
+        return value + line.read(spot, "bias") if "bias" in style.names else value
+
+    line.write(normalised)
+
+
+def lines_kernel(k: KernelBuilder, style: LineStyle, sizes: LineSizes) -> None:
+    *outer, columns = sizes.others
+    normalise = _softmax if style.op == "softmax" else _layer_norm
+    arrays = [access.array(k, i) for i, access in enumerate((*style.reads, *style.ending.arrays))]
+    for *place, block in each_unit(k, [*(axis.extent for axis in outer), sizes.blocks]):
+        first = k.min(block * sizes.block, columns.extent - sizes.block)
+        for column in overlapping(k, sizes.block, 1 if style.along else style.lanes):
+            starts = moved(arrays, [*place, first + column], along(sizes.others))
+            normalise(_Line(k, style, sizes, starts), style, sizes)

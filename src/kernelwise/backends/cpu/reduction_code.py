@@ -1,0 +1,123 @@
+"""Kernel code that folds an expression over some axes, for a block of results."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelwise.backends.cpu import folding
+from kernelwise.backends.cpu.geometry import along, each_unit, grid, moved
+from kernelwise.backends.cpu.strided import Access, Ending
+from kernelwise.codegen import lowering
+from kernelwise.codegen.builder import KernelBuilder
+from kernelwise.codegen.values import Pointer, Value
+from kernelwise.core.expressions import Expr
+from kernelwise.core.sweep import Axis
+
+_ROWS_TOGETHER = 8  # streams that the hardware prefetches well
+
+
+class FoldStyle(NamedTuple):
+    how: str
+    term: Expr
+    reads: tuple[Access, ...]
+    ending: Ending
+    accumulator: np.dtype
+    lanes: int
+    along: bool
+    divides: bool
+
+
+class FoldSizes(NamedTuple):
+    """The kept axes start with the parts, each of which has `part` of the first reduced axis."""
+
+    kept: tuple[Any, ...]
+    reduced: tuple[Any, ...]
+    part: Any
+    block: Any  # of the last kept axis
+    blocks: Any
+    divisor: Any
+
+
+def _term(style: FoldStyle, places: Sequence[Pointer], axis: Axis, at: Value) -> list[Value]:
+    """A vector of terms from `at` on, along the axis."""
+
+    def read(index: int) -> Value:
+        access, stride = style.reads[index], axis.strides[index]
+        return access.load(access.advanced(places[index], stride, at), stride, style.lanes)
+
+    return [lowering.evaluate(at.k, style.term, read).spread(style.lanes)]
+
+
+def _finish(
+    style: FoldStyle, sizes: FoldSizes, total: Value, corner: Sequence[Pointer], column: Value
+) -> None:
+    inputs, columns = len(style.reads), sizes.kept[-1]
+    if style.divides:
+        total /= sizes.divisor.convert(total.dtype)
+    places = moved(corner, [column], along([columns]))
+    style.ending.store(total.convert(style.accumulator), places[inputs:], columns.strides[inputs:])
+
+
+def _fold_along(
+    k: KernelBuilder,
+    style: FoldStyle,
+    sizes: FoldSizes,
+    corner: Sequence[Pointer],
+    extents: Sequence[Value],
+) -> None:
+    """One result at a time, with vectors along its terms."""
+    *outer, inner = sizes.reduced
+    for column in k.range(sizes.block):
+        totals = folding.Totals(k, style.how, style.term.dtype, style.lanes)
+        for at in grid(k, extents[:-1]):
+            line = moved(corner, [column, *at], along([sizes.kept[-1], *outer]))
+            totals.along(extents[-1], partial(_term, style, line, inner))
+        _finish(style, sizes, folding.over_lanes(style.how, totals.values[0]), corner, column)
+
+
+def _fold_across(
+    k: KernelBuilder,
+    style: FoldStyle,
+    sizes: FoldSizes,
+    corner: Sequence[Pointer],
+    extents: Sequence[Value],
+) -> None:
+    """A few rows at a time into totals in scratch, with vectors across the results."""
+    lanes, combine, dtype = style.lanes, folding.COMBINE[style.how], style.term.dtype
+    totals = k.array(len(corner), folding.total_dtype(style.how, dtype))
+
+    def add_rows(at: Sequence[Value], top: Value, count: int) -> None:
+        lines = [moved(corner, [*at, top + row], along(sizes.reduced)) for row in range(count)]
+        for nominal in k.range(0, sizes.block, lanes):
+            column = k.min(nominal, sizes.block - lanes)
+            run = reduce(combine, (_term(style, line, sizes.kept[-1], column)[0] for line in lines))
+            totals.store(nominal, combine(totals.load(nominal, lanes), run.convert(totals.dtype)))
+
+    for nominal in k.range(0, sizes.block, lanes):
+        totals.store(nominal, k.constant(folding.identity(style.how, dtype), totals.dtype, lanes))
+    for at in grid(k, extents[:-1]):
+        whole = extents[-1] & -_ROWS_TOGETHER
+        for top in k.range(0, whole, _ROWS_TOGETHER):
+            add_rows(at, top, _ROWS_TOGETHER)
+        for top in k.range(whole, extents[-1]):
+            add_rows(at, top, 1)
+    for nominal in k.range(0, sizes.block, lanes):
+        _finish(
+            style, sizes, totals.load(nominal, lanes), corner, k.min(nominal, sizes.block - lanes)
+        )
+
+
+def fold_kernel(k: KernelBuilder, style: FoldStyle, sizes: FoldSizes) -> None:
+    arrays = [access.array(k, i) for i, access in enumerate((*style.reads, *style.ending.arrays))]
+    *outer, columns = sizes.kept
+    for *place, block in each_unit(k, [*(axis.extent for axis in outer), sizes.blocks]):
+        first = k.min(block * sizes.block, columns.extent - sizes.block)
+        corner = moved(arrays, [*place, first], along(sizes.kept))
+        extents = [axis.extent for axis in sizes.reduced]
+        last = place[0] == outer[0].extent - 1  # the last part takes the remainder
+        extents[0] = k.where(last, extents[0] - place[0] * sizes.part, sizes.part)
+        (_fold_along if style.along else _fold_across)(k, style, sizes, corner, extents)

@@ -1,0 +1,112 @@
+"""Kernel code for windows over each channel alone: depthwise convolution and pooling."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from kernelwise.backends.cpu.boxes import Boxes, Staging
+from kernelwise.backends.cpu.geometry import each_unit, moved, offset, overlapping
+from kernelwise.backends.cpu.strided import Access, Ending
+from kernelwise.codegen import maths
+from kernelwise.codegen.builder import KernelBuilder
+from kernelwise.codegen.casts import carrier
+from kernelwise.codegen.values import Pointer, Value
+from kernelwise.core.dtypes import int32, int64
+
+
+class WindowStyle(NamedTuple):
+    op: str  # "conv", "max_pool" or "avg_pool"
+    staging: Staging
+    ending: Ending
+    lanes: int
+    together: int  # vectors in a tile
+    by_width: bool
+    adjacent: bool  # a row's pixels follow each other in the output
+    counts: str  # what an average divides by: "window", "padded" or "inside"
+
+    @property
+    def tile(self) -> list[tuple[int, int]]:
+        """Where its vectors are, down and across: in several rows, or at several pixels of one."""
+        return [(i, 0) if self.by_width else (0, i) for i in range(self.together)]
+
+
+class WindowSizes(NamedTuple):
+    boxes: Boxes
+    channels: Any
+    blocks: Any
+
+
+def _fold_windows(
+    k: KernelBuilder, style: WindowStyle, sizes: WindowSizes, start: Pointer, filters: Pointer
+) -> list[Value]:
+    staging, lanes, itemsize = style.staging, style.lanes, start.dtype.itemsize
+    steps = staging.output_steps(sizes.boxes)
+    stride = (steps[1] if style.by_width else 1) * itemsize
+    totals = [k.variable(k.constant(staging.padding, start.dtype, lanes)) for _ in style.tile]
+    for tap, distance in staging.taps(k, sizes.boxes):
+        places = [start + distance + offset(k, at, steps) for at in style.tile]
+        values = [Access.of(start.dtype, stride).load(place, stride, lanes) for place in places]
+        if style.op == "conv":
+            weight = filters.load(tap * sizes.channels, 1 if style.by_width else lanes)
+        for total, value in zip(totals, values, strict=True):
+            if style.op == "conv":
+                total.value = k.fma(value, weight, total.value)
+            elif style.op == "max_pool":
+                total.value = maths.maximum(total.value, value)
+            else:
+                total.value += value
+    return [total.value for total in totals]
+
+
+def _average(style: WindowStyle, boxes: Boxes, total: Value, place: Sequence[Value]) -> Value:
+    k, windows = total.k, style.staging.windows
+    if style.counts == "window":
+        return total / prod(window.size for window in windows)
+    count = k.constant(1, total.dtype)
+    for axis, window in enumerate(windows):
+        at = place[axis]
+        if style.by_width and axis == 2:
+            at += k.vector(range(style.lanes), int64)
+        start = at * window.stride - boxes.befores[axis]
+        low, high = k.max(start, 0), boxes.extents[axis]
+        if style.counts == "padded":
+            low, high = start, high + boxes.afters[axis]
+        count *= (k.min(start + window.size, high) - low).convert(int32).convert(total.dtype)
+    return total / count
+
+
+def window_kernel(k: KernelBuilder, style: WindowStyle, sizes: WindowSizes) -> None:
+    staging, boxes, dtype = style.staging, sizes.boxes, style.staging.copying.dtypes[-1]
+    x = k.array(0, carrier(staging.copying.dtypes[0]))
+    results = [access.array(k, 1 + i) for i, access in enumerate(style.ending.arrays)]
+    filters = k.array(1 + len(results), dtype)
+    staged = k.array(2 + len(results), dtype) if style.op == "conv" else filters
+    x_strides, *strides = boxes.strides
+    lane_strides = [each[4 if style.by_width else 1] for each in strides]
+    down, across, deep = (
+        (style.together, style.lanes, 1) if style.by_width else (1, style.together, style.lanes)
+    )
+
+    for image, *place, block in each_unit(k, [boxes.batch, *boxes.counts, sizes.blocks]):
+        plane, row, column = origin = boxes.origin(k, place)
+        first = k.min(block * staging.channels, sizes.channels - staging.channels)
+        (source,) = moved([x], [image, first], [x_strides[:2]])
+        staging.stage(k, source, staged, boxes, origin)
+        for top in overlapping(k, boxes.box[1], down):
+            for channel in overlapping(k, staging.channels, deep):
+                corners = moved(
+                    results, [image, first + channel, plane, row + top, column], strides
+                )
+                for left in overlapping(k, boxes.box[2], across):
+                    start = staged + (offset(k, [top, left], staging.output_steps(boxes)) + channel)
+                    totals = _fold_windows(k, style, sizes, start, filters + (first + channel))
+                    spots = [(k.index(i), left + j) for i, j in style.tile]
+                    if style.op == "avg_pool":
+                        totals = [
+                            _average(style, boxes, total, [plane, row + top + i, column + j])
+                            for total, (i, j) in zip(totals, spots, strict=True)
+                        ]
+                    places = [moved(corners, at, [each[3:] for each in strides]) for at in spots]
+                    style.ending.store_rows(totals, places, lane_strides, style.adjacent)
