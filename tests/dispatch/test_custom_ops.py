@@ -68,6 +68,22 @@ def test_an_op_is_a_step_of_a_jit_function(each_server):
     assert [s.op for s in kw.tune(chain, X).steps] == ["scale", "scale"]
 
 
+def test_within_jit_an_op_may_expect_something_of_its_data():
+    pick = kw.op(lambda x, rows: x[rows], name="pick")
+    pick.kernel(lambda x, rows: x[rows * 0], name="always_first")
+    pick.kernel(lambda x, rows: x.take(rows, 0), name="take")
+    rows = np.array([2, 0, 1, 1, 2, 0, 2, 1])
+    assert kw.jit(lambda x, rows: pick(x, rows))(X, rows).tolist() == X[rows].tolist()
+    assert served() == {"take"}
+
+    root = kw.op(lambda x: np.linalg.cholesky(x), name="root")
+    assert kw.jit(lambda x: root(x * 4))(np.eye(9)).tolist() == (2 * np.eye(9)).tolist()
+
+    fussy = kw.op(lambda x: x + 1 // int(x.sum() == 66), name="fussy")
+    with pytest.raises(ZeroDivisionError, match="first run on made-up data"):
+        kw.jit(fussy)(X)
+
+
 def test_a_number_comes_back_as_a_scalar():
     total = kw.op(lambda x: x.sum(), name="total")
     total.kernel(lambda x, out: x.sum(out=out), name="filling")

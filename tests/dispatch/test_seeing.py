@@ -101,6 +101,13 @@ def test_stats_count_what_ran_and_reset(four_cores, registry):
     assert (kw.stats().ops["add"].calls, kw.stats().cache_hit_rate) == (1, 1)
 
 
+def test_an_error_from_native_code_is_a_failure_too():
+    for _ in range(2):
+        with pytest.raises(ValueError, match="negative integer powers"):
+            kw.power(np.array([1, 2]), np.array([-1, 1]))
+    assert (kw.stats().ops["power"].calls, kw.stats().ops["power"].failures) == (0, 2)
+
+
 def test_stats_give_the_last_measured_time(clock):
     double, add = timed_op(clock, reference=0.02)
     add("only", lambda x: x.size * 1e-5)

@@ -1,6 +1,5 @@
 """The dtype registry. The built-in types are its first entries."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -105,11 +104,12 @@ def register(info: DTypeInfo) -> DTypeInfo:
                     else ""
                 )
             )
-        with suppress(DTypeError):
-            if as_dtype(info.name) != dtype:
-                raise DTypeError(
-                    f"register_dtype: to NumPy, {info.name!r} means {as_dtype(info.name)}"
-                )
+        try:
+            meant = as_dtype(info.name)
+        except DTypeError:
+            meant = dtype
+        if meant != dtype:
+            raise DTypeError(f"register_dtype: to NumPy, {info.name!r} means {meant}")
         _by_name[info.name] = _by_dtype[dtype] = info
     return info
 

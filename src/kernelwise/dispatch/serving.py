@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,7 +61,8 @@ def _guarded(run: Runner, task: Task, settings: Settings, contender: Contender) 
                 statistics.count_failure(task.op.name, contender.key.identifier)
                 if isinstance(error, WrongResult):
                     raise KernelError(
-                        f"{task.op.name}: its result's shape must not depend on the values: {error}"
+                        f"{task.op.name}: its result's shape and dtype must not depend on "
+                        f"the values: {error}"
                     ) from None
                 raise
         store.reconsider()
@@ -95,6 +97,20 @@ def _validated(run: Runner, task: Task, settings: Settings, contender: Contender
     return checked
 
 
+def _counting_failures(plan: Plan, task: Task, contender: Contender) -> Plan:
+    """For the errors that native code reports, such as a negative power of an integer."""
+
+    def counted(failure: Callable[[], Exception]) -> Exception:
+        statistics.count_failure(task.op.name, contender.key.identifier)
+        return failure()
+
+    launches = [
+        launch._replace(failure=partial(counted, launch.failure)) if launch.failure else launch
+        for launch in plan.launches
+    ]
+    return plan._replace(launches=tuple(launches))
+
+
 def _counting_elements(run: Runner, totals: np.ndarray) -> Runner:
     def counted(*operands: Any) -> Any:
         result = run(*operands)
@@ -120,6 +136,8 @@ def serve(
         raise
     except Exception as error:
         raise _failed(task, settings, contender, f"generating it raised {error!r}") from error
+    if plan and any(launch.failure for launch in plan.launches):
+        plan = _counting_failures(plan, task, contender)
     threaded = bool(contender.lingers or (plan and plan.threaded))
     totals = statistics.tally(op.name, contender.key.identifier, threaded, contender.compiles)
     service = Service(task, contender, (totals, problem.output.size), plan)

@@ -63,8 +63,26 @@ class Referee:
     @property
     def values(self) -> Sequence[Any]:
         if self._given is None:
-            self._given = trials.made_up_inputs(self._task)
+            self._given = self._made_up()
         return self._given
+
+    def _made_up(self) -> Sequence[Any]:
+        """Only a user's op can tell what data it takes, by refusing the rest."""
+        task = self._task
+        ordinary = trials.made_up_inputs(task)
+        if task.op.builtin or not task.op.has_reference(task.problem):
+            return ordinary
+        for bound in (None, 2, 1):
+            values = [trials.tamed(value, bound) for value in ordinary] if bound else ordinary
+            try:
+                with trials_of(task.op.name), suppress(NoReference):
+                    validation.by_reference(task, values)
+            except Exception as error:
+                refusal = error
+            else:
+                return values
+        refusal.add_note(f"Within jit, {task.op.name} is first run on made-up data.")
+        raise refusal
 
     # Right answers
 

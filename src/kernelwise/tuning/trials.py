@@ -89,6 +89,18 @@ def made_up_inputs(task: Task, seed: int = 0, signed: bool = False) -> list[Any]
     return [value(index, operand) for index, operand in enumerate(task.problem.inputs)]
 
 
+def tamed(value: Any, bound: int) -> Any:
+    """Made-up data that more ops take: indices below a bound, and positive definite matrices."""
+    if not isinstance(value, np.ndarray) or 0 in value.strides:
+        return value
+    if value.dtype.kind in "iu":
+        return np.asarray(value % bound)
+    if dtypes.is_inexact(value.dtype) and value.ndim > 1 and value.shape[-1] == value.shape[-2]:
+        diagonal = 8 * value.shape[-1] * np.eye(value.shape[-1])
+        return (value + value.swapaxes(-1, -2).conj() + diagonal).astype(value.dtype)
+    return value
+
+
 class Trial:
     """Copies of the inputs, laid out as the problem has them, and an output if there is one."""
 
