@@ -68,6 +68,19 @@ def test_an_op_is_a_step_of_a_jit_function(each_server):
     assert [s.op for s in kw.tune(chain, X).steps] == ["scale", "scale"]
 
 
+@pytest.mark.parametrize("validate", [False, True])
+@pytest.mark.parametrize("server", ["reference", "filling"])
+def test_within_jit_a_python_float_stays_one(scale, server, validate):
+    if server == "filling":
+        scale.kernel(lambda x, by, shift, out: np.add(x * by, shift, out=out), name=server)
+    chain = kw.jit(lambda x, by: scale(x, by, shift=by * 3))
+    for by in (0.5, 0.25):
+        with kw.config(validate=validate, frozen=True):
+            result = chain(X, by)
+        assert (result.dtype, result.tolist()) == (X.dtype, (X * by + by * 3).tolist())
+    assert kw.stats().kernels[f"scale/{server}@cpu"].calls == 2
+
+
 def test_within_jit_an_op_may_expect_something_of_its_data():
     pick = kw.op(lambda x, rows: x[rows], name="pick")
     pick.kernel(lambda x, rows: x[rows * 0], name="always_first")

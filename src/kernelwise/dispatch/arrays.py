@@ -22,6 +22,8 @@ class Traced(ABC):
 
     __slots__ = ()
 
+    _weak: bool  # it stands for a Python float
+
     @abstractmethod
     def _record(self, function: OpFunction[..., Any], arguments: Mapping[str, Any]) -> Any: ...
 

@@ -15,7 +15,7 @@ from kernelwise.core.problem import Operand
 from kernelwise.dispatch import arrays, calls
 from kernelwise.dispatch.function import Call, OpFunction
 from kernelwise.ops.catalogue import OPS
-from kernelwise.ops.custom import CustomOp
+from kernelwise.ops.custom import FLOATS, CustomOp
 from kernelwise.ops.definition import require_out_shape
 from kernelwise.tuning.contest import Contest
 from kernelwise.tuning.referee import Referee
@@ -34,6 +34,8 @@ class CustomFunction(OpFunction[..., Any]):
         given = {name: value for name, value in arguments.items() if name != "out"}
         names = tuple(name for name, value in given.items() if self._is_operand(value))
         options = {name: _kept(value) for name, value in given.items() if name not in names}
+        if floats := [n for n in names if isinstance(given[n], arrays.Traced) and given[n]._weak]:
+            options[FLOATS] = tuple(floats)
         return names, [given[name] for name in names], options
 
     def _describe(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Call:

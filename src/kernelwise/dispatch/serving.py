@@ -75,7 +75,7 @@ def _validated(run: Runner, task: Task, settings: Settings, contender: Contender
     """Compares the result of every call, not of a trial, with the reference's."""
 
     def checked(*operands: Any) -> Any:
-        values = operands[: len(task.problem.inputs)]
+        values = runners.as_given(task, operands)[: len(task.problem.inputs)]
         before = Trial(task, values, with_output=False)
         try:
             expected = (

@@ -19,6 +19,10 @@ from kernelwise.ops.definition import NoReference, Op, Profile, Work, deliver
 _DIGITS_THAT_MUST_AGREE = 0.6
 
 
+FLOATS = "<floats>"
+"""Among a traced call's options: the inputs that stand for Python floats."""
+
+
 class CustomOp(Op):
     kind = "custom"
     builtin = False
@@ -56,6 +60,10 @@ class CustomOp(Op):
         options: Mapping[str, Any],
         out: Operand | None,
     ) -> Problem:
+        if floats := options.get(FLOATS):
+            options = {name: value for name, value in options.items() if name != FLOATS}
+            pairs = zip(names, inputs, strict=True)
+            inputs = tuple(Operand.of(1.5) if name in floats else each for name, each in pairs)
         problem = Problem(self.name, names, inputs, out or UNKNOWN, options)
         if isinstance(layout := options.get("layout"), str | Layout):
             problem.layout = str(layout)

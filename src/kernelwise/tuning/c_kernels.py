@@ -32,7 +32,7 @@ def unfit(kernel: Kernel, problem: Problem) -> str | None:
     output = [] if problem.output is UNKNOWN else [problem.output]
     for array in (*problem.inputs, *output):
         if array.scalar is not None:
-            return "a C kernel of a built-in op takes arrays, not Python scalars"
+            return "a C kernel takes no Python scalars that vary from call to call"
         if not (
             array.contiguous and array.dtype.isnative and array.alignment >= array.dtype.alignment
         ):

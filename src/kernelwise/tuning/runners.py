@@ -1,6 +1,6 @@
 """Makes a contender callable: with the task's inputs, and its output unless it allocates one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -76,6 +76,15 @@ def require_form(result: Any, dtype: np.dtype, shape: tuple[int, ...]) -> np.nda
     return array
 
 
+def as_given(task: Task, operands: Sequence[Any]) -> Sequence[Any]:
+    """A graph keeps a float that it computed in an array, which a user's op would promote to."""
+    if task.op.builtin:
+        return operands
+    pairs = zip(task.problem.inputs, operands, strict=False)
+    inputs = [value if operand.scalar is None else float(value) for operand, value in pairs]
+    return (*inputs, *operands[len(inputs) :])
+
+
 def python_runner(task: Task, contender: Contender) -> Runner:
     op, problem, allocates = task
     output, count, kernel = problem.output, len(problem.inputs), contender.kernel
@@ -83,6 +92,9 @@ def python_runner(task: Task, contender: Contender) -> Runner:
         compute = unforced(lambda operands: op.reference(problem, operands[:count]))
     else:
         compute = unforced(python_kernels.bound(op, kernel, problem))
+    if not op.builtin and len(problem.arrays) < count:
+        on_floats = compute
+        compute = lambda operands: on_floats(as_given(task, operands))  # noqa: E731
     takes_out = needs_output(task, contender)
     if allocates and not op.builtin and not takes_out:
         return lambda *operands: compute(operands)  # a user's op promises nothing more
