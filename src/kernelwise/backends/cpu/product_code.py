@@ -57,25 +57,28 @@ def _slabs(k: KernelBuilder, style: ProductStyle, depth: Value) -> Iterator[_Sla
         )
 
 
-def _pack_b(
-    k: KernelBuilder, style: ProductStyle, block: Block, slab: _Slab, panels: Pointer
+def _pack(
+    k: KernelBuilder,
+    copying: Copying,
+    source: Pointer,
+    strides: tuple[Value, Value],
+    slab: _Slab,
+    extent: Value,
+    width: int,
+    panels: Pointer,
 ) -> None:
-    b, width, depth = block.planes[1], style.tile.width, k.index(slab.depth)
-    together = depth if style.b.transposed else k.index(_PACKED_TOGETHER)
+    """Into panels that hold `width` lines, step after step. `strides` are a step's and a line's."""
+    depth = k.index(slab.depth)
+    together = depth if copying.transposed else k.index(_PACKED_TOGETHER)
     for step in k.range(0, depth, together):
-        for column in k.range(0, block.columns, width):
-            source = b.start.plus_bytes(
-                (slab.start + step) * b.channel_stride
-                + k.min(column, block.columns - width) * b.column_stride
-            )
-            destination = panels + (column * depth + step * width)
-            style.b.copy(
-                source,
-                (b.channel_stride, b.column_stride),
-                destination,
-                width,
-                k.min(together, depth - step),
-                width,
+        count = k.min(together, depth - step)
+        for line in k.range(0, extent, width):
+            (start,) = moved([source], [slab.start + step, k.min(line, extent - width)], [strides])
+            if not copying.transposed:  # short runs far apart, which the hardware does not foresee
+                for ahead in k.range(count, count + count):
+                    start.plus_bytes(ahead * strides[0]).prefetch()
+            copying.copy(
+                start, strides, panels + (line * depth + step * width), width, count, width
             )
 
 
@@ -92,8 +95,8 @@ def _row_tiles(
     k: KernelBuilder, style: ProductStyle, block: Block, slab: _Slab, band: Pointer
 ) -> Iterator[_Rows]:
     a, rows, itemsize = block.planes[0], style.tile.rows, style.accumulator.itemsize
-    start = a.start.plus_bytes(slab.start * a.channel_stride)
     if style.a_direct:
+        start = a.start.plus_bytes(slab.start * a.channel_stride)
         for nominal in k.range(0, block.rows, rows):
             row = k.min(nominal, block.rows - rows)
             yield _Rows(
@@ -103,26 +106,22 @@ def _row_tiles(
                 itemsize,
             )
         return
-    pitch = BAND_TILES * rows
-    for top in k.range(0, block.rows, pitch):
+    for top in k.range(0, block.rows, BAND_TILES * rows):
         first = k.min(top, block.rows - rows)
-        count = k.min(block.rows - first, pitch)
-        style.a.copy(
-            start.plus_bytes(first * a.row_stride),
+        count = k.min(block.rows - first, BAND_TILES * rows)
+        _pack(
+            k,
+            style.a,
+            a.row(first).start,
             (a.channel_stride, a.row_stride),
-            band,
-            pitch,
-            k.index(slab.depth),
+            slab,
             count,
+            rows,
+            band,
         )
         for nominal in k.range(0, count, rows):
-            row = k.min(nominal, count - rows)
-            yield _Rows(
-                top + nominal,
-                first + row,
-                [band + (row + i) for i in range(rows)],
-                pitch * itemsize,
-            )
+            panel, row = band + nominal * slab.depth, first + k.min(nominal, count - rows)
+            yield _Rows(top + nominal, row, [panel + i for i in range(rows)], rows * itemsize)
 
 
 def _steps(k: KernelBuilder, depth: Index) -> Iterator[Value]:
@@ -197,7 +196,9 @@ def product_kernel(k: KernelBuilder, style: ProductStyle) -> None:
         waiting = packed + padded * (style.slab * packs)
         for slab in _slabs(k, style, block.pitch):
             if packs:
-                _pack_b(k, style, block, slab, packed)
+                b = block.planes[1]
+                strides = (b.channel_stride, b.column_stride)
+                _pack(k, style.b, b.start, strides, slab, block.columns, tile.width, packed)
             for rows in _row_tiles(k, style, block, slab, band):
                 for nominal in k.range(0, block.columns, tile.width):
                     column = k.min(nominal, block.columns - tile.width)

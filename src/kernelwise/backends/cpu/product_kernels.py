@@ -24,9 +24,12 @@ from kernelwise.ops.convolutions import Convolution
 OPS = ("matmul", "linear", "conv", "conv_transpose")
 _UNROLLED_DEPTH = 8
 _SLAB = 384  # steps: a tile's rows of a take a third of L1
-_STREAMING_SLAB = 16  # rows of an unpacked b that the hardware can prefetch at once
+_STREAMING_SLAB = 8  # rows of an unpacked b at once; 16 were 1.5 times slower, past the ways of L1
 _STREAMING_COLUMN_BYTES = 8192
 _BLOCK_ROWS = 512  # over which packing b is paid off
+_WIDER_FOR_PACKED_A = (
+    4  # a is packed again for each block of columns, which costs more than L3 does
+)
 _TILE_CYCLES = 25  # to start and store one
 _DOT_ROWS = 8
 
@@ -63,6 +66,8 @@ def _shape(product: Product, vectors: int, packed: bool, threads: int) -> _Shape
     widest = (
         _STREAMING_COLUMN_BYTES // accumulator.itemsize if streams else room // (slab or depth or 1)
     )
+    if not streams and not _reads_a_directly(product):
+        widest *= _WIDER_FOR_PACKED_A
     tallest = _BLOCK_ROWS // 8 if streams else _BLOCK_ROWS if slab or packed else 8 * _BLOCK_ROWS
     down, across = ceil_div(rows, tallest), ceil_div(columns, max(widest, tile.width))
     # Cut further until the threads have equal shares: first across, which packs nothing twice.
