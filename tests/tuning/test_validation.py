@@ -140,6 +140,14 @@ def test_inputs_that_share_memory_do_not_fail_a_right_kernel():
     assert served() == {"mine"}
 
 
+def test_a_step_of_a_graph_is_checked_with_its_own_strides():
+    kw.linear.kernel(lambda x, weight, bias: x @ weight.T + bias, name="mine", **FREE)
+    x = X.reshape(10, 10)
+    layer = kw.jit(lambda x, bias: kw.linear(x, x, bias[::2]))
+    np.testing.assert_array_equal(layer(x, X[:20]), x @ x.T + X[:20:2])
+    assert served() == {"mine"}
+
+
 def test_the_padding_of_a_record_may_hold_anything():
     padded = np.dtype([("tag", "u1"), ("value", "f4")], align=True)
     flip = kw.op(lambda x: x[::-1].copy(), name="flip")

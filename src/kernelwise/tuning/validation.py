@@ -64,7 +64,10 @@ def as_result(op: str, result: Any) -> np.ndarray:
 
 def by_reference(task: Task, values: Sequence[Any]) -> np.ndarray:
     op, problem, _ = task
-    inputs = values if op.builtin else Trial(task, values, with_output=False).inputs
+    # A built-in reference may rely on the problem's strides, and a user's may change its inputs.
+    pairs = zip(values, problem.inputs, strict=True)
+    laid_out = all(getattr(value, "strides", ()) == operand.strides for value, operand in pairs)
+    inputs = values if op.builtin and laid_out else Trial(task, values, with_output=False).inputs
     with np.errstate(all="ignore"):
         result = as_result(op.name, runners.unforced(op.reference)(problem, inputs))
     return np.broadcast_to(result, problem.output.shape) if op.builtin else result
