@@ -81,7 +81,25 @@ def test_out_may_be_the_input(simd, function):
     assert_same(kw.jit(function)(x, out=x), expected)
 
 
-OPERATORS = "add sub mul truediv floordiv mod lt le gt ge eq ne and_ or_ xor lshift rshift".split()
+OPERATORS = [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "eq",
+    "ne",
+    "and_",
+    "or_",
+    "xor",
+    "lshift",
+    "rshift",
+]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -10,10 +10,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kernelwise.core import settings
 from kernelwise.core.expressions import Expr
 from kernelwise.core.problem import Operand
 from kernelwise.core.traversal import in_order
+from kernelwise.graph.absorbing import absorbed
 from kernelwise.graph.nodes import Node
+from kernelwise.graph.steps import Step
 from kernelwise.graph.views import Buffer, View, new_buffer
 from kernelwise.graph.written_order import written_orders
 from kernelwise.ops.sweeps import instruction_count
@@ -35,15 +38,6 @@ class Pending(NamedTuple):
         return Pending(Expr.input(0, view.dtype), (view,))
 
 
-class Step(NamedTuple):
-    """A fused sweep if it has an `expr`, else the call that is its one origin."""
-
-    inputs: tuple[View, ...]
-    output: View
-    origins: tuple[Node, ...]
-    expr: Expr | None = None
-
-
 def _combined(node: Node, args: Sequence[Pending]) -> Pending:
     views: dict[View, int] = {}
 
@@ -56,6 +50,12 @@ def _combined(node: Node, args: Sequence[Pending]) -> Pending:
     expr = node.detail.substitute([renumbered(arg) for arg in args])
     origins = dict.fromkeys(origin for arg in args for origin in arg.origins)
     return Pending(expr, tuple(views), (*origins, node) if node.name else tuple(origins))
+
+
+def _keeps_apart(op: str) -> bool:
+    """Users' kernels take no epilogue, and `validate` checks each op against its own bound."""
+    current = settings.current()
+    return current.validate or current.registry._has_users_kernels(op)
 
 
 class Lowering:
@@ -80,6 +80,7 @@ class Lowering:
         for node, buffer in zip(results, self.results, strict=True):
             if self._values[node] != Pending.of(buffer.whole):
                 self._write(self._values[node], buffer.whole)
+        self.steps = absorbed(self.steps, _keeps_apart)
 
     def _write(self, value: Pending, output: View) -> None:
         self.steps.append(Step(value.views, output, value.origins, value.expr))

@@ -10,7 +10,7 @@ from kernelwise.core.dtypes import uint8
 from kernelwise.core.plan import STATUS, Launch, Place, Plan, array_spec, workspace_spec
 from kernelwise.core.problem import Operand
 from kernelwise.graph import arena
-from kernelwise.graph.fusion import Step
+from kernelwise.graph.steps import Step
 from kernelwise.graph.views import Buffer, View, new_buffer
 
 

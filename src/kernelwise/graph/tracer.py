@@ -43,15 +43,24 @@ class Trace:
 
     def __init__(self) -> None:
         self.finished = False
+        self._constants: dict[int, Node] = {}
 
     def node(self, value: Any) -> Node:
         if not isinstance(value, Tracer):
             if arrays.belongs_to_numpy(value) and not isinstance(value, complex):
                 raise terms.Uncovered
-            return building.constant(arrays.plain("jit", value))
+            return self._constant(np.asarray(arrays.plain("jit", value)))
         if value._trace is not self or self.finished:
             raise TraceError("a traced array was kept and used outside the jit call that made it")
         return value._node
+
+    def _constant(self, array: np.ndarray) -> Node:
+        """An array that is used twice is one node. Its id only says where to look."""
+        known = self._constants.get(id(array))
+        same = known and (known.dtype, known.shape) == (array.dtype, array.shape)
+        if known is None or not same or known.detail.tobytes() != array.tobytes():
+            known = self._constants[id(array)] = building.constant(array)
+        return known
 
     def argument(self, value: Any) -> Argument:
         if isinstance(value, complex) and not isinstance(value, np.generic):

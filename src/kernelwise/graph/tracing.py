@@ -11,6 +11,7 @@ from kernelwise.core.errors import TraceError
 from kernelwise.core.problem import Operand
 from kernelwise.dispatch.calls import split_call
 from kernelwise.graph.nodes import Node
+from kernelwise.graph.simplifying import simplified
 from kernelwise.graph.tracer import Trace, Tracer
 
 _ARRAY = object()  # marks a result's place in the structure that was returned
@@ -79,4 +80,4 @@ def trace(function: Callable[..., Any], values: tuple[Any, ...], names: tuple[st
         structure = _map_leaves(recorded, function(*args, **kwargs))
     finally:
         run.finished = True
-    return Graph(tuple(results), structure)
+    return Graph(simplified(results), structure)

@@ -10,20 +10,37 @@ import numpy as np
 
 from kernelwise.core import dtypes, shapes
 from kernelwise.core.errors import ShapeError
+from kernelwise.core.expressions import Expr
 from kernelwise.core.problem import Operand, Problem
+from kernelwise.core.shapes import Shape, Strides
 from kernelwise.ops.accumulating import AccumulatingOp, common_dtype, is_inexact, widened
-from kernelwise.ops.definition import EDGES, Sample, Work, deliver, moving_strides
+from kernelwise.ops.definition import EDGES, Profile, Sample, Work, deliver, moving_strides
 from kernelwise.ops.epilogue import Epilogue
+from kernelwise.ops.interpreter import interpret
 
 RUN = 64
 """The most terms that a kernel adds in the accumulator's dtype before moving on to float64."""
 
 
 class Reduction(NamedTuple):
+    """`term` makes what is reduced from the inputs, which `strides` reads over `shape`."""
+
     dtype: np.dtype
+    shape: Shape
     axes: tuple[int, ...]
     depth: int
+    term: Expr
+    strides: tuple[Strides, ...]
     epilogue: Epilogue
+
+
+def preceded_by(problem: Problem, expr: Expr, inputs: tuple[Operand, ...]) -> Problem:
+    """The reduction of an expression over the inputs, which broadcast to the shape of x."""
+    detail: Reduction = problem.detail
+    strides = tuple(shapes.broadcast_strides(x.shape, x.strides, detail.shape) for x in inputs)
+    names = tuple(f"x{index}" for index in range(len(inputs)))
+    fused = detail._replace(term=detail.term.substitute([expr]), strides=strides)
+    return Problem(problem.op, names, inputs, problem.output, problem.options, fused)
 
 
 class Reduce(AccumulatingOp):
@@ -72,24 +89,31 @@ class Reduce(AccumulatingOp):
         total = (
             dtypes.float64 if self.adds and dtypes.is_float(dtype) else dtypes.working_dtype(dtype)
         )
-        problem.detail = Reduction(
-            dtype, axes, depth, Epilogue.rounding(total, dtype).into(op, out)
+        term, epilogue = (
+            Expr.input(0, x.dtype).cast(dtype),
+            Epilogue.rounding(total, dtype).into(op, out),
         )
+        problem.detail = Reduction(dtype, x.shape, axes, depth, term, (x.strides,), epilogue)
+
+    def profile(self, problem: Problem) -> Profile:
+        pattern, extents = super().profile(problem)
+        return Profile((*pattern, problem.detail and problem.detail.term), extents)
+
+    def _terms(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
+        detail: Reduction = problem.detail
+        return np.broadcast_to(widened(interpret(detail.term, inputs), detail.dtype), detail.shape)
 
     def _reduced(self, problem: Problem, x: np.ndarray) -> np.ndarray:
         detail: Reduction = problem.detail
         # With the reduced axes last and contiguous, NumPy sums in pairs, which is accurate.
-        rows = (
-            np.moveaxis(x, detail.axes, range(-len(detail.axes), 0))
-            .copy()
-            .reshape(*problem.output.shape, detail.depth)
-        )
+        moved = np.moveaxis(x, detail.axes, range(-len(detail.axes), 0)).copy()
+        rows = moved.reshape(*problem.output.shape, detail.depth)
         total = getattr(np, "sum" if self.adds else self.name)(rows, axis=-1)
         return np.asarray(total / np.float64(detail.depth) if self.name == "mean" else total)
 
     def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
         with np.errstate(all="ignore"):
-            reduced = self._reduced(problem, widened(inputs[0], problem.detail.dtype))
+            reduced = self._reduced(problem, self._terms(problem, inputs))
             return problem.detail.epilogue.apply(reduced, inputs, problem.output.shape)  # type: ignore[no-any-return]
 
     def allowed_error(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
@@ -97,15 +121,13 @@ class Reduce(AccumulatingOp):
 
     def magnitude(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
         detail: Reduction = problem.detail
-        later = (
-            detail.depth / 4 if detail.dtype.itemsize >= 8 else 0
-        )  # float64 has nothing wider to move on to
-        return (min(detail.depth, RUN) + 2 + later) * self._reduced(
-            problem, np.abs(widened(inputs[0], detail.dtype))
-        )
+        # float64 has nothing wider to move on to.
+        later = detail.depth / 4 if detail.dtype.itemsize >= 8 else 0
+        sizes = self._reduced(problem, np.abs(self._terms(problem, inputs)))
+        return (min(detail.depth, RUN) + 2 + later) * sizes
 
     def work(self, problem: Problem) -> Work:
-        return super().work(problem)._replace(flops=problem.inputs[0].size)
+        return super().work(problem)._replace(flops=max(x.size for x in problem.inputs))
 
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
         options = {"keepdims": True} if arguments["keepdims"] else {}  # a matrix does not take it

@@ -6,7 +6,6 @@ from kernelwise.backends.cpu import reduction_plans
 from kernelwise.backends.cpu.declare import cpu_kernel, generated_dtypes
 from kernelwise.backends.cpu.reduction_plans import Fold
 from kernelwise.core import dtypes
-from kernelwise.core.expressions import Expr
 from kernelwise.core.plan import Plan
 from kernelwise.core.problem import Problem
 from kernelwise.core.shapes import Shape, Strides
@@ -17,9 +16,9 @@ _SHORT_LINE = 16  # below this, a vector for each line costs more than gathering
 
 
 def split_axes(
-    shape: Shape, strides: Sequence[Strides], chosen: Sequence[int]
+    shape: Shape, strides: Sequence[Strides], chosen: Sequence[int], lead: int = 0
 ) -> tuple[list[Axis], list[Axis], bool]:
-    """The other axes and the chosen ones, each in the first array's memory order and merged.
+    """The other axes and the chosen ones, each merged and in the `lead` array's memory order.
 
     Then whether vectors should run along the last chosen axis, rather than the last other.
     """
@@ -30,13 +29,13 @@ def split_axes(
             for i, n in enumerate(shape)
             if n != 1 and (i in chosen) == wanted
         ]
-        return merged(sorted(axes, key=lambda axis: -abs(axis.strides[0]))) or [
+        return merged(sorted(axes, key=lambda axis: -abs(axis.strides[lead]))) or [
             Axis(1, (0,) * len(strides))
         ]
 
     kept, reduced = walk(False), walk(True)
     line, other = reduced[-1], kept[-1]
-    closer = abs(line.strides[0]) < abs(other.strides[0]) and (
+    closer = abs(line.strides[lead]) < abs(other.strides[lead]) and (
         line.extent >= _SHORT_LINE or line.extent >= other.extent
     )
     return kept, reduced, line.extent > 1 and (other.extent == 1 or closer)
@@ -44,28 +43,20 @@ def split_axes(
 
 def _fold(problem: Problem) -> Fold:
     detail: Reduction = problem.detail
-    (x,), output = problem.inputs, problem.output
+    output, rank, count = problem.output, len(detail.shape), len(problem.inputs)
     written = iter(
-        s
-        for axis, s in enumerate(output.strides)
-        if output.ndim < x.ndim or axis not in detail.axes
+        s for axis, s in enumerate(output.strides) if output.ndim < rank or axis not in detail.axes
     )
-    out_strides = tuple(0 if axis in detail.axes else next(written) for axis in range(x.ndim))
-    kept, reduced, along = split_axes(x.shape, [x.strides, out_strides], detail.axes)
-    term = Expr.input(0, x.dtype).cast(detail.dtype).cast(dtypes.working_dtype(detail.dtype))
+    strides = [
+        *detail.strides,
+        tuple(0 if axis in detail.axes else next(written) for axis in range(rank)),
+    ]
+    largest = max(range(count), key=lambda index: problem.inputs[index].distinct_bytes)
+    kept, reduced, along = split_axes(detail.shape, strides, detail.axes, largest)
+    term = detail.term.cast(dtypes.working_dtype(detail.dtype))
     how, divisor = ("sum", detail.depth) if problem.op == "mean" else (problem.op, None)
-    return Fold(
-        how,
-        term,
-        1,
-        kept,
-        reduced,
-        (0, 1),
-        (x.dtype, output.dtype),
-        detail.epilogue,
-        along,
-        divisor,
-    )
+    slots, types = tuple(range(count + 1)), tuple(x.dtype for x in (*problem.inputs, output))
+    return Fold(how, term, count, kept, reduced, slots, types, detail.epilogue, along, divisor)
 
 
 @cpu_kernel(

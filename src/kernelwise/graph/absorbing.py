@@ -1,0 +1,104 @@
+"""Takes sweeps into the kernels beside them: after a product, or before a reduction."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from kernelwise.core import dtypes
+from kernelwise.core.expressions import Expr
+from kernelwise.graph.steps import Step
+from kernelwise.graph.views import Buffer, View
+from kernelwise.ops import terms
+from kernelwise.ops.products import SumOfProducts
+from kernelwise.ops.reductions import Reduce
+from kernelwise.ops.sweeps import instruction_count
+
+# An epilogue is compiled once for each vector of a tile, and each operand takes address registers.
+_MAX_INSTRUCTIONS = 80
+_MAX_VIEWS = 6
+
+
+def _is_light(step: Step) -> bool:
+    """Whether it is a sweep that another kernel can do. One that may raise needs its own pass."""
+    expr = step.expr
+    if expr is None or len(step.inputs) > _MAX_VIEWS or instruction_count(expr) > _MAX_INSTRUCTIONS:
+        return False
+    return terms.negative_exponents(expr) is None and all(
+        node.dtype.kind != "c" for node in expr.nodes()
+    )
+
+
+def _is_plain_call(step: Step, kind: type, keeps_apart: Callable[[str], bool]) -> bool:
+    if step.expr is not None or step.epilogue is not None or step.prologue is not None:
+        return False
+    op = step.origins[0].detail.function._op
+    infos = [dtypes.lookup(view.dtype) for view in step.inputs]
+    real = all(info and info.builtin and info.dtype.kind != "c" for info in infos)
+    return isinstance(op, kind) and real and not keeps_apart(op.name)
+
+
+def _axes_onto(read: View, written: View) -> list[int | None] | None:
+    """The axis of `read` for each of `written`, if they differ only in their axis order."""
+    axes = {
+        (n, stride): axis
+        for axis, (n, stride) in enumerate(zip(read.shape, read.strides, strict=True))
+        if n != 1
+    }
+    found = [axes.get(pair) for pair in zip(written.shape, written.strides, strict=True)]
+    lengths = [sorted(n for n in view.shape if n != 1) for view in (read, written)]
+    matched = all(axis is not None or n == 1 for axis, n in zip(found, written.shape, strict=True))
+    same = (read.offset, read.dtype) == (written.offset, written.dtype) and 0 not in read.shape
+    return found if same and matched and lengths[0] == lengths[1] else None
+
+
+def _turned(view: View, axes: Sequence[int | None], like: View) -> View:
+    return view._replace(
+        shape=like.shape, strides=tuple(0 if a is None else view.strides[a] for a in axes)
+    )
+
+
+def _with_epilogue(call: Step, sweep: Step) -> Step | None:
+    reads = [view for view in sweep.inputs if view.buffer is call.output.buffer]
+    axes = _axes_onto(reads[0], call.output) if len(set(reads)) == 1 else None
+    if axes is None or sweep.expr is None:
+        return None
+    others = [view for view in sweep.inputs if view != reads[0]]
+    numbers = [[reads[0], *others].index(view) for view in sweep.inputs]
+    expr = sweep.expr.rewrite(lambda read: Expr.input(numbers[read.value], read.dtype))
+    *extra, output = (_turned(view, axes, call.output) for view in (*others, sweep.output))
+    return Step((*call.inputs, *extra), output, (*call.origins, *sweep.origins), epilogue=expr)
+
+
+def _with_prologue(sweep: Step, call: Step) -> Step | None:
+    axes = _axes_onto(sweep.output, call.inputs[0])
+    if axes is None or not sweep.inputs:
+        return None
+    inputs = tuple(_turned(view, axes, call.inputs[0]) for view in sweep.inputs)
+    return Step(inputs, call.output, (*call.origins, *sweep.origins), prologue=sweep.expr)
+
+
+def absorbed(steps: Sequence[Step], keeps_apart: Callable[[str], bool]) -> list[Step]:
+    """Two steps merge, in the later one's place, if nothing else uses the buffer between them."""
+    users: dict[Buffer, set[int]] = defaultdict(set)
+    for time, step in enumerate(steps):
+        for view in (*step.inputs, step.output):
+            users[view.buffer].add(time)
+
+    done: dict[int, Step] = {}
+    for time, step in enumerate(steps):
+        private = {
+            min(users[v.buffer])
+            for v in step.inputs
+            if v.buffer.role == "temporary" and len(users[v.buffer]) == 2
+        }
+        for earlier in sorted(private & done.keys(), reverse=True):
+            before, merged = done[earlier], None
+            if _is_light(step) and _is_plain_call(before, SumOfProducts, keeps_apart):
+                merged = _with_epilogue(before, step)
+            elif _is_light(before) and _is_plain_call(step, Reduce, keeps_apart):
+                merged = _with_prologue(before, step)
+            if merged is not None:
+                del done[earlier]
+                step = merged
+                break
+        done[time] = step
+    return list(done.values())

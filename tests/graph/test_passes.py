@@ -1,0 +1,149 @@
+"""What merges into one step, and that merging changes no result."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import kernelwise as kw
+
+from support import assert_same, ordinary
+
+
+def whole(*shape, seed=0):
+    """Small whole numbers, so that every order of summing gives the same bits."""
+    return np.rint(ordinary(shape, seed=seed))
+
+
+X, W, POINT, MATRIX = (
+    whole(2, 8, 9, 11),
+    whole(8, 8, 3, 3, seed=1),
+    whole(8, 8, 1, 1, seed=2),
+    whole(11, 20),
+)
+
+
+def conv(x, weight=W):
+    return kw.conv(x, weight, padding="same")
+
+
+def steps(function, *args):
+    return ["+".join((step.op, *step.fused)) for step in kw.explain(kw.jit(function), *args).steps]
+
+
+def check(function, *args):
+    with kw.config(kernel="reference"):
+        expected = function(*args)
+    for kernel in ("simd*", "reference"):
+        with kw.config(kernel=kernel):
+            assert_same(kw.jit(function)(*args), expected, signed_zeros=False)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x: kw.relu(conv(x) + x), ["conv+add+relu"]),
+        (
+            lambda x: kw.relu(conv(kw.relu(conv(x))) + conv(x, POINT)),
+            ["conv+relu", "conv", "conv+add+relu"],
+        ),
+        (lambda x: kw.convert_layout(conv(x) > 0, "NCHW", "NHWC"), ["conv+greater+convert_layout"]),
+        (lambda x: (y := x @ MATRIX) * y, ["matmul+multiply"]),
+        (lambda x: kw.linear(x, MATRIX.T).astype("f8"), ["linear+astype"]),
+        (lambda x: np.concatenate([conv(x), conv(x, POINT)], 1), ["conv+concatenate"] * 2),
+        (lambda x: conv(x) - conv(x), ["conv+subtract"]),
+        (lambda x: [conv(x), x + 1][1], ["add"]),
+        (lambda x: kw.sum((x - x[:1]) ** 2, (1, 3)), ["sum+subtract+power"]),
+        (lambda x: kw.max(kw.abs(x).T, 0), ["max+abs"]),
+        (lambda x: kw.sum(x > 0), ["sum+greater"]),
+        # A second reader, a slice or a broadcast keeps the steps apart.
+        (lambda x: (y := conv(x)) + conv(y), ["conv", "conv+add"]),
+        (lambda x: conv(x)[..., 1:] * 2, ["conv", "multiply"]),
+        (lambda x: (y := conv(x)) + y[::-1], ["conv", "add"]),
+        (lambda x: conv(x[:1]) + x, ["conv", "add"]),
+    ],
+)
+def test_what_merges(function, expected):
+    assert steps(function, X) == expected
+    check(function, X)
+
+
+def test_run_time_floats_and_out(simd):
+    function = kw.jit(lambda x, gain: kw.sum(x * gain, 1)[:, None] + conv(x) * gain)
+    for gain in (2.0, -0.5):
+        x = X.copy()
+        assert_same(
+            function(x, gain, out=x),
+            (X * gain).sum(1)[:, None] + conv(X) * gain,
+            signed_zeros=False,
+        )
+    x = X.copy()
+    assert_same(kw.jit(lambda x: conv(x) + x)(x, out=x), conv(X) + X, signed_zeros=False)
+
+
+LAYERS = [
+    lambda x, skip: kw.clamp(conv(x), -3, 3),
+    lambda x, skip: kw.clamp(conv(x, POINT) + skip, -3, 3),
+    lambda x, skip: x - kw.max(kw.abs(x), 1, keepdims=True),
+    lambda x, skip: kw.max_pool(x, 3, stride=1, padding=1),
+    lambda x, skip: x[:, ::-1] * skip,
+    lambda x, skip: np.concatenate([kw.clamp(conv(x), -2, 2)[:, :4], skip[:, 4:]], 1),
+]
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(st.sampled_from(LAYERS), st.integers(0, 5)), min_size=2, max_size=6))
+def test_random_networks_with_forks_and_joins(layers):
+    def network(x):
+        values = [x]
+        for layer, skip in layers:
+            values.append(layer(values[-1], values[skip % len(values)]))
+        return values[-1]
+
+    check(network, X)
+
+
+NORM = [abs(ordinary(8, seed=seed)) + 0.1 for seed in range(4)]
+
+
+@pytest.mark.parametrize(
+    ("layer", "x", "layout"),
+    [
+        (lambda x: kw.conv(x, W, NORM[0]), X, None),
+        (lambda x: kw.conv(x, W[:, :4], groups=2, layout="NHWC"), whole(1, 7, 7, 8), "NHWC"),
+        (lambda x: kw.conv_transpose(x, W[:, :4], groups=2, stride=2), X, None),
+        (lambda x: kw.linear(x, MATRIX.T[:8]), X[0, 0], None),
+    ],
+)
+def test_batch_norm_folds_into_constant_weights(simd, layer, x, layout):
+    def function(x):
+        return kw.relu(kw.batch_norm(layer(x), *NORM, layout=layout))
+
+    (step,) = steps(function, x)
+    assert step.endswith("+relu")
+    expected = function(x)
+    np.testing.assert_allclose(kw.jit(function)(x), expected, rtol=0, atol=1e-5 * expected.max())
+
+
+def test_batch_norm_stays_where_folding_would_be_wrong():
+    assert "batch_norm" in steps(lambda x, weight: kw.batch_norm(conv(x, weight), *NORM), X, W)
+    assert "batch_norm" in steps(lambda x: (y := conv(x)) + kw.batch_norm(y, *NORM), X)
+    assert "batch_norm" in steps(lambda x: kw.batch_norm(kw.linear(x, MATRIX.T[:8]), *NORM), X)
+    assert "batch_norm" in steps(lambda x: kw.batch_norm(conv(x), NORM[0], NORM[1] * 0, eps=0), X)
+
+
+def test_only_constant_weights_are_packed_ahead():
+    def packs_each_call(*args, function):
+        (step,) = kw.explain(kw.jit(function), *args).steps
+        plan = kw.registry.lookup(step.kernel).function.plan(step.problem, 1, **step.kernel.params)
+        return len(plan.launches) > 1
+
+    assert not packs_each_call(X, function=conv)
+    assert packs_each_call(X, W, function=conv)
+    check(lambda x: conv(x, np.asfortranarray(W)[::-1]), X)
+
+
+def test_an_op_with_a_users_kernel_takes_no_epilogue():
+    with kw.config(registry=kw.builtin_kernels()):
+        kw.matmul.kernel(lambda a, b: a @ b, name="mine")
+        assert steps(lambda x: kw.relu(x @ MATRIX), X) == ["matmul", "relu"]
