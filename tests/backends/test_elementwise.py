@@ -212,7 +212,7 @@ def test_in_place_with_another_input_transposed(shape):
 
 
 @pytest.mark.parametrize("channels", [2, 3, 4, 5, 8])
-@pytest.mark.parametrize("dtype", ["u1", "f2", "f4"])
+@pytest.mark.parametrize("dtype", ["?", "u1", "f2", "f4"])
 def test_values_per_channel(channels, dtype):
     for pixels in (9, 100, 40_001):
         image, scale = sample(dtype, (pixels, channels)), sample("f4", channels, 1)
@@ -260,3 +260,11 @@ def test_the_bits_do_not_depend_on_the_thread_count():
     for threads in (2, 3, 4):
         with kw.config(threads=threads):
             assert_same(kw.power(x, y), expected)
+
+
+@pytest.mark.parametrize("step", [-1, 2, 3, 4])
+def test_strided_bools(step):
+    mask, x = sample("?", 5000)[::step], sample("f4", 1)
+    assert_same(kw.where(mask, x, 0), np.where(mask, x, 0))
+    assert_same(kw.add(mask, mask), mask.copy())
+    assert_same(kw.max(sample("?", (700, abs(step))), 1), sample("?", (700, abs(step))).max(1))

@@ -168,3 +168,16 @@ def test_edge_cases(kernel, rows):
             kw.softmax(np.float32([[0, -np.inf], [np.nan, 1], [-np.inf, -np.inf]])),
             np.float32([[1, 0], [np.nan] * 2, [np.nan] * 2]),
         )
+
+
+@pytest.mark.parametrize("kernel", ["simd*", "reference"])
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(
+    ("dtype", "sizes"), [("f4", (3e18, 8e37, 1e-30)), ("f8", (1e160, 4e307, 1e-200))]
+)
+def test_layer_norm_where_squares_overflow_or_vanish(kernel, axis, dtype, sizes):
+    pattern = np.tile([1.0, 2, 3, 4], 50)
+    x = np.moveaxis(np.outer([1, *sizes] * 5, pattern).astype(dtype), 1, axis).copy()
+    with kw.config(kernel=kernel):
+        result = np.moveaxis(kw.layer_norm(x, axis=axis, eps=0), axis, 1)
+    np.testing.assert_allclose(result - (pattern - 2.5) / np.sqrt(1.25), 0, atol=1e-6)

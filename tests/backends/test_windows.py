@@ -203,3 +203,36 @@ def test_edge_cases(each_kind_of_kernel, copies):
     assert_same(
         kw.conv(batch([1, inf, 1, 1], 1, 4), np.ones((1, 1, 3), "f4")), batch([inf, inf], 1, 2)
     )
+
+
+def scratch_of(function, *args, **options):
+    (step,) = kw.explain(function, *args, **options).steps
+    plan = kw.registry.lookup(step.kernel).function.plan(step.problem, 2, **step.kernel.params)
+    return max(launch.scratch for launch in plan.launches)
+
+
+@pytest.mark.parametrize("dilation", [[16, 1], [2, 17], [36, 36]])
+@pytest.mark.parametrize("groups", [1, 10])
+@pytest.mark.parametrize("last", [False, True])
+def test_wide_dilation(dilation, groups, last):
+    x, weight = ordinary((1, 10, 39, 45)), ordinary((10, 10 // groups, 3, 3))
+    options = {"stride": [1, 2], "padding": [(d, d - 1) for d in dilation], "dilation": dilation}
+    check_conv("conv", x, weight, last, groups=groups, **options)
+    expected = exact.pool("max_pool", x, [3, 3], ceil_mode=False, **options).astype("f4")
+    for _, result in in_layout(kw.max_pool, x, last, 3, **options):
+        assert_same(result, expected)
+
+
+def test_scratch_does_not_grow_with_dilation_or_a_global_window(simd):
+    x, weight = np.ones((1, 32, 16, 16, 16), "f4"), np.ones((16, 32, 3, 3, 3), "f4")
+    assert scratch_of(kw.conv, x, weight, padding=10**5, dilation=10**5) < 1 << 20
+    assert (kw.conv(x, weight, padding=10**5, dilation=10**5) == 32).all()
+    assert scratch_of(kw.avg_pool, np.ones((1, 512, 512, 64), "f4"), 512, layout="NHWC") < 1 << 20
+
+
+def test_a_transposed_stride_far_beyond_the_window(simd):
+    result = kw.conv_transpose(
+        np.float32([[[1, 2]]]), np.float32([[[1, 2, 3]]]), np.float32([5]), stride=10**5
+    )
+    assert result[0, 0, [0, 1, 2, -3, -2, -1]].tolist() == [6, 7, 8, 7, 9, 11]
+    assert (result[..., 3:-3] == 5).all()

@@ -143,3 +143,9 @@ def test_functions_look_like_functions():
     assert list(inspect.signature(kw.clamp).parameters) == ["x", "lo", "hi", "out"]
     assert kw.add.__name__ == "add" and kw.add.__doc__
     assert pickle.loads(pickle.dumps(kw.add)) is kw.add
+
+
+def test_an_out_that_overlaps_itself_is_refused():
+    windows = np.lib.stride_tricks.sliding_window_view(np.ones(4), 2, writeable=True)
+    with pytest.raises(ValueError, match="share memory"):
+        kw.add(windows, 1, out=windows)

@@ -81,25 +81,8 @@ def test_out_may_be_the_input(simd, function):
     assert_same(kw.jit(function)(x, out=x), expected)
 
 
-OPERATORS = [
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "eq",
-    "ne",
-    "and_",
-    "or_",
-    "xor",
-    "lshift",
-    "rshift",
-]
+OPERATORS = ["add", "sub", "mul", "truediv", "floordiv", "mod", "lshift", "rshift"]
+OPERATORS += ["lt", "le", "gt", "ge", "eq", "ne", "and_", "or_", "xor"]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -319,3 +302,67 @@ def test_a_jit_function_is_freed():
     del function
     gc.collect()
     assert alive() is None
+
+
+def summed_in_place(a, b):
+    total = before = kw.sum(a)
+    total += kw.sum(b)
+    first = b[0]
+    first /= 4
+    return total - before + first
+
+
+def multiplied_in_place(x):
+    y = alias = x + 1
+    y @= x
+    return alias
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [
+        (summed_in_place, (np.float16([200]), np.int32([100_000]))),
+        (multiplied_in_place, (np.ones((2, 2)),)),
+        (lambda x, s: x * ((s > 0) + (s > 1)), (np.ones(1, "f4"), 2.0)),
+        (lambda x, s: x * (1 - (s > 0)) + ((s > 0) - (s < 0)), (np.ones(1, "f2"), -2.0)),
+        (lambda s: np.expand_dims(s, 0).view("u4"), (2.0,)),
+        (lambda s: kw.softmax(np.expand_dims(s, 0)) + kw.sum(s), (2.0,)),
+        (lambda b: np.square(b) + np.square(b), (np.ones(3, bool),)),
+        (lambda x: np.concatenate([x, x]), (np.ones(3, ">f4"),)),
+        (lambda x: divmod(x, 2)[1] + np.clip(x, a_min=1, a_max=2), (np.arange(5),)),
+    ],
+)
+@pytest.mark.parametrize("kernel", ["simd*", "reference"])
+def test_scalars_and_aliases_behave_as_they_do_eagerly(function, arguments, kernel):
+    check(function, *arguments, kernel=kernel)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x, s: x + 300 * (s > 0), "may not fit uint8"),
+        (lambda x, s: kw.layer_norm(x, eps=s), "eps must be known when the function is traced"),
+        (
+            lambda x, s: [y := x + 1, operator.iadd(kw.convert_layout(y, "C", "C"), 1)],
+            "a view of it",
+        ),
+        (lambda x, s: np.concatenate([x, x], dtype="f4"), "cannot be traced like this"),
+        (lambda x, s: x.reshape(3, order="F"), "order must be"),
+    ],
+)
+def test_what_would_differ_from_eager_is_refused(function, message):
+    with pytest.raises(kw.Error, match=message):
+        kw.jit(function)(np.ones(3, "u1"), 1.0)
+
+
+def test_an_error_in_a_later_step_leaves_out_alone():
+    out = np.full(4, 7)
+    with pytest.raises(ValueError, match="negative integer powers"):
+        kw.jit(lambda a, b: np.concatenate([a, a**b]))([2, 2], [1, -1], out=out)
+    assert (out == 7).all()
+
+
+def test_other_ops_keep_their_memory_order_too(simd):
+    x = np.ones((4, 5, 6), "f4").T
+    for function in (kw.softmax, lambda x: kw.sum(x, 1)):
+        assert check(lambda x, function=function: function(x), x).strides == function(x).strides

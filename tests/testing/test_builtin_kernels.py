@@ -6,17 +6,9 @@ import numpy as np
 import pytest
 
 import kernelwise as kw
-from kernelwise.ops.catalogue import OPS
 from kernelwise.testing import check_kernel
 
-
-def _only_copies(key):
-    """Direct tiles move elements unchanged, so no call of an op that computes can reach them."""
-    passes_through = OPS[key.op].kind == "conversion" or key.op in ("astype", "fused")
-    return key.variant == "simd_tiles" and key.params.get("direct") and not passes_through
-
-
-KERNELS = [kernel for kernel in kw.builtin_kernels() if not _only_copies(kernel.key)]
+KERNELS = list(kw.builtin_kernels())
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.key.identifier)

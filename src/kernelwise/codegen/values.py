@@ -186,7 +186,9 @@ class Value:
 
     def pinned(self) -> Value:
         """The same value, held in a register as it is: LLVM may not rearrange how it was made."""
-        if self.k.isa.architecture != "x86_64" or self.lanes * self.dtype.itemsize < 32:
+        # Only wide x86 registers have segments to mix up, and a bool vector is in none.
+        wide = self.dtype != boolean and self.lanes * self.dtype.itemsize >= 32
+        if self.k.isa.architecture != "x86_64" or not wide:
             return self
         return self.k.emit(self.dtype, self.lanes, f'call {self.type} asm "", "=v,0"({self.typed})')
 

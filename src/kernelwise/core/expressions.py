@@ -7,7 +7,7 @@ comparing and hashing them costs nothing and repeated work is shared.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -19,7 +19,7 @@ class Expr:
     """`op` is `input`, `constant`, `cast`, `view`, or the name of an elementwise op."""
 
     __slots__ = ("__weakref__", "args", "dtype", "op", "value")
-    _interned: WeakValueDictionary[Hashable, Expr] = WeakValueDictionary()
+    _interned: ClassVar[WeakValueDictionary[Hashable, Expr]] = WeakValueDictionary()
 
     op: str
     dtype: np.dtype

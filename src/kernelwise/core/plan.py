@@ -68,7 +68,7 @@ class Plan(NamedTuple):
 
     @property
     def threaded(self) -> bool:
-        return any([launch.threads > 1 and launch.units > 1 for launch in self.launches])
+        return any(launch.threads > 1 and launch.units > 1 for launch in self.launches)
 
     def program(self, problem: Problem, allocate: bool, scalar_result: bool) -> _kwnative.Program:
         """A callable that takes the inputs, and the output too unless it is to `allocate` one."""

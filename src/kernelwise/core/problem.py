@@ -88,6 +88,16 @@ class Operand:
         """Whether a stride of zero shows one element in several places."""
         return 0 in self.strides and self.distinct_bytes < self.nbytes
 
+    @property
+    def may_overlap_itself(self) -> bool:
+        """False if each axis steps over all that the finer ones reach, as in any slice."""
+        reach = self.dtype.itemsize
+        for stride, n in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if n > 1 and stride < reach:
+                return self.size > 0
+            reach += (n - 1) * stride
+        return False
+
     def __repr__(self) -> str:
         if self.scalar is not None:
             return type(self.scalar).__name__

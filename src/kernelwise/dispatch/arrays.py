@@ -74,6 +74,6 @@ def describe_out(op: str, out: np.ndarray) -> Operand:
         raise ArgumentError(
             f"{op}: out ({operand}) is read-only, but the result must be written to it"
         )
-    if operand.repeats:
-        raise ArgumentError(f"{op}: out ({operand}) is broadcast, so its elements share memory")
+    if not out.flags.forc and operand.may_overlap_itself:
+        raise ArgumentError(f"{op}: out ({operand}) has elements that share memory")
     return operand

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from kernelwise.core import dtypes
 from kernelwise.core.expressions import Expr
@@ -27,7 +28,7 @@ def _is_light(step: Step) -> bool:
     )
 
 
-def _is_plain_call(step: Step, kind: type, keeps_apart: Callable[[str], bool]) -> bool:
+def _is_plain_call(step: Step, kind: Any, keeps_apart: Callable[[str], bool]) -> bool:
     if step.expr is not None or step.epilogue is not None or step.prologue is not None:
         return False
     op = step.origins[0].detail.function._op

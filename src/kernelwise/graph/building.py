@@ -22,7 +22,7 @@ class Argument(NamedTuple):
     """A node, or a number that becomes part of the expression."""
 
     value: Node | float | np.generic
-    weak: bool = False  # a node that stands for a Python float
+    weak: bool = False  # a node that stands for a Python number
 
 
 def constant(array: Any) -> Node:
@@ -38,13 +38,23 @@ def mapped(name: str, build: Callable[[list[Term]], Expr], arguments: Sequence[A
     given = []
     for value, weak in arguments:
         if isinstance(value, Node):
-            given.append(Term(Expr.input(len(nodes), value.dtype), 0.0 if weak else None))
+            stand_in = {"f": 0.0, "i": 0}.get(value.dtype.kind) if weak else None
+            given.append(Term(Expr.input(len(nodes), value.dtype), stand_in))
             nodes.append(value)
         elif isinstance(value, np.generic):
             given.append(Term(Expr.constant(value, value.dtype)))
         else:
             given.append(Term.constant(value))
     expr = build(given)
+    unknown_ints = {
+        term.expr for term in given if term.expr.op == "input" and type(term.scalar) is int
+    }
+    for step in expr.nodes() if unknown_ints and name != "astype" else ():
+        if step.op == "cast" and step.dtype.kind in "iu" and step.args[0] in unknown_ints:
+            raise TraceError(
+                f"{name}: an int made from a float argument may not fit {step.dtype}; cast "
+                "it with kw.astype"
+            )
     shape = shapes.broadcast_shapes(name, [node.shape for node in nodes] or [()])
     return Node("map", shape, expr.dtype, tuple(nodes), expr, name)
 
@@ -162,7 +172,7 @@ def concatenated(nodes: Sequence[Node], axis: int | None) -> Node:
             raise ShapeError(
                 f"concatenate: shapes {first} and {node.shape} differ beside axis {axis}"
             )
-    kinds = {node.dtype for node in nodes}
+    kinds = {dtypes.native(node.dtype) for node in nodes}
     dtype = kinds.pop() if len(kinds) == 1 else promotion.common([node.dtype for node in nodes])[0]
     shape = (*first[:axis], sum(node.shape[axis] for node in nodes), *first[axis + 1 :])
     return Node(

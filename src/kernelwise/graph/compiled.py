@@ -25,7 +25,7 @@ from kernelwise.graph.stages import stage_of
 from kernelwise.graph.tracer import Tracer
 from kernelwise.graph.tracing import Graph, is_input
 from kernelwise.ops.definition import deliver
-from kernelwise.ops.terms import Opaque, Uncovered
+from kernelwise.ops.terms import Opaque, Uncovered, negative_exponents
 from kernelwise.tuning.runners import through_temporary
 
 MAX_TRACES = 256
@@ -125,6 +125,8 @@ class JitFunction(calls.Function):
         indirect = _overlaps_badly(
             lowering, stages, [calls.overlap(values[index], values[at]) for index in picks]
         )
+        # A step that may raise must do so before anything is written.
+        indirect |= any(step.expr and negative_exponents(step.expr) for step in lowering.steps[1:])
         if indirect:
             lowering = Lowering(results, inputs, calls.temporary_like(out))
             stages = [*map(stage_of, lowering.steps)]

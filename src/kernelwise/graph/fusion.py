@@ -95,7 +95,8 @@ class Lowering:
         value = self._values[node]
         if value.expr.op == "input":
             view: View = value.views[value.expr.value]
-            if not contiguous or view.operand.contiguous:
+            # A Python float lives in a cell, which only sweeps can read as an array.
+            if view.buffer.operand.scalar is None and (not contiguous or view.operand.contiguous):
                 return view
         view = self._place_for(node, None if contiguous else self._orders[node])
         self._write(value, view)
@@ -155,6 +156,6 @@ class Lowering:
 
     def _lower_call(self, node: Node) -> Pending:
         inputs = tuple(self._in_memory(arg) for arg in node.args)
-        output = self._place_for(node, None)
+        output = self._place_for(node, self._orders[node])
         self.steps.append(Step(inputs, output, (node,)))
         return Pending.of(output)

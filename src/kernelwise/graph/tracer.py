@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, NoReturn
@@ -11,25 +12,22 @@ import numpy as np
 
 from kernelwise.core import dtypes, shapes
 from kernelwise.core.errors import TraceError
-from kernelwise.core.layouts import Layout
 from kernelwise.core.problem import Operand
 from kernelwise.dispatch import arrays
-from kernelwise.dispatch.custom_function import learn_output
 from kernelwise.dispatch.function import FUNCTIONS, OpFunction
-from kernelwise.graph import building
+from kernelwise.graph import building, recording
 from kernelwise.graph.building import Argument
-from kernelwise.graph.nodes import Invocation, Node
+from kernelwise.graph.nodes import Node
 from kernelwise.ops import terms
 from kernelwise.ops.catalogue import OPS
 from kernelwise.ops.definition import require_out_shape
 from kernelwise.ops.elementwise_table import ELEMENTWISE
-from kernelwise.ops.sweeps import Copy, Elementwise
-from kernelwise.tuning.task import Task
+from kernelwise.ops.sweeps import Elementwise
 
 # By a ufunc's name. Where kernelwise has a function, it knows users' dtypes and kernels.
 _ALIASES = {"absolute": "abs"}
 _COMPOSITES: dict[str, Callable[..., Any]] = {
-    "square": lambda x: x * x,
+    "square": lambda x: x * x.astype("int8" if x.dtype.kind == "b" else x.dtype, copy=False),
     "logical_not": lambda x: ~x.astype(bool),
     "logical_and": lambda a, b: np.not_equal(a, 0) & np.not_equal(b, 0),
     "logical_or": lambda a, b: np.not_equal(a, 0) | np.not_equal(b, 0),
@@ -72,37 +70,34 @@ class Trace:
 
 def _operators(op: str) -> tuple[Any, Any, Any]:
     def forward(self: Tracer, *others: Any) -> Tracer:
-        result = self._apply(op, (self, *others))
-        result._weak = _all_python_numbers(self, *others) and result.dtype == dtypes.float64
-        return result
+        return self._operate(op, (self, *others))
 
     def reflected(self: Tracer, other: Any) -> Tracer:
-        result = self._apply(op, (other, self))
-        result._weak = _all_python_numbers(self, other) and result.dtype == dtypes.float64
-        return result
+        return self._operate(op, (other, self))
 
     def in_place(self: Tracer, other: Any) -> Tracer:
-        return forward(self, other) if self._weak else self._apply(op, (self, other), out=self)
+        return forward(self, other) if self._scalar else self._apply(op, (self, other), out=self)
 
     return forward, reflected, in_place
 
 
-def _all_python_numbers(*values: Any) -> bool:
-    return all(v._weak if isinstance(v, Tracer) else type(v) in (bool, int, float) for v in values)
+def _is_python_number(value: Any) -> bool:
+    return value._weak if isinstance(value, Tracer) else type(value) in (bool, int, float)
 
 
 class Tracer(arrays.Traced):
-    __slots__ = ("__weakref__", "_aliases", "_node", "_trace", "_weak", "_writable")
+    __slots__ = ("__weakref__", "_aliases", "_node", "_scalar", "_trace", "_weak", "_writable")
 
-    def __init__(self, trace: Trace, node: Node, weak: bool = False) -> None:
+    def __init__(self, trace: Trace, node: Node, weak: bool = False, scalar: bool = False) -> None:
         self._trace = trace
         self._node = node
-        self._weak = weak  # stands for a Python float, which does not take part in promotion
+        self._weak = weak  # stands for a Python number, which does not take part in promotion
+        self._scalar = scalar and not node.shape  # or for any scalar, which cannot be changed
         self._writable = node.kind != "input"
         self._aliases = WeakValueDictionary({id(self): self})  # those that would share its memory
 
-    def _new(self, node: Node) -> Tracer:
-        result = Tracer(self._trace, node)
+    def _new(self, node: Node, scalar: bool = False) -> Tracer:
+        result = Tracer(self._trace, node, scalar=scalar)
         result._writable = True
         return result
 
@@ -112,10 +107,10 @@ class Tracer(arrays.Traced):
         self._aliases[id(view)] = view
         return view
 
-    def _result(self, op: str, node: Node, out: Any) -> Tracer:
+    def _result(self, op: str, node: Node, out: Any, scalar: bool = True) -> Tracer:
         """A graph has values, not memory, so `out` can only be a name that takes a new value."""
         if out is None:
-            return self._new(node)
+            return self._new(node, scalar)
         if not isinstance(out, Tracer) or not out._writable:
             raise TraceError(
                 f"{op}: a jit function cannot write to its arguments or to arrays outside it; "
@@ -133,45 +128,36 @@ class Tracer(arrays.Traced):
             return FUNCTIONS[op](*values, out=out)  # type: ignore[no-any-return]
         return self._result(op, building.elementwise(op, *map(self._trace.argument, values)), out)
 
-    def _record(self, function: OpFunction[..., Any], arguments: Mapping[str, Any]) -> Tracer:
-        op, trace, out = function._op, self._trace, arguments.get("out")
-        names, values, options = function._split(arguments)
-        if isinstance(op, Elementwise):
-            options = op.options(options)
-            try:
-                node = building.mapped(
-                    op.name,
-                    lambda each: op.expression(names, each, options),
-                    [*map(trace.argument, values)],
-                )
-                return self._result(op.name, node, out)
-            except terms.Opaque:
-                pass
-        nodes = tuple(map(trace.node, values))
-        if isinstance(op, Copy):
-            stated = [
-                str(Layout(options[side])) for side in ("source", "target") if side in options
+    def _operate(self, op: str, values: Sequence[Any]) -> Tracer:
+        """Python's operator, which among Python numbers gives one, and counts bools as ints."""
+        weak = all(map(_is_python_number, values))
+        if weak and not op.startswith("bitwise"):
+            values = [
+                v.astype(int) if isinstance(v, Tracer) and v.dtype.kind == "b" else v
+                for v in values
             ]
-            node = building.transposed(nodes[0], op.axes(nodes[0].shape, options))
-            node = building.copied(node, op.name, (stated[0], stated[1]) if stated else None)
-        else:
-            problem = op.problem(
-                names, tuple(Operand(n.dtype, n.shape) for n in nodes), options, None
-            )
-            if not op.builtin:
-                learn_output(Task(op, problem, True), None)
-            output = problem.output
-            node = Node(
-                "call",
-                output.shape,
-                output.dtype,
-                nodes,
-                Invocation(function, names, options),
-                op.name,
-            )
-        if isinstance(out, Tracer):
-            require_out_shape(op.name, node.shape, Operand(out.dtype, out.shape))
-        return self._result(op.name, node, out)
+        result = self._apply(op, values)
+        result._weak = weak
+        return result
+
+    def _record(self, function: OpFunction[..., Any], arguments: Mapping[str, Any]) -> Tracer:
+        op, out, node = function._op, arguments.get("out"), None
+        names, values, options = function._split(arguments)
+        for name, option in options.items():
+            if isinstance(option, Tracer):
+                raise TraceError(
+                    f"{op.name}: {name} must be known when the function is traced, and a float "
+                    "argument is not; close over the value instead"
+                )
+        if isinstance(op, Elementwise):
+            node = recording.elementwise(op, names, [*map(self._trace.argument, values)], options)
+        if node is None:
+            node = recording.call(function, names, [*map(self._trace.node, values)], options)
+            if isinstance(out, Tracer):
+                require_out_shape(op.name, node.shape, Operand(out.dtype, out.shape))
+        if out is None and node.layouts and len(set(node.layouts)) == 1:
+            return self._view(lambda _: node)  # eagerly the result may be x itself
+        return self._result(op.name, node, out, op.scalar_results)
 
     # What an array has
 
@@ -197,7 +183,9 @@ class Tracer(arrays.Traced):
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Tracer:
         same = not copy and dtypes.as_dtype(dtype) == self.dtype
-        return self if same else self._apply("astype", (self, dtype))
+        result = self if same else self._apply("astype", (self, dtype))
+        result._scalar = self._scalar
+        return result
 
     def copy(self) -> Tracer:
         return self._apply("copy", (self,))
@@ -208,7 +196,9 @@ class Tracer(arrays.Traced):
     def view(self, dtype: Any) -> Tracer:
         return self._view(building.reinterpreted, dtypes.as_dtype(dtype))
 
-    def reshape(self, *shape: Any) -> Tracer:
+    def reshape(self, *shape: Any, order: str = "C") -> Tracer:
+        if order != "C":
+            raise TraceError(f"reshape: inside jit the order must be 'C', not {order!r}")
         return self._view(
             building.reshaped, shape[0] if len(shape) == 1 and np.ndim(shape[0]) else shape
         )
@@ -218,7 +208,9 @@ class Tracer(arrays.Traced):
         return self._view(building.transposed, shapes.permutation("transpose", given, self.shape))
 
     def __getitem__(self, key: Any) -> Tracer:
-        return self._view(building.indexed, key)
+        view = self._view(building.indexed, key)
+        whole = any(item is ... for item in (key if isinstance(key, tuple) else [key]))
+        return view if view.shape or whole else self._new(view._node, scalar=True)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -243,12 +235,18 @@ class Tracer(arrays.Traced):
     __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
     __lshift__, __rlshift__, __ilshift__ = _operators("left_shift")
     __rshift__, __rrshift__, __irshift__ = _operators("right_shift")
-    __matmul__, __rmatmul__, _ = _operators("matmul")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
     __neg__, __pos__ = _operators("negative")[0], _operators("positive")[0]
     __abs__, __invert__ = _operators("abs")[0], _operators("invert")[0]
     __lt__, __le__ = _operators("less")[0], _operators("less_equal")[0]
     __gt__, __ge__ = _operators("greater")[0], _operators("greater_equal")[0]
     __eq__, __ne__ = _operators("equal")[0], _operators("not_equal")[0]
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
 
     # NumPy's functions
 
@@ -266,6 +264,12 @@ class Tracer(arrays.Traced):
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function not in _NUMPY_FUNCTIONS:
             raise TraceError(f"np.{function.__name__} cannot be traced; kernelwise's own ops can")
+        try:
+            inspect.signature(_NUMPY_FUNCTIONS[function]).bind(self, *args, **kwargs)
+        except TypeError as error:
+            raise TraceError(
+                f"np.{function.__name__} cannot be traced like this: {error}"
+            ) from None
         return _NUMPY_FUNCTIONS[function](self, *args, **kwargs)
 
     def _concatenate(self, values: Sequence[Any], axis: int | None = 0) -> Tracer:
@@ -300,13 +304,26 @@ def _like_shape_function(function: Callable[..., Any]) -> Callable[..., Tracer]:
     )
 
 
+def _clip(
+    _: Tracer,
+    a: Any,
+    a_min: Any = None,
+    a_max: Any = None,
+    out: Any = None,
+    *,
+    min: Any = None,
+    max: Any = None,
+) -> Any:
+    return FUNCTIONS["clamp"](
+        a, min if a_min is None else a_min, max if a_max is None else a_max, out
+    )
+
+
 _NUMPY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.concatenate: Tracer._concatenate,
     np.stack: Tracer._stack,
     np.where: lambda t, condition, a, b: t._apply("where", (condition, a, b)),
-    np.clip: lambda t, a, a_min=None, a_max=None, out=None: t._apply(
-        "clamp", (a, a_min, a_max), out
-    ),
+    np.clip: _clip,
     np.transpose: lambda _, a, axes=None: a.transpose(axes),
     np.reshape: lambda _, a, shape: a.reshape(shape),
     np.ascontiguousarray: lambda _, a: a.copy(),

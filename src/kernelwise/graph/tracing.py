@@ -53,11 +53,8 @@ def trace(function: Callable[..., Any], values: tuple[Any, ...], names: tuple[st
     for value in values:
         if is_input(value):
             operand = Operand.of(value)
-            value = Tracer(
-                run,
-                Node("input", operand.shape, operand.dtype, detail=count),
-                operand.scalar is not None,
-            )
+            node = Node("input", operand.shape, operand.dtype, detail=count)
+            value = Tracer(run, node, operand.scalar is not None, not isinstance(value, np.ndarray))
             count += 1
         stand_ins.append(value)
     results = []

@@ -15,6 +15,11 @@ def _order_of(node: Node, args: list[View]) -> list[int] | None:
         return shapes.kept_order([arg.broadcast(node.shape).strides for arg in args])
     if node.kind == "concatenate":
         return shapes.kept_order([arg.broadcast(arg.shape).strides for arg in args])
+    if node.kind == "call" and node.detail.function._op.builtin:
+        function, names, options = node.detail
+        inputs = tuple(Operand(arg.dtype, arg.shape, arg.strides) for arg in args)
+        output = function._op.problem(names, inputs, options, None).output
+        return shapes.order_by_stride(output.shape, output.strides, output.dtype.itemsize)
     return None
 
 

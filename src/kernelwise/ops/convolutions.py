@@ -182,6 +182,8 @@ class ConvTranspose(Conv):
 _SAMPLES: list[tuple[tuple[int, ...], tuple[int, ...], int, int, int, dict[str, Any]]] = [
     ((4,), (3,), 1, 1, 1, {}),
     ((33,), (5,), 3, 17, 2, {"dilation": 2, "padding": ((3, 1),)}),
+    ((1, 1), (1, 1), 70, 9, 1, {}),
+    ((1,), (1,), 33, 1, 1, {}),
     ((7, 9), (1, 1), 19, 35, 1, {}),
     ((9, 11), (3, 3), 1, 1, 21, {"padding": 1}),
     ((15, 18), (3, 3), 3, 26, 1, {"stride": 2, "padding": 1}),

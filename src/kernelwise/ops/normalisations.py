@@ -140,11 +140,13 @@ class LayerNorm(Normalise):
     def compute(
         self, detail: Normalisation, x: np.ndarray, **others: np.ndarray
     ) -> tuple[np.ndarray, Any]:
+        # By a power of two, so that float64's own squares neither overflow nor vanish.
+        exponent = np.frexp(np.abs(x).max(detail.axes, keepdims=True))[1]
+        exponent = exponent - exponent.clip(-400 if detail.eps == 0 else None, 400)
+        x, eps = np.ldexp(x, -exponent), np.ldexp(detail.eps, -2 * exponent)
         centred = x - x.mean(detail.axes, keepdims=True)
         centred -= centred.mean(detail.axes, keepdims=True)
-        normal = centred / np.sqrt(
-            (centred * centred).mean(detail.axes, keepdims=True) + detail.eps
-        )
+        normal = centred / np.sqrt((centred * centred).mean(detail.axes, keepdims=True) + eps)
         weight, bias = others.get("weight", 1), others.get("bias", 0)
         return normal * weight + bias, _summing(x, detail) * (np.abs(normal) + 1) * np.abs(weight)
 

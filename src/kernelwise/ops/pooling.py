@@ -115,6 +115,7 @@ class Pool(AccumulatingOp):
     def samples(self) -> Iterator[Sample]:
         cases: list[tuple[tuple[int, ...], int, dict[str, Any]]] = [
             ((5,), 1, {"size": 2, "padding": 1, "ceil_mode": True}),
+            ((20, 37), 11, {"size": (9, 18)}),
             ((9, 35), 3, {"size": 3, "stride": 1, "padding": "same"}),
             ((17, 19), 21, {"size": 3, "stride": 2, "padding": 1}),
             ((4, 5, 7), 9, {"size": (2, 3, 2), "ceil_mode": True}),

@@ -23,6 +23,7 @@ from kernelwise.core.shapes import Strides
 from kernelwise.ops.windows import Slide
 
 _MAX_UNROLLED_TAPS = 9
+_APART_FROM = 16  # the dilation from which the gaps between taps outweigh a small box
 SLACK = 64  # elements after the staged box, which a last vector of padding may run into
 
 
@@ -81,8 +82,25 @@ class Window(NamedTuple):
     stride: int
     dilation: int
 
+    @property
+    def apart(self) -> bool:
+        """Whether each tap gets a run of its own in the staged box, leaving out what is between."""
+        return self.dilation >= _APART_FROM
+
+    def run(self, outputs: Index) -> Any:
+        """How many neighbouring inputs are staged together for so many outputs."""
+        reach = 1 if self.apart else max(0, (self.size - 1) * self.dilation + 1)
+        return (outputs - 1) * self.stride + reach
+
+    @property
+    def runs(self) -> int:
+        return self.size if self.apart else 1
+
     def span(self, outputs: Index) -> Any:
-        return (outputs - 1) * self.stride + max(0, (self.size - 1) * self.dilation + 1)
+        return self.run(outputs) * self.runs
+
+    def outputs_within(self, span: int) -> int:
+        return int(span // max(1, self.runs) - self.run(1)) // self.stride + 1
 
 
 class Boxes(NamedTuple):
@@ -108,29 +126,22 @@ def boxes_of(
     image: Image, pixel_bytes: int, room: int, wanted: int, least_width: int = 1
 ) -> tuple[Boxes, int]:
     """At least `wanted` boxes, as large as `room` bytes of input allow; and the bytes taken."""
-    deep, down, across = image.slides
-    pixels = max(1, room // (pixel_bytes * max(1, deep.reach)))
-    few_rows = max(1, down.span(min(down.out, 4)))
-    width = even_block(
-        across.out,
-        max(2 * least_width, 16, (pixels // few_rows - across.reach) // across.stride + 1),
-    )
-    height = max(1, (pixels // max(1, across.span(width)) - down.reach) // down.stride + 1)
-    others = image.batch * deep.out * ceil_div(across.out, width)
-    bands = min(down.out, max(ceil_div(down.out, height), ceil_div(wanted, others)))
-    if others * bands < wanted:
-        width = max(
-            min(width, 4 * least_width), even_block(across.out, ceil_div(across.out, wanted))
-        )
-    elif others * bands < 4 * wanted:
-        bands = min(down.out, ceil_div(bands, wanted) * wanted) if others % wanted else bands
-    box = (1, ceil_div(down.out, bands), width)
     extents, outs, _, _, _, befores, afters = zip(*image.slides, strict=True)
+    (planes, rows, columns), (deep, down, across) = outs, windows_of(image)
+    pixels = room // (pixel_bytes * max(1, deep.span(1)))
+    widest = across.outputs_within(pixels // max(1, down.span(min(rows, 4))))
+    width = even_block(columns, max(2 * least_width, 16 // across.stride, widest))
+    height = max(1, down.outputs_within(pixels // max(1, across.span(width))))
+    others = image.batch * planes * ceil_div(columns, width)
+    bands = min(rows, max(ceil_div(rows, height), ceil_div(wanted, others)))
+    if others * bands < wanted:
+        width = max(min(width, 4 * least_width), even_block(columns, ceil_div(columns, wanted)))
+    elif others * bands < 4 * wanted and others % wanted:
+        bands = min(rows, ceil_div(bands, wanted) * wanted)
+    box = (1, ceil_div(rows, bands), width)
+    staged = deep.span(1) * down.span(box[1]) * across.span(width) * pixel_bytes
     counts = tuple(map(ceil_div, outs, box))
-    staged = prod(slide.span(size) for slide, size in zip(image.slides, box, strict=True))
-    return Boxes(
-        image.batch, extents, outs, befores, afters, box, counts, image.strides
-    ), staged * pixel_bytes
+    return Boxes(image.batch, extents, outs, befores, afters, box, counts, image.strides), staged
 
 
 def staging_room(share: int) -> int:
@@ -160,38 +171,55 @@ class Staging(NamedTuple):
         self, k: KernelBuilder, x: Pointer, staged: Pointer, boxes: Boxes, origin: Sequence[Value]
     ) -> None:
         """`x` points at the first channel to stage, in the right image."""
-        _, per_channel, *strides = boxes.strides[0]
-        spans = [window.span(size) for window, size in zip(self.windows, boxes.box, strict=True)]
-        firsts = [
-            at * w.stride - before
-            for at, w, before in zip(origin, self.windows, boxes.befores, strict=True)
-        ]
-        padding = k.constant(self.padding, staged.dtype, k.lanes(staged.dtype))
-
-        def pad(line: Pointer, start: Index, stop: Value) -> None:
-            for at in k.range(start * self.pitch, stop * self.pitch, padding.lanes):
-                line.store(at, padding)
-
-        for place in grid(k, spans[:2]):
-            line = staged + offset(k, place, self.steps(boxes)[:2])
-            plane, row = (first + at for first, at in zip(firsts, place, strict=False))
-            inside = (plane.bits < boxes.extents[0].bits) & (row.bits < boxes.extents[1].bits)
-            left = k.where(inside, k.min(k.max(-firsts[2], 0), spans[2]), spans[2])
-            right = k.max(k.min(boxes.extents[2] - firsts[2], spans[2]), left)
-            source = x.plus_bytes(offset(k, [plane, row, firsts[2] + left], strides))
-            pad(line, 0, left)  # first, because its last vector runs on into what follows
-            if self.pitch == 1:
-                self._copy_row(k, source, strides[2], line + left, right - left)
-            else:
-                self.copying.copy(
-                    source,
-                    (strides[2], per_channel),
-                    line + left * self.pitch,
-                    self.pitch,
-                    right - left,
-                    self.channels,
+        sizes = list(zip(self.windows, boxes.box, strict=True))
+        lengths, steps = [window.run(size) for window, size in sizes], self.steps(boxes)
+        for runs in grid(k, [window.runs for window in self.windows]):
+            firsts = [
+                at * window.stride + run * window.dilation - before
+                for at, window, run, before in zip(
+                    origin, self.windows, runs, boxes.befores, strict=True
                 )
-            pad(line, right, spans[2])
+            ]
+            corner = staged + offset(
+                k, [run * n for run, n in zip(runs, lengths, strict=True)], steps
+            )
+            for plane, row in grid(k, lengths[:2]):
+                line = corner + offset(k, [plane, row], steps[:2])
+                self._stage_row(
+                    k, x, line, boxes, [firsts[0] + plane, firsts[1] + row, firsts[2]], lengths[2]
+                )
+
+    def _stage_row(
+        self,
+        k: KernelBuilder,
+        x: Pointer,
+        line: Pointer,
+        boxes: Boxes,
+        place: list[Value],
+        length: Value,
+    ) -> None:
+        (_, per_channel, *strides), (plane, row, first) = boxes.strides[0], place
+        inside = (plane.bits < boxes.extents[0].bits) & (row.bits < boxes.extents[1].bits)
+        left = k.where(inside, k.min(k.max(-first, 0), length), length)
+        right = k.max(k.min(boxes.extents[2] - first, length), left)
+        source, start = (
+            x.plus_bytes(offset(k, [plane, row, first + left], strides)),
+            line + left * self.pitch,
+        )
+        self._pad(k, line, left)
+        if self.pitch == 1:
+            self._copy_row(k, source, strides[2], start, right - left)
+        else:
+            self.copying.copy(
+                source, (strides[2], per_channel), start, self.pitch, right - left, self.channels
+            )
+        self._pad(k, line + right * self.pitch, length - right)
+
+    def _pad(self, k: KernelBuilder, line: Pointer, pixels: Value) -> None:
+        """Whole vectors may run on into what is staged next, but not into another tap's run."""
+        lanes = 1 if any(window.apart for window in self.windows) else k.lanes(line.dtype)
+        for at in k.range(0, pixels * self.pitch, lanes):
+            line.store(at, k.constant(self.padding, line.dtype, lanes))
 
     def _copy_row(
         self, k: KernelBuilder, source: Pointer, stride: Value, line: Pointer, count: Value
@@ -208,8 +236,8 @@ class Staging(NamedTuple):
         sizes = [window.size for window in self.windows]
         looped = next(n for n in range(4) if prod(sizes[n:]) <= _MAX_UNROLLED_TAPS)
         steps = [
-            step * window.dilation
-            for step, window in zip(self.steps(boxes), self.windows, strict=True)
+            step * (window.run(size) if window.apart else window.dilation)
+            for step, window, size in zip(self.steps(boxes), self.windows, boxes.box, strict=True)
         ]
         numbering = [prod(sizes[n + 1 :]) for n in range(3)]
         for outer in grid(k, sizes[:looped]):

@@ -23,6 +23,11 @@ class Phase(NamedTuple):
     depth: list[Extent]  # the input channels, then the window
 
 
+def _reached_phases(slide: Slide) -> list[int]:
+    reached = {(tap * slide.dilation - slide.before) % slide.stride for tap in range(slide.window)}
+    return sorted(phase for phase in reached if phase < slide.out)
+
+
 def _phase_along(slide: Slide, phase: int) -> tuple[Slide, int, int]:
     """The convolution for every `stride`th output, its first tap, and its step in taps."""
     taps = [
@@ -31,8 +36,6 @@ def _phase_along(slide: Slide, phase: int) -> tuple[Slide, int, int]:
         if (phase + slide.before - tap * slide.dilation) % slide.stride == 0
     ]
     out, shared = ceil_div(slide.out - phase, slide.stride), gcd(slide.stride, slide.dilation)
-    if not taps:
-        return Slide(slide.extent, out, 0), 0, 0
     before = (taps[-1] * slide.dilation - phase - slide.before) // slide.stride
     return (
         Slide(slide.extent, out, len(taps), 1, slide.dilation // shared, before),
@@ -63,7 +66,12 @@ def phases(problem: Problem) -> Iterator[Phase]:
             _skipping(image), 0, groups, (detail.outputs, first), [(detail.inputs, second), *window]
         )
         return
-    for place in product(*(range(min(slide.stride, slide.out)) for slide in image.slides)):
+    reached = [_reached_phases(slide) for slide in image.slides]
+    if any(len(each) < min(s.stride, s.out) for each, s in zip(reached, image.slides, strict=True)):
+        # Some outputs see no input. One launch gives them all the epilogue of an empty sum.
+        empty = image._replace(slides=tuple(Slide(s.extent, s.out, 0) for s in image.slides))
+        yield Phase(empty, 0, groups, (detail.outputs, second), [(0, 0)])
+    for place in product(*reached):
         slides, firsts, steps = zip(*map(_phase_along, image.slides, place), strict=True)
         spread = [
             (*s[:2], *(n * slide.stride for n, slide in zip(s[2:], image.slides, strict=True)))

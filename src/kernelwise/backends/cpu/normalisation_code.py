@@ -129,24 +129,42 @@ def _softmax(line: _Line, style: LineStyle, sizes: LineSizes) -> None:
     )
 
 
-def _layer_norm(line: _Line, style: LineStyle, sizes: LineSizes) -> None:
-    k, share = line.k, 1 / sizes.depth.convert(float64)
-    (total,) = line.fold("sum", lambda spot: [line.read(spot)])
+def _moments(
+    line: _Line, style: LineStyle, sizes: LineSizes, factor: Value
+) -> tuple[Value, Value, Value]:
+    """Of the line times a factor: its rounded mean, what that is off by, and the variance."""
+    share = 1 / sizes.depth.convert(float64)
+    (total,) = line.fold("sum", lambda spot: [line.read(spot) * factor])
     rough = (total * share).convert(style.dtype)
 
-    def moments(spot: _Spot) -> list[Value]:
-        centred = line.read(spot) - rough
+    def powers(spot: _Spot) -> list[Value]:
+        centred = line.read(spot) * factor - rough
         return [centred, centred * centred]
 
-    # The rounded mean is a little off; by how much shows in the second pass.
-    residue, squares = (total * share for total in line.fold("sum", moments, count=2))
-    scale = (
-        1 / maths.sqrt(k.max(0, squares - residue * residue) + sizes.eps.view(float64))
-    ).convert(style.dtype)
-    shift = residue.convert(style.dtype)
+    residue, squares = (total * share for total in line.fold("sum", powers, count=2))
+    return rough, residue.convert(style.dtype), line.k.max(0, squares - residue * residue)
+
+
+def _layer_norm(line: _Line, style: LineStyle, sizes: LineSizes) -> None:
+    k, limits = line.k, np.finfo(style.dtype)
+    one = k.constant(1, style.dtype, 1 if style.along else style.lanes)
+    factor, rough, shift, scale = (k.variable(one) for _ in range(4))
+    attempt = k.variable(0)
+    # If the squares overflow or vanish, the line is measured once more, scaled by a power of two.
+    for _ in k.loop_while(lambda: attempt.value < 2):
+        rough.value, shift.value, variance = _moments(line, style, sizes, factor.value)
+        wide = factor.value.convert(float64)
+        variance += sizes.eps.view(float64) * wide * wide
+        scale.value = (1 / maths.sqrt(variance)).convert(style.dtype)
+        small, finite = variance < float(limits.tiny / limits.eps), variance < float(limits.max)
+        again = (attempt.value == 0) & (small | ~finite).any()
+        with k.when(again):
+            step = 2.0 ** (limits.maxexp * 5 // 8)
+            factor.value = k.where(small, step, k.where(finite, one, 1 / step))
+        attempt.value = k.where(again, 1, 2)
 
     def normalised(spot: _Spot) -> Value:
-        value: Value = (line.read(spot) - rough - shift) * scale
+        value: Value = (line.read(spot) * factor.value - rough.value - shift.value) * scale.value
         value = value * line.read(spot, "weight") if "weight" in style.names else value
         return value + line.read(spot, "bias") if "bias" in style.names else value
 

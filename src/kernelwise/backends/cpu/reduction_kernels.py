@@ -1,4 +1,4 @@
-"""The kernel for sum, mean, max and min. There is only one, so that the bits never vary."""
+"""Reductions. sum, mean, max and min have only one kernel, so that their bits never vary."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,13 @@ from kernelwise.backends.cpu import reduction_plans
 from kernelwise.backends.cpu.declare import cpu_kernel, generated_dtypes
 from kernelwise.backends.cpu.reduction_plans import Fold
 from kernelwise.core import dtypes
+from kernelwise.core.expressions import Expr
+from kernelwise.core.kernel import Unsupported
 from kernelwise.core.plan import Plan
 from kernelwise.core.problem import Problem
 from kernelwise.core.shapes import Shape, Strides
 from kernelwise.core.sweep import Axis, merged
+from kernelwise.ops.pooling import Pooling
 from kernelwise.ops.reductions import Reduction
 
 _SHORT_LINE = 16  # below this, a vector for each line costs more than gathering across lines
@@ -66,3 +69,47 @@ def _fold(problem: Problem) -> Fold:
 )
 def simd_reduce(problem: Problem, threads: int) -> Plan:
     return reduction_plans.plan(problem, _fold(problem), threads)
+
+
+def _windows_fit(problem: Problem) -> object:
+    if not (answer := generated_dtypes(problem)):
+        return answer
+    inside = all(not s.before and s.span(s.out) <= s.extent for s in problem.detail.slides)
+    return inside or Unsupported("a window reaches past the input")
+
+
+def _pooling_fold(problem: Problem) -> Fold:
+    detail: Pooling = problem.detail
+    (x,), output, spatial = problem.inputs, problem.output, detail.roles.spatial
+    slides = dict(zip(spatial, detail.slides, strict=True))
+    moving = tuple(
+        stride * (slides[i].stride if i in slides else 1) for i, stride in enumerate(x.strides)
+    )
+    taps = tuple(x.strides[axis] * slides[axis].dilation for axis in spatial)
+    shape = (*output.shape, *(slide.window for slide in detail.slides))
+    strides = [moving + taps, output.strides + (0,) * len(taps)]
+    kept, reduced, along = split_axes(shape, strides, range(output.ndim, len(shape)))
+    term = Expr.input(0, x.dtype).cast(detail.dtype).cast(detail.epilogue.accumulator)
+    how, divisor = ("sum", detail.depth) if problem.op == "avg_pool" else ("max", None)
+    return Fold(
+        how,
+        term,
+        1,
+        kept,
+        reduced,
+        (0, 1),
+        (x.dtype, output.dtype),
+        detail.epilogue,
+        along,
+        divisor,
+    )
+
+
+@cpu_kernel(
+    ("max_pool", "avg_pool"),
+    supports=_windows_fit,
+    cost=lambda problem: reduction_plans.seconds(problem, _pooling_fold(problem)),
+)
+def simd_fold(problem: Problem, threads: int) -> Plan:
+    """Each window as a reduction. It stages nothing, which suits large and global windows."""
+    return reduction_plans.plan(problem, _pooling_fold(problem), threads)

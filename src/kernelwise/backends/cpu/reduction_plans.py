@@ -45,9 +45,16 @@ class Fold(NamedTuple):
 
 def seconds(problem: Problem, fold: Fold) -> float:
     outputs, depth = (prod(axis.extent for axis in axes) for axes in (fold.kept, fold.reduced))
-    cycles = outputs * (
-        depth * fold.inputs * fold.term.dtype.itemsize / 48 + (25 if fold.along else 1)
-    )
+    if not outputs:
+        return speeds.CALL
+    axis = (fold.reduced if fold.along else fold.kept)[-1]
+    lanes = min(32 // fold.term.dtype.itemsize, power_of_two_within(axis.extent))
+    steps = [Access.of(fold.dtypes[i], axis.strides[i]).step for i in range(fold.inputs)]
+    terms = outputs * depth * sum(0.7 / lanes if step in (0, 1) else 1 for step in steps)
+    # Each innermost run of terms is started, and added to a total, apart.
+    runs = outputs * depth / max(1, fold.reduced[-1].extent)
+    per_run = 15 if fold.along else 3 * (1 + fold.reduced[-1].extent % 8) / lanes + 30 / axis.extent
+    cycles = terms + runs * per_run + outputs * (10 if fold.along else 1)
     return speeds.roofline(
         cycles, problem.output.nbytes + sum(x.distinct_bytes for x in problem.inputs)
     )

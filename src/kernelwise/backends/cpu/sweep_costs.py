@@ -4,6 +4,7 @@ from kernelwise.backends.cpu import speeds, tiles
 from kernelwise.backends.cpu.nest import Nest
 from kernelwise.backends.cpu.rows import CACHE_LINE, RowStyle
 from kernelwise.backends.cpu.sweep_schedules import Schedule
+from kernelwise.core.hardware import host
 
 _ROW_CYCLES = 12
 _BLOCK_CYCLES = 40
@@ -75,6 +76,8 @@ def _memory_seconds(nest: Nest, schedule: Schedule, footprint: int) -> float:
             + _RESTART_BYTES * (2 / rows + 0.25 / columns) / itemsizes[-1]
             + 0.2 * bool(schedule.scratch)
         )
+        if rows * columns * itemsizes[-1] > host().l2_bytes / 2:
+            moved *= 1.2  # the block's lines leave the cache before they are used up
     written = nest.size * itemsizes[-1]
     if style.stream:
         edges = min(

@@ -200,14 +200,25 @@ def _tiles_fit(problem: Problem, block: tuple[int, int], direct: bool, stream: b
     return (whole_lines and aligned) or Unsupported("the tiles do not fill whole cache lines")
 
 
+def _tiles_cost(problem: Problem, **params: Any) -> float:
+    return _cost(problem, _tiles(problem, **params))
+
+
 @cpu_kernel(
-    OPS,
+    ("copy", "permute", "convert_layout", "astype", "fused"),
     supports=_tiles_fit,
-    cost=lambda problem, **params: _cost(problem, _tiles(problem, **params)),
+    cost=_tiles_cost,
     candidates=[
         {"block": (2048, 256), "direct": True, "stream": False},
         {"block": (1024, 4096), "direct": True, "stream": False},
         {"block": (2048, 256), "direct": True, "stream": True},
+    ],
+)
+@cpu_kernel(
+    OPS,
+    supports=_tiles_fit,
+    cost=_tiles_cost,
+    candidates=[
         {"block": (1024, 256), "direct": False, "stream": False},
         {"block": (256, 2048), "direct": False, "stream": False},
         {"block": (256, 2048), "direct": False, "stream": True},

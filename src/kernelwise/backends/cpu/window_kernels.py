@@ -109,6 +109,7 @@ def _image_seconds(problem: Problem, image: Image, by_width: bool) -> float:
         + 15 * image.slides[1].span(height)
         + 60
     )
+    cycles += staged / 8 * (staged > staging.staging_room(1))  # staged beyond the cache
     units = image.batch * prod(sizes.boxes.counts) * sizes.blocks
     return speeds.roofline(cycles * units, problem.output.nbytes + problem.inputs[0].nbytes)
 

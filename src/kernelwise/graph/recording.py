@@ -1,0 +1,49 @@
+"""The node for a call of an op's function."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kernelwise.core.layouts import Layout
+from kernelwise.core.problem import Operand
+from kernelwise.dispatch.custom_function import learn_output
+from kernelwise.dispatch.function import OpFunction
+from kernelwise.graph import building
+from kernelwise.graph.building import Argument
+from kernelwise.graph.nodes import Invocation, Node
+from kernelwise.ops.sweeps import Copy, Elementwise
+from kernelwise.ops.terms import Opaque
+from kernelwise.tuning.task import Task
+
+
+def elementwise(
+    op: Elementwise, names: Sequence[str], arguments: Sequence[Argument], options: Mapping[str, Any]
+) -> Node | None:
+    """None for a dtype that only its own kernels can compute with."""
+    try:
+        return building.mapped(
+            op.name, lambda each: op.expression(names, each, op.options(options)), arguments
+        )
+    except Opaque:
+        return None
+
+
+def call(
+    function: OpFunction[..., Any],
+    names: tuple[str, ...],
+    args: Sequence[Node],
+    options: Mapping[str, Any],
+) -> Node:
+    op = function._op
+    if isinstance(op, Copy):
+        node = building.transposed(args[0], op.axes(args[0].shape, options))
+        layouts = (
+            (str(Layout(options["source"])), str(Layout(options["target"])))
+            if "source" in options
+            else None
+        )
+        return building.copied(node, op.name, layouts)
+    problem = op.problem(names, tuple(Operand(arg.dtype, arg.shape) for arg in args), options, None)
+    if not op.builtin:
+        learn_output(Task(op, problem, True), None)
+    output, invocation = problem.output, Invocation(function, names, options)
+    return Node("call", output.shape, output.dtype, tuple(args), invocation, op.name)
