@@ -189,8 +189,10 @@ KeyOutcome call_key_build(CallKey *key, const Roles *roles, PyObject *const *arg
     if (out && !PyArray_CheckExact(out)) return KEY_FOREIGN;
 
     for (Py_ssize_t i = 0; i < count; i++) {
-        if (i == out_index || is_operand(roles, i, i < positional ? NULL : PyTuple_GET_ITEM(keywords, i - positional))) {
-            KeyOutcome outcome = add_operand(&builder, args[i], i == out_index ? NULL : (PyArrayObject *)out, roles->run_time);
+        if (i == out_index ||
+            is_operand(roles, i, i < positional ? NULL : PyTuple_GET_ITEM(keywords, i - positional))) {
+            KeyOutcome outcome =
+                add_operand(&builder, args[i], i == out_index ? NULL : (PyArrayObject *)out, roles->run_time);
             if (outcome != KEY_BUILT) return outcome;
         } else if (add_option(&builder, args[i], 0) < 0) {
             return KEY_FAILED;

@@ -64,7 +64,8 @@ static int parse_entry(Entry *self, PyObject *args) {
     if (!self->picks || !self->tallies) return PyErr_NoMemory(), -1;
     for (Py_ssize_t i = 0; i < self->pick_count && !PyErr_Occurred(); i++) {
         self->picks[i].index = PyLong_AsSsize_t(PyTuple_GET_ITEM(picks, i));
-        if (i < PyTuple_GET_SIZE(alignments)) self->picks[i].alignment = PyLong_AsSize_t(PyTuple_GET_ITEM(alignments, i));
+        if (i < PyTuple_GET_SIZE(alignments))
+            self->picks[i].alignment = PyLong_AsSize_t(PyTuple_GET_ITEM(alignments, i));
     }
     for (Py_ssize_t i = 0; i < self->tally_count && !PyErr_Occurred(); i++) {
         PyArrayObject *totals;
@@ -117,7 +118,8 @@ static int record_time(Entry *self, int64_t duration, PyObject **operands) {
     PyObject *elapsed = PyFloat_FromDouble(self->elapsed * 1e-9);
     PyObject *fastest = PyFloat_FromDouble(self->fastest * 1e-9);
     operands[-2] = elapsed, operands[-1] = fastest;
-    PyObject *answer = elapsed && fastest ? PyObject_Vectorcall(self->review, operands - 2, self->pick_count + 2, NULL) : NULL;
+    PyObject *answer =
+        elapsed && fastest ? PyObject_Vectorcall(self->review, operands - 2, self->pick_count + 2, NULL) : NULL;
     Py_XDECREF(elapsed);
     Py_XDECREF(fastest);
     self->review_after = answer ? (int64_t)(PyFloat_AsDouble(answer) * 1e9) : interval;
@@ -208,7 +210,8 @@ static int dispatcher_clear(Dispatcher *self) {
 }
 
 /* self.<method>(all argument values, the names of the trailing ones) */
-static PyObject *ask_python(Dispatcher *self, PyObject *method, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
+static PyObject *ask_python(Dispatcher *self, PyObject *method, PyObject *const *args, Py_ssize_t count,
+                            PyObject *keywords) {
     PyObject *values = PyTuple_New(count);
     PyObject *names = keywords ? Py_NewRef(keywords) : PyTuple_New(0);
     PyObject *answer = NULL;
@@ -221,7 +224,8 @@ static PyObject *ask_python(Dispatcher *self, PyObject *method, PyObject *const 
     return answer;
 }
 
-static Entry *resolve(Dispatcher *self, const CallKey *key, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
+static Entry *resolve(Dispatcher *self, const CallKey *key, PyObject *const *args, Py_ssize_t count,
+                      PyObject *keywords) {
     uint64_t epoch = current_epoch;
     cache_misses++;
     Entry *entry = (Entry *)ask_python(self, resolve_name, args, count, keywords);
@@ -274,7 +278,8 @@ static PyObject *dispatcher_new(PyTypeObject *type, PyObject *args, PyObject *kw
 static int dispatcher_configure(Dispatcher *self, PyObject *args, PyObject *kwargs) {
     PyObject *names;
     if (self->table) return PyErr_Format(PyExc_TypeError, "the dispatcher is already initialised"), -1;
-    if (!PyArg_ParseTuple(args, "nO!ni", &self->roles.operand_positions, &PyTuple_Type, &names, &self->roles.out_position, &self->roles.run_time))
+    if (!PyArg_ParseTuple(args, "nO!ni", &self->roles.operand_positions, &PyTuple_Type, &names,
+                          &self->roles.out_position, &self->roles.run_time))
         return -1;
     Py_XSETREF(self->roles.operand_names, Py_NewRef(names));
     return (self->table = PyMem_Calloc(SETS * WAYS, sizeof(Entry *))) ? 0 : (PyErr_NoMemory(), -1);
@@ -295,7 +300,8 @@ static void dispatcher_dealloc(Dispatcher *self) {
 
 static PyObject *dispatcher_entry_count(Dispatcher *self, PyObject *unused) {
     long count = 0;
-    for (int i = 0; self->table && self->epoch == current_epoch && i < SETS * WAYS; i++) count += self->table[i] != NULL;
+    for (int i = 0; self->table && self->epoch == current_epoch && i < SETS * WAYS; i++)
+        count += self->table[i] != NULL;
     return PyLong_FromLong(count);
 }
 

@@ -24,12 +24,12 @@ def pytest_addoption(parser):
 
 
 def generate_in_the_shape_of_avx512():
-    """The same lanes, tiles and masks, which LLVM then splits into the instructions we have."""
+    """The same lanes and tiles, which LLVM then splits into the instructions we have."""
     from kernelwise.backends.cpu import declare
     from kernelwise.codegen import targets, values
 
     own = targets.host_target()
-    wide = dataclasses.replace(own.isa, vector_bytes=64, registers=32, masked_bytes=1)
+    wide = dataclasses.replace(own.isa, vector_bytes=64, registers=32)
     declare.host_target = lambda: own._replace(isa=wide)
     values.Value.pinned = lambda self: self
 

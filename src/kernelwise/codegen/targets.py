@@ -20,14 +20,13 @@ class InstructionSet:
     registers: int
     fma: bool = False
     float16_conversion: bool = False
-    masked_bytes: int | None = None  # the narrowest element that masked loads and stores take
 
 
 _SSE = ("sse4.2",)
 _AVX2 = (*_SSE, "avx2", "fma", "f16c", "bmi2")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
-AVX512 = InstructionSet("AVX-512", "x86_64", _AVX512, 64, 32, True, True, 1)
-AVX2 = InstructionSet("AVX2", "x86_64", _AVX2, 32, 16, True, True, 4)
+AVX512 = InstructionSet("AVX-512", "x86_64", _AVX512, 64, 32, True, True)
+AVX2 = InstructionSet("AVX2", "x86_64", _AVX2, 32, 16, True, True)
 SSE = InstructionSet("SSE", "x86_64", _SSE, 16, 16)
 NEON = InstructionSet("NEON", "aarch64", ("neon",), 16, 32, True, True)
 

@@ -10,7 +10,8 @@ from kernelwise.dispatch.function import OpFunction
 from kernelwise.graph import building
 from kernelwise.graph.building import Argument
 from kernelwise.graph.nodes import Invocation, Node
-from kernelwise.ops.sweeps import Copy, Elementwise
+from kernelwise.ops.copies import Copy
+from kernelwise.ops.elementwise import Elementwise
 from kernelwise.ops.terms import Opaque
 from kernelwise.tuning.task import Task
 

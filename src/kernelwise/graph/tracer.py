@@ -21,8 +21,8 @@ from kernelwise.graph.nodes import Node
 from kernelwise.ops import terms
 from kernelwise.ops.catalogue import OPS
 from kernelwise.ops.definition import require_out_shape
+from kernelwise.ops.elementwise import Elementwise
 from kernelwise.ops.elementwise_table import ELEMENTWISE
-from kernelwise.ops.sweeps import Elementwise
 
 # By a ufunc's name. Where kernelwise has a function, it knows users' dtypes and kernels.
 _ALIASES = {"absolute": "abs"}

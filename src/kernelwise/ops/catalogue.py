@@ -1,13 +1,16 @@
 """The built-in ops by name."""
 
 from kernelwise.ops.convolutions import Conv, ConvTranspose
+from kernelwise.ops.copies import ConvertLayout, Copy, Permute
 from kernelwise.ops.definition import Op
+from kernelwise.ops.elementwise import ELEMENTWISE_OPS
 from kernelwise.ops.normalisations import BatchNorm, LayerNorm, Softmax
 from kernelwise.ops.pooling import Pool
 from kernelwise.ops.products import Linear, Matmul
 from kernelwise.ops.reductions import Reduce
-from kernelwise.ops.sweeps import SWEEP_OPS
+from kernelwise.ops.sweeps import FUSED
 
+SWEEP_OPS = (*ELEMENTWISE_OPS, Copy(), Permute(), ConvertLayout(), FUSED)
 _OPS: tuple[Op, ...] = (
     *SWEEP_OPS,
     *(Matmul(), Linear(), Conv(), ConvTranspose()),

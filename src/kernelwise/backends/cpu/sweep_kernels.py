@@ -18,7 +18,7 @@ from kernelwise.core.plan import STATUS, Launch, Plan, pacing
 from kernelwise.core.problem import Problem
 from kernelwise.core.sweep import Sweep
 from kernelwise.ops import terms
-from kernelwise.ops.sweeps import SWEEP_OPS
+from kernelwise.ops.catalogue import SWEEP_OPS
 
 OPS = [op.name for op in SWEEP_OPS]
 _MAX_UNROLLED_INSTRUCTIONS = 400  # over all channels; compiling more would take too long

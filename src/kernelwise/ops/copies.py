@@ -1,0 +1,110 @@
+"""copy, permute and convert_layout."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kernelwise.core import shapes
+from kernelwise.core.errors import LayoutError
+from kernelwise.core.expressions import Expr
+from kernelwise.core.layouts import Layout
+from kernelwise.core.problem import Operand, Problem
+from kernelwise.core.sweep import Sweep
+from kernelwise.ops import terms
+from kernelwise.ops.definition import (
+    deliver,
+    require_out_shape,
+)
+from kernelwise.ops.sweeps import SweepOp, movable
+from kernelwise.ops.terms import Opaque
+
+
+class Copy(SweepOp):
+    """A C-contiguous copy with its axes in another order; here, in the same."""
+
+    name = "copy"
+    kind = "conversion"
+    operands = ("x",)
+
+    def axes(self, shape: shapes.Shape, options: Mapping[str, Any]) -> tuple[int, ...]:
+        return tuple(range(len(shape)))
+
+    def problem(
+        self,
+        names: tuple[str, ...],
+        inputs: tuple[Operand, ...],
+        options: Mapping[str, Any],
+        out: Operand | None,
+    ) -> Problem:
+        (x,) = inputs
+        axes = self.axes(x.shape, options)
+        shape = tuple([x.shape[axis] for axis in axes])
+        expr = movable(Expr.input(0, x.dtype))
+        if out is None:
+            out = Operand(x.dtype, shape)
+        else:
+            require_out_shape(self.name, shape, out)
+            try:
+                expr = terms.into(self.name, expr, out.dtype)
+            except Opaque:
+                return Problem(self.name, names, inputs, out, options)
+        strides = tuple([x.strides[axis] for axis in axes])
+        return Problem(
+            self.name, names, inputs, out, options, Sweep(expr, shape, (strides, out.strides))
+        )
+
+    def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
+        x = np.asarray(inputs[0])
+        return super().reference(problem, [x.transpose(self.axes(x.shape, problem.options))])
+
+    def numpy(self, arguments: Mapping[str, Any]) -> Any:
+        x = np.asanyarray(arguments["x"])
+        return deliver(x.transpose(self.axes(x.shape, arguments)).copy(order="C"), arguments["out"])
+
+
+class Permute(Copy):
+    name = "permute"
+
+    def axes(self, shape: shapes.Shape, options: Mapping[str, Any]) -> tuple[int, ...]:
+        return shapes.permutation(self.name, options["axes"], shape)
+
+    def sample_options(self, rank: int) -> list[Mapping[str, Any]]:
+        return [{"axes": tuple(np.roll(range(rank), shift).tolist())} for shift in range(rank or 1)]
+
+
+class ConvertLayout(Copy):
+    name = "convert_layout"
+
+    def axes(self, shape: shapes.Shape, options: Mapping[str, Any]) -> tuple[int, ...]:
+        source = Layout(options["source"])
+        source.require_rank(self.name, shape)
+        try:
+            return source.permutation_to(options["target"])
+        except LayoutError as error:
+            raise LayoutError(f"{self.name}: {error}") from None
+
+    def problem(
+        self,
+        names: tuple[str, ...],
+        inputs: tuple[Operand, ...],
+        options: Mapping[str, Any],
+        out: Operand | None,
+    ) -> Problem:
+        problem = super().problem(names, inputs, options, out)
+        problem.layout = str(Layout(options["source"]))
+        return problem
+
+    def sample_options(self, rank: int) -> list[Mapping[str, Any]]:
+        pairs = {
+            1: [("C", "C")],
+            2: [("LC", "CL")],
+            3: [("NCL", "NLC"), ("NLC", "NCL"), ("HWC", "CHW")],
+        }
+        return [{"source": source, "target": target} for source, target in pairs.get(rank, [])]
+
+    def returns_input(self, problem: Problem) -> bool:
+        same = Layout(problem.options["source"]) == Layout(problem.options["target"])
+        return same and problem.inputs[0].contiguous

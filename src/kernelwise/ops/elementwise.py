@@ -1,0 +1,175 @@
+"""The elementwise ops and casts that have a public function."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from kernelwise.core import dtypes, shapes
+from kernelwise.core.cache import BoundedCache
+from kernelwise.core.errors import ShapeError
+from kernelwise.core.expressions import Expr
+from kernelwise.core.problem import Operand, Problem
+from kernelwise.core.shapes import Strides
+from kernelwise.core.sweep import Sweep
+from kernelwise.ops import numpy_forms, terms
+from kernelwise.ops.definition import (
+    deliver,
+    require_out_shape,
+)
+from kernelwise.ops.elementwise_table import ELEMENTWISE
+from kernelwise.ops.sweeps import SweepOp, movable
+from kernelwise.ops.terms import Opaque, Term
+
+
+class Elementwise(SweepOp):
+    """An op of the elementwise table, with NumPy's broadcasting."""
+
+    scalar_results = True
+
+    def __init__(self, name: str, *operands: str, kind: str = "elementwise") -> None:
+        self.name = name
+        self.operands = operands
+        self.kind = kind
+        self._expressions: BoundedCache[Hashable, Expr] = BoundedCache(1024)
+
+    def options(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The options in their one spelling."""
+        return given
+
+    def row(self, options: Mapping[str, Any]) -> str:
+        return self.name
+
+    def expression(
+        self, names: Sequence[str], arguments: Sequence[Term], options: Mapping[str, Any]
+    ) -> Expr:
+        return terms.apply(self.row(options), arguments, names)
+
+    def order(self, inputs: Sequence[Operand], strides: Sequence[Strides]) -> list[int] | None:
+        """The result's axes, outermost first, given the inputs' broadcast strides."""
+        return shapes.kept_order(strides)
+
+    def problem(
+        self,
+        names: tuple[str, ...],
+        inputs: tuple[Operand, ...],
+        options: Mapping[str, Any],
+        out: Operand | None,
+    ) -> Problem:
+        options = self.options(options)
+        shape = shapes.broadcast_shapes(self.name, [operand.shape for operand in inputs])
+        if out is not None and out.shape != shape:
+            shape = self._stretched(shape, out)
+        try:
+            expr = self._cached_expression(names, inputs, options, out)
+            dtype = expr.dtype
+        except Opaque as opaque:
+            expr, dtype = None, options.get("dtype", opaque.dtype)
+        strides = [shapes.broadcast_strides(a.shape, a.strides, shape) for a in inputs]
+        if out is None:
+            out = Operand(
+                dtype,
+                shape,
+                shapes.dense_strides(shape, dtype.itemsize, self.order(inputs, strides)),
+            )
+        sweep = None if expr is None else Sweep(expr, shape, (*strides, out.strides))
+        return Problem(self.name, names, inputs, out, options, sweep)
+
+    def _cached_expression(
+        self,
+        names: tuple[str, ...],
+        inputs: tuple[Operand, ...],
+        options: Mapping[str, Any],
+        out: Operand | None,
+    ) -> Expr:
+        key = (
+            names,
+            *[operand.kind for operand in inputs],
+            *options.values(),
+            out and (out.dtype,),
+        )
+        expr = self._expressions.get(key)
+        if expr is None:
+            arguments = [Term.of(index, operand) for index, operand in enumerate(inputs)]
+            expr = self.expression(names, arguments, options)
+            expr = self._expressions.put(
+                key, terms.into(self.name, expr, out.dtype) if out else expr
+            )
+        return expr
+
+    def _stretched(self, shape: shapes.Shape, out: Operand) -> shapes.Shape:
+        """As in NumPy, the inputs may broadcast to a larger `out`."""
+        with suppress(ShapeError):
+            if shapes.broadcast_shapes(self.name, [shape, out.shape]) == out.shape:
+                return out.shape
+        require_out_shape(self.name, shape, out)
+        return shape
+
+    def numpy(self, arguments: Mapping[str, Any]) -> Any:
+        function = ELEMENTWISE[self.row(arguments)].numpy
+        values, out = [arguments[name] for name in self.operands], arguments["out"]
+        if isinstance(function, np.ufunc) and out is not None:
+            return function(*values, out=out)
+        return deliver(function(*values), out)
+
+
+class Where(Elementwise):
+    scalar_results = False
+
+
+class Clamp(Elementwise):
+    def numpy(self, arguments: Mapping[str, Any]) -> Any:
+        return np.clip(arguments["x"], arguments["lo"], arguments["hi"], out=arguments["out"])
+
+
+class Gelu(Elementwise):
+    def options(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {"approximate": shapes.as_flag(self.name, "approximate", given["approximate"])}
+
+    def row(self, options: Mapping[str, Any]) -> str:
+        return "gelu_tanh" if options["approximate"] else "gelu"
+
+    def sample_options(self, rank: int) -> list[Mapping[str, Any]]:
+        return [{"approximate": False}, {"approximate": True}]
+
+
+class Astype(Elementwise):
+    scalar_results = False
+
+    def options(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {"dtype": dtypes.as_dtype(given["dtype"])}
+
+    def sample_options(self, rank: int) -> list[Mapping[str, Any]]:
+        return [{"dtype": dtypes.float32}, {"dtype": dtypes.int16}]
+
+    def expression(
+        self, names: Sequence[str], arguments: Sequence[Term], options: Mapping[str, Any]
+    ) -> Expr:
+        return terms.converted(movable(arguments[0].expr), options["dtype"])
+
+    def order(self, inputs: Sequence[Operand], strides: Sequence[Strides]) -> list[int] | None:
+        (x,) = inputs
+        return shapes.order_by_stride(x.shape, x.strides, x.dtype.itemsize)
+
+    def numpy(self, arguments: Mapping[str, Any]) -> Any:
+        x, dtype = np.asanyarray(arguments["x"]), dtypes.as_dtype(arguments["dtype"])
+        result = numpy_forms.astype(x, dtype) if type(x) is np.ndarray else x.astype(dtype)
+        return deliver(result, arguments["out"])
+
+
+_BINARY = ("add", "subtract", "multiply", "divide", "power", "minimum", "maximum")
+_UNARY = ("negative", "abs", "sqrt", "exp", "log", "erf", "floor", "rint")
+_ACTIVATIONS = ("tanh", "relu", "sigmoid", "silu", "hardswish")
+
+ELEMENTWISE_OPS: tuple[SweepOp, ...] = (
+    *(Elementwise(name, "a", "b") for name in _BINARY),
+    *(Elementwise(name, "x") for name in _UNARY),
+    *(Elementwise(name, "x", kind="activation") for name in _ACTIVATIONS),
+    Gelu("gelu", "x", kind="activation"),
+    Clamp("clamp", "x", "lo", "hi"),
+    Where("where", "condition", "a", "b"),
+    Astype("astype", "x"),
+)
