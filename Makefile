@@ -3,15 +3,19 @@ PYTHON ?= python3
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard native/*)
 
 INSTALL_demo := -e '.[demo]'
+INSTALL_resnet := -e '.[demo]' --group resnet
 INSTALL_test := -e . --group test
 INSTALL_peers := -e . --group peers
 INSTALL_lint := -e . --group lint
 
-.PHONY: demo test test-peers bench lint clean
+.PHONY: demo resnet test test-peers bench lint clean
 .PRECIOUS: .venvs/%/ready
 
 demo: .venvs/demo/ready
 	.venvs/demo/bin/python examples/demo.py
+
+resnet: .venvs/resnet/ready
+	.venvs/resnet/bin/python examples/resnet.py $(ARGS)
 
 test: .venvs/test/ready
 	.venvs/test/bin/pytest -q -n auto $(ARGS)

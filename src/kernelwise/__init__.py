@@ -15,6 +15,7 @@ from kernelwise.core.errors import (
 )
 from kernelwise.core.kernel import Kernel
 from kernelwise.core.keys import KernelKey
+from kernelwise.core.layout_inference import infer_layout
 from kernelwise.core.layouts import Layout
 from kernelwise.core.registry import Priority, Registry
 from kernelwise.core.registry import default_registry as registry
@@ -52,7 +53,7 @@ from kernelwise.functions.elementwise import (
     tanh,
     where,
 )
-from kernelwise.functions.layout import convert_layout, copy, permute
+from kernelwise.functions.layout import conversion_cost, convert_layout, copy, permute
 from kernelwise.functions.network import (
     avg_pool,
     batch_norm,
@@ -94,6 +95,7 @@ __all__ = [
     "config",
     "conv",
     "conv_transpose",
+    "conversion_cost",
     "convert_layout",
     "copy",
     "divide",
@@ -106,6 +108,7 @@ __all__ = [
     "gelu",
     "hardswish",
     "import_tuning",
+    "infer_layout",
     "jit",
     "layer_norm",
     "linear",

@@ -37,3 +37,26 @@ def test_permutation():
 def test_malformed(name):
     with pytest.raises(kw.LayoutError):
         kw.Layout(name)
+
+
+@pytest.mark.parametrize(
+    ("shape", "channels", "expected"),
+    [
+        ((32, 3, 224, 224), None, "NCHW"),
+        ((1, 512, 7, 7), None, "NCHW"),
+        ((32, 224, 224, 256), None, "NHWC"),
+        ((1, 1080, 1920, 3), None, "NHWC"),
+        ((2, 32, 16, 64, 64), None, "NCDHW"),
+        ((8, 1, 16000), None, "NCL"),
+        ((8, 100, 256), 256, "NLC"),
+        ((1, 512, 3, 3), 512, "NCHW"),
+        ((1, 512, 3, 3), None, None),
+        ((1, 64, 64, 64), None, None),
+        ((1, 64, 64, 64), 64, None),
+        ((32, 3, 224, 224), 5, None),
+        ((8, 100, 256), None, None),
+        ((3, 3), None, None),
+    ],
+)
+def test_inference(shape, channels, expected):
+    assert kw.infer_layout(shape, channels) == expected

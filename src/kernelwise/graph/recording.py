@@ -35,16 +35,15 @@ def call(
     options: Mapping[str, Any],
 ) -> Node:
     op = function._op
+    inputs, layouts = tuple(Operand(arg.dtype, arg.shape) for arg in args), None
     if isinstance(op, Copy):
-        node = building.transposed(args[0], op.axes(args[0].shape, options))
-        layouts = (
-            (str(Layout(options["source"])), str(Layout(options["target"])))
-            if "source" in options
-            else None
-        )
-        return building.copied(node, op.name, layouts)
-    problem = op.problem(names, tuple(Operand(arg.dtype, arg.shape) for arg in args), options, None)
+        if "source" in options:
+            layouts = (str(Layout(options["source"])), str(Layout(options["target"])))
+        if op.permutes(inputs[0], options):
+            node = building.transposed(args[0], op.axes(args[0].shape, options))
+            return building.copied(node, op.name, layouts)
+    problem = op.problem(names, inputs, options, None)
     if not op.builtin:
         learn_output(Task(op, problem, True), None)
     output, invocation = problem.output, Invocation(function, names, options)
-    return Node("call", output.shape, output.dtype, tuple(args), invocation, op.name)
+    return Node("call", output.shape, output.dtype, tuple(args), invocation, op.name, layouts)

@@ -54,7 +54,7 @@ def stage_of(step: Step) -> Stage:
     stated = [origin.layouts for origin in step.origins if origin.layouts]
     source = task.problem.layout or (stated[0][0] if stated else None)
     target = stated[-1][1] if stated else task.problem.layout
-    moves = step.expr is not None and step.expr.op == "input"
+    moves = step.expr.op == "input" if step.expr else name == "convert_layout"
     converts = moves and any(
         origin.name in ("convert_layout", "permute") for origin in step.origins
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from kernelwise.ops.definition import (
     deliver,
     require_out_shape,
 )
+from kernelwise.ops.interpreter import interpret
+from kernelwise.ops.reblocking import Reblocking, channel_count
 from kernelwise.ops.sweeps import SweepOp, movable
 from kernelwise.ops.terms import Opaque
 
@@ -31,6 +34,10 @@ class Copy(SweepOp):
 
     def axes(self, shape: shapes.Shape, options: Mapping[str, Any]) -> tuple[int, ...]:
         return tuple(range(len(shape)))
+
+    def permutes(self, x: Operand, options: Mapping[str, Any]) -> bool:
+        """Whether `axes` says all that the call does."""
+        return True
 
     def problem(
         self,
@@ -76,15 +83,27 @@ class Permute(Copy):
 
 
 class ConvertLayout(Copy):
+    """A permutation, unless the channels are blocked anew: then its `detail` is a `Reblocking`."""
+
     name = "convert_layout"
 
     def axes(self, shape: shapes.Shape, options: Mapping[str, Any]) -> tuple[int, ...]:
-        source = Layout(options["source"])
-        source.require_rank(self.name, shape)
+        return Layout(options["source"]).permutation_to(options["target"])
+
+    def reblocking(self, x: Operand, options: Mapping[str, Any]) -> Reblocking | None:
+        source, target = Layout(options["source"]), Layout(options["target"])
+        source.require_rank(self.name, x.shape)
         try:
-            return source.permutation_to(options["target"])
+            source.require_same_axes(target)
         except LayoutError as error:
             raise LayoutError(f"{self.name}: {error}") from None
+        channels = channel_count(self.name, source, x.shape, options.get("channels"))
+        if source.block == target.block and channels % (source.block or 1) == 0:
+            return None
+        return Reblocking(source, target, channels, Expr.input(0, x.dtype))
+
+    def permutes(self, x: Operand, options: Mapping[str, Any]) -> bool:
+        return self.reblocking(x, options) is None
 
     def problem(
         self,
@@ -93,18 +112,39 @@ class ConvertLayout(Copy):
         options: Mapping[str, Any],
         out: Operand | None,
     ) -> Problem:
-        problem = super().problem(names, inputs, options, out)
+        (x,) = inputs
+        if (detail := self.reblocking(x, options)) is None:
+            problem = super().problem(names, inputs, options, out)
+        else:
+            shape, expr = detail.shape(x.shape), movable(detail.expr)
+            problem = Problem(self.name, names, inputs, out or Operand(x.dtype, shape), options)
+            require_out_shape(self.name, shape, problem.output)
+            with suppress(Opaque):
+                problem.detail = detail._replace(
+                    expr=terms.into(self.name, expr, problem.output.dtype)
+                )
         problem.layout = str(Layout(options["source"]))
         return problem
 
+    def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
+        if isinstance(problem.detail, Reblocking):
+            return problem.detail.in_numpy(interpret(problem.detail.expr, inputs))
+        return super().reference(problem, inputs)
+
+    def numpy(self, arguments: Mapping[str, Any]) -> Any:
+        x = np.asanyarray(arguments["x"])
+        if (detail := self.reblocking(Operand.of(x), arguments)) is None:
+            return super().numpy(arguments)
+        return deliver(detail.in_numpy(x).copy(order="C"), arguments["out"])
+
     def sample_options(self, rank: int) -> list[Mapping[str, Any]]:
         pairs = {
-            1: [("C", "C")],
-            2: [("LC", "CL")],
-            3: [("NCL", "NLC"), ("NLC", "NCL"), ("HWC", "CHW")],
+            1: [("C", "C"), ("C", "C8c")],
+            2: [("LC", "CL"), ("CL", "CL16c")],
+            3: [("NCL", "NLC"), ("NLC", "NCL"), ("HWC", "CHW"), ("NLC", "NCL8c"), ("CL33c", "LC")],
         }
         return [{"source": source, "target": target} for source, target in pairs.get(rank, [])]
 
     def returns_input(self, problem: Problem) -> bool:
         same = Layout(problem.options["source"]) == Layout(problem.options["target"])
-        return same and problem.inputs[0].contiguous
+        return same and isinstance(problem.detail, Sweep) and problem.inputs[0].contiguous

@@ -109,7 +109,7 @@ class SweepOp(Op):
 
     def profile(self, problem: Problem) -> Profile:
         sweep = problem.detail
-        if sweep is None:
+        if not isinstance(sweep, Sweep):
             return super().profile(problem)
         extents, strides = zip(*sweep.axes, strict=True) if sweep.axes else ((), ())
         itemsizes = tuple([operand.dtype.itemsize for operand in (*problem.inputs, problem.output)])
@@ -118,7 +118,7 @@ class SweepOp(Op):
     def same_elements(self, problem: Problem, index: int) -> bool:
         sweep = problem.detail
         return (
-            sweep is not None
+            isinstance(sweep, Sweep)
             and problem.inputs[index].dtype.itemsize == problem.output.dtype.itemsize
             and all(axis.strides[index] == axis.strides[-1] for axis in sweep.axes)
         )

@@ -2,6 +2,7 @@
 
 from kernelwise.backends.cpu import (  # noqa: F401
     blas,
+    block_kernels,
     conv_kernels,
     normalisation_kernels,
     product_kernels,

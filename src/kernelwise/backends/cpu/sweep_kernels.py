@@ -115,6 +115,8 @@ def _cost(problem: Problem, schedule: Schedule) -> float:
 def _sweepable(problem: Problem) -> object:
     if problem.detail is None:
         return Unsupported("the dtype has no decode and encode")
+    if not isinstance(problem.detail, Sweep):
+        return Unsupported("the channels are blocked anew, which takes several sweeps")
     return _nest(problem).arithmetic.generated or Unsupported("complex numbers are left to NumPy")
 
 
