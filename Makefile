@@ -18,7 +18,7 @@ resnet: .venvs/resnet/ready
 	.venvs/resnet/bin/python examples/resnet.py $(ARGS)
 
 test: .venvs/test/ready
-	.venvs/test/bin/pytest -q -n auto $(ARGS)
+	.venvs/test/bin/pytest -q -n auto --dist worksteal $(ARGS)
 
 test-peers: .venvs/peers/ready
 	.venvs/peers/bin/pytest -q tests/peers/test_*.py $(ARGS)

@@ -19,6 +19,7 @@ _SPIN_SECONDS = 0.12
 _CALL_SECONDS = 4e-6
 _SHARE_OF_PEAK = 0.7  # low, so that it serves only where it has been measured to be better
 _PER_MATRIX_SECONDS = 2e-7
+_PER_ELEMENT_SECONDS = 1e-9  # shows where the sums are short
 
 
 @cache
@@ -54,7 +55,7 @@ def _seconds(problem: Problem) -> float:
         _CALL_SECONDS
         + seconds
         + _PER_MATRIX_SECONDS * float(np.prod(output.shape[:-2]))
-        + output.size * 2e-10
+        + output.size * _PER_ELEMENT_SECONDS
     )
 
 

@@ -110,7 +110,9 @@ def _seconds(problem: Problem, vectors: int, packed: bool) -> float:
     if not _reads_a_directly(product):
         cycles += depth * rows * (columns // block_columns) / 2
     moved: float = problem.output.nbytes + sum(operand.distinct_bytes for operand in problem.inputs)
-    moved += problem.inputs[product.slots[1]].distinct_bytes * 0.5 * packed
+    if packed:  # in short runs, which main memory serves far worse than the caches do
+        b_bytes = problem.inputs[product.slots[1]].distinct_bytes
+        moved += b_bytes * (2 if speeds.beyond_caches(b_bytes) else 0.5)
     return speeds.roofline((cycles + 2 * _TILE_CYCLES) * product.matrices, moved)
 
 

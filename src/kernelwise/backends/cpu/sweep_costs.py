@@ -8,6 +8,7 @@ from kernelwise.core.hardware import host
 
 _ROW_CYCLES = 12
 _BLOCK_CYCLES = 40
+_SAME_BANK_BYTES = 1 << 16
 _RESTART_BYTES = 64  # what a jump to another run of memory costs, in bytes moved
 
 
@@ -83,6 +84,8 @@ def _memory_seconds(nest: Nest, schedule: Schedule, footprint: int) -> float:
         edges = min(
             1, 4 * CACHE_LINE * _ragged(schedule) / (columns * style.channels * itemsizes[-1])
         )
+        if schedule.tiles and blocking.rows.strides[-1] % _SAME_BANK_BYTES == 0:
+            edges = 0.75  # single lines that far apart wait for each other in memory
         moved += written * (2 * edges if speeds.beyond_caches(footprint) else 4)
     elif speeds.beyond_caches(footprint):
         moved += written  # a line is read before it is written

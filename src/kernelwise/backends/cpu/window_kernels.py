@@ -100,7 +100,7 @@ def _image_seconds(problem: Problem, image: Image, by_width: bool) -> float:
         if by_width
         else width * ceil_div(style.staging.channels, style.lanes)
     )
-    per_tap = (1.5 if style.op == "max_pool" else 0.7) * (last.stride if by_width else 1)
+    per_tap = (1.5 if style.op == "max_pool" else 0.7) * (2 * last.stride - 1 if by_width else 1)
     storing = 2 if style.ending.arrays[-1].step == 1 else 5 if style.adjacent else 1.5 * style.lanes
     reading = 4 if copying.transposed else 1.5 if copying.step == 1 else 1.5 * copying.lanes
     cycles = vectors * (prod(s.window for s in image.slides) * per_tap + storing)
