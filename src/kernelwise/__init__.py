@@ -13,6 +13,7 @@ from kernelwise.core.errors import (
     NoKernelError,
     ShapeError,
 )
+from kernelwise.core.hints import LayoutHint
 from kernelwise.core.kernel import Kernel
 from kernelwise.core.keys import KernelKey
 from kernelwise.core.layout_inference import infer_layout
@@ -79,6 +80,7 @@ __all__ = [
     "KernelKey",
     "Layout",
     "LayoutError",
+    "LayoutHint",
     "ModelError",
     "NoKernelError",
     "Priority",

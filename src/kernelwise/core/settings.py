@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeAlias, TypedDict, Unpack, get_args
 from kernelwise import _kwnative
 from kernelwise.core import hardware
 from kernelwise.core.errors import ArgumentError, ArgumentTypeError
+from kernelwise.core.hints import LayoutHint
 from kernelwise.core.keys import KernelKey, literal
 from kernelwise.core.registry import Registry, default_registry
 
@@ -28,6 +29,8 @@ class Options(TypedDict, total=False):
     validate: bool
     data_hints: Mapping[str, Any]
     registry: Registry
+    auto_layout: bool
+    layout_hints: Sequence[LayoutHint]
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +45,8 @@ class Settings:
     validate: bool = False
     data_hints: tuple[tuple[str, Any], ...] = ()
     registry: Registry = default_registry
+    auto_layout: bool = True
+    layout_hints: tuple[LayoutHint, ...] = ()
     profiling: bool = False  # set by `profile`
 
 
@@ -81,6 +86,11 @@ def _hints(name: str, value: Any) -> tuple[tuple[str, Any], ...]:
     return tuple((hint, literal(f"{name}[{hint!r}]", value[hint])) for hint in sorted(value))
 
 
+def _layout_hints(name: str, value: Any) -> tuple[LayoutHint, ...]:
+    hints = _require(name, value, list | tuple, "a list of LayoutHint")
+    return tuple(_require(f"each of {name}", hint, LayoutHint, "a LayoutHint") for hint in hints)
+
+
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "threads": _threads,
     "strategy": _strategy,
@@ -88,6 +98,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "frozen": _flag,
     "validate": _flag,
     "data_hints": _hints,
+    "auto_layout": _flag,
+    "layout_hints": _layout_hints,
     "kernel": lambda n, v: _require(n, v, KernelKey | str | None, "a KernelKey or a glob"),
     "registry": lambda n, v: _require(n, v, Registry, "a Registry"),
 }
