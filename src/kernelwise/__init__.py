@@ -66,6 +66,7 @@ from kernelwise.functions.network import (
     max_pool,
     softmax,
 )
+from kernelwise.functions.preference import preferred_layout
 from kernelwise.functions.reductions import max, mean, min, sum
 from kernelwise.graph.codecs import register_dtype
 from kernelwise.graph.compiled import jit
@@ -128,6 +129,7 @@ __all__ = [
     "permute",
     "plot",
     "power",
+    "preferred_layout",
     "profile",
     "register_dtype",
     "registry",

@@ -13,6 +13,7 @@ from kernelwise.core import dtypes, shapes
 from kernelwise.core.errors import AxisError, DTypeError, ShapeError, TraceError
 from kernelwise.core.expressions import Expr
 from kernelwise.core.shapes import Shape
+from kernelwise.graph import constants
 from kernelwise.graph.nodes import Node
 from kernelwise.ops import promotion, terms
 from kernelwise.ops.terms import Term
@@ -26,10 +27,9 @@ class Argument(NamedTuple):
 
 
 def constant(array: Any) -> Node:
-    copy = np.array(array, order="K")
+    copy = constants.frozen(array)
     if copy.dtype.hasobject:
         raise terms.Uncovered
-    copy.flags.writeable = False
     return Node("constant", copy.shape, copy.dtype, detail=copy)
 
 

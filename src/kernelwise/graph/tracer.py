@@ -55,6 +55,8 @@ class Trace:
     def _constant(self, array: np.ndarray) -> Node:
         """An array that is used twice is one node. Its id only says where to look."""
         known = self._constants.get(id(array))
+        if known is not None and known.detail is array:
+            return known
         same = known and (known.dtype, known.shape) == (array.dtype, array.shape)
         if known is None or not same or known.detail.tobytes() != array.tobytes():
             known = self._constants[id(array)] = building.constant(array)
