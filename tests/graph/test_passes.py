@@ -28,7 +28,9 @@ def conv(x, weight=W):
 
 
 def steps(function, *args):
-    return ["+".join((step.op, *step.fused)) for step in kw.explain(kw.jit(function), *args).steps]
+    with kw.config(auto_layout=False):
+        report = kw.explain(kw.jit(function), *args)
+    return ["+".join((step.op, *step.fused)) for step in report.steps]
 
 
 def check(function, *args):
@@ -125,11 +127,22 @@ def test_batch_norm_folds_into_constant_weights(simd, layer, x, layout):
     np.testing.assert_allclose(kw.jit(function)(x), expected, rtol=0, atol=1e-5 * expected.max())
 
 
-def test_batch_norm_stays_where_folding_would_be_wrong():
-    assert "batch_norm" in steps(lambda x, weight: kw.batch_norm(conv(x, weight), *NORM), X, W)
-    assert "batch_norm" in steps(lambda x: (y := conv(x)) + kw.batch_norm(y, *NORM), X)
-    assert "batch_norm" in steps(lambda x: kw.batch_norm(kw.linear(x, MATRIX.T[:8]), *NORM), X)
-    assert "batch_norm" in steps(lambda x: kw.batch_norm(conv(x), NORM[0], NORM[1] * 0, eps=0), X)
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x, weight: kw.batch_norm(conv(x, weight), *NORM), ["conv+batch_norm"]),
+        (lambda x, _: (y := conv(x)) + kw.batch_norm(y, *NORM), ["conv+batch_norm+add"]),
+        (lambda x, _: kw.batch_norm(kw.linear(x, MATRIX.T[:8]), *NORM), ["linear+batch_norm"]),
+        (
+            lambda x, _: kw.relu(kw.batch_norm(kw.max_pool(x, 2), *NORM[:2])),
+            ["max_pool", "batch_norm+relu"],
+        ),
+        (lambda x, _: kw.batch_norm(conv(x), NORM[0], NORM[1] * 0, eps=0), ["conv", "batch_norm"]),
+    ],
+)
+def test_batch_norm_stays_where_folding_would_be_wrong(simd, function, expected):
+    assert steps(function, X, W) == expected
+    np.testing.assert_allclose(kw.jit(function)(X, W), function(X, W), rtol=1e-5, atol=1e-4)
 
 
 def test_only_constant_weights_are_packed_ahead():

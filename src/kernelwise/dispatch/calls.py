@@ -14,6 +14,7 @@ from kernelwise.core.problem import Operand
 from kernelwise.core.settings import Settings
 from kernelwise.dispatch.serving import Service
 from kernelwise.tuning import adaptive, strategies
+from kernelwise.tuning.referee import Progress
 from kernelwise.tuning.runners import Runner
 from kernelwise.tuning.task import Task
 
@@ -30,6 +31,15 @@ class Stage(NamedTuple):
     input_layouts: tuple[str | None, ...] = ()
     layout: str | None = None
     converts: bool = False  # it only changes a layout
+    sources: tuple[int, ...] = ()  # the stages whose results it reads
+
+
+class Outline(NamedTuple):
+    """A call as reports show it."""
+
+    stages: Sequence[Stage]
+    as_written: Sequence[Task] | None = None  # its tasks with no layout planned, if any was
+    notes: tuple[str, ...] = ()
 
 
 class Function(_kwnative.Dispatcher):
@@ -41,6 +51,17 @@ class Function(_kwnative.Dispatcher):
     def _stages(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[Stage]:
         """What the call would run. Raises `Uncovered` if it would go to NumPy."""
         raise NotImplementedError
+
+    def _outline(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Outline:
+        return Outline(self._stages(values, names))
+
+    def _tune(
+        self, values: tuple[Any, ...], names: tuple[str, ...], deadline: float, progress: Progress
+    ) -> Outline:
+        outline = self._outline(values, names)
+        tasks = [(stage.task, stage.values) for stage in outline.stages]
+        strategies.tune_all(tasks, settings.current(), deadline, progress)
+        return outline
 
     def _converted(self, values: tuple[Any, ...], names: tuple[str, ...]) -> tuple[Any, ...] | None:
         """The values with every array made plain, or None if only NumPy can take them."""

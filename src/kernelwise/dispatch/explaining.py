@@ -6,32 +6,36 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernelwise.core import settings
 from kernelwise.core.errors import ArgumentTypeError
 from kernelwise.core.settings import Settings
 from kernelwise.dispatch import calls
-from kernelwise.dispatch.calls import Stage
-from kernelwise.dispatch.reports import Candidate, Report, Step
+from kernelwise.dispatch.calls import Outline, Stage
+from kernelwise.dispatch.reports import Candidate, Report, Step, Timing, total
 from kernelwise.ops.terms import Uncovered
-from kernelwise.tuning import candidates, strategies
+from kernelwise.tuning import candidates
 from kernelwise.tuning.contest import Contest
-from kernelwise.tuning.task import Contender
+from kernelwise.tuning.task import Contender, Task
 
 
-def _stages(
-    caller: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> list[Stage]:
-    if isinstance(getattr(function, "__func__", None), calls.Function):  # a jit method
-        function, args = function.__func__, (function.__self__, *args)
-    if not isinstance(function, calls.Function):
-        raise ArgumentTypeError(f"{caller} takes an op or a jit function, not {function!r}")
-    values = function._converted((*args, *kwargs.values()), tuple(kwargs))
-    with suppress(Uncovered):
-        if values is not None:
-            return function._stages(values, tuple(kwargs))
-    return []
+class _Call(NamedTuple):
+    function: calls.Function
+    values: tuple[Any, ...] | None  # None if only NumPy can take them
+    names: tuple[str, ...]
+
+    @staticmethod
+    def of(caller: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
+        if isinstance(getattr(function, "__func__", None), calls.Function):  # a jit method
+            function, args = function.__func__, (function.__self__, *args)
+        if not isinstance(function, calls.Function):
+            raise ArgumentTypeError(
+                f"{caller} takes an op, a jit function or a model, not {function!r}"
+            )
+        return _Call(
+            function, function._converted((*args, *kwargs.values()), tuple(kwargs)), tuple(kwargs)
+        )
 
 
 def _note(contest: Contest, contender: Contender) -> str | None:
@@ -88,21 +92,36 @@ def _step(stage: Stage, current: Settings) -> Step:
         stage.input_layouts,
         listed,
         op.work(problem).bytes,
+        stage.sources,
     )
 
 
-def _report(function: Any, stages: list[Stage]) -> Report:
+def _best(task: Task, current: Settings) -> Timing:
+    contest = Contest(task, current)
+    seconds, found = contest.figure(ranked[0]) if (ranked := contest.ranked()) else (None, None)
+    return Timing(seconds, found is not None)
+
+
+def _report(name: str, outline: Outline) -> Report:
     current = settings.current()
-    steps = tuple(_step(stage, current) for stage in stages)
-    conversions = tuple(step for step, stage in zip(steps, stages, strict=True) if stage.converts)
-    return Report(
-        function.__name__, steps, conversions, "frozen " * current.frozen + current.strategy
-    )
+    steps = tuple(_step(stage, current) for stage in outline.stages)
+    conversions = [
+        step for step, stage in zip(steps, outline.stages, strict=True) if stage.converts
+    ]
+    written = None
+    if outline.as_written is not None:
+        written = total([_best(task, current) for task in outline.as_written])
+    strategy = "frozen " * current.frozen + current.strategy
+    return Report(name, steps, tuple(conversions), strategy, outline.notes, written)
 
 
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Say which kernels a call would run on, and why. It measures nothing and leaves `out`."""
-    return _report(function, _stages("explain", function, args, kwargs))
+    call, outline = _Call.of("explain", function, args, kwargs), Outline(())
+    with suppress(Uncovered):
+        if call.values is not None:
+            outline = call.function._outline(call.values, call.names)
+    return _report(function.__name__, outline)
 
 
 @contextmanager
@@ -125,11 +144,9 @@ def tune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
     It works on copies, and never writes `out`. It measures even when `frozen` is set.
     """
-    current = settings.current()
-    deadline = perf_counter() + current.budget
-    stages = _stages("tune", function, args, kwargs)
-    with _progress(function.__name__) as show:
-        strategies.tune_all(
-            [(stage.task, stage.values) for stage in stages], current, deadline, show
-        )
-    return _report(function, stages)
+    deadline = perf_counter() + settings.current().budget
+    call, outline = _Call.of("tune", function, args, kwargs), Outline(())
+    with _progress(function.__name__) as show, suppress(Uncovered):
+        if call.values is not None:
+            outline = call.function._tune(call.values, call.names, deadline, show)
+    return _report(function.__name__, outline)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kernelwise.core.keys import KernelKey
 from kernelwise.core.problem import Problem
+from kernelwise.dispatch import drawings
 from kernelwise.dispatch.tables import Table, Tabular, duration
 
 
@@ -40,6 +43,7 @@ class Step:
     input_layouts: tuple[str | None, ...]
     candidates: tuple[Candidate, ...]  # the chosen one first, and those that may not run last
     bytes: float  # that any kernel must move
+    sources: tuple[int, ...] = ()  # the steps whose results it reads, by index
 
     @property
     def seconds(self) -> float | None:
@@ -48,6 +52,26 @@ class Step:
     @property
     def measured(self) -> bool:
         return self.candidates[0].measured
+
+
+class Timing(NamedTuple):
+    seconds: float | None
+    measured: bool
+
+    def __str__(self) -> str:
+        return " ".join(_time(*self)).strip()
+
+
+def total(parts: Sequence[Step | Timing]) -> Timing:
+    """It counts as measured only if every part was."""
+    known = [part.seconds for part in parts if part.seconds is not None]
+    whole = len(known) == len(parts)
+    return Timing(sum(known) if whole else None, all(part.measured for part in parts))
+
+
+def _layouts(step: Step) -> str:
+    read = ", ".join(dict.fromkeys(filter(None, step.input_layouts)))
+    return step.layout or "" if read in ("", step.layout) else f"{read} -> {step.layout or '?'}"
 
 
 def _time(seconds: float | None, measured: bool) -> list[str]:
@@ -66,6 +90,55 @@ class Report(Tabular):
     steps: tuple[Step, ...]
     conversions: tuple[Step, ...]
     strategy: str
+    notes: tuple[str, ...] = ()
+    _as_written: Timing | None = None
+
+    @property
+    def seconds(self) -> float | None:
+        """The sum over the steps; None if one's time is unavailable."""
+        return total(self.steps).seconds
+
+    @property
+    def conversion_seconds(self) -> float | None:
+        return total(self.conversions).seconds
+
+    @property
+    def gain(self) -> float | None:
+        """How many times faster it is than with the layouts as written, by the steps' times."""
+        if self._as_written is None:
+            return 1.0
+        written, planned = self._as_written.seconds, self.seconds
+        return written / planned if written and planned else None
+
+    def to_dot(self) -> str:
+        """The steps as a graph in Graphviz's language."""
+        return drawings.dot(self.name, self._boxes())
+
+    def to_mermaid(self) -> str:
+        """The steps as a Mermaid flowchart."""
+        return drawings.mermaid(self._boxes())
+
+    def _boxes(self) -> list[drawings.Box]:
+        converting = set(map(id, self.conversions))
+        return [
+            drawings.Box(
+                [" + ".join((step.op, *step.fused)), step.kernel.label, str(total([step]))],
+                " ".join(filter(None, [step.layout, repr(step.problem.output)])),
+                step.sources,
+                id(step) in converting,
+            )
+            for step in self.steps
+        ]
+
+    def _summary(self) -> list[str]:
+        lines = [f"Total: {total(self.steps)}."]
+        if self.conversions:
+            lines.append(f"Conversions: {len(self.conversions)}, {total(self.conversions)}.")
+        if self._as_written is not None:
+            gain = f", so the plan gains {self.gain:.2f}×" if self.gain else ""
+            lines += ["Conversions: none."] * (not self.conversions)
+            lines.append(f"As written: {self._as_written}{gain}.")
+        return [" ".join(lines), *self.notes]
 
     def _tables(self) -> list[Table]:
         if not self.steps:
@@ -91,6 +164,7 @@ class Report(Tabular):
             ]
 
         notes = [f"fuses {', '.join((step.op, *step.fused))}"] if step.fused else []
+        notes += self.notes if self._as_written is None else self._summary()
         title = f"{step.problem}: {step.kernel.label}, by the {self.strategy} strategy"
         return Table(
             title,
@@ -105,6 +179,7 @@ class Report(Tabular):
                 str(number),
                 " + ".join((step.op, *step.fused)),
                 repr(step.problem.output),
+                _layouts(step),
                 step.kernel.label,
                 str(step.threads),
                 *_time(step.seconds, step.measured),
@@ -112,4 +187,5 @@ class Report(Tabular):
             for number, step in enumerate(self.steps, start=1)
         ]
         title = f"{self.name}: {len(self.steps)} steps, by the {self.strategy} strategy"
-        return Table(title, ["", "ops", "result", "kernel", "threads", "time", ""], rows)
+        headers = ["", "ops", "result", "layouts", "kernel", "threads", "time", ""]
+        return Table(title, headers, rows, self._summary())

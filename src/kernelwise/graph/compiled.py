@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Hashable
 from functools import update_wrapper
 from time import perf_counter
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,30 +17,18 @@ from kernelwise.core.cache import BoundedCache
 from kernelwise.core.errors import ArgumentError, ArgumentTypeError, NoKernelError
 from kernelwise.core.problem import Operand
 from kernelwise.dispatch import arrays, calls
-from kernelwise.dispatch.calls import Stage, split_call
-from kernelwise.dispatch.serving import serve
+from kernelwise.dispatch.calls import Outline, Stage, split_call
 from kernelwise.graph import building, tracing
-from kernelwise.graph.fusion import Lowering
-from kernelwise.graph.linking import link
-from kernelwise.graph.stages import stage_of
+from kernelwise.graph.lowered import Lowered
+from kernelwise.graph.outlining import stages_of
 from kernelwise.graph.tracer import Tracer
 from kernelwise.graph.tracing import Graph, is_input
 from kernelwise.ops.definition import deliver
 from kernelwise.ops.terms import Opaque, Uncovered, negative_exponents
+from kernelwise.tuning.referee import Progress
 from kernelwise.tuning.runners import through_temporary
 
 MAX_TRACES = 256
-
-
-class Lowered(NamedTuple):
-    """A call of a jit function, ready for its kernels to be chosen."""
-
-    graph: Graph
-    lowering: Lowering
-    stages: list[Stage]  # one for each step
-    picks: tuple[int, ...]
-    has_out: bool
-    indirect: bool  # the result is a temporary, to be copied to out
 
 
 def _signature_of(value: Any) -> Any:
@@ -74,6 +63,7 @@ class JitFunction(calls.Function):
         update_wrapper(self, function, updated=())
         self._function = function
         self._graphs: BoundedCache[Hashable, Graph] = BoundedCache(MAX_TRACES)
+        self._latest: object = None  # keeps packed weights while kernels are chosen again
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -110,8 +100,7 @@ class JitFunction(calls.Function):
         )
         inputs = [Operand.of(values[index]) for index in picks]
         if at is None or values[at] is None:
-            lowering = Lowering(graph.results, inputs, None)
-            return Lowered(graph, lowering, [*map(stage_of, lowering.steps)], picks, False, False)
+            return Lowered.of(graph, graph.results, inputs, None)._replace(picks=picks)
 
         if not graph.single:
             raise ArgumentError(
@@ -120,42 +109,58 @@ class JitFunction(calls.Function):
             )
         out = arrays.describe_out(self.__name__, values[at])
         results = [building.stored_in(self.__name__, graph.results[0], out.shape, out.dtype)]
-        lowering = Lowering(results, inputs, out)
-        stages = [*map(stage_of, lowering.steps)]
-        indirect = _overlaps_badly(
-            lowering, stages, [calls.overlap(values[index], values[at]) for index in picks]
-        )
+        lowered = Lowered.of(graph, results, inputs, out)
+        overlaps = [calls.overlap(values[index], values[at]) for index in picks]
+        indirect = _overlaps_badly(lowered, overlaps)
         # A step that may raise must do so before anything is written.
-        indirect |= any(step.expr and negative_exponents(step.expr) for step in lowering.steps[1:])
+        indirect |= any(s.expr and negative_exponents(s.expr) for s, *_ in lowered.placed[1:])
         if indirect:
-            lowering = Lowering(results, inputs, calls.temporary_like(out))
-            stages = [*map(stage_of, lowering.steps)]
-        return Lowered(graph, lowering, stages, (*picks, at), True, indirect)
+            lowered = Lowered.of(graph, results, inputs, calls.temporary_like(out))
+        return lowered._replace(picks=(*picks, at), has_out=True, indirect=indirect)
 
     def _resolve(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:
-        try:
-            graph, lowering, stages, picks, has_out, indirect = self._lowered(values, names)
-        except Uncovered:
-            return self._numpy_entry(len(values), names)
         current = settings.current()
         deadline = perf_counter() + current.budget
-        services = [
-            serve(stage.task, current, None, "+".join((stage.name, *stage.fused)), deadline)
-            for stage in stages
-        ]
-        plans = [service.as_plan() for service in services]
-        program = link(
-            lowering.steps, plans, len(picks) - has_out, lowering.results, has_out, not graph.single
-        )
+        try:
+            lowered = self._lowered(values, names)
+        except Uncovered:
+            return self._numpy_entry(len(values), names)
+        if lowered.planner.wants_tuning():
+            lowered.tune(values, deadline, lambda done: None)
+            lowered = self._lowered(values, names)
+        for message in lowered.planner.unfollowed if current.auto_layout else ():
+            warnings.warn(f"{self.__name__}: {message}", stacklevel=2)
+        graph, steps = lowered.graph, [each.step for each in lowered.placed]
+        program, services = lowered.program(steps, lowered.tasks, deadline)
+        self._latest = program
         target: Callable[..., Any] = program
-        if indirect:
-            target = through_temporary(program, lowering.results[0].operand)
+        if lowered.indirect:
+            target = through_temporary(program, lowered.lowering.results[0].operand)
         elif not graph.single and not graph.plain_tuple:
             target = lambda *operands: graph.restructured(program(*operands))  # noqa: E731
-        return calls.entry(target, values, picks, services, current, eager=False)
+        return calls.entry(target, values, lowered.picks, services, current, eager=False)
 
     def _stages(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[Stage]:
-        return self._lowered(values, names).stages
+        lowered = self._lowered(values, names)
+        return stages_of(lowered.placed, lowered.tasks)
+
+    def _outline(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Outline:
+        lowered, written = self._lowered(values, names), None
+        notes = [f"{message}." for message in lowered.planner.unfollowed]
+        if lowered.method:
+            notes.insert(0, f"Layouts: {lowered.method}.")
+            with settings.scoped({"auto_layout": False}):
+                written = self._lowered(values, names).tasks
+        return Outline(stages_of(lowered.placed, lowered.tasks), written, tuple(notes))
+
+    def _tune(
+        self, values: tuple[Any, ...], names: tuple[str, ...], deadline: float, progress: Progress
+    ) -> Outline:
+        lowered = self._lowered(values, names)
+        if not lowered.planner.has_choices:
+            return super()._tune(values, names, deadline, progress)
+        lowered.tune(values, deadline, progress)
+        return self._outline(values, names)
 
     def _in_numpy(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
         """For input that only NumPy takes, the function runs as it is written."""
@@ -193,17 +198,18 @@ class JitFunction(calls.Function):
         return result if out is None else out
 
 
-def _overlaps_badly(lowering: Lowering, stages: list[Stage], overlaps: list[int]) -> bool:
+def _overlaps_badly(lowered: Lowered, overlaps: list[int]) -> bool:
     """`out` may be an input only if one step does it all, element for element."""
     if not any(overlaps):
         return False
-    if len(stages) != 1 or lowering.steps[0].output != lowering.results[0].whole:
+    steps = [each.step for each in lowered.placed]
+    if len(steps) != 1 or steps[0].output != lowered.lowering.results[0].whole:
         return True
-    views = lowering.steps[0].inputs
+    views = steps[0].inputs
     shared = [overlaps[view.buffer.index] if view.buffer.role == "input" else 0 for view in views]
     return any(
         how and view.offset for how, view in zip(shared, views, strict=True)
-    ) or calls.mark_in_place(stages[0].task, shared)
+    ) or calls.mark_in_place(lowered.tasks[0], shared)
 
 
 def jit(function: Callable[..., Any]) -> JitFunction:

@@ -7,14 +7,19 @@ in memory.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
+
+import numpy as np
 
 from kernelwise.core import settings
 from kernelwise.core.expressions import Expr
 from kernelwise.core.problem import Operand
 from kernelwise.core.traversal import in_order
 from kernelwise.graph.absorbing import absorbed
+from kernelwise.graph.batch_norms import spelt_out
 from kernelwise.graph.nodes import Node
 from kernelwise.graph.steps import Step
 from kernelwise.graph.views import Buffer, View, new_buffer
@@ -24,6 +29,7 @@ from kernelwise.ops.sweeps import instruction_count
 # Beyond these a kernel spills its pointers and takes long to compile, so the chain is cut.
 _MAX_VIEWS = 16
 _MAX_INSTRUCTIONS = 600
+_REPEATS = 4  # by a broadcast, from which a value is worth storing
 
 
 class Pending(NamedTuple):
@@ -52,6 +58,41 @@ def _combined(node: Node, args: Sequence[Pending]) -> Pending:
     return Pending(expr, tuple(views), (*origins, node) if node.name else tuple(origins))
 
 
+def _is_plain_number(dtype: np.dtype) -> bool:
+    return dtype.isnative and dtype.kind in "biuf" and dtype.itemsize <= 8
+
+
+def _inlined(node: Node) -> Pending | None:
+    """A constant of one element becomes part of the code, as a Python number does."""
+    if node.kind != "constant" or node.detail.size != 1 or not _is_plain_number(node.dtype):
+        return None
+    return Pending(Expr.constant(node.detail.flat[0], node.dtype), ())
+
+
+def _reused(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
+    """The elementwise values that would be computed several times if they were never stored."""
+    passes: dict[Node, set[object]] = defaultdict(set)  # that each is fused into
+    for number, node in enumerate(results):
+        passes[node].add(number)
+    reused = set()
+    for node in reversed(nodes):
+        if node.kind == "map" and len(passes[node]) > 1:
+            reused.add(node)
+        for arg in node.args:
+            if node.kind == "map" and prod(node.shape) >= _REPEATS * prod(arg.shape):
+                passes[arg].add(None)
+            if node.kind in ("call", "concatenate"):
+                passes[arg].add(node if node.kind == "concatenate" else arg)
+            else:
+                passes[arg] |= {node} if node in reused else passes[node]
+    return reused
+
+
+def _follows_a_step(value: Pending) -> bool:
+    """Then storing it costs nothing, as the step can store it in place of its own result."""
+    return value.expr.op != "input" and any(v.buffer.role == "temporary" for v in value.views)
+
+
 def _keeps_apart(op: str) -> bool:
     """Users' kernels take no epilogue, and `validate` checks each op against its own bound."""
     current = settings.current()
@@ -60,8 +101,14 @@ def _keeps_apart(op: str) -> bool:
 
 class Lowering:
     def __init__(
-        self, results: Sequence[Node], inputs: Sequence[Operand], out: Operand | None
+        self,
+        results: Sequence[Node],
+        inputs: Sequence[Operand],
+        out: Operand | None,
+        literal: bool = False,
     ) -> None:
+        """If `literal`, a conversion before a call is done, though the call could do without."""
+        self._literal = literal
         self.steps: list[Step] = []
         self._inputs = [Buffer("input", operand, index) for index, operand in enumerate(inputs)]
         self._values: dict[Node, Pending] = {}
@@ -75,8 +122,11 @@ class Lowering:
         ]
         # A result that is computed by a step of its own is written straight to its place.
         self._homes = dict(zip(results, self.results, strict=True))
+        reused = _reused(nodes, results)
         for node in nodes:
-            self._values[node] = self._lower(node)
+            value = self._values[node] = self._lower(node)
+            if node in reused and _follows_a_step(value):
+                self._in_memory(node)
         for node, buffer in zip(results, self.results, strict=True):
             if self._values[node] != Pending.of(buffer.whole):
                 self._write(self._values[node], buffer.whole)
@@ -95,6 +145,7 @@ class Lowering:
         value = self._values[node]
         if value.expr.op == "input":
             view: View = value.views[value.expr.value]
+            contiguous |= self._literal and node.kind == "copy"
             # A Python float lives in a cell, which only sweeps can read as an array.
             if view.buffer.operand.scalar is None and (not contiguous or view.operand.contiguous):
                 return view
@@ -113,7 +164,9 @@ class Lowering:
         return Pending.of(Buffer("constant", Operand.of(node.detail), array=node.detail).whole)
 
     def _lower_map(self, node: Node) -> Pending:
-        value = _combined(node, [self._values[arg] for arg in node.args])
+        value = _combined(node, [_inlined(arg) or self._values[arg] for arg in node.args])
+        if not value.views and node.args:  # a step needs something to read
+            value = _combined(node, [self._values[arg] for arg in node.args])
         if len(value.views) > _MAX_VIEWS or instruction_count(value.expr) > _MAX_INSTRUCTIONS:
             return _combined(node, [Pending.of(self._in_memory(arg)) for arg in node.args])
         return value
@@ -155,7 +208,18 @@ class Lowering:
         return Pending.of(whole)
 
     def _lower_call(self, node: Node) -> Pending:
+        if node.name == "batch_norm" and (spelt := self._as_arithmetic(node)):
+            return spelt
         inputs = tuple(self._in_memory(arg) for arg in node.args)
         output = self._place_for(node, self._orders[node])
         self.steps.append(Step(inputs, output, (node,)))
         return Pending.of(output)
+
+    def _as_arithmetic(self, norm: Node) -> Pending | None:
+        """A batch norm that follows another step can be part of an epilogue or a chain."""
+        follows = any(view.buffer.role == "temporary" for view in self._values[norm.args[0]].views)
+        node = spelt_out(norm) if follows and not _keeps_apart("batch_norm") else None
+        if node is None:
+            return None
+        self._values |= {arg: self._lower_constant(arg) for arg in node.args[1:]}
+        return self._lower_map(node)

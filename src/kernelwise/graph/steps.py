@@ -1,17 +1,21 @@
 """A step of a lowered graph: one kernel's work."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from kernelwise.core.expressions import Expr
 from kernelwise.graph.nodes import Node
 from kernelwise.graph.views import View
+from kernelwise.ops.definition import Op
+from kernelwise.ops.sweeps import FUSED
 
 
 class Step(NamedTuple):
     """A fused sweep if it has an `expr`, else the call that is its first origin.
 
     An `epilogue` reads the call's result and then the inputs beyond the call's own. A `prologue`
-    makes the call's one argument from all the inputs.
+    makes the call's one argument from all the inputs. The planner gives a call new `options`
+    when it reorders the axes of its views.
     """
 
     inputs: tuple[View, ...]
@@ -20,3 +24,17 @@ class Step(NamedTuple):
     expr: Expr | None = None
     epilogue: Expr | None = None
     prologue: Expr | None = None
+    options: Mapping[str, Any] | None = None
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return *self.inputs, self.output
+
+    @property
+    def op(self) -> Op:
+        return FUSED if self.expr is not None else self.origins[0].detail.function._op
+
+    @property
+    def names(self) -> list[str]:
+        """Of the ops that it does, the main one first."""
+        return [origin.name or "" for origin in self.origins] or ["copy"]

@@ -43,6 +43,14 @@ class View(NamedTuple):
         start = self.offset | (64 if self.buffer.role == "temporary" else base.dtype.alignment)
         return Operand(self.dtype, self.shape, self.strides, start & -start)
 
+    def of_constant(self) -> np.ndarray | None:
+        """Its values, if they are a constant's."""
+        array = self.buffer.array
+        if array is None or not array.size:
+            return None
+        memory = array.ravel("K").view(np.uint8)
+        return np.ndarray(self.shape, self.dtype, memory, self.offset, self.strides)
+
     def broadcast(self, shape: Shape) -> View:
         return self._replace(
             shape=shape, strides=shapes.broadcast_strides(self.shape, self.strides, shape)

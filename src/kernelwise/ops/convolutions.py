@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple
@@ -41,6 +41,11 @@ class Convolution(NamedTuple):
         )
 
 
+def result_roles(problem: Problem) -> Roles:
+    roles: Roles = problem.detail.roles
+    return roles._replace(block=problem.output.shape[-1]) if roles.block else roles
+
+
 class Conv(SumOfProducts):
     name = "conv"
     kind = "convolution"
@@ -62,8 +67,11 @@ class Conv(SumOfProducts):
                 "window of 1 to 3 axes"
             )
         roles = windows.roles_of(op, options["layout"], x.shape, weight.ndim - 2)
-        batch, channels, *extents = roles.standard(x.shape, 1)
+        batch, _, *extents = roles.standard(x.shape, 1)
         groups = shapes.as_integer(op, "groups", options["groups"])
+        channels = roles.channels(
+            x.shape, weight.shape[0] if self.transposed else weight.shape[1] * groups
+        )
         if groups < 1 or channels % groups or weight.shape[0] % groups:
             raise (ArgumentError if groups < 1 else ShapeError)(
                 f"{op}: groups={groups} must divide both the {channels} channels of x and "
@@ -79,12 +87,14 @@ class Conv(SumOfProducts):
             )
         geometry = self.slides(extents, weight.shape[2:], options)
         problem.layout = roles.layout
-        self.place(problem, roles.shape(batch, outputs * groups, [s.out for s in geometry]), out)
+        # Only the planner gives the result another block than x has.
+        written = roles._replace(block=options.get("result_block", roles.block))
+        self.place(problem, written.shape(batch, outputs * groups, [s.out for s in geometry]), out)
         dtype = float_dtype(op, problem.inputs)
         problem.output = out or Operand(dtype, problem.output.shape)
-        epilogue = bias_epilogue(op, problem, dtype, roles.channel).into(op, out)
+        epilogue = bias_epilogue(op, problem, dtype, outputs * groups, written.per_channel(1))
         problem.detail = Convolution(
-            dtype, roles, geometry, groups, inputs, outputs, self.transposed, epilogue
+            dtype, roles, geometry, groups, inputs, outputs, self.transposed, epilogue.into(op, out)
         )
 
     def profile(self, problem: Problem) -> Profile:
@@ -92,16 +102,32 @@ class Conv(SumOfProducts):
         pattern, _ = super().profile(problem)
         return Profile((*pattern, problem.inputs[1].shape), problem.inputs[0].shape)
 
+    def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
+        detail: Convolution = problem.detail
+        if detail.groups * detail.outputs == result_roles(problem).channels(problem.output.shape):
+            return super().reference(problem, inputs)
+        # The bias stops short of the last block's padding, so this is done channels first.
+        x = detail.roles.to_standard(np.asarray(inputs[0]), detail.groups * detail.inputs)
+        plain, options = [x, *inputs[1:]], {**problem.options, "layout": None}
+        shape = (len(x), detail.groups * detail.outputs, *(s.out for s in detail.slides))
+        out = Operand(problem.output.dtype, shape)
+        call = self.problem(problem.names, tuple(map(Operand.of, plain)), options, out)
+        return detail.roles.from_standard(super().reference(call, plain))
+
     def sums(self, problem: Problem, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         detail: Convolution = problem.detail
-        x, extents = detail.roles.to_standard(a), [s.out for s in detail.slides]
+        standard = self.standard_sums(
+            detail, detail.roles.to_standard(a, detail.groups * detail.inputs), b
+        )
+        return result_roles(problem).from_standard(standard)
+
+    def standard_sums(self, detail: Convolution, x: np.ndarray, b: np.ndarray) -> np.ndarray:
+        extents = [s.out for s in detail.slides]
         total = np.zeros((len(x), detail.groups, detail.outputs, prod(extents)))
         for tap, seen in windows.taps(x, detail.slides, 0):
             mix = b[spatial(tap)].reshape(detail.groups, detail.outputs, detail.inputs)
             total += mix @ seen.reshape(len(x), detail.groups, detail.inputs, prod(extents))
-        return detail.roles.from_standard(
-            total.reshape(len(x), detail.groups * detail.outputs, *extents)
-        )
+        return total.reshape(len(x), detail.groups * detail.outputs, *extents)
 
     def samples(self) -> Iterator[Sample]:
         for (extents, window, inputs, outputs, groups, options), last in product(
@@ -116,6 +142,11 @@ class Conv(SumOfProducts):
             yield Sample(
                 given, options | {"groups": groups, "layout": f"N{letters}C" if last else None}
             )
+        for inputs, outputs, groups in ((16, 32, 1), (1, 1, 24), (3, 6, 2)):
+            channels = (inputs * groups, outputs) if self.transposed else (outputs * groups, inputs)
+            given = {"x": (2, -(-inputs * groups // 8), 6, 7, 8), "weight": (*channels, 3, 3)}
+            options = {"groups": groups, "padding": 1, "layout": "NCHW8c"}
+            yield Sample(given | {"bias": (outputs * groups,)}, options)
 
 
 class ConvTranspose(Conv):
@@ -156,9 +187,8 @@ class ConvTranspose(Conv):
             result.append(slide._replace(out=out, before=before, after=after))
         return tuple(result)
 
-    def sums(self, problem: Problem, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        detail: Convolution = problem.detail
-        x, geometry = detail.roles.to_standard(a), detail.slides
+    def standard_sums(self, detail: Convolution, x: np.ndarray, b: np.ndarray) -> np.ndarray:
+        geometry = detail.slides
         grouped = x.reshape(len(x), detail.groups, detail.inputs, prod(x.shape[2:]))
         channels = detail.groups * detail.outputs
         total = np.zeros(
@@ -173,9 +203,7 @@ class ConvTranspose(Conv):
                 for t, s in zip(tap, geometry, strict=True)
             ]
             total[spatial(places)] += (mix @ grouped).reshape(len(x), channels, *x.shape[2:])
-        return detail.roles.from_standard(
-            total[spatial(slice(s.before, s.before + s.out) for s in geometry)]
-        )
+        return total[spatial(slice(s.before, s.before + s.out) for s in geometry)]  # type: ignore[no-any-return]
 
 
 # extents, window, input and output channels in a group, groups, options

@@ -18,6 +18,7 @@ from kernelwise.ops.accumulating import AccumulatingOp, float_dtype, widened
 from kernelwise.ops.definition import EDGES, Sample, Work, moving_strides
 from kernelwise.ops.epilogue import Epilogue
 from kernelwise.ops.reductions import RUN
+from kernelwise.ops.windows import Roles
 
 
 class Normalisation(NamedTuple):
@@ -28,16 +29,15 @@ class Normalisation(NamedTuple):
     strides: tuple[Strides, ...]
     eps: float
     epilogue: Epilogue
+    roles: Roles | None = None  # of a batch norm
 
 
 class Normalise(AccumulatingOp):
     kind = "normalization"
     flops_per_element = 8
 
-    def axes(self, problem: Problem) -> tuple[int, ...]:
-        return shapes.normalise_axes(
-            self.name, "axis", problem.options["axis"], problem.inputs[0].ndim
-        )
+    def roles(self, problem: Problem) -> Roles | None:
+        return None
 
     def compute(
         self, detail: Normalisation, x: np.ndarray, **others: np.ndarray
@@ -46,15 +46,22 @@ class Normalise(AccumulatingOp):
         raise NotImplementedError
 
     def describe(self, problem: Problem, out: Operand | None) -> None:
-        (x, *others), axes, op = problem.inputs, self.axes(problem), self.name
-        expected, strides = tuple(x.shape[axis] for axis in axes), [x.strides]
+        (x, *others), roles, op = problem.inputs, self.roles(problem), self.name
+        if roles is None:
+            axes = shapes.normalise_axes(op, "axis", problem.options["axis"], x.ndim)
+            expected = tuple(x.shape[axis] for axis in axes)
+        else:
+            axes, expected = (roles.channel,), (roles.channels(x.shape, others[0].size),)
+            problem.layout = roles.layout
+        strides = [x.strides]
         for name, other in zip(problem.names[1:], others, strict=True):
             if other.shape != expected:
                 raise ShapeError(
                     f"{op}: {name} has shape {other.shape} but x (shape {x.shape}) needs {expected}"
                 )
             along = dict(zip(axes, other.strides, strict=True))
-            strides.append(tuple(along.get(axis, 0) for axis in range(x.ndim)))
+            spread = tuple(along.get(axis, 0) for axis in range(x.ndim))
+            strides.append(roles.per_channel(other.strides[0]) if roles else spread)
         eps = problem.options.get("eps", 0)
         if not isinstance(eps, Real) or not 0 <= float(eps) < math.inf:
             raise ArgumentError(f"{op}: eps must be a number from 0, not {eps!r}")
@@ -71,7 +78,7 @@ class Normalise(AccumulatingOp):
             dtype, x.shape, shapes.dense_strides(x.shape, dtype.itemsize, order)
         )
         epilogue = Epilogue.rounding(dtypes.working_dtype(dtype), dtype).into(op, out)
-        problem.detail = Normalisation(dtype, axes, tuple(strides), float(eps), epilogue)
+        problem.detail = Normalisation(dtype, axes, tuple(strides), float(eps), epilogue, roles)
 
     def _computed(self, problem: Problem, inputs: Sequence[Any]) -> tuple[np.ndarray, Any]:
         detail: Normalisation = problem.detail
@@ -156,12 +163,20 @@ class BatchNorm(Normalise):
     operands = ("x", "mean", "var", "weight", "bias")
     flops_per_element = 3
 
-    def axes(self, problem: Problem) -> tuple[int, ...]:
-        roles = windows.roles_of(
-            self.name, problem.options["layout"], problem.inputs[0].shape, None, least=0
+    def roles(self, problem: Problem) -> Roles:
+        shape = problem.inputs[0].shape
+        return windows.roles_of(self.name, problem.options["layout"], shape, None, least=0)
+
+    def _computed(self, problem: Problem, inputs: Sequence[Any]) -> tuple[np.ndarray, Any]:
+        roles = problem.detail.roles
+        if not roles.block or not problem.output.size:
+            return super()._computed(problem, inputs)
+        plain = Problem(
+            self.name, problem.names, (), problem.output, detail=problem.detail._replace(axes=(1,))
         )
-        problem.layout = roles.layout
-        return (roles.channel,)
+        x = roles.to_standard(np.asarray(inputs[0]), len(inputs[1]))
+        result, magnitude = super()._computed(plain, [x, *inputs[1:]])
+        return roles.from_standard(result), roles.from_standard(magnitude)
 
     def compute(
         self, detail: Normalisation, x: np.ndarray, **others: np.ndarray
@@ -183,3 +198,6 @@ class BatchNorm(Normalise):
                 {"x": shape} | dict.fromkeys(names, (shape[1 if layout is None else -1],)),
                 {"layout": layout},
             )
+        for channels in (16, 11):
+            given = {"x": (2, 2, 5, 7, 8)} | dict.fromkeys(self.operands[1:], (channels,))
+            yield Sample(given, {"layout": "NCHW8c"})

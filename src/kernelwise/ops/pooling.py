@@ -47,9 +47,10 @@ class Pool(AccumulatingOp):
     def describe(self, problem: Problem, out: Operand | None) -> None:
         (x,), options, op = problem.inputs, problem.options, self.name
         size = options["size"]
-        rank = len(size) if isinstance(size, tuple | list) and len(size) > 1 else None
-        roles = windows.roles_of(op, options["layout"], x.shape, rank)
-        batch, channels, *extents = roles.standard(x.shape, 1)
+        roles = windows.roles_of(
+            op, options["layout"], x.shape, windows.window_rank(op, (), options)
+        )
+        (batch, _, *extents), channels = roles.standard(x.shape, 1), roles.channels(x.shape)
         window = windows.per_axis(op, "size", size, len(extents), 1)
         stride = window if options["stride"] is None else options["stride"]
         ceil_mode = shapes.as_flag(op, "ceil_mode", options["ceil_mode"])
@@ -126,3 +127,4 @@ class Pool(AccumulatingOp):
                 {"x": (2, *extents, channels) if last else (2, channels, *extents)},
                 options | {"layout": layout},
             )
+        yield Sample({"x": (2, 3, 7, 9, 8)}, {"size": 3, "padding": 1, "layout": "NCHW8c"})

@@ -33,14 +33,19 @@ class Contraction(NamedTuple):
     weight: np.ndarray | None = None  # the second input's values, if they never change
 
 
-def bias_epilogue(op: str, problem: Problem, dtype: np.dtype, axis: int) -> Epilogue:
-    """The third input, if there is one, has a value for each place along an axis of the output."""
+def bias_epilogue(
+    op: str, problem: Problem, dtype: np.dtype, outputs: int, along: Strides
+) -> Epilogue:
+    """The third input, if there is one, has a value for each of the weight's outputs.
+
+    `along` says how far into it each axis of the output moves.
+    """
     if len(problem.inputs) < 3:
         return Epilogue.rounding(accumulator_for(dtype), dtype)
-    bias, shape = problem.inputs[2], problem.output.shape
-    if bias.shape != (shape[axis],):
-        raise ShapeError(f"{op}: bias has shape {bias.shape} but weight has {shape[axis]} outputs")
-    strides = tuple(bias.strides[0] if index == axis else 0 for index in range(len(shape)))
+    bias = problem.inputs[2]
+    if bias.shape != (outputs,):
+        raise ShapeError(f"{op}: bias has shape {bias.shape} but weight has {outputs} outputs")
+    strides = tuple(bias.strides[0] * step for step in along)
     return Epilogue.biased(accumulator_for(dtype), dtype, 2, bias.dtype, strides)
 
 
@@ -108,9 +113,8 @@ class Matmul(SumOfProducts):
             over_batch(b) + (0,) * len(rows) + b.strides[-1:] * len(columns),
             b.strides[-min(2, b.ndim)],
         )
-        epilogue = bias_epilogue(self.name, problem, dtype, problem.output.ndim - 1).into(
-            self.name, out
-        )
+        last = (*[0] * (problem.output.ndim - 1), 1)
+        epilogue = bias_epilogue(self.name, problem, dtype, b.shape[-1], last).into(self.name, out)
         problem.detail = Contraction(dtype, a.shape[-1], (first, second), epilogue)
 
     def sums(self, problem: Problem, a: np.ndarray, b: np.ndarray) -> np.ndarray:

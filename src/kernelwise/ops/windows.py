@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,40 +11,73 @@ import numpy as np
 from kernelwise.core import shapes
 from kernelwise.core.errors import ArgumentError, LayoutError, ShapeError
 from kernelwise.core.layouts import Layout
-from kernelwise.core.shapes import Shape
+from kernelwise.core.shapes import Shape, Strides
 
 T = TypeVar("T")
-_SPATIAL = {0: "", 1: "L", 2: "HW", 3: "DHW"}
+SPATIAL = {0: "", 1: "L", 2: "HW", 3: "DHW"}
 
 
 class Roles(NamedTuple):
-    """Where a layout has its batch, its channels and its spatial axes."""
+    """Where a layout has its batch, its channels and its spatial axes.
+
+    With a `block`, the `channel` axis counts blocks, and one more axis at the end runs within them.
+    """
 
     layout: str
     batch: int | None
     channel: int
     spatial: tuple[int, ...]
+    block: int | None = None
 
     def standard(self, values: Sequence[T], missing: T) -> tuple[T, ...]:
         """Per-axis values in the order batch, channel, spatial."""
         batch = missing if self.batch is None else values[self.batch]
         return (batch, values[self.channel], *(values[axis] for axis in self.spatial))
 
+    def channels(self, shape: Shape, expected: int | None = None) -> int:
+        """As many as `expected`, if the rest can be the padding of a last block."""
+        block = self.block or 1
+        held = shape[self.channel] * block
+        return expected if expected is not None and held - block < expected <= held else held
+
     def shape(self, batch: int, channels: int, extents: Sequence[int]) -> Shape:
-        by_axis = {self.batch: batch, self.channel: channels} | dict(
-            zip(self.spatial, extents, strict=True)
-        )
-        return tuple(by_axis[axis] for axis in range(len(self.layout)))
+        by_axis = {self.batch: batch, self.channel: -(-channels // (self.block or 1))}
+        by_axis |= dict(zip(self.spatial, extents, strict=True))
+        shape = tuple(by_axis[axis] for axis in sorted(self._order))
+        return (*shape, self.block) if self.block else shape
+
+    def per_channel(self, stride: int) -> Strides:
+        """The strides that read one value for each channel over an array of this layout."""
+        rank, outer = len(self._order), stride * (self.block or 1)
+        strides = tuple(outer * (axis == self.channel) for axis in range(rank))
+        return (*strides, stride) if self.block else strides
 
     @property
     def _order(self) -> list[int]:
         return [axis for axis in (self.batch, self.channel, *self.spatial) if axis is not None]
 
-    def to_standard(self, x: np.ndarray) -> np.ndarray:
-        return x.transpose(self._order)[None if self.batch is None else ...]
+    def to_standard(self, x: np.ndarray, channels: int | None = None) -> np.ndarray:
+        x = x.transpose([*self._order, *range(len(self._order), x.ndim)])
+        x = x[None if self.batch is None else ...]
+        if self.block:
+            x = np.moveaxis(x, -1, 2).reshape(len(x), x.shape[1] * self.block, *x.shape[2:-1])
+        return x[:, :channels]
 
     def from_standard(self, x: np.ndarray) -> np.ndarray:
-        return x[0 if self.batch is None else ...].transpose(np.argsort(self._order))
+        if self.block:
+            x = np.pad(x, [(0, -x.shape[1] % self.block * (axis == 1)) for axis in range(x.ndim)])
+            x = x.reshape(len(x), x.shape[1] // self.block, self.block, *x.shape[2:])
+            x = np.moveaxis(x, 2, -1)
+        x = x[0 if self.batch is None else ...]
+        return x.transpose([*np.argsort(self._order), *range(len(self._order), x.ndim)])
+
+
+def window_rank(op: str, shapes: Sequence[Shape], options: Mapping[str, Any]) -> int | None:
+    """The number of spatial axes, if an argument other than x tells it."""
+    if op in ("conv", "conv_transpose"):
+        return len(shapes[1]) - 2
+    size = options.get("size")
+    return len(size) if isinstance(size, tuple | list) and len(size) > 1 else None
 
 
 def roles_of(op: str, layout: Any, shape: Shape, rank: int | None, least: int = 1) -> Roles:
@@ -57,17 +90,18 @@ def roles_of(op: str, layout: Any, shape: Shape, rank: int | None, least: int = 
             raise ShapeError(
                 f"{op}: x has shape {shape} but needs a batch, channels and {expected} spatial axes"
             )
-        layout = "N" * batched + "C" + _SPATIAL[spatial]
+        layout = "N" * batched + "C" + SPATIAL[spatial]
     layout = Layout(layout)
     layout.require_rank(op, shape)
-    if layout.block is not None or layout.channel_axis is None:
-        raise LayoutError(f"{op}: layout {layout} must have one C axis and no block")
+    if layout.channel_axis is None:
+        raise LayoutError(f"{op}: layout {layout} must have a C axis")
     axes = layout.axes
     roles = Roles(
-        axes,
+        str(layout),
         axes.index("N") if "N" in axes else None,
         layout.channel_axis,
         tuple(i for i, a in enumerate(axes) if a not in "NC"),
+        layout.block,
     )
     if not least <= len(roles.spatial) <= 3 or rank not in (None, len(roles.spatial)):
         raise LayoutError(

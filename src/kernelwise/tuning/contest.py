@@ -30,6 +30,12 @@ _NEAR = 8  # times the work
 _LAGS_BY_FACTOR, _LAGS_BY_SECONDS = 4, 2e-3
 
 _failures: BoundedCache[Hashable, str] = BoundedCache(65536)
+_raced = 0  # of the store's generations
+
+
+def deliberate_generation() -> int:
+    """Rises with a tuning, an import or a verdict, but not with the duels of adaptive tuning."""
+    return store.generation - _raced
 
 
 class Figure(NamedTuple):
@@ -235,6 +241,8 @@ class Contest:
         leaders = takewhile(lambda name: name not in running, before)
         ahead = [name for name in leaders if rates.get(name, math.inf) < rates[winner]]
         order = list(dict.fromkeys([*ahead, winner, *order]))
+        global _raced
         store.save(record, [Ranking(self.metric, tuple(order), record.now())])
+        _raced += 1 + (winner != incumbent.name)
         if winner != incumbent.name:
             store.reconsider()

@@ -3,10 +3,25 @@
 from kernelwise.backends.cpu import speeds
 from kernelwise.backends.cpu.declare import cpu_kernel, generated_dtypes
 from kernelwise.backends.cpu.sweep_kernels import sweep_launch
+from kernelwise.core.dtypes import uint8
+from kernelwise.core.expressions import Expr
 from kernelwise.core.kernel import Unsupported
-from kernelwise.core.plan import Plan
+from kernelwise.core.plan import Launch, Plan
 from kernelwise.core.problem import Problem
+from kernelwise.core.sweep import Sweep
 from kernelwise.ops.reblocking import Reblocking
+
+
+def clearing(problem: Problem, axis: int, channels: int) -> list[Launch]:
+    """Zeroes the padding of the output's last block, if its layout is blocked and there is any."""
+    output = problem.output
+    blocks, rest = divmod(channels, output.shape[-1] if problem.detail.roles.block else 1)
+    if not rest:
+        return []
+    shape = (*output.shape[:axis], 1, *output.shape[axis + 1 : -1], output.shape[-1] - rest)
+    sweep = Sweep(Expr.constant(0, uint8), (*shape, output.dtype.itemsize), ((*output.strides, 1),))
+    start = blocks * output.strides[axis] + rest * output.strides[-1]
+    return [sweep_launch(sweep, [(len(problem.inputs), start)], 1)]
 
 
 def _fits(problem: Problem) -> object:

@@ -8,18 +8,26 @@ nothing of edges, strides or dtypes.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
+from math import gcd, prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.backends.cpu.geometry import ceil_div, even_block, grid, offset
-from kernelwise.backends.cpu.strided import Copying
+from kernelwise.backends.cpu.geometry import (
+    Fixed,
+    ceil_div,
+    even_block,
+    grid,
+    offset,
+    power_of_two_within,
+)
+from kernelwise.backends.cpu.strided import Access, Block, Copying, Ending
 from kernelwise.codegen.builder import KernelBuilder
 from kernelwise.codegen.values import Index, Pointer, Value
 from kernelwise.core import hardware
+from kernelwise.core.expressions import Expr
 from kernelwise.core.problem import Problem
-from kernelwise.core.shapes import Strides
+from kernelwise.core.shapes import Shape, Strides
 from kernelwise.ops.windows import Slide
 
 _MAX_UNROLLED_TAPS = 9
@@ -30,7 +38,8 @@ SLACK = 64  # elements after the staged box, which a last vector of padding may 
 class Image(NamedTuple):
     """A problem with a batch, channels and exactly three spatial axes, in that order.
 
-    `strides`, `starts` and `slots` are those of x, the epilogue's operands and the output.
+    `strides`, `starts` and `slots` are those of x, the epilogue's operands and the output. For
+    an array that has one of the `blocks`, the channels' stride is that of whole blocks.
     """
 
     batch: int
@@ -39,6 +48,7 @@ class Image(NamedTuple):
     starts: tuple[int, ...]
     slots: tuple[int, ...]
     dtypes: tuple[np.dtype, ...]
+    blocks: tuple[Block | None, ...]
 
     @property
     def places(self) -> list[tuple[int, int]]:
@@ -48,31 +58,48 @@ class Image(NamedTuple):
     def pixels(self) -> int:
         return prod(slide.out for slide in self.slides)
 
+    def access(self, array: int) -> Access:
+        """Along the channels."""
+        return Access.of(self.dtypes[array], self.strides[array][1], self.blocks[array])
+
+    def ending(self, expr: Expr) -> Ending:
+        return Ending(expr, tuple(map(self.access, range(1, len(self.dtypes)))))
+
+    def lanes_within_blocks(self, channels: int) -> int | None:
+        """The widest vector that lies within a block wherever runs of so many channels put it."""
+        sizes = [block.size for block in self.blocks[1:] if block]
+        return gcd(channels, *sizes, 1 << 10) if sizes else None
+
+    @property
+    def fixed_strides(self) -> tuple[Strides, ...]:
+        """An operand that is the same for all pixels is known to be, so a tile reads it once."""
+        x, *operands, output = self.strides
+        still = (Fixed(0),) * 3
+        return x, *(own if any(own[2:]) else (*own[:2], *still) for own in operands), output
+
 
 def image_of(problem: Problem) -> Image:
-    detail, x = problem.detail, problem.inputs[0]
-    missing = 3 - len(detail.slides)
+    detail, x, output = problem.detail, problem.inputs[0], problem.output
+    roles, missing = detail.roles, 3 - len(detail.slides)
 
-    def standard(strides: Strides) -> Strides:
-        batch, channel, *spatial = detail.roles.standard(strides, 0)
-        return (batch, channel, *[0] * missing, *spatial)
+    def standard(strides: Strides, shape: Shape) -> tuple[Strides, Block | None]:
+        (batch, channel, *spatial), block = roles.standard(strides, 0), None
+        if roles.block and (shape[roles.channel] == 1 or channel == shape[-1] * strides[-1]):
+            channel = strides[-1]
+        elif roles.block:
+            block = Block(shape[-1], strides[-1])
+        return (batch, channel, *[0] * missing, *spatial), block
 
     slots = (0, *(index for index, _ in detail.epilogue.operands), len(problem.inputs))
-    strides = (
-        x.strides,
-        *(strides for _, strides in detail.epilogue.operands),
-        problem.output.strides,
+    written = (*(strides for _, strides in detail.epilogue.operands), output.strides)
+    strides, blocks = zip(
+        standard(x.strides, x.shape),
+        *(standard(each, output.shape) for each in written),
+        strict=True,
     )
-    dtypes = tuple((*problem.inputs, problem.output)[slot].dtype for slot in slots)
-    slides = (*[Slide()] * missing, *detail.slides)
-    return Image(
-        detail.roles.standard(x.shape, 1)[0],
-        slides,
-        tuple(map(standard, strides)),
-        (0,) * len(slots),
-        slots,
-        dtypes,
-    )
+    dtypes = tuple([(*problem.inputs, output)[slot].dtype for slot in slots])
+    slides, batch = (*[Slide()] * missing, *detail.slides), roles.standard(x.shape, 1)[0]
+    return Image(batch, slides, strides, (0,) * len(slots), slots, dtypes, blocks)
 
 
 class Window(NamedTuple):
@@ -141,7 +168,9 @@ def boxes_of(
     box = (1, ceil_div(rows, bands), width)
     staged = deep.span(1) * down.span(box[1]) * across.span(width) * pixel_bytes
     counts = tuple(map(ceil_div, outs, box))
-    return Boxes(image.batch, extents, outs, befores, afters, box, counts, image.strides), staged
+    return Boxes(
+        image.batch, extents, outs, befores, afters, box, counts, image.fixed_strides
+    ), staged
 
 
 def staging_room(share: int) -> int:
@@ -156,6 +185,34 @@ class Staging(NamedTuple):
     pitch: int
     copying: Copying
     padding: Any
+    block: Block | None = None
+
+    @staticmethod
+    def of(
+        image: Image,
+        dtypes: tuple[np.dtype, ...],
+        channels: int,
+        pitch: int,
+        lanes: int,
+        padding: Any = 0,
+    ) -> Staging:
+        """`dtypes` are those that x is cast through. The first channel must be a multiple of `run`."""
+        block, casts = image.blocks[0], (image.dtypes[0], *dtypes)
+        _, per_channel, _, _, per_pixel = image.strides[0]
+        run = gcd(channels, block.size) if block else channels
+        if pitch == 1:
+            copying = Copying.of(casts, 0, per_pixel, lanes)
+        else:
+            per_channel = block.stride if block else per_channel
+            copying = Copying.of(
+                casts, per_pixel, per_channel, min(lanes, power_of_two_within(run))
+            )
+        return Staging(windows_of(image), channels, pitch, copying, padding, block)
+
+    @property
+    def run(self) -> int:
+        """How many channels lie evenly spaced in x."""
+        return gcd(self.channels, self.block.size) if self.block else self.channels
 
     def steps(self, boxes: Boxes) -> list[Any]:
         """The elements from one staged plane, row and pixel to the next."""
@@ -168,9 +225,10 @@ class Staging(NamedTuple):
         return [step * window.stride for step, window in pairs][1:]
 
     def stage(
-        self, k: KernelBuilder, x: Pointer, staged: Pointer, boxes: Boxes, origin: Sequence[Value]
+        self, x: Pointer, channel: Value, staged: Pointer, boxes: Boxes, origin: Sequence[Value]
     ) -> None:
-        """`x` points at the first channel to stage, in the right image."""
+        """`x` points at the right image, and `channel` is the first to stage."""
+        k = x.k
         sizes = list(zip(self.windows, boxes.box, strict=True))
         lengths, steps = [window.run(size) for window, size in sizes], self.steps(boxes)
         for runs in grid(k, [window.runs for window in self.windows]):
@@ -185,9 +243,8 @@ class Staging(NamedTuple):
             )
             for plane, row in grid(k, lengths[:2]):
                 line = corner + offset(k, [plane, row], steps[:2])
-                self._stage_row(
-                    k, x, line, boxes, [firsts[0] + plane, firsts[1] + row, firsts[2]], lengths[2]
-                )
+                place = [channel, firsts[0] + plane, firsts[1] + row, firsts[2]]
+                self._stage_row(k, x, line, boxes, place, lengths[2])
 
     def _stage_row(
         self,
@@ -198,7 +255,7 @@ class Staging(NamedTuple):
         place: list[Value],
         length: Value,
     ) -> None:
-        (_, per_channel, *strides), (plane, row, first) = boxes.strides[0], place
+        (_, per_channel, *strides), (channel, plane, row, first) = boxes.strides[0], place
         inside = (plane.bits < boxes.extents[0].bits) & (row.bits < boxes.extents[1].bits)
         left = k.where(inside, k.min(k.max(-first, 0), length), length)
         right = k.max(k.min(boxes.extents[2] - first, length), left)
@@ -207,12 +264,14 @@ class Staging(NamedTuple):
             line + left * self.pitch,
         )
         self._pad(k, line, left)
-        if self.pitch == 1:
-            self._copy_row(k, source, strides[2], start, right - left)
-        else:
-            self.copying.copy(
-                source, (strides[2], per_channel), start, self.pitch, right - left, self.channels
-            )
+        along = Access(source.dtype, None, self.block)
+        for done in k.range(0, self.channels, max(1, self.run)):
+            run = along.advanced(source, per_channel, channel + done)
+            if self.pitch == 1:
+                self._copy_row(k, run, strides[2], start, right - left)
+            else:
+                across = strides[2], self.block.stride if self.block else per_channel
+                self.copying.copy(run, across, start + done, self.pitch, right - left, self.run)
         self._pad(k, line + right * self.pitch, length - right)
 
     def _pad(self, k: KernelBuilder, line: Pointer, pixels: Value) -> None:

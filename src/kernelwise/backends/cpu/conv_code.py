@@ -12,7 +12,7 @@ from kernelwise.backends.cpu.register_tile import RegisterTile, multiply_step
 from kernelwise.backends.cpu.strided import Ending
 from kernelwise.codegen.builder import Accumulators, KernelBuilder
 from kernelwise.codegen.casts import carrier
-from kernelwise.codegen.values import Pointer, Value
+from kernelwise.codegen.values import Index, Pointer, Value
 
 
 class ConvStyle(NamedTuple):
@@ -61,19 +61,19 @@ def _convolve_tile(
     return sums
 
 
-def _finish(
-    style: ConvStyle,
-    boxes: Boxes,
+def store_tile(
+    ending: Ending,
+    tile: RegisterTile,
     sums: Accumulators,
     rows: Sequence[list[Pointer]],
+    strides: Sequence[Index],
     channel: Value,
+    adjacent: bool,
 ) -> None:
-    tile, strides = style.tile, [each[1] for each in boxes.strides[1:]]
+    """`rows` has each pixel's place in each array, and `strides` leads along the channels."""
     for v in range(tile.vectors):
-        places = [style.ending.advanced(row, strides, channel + v * tile.lanes) for row in rows]
-        style.ending.store_rows(
-            [sums[i, v] for i in range(tile.rows)], places, strides, style.adjacent
-        )
+        places = [ending.advanced(row, strides, channel + v * tile.lanes) for row in rows]
+        ending.store_rows([sums[i, v] for i in range(tile.rows)], places, strides, adjacent)
 
 
 def conv_kernel(k: KernelBuilder, style: ConvStyle, sizes: ConvSizes) -> None:
@@ -87,9 +87,9 @@ def conv_kernel(k: KernelBuilder, style: ConvStyle, sizes: ConvSizes) -> None:
         k, [sizes.groups, sizes.parts, boxes.batch, *boxes.counts]
     ):
         origin = boxes.origin(k, place)
-        (source,) = moved([x], [image, group * staging.channels], [x_strides[:2]])
-        staging.stage(k, source, staged, boxes, origin)
-        corners = moved(results, [image, group * sizes.outputs, *origin], strides)
+        source = x.plus_bytes(image * x_strides[0])
+        staging.stage(source, group * staging.channels, staged, boxes, origin)
+        corners = moved(results, [image, 0, *origin], strides)
         stop = k.min((part + 1) * sizes.part, sizes.panels)
         for first in k.range(part * sizes.part, stop, sizes.resident):
             for pixel in overlapping(k, height * width, tile.rows):
@@ -100,10 +100,9 @@ def conv_kernel(k: KernelBuilder, style: ConvStyle, sizes: ConvSizes) -> None:
                     sums = _convolve_tile(
                         k, style, boxes, windows, filters, group * sizes.panels + panel
                     )
-                    _finish(
-                        style,
-                        boxes,
-                        sums,
-                        rows,
-                        k.min(panel * tile.width, sizes.outputs - tile.width),
+                    channel = k.min(panel * tile.width, sizes.outputs - tile.width)
+                    channel += group * sizes.outputs
+                    lane_strides = [each[1] for each in strides]
+                    store_tile(
+                        style.ending, tile, sums, rows, lane_strides, channel, style.adjacent
                     )

@@ -7,16 +7,15 @@ from math import prod
 
 from kernelwise.backends.cpu import boxes as staging
 from kernelwise.backends.cpu import geometry, register_tile, speeds, weights
+from kernelwise.backends.cpu.block_kernels import clearing
 from kernelwise.backends.cpu.boxes import Staging
 from kernelwise.backends.cpu.conv_code import ConvSizes, ConvStyle, conv_kernel
 from kernelwise.backends.cpu.conv_phases import Phase, phases
 from kernelwise.backends.cpu.declare import cpu_kernel, generated_dtypes, target
 from kernelwise.backends.cpu.geometry import (
     ceil_div,
-    power_of_two_within,
 )
 from kernelwise.backends.cpu.register_tile import VECTOR_COUNTS
-from kernelwise.backends.cpu.strided import Access, Copying, Ending
 from kernelwise.core import hardware
 from kernelwise.core.expressions import Expr
 from kernelwise.core.kernel import Unsupported
@@ -40,20 +39,14 @@ def _layout(
     )
     wanted = 1 if by_filters or detail.groups >= 4 * threads else threads
     boxes, staged = staging.boxes_of(image, pitch * dtype.itemsize, staging.staging_room(3), wanted)
-    tile = register_tile.tile_within(isa, dtype, vectors, prod(boxes.box), detail.outputs)
-    _, per_channel, _, _, per_pixel = image.strides[0]
-    casts, lanes = (image.dtypes[0], detail.dtype, dtype), isa.vector_bytes // dtype.itemsize
-    if pitch == 1:
-        copying = Copying.of(casts, 0, per_pixel, lanes)
-    else:
-        copying = Copying.of(
-            casts, per_pixel, per_channel, min(lanes, power_of_two_within(detail.inputs))
-        )
-    stager = Staging(staging.windows_of(image), detail.inputs, pitch, copying, 0)
-    ending = Ending(
-        detail.epilogue.expr,
-        tuple(Access.of(d, s[1]) for d, s in zip(image.dtypes[1:], image.strides[1:], strict=True)),
+    most_lanes = image.lanes_within_blocks(detail.outputs)
+    tile = register_tile.tile_within(
+        isa, dtype, vectors, prod(boxes.box), detail.outputs, most_lanes
     )
+    stager = Staging.of(
+        image, (detail.dtype, dtype), detail.inputs, pitch, isa.vector_bytes // dtype.itemsize
+    )
+    ending = image.ending(detail.epilogue.expr)
     *_, down, across = image.strides[-1]
     adjacent = across == image.dtypes[-1].itemsize and (
         boxes.box[1] == 1 or down == across * boxes.box[2]
@@ -113,7 +106,9 @@ def plan_phases(
         packs += packing
         size += ceil_div(filled, 64) * 64
     first, extra = weights.supply(packs, size, problem.detail.weight, slot)
-    return Plan((*first, *launches), (extra,))
+    detail: Convolution = problem.detail
+    padding = clearing(problem, detail.roles.channel, detail.groups * detail.outputs)
+    return Plan((*first, *launches, *padding), (extra,))
 
 
 def weight_reader(problem: Problem) -> Expr:

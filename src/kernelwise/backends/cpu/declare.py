@@ -23,6 +23,12 @@ def target() -> Target:
     return found
 
 
+def channel_block() -> int:
+    """The block of the blocked layouts that the planner tries: a vector of float32, at least 8."""
+    found = host_target()
+    return max(8, found.isa.vector_bytes // 4 if found else 0)
+
+
 def _with_target(
     supports: Callable[..., object], params: Mapping[str, Any], problem: Problem
 ) -> object:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count, repeat
-from typing import Any, TypeVar
+from typing import Any
 
 from kernelwise.backends.cpu.declare import target
 from kernelwise.codegen.builder import KernelBuilder
@@ -11,12 +11,14 @@ from kernelwise.codegen.values import Index, Pointer, Value
 from kernelwise.core.plan import Launch, Place, pacing
 from kernelwise.core.sweep import Axis
 
-T = TypeVar("T")
+
+class Fixed(int):
+    """A number among the run-time ones that is part of the code."""
 
 
 def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
     if not isinstance(tree, tuple):
-        return function(tree)
+        return tree if type(tree) is Fixed else function(tree)
     items = [_mapped(function, item) for item in tree]
     return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
 
@@ -57,11 +59,16 @@ def launch(
 def each_unit(k: KernelBuilder, counts: Sequence[Value]) -> Iterator[list[Value]]:
     """Loop over the launch's units, as coordinates in a grid. The last varies fastest."""
     for unit in k.range(k.begin, k.end):
-        place, rest = [], unit.bits
-        for extent in reversed(counts[1:]):
-            place.append((rest % extent.bits).view(unit.dtype))
-            rest //= extent.bits
-        yield [rest.view(unit.dtype), *reversed(place)]
+        yield unravelled(unit, counts[1:])
+
+
+def unravelled(number: Value, extents: Sequence[Index]) -> list[Value]:
+    """Its coordinates in a grid, given all the grid's extents but the first."""
+    k, place, rest = number.k, [], number.bits
+    for extent in reversed(extents):
+        place.append((rest % k.index(extent).bits).view(number.dtype))
+        rest //= k.index(extent).bits
+    return [rest.view(number.dtype), *reversed(place)]
 
 
 def overlapping(k: KernelBuilder, extent: Index, width: Index) -> Iterator[Value]:
@@ -72,9 +79,9 @@ def overlapping(k: KernelBuilder, extent: Index, width: Index) -> Iterator[Value
 
 
 def offset(k: KernelBuilder, place: Sequence[Index], strides: Sequence[Index]) -> Value:
-    return sum(
-        (k.index(at) * stride for at, stride in zip(place, strides, strict=True)), start=k.index(0)
-    )
+    pairs = zip(place, strides, strict=True)
+    terms = (k.index(at) * stride for at, stride in pairs if isinstance(stride, Value) or stride)
+    return sum(terms, start=k.index(0))
 
 
 def moved(

@@ -7,6 +7,7 @@ from math import prod
 import numpy as np
 
 from kernelwise.backends.cpu import geometry, speeds
+from kernelwise.backends.cpu.block_kernels import clearing
 from kernelwise.backends.cpu.declare import cpu_kernel, generated_dtypes, target
 from kernelwise.backends.cpu.geometry import (
     ceil_div,
@@ -91,7 +92,7 @@ def simd_scale(problem: Problem, threads: int) -> Plan:
     output, dtype, (channel,) = problem.output, detail.epilogue.accumulator, detail.axes
     if not output.size:
         return Plan(())
-    scales, channels = len(problem.inputs) + 1, output.shape[channel]
+    scales, channels = len(problem.inputs) + 1, problem.inputs[1].size
 
     def reading(*names: str) -> tuple[list[int], list[Expr]]:
         slots = [problem.names.index(name) for name in names if name in problem.names]
@@ -115,9 +116,27 @@ def simd_scale(problem: Problem, threads: int) -> Plan:
     slots, (x, mean, *bias) = reading("x", "mean", "bias")
     value = apply("multiply", apply("subtract", x, mean), Expr.input(len(slots), dtype))
     expr = detail.epilogue.expr.substitute([apply("add", value, *bias) if bias else value])
-    per_channel = tuple(dtype.itemsize * (axis == channel) for axis in range(output.ndim))
-    sweep = Sweep(
-        expr, output.shape, (*(detail.strides[slot] for slot in slots), per_channel, output.strides)
+    assert detail.roles is not None
+    walks = (
+        *(detail.strides[slot] for slot in slots),
+        detail.roles.per_channel(dtype.itemsize),
+        output.strides,
     )
-    second = sweep_launch(sweep, [(slot, 0) for slot in (*slots, scales, scales - 1)], threads)
-    return Plan((first, second), (channels * dtype.itemsize,))
+    blocks, rest = divmod(channels, detail.roles.block or 1)
+    before, after = output.shape[:channel], output.shape[channel + 1 :]
+    parts = [((*before, blocks, *after), 0)] * bool(blocks)
+    parts += [((*before, 1, *after[:-1], rest), blocks)] * bool(rest)  # of a last block
+    sweeps = [
+        sweep_launch(
+            Sweep(expr, shape, walks),
+            [
+                (slot, start * own[channel])
+                for slot, own in zip((*slots, scales, scales - 1), walks, strict=True)
+            ],
+            threads,
+        )
+        for shape, start in parts
+    ]
+    return Plan(
+        (first, *sweeps, *clearing(problem, channel, channels)), (channels * dtype.itemsize,)
+    )

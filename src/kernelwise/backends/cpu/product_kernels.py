@@ -44,7 +44,9 @@ def _is_product(problem: Problem) -> object:
     if not (answer := generated_dtypes(problem)):
         return answer
     pointwise = not isinstance(problem.detail, Convolution) or is_pointwise(problem.detail)
-    return pointwise or Unsupported("the convolution is not pointwise")
+    return pointwise or Unsupported(
+        "the convolution is not pointwise, or its channels are in blocks"
+    )
 
 
 class _Shape(NamedTuple):

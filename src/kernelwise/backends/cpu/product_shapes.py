@@ -38,7 +38,7 @@ def is_pointwise(detail: Convolution) -> bool:
         s.window > 1 or s.before or s.after or (detail.transposed and s.out != s.extent)
         for s in detail.slides
     )
-    return not sliding
+    return not sliding and not detail.roles.block
 
 
 def _pointwise_axes(

@@ -14,6 +14,7 @@ from kernelwise.codegen.values import Pointer, Value
 
 VECTOR_COUNTS = (2, 3, 4)
 _MAX_ROWS = 8  # each takes an address register
+_FEW_TILES = 10
 _SUMS_IN_FLIGHT = 8  # an FMA's latency times the ports that run it
 
 
@@ -39,14 +40,21 @@ def most_rows(isa: InstructionSet, vectors: int) -> int:
 
 
 def tile_within(
-    isa: InstructionSet, dtype: np.dtype, vectors: int, rows: int, columns: int
+    isa: InstructionSet,
+    dtype: np.dtype,
+    vectors: int,
+    rows: int,
+    columns: int,
+    most_lanes: int | None = None,
 ) -> RegisterTile:
     """Never larger than the matrix, so that tiles at its edges can overlap instead of being cut."""
-    lanes = min(isa.vector_bytes // dtype.itemsize, power_of_two_within(columns))
+    lanes = min(isa.vector_bytes // dtype.itemsize, power_of_two_within(most_lanes or columns))
     vectors = min(vectors, columns // lanes)
-    most = most_rows(isa, vectors)
-    return RegisterTile(
-        most if rows > 2 * most else ceil_div(rows, ceil_div(rows, most)), vectors, lanes
+    most = min(rows, most_rows(isa, vectors))
+    tiles = [RegisterTile(n, vectors, lanes) for n in range(most, (most - 1) // 2, -1)]
+    # With many rows the last tile's waste is small, and one tile serves all sizes.
+    return (
+        tiles[0] if rows > _FEW_TILES * most else min(tiles, key=lambda t: t.cycles(rows, columns))
     )
 
 

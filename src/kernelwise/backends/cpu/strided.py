@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelwise.backends.cpu.geometry import overlapping
+from kernelwise.backends.cpu.geometry import overlapping, power_of_two_within
 from kernelwise.codegen import casts, lowering
 from kernelwise.codegen.builder import KernelBuilder
 from kernelwise.codegen.shuffles import (
@@ -24,25 +24,41 @@ from kernelwise.core.expressions import Expr
 _MAX_SHUFFLED_STEP = 4
 
 
+class Block(NamedTuple):
+    """Runs of `size` channels, each `stride` bytes from the one before."""
+
+    size: int
+    stride: int
+
+
 class Access(NamedTuple):
-    """An array's dtype, and its stride in elements along the vectors; None if only known later."""
+    """An array's dtype, and its stride in elements along the vectors; None if only known later.
+
+    With a `block`, the stride that its methods are given leads from one block to the next. A
+    vector must then lie within one block.
+    """
 
     dtype: np.dtype
     step: int | None
+    block: Block | None = None
 
     @staticmethod
-    def of(dtype: np.dtype, stride: int) -> Access:
-        step, remainder = divmod(stride, dtype.itemsize)
-        return Access(dtype, None if remainder or abs(step) > _MAX_SHUFFLED_STEP else step)
+    def of(dtype: np.dtype, stride: int, block: Block | None = None) -> Access:
+        step, remainder = divmod(block.stride if block else stride, dtype.itemsize)
+        return Access(dtype, None if remainder or abs(step) > _MAX_SHUFFLED_STEP else step, block)
 
     def array(self, k: KernelBuilder, index: int) -> Pointer:
         return k.array(index, casts.carrier(self.dtype))
 
     def advanced(self, start: Pointer, stride: Index, lanes: Index) -> Pointer:
+        if self.block:
+            size, within = self.block
+            return start.plus_bytes(lanes // size * stride + lanes % size * within)
         return start.plus_bytes(stride * lanes) if self.step is None else start + lanes * self.step
 
     def load(self, start: Pointer, stride: Index, lanes: int) -> Value:
         """Carried, and in one lane if all would be the same."""
+        stride = self.block.stride if self.block else stride
         if self.step is None:
             return start.k.join([start.plus_bytes(stride * lane).scalar() for lane in range(lanes)])
         offsets = [lane * self.step for lane in range(lanes)]
@@ -54,6 +70,7 @@ class Access(NamedTuple):
         if self.step == 1:
             start.store(0, value)
             return
+        stride = self.block.stride if self.block else stride
         for lane in range(value.lanes):
             start.plus_bytes(stride * lane).store(0, value.lane(lane))
 
@@ -107,9 +124,9 @@ class Ending(NamedTuple):
         side = min(
             SEGMENT_BYTES // values[0].dtype.itemsize,
             values[0].lanes,
-            1 << len(values).bit_length() - 1,
+            power_of_two_within(len(values)),
         )
-        if not adjacent or side == 1 or self.arrays[-1].step == 1:
+        if not adjacent or side == 1 or self.arrays[-1].step == 1 or self.arrays[-1].block:
             for value, row in zip(values, places, strict=True):
                 self.arrays[-1].store(row[-1], strides[-1], value)
             return

@@ -8,6 +8,7 @@ import numpy as np
 from kernelwise import _kwnative
 from kernelwise.backends.cpu.geometry import ceil_div
 from kernelwise.backends.cpu.sweep_kernels import sweep_launch
+from kernelwise.core.derived import derived
 from kernelwise.core.expressions import Expr
 from kernelwise.core.plan import Launch, workspace_spec
 from kernelwise.core.shapes import dense_strides
@@ -56,9 +57,16 @@ def supply(
 ) -> tuple[tuple[Launch, ...], np.ndarray | int]:
     """The launches to put first in a plan, and its extra for `slot`, given those of `packing`."""
     if weight is not None:
-        return (), _kwnative.Program(1, (), (workspace_spec(size),), tuple(launches), 1, False)(
-            weight
+        # The code's owner is part of the recipe, so that its address cannot become another's.
+        recipe = (
+            size,
+            *(
+                (step.function, step.places, step.geometry, step.units, step.owner)
+                for step in launches
+            ),
         )
+        pack = _kwnative.Program(1, (), (workspace_spec(size),), tuple(launches), 1, False)
+        return (), derived([weight], recipe, lambda: pack(weight))
     moved = [
         step._replace(places=((1, step.places[0][1]), (slot, step.places[1][1])))
         for step in launches

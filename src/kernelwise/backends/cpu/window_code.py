@@ -92,13 +92,13 @@ def window_kernel(k: KernelBuilder, style: WindowStyle, sizes: WindowSizes) -> N
     for image, *place, block in each_unit(k, [boxes.batch, *boxes.counts, sizes.blocks]):
         plane, row, column = origin = boxes.origin(k, place)
         first = k.min(block * staging.channels, sizes.channels - staging.channels)
-        (source,) = moved([x], [image, first], [x_strides[:2]])
-        staging.stage(k, source, staged, boxes, origin)
+        staging.stage(x.plus_bytes(image * x_strides[0]), first, staged, boxes, origin)
         for top in overlapping(k, boxes.box[1], down):
             for channel in overlapping(k, staging.channels, deep):
-                corners = moved(
-                    results, [image, first + channel, plane, row + top, column], strides
-                )
+                at = [image, first if style.by_width else 0, plane, row + top, column]
+                corners = moved(results, at, strides)
+                if not style.by_width:
+                    corners = style.ending.advanced(corners, lane_strides, first + channel)
                 for left in overlapping(k, boxes.box[2], across):
                     start = staged + (offset(k, [top, left], staging.output_steps(boxes)) + channel)
                     totals = _fold_windows(k, style, sizes, start, filters + (first + channel))

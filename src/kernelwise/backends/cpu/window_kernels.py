@@ -5,7 +5,8 @@ Vectors run across channels, or for channels-first arrays along the width.
 
 from __future__ import annotations
 
-from math import prod
+from math import gcd, prod
+from typing import Any
 
 from kernelwise.backends.cpu import boxes as staging
 from kernelwise.backends.cpu import conv_kernels, geometry, speeds, weights
@@ -16,7 +17,7 @@ from kernelwise.backends.cpu.geometry import (
     ceil_div,
     power_of_two_within,
 )
-from kernelwise.backends.cpu.strided import Access, Copying, Ending
+from kernelwise.backends.cpu.strided import Access
 from kernelwise.backends.cpu.window_code import WindowSizes, WindowStyle, window_kernel
 from kernelwise.core.kernel import Unsupported
 from kernelwise.core.plan import Launch, Plan
@@ -27,59 +28,59 @@ _TOGETHER = 4  # vectors of sums, which share each tap's weights
 _CHANNEL_BYTES = 256  # of each pixel that a unit takes
 
 
-def _channels(problem: Problem) -> int:
-    return problem.output.shape[problem.detail.roles.channel]  # type: ignore[no-any-return]
+def channels_of(problem: Problem) -> int:
+    detail, convolves = problem.detail, problem.op in conv_kernels.OPS
+    return int(detail.groups if convolves else detail.roles.channels(problem.output.shape))
+
+
+def padding_of(problem: Problem) -> Any:
+    return lowest(problem.detail.epilogue.accumulator) if problem.op == "max_pool" else 0
+
+
+def counts_of(problem: Problem, image: Image) -> str:
+    """What an average divides by."""
+    padded = problem.op == "avg_pool" and problem.detail.count_padding
+    cut = problem.op == "avg_pool" and any(
+        s.span(s.out) - s.before > s.extent + s.after * padded or (s.before and not padded)
+        for s in image.slides
+    )
+    return "window" if not cut else "padded" if padded else "inside"
 
 
 def _layout(
     problem: Problem, image: Image, by_width: bool, threads: int
 ) -> tuple[WindowStyle, WindowSizes, int]:
-    detail, channels = problem.detail, _channels(problem)
+    detail, channels = problem.detail, channels_of(problem)
     dtype, op = detail.epilogue.accumulator, problem.op.removesuffix("_transpose")
     full = target().isa.vector_bytes // dtype.itemsize
-    lanes = min(full, power_of_two_within(image.slides[2].out if by_width else channels))
-    block = (
-        1 if by_width else geometry.even_block(channels, _CHANNEL_BYTES // dtype.itemsize, lanes)
-    )
+    run = gcd(channels, *(each.size for each in image.blocks if each))
+    lanes = min(full, power_of_two_within(image.slides[2].out if by_width else run))
+    block = 1 if by_width else geometry.even_block(run, _CHANNEL_BYTES // dtype.itemsize, lanes)
+    if any(image.blocks):  # units must not straddle blocks
+        block = gcd(block, run)
+        lanes = min(lanes, power_of_two_within(block))
     blocks = ceil_div(channels, block)
     wanted = 1 if blocks * image.batch >= 4 * threads or blocks % threads == 0 else threads
     boxes, staged = staging.boxes_of(
         image, block * dtype.itemsize, staging.staging_room(4), wanted, lanes if by_width else 1
     )
-    _, per_channel, _, _, per_pixel = image.strides[0]
-    casts = (image.dtypes[0], detail.dtype, dtype)
-    if block == 1:
-        copying = Copying.of(
-            casts, 0, per_pixel, min(full, power_of_two_within(image.slides[2].extent))
-        )
-    else:
-        copying = Copying.of(casts, per_pixel, per_channel, lanes)
-    stager = Staging(
-        staging.windows_of(image), block, block, copying, lowest(dtype) if op == "max_pool" else 0
-    )
-    accesses = [
-        Access.of(d, s[4 if by_width else 1])
-        for d, s in zip(image.dtypes[1:], image.strides[1:], strict=True)
-    ]
+    copied = min(full, power_of_two_within(image.slides[2].extent)) if block == 1 else lanes
+    stager = Staging.of(image, (detail.dtype, dtype), block, block, copied, padding_of(problem))
+    ending = image.ending(detail.epilogue.expr)
+    if by_width:
+        along = (own[4] for own in image.strides[1:])
+        ending = ending._replace(arrays=tuple(map(Access.of, image.dtypes[1:], along)))
     adjacent = not by_width and image.strides[-1][4] == image.dtypes[-1].itemsize
-    counts = "window"
-    if op == "avg_pool":
-        padded = detail.count_padding
-        if any(
-            s.span(s.out) - s.before > s.extent + s.after * padded or (s.before and not padded)
-            for s in image.slides
-        ):
-            counts = "padded" if padded else "inside"
     together = min(_TOGETHER, power_of_two_within(boxes.box[1 if by_width else 2]))
     style = WindowStyle(
         op,
         stager,
-        Ending(detail.epilogue.expr, tuple(accesses)),
+        ending,
         lanes,
         together,
         by_width,
         adjacent,
-        counts,
+        counts_of(problem, image),
     )
     return style, WindowSizes(boxes, channels, blocks), staged + staging.SLACK * dtype.itemsize
 
@@ -134,9 +135,15 @@ def _launch(
 _CANDIDATES = [{"vectors": "channels"}, {"vectors": "width"}]
 
 
+def _takes(problem: Problem, vectors: str) -> object:
+    if not (answer := generated_dtypes(problem)) or vectors == "channels":
+        return answer
+    return not problem.detail.roles.block or Unsupported("the channels are in blocks")
+
+
 @cpu_kernel(
     ("max_pool", "avg_pool"),
-    supports=lambda problem, vectors: generated_dtypes(problem),
+    supports=_takes,
     cost=_seconds,
     candidates=_CANDIDATES,
 )
@@ -149,7 +156,7 @@ def simd_pool(problem: Problem, threads: int, vectors: str) -> Plan:
 
 
 def _is_depthwise(problem: Problem, vectors: str) -> object:
-    if not (answer := generated_dtypes(problem)):
+    if not (answer := _takes(problem, vectors)):
         return answer
     return problem.detail.inputs == problem.detail.outputs == 1 or Unsupported(
         "a group has more than one channel"

@@ -1,0 +1,44 @@
+"""A graph of steps as Graphviz's DOT and as Mermaid. Every name stays text in both."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Box(NamedTuple):
+    lines: Sequence[str]
+    result: str  # labels the arrows that leave it
+    sources: Sequence[int]
+    rounded: bool
+
+
+def _escaped(text: str, entity: str) -> str:
+    """Both languages read numbered entities, which leave nothing for markup to hold on to."""
+    return "".join(c if c.isalnum() or c in " +,.=_" else entity.format(ord(c)) for c in text)
+
+
+def dot(name: str, boxes: Sequence[Box]) -> str:
+    def quoted(*lines: str) -> str:
+        return (
+            '"' + "\\n".join(_escaped(line.replace("\\", "\\\\"), "&#{};") for line in lines) + '"'
+        )
+
+    lines = [f"digraph {quoted(name)} {{"]
+    for number, box in enumerate(boxes):
+        shape = "ellipse" if box.rounded else "box"
+        lines.append(f"  step{number} [shape={shape}, label={quoted(*box.lines)}];")
+        lines += [
+            f"  step{n} -> step{number} [label={quoted(boxes[n].result)}];" for n in box.sources
+        ]
+    return "\n".join([*lines, "}"])
+
+
+def mermaid(boxes: Sequence[Box]) -> str:
+    def quoted(*lines: str) -> str:
+        return '"' + "<br>".join(_escaped(line, "#{};") for line in lines) + '"'
+
+    lines = ["flowchart TD"]
+    for number, box in enumerate(boxes):
+        label = f"[{quoted(*box.lines)}]"
+        lines.append(f"  step{number}({label})" if box.rounded else f"  step{number}{label}")
+        lines += [f"  step{n} -->|{quoted(boxes[n].result)}| step{number}" for n in box.sources]
+    return "\n".join(lines)

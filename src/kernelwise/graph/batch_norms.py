@@ -1,0 +1,119 @@
+"""Batch norm with constant statistics: folded into the layer before it, or spelt out."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from kernelwise.core import dtypes
+from kernelwise.core.derived import derived
+from kernelwise.core.expressions import Expr
+from kernelwise.graph import building, constants
+from kernelwise.graph.nodes import Node
+from kernelwise.ops import windows
+
+_WIDE = (dtypes.float32, dtypes.float64)
+
+
+def _constants(node: Node) -> dict[str, np.ndarray] | None:
+    """A call's arguments after the first, by name, if they are all constant floats."""
+    named = dict(zip(node.detail.names[1:], node.args[1:], strict=True))
+    if not all(arg.kind == "constant" and dtypes.is_float(arg.dtype) for arg in named.values()):
+        return None
+    return {name: arg.detail for name, arg in named.items()}
+
+
+def _channel_axis(node: Node) -> int | None:
+    """None for a blocked layout, which has two."""
+    if node.name == "linear":
+        return len(node.shape) - 1
+    op, options = node.name or "", node.detail.options
+    rank = windows.window_rank(op, [arg.shape for arg in node.args], options)
+    roles = windows.roles_of(op, options["layout"], node.shape, rank, least=0)
+    return None if roles.block else roles.channel
+
+
+def _scale(stated: Mapping[str, np.ndarray], eps: float) -> np.ndarray:
+    return stated.get("weight", 1) / np.sqrt(stated["var"].astype(np.float64) + eps)
+
+
+class _NotFinite(Exception):
+    pass
+
+
+def _made(
+    sources: Sequence[np.ndarray], recipe: Hashable, dtype: np.dtype, make: Callable[[], np.ndarray]
+) -> Node:
+    """A constant that every trace with the same sources shares."""
+
+    def checked() -> np.ndarray:
+        with np.errstate(all="ignore"):
+            array = make().astype(dtype)
+        if not np.isfinite(array).all():
+            raise _NotFinite
+        return constants.frozen(array, copy=False)
+
+    return building.constant(derived(sources, (recipe, dtype), checked))
+
+
+def folded(layer: Node, norm: Node) -> Node | None:
+    """The layer with the batch norm that follows it worked into its weight and bias."""
+    # Narrow weights would lose more by being rounded again than the pass is worth.
+    if not layer.dtype == norm.dtype == layer.args[1].dtype or layer.dtype not in _WIDE:
+        return None
+    own, stated, eps = _constants(layer), _constants(norm), norm.detail.options["eps"]
+    if own is None or stated is None or _channel_axis(layer) != _channel_axis(norm):
+        return None
+    if _channel_axis(norm) is None:
+        return None
+    groups = layer.detail.options["groups"] if layer.name == "conv_transpose" else None
+
+    def weight() -> np.ndarray:
+        scale, old = _scale(stated, eps), own["weight"]
+        if groups:  # a group's outputs lie along the second axis
+            scale = np.repeat(scale.reshape(groups, old.shape[1]), len(old) // groups, axis=0)
+        return old * scale.reshape(scale.shape + (1,) * (old.ndim - scale.ndim))  # type: ignore[no-any-return]
+
+    def bias() -> np.ndarray:
+        centred = own.get("bias", 0) - stated["mean"].astype(np.float64)
+        return centred * _scale(stated, eps) + stated.get("bias", 0)  # type: ignore[no-any-return]
+
+    sources, recipe = [*own.values(), *stated.values()], (*own, *stated, eps, groups)
+    try:
+        made = [
+            _made(sources, (make.__name__, recipe), layer.dtype, make) for make in (weight, bias)
+        ]
+    except _NotFinite:
+        return None
+    call = layer.detail._replace(names=("x", "weight", "bias"))
+    return replace(layer, args=(layer.args[0], *made), detail=call)
+
+
+def spelt_out(norm: Node) -> Node | None:
+    """A batch norm with constant statistics as `(x - mean) * scale + bias`."""
+    stated, axis, dtype, eps = (
+        _constants(norm),
+        _channel_axis(norm),
+        norm.dtype,
+        norm.detail.options["eps"],
+    )
+    if stated is None or axis is None or dtype not in _WIDE or norm.args[0].dtype != dtype:
+        return None
+    shape = (-1, *[1] * (len(norm.shape) - axis - 1))
+    parts = {"subtract": stated["mean"], "multiply": None, "add": stated.get("bias")}
+    expr, args = Expr.input(0, dtype), [norm.args[0]]
+
+    def operand(op: str) -> np.ndarray:
+        given = parts[op]
+        return (_scale(stated, eps) if given is None else given).reshape(shape)
+
+    for op in list(parts)[: 2 + ("bias" in stated)]:
+        expr = Expr(op, dtype, (expr, Expr.input(len(args), dtype)))
+        try:
+            args.append(
+                _made([*stated.values()], (op, *stated, eps, shape), dtype, partial(operand, op))
+            )
+        except _NotFinite:
+            return None
+    return Node("map", norm.shape, dtype, tuple(args), expr, norm.name)

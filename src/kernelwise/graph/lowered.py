@@ -1,0 +1,81 @@
+"""One call of a jit function, on its way from a graph to a native program."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from kernelwise import _kwnative
+from kernelwise.core import settings
+from kernelwise.core.problem import Operand
+from kernelwise.dispatch.serving import Service, serve
+from kernelwise.graph.fusion import Lowering
+from kernelwise.graph.linking import link
+from kernelwise.graph.nodes import Node
+from kernelwise.graph.planning import racing
+from kernelwise.graph.planning.arranging import Placed
+from kernelwise.graph.planning.planner import Planner
+from kernelwise.graph.stages import task_of
+from kernelwise.graph.steps import Step
+from kernelwise.graph.tracing import Graph
+from kernelwise.tuning.referee import Progress
+from kernelwise.tuning.task import Task
+from kernelwise.tuning.trials import Fenced
+
+
+class Lowered(NamedTuple):
+    """A call of a jit function, with its layouts planned and its kernels still to be chosen."""
+
+    graph: Graph
+    lowering: Lowering
+    planner: Planner
+    placed: list[Placed]
+    method: str | None  # by which the layouts were found
+    tasks: list[Task]  # one for each step that is placed
+    picks: tuple[int, ...] = ()
+    has_out: bool = False
+    indirect: bool = False  # the result is a temporary, to be copied to out
+
+    @staticmethod
+    def of(
+        graph: Graph, results: Sequence[Node], inputs: Sequence[Operand], out: Operand | None
+    ) -> Lowered:
+        current = settings.current()
+        lowering = Lowering(results, inputs, out, literal=not current.auto_layout)
+        planner = Planner(lowering.steps, current)
+        placed, method = planner.plan()
+        return Lowered(
+            graph,
+            lowering,
+            planner,
+            placed,
+            method,
+            [task_of(each.step, current) for each in placed],
+        )
+
+    def program(
+        self,
+        steps: Sequence[Step],
+        tasks: Sequence[Task] | None = None,
+        deadline: float | None = None,
+    ) -> tuple[_kwnative.Program, list[Service]]:
+        current = settings.current()
+        services = [
+            serve(task, current, None, "+".join(step.names), deadline)
+            for step, task in zip(steps, tasks or [task_of(s, current) for s in steps], strict=True)
+        ]
+        plans, inputs = [service.as_plan() for service in services], len(self.picks) - self.has_out
+        several = not self.graph.single
+        return link(steps, plans, inputs, self.lowering.results, self.has_out, several), services
+
+    def tune(self, values: Sequence[Any], deadline: float, progress: Progress) -> None:
+        operands = [values[at] for at in self.picks]
+        if self.has_out:
+            operands[-1] = Fenced(self.lowering.results[0].operand).array
+        racing.tune(
+            self.planner,
+            lambda steps: self.program(steps, None, deadline)[0],
+            operands,
+            deadline,
+            progress,
+        )

@@ -1,0 +1,1 @@
+"""Chooses the layout of every step of a lowered graph. docs/layouts.md describes the method."""

@@ -1,0 +1,149 @@
+"""Lists the modes that a step can run in, each with its cost here."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import product
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from kernelwise.backends.cpu.declare import channel_block
+from kernelwise.core.layouts import Layout
+from kernelwise.core.settings import Settings
+from kernelwise.graph.planning import modes
+from kernelwise.graph.planning.arranging import conversions
+from kernelwise.graph.planning.frames import Frames
+from kernelwise.graph.planning.modes import AS_WRITTEN, Mode, Storages
+from kernelwise.graph.planning.storage import Frame, Storage
+from kernelwise.graph.stages import task_of
+from kernelwise.graph.steps import Step
+from kernelwise.graph.views import View
+from kernelwise.tuning.contest import Contest
+
+FAMILIES = ("channels first", "channels last", "blocked")
+NO_KERNEL_SECONDS = 1e6  # finite, so that if nothing can run, the step itself reports why
+_CHANGE = 1.005  # a layout other than the written one must gain this much
+
+
+class Price(NamedTuple):
+    seconds: float
+    predicted: float | None  # what the model says, if `seconds` is a measurement
+
+
+class Choice(NamedTuple):
+    mode: Mode
+    storages: Storages
+    seconds: float
+    families: frozenset[str]  # the single-layout plans that it may be part of
+    pure: frozenset[str]  # those whose layout it both reads and writes
+
+
+def _geometry(view: View) -> Hashable:
+    own = view.buffer.operand
+    return view.buffer.role, own.shape, own.strides, own.kind, *view[1:]
+
+
+def _signature(step: Step) -> Hashable:
+    options = None if step.expr else repr(step.options or step.origins[0].detail.options)
+    return step.op, options, *step[3:6], *map(_geometry, step.views)
+
+
+def _family_layouts(frame: Frame) -> dict[str, Layout]:
+    spatial, block = modes.spatial_letters(frame), channel_block()
+    names = f"NC{spatial}", f"N{spatial}C", f"NC{spatial}{block}c"
+    return dict(zip(FAMILIES, map(Layout, names), strict=True))
+
+
+class Pricer:
+    """Prices steps for one planning. A network repeats its layers, so each is priced once."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._prices: dict[Hashable, Price] = {}
+        self._choices: dict[Hashable, list[Choice]] = {}
+
+    def price(self, step: Step) -> Price:
+        signature = _signature(step)
+        if signature not in self._prices:
+            contest = Contest(task_of(step, self._settings), self._settings)
+            ranked, price = contest.ranked(), Price(NO_KERNEL_SECONDS, None)
+            if ranked:
+                seconds = contest.expected_seconds(ranked[0])
+                price = Price(
+                    seconds, None if seconds == ranked[0].predicted else ranked[0].predicted
+                )
+            self._prices[signature] = price
+        return self._prices[signature]
+
+    def conversion(self, view: View, source: Storage | None, target: Storage | None) -> float:
+        steps = conversions(view, source, target, (None, None))
+        return sum(self.price(step).seconds for step, *_ in steps)
+
+    def _modes(
+        self, step: Step, frame: Frame, extra: Sequence[Layout]
+    ) -> Iterator[tuple[Mode, set[str], set[str]]]:
+        """Each with its `families`, and its `pure` ones."""
+        named = _family_layouts(frame)
+        layouts = [
+            *named.values(),
+            *filter(None, (modes.in_letters(e, frame) for e in extra)),
+            None,
+        ]
+        # A user's kernel is promised the layout that it is registered for, on both sides.
+        alike = self._settings.registry._has_users_kernels(step.op.name)
+        takes_argument = any(view.buffer.role == "input" for view in step.inputs)
+        gives_result = step.output.buffer.role == "result"
+        yield AS_WRITTEN, set(), set()
+        for read, write in product(layouts, layouts):
+            for direct in (False, True)[: 1 + (takes_argument and not alike)]:
+                if read == write or not alike:
+                    reads = {name for name, layout in named.items() if layout == read}
+                    within = reads if read == write or (gives_result and write is None) else set()
+                    yield (
+                        Mode(read, write, direct),
+                        within,
+                        within if read == write and not direct else set(),
+                    )
+
+    def choices(
+        self, step: Step, frames: Frames | None, hinted: Mode | None, extra: Sequence[Layout]
+    ) -> list[Choice]:
+        """`extra` are layouts to try beside the usual ones."""
+        signature = _signature(step), frames, hinted
+        if signature not in self._choices:
+            everything = set(FAMILIES)
+            if hinted is None and frames is not None and frames[0] is not None:
+                offered = list(self._modes(step, frames[0], extra))
+            else:
+                offered = [(hinted or AS_WRITTEN, everything, everything)]
+            self._choices[signature] = self._priced(step, frames, offered)
+        return self._choices[signature]
+
+    def _priced(
+        self, step: Step, frames: Frames | None, offered: Sequence[tuple[Mode, set[str], set[str]]]
+    ) -> list[Choice]:
+        users = self._settings.registry._has_users_kernels(step.op.name)
+        distinct: dict[Hashable, Choice] = {}
+        for mode, families, pure in offered:
+            if (storages := modes.storages(step, frames, mode)) is not None:
+                key = (storages, mode.write if users else None)
+                old = distinct.get(key, Choice(mode, storages, 0, frozenset(), frozenset()))
+                distinct[key] = old._replace(families=old.families | families, pure=old.pure | pure)
+        if len(distinct) == 1:
+            return list(distinct.values())
+        prices = []
+        for mode, storages, *_ in distinct.values():
+            posed = modes.posed(step, frames, mode, [*map(modes.seen_in, step.views, storages)])
+            foreign = users and "result_block" in (posed.options or ())
+            prices.append(Price(NO_KERNEL_SECONDS, None) if foreign else self.price(posed))
+        # Where the model was found to be off for a step, it is taken to be off for all its modes.
+        errors = [seconds / predicted for seconds, predicted in prices if predicted and seconds]
+        error = geometric_mean(errors or [1])
+        return [
+            choice._replace(
+                seconds=seconds
+                * (1 if predicted else error)
+                * (1 if choice.mode == AS_WRITTEN else _CHANGE)
+            )
+            for choice, (seconds, predicted) in zip(distinct.values(), prices, strict=True)
+        ]

@@ -1,0 +1,180 @@
+"""The planner of one lowered graph: it recalls a plan that fits, or else finds one."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple
+
+from kernelwise.core import identity
+from kernelwise.core.cache import BoundedCache
+from kernelwise.core.hints import LayoutHint
+from kernelwise.core.kernel import Kernel
+from kernelwise.core.settings import Settings
+from kernelwise.graph.planning import hinting, modes
+from kernelwise.graph.planning.arranging import Placed, arranged
+from kernelwise.graph.planning.choices import Pricer
+from kernelwise.graph.planning.frames import frames_of
+from kernelwise.graph.planning.modes import AS_WRITTEN, Mode
+from kernelwise.graph.planning.solving import Puzzle, Solved
+from kernelwise.graph.steps import Step
+from kernelwise.graph.views import Buffer
+from kernelwise.ops.definition import Profile, moving_strides, stride_pattern
+from kernelwise.tuning import contest, measuring, store
+from kernelwise.tuning.records import Record, RecordKey, distance, fingerprint
+from kernelwise.tuning.referee import on_trial
+
+RECORD_OP = "graph"  # in the store, where a whole plan's `problem` lists its modes
+_NEAR = 3  # doublings of size, over which a plan is kept
+_MAX_SIZES = 256
+
+
+class Decision(NamedTuple):
+    modes: tuple[Mode, ...]
+    method: str
+
+
+_decisions: BoundedCache[Hashable, dict[tuple[int, ...], Decision]] = BoundedCache(256)
+_attempted: BoundedCache[Hashable, bool] = BoundedCache(4096)
+
+
+def method_of(solved: Solved) -> str:
+    if solved.exact:
+        return "the cheapest plan by the steps' costs"
+    return "an approximate plan: the graph is too wide to solve exactly"
+
+
+class Planner:
+    def __init__(self, steps: Sequence[Step], settings: Settings) -> None:
+        self.steps, self.settings = steps, settings
+        hints = settings.layout_hints
+        hinting.require_known_targets(hints)
+        self.frames = frames_of(steps, hinting.concern_products(hints))
+        self.unfollowed: list[str] = []
+        self._hinted = [self._follow(n, hints) if hints else None for n in range(len(steps))]
+        spatial = any(own and modes.spatial_letters(own[0] or ()) for own in self.frames)
+        self.has_choices = settings.auto_layout and (spatial or any(self._hinted))
+
+    def _follow(self, number: int, hints: Sequence[LayoutHint]) -> Mode | None:
+        step, frames = self.steps[number], self.frames[number]
+        for hint in hinting.hints_for(step, frames, hints):
+            mode = (
+                hinting.mode_under(step, frames, hint.layout)
+                if self.settings.auto_layout
+                else "auto_layout is off"
+            )
+            if isinstance(mode, Mode):
+                return mode
+            self.unfollowed.append(
+                f"{hint!r} is not followed for {step.names[0]} to {step.output.operand}: {mode}"
+            )
+        return None
+
+    @cached_property
+    def _structure(self) -> Hashable:
+        """All but the sizes of the activations."""
+        numbers: dict[Buffer, int] = {}
+
+        def of_step(step: Step) -> Hashable:
+            views = [
+                (view.dtype, view.buffer.operand.shape)
+                if view.buffer.role == "constant"
+                else (view.dtype, numbers.setdefault(view.buffer, len(numbers)))
+                for view in step.views
+            ]
+            options = None if step.expr else repr(step.origins[0].detail.options)
+            return step.op.name, options, *step[3:6], *views
+
+        listed = tuple(map(of_step, self.steps))
+        ends = [buffer.operand for buffer in numbers if buffer.role != "temporary"]
+        orders = tuple(stride_pattern(moving_strides(end), end.dtype.itemsize) for end in ends)
+        return listed, tuple(self.frames), orders, tuple(self._hinted), self.settings.data_hints
+
+    @cached_property
+    def _extents(self) -> tuple[int, ...]:
+        buffers = dict.fromkeys(view.buffer for step in self.steps for view in step.inputs)
+        return tuple(
+            n for buffer in buffers if buffer.role == "input" for n in buffer.operand.shape
+        )
+
+    @cached_property
+    def _kernels(self) -> tuple[Kernel, ...]:
+        ops = sorted({step.op.name for step in self.steps})
+        return tuple(kernel for op in ops for kernel in self.settings.registry._for_op(op))
+
+    @cached_property
+    def code(self) -> str:
+        """A stored plan holds while the kernels that it was timed on are the same."""
+        versions = [(kernel.key.identifier, kernel.code) for kernel in self._kernels]
+        return identity.of_text(repr((versions, self.settings.kernel)))
+
+    @cached_property
+    def record(self) -> Record:
+        kind, size = identity.of_text(repr(self._structure)), Profile((), self._extents).bucket
+        return store.load(RecordKey(fingerprint(), RECORD_OP, kind, self.settings.threads, size))
+
+    def _winner(self, record: Record) -> Decision | None:
+        metric = measuring.metric_of(self.settings.strategy)
+        for name in record.order(metric)[:1]:
+            won = record.measurements.get((metric, *name))
+            with suppress(ValueError):
+                if won and won.code == self.code:
+                    chosen = tuple(map(Mode.parse, won.problem.split()))
+                    return Decision(
+                        chosen, f"the {won.kernel} plan, which won when whole plans were timed"
+                    )
+        return None
+
+    def wants_tuning(self) -> bool:
+        """True once, under a strategy that measures on first use, if no whole plan is on record."""
+        settings = self.settings
+        if not self.has_choices or settings.frozen or settings.strategy == "adaptive" or on_trial():
+            return False
+        attempt = self.record, self.code, settings.strategy, settings.budget
+        if self._winner(self.record) or _attempted.get(attempt):
+            return False
+        return _attempted.put(attempt, True)
+
+    def _stored(self) -> Decision | None:
+        key = self.record.key
+        near = (r for r in store.neighbours(key) if distance(r.key.size, key.size) <= _NEAR)
+        return self._winner(self.record) or next(filter(None, map(self._winner, near)), None)
+
+    def puzzle(self) -> Puzzle:
+        """From all that is known of the steps' costs now."""
+        pricer, extra = Pricer(self.settings), [hint.layout for hint in self.settings.layout_hints]
+        choices = [
+            pricer.choices(*arguments, extra)
+            for arguments in zip(self.steps, self.frames, self._hinted, strict=True)
+        ]
+        return Puzzle(self.steps, choices, pricer)
+
+    def arranged(self, chosen: Sequence[Mode]) -> list[Placed] | None:
+        if len(chosen) != len(self.steps):
+            return None
+        return arranged(self.steps, self.frames, chosen)
+
+    def plan(self) -> tuple[list[Placed], str | None]:
+        """The steps to run, and how their layouts were found if there was any choice."""
+        if not self.has_choices:
+            return self.arranged([AS_WRITTEN] * len(self.steps)) or [], None
+        key = (self._structure, self.settings, self._kernels, contest.deliberate_generation())
+        known = _decisions.get(key) or _decisions.put(key, {})
+        # Frozen bits may not depend on which size came first.
+        frozen = self.settings.frozen
+        size = self._extents if frozen else Profile((), self._extents).bucket
+        if (decision := known.get(size) or self._stored()) is None and not frozen:
+            near = [other for other in list(known) if distance(other, size) <= _NEAR]
+            decision = known[min(near, key=lambda other: distance(other, size))] if near else None
+        placed = decision and self.arranged(decision.modes)
+        if decision is None or placed is None:
+            solved = self.puzzle().best()
+            decision, placed = (
+                Decision(solved.modes, method_of(solved)),
+                self.arranged(solved.modes),
+            )
+        if len(known) > _MAX_SIZES:
+            known.clear()
+        known[size] = decision
+        return placed or [], decision.method
