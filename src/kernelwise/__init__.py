@@ -28,6 +28,7 @@ from kernelwise.dispatch.explaining import explain, tune
 from kernelwise.dispatch.plotting import plot
 from kernelwise.dispatch.profiling import profile
 from kernelwise.dispatch.statistics import reset_stats, stats
+from kernelwise.functions import internal as _internal  # noqa: F401 (declares its ops)
 from kernelwise.functions.elementwise import (
     abs,
     add,
@@ -70,6 +71,7 @@ from kernelwise.functions.preference import preferred_layout
 from kernelwise.functions.reductions import max, mean, min, sum
 from kernelwise.graph.codecs import register_dtype
 from kernelwise.graph.compiled import jit
+from kernelwise.onnx import load_onnx
 from kernelwise.tuning.transfer import export_tuning, import_tuning
 
 __all__ = [
@@ -115,6 +117,7 @@ __all__ = [
     "jit",
     "layer_norm",
     "linear",
+    "load_onnx",
     "log",
     "matmul",
     "max",

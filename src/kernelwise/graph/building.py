@@ -70,6 +70,13 @@ def cast(node: Node, dtype: np.dtype) -> Node:
     return mapped("astype", lambda given: terms.converted(given[0].expr, dtype), [Argument(node)])
 
 
+def broadcast(node: Node, shape: Shape, name: str | None = None) -> Node:
+    """`shape` must be one that the node's broadcasts to."""
+    if shape == node.shape:
+        return node
+    return Node("map", shape, node.dtype, (node,), Expr.input(0, node.dtype), name)
+
+
 def stored_in(op: str, node: Node, shape: Shape, dtype: np.dtype) -> Node:
     """The node as it would be after being written to an `out` of this shape and dtype."""
     try:

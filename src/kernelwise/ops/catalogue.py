@@ -4,6 +4,7 @@ from kernelwise.ops.convolutions import Conv, ConvTranspose
 from kernelwise.ops.copies import ConvertLayout, Copy, Permute
 from kernelwise.ops.definition import Op
 from kernelwise.ops.elementwise import ELEMENTWISE_OPS
+from kernelwise.ops.gathering import Gather
 from kernelwise.ops.normalisations import BatchNorm, LayerNorm, Softmax
 from kernelwise.ops.pooling import Pool
 from kernelwise.ops.products import Linear, Matmul
@@ -16,5 +17,6 @@ _OPS: tuple[Op, ...] = (
     *(Matmul(), Linear(), Conv(), ConvTranspose()),
     *(Pool("max_pool"), Pool("avg_pool"), BatchNorm(), LayerNorm(), Softmax()),
     *map(Reduce, ("sum", "mean", "max", "min")),
+    Gather(),
 )
 OPS: dict[str, Op] = {op.name: op for op in _OPS}

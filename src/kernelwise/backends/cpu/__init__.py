@@ -4,6 +4,7 @@ from kernelwise.backends.cpu import (  # noqa: F401
     blas,
     block_kernels,
     conv_kernels,
+    gather_kernels,
     normalisation_kernels,
     product_kernels,
     reduction_kernels,

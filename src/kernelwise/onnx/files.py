@@ -1,0 +1,95 @@
+"""Reads a model file, and the tensors that are in it or beside it."""
+
+from __future__ import annotations
+
+import os
+import stat
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto, numpy_helper
+
+from kernelwise.core.errors import ArgumentTypeError, ModelError
+from kernelwise.graph.constants import frozen
+from kernelwise.onnx import limits
+from kernelwise.onnx.element_types import dtype_of
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def _content(path: Path) -> bytes:
+    with path.open("rb") as file:
+        status = os.fstat(file.fileno())
+        if stat.S_ISCHR(status.st_mode) or status.st_size > limits.MAX_FILE_BYTES:
+            raise ModelError("it is not an ONNX model, which is a file of at most 2 GiB")
+        return file.read()
+
+
+def parsed(source: Any) -> ModelProto:
+    """`source` is a `Path`, the bytes of a file, or a model already."""
+    if isinstance(source, ModelProto):
+        model = source
+    elif isinstance(source, Path | bytes | bytearray | memoryview):
+        content = _content(source) if isinstance(source, Path) else bytes(source)
+        if not content:
+            raise ModelError("the file is empty")
+        if content.startswith(_LFS_POINTER):
+            raise ModelError("it is a Git LFS pointer, and the model itself has not been fetched")
+        try:
+            model = ModelProto.FromString(content)
+        except (DecodeError, UnicodeDecodeError):
+            raise ModelError("the file is truncated or damaged, or is not an ONNX model") from None
+    else:
+        raise ArgumentTypeError(
+            f"load_onnx takes a path, bytes or a ModelProto, not {type(source).__name__}"
+        )
+    if not model.HasField("graph") or not model.opset_import:
+        missing = "opset" if model.HasField("graph") else "graph"
+        raise ModelError(f"it has no {missing}: the file is truncated, or is not an ONNX model")
+    return model
+
+
+def _external_file(model: Path | None, location: str) -> Path:
+    if model is None:
+        raise ModelError(f"its data is in the external file {location!r}: load the model by path")
+    path = Path(os.path.realpath(model.parent / location))
+    # A download cache makes both files links into one other folder.
+    folders = (model.parent.resolve(), model.resolve().parent)
+    if os.path.isabs(location) or not any(map(path.is_relative_to, folders)):
+        raise ModelError(f"the external data file {location!r} is outside the model's folder")
+    if not path.is_file():
+        raise ModelError(f"the external data file {location!r} is missing")
+    return path
+
+
+def _external(tensor: TensorProto, dtype: np.dtype, model: Path | None) -> np.ndarray:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location, count = entries.get("location", ""), prod(tensor.dims)
+    path, size = _external_file(model, location), count * dtype.itemsize
+    offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+    if offset < 0 or length != size:
+        raise ModelError(f"it needs {size} bytes, not {length} from offset {offset}")
+    if offset + size > path.stat().st_size:
+        raise ModelError(f"the external data file {location!r} is truncated")
+    return np.fromfile(path, dtype, count, offset=offset).reshape(tensor.dims)
+
+
+def weight(tensor: TensorProto, model: Path | None) -> np.ndarray:
+    """The tensor's values, which keep no part of the parsed file alive."""
+    dtype = dtype_of(tensor.data_type)
+    limits.require_size(tensor.dims, dtype)
+    try:
+        if tensor.data_location == TensorProto.EXTERNAL:
+            array = _external(tensor, dtype, model)
+        else:
+            array = numpy_helper.to_array(tensor)
+    except ModelError:
+        raise
+    except (ValueError, TypeError, OverflowError, OSError) as error:
+        raise ModelError(
+            f"its data cannot be read as {dtype}{list(tensor.dims)}: {error}"
+        ) from None
+    return frozen(array, copy=False)

@@ -1,0 +1,49 @@
+"""The sizes beyond which a model is refused. Each is checked before the memory is taken."""
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from kernelwise.core.errors import ModelError
+
+GIB = 1 << 30
+MAX_FILE_BYTES = 2 * GIB  # protobuf's own limit
+MAX_TENSOR_BYTES = 8 * GIB
+MAX_COMPUTED_BYTES = 2 * GIB  # of all the constants worked out at load, or for one input shape
+MAX_RANK = 32
+MAX_DECIDING_VALUES = 1024  # in an input whose values decide a shape
+MAX_PARTS = 1024  # of a window that is summed slice by slice
+
+
+def require_size(shape: Sequence[int], dtype: np.dtype, limit: int = MAX_TENSOR_BYTES) -> None:
+    if len(shape) > MAX_RANK:
+        raise ModelError(f"a tensor of {len(shape)} axes is beyond the limit of {MAX_RANK}")
+    if shape and min(shape) < 0:
+        raise ModelError(f"the shape {list(shape)} has a negative extent")
+    # An empty tensor counts by its other axes, whose strides could overflow.
+    if prod(filter(None, shape)) * dtype.itemsize > limit:
+        what = "one tensor" if limit == MAX_TENSOR_BYTES else "computed constants"
+        raise ModelError(
+            f"{dtype}{list(shape)} is beyond the limit of {limit // GIB} GiB for {what}"
+        )
+
+
+def require_computable(shape: Sequence[int], dtype: np.dtype) -> None:
+    require_size(shape, dtype, MAX_COMPUTED_BYTES)
+
+
+class Allowance:
+    """Adds up the constants that are computed, so that many large ones are refused too."""
+
+    def __init__(self) -> None:
+        self._spent = 0
+
+    def spend(self, array: np.ndarray) -> None:
+        if array.base is None or not array.flags.forc:  # else it is a view, and stays one
+            self._spent += array.nbytes
+        if self._spent > MAX_COMPUTED_BYTES:
+            raise ModelError(
+                f"the constants that the model computes are beyond the limit of "
+                f"{MAX_COMPUTED_BYTES // GIB} GiB"
+            )

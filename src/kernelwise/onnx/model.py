@@ -1,0 +1,191 @@
+"""A loaded model: a jit function that follows the model's recipe when it is traced."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelwise.core import dtypes
+from kernelwise.core.errors import ArgumentTypeError, ModelError
+from kernelwise.dispatch.calls import split_call
+from kernelwise.functions.layout import copy
+from kernelwise.graph.compiled import JitFunction
+from kernelwise.graph.nodes import Node
+from kernelwise.graph.tracer import Tracer
+from kernelwise.onnx import declarations, files, limits, reading
+from kernelwise.onnx.declarations import InputDTypeError, InputShapeError, Metadata, Port
+from kernelwise.onnx.recipe import Recipe
+from kernelwise.onnx.values import Value
+
+
+class _Deciding(NamedTuple):
+    """An input whose values decide a shape. It is hashable, and so part of the signature."""
+
+    shape: tuple[int, ...]
+    content: bytes
+
+
+def _bound(recipe: Recipe, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments in the order of the model's inputs."""
+    names = [port.name for port in recipe.inputs]
+    if len(args) > len(names):
+        raise ModelError(f"{len(args)} inputs were given, but the model's are {names}")
+    for name in kwargs:
+        if name not in names:
+            raise ModelError(f"the model has no input {name!r}; its inputs are {names}")
+        if name in names[: len(args)]:
+            raise ModelError(f"input {name!r} is given twice")
+    if missing := [name for name in names[len(args) :] if name not in kwargs]:
+        raise ModelError(f"input {missing[0]!r} is missing; the model's inputs are {names}")
+    return [*args, *(kwargs[name] for name in names[len(args) :])]
+
+
+def _from_python(port: Port, value: Any) -> np.ndarray:
+    """Lists and numbers have no dtype of their own, so they take the model's if they fit it."""
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise InputShapeError(f"input {port.name!r}: {error}") from None
+    if array.dtype.kind in "biuf":
+        with np.errstate(all="ignore"):
+            converted = array.astype(port.dtype)
+        if dtypes.is_float(port.dtype) or np.array_equal(array, converted):
+            return converted
+    raise InputDTypeError(f"input {port.name!r} holds values that are not {port.dtype}")
+
+
+def _prepared(port: Port, value: Any, deciding: bool) -> Any:
+    """As the call cache takes it. Shapes are checked later, and only when they are new."""
+    if isinstance(value, _Deciding):
+        return value
+    if isinstance(value, np.ma.MaskedArray):
+        raise InputDTypeError(f"input {port.name!r} is a masked array, which no model takes")
+    if isinstance(value, np.ndarray | np.generic):
+        port._require_dtype(dtypes.native(value.dtype))
+        value = np.asarray(value, port.dtype)
+    elif isinstance(value, list | tuple | int | float):
+        value = _from_python(port, value)
+    elif not hasattr(value, "shape"):
+        raise InputDTypeError(f"input {port.name!r} must be an array, not {type(value).__name__}")
+    if not deciding:
+        return value
+    array = np.asarray(value)
+    port._require_dtype(array.dtype)
+    if array.size > limits.MAX_DECIDING_VALUES:
+        raise ModelError(
+            f"the values of input {port.name!r} decide a shape, so it may have "
+            f"{limits.MAX_DECIDING_VALUES} at most, not {array.size}"
+        )
+    return _Deciding(array.shape, array.tobytes())
+
+
+def _traced(recipe: Recipe, /, *args: Any, **kwargs: Any) -> Any:
+    inputs: list[Value] = []
+    given = _bound(recipe, args, kwargs)
+    for port, value in zip(recipe.inputs, given, strict=True):
+        if isinstance(value, _Deciding):
+            value = np.frombuffer(value.content, port.dtype).reshape(value.shape)
+        value = value._trace.node(value) if isinstance(value, Tracer) else np.asarray(value)
+        port._require_dtype(value.dtype)
+        port._require_shape(value.shape)
+        inputs.append(value)
+    tracers = [value for value in given if isinstance(value, Tracer)]
+    results = [tracers[0]._new(x) if isinstance(x, Node) else x for x in recipe.follow(inputs)]
+    return tuple(results) if results[1:] else results[0]
+
+
+def _as_onnx_runtime_gives(result: Any) -> Any:
+    if isinstance(result, np.generic):
+        return np.asarray(result)
+    return (
+        copy(result) if isinstance(result, np.ndarray) and not result.flags.c_contiguous else result
+    )
+
+
+class Model(JitFunction):
+    """`model(...)` takes the inputs in order or by name, and gives the output or a tuple of them.
+
+    The methods are those of `onnxruntime.InferenceSession`.
+    """
+
+    def __init__(self, source: Any) -> None:
+        path = Path(source) if isinstance(source, str | os.PathLike) else None
+        name = repr(path.name)[1:-1] if path else "model"
+        try:
+            parsed = files.parsed(path or source)
+            self._recipe = reading.read(parsed, path)
+        except ModelError as error:
+            raise ModelError(f"cannot load {name}: {error}") from None
+        self._metadata = declarations.metadata(parsed)
+        super().__init__(partial(_traced, self._recipe))
+        self.__name__ = self.__qualname__ = name
+        self.__doc__ = Model.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Model:
+        return self  # unlike a jit function, it is never a method
+
+    def __repr__(self) -> str:
+        return f"<kernelwise model {self.__name__}>"
+
+    def _prepared(self, port: Port, value: Any) -> Any:
+        return _prepared(port, value, port.name in self._recipe.deciding)
+
+    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any], **options: Any) -> Any:
+        inputs = map(self._prepared, self._recipe.inputs, _bound(self._recipe, args, kwargs))
+        return super().__call__(*inputs, **options)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        names_an_input = any(port.name == "out" for port in self._recipe.inputs[len(args) :])
+        out = None if names_an_input else kwargs.pop("out", None)
+        return self._run(args, kwargs) if out is None else self._run(args, kwargs, out=out)
+
+    def _converted(self, values: tuple[Any, ...], names: tuple[str, ...]) -> tuple[Any, ...] | None:
+        args, kwargs = split_call(values, names)
+        _bound(self._recipe, args, {name: kwargs[name] for name in names if name != "out"})
+        ports = {port.name: port for port in self._recipe.inputs}
+        prepared = [*map(self._prepared, self._recipe.inputs, args)]
+        prepared += [x if n == "out" else self._prepared(ports[n], x) for n, x in kwargs.items()]
+        return super()._converted(tuple(prepared), names)
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: None = None,
+    ) -> list[Any]:
+        """The named outputs, or all of them, as new C-contiguous arrays."""
+        if run_options is not None:
+            raise ArgumentTypeError("run: run_options must be None; settings go in kw.config")
+        if isinstance(output_names, str) or not isinstance(input_feed, Mapping):
+            raise ArgumentTypeError(
+                "run takes a list of output names or None, then a dict of inputs"
+            )
+        names = [port.name for port in self._recipe.outputs]
+        for name in output_names or ():
+            if name not in names:
+                raise ModelError(f"the model has no output {name!r}; its outputs are {names}")
+        results = self._run((), input_feed)
+        named = dict(zip(names, results if names[1:] else [results], strict=True))
+        return [_as_onnx_runtime_gives(named[name]) for name in output_names or names]
+
+    def get_inputs(self) -> list[Port]:
+        """Each has a `name`, a `type`, a `shape` and a `dtype`. Weights are not among them."""
+        return list(self._recipe.inputs)
+
+    def get_outputs(self) -> list[Port]:
+        """As `get_inputs`. The shapes are those that the file declares."""
+        return list(self._recipe.outputs)
+
+    def get_modelmeta(self) -> Metadata:
+        """The producer, the descriptions, the version and `custom_metadata_map`."""
+        return replace(self._metadata, custom_metadata_map={**self._metadata.custom_metadata_map})
+
+    def get_providers(self) -> list[str]:
+        """For clients that check where their session runs."""
+        return ["CPUExecutionProvider"]

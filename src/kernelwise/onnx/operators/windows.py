@@ -1,0 +1,191 @@
+"""Convolution and pooling."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelwise.core import dtypes
+from kernelwise.core.errors import ModelError
+from kernelwise.functions import network
+from kernelwise.onnx import limits, values
+from kernelwise.onnx.operators.declare import Rule, Site, operator
+from kernelwise.onnx.values import Value, apply, call
+from kernelwise.ops import windows
+from kernelwise.ops.windows import Slide
+
+_MAX_RANK = 3
+_MAX_NUMBER = 2**31 - 1  # in a window's geometry, so that no product of two overflows
+
+
+class Window(NamedTuple):
+    """The attributes that these ops share. A list that is not given is None."""
+
+    size: list[int] | None
+    strides: list[int] | None
+    dilations: list[int] | None
+    pads: list[int] | None
+    auto_pad: str
+
+    @staticmethod
+    def read(site: Site) -> Window:
+        lists = {name: site.at_least(name, 1) for name in ("kernel_shape", "strides", "dilations")}
+        lists["pads"] = site.at_least("pads", 0)
+        for name, numbers in lists.items():
+            if max(numbers or [0]) > _MAX_NUMBER:
+                site.refuse(f"{name}={numbers}, beyond the limit of {_MAX_NUMBER},")
+        auto_pad = site.choice("auto_pad", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", "")
+        window = Window(*(numbers or None for numbers in lists.values()), auto_pad or "NOTSET")  # type: ignore[call-arg,arg-type]
+        if window.auto_pad != "NOTSET" and any(window.pads or ()):
+            site.refuse("pads together with auto_pad")
+        weight = site.constant(1)
+        rank = len(window.size or ()) if weight is None else weight.ndim - 2
+        if rank > _MAX_RANK:
+            site.refuse(f"a window of {rank} axes")
+        return window
+
+    def slides(self, x: Value, size: Sequence[int]) -> list[Slide]:
+        """With the stated padding, and no output extent yet."""
+        rank = len(size)
+        if len(x.shape) != rank + 2:
+            raise ModelError(f"its input needs a batch, channels and {rank} spatial axes")
+        if list(size) != (self.size or list(size)):
+            raise ModelError(f"kernel_shape is {self.size} but the weight's is {list(size)}")
+        strides, dilations = self.strides or [1] * rank, self.dilations or [1] * rank
+        pads = self.pads or [0] * (2 * rank)
+        if not len(strides) == len(dilations) == rank or len(pads) != 2 * rank:
+            raise ModelError(f"strides, dilations or pads do not suit {rank} spatial axes")
+        fields = zip(x.shape[2:], size, strides, dilations, pads, pads[rank:], strict=False)
+        return [Slide(extent, 0, *rest) for extent, *rest in fields]
+
+    def shared_out(self, slide: Slide, total: int) -> Slide:
+        """The slide with this much padding. If that is less than none, it comes off the end."""
+        before = max(0, total // 2 if self.auto_pad == "SAME_UPPER" else total - total // 2)
+        return slide._replace(before=before, after=total - before)
+
+    def padded(self, x: Value, size: Sequence[int]) -> list[Slide]:
+        slides = self.slides(x, size)
+        if self.auto_pad.startswith("SAME"):
+            needed = [s.span(-(-s.extent // s.stride)) - s.extent for s in slides]
+            slides = [self.shared_out(s, max(0, n)) for s, n in zip(slides, needed, strict=True)]
+        # Kernels pad a part of the input at a time, but their references pad all of it.
+        limits.require_size([x.shape[1], *(s.before + s.extent + s.after for s in slides)], x.dtype)
+        return slides
+
+
+def _options(slides: Sequence[Slide]) -> dict[str, tuple[object, ...]]:
+    return {
+        "stride": tuple(s.stride for s in slides),
+        "padding": tuple((s.before, s.after) for s in slides),
+        "dilation": tuple(s.dilation for s in slides),
+    }
+
+
+@operator("Conv")
+def conv(site: Site) -> Rule:
+    window, groups = Window.read(site), site.at_least("group", 1)
+
+    def rule(x: Value, weight: Value, bias: Value | None = None) -> Value:
+        options = _options(window.padded(x, weight.shape[2:]))
+        return call(network.conv, x, weight, bias, groups=groups, **options)
+
+    return rule
+
+
+@operator("ConvTranspose")
+def conv_transpose(site: Site) -> Rule:
+    window, groups = Window.read(site), site.at_least("group", 1)
+    output_padding, output_shape = (site.at_least(n, 0) for n in ("output_padding", "output_shape"))
+
+    def trimmed(slide: Slide, extra: int, wanted: int | None) -> Slide:
+        """`after` is negative where the output goes on beyond the last window."""
+        if wanted is None and window.auto_pad.startswith("SAME"):
+            wanted = slide.extent * slide.stride
+        if wanted is not None:
+            slide = window.shared_out(slide, slide.span(slide.extent) + extra - wanted)
+        return slide._replace(after=slide.after - extra)
+
+    def rule(x: Value, weight: Value, bias: Value | None = None) -> Value:
+        slides = window.slides(x, weight.shape[2:])
+        rank = len(slides)
+        extras, extents = output_padding or [0] * rank, (output_shape or [None] * rank)[-rank:]
+        if not len(extras) == len(extents) == rank:
+            raise ModelError(f"output_padding or output_shape does not suit {rank} spatial axes")
+        slides = list(map(trimmed, slides, extras, extents))
+        beyond = tuple(max(0, -s.after) for s in slides)
+        options = _options([s._replace(after=max(0, s.after)) for s in slides])
+        transposed = partial(call, network.conv_transpose, x, weight, groups=groups, **options)
+        if all(n < max(s.stride, s.dilation) for n, s in zip(beyond, slides, strict=True)):
+            return transposed(bias, output_padding=beyond)
+        result = transposed()
+        for axis, count in enumerate(beyond, start=2):
+            result = values.pad(result, axis, 0, count)
+        return result if bias is None else apply("add", result, values.along(bias, 1, rank + 2))
+
+    return rule
+
+
+def _pooling(site: Site) -> tuple[Window, tuple[int, ...], bool]:
+    window = Window.read(site)
+    # With auto_pad, the two ways of rounding give the same extents.
+    ceil_mode = site.flag("ceil_mode") and window.auto_pad == "NOTSET"
+    size, pads = tuple(window.size or ()), window.pads or ()
+    reaches = [(n - 1) * d + 1 for n, d in zip(size, window.dilations or [1] * 3, strict=False)]
+    if any(pad >= reach for pad, reach in zip(pads, reaches * 2, strict=False)):
+        site.refuse(f"pads={pads}, which hold a whole window,")
+    return window, size, ceil_mode
+
+
+@operator("MaxPool")
+def max_pool(site: Site) -> Rule:
+    window, size, ceil_mode = _pooling(site)
+    site.without_effect("storage_order")  # of the indices
+    if any(site.used[1:]):
+        site.refuse("the output Indices")
+    return lambda x: call(
+        network.max_pool, x, size=size, ceil_mode=ceil_mode, **_options(window.padded(x, size))
+    )
+
+
+def window_sums(x: Value, axis: int, slide: Slide) -> Value:
+    """Along one axis, as a sum of slices that fuses into one sweep. Padding counts as 0."""
+    if slide.window > limits.MAX_PARTS:
+        raise ModelError(f"a window of {slide.window} is beyond the limit of {limits.MAX_PARTS}")
+    after = max(0, slide.span(slide.out) - slide.before - slide.extent)
+    x, length = values.pad(x, axis, slide.before, after), (slide.out - 1) * slide.stride + 1
+    starts = range(0, slide.reach, slide.dilation)
+    taps = (values.sliced(x, {axis: slice(at, at + length, slide.stride)}) for at in starts)
+    return reduce(partial(apply, "add"), taps)
+
+
+def _dilated_average(x: Value, slides: Sequence[Slide], count_padding: bool) -> Value:
+    x = values.cast(x, dtypes.working_dtype(x.dtype))
+    for axis, s in enumerate(slides, start=2):
+        limits.require_computable([s.out, s.window], dtypes.int64)
+        seen = (
+            np.add.outer(np.arange(s.out) * s.stride, np.arange(s.window) * s.dilation) - s.before
+        )
+        low, high = (-s.before, s.extent + s.after) if count_padding else (0, s.extent)
+        counts = np.maximum(1, ((seen >= low) & (seen < high)).sum(axis=1)).astype(x.dtype)
+        x = apply("divide", window_sums(x, axis, s), values.along(counts, axis, len(x.shape)))
+    return x
+
+
+@operator("AveragePool")
+def average_pool(site: Site) -> Rule:
+    window, size, ceil_mode = _pooling(site)
+    count_padding = site.flag("count_include_pad")
+
+    def rule(x: Value) -> Value:
+        options = _options(window.padded(x, size))
+        if set(dilation := options.pop("dilation")) != {1}:
+            stride, padding = options["stride"], options["padding"]
+            slides = windows.slides("it", x.shape[2:], size, stride, dilation, padding, ceil_mode)
+            return _dilated_average(x, slides, count_padding)
+        averaging = {"ceil_mode": ceil_mode, "count_include_pad": count_padding}
+        return call(network.avg_pool, x, size=size, **averaging, **options)
+
+    return rule

@@ -1,0 +1,139 @@
+"""Holds a node to ONNX's own schema for its op: attributes, defaults and element types."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import AttributeProto, ModelProto, NodeProto, defs, helper
+
+from kernelwise.core.errors import ModelError
+from kernelwise.onnx import element_types, files
+from kernelwise.onnx.operators import OPERATORS
+
+OLDEST_OPSET = 7
+NEWEST_OPSET = 29  # a later one is read as long as the model's ops have not changed since
+_DOMAINS = ("", "ai.onnx")
+
+
+class Parameter(NamedTuple):
+    name: str
+    type: str  # a variable such as T, or a type
+    allowed: frozenset[str]
+    optional: bool
+
+
+class Schema(NamedTuple):
+    version: int
+    inputs: list[Parameter]  # the last may repeat
+    outputs: list[Parameter]
+    input_counts: range
+    output_counts: range
+    attribute_types: Mapping[str, int]
+    required: frozenset[str]
+    defaults: Mapping[str, Any]
+
+    def attributes(self, node: NodeProto, path: Path | None) -> dict[str, Any]:
+        """Those that the node gives."""
+        given = {}
+        for attribute in node.attribute:
+            name = attribute.name
+            if name not in self.attribute_types:
+                raise ModelError(f"it has no attribute {name!r} in the model's opset")
+            if attribute.type != self.attribute_types[name] or attribute.ref_attr_name:
+                kind = AttributeProto.AttributeType.Name(self.attribute_types[name]).lower()
+                raise ModelError(f"its attribute {name} must be of the type {kind}")
+            if name in given:
+                raise ModelError(f"its attribute {name} is given twice")
+            given[name] = _value(attribute, path)
+        if missing := self.required - given.keys():
+            raise ModelError(f"it lacks the attribute {min(missing)}")
+        return given
+
+    def require_counts(self, node: NodeProto) -> None:
+        if len(node.input) not in self.input_counts or len(node.output) not in self.output_counts:
+            raise ModelError(
+                f"it cannot have {len(node.input)} inputs and {len(node.output)} outputs"
+            )
+        for index, name in enumerate(node.input):
+            if not name and not (parameter := _at(self.inputs, index)).optional:
+                raise ModelError(f"it lacks its input {parameter.name}")
+
+    def bound(self, dtypes: Sequence[np.dtype | None]) -> dict[str, np.dtype]:
+        """Each type variable's dtype, from those of the inputs that are known."""
+        variables: dict[str, np.dtype] = {}
+        for index, dtype in enumerate(dtypes):
+            if dtype is None:
+                continue
+            parameter = _at(self.inputs, index)
+            if element_types.type_name(dtype) not in parameter.allowed:
+                raise ModelError(f"its input {parameter.name} cannot be {dtype}")
+            if (other := variables.setdefault(parameter.type, dtype)) != dtype:
+                raise ModelError(f"its inputs must have one dtype, not {other} and {dtype}")
+        return variables
+
+    def output_dtype(self, index: int, variables: Mapping[str, np.dtype]) -> np.dtype | None:
+        parameter = _at(self.outputs, index)
+        if len(parameter.allowed) == 1:
+            return element_types.named(*parameter.allowed)
+        return variables.get(parameter.type)
+
+
+def _at(parameters: Sequence[Parameter], index: int) -> Parameter:
+    return parameters[min(index, len(parameters) - 1)]
+
+
+def _value(attribute: AttributeProto, path: Path | None) -> Any:
+    if attribute.type == AttributeProto.TENSOR:
+        return files.weight(attribute.t, path)
+    value = helper.get_attribute_value(attribute)
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def opset_of(model: ModelProto) -> int:
+    """Other domains may be imported, as long as no node is from one."""
+    versions = [entry.version for entry in model.opset_import if entry.domain in _DOMAINS]
+    newest, opset = defs.onnx_opset_version(), max(versions, default=NEWEST_OPSET)
+    if versions and not OLDEST_OPSET <= opset <= newest:
+        raise ModelError(
+            f"opset {opset} is not supported: with the installed onnx package, opsets "
+            f"{OLDEST_OPSET} to {newest} are"
+        )
+    return opset if versions else 0
+
+
+@cache
+def _schema(op: str, opset: int) -> Schema:
+    if not defs.has(op, opset, "") or (found := defs.get_schema(op, opset, "")).deprecated:
+        raise ModelError(f"opset {opset} has no such op")
+    if found.since_version > NEWEST_OPSET:
+        raise ModelError(f"its version of opset {found.since_version} is not supported")
+
+    def parameters(formals: Sequence[Any]) -> list[Parameter]:
+        return [
+            Parameter(p.name, p.type_str, frozenset(p.types), p.option.name == "Optional")
+            for p in formals
+        ]
+
+    attributes = found.attributes
+    return Schema(
+        found.since_version,
+        parameters(found.inputs),
+        parameters(found.outputs),
+        range(found.min_input, found.max_input + 1),
+        range(found.min_output, found.max_output + 1),
+        {name: int(each.type) for name, each in attributes.items()},
+        frozenset(name for name, each in attributes.items() if each.required),
+        {n: _value(a.default_value, None) for n, a in attributes.items() if a.default_value.type},
+    )
+
+
+def schema_of(node: NodeProto, opset: int) -> Schema:
+    if node.domain not in _DOMAINS:
+        raise ModelError(f"ops of the domain {node.domain!r} are not supported")
+    if node.op_type not in OPERATORS:
+        raise ModelError("the op is not supported")
+    return _schema(node.op_type, opset)
