@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import ModelProto, ValueInfoProto
 
 from kernelwise.core.errors import DTypeError, ModelError, ShapeError
 from kernelwise.core.shapes import Shape
 from kernelwise.onnx import limits
 from kernelwise.onnx.element_types import dtype_of, type_name
+from kernelwise.onnx.protos import ModelProto, ValueInfoProto
 
 
 class InputDTypeError(ModelError, DTypeError):

@@ -3,10 +3,10 @@
 from functools import cache
 
 import numpy as np
-from onnx import TensorProto
 
 from kernelwise.core import dtypes
 from kernelwise.core.errors import ModelError
+from kernelwise.onnx.protos import TensorProto
 
 _INTEGERS = [dtype.name for dtype in dtypes.INTEGERS]
 _OURS = {name: name for name in ("bool", "float16", "bfloat16", *_INTEGERS)}

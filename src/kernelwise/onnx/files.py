@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto, numpy_helper
 
 from kernelwise.core.errors import ArgumentTypeError, ModelError
 from kernelwise.graph.constants import frozen
 from kernelwise.onnx import limits
 from kernelwise.onnx.element_types import dtype_of
+from kernelwise.onnx.protos import ModelProto, TensorProto
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -30,8 +30,8 @@ def _content(path: Path) -> bytes:
 
 def parsed(source: Any) -> ModelProto:
     """`source` is a `Path`, the bytes of a file, or a model already."""
-    if isinstance(source, ModelProto):
-        model = source
+    if getattr(type(source), "DESCRIPTOR", None) is ModelProto.DESCRIPTOR:
+        model: ModelProto = source
     elif isinstance(source, Path | bytes | bytearray | memoryview):
         content = _content(source) if isinstance(source, Path) else bytes(source)
         if not content:
@@ -84,8 +84,12 @@ def weight(tensor: TensorProto, model: Path | None) -> np.ndarray:
     try:
         if tensor.data_location == TensorProto.EXTERNAL:
             array = _external(tensor, dtype, model)
+        elif tensor.HasField("raw_data") and not tensor.HasField("segment"):
+            array = np.frombuffer(tensor.raw_data, dtype).reshape(tensor.dims)
         else:
-            array = numpy_helper.to_array(tensor)
+            from onnx.numpy_helper import to_array
+
+            array = to_array(tensor)
     except ModelError:
         raise
     except (ValueError, TypeError, OverflowError, OSError) as error:

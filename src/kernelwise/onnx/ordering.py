@@ -3,9 +3,8 @@
 from collections.abc import Set
 from graphlib import CycleError, TopologicalSorter
 
-from onnx import GraphProto, NodeProto
-
 from kernelwise.core.errors import ModelError
+from kernelwise.onnx.protos import GraphProto, NodeProto
 
 _SHOWN = 8
 

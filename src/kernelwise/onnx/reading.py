@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, NodeProto
 
 from kernelwise.core import dtypes
 from kernelwise.core.errors import ModelError
 from kernelwise.graph.constants import frozen
 from kernelwise.graph.nodes import Node
-from kernelwise.onnx import declarations, files, limits, ordering, schemas, values
+from kernelwise.onnx import declarations, files, limits, opsets, ordering, schemas
 from kernelwise.onnx.declarations import Port
 from kernelwise.onnx.operators import OPERATORS
 from kernelwise.onnx.operators.declare import Operator, Rule, Site
+from kernelwise.onnx.protos import ModelProto, NodeProto
 from kernelwise.onnx.recipe import Instruction, Recipe
 
 
@@ -66,7 +66,7 @@ def _rule(operator: Operator, site: Site, schema: schemas.Schema, given: dict[st
 
 class _Reader:
     def __init__(self, model: ModelProto, path: Path | None) -> None:
-        self._graph, self._path, self._opset = model.graph, path, schemas.opset_of(model)
+        self._graph, self._path, self._opset = model.graph, path, opsets.opset_of(model)
         self._faults, self._allowance = _Faults(), limits.Allowance()
         self._constants: dict[str, np.ndarray] = {}
         self._dtypes: dict[str, np.dtype] = {}  # unknown after a fault
@@ -122,14 +122,14 @@ class _Reader:
         if not all(name in self._constants for name in filter(None, instruction.inputs)):
             self._instructions.append(instruction)
             return
+        named: dict[str, Any] = {name: self._constants.get(name) for name in instruction.inputs}
         try:
-            results = instruction.follow(self._constants, self._allowance)
+            instruction.follow(named, self._allowance)
         except ModelError as error:
             self._faults.add(None, *str(error).rsplit(": ", 1))
             return
-        for name, value in results.items():
-            self._constants[name] = frozen(values.known(value), copy=False)
-        self._constants.pop("", None)
+        for name in named.keys() & filter(None, instruction.outputs):
+            self._constants[name] = frozen(named[name], copy=False)
 
     def read(self) -> Recipe:
         graph, faults = self._graph, self._faults

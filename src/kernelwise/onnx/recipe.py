@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,22 +24,24 @@ class Instruction(NamedTuple):
     outputs: tuple[str, ...]
     dtypes: tuple[np.dtype, ...]  # of the outputs
 
-    def follow(self, named: Mapping[str, Value], allowance: limits.Allowance) -> dict[str, Value]:
-        arguments, results = [named[name] if name else None for name in self.inputs], {}
+    def follow(self, named: dict[str, Any], allowance: limits.Allowance) -> None:
+        """Adds its outputs to the values by name, among which the empty name stands for None."""
+        arguments = [named[name] for name in self.inputs]
         try:
             given = self.rule(*arguments)
-            listed = given if isinstance(given, list) else [given]
-            # A rule may compute in a wider dtype, and leave out the outputs that nothing reads.
-            for name, value, dtype in zip(self.outputs, listed, self.dtypes, strict=False):
-                results[name] = value = values.cast(value, dtype)
-                limits.require_size(value.shape, dtype)
+            # A rule may leave out the outputs that nothing reads.
+            for index, value in enumerate(given) if isinstance(given, list) else ((0, given),):
+                if value.dtype != self.dtypes[index]:  # it was computed in a wider one
+                    value = values.cast(value, self.dtypes[index])
+                limits.require_size(value.shape, value.dtype)
                 if isinstance(value, np.ndarray) and arguments and value is not arguments[0]:
                     allowance.spend(value)
+                if name := self.outputs[index]:
+                    named[name] = value
         except (Error, ValueError, ArithmeticError, IndexError) as error:
             shown = [f"{x.dtype}{list(x.shape)}" for x in arguments if x is not None]
             cause = str(error).removeprefix("it: ")
             raise ModelError(f"{self.label}, on {', '.join(shown)}: {cause}") from None
-        return results
 
 
 class Recipe(NamedTuple):
@@ -50,10 +52,10 @@ class Recipe(NamedTuple):
     deciding: frozenset[str]  # the inputs whose values decide a shape
 
     def follow(self, inputs: Sequence[Value]) -> list[Value]:
-        named: dict[str, Value] = {**self.constants}
+        named: dict[str, Any] = {"": None, **self.constants}
         named.update(zip((port.name for port in self.inputs), inputs, strict=True))
         allowance = limits.Allowance()
         with np.errstate(all="ignore"):
             for instruction in self.instructions:
-                named.update(instruction.follow(named, allowance))
+                instruction.follow(named, allowance)
         return [named[port.name] for port in self.outputs]

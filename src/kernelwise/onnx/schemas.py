@@ -8,21 +8,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import AttributeProto, ModelProto, NodeProto, defs, helper
 
 from kernelwise.core.errors import ModelError
-from kernelwise.onnx import element_types, files
+from kernelwise.onnx import element_types, files, opsets
 from kernelwise.onnx.operators import OPERATORS
-
-OLDEST_OPSET = 7
-NEWEST_OPSET = 29  # a later one is read as long as the model's ops have not changed since
-_DOMAINS = ("", "ai.onnx")
+from kernelwise.onnx.protos import AttributeProto, NodeProto
 
 
 class Parameter(NamedTuple):
     name: str
     type: str  # a variable such as T, or a type
-    allowed: frozenset[str]
+    allowed: list[str]
     optional: bool
 
 
@@ -33,7 +29,7 @@ class Schema(NamedTuple):
     input_counts: range
     output_counts: range
     attribute_types: Mapping[str, int]
-    required: frozenset[str]
+    required: list[str]
     defaults: Mapping[str, Any]
 
     def attributes(self, node: NodeProto, path: Path | None) -> dict[str, Any]:
@@ -48,8 +44,11 @@ class Schema(NamedTuple):
                 raise ModelError(f"its attribute {name} must be of the type {kind}")
             if name in given:
                 raise ModelError(f"its attribute {name} is given twice")
-            given[name] = _value(attribute, path)
-        if missing := self.required - given.keys():
+            if attribute.type == AttributeProto.TENSOR:
+                given[name] = files.weight(attribute.t, path)
+            else:
+                given[name] = opsets.plain_value(attribute)
+        if missing := set(self.required) - given.keys():
             raise ModelError(f"it lacks the attribute {min(missing)}")
         return given
 
@@ -86,53 +85,19 @@ def _at(parameters: Sequence[Parameter], index: int) -> Parameter:
     return parameters[min(index, len(parameters) - 1)]
 
 
-def _value(attribute: AttributeProto, path: Path | None) -> Any:
-    if attribute.type == AttributeProto.TENSOR:
-        return files.weight(attribute.t, path)
-    value = helper.get_attribute_value(attribute)
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-
-def opset_of(model: ModelProto) -> int:
-    """Other domains may be imported, as long as no node is from one."""
-    versions = [entry.version for entry in model.opset_import if entry.domain in _DOMAINS]
-    newest, opset = defs.onnx_opset_version(), max(versions, default=NEWEST_OPSET)
-    if versions and not OLDEST_OPSET <= opset <= newest:
-        raise ModelError(
-            f"opset {opset} is not supported: with the installed onnx package, opsets "
-            f"{OLDEST_OPSET} to {newest} are"
-        )
-    return opset if versions else 0
-
-
 @cache
 def _schema(op: str, opset: int) -> Schema:
-    if not defs.has(op, opset, "") or (found := defs.get_schema(op, opset, "")).deprecated:
+    if (found := opsets.descriptions(opset).get(op)) is None:
         raise ModelError(f"opset {opset} has no such op")
-    if found.since_version > NEWEST_OPSET:
-        raise ModelError(f"its version of opset {found.since_version} is not supported")
-
-    def parameters(formals: Sequence[Any]) -> list[Parameter]:
-        return [
-            Parameter(p.name, p.type_str, frozenset(p.types), p.option.name == "Optional")
-            for p in formals
-        ]
-
-    attributes = found.attributes
-    return Schema(
-        found.since_version,
-        parameters(found.inputs),
-        parameters(found.outputs),
-        range(found.min_input, found.max_input + 1),
-        range(found.min_output, found.max_output + 1),
-        {name: int(each.type) for name, each in attributes.items()},
-        frozenset(name for name, each in attributes.items() if each.required),
-        {n: _value(a.default_value, None) for n, a in attributes.items() if a.default_value.type},
-    )
+    if found["version"] > opsets.NEWEST_OPSET:
+        raise ModelError(f"its version of opset {found['version']} is not supported")
+    parameters = {side: [Parameter(*p) for p in found[side]] for side in ("inputs", "outputs")}
+    counts = {side: range(*found[side]) for side in ("input_counts", "output_counts")}
+    return Schema(**found | parameters | counts)
 
 
 def schema_of(node: NodeProto, opset: int) -> Schema:
-    if node.domain not in _DOMAINS:
+    if node.domain not in opsets.DOMAINS:
         raise ModelError(f"ops of the domain {node.domain!r} are not supported")
     if node.op_type not in OPERATORS:
         raise ModelError("the op is not supported")

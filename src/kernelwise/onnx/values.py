@@ -21,7 +21,7 @@ from kernelwise.dispatch.function import OpFunction
 from kernelwise.functions import internal
 from kernelwise.graph import building, recording
 from kernelwise.graph.constants import is_frozen
-from kernelwise.graph.nodes import Node
+from kernelwise.graph.nodes import Invocation, Node
 from kernelwise.onnx import limits
 from kernelwise.ops import numpy_forms, terms
 from kernelwise.ops.interpreter import interpret
@@ -78,25 +78,37 @@ def _expression(op: str, arguments: tuple[tuple[np.dtype, bytes | None], ...]) -
     return terms.apply(op, given)
 
 
+@lru_cache(maxsize=1024)
+def _number(text: str, dtype: np.dtype) -> tuple[np.dtype, bytes]:
+    """By its text, because 0.0 equals -0.0."""
+    return dtype, np.asarray(numpy_forms.astype(np.array(float(text)), dtype)).tobytes()
+
+
 def apply(op: str, *arguments: Value | float) -> Value:
     """A row of the elementwise table, or `clamp`. A Python number takes the last array's dtype.
 
     Single numbers go into the code, unless they follow from a shape: a new size compiles nothing.
     """
-    arrays = [each for each in arguments if isinstance(each, Node | np.ndarray)]
+    arrays: list[Any] = [each for each in arguments if not isinstance(each, (int, float))]
     described: list[tuple[np.dtype, bytes | None]] = []
     inputs: list[Value] = []
+    shape, traced = arrays[0].shape, False
     for each in arguments:
-        if not isinstance(each, Node | np.ndarray):
-            described.append((arrays[-1].dtype, np.array(each).astype(arrays[-1].dtype).tobytes()))
-        elif isinstance(each, np.ndarray) and each.size == 1 and is_frozen(each):
+        if isinstance(each, (int, float)):
+            described.append(_number(repr(each), arrays[-1].dtype))
+            continue
+        if isinstance(each, Node):
+            traced = True
+        elif each.size == 1 and is_frozen(each):
             described.append((each.dtype, each.tobytes()))
-        else:
-            described.append((each.dtype, None))
-            inputs.append(each)
+            shape = (1,) * (each.ndim - len(shape)) + shape
+            continue
+        described.append((each.dtype, None))
+        inputs.append(each)
+        if each.shape != shape:
+            shape = shapes.broadcast_shapes(op, (shape, each.shape))
     expr = _expression(op, tuple(described))
-    shape = shapes.broadcast_shapes(op, [each.shape for each in arrays])
-    if any(isinstance(each, Node) for each in inputs):
+    if traced:
         return Node("map", shape, expr.dtype, tuple(map(as_node, inputs)), expr, op)
     limits.require_computable(shape, expr.dtype)
     result = interpret(expr, inputs)
@@ -178,12 +190,22 @@ def _defaults(function: OpFunction[..., Any]) -> dict[str, Any]:
     return {name: p.default for name, p in parameters.items() if name not in (*op.operands, "out")}
 
 
-def call(function: OpFunction[..., Any], *operands: Value | None, **options: Any) -> Value:
+def call(
+    function: OpFunction[..., Any],
+    *operands: Value | None,
+    shape: Shape | None = None,
+    **options: Any,
+) -> Value:
+    """A caller that has checked the operands may give the `shape` of a result in their dtype."""
     op, options = function._op, _defaults(function) | options
     given = {name: x for name, x in zip(op.operands, operands, strict=False) if x is not None}
     arrays = [x for x in given.values() if isinstance(x, np.ndarray)]
     if len(arrays) < len(given):
-        return recording.call(function, tuple(given), [*map(as_node, given.values())], options)
+        names, args = tuple(given), tuple(map(as_node, given.values()))
+        if shape is None:
+            return recording.call(function, names, args, options)
+        invocation = Invocation(function, names, options)
+        return Node("call", shape, args[0].dtype, args, invocation, op.name)
     problem = op.problem(tuple(given), tuple(map(Operand.of, arrays)), options, None)
     limits.require_computable(problem.output.shape, problem.output.dtype)
     return np.array(np.broadcast_to(op.reference(problem, arrays), problem.output.shape))

@@ -21,7 +21,9 @@ def total(x: Value, axes: tuple[int, ...]) -> Value:
 
 
 def mean(x: Value, axes: tuple[int, ...]) -> Value:
-    return call(reductions.mean, x, axis=axes, keepdims=True)
+    shape = tuple([1 if axis in axes else n for axis, n in enumerate(x.shape)])
+    keeps_dtype = dtypes.is_float(x.dtype)
+    return call(reductions.mean, x, shape=shape if keeps_dtype else None, axis=axes, keepdims=True)
 
 
 def _highest(dtype: np.dtype) -> float:

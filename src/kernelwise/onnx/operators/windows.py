@@ -89,8 +89,15 @@ def conv(site: Site) -> Rule:
     window, groups = Window.read(site), site.at_least("group", 1)
 
     def rule(x: Value, weight: Value, bias: Value | None = None) -> Value:
-        options = _options(window.padded(x, weight.shape[2:]))
-        return call(network.conv, x, weight, bias, groups=groups, **options)
+        slides = window.padded(x, weight.shape[2:])
+        outputs, inputs = weight.shape[:2]
+        extents = [(s.before + s.extent + s.after - s.reach) // s.stride + 1 for s in slides]
+        # Asking the op for the shape would be most of the time that tracing takes.
+        fits = x.shape[1] == inputs * groups and not outputs % groups
+        fits = fits and (bias is None or bias.shape == (outputs,))
+        fits = fits and min(*extents, *weight.shape, 1) > 0 and 1 <= len(slides) <= _MAX_RANK
+        shape = (x.shape[0], outputs, *extents) if fits else None
+        return call(network.conv, x, weight, bias, shape=shape, groups=groups, **_options(slides))
 
     return rule
 
@@ -178,6 +185,9 @@ def _dilated_average(x: Value, slides: Sequence[Slide], count_padding: bool) -> 
 def average_pool(site: Site) -> Rule:
     window, size, ceil_mode = _pooling(site)
     count_padding = site.flag("count_include_pad")
+    if count_padding and ceil_mode and max(window.dilations or [1]) > 1:
+        # ONNX's cases count the part of a last window beyond the padding; ONNX Runtime does not.
+        site.refuse("dilations together with count_include_pad and ceil_mode")
 
     def rule(x: Value) -> Value:
         options = _options(window.padded(x, size))
