@@ -1,0 +1,61 @@
+"""A model as it is kept after loading: its weights, and rules to follow for each input shape."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelwise.core.errors import Error, ModelError
+from kernelwise.onnx import limits, values
+from kernelwise.onnx.declarations import Port
+from kernelwise.onnx.operators.declare import Operator, Rule
+from kernelwise.onnx.values import Value
+
+
+class Instruction(NamedTuple):
+    """One node of the model. A name is empty where an input or output is left out."""
+
+    label: str
+    operator: Operator
+    rule: Rule
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    dtypes: tuple[np.dtype, ...]  # of the outputs
+
+    def follow(self, named: dict[str, Any], allowance: limits.Allowance) -> None:
+        """Adds its outputs to the values by name, among which the empty name stands for None."""
+        arguments = [named[name] for name in self.inputs]
+        try:
+            given = self.rule(*arguments)
+            # A rule may leave out the outputs that nothing reads.
+            for index, value in enumerate(given) if isinstance(given, list) else ((0, given),):
+                if value.dtype != self.dtypes[index]:  # it was computed in a wider one
+                    value = values.cast(value, self.dtypes[index])
+                limits.require_size(value.shape, value.dtype)
+                if isinstance(value, np.ndarray) and arguments and value is not arguments[0]:
+                    allowance.spend(value)
+                if name := self.outputs[index]:
+                    named[name] = value
+        except (Error, ValueError, ArithmeticError, IndexError) as error:
+            shown = [f"{x.dtype}{list(x.shape)}" for x in arguments if x is not None]
+            cause = str(error).removeprefix("it: ")
+            raise ModelError(f"{self.label}, on {', '.join(shown)}: {cause}") from None
+
+
+class Recipe(NamedTuple):
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    constants: Mapping[str, np.ndarray]
+    instructions: Sequence[Instruction]
+    deciding: frozenset[str]  # the inputs whose values decide a shape
+
+    def follow(self, inputs: Sequence[Value]) -> list[Value]:
+        named: dict[str, Any] = {"": None, **self.constants}
+        named.update(zip((port.name for port in self.inputs), inputs, strict=True))
+        allowance = limits.Allowance()
+        with np.errstate(all="ignore"):
+            for instruction in self.instructions:
+                instruction.follow(named, allowance)
+        return [named[port.name] for port in self.outputs]
