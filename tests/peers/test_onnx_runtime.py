@@ -4,10 +4,9 @@ import numpy as np
 import onnxruntime
 import pytest
 from onnx import helper
+from onnx_graphs import assert_agrees, declared, model_of, node, normal, one_node, small_network
 
 import kernelwise as kw
-
-from onnx_graphs import assert_agrees, declared, model_of, node, normal, one_node, small_network
 
 onnxruntime.disable_telemetry_events()
 onnxruntime.set_default_logger_severity(4)

@@ -5,11 +5,14 @@ from kernelwise.backends.cpu import (  # noqa: F401
     block_kernels,
     conv_kernels,
     gather_kernels,
+    indirect_conv,
+    indirect_window,
     normalisation_kernels,
     product_kernels,
     reduction_kernels,
     sweep_kernels,
     window_kernels,
+    winograd_kernels,
 )
 from kernelwise.backends.cpu.declare import KERNELS
 

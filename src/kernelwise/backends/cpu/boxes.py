@@ -65,6 +65,11 @@ class Image(NamedTuple):
     def ending(self, expr: Expr) -> Ending:
         return Ending(expr, tuple(map(self.access, range(1, len(self.dtypes)))))
 
+    def has_contiguous_channels(self, channels: int, dtype: np.dtype) -> bool:
+        """Whether runs of so many channels of x can be used as they lie."""
+        adjacent = channels == 1 or self.strides[0][1] == dtype.itemsize
+        return self.dtypes[0] == dtype and adjacent and not self.blocks[0]
+
     def lanes_within_blocks(self, channels: int) -> int | None:
         """The widest vector that lies within a block wherever runs of so many channels put it."""
         sizes = [block.size for block in self.blocks[1:] if block]

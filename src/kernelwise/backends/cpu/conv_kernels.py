@@ -15,13 +15,15 @@ from kernelwise.backends.cpu.declare import cpu_kernel, generated_dtypes, target
 from kernelwise.backends.cpu.geometry import (
     ceil_div,
 )
-from kernelwise.backends.cpu.register_tile import VECTOR_COUNTS
+from kernelwise.backends.cpu.register_tile import VECTOR_COUNTS, RegisterTile
+from kernelwise.backends.cpu.strided import Ending
 from kernelwise.core import hardware
 from kernelwise.core.expressions import Expr
 from kernelwise.core.kernel import Unsupported
 from kernelwise.core.plan import Launch, Plan
 from kernelwise.core.problem import Problem
 from kernelwise.ops.convolutions import Convolution
+from kernelwise.ops.sweeps import instruction_count
 
 OPS = ("conv", "conv_transpose")
 _TILE_CYCLES = 45  # to find a tile's pixels and store it
@@ -61,6 +63,13 @@ def _layout(
     return ConvStyle(tile, stager, ending, adjacent), sizes, staged + staging.SLACK * dtype.itemsize
 
 
+def storing_cycles(tile: RegisterTile, ending: Ending, transposes: bool = False) -> float:
+    """Of a tile's epilogue. Unless it `transposes` them, strided vectors go lane by lane."""
+    *reads, write = (access.step in (0, 1) for access in ending.arrays)
+    moves = reads.count(False) * tile.lanes + (1 if write else 5 if transposes else 2 * tile.lanes)
+    return tile.rows * tile.vectors * (moves + instruction_count(ending.expr) / 4)
+
+
 def _phase_seconds(detail: Convolution, phase: Phase, vectors: int) -> float:
     style, sizes, staged = _layout(detail, phase, vectors, 1)
     tile, pixels, depth = (
@@ -68,9 +77,7 @@ def _phase_seconds(detail: Convolution, phase: Phase, vectors: int) -> float:
         prod(sizes.boxes.box),
         prod(extent for extent, _ in phase.depth),
     )
-    storing = _TILE_CYCLES + tile.rows * tile.vectors * (
-        1 if style.ending.arrays[-1].step == 1 else 4
-    )
+    storing = _TILE_CYCLES + storing_cycles(tile, style.ending, style.adjacent)
     cycles = (
         tile.cycles(pixels, detail.outputs) * depth
         + ceil_div(pixels, tile.rows) * sizes.panels * storing
@@ -119,7 +126,7 @@ def weight_reader(problem: Problem) -> Expr:
     )
 
 
-def _fits(problem: Problem, vectors: int) -> object:
+def tile_fits(problem: Problem, vectors: int) -> object:
     if not (answer := generated_dtypes(problem)) or vectors == VECTOR_COUNTS[0]:
         return answer
     if register_tile.most_rows(target().isa, vectors) < 3:
@@ -131,7 +138,10 @@ def _fits(problem: Problem, vectors: int) -> object:
 
 
 @cpu_kernel(
-    OPS, supports=_fits, cost=_seconds, candidates=[{"vectors": count} for count in VECTOR_COUNTS]
+    OPS,
+    supports=tile_fits,
+    cost=_seconds,
+    candidates=[{"vectors": count} for count in VECTOR_COUNTS],
 )
 def simd_direct(problem: Problem, threads: int, vectors: int) -> Plan:
     """It runs any convolution."""

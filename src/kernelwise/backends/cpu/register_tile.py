@@ -8,13 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelwise.backends.cpu.geometry import ceil_div, power_of_two_within
-from kernelwise.codegen.builder import Accumulators, KernelBuilder
+from kernelwise.codegen.builder import Accumulators, KernelBuilder, Variable
 from kernelwise.codegen.targets import InstructionSet
-from kernelwise.codegen.values import Pointer, Value
+from kernelwise.codegen.values import Index, Pointer, Value
 
 VECTOR_COUNTS = (2, 3, 4)
 _MAX_ROWS = 8  # each takes an address register
 _FEW_TILES = 10
+_UNROLLED = 4
+_FETCHES = 2  # cache lines for each `_UNROLLED` steps, at most
 _SUMS_IN_FLIGHT = 8  # an FMA's latency times the ports that run it
 
 
@@ -66,3 +68,50 @@ def multiply_step(
         scale = place.broadcast(0, b[0].lanes)
         for v, vector in enumerate(b):
             sums[row, v] = k.fma(scale, vector, sums[row, v])
+
+
+class Lookahead(NamedTuple):
+    """Fetches the next weights into the cache, evenly over the tiles that use the present ones."""
+
+    next: Variable
+    pace: Value  # bytes for each `_UNROLLED` steps
+
+    @staticmethod
+    def over(k: KernelBuilder, tile: RegisterTile, tiles: Value) -> Lookahead:
+        used = _UNROLLED * tile.width * 4
+        return Lookahead(k.variable(0), k.min((tiles + (used - 1)) // tiles, _FETCHES * 64))
+
+    def restart(self, weights: Pointer) -> None:
+        self.next.value = weights.address
+
+    def fetch(self, near: Pointer) -> None:
+        place = near.plus_bytes(self.next.value - near.address)
+        for line in range(_FETCHES):
+            place.plus_bytes(64 * line).prefetch()
+        self.next.value += self.pace
+
+
+def multiply_run(
+    tile: RegisterTile,
+    sums: Accumulators,
+    a: Sequence[Pointer],
+    b: Pointer,
+    depth: int,
+    ahead: Lookahead,
+) -> None:
+    """Add the products of `depth` adjacent elements of each row of a with a packed panel of b."""
+    k, whole = b.k, depth - depth % _UNROLLED
+
+    def steps(first: Index, count: int) -> None:
+        rows, line = [row + first for row in a], b + first * tile.width
+        for step in range(count):
+            vectors = [
+                line.load(step * tile.width + v * tile.lanes, tile.lanes)
+                for v in range(tile.vectors)
+            ]
+            multiply_step(k, sums, [row + step for row in rows], vectors)
+
+    for first in k.range(0, whole, _UNROLLED):
+        ahead.fetch(k.geometry)
+        steps(first, _UNROLLED)
+    steps(whole, depth - whole)

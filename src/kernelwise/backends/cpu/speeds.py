@@ -8,6 +8,7 @@ from kernelwise.core.hardware import host
 CYCLE = 1 / 3.0e9
 INSTRUCTIONS_PER_CYCLE = 2.5
 CALL = 3e-7
+_FETCHED_BYTES_PER_SECOND = 12e9
 
 
 def beyond_caches(footprint: float) -> bool:
@@ -27,4 +28,10 @@ def transfer_seconds(moved: float, footprint: float) -> float:
 def roofline(cycles: float, moved: float) -> float:
     """Arithmetic and memory overlap, but not perfectly."""
     compute, memory = cycles * CYCLE, transfer_seconds(moved, moved)
+    return CALL + max(compute, memory) + min(compute, memory) / 4
+
+
+def streaming(cycles: float, weights: float) -> float:
+    """With weights that come from main memory, as they do between one call of a model and the next."""
+    compute, memory = cycles * CYCLE, weights / _FETCHED_BYTES_PER_SECOND
     return CALL + max(compute, memory) + min(compute, memory) / 4

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from kernelwise.backends.cpu.boxes import Boxes, Staging
+from kernelwise.backends.cpu.boxes import Boxes, Staging, Window
 from kernelwise.backends.cpu.geometry import each_unit, moved, offset, overlapping
 from kernelwise.backends.cpu.strided import Access, Ending
 from kernelwise.codegen import maths
@@ -38,6 +38,12 @@ class WindowSizes(NamedTuple):
     blocks: Any
 
 
+def folded(op: str, total: Value, value: Value, weight: Value | None) -> Value:
+    if weight is not None:
+        return total.k.fma(value, weight, total)
+    return maths.maximum(total, value) if op == "max_pool" else total + value
+
+
 def _fold_windows(
     k: KernelBuilder, style: WindowStyle, sizes: WindowSizes, start: Pointer, filters: Pointer
 ) -> list[Value]:
@@ -48,30 +54,32 @@ def _fold_windows(
     for tap, distance in staging.taps(k, sizes.boxes):
         places = [start + distance + offset(k, at, steps) for at in style.tile]
         values = [Access.of(start.dtype, stride).load(place, stride, lanes) for place in places]
-        if style.op == "conv":
-            weight = filters.load(tap * sizes.channels, 1 if style.by_width else lanes)
+        convolves, width = style.op == "conv", 1 if style.by_width else lanes
+        weight = filters.load(tap * sizes.channels, width) if convolves else None
         for total, value in zip(totals, values, strict=True):
-            if style.op == "conv":
-                total.value = k.fma(value, weight, total.value)
-            elif style.op == "max_pool":
-                total.value = maths.maximum(total.value, value)
-            else:
-                total.value += value
+            total.value = folded(style.op, total.value, value, weight)
     return [total.value for total in totals]
 
 
-def _average(style: WindowStyle, boxes: Boxes, total: Value, place: Sequence[Value]) -> Value:
-    k, windows = total.k, style.staging.windows
-    if style.counts == "window":
+def average(
+    total: Value,
+    windows: Sequence[Window],
+    counts: str,
+    boxes: Boxes,
+    place: Sequence[Value],
+    by_width: bool = False,
+) -> Value:
+    k = total.k
+    if counts == "window":
         return total / prod(window.size for window in windows)
     count = k.constant(1, total.dtype)
     for axis, window in enumerate(windows):
         at = place[axis]
-        if style.by_width and axis == 2:
-            at += k.vector(range(style.lanes), int64)
+        if by_width and axis == 2:
+            at += k.vector(range(total.lanes), int64)
         start = at * window.stride - boxes.befores[axis]
         low, high = k.max(start, 0), boxes.extents[axis]
-        if style.counts == "padded":
+        if counts == "padded":
             low, high = start, high + boxes.afters[axis]
         count *= (k.min(start + window.size, high) - low).convert(int32).convert(total.dtype)
     return total / count
@@ -105,7 +113,14 @@ def window_kernel(k: KernelBuilder, style: WindowStyle, sizes: WindowSizes) -> N
                     spots = [(k.index(i), left + j) for i, j in style.tile]
                     if style.op == "avg_pool":
                         totals = [
-                            _average(style, boxes, total, [plane, row + top + i, column + j])
+                            average(
+                                total,
+                                staging.windows,
+                                style.counts,
+                                boxes,
+                                [plane, row + top + i, column + j],
+                                style.by_width,
+                            )
                             for total, (i, j) in zip(totals, spots, strict=True)
                         ]
                     places = [moved(corners, at, [each[3:] for each in strides]) for at in spots]

@@ -155,6 +155,14 @@ def simd_pool(problem: Problem, threads: int, vectors: str) -> Plan:
     )
 
 
+def packing(problem: Problem, phase: Phase, at: int, threads: int) -> tuple[list[Launch], int]:
+    """One panel as wide as all the channels: tap after tap, each with a weight per channel."""
+    read, channels = conv_kernels.weight_reader(problem), phase.groups
+    return weights.packing(
+        read, phase.start, (1, 0), channels, phase.depth, channels[0], at, threads
+    )
+
+
 def _is_depthwise(problem: Problem, vectors: str) -> object:
     if not (answer := _takes(problem, vectors)):
         return answer
@@ -166,11 +174,7 @@ def _is_depthwise(problem: Problem, vectors: str) -> object:
 @cpu_kernel(conv_kernels.OPS, supports=_is_depthwise, cost=_seconds, candidates=_CANDIDATES)
 def simd_depthwise(problem: Problem, threads: int, vectors: str) -> Plan:
     def make(phase: Phase, packed: tuple[int, int]) -> tuple[Launch, list[Launch], int]:
-        # One panel as wide as all the channels: tap after tap, each with a weight per channel.
-        read, channels = conv_kernels.weight_reader(problem), phase.groups
-        packing = weights.packing(
-            read, phase.start, (1, 0), channels, phase.depth, channels[0], packed[1], threads
-        )
-        return _launch(problem, phase.image, vectors, threads, packed), *packing
+        launch = _launch(problem, phase.image, vectors, threads, packed)
+        return launch, *packing(problem, phase, packed[1], threads)
 
     return conv_kernels.plan_phases(problem, make)

@@ -1,0 +1,258 @@
+"""Convolution that reads a channels-last x where it lies.
+
+A table gives the address of each pixel that a tile's windows see, or that of a row of zeros for
+padding. So nothing is copied, and tiles run on over the ends of rows and images.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelwise.backends.cpu import boxes, conv_kernels, geometry, register_tile, speeds, weights
+from kernelwise.backends.cpu.boxes import Image, Window
+from kernelwise.backends.cpu.conv_code import store_tile
+from kernelwise.backends.cpu.conv_phases import Phase, phases
+from kernelwise.backends.cpu.declare import cpu_kernel, target
+from kernelwise.backends.cpu.geometry import Fixed, ceil_div, each_unit, grid, offset, unravelled
+from kernelwise.backends.cpu.register_tile import VECTOR_COUNTS, Lookahead, RegisterTile
+from kernelwise.backends.cpu.strided import Ending
+from kernelwise.codegen.builder import KernelBuilder
+from kernelwise.codegen.values import Pointer, Value
+from kernelwise.core import hardware
+from kernelwise.core.dtypes import int64
+from kernelwise.core.kernel import Unsupported
+from kernelwise.core.plan import Launch, Plan
+from kernelwise.core.problem import Problem
+from kernelwise.core.shapes import Strides, reshaped_strides
+from kernelwise.ops.convolutions import Convolution
+
+_UNITS_PER_THREAD = 4  # so that a thread that is held up can be helped
+
+
+class _Style(NamedTuple):
+    tile: RegisterTile
+    dtype: np.dtype
+    channels: int  # of x, in a group
+    windows: tuple[Window, ...] | None  # None if each output sees the pixel of the same number
+    ending: Ending
+
+
+class _Run(NamedTuple):
+    """An array's strides, with the pixels of an image, or of the whole batch, as one axis."""
+
+    image: Any
+    channel: Any
+    pixel: Any
+
+
+class _Sizes(NamedTuple):
+    groups: Any
+    outputs: Any  # channels in a group
+    panels: Any
+    parts: Any  # that the panels are shared out in
+    part: Any
+    resident: Any  # panels that stay in the cache together
+    images: Any
+    pixels: Any  # of each
+    spans: Any
+    span: Any
+    x: tuple[Any, ...]  # a `_Run`, or with windows the strides of its batch and spatial axes
+    results: tuple[_Run, ...]
+    slides: tuple[tuple[Any, ...], ...]  # extents, outs and befores
+
+
+def _fill_table(
+    style: _Style, sizes: _Sizes, table: Pointer, pixel: Value, start: Value, zeros: Value
+) -> None:
+    """For each tap and row, the bytes from x to its pixel."""
+    k, (extents, outs, befores), rows = table.k, sizes.slides, style.tile.rows
+    assert style.windows is not None
+    for row in k.range(rows):
+        image, *place = unravelled(pixel + row, outs)
+        corner = [
+            at * w.stride - before
+            for at, w, before in zip(place, style.windows, befores, strict=True)
+        ]
+        number = k.variable(row)
+        for tap in grid(k, [window.size for window in style.windows]):
+            seen = [
+                at + t * w.dilation for at, t, w in zip(corner, tap, style.windows, strict=True)
+            ]
+            first, second, third = (
+                at.bits < k.index(n).bits for at, n in zip(seen, extents, strict=True)
+            )
+            there = start + offset(k, [image, *seen], sizes.x)
+            table.store(number.value, k.where(first & second & third, there, zeros))
+            number.value += rows
+
+
+def _kernel(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
+    tile, x = style.tile, k.array(0, style.dtype)
+    results = [access.array(k, 1 + i) for i, access in enumerate(style.ending.arrays)]
+    filters, zeros = (k.array(len(results) + i, style.dtype) for i in (1, 2))
+    table = k.array(len(results) + 3, int64)
+    taps = prod(window.size for window in style.windows or ())
+    panel_size = taps * style.channels * tile.width
+
+    counts = [sizes.groups, sizes.parts, sizes.images, sizes.spans]
+    for group, part, image, span in each_unit(k, counts):
+        start = image * sizes.x[0] + group * (style.channels * style.dtype.itemsize)
+        begin, stop = span * sizes.span, k.min((part + 1) * sizes.part, sizes.panels)
+        end = k.min(begin + sizes.span, sizes.pixels)
+        ahead = Lookahead.over(k, tile, (end - begin + (tile.rows - 1)) // tile.rows)
+        for first in k.range(part * sizes.part, stop, sizes.resident):
+            last = k.min(first + sizes.resident, stop)
+            ahead.restart(filters + (group * sizes.panels + last) * panel_size)
+            for nominal in k.range(begin, end, tile.rows):
+                pixel = k.min(nominal, sizes.pixels - tile.rows)
+                if style.windows:
+                    _fill_table(style, sizes, table, pixel, start, zeros.address - x.address)
+                for panel in k.range(first, last):
+                    sums = k.accumulators(tile.rows, tile.vectors, style.dtype, tile.lanes)
+                    line = filters + (group * sizes.panels + panel) * panel_size
+                    for tap in k.range(taps):
+                        sources = [
+                            x.plus_bytes(
+                                table.scalar(tap * tile.rows + row)
+                                if style.windows
+                                else start + (pixel + row) * sizes.x[2]
+                            )
+                            for row in range(tile.rows)
+                        ]
+                        b = line + tap * (style.channels * tile.width)
+                        register_tile.multiply_run(tile, sums, sources, b, style.channels, ahead)
+                    rows = [
+                        geometry.moved(results, [image, 0, pixel + row], sizes.results)
+                        for row in range(tile.rows)
+                    ]
+                    channel = k.min(panel * tile.width, sizes.outputs - tile.width)
+                    strides = [run.channel for run in sizes.results]
+                    store_tile(
+                        style.ending,
+                        tile,
+                        sums,
+                        rows,
+                        strides,
+                        group * sizes.outputs + channel,
+                        False,
+                    )
+
+
+def _runs(image: Image, arrays: Sequence[Strides], whole_batch: bool) -> list[_Run] | None:
+    """None unless the pixels of every array are evenly spaced."""
+    outs, runs = tuple([slide.out for slide in image.slides]), []
+    for batch, channel, *spatial in arrays:
+        shape, strides = (
+            ((image.batch, *outs), (batch, *spatial)) if whole_batch else (outs, tuple(spatial))
+        )
+        if (flat := reshaped_strides(shape, strides, (prod(shape),))) is None:
+            return None
+        runs.append(_Run(batch, channel, flat[0] or Fixed(0)))
+    return runs
+
+
+def _layout(detail: Convolution, phase: Phase, vectors: int, threads: int) -> tuple[_Style, _Sizes]:
+    image, dtype, room = phase.image, detail.epilogue.accumulator, hardware.host().l2_bytes // 3
+    whole_batch = _runs(image, image.strides[1:], True) is not None
+    results = _runs(image, image.strides[1:], whole_batch)
+    assert results is not None
+    images, pixels = (1, image.batch * image.pixels) if whole_batch else (image.batch, image.pixels)
+    pointwise = all(
+        s.window == 1 == s.stride and not s.before and s.out <= s.extent for s in image.slides
+    )
+    flat = _runs(image, image.strides[:1], whole_batch) if pointwise else None
+    tile = register_tile.tile_within(target().isa, dtype, vectors, pixels, detail.outputs)
+    windows = None if flat else boxes.windows_of(image)
+    style = _Style(tile, dtype, detail.inputs, windows, image.ending(detail.epilogue.expr))
+
+    # Threads share out the pixels, or the filters where those are the larger part.
+    panels, tiles = ceil_div(detail.outputs, tile.width), ceil_div(pixels, tile.rows)
+    by_filters = (
+        detail.outputs * detail.depth > images * pixels * detail.inputs and panels >= threads
+    )
+    shares = 1 if threads == 1 else ceil_div(threads * _UNITS_PER_THREAD, images * detail.groups)
+    part = ceil_div(panels, shares if by_filters else 1)
+    resident = max(1, room // (detail.depth * tile.width * dtype.itemsize))
+    # If the filters do not fit the cache, each span fetches them all again.
+    fitting = max(room // (detail.inputs * dtype.itemsize * tile.rows), 16)
+    spans = ceil_div(tiles, fitting)
+    if not by_filters:
+        spans = max(ceil_div(spans, threads) * threads, shares if resident >= panels else 1)
+    span = ceil_div(tiles, spans) * tile.rows
+    extents, outs, _, _, _, befores, _ = zip(*image.slides, strict=True)
+    return style, _Sizes(
+        detail.groups,
+        detail.outputs,
+        panels,
+        ceil_div(panels, part),
+        part,
+        resident,
+        images,
+        pixels,
+        ceil_div(pixels, span),
+        span,
+        flat[0] if flat else (image.strides[0][0], *image.strides[0][2:]),
+        tuple(results),
+        () if flat else (extents, outs, befores),
+    )
+
+
+def _phase_seconds(detail: Convolution, phase: Phase, vectors: int) -> float:
+    style, sizes = _layout(detail, phase, vectors, 1)
+    tile, depth = style.tile, prod(extent for extent, _ in phase.depth)
+    tiles, taps = ceil_div(sizes.pixels, tile.rows), depth // detail.inputs
+    cycles = tile.cycles(sizes.pixels, detail.outputs) * depth
+    cycles += (
+        tiles * sizes.panels * (8 + 5 * taps + conv_kernels.storing_cycles(tile, style.ending))
+    )
+    if style.windows:
+        cycles += tiles * ceil_div(sizes.panels, sizes.resident) * tile.rows * (30 + 4 * taps)
+    packing = 0 if detail.weight is not None else depth * detail.outputs / 2
+    return speeds.roofline(detail.groups * (cycles * sizes.images + packing), 0)
+
+
+def _seconds(problem: Problem, vectors: int) -> float:
+    return sum(_phase_seconds(problem.detail, phase, vectors) for phase in phases(problem))
+
+
+def _fits(problem: Problem, vectors: int) -> object:
+    if not (answer := conv_kernels.tile_fits(problem, vectors)):
+        return answer
+    if not problem.output.size or not problem.detail.inputs:
+        return Unsupported("there is nothing to sum")
+    (phase,) = phases(problem)
+    image = phase.image
+    if not image.has_contiguous_channels(
+        problem.detail.inputs, problem.detail.epilogue.accumulator
+    ):
+        return Unsupported("x does not have adjacent channels of the dtype that is summed")
+    even = not any(image.blocks) and _runs(image, image.strides[1:], False) is not None
+    return even or Unsupported("the result's pixels are not evenly spaced")
+
+
+@cpu_kernel(
+    ("conv",), supports=_fits, cost=_seconds, candidates=[{"vectors": n} for n in VECTOR_COUNTS]
+)
+def simd_indirect(problem: Problem, threads: int, vectors: int) -> Plan:
+    detail: Convolution = problem.detail
+    zeros = np.zeros(detail.inputs, detail.epilogue.accumulator)
+
+    def make(phase: Phase, packed: tuple[int, int]) -> tuple[Launch, list[Launch], int]:
+        style, sizes = _layout(detail, phase, vectors, threads)
+        units = sizes.groups * sizes.parts * sizes.images * sizes.spans
+        places = [*phase.image.places, packed, (packed[0] + 1, 0)]
+        table = style.tile.rows * detail.depth // detail.inputs * 8 if style.windows else 0
+        seconds = _phase_seconds(detail, phase, vectors)
+        launch = geometry.launch(_kernel, style, sizes, places, units, seconds, threads, table)
+        (channels, *window), read = phase.depth, conv_kernels.weight_reader(problem)
+        depth = [*window, channels]
+        return launch, *weights.packing(
+            read, *phase[1:4], depth, style.tile.width, packed[1], threads
+        )
+
+    launches, extras = conv_kernels.plan_phases(problem, make)
+    return Plan(launches, (*extras, zeros))
