@@ -109,7 +109,9 @@ def test_conv_over_many_boxes_and_threads(four_cores, shape, weight, stride, gro
         "dilation": [1, 1],
         "groups": groups,
     }
-    assert variant in check_conv("conv", x, ordinary(weight, seed=1), last, **options)
+    variants = check_conv("conv", x, ordinary(weight, seed=1), last, **options)
+    assert variant in variants
+    assert not last or ("simd_sliding" if weight[1] == 1 else "simd_indirect") in variants
 
 
 @settings(max_examples=60)
@@ -236,3 +238,46 @@ def test_a_transposed_stride_far_beyond_the_window(simd):
     )
     assert result[0, 0, [0, 1, 2, -3, -2, -1]].tolist() == [6, 7, 8, 7, 9, 11]
     assert (result[..., 3:-3] == 5).all()
+
+
+def in_blocks(x, block, padding=0):
+    spare = [(0, -x.shape[1] % block * (axis == 1)) for axis in range(x.ndim)]
+    x = np.pad(x, spare, constant_values=padding)
+    return np.moveaxis(x.reshape(len(x), -1, block, *x.shape[2:]), 2, -1).copy()
+
+
+@pytest.mark.parametrize(
+    ("extents", "block", "inputs", "outputs", "groups"),
+    [
+        ((9, 11), 8, 16, 32, 1),
+        ((21,), 16, 3, 20, 1),
+        ((3, 4, 5), 4, 6, 4, 2),
+        ((9, 11), 16, 1, 1, 48),
+        ((6, 7), 8, 1, 1, 11),
+        ((6, 7), 3, 4, 7, 1),
+    ],
+)
+def test_blocked_layouts(extents, block, inputs, outputs, groups):
+    """What lies in the padding of x is never used, and that of the result is zero."""
+    rank, layout = len(extents), f"NC{'DHW'[-len(extents) :]}{block}c"
+    x, bias = (np.rint(ordinary(s)) for s in ((2, inputs * groups, *extents), outputs * groups))
+    spread, blocked = (-1, *[1] * rank), in_blocks(x, block, np.nan)
+    options = {"stride": [2] * rank, "padding": [(1, 1)] * rank, "dilation": [1] * rank}
+
+    def check(function, expected, *args, **options):
+        with kw.config(kernel="reference"):
+            results = [function(*args, layout=layout, **options)]
+        results += [result for _, result in every_kernel(function, *args, layout=layout, **options)]
+        for result in results:
+            assert_same(result, in_blocks(expected.astype("f4"), block), signed_zeros=False)
+
+    weight = np.rint(ordinary((outputs * groups, inputs, *[3] * rank), seed=1))
+    expected = exact.conv(x, weight, groups=groups, **options) + bias.reshape(spread)
+    check(kw.conv, expected, blocked, weight, bias, groups=groups, **options)
+    weight = np.rint(ordinary((inputs * groups, outputs, *[3] * rank), seed=1))
+    expected = exact.conv_transpose(x, weight, groups=groups, output_padding=[0] * rank, **options)
+    check(kw.conv_transpose, expected, blocked, weight, groups=groups, **options)
+    expected = exact.pool("max_pool", x, [3] * rank, ceil_mode=False, **options)
+    check(kw.max_pool, expected, in_blocks(x, block), 3, **options)
+    mean, var = x[0].reshape(x.shape[1], -1)[:, 0], np.full(x.shape[1], 4, "f4")
+    check(kw.batch_norm, (x - mean.reshape(spread)) / 2 + 4, blocked, mean, var, None, var, eps=0)

@@ -1,25 +1,55 @@
 """Which layout suits one call."""
 
 from collections.abc import Callable
+from copy import copy
 from typing import Any
 
-import numpy as np
-
-from kernelwise.core.errors import ArgumentTypeError
+from kernelwise.core import settings
+from kernelwise.core.errors import ArgumentTypeError, NoKernelError
 from kernelwise.core.layouts import Layout
-from kernelwise.dispatch.explaining import explain
+from kernelwise.core.problem import Operand
+from kernelwise.dispatch.function import OpFunction
+from kernelwise.graph.planning.choices import calibrated, family_layouts, price_of
+from kernelwise.graph.planning.frames import TAKES_LAYOUT
+from kernelwise.ops import windows
+from kernelwise.ops.convolutions import Convolution
+from kernelwise.tuning.task import Task
 
 
-def preferred_layout(function: Callable[..., Any], x: Any, /, *args: Any, **kwargs: Any) -> Layout:
-    """The layout of x in which this call runs fastest here, the conversion aside."""
-    given = explain(function, x, *args, **kwargs).steps[0].layout
-    if given is None:
-        raise ArgumentTypeError("preferred_layout takes an op that has a layout")
-    spatial = given.replace("N", "").replace("C", "")
+def _posed_in(task: Task, layout: Layout) -> Task | None:
+    """None if a block would have padding, which the caller would have to keep track of."""
+    op, problem, _ = task
+    (x, *others), detail = problem.inputs, problem.detail
+    batch, _, *extents = detail.roles.standard(x.shape, 1)
+    counts = [others[0].size if others else detail.roles.channels(x.shape)]
+    if isinstance(detail, Convolution):
+        counts = [detail.groups * detail.inputs, detail.groups * detail.outputs]
+    if any(count % (layout.block or 1) for count in counts):
+        return None
+    shape = windows.roles_in(layout).shape(batch, counts[0], extents)
+    options = {**problem.options, "layout": str(layout)}
+    described = op.problem(problem.names, (Operand(x.dtype, shape), *others), options, None)
+    posed = copy(problem)  # for the device and the hints
+    for field in ("inputs", "output", "options", "detail", "derived", "layout"):
+        setattr(posed, field, getattr(described, field))
+    return Task(op, posed, True)
 
-    def seconds(layout: str) -> float:
-        shape = [np.shape(x)[axis] for axis in Layout(given).permutation_to(layout)]
-        report = explain(function, np.empty(shape, x.dtype), *args, **kwargs | {"layout": layout})
-        return report.steps[0].seconds or float("inf")
 
-    return Layout(min((f"NC{spatial}", f"N{spatial}C"), key=seconds))
+def preferred_layout(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Layout:
+    """The layout in which this call runs fastest here: channels first, last or blocked.
+
+    It goes by measurements where there are any, and leaves out the cost of converting x.
+    """
+    if not isinstance(function, OpFunction) or function._op.name not in TAKES_LAYOUT:
+        raise ArgumentTypeError(
+            f"preferred_layout takes one of {', '.join(TAKES_LAYOUT)}, not {function!r}"
+        )
+    values = function._converted((*args, *kwargs.values()), tuple(kwargs))
+    task = None if values is None else function._stages(values, tuple(kwargs))[0].task
+    if task is None or task.problem.detail is None:
+        raise NoKernelError("preferred_layout: only plain arrays of built-in dtypes have a choice")
+    letters = Layout(task.problem.detail.roles.layout).axes
+    tasks = {layout: _posed_in(task, layout) for layout in family_layouts(tuple(letters)).values()}
+    prices = {layout: price_of(own, settings.current()) for layout, own in tasks.items() if own}
+    seconds = dict(zip(prices, calibrated(list(prices.values())), strict=True))
+    return min(seconds, key=seconds.__getitem__)

@@ -1,37 +1,44 @@
 """A graph's constants. Plans for different shapes share them, and all that is made from them."""
 
+from collections.abc import Hashable
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 _frozen: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()
-_copies: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()  # by the id of the original
+_copies: WeakValueDictionary[Hashable, np.ndarray] = WeakValueDictionary()
+_SAMPLED_BYTES = 256
 
 
 def _bytes_of(array: np.ndarray) -> np.ndarray:
     return array.ravel("K").view(np.uint8)
 
 
-def _is_copy_of(copy: np.ndarray, array: Any) -> bool:
-    """An id only says where to look: the array may have changed, or be another one."""
-    return (
-        isinstance(array, np.ndarray)
-        and not array.dtype.hasobject
-        and (copy.dtype, copy.shape, copy.strides) == (array.dtype, array.shape, array.strides)
-        and np.array_equal(_bytes_of(copy), _bytes_of(array))
-    )
+def _shared_copy(array: np.ndarray) -> np.ndarray:
+    """An earlier copy with the same contents, if there is one."""
+    if array.dtype.hasobject or not array.dtype.itemsize:
+        return array.copy()
+    if not array.flags.forc:
+        array = np.array(array, order="K")
+    contents = _bytes_of(array)
+    sample = contents[:: len(contents) // _SAMPLED_BYTES | 1].tobytes()
+    key = array.dtype, array.shape, array.strides, sample
+    known = _copies.get(key)
+    if known is None or not np.array_equal(_bytes_of(known), contents):
+        known = _copies[key] = np.array(array, order="K")
+    return known
 
 
 def frozen(array: Any, copy: bool = True) -> np.ndarray:
     """A read-only array that tracing takes as it is. With no `copy`, the caller gives it up."""
     if is_frozen(array):
         return array  # type: ignore[no-any-return]
-    own = _copies.get(id(array))
-    if own is None or not _is_copy_of(own, array):
-        own = np.array(array, order="K", copy=copy or not array.flags.forc or None)
-        own.flags.writeable = False
-        _frozen[id(own)] = _copies[id(array)] = own
+    own = np.asarray(array)
+    if copy or not own.flags.forc:
+        own = _shared_copy(own)
+    own.flags.writeable = False
+    _frozen[id(own)] = own
     return own
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple, TypeVar
 
@@ -80,6 +81,14 @@ def window_rank(op: str, shapes: Sequence[Shape], options: Mapping[str, Any]) ->
     return len(size) if isinstance(size, tuple | list) and len(size) > 1 else None
 
 
+@lru_cache(maxsize=256)
+def roles_in(layout: Layout) -> Roles:
+    axes = layout.axes
+    spatial = tuple(i for i, letter in enumerate(axes) if letter not in "NC")
+    batch = axes.index("N") if "N" in axes else None
+    return Roles(str(layout), batch, axes.index("C"), spatial, layout.block)
+
+
 def roles_of(op: str, layout: Any, shape: Shape, rank: int | None, least: int = 1) -> Roles:
     """`rank` is the number of spatial axes, if another argument has told it."""
     if layout is None:
@@ -95,14 +104,7 @@ def roles_of(op: str, layout: Any, shape: Shape, rank: int | None, least: int = 
     layout.require_rank(op, shape)
     if layout.channel_axis is None:
         raise LayoutError(f"{op}: layout {layout} must have a C axis")
-    axes = layout.axes
-    roles = Roles(
-        str(layout),
-        axes.index("N") if "N" in axes else None,
-        layout.channel_axis,
-        tuple(i for i, a in enumerate(axes) if a not in "NC"),
-        layout.block,
-    )
+    roles = roles_in(layout)
     if not least <= len(roles.spatial) <= 3 or rank not in (None, len(roles.spatial)):
         raise LayoutError(
             f"{op}: layout {layout} has {len(roles.spatial)} spatial axes but the window "

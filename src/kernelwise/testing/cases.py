@@ -11,9 +11,11 @@ from kernelwise.core import dtypes
 from kernelwise.core.problem import UNKNOWN, Operand, Problem
 from kernelwise.core.shapes import Shape, Strides, dense_strides
 from kernelwise.ops.definition import Op
+from kernelwise.ops.epilogue import with_known_weight
+from kernelwise.ops.products import SumOfProducts
 from kernelwise.testing.guard_pages import Placement, placed
 from kernelwise.testing.outlines import Outline
-from kernelwise.tuning.trials import made_up
+from kernelwise.tuning.trials import Fenced, made_up
 
 _SPECIAL_EVERY = 7  # elements, for the first operand; the others differ, so that all pairs meet
 
@@ -51,10 +53,12 @@ class Case(NamedTuple):
     placement: Placement
     threads: int = 1
     special: bool = False  # with NaN and the like in its data
+    constant: bool = False  # its weight is known ahead, as in a graph
 
     def describe(self, problem: Problem) -> str:
         details = [self.arrangement.value, self.placement.value]
         details += ["with NaN or other special values"] * self.special
+        details += ["with a constant weight"] * self.constant
         details += [f"on {self.threads} threads"] * (self.threads > 1)
         return f"{problem}, {', '.join(details)}"
 
@@ -91,6 +95,12 @@ class Case(NamedTuple):
                 else problem
             )
         problem = op.problem(names, inputs, options, self.output(problem.output))
+        if self.constant:
+            if not isinstance(op, SumOfProducts) or not problem.detail or not inputs[1].size:
+                return None
+            weight = Fenced(inputs[1]).array
+            weight[...] = self.values(op, problem)[1]
+            problem = with_known_weight(problem, weight)
         if self.arrangement is Arrangement.IN_PLACE:
             if inputs[0].scalar is not None or inputs[0].shape != problem.output.shape:
                 return None

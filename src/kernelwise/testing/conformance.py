@@ -102,6 +102,8 @@ class _Sweep:
         threads = _THREADS if (kernel.generated and not kernel.library) or kernel.address else 1
         for outline, (arrangement, dtype) in product(self._outlines, self._pairs()):
             yield Case(outline, dtype, arrangement, Placement.END)
+            if kernel.generated:
+                yield Case(outline, dtype, arrangement, Placement.END, threads, constant=True)
             yield Case(outline, dtype, arrangement, Placement.START, threads, special=True)
             if arrangement is Arrangement.PLAIN:
                 yield Case(outline, dtype, arrangement, Placement.START, threads)

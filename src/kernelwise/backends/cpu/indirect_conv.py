@@ -51,6 +51,7 @@ class _Run(NamedTuple):
 
 class _Sizes(NamedTuple):
     groups: Any
+    group: Any  # bytes from one to the next in x
     outputs: Any  # channels in a group
     panels: Any
     parts: Any  # that the panels are shared out in
@@ -100,7 +101,7 @@ def _kernel(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
 
     counts = [sizes.groups, sizes.parts, sizes.images, sizes.spans]
     for group, part, image, span in each_unit(k, counts):
-        start = image * sizes.x[0] + group * (style.channels * style.dtype.itemsize)
+        start = image * sizes.x[0] + group * sizes.group
         begin, stop = span * sizes.span, k.min((part + 1) * sizes.part, sizes.panels)
         end = k.min(begin + sizes.span, sizes.pixels)
         ahead = Lookahead.over(k, tile, (end - begin + (tile.rows - 1)) // tile.rows)
@@ -186,6 +187,7 @@ def _layout(detail: Convolution, phase: Phase, vectors: int, threads: int) -> tu
     extents, outs, _, _, _, befores, _ = zip(*image.slides, strict=True)
     return style, _Sizes(
         detail.groups,
+        detail.inputs * image.strides[0][1],
         detail.outputs,
         panels,
         ceil_div(panels, part),

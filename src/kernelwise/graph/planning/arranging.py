@@ -6,7 +6,7 @@ A value that several steps want in the same other layout is converted once.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -33,10 +33,14 @@ class Placed(NamedTuple):
     asked: Sequence[Layout | None] = ()
 
 
-def home_of(written: Iterable[Storage | None]) -> Storage | None:
-    """Where a buffer's writers put it. If they disagree, it stays as it is."""
-    first, *others = set(written)
-    return None if others else first
+def home_of(first: Storage | None, written: Sequence[View]) -> Storage | None:
+    """A buffer lies as its first writer would have it, if the others' parts can lie so too.
+
+    A writer that works in another storage does so in a buffer of its own, and copies its part over.
+    """
+    routes = map(storage.route_of, written[1:])
+    shape = written[0].buffer.operand.shape
+    return first if first and all(r and storage.admits(first, shape, r) for r in routes) else None
 
 
 def conversions(
@@ -84,10 +88,11 @@ def _relaid_constant(buffer: Buffer, wanted: Storage) -> Buffer:
 class _Arranger:
     def __init__(self, steps: Sequence[Step], storages: Sequence[Storages]) -> None:
         self.placed: list[Placed] = []
-        written = defaultdict(list)
+        written, firsts = defaultdict(list), dict[Buffer, Storage | None]()
         for step, own in zip(steps, storages, strict=True):
-            written[step.output.buffer].append(own[-1])
-        self._homes = {buffer: home_of(each) for buffer, each in written.items()}
+            written[step.output.buffer].append(step.output)
+            firsts.setdefault(step.output.buffer, own[-1])
+        self._homes = {buffer: home_of(firsts[buffer], each) for buffer, each in written.items()}
         self._last_writers = {step.output.buffer: step for step in steps}
         self._copies: dict[tuple[Buffer, Storage | None], Buffer] = {}
         self._asked: dict[Buffer, Layout | None] = {}
@@ -134,14 +139,14 @@ class _Arranger:
         ]
         output, buffer = step.output, step.output.buffer
         home = self._homes[buffer]
-        views.append(
-            seen_in(output, own[-1], self._buffer(buffer, home) if own[-1] == home else None)
+        shared = self._buffer(buffer, home)
+        private = Buffer(
+            "temporary", own[-1].operand(buffer.operand) if own[-1] else buffer.operand
         )
+        views.append(seen_in(output, own[-1], shared if own[-1] == home else private))
         self.placed.append(Placed(modes.posed(step, frames, mode, views), views, frames, asked))
         if own[-1] != home:
-            self._convert(
-                output, (own[-1], None), (views[-1].buffer, buffer), known[-1], (mode.write, None)
-            )
+            self._convert(output, (own[-1], home), (private, shared), known[-1], (mode.write, None))
         else:
             self._asked[buffer] = mode.write
         if buffer.role == "result" and self._last_writers[buffer] is step:

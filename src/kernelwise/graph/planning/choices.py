@@ -19,6 +19,7 @@ from kernelwise.graph.stages import task_of
 from kernelwise.graph.steps import Step
 from kernelwise.graph.views import View
 from kernelwise.tuning.contest import Contest
+from kernelwise.tuning.task import Task
 
 FAMILIES = ("channels first", "channels last", "blocked")
 NO_KERNEL_SECONDS = 1e6  # finite, so that if nothing can run, the step itself reports why
@@ -48,10 +49,25 @@ def _signature(step: Step) -> Hashable:
     return step.op, options, *step[3:6], *map(_geometry, step.views)
 
 
-def _family_layouts(frame: Frame) -> dict[str, Layout]:
-    spatial, block = modes.spatial_letters(frame), channel_block()
-    names = f"NC{spatial}", f"N{spatial}C", f"NC{spatial}{block}c"
+def family_layouts(frame: Frame) -> dict[str, Layout]:
+    batch, spatial, block = "N" * ("N" in frame), modes.spatial_letters(frame), channel_block()
+    names = f"{batch}C{spatial}", f"{batch}{spatial}C", f"{batch}C{spatial}{block}c"
     return dict(zip(FAMILIES, map(Layout, names), strict=True))
+
+
+def price_of(task: Task, settings: Settings) -> Price:
+    contest = Contest(task, settings)
+    if not (ranked := contest.ranked()):
+        return Price(NO_KERNEL_SECONDS, None)
+    seconds, predicted = contest.expected_seconds(ranked[0]), ranked[0].predicted
+    return Price(seconds, None if seconds == predicted else predicted)
+
+
+def calibrated(prices: Sequence[Price]) -> list[float]:
+    """Where the model was found to be off for a step, it is taken to be off in every layout."""
+    errors = [seconds / predicted for seconds, predicted in prices if predicted and seconds]
+    error = geometric_mean(errors or [1])
+    return [seconds * (1 if predicted else error) for seconds, predicted in prices]
 
 
 class Pricer:
@@ -65,14 +81,7 @@ class Pricer:
     def price(self, step: Step) -> Price:
         signature = _signature(step)
         if signature not in self._prices:
-            contest = Contest(task_of(step, self._settings), self._settings)
-            ranked, price = contest.ranked(), Price(NO_KERNEL_SECONDS, None)
-            if ranked:
-                seconds = contest.expected_seconds(ranked[0])
-                price = Price(
-                    seconds, None if seconds == ranked[0].predicted else ranked[0].predicted
-                )
-            self._prices[signature] = price
+            self._prices[signature] = price_of(task_of(step, self._settings), self._settings)
         return self._prices[signature]
 
     def conversion(self, view: View, source: Storage | None, target: Storage | None) -> float:
@@ -83,7 +92,7 @@ class Pricer:
         self, step: Step, frame: Frame, extra: Sequence[Layout]
     ) -> Iterator[tuple[Mode, set[str], set[str]]]:
         """Each with its `families`, and its `pure` ones."""
-        named = _family_layouts(frame)
+        named = family_layouts(frame)
         layouts = [
             *named.values(),
             *filter(None, (modes.in_letters(e, frame) for e in extra)),
@@ -134,16 +143,8 @@ class Pricer:
         prices = []
         for mode, storages, *_ in distinct.values():
             posed = modes.posed(step, frames, mode, [*map(modes.seen_in, step.views, storages)])
-            foreign = users and "result_block" in (posed.options or ())
-            prices.append(Price(NO_KERNEL_SECONDS, None) if foreign else self.price(posed))
-        # Where the model was found to be off for a step, it is taken to be off for all its modes.
-        errors = [seconds / predicted for seconds, predicted in prices if predicted and seconds]
-        error = geometric_mean(errors or [1])
+            prices.append(self.price(posed))
         return [
-            choice._replace(
-                seconds=seconds
-                * (1 if predicted else error)
-                * (1 if choice.mode == AS_WRITTEN else _CHANGE)
-            )
-            for choice, (seconds, predicted) in zip(distinct.values(), prices, strict=True)
+            choice._replace(seconds=seconds * (1 if choice.mode == AS_WRITTEN else _CHANGE))
+            for choice, seconds in zip(distinct.values(), calibrated(prices), strict=True)
         ]

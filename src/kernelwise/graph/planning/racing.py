@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from math import inf
 from time import perf_counter
 from typing import Any
 
@@ -52,10 +53,10 @@ def steps_of(planner: Planner, solved: Solved) -> list[Step]:
     return [placed.step for placed in planner.arranged(solved.modes) or ()]
 
 
-def _plausible(plans: Mapping[str, Solved]) -> dict[str, Solved]:
+def _plausible(plans: Mapping[str, Solved], within: float = _PLAUSIBLE_WITHIN) -> dict[str, Solved]:
     """Without twins. The best single layout always stays."""
     single = min(FAMILIES, key=lambda name: plans[name].seconds)
-    bound = _PLAUSIBLE_WITHIN * plans[PLANNED].seconds
+    bound = within * plans[PLANNED].seconds
     names: dict[object, str] = {}
     for name, plan in plans.items():
         if name == single or plan.seconds <= bound:
@@ -85,7 +86,11 @@ def tune(
         )
 
     tune_steps([planner.puzzle().best()], _FIRST_PLAN)
-    tune_steps(list(_plausible(rivals(planner)).values()), _RIVALS)
+    # The model knows nothing of a user's kernel, which may be for any one layout.
+    users = any(settings.registry._has_users_kernels(step.op.name) for step in planner.steps)
+    tune_steps(
+        [*_plausible(rivals(planner), inf if users else _PLAUSIBLE_WITHIN).values()], _RIVALS
+    )
     tune_steps([planner.puzzle().best()], _FINAL_PLAN)
     plans, metric = _plausible(rivals(planner)), measuring.metric_of(settings.strategy)
     with strategies.stopwatch(deadline - perf_counter()), trials_of("graph"):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import combinations
+from itertools import combinations, product
 from math import inf
 from typing import NamedTuple
 
@@ -70,10 +70,10 @@ class Puzzle:
         required = {None} if buffer.role == "result" else set()
         wanted = dict.fromkeys([*required, *(s for each in read for own in each for s in own)])
         most = len(required) + sum(map(len, uses.readers.values()))
-        homes = dict.fromkeys([*(written[0] if written else ()), *[None] * (len(written) != 1)])
+        homes = {own: self._home(uses, own) for own in (written[0] if written else [None])}
         states = [
             _State(home, frozenset(copies))
-            for home in homes
+            for home in dict.fromkeys(homes.values())
             for count in range(min(most, len(wanted)) + 1)
             for copies in combinations([s for s in wanted if s != home], count)
             if required <= {home, *copies}
@@ -87,17 +87,13 @@ class Puzzle:
         unary = [sum(costs[home, copy] for copy in copies) for home, copies in states]
         self._factors.append(Factor((variable,), np.array(unary, float)))
         for number, each in zip(uses.writers, written, strict=True):
-            # One of several writers may differ from the rest, and copy its part over.
-            apart = {
-                own: convert(self._steps[number].output, own, None)
-                if own and len(written) > 1
-                else inf
-                for own in set(each)
+            part, first = self._steps[number].output, number == uses.writers[0]
+            copying = {
+                (own, home): inf if first and homes[own] != home else convert(part, own, home)
+                for own, home in product(set(each), set(homes.values()))
+                if own != home
             }
-            table = [
-                [0 if own == home else inf if home else apart[own] for home, _ in states]
-                for own in each
-            ]
+            table = [[copying.get((own, home), 0) for home, _ in states] for own in each]
             self._factors.append(Factor((number, variable), np.array(table, float)))
         held = [copies | {home} for home, copies in states]
         for number, sets in zip(uses.readers, read, strict=True):
@@ -105,12 +101,15 @@ class Puzzle:
             self._factors.append(Factor((number, variable), np.array(table, float)))
         return {state: index for index, state in enumerate(states)}
 
+    def _home(self, uses: _Uses, first: Storage | None) -> Storage | None:
+        return first and home_of(first, [self._steps[n].output for n in uses.writers])
+
     def _values(self, picks: Sequence[int]) -> list[int]:
         """Every variable's value, given the steps'."""
         taken = [each[pick].storages for each, pick in zip(self._choices, picks, strict=True)]
         values = list(picks)
         for buffer, uses, states in self._buffers:
-            home = home_of([taken[n][-1] for n in uses.writers] or [None])
+            home = self._home(uses, taken[uses.writers[0]][-1] if uses.writers else None)
             copies = {taken[n][at] for n, positions in uses.readers.items() for at in positions}
             copies |= {None} if buffer.role == "result" else set()
             values.append(states[_State(home, frozenset(copies - {home}))])

@@ -158,8 +158,16 @@ def storage_for(route: Route, shape: Shape, frame: Frame, layout: Layout) -> Sto
             storage = Storage((*(a for a in order if a != axis), axis))
         elif axis != order[-1] and layout.block > 1:
             storage = Storage(order, axis, layout.block)
-    relaid = storage.operand(Operand(uint8, shape))
-    return storage if _strides(route, relaid.strides) is not None else None
+    return storage if admits(storage, shape, route) else None
+
+
+def admits(storage: Storage, shape: Shape, route: Route) -> bool:
+    """Whether a buffer of this shape can have the storage and still be viewed along the route."""
+    if storage.block:
+        along = [at for at, legs in enumerate(route.legs) if legs and legs[0].axis == storage.axis]
+        if not along or not _takes_whole_blocks(route, along[0], shape, storage.block):
+            return False
+    return _strides(route, storage.operand(Operand(uint8, shape)).strides) is not None
 
 
 def axis_along(route: Route, axis: int | None) -> int:

@@ -1,0 +1,1 @@
+from tuning.kit import clock, registry  # noqa: F401
