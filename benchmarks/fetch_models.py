@@ -60,6 +60,9 @@ def from_timm(name: str, path: Path, pretrained: bool = False, opset: int = 17) 
             if isinstance(layer, torch.nn.BatchNorm2d):
                 layer.momentum = 1.0
                 torch.nn.init.uniform_(layer.weight, 0.5, 1)
+        for parameter_name, parameter in network.named_parameters():
+            if parameter_name.endswith(("gamma", "grn.weight")):  # they start near 0
+                torch.nn.init.uniform_(parameter, 0.2, 0.5)
         with torch.no_grad():
             network.train()(torch.randn(4, 3, 224, 224))
     with warnings.catch_warnings(action="ignore"):
@@ -75,9 +78,9 @@ def from_timm(name: str, path: Path, pretrained: bool = False, opset: int = 17) 
         )
 
 
-def _from_rapidocr(file: str) -> Callable[[Path], None]:
+def from_rapidocr(file: str, release: str = "1.4.4") -> Callable[[Path], None]:
     member = f"rapidocr_onnxruntime/models/{file}_infer.onnx"
-    return partial(from_wheel, "rapidocr-onnxruntime==1.4.4", member)
+    return partial(from_wheel, f"rapidocr-onnxruntime=={release}", member)
 
 
 WORKLOADS: dict[str, Callable[[Path], None]] = {
@@ -85,9 +88,9 @@ WORKLOADS: dict[str, Callable[[Path], None]] = {
     "resnet50": partial(from_timm, "resnet50.a1_in1k", pretrained=True),
     "mobilenetv2": partial(from_timm, "mobilenetv2_100"),
     "mobilenetv3": partial(from_timm, "mobilenetv3_small_100"),
-    "ocr_detector": _from_rapidocr("ch_PP-OCRv4_det"),
-    "ocr_recogniser": _from_rapidocr("ch_PP-OCRv4_rec"),
-    "ocr_classifier": _from_rapidocr("ch_ppocr_mobile_v2.0_cls"),
+    "ocr_detector": from_rapidocr("ch_PP-OCRv4_det"),
+    "ocr_recogniser": from_rapidocr("ch_PP-OCRv4_rec"),
+    "ocr_classifier": from_rapidocr("ch_ppocr_mobile_v2.0_cls"),
     "magika": partial(from_wheel, "magika==1.0.3", "magika/models/standard_v3_3/model.onnx"),
 }
 

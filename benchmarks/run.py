@@ -17,6 +17,7 @@ RACES = {
     "network": "Network ops",
 }
 STUDIES = ["peak", "overheads", "tuning"]
+MODELS = "models"  # only when it is named, since it has peers and downloads of its own
 PACKAGES = ["numpy", "llvmlite", "torch", "jax", "numexpr", "opencv-python-headless"]
 
 
@@ -39,13 +40,15 @@ def describe_machine() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "families", nargs="*", help=f"of {', '.join([*RACES, *STUDIES])}; all by default"
+        "families",
+        nargs="*",
+        help=f"of {', '.join([*RACES, *STUDIES])}, all by default; or {MODELS}",
     )
     parser.add_argument("--only", default="", help="run the cases whose name contains this")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tuned", action="store_true", help="call kw.tune on each case first")
     arguments = parser.parse_args()
-    if unknown := set(arguments.families) - {*RACES, *STUDIES}:
+    if unknown := set(arguments.families) - {*RACES, *STUDIES, MODELS}:
         parser.error(f"unknown family {', '.join(unknown)}")
 
     import harness
@@ -53,6 +56,9 @@ def main() -> None:
     describe_machine()
     for family in arguments.families or [*RACES, *STUDIES]:
         module = importlib.import_module(family)
+        if family == MODELS:
+            module.main(arguments.only, arguments.rounds)
+            continue
         if family in STUDIES:
             module.main()
             continue

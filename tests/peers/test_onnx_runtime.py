@@ -1,13 +1,16 @@
 """Nodes with random attributes, and those of older opsets, against ONNX Runtime."""
 
+import json
+
 import numpy as np
 import onnxruntime
 import pytest
 from onnx import helper
+from onnx_graphs import assert_agrees, declared, model_of, node, normal, one_node, small_network
+from typer.testing import CliRunner
 
 import kernelwise as kw
-
-from onnx_graphs import assert_agrees, declared, model_of, node, normal, one_node, small_network
+from kernelwise.cli import app
 
 onnxruntime.disable_telemetry_events()
 onnxruntime.set_default_logger_severity(4)
@@ -182,3 +185,15 @@ def test_what_a_session_says_of_itself():
         assert ours == theirs
     for name, value in vars(model.get_modelmeta()).items():
         assert value == getattr(session.get_modelmeta(), name), name
+
+
+def test_run_compare(tmp_path, monkeypatch):
+    (path := tmp_path / "m.onnx").write_bytes(small_network(1, 16).SerializeToString())
+    done = CliRunner().invoke(app, ["run", str(path), "--compare", "--json"])
+    compared = json.loads(done.stdout)["comparison"]
+    assert done.exit_code == 0 and compared["agrees"]
+    assert compared["speedup"] == compared["onnxruntime_seconds"] / compared["seconds"]
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", lambda *_: [normal(1, 16, 5)])
+    done = CliRunner().invoke(app, ["run", str(path), "--compare"])
+    assert done.exit_code == 1 and "DIFFERS" in done.stdout

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from kernelwise.cli import bench, cache, convert, info
+from kernelwise.cli import bench, cache, convert, info, models
 from kernelwise.core.errors import Error
 
 app = typer.Typer(
@@ -16,6 +16,9 @@ app = typer.Typer(
 app.command()(info.info)
 app.command()(bench.bench)
 app.command()(convert.convert)
+app.command()(models.run)
+app.command()(models.tune)
+app.command()(models.explain)
 app.add_typer(cache.app, name="cache")
 
 
@@ -23,7 +26,7 @@ def main() -> None:
     """A mistake gets one line and a status of 1."""
     try:
         app(prog_name="kernelwise")
-    except (Error, OSError, MemoryError) as error:
+    except (Error, OSError, MemoryError, ImportError) as error:
         named = isinstance(error, OSError) and error.filename and error.strerror
         message = f"{error.filename}: {error.strerror}" if named else str(error)  # type: ignore[union-attr]
         sys.exit(f"kernelwise: {message or 'out of memory'}")

@@ -1,12 +1,14 @@
 """Tables for people, JSON for programs."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
 from rich import box
 from rich.console import Console
+from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
@@ -26,6 +28,22 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     console = Console()
     console.width = console.width if console.is_terminal else 200
     console.print(table)
+
+
+def printable(name: str) -> str:
+    """A name from a file, with nothing in it that a terminal would obey."""
+    return name if name.isprintable() else repr(name)
+
+
+@contextmanager
+def doing(what: str) -> Iterator[None]:
+    """Says on a terminal what is going on. No thread redraws it, as one would disturb timings."""
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        yield
+        return
+    with Live(Text(f"{what}..."), console=console, transient=True, auto_refresh=False):
+        yield
 
 
 def size_text(size: float) -> str:

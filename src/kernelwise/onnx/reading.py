@@ -154,7 +154,9 @@ class _Reader:
         self._dtypes.update({name: array.dtype for name, array in self._constants.items()})
         for node in nodes:
             self._read_node(node)
-        outputs = self._ports("output", graph.output)
+        # An output that states no type has none after a fault, which is no further fault.
+        typed = [out for out in graph.output if out.name in self._dtypes or out.type.ByteSize()]
+        outputs = self._ports("output", typed)
         faults.raise_any()
         return _pruned(inputs, outputs, self._constants, self._instructions)
 

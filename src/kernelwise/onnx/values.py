@@ -138,7 +138,7 @@ def transpose(x: Value, axes: Sequence[int]) -> Value:
 
 
 def sliced(x: Value, parts: dict[int, slice]) -> Value:
-    key = (*(parts.get(axis, slice(None)) for axis in range(len(x.shape))), ...)
+    key: Any = (*(parts.get(axis, slice(None)) for axis in range(len(x.shape))), ...)
     return building.indexed(x, key) if isinstance(x, Node) else x[key]
 
 

@@ -21,7 +21,7 @@ from kernelwise.ops.gathering import OUT_OF_BOUNDS
 
 class Style(NamedTuple):
     word: np.dtype  # as wide as an element
-    index: np.dtype
+    index_dtype: np.dtype
     lanes: int  # more than 1 if a line is contiguous on both sides
     picks_in_line: bool  # the indices run along the line, rather than choosing one
 
@@ -36,14 +36,14 @@ class Sizes(NamedTuple):
 
 
 def _gather_lines(k: KernelBuilder, style: Style, sizes: Sizes) -> None:
-    arrays = [k.array(0, style.word), k.array(1, style.index), k.array(2, style.word)]
+    arrays = [k.array(0, style.word), k.array(1, style.index_dtype), k.array(2, style.word)]
     line, lanes = sizes.line, style.lanes
 
     def distance(index: Value) -> Value:
         bounded = k.min(index.convert(dtypes.uint64), k.index(sizes.last).bits)
         return bounded.view(dtypes.int64) * sizes.step
 
-    for at in geometry.each_unit(k, [axis.extent for axis in sizes.outer]):
+    for at in geometry.each_unit(k, [k.index(axis.extent) for axis in sizes.outer]):
         x, indices, out = geometry.moved(arrays, at, geometry.along(sizes.outer))
         if not style.picks_in_line:
             x = x.plus_bytes(distance(indices.scalar()))

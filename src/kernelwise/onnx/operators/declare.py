@@ -14,7 +14,7 @@ import numpy as np
 
 from kernelwise.onnx.values import Value
 
-Rule: TypeAlias = Callable[..., Value | Sequence[Value]]
+Rule: TypeAlias = Callable[..., Value | list[Value]]
 
 
 @dataclass

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,7 +38,8 @@ class Window(NamedTuple):
             if max(numbers or [0]) > _MAX_NUMBER:
                 site.refuse(f"{name}={numbers}, beyond the limit of {_MAX_NUMBER},")
         auto_pad = site.choice("auto_pad", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", "")
-        window = Window(*(numbers or None for numbers in lists.values()), auto_pad or "NOTSET")  # type: ignore[call-arg,arg-type]
+        size, strides, dilations, pads = (numbers or None for numbers in lists.values())
+        window = Window(size, strides, dilations, pads, auto_pad or "NOTSET")
         if window.auto_pad != "NOTSET" and any(window.pads or ()):
             site.refuse("pads together with auto_pad")
         weight = site.constant(1)
@@ -76,7 +77,7 @@ class Window(NamedTuple):
         return slides
 
 
-def _options(slides: Sequence[Slide]) -> dict[str, tuple[object, ...]]:
+def _options(slides: Sequence[Slide]) -> dict[str, Any]:
     return {
         "stride": tuple(s.stride for s in slides),
         "padding": tuple((s.before, s.after) for s in slides),
@@ -195,7 +196,7 @@ def average_pool(site: Site) -> Rule:
             stride, padding = options["stride"], options["padding"]
             slides = windows.slides("it", x.shape[2:], size, stride, dilation, padding, ceil_mode)
             return _dilated_average(x, slides, count_padding)
-        averaging = {"ceil_mode": ceil_mode, "count_include_pad": count_padding}
-        return call(network.avg_pool, x, size=size, **averaging, **options)
+        options |= {"ceil_mode": ceil_mode, "count_include_pad": count_padding}
+        return call(network.avg_pool, x, size=size, **options)
 
     return rule

@@ -1,0 +1,114 @@
+"""A model's inputs from the command line: read from files, or made up in a shape."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import numpy as np
+import typer
+
+from kernelwise.cli.array_files import read_array
+from kernelwise.core import dtypes
+from kernelwise.core.errors import ArgumentError
+from kernelwise.core.shapes import Shape
+
+if TYPE_CHECKING:
+    from kernelwise.onnx.declarations import Port
+    from kernelwise.onnx.model import Model
+
+InputOptions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        metavar="NAME=FILE",
+        help="An input, from a .npy file. NAME= may be left out if the model has only one.",
+    ),
+]
+ShapeOptions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape",
+        metavar="NAME=SHAPE",
+        help="An input of made-up values, in a shape such as 1,3,224,224.",
+    ),
+]
+
+_BRACKETS = ("[]", "()")
+
+
+def _named(option: str, text: str, names: Sequence[str]) -> tuple[str, str]:
+    """A name may itself hold an equals sign, and so may a path."""
+    for name in sorted(names, key=len, reverse=True):
+        if found := re.match(rf"\s*{re.escape(name)}\s*=\s*", text):
+            return name, text[found.end() :]
+    if len(names) == 1 and ("=" not in text or Path(text).exists()):
+        return names[0], text
+    given = f"no input {text.partition('=')[0]!r}" if "=" in text else f"{len(names)} inputs"
+    raise ArgumentError(
+        f"{option} {text!r}: the model has {given}; write NAME=..., with one of {list(names)}"
+    )
+
+
+def _shape(text: str) -> Shape:
+    inner = text.strip()
+    inner = inner[1:-1] if inner[:1] + inner[-1:] in _BRACKETS else inner
+    parts = re.split(r"\s*[,xX×]\s*|\s+", inner.strip().removesuffix(","))
+    if parts == [""] and text.strip():
+        return ()
+    if not all(re.fullmatch(r"[0-9]{1,18}", part) for part in parts):
+        raise ArgumentError(f"--shape {text!r}: a shape is whole numbers, such as 1,3,224,224")
+    return tuple(map(int, parts))
+
+
+def _made_up(port: Port, shape: Shape) -> np.ndarray:
+    """Integers are 0 or 1, since they may be indices."""
+    port._require_shape(shape)
+    draw = np.random.default_rng(0)
+    floats = dtypes.is_float(port.dtype)
+    drawn = draw.standard_normal(shape, np.float32) if floats else draw.integers(0, 2, shape, "u1")
+    return np.asarray(drawn, port.dtype)
+
+
+def _read(port: Port, text: str) -> np.ndarray:
+    if not text:
+        raise ArgumentError(f"--input names no file for {port.name!r}")
+    array = read_array(Path(text).expanduser())
+    port._require_dtype(dtypes.native(array.dtype))
+    port._require_shape(array.shape)
+    return np.array(array, port.dtype, order="C")
+
+
+def feed_for(
+    model: Model, files: Sequence[str] | None, shapes: Sequence[str] | None, makes_up: bool
+) -> tuple[dict[str, np.ndarray], list[str]]:
+    """The inputs by name, and the names of those that are made up.
+
+    With `makes_up`, an input whose shape the model fixes needs no option.
+    """
+    ports, given = model.get_inputs(), {}
+    for option, texts in (("--input", files), ("--shape", shapes)):
+        for text in texts or ():
+            name, value = _named(option, text, [port.name for port in ports])
+            if name in given:
+                raise ArgumentError(f"input {name!r} is given twice")
+            given[name] = option, value
+
+    feed, made_up = {}, []
+    for port in ports:
+        option, value = given.get(port.name, ("", ""))
+        if option == "--input":
+            feed[port.name] = _read(port, value)
+            continue
+        if port.name in model._recipe.deciding:
+            raise ArgumentError(f"the values of input {port.name!r} decide a shape: give --input")
+        shape = _shape(value) if option else port._fixed_shape if makes_up else None
+        if shape is None:
+            raise ArgumentError(
+                f"input {port.name!r} ({port.dtype}{port.shape}) needs --input or --shape"
+            )
+        feed[port.name] = _made_up(port, shape)
+        made_up.append(port.name)
+    return feed, made_up

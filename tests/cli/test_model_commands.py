@@ -1,0 +1,153 @@
+import json
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from onnx.reference import ReferenceEvaluator
+from onnx_graphs import assert_agrees, model_of, node, normal, one_node, small_network
+
+import kernelwise as kw
+from kernelwise import cli
+from kernelwise.cli import comparing
+
+from support import run_python
+
+X = normal(2, 3, 8, 21)
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """In this process. It gives what was printed, or the message that it exited with."""
+    monkeypatch.chdir(tmp_path)
+    onnx.save(small_network(), "m.onnx")
+    np.save("x.npy", X)
+
+    def run(*arguments, fails=False):
+        monkeypatch.setattr(sys, "argv", ["kernelwise", *arguments])
+        with pytest.raises(SystemExit) as exited:
+            cli.main()
+        assert bool(exited.value.code) == fails, exited.value.code
+        return exited.value.code if fails else capsys.readouterr().out
+
+    return run
+
+
+def test_run(command):
+    (expected,) = ReferenceEvaluator(small_network()).run(None, {"x": X})
+    assert "float32[2, 21, 5]" in command(
+        "run", "m.onnx", "--input", "x=x.npy", "--output", "y.npz"
+    )
+    with np.load("y.npz") as saved:
+        assert_agrees(saved["y"], expected)
+    facts = json.loads(command("run", "m.onnx", "--input", "x.npy", "--output", "y.npy", "--json"))
+    assert facts["outputs"] == [{"name": "y", "dtype": "float32", "shape": [2, 21, 5]}]
+    assert_agrees(np.load("y.npy"), expected)
+
+
+@pytest.mark.parametrize(
+    "shape", ["x=1,3,8,21", "1x3x8x21", "x = [1, 3, 8, 21]", "(1,3,8,21,)", "1 3 8 21", "1×3×8×21"]
+)
+def test_ways_to_write_a_shape(command, shape):
+    printed = command("run", "m.onnx", "--shape", shape)
+    assert "float32[1, 21, 5]" in printed and "Made-up values for x" in printed
+
+
+def test_names_reach_neither_paths_nor_the_terminal(command):
+    names = ["../up", "/root", "a/b.c", "output_0", "file", "\x1b[2J"]
+    nodes = [node("Identity", ["a=b"], [name]) for name in names]
+    onnx.save(model_of(nodes, {"a=b": X}, outputs=names), "m.onnx")
+    assert "\x1b" not in command("run", "m.onnx", "--input", "a=b=x.npy", "--output", "y.npz")
+    with np.load("y.npz") as saved:
+        assert saved.files == ["output_0_", "output_1", "a/b.c", "output_0", "file", "output_5"]
+        np.testing.assert_array_equal(saved["a/b.c"], X)
+
+
+def test_explain(command):
+    report = kw.explain(kw.load_onnx("m.onnx"), X)
+    assert command("explain", "m.onnx", "--shape", "x=2,3,8,21") == f"{report}\n"
+    steps = json.loads(command("explain", "m.onnx", "--input", "x.npy", "--json"))["steps"]
+    assert [kw.KernelKey.parse(step["kernel"]) for step in steps] == [
+        s.kernel for s in report.steps
+    ]
+    onnx.save(small_network(batch=1, width=9), "fixed.onnx")
+    assert "softmax" in command("explain", "fixed.onnx")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("missing.onnx", "missing.onnx: No such file"),
+        ("x.npy", "cannot load x.npy: the file is truncated or damaged, or is not an ONNX model"),
+        ("m.onnx", "input 'x' (float32['batch', 3, 8, 'width']) needs --input or --shape"),
+        ("m.onnx --input image=x.npy", "no input 'image'; write NAME=..., with one of ['x']"),
+        ("m.onnx --input x=", "names no file"),
+        ("m.onnx --input x=m.onnx", "not a .npy file"),
+        ("m.onnx --input x=wide.npy", "is float64 but the model expects float32"),
+        ("m.onnx --input x.npy --shape 1,3,8,8", "given twice"),
+        ("m.onnx --shape x=1,3,8", "has shape [1, 3, 8]"),
+        ("m.onnx --shape x=-1,3,8,8", "whole numbers"),
+        ("m.onnx --shape x=1,,3,8,8", "whole numbers"),
+        ("m.onnx --shape x=999999,3,8,999999", "limit of 8 GiB"),
+        ("shaped.onnx --shape x=2", "decide a shape"),
+        ("m.onnx --input x.npy --output y.txt", "must end in .npz"),
+        ("m.onnx --input x.npy --output nowhere/y.npz", "nowhere/y.npz: No such file"),
+        ("m.onnx --input x.npy --compare", "needs the onnxruntime package"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_writes_nothing(
+    command, tmp_path, monkeypatch, arguments, message
+):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    np.save("wide.npy", X.astype("f8"))
+    onnx.save(one_node("ConstantOfShape", ("int64", [2])), "shaped.onnx")
+    before = set(tmp_path.iterdir())
+    (line,) = command("run", "--output", "y.npz", *arguments.split(), fails=True).splitlines()
+    assert message in line
+    assert set(tmp_path.iterdir()) == before
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "agrees"),
+    [
+        ([100, 0.009], [100, 0.0], True),
+        ([100, 0.011], [100, 0.0], False),
+        ([np.nan, np.inf, 1], [np.nan, np.inf, 1], True),
+        ([np.nan, 1], [0.0, 1], False),
+        ([1.0, 1], [np.inf, 1], False),
+        ([1.0], [1.0, 1], False),
+        ([2**60], [2**60 + 1], False),
+    ],
+)
+def test_what_counts_as_agreeing(ours, theirs, agrees):
+    assert comparing.agreement(np.array(ours), np.array(theirs))["agrees"] == agrees
+
+
+def test_tuning_carries_to_a_frozen_machine(command, tmp_path):
+    def elsewhere(cache, *lines, **environment):
+        """Each line is a command; the last one's JSON comes back."""
+        script = f"""
+            from kernelwise.cli import app
+            for line in {lines!r}:
+                print("\\0")
+                app(line.split(), standalone_mode=False)
+        """
+        printed = run_python(script, KERNELWISE_CACHE_DIR=str(tmp_path / cache), **environment)
+        return json.loads(printed.split("\0")[-1])["steps"]
+
+    explain = "explain m.onnx --input x.npy --json"
+    tuned = elsewhere(
+        "build", "tune m.onnx --shape 2,3,8,21 --budget 2", "cache export t.json", explain
+    )
+    served = elsewhere(
+        "fleet",
+        "cache import t.json",
+        "run m.onnx --input x.npy --output y.npy",
+        explain,
+        KERNELWISE_FROZEN="1",
+    )
+    chosen = [
+        [(s["kernel"], s["threads"], s["measured"]) for s in each] for each in (tuned, served)
+    ]
+    assert chosen[0] == chosen[1] and any(step["measured"] for step in served)
+    assert_agrees(np.load("y.npy"), kw.load_onnx("m.onnx")(X))
