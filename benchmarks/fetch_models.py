@@ -16,6 +16,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import MagicMock
 
+from model_inputs import photographs
 from platformdirs import user_cache_path
 
 from kernelwise.core.files import replacing
@@ -64,7 +65,7 @@ def from_timm(name: str, path: Path, pretrained: bool = False, opset: int = 17) 
             if parameter_name.endswith(("gamma", "grn.weight")):  # they start near 0
                 torch.nn.init.uniform_(parameter, 0.2, 0.5)
         with torch.no_grad():
-            network.train()(torch.randn(4, 3, 224, 224))
+            network.train()(torch.from_numpy(photographs((3, 3, 224, 224))))
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             network.eval(),

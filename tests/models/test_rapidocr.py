@@ -20,6 +20,6 @@ def test_rapidocr_reads_the_same_text(monkeypatch):
     found, _ = RapidOCR()(data.page())
     assert [model._entry_count() > 0 for model in models] == [True] * 3
     (boxes, texts, scores), right = zip(*found, strict=True), [*zip(*expected, strict=True)]
-    assert texts == right[1] and "Region-based segmentation" in texts
+    assert texts == right[1] and "Let us first determine markers of the coins and the" in texts
     np.testing.assert_array_equal(boxes, right[0])
     np.testing.assert_allclose(scores, right[2], atol=1e-4)

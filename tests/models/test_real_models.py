@@ -39,7 +39,7 @@ def test_workload(title):
 
 
 def test_the_detector_at_other_sizes():
-    compare(fetch("ocr_detector"), (page((1, 3, 32, 32)),), (page((1, 3, 352, 736)),))
+    compare(fetch("ocr_detector"), (page((1, 3, 96, 160)),), (page((1, 3, 352, 736)),))
     with pytest.raises(kw.ModelError, match=r"Add node .* do not broadcast"):
         kw.load_onnx(fetch("ocr_detector"))(page((1, 3, 100, 100)))
 

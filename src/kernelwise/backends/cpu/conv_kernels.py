@@ -7,22 +7,23 @@ from math import prod
 
 from kernelwise.backends.cpu import boxes as staging
 from kernelwise.backends.cpu import geometry, register_tile, speeds, weights
+from kernelwise.backends.cpu.block_kernels import clearing
 from kernelwise.backends.cpu.boxes import Staging
 from kernelwise.backends.cpu.conv_code import ConvSizes, ConvStyle, conv_kernel
 from kernelwise.backends.cpu.conv_phases import Phase, phases
 from kernelwise.backends.cpu.declare import cpu_kernel, generated_dtypes, target
 from kernelwise.backends.cpu.geometry import (
     ceil_div,
-    power_of_two_within,
 )
-from kernelwise.backends.cpu.register_tile import VECTOR_COUNTS
-from kernelwise.backends.cpu.strided import Access, Copying, Ending
+from kernelwise.backends.cpu.register_tile import VECTOR_COUNTS, RegisterTile
+from kernelwise.backends.cpu.strided import Ending
 from kernelwise.core import hardware
 from kernelwise.core.expressions import Expr
 from kernelwise.core.kernel import Unsupported
 from kernelwise.core.plan import Launch, Plan
 from kernelwise.core.problem import Problem
 from kernelwise.ops.convolutions import Convolution
+from kernelwise.ops.sweeps import instruction_count
 
 OPS = ("conv", "conv_transpose")
 _TILE_CYCLES = 45  # to find a tile's pixels and store it
@@ -40,20 +41,14 @@ def _layout(
     )
     wanted = 1 if by_filters or detail.groups >= 4 * threads else threads
     boxes, staged = staging.boxes_of(image, pitch * dtype.itemsize, staging.staging_room(3), wanted)
-    tile = register_tile.tile_within(isa, dtype, vectors, prod(boxes.box), detail.outputs)
-    _, per_channel, _, _, per_pixel = image.strides[0]
-    casts, lanes = (image.dtypes[0], detail.dtype, dtype), isa.vector_bytes // dtype.itemsize
-    if pitch == 1:
-        copying = Copying.of(casts, 0, per_pixel, lanes)
-    else:
-        copying = Copying.of(
-            casts, per_pixel, per_channel, min(lanes, power_of_two_within(detail.inputs))
-        )
-    stager = Staging(staging.windows_of(image), detail.inputs, pitch, copying, 0)
-    ending = Ending(
-        detail.epilogue.expr,
-        tuple(Access.of(d, s[1]) for d, s in zip(image.dtypes[1:], image.strides[1:], strict=True)),
+    most_lanes = image.lanes_within_blocks(detail.outputs)
+    tile = register_tile.tile_within(
+        isa, dtype, vectors, prod(boxes.box), detail.outputs, most_lanes
     )
+    stager = Staging.of(
+        image, (detail.dtype, dtype), detail.inputs, pitch, isa.vector_bytes // dtype.itemsize
+    )
+    ending = image.ending(detail.epilogue.expr)
     *_, down, across = image.strides[-1]
     adjacent = across == image.dtypes[-1].itemsize and (
         boxes.box[1] == 1 or down == across * boxes.box[2]
@@ -68,6 +63,13 @@ def _layout(
     return ConvStyle(tile, stager, ending, adjacent), sizes, staged + staging.SLACK * dtype.itemsize
 
 
+def storing_cycles(tile: RegisterTile, ending: Ending, transposes: bool = False) -> float:
+    """Of a tile's epilogue. Unless it `transposes` them, strided vectors go lane by lane."""
+    *reads, write = (access.step in (0, 1) for access in ending.arrays)
+    moves = reads.count(False) * tile.lanes + (1 if write else 5 if transposes else 2 * tile.lanes)
+    return tile.rows * tile.vectors * (moves + instruction_count(ending.expr) / 4)
+
+
 def _phase_seconds(detail: Convolution, phase: Phase, vectors: int) -> float:
     style, sizes, staged = _layout(detail, phase, vectors, 1)
     tile, pixels, depth = (
@@ -75,9 +77,7 @@ def _phase_seconds(detail: Convolution, phase: Phase, vectors: int) -> float:
         prod(sizes.boxes.box),
         prod(extent for extent, _ in phase.depth),
     )
-    storing = _TILE_CYCLES + tile.rows * tile.vectors * (
-        1 if style.ending.arrays[-1].step == 1 else 4
-    )
+    storing = _TILE_CYCLES + storing_cycles(tile, style.ending, style.adjacent)
     cycles = (
         tile.cycles(pixels, detail.outputs) * depth
         + ceil_div(pixels, tile.rows) * sizes.panels * storing
@@ -113,7 +113,9 @@ def plan_phases(
         packs += packing
         size += ceil_div(filled, 64) * 64
     first, extra = weights.supply(packs, size, problem.detail.weight, slot)
-    return Plan((*first, *launches), (extra,))
+    detail: Convolution = problem.detail
+    padding = clearing(problem, detail.roles.channel, detail.groups * detail.outputs)
+    return Plan((*first, *launches, *padding), (extra,))
 
 
 def weight_reader(problem: Problem) -> Expr:
@@ -124,7 +126,7 @@ def weight_reader(problem: Problem) -> Expr:
     )
 
 
-def _fits(problem: Problem, vectors: int) -> object:
+def tile_fits(problem: Problem, vectors: int) -> object:
     if not (answer := generated_dtypes(problem)) or vectors == VECTOR_COUNTS[0]:
         return answer
     if register_tile.most_rows(target().isa, vectors) < 3:
@@ -136,7 +138,10 @@ def _fits(problem: Problem, vectors: int) -> object:
 
 
 @cpu_kernel(
-    OPS, supports=_fits, cost=_seconds, candidates=[{"vectors": count} for count in VECTOR_COUNTS]
+    OPS,
+    supports=tile_fits,
+    cost=_seconds,
+    candidates=[{"vectors": count} for count in VECTOR_COUNTS],
 )
 def simd_direct(problem: Problem, threads: int, vectors: int) -> Plan:
     """It runs any convolution."""
