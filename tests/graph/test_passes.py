@@ -58,6 +58,13 @@ def check(function, *args):
         (lambda x: kw.sum((x - x[:1]) ** 2, (1, 3)), ["sum+subtract+power"]),
         (lambda x: kw.max(kw.abs(x).T, 0), ["max+abs"]),
         (lambda x: kw.sum(x > 0), ["sum+greater"]),
+        (lambda x: kw.relu(conv(x)).reshape(2, 8, -1)[..., :11] @ MATRIX, ["conv+relu", "matmul"]),
+        (
+            lambda x: (
+                (y := kw.relu(conv(x))) * kw.abs(conv(kw.max(y, (2, 3), keepdims=True), POINT))
+            ),
+            ["conv+relu", "max", "conv+abs", "multiply"],
+        ),
         # A second reader, a slice or a broadcast keeps the steps apart.
         (lambda x: (y := conv(x)) + conv(y), ["conv", "conv+add"]),
         (lambda x: conv(x)[..., 1:] * 2, ["conv", "multiply"]),

@@ -12,8 +12,6 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-import numpy as np
-
 from kernelwise.core import settings
 from kernelwise.core.expressions import Expr
 from kernelwise.core.problem import Operand
@@ -29,6 +27,7 @@ from kernelwise.ops.sweeps import instruction_count
 # Beyond these a kernel spills its pointers and takes long to compile, so the chain is cut.
 _MAX_VIEWS = 16
 _MAX_INSTRUCTIONS = 600
+_VIEWS = ("transpose", "reshape", "slice")
 _REPEATS = 4  # by a broadcast, from which a value is worth storing
 
 
@@ -58,19 +57,8 @@ def _combined(node: Node, args: Sequence[Pending]) -> Pending:
     return Pending(expr, tuple(views), (*origins, node) if node.name else tuple(origins))
 
 
-def _is_plain_number(dtype: np.dtype) -> bool:
-    return dtype.isnative and dtype.kind in "biuf" and dtype.itemsize <= 8
-
-
-def _inlined(node: Node) -> Pending | None:
-    """A constant of one element becomes part of the code, as a Python number does."""
-    if node.kind != "constant" or node.detail.size != 1 or not _is_plain_number(node.dtype):
-        return None
-    return Pending(Expr.constant(node.detail.flat[0], node.dtype), ())
-
-
-def _reused(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
-    """The elementwise values that would be computed several times if they were never stored."""
+def _worth_storing(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
+    """The elementwise values that are better stored where they are made than fused onward."""
     passes: dict[Node, set[object]] = defaultdict(set)  # that each is fused into
     for number, node in enumerate(results):
         passes[node].add(number)
@@ -79,7 +67,12 @@ def _reused(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
         if node.kind == "map" and len(passes[node]) > 1:
             reused.add(node)
         for arg in node.args:
-            if node.kind == "map" and prod(node.shape) >= _REPEATS * prod(arg.shape):
+            repeated = node.kind == "map" and prod(node.shape) >= _REPEATS * prod(arg.shape)
+            # What a call reads is stored anyway, and an epilogue cannot follow these views.
+            viewed = node.kind in ("reshape", "slice") and all(
+                getattr(each, "kind", None) in _VIEWS for each in passes[node]
+            )
+            if repeated or viewed:
                 passes[arg].add(None)
             if node.kind in ("call", "concatenate"):
                 passes[arg].add(node if node.kind == "concatenate" else arg)
@@ -122,7 +115,7 @@ class Lowering:
         ]
         # A result that is computed by a step of its own is written straight to its place.
         self._homes = dict(zip(results, self.results, strict=True))
-        reused = _reused(nodes, results)
+        reused = _worth_storing(nodes, results)
         for node in nodes:
             value = self._values[node] = self._lower(node)
             if node in reused and _follows_a_step(value):
@@ -164,9 +157,7 @@ class Lowering:
         return Pending.of(Buffer("constant", Operand.of(node.detail), array=node.detail).whole)
 
     def _lower_map(self, node: Node) -> Pending:
-        value = _combined(node, [_inlined(arg) or self._values[arg] for arg in node.args])
-        if not value.views and node.args:  # a step needs something to read
-            value = _combined(node, [self._values[arg] for arg in node.args])
+        value = _combined(node, [self._values[arg] for arg in node.args])
         if len(value.views) > _MAX_VIEWS or instruction_count(value.expr) > _MAX_INSTRUCTIONS:
             return _combined(node, [Pending.of(self._in_memory(arg)) for arg in node.args])
         return value

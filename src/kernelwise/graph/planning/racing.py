@@ -5,7 +5,7 @@ Steps that are timed alone find their weights in the cache, so only a whole plan
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from math import inf
 from time import perf_counter
@@ -19,7 +19,7 @@ from kernelwise.graph.steps import Step
 from kernelwise.tuning import measuring, store, strategies
 from kernelwise.tuning.contest import Contest
 from kernelwise.tuning.measuring import Race
-from kernelwise.tuning.records import Measurement, Ranking
+from kernelwise.tuning.records import Measurement, Ranking, RecordKey
 from kernelwise.tuning.referee import Progress, trials_of
 from kernelwise.tuning.runners import Runner
 
@@ -64,6 +64,21 @@ def _plausible(plans: Mapping[str, Solved], within: float = _PLAUSIBLE_WITHIN) -
     return {name: plans[name] for name in names.values()}
 
 
+def tune_steps(
+    planner: Planner,
+    steps: Sequence[Step],
+    seen: set[RecordKey],
+    deadline: float,
+    progress: Progress = lambda done: None,
+) -> None:
+    """Those whose kind and size have not been `seen`, which they are from then on."""
+    tasks = [task_of(step, planner.settings) for step in steps]
+    keys = [Contest(task, planner.settings).record.key for task in tasks]
+    fresh = [(task, None) for task, key in zip(tasks, keys, strict=True) if key not in seen]
+    seen.update(keys)
+    strategies.tune_all(fresh, planner.settings, deadline, progress)
+
+
 def tune(
     planner: Planner,
     program: Callable[[Sequence[Step]], Runner],
@@ -72,26 +87,21 @@ def tune(
     progress: Progress,
 ) -> None:
     settings, start = planner.settings, perf_counter()
-    seen = set()
+    seen: set[RecordKey] = set()
 
-    def tune_steps(plans: Sequence[Solved], until: float) -> None:
-        tasks = [task_of(step, settings) for plan in plans for step in steps_of(planner, plan)]
-        keys = [Contest(task, settings).record.key for task in tasks]
-        fresh = [(task, None) for task, key in zip(tasks, keys, strict=True) if key not in seen]
-        seen.update(keys)
+    def tune_plans(plans: Iterable[Solved], until: float) -> None:
         since = min(until, (perf_counter() - start) / max(deadline - start, 1e-9))
+        steps = [step for plan in plans for step in steps_of(planner, plan)]
         ends = start + until * (deadline - start)
-        strategies.tune_all(
-            fresh, settings, ends, lambda done: progress(since + done * (until - since))
+        tune_steps(
+            planner, steps, seen, ends, lambda done: progress(since + done * (until - since))
         )
 
-    tune_steps([planner.puzzle().best()], _FIRST_PLAN)
+    tune_plans([planner.puzzle().best()], _FIRST_PLAN)
     # The model knows nothing of a user's kernel, which may be for any one layout.
     users = any(settings.registry._has_users_kernels(step.op.name) for step in planner.steps)
-    tune_steps(
-        [*_plausible(rivals(planner), inf if users else _PLAUSIBLE_WITHIN).values()], _RIVALS
-    )
-    tune_steps([planner.puzzle().best()], _FINAL_PLAN)
+    tune_plans(_plausible(rivals(planner), inf if users else _PLAUSIBLE_WITHIN).values(), _RIVALS)
+    tune_plans([planner.puzzle().best()], _FINAL_PLAN)
     plans, metric = _plausible(rivals(planner)), measuring.metric_of(settings.strategy)
     with strategies.stopwatch(deadline - perf_counter()), trials_of("graph"):
         race: Race[str] = Race(_Arguments(operands), metric, "cpu", deadline)  # type: ignore[arg-type]
