@@ -16,14 +16,24 @@ def multiply(a: Value, b: Value) -> Value:
     return a & b if a.dtype == boolean else a * b
 
 
+def _is_a_number(b: Number) -> bool:
+    """Whether it is known not to be NaN, so that the bare instruction passes on the other's."""
+    known = b.known if isinstance(b, Value) else b
+    return known is not None and bool(known == known)
+
+
 def minimum(a: Value, b: Number) -> Value:
-    """NaN if either is; `b` on a tie."""
-    return where(a != a, a, a.k.min(a, b)) if a.is_float else a.k.min(a, b)
+    """NaN if either is; on a tie `b`, unless that is a constant."""
+    if not a.is_float or _is_a_number(b):
+        return a.k.min(b, a)
+    return where(a != a, a, a.k.min(a, b))
 
 
 def maximum(a: Value, b: Number) -> Value:
-    """NaN if either is; `b` on a tie."""
-    return where(a != a, a, a.k.max(a, b)) if a.is_float else a.k.max(a, b)
+    """NaN if either is; on a tie `b`, unless that is a constant."""
+    if not a.is_float or _is_a_number(b):
+        return a.k.max(b, a)
+    return where(a != a, a, a.k.max(a, b))
 
 
 def clamp(x: Value, low: float, high: float) -> Value:

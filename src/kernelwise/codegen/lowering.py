@@ -7,13 +7,15 @@ import numpy as np
 from kernelwise.codegen import casts, maths
 from kernelwise.codegen.builder import KernelBuilder
 from kernelwise.codegen.values import Value
-from kernelwise.core.dtypes import UNSIGNED
+from kernelwise.core.dtypes import UNSIGNED, float32, float64
 from kernelwise.core.expressions import Expr
 from kernelwise.core.traversal import in_order
 from kernelwise.ops.elementwise_table import ELEMENTWISE
 
 
 def _constant(k: KernelBuilder, node: Expr) -> Value:
+    if node.dtype in (float32, float64) and np.isfinite(node.number):
+        return k.constant(node.number, node.dtype)
     bits = np.frombuffer(node.value, UNSIGNED[node.dtype.itemsize])[0]
     return k.constant(bits, bits.dtype).view(casts.carrier(node.dtype))
 

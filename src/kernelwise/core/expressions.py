@@ -7,6 +7,7 @@ comparing and hashing them costs nothing and repeated work is shared.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
@@ -34,6 +35,7 @@ class Expr:
         return cls._interned.setdefault((op, dtype, args, value), expr)
 
     @staticmethod
+    @lru_cache(maxsize=256)
     def input(index: int, dtype: np.dtype) -> Expr:
         return Expr("input", dtype, value=index)
 
@@ -55,8 +57,8 @@ class Expr:
         source = self.args[0] if self.op == "view" else self
         return source if dtype == source.dtype else Expr("view", dtype, (source,))
 
-    def nodes(self) -> list[Expr]:
-        return in_order([self])
+    def nodes(self) -> Sequence[Expr]:
+        return _nodes(self)
 
     def inputs(self) -> list[Expr]:
         return sorted((n for n in self.nodes() if n.op == "input"), key=lambda n: n.value)
@@ -71,7 +73,10 @@ class Expr:
         return new[self]
 
     def substitute(self, inputs: Sequence[Expr]) -> Expr:
-        return self.rewrite(lambda node: inputs[node.value])
+        return _substituted(self, tuple(inputs))
+
+    def renumbered(self, numbers: Sequence[int]) -> Expr:
+        return _renumbered(self, tuple(numbers))
 
     def __repr__(self) -> str:
         """Every node once, in order. The same in every process."""
@@ -83,3 +88,21 @@ class Expr:
             return str(node.value if node.op == "input" else node.value.hex())
 
         return " ".join(f"{node.op}({describe(node)}):{node.dtype}" for node in numbers)
+
+
+# A graph that is traced for a new size does all this again, to the same expressions.
+
+
+@lru_cache(maxsize=4096)
+def _nodes(expr: Expr) -> tuple[Expr, ...]:
+    return tuple(in_order([expr]))
+
+
+@lru_cache(maxsize=8192)
+def _substituted(expr: Expr, inputs: tuple[Expr, ...]) -> Expr:
+    return expr.rewrite(lambda read: inputs[read.value])
+
+
+@lru_cache(maxsize=4096)
+def _renumbered(expr: Expr, numbers: tuple[int, ...]) -> Expr:
+    return expr.rewrite(lambda read: Expr.input(numbers[read.value], read.dtype))

@@ -31,6 +31,7 @@ def _padded(shape: Shape, rank: int) -> Shape:
     return (1,) * (rank - len(shape)) + shape
 
 
+@lru_cache(maxsize=1024)
 def broadcast_strides(shape: Shape, strides: Strides, target: Shape) -> Strides:
     """The strides that read an array as if it had the shape `target`."""
     if 1 in shape and target != (

@@ -1,6 +1,6 @@
 """Walks anything whose nodes point to their `args`: expressions and graphs."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, Protocol, TypeVar
 
 
@@ -15,11 +15,13 @@ N = TypeVar("N", bound=HasArgs)
 def in_order(roots: Iterable[N], known: Container[N] = ()) -> list[N]:
     """Each distinct node that is not `known`, after its arguments. Chains may be of any length."""
     ordered: dict[N, None] = {}
-    stack = [root for root in roots if root not in known][::-1]
+    stack: list[tuple[N | None, Iterator[N]]] = [(None, iter(roots))]
     while stack:
-        waiting = [arg for arg in stack[-1].args if arg not in ordered and arg not in known]
-        if waiting:
-            stack.extend(reversed(waiting))
+        for arg in stack[-1][1]:
+            if arg not in ordered and arg not in known:
+                stack.append((arg, iter(arg.args)))
+                break
         else:
-            ordered[stack.pop()] = None
+            if (done := stack.pop()[0]) is not None:
+                ordered[done] = None
     return list(ordered)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from kernelwise.core import dtypes
@@ -20,12 +21,14 @@ _MAX_VIEWS = 6
 
 def _is_light(step: Step) -> bool:
     """Whether it is a sweep that another kernel can do. One that may raise needs its own pass."""
-    expr = step.expr
-    if expr is None or len(step.inputs) > _MAX_VIEWS or instruction_count(expr) > _MAX_INSTRUCTIONS:
-        return False
-    return terms.negative_exponents(expr) is None and all(
-        node.dtype.kind != "c" for node in expr.nodes()
-    )
+    return step.expr is not None and len(step.inputs) <= _MAX_VIEWS and _is_brief(step.expr)
+
+
+@lru_cache(maxsize=4096)
+def _is_brief(expr: Expr) -> bool:
+    real = all(node.dtype.kind != "c" for node in expr.nodes())
+    short = instruction_count(expr) <= _MAX_INSTRUCTIONS
+    return real and short and terms.negative_exponents(expr) is None
 
 
 def _is_plain_call(step: Step, kind: Any, keeps_apart: Callable[[str], bool]) -> bool:
@@ -64,7 +67,7 @@ def _with_epilogue(call: Step, sweep: Step) -> Step | None:
         return None
     others = [view for view in sweep.inputs if view != reads[0]]
     numbers = [[reads[0], *others].index(view) for view in sweep.inputs]
-    expr = sweep.expr.rewrite(lambda read: Expr.input(numbers[read.value], read.dtype))
+    expr = sweep.expr.renumbered(numbers)
     *extra, output = (_turned(view, axes, call.output) for view in (*others, sweep.output))
     return Step((*call.inputs, *extra), output, (*call.origins, *sweep.origins), epilogue=expr)
 

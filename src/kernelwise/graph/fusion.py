@@ -48,9 +48,7 @@ def _combined(node: Node, args: Sequence[Pending]) -> Pending:
 
     def renumbered(arg: Pending) -> Expr:
         numbers = [views.setdefault(view.broadcast(node.shape), len(views)) for view in arg.views]
-        if numbers == list(range(len(numbers))):
-            return arg.expr
-        return arg.expr.rewrite(lambda read: Expr.input(numbers[read.value], read.dtype))
+        return arg.expr.renumbered(numbers)
 
     expr = node.detail.substitute([renumbered(arg) for arg in args])
     origins = dict.fromkeys(origin for arg in args for origin in arg.origins)

@@ -26,8 +26,10 @@ from kernelwise.core.shapes import Shape
 from kernelwise.dispatch.function import OpFunction
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class Node:
+    """Never changed once made."""
+
     kind: str
     shape: Shape
     dtype: np.dtype

@@ -27,19 +27,25 @@ def written_orders(
     nodes: Sequence[Node], inputs: Sequence[Operand]
 ) -> dict[Node, list[int] | None]:
     """Each node's axes, outermost first; None for C order."""
-    eager: dict[Node, View] = {}
+    orders: dict[Node, list[int] | None] = {}
+    odd: dict[Node, View] = {}  # those that are not C-contiguous, as eager ops would leave them
+
+    def eager(node: Node) -> View:
+        return odd.get(node) or new_buffer("temporary", node.dtype, node.shape).whole
+
     for node in nodes:
-        args, view = [eager[arg] for arg in node.args], None
+        view = None
         if node.kind in ("input", "constant"):
-            view = Buffer(
-                node.kind, inputs[node.detail] if node.kind == "input" else Operand.of(node.detail)
-            ).whole
+            operand = inputs[node.detail] if node.kind == "input" else Operand.of(node.detail)
+            view = None if operand.contiguous else Buffer(node.kind, operand).whole
         elif node.kind in ("transpose", "slice", "reshape"):
-            view = args[0].through(node)
-        eager[node] = (
-            view or new_buffer("temporary", node.dtype, node.shape, _order_of(node, args)).whole
+            view = eager(node.args[0]).through(node)
+        elif any(arg in odd for arg in node.args):
+            order = _order_of(node, [*map(eager, node.args)])
+            view = new_buffer("temporary", node.dtype, node.shape, order).whole
+        orders[node] = view and shapes.order_by_stride(
+            view.shape, view.strides, view.dtype.itemsize
         )
-    return {
-        node: shapes.order_by_stride(v.shape, v.strides, v.dtype.itemsize)
-        for node, v in eager.items()
-    }
+        if view and orders[node] is not None:
+            odd[node] = view
+    return orders

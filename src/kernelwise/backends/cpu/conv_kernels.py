@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
 
 from kernelwise.backends.cpu import boxes as staging
@@ -23,7 +23,6 @@ from kernelwise.core.kernel import Unsupported
 from kernelwise.core.plan import Launch, Plan
 from kernelwise.core.problem import Problem
 from kernelwise.ops.convolutions import Convolution
-from kernelwise.ops.sweeps import instruction_count
 
 OPS = ("conv", "conv_transpose")
 _TILE_CYCLES = 45  # to find a tile's pixels and store it
@@ -67,7 +66,7 @@ def storing_cycles(tile: RegisterTile, ending: Ending, transposes: bool = False)
     """Of a tile's epilogue. Unless it `transposes` them, strided vectors go lane by lane."""
     *reads, write = (access.step in (0, 1) for access in ending.arrays)
     moves = reads.count(False) * tile.lanes + (1 if write else 5 if transposes else 2 * tile.lanes)
-    return tile.rows * tile.vectors * (moves + instruction_count(ending.expr) / 4)
+    return tile.rows * tile.vectors * (moves + speeds.epilogue_cycles(ending.expr))
 
 
 def _phase_seconds(detail: Convolution, phase: Phase, vectors: int) -> float:
@@ -101,12 +100,13 @@ def _seconds(problem: Problem, vectors: int) -> float:
 
 
 def plan_phases(
-    problem: Problem, make: Callable[[Phase, tuple[int, int]], tuple[Launch, list[Launch], int]]
+    problem: Problem, make: Callable[[Phase, tuple[int, int]], tuple[Launch, Sequence[Launch], int]]
 ) -> Plan:
     """`make(phase, place)` gives a phase's launch, then `weights.packing` for that place."""
     if not problem.output.size:
         return Plan(())
-    slot, size, packs, launches = len(problem.inputs) + 1, 0, [], []
+    slot, size, launches = len(problem.inputs) + 1, 0, []
+    packs: list[Launch] = []
     for phase in phases(problem):
         launch, packing, filled = make(phase, (slot, size))
         launches.append(launch)
@@ -146,7 +146,7 @@ def tile_fits(problem: Problem, vectors: int) -> object:
 def simd_direct(problem: Problem, threads: int, vectors: int) -> Plan:
     """It runs any convolution."""
 
-    def make(phase: Phase, packed: tuple[int, int]) -> tuple[Launch, list[Launch], int]:
+    def make(phase: Phase, packed: tuple[int, int]) -> tuple[Launch, Sequence[Launch], int]:
         style, sizes, scratch = _layout(problem.detail, phase, vectors, threads)
         units = sizes.groups * sizes.parts * phase.image.batch * prod(sizes.boxes.counts)
         seconds = _phase_seconds(problem.detail, phase, vectors)

@@ -6,6 +6,7 @@ from math import gcd
 from typing import NamedTuple
 
 from kernelwise.backends.cpu.boxes import Image, image_of
+from kernelwise.backends.cpu.declare import once_per_problem
 from kernelwise.backends.cpu.geometry import ceil_div
 from kernelwise.backends.cpu.weights import Extent
 from kernelwise.core.problem import Problem
@@ -20,7 +21,7 @@ class Phase(NamedTuple):
     start: int
     groups: Extent
     outputs: Extent
-    depth: list[Extent]  # the input channels, then the window
+    depth: tuple[Extent, ...]  # the input channels, then the window
 
 
 def _reached_phases(slide: Slide) -> list[int]:
@@ -54,7 +55,12 @@ def _skipping(image: Image) -> Image:
     return image._replace(slides=tuple(slides), strides=(tuple(strides), *image.strides[1:]))
 
 
-def phases(problem: Problem) -> Iterator[Phase]:
+@once_per_problem
+def phases(problem: Problem) -> list[Phase]:
+    return list(_phases(problem))
+
+
+def _phases(problem: Problem) -> Iterator[Phase]:
     detail: Convolution = problem.detail
     image, weight = image_of(problem), problem.inputs[1]
     first, second, *taps = weight.strides
@@ -63,14 +69,14 @@ def phases(problem: Problem) -> Iterator[Phase]:
     if not detail.transposed:
         window = [(slide.window, stride) for slide, stride in zip(image.slides, taps, strict=True)]
         yield Phase(
-            _skipping(image), 0, groups, (detail.outputs, first), [(detail.inputs, second), *window]
+            _skipping(image), 0, groups, (detail.outputs, first), ((detail.inputs, second), *window)
         )
         return
     reached = [_reached_phases(slide) for slide in image.slides]
     if any(len(each) < min(s.stride, s.out) for each, s in zip(reached, image.slides, strict=True)):
         # Some outputs see no input. One launch gives them all the epilogue of an empty sum.
         empty = image._replace(slides=tuple(Slide(s.extent, s.out, 0) for s in image.slides))
-        yield Phase(empty, 0, groups, (detail.outputs, second), [(0, 0)])
+        yield Phase(empty, 0, groups, (detail.outputs, second), ((0, 0),))
     for place in product(*reached):
         slides, firsts, steps = zip(*map(_phase_along, image.slides, place), strict=True)
         spread = [
@@ -89,5 +95,5 @@ def phases(problem: Problem) -> Iterator[Phase]:
         ]
         start = sum(tap * stride for tap, stride in zip(firsts, taps, strict=True))
         yield Phase(
-            part, start, groups, (detail.outputs, second), [(detail.inputs, first), *window]
+            part, start, groups, (detail.outputs, second), ((detail.inputs, first), *window)
         )

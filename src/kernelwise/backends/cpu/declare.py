@@ -1,7 +1,7 @@
 """How a generated CPU kernel is declared: one decorated function that makes its plans."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any, TypeVar
 
 from kernelwise.codegen.targets import Target, host_target
@@ -13,6 +13,7 @@ from kernelwise.core.problem import Problem
 
 KERNELS: list[Kernel] = []
 
+T = TypeVar("T")
 Planner = TypeVar("Planner", bound=Callable[..., Plan])
 
 
@@ -68,6 +69,20 @@ def cpu_kernel(
         return plan
 
     return declare
+
+
+def once_per_problem(function: Callable[[Problem], T]) -> Callable[[Problem], T]:
+    """For what the `supports`, `cost` and plans of several candidates all work out."""
+
+    @wraps(function)
+    def remembered(problem: Problem) -> T:
+        known: dict[object, T] = problem.derived or {}
+        if function not in known:
+            known[function] = function(problem)
+            problem.derived = known | (problem.derived or {})
+        return known[function]
+
+    return remembered
 
 
 def generated_dtypes(problem: Problem) -> object:

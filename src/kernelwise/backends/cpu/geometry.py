@@ -17,10 +17,15 @@ class Fixed(int):
 
 
 def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    if not isinstance(tree, tuple):
-        return tree if type(tree) is Fixed else function(tree)
-    items = [_mapped(function, item) for item in tree]
-    return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
+    items = [
+        _mapped(function, item)
+        if isinstance(item, tuple)
+        else item
+        if type(item) is Fixed
+        else function(item)
+        for item in tree
+    ]
+    return tuple.__new__(type(tree), items)
 
 
 def _reading(k: KernelBuilder, kernel: Callable[..., None], style: Any, skeleton: Any) -> None:

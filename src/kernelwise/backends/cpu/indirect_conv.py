@@ -7,6 +7,7 @@ padding. So nothing is copied, and tiles run on over the ends of rows and images
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -143,6 +144,7 @@ def _kernel(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
                     )
 
 
+@lru_cache(maxsize=1024)
 def _runs(image: Image, arrays: Sequence[Strides], whole_batch: bool) -> list[_Run] | None:
     """None unless the pixels of every array are evenly spaced."""
     outs, runs = tuple([slide.out for slide in image.slides]), []
@@ -203,8 +205,7 @@ def _layout(detail: Convolution, phase: Phase, vectors: int, threads: int) -> tu
     )
 
 
-def _phase_seconds(detail: Convolution, phase: Phase, vectors: int) -> float:
-    style, sizes = _layout(detail, phase, vectors, 1)
+def _seconds_of(detail: Convolution, phase: Phase, style: _Style, sizes: _Sizes) -> float:
     tile, depth = style.tile, prod(extent for extent, _ in phase.depth)
     tiles, taps = ceil_div(sizes.pixels, tile.rows), depth // detail.inputs
     cycles = tile.cycles(sizes.pixels, detail.outputs) * depth
@@ -218,7 +219,8 @@ def _phase_seconds(detail: Convolution, phase: Phase, vectors: int) -> float:
 
 
 def _seconds(problem: Problem, vectors: int) -> float:
-    return sum(_phase_seconds(problem.detail, phase, vectors) for phase in phases(problem))
+    detail, (phase,) = problem.detail, phases(problem)
+    return _seconds_of(detail, phase, *_layout(detail, phase, vectors, 1))
 
 
 def _fits(problem: Problem, vectors: int) -> object:
@@ -243,15 +245,15 @@ def simd_indirect(problem: Problem, threads: int, vectors: int) -> Plan:
     detail: Convolution = problem.detail
     zeros = np.zeros(detail.inputs, detail.epilogue.accumulator)
 
-    def make(phase: Phase, packed: tuple[int, int]) -> tuple[Launch, list[Launch], int]:
+    def make(phase: Phase, packed: tuple[int, int]) -> tuple[Launch, Sequence[Launch], int]:
         style, sizes = _layout(detail, phase, vectors, threads)
         units = sizes.groups * sizes.parts * sizes.images * sizes.spans
         places = [*phase.image.places, packed, (packed[0] + 1, 0)]
         table = style.tile.rows * detail.depth // detail.inputs * 8 if style.windows else 0
-        seconds = _phase_seconds(detail, phase, vectors)
+        seconds = _seconds_of(detail, phase, style, sizes)
         launch = geometry.launch(_kernel, style, sizes, places, units, seconds, threads, table)
         (channels, *window), read = phase.depth, conv_kernels.weight_reader(problem)
-        depth = [*window, channels]
+        depth = (*window, channels)
         return launch, *weights.packing(
             read, *phase[1:4], depth, style.tile.width, packed[1], threads
         )

@@ -7,6 +7,7 @@ windows of the tile that hold it.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -33,7 +34,6 @@ from kernelwise.core.dtypes import int64
 from kernelwise.core.kernel import Unsupported
 from kernelwise.core.plan import Launch, Plan
 from kernelwise.core.problem import Problem
-from kernelwise.ops.sweeps import instruction_count
 
 _MOST_PIXELS = 8  # sums in flight: an FMA's latency times the ports that run it
 _MAX_WIDTH = 11  # of a window, whose rows are unrolled
@@ -165,15 +165,15 @@ def _layout(problem: Problem, image: Image, threads: int) -> tuple[_Style, _Size
 
 
 def _image(problem: Problem) -> Image:
-    return next(phases(problem)).image if problem.op == "conv" else boxes.image_of(problem)
+    return phases(problem)[0].image if problem.op == "conv" else boxes.image_of(problem)
 
 
-def _seconds(problem: Problem) -> float:
-    style, (sizes, channels) = _layout(problem, _image(problem), 1)
+def _seconds(problem: Problem, layout: tuple[_Style, _Sizes] | None = None) -> float:
+    style, (sizes, channels) = layout or _layout(problem, _image(problem), 1)
     folds = style.pixels * style.windows[2].size * (1.2 if problem.op == "max_pool" else 0.5)
-    storing = instruction_count(style.ending.expr) / 3
+    storing = speeds.epilogue_cycles(style.ending.expr)
     storing += 1 if style.ending.arrays[-1].step == 1 else 2 * style.lanes
-    vector = style.lines * (max(folds, len(style.columns)) + 1) + style.pixels * storing
+    vector = style.lines * (max(1.2 * folds, 0.7 * len(style.columns)) + 1) + style.pixels * storing
     tile = (
         style.lines * (6 + len(style.columns) / 2) + 15 + vector * ceil_div(channels, style.lanes)
     )
@@ -205,10 +205,10 @@ def simd_sliding(problem: Problem, threads: int) -> Plan:
     def launch(*extras: tuple[int, int]) -> Launch:
         places = [*image.places, *extras]
         return geometry.launch(
-            _kernel, style, sizes, places, units, _seconds(problem), threads, table
+            _kernel, style, sizes, places, units, _seconds(problem, (style, sizes)), threads, table
         )
 
-    def make(phase: Phase, packed: tuple[int, int]) -> tuple[Launch, list[Launch], int]:
+    def make(phase: Phase, packed: tuple[int, int]) -> tuple[Launch, Sequence[Launch], int]:
         return launch((slot + 1, 0), packed), *window_kernels.packing(
             problem, phase, packed[1], threads
         )

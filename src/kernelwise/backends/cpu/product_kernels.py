@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from kernelwise.backends.cpu import reduction_plans, register_tile, speeds, weights
 from kernelwise.backends.cpu.blocks import Blocking
-from kernelwise.backends.cpu.declare import cpu_kernel, generated_dtypes, target
+from kernelwise.backends.cpu.declare import cpu_kernel, generated_dtypes, once_per_problem, target
 from kernelwise.backends.cpu.geometry import ceil_div, power_of_two_within
 from kernelwise.backends.cpu.product_code import BAND_TILES, ProductStyle, product_kernel
 from kernelwise.backends.cpu.product_shapes import Product, is_pointwise, product_of
@@ -34,10 +34,7 @@ _TILE_CYCLES = 25  # to start and store one
 _DOT_ROWS = 8
 
 
-def _product(problem: Problem) -> Product:
-    if problem.derived is None:
-        problem.derived = product_of(problem)
-    return problem.derived  # type: ignore[no-any-return]
+_product = once_per_problem(product_of)
 
 
 def _is_product(problem: Problem) -> object:
@@ -104,6 +101,7 @@ def _seconds(problem: Problem, vectors: int, packed: bool) -> float:
     cycles += (
         tiles * (_TILE_CYCLES + tile.rows * tile.vectors) * (ceil_div(depth, slab) if slab else 1)
     )
+    cycles += tiles * tile.rows * tile.vectors * speeds.epilogue_cycles(product.epilogue.expr)
     if packed and not _packs_ahead(problem):
         contiguous = product.columns.strides[1] == product.dtypes[1].itemsize
         cycles += depth * columns * (rows // block_rows) * (2 if contiguous else 4) / tile.lanes
@@ -151,7 +149,7 @@ def _plan(problem: Problem, threads: int, vectors: int, packed: bool) -> Plan:
             0,
             (1, 0),
             (columns.extent, columns.strides[1]),
-            [(depth.extent, depth.strides[1])],
+            ((depth.extent, depth.strides[1]),),
             tile.width,
             0,
             threads,

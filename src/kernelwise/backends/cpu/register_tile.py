@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -41,6 +42,7 @@ def most_rows(isa: InstructionSet, vectors: int) -> int:
     return min(_MAX_ROWS, (isa.registers - vectors - 1 - (not isa.fma)) // vectors)
 
 
+@lru_cache(maxsize=1024)
 def tile_within(
     isa: InstructionSet,
     dtype: np.dtype,

@@ -3,7 +3,11 @@
 The figures are rounded from a Zen 3 server core.
 """
 
+from functools import lru_cache
+
+from kernelwise.core.expressions import Expr
 from kernelwise.core.hardware import host
+from kernelwise.ops.elementwise_table import ELEMENTWISE
 
 CYCLE = 1 / 3.0e9
 INSTRUCTIONS_PER_CYCLE = 2.5
@@ -35,3 +39,9 @@ def streaming(cycles: float, weights: float) -> float:
     """With weights that come from main memory, as they do between one call of a model and the next."""
     compute, memory = cycles * CYCLE, weights / _FETCHED_BYTES_PER_SECOND
     return CALL + max(compute, memory) + min(compute, memory) / 4
+
+
+@lru_cache(maxsize=1024)
+def epilogue_cycles(expr: Expr) -> float:
+    """For one vector. Its steps are independent of the next vector's, so they fill all ports."""
+    return sum(ELEMENTWISE[n.op].instructions for n in expr.nodes() if n.op in ELEMENTWISE) / 4

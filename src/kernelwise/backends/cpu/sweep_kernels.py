@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from kernelwise.backends.cpu import sweep_schedules as schedules
-from kernelwise.backends.cpu.declare import cpu_kernel, target
+from kernelwise.backends.cpu.declare import cpu_kernel, once_per_problem, target
 from kernelwise.backends.cpu.nest import Nest, nest_of
 from kernelwise.backends.cpu.rows import CACHE_LINE
 from kernelwise.backends.cpu.sweep_costs import predicted_seconds, rough_seconds
@@ -28,10 +28,9 @@ _THREADS_FROM_SECONDS = 5e-6
 _negative_exponents = lru_cache(maxsize=4096)(terms.negative_exponents)
 
 
+@once_per_problem
 def _nest(problem: Problem) -> Nest:
-    if problem.derived is None:
-        problem.derived = nest_of(problem.detail)
-    return problem.derived  # type: ignore[no-any-return]
+    return nest_of(problem.detail)
 
 
 def _launch(nest: Nest, schedule: Schedule, threads: int, in_place: bool = False) -> Launch:

@@ -1,6 +1,7 @@
 """Packs weights into the panels that a register tile reads, on each call or once ahead."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 
 import numpy as np
@@ -17,16 +18,17 @@ from kernelwise.core.sweep import Sweep
 Extent = tuple[int, int]  # with the stride, in bytes
 
 
+@lru_cache(maxsize=1024)
 def packing(
     read: Expr,
     start: int,
     groups: Extent,
     columns: Extent,
-    depth: Sequence[Extent],
+    depth: tuple[Extent, ...],
     width: int,
     at: int,
     threads: int,
-) -> tuple[list[Launch], int]:
+) -> tuple[Sequence[Launch], int]:
     """Launches from slot 0 to `at` bytes into slot 1, and the bytes that they fill.
 
     The order is group, panel, depth, column. The last panel overlaps the one before, if need be.
@@ -65,8 +67,8 @@ def supply(
                 for step in launches
             ),
         )
-        pack = _kwnative.Program(1, (), (workspace_spec(size),), tuple(launches), 1, False)
-        return (), derived([weight], recipe, lambda: pack(weight))
+        program = 1, (), (workspace_spec(size),), tuple(launches), 1, False
+        return (), derived([weight], recipe, lambda: _kwnative.Program(*program)(weight))
     moved = [
         step._replace(places=((1, step.places[0][1]), (slot, step.places[1][1])))
         for step in launches

@@ -5,6 +5,7 @@ Vectors run across channels, or for channels-first arrays along the width.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import gcd, prod
 from typing import Any
 
@@ -101,10 +102,14 @@ def _image_seconds(problem: Problem, image: Image, by_width: bool) -> float:
         if by_width
         else width * ceil_div(style.staging.channels, style.lanes)
     )
-    per_tap = (1.5 if style.op == "max_pool" else 0.7) * (2 * last.stride - 1 if by_width else 1)
+    per_tap = (1.5 if style.op == "max_pool" else 0.9) * (2 * last.stride - 1 if by_width else 1)
     storing = 2 if style.ending.arrays[-1].step == 1 else 5 if style.adjacent else 1.5 * style.lanes
-    reading = 4 if copying.transposed else 1.5 if copying.step == 1 else 1.5 * copying.lanes
-    cycles = vectors * (prod(s.window for s in image.slides) * per_tap + storing)
+    reading = 4 if copying.transposed else 2.5 if copying.step == 1 else 1.5 * copying.lanes
+    cycles = vectors * (
+        prod(s.window for s in image.slides) * per_tap
+        + storing
+        + speeds.epilogue_cycles(style.ending.expr)
+    )
     cycles += (
         staged / copying.dtypes[-1].itemsize / copying.lanes * reading
         + 15 * image.slides[1].span(height)
@@ -155,7 +160,7 @@ def simd_pool(problem: Problem, threads: int, vectors: str) -> Plan:
     )
 
 
-def packing(problem: Problem, phase: Phase, at: int, threads: int) -> tuple[list[Launch], int]:
+def packing(problem: Problem, phase: Phase, at: int, threads: int) -> tuple[Sequence[Launch], int]:
     """One panel as wide as all the channels: tap after tap, each with a weight per channel."""
     read, channels = conv_kernels.weight_reader(problem), phase.groups
     return weights.packing(
@@ -173,7 +178,7 @@ def _is_depthwise(problem: Problem, vectors: str) -> object:
 
 @cpu_kernel(conv_kernels.OPS, supports=_is_depthwise, cost=_seconds, candidates=_CANDIDATES)
 def simd_depthwise(problem: Problem, threads: int, vectors: str) -> Plan:
-    def make(phase: Phase, packed: tuple[int, int]) -> tuple[Launch, list[Launch], int]:
+    def make(phase: Phase, packed: tuple[int, int]) -> tuple[Launch, Sequence[Launch], int]:
         launch = _launch(problem, phase.image, vectors, threads, packed)
         return launch, *packing(problem, phase, packed[1], threads)
 

@@ -125,12 +125,12 @@ def _store_patch(
             for i, value in enumerate(maths.outputs_from(column)):
                 halfway.store((i * span + j) * lanes, value)
         start = style.ending.advanced(corners, lane_strides, channel + lane)
-        for i in k.range(k.min(sizes.boxes.outs[1] - top, style.side)):
-            row = [halfway.load((i * span + j) * lanes, lanes) for j in range(span)]
+        for down in k.range(k.min(sizes.boxes.outs[1] - top, style.side)):
+            row = [halfway.load((down * span + j) * lanes, lanes) for j in range(span)]
             for j, value in enumerate(maths.outputs_from(row)):
                 with k.when(width > j):
                     style.ending.store(
-                        value, moved(start, [i, j], [s[3:] for s in strides]), lane_strides
+                        value, moved(start, [down, j], [s[3:] for s in strides]), lane_strides
                     )
 
 

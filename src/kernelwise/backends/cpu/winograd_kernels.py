@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import prod
 
 from kernelwise.backends.cpu import boxes, conv_kernels, geometry, register_tile, speeds
@@ -127,7 +128,7 @@ def simd_winograd(problem: Problem, threads: int, side: int) -> Plan:
     style, sizes = _layout(detail, image, side, threads)
     positions = style.span**2
 
-    def make(_: Phase, packed: tuple[int, int]) -> tuple[Launch, list[Launch], int]:
+    def make(_: Phase, packed: tuple[int, int]) -> tuple[Launch, Sequence[Launch], int]:
         spare = positions * max(style.staging.pitch, style.tile.lanes) + boxes.SLACK
         scratch = (positions * (sizes.matrix + sizes.products) + spare) * dtype.itemsize
         units, places = sizes.parts * sizes.bands, [*image.places, packed]

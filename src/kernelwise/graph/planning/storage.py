@@ -93,8 +93,7 @@ def _legs(extent: int, stride: int, axes: Sequence[Leg]) -> tuple[Leg, ...] | No
     return legs
 
 
-@lru_cache(maxsize=4096)
-def _route(axes: tuple[Leg, ...], rank: int, view: tuple[int, Shape, Strides]) -> Route | None:
+def _route(axes: Sequence[Leg], rank: int, view: tuple[int, Shape, Strides]) -> Route | None:
     start, (offset, shape, strides) = [0] * rank, view
     for axis, stride, _ in axes:
         start[axis], offset = divmod(offset, stride)
@@ -110,13 +109,23 @@ def _route(axes: tuple[Leg, ...], rank: int, view: tuple[int, Shape, Strides]) -
     return Route(tuple(start), walked)
 
 
+@lru_cache(maxsize=4096)
+def _route_within(
+    whole: tuple[Shape, Strides, int], view: tuple[int, Shape, Strides]
+) -> Route | None:
+    own, (shape, strides, _) = _dense_storage(*whole), whole
+    if own is None or 0 in view[1]:
+        return None
+    return _route([Leg(a, strides[a], shape[a]) for a in own.order], len(shape), view)
+
+
 def route_of(view: View) -> Route | None:
     """None for a view that makes sense only in the buffer's own storage."""
-    own, whole = storage_of(view.buffer), view.buffer.operand
-    if own is None or view.dtype != whole.dtype or 0 in view.shape:
+    buffer, offset, dtype, shape, strides = view
+    whole = buffer.operand
+    if dtype != whole.dtype:
         return None
-    axes = tuple([Leg(a, whole.strides[a], whole.shape[a]) for a in own.order])
-    return _route(axes, whole.ndim, (view.offset, view.shape, view.strides))
+    return _route_within((whole.shape, whole.strides, dtype.itemsize), (offset, shape, strides))
 
 
 def _strides(route: Route, strides: Strides) -> Strides | None:
