@@ -70,6 +70,8 @@ def test_explain(command):
     assert [kw.KernelKey.parse(step["kernel"]) for step in steps] == [
         s.kernel for s in report.steps
     ]
+    for form, drawn in (("dot", report.to_dot()), ("Mermaid", report.to_mermaid())):
+        assert command("explain", "m.onnx", "--input", "x.npy", "--format", form) == f"{drawn}\n"
     onnx.save(small_network(batch=1, width=9), "fixed.onnx")
     assert "softmax" in command("explain", "fixed.onnx")
 

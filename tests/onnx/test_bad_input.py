@@ -70,6 +70,7 @@ FAULTS = {
     "cannot have 1 inputs": one_node("Add", [2]),
     "lacks the attribute kernel_shape": one_node("MaxPool", IMAGE),
     "axis must be of the type int": one_node("Softmax", [2], axis=1.0),
+    "keepdims=2 is not supported": one_node("ReduceSum", [2], keepdims=2),
     "a window of 4 axes": one_node("Conv", [1] * 6, np.ones([1] * 6, "f4")),
     "x has 2 channels": one_node("Conv", IMAGE, normal(4, 3, 1, 1)),
     "kernel_shape is [3, 3]": one_node("Conv", IMAGE, normal(4, 2, 1, 1), kernel_shape=[3, 3]),
@@ -240,5 +241,6 @@ def test_names_stay_text(tmp_path, monkeypatch):
     assert code and not any("script" in text for text in code)
     report = kw.explain(model, np.ones(3, "f4"))
     assert "\x1b" not in str(report) and "<script>" not in report._repr_html_()
+    assert "script" not in report.to_dot() + report.to_mermaid()
     proto.graph.node[0].op_type = name
     assert refusal(proto).isprintable()

@@ -1,6 +1,7 @@
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -14,6 +15,7 @@ from kernelwise.codegen import compiler
 from kernelwise.core.traversal import in_order
 from kernelwise.graph import compiled
 from kernelwise.onnx import Backend
+from kernelwise.onnx.operators import OPERATORS
 
 from support import run_python
 
@@ -202,3 +204,9 @@ def test_only_the_first_load_imports_all_of_onnx(tmp_path):
 def test_without_the_onnx_package():
     script = "import sys; sys.modules['onnx'] = None; kw.load_onnx('m.onnx')"
     assert "install kernelwise with its `onnx` extra" in run_python(script, check=False).stderr
+
+
+def test_the_manual_lists_the_ops():
+    manual = (Path(__file__).parents[2] / "docs/onnx.md").read_text()
+    rows = manual.partition("| Kind | Ops |\n|---|---|\n")[2].partition("\n\n")[0].splitlines()
+    assert sorted(op for row in rows for op in row.split("|")[2].split()) == sorted(OPERATORS)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import fields
+from enum import StrEnum
 from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Annotated, Any
@@ -28,6 +29,23 @@ if TYPE_CHECKING:
     from kernelwise.onnx.model import Model
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="The .onnx file.")]
+
+_REPORT_FIELDS = ("seconds", "conversion_seconds", "gain", "notes")
+_STEP_FIELDS = (
+    "op",
+    "fused",
+    "threads",
+    "seconds",
+    "measured",
+    "layout",
+    "input_layouts",
+    "sources",
+)
+
+
+class Drawing(StrEnum):
+    DOT = "dot"
+    MERMAID = "mermaid"
 
 
 def _loaded(path: Path) -> Model:
@@ -139,8 +157,7 @@ def _candidate_facts(candidate: Candidate) -> dict[str, Any]:
 
 
 def _step_facts(step: Step) -> dict[str, Any]:
-    names = ("op", "fused", "threads", "seconds", "measured", "layout", "input_layouts")
-    return {name: getattr(step, name) for name in names} | {
+    return {name: getattr(step, name) for name in _STEP_FIELDS} | {
         "kernel": step.kernel.identifier,
         "candidates": [*map(_candidate_facts, step.candidates)],
     }
@@ -152,7 +169,8 @@ def _print_report(report: Report, as_json: bool) -> None:
         return
     converting = set(map(id, report.conversions))
     print_json(
-        {
+        {name: getattr(report, name) for name in _REPORT_FIELDS}
+        | {
             "steps": [*map(_step_facts, report.steps)],
             "conversions": [at for at, step in enumerate(report.steps) if id(step) in converting],
         }
@@ -163,14 +181,23 @@ def explain(
     path: ModelFile,
     files: InputOptions = None,
     shapes: ShapeOptions = None,
+    drawing: Annotated[
+        Drawing | None,
+        typer.Option("--format", help="Print the steps as a graph.", case_sensitive=False),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Show an ONNX model's steps, and the kernel that each would run on. It measures nothing."""
+    if drawing and as_json:
+        raise ArgumentError("--format and --json cannot be used together")
     model = _loaded(path)
     feed, _ = feed_for(model, files, shapes, makes_up=True)
     with doing("Planning"):
         report = explaining.explain(model, *feed.values())
-    _print_report(report, as_json)
+    if drawing:
+        print(report.to_dot() if drawing is Drawing.DOT else report.to_mermaid())
+    else:
+        _print_report(report, as_json)
 
 
 def tune(

@@ -47,7 +47,8 @@ class Site:
         return allowed[0]
 
     def flag(self, name: str) -> bool:
-        return bool(self.get(name))
+        """Runtimes disagree on what any other number means."""
+        return bool(self.choice(name, 0, 1))
 
     def at_least(self, name: str, least: int) -> Any:
         """A number or a list of them; None if it is not given."""

@@ -39,7 +39,7 @@ def _scaled(x: Value, factor: float) -> Value:
 @operator("Gemm")
 def gemm(site: Site) -> Rule:
     alpha, beta = site.get("alpha"), site.get("beta")
-    swaps_a, swaps_b = site.flag("transA"), site.flag("transB")
+    swaps_a, swaps_b = site.get("transA") != 0, site.get("transB") != 0
 
     def rule(a: Value, b: Value, c: Value | None = None) -> Value:
         if len(b.shape) != 2:
