@@ -134,3 +134,28 @@ def cases() -> Iterator[Case]:
     )
     yield fused_chain()
     yield normalised_image()
+
+
+def log_uniform(draw: np.random.Generator, low: float, high: float) -> int:
+    return round(low * (high / low) ** draw.random())
+
+
+def drawn(draw: np.random.Generator) -> Iterator[Case]:
+    """Odd sizes, with operands that are alike, per channel, per row, cropped or transposed."""
+    for form in ("alike", "channels", "rows", "crop", "transposed", "channels") * 2:
+        op = str(draw.choice(["add", "subtract", "multiply", "divide"]))
+        dtype = draw.choice([np.float32, np.float32, np.float64, np.float16])
+        shape = log_uniform(draw, 100, 2000), log_uniform(draw, 100, 2000)
+        a, b, in_place = values(shape, dtype), values(shape, dtype), None
+        if form == "channels":
+            channels = draw.choice([2, 4, 5])
+            a, b = values((*shape, channels), dtype), values(channels, dtype)
+        elif form == "rows":
+            b = b[:, :1].copy()
+        elif form != "alike":
+            view = (lambda x: x[3:, 5:]) if form == "crop" else (lambda x: x.T)
+            b = values((shape[0] + 3, shape[1] + 5) if form == "crop" else shape[::-1], dtype)
+            in_place = in_jax(lambda a, b, op=op, view=view: getattr(jnp, op)(a, view(b)), a, b)
+            b = view(b)
+        name = f"{a.dtype} {op}, {'×'.join(map(str, a.shape))}, {form}"
+        yield binary(name, op, a, b, in_place, 1e-3 if a.itemsize == 2 else 1e-6)

@@ -5,7 +5,7 @@ from typing import Any
 
 import cv2
 import numpy as np
-from elementwise import values
+from elementwise import log_uniform, values
 from harness import Case, bound, copy_limit
 from peers import in_jax, in_torch
 
@@ -78,3 +78,19 @@ def cases() -> Iterator[Case]:
         yield transposition(
             f"{describe(x)}, axes {''.join(map(str, axes))}", kw.permute, (x, axes), axes
         )
+
+
+def drawn(draw: np.random.Generator) -> Iterator[Case]:
+    """Batches of odd images, with 2, 4 or many channels, in both directions."""
+    for number, channels in enumerate([2, 4, 2, 4, 5, *[0] * 7]):
+        channels = channels or log_uniform(draw, 9, 400)
+        side = round((log_uniform(draw, 2e5, 1e7) / channels) ** 0.5)
+        extents = {"N": int(draw.integers(1, 4)), "C": channels, "H": side | 1, "W": side + 3}
+        source, target = ("NCHW", "NHWC")[:: 1 if (number + number // 2) % 2 else -1]
+        dtype = draw.choice([np.float32, np.float32, np.float16, np.uint8])
+        x, axes = (
+            values([extents[a] for a in source], dtype),
+            kw.Layout(source).permutation_to(target),
+        )
+        name = f"{describe(x)}, {source} to {target}"
+        yield transposition(name, kw.convert_layout, (x, source, target), axes)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import torch
-from elementwise import values
+from elementwise import log_uniform, values
 from harness import Case, bound, roofline
 from peers import in_jax, in_torch
 
@@ -61,3 +61,11 @@ def cases() -> Iterator[Case]:
     yield case(512, 512, 512, np.float64)
     for dtype in (np.float16, ml_dtypes.bfloat16, np.int32):
         yield case(256, 256, 256, dtype)
+
+
+def drawn(draw: np.random.Generator) -> Iterator[Case]:
+    for number in range(12):
+        batch = (log_uniform(draw, 4, 300),) * (number % 4 == 3)
+        m, k, n = (log_uniform(draw, 3, 150 if batch else 2000) for _ in range(3))
+        dtype = np.float64 if number % 6 == 5 else np.float32
+        yield case(m, k, n, dtype, batch, "" if batch else str(draw.choice(["", "", "a", "b"])))

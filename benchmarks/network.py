@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from elementwise import values
+from elementwise import log_uniform, values
 from harness import Case, bound, roofline
 from peers import in_torch
 from torch.nn import functional
@@ -174,3 +174,15 @@ def cases() -> Iterator[Case]:
                 x,
                 axis,
             )
+
+
+def drawn(draw: np.random.Generator) -> Iterator[Case]:
+    for number in range(12):
+        inputs, outputs = (log_uniform(draw, 8, 300) for _ in range(2))
+        inputs = (2, 4)[number] if number < 2 else inputs
+        window, stride = int(draw.choice([1, 3, 3, 5])), int(draw.choice([1, 1, 2]))
+        side = round((log_uniform(draw, 3e4, 1e6) / max(inputs, outputs)) ** 0.5) * stride | 1
+        if number % 3 == 2:
+            yield convolution(inputs, inputs, side, max(3, window), stride, inputs)
+        else:
+            yield convolution(inputs, outputs, side, window, stride, 1)
