@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kernelwise.backends.cpu import tiles
 from kernelwise.backends.cpu.blocks import Blocking
+from kernelwise.backends.cpu.geometry import power_of_two_within
 from kernelwise.backends.cpu.nest import Arithmetic, Nest
 from kernelwise.backends.cpu.rows import CACHE_LINE, RowStyle, Steps, rows_kernel
 from kernelwise.backends.cpu.tiles import Tile
@@ -76,7 +77,7 @@ def _max_lanes(nest: Nest, columns: Axis) -> int:
     """Rows shorter than a vector get narrower ones, where there are enough of them to matter."""
     if columns.extent >= 128 or nest.size < _SPECIALISE_FROM:
         return 128
-    return 1 << columns.extent.bit_length() - 1
+    return power_of_two_within(columns.extent)
 
 
 def _step(stride: int, itemsize: int, limit: int) -> int | None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kernelwise.backends.cpu.blocks import Block, Plane, each_block
+from kernelwise.backends.cpu.geometry import overlapping, power_of_two_within
 from kernelwise.backends.cpu.rows import CACHE_LINE, RowStyle, compute_block
 from kernelwise.codegen.builder import KernelBuilder
 from kernelwise.codegen.shuffles import SEGMENT_BYTES, load_transposed
@@ -31,9 +32,9 @@ class Tile(NamedTuple):
 
 def tile_for(index: int, itemsize: int, vector_bytes: int, rows: int, columns: int) -> Tile:
     """The largest tile that fits. Writing whole cache lines at a time gained 1.2 to 1.5 times."""
-    width = min(CACHE_LINE // itemsize, 1 << columns.bit_length() - 1)
+    width = min(CACHE_LINE // itemsize, power_of_two_within(columns))
     lanes = min(vector_bytes // itemsize, width)
-    height = min(SEGMENT_BYTES // itemsize, lanes, 1 << rows.bit_length() - 1)
+    height = min(SEGMENT_BYTES // itemsize, lanes, power_of_two_within(rows))
     return Tile(index, height, lanes, min(width // lanes, _MAX_TILE_VECTORS // height))
 
 
@@ -41,11 +42,9 @@ def _transposed_tiles(
     k: KernelBuilder, tile: Tile, source: Plane, destination: Plane, block: Block
 ) -> Iterator[list[tuple[Pointer, Value]]]:
     """Loop over a block's tiles, as vectors and their places. Those at the edges overlap."""
-    for column in k.range(0, block.columns, tile.columns):
-        column = k.min(column, block.columns - tile.columns)
+    for column in overlapping(k, block.columns, tile.columns):
         first_line = source.start.plus_bytes(column * source.column_stride)
-        for row in k.range(0, block.rows, tile.rows):
-            row = k.min(row, block.rows - tile.rows)
+        for row in overlapping(k, block.rows, tile.rows):
             lines = [
                 (first_line + row).plus_bytes(source.column_stride * i) for i in range(tile.columns)
             ]
