@@ -4,12 +4,13 @@
  * values reuse the plan. Options count by type and value. */
 #include "module.h"
 
-enum { NONE = 1, YES, NO, FLOAT, ANY_BOOL, INT_RANGE, ANY_FLOAT, ARRAY, SCALAR, TUPLE, LIST, OBJECT };
+enum { NONE = 1, YES, NO, FLOAT, ANY_BOOL, INT_RANGE, ANY_FLOAT, ARRAY, SCALAR, TUPLE, LIST, OBJECT, KEYED };
 enum { DISJOINT, SAME_START, OVERLAPPING };
 
 #define MAX_NESTING 4
 
-static PyObject *out_name;
+static PyObject *out_name, *key_name;
+static PyTypeObject *keyed_type; /* arrays on another device, which count by their attribute `key` */
 
 typedef struct {
     CallKey *key;
@@ -134,6 +135,11 @@ static KeyOutcome add_operand(Builder *builder, PyObject *value, PyArrayObject *
     int status = 0;
     if (PyArray_CheckExact(value)) {
         status = add_array(builder, (PyArrayObject *)value, out);
+    } else if (Py_IS_TYPE(value, keyed_type)) {
+        PyObject *key = PyObject_GetAttr(value, key_name);
+        add_word(builder, KEYED);
+        status = key ? add_object(builder, key) : -1;
+        Py_XDECREF(key);
     } else if (run_time == VARY_NOTHING) {
         bool scalar = PyArray_IsScalar(value, Generic) || PyFloat_Check(value);
         if (!scalar && !PyList_Check(value) && !is_signature(value)) return KEY_FOREIGN;
@@ -186,7 +192,10 @@ KeyOutcome call_key_build(CallKey *key, const Roles *roles, PyObject *const *arg
         if (same_name(name, out_name)) out_index = i;
     }
     PyObject *out = out_index < 0 || args[out_index] == Py_None ? NULL : args[out_index];
-    if (out && !PyArray_CheckExact(out)) return KEY_FOREIGN;
+    if (out && !PyArray_CheckExact(out)) {
+        if (!Py_IS_TYPE(out, keyed_type)) return KEY_FOREIGN;
+        out = NULL; /* the keys say what overlaps it */
+    }
 
     for (Py_ssize_t i = 0; i < count; i++) {
         if (i == out_index ||
@@ -222,4 +231,14 @@ PyObject *call_key_overlap(PyObject *module, PyObject *args) {
     return PyLong_FromLong(overlap(a, b));
 }
 
-int call_key_init(void) { return (out_name = PyUnicode_InternFromString("out")) ? 0 : -1; }
+PyObject *call_key_set_keyed_type(PyObject *module, PyObject *type) {
+    if (!PyType_Check(type)) return PyErr_Format(PyExc_TypeError, "expected a type");
+    Py_XSETREF(keyed_type, (PyTypeObject *)Py_NewRef(type));
+    Py_RETURN_NONE;
+}
+
+int call_key_init(void) {
+    out_name = PyUnicode_InternFromString("out");
+    key_name = PyUnicode_InternFromString("key");
+    return out_name && key_name ? 0 : -1;
+}

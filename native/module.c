@@ -25,6 +25,7 @@ static PyMethodDef functions[] = {
     {"overlap", call_key_overlap, METH_VARARGS, NULL},
     {"pooled_bytes", outputs_held, METH_NOARGS, NULL},
     {"rest_workers", rest_workers, METH_NOARGS, NULL},
+    {"set_keyed_type", call_key_set_keyed_type, METH_O, NULL},
     {"set_pool_capacity", outputs_set_capacity, METH_O, NULL},
     {"worker_count", worker_count, METH_NOARGS, NULL},
     {NULL},

@@ -67,6 +67,7 @@ KeyOutcome call_key_build(CallKey *key, const Roles *roles, PyObject *const *arg
 void call_key_release(CallKey *key);
 PyObject *call_key_overlap(PyObject *module, PyObject *args);
 PyObject *call_key_alignment(PyObject *module, PyObject *array);
+PyObject *call_key_set_keyed_type(PyObject *module, PyObject *type);
 uint64_t array_alignment(PyArrayObject *array);
 
 /* dispatcher.c: the call cache */

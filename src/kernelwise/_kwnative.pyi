@@ -72,6 +72,9 @@ def alignment(array: np.ndarray, /) -> int:
 def overlap(a: np.ndarray, b: np.ndarray, /) -> int:
     """0 if the arrays' byte ranges are disjoint, 1 if they start at one address, else 2."""
 
+def set_keyed_type(kind: type, /) -> None:
+    """Operands of exactly this type are cached by their attribute `key`."""
+
 def invalidate() -> None:
     """Empty every dispatcher's cache."""
 

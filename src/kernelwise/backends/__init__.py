@@ -1,12 +1,12 @@
 """The built-in kernels, by device."""
 
-from kernelwise.backends import cpu
+from kernelwise.backends import cpu, cuda
 from kernelwise.core.registry import Registry
 
 
 def builtin_kernels() -> Registry:
     """A new registry of the built-in kernels, to merge into another or to restore from."""
     registry = Registry("builtin")
-    for kernel in cpu.KERNELS:
+    for kernel in (*cpu.KERNELS, *cuda.KERNELS):
         registry.register(kernel)
     return registry

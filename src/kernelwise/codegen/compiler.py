@@ -3,12 +3,15 @@
 from collections import Counter
 from collections.abc import Callable, Hashable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernelwise.codegen import object_cache
 from kernelwise.codegen.builder import generate
-from kernelwise.codegen.targets import Target
+from kernelwise.codegen.targets import PTX, Target
 from kernelwise.core.locks import fork_safe_lock
+
+if TYPE_CHECKING:
+    from kernelwise.codegen.gpu import Source
 
 MAX_LOADED = 2048
 
@@ -24,10 +27,8 @@ class Code(NamedTuple):
     owner: object  # the code is unloaded when this is no longer referenced
 
 
-@lru_cache(maxsize=MAX_LOADED)
-def compiled(kernel: Callable[..., None], target: Target, *arguments: Hashable) -> Code:
-    """The machine code of `kernel(k, *arguments)`."""
-    ir = generate(kernel, target.isa, *arguments)
+def _translated(ir: str, target: Target) -> bytes:
+    """Object code, or for a GPU the text of its PTX."""
     with _lock:
         from kernelwise.codegen import llvm
 
@@ -35,6 +36,23 @@ def compiled(kernel: Callable[..., None], target: Target, *arguments: Hashable) 
         code = object_cache.read(name)
         counts["read" if code else "compiled"] += 1
         if not code:
-            code = llvm.object_code(ir, target)
+            as_text = target.isa is PTX
+            code = llvm.assembly(ir, target).encode() if as_text else llvm.object_code(ir, target)
             object_cache.write(name, code)
+        return code
+
+
+@lru_cache(maxsize=MAX_LOADED)
+def compiled(kernel: Callable[..., None], target: Target, *arguments: Hashable) -> Code:
+    """The machine code of `kernel(k, *arguments)`."""
+    code = _translated(generate(kernel, target.isa, *arguments), target)
+    with _lock:
+        from kernelwise.codegen import llvm
+
         return Code(*llvm.load(code))
+
+
+def ptx(source: "Source", target: Target) -> bytes:
+    from kernelwise.codegen import gpu
+
+    return _translated(gpu.generate(source), target)

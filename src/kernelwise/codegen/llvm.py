@@ -9,7 +9,7 @@ from typing import Any
 import llvmlite.binding as binding
 
 from kernelwise.codegen.builder import SYMBOL
-from kernelwise.codegen.targets import Target
+from kernelwise.codegen.targets import PTX, Target
 from kernelwise.core import hardware
 
 VERSION = ".".join(map(str, binding.llvm_version_info))
@@ -20,6 +20,8 @@ _library_numbers = count()
 @cache
 def machine_description(target: Target) -> tuple[str, str, str]:
     """LLVM's triple, CPU name and feature list."""
+    if target.isa is PTX:
+        return "nvptx64-nvidia-cuda", str(target.cpu), ""
     if target.isa.architecture != hardware.host().architecture:
         return f"{target.isa.architecture}-unknown-linux-gnu", target.cpu or "generic", ""
     try:

@@ -29,6 +29,7 @@ AVX512 = InstructionSet("AVX-512", "x86_64", _AVX512, 64, 32, True, True)
 AVX2 = InstructionSet("AVX2", "x86_64", _AVX2, 32, 16, True, True)
 SSE = InstructionSet("SSE", "x86_64", _SSE, 16, 16)
 NEON = InstructionSet("NEON", "aarch64", ("neon",), 16, 32, True, True)
+PTX = InstructionSet("PTX", "nvptx64", (), 16, 255, True, True)
 
 # LLVM aborts the process on a CPU name that it does not know, so only these are passed on.
 _NAMED_CPUS = {
@@ -76,3 +77,13 @@ def select_target(cpu: str | None, machine: hardware.Hardware) -> Target | None:
 @cache
 def host_target() -> Target | None:
     return select_target(os.environ.get("KERNELWISE_CPU", "").strip().lower(), hardware.host())
+
+
+# The driver compiles PTX for the GPU at hand, which may be any later one.
+_CAPABILITIES = ((9, 0), (8, 0), (7, 5), (7, 0))
+
+
+def gpu_target(capability: tuple[int, int]) -> Target | None:
+    """None for a GPU from before Volta."""
+    usable = (known for known in _CAPABILITIES if known <= capability)
+    return next((Target(PTX, f"sm_{major}{minor}") for major, minor in usable), None)

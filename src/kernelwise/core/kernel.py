@@ -31,13 +31,15 @@ class Generator:
 
     `code` gives a digest of what the plans are made from. A kernel that hands the work to another
     `library` runs on that library's threads, not on a count of the tuner's choosing. Those threads
-    go on spinning for `lingers` seconds, which slows whatever runs next.
+    go on spinning for `lingers` seconds, which slows whatever runs next. One that `offloads`
+    takes the host's arrays to another device and back.
     """
 
     plan: Callable[..., Plan]
     code: Callable[[], str]
     library: bool = False
     lingers: float = 0
+    offloads: bool = False
 
     def __call__(self, problem: Problem, threads: int, **params: Any) -> Plan:
         return self.plan(problem, threads, **params)

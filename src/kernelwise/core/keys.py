@@ -6,6 +6,7 @@ import ast
 import math
 import re
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from types import MappingProxyType
 from typing import Any
 from urllib.parse import unquote
@@ -21,6 +22,7 @@ _IDENTIFIER = re.compile(
     r"(?:\[(?P<dtypes>[^\]]+)\])?(?::(?P<layout>\w+))?(?P<params>\(.+\))?",
     re.DOTALL,
 )
+_NAME = re.compile(r"[^\W\d]\w*")
 
 
 class KernelKey:
@@ -111,6 +113,11 @@ def _escaped(field: str, text: object) -> str:
         raise ArgumentTypeError(f"a kernel's {field} must be a string, not {text!r}")
     if not text:
         raise ArgumentError(f"a kernel's {field} must not be empty")
+    return _percent_encoded(text)
+
+
+@lru_cache(maxsize=1024)
+def _percent_encoded(text: str) -> str:
     return re.sub(r"[%/@\[\]:(),\x00-\x20]", lambda match: f"%{ord(match[0]):02X}", text)
 
 
@@ -136,7 +143,7 @@ def _checked_params(params: Mapping[str, Any] | None) -> dict[str, Any]:
     if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
         raise ArgumentTypeError(f"a kernel's params must map names to values, not {params!r}")
     for name in params:
-        if not re.fullmatch(r"[^\W\d]\w*", name):
+        if not _NAME.fullmatch(name):
             raise ArgumentError(f"a kernel's param must be named like an argument, not {name!r}")
     return {name: literal(f"param {name}", params[name]) for name in sorted(params)}
 

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from kernelwise import _kwnative
+from kernelwise.core.devices import HOST, ArraySpec, Device
 from kernelwise.core.hardware import memory_bytes
 from kernelwise.core.problem import Operand, Problem
-from kernelwise.core.shapes import Shape, Strides
 
-ArraySpec: TypeAlias = tuple[np.dtype, Shape, Strides]
 # A slot and a byte offset; for a Python step, optionally the array to present there.
 Place: TypeAlias = tuple[int, int] | tuple[int, int, ArraySpec]
 
@@ -27,6 +26,10 @@ _CHUNKS_PER_THREAD = 8
 _kwnative.set_pool_capacity(min(512 << 20, memory_bytes() // 16))
 
 
+class DeviceFunction:
+    """A launch's function that only an accelerator's program can run."""
+
+
 class Launch(NamedTuple):
     """One step: a native function's address, or a Python callable that gets arrays.
 
@@ -35,7 +38,7 @@ class Launch(NamedTuple):
     `arrays` holds the address of each place, then that of `scratch` bytes of the thread's own.
     """
 
-    function: int | Callable[..., object]
+    function: int | Callable[..., object] | DeviceFunction
     places: tuple[Place, ...]
     geometry: tuple[int, ...] = ()
     units: int = 1
@@ -70,12 +73,12 @@ class Plan(NamedTuple):
     def threaded(self) -> bool:
         return any(launch.threads > 1 and launch.units > 1 for launch in self.launches)
 
-    def program(self, problem: Problem, allocate: bool, scalar_result: bool) -> _kwnative.Program:
+    def program(self, problem: Problem, allocate: bool, scalar_result: bool) -> Callable[..., Any]:
         """A callable that takes the inputs, and the output too unless it is to `allocate` one."""
         count = len(problem.inputs)
         outputs = (array_spec(problem.output),) if allocate else ()
         if not self.extras:
-            return _kwnative.Program(
+            return problem.site.program(
                 count + (not allocate), (), outputs, self.launches, count, scalar_result
             )
         numbered = list(enumerate(self.extras, start=count + 1))
@@ -98,7 +101,7 @@ class Plan(NamedTuple):
             for launch in self.launches
         )
         allocations = (*outputs, *workspaces.values())
-        return _kwnative.Program(
+        return problem.site.program(
             count + (not allocate),
             (*constants.values(),),
             allocations,
@@ -121,6 +124,6 @@ def array_spec(operand: Operand) -> ArraySpec:
     return operand.dtype, operand.shape, operand.strides
 
 
-def allocator(operand: Operand) -> Callable[[], Any]:
+def allocator(operand: Operand, device: Device = HOST) -> Callable[[], Any]:
     """Makes uninitialised arrays with the operand's strides, which must be dense."""
-    return _kwnative.Program(0, (), (array_spec(operand),), (), 0, False)
+    return device.program(0, (), (array_spec(operand),), (), 0, False)

@@ -12,6 +12,7 @@ import numpy as np
 
 from kernelwise import _kwnative
 from kernelwise.core import dtypes
+from kernelwise.core.devices import HOST, DeviceArray
 from kernelwise.core.shapes import Shape, Strides, dense_strides, is_contiguous
 from kernelwise.core.sweep import Sweep
 
@@ -51,6 +52,8 @@ class Operand:
             return Operand(value.dtype, value.shape, value.strides, _kwnative.alignment(value))
         if isinstance(value, np.generic):
             return Operand(value.dtype, ())
+        if isinstance(value, DeviceArray):
+            return Operand(value.dtype, value.shape, value.strides, value.alignment)
         # The dtype is that of the cell in which the plan runner passes the scalar.
         operand = Operand(dtypes.float64, (), (), 8)
         operand.scalar, operand.kind = value, type(value).__name__
@@ -121,7 +124,6 @@ class Problem:
         "data_hints",
         "derived",
         "detail",
-        "device",
         "in_place",
         "inputs",
         "layout",
@@ -129,6 +131,7 @@ class Problem:
         "op",
         "options",
         "output",
+        "site",
     )
 
     def __init__(
@@ -147,10 +150,15 @@ class Problem:
         self.options = options
         self.detail = detail
         self.derived: Any = None
-        self.device = "cpu"
+        self.site = HOST
         self.layout: str | None = None  # of the first array, if the call states one
         self.data_hints = NOTHING
         self.in_place: tuple[int, ...] = ()  # the inputs that are the output, element for element
+
+    @property
+    def device(self) -> str:
+        """The kind of its `site`, which is where the arrays are."""
+        return self.site.kind
 
     @property
     def arrays(self) -> list[Operand]:

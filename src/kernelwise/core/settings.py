@@ -31,6 +31,7 @@ class Options(TypedDict, total=False):
     registry: Registry
     auto_layout: bool
     layout_hints: Sequence[LayoutHint]
+    offload: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +48,7 @@ class Settings:
     registry: Registry = default_registry
     auto_layout: bool = True
     layout_hints: tuple[LayoutHint, ...] = ()
+    offload: bool = False
     profiling: bool = False  # set by `profile`
 
 
@@ -99,6 +101,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "validate": _flag,
     "data_hints": _hints,
     "auto_layout": _flag,
+    "offload": _flag,
     "layout_hints": _layout_hints,
     "kernel": lambda n, v: _require(n, v, KernelKey | str | None, "a KernelKey or a glob"),
     "registry": lambda n, v: _require(n, v, Registry, "a Registry"),

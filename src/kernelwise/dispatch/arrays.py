@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kernelwise.core.errors import ArgumentError, ArgumentTypeError, ShapeError
+from kernelwise.core.devices import DeviceArray
+from kernelwise.core.dtypes import dtype_name
+from kernelwise.core.errors import ArgumentError, ArgumentTypeError, NoKernelError, ShapeError
 from kernelwise.core.problem import Operand
+from kernelwise.dispatch import interchange
 
 if TYPE_CHECKING:
     from kernelwise.dispatch.function import OpFunction
@@ -37,7 +40,7 @@ def is_array_like(value: Any) -> bool:
     if isinstance(value, int | str | tuple | type | np.dtype):
         return False
     return (
-        isinstance(value, list | float)
+        isinstance(value, list | float | DeviceArray)
         or hasattr(value, "__array__")
         or hasattr(value, "__dlpack__")
     )
@@ -63,17 +66,28 @@ def unwrapped_out(op: str, out: Any) -> Any:
     """As a ufunc's, `out` may come in a tuple of one."""
     if isinstance(out, tuple) and len(out) == 1:
         (out,) = out
-    if out is not None and not isinstance(out, np.ndarray | Traced) and not belongs_to_numpy(out):
+    if out is None or isinstance(out, np.ndarray | Traced) or interchange.is_on_gpu(out):
+        return out
+    if not belongs_to_numpy(out):
         raise ArgumentTypeError(f"{op}: out must be an array, not {type(out).__name__}")
     return out
 
 
-def describe_out(op: str, out: np.ndarray) -> Operand:
+def describe_out(op: str, out: np.ndarray | DeviceArray) -> Operand:
     operand = Operand.of(out)
-    if not out.flags.writeable:
+    flags = out.flags if isinstance(out, np.ndarray) else None
+    if flags is not None and not flags.writeable:
         raise ArgumentError(
             f"{op}: out ({operand}) is read-only, but the result must be written to it"
         )
-    if not out.flags.forc and operand.may_overlap_itself:
+    if (flags is None or not flags.forc) and operand.may_overlap_itself:
         raise ArgumentError(f"{op}: out ({operand}) has elements that share memory")
     return operand
+
+
+def require_host(op: str, values: Sequence[Any]) -> None:
+    """Before NumPy is given a call that no kernel covers."""
+    given = [value for value in values if isinstance(value, DeviceArray)]
+    if given:
+        names = ", ".join(dict.fromkeys(dtype_name(array.dtype) for array in given))
+        raise NoKernelError(f"{op}: only NumPy takes this call on {names}, and it is on a GPU")

@@ -8,7 +8,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from kernelwise.core import settings
+from kernelwise.core import devices, settings
 from kernelwise.core.dtypes import dtype_name
 from kernelwise.core.errors import ArgumentError, ArgumentTypeError, DTypeError
 from kernelwise.core.problem import Operand
@@ -53,6 +53,7 @@ class CustomFunction(OpFunction[..., Any]):
             tuple(binding.positions[name] for name in given),
         )
         task = Task(op, op.problem(given, tuple(map(Operand.of, inputs)), options, None), True)
+        task.problem.site = devices.device_of(values)
         if binding.out is None or (out := values[binding.out]) is None:
             return Call(task, picks)
 
@@ -65,8 +66,9 @@ class CustomFunction(OpFunction[..., Any]):
                 f"{op.name}: the result is {dtype_name(result.dtype)} "
                 f"but out is {dtype_name(out.dtype)}"
             )
-        direct = out.dtype == result.dtype and out.flags.c_contiguous and out.flags.aligned
-        indirect = not direct or any(calls.overlap(value, out) for value in inputs)
+        aligned = described.alignment >= out.dtype.alignment
+        direct = out.dtype == result.dtype and described.contiguous and aligned
+        indirect = not direct or any(devices.overlap(value, out) for value in inputs)
         return Call(task._replace(allocates=False), (*picks, binding.out), indirect)
 
 

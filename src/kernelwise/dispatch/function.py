@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeVar
 import numpy as np
 
 from kernelwise import _kwnative
-from kernelwise.core import settings
+from kernelwise.core import devices, settings
 from kernelwise.core.errors import ArgumentTypeError, KernelError
 from kernelwise.core.layouts import Layout
 from kernelwise.core.problem import NOTHING, Operand, Problem
 from kernelwise.core.registry import Priority, Registry
 from kernelwise.core.requirements import Requires
-from kernelwise.dispatch import arrays, calls, registration, statistics
+from kernelwise.dispatch import arrays, calls, interchange, registration, statistics
 from kernelwise.dispatch.calls import Stage, split_call
 from kernelwise.dispatch.serving import serve
 from kernelwise.ops.definition import Op
@@ -53,6 +53,10 @@ def _frozen(option: Any) -> Any:
     if isinstance(option, np.ndarray):
         option = option.tolist()
     return tuple(map(_frozen, option)) if isinstance(option, list | tuple) else option
+
+
+def _as_given(value: Any) -> Any:
+    return value.owner if isinstance(value, devices.DeviceArray) else np.asarray(value)
 
 
 class OpFunction(calls.Function, Generic[P, R]):
@@ -179,22 +183,19 @@ class OpFunction(calls.Function, Generic[P, R]):
                 name: default if at is None else _frozen(values[at])
                 for name, at, default in binding.options
             }
-        if binding.out is None or (out := values[binding.out]) is None:
-            return Call(
-                Task(op, op.problem(tuple(given), tuple(inputs), options, None), True), tuple(picks)
-            )
+        site = devices.device_of(values)
 
-        task = Task(
-            op, op.problem(tuple(given), tuple(inputs), options, arrays.describe_out(op.name, out))
-        )
-        indirect = calls.mark_in_place(task, [calls.overlap(values[at], out) for at in picks])
+        def task_for(out: Operand | None) -> Task:
+            problem = op.problem(tuple(given), tuple(inputs), options, out)
+            problem.site = site
+            return Task(op, problem, out is None)
+
+        if binding.out is None or (out := values[binding.out]) is None:
+            return Call(task_for(None), tuple(picks))
+        task = task_for(arrays.describe_out(op.name, out))
+        indirect = calls.mark_in_place(task, [devices.overlap(values[at], out) for at in picks])
         if indirect:
-            task = Task(
-                op,
-                op.problem(
-                    tuple(given), tuple(inputs), options, calls.temporary_like(task.problem.output)
-                ),
-            )
+            task = task_for(calls.temporary_like(task.problem.output))
         return Call(task, (*picks, binding.out), indirect)
 
     def _resolve(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:
@@ -202,7 +203,7 @@ class OpFunction(calls.Function, Generic[P, R]):
         try:
             task, picks, indirect = self._describe(values, names)
             if task.allocates and self._op.returns_input(task.problem):
-                return _kwnative.Entry(np.asarray, picks, (), (), None, 0)
+                return _kwnative.Entry(_as_given, picks, (), (), None, 0)
             inputs = [values[at] for at in picks[: len(task.problem.inputs)]]
             service = serve(calls.with_hints(task, current), current, inputs)
         except Uncovered:
@@ -212,7 +213,7 @@ class OpFunction(calls.Function, Generic[P, R]):
                 statistics.count_failure(self._op.name)
             raise
         target = (
-            through_temporary(service.as_runner(), task.problem.output)
+            through_temporary(service.as_runner(), task.problem.output, task.problem.site)
             if indirect
             else service.as_runner()
         )
@@ -241,6 +242,7 @@ class OpFunction(calls.Function, Generic[P, R]):
         ]
 
     def _in_numpy(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
+        arrays.require_host(self._op.name, values)
         calls.require_no_forced_kernel(self._op.name)
         with np.errstate(all="ignore"):
             result = self._op.numpy(self._arguments(values, names))
@@ -261,6 +263,8 @@ class OpFunction(calls.Function, Generic[P, R]):
         if binding.out is not None:
             converted[binding.out] = arrays.unwrapped_out(self._op.name, values[binding.out])
             positions.append(binding.out)
+        if placed := interchange.on_accelerator(self._op.name, converted, positions, binding.out):
+            return placed
         if any(arrays.belongs_to_numpy(converted[position]) for position in positions):
             return None
         for position in positions:
@@ -268,14 +272,13 @@ class OpFunction(calls.Function, Generic[P, R]):
         return tuple(converted)
 
     def _call_foreign(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
-        arguments = self._arguments(values, names)
-        out = arguments["out"] = arrays.unwrapped_out(self._op.name, arguments["out"])
-        for value in arguments.values():
+        at = self._binding(len(values), names).out
+        out = None if at is None else arrays.unwrapped_out(self._op.name, values[at])
+        for value in (*values, out):
             if isinstance(value, arrays.Traced):
-                return value._record(self, arguments)
+                return value._record(self, self._arguments(values, names) | {"out": out})
         converted = self._converted(values, names)
         if converted is None:
-            at = self._binding(len(values), names).out
             return self._in_numpy(
                 tuple(out if index == at else value for index, value in enumerate(values)), names
             )

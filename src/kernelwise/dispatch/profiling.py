@@ -14,6 +14,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from kernelwise.core import settings
+from kernelwise.core.devices import HOST
 from kernelwise.core.files import replacing
 from kernelwise.core.keys import KernelKey
 from kernelwise.core.problem import UNKNOWN
@@ -69,8 +70,13 @@ class Profile(Tabular):
         """The slowest first."""
         return sorted(self._rows.values(), key=lambda row: -row.seconds)
 
-    def share_of_limit(self, row: Row) -> float:
-        """The time that a copy of the bytes or the FMA peak would allow, over the time taken."""
+    def share_of_limit(self, row: Row) -> float | None:
+        """The time that a copy of the bytes or the FMA peak would allow, over the time taken.
+
+        Only the host's limits are measured.
+        """
+        if (row.op, row.kernel) not in self._work:
+            return None
         least = sum(
             calls
             * max(
@@ -82,6 +88,7 @@ class Profile(Tabular):
         return least / row.seconds
 
     def _record(self, event: _Event, work: Work, threads: int, joules: float | None) -> None:
+        """`threads` is 0 for work that the host did not do."""
         key = (event.op, event.kernel)
         row = self._rows.setdefault(key, Row(*key))
         row.calls += 1
@@ -91,14 +98,15 @@ class Profile(Tabular):
             row.flops = (row.flops or 0) + work.flops
         if joules is not None:
             row.joules = (row.joules or 0) + joules
-        counts = self._work.setdefault(key, {})
-        counts[work, threads] = counts.get((work, threads), 0) + 1
+        if threads:
+            counts = self._work.setdefault(key, {})
+            counts[work, threads] = counts.get((work, threads), 0) + 1
         if len(self._events) < MAX_EVENTS:
             self._events.append(event)
 
     def _tables(self) -> list[Table]:
         def cells(row: Row) -> list[str]:
-            flops = row.gigaflops_per_second
+            flops, share = row.gigaflops_per_second, self.share_of_limit(row)
             return [
                 row.op,
                 row.kernel.label,
@@ -106,7 +114,7 @@ class Profile(Tabular):
                 duration(row.seconds),
                 f"{row.gigabytes_per_second:.3g}",
                 "unavailable" if flops is None else f"{flops:.3g}",
-                f"{self.share_of_limit(row):.0%}",
+                "unavailable" if share is None else f"{share:.0%}",
                 "unavailable" if row.joules is None else f"{row.joules:.3g} J",
             ]
 
@@ -149,19 +157,18 @@ def profile() -> Iterator[Profile]:
 def profiled(run: Runner, name: str, task: Task, contender: Contender) -> Runner:
     op, problem, _ = task
     sensor, threads, described = (
-        energy.sensor(problem.device),
-        settings.current().threads,
+        energy.sensor(problem.device, problem.site.index),
+        settings.current().threads if problem.site is HOST and not contender.offloads else 0,
         repr(problem),
     )
     sensed, known = sensor.unit == energy.JOULES, op.work(problem)
 
     def timed(*operands: Any) -> Any:
         before = sensor.read() if sensed else 0
-        start = perf_counter()
+        start, mark = perf_counter(), problem.site.mark()
         result = run(*operands)
-        event = _Event(
-            name, contender.key, described, start, perf_counter() - start, threading.get_native_id()
-        )
+        seconds = problem.site.seconds_since(mark)
+        event = _Event(name, contender.key, described, start, seconds, threading.get_native_id())
         joules = sensor.read() - before if sensed else None
         work = (
             known

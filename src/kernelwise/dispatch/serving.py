@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernelwise.core.devices import on_host
 from kernelwise.core.errors import Error, KernelError
 from kernelwise.core.plan import Plan, python_plan
 from kernelwise.core.problem import UNKNOWN
@@ -76,7 +78,7 @@ def _validated(run: Runner, task: Task, settings: Settings, contender: Contender
 
     def checked(*operands: Any) -> Any:
         values = runners.as_given(task, operands)[: len(task.problem.inputs)]
-        before = Trial(task, values, with_output=False)
+        before = Trial(task, [*map(on_host, values)], with_output=False)
         try:
             expected = (
                 validation.by_reference(task, before.inputs)
@@ -86,10 +88,13 @@ def _validated(run: Runner, task: Task, settings: Settings, contender: Contender
         except NoReference:
             expected = None
         result = run(*operands)
+        before.originals = [*map(on_host, values)]
         try:
             if (changed := before.changed_input()) is not None:
                 raise WrongResult(f"it changed its input `{task.problem.names[changed]}`")
-            validation.judge(task, contender, before.inputs, result, expected)
+            validation.judge(
+                task, contender, before.inputs, runners.result_on_host(task, result), expected
+            )
         except WrongResult as fault:
             raise _failed(task, settings, contender, str(fault)) from None
         return result
@@ -114,7 +119,7 @@ def _counting_failures(plan: Plan, task: Task, contender: Contender) -> Plan:
 def _counting_elements(run: Runner, totals: np.ndarray) -> Runner:
     def counted(*operands: Any) -> Any:
         result = run(*operands)
-        totals[statistics.ELEMENTS] += getattr(result, "size", 1)
+        totals[statistics.ELEMENTS] += prod(getattr(result, "shape", ()))
         return result
 
     return counted

@@ -10,10 +10,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from kernelwise import _kwnative
-from kernelwise.core import settings
+from kernelwise.core import devices, settings
 from kernelwise.dispatch import tables
 from kernelwise.tuning import store
-from kernelwise.tuning.records import Record, fingerprint
+from kernelwise.tuning.records import Record
 
 CALLS, ELEMENTS = 0, 1
 T = TypeVar("T")
@@ -109,10 +109,11 @@ class Stats:
 
 def _last_measured(records: list[Record]) -> dict[str, float]:
     """Each kernel's latest time, at its best thread count."""
+    machines = {device.fingerprint for device in devices.in_use}
     here = [
         m
         for record in records
-        if record.key.machine == fingerprint()
+        if record.key.machine in machines
         for m in record.measurements.values()
     ]
     return {m.kernel: m.seconds for m in sorted(here, key=lambda m: (m.time, -m.seconds))}

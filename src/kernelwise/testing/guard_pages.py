@@ -6,9 +6,10 @@ from enum import Enum
 
 import numpy as np
 
+from kernelwise.core.devices import span
 from kernelwise.core.problem import Operand
 from kernelwise.core.shapes import Shape, Strides
-from kernelwise.tuning.trials import CANARY, Fenced, as_bytes, span
+from kernelwise.tuning.trials import CANARY, Fenced, as_bytes
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 

@@ -13,8 +13,9 @@ from time import perf_counter
 from typing import Any
 
 from kernelwise.core.cache import BoundedCache
+from kernelwise.core.devices import HOST
 from kernelwise.core.settings import Settings
-from kernelwise.tuning import measuring, store, strategies
+from kernelwise.tuning import measuring, runners, store, strategies
 from kernelwise.tuning.contest import Contest
 from kernelwise.tuning.records import Name, Record
 from kernelwise.tuning.referee import COMPILE_SECONDS, Referee, on_trial
@@ -84,6 +85,8 @@ class _Watch:
         account.stale.discard(challenger.name)
         if not self.contest.cleared(challenger) and not referee.validate(challenger):
             return
+        if challenger.offloads:  # a context and a compile are paid for once, as a check is
+            runners.native_plan(self.contest.task, challenger)
         start = perf_counter()  # the one check of a kernel is not part of the share
         try:
             pair = list(dict.fromkeys([referee.choice(), challenger]))
@@ -107,6 +110,8 @@ class Supervisor:
 
     def __call__(self, elapsed: float, fastest: float, *operands: Any) -> float:
         """Seconds of run time until the next review. The call has succeeded, so none may raise."""
+        if any(task.problem.site is not HOST for task, _ in self._served[:1]):
+            return 0  # never again: a duel would wait for the caller's stream
         if not on_trial():
             with suppress(Exception), strategies.stopwatch(0) as held:
                 if held:

@@ -18,6 +18,8 @@ _ASSUMED_SECONDS_PER_BYTE = 2e-10
 def mismatch(kernel: Kernel) -> str | None:
     if not kernel.address:
         return "it is a null pointer"
+    if kernel.key.device != "cpu":
+        return "a C kernel runs on the host; launch a GPU's from a Python function"
     if c_functions.argument_count(kernel.function) not in (None, 4):
         return f"a C kernel is `{_PROTOTYPE}`"
     return None

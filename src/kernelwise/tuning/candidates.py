@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, lru_cache
 
 from kernelwise.core import hardware
+from kernelwise.core.devices import HOST
 from kernelwise.core.dtypes import dtype_name
 from kernelwise.core.errors import NoKernelError
 from kernelwise.core.kernel import Kernel
@@ -69,7 +70,9 @@ def rejection(op: Op, kernel: Kernel, problem: Problem) -> str | None:
             if dtype_name(array.dtype) not in key.dtypes:
                 return f"it takes {', '.join(key.dtypes)}, not {dtype_name(array.dtype)}"
     if kernel.requires and (
-        reason := kernel.requires.unmet(hardware.host(), limits.memory_bandwidth, None)
+        reason := kernel.requires.unmet(
+            hardware.host(), limits.memory_bandwidth, problem.site.capability
+        )
     ):
         return reason
     if kernel.generated:
@@ -119,6 +122,12 @@ def _reference(op: Op, problem: Problem, settings: Settings) -> Contender:
         if op.has_reference(problem)
         else "the op has no reference for this dtype"
     )
+    if (
+        op.builtin
+        and problem.site is not HOST
+        and settings.kernel not in (key, key.variant, str(key))
+    ):
+        rejected = rejected or "it would copy the arrays to the host, so it must be asked for"
     return Contender(
         key,
         None,
@@ -144,15 +153,23 @@ def _at_each_thread_count(
         wakes = settings.threads > 1 and (seconds or math.inf) >= _LIBRARY_THREADS_FROM_SECONDS
         lingers = kernel.function.lingers if wakes else 0
         return [Contender(key, kernel, settings.threads, seconds, None, lingers)]
-    counts = thread_counts(settings.threads if kernel.generated or kernel.address else 1)
+    counts = thread_counts(
+        problem.site.threads(settings.threads) if kernel.generated or kernel.address else 1
+    )
     return [
         Contender(key, kernel, n, None if seconds is None else threaded_seconds(seconds, n))
         for n in counts
     ]
 
 
+@lru_cache(maxsize=256)
+def _worth_listing(kernels: tuple[Kernel, ...], device: str) -> list[Kernel]:
+    """A user's kernel for another device is listed with that reason, and a built-in one is not."""
+    return [kernel for kernel in kernels if kernel.key.device == device or not kernel.generated]
+
+
 def contenders(op: Op, problem: Problem, settings: Settings) -> list[Contender]:
-    kernels = settings.registry._for_op(op.name)
+    kernels = _worth_listing(settings.registry._for_op(op.name), problem.device)
     found = [
         each for kernel in kernels for each in _at_each_thread_count(op, kernel, problem, settings)
     ]

@@ -20,7 +20,6 @@ from kernelwise.tuning.records import (
     Record,
     RecordKey,
     Verdict,
-    fingerprint,
 )
 from kernelwise.tuning.task import Contender, Task
 
@@ -57,8 +56,9 @@ class Contest:
         self.work = max(1.0, op.effort(problem))
         hints = repr(settings.data_hints)
         kind = _kind(self.profile.pattern, problem.in_place, problem.device, hints)
+        threads = problem.site.threads(settings.threads)
         self.record = store.load(
-            RecordKey(fingerprint(), op.name, kind, settings.threads, self.profile.bucket)
+            RecordKey(problem.site.fingerprint, op.name, kind, threads, self.profile.bucket)
         )
         self._listed = candidates.contenders(op, problem, settings)
 
@@ -198,6 +198,8 @@ class Contest:
         laggards = self._laggards(unpriced) if unpriced else ()
 
         def standing(contender: Contender) -> tuple[float, ...]:
+            if contender.offloads and not self.measurement(contender):
+                return (3,)
             if places and contender.name in places and self._guiding(contender):
                 return 0, places[contender.name]
             seconds = self._predicted(contender) * contender.handicap

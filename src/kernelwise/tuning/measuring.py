@@ -13,7 +13,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from kernelwise import _kwnative
-from kernelwise.tuning import energy
+from kernelwise.core.devices import Device
+from kernelwise.tuning import energy, mirrors
 from kernelwise.tuning.runners import Runner
 from kernelwise.tuning.trials import Trial
 
@@ -61,38 +62,40 @@ def let_settle(patience: float) -> None:
         time.sleep(wait)
 
 
-def _timed(run: Runner, operands: Sequence[Any], calls: int) -> float:
-    start = perf_counter()
+def _timed(run: Runner, operands: Sequence[Any], calls: int, device: Device) -> float:
+    start = device.mark()
     for _ in repeat(None, calls):
         run(*operands)
-    return (perf_counter() - start) / calls
+    return device.seconds_since(start) / calls
 
 
-def _back_to_back(run: Runner, operands: Sequence[Any], last: float, device: str) -> Sample:
+def _back_to_back(run: Runner, operands: Sequence[Any], last: float, device: Device) -> Sample:
     if last < _LONG_CALL_SECONDS:
-        _timed(run, operands, math.ceil(SAMPLE_SECONDS / 3 / last))
-    seconds = _timed(run, operands, math.ceil(SAMPLE_SECONDS / last))
+        _timed(run, operands, math.ceil(SAMPLE_SECONDS / 3 / last), device)
+    seconds = _timed(run, operands, math.ceil(SAMPLE_SECONDS / last), device)
     return Sample(seconds, seconds)
 
 
-def _from_rest(run: Runner, operands: Sequence[Any], last: float, device: str) -> Sample:
+def _from_rest(run: Runner, operands: Sequence[Any], last: float, device: Device) -> Sample:
     _kwnative.rest_workers()
     time.sleep(_DOZE_SECONDS)
-    seconds = _timed(run, operands, 1)
+    seconds = _timed(run, operands, 1, device)
     return Sample(seconds, seconds)
 
 
-def _by_energy(run: Runner, operands: Sequence[Any], last: float, device: str) -> Sample:
-    sensor = energy.sensor(device)
+def _by_energy(run: Runner, operands: Sequence[Any], last: float, device: Device) -> Sample:
+    sensor = energy.sensor(device.kind, device.index)
     calls = math.ceil(sensor.resolution / last)
     _kwnative.rest_workers()  # or they would spin at this contender's expense
     before = sensor.read()
-    seconds = _timed(run, operands, calls)
+    seconds = _timed(run, operands, calls, device)
     _kwnative.rest_workers()  # a thread's CPU time is booked when it stops
     return Sample(seconds, (sensor.read() - before) / calls)
 
 
-def _by_energy_and_time(run: Runner, operands: Sequence[Any], last: float, device: str) -> Sample:
+def _by_energy_and_time(
+    run: Runner, operands: Sequence[Any], last: float, device: Device
+) -> Sample:
     seconds, spent = _by_energy(run, operands, last, device)
     return Sample(seconds, spent * seconds)
 
@@ -116,8 +119,9 @@ def _pace(series: list[list[float]]) -> list[float]:
 class Race(Generic[K]):
     """Contenders join one at a time, because making one ready may mean compiling it."""
 
-    def __init__(self, trial: Trial, metric: str, device: str, deadline: float) -> None:
+    def __init__(self, trial: Trial, metric: str, device: Device, deadline: float) -> None:
         self._trial, self._device, self._deadline = trial, device, deadline
+        self._operands = mirrors.placed_on(device, trial.operands)
         self._sampler = _SAMPLERS[metric]
         self._runners: dict[K, Runner] = {}
         self._samples: dict[K, list[Sample]] = {}
@@ -132,7 +136,7 @@ class Race(Generic[K]):
         """The first call pays for page faults and cold code, so it only sizes the samples."""
         try:
             self._runners[name] = run = make()
-            self._last[name] = max(_timed(run, self._trial.operands, 1), 1e-7)
+            self._last[name] = max(_timed(run, self._operands, 1, self._device), 1e-7)
         except Exception as error:
             self._fail(name, error)
             return
@@ -150,7 +154,7 @@ class Race(Generic[K]):
         self._trial.refresh()
         try:
             sample = self._sampler(
-                self._runners[name], self._trial.operands, self._last[name], self._device
+                self._runners[name], self._operands, self._last[name], self._device
             )
         except Exception as error:
             self._fail(name, error)

@@ -10,10 +10,9 @@ import re
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
-from kernelwise.core import hardware, identity
+from kernelwise.core.devices import HOST
 
 FORMAT = 1
 MAX_ROWS = 512  # of each table in a record; the oldest go first
@@ -21,14 +20,8 @@ MAX_ROWS = 512  # of each table in a record; the oldest go first
 Name: TypeAlias = tuple[str, int]  # a kernel's identifier and a thread count
 
 
-@cache
 def fingerprint() -> str:
-    """The kind of machine, so that results carry over to its twins."""
-    machine = hardware.host()
-    caches = (machine.l1_bytes, machine.l2_bytes, machine.l3_bytes)
-    return identity.of_text(
-        repr((machine.architecture, machine.model, machine.instruction_features, caches))
-    )
+    return HOST.fingerprint
 
 
 class RecordKey(NamedTuple):

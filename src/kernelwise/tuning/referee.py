@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from kernelwise.core import dtypes, identity, settings
+from kernelwise.core.devices import HOST, device_of, on_host
 from kernelwise.core.errors import DTypeError, Error
 from kernelwise.core.problem import UNKNOWN, Operand
 from kernelwise.ops.definition import NoReference
@@ -64,6 +65,8 @@ class Referee:
     def values(self) -> Sequence[Any]:
         if self._given is None:
             self._given = self._made_up()
+        elif device_of(self._given) is not HOST:
+            self._given = [*map(on_host, self._given)]
         return self._given
 
     def _made_up(self) -> Sequence[Any]:
@@ -95,7 +98,9 @@ class Referee:
         if self._baseline is None:
             return None
         trial = Trial(self._task, values, runners.needs_output(self._task, self._baseline))
-        run = runners.runner(self._task._replace(allocates=trial.output is None), self._baseline)
+        run = runners.trial_runner(
+            self._task._replace(allocates=trial.output is None), self._baseline
+        )
         return validation.as_result(op.name, run(*trial.operands))
 
     def _examine(self) -> validation.Examiner:
@@ -260,7 +265,7 @@ class Referee:
         show = progress or (lambda done: None)
         # Leave half the time for the rounds, without which the first samples mean little.
         entries_close = (time.perf_counter() + deadline) / 2
-        race: Race[Contender] = Race(trial, contest.metric, task.problem.device, deadline)
+        race: Race[Contender] = Race(trial, contest.metric, task.problem.site, deadline)
         with np.errstate(all="ignore"):
             for number, contender in enumerate(entrants):
                 if number > 1 and time.perf_counter() > entries_close:

@@ -141,7 +141,7 @@ def choose(
     """The contender that is to serve. A graph's steps share one `deadline`."""
     op, problem, _ = task
     kernels, profile = settings.registry._for_op(op.name), op.profile(problem)
-    key = (settings, kernels, profile.pattern, profile.bucket, problem.in_place)
+    key = (settings, kernels, profile.pattern, profile.bucket, problem.in_place, problem.site)
     known = _shortcuts.get(key)
     if known is not None and known.generation == store.generation:
         kernel = known.contender.kernel

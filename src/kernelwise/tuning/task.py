@@ -43,6 +43,11 @@ class Contender(NamedTuple):
         return self.kernel is not None and self.kernel.generated and not self.kernel.library
 
     @property
+    def offloads(self) -> bool:
+        """If so it serves only where it has been measured: no model knows a machine's transfers."""
+        return self.kernel is not None and self.kernel.generated and self.kernel.function.offloads
+
+    @property
     def handicap(self) -> float:
         """Another library's threads slow what runs next, which its own time does not show."""
         return 1.1 if self.kernel is not None and self.kernel.library else 1

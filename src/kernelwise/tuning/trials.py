@@ -9,19 +9,13 @@ from typing import Any
 import numpy as np
 
 from kernelwise.core import dtypes
+from kernelwise.core.devices import span
 from kernelwise.core.problem import UNKNOWN, Operand
 from kernelwise.tuning.task import Task
 
 _MARGIN = 512  # bytes on each side, where a kernel that overruns a little does no harm
 CANARY = 0xFF  # NaN as any float, so that reading it shows too
 _PATTERN_LENGTH = 4099  # a prime, so that no misplaced tile matches by chance
-
-
-def span(operand: Operand) -> tuple[int, int]:
-    """Where its bytes begin and end, from its first element."""
-    reaches = [(n - 1) * s for n, s in zip(operand.shape, operand.strides, strict=True) if n]
-    low, high = sum(min(r, 0) for r in reaches), sum(max(r, 0) for r in reaches)
-    return (low, high + operand.dtype.itemsize) if operand.size else (0, 0)
 
 
 class Fenced:

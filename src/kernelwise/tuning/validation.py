@@ -12,15 +12,16 @@ import numpy as np
 
 from kernelwise import _kwnative
 from kernelwise.core import dtypes, identity
+from kernelwise.core.devices import HOST
 from kernelwise.core.errors import ArgumentTypeError
 from kernelwise.core.expressions import Expr
 from kernelwise.core.problem import UNKNOWN, Operand
 from kernelwise.ops import terms
-from kernelwise.ops.definition import SHORT_AXIS, Profile
+from kernelwise.ops.definition import SHORT_AXIS, NoReference, Profile
 from kernelwise.ops.interpreter import interpret
 from kernelwise.tuning import runners, trials
 from kernelwise.tuning.runners import WrongResult
-from kernelwise.tuning.task import Contender, Task
+from kernelwise.tuning.task import Contender, Task, reference_key
 from kernelwise.tuning.trials import Trial
 
 _POISONS = (0xA5, 0xFF)  # a float that no result is by chance, and NaN
@@ -69,7 +70,15 @@ def by_reference(task: Task, values: Sequence[Any]) -> np.ndarray:
     laid_out = all(getattr(value, "strides", ()) == operand.strides for value, operand in pairs)
     inputs = values if op.builtin and laid_out else Trial(task, values, with_output=False).inputs
     with np.errstate(all="ignore"):
-        result = as_result(op.name, runners.unforced(op.reference)(problem, inputs))
+        try:
+            result = as_result(op.name, runners.unforced(op.reference)(problem, inputs))
+        except Exception as error:
+            if op.builtin or problem.site is HOST or isinstance(error, NoReference):
+                raise
+            # A user's body may take only the arrays of the device's library.
+            body = Contender(reference_key(op.name), None)
+            run = runners.trial_runner(task._replace(allocates=True), body)
+            result = as_result(op.name, run(*Trial(task, values, with_output=False).inputs))
     return np.broadcast_to(result, problem.output.shape) if op.builtin else result
 
 
@@ -187,7 +196,7 @@ def _attempt(
         bits[...] = venom = np.full(output.itemsize, poison, np.uint8).view(bits.dtype)[0]
     try:
         with np.errstate(all="ignore"):
-            run = runners.runner(task._replace(allocates=output is None), contender)
+            run = runners.trial_runner(task._replace(allocates=output is None), contender)
             start = perf_counter()
             result = run(*trial.operands)
             seconds = perf_counter() - start

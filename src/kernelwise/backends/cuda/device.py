@@ -1,0 +1,152 @@
+"""A GPU, as one array library uses it. Importing this raises a `DeviceError` without CuPy."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from kernelwise.backends.cuda import driver, sweep_kernels
+from kernelwise.backends.cuda.launches import Buffer
+from kernelwise.backends.cuda.libraries import Library
+from kernelwise.backends.cuda.program import Program
+from kernelwise.backends.cuda.torch_tensors import TorchTensors
+from kernelwise.codegen import compiler
+from kernelwise.codegen.gpu import Source
+from kernelwise.codegen.targets import Target, gpu_target
+from kernelwise.core import identity
+from kernelwise.core.devices import Accelerator, ArraySpec, DeviceArray, span
+from kernelwise.core.errors import DeviceError
+from kernelwise.core.expressions import Expr
+from kernelwise.core.plan import workspace_spec
+from kernelwise.core.sweep import Sweep
+from kernelwise.ops import terms
+
+_ALIGNMENT = 64  # both libraries' allocations have more
+
+
+@lru_cache(maxsize=compiler.MAX_LOADED)
+def _function(index: int, source: Source, target: Target) -> Any:
+    with driver.using(index):
+        return driver.loaded(compiler.ptx(source, target))
+
+
+class Gpu(Accelerator):
+    kind = "cuda"
+
+    def __init__(self, library: Library, index: int) -> None:
+        self.library, self.index = library, index
+        self.model, self.capability, self.processors = driver.properties(index)
+        target = gpu_target(self.capability)
+        if target is None:
+            raise DeviceError(
+                f"{self.model} has compute capability {self.capability}, and the kernels need (7, 0)"
+            )
+        self._target = target
+        super().__init__()
+
+    def __repr__(self) -> str:
+        return f"cuda:{self.index} ({self.library.name})"
+
+    @property
+    def fingerprint(self) -> str:
+        return identity.of_text(repr((self.model, self.capability, self.processors)))
+
+    def current(self) -> AbstractContextManager[Any]:
+        return driver.using(self.index)
+
+    def stream(self) -> Any:
+        return self.library.stream(self.index)
+
+    def function(self, source: Source) -> Any:
+        return _function(self.index, source, self._target)
+
+    def program(self, *description: Any) -> Callable[..., Any]:
+        with self.current():
+            return Program(self, *description)
+
+    def mark(self) -> Any:
+        with self.current():
+            return driver.recorded_event(self.stream())
+
+    def seconds_since(self, mark: Any) -> float:
+        return driver.seconds_between(mark, self.mark())
+
+    def adopt(self, array: Any) -> DeviceArray | None:
+        if self.library.index_of(array) != self.index:
+            return None
+        return DeviceArray(self, array, *self.library.describe(array))
+
+    def note_written(self, array: DeviceArray) -> None:
+        self.library.note_written(array.owner)
+
+    def library_array(self, array: DeviceArray) -> Any:
+        if array.whole:
+            return array.owner
+        with self.current():
+            return self.library.view(array)
+
+    def upload(self, array: np.ndarray, misalignment: int = 0) -> DeviceArray:
+        low, high = span(array)
+        lead = (misalignment + low) % _ALIGNMENT
+        with self.current():
+            owner = self.library.allocator(self.index, workspace_spec(lead + high - low))()
+            start = self.library.address(owner) + lead
+            driver.transfer(start, array.ctypes.data + low, high - low, self.stream(), upward=True)
+        spec = (array.dtype, array.shape, array.strides)
+        return DeviceArray(self, owner, start - low, spec, whole=False)
+
+    def download(self, array: DeviceArray, into: np.ndarray | None = None) -> np.ndarray:
+        low, high = span(array)
+        if into is None:
+            memory = np.empty(high - low, np.uint8)
+            into = np.ndarray(array.shape, array.dtype, memory, -low, array.strides)
+        with self.current():
+            target, source = into.ctypes.data + low, array.address + low
+            driver.transfer(target, source, high - low, self.stream(), upward=False)
+        return into
+
+    def copy(self, source: DeviceArray, target: DeviceArray) -> DeviceArray:
+        forms = [((a.dtype, a.shape, a.strides), a.alignment) for a in (source, target)]
+        _copier(self, *forms)(source, target)
+        return target
+
+
+@lru_cache(maxsize=256)
+def _copier(gpu: Gpu, *forms: tuple[ArraySpec, int]) -> Callable[..., Any]:
+    (source, shape, read), (target, _, written) = (spec for spec, _ in forms)
+    sweep = Sweep(terms.converted(Expr.input(0, source), target), shape, (read, written))
+    buffers = [Buffer(slot, spec[0], alignment) for slot, (spec, alignment) in enumerate(forms)]
+    return gpu.program(2, (), (), sweep_kernels.best_sweep(sweep, buffers).launches, (), False)
+
+
+@cache
+def library_of(package: str) -> Library:
+    return driver.CupyArrays() if package == "cupy" else TorchTensors(sys.modules[package])
+
+
+_gpus: dict[tuple[str, int | None], Gpu] = {}
+
+
+def gpu(package: str, index: Any) -> Gpu:
+    """Always the same object, whichever thread asks first."""
+    found = _gpus.get((package, index))
+    return found or _gpus.setdefault((package, index), Gpu(library_of(package), index))
+
+
+def adopt(package: str, array: Any) -> DeviceArray:
+    """A GPU array of CuPy's or PyTorch's."""
+    library = library_of(package)
+    return DeviceArray(gpu(package, library.index_of(array)), array, *library.describe(array))
+
+
+def current_gpu() -> Gpu:
+    return gpu("cupy", driver.current_index())
+
+
+def every_gpu() -> list[Gpu]:
+    return [gpu("cupy", index) for index in range(driver.device_count())]

@@ -1,0 +1,202 @@
+"""The only module that imports CuPy: devices, streams, memory, module loading and cuBLAS.
+
+Whatever takes no device index works on the current device.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, lru_cache
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelwise.backends.cuda.libraries import Library
+from kernelwise.codegen.builder import SYMBOL
+from kernelwise.core import dtypes
+from kernelwise.core.devices import ArraySpec, DeviceArray, span
+from kernelwise.core.errors import DeviceError
+
+_INSTALL = (
+    "install kernelwise's extra `cuda12` or `cuda13`, for the CUDA version that nvidia-smi shows"
+)
+
+try:
+    import cupy
+except ImportError as error:
+    raise DeviceError(f"CUDA needs CuPy, which cannot be imported: {_INSTALL}") from error
+
+if int(cupy.__version__.partition(".")[0]) < 14:
+    raise DeviceError(f"CUDA needs CuPy 14 or later, not {cupy.__version__}: {_INSTALL}")
+
+_runtime = cupy.cuda.runtime
+_ALREADY_CURRENT = nullcontext()
+
+
+class Properties(NamedTuple):
+    name: str
+    capability: tuple[int, int]
+    processors: int
+
+
+def device_count() -> int:
+    if _runtime.is_hip:
+        raise DeviceError(f"this CuPy is built for ROCm, and the kernels for CUDA: {_INSTALL}")
+    try:
+        return int(_runtime.getDeviceCount())
+    except _runtime.CUDARuntimeError as error:
+        raise DeviceError(
+            f"CUDA finds no GPU ({error}): install an NVIDIA driver that is as new as CuPy's "
+            "CUDA version, and check it with nvidia-smi"
+        ) from error
+
+
+def properties(index: int) -> Properties:
+    """It makes no context."""
+    device_count()
+    found = _runtime.getDeviceProperties(index)
+    capability = (found["major"], found["minor"])
+    return Properties(found["name"].decode(), capability, found["multiProcessorCount"])
+
+
+def current_index() -> int:
+    device_count()
+    return int(_runtime.getDevice())
+
+
+def using(index: int) -> AbstractContextManager[Any]:
+    return _ALREADY_CURRENT if _runtime.getDevice() == index else cupy.cuda.Device(index)  # type: ignore[no-any-return]
+
+
+def finish_all_work() -> None:
+    _runtime.deviceSynchronize()
+
+
+class _StreamHandle(NamedTuple):
+    address: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.address
+
+
+@lru_cache(maxsize=256)
+def foreign_stream(address: int) -> Any:
+    return cupy.cuda.Stream.from_external(_StreamHandle(address))
+
+
+def recorded_event(stream: Any) -> Any:
+    return stream.record(cupy.cuda.Event())
+
+
+def seconds_between(first: Any, last: Any) -> float:
+    last.synchronize()
+    return float(cupy.cuda.get_elapsed_time(first, last)) * 1e-3
+
+
+def transfer(target: int, source: int, size: int, stream: Any, upward: bool) -> None:
+    """After the stream's earlier work. It returns once the copy is done."""
+    if size:
+        kind = _runtime.memcpyHostToDevice if upward else _runtime.memcpyDeviceToHost
+        _runtime.memcpyAsync(target, source, size, kind, stream.ptr)
+        stream.synchronize()
+
+
+def loaded(ptx: bytes) -> Any:
+    """The driver compiles the PTX, and keeps the result in a cache of its own."""
+    module = cupy.cuda.Module()
+    module.load(ptx)
+    return module.get_function(SYMBOL)
+
+
+def launcher(function: Any, blocks: int, threads: int, size: int) -> Callable[[bytes, Any], None]:
+    """Takes the `size` bytes of the kernel's one parameter, and a stream."""
+    grid, block, parameter = (blocks,), (threads,), np.dtype(f"V{size}")
+
+    def launch(words: bytes, stream: Any) -> None:
+        # CuPy passes a NumPy array of one element by value.
+        function(grid, block, (np.frombuffer(words, parameter),), 0, stream)
+
+    return launch
+
+
+@cache
+def blas_fault() -> str | None:
+    try:
+        cupy.cuda.cublas  # noqa: B018  (CuPy loads it now)
+    except ImportError:
+        return f"cuBLAS cannot be loaded: {_INSTALL}"
+    return None
+
+
+class Matrices(NamedTuple):
+    """A batch of them, in column-major order. The distances are in elements."""
+
+    dtype: np.dtype
+    transposed: bool
+    leading: int
+    apart: int
+
+
+def multiplier(
+    a: Matrices, b: Matrices, c: Matrices, sizes: tuple[int, int, int], batch: int
+) -> Callable[[int, int, int, Any], None]:
+    """c = a @ b of sizes (m, n, k), given their addresses and a stream.
+
+    `cupy.matmul` would copy transposed operands, round sums to float16, and obey CUPY_TF32.
+    """
+    blas = cupy.cuda.cublas
+    names = {"float16": "R_16F", "bfloat16": "R_16BF", "float32": "R_32F", "float64": "R_64F"}
+    a_type, b_type, c_type = (getattr(_runtime, f"CUDA_{names[m.dtype.name]}") for m in (a, b, c))
+    compute = blas.CUBLAS_COMPUTE_64F if c.dtype == dtypes.float64 else blas.CUBLAS_COMPUTE_32F
+    forms = [blas.CUBLAS_OP_T if m.transposed else blas.CUBLAS_OP_N for m in (a, b)]
+    factors = np.array([1, 0], c.dtype)
+    cupy.cuda.get_cublas_handle()  # making the first one is slow
+
+    def multiply(a_address: int, b_address: int, c_address: int, stream: Any) -> None:
+        one = factors.ctypes.data
+        with stream:  # CuPy sets the handle's stream to its current one
+            blas.gemmStridedBatchedEx(
+                cupy.cuda.get_cublas_handle(),
+                *(*forms, *sizes, one),
+                *(a_address, a_type, a.leading, a.apart),
+                *(b_address, b_type, b.leading, b.apart),
+                one + factors.itemsize,
+                *(c_address, c_type, c.leading, c.apart),
+                *(batch, compute, blas.CUBLAS_GEMM_DEFAULT),
+            )
+
+    return multiply
+
+
+class CupyArrays(Library):
+    name = "CuPy"
+
+    def index_of(self, array: Any) -> int | None:
+        return array.data.device_id if isinstance(array, cupy.ndarray) else None
+
+    def describe(self, array: Any) -> tuple[int, ArraySpec]:
+        return array.data.ptr, (array.dtype, array.shape, array.strides)
+
+    def address(self, array: Any) -> int:
+        return array.data.ptr  # type: ignore[no-any-return]
+
+    def stream(self, index: int) -> Any:
+        return cupy.cuda.get_current_stream(index)
+
+    def allocator(self, index: int, spec: ArraySpec) -> Callable[[], Any]:
+        dtype, shape, strides = spec
+        size = prod(shape) * dtype.itemsize
+        # Given its memory, an array may have any dtype.
+        return lambda: cupy.ndarray(shape, dtype, cupy.cuda.alloc(size), strides)
+
+    def view(self, array: DeviceArray) -> Any:
+        low, high = span(array)
+        if low == high:
+            return self.allocator(array.device.index, (array.dtype, array.shape, array.strides))()
+        memory = cupy.cuda.UnownedMemory(
+            array.address + low, high - low, array.owner, array.device.index
+        )
+        first = cupy.cuda.MemoryPointer(memory, -low)
+        return cupy.ndarray(array.shape, array.dtype, first, array.strides)

@@ -1,0 +1,174 @@
+"""Shares lines out among teams of threads, and plans a fold with them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import gcd
+from typing import NamedTuple
+
+from kernelwise.backends.cuda import launches, speeds
+from kernelwise.backends.cuda.addressing import Access
+from kernelwise.backends.cuda.fold_code import Folding, fold_kernel
+from kernelwise.backends.cuda.folds import Border, Fold
+from kernelwise.backends.cuda.launches import (
+    Buffer,
+    Draft,
+    ceil_div,
+    count,
+    packed,
+    power_of_two_from,
+)
+from kernelwise.backends.cuda.line_code import MAX_TURNS, Lines, Team
+from kernelwise.codegen.gpu import WARP, Late, LateDivisor
+from kernelwise.core import dtypes, shapes
+from kernelwise.core.expressions import Expr
+from kernelwise.core.sweep import Axis
+from kernelwise.ops.sweeps import instruction_count
+
+_SHORT_LINE = 16  # below this a thread takes a line alone, whichever way it lies
+_TURNS = 4  # that a member of a team should have
+_MAX_TEAM_TURNS = 8  # unrolled; each is a pack in registers
+_MAX_LANES = 8
+_MAX_UNROLLED_INSTRUCTIONS = 1200
+_MIN_SHARE = 16  # turns, for which cutting a line into parts is worth a second launch
+
+
+class Sharing(NamedTuple):
+    lines: Lines
+    accesses: tuple[Access, ...]
+    blocks: int
+    wide: bool
+
+
+def shared_out(
+    kept: Sequence[Axis],
+    depth: Sequence[Axis],
+    buffers: Sequence[Buffer],
+    block: int,
+    width: int,
+    instructions: float,
+) -> Sharing:
+    """Neighbouring threads go the way in which the largest input lies together.
+
+    Alignment only changes how a pack is moved, so it has no say in the order of a sum.
+    """
+    streams = len(buffers)
+
+    def size(index: int) -> int:
+        return count(axis for axis in (*kept, *depth) if axis.strides[index])
+
+    def gap(axes: Sequence[Axis]) -> float:
+        return (abs(axes[-1].strides[lead]) if axes else 0) or float("inf")
+
+    lead, length, lines = max(range(streams - 1), key=size, default=0), count(depth), count(kept)
+    long_rows = bool(depth) and depth[-1].extent >= _SHORT_LINE
+    along = length >= _SHORT_LINE and (not kept or (long_rows and gap(depth) < gap(kept)))
+    axes = [*(depth if along else kept)]
+    # A border is tested once for a pack.
+    lanes = 1
+    if axes and not any(axes[-1].strides[streams:]):
+        itemsize = buffers[lead].dtype.itemsize
+        neighbours = axes[-1].strides[lead] in (0, itemsize)
+        lanes = gcd(axes[-1].extent, _MAX_LANES, max(1, width // itemsize)) if neighbours else 1
+    steps = axes[-1].strides if axes else (0,) * streams
+    axes[-1:] = [packed(axis, lanes) for axis in axes[-1:]]
+    if along:
+        depth, length = axes, length // lanes
+        members = power_of_two_from(ceil_div(length, _TURNS))
+    else:
+        kept, lines = axes, lines // lanes
+        spare = power_of_two_from(ceil_div(speeds.THREADS_TO_FILL, lines))
+        abreast = min(WARP, power_of_two_from(lines))
+        members = min(spare, power_of_two_from(length // _SHORT_LINE), block // abreast)
+    members = min(members, block)
+    turns = length if members == 1 else power_of_two_from(ceil_div(length, members))
+    most = min(
+        MAX_TURNS if members == 1 else _MAX_TEAM_TURNS,
+        _MAX_UNROLLED_INSTRUCTIONS / (lanes * instructions),
+    )
+    team = Team(members, along, lanes, turns if turns <= most else None)
+    exact = members == 1 and team.turns is not None
+    walks = launches.loops(kept, buffers), launches.loops(depth if length else (), buffers, exact)
+    return Sharing(
+        Lines(team, *walks, Late(lines), Late(length)),
+        launches.accesses(buffers, (*kept, *depth), steps),
+        ceil_div(lines, block // members),
+        launches.needs_wide_indices(kept, depth),
+    )
+
+
+def late_borders(fold: Fold) -> tuple[Border, ...]:
+    return tuple(
+        border._replace(
+            start=Late(border.start), extent=Late(border.extent), high=Late(border.high)
+        )
+        for border in fold.borders
+    )
+
+
+def _instructions(fold: Fold) -> float:
+    return sum(map(instruction_count, fold.factors)) + 2 + 2 * len(fold.borders)
+
+
+def _launched(fold: Fold, block: int, width: int, parts: int = 1, part_stride: int = 0) -> Draft:
+    lines, accesses, blocks, wide = shared_out(
+        fold.kept, fold.depth, fold.buffers, block, width, _instructions(fold)
+    )
+    if parts > 1:
+        share = Late(ceil_div(lines.length, parts))
+        lines = lines._replace(share=share, blocks=LateDivisor(blocks))
+    divisor = None if fold.divisor is None else Late(fold.divisor)
+    arguments = Folding(*fold[:4], accesses, lines, late_borders(fold), divisor, Late(part_stride))
+    launch = launches.launch(fold_kernel, arguments, fold.buffers, blocks * parts, block, wide)
+    axes = (*fold.kept, *fold.depth)
+    moved = sum(
+        count(axis for axis in axes if axis.strides[index]) * buffer.dtype.itemsize
+        for index, buffer in enumerate(fold.buffers)
+    )
+    # Windows overlap and factors repeat, and the caches serve that.
+    work = count(axes) * _instructions(fold) * len(fold.factors)
+    moved = (
+        min(moved, 4 * count(fold.kept) * fold.buffers[0].dtype.itemsize) if fold.borders else moved
+    )
+    return Draft((launch,), speeds.roofline(moved, work, blocks * parts * block * lines.team.lanes))
+
+
+def fold_draft(fold: Fold, block: int, width: int, spare_slot: int | None = None) -> Draft:
+    """With a spare slot for a workspace, a few long lines are cut into parts, folded apart."""
+    if not count(fold.kept):
+        return Draft()
+    lines, _, blocks, _ = shared_out(
+        fold.kept, fold.depth, fold.buffers, block, width, _instructions(fold)
+    )
+    wanted = 4 * speeds.THREADS_TO_FILL // (blocks * block)
+    parts = min(wanted, lines.length // (lines.team.size * _MIN_SHARE))
+    if spare_slot is None or parts < 2 or fold.borders or lines.team.turns is not None:
+        return _launched(fold, block, width)
+
+    dtype = dtypes.float64 if fold.how == "sum" and fold.dtype.kind == "f" else fold.dtype
+    partial, reads, total = Buffer(spare_slot, dtype), fold.reads, Expr.input(0, dtype)
+    extents = (parts, *(axis.extent for axis in fold.kept))
+    part_stride, *strides = shapes.dense_strides(extents, dtype.itemsize)
+    pairs = list(zip(fold.kept, strides, strict=True))
+    first = Fold(
+        fold.how,
+        fold.factors,
+        reads,
+        total,
+        (*fold.buffers[:reads], partial._replace(alignment=gcd(partial.alignment, part_stride))),
+        [Axis(axis.extent, (*axis.strides[:reads], stride)) for axis, stride in pairs],
+        [Axis(axis.extent, (*axis.strides[:reads], 0)) for axis in fold.depth],
+    )
+    second = fold._replace(
+        factors=(total,),
+        reads=1,
+        buffers=(partial, *fold.buffers[reads:]),
+        kept=[Axis(axis.extent, (stride, *axis.strides[reads:])) for axis, stride in pairs],
+        depth=[Axis(parts, (part_stride, *[0] * (len(fold.buffers) - reads)))],
+    )
+    workspace = Draft(extras=(parts * part_stride,))
+    return (
+        workspace
+        + _launched(first, block, width, parts, part_stride)
+        + _launched(second, block, width)
+    )

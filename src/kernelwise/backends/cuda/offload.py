@@ -1,0 +1,102 @@
+"""A candidate for host arrays: upload them, run the likeliest CUDA kernel, and download."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kernelwise.backends.cuda import speeds
+from kernelwise.core import identity
+from kernelwise.core.devices import span
+from kernelwise.core.errors import DeviceError
+from kernelwise.core.kernel import Kernel, Unsupported
+from kernelwise.core.plan import Plan, python_plan, workspace_spec
+from kernelwise.core.problem import Operand, Problem
+
+if TYPE_CHECKING:
+    from kernelwise.backends.cuda.device import Gpu
+
+_TRANSFER_SECONDS = 2e-5  # for each array, however small
+_MAX_SPREAD = 4  # an array is moved with the gaps between its elements
+
+
+def _gpu() -> Gpu:
+    from kernelwise.backends.cuda.device import current_gpu
+
+    return current_gpu()
+
+
+def _reach(operand: Operand) -> int:
+    low, high = span(operand)
+    return high - low
+
+
+def _aligned(operand: Operand) -> Operand:
+    """As its copy will be."""
+    moved = copy.copy(operand)
+    moved.alignment = 64
+    return moved
+
+
+def _choice(problem: Problem, kernels: Sequence[Kernel]) -> tuple[Problem, Kernel | None]:
+    there = copy.copy(problem)
+    there.site, there.derived = _gpu(), None
+    there.inputs, there.output = tuple(map(_aligned, problem.inputs)), _aligned(problem.output)
+    fitting = [k for k in kernels if k.key.op == problem.op and k.supports and k.supports(there)]
+    return there, min(fitting, key=lambda k: k.cost(there) if k.cost else 0, default=None)
+
+
+def supports(problem: Problem, kernels: Sequence[Kernel]) -> object:
+    if not problem.output.size:
+        return Unsupported("there is nothing to compute")
+    if any(_reach(a) > _MAX_SPREAD * a.distinct_bytes for a in (*problem.arrays, problem.output)):
+        return Unsupported("an array's elements lie too far apart to be moved")
+    try:
+        return bool(_choice(problem, kernels)[1]) or Unsupported("no CUDA kernel takes it")
+    except DeviceError as error:
+        return Unsupported(str(error))
+
+
+def seconds(problem: Problem, kernels: Sequence[Kernel]) -> float:
+    there, kernel = _choice(problem, kernels)
+    assert kernel is not None and kernel.cost is not None
+    moved = map(_reach, (*problem.arrays, problem.output))
+    return kernel.cost(there) + sum(
+        _TRANSFER_SECONDS + size / speeds.TRANSFER_BYTES_PER_SECOND for size in moved
+    )
+
+
+def code(kernels: Sequence[Kernel]) -> str:
+    """Its records are the host's, so the GPU must be part of what they are valid for."""
+    return identity.digest((_gpu().fingerprint, sorted({kernel.code for kernel in kernels})))
+
+
+def plan(problem: Problem, kernels: Sequence[Kernel]) -> Plan:
+    there, kernel = _choice(problem, kernels)
+    assert kernel is not None
+    gpu, output = _gpu(), problem.output
+    inner = kernel.function.plan(there, 1, **kernel.key.params)
+    read = {place[0] for launch in inner.launches for place in launch.places}
+    program = inner.program(there, allocate=False, scalar_result=False)
+    lead = -span(output)[0] + span(output)[0] % 64
+    allocate = gpu.program(0, (), (workspace_spec(lead + span(output)[1]),), (), 0, False)
+
+    def run(*operands: Any) -> None:
+        *inputs, out = operands
+        moved = [
+            gpu.upload(value) if slot in read and isinstance(value, np.ndarray) else value
+            for slot, value in enumerate(inputs)
+        ]
+        memory = gpu.adopt(allocate())
+        assert memory is not None
+        result = memory.view(lead, (output.dtype, output.shape, output.strides))
+        program(*moved, result)
+        if _reach(output) == output.nbytes:
+            gpu.download(result, out)
+        else:
+            np.copyto(out, gpu.download(result))
+
+    return python_plan(problem, run)

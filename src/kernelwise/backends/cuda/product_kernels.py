@@ -1,0 +1,88 @@
+"""The tiled kernel for convolutions, and for the products that cuBLAS does not take."""
+
+from __future__ import annotations
+
+from math import gcd
+
+from kernelwise.backends.cuda import launches, speeds
+from kernelwise.backends.cuda.folding import late_borders
+from kernelwise.backends.cuda.folds import Fold
+from kernelwise.backends.cuda.launches import Draft, ceil_div, count, packed
+from kernelwise.backends.cuda.product_code import GROUP, Edge, Product, product_kernel
+from kernelwise.backends.cuda.products import as_folds, by_factor, plain_layout
+from kernelwise.codegen.gpu import Late
+from kernelwise.core.kernel import Unsupported
+from kernelwise.core.problem import Problem
+from kernelwise.core.sweep import Axis
+from kernelwise.ops.sweeps import instruction_count
+
+_MAX_UNROLLED_INSTRUCTIONS = 4000  # of the epilogue, over a thread's sums
+_FETCH_INSTRUCTIONS = 12  # to find, test, load and stash one element
+_THREADS_TO_HIDE_LATENCY = 256  # on each processor
+
+
+def _edge(fold: Fold, factor: int, axes: list[Axis], tile: int) -> Edge:
+    def gap(axes: list[Axis]) -> float:
+        return (abs(axes[-1].strides[factor]) if axes else 0) or float("inf")
+
+    loops = launches.loops(axes, fold.buffers)
+    return Edge(factor, loops, Late(count(axes)), tile, gap(fold.depth) < gap(axes))
+
+
+def _tiled(fold: Fold, row_tile: int, column_tile: int) -> Draft:
+    batch, own = by_factor(fold)
+    # The columns are the side along which the output lies together.
+    last = int(not own[0] or bool(own[1] and own[1][-1] == fold.kept[-1]))
+    down, across = own[1 - last], own[last]
+    rows, columns = _edge(fold, 1 - last, down, row_tile), _edge(fold, last, across, column_tile)
+    threads, slab = rows.threads * columns.threads, 16 if row_tile == column_tile == 64 else 8
+
+    nowhere = (0,) * (len(fold.buffers) + len(fold.borders))
+    tiles = [Axis(extent, (*strides, 0, 0)) for extent, strides in batch]
+    tiles.append(Axis(ceil_div(rows.count, row_tile), (*nowhere, row_tile, 0)))
+    tiles.append(Axis(ceil_div(columns.count, column_tile), (*nowhere, 0, column_tile)))
+    lanes = gcd(GROUP, across[-1].extent) if across else 1
+    steps = across[-1].strides if across else nowhere
+    in_packs = [*batch, *down, *across[:-1], *(packed(axis, lanes) for axis in across[-1:])]
+    accesses = (
+        *launches.accesses(fold.buffers[:2], (*fold.kept, *fold.depth), (None, None)),
+        *launches.accesses(fold.buffers, in_packs, steps)[2:],
+    )
+    length = count(fold.depth)
+    whole = Product(
+        fold.factors,
+        fold.ending,
+        accesses,
+        late_borders(fold),
+        launches.loops([axis for axis in tiles if axis.extent > 1], fold.buffers),
+        rows,
+        columns,
+        launches.loops(fold.depth if length else (), fold.buffers, fixed=True),
+        Late(length),
+        slab,
+        lanes,
+    )
+    blocks, wide = count(tiles), launches.needs_wide_indices(fold.kept, fold.depth)
+    launch = launches.launch(product_kernel, whole, fold.buffers, blocks, threads, wide)
+
+    # A group from shared memory takes as long as four multiplications.
+    per_term = row_tile * column_tile + (row_tile + column_tile) * _FETCH_INSTRUCTIONS
+    per_term += threads * (rows.per_thread + columns.per_thread)
+    per_block = per_term * (length + 2 * slab)
+    at_once = speeds.PROCESSORS * ceil_div(_THREADS_TO_HIDE_LATENCY, threads)
+    instructions = per_block * ceil_div(blocks, at_once) * at_once
+    written = count(fold.kept) * fold.buffers[-1].dtype.itemsize
+    return Draft((launch,), speeds.roofline(2 * written, instructions))
+
+
+def cuda_gemm(problem: Problem, rows: int, columns: int) -> object:
+    epilogue = problem.detail.epilogue
+    if not (answer := plain_layout(problem) and launches.real_numbers(epilogue.expr)):
+        return answer
+    if max(rows, columns) > 64:
+        if epilogue.accumulator.itemsize > 4:
+            return Unsupported("so many sums of 8 bytes do not fit the registers")
+        if instruction_count(epilogue.expr) * rows * columns / 256 > _MAX_UNROLLED_INSTRUCTIONS:
+            return Unsupported("the epilogue is too long to unroll over so large a tile")
+    draft, parts = as_folds(problem)
+    return sum((_tiled(fold, rows, columns) for fold in parts), draft)

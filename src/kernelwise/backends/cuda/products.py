@@ -1,0 +1,58 @@
+"""A product or a convolution as folds, with a convolution's weight packed where that pays."""
+
+from math import prod
+
+import numpy as np
+
+from kernelwise.backends.cuda import folds, launches
+from kernelwise.backends.cuda.folds import Fold
+from kernelwise.backends.cuda.launches import Buffer, Draft
+from kernelwise.backends.cuda.sweep_kernels import best_sweep
+from kernelwise.core import shapes
+from kernelwise.core.expressions import Expr
+from kernelwise.core.kernel import Unsupported
+from kernelwise.core.layouts import Layout
+from kernelwise.core.problem import Problem
+from kernelwise.core.sweep import Axis, Sweep
+from kernelwise.ops.convolutions import Convolution
+
+
+def plain_layout(problem: Problem) -> bool | Unsupported:
+    blocked = problem.layout is not None and Layout(problem.layout).block is not None
+    return not blocked or Unsupported("the channels are in blocks")
+
+
+def as_folds(problem: Problem) -> tuple[Draft, list[Fold]]:
+    """What must come first, and the folds."""
+    detail = problem.detail
+    if not problem.output.size:
+        return Draft(), []
+    if not isinstance(detail, Convolution):
+        return Draft(), [folds.of_contraction(problem)]
+    weight, buffers = problem.inputs[1], launches.buffers_of(problem)
+    # Otherwise the sum runs along the weight's own order, and it is read as it is.
+    scattered = detail.transposed or folds.channels_are_innermost(problem)
+    if not weight.size or (
+        detail.weight is None and not (scattered and prod(weight.shape[2:]) > 1)
+    ):
+        return Draft(), folds.of_convolution(problem, buffers[1], weight.strides)
+    # Neighbouring output channels lie together.
+    order = [*range(2, weight.ndim), *((0, 1) if detail.transposed else (1, 0))]
+    strides = shapes.dense_strides(weight.shape, weight.dtype.itemsize, order)
+    packed = Buffer(len(buffers), weight.dtype)
+    if detail.weight is not None:
+        packing = Draft(extras=(np.ascontiguousarray(detail.weight.transpose(order)),))
+    else:
+        copy = Sweep(Expr.input(0, weight.dtype), weight.shape, (weight.strides, strides))
+        packing = best_sweep(copy, [buffers[1], packed]) + Draft(extras=(weight.nbytes,))
+    return packing, folds.of_convolution(problem, packed, strides)
+
+
+def by_factor(fold: Fold) -> tuple[list[Axis], tuple[list[Axis], list[Axis]]]:
+    """The kept axes along which both factors vary, and those of the first and the second alone."""
+    batch: list[Axis] = []
+    own: tuple[list[Axis], list[Axis]] = [], []
+    for axis in fold.kept:
+        first, second = axis.strides[0] or any(axis.strides[len(fold.buffers) :]), axis.strides[1]
+        (batch if first and second else own[bool(second)]).append(axis)
+    return batch, own

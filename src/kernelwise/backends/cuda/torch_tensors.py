@@ -1,0 +1,78 @@
+"""PyTorch's CUDA tensors. It is imported only once a caller has passed one."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from kernelwise.backends.cuda import driver
+from kernelwise.backends.cuda.libraries import Library
+from kernelwise.core import dtypes
+from kernelwise.core.devices import ArraySpec, DeviceArray
+from kernelwise.core.errors import ArgumentError, DeviceError, DTypeError
+
+
+@cache
+def _numpy_dtype(dtype: Any) -> np.dtype:
+    info = dtypes.dtype_info(str(dtype).removeprefix("torch."))
+    if info is None or not info.builtin:
+        raise DTypeError(f"no CUDA kernel takes {dtype}")
+    return info.dtype
+
+
+class TorchTensors(Library):
+    name = "PyTorch"
+
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+
+    def index_of(self, array: Any) -> int | None:
+        on_gpu = isinstance(array, self._torch.Tensor) and array.is_cuda
+        return array.get_device() if on_gpu else None
+
+    def describe(self, array: Any) -> tuple[int, ArraySpec]:
+        if array.requires_grad and self._torch.is_grad_enabled():
+            raise ArgumentError(
+                "a tensor requires a gradient, and kernelwise has no autograd: detach() it, or "
+                "use torch.no_grad()"
+            )
+        if array.layout != self._torch.strided or array.is_nested:
+            raise ArgumentError("a tensor is sparse or nested, and kernels take only dense ones")
+        if array.is_neg() or array.is_conj():
+            raise ArgumentError("a tensor has a pending sign: resolve_neg() or resolve_conj() it")
+        dtype = _numpy_dtype(array.dtype)
+        size = dtype.itemsize
+        strides = tuple([size * stride for stride in array.stride()])
+        return array.data_ptr(), (dtype, tuple(array.shape), strides)
+
+    def address(self, array: Any) -> int:
+        return array.data_ptr()  # type: ignore[no-any-return]
+
+    def stream(self, index: int) -> Any:
+        return driver.foreign_stream(self._torch.cuda.current_stream(index).cuda_stream)
+
+    def _form(self, spec: ArraySpec) -> tuple[Any, tuple[int, ...]]:
+        """The dtype and the strides, as PyTorch has them."""
+        dtype, _, strides = spec
+        info = dtypes.lookup(dtype)
+        if info is None or not info.builtin or not dtype.isnative:
+            raise DTypeError(f"a PyTorch tensor cannot hold {dtypes.dtype_name(dtype)}")
+        if any(stride < 0 or stride % dtype.itemsize for stride in strides):
+            raise DeviceError(f"a PyTorch tensor cannot have the strides {strides}")
+        return getattr(self._torch, info.name), tuple(s // dtype.itemsize for s in strides)
+
+    def allocator(self, index: int, spec: ArraySpec) -> Callable[[], Any]:
+        (dtype, strides), device = self._form(spec), self._torch.device("cuda", index)
+        return lambda: self._torch.empty_strided(spec[1], strides, dtype=dtype, device=device)
+
+    def view(self, array: DeviceArray) -> Any:
+        dtype, strides = self._form((array.dtype, array.shape, array.strides))
+        storage = array.owner.untyped_storage()
+        first = (array.address - storage.data_ptr()) // array.dtype.itemsize if array.size else 0
+        blank = self._torch.empty_strided((0,), (1,), dtype=dtype, device=array.owner.device)
+        return blank.set_(storage, first, array.shape, strides)
+
+    def note_written(self, array: Any) -> None:
+        """So that autograd notices if it had saved the tensor."""
+        self._torch.autograd.graph.increment_version(array)

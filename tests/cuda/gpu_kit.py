@@ -1,0 +1,156 @@
+"""What the CUDA tests share. It moves arrays with CuPy alone, and works on either kind of device."""
+
+import re
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import cupy
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+import kernelwise as kw
+
+EMULATED = Path(cupy.__file__).parent.name == "device"
+machine = sys.modules.get("machine")
+runtime = cupy.cuda.runtime
+
+RAN = set()
+"""Each op and dtype for which a CUDA kernel was seen to serve a call."""
+
+
+def finish():
+    for index in range(runtime.getDeviceCount() if EMULATED else 1):
+        with cupy.cuda.Device(index):
+            runtime.deviceSynchronize()
+
+
+def _copy(target, source, size, kind, stream):
+    if size:
+        runtime.memcpyAsync(target, source, size, kind, stream.ptr)
+        stream.synchronize()
+
+
+def to_gpu(value, offset=0):
+    """With the same strides, in an allocation that ends where it does and starts `offset` sooner."""
+    if not isinstance(value, np.ndarray):
+        return value
+    low, high = byte_bounds(value) if value.size else (value.ctypes.data,) * 2
+    memory = cupy.cuda.alloc(offset + high - low)
+    stream = cupy.cuda.get_current_stream()
+    _copy(memory.ptr + offset, low, high - low, runtime.memcpyHostToDevice, stream)
+    start = memory.ptr - memory.mem.ptr + offset + value.ctypes.data - low
+    pointer = cupy.cuda.MemoryPointer(memory.mem, start)
+    return cupy.ndarray(value.shape, value.dtype, pointer, value.strides)
+
+
+def view_of(array, take):
+    """`take(array)`, for a function that makes a view of a NumPy array."""
+    like = np.lib.stride_tricks.as_strided(np.empty(1, array.dtype), array.shape, array.strides)
+    part = take(like)
+    start = array.data.ptr - array.data.mem.ptr + part.ctypes.data - like.ctypes.data
+    pointer = cupy.cuda.MemoryPointer(array.data.mem, start)
+    return cupy.ndarray(part.shape, part.dtype, pointer, part.strides)
+
+
+def _fetched(address, dtype, shape, strides, stream):
+    reaches = [(n - 1) * s for n, s in zip(shape, strides, strict=True)]
+    low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0) + dtype.itemsize
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    memory = np.empty(high - low, np.uint8)
+    _copy(memory.ctypes.data, address + low, high - low, runtime.memcpyDeviceToHost, stream)
+    return np.ndarray(shape, dtype, memory, -low, strides)
+
+
+def to_host(array):
+    """After the work on its library's current stream, and no other."""
+    if isinstance(array, cupy.ndarray):
+        with cupy.cuda.Device(array.data.device_id):
+            stream = cupy.cuda.get_current_stream()
+            return _fetched(array.data.ptr, array.dtype, array.shape, array.strides, stream)
+    dtype = np.dtype(str(array.dtype).removeprefix("torch."))
+    strides = [dtype.itemsize * stride for stride in array.stride()]
+    with cupy.cuda.Device(array.get_device()):
+        stream = _torch_stream(array.get_device())
+        return _fetched(array.data_ptr(), dtype, tuple(array.shape), strides, stream)
+
+
+def _torch_stream(index):
+    import torch
+
+    handle = torch.cuda.current_stream(index).cuda_stream
+    holder = type("Holder", (), {"__cuda_stream__": lambda self: (0, handle)})
+    return cupy.cuda.Stream.from_external(holder())
+
+
+def to_torch(array, index=0):
+    """Of a dense array."""
+    import torch
+
+    strides = [stride // array.itemsize for stride in array.strides]
+    dtype, device = getattr(torch, array.dtype.name), torch.device("cuda", index)
+    tensor = torch.empty_strided(array.shape, strides, dtype=dtype, device=device)
+    with cupy.cuda.Device(index):
+        kind = runtime.memcpyHostToDevice
+        _copy(tensor.data_ptr(), array.ctypes.data, array.nbytes, kind, _torch_stream(index))
+    return tensor
+
+
+def op_name(function):
+    return getattr(getattr(function, "_op", None), "name", "fused")
+
+
+def forced(kernel, function, *args, **kwargs):
+    """The call's result on the host, with its NumPy arrays moved to the GPU and a kernel forced."""
+    moved = [*map(to_gpu, args)], {name: to_gpu(value) for name, value in kwargs.items()}
+    with kw.config(kernel=kernel):
+        result = function(*moved[0], **moved[1])
+    assert type(result) is cupy.ndarray
+    dtypes = [a.dtype for a in moved[0] if isinstance(a, cupy.ndarray)]
+    RAN.update((op_name(function), kw.core.dtypes.dtype_name(dtype)) for dtype in dtypes)
+    return to_host(result)
+
+
+def on_gpu(function, *args, **kwargs):
+    """By whichever CUDA kernel is thought best."""
+    return forced("cuda*", function, *args, **kwargs)
+
+
+def cuda_keys(op, variant="cuda"):
+    keys = (kernel.key for kernel in kw.builtin_kernels())
+    return [k for k in keys if (k.op, k.device) == (op, "cuda") and k.variant.startswith(variant)]
+
+
+def every_kernel(function, *args, **kwargs):
+    """Yield the result of each CUDA candidate that takes the call."""
+    ran = 0
+    for key in cuda_keys(op_name(function)):
+        try:
+            result = forced(key, function, *args, **kwargs)
+        except kw.NoKernelError:
+            continue
+        ran += 1
+        yield result
+    assert ran
+
+
+@cache
+def _ptxas():
+    """From NVIDIA's wheel."""
+    found = (Path(folder, "nvidia/cuda_nvcc/bin/ptxas") for folder in sys.path)
+    return next((path for path in found if path.exists()), "ptxas")
+
+
+def assemble(ptx):
+    """For the GPU that it names. Nothing may spill. Gives the registers that a thread uses."""
+    target = re.search(r"\.target (sm_\d+)", ptx)[1]
+    command = [_ptxas(), "-v", f"-arch={target}", "-o", "/dev/null", "-"]
+    done = subprocess.run(command, input=ptx, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in done.stderr, (
+        done.stderr
+    )
+    assert "warning" not in done.stderr, done.stderr
+    return int(re.search(r"Used (\d+) registers", done.stderr)[1])
