@@ -8,7 +8,8 @@ import pytest
 import kernelwise as kw
 from kernelwise.testing import check_kernel
 
-KERNELS = list(kw.builtin_kernels())
+# Those for a GPU are in tests/cuda.
+KERNELS = kw.builtin_kernels().filter(lambda kernel: not kernel.key.variant.startswith("cuda"))
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.key.identifier)

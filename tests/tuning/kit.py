@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 import kernelwise as kw
+from kernelwise.core import devices
 from kernelwise.tuning import (
     adaptive,
     energy,
@@ -71,7 +72,7 @@ def clock(monkeypatch):
     from kernelwise.dispatch import explaining
 
     fake = Clock()
-    for module in (adaptive, explaining, measuring, strategies, validation):
+    for module in (adaptive, devices, explaining, measuring, strategies, validation):
         monkeypatch.setattr(module, "perf_counter", fake.perf_counter)
     for module in (energy, measuring, referee):
         monkeypatch.setattr(module, "time", fake)

@@ -3,7 +3,8 @@ import pytest
 from tuning.kit import candidate, chosen, served, timed_op
 
 import kernelwise as kw
-from kernelwise.tuning import limits
+from kernelwise.core.problem import Operand
+from kernelwise.tuning import candidates, limits
 
 X = np.arange(64, dtype="f4")
 
@@ -122,3 +123,20 @@ def test_ops_run_with_an_empty_registry():
     with kw.config(registry=kw.Registry()):
         np.testing.assert_array_equal(kw.add(X, X), X * 2)
     assert served() == {"reference"}
+
+
+def test_a_kernel_for_one_layout_need_not_take_the_argument(double):
+    double.kernel(lambda x: x + x, name="stated", layout="NC")
+    double.kernel(lambda x: x + x, name="any")
+    assert chosen(double, X.reshape(8, 8), layout="NC") == "stated"
+    assert "does not take `layout`" in candidate("any", double, X, layout="NC").rejected
+
+
+def test_a_users_kernel_is_not_given_the_planners_own_options():
+    def mine(x, weight, **options): ...
+
+    x, weight = (Operand(np.dtype("f4"), shape) for shape in [(1, 8, 4, 4), (8, 8, 1, 1)])
+    options = {"layout": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+    problem = kw.conv._op.problem(("x", "weight"), (x, weight), options | {"result_block": 8}, None)
+    kernel = kw.Kernel(kw.KernelKey("conv", "mine"), mine)
+    assert "`result_block`" in candidates.rejection(kw.conv._op, kernel, problem)

@@ -8,6 +8,7 @@ import pytest
 from tuning.kit import candidate, chosen, forget, step, timed_op
 
 import kernelwise as kw
+from kernelwise.core import devices
 from kernelwise.tuning import contest, store
 from kernelwise.tuning.records import MAX_ROWS, Output, Record, RecordKey
 
@@ -187,7 +188,7 @@ def test_export_and_import_merge(tuned, tmp_path):
 def test_another_kind_of_machines_records_are_kept_and_not_used(tuned, tmp_path, monkeypatch):
     kw.export_tuning(tmp_path / "a.json")
     store.clear()
-    monkeypatch.setattr(contest, "fingerprint", lambda: "f" * 16)
+    monkeypatch.setattr(devices.HOST, "fingerprint", "f" * 16)
     kw.import_tuning(tmp_path / "a.json")
     assert (chosen(tuned[0], X), step(tuned[0], X).measured) == ("slow", False)
     kw.export_tuning(tmp_path / "b.json")

@@ -26,6 +26,7 @@ WIDEST_ACCESS = 16  # bytes
 MAX_SHARED_BYTES = 48 << 10
 MAX_WORDS = 512
 
+_ALWAYS_FITS = 256  # threads in a block, however many registers each takes
 _GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
 
 
@@ -141,11 +142,12 @@ class GpuBuilder(KernelBuilder):
         self._index_dtype = int64 if source.wide else int32
         self._arrays, self._words = source.arrays, source.arrays + 1
         self._shared: list[str] = []
-        self.thread, self.block = (self._register(name) for name in ("tid", "ctaid"))
+        self.thread, self.block = self._register("tid", self.threads), self._register("ctaid")
 
-    def _register(self, name: str) -> Value:
+    def _register(self, name: str, below: int = 2**31 - 1) -> Value:
         read = self.call("i32", f"llvm.nvvm.read.ptx.sreg.{name}.x", [])
-        return self.emit(uint32, 1, read).convert(self._index_dtype)
+        bounded = read.replace("call", f"call range(i32 0, {below})", 1)
+        return self.emit(uint32, 1, bounded).convert(self._index_dtype)
 
     def index(self, number: Index) -> Value:
         return number if isinstance(number, Value) else self.constant(number, self._index_dtype)
@@ -216,6 +218,11 @@ class GpuBuilder(KernelBuilder):
         return theirs.convert(bits.dtype).view(value.dtype)
 
     def module(self) -> str:
+        # Told only a block's size, ptxas spills registers so that more blocks run at once.
+        limits = [
+            "!nvvm.annotations = !{!0}",
+            f'!0 = !{{ptr @{SYMBOL}, !"maxntidx", i32 {self.threads}, !"minctasm", i32 1}}',
+        ]
         return "\n".join(
             [
                 f"%Words = type {{{', '.join(['i64'] * self._words)}}}",
@@ -225,8 +232,7 @@ class GpuBuilder(KernelBuilder):
                 *self._lines,
                 "ret void\n}",
                 *self._declarations.values(),
-                "!nvvm.annotations = !{!0}",
-                f'!0 = !{{ptr @{SYMBOL}, !"maxntidx", i32 {self.threads}}}',
+                *(limits if self.threads > _ALWAYS_FITS else ()),
             ]
         )
 

@@ -23,6 +23,19 @@ from kernelwise.core import c_functions
 
 _MAX_PARTS = 200_000
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, slice, np.generic, np.dtype)
+# Where these libraries' kernels keep their source. The rest of them is caches, which change.
+_GPU_SOURCES = {
+    "cupy": (
+        "code",
+        "operation",
+        "preamble",
+        "map_expr",
+        "reduce_expr",
+        "post_map_expr",
+        "options",
+    ),
+    "triton": ("fn",),
+}
 _THIS_PROCESS = os.urandom(8).hex()
 
 
@@ -156,6 +169,9 @@ class _Walk:
         for wrapped in ("py_func", "__wrapped__"):  # Numba's functions, and decorated ones
             if isinstance(inner := getattr(value, wrapped, None), FunctionType):
                 return [inner, getattr(value, "targetoptions", None)]
+        package = type(value).__module__.partition(".")[0]
+        if package in _GPU_SOURCES and any(hasattr(value, n) for n in _GPU_SOURCES[package]):
+            return [type(value), *(getattr(value, n, None) for n in _GPU_SOURCES[package])]
         if (address := c_functions.address_of(value)) is not None:
             library = c_functions.library_of(address)
             return [_of_file(library[0]), library[1]] if library else [_THIS_PROCESS, address]

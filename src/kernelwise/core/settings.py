@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeAlias, TypedDict, Unpack, get_args
 
 from kernelwise import _kwnative
 from kernelwise.core import hardware
+from kernelwise.core.devices import HOST, Device
 from kernelwise.core.errors import ArgumentError, ArgumentTypeError
 from kernelwise.core.hints import LayoutHint
 from kernelwise.core.keys import KernelKey, literal
@@ -50,6 +51,7 @@ class Settings:
     layout_hints: tuple[LayoutHint, ...] = ()
     offload: bool = False
     profiling: bool = False  # set by `profile`
+    site: Device = HOST  # set while a graph is planned, whose steps have no arrays to tell it
 
 
 def _require(name: str, value: Any, kind: Any, expected: str) -> Any:

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kernelwise.core.devices import DeviceArray
+from kernelwise.core.devices import DeviceArray, on_host
 from kernelwise.core.dtypes import dtype_name
 from kernelwise.core.errors import ArgumentError, ArgumentTypeError, NoKernelError, ShapeError
+from kernelwise.core.plan import allocator
 from kernelwise.core.problem import Operand
+from kernelwise.core.shapes import Shape
 from kernelwise.dispatch import interchange
 
 if TYPE_CHECKING:
@@ -48,14 +50,17 @@ def is_array_like(value: Any) -> bool:
 
 def belongs_to_numpy(value: Any) -> bool:
     """Whether the value means more than its elements, as a masked array or a matrix does."""
-    if is_plain(value) or isinstance(value, np.memmap):
+    if is_plain(value) or isinstance(value, np.memmap) or interchange.is_on_gpu(value):
         return False
     return isinstance(value, complex) or hasattr(type(value), "__array_ufunc__")
 
 
 def plain(op: str, value: Any) -> Any:
+    """On the host. A GPU's array only comes this way as a traced function's constant."""
     if is_plain(value):
         return value
+    if (array := interchange.adopted(op, value)) is not None:
+        return on_host(array)
     try:
         return np.asarray(value)
     except ValueError as error:
@@ -91,3 +96,10 @@ def require_host(op: str, values: Sequence[Any]) -> None:
     if given:
         names = ", ".join(dict.fromkeys(dtype_name(array.dtype) for array in given))
         raise NoKernelError(f"{op}: only NumPy takes this call on {names}, and it is on a GPU")
+
+
+def blank_like(op: str, value: Any, shape: Shape) -> Any:
+    """An array of this shape with the value's dtype, on its device and from its library."""
+    if (array := interchange.adopted(op, value)) is None:
+        return np.empty(shape, value.dtype)
+    return allocator(Operand(array.dtype, shape), array.device)()

@@ -9,6 +9,7 @@ import numpy as np
 
 from kernelwise import _kwnative
 from kernelwise.core import settings, shapes
+from kernelwise.core.devices import HOST, SAME_START, device_of
 from kernelwise.core.errors import NoKernelError
 from kernelwise.core.problem import Operand
 from kernelwise.core.settings import Settings
@@ -17,8 +18,6 @@ from kernelwise.tuning import adaptive, strategies
 from kernelwise.tuning.referee import Progress
 from kernelwise.tuning.runners import Runner
 from kernelwise.tuning.task import Task
-
-SAME_START = 1  # of `_kwnative.overlap`
 
 
 class Stage(NamedTuple):
@@ -97,6 +96,7 @@ def entry(
         or current.validate
         or current.profiling
         or not current.budget
+        or device_of(values) is not HOST  # a duel would wait for the caller's stream
     ):
         return _kwnative.Entry(target, picks, alignments, tallies, None, 0)
     supervisor = adaptive.Supervisor([service[:2] for service in services], current, eager)
@@ -123,10 +123,6 @@ def require_no_forced_kernel(op: str) -> None:
         raise NoKernelError(
             f"{op}: the kernel option asks for {wanted}, but only NumPy takes this input"
         )
-
-
-def overlap(value: Any, out: np.ndarray) -> int:
-    return _kwnative.overlap(value, out) if isinstance(value, np.ndarray) else 0
 
 
 def mark_in_place(task: Task, overlaps: list[int]) -> bool:

@@ -72,7 +72,7 @@ def adopted(op: str, value: Any) -> DeviceArray | None:
 
 
 def _is_number(value: Any) -> bool:
-    return value is None or type(value) in (float, int, bool) or isinstance(value, np.generic)
+    return value is None or isinstance(value, float | int | np.generic)
 
 
 def on_accelerator(

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Hashable
-from functools import update_wrapper
+from functools import update_wrapper, wraps
 from time import perf_counter
 from types import MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from kernelwise import _kwnative
-from kernelwise.core import settings
+from kernelwise.core import devices, settings
 from kernelwise.core.cache import BoundedCache
 from kernelwise.core.errors import ArgumentError, ArgumentTypeError, NoKernelError
 from kernelwise.core.problem import Operand
-from kernelwise.dispatch import arrays, calls
+from kernelwise.dispatch import arrays, calls, interchange
 from kernelwise.dispatch.calls import Outline, Stage, split_call
 from kernelwise.graph import building, tracing
 from kernelwise.graph.lowered import Lowered
@@ -29,6 +29,22 @@ from kernelwise.tuning.referee import Progress
 from kernelwise.tuning.runners import through_temporary
 
 MAX_TRACES = 256
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def _on_their_device(method: Method) -> Method:
+    """Runs a method that is given a call's values with the `site` option set by them."""
+
+    @wraps(method)
+    def placed(self: Any, values: tuple[Any, ...], *others: Any) -> Any:
+        site = devices.device_of(values)
+        if site is settings.current().site:
+            return method(self, values, *others)
+        with settings.scoped({"site": site}):
+            return method(self, values, *others)
+
+    return placed  # type: ignore[return-value]
 
 
 def _signature_of(value: Any) -> Any:
@@ -110,7 +126,7 @@ class JitFunction(calls.Function):
         out = arrays.describe_out(self.__name__, values[at])
         results = [building.stored_in(self.__name__, graph.results[0], out.shape, out.dtype)]
         lowered = Lowered.of(graph, results, inputs, out)
-        overlaps = [calls.overlap(values[index], values[at]) for index in picks]
+        overlaps = [devices.overlap(values[index], values[at]) for index in picks]
         indirect = _overlaps_badly(lowered, overlaps)
         # A step that may raise must do so before anything is written.
         indirect |= any(s.expr and negative_exponents(s.expr) for s, *_ in lowered.placed[1:])
@@ -118,6 +134,7 @@ class JitFunction(calls.Function):
             lowered = Lowered.of(graph, results, inputs, calls.temporary_like(out))
         return lowered._replace(picks=(*picks, at), has_out=True, indirect=indirect)
 
+    @_on_their_device
     def _resolve(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:
         current = settings.current()
         deadline = perf_counter() + current.budget
@@ -129,21 +146,23 @@ class JitFunction(calls.Function):
             lowered.tune(values, deadline, lambda done: None)
             lowered = self._lowered(values, names)
         for message in lowered.planner.unfollowed if current.auto_layout else ():
-            warnings.warn(f"{self.__name__}: {message}", stacklevel=2)
+            warnings.warn(f"{self.__name__}: {message}", stacklevel=3)
         graph, steps = lowered.graph, [each.step for each in lowered.placed]
         program, services = lowered.program(steps, lowered.tasks, deadline)
         self._latest = program
         target: Callable[..., Any] = program
         if lowered.indirect:
-            target = through_temporary(program, lowered.lowering.results[0].operand)
+            target = through_temporary(program, lowered.lowering.results[0].operand, current.site)
         elif not graph.single and not graph.plain_tuple:
             target = lambda *operands: graph.restructured(program(*operands))  # noqa: E731
         return calls.entry(target, values, lowered.picks, services, current, eager=False)
 
+    @_on_their_device
     def _stages(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[Stage]:
         lowered = self._lowered(values, names)
         return stages_of(lowered.placed, lowered.tasks)
 
+    @_on_their_device
     def _outline(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Outline:
         lowered, written = self._lowered(values, names), None
         notes = [f"{message}." for message in lowered.planner.unfollowed]
@@ -153,6 +172,7 @@ class JitFunction(calls.Function):
                 written = self._lowered(values, names).tasks
         return Outline(stages_of(lowered.placed, lowered.tasks), written, tuple(notes))
 
+    @_on_their_device
     def _tune(
         self, values: tuple[Any, ...], names: tuple[str, ...], deadline: float, progress: Progress
     ) -> Outline:
@@ -164,6 +184,7 @@ class JitFunction(calls.Function):
 
     def _in_numpy(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
         """For input that only NumPy takes, the function runs as it is written."""
+        arrays.require_host(self.__name__, values)
         calls.require_no_forced_kernel(self.__name__)
         args, kwargs = split_call(values, names)
         out = kwargs.pop("out", None)
@@ -171,6 +192,10 @@ class JitFunction(calls.Function):
             return deliver(self._function(*args, **kwargs), out)
 
     def _converted(self, values: tuple[Any, ...], names: tuple[str, ...]) -> tuple[Any, ...] | None:
+        positions = [at for at, value in enumerate(values) if arrays.is_array_like(value)]
+        out = _without_out(values, names)[2]
+        if placed := interchange.on_accelerator(self.__name__, values, positions, out):
+            return placed
         if any(arrays.is_array_like(value) and arrays.belongs_to_numpy(value) for value in values):
             return None
         return tuple(

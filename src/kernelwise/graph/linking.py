@@ -1,11 +1,11 @@
-"""Joins the steps' plans into one native program."""
+"""Joins the steps' plans into one program."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from kernelwise import _kwnative
+from kernelwise.core.devices import Device
 from kernelwise.core.dtypes import uint8
 from kernelwise.core.plan import STATUS, Launch, Place, Plan, array_spec, workspace_spec
 from kernelwise.core.problem import Operand
@@ -27,7 +27,8 @@ def link(
     results: Sequence[Buffer],
     has_out: bool,
     several: bool,
-) -> _kwnative.Program:
+    site: Device,
+) -> Callable[..., Any]:
     """The program takes the inputs, then `out` if there is one. It gives a tuple if `several`."""
     # A plan's extras become buffers like any other, which its step alone uses.
     operands = [
@@ -68,7 +69,7 @@ def link(
         for launch in plan.launches
     ]
     returned: Any = tuple(slots[buffer] for buffer in results)
-    return _kwnative.Program(
+    return site.program(
         input_count + has_out,
         tuple(buffer.array for buffer in constants if buffer.array is not None),
         tuple(allocations),

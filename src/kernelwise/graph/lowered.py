@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kernelwise import _kwnative
 from kernelwise.core import settings
 from kernelwise.core.problem import Operand
 from kernelwise.dispatch.serving import Service, serve
@@ -19,6 +18,7 @@ from kernelwise.graph.stages import task_of
 from kernelwise.graph.steps import Step
 from kernelwise.graph.tracing import Graph
 from kernelwise.tuning.referee import Progress
+from kernelwise.tuning.runners import Runner
 from kernelwise.tuning.task import Task
 from kernelwise.tuning.trials import Fenced
 
@@ -58,15 +58,15 @@ class Lowered(NamedTuple):
         steps: Sequence[Step],
         tasks: Sequence[Task] | None = None,
         deadline: float | None = None,
-    ) -> tuple[_kwnative.Program, list[Service]]:
+    ) -> tuple[Runner, list[Service]]:
         current = settings.current()
         services = [
             serve(task, current, None, "+".join(step.names), deadline)
             for step, task in zip(steps, tasks or [task_of(s, current) for s in steps], strict=True)
         ]
         plans, inputs = [service.as_plan() for service in services], len(self.picks) - self.has_out
-        several = not self.graph.single
-        return link(steps, plans, inputs, self.lowering.results, self.has_out, several), services
+        results, several = self.lowering.results, not self.graph.single
+        return link(steps, plans, inputs, results, self.has_out, several, current.site), services
 
     def tune(self, values: Sequence[Any], deadline: float, progress: Progress) -> None:
         operands = [values[at] for at in self.picks]

@@ -1,5 +1,6 @@
 """Describes a lowered step as a task that kernels can be chosen for."""
 
+from kernelwise.core.devices import Device
 from kernelwise.core.problem import Operand
 from kernelwise.core.settings import Settings
 from kernelwise.dispatch import calls
@@ -10,8 +11,9 @@ from kernelwise.ops.sweeps import FUSED
 from kernelwise.tuning.task import Task
 
 
-def _task(step: Step) -> Task:
-    inputs, output = tuple([view.operand for view in step.inputs]), step.output.operand
+def _task(step: Step, site: Device) -> Task:
+    inputs = tuple([view.operand_on(site) for view in step.inputs])
+    output = step.output.operand_on(site)
     if step.expr is not None:
         return Task(FUSED, FUSED.chain(step.expr, inputs, output))
     function, names, options = step.origins[0].detail
@@ -36,4 +38,6 @@ def _task(step: Step) -> Task:
 
 
 def task_of(step: Step, settings: Settings) -> Task:
-    return calls.with_hints(_task(step), settings)
+    task = _task(step, settings.site)
+    task.problem.site = settings.site
+    return calls.with_hints(task, settings)

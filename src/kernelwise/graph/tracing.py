@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernelwise.core.devices import DeviceArray
 from kernelwise.core.errors import TraceError
 from kernelwise.core.problem import Operand
 from kernelwise.dispatch.calls import split_call
@@ -45,7 +46,7 @@ def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 
 def is_input(value: Any) -> bool:
     """Whether an argument is a run-time value. The others are part of the signature."""
-    return isinstance(value, np.ndarray | np.generic | float)
+    return isinstance(value, np.ndarray | DeviceArray | np.generic | float)
 
 
 def trace(function: Callable[..., Any], values: tuple[Any, ...], names: tuple[str, ...]) -> Graph:
@@ -54,7 +55,9 @@ def trace(function: Callable[..., Any], values: tuple[Any, ...], names: tuple[st
         if is_input(value):
             operand = Operand.of(value)
             node = Node("input", operand.shape, operand.dtype, detail=count)
-            value = Tracer(run, node, operand.scalar is not None, not isinstance(value, np.ndarray))
+            value = Tracer(
+                run, node, operand.scalar is not None, isinstance(value, np.generic | float)
+            )
             count += 1
         stand_ins.append(value)
     results = []

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelwise.core import shapes
+from kernelwise.core.devices import HOST, Device
 from kernelwise.core.problem import Operand
 from kernelwise.core.shapes import Shape, Strides
 from kernelwise.graph.nodes import Node
@@ -37,10 +38,15 @@ class View(NamedTuple):
 
     @property
     def operand(self) -> Operand:
+        return self.operand_on(HOST)
+
+    def operand_on(self, site: Device) -> Operand:
+        """A host's plan is reused for arrays at any address, and another device's is not."""
         base = self.buffer.operand
         if base.scalar is not None:
             return base
-        start = self.offset | (64 if self.buffer.role == "temporary" else base.dtype.alignment)
+        known = base.dtype.alignment if site is HOST else base.alignment
+        start = self.offset | (64 if self.buffer.role == "temporary" else known)
         return Operand(self.dtype, self.shape, self.strides, start & -start)
 
     def of_constant(self) -> np.ndarray | None:

@@ -13,7 +13,6 @@ from time import perf_counter
 from typing import Any
 
 from kernelwise.core.cache import BoundedCache
-from kernelwise.core.devices import HOST
 from kernelwise.core.settings import Settings
 from kernelwise.tuning import measuring, runners, store, strategies
 from kernelwise.tuning.contest import Contest
@@ -110,8 +109,6 @@ class Supervisor:
 
     def __call__(self, elapsed: float, fastest: float, *operands: Any) -> float:
         """Seconds of run time until the next review. The call has succeeded, so none may raise."""
-        if any(task.problem.site is not HOST for task, _ in self._served[:1]):
-            return 0  # never again: a duel would wait for the caller's stream
         if not on_trial():
             with suppress(Exception), strategies.stopwatch(0) as held:
                 if held:

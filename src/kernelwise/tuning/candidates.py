@@ -51,6 +51,8 @@ def _uncallable(op: Op, kernel: Kernel, problem: Problem) -> str | None:
         return "the call has no array"
     if reason := mismatch(op, kernel):
         return reason
+    if internal := problem.options.keys() - op.signature.parameters.keys():
+        return f"the planner has set `{min(internal)}`, which only built-in kernels take"
     if problem.output.dtype.hasobject and "out" in python_kernels.convention(op, kernel).taken:
         return "an output of Python objects cannot be handed to a kernel"
     if kernel.address is None:
@@ -160,6 +162,12 @@ def _at_each_thread_count(
         Contender(key, kernel, n, None if seconds is None else threaded_seconds(seconds, n))
         for n in counts
     ]
+
+
+def in_play(kernel: Kernel, settings: Settings) -> bool:
+    """Whether it could run any step of the graph that is being planned."""
+    offloads = kernel.generated and kernel.function.offloads
+    return kernel.key.device == settings.site.kind and (settings.offload or not offloads)
 
 
 @lru_cache(maxsize=256)

@@ -98,12 +98,13 @@ def mismatch(op: Op, kernel: Kernel) -> str | None:
 
 def ignored_argument(op: Op, kernel: Kernel, problem: Problem) -> str | None:
     """A kernel may leave out an argument only while the call leaves it at its default."""
-    taken = convention(op, kernel).taken
-    given = [*problem.names]
+    # A kernel that is for one layout knows it without being told.
+    taken = convention(op, kernel).taken | ({"layout"} if kernel.key.layout else set())
+    parameters, given = op.signature.parameters, [*problem.names]
     given += [
-        n
-        for n, value in problem.options.items()
-        if not _is_default(value, op.signature.parameters[n].default)
+        name
+        for name, value in problem.options.items()
+        if not _is_default(value, parameters[name].default)
     ]
     return next(
         (f"it does not take `{name}`, which this call sets" for name in given if name not in taken),

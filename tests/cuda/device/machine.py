@@ -66,8 +66,12 @@ class Queue:
 
     def drain(self):
         with _lock:
-            while self.pending:
-                self.pending.popleft()()
+            try:
+                while self.pending:
+                    self.pending.popleft()()
+            except BaseException:
+                self.pending.clear()  # a copy among them may point to memory that is about to go
+                raise
 
 
 for _index in range(len(GPUS)):

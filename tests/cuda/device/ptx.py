@@ -86,10 +86,9 @@ class Kernel:
         self.capability = divmod(int(re.search(r"\.target sm_(\d+)", head)[1]), 10)
         self.name = re.search(r"\.entry (\w+)", head)[1]
         ((parameter, size),) = re.findall(r"\.param \.align 8 \.b8 (\w+)\[(\d+)\]", head)
-        self.parameter_bytes, self.max_threads = (
-            int(size),
-            int(re.search(r"\.maxntid (\d+)", head)[1]),
-        )
+        self.parameter_bytes = int(size)
+        # A larger block might not find its registers, unless the assembler was told of it.
+        self.max_threads = int(re.search(r"\.maxntid (\d+)|$", head)[1] or 256)
         self._symbols, self.shared_bytes = {parameter: 0}, 0
         for name, size in re.findall(r"\.shared \.align 16 \.b8 (\w+)\[(\d+)\]", head + body):
             self._symbols[name] = self.shared_bytes = -(-self.shared_bytes // 16) * 16

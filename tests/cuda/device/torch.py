@@ -13,12 +13,12 @@ strided = "torch.strided"
 _state = SimpleNamespace(gradients=True, streams=[0] * len(machine.GPUS))
 
 
-class dtype(NamedTuple):
-    name: str
-    itemsize: int
+class dtype:
+    def __init__(self, name, itemsize):
+        self._name, self.itemsize = name, itemsize
 
     def __str__(self):
-        return f"torch.{self.name}"
+        return f"torch.{self._name}"
 
 
 _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64"

@@ -106,6 +106,14 @@ def late_borders(fold: Fold) -> tuple[Border, ...]:
     )
 
 
+def read_on_demand(fold: Fold, accesses: Sequence[Access]) -> tuple[Access, ...]:
+    """An only element is loaded ahead, but not that of a factor which may have none to give."""
+    if count(fold.depth) and not fold.borders:
+        return tuple(accesses)
+    factors = (each._replace(uniform=False) for each in accesses[: fold.reads])
+    return (*factors, *accesses[fold.reads :])
+
+
 def _instructions(fold: Fold) -> float:
     return sum(map(instruction_count, fold.factors)) + 2 + 2 * len(fold.borders)
 
@@ -117,6 +125,7 @@ def _launched(fold: Fold, block: int, width: int, parts: int = 1, part_stride: i
     if parts > 1:
         share = Late(ceil_div(lines.length, parts))
         lines = lines._replace(share=share, blocks=LateDivisor(blocks))
+    accesses = read_on_demand(fold, accesses)
     divisor = None if fold.divisor is None else Late(fold.divisor)
     arguments = Folding(*fold[:4], accesses, lines, late_borders(fold), divisor, Late(part_stride))
     launch = launches.launch(fold_kernel, arguments, fold.buffers, blocks * parts, block, wide)

@@ -45,11 +45,14 @@ class BlasCall(DeviceFunction):
 
 @dataclass(frozen=True)
 class Draft:
-    """A plan of which nothing is compiled yet, and the time that it should take."""
+    """A plan of which nothing is compiled yet, and the time that it should take.
+
+    A constant among the extras is a function that makes it, since most drafts are only priced.
+    """
 
     launches: tuple[Launch, ...] = ()
     seconds: float = 0
-    extras: tuple[np.ndarray | int, ...] = ()
+    extras: tuple[Callable[[], np.ndarray] | int, ...] = ()
 
     def __add__(self, later: Draft) -> Draft:
         launches, extras = self.launches + later.launches, self.extras + later.extras
@@ -57,7 +60,7 @@ class Draft:
 
     @property
     def plan(self) -> Plan:
-        return Plan(self.launches, self.extras)
+        return Plan(self.launches, tuple(e if isinstance(e, int) else e() for e in self.extras))
 
 
 class Buffer(NamedTuple):

@@ -71,7 +71,10 @@ def seconds(problem: Problem, kernels: Sequence[Kernel]) -> float:
 
 def code(kernels: Sequence[Kernel]) -> str:
     """Its records are the host's, so the GPU must be part of what they are valid for."""
-    return identity.digest((_gpu().fingerprint, sorted({kernel.code for kernel in kernels})))
+    try:
+        return identity.digest((_gpu().fingerprint, sorted({kernel.code for kernel in kernels})))
+    except DeviceError:
+        return "no GPU"
 
 
 def plan(problem: Problem, kernels: Sequence[Kernel]) -> Plan:

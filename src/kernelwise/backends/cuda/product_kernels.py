@@ -5,7 +5,7 @@ from __future__ import annotations
 from math import gcd
 
 from kernelwise.backends.cuda import launches, speeds
-from kernelwise.backends.cuda.folding import late_borders
+from kernelwise.backends.cuda.folding import late_borders, read_on_demand
 from kernelwise.backends.cuda.folds import Fold
 from kernelwise.backends.cuda.launches import Draft, ceil_div, count, packed
 from kernelwise.backends.cuda.product_code import GROUP, Edge, Product, product_kernel
@@ -52,7 +52,7 @@ def _tiled(fold: Fold, row_tile: int, column_tile: int) -> Draft:
     whole = Product(
         fold.factors,
         fold.ending,
-        accesses,
+        read_on_demand(fold, accesses),
         late_borders(fold),
         launches.loops([axis for axis in tiles if axis.extent > 1], fold.buffers),
         rows,

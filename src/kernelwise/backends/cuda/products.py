@@ -1,5 +1,6 @@
 """A product or a convolution as folds, with a convolution's weight packed where that pays."""
 
+from functools import partial
 from math import prod
 
 import numpy as np
@@ -9,6 +10,7 @@ from kernelwise.backends.cuda.folds import Fold
 from kernelwise.backends.cuda.launches import Buffer, Draft
 from kernelwise.backends.cuda.sweep_kernels import best_sweep
 from kernelwise.core import shapes
+from kernelwise.core.derived import derived
 from kernelwise.core.expressions import Expr
 from kernelwise.core.kernel import Unsupported
 from kernelwise.core.layouts import Layout
@@ -18,7 +20,9 @@ from kernelwise.ops.convolutions import Convolution
 
 
 def plain_layout(problem: Problem) -> bool | Unsupported:
-    blocked = problem.layout is not None and Layout(problem.layout).block is not None
+    blocked = (problem.layout and Layout(problem.layout).block) or problem.options.get(
+        "result_block"
+    )
     return not blocked or Unsupported("the channels are in blocks")
 
 
@@ -41,7 +45,8 @@ def as_folds(problem: Problem) -> tuple[Draft, list[Fold]]:
     strides = shapes.dense_strides(weight.shape, weight.dtype.itemsize, order)
     packed = Buffer(len(buffers), weight.dtype)
     if detail.weight is not None:
-        packing = Draft(extras=(np.ascontiguousarray(detail.weight.transpose(order)),))
+        make = partial(np.ascontiguousarray, detail.weight.transpose(order))
+        packing = Draft(extras=(partial(derived, [detail.weight], ("cuda", *order), make),))
     else:
         copy = Sweep(Expr.input(0, weight.dtype), weight.shape, (weight.strides, strides))
         packing = best_sweep(copy, [buffers[1], packed]) + Draft(extras=(weight.nbytes,))

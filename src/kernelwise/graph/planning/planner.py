@@ -21,8 +21,8 @@ from kernelwise.graph.planning.solving import Puzzle, Solved
 from kernelwise.graph.steps import Step
 from kernelwise.graph.views import Buffer
 from kernelwise.ops.definition import Profile, moving_strides, stride_pattern
-from kernelwise.tuning import contest, measuring, store
-from kernelwise.tuning.records import Record, RecordKey, distance, fingerprint
+from kernelwise.tuning import candidates, contest, measuring, store
+from kernelwise.tuning.records import Record, RecordKey, distance
 from kernelwise.tuning.referee import on_trial
 
 RECORD_OP = "graph"  # in the store, where a whole plan's `problem` lists its modes
@@ -101,7 +101,8 @@ class Planner:
     @cached_property
     def _kernels(self) -> tuple[Kernel, ...]:
         ops = sorted({step.op.name for step in self.steps})
-        return tuple(kernel for op in ops for kernel in self.settings.registry._for_op(op))
+        listed = (kernel for op in ops for kernel in self.settings.registry._for_op(op))
+        return tuple(kernel for kernel in listed if candidates.in_play(kernel, self.settings))
 
     @cached_property
     def code(self) -> str:
@@ -112,7 +113,9 @@ class Planner:
     @cached_property
     def record(self) -> Record:
         kind, size = identity.of_text(repr(self._structure)), Profile((), self._extents).bucket
-        return store.load(RecordKey(fingerprint(), RECORD_OP, kind, self.settings.threads, size))
+        site = self.settings.site
+        threads = site.threads(self.settings.threads)
+        return store.load(RecordKey(site.fingerprint, RECORD_OP, kind, threads, size))
 
     def _winner(self, record: Record) -> Decision | None:
         metric = measuring.metric_of(self.settings.strategy)

@@ -104,14 +104,14 @@ def tune(
     tune_plans([planner.puzzle().best()], _FINAL_PLAN)
     plans, metric = _plausible(rivals(planner)), measuring.metric_of(settings.strategy)
     with strategies.stopwatch(deadline - perf_counter()), trials_of("graph"):
-        race: Race[str] = Race(_Arguments(operands), metric, "cpu", deadline)  # type: ignore[arg-type]
+        race: Race[str] = Race(_Arguments(operands), metric, settings.site, deadline)  # type: ignore[arg-type]
         for name, plan in plans.items():
             if race.has_time_for(plan.seconds):
                 race.enter(name, partial(program, steps_of(planner, plan)))
         race.run(on_round=lambda done: progress(_FINAL_PLAN + done * (1 - _FINAL_PLAN)))
     results, record = race.results(), planner.record
     if PLANNED in results:
-        unit, threads = measuring.unit_of(metric, "cpu"), settings.threads
+        unit, threads = measuring.unit_of(metric, settings.site.kind), settings.threads
         rows: list[Any] = [
             Measurement(
                 metric,
