@@ -34,6 +34,7 @@ def test_info(command):
     assert facts["threads"] >= 1
     text = command("info")
     assert facts["cpu"] in text and "simd_tiles" in text
+    assert facts["gpus"] or "none; CUDA" in text
 
 
 def test_bench(command):

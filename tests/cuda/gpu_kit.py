@@ -1,4 +1,4 @@
-"""What the CUDA tests share. It moves arrays with CuPy alone, and works on either kind of device."""
+"""What the CUDA tests share. It moves arrays with CuPy alone, on either kind of device."""
 
 import re
 import subprocess
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 import kernelwise as kw
+from kernelwise.core.dtypes import dtype_name
 
 EMULATED = Path(cupy.__file__).parent.name == "device"
 machine = sys.modules.get("machine")
@@ -33,7 +34,7 @@ def _copy(target, source, size, kind, stream):
 
 
 def to_gpu(value, offset=0):
-    """With the same strides, in an allocation that ends where it does and starts `offset` sooner."""
+    """With the same strides, in an allocation that fits it but for `offset` bytes before."""
     if not isinstance(value, np.ndarray):
         return value
     low, high = byte_bounds(value) if value.size else (value.ctypes.data,) * 2
@@ -109,7 +110,7 @@ def forced(kernel, function, *args, **kwargs):
         result = function(*moved[0], **moved[1])
     assert type(result) is cupy.ndarray
     dtypes = [a.dtype for a in moved[0] if isinstance(a, cupy.ndarray)]
-    RAN.update((op_name(function), kw.core.dtypes.dtype_name(dtype)) for dtype in dtypes)
+    RAN.update((op_name(function), dtype_name(dtype)) for dtype in dtypes)
     return to_host(result)
 
 

@@ -10,6 +10,7 @@ import kernelwise as kw
 from kernelwise.backends.cuda.launches import KernelCall
 from kernelwise.codegen import compiler
 from kernelwise.codegen.targets import gpu_target
+from kernelwise.functions.internal import gather
 
 from support import bfloat16
 
@@ -35,6 +36,7 @@ CALLS = {
         (kw.divide, zeros(128, 128, dtype="f2"), zeros(128, 128, dtype="u1").T),
     ],
     "cuda_blocks": [(kw.convert_layout, zeros(2, 20, 9, 9), "NCHW", "NCHW16c")],
+    "cuda_gather": [(gather, zeros(99, 64), zeros(7, dtype="i8"), 0)],
     "cuda_reduce": [(kw.sum, zeros(10**6)), (kw.max, zeros(999, 512, dtype="f2"), 0)],
     "cuda_direct": [
         (kw.max_pool, IMAGES, 3, {"stride": 2, "padding": 1}),

@@ -1,4 +1,4 @@
-"""The test device's CuPy and PyTorch offer only what the real ones do, where those are installed."""
+"""The test device's CuPy and PyTorch offer only what the real ones do, if they are installed."""
 
 import json
 import subprocess

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernelwise as kw
+from kernelwise.functions.internal import gather
 
 from support import DTYPES, FLOATS, assert_same, bfloat16, quietly, sample, views
 
@@ -214,3 +215,11 @@ def test_a_users_dtype():
     result = on_gpu(kw.multiply, a.view(fixed), b.view(fixed))
     assert result.dtype == fixed
     assert_same(result.view("i2"), np.rint(a.astype("f8") * b / 256).astype("i2"))
+
+
+@pytest.mark.parametrize(("axis", "dtype"), [(0, "i8"), (1, "u1"), (2, "i4")])
+def test_gather(axis, dtype):
+    x, indices = sample("f4", (9, 35, 6)).swapaxes(1, 2), np.array([5, 0, 0, 99, 3], dtype)
+    assert_same(on_gpu(gather, x, indices, axis), np.take(x, indices, axis, mode="clip"))
+    with pytest.raises(ValueError, match="out of bounds"):
+        on_gpu(gather, x, np.int16([1, -1]), axis)

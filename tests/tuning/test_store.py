@@ -9,7 +9,7 @@ from tuning.kit import candidate, chosen, forget, step, timed_op
 
 import kernelwise as kw
 from kernelwise.core import devices
-from kernelwise.tuning import contest, store
+from kernelwise.tuning import store
 from kernelwise.tuning.records import MAX_ROWS, Output, Record, RecordKey
 
 from support import run_python

@@ -5,13 +5,25 @@ from importlib.metadata import version
 from kernelwise.cli.output import JsonFlag, print_json, print_table, size_text
 from kernelwise.codegen.targets import host_target
 from kernelwise.core import hardware, settings
+from kernelwise.core.errors import DeviceError
 from kernelwise.core.files import cache_folder
 from kernelwise.tuning.records import fingerprint
+
+
+def _gpus() -> list[str] | str:
+    """Or why there are none. Listing them makes no CUDA context."""
+    try:
+        from kernelwise.backends.cuda.device import every_gpu
+
+        return [f"{gpu.model}, fingerprint {gpu.fingerprint}" for gpu in every_gpu()]
+    except DeviceError as error:
+        return str(error)
 
 
 def info(as_json: JsonFlag = False) -> None:
     """Show the machine, what code is generated for, and the registered kernels."""
     machine, current, target = hardware.host(), settings.current(), host_target()
+    gpus = _gpus()
     caches = {
         "l1_bytes": machine.l1_bytes,
         "l2_bytes": machine.l2_bytes,
@@ -27,6 +39,7 @@ def info(as_json: JsonFlag = False) -> None:
         "threads": current.threads,
         "frozen": current.frozen,
         "fingerprint": fingerprint(),
+        "gpus": [] if isinstance(gpus, str) else gpus,
         "cache_folder": str(cache_folder()),
     }
     keys = [kernel.key for kernel in current.registry]
@@ -36,6 +49,7 @@ def info(as_json: JsonFlag = False) -> None:
     shown = (
         facts
         | {"features": " ".join(machine.instruction_features)}
+        | {"gpus": f"none; {gpus}" if isinstance(gpus, str) else "; ".join(gpus)}
         | {n: size_text(s) for n, s in caches.items()}
     )
     print_table(

@@ -11,9 +11,7 @@ import numpy as np
 from kernelwise.core.devices import DeviceArray, on_host
 from kernelwise.core.dtypes import dtype_name
 from kernelwise.core.errors import ArgumentError, ArgumentTypeError, NoKernelError, ShapeError
-from kernelwise.core.plan import allocator
 from kernelwise.core.problem import Operand
-from kernelwise.core.shapes import Shape
 from kernelwise.dispatch import interchange
 
 if TYPE_CHECKING:
@@ -96,10 +94,3 @@ def require_host(op: str, values: Sequence[Any]) -> None:
     if given:
         names = ", ".join(dict.fromkeys(dtype_name(array.dtype) for array in given))
         raise NoKernelError(f"{op}: only NumPy takes this call on {names}, and it is on a GPU")
-
-
-def blank_like(op: str, value: Any, shape: Shape) -> Any:
-    """An array of this shape with the value's dtype, on its device and from its library."""
-    if (array := interchange.adopted(op, value)) is None:
-        return np.empty(shape, value.dtype)
-    return allocator(Operand(array.dtype, shape), array.device)()

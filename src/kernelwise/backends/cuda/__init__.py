@@ -33,6 +33,7 @@ _TABLE: list[tuple[str, str, Sequence[str], Sequence[Mapping[str, Any]]]] = [
      _each("block width unroll", (128, 16, 2), (256, 16, 1), (256, 8, 4))),
     ("cuda_tiles", "sweep_kernels", _SWEEPS, _each("block side", (256, 64), (128, 32))),
     ("cuda_blocks", "sweep_kernels", ("convert_layout",), [{}]),
+    ("cuda_gather", "gather_kernels", ("gather",), [{}]),
     ("cuda_reduce", "fold_kernels", ("sum", "mean", "max", "min"), [{}]),
     ("cuda_direct", "fold_kernels", _POOLS + _PRODUCTS, _each("block width", (256, 16), (128, 4))),
     ("cuda_lines", "normalisation_kernels", ("softmax", "layer_norm"),

@@ -44,7 +44,7 @@ class Gpu(Accelerator):
         target = gpu_target(self.capability)
         if target is None:
             raise DeviceError(
-                f"{self.model} has compute capability {self.capability}, and the kernels need (7, 0)"
+                f"{self.model} has compute capability {self.capability}; the kernels need (7, 0)"
             )
         self._target = target
         super().__init__()

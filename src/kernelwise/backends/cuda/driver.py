@@ -67,7 +67,7 @@ def current_index() -> int:
 
 
 def using(index: int) -> AbstractContextManager[Any]:
-    return _ALREADY_CURRENT if _runtime.getDevice() == index else cupy.cuda.Device(index)  # type: ignore[no-any-return]
+    return _ALREADY_CURRENT if _runtime.getDevice() == index else cupy.cuda.Device(index)
 
 
 def finish_all_work() -> None:

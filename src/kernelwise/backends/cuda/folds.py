@@ -24,7 +24,7 @@ from kernelwise.ops.convolutions import Convolution
 from kernelwise.ops.pooling import Pooling
 from kernelwise.ops.products import Contraction
 from kernelwise.ops.reductions import Reduction
-from kernelwise.ops.windows import Slide
+from kernelwise.ops.windows import Roles, Slide
 
 
 class Border(NamedTuple):
@@ -232,7 +232,8 @@ def of_pooling(problem: Problem) -> Fold:
 
 
 def channels_are_innermost(problem: Problem) -> bool:
-    (x, *_), roles = problem.inputs, problem.detail.roles
+    x = problem.inputs[0]
+    roles: Roles = problem.detail.roles
     moving = [axis for axis in (roles.channel, *roles.spatial) if x.shape[axis] > 1]
     return min(moving, key=lambda axis: abs(x.strides[axis]), default=None) == roles.channel
 

@@ -86,7 +86,7 @@ class Tiles(NamedTuple):
 
 
 def pitch(rows: int, itemsize: int) -> int:
-    """The bytes of a tile's column: an odd number of words, so that a row spreads over the banks."""
+    """The bytes of a tile's column: an odd number of words, so a row spreads over the banks."""
     word = max(4, itemsize)
     return (-(-rows * itemsize // word) | 1) * word
 

@@ -229,8 +229,20 @@ def best_sweep(sweep: Sweep, buffers: Sequence[Buffer]) -> Draft:
     return min((d for d in drafts if isinstance(d, Draft)), key=lambda draft: draft.seconds)
 
 
+def refusal(problem: Problem, wrong: Sweep, inputs: Sequence[Buffer], message: str) -> Draft:
+    """A pass that raises if `wrong` is true anywhere, so that nothing has been written by then."""
+    status = Buffer(STATUS[0], dtypes.int64)
+    nest = _nest(wrong, [*inputs, status])
+    axes = [Axis(n, (*strides[:-1], 0)) for n, strides in nest.axes if any(strides[:-1])]
+    ending = Expr.input(0, dtypes.boolean).cast(status.dtype)
+    fold = Fold("max", (wrong.expr,), len(inputs), ending, (*nest.buffers[:-1], status), [], axes)
+    draft = fold_draft(fold, 256, WIDEST_ACCESS, len(problem.inputs) + 1)
+    last = draft.launches[-1]._replace(failure=partial(ArgumentError, message))
+    return Draft((*draft.launches[:-1], last), draft.seconds, draft.extras)
+
+
 def _exponent_check(problem: Problem) -> Draft:
-    """A pass of its own, so that the error comes before anything is written."""
+    """Left out where the answer is known, because the host must wait for it."""
     sweep: Sweep = problem.detail
     negative = terms.negative_exponents(sweep.expr)
     if negative is None:
@@ -241,14 +253,8 @@ def _exponent_check(problem: Problem) -> Draft:
         return Draft()
     if not read and not interpret(negative, ()):
         return Draft()
-    nest = _nest(Sweep(negative, sweep.shape, sweep.strides), launches.buffers_of(problem))
-    axes = [Axis(n, (*strides[:-1], 0)) for n, strides in nest.axes if any(strides[:-1])]
-    buffers = (*nest.buffers[:-1], Buffer(STATUS[0], dtypes.int64))
-    ending = Expr.input(0, dtypes.boolean).cast(dtypes.int64)
-    fold = Fold("max", (negative,), len(buffers) - 1, ending, buffers, [], axes)
-    draft = fold_draft(fold, 256, WIDEST_ACCESS, len(buffers))
-    last = draft.launches[-1]._replace(failure=partial(ArgumentError, terms.NEGATIVE_POWER))
-    return Draft((*draft.launches[:-1], last), draft.seconds, draft.extras)
+    wrong = Sweep(negative, sweep.shape, sweep.strides)
+    return refusal(problem, wrong, launches.buffers_of(problem)[:-1], terms.NEGATIVE_POWER)
 
 
 def _drafted(problem: Problem, by: Callable[[_Nest], Draft | Unsupported]) -> object:
