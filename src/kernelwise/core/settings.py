@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeAlias, TypedDict, Unpack, get_args
 
 from kernelwise import _kwnative
 from kernelwise.core import hardware
+from kernelwise.core.devices import HOST, Device
 from kernelwise.core.errors import ArgumentError, ArgumentTypeError
 from kernelwise.core.hints import LayoutHint
 from kernelwise.core.keys import KernelKey, literal
@@ -31,6 +32,7 @@ class Options(TypedDict, total=False):
     registry: Registry
     auto_layout: bool
     layout_hints: Sequence[LayoutHint]
+    offload: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +49,9 @@ class Settings:
     registry: Registry = default_registry
     auto_layout: bool = True
     layout_hints: tuple[LayoutHint, ...] = ()
+    offload: bool = False
     profiling: bool = False  # set by `profile`
+    site: Device = HOST  # set while a graph is planned, whose steps have no arrays to tell it
 
 
 def _require(name: str, value: Any, kind: Any, expected: str) -> Any:
@@ -99,6 +103,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "validate": _flag,
     "data_hints": _hints,
     "auto_layout": _flag,
+    "offload": _flag,
     "layout_hints": _layout_hints,
     "kernel": lambda n, v: _require(n, v, KernelKey | str | None, "a KernelKey or a glob"),
     "registry": lambda n, v: _require(n, v, Registry, "a Registry"),

@@ -14,7 +14,7 @@ from typing import Any
 
 from kernelwise.core.cache import BoundedCache
 from kernelwise.core.settings import Settings
-from kernelwise.tuning import measuring, store, strategies
+from kernelwise.tuning import measuring, runners, store, strategies
 from kernelwise.tuning.contest import Contest
 from kernelwise.tuning.records import Name, Record
 from kernelwise.tuning.referee import COMPILE_SECONDS, Referee, on_trial
@@ -84,6 +84,8 @@ class _Watch:
         account.stale.discard(challenger.name)
         if not self.contest.cleared(challenger) and not referee.validate(challenger):
             return
+        if challenger.offloads:  # a context and a compile are paid for once, as a check is
+            runners.native_plan(self.contest.task, challenger)
         start = perf_counter()  # the one check of a kernel is not part of the share
         try:
             pair = list(dict.fromkeys([referee.choice(), challenger]))
