@@ -17,7 +17,7 @@ RACES = {
     "network": "Network ops",
 }
 STUDIES = ["peak", "overheads", "tuning"]
-MODELS = "models"  # only when it is named, since it has peers and downloads of its own
+ON_REQUEST = ["models", "planning"]  # they have peers and downloads of their own
 PACKAGES = ["numpy", "llvmlite", "torch", "jax", "numexpr", "opencv-python-headless"]
 
 
@@ -42,13 +42,13 @@ def main() -> None:
     parser.add_argument(
         "families",
         nargs="*",
-        help=f"of {', '.join([*RACES, *STUDIES])}, all by default; or {MODELS}",
+        help=f"of {', '.join([*RACES, *STUDIES])}, all by default; or {', '.join(ON_REQUEST)}",
     )
     parser.add_argument("--only", default="", help="run the cases whose name contains this")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tuned", action="store_true", help="call kw.tune on each case first")
     arguments = parser.parse_args()
-    if unknown := set(arguments.families) - {*RACES, *STUDIES, MODELS}:
+    if unknown := set(arguments.families) - {*RACES, *STUDIES, *ON_REQUEST}:
         parser.error(f"unknown family {', '.join(unknown)}")
 
     import harness
@@ -56,7 +56,7 @@ def main() -> None:
     describe_machine()
     for family in arguments.families or [*RACES, *STUDIES]:
         module = importlib.import_module(family)
-        if family == MODELS:
+        if family in ON_REQUEST:
             module.main(arguments.only, arguments.rounds)
             continue
         if family in STUDIES:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from kernelwise.core.traversal import in_order
 from kernelwise.graph.batch_norms import folded
 from kernelwise.graph.nodes import Node
+from kernelwise.graph.paddings import with_own_padding
 
 
 def _rewritten(results: Sequence[Node], rewrite: Callable[[Node, Node], Node]) -> tuple[Node, ...]:
@@ -31,7 +32,7 @@ def _without_repeats(results: Sequence[Node]) -> tuple[Node, ...]:
             (node.kind, node.name, node.shape, node.dtype, node.args, detail, node.layouts), node
         )
 
-    return _rewritten(results, shared)
+    return _rewritten(results, lambda old, node: shared(old, with_own_padding(node)))
 
 
 def _without_batch_norms(results: Sequence[Node]) -> tuple[Node, ...]:

@@ -154,7 +154,7 @@ def broadcast(x: Value, shape: Sequence[int], name: str | None = None) -> Value:
 
 
 def along(x: Value, axis: int, rank: int) -> Value:
-    """A list of values, shaped to broadcast along one axis. A weight stays the same array."""
+    """A list of values, shaped to broadcast along one axis."""
     return reshape(x, (*x.shape, *[1] * (rank - axis - 1)))
 
 
