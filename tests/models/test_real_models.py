@@ -44,27 +44,18 @@ def test_the_detector_at_other_sizes():
         kw.load_onnx(fetch("ocr_detector"))(page((1, 3, 100, 100)))
 
 
-def moved_by_rounding(session, x):
-    """How far ONNX Runtime's own output moves when the input changes in its last bit."""
-    noise = np.random.default_rng(0).integers(-1, 2, (8, *x.shape)) * 2.0**-23
-    outputs = [session.run(None, {"x": x * np.float32(1 + each)})[0] for each in noise]
-    return np.ptp(outputs, axis=0).max()
-
-
 def test_a_stream_of_new_widths_seldom_compiles():
     def compiled():
         return len(list(object_cache.folder().glob("*.o")))
 
     path, compiling = fetch("ocr_recogniser"), []
     model, session = kw.load_onnx(path), onnxruntime.InferenceSession(path)
+    line = lines((1, 3, 48, 512))
     for width in np.random.default_rng(0).integers(320, 900, 40):
-        x, before = lines((1, 3, 48, width)), compiled()
+        # As a client does: the letters keep their proportions, and are cut off or padded.
+        x, before = np.pad(line[..., :width], [(0, 0)] * 3 + [(0, max(0, width - 512))]), compiled()
         with kw.config(frozen=True):
-            result, (expected,) = model(x), session.run(None, {"x": x})
-        np.testing.assert_array_equal(result.argmax(-1), expected.argmax(-1))
-        if np.abs(result - expected).max() > 1e-4:
-            # A stretched letter can be so ambiguous that float32 has no answer within the bound.
-            assert moved_by_rounding(session, x) > 1e-4
+            assert_agrees(model(x), *session.run(None, {"x": x}))
         compiling.append(compiled() > before)
     assert sum(compiling[10:]) <= 3
 

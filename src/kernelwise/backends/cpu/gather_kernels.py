@@ -56,10 +56,10 @@ def _gather_lines(k: KernelBuilder, style: Style, sizes: Sizes) -> None:
             place.store(0, source.load(0, lanes))
 
 
-def _flag_negatives(k: KernelBuilder, dtype: np.dtype, stride: int) -> None:
+def _flag_negatives(k: KernelBuilder, dtype: np.dtype, strides: tuple[int]) -> None:
     indices, status = k.array(0, dtype), k.array(1, dtypes.uint8)
     for at in k.range(k.begin, k.end):
-        with k.when(indices.plus_bytes(at * stride).scalar() < 0):
+        with k.when(indices.plus_bytes(at * strides[0]).scalar() < 0):
             status.store(0, k.constant(1, dtypes.uint8))
 
 
@@ -67,7 +67,7 @@ def _bounds_check(indices: Operand) -> Launch:
     """A pass of its own, so that the error comes before anything is written."""
     places, seconds = [(1, 0), STATUS], indices.size * speeds.CYCLE
     launch = geometry.launch(
-        _flag_negatives, indices.dtype, indices.strides[0], places, indices.size, seconds, 1
+        _flag_negatives, indices.dtype, indices.strides, places, indices.size, seconds, 1
     )
     return launch._replace(failure=partial(ArgumentError, OUT_OF_BOUNDS))
 
