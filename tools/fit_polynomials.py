@@ -1,7 +1,7 @@
 """Print the coefficient tables of `kernelwise/codegen/polynomials.py`. Needs mpmath.
 
-Each is a Chebyshev approximation, which is within a small factor of the best polynomial of its
-degree. The degrees are the lowest at which the functions' tested error bounds hold.
+All but the last are Chebyshev approximations, which are within a small factor of the best
+polynomials of their degree. The degrees are the lowest at which the tested error bounds hold.
 """
 
 import mpmath as mp
@@ -44,10 +44,25 @@ FITS = {
     ),
     "ERF": (erf_tail, {"f4": ([0, 1], 7), "f8": ([0, 1], 13)}),
     "SCALED_ERFC": (scaled_erfc, {"f4": ([-0.345, 0.5], 10), "f8": ([-0.435, 0.5], 24)}),
+    "EXP2": (exp2_tail, {"f4": ([-0.5, 0.5], 6)}),
     "LOG2_FOR_FLOAT32": (lambda z: atanh_tail(z, 0) / mp.log(2), {"f8": ([0, MAX_S_SQUARED], 5)}),
     "EXP2_FOR_FLOAT32": (exp2_tail, {"f8": ([-0.5, 0.5], 7)}),
     "LOG_BEYOND_CUBIC": (lambda z: atanh_tail(z, 2), {"f8": ([0, MAX_S_SQUARED], 8)}),
 }
+
+
+def normal_tail(terms=10, end=6.75):
+    """By Lawson's iteration, weighted for the error that GELU allows, which grows with s."""
+    s = np.linspace(0, end, 4001)[1:]
+    tail = np.array([float(mp.ncdf(-each)) for each in s])
+    wanted, scale = (np.log2(tail) + 1) / s, s / np.maximum(2**-23, 2**-37 / (s * tail))
+    weights = np.ones_like(s)
+    for _ in range(300):
+        fit = np.polynomial.polynomial.polyfit(s, wanted, terms - 1, w=scale * weights**0.5)
+        weights *= abs(np.polynomial.polynomial.polyval(s, fit) - wanted) * scale
+        weights /= weights.sum()
+    return fit
+
 
 if __name__ == "__main__":
     for name, (function, fits) in FITS.items():
@@ -58,3 +73,4 @@ if __name__ == "__main__":
             text = ", ".join(str(dtype.type(float(c))) for c in reversed(highest_first))
             print(f"    {dtype.name}: ({text}),")
         print("}")
+    print(f"NORMAL_TAIL = ({', '.join(str(np.float32(c)) for c in normal_tail())})")

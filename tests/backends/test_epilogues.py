@@ -56,7 +56,7 @@ def test_bias_residual_and_activation(name, ahead):
     for kernel in kw.builtin_kernels().filter(lambda kernel: kernel.key.op == problem.op):
         if candidates.rejection(function._op, kernel, problem) is None:
             plan = kernel.function.plan(problem, 2, **kernel.key.params)
-            holds = any(isinstance(extra, np.ndarray) for extra in plan.extras)
+            holds = any(isinstance(extra, np.ndarray) for extra in plan.extras[:1])
             given = [arrays[0], arrays[1] * np.nan if holds else arrays[1], *arrays[2:], residual]
             np.testing.assert_array_equal(plan.program(problem, True, False)(*given), expected)
             packed_once |= holds

@@ -69,6 +69,7 @@ def check(function, *args):
         (lambda x: (y := conv(x)) + conv(y), ["conv", "conv+add"]),
         (lambda x: conv(x)[..., 1:] * 2, ["conv", "multiply"]),
         (lambda x: (y := conv(x)) + y[::-1], ["conv", "add"]),
+        (lambda x: kw.power(conv(x, W[:1]), x[:, :1] * 0), ["conv", "multiply+power"]),
         (lambda x: conv(x[:1]) + x, ["conv", "add"]),
     ],
 )

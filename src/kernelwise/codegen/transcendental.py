@@ -255,8 +255,22 @@ def erf(x: Value) -> Value:
     return where(size < 1, near, copysign(far, x))
 
 
+def _normal_tail_float32(size: Value) -> Value:
+    """One polynomial for the logarithm. It is 0 from where GELU's tail is under 2**-33."""
+    k, offset, end = size.k, _rounding_offset(float32), 6.75
+    slope = _polynomial(size, polynomials.NORMAL_TAIL)
+    offset_exponent = k.fma(size, slope, offset - 1)
+    r = k.fma(size, slope, (offset - 1) - offset_exponent)
+    power = k.fma(r, _polynomial(r, polynomials.EXP2[float32]), 1)
+    tail = (power.bits + (offset_exponent.bits << _FORMATS[float32].fraction_bits)).view(float32)
+    return where(size < end, tail, 0)
+
+
 def normal_cdf(x: Value) -> Value:
     """Relatively accurate in the lower tail too, where (1 + erf) / 2 cancels."""
+    if x.dtype == float32 and x.k.isa.fma:
+        tail = _normal_tail_float32(abs(x))
+        return where(x < 0, tail, 1 - tail)
     size = x.k.min(_FORMATS[x.dtype].erfc_underflows * math.sqrt(2), abs(x))
     q, offset_exponent = _reduced_exp(*_exact_product(size, size * -0.5))
     tail = _scaled_down((q + 1) * 0.5 * _scaled_erfc(size * math.sqrt(0.5)), offset_exponent)

@@ -10,6 +10,7 @@ from kernelwise.core.expressions import Expr
 from kernelwise.graph.steps import Step
 from kernelwise.graph.views import Buffer, View
 from kernelwise.ops import terms
+from kernelwise.ops.convolutions import Conv
 from kernelwise.ops.products import SumOfProducts
 from kernelwise.ops.reductions import Reduce
 from kernelwise.ops.sweeps import instruction_count
@@ -17,6 +18,8 @@ from kernelwise.ops.sweeps import instruction_count
 # An epilogue is compiled once for each vector of a tile, and each operand takes address registers.
 _MAX_INSTRUCTIONS = 80
 _MAX_VIEWS = 6
+# Below so many lanes, a long epilogue is faster as a sweep with full vectors.
+_NARROW, _MAX_NARROW_INSTRUCTIONS = 4, 16
 
 
 def _is_light(step: Step) -> bool:
@@ -60,10 +63,20 @@ def _turned(view: View, axes: Sequence[int | None], like: View) -> View:
     )
 
 
+def _is_narrow(call: Step) -> bool:
+    """Whether it is a convolution with too few results in each pixel to fill a vector."""
+    if not isinstance(op := call.op, Conv):
+        return False
+    weight, groups = call.inputs[1].shape, call.origins[0].detail.options["groups"]
+    return bool((weight[1] * groups if op.transposed else weight[0]) < _NARROW)
+
+
 def _with_epilogue(call: Step, sweep: Step) -> Step | None:
     reads = [view for view in sweep.inputs if view.buffer is call.output.buffer]
     axes = _axes_onto(reads[0], call.output) if len(set(reads)) == 1 else None
     if axes is None or sweep.expr is None:
+        return None
+    if _is_narrow(call) and instruction_count(sweep.expr) > _MAX_NARROW_INSTRUCTIONS:
         return None
     others = [view for view in sweep.inputs if view != reads[0]]
     numbers = [[reads[0], *others].index(view) for view in sweep.inputs]

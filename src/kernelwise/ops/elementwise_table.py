@@ -70,7 +70,7 @@ _ROWS = [
     _activation("erf", lambda m, x: m.erf(x), 48, ulps=4),
     _activation("sigmoid", lambda m, x: m.sigmoid(x), 32, ulps=4),
     _activation("silu", lambda m, x: x * m.sigmoid(x), 33, ulps=8, floor=2**-10),
-    _activation("gelu", lambda m, x: x * m.normal_cdf(x), 48, ulps=16, floor=2**-10),
+    _activation("gelu", lambda m, x: x * m.normal_cdf(x), 30, ulps=16, floor=2**-10),
     _activation("gelu_tanh", _gelu_tanh, 38, ulps=16, floor=1),
     _activation("hardswish", lambda m, x: x * (m.clamp(x + 3, 0, 6) * (1 / 6)), 5, ulps=4),
     Row("relu", lambda m, x: m.relu(x), forms.relu, promotion.common, real_only=True),

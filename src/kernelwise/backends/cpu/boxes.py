@@ -191,6 +191,8 @@ class Staging(NamedTuple):
     copying: Copying
     padding: Any
     block: Block | None = None
+    planar: bool = False  # each staged row holds one channel's pixels after another's instead
+    seamless: bool = False  # a row's pixels follow each other without gaps, in x and staged
 
     @staticmethod
     def of(
@@ -200,19 +202,25 @@ class Staging(NamedTuple):
         pitch: int,
         lanes: int,
         padding: Any = 0,
+        planar: bool = False,
     ) -> Staging:
-        """`dtypes` are those that x is cast through. The first channel must be a multiple of `run`."""
+        """x is cast through `dtypes`. The first channel must be a multiple of `run`."""
         block, casts = image.blocks[0], (image.dtypes[0], *dtypes)
         _, per_channel, _, _, per_pixel = image.strides[0]
         run = gcd(channels, block.size) if block else channels
-        if pitch == 1:
-            copying = Copying.of(casts, 0, per_pixel, lanes)
+        seamless = (
+            not (block or planar) and 1 < pitch == channels and per_pixel == channels * per_channel
+        )
+        if pitch == 1 or planar or seamless:
+            copying = Copying.of(casts, 0, per_channel if seamless else per_pixel, lanes)
         else:
             per_channel = block.stride if block else per_channel
             copying = Copying.of(
                 casts, per_pixel, per_channel, min(lanes, power_of_two_within(run))
             )
-        return Staging(windows_of(image), channels, pitch, copying, padding, block)
+        return Staging(
+            windows_of(image), channels, pitch, copying, padding, block, planar, seamless
+        )
 
     @property
     def run(self) -> int:
@@ -222,7 +230,10 @@ class Staging(NamedTuple):
     def steps(self, boxes: Boxes) -> list[Any]:
         """The elements from one staged plane, row and pixel to the next."""
         row = self.windows[2].span(boxes.box[2]) * self.pitch
-        return [row * self.windows[1].span(boxes.box[1]), row, self.pitch]
+        return [row * self.windows[1].span(boxes.box[1]), row, 1 if self.planar else self.pitch]
+
+    def channel_step(self, boxes: Boxes) -> Any:
+        return self.windows[2].span(boxes.box[2]) if self.planar else 1
 
     def output_steps(self, boxes: Boxes) -> list[Any]:
         """The same from one output's window to the next, down and across."""
@@ -264,31 +275,43 @@ class Staging(NamedTuple):
         inside = (plane.bits < boxes.extents[0].bits) & (row.bits < boxes.extents[1].bits)
         left = k.where(inside, k.min(k.max(-first, 0), length), length)
         right = k.max(k.min(boxes.extents[2] - first, length), left)
-        source, start = (
-            x.plus_bytes(offset(k, [plane, row, first + left], strides)),
-            line + left * self.pitch,
-        )
-        self._pad(k, line, left)
+        source = x.plus_bytes(offset(k, [plane, row, first + left], strides))
+        along, pitch = Access(source.dtype, None, self.block), 1 if self.planar else self.pitch
+        for part in k.range(self.channels if self.planar else 1):
+            own = line + part * self.channel_step(boxes)
+            self._pad(k, own, left * pitch)
+            start, count = own + left * pitch, right - left
+            if pitch == 1:
+                run = along.advanced(source, per_channel, channel + part)
+                self._copy_row(k, run, strides[2], start, count)
+            else:
+                self._copy_pixels(source, channel, start, boxes, count)
+            self._pad(k, own + right * pitch, (length - right) * pitch)
+
+    def _copy_pixels(
+        self, source: Pointer, channel: Value, start: Pointer, boxes: Boxes, count: Value
+    ) -> None:
+        k, (_, per_channel, *_, per_pixel) = source.k, boxes.strides[0]
         along = Access(source.dtype, None, self.block)
+        if self.seamless:
+            run = along.advanced(source, per_channel, channel)
+            self._copy_row(k, run, per_channel, start, count * self.channels)
+            return
+        across = per_pixel, self.block.stride if self.block else per_channel
         for done in k.range(0, self.channels, max(1, self.run)):
             run = along.advanced(source, per_channel, channel + done)
-            if self.pitch == 1:
-                self._copy_row(k, run, strides[2], start, right - left)
-            else:
-                across = strides[2], self.block.stride if self.block else per_channel
-                self.copying.copy(run, across, start + done, self.pitch, right - left, self.run)
-        self._pad(k, line + right * self.pitch, length - right)
+            self.copying.copy(run, across, start + done, self.pitch, count, self.run)
 
-    def _pad(self, k: KernelBuilder, line: Pointer, pixels: Value) -> None:
+    def _pad(self, k: KernelBuilder, line: Pointer, elements: Value) -> None:
         """Whole vectors may run on into what is staged next, but not into another tap's run."""
         lanes = 1 if any(window.apart for window in self.windows) else k.lanes(line.dtype)
-        for at in k.range(0, pixels * self.pitch, lanes):
+        for at in k.range(0, elements, lanes):
             line.store(at, k.constant(self.padding, line.dtype, lanes))
 
     def _copy_row(
         self, k: KernelBuilder, source: Pointer, stride: Value, line: Pointer, count: Value
     ) -> None:
-        """With one channel, vectors run along the row."""
+        """Vectors run along the row."""
         whole = count >= self.copying.lanes
         with k.when(whole):
             self.copying.copy(source, (0, stride), line, 0, k.index(1), count)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from kernelwise.backends.cpu.boxes import Boxes, Staging
 from kernelwise.backends.cpu.geometry import each_unit, moved, offset, overlapping
-from kernelwise.backends.cpu.register_tile import RegisterTile, multiply_step
+from kernelwise.backends.cpu.register_tile import RegisterTile, each_panel, multiply_step
 from kernelwise.backends.cpu.strided import Ending
 from kernelwise.codegen.builder import Accumulators, KernelBuilder
 from kernelwise.codegen.casts import carrier
@@ -17,9 +17,14 @@ from kernelwise.codegen.values import Index, Pointer, Value
 
 class ConvStyle(NamedTuple):
     tile: RegisterTile
+    tail: int
     staging: Staging
     ending: Ending
     adjacent: bool  # a box's pixels follow each other in the output
+
+    @property
+    def taps(self) -> int:
+        return prod(window.size for window in self.staging.windows)
 
 
 class ConvSizes(NamedTuple):
@@ -43,21 +48,16 @@ def _pixels(k: KernelBuilder, first: Value, count: int, width: Value) -> list[tu
 
 
 def _convolve_tile(
-    k: KernelBuilder,
-    style: ConvStyle,
-    boxes: Boxes,
-    windows: Sequence[Pointer],
-    filters: Pointer,
-    panel: Value,
+    style: ConvStyle, tile: RegisterTile, boxes: Boxes, windows: Sequence[Pointer], panel: Pointer
 ) -> Accumulators:
-    tile, staging = style.tile, style.staging
-    taps = prod(window.size for window in staging.windows)
-    sums = k.accumulators(tile.rows, tile.vectors, filters.dtype, tile.lanes)
+    k, staging, width = panel.k, style.staging, style.tile.width
+    sums = k.accumulators(tile.rows, tile.vectors, panel.dtype, tile.lanes)
     for channel in k.range(staging.channels):
+        starts = [start + channel * staging.channel_step(boxes) for start in windows]
         for tap, distance in staging.taps(k, boxes):
-            line = filters + ((panel * staging.channels + channel) * taps + tap) * tile.width
+            line = panel + ((channel * style.taps + tap) * width + (width - tile.width))
             vectors = [line.load(v * tile.lanes, tile.lanes) for v in range(tile.vectors)]
-            multiply_step(k, sums, [start + (distance + channel) for start in windows], vectors)
+            multiply_step(k, sums, [start + distance for start in starts], vectors)
     return sums
 
 
@@ -82,6 +82,7 @@ def conv_kernel(k: KernelBuilder, style: ConvStyle, sizes: ConvSizes) -> None:
     results = [access.array(k, 1 + i) for i, access in enumerate(style.ending.arrays)]
     filters, staged = (k.array(len(results) + i, staging.copying.dtypes[-1]) for i in (1, 2))
     (x_strides, *strides), (_, height, width) = boxes.strides, boxes.box
+    panel_size = staging.channels * style.taps * tile.width
 
     for group, part, image, *place in each_unit(
         k, [sizes.groups, sizes.parts, boxes.batch, *boxes.counts]
@@ -96,13 +97,11 @@ def conv_kernel(k: KernelBuilder, style: ConvStyle, sizes: ConvSizes) -> None:
                 pixels = _pixels(k, pixel, tile.rows, width)
                 windows = [staged + offset(k, at, staging.output_steps(boxes)) for at in pixels]
                 rows = [moved(corners, at, [each[3:] for each in strides]) for at in pixels]
-                for panel in k.range(first, k.min(first + sizes.resident, stop)):
-                    sums = _convolve_tile(
-                        k, style, boxes, windows, filters, group * sizes.panels + panel
+                last, lane_strides = k.min(first + sizes.resident, stop), [s[1] for s in strides]
+                for panel, own in each_panel(tile, style.tail, first, last, sizes.panels):
+                    line = filters + (group * sizes.panels + panel) * panel_size
+                    sums = _convolve_tile(style, own, boxes, windows, line)
+                    channel = group * sizes.outputs + k.min(
+                        panel * tile.width + (tile.width - own.width), sizes.outputs - own.width
                     )
-                    channel = k.min(panel * tile.width, sizes.outputs - tile.width)
-                    channel += group * sizes.outputs
-                    lane_strides = [each[1] for each in strides]
-                    store_tile(
-                        style.ending, tile, sums, rows, lane_strides, channel, style.adjacent
-                    )
+                    store_tile(style.ending, own, sums, rows, lane_strides, channel, style.adjacent)

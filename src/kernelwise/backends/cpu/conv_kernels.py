@@ -25,6 +25,7 @@ from kernelwise.core.problem import Problem
 from kernelwise.ops.convolutions import Convolution
 
 OPS = ("conv", "conv_transpose")
+_MOST_PLANAR = 8
 _TILE_CYCLES = 45  # to find a tile's pixels and store it
 
 
@@ -44,9 +45,10 @@ def _layout(
     tile = register_tile.tile_within(
         isa, dtype, vectors, prod(boxes.box), detail.outputs, most_lanes
     )
-    stager = Staging.of(
-        image, (detail.dtype, dtype), detail.inputs, pitch, isa.vector_bytes // dtype.itemsize
-    )
+    # A few channels that lie apart are staged as they are: the tile only broadcasts them.
+    planar = 1 < detail.inputs <= _MOST_PLANAR and image.strides[0][4] == image.dtypes[0].itemsize
+    lanes = isa.vector_bytes // dtype.itemsize
+    stager = Staging.of(image, (detail.dtype, dtype), detail.inputs, pitch, lanes, 0, planar)
     ending = image.ending(detail.epilogue.expr)
     *_, down, across = image.strides[-1]
     adjacent = across == image.dtypes[-1].itemsize and (
@@ -59,7 +61,11 @@ def _layout(
     sizes = ConvSizes(
         boxes, detail.groups, detail.outputs, panels, ceil_div(panels, part), part, resident
     )
-    return ConvStyle(tile, stager, ending, adjacent), sizes, staged + staging.SLACK * dtype.itemsize
+    return (
+        ConvStyle(tile, tile.tail(detail.outputs), stager, ending, adjacent),
+        sizes,
+        staged + staging.SLACK * dtype.itemsize,
+    )
 
 
 def storing_cycles(tile: RegisterTile, ending: Ending, transposes: bool = False) -> float:
@@ -78,7 +84,7 @@ def _phase_seconds(detail: Convolution, phase: Phase, vectors: int) -> float:
     )
     storing = _TILE_CYCLES + storing_cycles(tile, style.ending, style.adjacent)
     cycles = (
-        tile.cycles(pixels, detail.outputs) * depth
+        tile.panel_cycles(pixels, detail.outputs) * depth
         + ceil_div(pixels, tile.rows) * sizes.panels * storing
     )
     cycles += (

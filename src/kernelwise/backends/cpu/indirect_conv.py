@@ -19,7 +19,7 @@ from kernelwise.backends.cpu.conv_code import store_tile
 from kernelwise.backends.cpu.conv_phases import Phase, phases
 from kernelwise.backends.cpu.declare import cpu_kernel, target
 from kernelwise.backends.cpu.geometry import Fixed, ceil_div, each_unit, grid, offset, unravelled
-from kernelwise.backends.cpu.register_tile import VECTOR_COUNTS, Lookahead, RegisterTile
+from kernelwise.backends.cpu.register_tile import VECTOR_COUNTS, Lookahead, RegisterTile, each_panel
 from kernelwise.backends.cpu.strided import Ending
 from kernelwise.codegen.builder import KernelBuilder
 from kernelwise.codegen.values import Pointer, Value
@@ -36,6 +36,7 @@ _UNITS_PER_THREAD = 4  # so that a thread that is held up can be helped
 
 class _Style(NamedTuple):
     tile: RegisterTile
+    tail: int
     dtype: np.dtype
     channels: int  # of x, in a group
     windows: tuple[Window, ...] | None  # None if each output sees the pixel of the same number
@@ -113,35 +114,30 @@ def _kernel(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
                 pixel = k.min(nominal, sizes.pixels - tile.rows)
                 if style.windows:
                     _fill_table(style, sizes, table, pixel, start, zeros.address - x.address)
-                for panel in k.range(first, last):
-                    sums = k.accumulators(tile.rows, tile.vectors, style.dtype, tile.lanes)
-                    line = filters + (group * sizes.panels + panel) * panel_size
+                if not style.windows:
+                    lying = [start + (pixel + row) * sizes.x[2] for row in range(tile.rows)]
+                for panel, own in each_panel(tile, style.tail, first, last, sizes.panels):
+                    skipped = tile.width - own.width
+                    channel = k.min(panel * tile.width + skipped, sizes.outputs - own.width)
+                    channel += group * sizes.outputs
+                    line = filters + ((group * sizes.panels + panel) * panel_size + skipped)
+                    sums = k.accumulators(own.rows, own.vectors, style.dtype, own.lanes)
                     for tap in k.range(taps):
-                        sources = [
-                            x.plus_bytes(
-                                table.scalar(tap * tile.rows + row)
-                                if style.windows
-                                else start + (pixel + row) * sizes.x[2]
-                            )
-                            for row in range(tile.rows)
-                        ]
+                        if style.windows:
+                            lying = [
+                                table.scalar(tap * tile.rows + row) for row in range(tile.rows)
+                            ]
                         b = line + tap * (style.channels * tile.width)
-                        register_tile.multiply_run(tile, sums, sources, b, style.channels, ahead)
+                        a = [*map(x.plus_bytes, lying)]
+                        register_tile.multiply_run(
+                            own, sums, a, b, tile.width, style.channels, ahead
+                        )
                     rows = [
                         geometry.moved(results, [image, 0, pixel + row], sizes.results)
                         for row in range(tile.rows)
                     ]
-                    channel = k.min(panel * tile.width, sizes.outputs - tile.width)
                     strides = [run.channel for run in sizes.results]
-                    store_tile(
-                        style.ending,
-                        tile,
-                        sums,
-                        rows,
-                        strides,
-                        group * sizes.outputs + channel,
-                        False,
-                    )
+                    store_tile(style.ending, own, sums, rows, strides, channel, False)
 
 
 @lru_cache(maxsize=1024)
@@ -170,7 +166,14 @@ def _layout(detail: Convolution, phase: Phase, vectors: int, threads: int) -> tu
     flat = _runs(image, image.strides[:1], whole_batch) if pointwise else None
     tile = register_tile.tile_within(target().isa, dtype, vectors, pixels, detail.outputs)
     windows = None if flat else boxes.windows_of(image)
-    style = _Style(tile, dtype, detail.inputs, windows, image.ending(detail.epilogue.expr))
+    style = _Style(
+        tile,
+        tile.tail(detail.outputs),
+        dtype,
+        detail.inputs,
+        windows,
+        image.ending(detail.epilogue.expr),
+    )
 
     # Threads share out the pixels, or the filters where those are the larger part.
     panels, tiles = ceil_div(detail.outputs, tile.width), ceil_div(pixels, tile.rows)
@@ -208,7 +211,7 @@ def _layout(detail: Convolution, phase: Phase, vectors: int, threads: int) -> tu
 def _seconds_of(detail: Convolution, phase: Phase, style: _Style, sizes: _Sizes) -> float:
     tile, depth = style.tile, prod(extent for extent, _ in phase.depth)
     tiles, taps = ceil_div(sizes.pixels, tile.rows), depth // detail.inputs
-    cycles = tile.cycles(sizes.pixels, detail.outputs) * depth
+    cycles = tile.panel_cycles(sizes.pixels, detail.outputs) * depth
     cycles += (
         tiles * sizes.panels * (8 + 5 * taps + conv_kernels.storing_cycles(tile, style.ending))
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -29,6 +29,16 @@ class RegisterTile(NamedTuple):
     @property
     def width(self) -> int:
         return self.vectors * self.lanes
+
+    def tail(self, columns: int) -> int:
+        """The vectors that a last panel needs, if they are fewer than the others have."""
+        return ceil_div(columns, self.lanes) % self.vectors
+
+    def panel_cycles(self, rows: int, columns: int) -> float:
+        """As `cycles`, where the last panel is no wider than it needs to be."""
+        tail = self.tail(columns)
+        whole = self.cycles(rows, columns - tail * self.lanes)
+        return whole + (self._replace(vectors=tail).cycles(rows, 1) if tail else 0)
 
     def cycles(self, rows: int, columns: int) -> float:
         """For one step of the sum over a whole matrix, with two FMAs and two loads a cycle."""
@@ -60,6 +70,18 @@ def tile_within(
     return (
         tiles[0] if rows > _FEW_TILES * most else min(tiles, key=lambda t: t.cycles(rows, columns))
     )
+
+
+def each_panel(
+    tile: RegisterTile, tail: int, first: Value, last: Value, panels: Value
+) -> Iterator[tuple[Value, RegisterTile]]:
+    """Loop over panels. The last of all overlaps the one before, so only its `tail` is done."""
+    k = first.k
+    for panel in k.range(first, k.min(last, panels - 1) if tail else last):
+        yield panel, tile
+    if tail:
+        with k.when(last == panels):
+            yield panels - 1, tile._replace(vectors=tail)
 
 
 def multiply_step(
@@ -98,6 +120,7 @@ def multiply_run(
     sums: Accumulators,
     a: Sequence[Pointer],
     b: Pointer,
+    pitch: int,
     depth: int,
     ahead: Lookahead,
 ) -> None:
@@ -105,11 +128,10 @@ def multiply_run(
     k, whole = b.k, depth - depth % _UNROLLED
 
     def steps(first: Index, count: int) -> None:
-        rows, line = [row + first for row in a], b + first * tile.width
+        rows, line = [row + first for row in a], b + first * pitch
         for step in range(count):
             vectors = [
-                line.load(step * tile.width + v * tile.lanes, tile.lanes)
-                for v in range(tile.vectors)
+                line.load(step * pitch + v * tile.lanes, tile.lanes) for v in range(tile.vectors)
             ]
             multiply_step(k, sums, [row + step for row in rows], vectors)
 

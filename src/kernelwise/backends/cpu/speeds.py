@@ -36,7 +36,7 @@ def roofline(cycles: float, moved: float) -> float:
 
 
 def streaming(cycles: float, weights: float) -> float:
-    """With weights that come from main memory, as they do between one call of a model and the next."""
+    """With weights that come from main memory, as a model's do."""
     compute, memory = cycles * CYCLE, weights / _FETCHED_BYTES_PER_SECOND
     return CALL + max(compute, memory) + min(compute, memory) / 4
 

@@ -160,7 +160,7 @@ def winograd_kernel(k: KernelBuilder, style: WinogradStyle, sizes: WinogradSizes
                     sums = k.accumulators(tile.rows, tile.vectors, dtype, tile.lanes)
                     a = inputs + (position * sizes.matrix + n * style.pitch)
                     rows = [a + row * style.pitch for row in range(tile.rows)]
-                    multiply_run(tile, sums, rows, line, staging.channels, ahead)
+                    multiply_run(tile, sums, rows, line, tile.width, staging.channels, ahead)
                     kept = products + (position * sizes.products + n * tile.width)
                     for row, v in sums:
                         kept.store(row * tile.width + v * tile.lanes, sums[row, v])
