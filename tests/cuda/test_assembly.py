@@ -52,7 +52,7 @@ CALLS = {
         (kw.linear, *(zeros(*shape, dtype="f2") for shape in [(9, 64), (64, 64), (64,)]))
     ],
     "cuda_gemm": [
-        (residual_block, IMAGES, FILTERS),
+        (residual_block, zeros(32, 64, 28, 28), FILTERS),
         (kw.conv, LAST, FILTERS, {"padding": 1, "layout": "NHWC"}),
     ],
 }
@@ -96,7 +96,7 @@ def test_a_new_size_or_scalar_compiles_nothing():
     key = cuda_keys("add")[0]
     assert sources(key, kw.add, zeros(9999), 1.5) == sources(key, kw.add, zeros(77), -2.0)
     key, options = cuda_keys("conv", "cuda_gemm")[0], {"padding": 1}
-    larger = zeros(9, 64, 30, 44)
-    assert sources(key, kw.conv, IMAGES, FILTERS, options) == sources(
+    smaller, larger = zeros(20, 64, 32, 32), zeros(31, 64, 30, 44)
+    assert sources(key, kw.conv, smaller, FILTERS, options) == sources(
         key, kw.conv, larger, FILTERS, options
     )

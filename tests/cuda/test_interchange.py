@@ -1,5 +1,7 @@
 """Whose arrays come out, on which GPU and stream, and what is refused."""
 
+import os
+import sys
 import threading
 
 import cupy
@@ -205,7 +207,7 @@ def test_host_work_loads_nothing_for_the_gpu():
         str(kw.explain(kw.add, x, x)), kw.stats()
         print([name for name in sys.modules if "cupy" in name or "cuda." in name])
     """
-    assert run_python(script, PYTHONPATH=cupy.__file__.removesuffix("cupy.py")) == "[]"
+    assert run_python(script, PYTHONPATH=os.pathsep.join(sys.path)) == "[]"
 
 
 @pytest.mark.emulated
@@ -232,5 +234,5 @@ def test_what_is_missing_is_named(damage, advice):
         with kw.config(offload=True):
             print(*(c.rejected for c in kw.explain(kw.exp, np.ones(9)).steps[0].candidates))
     """
-    lines = run_python(script, PYTHONPATH=cupy.__file__.removesuffix("cupy.py")).splitlines()
+    lines = run_python(script, PYTHONPATH=os.pathsep.join(sys.path)).splitlines()
     assert [advice in line for line in lines] == [True, True]

@@ -79,7 +79,10 @@ def check_convolution(kernel, op, x, weight, bias, last, **options):
     layout = f"N{'DHW'[2 - x.ndim :]}C" if last else None
     given_x = np.ascontiguousarray(np.moveaxis(x, 1, -1)) if last else x
     result = forced(kernel, getattr(kw, op), given_x, weight, bias, layout=layout, **options)
-    sizes, terms = reference(np.abs(x), np.abs(weight), **options), weight.size + 2
+    sizes, terms = (
+        reference(np.abs(x), np.abs(weight), **options),
+        2 + x.shape[1] // options["groups"] * weight[0, 0].size,
+    )
     assert_sums(np.moveaxis(result, -1, 1) if last else result, expected, sizes, terms, x.dtype)
 
 
@@ -89,6 +92,17 @@ def test_every_kernel_convolves_in_both_layouts(key, last):
     x, weight = ordinary((2, 5, 9, 8)), ordinary((132, 5, 3, 3), seed=1)
     options = {"stride": [1, 1], "padding": [(1, 1)] * 2, "dilation": [1, 1], "groups": 1}
     check_convolution(key, "conv", x, weight, ordinary(132, seed=2), last, **options)
+
+
+@pytest.mark.parametrize("last", [False, True], ids=["NCHW", "NHWC"])
+def test_a_deep_convolution_of_few_outputs_is_summed_in_parts(last):
+    x, weight = ordinary((1, 101, 5, 5)), ordinary((21, 101, 3, 3), seed=1)
+    options = {"stride": [1, 1], "padding": [(1, 1)] * 2, "dilation": [1, 1], "groups": 1}
+    key = cuda_keys("conv")[-1]
+    check_convolution(key, "conv", x, weight, ordinary(21, seed=2), last, **options)
+    problem = kw.explain(kw.conv, to_gpu(x), to_gpu(weight)).steps[0].problem
+    tiles, _ = kw.registry.lookup(key).function.plan(problem, 1, **key.params).launches
+    assert tiles.units > 1
 
 
 @settings(max_examples=30)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
 from time import perf_counter
 from typing import Any, TypeAlias
@@ -158,8 +158,13 @@ _kwnative.set_keyed_type(DeviceArray)
 
 def span(array: Any) -> tuple[int, int]:
     """Where the bytes of an array or operand begin and end, from its first element."""
-    low, high = 0, array.dtype.itemsize
-    for extent, stride in zip(array.shape, array.strides, strict=True):
+    return _span(array.dtype.itemsize, array.shape, array.strides)
+
+
+@lru_cache(maxsize=1024)
+def _span(itemsize: int, shape: Shape, strides: Strides) -> tuple[int, int]:
+    low, high = 0, itemsize
+    for extent, stride in zip(shape, strides, strict=True):
         if not extent:
             return 0, 0
         if stride < 0:

@@ -65,7 +65,7 @@ class Kernel:
     def __post_init__(self) -> None:
         if not isinstance(self.key, KernelKey):
             raise ArgumentTypeError(f"a kernel's key must be a KernelKey, not {self.key!r}")
-        if not isinstance(self.requires, Requires | None):
+        if self.requires is not None and not isinstance(self.requires, Requires):
             raise ArgumentTypeError(
                 f"{self.key}: requires must be a Requires, not {self.requires!r}"
             )

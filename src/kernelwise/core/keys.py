@@ -63,10 +63,18 @@ class KernelKey:
         values = _checked_params(params)
         if values:
             identifier += f"({','.join(f'{name}={_spelt(v)}' for name, v in values.items())})"
-        fields = {"op": op, "variant": variant, "dtypes": names, "device": device, "layout": layout}
-        fields |= {"params": MappingProxyType(values), "identifier": identifier}  # type: ignore[dict-item]
-        for name, value in fields.items():
+        self._set(device, names, identifier, layout, op, MappingProxyType(values), variant)
+
+    def _set(self, *fields: Any) -> None:
+        for name, value in zip(self.__slots__, fields, strict=True):
             object.__setattr__(self, name, value)
+
+    def _for_op(self, op: str) -> KernelKey:
+        """The same but for its op. It is quick, and importing the package makes hundreds."""
+        key = object.__new__(KernelKey)
+        identifier = _escaped("op", op) + self.identifier[self.identifier.index("/") :]
+        key._set(self.device, self.dtypes, identifier, self.layout, op, self.params, self.variant)
+        return key
 
     @classmethod
     def parse(cls, identifier: str) -> KernelKey:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from kernelwise.core.devices import DeviceArray
 from kernelwise.core.errors import DeviceError, Error
 
 _DLPACK_GPUS = (2, 10, 13)  # CUDA, ROCm and CUDA's managed memory
+_NUMBERS = (float, int, np.generic, type(None))
 
 
 def _refuse_if_on_gpu(array: Any) -> bool:
@@ -71,32 +72,29 @@ def adopted(op: str, value: Any) -> DeviceArray | None:
         raise type(error)(f"{op}: {error}") from error.__cause__
 
 
-def _is_number(value: Any) -> bool:
-    return value is None or isinstance(value, float | int | np.generic)
-
-
 def on_accelerator(
-    op: str, values: Sequence[Any], positions: Iterable[int], out: int | None
+    op: str, values: Sequence[Any], positions: Sequence[int], out: int | None
 ) -> tuple[Any, ...] | None:
     """The values with the arrays at `positions` adopted, or None if they are all on the host.
 
     Numbers go anywhere. Arrays are never copied from one device to another.
     """
-    converted, arrays, stray = list(values), [], None
+    converted, arrays = list(values), []
     for position in positions:
-        if (array := adopted(op, values[position])) is not None:
+        value = values[position]
+        if _kind_of(value.__class__) and (array := adopted(op, value)):
             converted[position] = array
             arrays.append(array)
-        elif not _is_number(values[position]):
-            stray = values[position]
     if not arrays:
         return None
     device, written = arrays[0].device, None if out is None else converted[out]
-    if stray is not None:
-        raise DeviceError(
-            f"{op}: one argument is on {device} and another, a {type(stray).__name__}, is on the "
-            "host; move one of them, or pass a Python float or int"
-        )
+    for position in positions if len(arrays) < len(positions) else ():
+        if converted[position] is values[position] and not isinstance(values[position], _NUMBERS):
+            raise DeviceError(
+                f"{op}: one argument is on {device} and another, a "
+                f"{type(values[position]).__name__}, is on the host; move one of them, or pass "
+                "a Python float or int"
+            )
     for array in arrays:
         if array.device is not device:
             raise DeviceError(

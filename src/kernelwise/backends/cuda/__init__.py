@@ -78,8 +78,8 @@ def _declared(
     for params in candidates:
         params = dict(sorted(params.items()))
         asked, priced = partial(draft, module, variant, **params), partial(cost, params)
-        keys = (KernelKey(op, variant, device="cuda", params=params) for op in ops)
-        kernels += [Kernel(key, generator, supports=asked, cost=priced) for key in keys]
+        key = KernelKey(ops[0], variant, device="cuda", params=params)
+        kernels += [Kernel(key._for_op(op), generator, supports=asked, cost=priced) for op in ops]
     return kernels
 
 

@@ -126,7 +126,9 @@ def _copier(gpu: Gpu, *forms: tuple[ArraySpec, int]) -> Callable[..., Any]:
 
 @cache
 def library_of(package: str) -> Library:
-    return driver.CupyArrays() if package == "cupy" else TorchTensors(sys.modules[package])
+    if package == "cupy":
+        return driver.CupyArrays()
+    return TorchTensors(sys.modules[package], driver.foreign_stream)
 
 
 _gpus: dict[tuple[str, int | None], Gpu] = {}

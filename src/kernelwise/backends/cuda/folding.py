@@ -19,7 +19,7 @@ from kernelwise.backends.cuda.launches import (
     power_of_two_from,
 )
 from kernelwise.backends.cuda.line_code import MAX_TURNS, Lines, Team
-from kernelwise.codegen.gpu import WARP, Late, LateDivisor
+from kernelwise.codegen.gpu import WARP, WIDEST_ACCESS, Late, LateDivisor
 from kernelwise.core import dtypes, shapes
 from kernelwise.core.expressions import Expr
 from kernelwise.core.sweep import Axis
@@ -155,29 +155,40 @@ def fold_draft(fold: Fold, block: int, width: int, spare_slot: int | None = None
         return _launched(fold, block, width)
 
     dtype = dtypes.float64 if fold.how == "sum" and fold.dtype.kind == "f" else fold.dtype
-    partial, reads, total = Buffer(spare_slot, dtype), fold.reads, Expr.input(0, dtype)
+    first, part_stride, joining = in_parts(fold, parts, Buffer(spare_slot, dtype))
+    return _launched(first, block, width, parts, part_stride) + joining
+
+
+def in_parts(fold: Fold, parts: int, workspace: Buffer) -> tuple[Fold, int, Draft]:
+    """The fold with its bare totals stored in a workspace, where each part has its own.
+
+    Then the bytes from one part's to the next, and the pass that joins and ends them.
+    """
+    reads, arrays, total = fold.reads, len(fold.buffers), Expr.input(0, workspace.dtype)
     extents = (parts, *(axis.extent for axis in fold.kept))
-    part_stride, *strides = shapes.dense_strides(extents, dtype.itemsize)
-    pairs = list(zip(fold.kept, strides, strict=True))
-    first = Fold(
-        fold.how,
-        fold.factors,
-        reads,
-        total,
-        (*fold.buffers[:reads], partial._replace(alignment=gcd(partial.alignment, part_stride))),
-        [Axis(axis.extent, (*axis.strides[:reads], stride)) for axis, stride in pairs],
-        [Axis(axis.extent, (*axis.strides[:reads], 0)) for axis in fold.depth],
+    part_stride, *strides = shapes.dense_strides(extents, workspace.dtype.itemsize)
+
+    def writing(axis: Axis, stride: int) -> Axis:
+        return Axis(axis.extent, (*axis.strides[:reads], stride, *axis.strides[arrays:]))
+
+    def reading(axis: Axis, stride: int) -> Axis:
+        return Axis(axis.extent, (stride, *axis.strides[reads:arrays]))
+
+    each_part = workspace._replace(alignment=gcd(workspace.alignment, part_stride))
+    first = fold._replace(
+        ending=total,
+        buffers=(*fold.buffers[:reads], each_part),
+        kept=[*map(writing, fold.kept, strides)],
+        depth=[writing(axis, 0) for axis in fold.depth],
+        divisor=None,
     )
     second = fold._replace(
         factors=(total,),
         reads=1,
-        buffers=(partial, *fold.buffers[reads:]),
-        kept=[Axis(axis.extent, (stride, *axis.strides[reads:])) for axis, stride in pairs],
-        depth=[Axis(parts, (part_stride, *[0] * (len(fold.buffers) - reads)))],
+        buffers=(workspace, *fold.buffers[reads:]),
+        kept=[*map(reading, fold.kept, strides)],
+        depth=[Axis(parts, (part_stride, *[0] * (arrays - reads)))],
+        borders=(),
     )
-    workspace = Draft(extras=(parts * part_stride,))
-    return (
-        workspace
-        + _launched(first, block, width, parts, part_stride)
-        + _launched(second, block, width)
-    )
+    joining = _launched(second, 256, WIDEST_ACCESS) + Draft(extras=(parts * part_stride,))
+    return first, part_stride, joining

@@ -44,7 +44,10 @@ class Edge(NamedTuple):
 
 
 class Product(NamedTuple):
-    """The `tiles` loops find a block's offsets and coordinates, then its first row and column."""
+    """The `tiles` loops find a block's offsets and coordinates, then its first row and column.
+
+    Last they find its part of the sum, which is `share` terms of the `length`.
+    """
 
     factors: tuple[Expr, ...]
     ending: Expr
@@ -55,6 +58,7 @@ class Product(NamedTuple):
     columns: Edge
     depth: tuple[Loop, ...]
     length: Any
+    share: Any
     slab: int
     lanes: int  # of the output, along the columns
 
@@ -88,13 +92,13 @@ class _Feed:
             for step in dict.fromkeys(step for step, _ in self._steps)
         }
 
-    def fetch(self, start: Index) -> list[Value]:
+    def fetch(self, start: Index, stop: Index) -> list[Value]:
         """Terms beyond the last are zeros."""
         k, whole, values = self._k, self._whole, []
         for place_step, term_step in self._steps:
             term = k.index(start + self._term + term_step)
             offsets = walk(k, whole.depth, term, self._starts[place_step])
-            tests = [term < whole.length]
+            tests = [term < stop]
             if self._edge.factor == 0:
                 tests += inside(k, whole.borders, offsets[len(self._arrays) :])
             pack = Pack(1, lambda _: offsets)  # noqa: B023
@@ -127,8 +131,10 @@ def _places(edge: Edge) -> list[int]:
 
 def product_kernel(k: GpuBuilder, whole: Product) -> None:
     arrays, rows, columns = arrays_of(k, whole.accesses), whole.rows, whole.columns
-    origin = [*[0] * len(arrays), *(border.start for border in whole.borders), 0, 0]
-    *corner, first_row, first_column = walk(k, whole.tiles, k.block, origin)
+    origin = [*[0] * len(arrays), *(border.start for border in whole.borders), 0, 0, 0]
+    *corner, first_row, first_column, part = walk(k, whole.tiles, k.block, origin)
+    first_term = whole.share * part
+    stop = k.min(first_term + whole.share, whole.length)
     feeds = [
         _Feed(k, whole, edge, arrays, corner, first)
         for edge, first in ((rows, first_row), (columns, first_column))
@@ -136,12 +142,12 @@ def product_kernel(k: GpuBuilder, whole: Product) -> None:
     members = k.divmod(k.thread, columns.threads)
     sums = k.accumulators(rows.per_thread, columns.per_thread, whole.factors[0].dtype, lanes=1)
 
-    for feed, values in [(feed, feed.fetch(0)) for feed in feeds]:
+    for feed, values in [(feed, feed.fetch(first_term, stop)) for feed in feeds]:
         feed.stash(values, 0)
     k.barrier()
-    for start in k.range(0, whole.length, whole.slab):
-        half = start // whole.slab & 1
-        fetched = [feed.fetch(start + whole.slab) for feed in feeds]
+    for start in k.range(first_term, stop, whole.slab):
+        half = (start - first_term) // whole.slab & 1
+        fetched = [feed.fetch(start + whole.slab, stop) for feed in feeds]
         running = {place: sums[place] for place in sums}
         for term in range(whole.slab):
             a, b = (feed.read(half, term, m) for feed, m in zip(feeds, members, strict=True))

@@ -5,9 +5,9 @@ from __future__ import annotations
 from math import gcd
 
 from kernelwise.backends.cuda import launches, speeds
-from kernelwise.backends.cuda.folding import late_borders, read_on_demand
+from kernelwise.backends.cuda.folding import in_parts, late_borders, read_on_demand
 from kernelwise.backends.cuda.folds import Fold
-from kernelwise.backends.cuda.launches import Draft, ceil_div, count, packed
+from kernelwise.backends.cuda.launches import Buffer, Draft, ceil_div, count, packed
 from kernelwise.backends.cuda.product_code import GROUP, Edge, Product, product_kernel
 from kernelwise.backends.cuda.products import as_folds, by_factor, plain_layout
 from kernelwise.codegen.gpu import Late
@@ -19,6 +19,8 @@ from kernelwise.ops.sweeps import instruction_count
 _MAX_UNROLLED_INSTRUCTIONS = 4000  # of the epilogue, over a thread's sums
 _FETCH_INSTRUCTIONS = 12  # to find, test, load and stash one element
 _THREADS_TO_HIDE_LATENCY = 256  # on each processor
+_BLOCKS_PER_PROCESSOR = 2
+_MIN_SHARE = 128  # terms, for which another part is worth its workspace
 
 
 def _edge(fold: Fold, factor: int, axes: list[Axis], tile: int) -> Edge:
@@ -29,7 +31,8 @@ def _edge(fold: Fold, factor: int, axes: list[Axis], tile: int) -> Edge:
     return Edge(factor, loops, Late(count(axes)), tile, gap(fold.depth) < gap(axes))
 
 
-def _tiled(fold: Fold, row_tile: int, column_tile: int) -> Draft:
+def _tiled(fold: Fold, row_tile: int, column_tile: int, parts: int = 1, apart: int = 0) -> Draft:
+    """Each of the `parts` of the sums has its own output, and those are `apart` bytes."""
     batch, own = by_factor(fold)
     # The columns are the side along which the output lies together.
     last = int(not own[0] or bool(own[1] and own[1][-1] == fold.kept[-1]))
@@ -38,9 +41,13 @@ def _tiled(fold: Fold, row_tile: int, column_tile: int) -> Draft:
     threads, slab = rows.threads * columns.threads, 16 if row_tile == column_tile == 64 else 8
 
     nowhere = (0,) * (len(fold.buffers) + len(fold.borders))
-    tiles = [Axis(extent, (*strides, 0, 0)) for extent, strides in batch]
-    tiles.append(Axis(ceil_div(rows.count, row_tile), (*nowhere, row_tile, 0)))
-    tiles.append(Axis(ceil_div(columns.count, column_tile), (*nowhere, 0, column_tile)))
+    next_part = tuple(apart * (index == fold.output) for index in range(len(nowhere)))
+    tiles = [
+        Axis(parts, (*next_part, 0, 0, 1)),
+        *(Axis(extent, (*strides, 0, 0, 0)) for extent, strides in batch),
+        Axis(ceil_div(rows.count, row_tile), (*nowhere, row_tile, 0, 0)),
+        Axis(ceil_div(columns.count, column_tile), (*nowhere, 0, column_tile, 0)),
+    ]
     lanes = gcd(GROUP, across[-1].extent) if across else 1
     steps = across[-1].strides if across else nowhere
     in_packs = [*batch, *down, *across[:-1], *(packed(axis, lanes) for axis in across[-1:])]
@@ -49,6 +56,7 @@ def _tiled(fold: Fold, row_tile: int, column_tile: int) -> Draft:
         *launches.accesses(fold.buffers, in_packs, steps)[2:],
     )
     length = count(fold.depth)
+    share = ceil_div(length, parts * slab) * slab
     whole = Product(
         fold.factors,
         fold.ending,
@@ -59,6 +67,7 @@ def _tiled(fold: Fold, row_tile: int, column_tile: int) -> Draft:
         columns,
         launches.loops(fold.depth if length else (), fold.buffers, fixed=True),
         Late(length),
+        Late(share),
         slab,
         lanes,
     )
@@ -68,11 +77,22 @@ def _tiled(fold: Fold, row_tile: int, column_tile: int) -> Draft:
     # A group from shared memory takes as long as four multiplications.
     per_term = row_tile * column_tile + (row_tile + column_tile) * _FETCH_INSTRUCTIONS
     per_term += threads * (rows.per_thread + columns.per_thread)
-    per_block = per_term * (length + 2 * slab)
+    per_block = per_term * (share + 2 * slab)
     at_once = speeds.PROCESSORS * ceil_div(_THREADS_TO_HIDE_LATENCY, threads)
     instructions = per_block * ceil_div(blocks, at_once) * at_once
-    written = count(fold.kept) * fold.buffers[-1].dtype.itemsize
+    written = parts * count(fold.kept) * fold.buffers[-1].dtype.itemsize
     return Draft((launch,), speeds.roofline(2 * written, instructions))
+
+
+def _filling(fold: Fold, rows: int, columns: int, spare_slot: int) -> Draft:
+    """With too few tiles for the processors, long sums are cut into parts."""
+    whole = _tiled(fold, rows, columns)
+    wanted = _BLOCKS_PER_PROCESSOR * speeds.PROCESSORS // whole.launches[0].units
+    parts = min(wanted, count(fold.depth) // _MIN_SHARE)
+    if parts < 2:
+        return whole
+    first, apart, joining = in_parts(fold, parts, Buffer(spare_slot, fold.dtype))
+    return min(whole, _tiled(first, rows, columns, parts, apart) + joining, key=lambda d: d.seconds)
 
 
 def cuda_gemm(problem: Problem, rows: int, columns: int) -> object:
@@ -84,5 +104,7 @@ def cuda_gemm(problem: Problem, rows: int, columns: int) -> object:
             return Unsupported("so many sums of 8 bytes do not fit the registers")
         if instruction_count(epilogue.expr) * rows * columns / 256 > _MAX_UNROLLED_INSTRUCTIONS:
             return Unsupported("the epilogue is too long to unroll over so large a tile")
-    draft, parts = as_folds(problem)
-    return sum((_tiled(fold, rows, columns) for fold in parts), draft)
+    draft, phases = as_folds(problem)
+    for fold in phases:
+        draft += _filling(fold, rows, columns, len(problem.inputs) + 1 + len(draft.extras))
+    return draft

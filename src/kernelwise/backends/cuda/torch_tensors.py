@@ -1,4 +1,4 @@
-"""PyTorch's CUDA tensors. It is imported only once a caller has passed one."""
+"""PyTorch's CUDA tensors. PyTorch itself is never imported: a caller has done so."""
 
 from collections.abc import Callable
 from functools import cache
@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from kernelwise.backends.cuda import driver
 from kernelwise.backends.cuda.libraries import Library
 from kernelwise.core import dtypes
 from kernelwise.core.devices import ArraySpec, DeviceArray
@@ -24,8 +23,8 @@ def _numpy_dtype(dtype: Any) -> np.dtype:
 class TorchTensors(Library):
     name = "PyTorch"
 
-    def __init__(self, torch: Any) -> None:
-        self._torch = torch
+    def __init__(self, torch: Any, foreign_stream: Callable[[int], Any]) -> None:
+        self._torch, self._foreign_stream = torch, foreign_stream
 
     def index_of(self, array: Any) -> int | None:
         on_gpu = isinstance(array, self._torch.Tensor) and array.is_cuda
@@ -50,7 +49,7 @@ class TorchTensors(Library):
         return array.data_ptr()  # type: ignore[no-any-return]
 
     def stream(self, index: int) -> Any:
-        return driver.foreign_stream(self._torch.cuda.current_stream(index).cuda_stream)
+        return self._foreign_stream(self._torch.cuda.current_stream(index).cuda_stream)
 
     def _form(self, spec: ArraySpec) -> tuple[Any, tuple[int, ...]]:
         """The dtype and the strides, as PyTorch has them."""

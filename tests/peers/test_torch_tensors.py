@@ -1,0 +1,54 @@
+"""The code for PyTorch's CUDA tensors, on real tensors that are on the host."""
+
+import numpy as np
+import pytest
+import torch
+
+from kernelwise.backends.cuda.torch_tensors import TorchTensors
+from kernelwise.core.devices import DeviceArray
+
+from support import DTYPES
+
+TENSORS = TorchTensors(torch, foreign_stream=None)
+
+
+def adopted(tensor):
+    return DeviceArray(None, tensor, *TENSORS.describe(tensor))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_view_is_described_as_numpy_would(dtype):
+    whole = torch.zeros((4, 6), dtype=getattr(torch, dtype.name))
+    array, like = adopted(whole[1:, ::2].T), np.zeros((4, 6), dtype)[1:, ::2].T
+    assert (array.dtype, array.shape, array.strides) == (like.dtype, like.shape, like.strides)
+    assert array.address == TENSORS.address(whole) + 6 * dtype.itemsize
+    assert TENSORS.index_of(whole) is None
+
+
+def test_part_of_an_arena_becomes_a_tensor_of_another_dtype():
+    arena = torch.arange(16, dtype=torch.float32).view(torch.uint8)[8:]
+    tensor = TENSORS.view(adopted(arena).view(4, (np.dtype("f4"), (2, 3), (4, 16))))
+    assert tensor.tolist() == [[3, 7, 11], [4, 8, 12]]
+    assert tensor.data_ptr() == arena.data_ptr() + 4
+
+
+def test_tensors_that_are_more_than_their_memory_are_refused():
+    z = torch.ones(2, dtype=torch.complex64).conj()
+    for tensor, reason in [
+        (torch.nn.Parameter(torch.ones(2)), "requires a gradient"),
+        (torch.eye(2).to_sparse(), "sparse"),
+        (z, "pending sign"),
+        (z.imag, "pending sign"),
+    ]:
+        with pytest.raises(ValueError, match=reason):
+            TENSORS.describe(tensor)
+
+
+def test_autograd_notices_a_saved_tensor_that_is_written():
+    x, saved = torch.ones(2, requires_grad=True), torch.ones(2)
+    total = (x * saved).sum()
+    TENSORS.note_written(saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        total.backward()
+    with torch.inference_mode():
+        TENSORS.note_written(torch.ones(2))
