@@ -164,8 +164,14 @@ def test_what_only_numpy_computes_is_an_error_unless_the_reference_is_asked_for(
 def test_tensors_that_autograd_watches():
     x = to_torch(X)
     version = x._version
+    kw.explain(kw.negative, x, out=x)
+    assert x._version == version
     kw.negative(x, out=x)
     assert x._version > version
+    version = x._version
+    kw.jit(lambda x: x[::-1] * 1)(x, out=x), kw.jit(lambda x: -x[::-1])(x, out=x)
+    assert x._version > version
+    kw.negative(x, out=x)
     x.requires_grad = True
     with pytest.raises(ValueError, match="exp: a tensor requires a gradient"):
         kw.exp(x)

@@ -133,8 +133,8 @@ def test_convolution_edge_cases():
     for kernel in ("cuda_direct", cuda_keys("conv")[-1]):
         x, weight = np.float32([[[1, np.inf, 1, 1]]]), np.ones((1, 1, 3), "f4")
         assert_same(forced(kernel, kw.conv, x, weight), np.float32([[[np.inf] * 2]]))
-        result = forced(kernel, kw.conv, x[:, :0], weight[:, :0], np.float32([5]))
-        assert_same(result, np.float32([[[5, 5]]]))
+        result = forced(kernel, kw.conv, x[:, :0], weight[:, :0], np.float32([5]), padding=1)
+        assert_same(result, np.float32([[[5] * 4]]))
         assert forced(kernel, kw.conv, x[:0], weight).shape == (0, 1, 2)
         only_padding = forced(kernel, kw.conv, x[..., :1], weight[..., :1], padding=1, stride=3)
         assert_same(only_padding, np.float32([[[0]]]))

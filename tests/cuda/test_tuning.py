@@ -6,11 +6,12 @@ import time
 import cupy
 import numpy as np
 import pytest
-from gpu_kit import to_gpu, to_host, to_torch, view_of
+from gpu_kit import machine, to_gpu, to_host, to_torch, view_of
 from tuning.kit import forget, registry  # noqa: F401
 
 import kernelwise as kw
 from kernelwise.core import identity
+from kernelwise.testing import check_kernel
 from kernelwise.tuning.records import fingerprint
 
 from support import assert_same, ordinary
@@ -164,6 +165,27 @@ def test_a_users_op_is_a_step_of_a_gpu_graph(move):
     assert_same(to_host(compiled(move(X), 0.75)), ((X[1:] + 1) * 1.5).T - 3)
 
 
+@pytest.mark.parametrize("move", [to_gpu, to_torch], ids=["CuPy", "PyTorch"])
+def test_check_kernel_finds_the_smallest_wrong_case(double, move):
+    @double.kernel(device="cuda")
+    def right(x, out):
+        kw.add(x, x, out=out)
+
+    @double.kernel(device="cuda")
+    def wrong_when_odd(x):
+        return kw.multiply(x, 2 + x.shape[0] % 2)
+
+    check_kernel(right, move(X[0]))
+    with pytest.raises(AssertionError, match=r"(?s)elements are wrong.*float32\[1\]"):
+        check_kernel(wrong_when_odd, move(X[0]))
+
+
+def test_check_kernel_takes_a_built_in_gpu_kernel():
+    before = machine and machine.counts["launches"]
+    check_kernel("gather/cuda_gather@cuda")
+    assert not machine or machine.counts["launches"] > before
+
+
 def test_editing_a_librarys_kernel_changes_its_digest():
     def wrapped(module, **source):
         kind = type("Kernel", (), {"__module__": module, "__call__": None, "__name__": "same"})
@@ -235,6 +257,15 @@ def test_offload_serves_only_where_it_measured_faster(slow_host):
         assert list(kw.stats().kernels) == ["negative/cuda_offload@cpu"]
         assert step(kw.negative, np.tile(x, 2)).kernel.variant == "reference"
     assert step(kw.negative, x).kernel.variant == "reference"
+
+
+def test_offload_is_raced_but_not_trusted_where_the_model_favours_it(slow_host, monkeypatch):
+    monkeypatch.setattr("kernelwise.backends.cuda.offload.seconds", lambda *_: 1e-9)
+    with kw.config(offload=True):
+        with kw.config(strategy="throughput"):
+            kw.negative(ordinary(40_000))
+        assert all(c.measured for c in step(kw.negative, ordinary(40_000)).candidates)
+        assert step(kw.negative, ordinary(80_000)).kernel.variant == "reference"
 
 
 def test_the_default_strategy_finds_offload_in_time(slow_host):

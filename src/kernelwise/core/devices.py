@@ -35,6 +35,10 @@ class Device(ABC):
     def threads(self, limit: int) -> int:
         """How many of the host's threads a kernel may use."""
 
+    def can_hold(self, operand: Any) -> bool:
+        """Whether its array library would ever make an array that is laid out so."""
+        return True
+
     @abstractmethod
     def program(self, *description: Any) -> Callable[..., Any]:
         """What `_kwnative.Program` makes of the same arguments, for this device."""
@@ -100,7 +104,7 @@ class Accelerator(Device):
 
     @abstractmethod
     def note_written(self, array: DeviceArray) -> None:
-        """The caller has given it as `out`."""
+        """Tells its library, which may keep track."""
 
     @abstractmethod
     def library_array(self, array: DeviceArray) -> Any:

@@ -48,10 +48,9 @@ def is_array_like(value: Any) -> bool:
 
 def belongs_to_numpy(value: Any) -> bool:
     """Whether the value means more than its elements, as a masked array or a matrix does."""
-    if is_plain(value) or isinstance(value, np.memmap):
+    if is_plain(value) or isinstance(value, np.memmap) or interchange.is_on_gpu(value):
         return False
-    overrides = hasattr(type(value), "__array_ufunc__") and not interchange.is_on_gpu(value)
-    return overrides or isinstance(value, complex)
+    return isinstance(value, complex) or hasattr(type(value), "__array_ufunc__")
 
 
 def plain(op: str, value: Any) -> Any:

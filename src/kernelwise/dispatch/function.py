@@ -274,7 +274,7 @@ class OpFunction(calls.Function, Generic[P, R]):
     def _call_foreign(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
         at = self._binding(len(values), names).out
         out = None if at is None else arrays.unwrapped_out(self._op.name, values[at])
-        for value in values if out is None else (*values, out):
+        for value in (*values, out):
             if isinstance(value, arrays.Traced):
                 return value._record(self, self._arguments(values, names) | {"out": out})
         converted = self._converted(values, names)

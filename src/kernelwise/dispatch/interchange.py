@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.core.devices import DeviceArray
+from kernelwise.core.devices import Device, DeviceArray
 from kernelwise.core.errors import DeviceError, Error
 
 _DLPACK_GPUS = (2, 10, 13)  # CUDA, ROCm and CUDA's managed memory
@@ -58,6 +58,12 @@ def _cuda() -> Callable[[str, Any], DeviceArray]:
     return adopt
 
 
+def current_gpu() -> Device:
+    from kernelwise.backends.cuda import device
+
+    return device.current_gpu()
+
+
 def is_on_gpu(value: Any) -> bool:
     kind = _kind_of(value.__class__)
     return kind is not None and kind.on_gpu(value)
@@ -102,6 +108,4 @@ def on_accelerator(
                 "all must be on one GPU, and from one library"
             )
         array.set_key(written)
-    if written is not None:
-        device.note_written(written)
     return tuple(converted)

@@ -13,10 +13,12 @@ from typing import Any
 import numpy as np
 
 from kernelwise.core import dtypes, settings
+from kernelwise.core.devices import HOST, Device, device_of, on_host
 from kernelwise.core.errors import ArgumentError, Error, KernelError
 from kernelwise.core.kernel import Kernel
 from kernelwise.core.keys import KernelKey
 from kernelwise.core.problem import UNKNOWN, Problem
+from kernelwise.dispatch import interchange
 from kernelwise.dispatch.function import FUNCTIONS
 from kernelwise.ops.catalogue import OPS
 from kernelwise.ops.definition import NoReference, Op
@@ -28,7 +30,7 @@ from kernelwise.testing.outlines import Outline
 from kernelwise.tuning import candidates, referee, runners, validation
 from kernelwise.tuning.runners import WrongResult
 from kernelwise.tuning.task import Contender, Task
-from kernelwise.tuning.trials import Trial
+from kernelwise.tuning.trials import Fenced, Trial
 
 _THREADS = 3  # an odd number, which splits few sizes evenly
 _WITNESSES = 8
@@ -39,8 +41,8 @@ class ConformanceError(KernelError, AssertionError):
 
 
 class _Sweep:
-    def __init__(self, op: Op, kernel: Kernel, calls: Sequence[Outline]) -> None:
-        self._op, self._kernel = op, kernel
+    def __init__(self, op: Op, kernel: Kernel, calls: Sequence[Outline], site: Device) -> None:
+        self._op, self._kernel, self._site = op, kernel, site
         self._outlines = sorted(calls, key=lambda outline: outline.size)
         self._refusals: Counter[str] = Counter()
         self._ran = 0
@@ -54,7 +56,9 @@ class _Sweep:
             return None
         if problem is None:
             return None
-        problem.data_hints = dict(settings.current().data_hints)
+        problem.data_hints, problem.site = dict(settings.current().data_hints), self._site
+        if not all(map(self._site.can_hold, problem.arrays)):
+            return None
         return problem if self._accepts(problem) else None
 
     def _accepts(self, problem: Problem) -> bool:
@@ -130,7 +134,8 @@ class _Sweep:
         task = Task(op, problem, allocates=not fills)
 
         def trial() -> tuple[Trial, np.ndarray | None]:
-            copies = Trial(task, values, fills, partial(Guarded, case.placement))
+            fence = partial(Guarded, case.placement) if self._site is HOST else Fenced
+            copies = Trial(task, values, fills, fence)
             for index in case.twins(problem):
                 copies.inputs[index] = copies.inputs[0]
             return copies, expected
@@ -142,9 +147,8 @@ class _Sweep:
         )
 
     def run(self, announce: child.Announce) -> str | None:
-        """The first fault. It runs in the child, so nothing that it changes needs undoing."""
-        warnings.simplefilter("ignore")
-        with referee.trials_of(self._op.name):
+        """The first fault."""
+        with warnings.catch_warnings(action="ignore"), referee.trials_of(self._op.name):
             for case in self._cases():
                 try:
                     if problem := self._eligible(case):
@@ -158,6 +162,25 @@ class _Sweep:
             f"no case was eligible ({reasons or 'the op has no samples'}); "
             "give check_kernel the arguments of a call that the kernel takes"
         )
+
+
+def _here(sweep: _Sweep) -> tuple[str | None, str | None]:
+    """As `child.run`, in this process: a forked child cannot use its parent's GPU."""
+    cases: list[str | None] = [None]
+    fault = sweep.run(cases.append)
+    return cases[-1], fault
+
+
+def _site_of(kernel: Kernel, examples: Sequence[Any]) -> Device:
+    """That of the example's arrays, if they are on a GPU."""
+    if kernel.key.device == HOST.kind:
+        return HOST
+    site = device_of(interchange.adopted("check_kernel", value) for value in examples)
+    return interchange.current_gpu() if site is HOST else site
+
+
+def _on_host(value: Any) -> Any:
+    return on_host(interchange.adopted("check_kernel", value) or value)
 
 
 def _kernels(given: Any) -> list[Kernel]:
@@ -186,17 +209,21 @@ def check_kernel(kernel: Any, /, *example_args: Any, **example_kwargs: Any) -> N
     `kernel` is a `Kernel`, its key or identifier, or a registered function, which stands for all
     its candidates. The other arguments are an example of a call, whose extents are then varied;
     without one, a built-in op supplies the calls and a user's op has them guessed. Arrays lie
-    against unreadable pages, and the kernel runs in a child process.
+    against unreadable pages, and the kernel runs in a child process. A GPU's kernel runs in this
+    one, on arrays between margins: the example's kind of array, or else CuPy's.
 
     Raises an error that is a `KernelError` and an `AssertionError`, with the smallest case that
     was wrong, crashed or hung. It also does so if the kernel took none of the cases.
     """
     for each in _kernels(kernel):
-        op = _op_of(each)
+        op, site = _op_of(each), _site_of(each, [*example_args, *example_kwargs.values()])
         if example_args or example_kwargs:
-            calls = outlines.from_example(op, example_args, example_kwargs)
+            named = {name: _on_host(value) for name, value in example_kwargs.items()}
+            calls = outlines.from_example(op, [*map(_on_host, example_args)], named)
         else:
             calls = outlines.from_samples(op) if op.builtin else outlines.from_guesses(op)
-        case, fault = child.run(_Sweep(op, each, list(calls)).run)
+        offloads = each.generated and each.function.offloads
+        sweep = _Sweep(op, each, list(calls), site)
+        case, fault = child.run(sweep.run) if site is HOST and not offloads else _here(sweep)
         if fault:
             raise ConformanceError(f"{each.key}: {fault}" + (f"\n  on {case}" if case else ""))

@@ -188,6 +188,11 @@ class Contest:
             return Figure(found.seconds, found)
         return Figure(self._scaled(contender) or contender.predicted)
 
+    def _compared(self, contender: Contender) -> bool:
+        """Whether it and a rival have both been measured at this size."""
+        measured = [c for c in self._listed if not c.rejected and self.measurement(c)]
+        return contender in measured and len(measured) > 1
+
     def ranked(self) -> list[Contender]:
         """Those who may run, best first: by measurement where there is any, else by prediction."""
         eligible = [contender for contender in self.field() if not contender.rejected]
@@ -198,7 +203,7 @@ class Contest:
         laggards = self._laggards(unpriced) if unpriced else ()
 
         def standing(contender: Contender) -> tuple[float, ...]:
-            if contender.offloads and not self.measurement(contender):
+            if contender.offloads and not self._compared(contender):
                 return (3,)
             if places and contender.name in places and self._guiding(contender):
                 return 0, places[contender.name]
@@ -216,7 +221,8 @@ class Contest:
     def plausible(self, contenders: list[Contender]) -> list[Contender]:
         """The cost model knows only the built-in kernels well enough to rule any out."""
         modelled = {c: c.predicted for c in contenders if c.trusted and c.predicted is not None}
-        bound = _PLAUSIBLE_WITHIN * min(modelled.values(), default=0)
+        sure = [seconds for c, seconds in modelled.items() if not c.offloads]
+        bound = _PLAUSIBLE_WITHIN * min(sure, default=math.inf)
         return [c for c in contenders if modelled.get(c, 0) <= bound]
 
     # Who won

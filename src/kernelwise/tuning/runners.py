@@ -186,8 +186,9 @@ def _on_accelerator(
     def run(*operands: Any) -> Any:
         inputs = operands[:count]
         if takes_out:
-            out = device.adopt(allocate()) if allocates else operands[-1]
+            out: Any = device.adopt(allocate()) if allocates else operands[-1]
             call((*inputs, out))
+            device.note_written(out)
             return for_users(out)
         if (result := device.adopt(given := call(inputs))) is None:
             raise _misplaced(given, device)

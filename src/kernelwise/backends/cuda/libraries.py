@@ -9,6 +9,7 @@ from kernelwise.core.devices import ArraySpec, DeviceArray
 
 class Library(ABC):
     name: str
+    reverses = True  # its arrays may have negative strides
 
     @abstractmethod
     def index_of(self, array: Any) -> int | None:
@@ -34,4 +35,4 @@ class Library(ABC):
         """An array of the library over part of the owner's memory."""
 
     def note_written(self, array: Any) -> None:  # noqa: B027
-        """The array is about to be an `out`."""
+        """The array has been an `out`."""

@@ -58,7 +58,7 @@ def _as_array(number: Any) -> np.ndarray:
 
 def _bits(number: Any) -> int:
     data = struct.pack("d", number) if type(number) is float else _as_array(number).tobytes()
-    return int.from_bytes(data, "little")
+    return int.from_bytes(data, "little", signed=True)
 
 
 class Program:
@@ -75,6 +75,7 @@ class Program:
         scalar_results: bool,
     ) -> None:
         self._gpu, self._results, self._host_constants = gpu, results, constants
+        self._out = results if isinstance(results, int) and results < operand_count else None
         used = {place[0] for launch in launches for place in launch.places}
         self._constants = [
             _resident(gpu, constant) if slot in used else None
@@ -95,6 +96,8 @@ class Program:
             frame = _Frame(values, addresses, gpu.stream())
             for step in self._steps:
                 step(frame)
+        if self._out is not None:
+            gpu.note_written(operands[self._out])
         return self._collected(values, self._results)
 
     def _collected(self, values: list[Any], wanted: int | tuple[Any, ...]) -> Any:
@@ -114,7 +117,7 @@ class Program:
     def _kernel_step(self, launch: Launch, call: KernelCall) -> _Step:
         gpu, places = self._gpu, [place[:2] for place in launch.places]
         late = np.array(launch.geometry, int64).tobytes()
-        head = struct.Struct(f"{len(places) + 1}Q")
+        head = struct.Struct(f"{len(places) + 1}q")
         function, threads = gpu.function(call.source), call.source.threads
         start = driver.launcher(function, launch.units, threads, head.size + len(late))
 

@@ -22,6 +22,7 @@ def _numpy_dtype(dtype: Any) -> np.dtype:
 
 class TorchTensors(Library):
     name = "PyTorch"
+    reverses = False
 
     def __init__(self, torch: Any, foreign_stream: Callable[[int], Any]) -> None:
         self._torch, self._foreign_stream = torch, foreign_stream
