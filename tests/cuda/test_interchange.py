@@ -1,5 +1,7 @@
 """Whose arrays come out, on which GPU and stream, and what is refused."""
 
+import os
+import sys
 import threading
 
 import cupy
@@ -162,8 +164,14 @@ def test_what_only_numpy_computes_is_an_error_unless_the_reference_is_asked_for(
 def test_tensors_that_autograd_watches():
     x = to_torch(X)
     version = x._version
+    kw.explain(kw.negative, x, out=x)
+    assert x._version == version
     kw.negative(x, out=x)
     assert x._version > version
+    version = x._version
+    kw.jit(lambda x: x[::-1] * 1)(x, out=x), kw.jit(lambda x: -x[::-1])(x, out=x)
+    assert x._version > version
+    kw.negative(x, out=x)
     x.requires_grad = True
     with pytest.raises(ValueError, match="exp: a tensor requires a gradient"):
         kw.exp(x)
@@ -205,7 +213,7 @@ def test_host_work_loads_nothing_for_the_gpu():
         str(kw.explain(kw.add, x, x)), kw.stats()
         print([name for name in sys.modules if "cupy" in name or "cuda." in name])
     """
-    assert run_python(script, PYTHONPATH=cupy.__file__.removesuffix("cupy.py")) == "[]"
+    assert run_python(script, PYTHONPATH=os.pathsep.join(sys.path)) == "[]"
 
 
 @pytest.mark.emulated
@@ -232,5 +240,5 @@ def test_what_is_missing_is_named(damage, advice):
         with kw.config(offload=True):
             print(*(c.rejected for c in kw.explain(kw.exp, np.ones(9)).steps[0].candidates))
     """
-    lines = run_python(script, PYTHONPATH=cupy.__file__.removesuffix("cupy.py")).splitlines()
+    lines = run_python(script, PYTHONPATH=os.pathsep.join(sys.path)).splitlines()
     assert [advice in line for line in lines] == [True, True]
