@@ -281,3 +281,12 @@ def test_blocked_layouts(extents, block, inputs, outputs, groups):
     check(kw.max_pool, expected, in_blocks(x, block), 3, **options)
     mean, var = x[0].reshape(x.shape[1], -1)[:, 0], np.full(x.shape[1], 4, "f4")
     check(kw.batch_norm, (x - mean.reshape(spread)) / 2 + 4, blocked, mean, var, None, var, eps=0)
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("outputs", [1, 20])
+def test_transposed_windows_that_tile_the_output_are_a_product(outputs, last):
+    x, weight = ordinary((2, 24, 5, 9)), ordinary((24, outputs, 3, 2), seed=1)
+    options = {"stride": [3, 2], "padding": [(0, 0)] * 2, "dilation": [1, 1], "groups": 2}
+    found = check_conv("conv_transpose", x, weight, last, output_padding=[0, 0], **options)
+    assert "simd_packed" in found

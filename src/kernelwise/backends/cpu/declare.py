@@ -1,6 +1,6 @@
 """How a generated CPU kernel is declared: one decorated function that makes its plans."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial, wraps
 from typing import Any, TypeVar
 
@@ -47,7 +47,7 @@ def _code(module: str) -> str:
 
 
 def cpu_kernel(
-    ops: Iterable[str],
+    ops: Sequence[str],
     *,
     supports: Callable[..., object],
     cost: Callable[..., float],
@@ -63,9 +63,9 @@ def cpu_kernel(
         generator = Generator(plan, partial(_code, plan.__module__), bool(lingers), lingers)
         for params in candidates:
             asked, priced = partial(_with_target, supports, params), partial(cost, **params)
+            key = KernelKey(ops[0], plan.__name__, params=params)
             for op in ops:
-                key = KernelKey(op, plan.__name__, params=params)
-                KERNELS.append(Kernel(key, generator, supports=asked, cost=priced))
+                KERNELS.append(Kernel(key._for_op(op), generator, supports=asked, cost=priced))
         return plan
 
     return declare

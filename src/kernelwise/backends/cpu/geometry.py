@@ -6,7 +6,7 @@ from typing import Any
 
 from kernelwise.backends.cpu.declare import target
 from kernelwise.codegen.builder import KernelBuilder
-from kernelwise.codegen.compiler import compiled
+from kernelwise.codegen.compiler import Code, compiled
 from kernelwise.codegen.values import Index, Pointer, Value
 from kernelwise.core.plan import Launch, Place, pacing
 from kernelwise.core.sweep import Axis
@@ -46,11 +46,24 @@ def launch(
     """Of `kernel(k, style, sizes)`: `style` is part of the code, `sizes` are run-time values."""
     numbers: list[int] = []
     code = compiled(_reading, target(), kernel, style, _mapped(numbers.append, sizes))
+    return paced(code, places, tuple(numbers), units, seconds, threads, scratch)
+
+
+def paced(
+    code: Code,
+    places: Iterable[Place],
+    geometry: tuple[int, ...],
+    units: int,
+    seconds: float,
+    threads: int,
+    scratch: int,
+) -> Launch:
+    """`seconds` is a guess at how long it takes on one thread."""
     chunk, brief = pacing(units, seconds, threads)
     return Launch(
         code.address,
         tuple(places),
-        tuple(numbers),
+        geometry,
         units,
         chunk,
         threads,

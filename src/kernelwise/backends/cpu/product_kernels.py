@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from kernelwise.backends.cpu import reduction_plans, register_tile, speeds, weights
 from kernelwise.backends.cpu.blocks import Blocking
 from kernelwise.backends.cpu.declare import cpu_kernel, generated_dtypes, once_per_problem, target
-from kernelwise.backends.cpu.geometry import ceil_div, power_of_two_within
+from kernelwise.backends.cpu.geometry import ceil_div, paced, power_of_two_within
 from kernelwise.backends.cpu.product_code import BAND_TILES, ProductStyle, product_kernel
 from kernelwise.backends.cpu.product_shapes import Product, is_pointwise, product_of
 from kernelwise.backends.cpu.register_tile import VECTOR_COUNTS, RegisterTile
@@ -16,7 +16,7 @@ from kernelwise.codegen.compiler import compiled
 from kernelwise.core import hardware
 from kernelwise.core.expressions import Expr
 from kernelwise.core.kernel import Unsupported
-from kernelwise.core.plan import Launch, Plan, pacing
+from kernelwise.core.plan import Plan
 from kernelwise.core.problem import Problem
 from kernelwise.core.sweep import Axis
 from kernelwise.ops.convolutions import Convolution
@@ -185,29 +185,13 @@ def _plan(problem: Problem, threads: int, vectors: int, packed: bool) -> Plan:
     )
     code = compiled(product_kernel, target(), style)
     geometry, units = blocking.geometry(False, depth.extent)
-    chunk, brief = pacing(units, _seconds(problem, vectors, packed), threads)
     scratch = (
         (band + panels + waiting) * accumulator.itemsize
         if panels or waiting or not style.a_direct
         else 0
     )
-    return Plan(
-        (
-            Launch(
-                code.address,
-                tuple(places),
-                geometry,
-                units,
-                chunk,
-                threads,
-                scratch,
-                brief,
-                None,
-                code.owner,
-            ),
-        ),
-        extras,
-    )
+    seconds = _seconds(problem, vectors, packed)
+    return Plan((paced(code, places, geometry, units, seconds, threads, scratch),), extras)
 
 
 def _tile_fits(problem: Problem, vectors: int) -> object:

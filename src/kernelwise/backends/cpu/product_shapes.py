@@ -34,11 +34,15 @@ class Product(NamedTuple):
 
 
 def is_pointwise(detail: Convolution) -> bool:
-    sliding = any(
-        s.window > 1 or s.before or s.after or (detail.transposed and s.out != s.extent)
+    """Whether each output sees one pixel, as it also does if transposed windows just tile it."""
+    tiling = all(
+        s.out == s.extent * s.window and s.window == s.stride and 1 in (s.window, s.dilation)
+        if detail.transposed
+        else s.window == 1
         for s in detail.slides
     )
-    return not sliding and not detail.roles.block
+    padded = any(s.before or s.after for s in detail.slides)
+    return tiling and not padded and not detail.roles.block
 
 
 def _pointwise_axes(
@@ -46,15 +50,22 @@ def _pointwise_axes(
 ) -> tuple[list[Axis], int, tuple[int, int]]:
     detail: Convolution = problem.detail
     (x, weight), roles = problem.inputs[:2], detail.roles
-    steps = {axis: slide.stride for axis, slide in zip(roles.spatial, detail.slides, strict=True)}
     channel, along = x.strides[roles.channel], results[roles.channel]
     per_output, per_input = weight.strides[1::-1] if detail.transposed else weight.strides[:2]
     per_group = weight.strides[0] * (weight.shape[0] // detail.groups)
     axes = [
-        Axis(n, (x.strides[axis] * steps.get(axis, 1), 0, *results[axis]))
-        for axis, n in enumerate(problem.output.shape)
-        if axis != roles.channel
+        Axis(x.shape[at], (x.strides[at], 0, *results[at]))
+        for at in [roles.batch]
+        if at is not None
     ]
+    for at, slide, per_tap in zip(roles.spatial, detail.slides, weight.strides[2:], strict=True):
+        if detail.transposed:
+            axes.append(
+                Axis(slide.extent, (x.strides[at], 0, *(s * slide.window for s in results[at])))
+            )
+            axes.append(Axis(slide.window, (0, per_tap, *results[at])))
+        else:
+            axes.append(Axis(slide.out, (x.strides[at] * slide.stride, 0, *results[at])))
     axes.append(
         Axis(
             detail.groups,

@@ -6,6 +6,7 @@ from typing import Any
 
 from kernelwise.backends.cpu import sweep_schedules as schedules
 from kernelwise.backends.cpu.declare import cpu_kernel, once_per_problem, target
+from kernelwise.backends.cpu.geometry import paced
 from kernelwise.backends.cpu.nest import Nest, nest_of
 from kernelwise.backends.cpu.rows import CACHE_LINE
 from kernelwise.backends.cpu.sweep_costs import predicted_seconds, rough_seconds
@@ -14,7 +15,7 @@ from kernelwise.codegen.compiler import compiled
 from kernelwise.core.errors import ArgumentError
 from kernelwise.core.expressions import Expr
 from kernelwise.core.kernel import Unsupported
-from kernelwise.core.plan import STATUS, Launch, Plan, pacing
+from kernelwise.core.plan import STATUS, Launch, Plan
 from kernelwise.core.problem import Problem
 from kernelwise.core.sweep import Sweep
 from kernelwise.ops import terms
@@ -38,20 +39,8 @@ def _launch(nest: Nest, schedule: Schedule, threads: int, in_place: bool = False
     extra = (schedule.tiles,) if schedule.tiles else ()
     code = compiled(schedule.kernel, machine, schedule.style, *extra)
     geometry, units = schedule.blocking.geometry(in_place, schedule.pitch)
-    chunk, brief = pacing(units, rough_seconds(nest, machine.isa.vector_bytes), threads)
-    places = tuple(enumerate(schedule.offsets))
-    return Launch(
-        code.address,
-        places,
-        geometry,
-        units,
-        chunk,
-        threads,
-        schedule.scratch,
-        brief,
-        None,
-        code.owner,
-    )
+    seconds, places = rough_seconds(nest, machine.isa.vector_bytes), enumerate(schedule.offsets)
+    return paced(code, places, geometry, units, seconds, threads, schedule.scratch)
 
 
 def sweep_launch(sweep: Sweep, places: Sequence[tuple[int, int]], threads: int) -> Launch:
