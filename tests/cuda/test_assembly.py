@@ -44,6 +44,7 @@ CALLS = {
     ],
     "cuda_lines": [
         (kw.softmax, zeros(64, 4096)),
+        (kw.layer_norm, zeros(3300, 8, dtype="f2"), {"axis": 0}),
         (kw.layer_norm, zeros(64, 768), zeros(768), zeros(768)),
         (kw.layer_norm, zeros(999, 64, dtype="f8"), {"axis": 0}),
     ],

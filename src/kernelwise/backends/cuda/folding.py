@@ -47,6 +47,7 @@ def shared_out(
     block: int,
     width: int,
     instructions: float,
+    lines_per_thread: int = _MAX_LANES,
 ) -> Sharing:
     """Neighbouring threads go the way in which the largest input lies together.
 
@@ -68,8 +69,9 @@ def shared_out(
     lanes = 1
     if axes and not any(axes[-1].strides[streams:]):
         itemsize = buffers[lead].dtype.itemsize
+        widest = _MAX_LANES if along else lines_per_thread
         neighbours = axes[-1].strides[lead] in (0, itemsize)
-        lanes = gcd(axes[-1].extent, _MAX_LANES, max(1, width // itemsize)) if neighbours else 1
+        lanes = gcd(axes[-1].extent, widest, max(1, width // itemsize)) if neighbours else 1
     steps = axes[-1].strides if axes else (0,) * streams
     axes[-1:] = [packed(axis, lanes) for axis in axes[-1:]]
     if along:

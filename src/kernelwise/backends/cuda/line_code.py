@@ -192,7 +192,11 @@ class Line:
         self._exchange.at(k.thread * size).store(values, size)
         k.barrier()
         lowest_partner = self._exchange.at((k.thread & ~sum(far)) * size)
-        partners = range(0, 2 * far[-1], far[0])
-        shares = [lowest_partner.at(n * size).load(dtype, len(values), size) for n in partners]
+        joined = [*map(k.variable, lowest_partner.load(dtype, len(values), size))]
+        # A loop, because all the partners' values at once would not fit the registers.
+        for partner in k.range(far[0], 2 * far[-1], far[0]):
+            shares = lowest_partner.at(partner * size).load(dtype, len(values), size)
+            for total, share in zip(joined, shares, strict=True):
+                total.value = combine(total.value, share)
         k.barrier()  # the next fold overwrites it
-        return [reduce(combine, each) for each in zip(*shares, strict=True)]
+        return [total.value for total in joined]

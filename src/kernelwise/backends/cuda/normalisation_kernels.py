@@ -24,9 +24,11 @@ def cuda_lines(problem: Problem, block: int, width: int) -> object:
     axes = [*map(Axis, output.shape, zip(*detail.strides, output.strides, strict=True))]
     kept = ordered((axis for n, axis in enumerate(axes) if n not in detail.axes), 0)
     depth = ordered((axes[n] for n in detail.axes), 0)
-    # Held elements of 8 bytes take twice the registers.
-    weight = _INSTRUCTIONS * detail.epilogue.accumulator.itemsize / 4
-    lines, accesses, blocks, wide = shared_out(kept, depth, buffers, block, width, weight)
+    # Numbers of 8 bytes take twice the registers, and each line has several of its own.
+    words = detail.epilogue.accumulator.itemsize // 4
+    lines, accesses, blocks, wide = shared_out(
+        kept, depth, buffers, block, width, _INSTRUCTIONS * words, lines_per_thread=4 // words
+    )
     whole = Normalising(
         problem.op,
         problem.names,
