@@ -10,6 +10,7 @@ from kernelwise.backends.cpu import (  # noqa: F401
     normalisation_kernels,
     product_kernels,
     reduction_kernels,
+    short_products,
     sweep_kernels,
     window_kernels,
     winograd_kernels,

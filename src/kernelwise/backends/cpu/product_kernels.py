@@ -34,10 +34,10 @@ _TILE_CYCLES = 25  # to start and store one
 _DOT_ROWS = 8
 
 
-_product = once_per_problem(product_of)
+product_in = once_per_problem(product_of)
 
 
-def _is_product(problem: Problem) -> object:
+def is_product(problem: Problem) -> object:
     if not (answer := generated_dtypes(problem)):
         return answer
     pointwise = not isinstance(problem.detail, Convolution) or is_pointwise(problem.detail)
@@ -75,7 +75,9 @@ def _shape(product: Product, vectors: int, packed: bool, threads: int) -> _Shape
         and (units := down * across * product.matrices) % threads
         and units < 6 * threads
     ):
-        if columns // (across + 1) >= max(2 * tile.width, rows // down // 4):
+        if columns // (across + 1) >= max(
+            tile.width * (1 + (rows > 4 * tile.rows)), rows // down // 4
+        ):
             across += 1
         elif rows // (down + 1) >= tile.rows:
             down += 1
@@ -92,7 +94,7 @@ def _block(extent: int, count: int, tile: int) -> int:
 def _seconds(problem: Problem, vectors: int, packed: bool) -> float:
     if not problem.output.size:
         return speeds.CALL
-    product = _product(problem)
+    product = product_in(problem)
     tile, slab, block_rows, block_columns = _shape(product, vectors, packed, 1)
     rows, columns, depth = product.rows.extent, product.columns.extent, product.depth.extent
     accumulator = product.epilogue.accumulator
@@ -124,7 +126,7 @@ def _reads_a_directly(product: Product) -> bool:
 
 
 def _packs_ahead(problem: Problem) -> bool:
-    product = _product(problem)
+    product = product_in(problem)
     return (
         problem.detail.weight is not None
         and product.slots[1] == 1
@@ -135,7 +137,7 @@ def _packs_ahead(problem: Problem) -> bool:
 def _plan(problem: Problem, threads: int, vectors: int, packed: bool) -> Plan:
     if not problem.output.size:
         return Plan(())
-    product = _product(problem)
+    product = product_in(problem)
     batch, rows, columns, depth = product[:4]
     tile, slab, block_rows, block_columns = _shape(product, vectors, packed, threads)
     accumulator, places = product.epilogue.accumulator, [(slot, 0) for slot in product.slots]
@@ -195,12 +197,12 @@ def _plan(problem: Problem, threads: int, vectors: int, packed: bool) -> Plan:
 
 
 def _tile_fits(problem: Problem, vectors: int) -> object:
-    if not (answer := _is_product(problem)) or vectors == VECTOR_COUNTS[0]:
+    if not (answer := is_product(problem)) or vectors == VECTOR_COUNTS[0]:
         return answer
-    if register_tile.most_rows(target().isa, vectors) < 3 and _product(problem).rows.extent > 2:
+    if register_tile.most_rows(target().isa, vectors) < 3 and product_in(problem).rows.extent > 2:
         return Unsupported("the tile does not fit the registers")
     lanes = target().isa.vector_bytes // problem.detail.epilogue.accumulator.itemsize
-    return _product(problem).columns.extent >= vectors * lanes or Unsupported(
+    return product_in(problem).columns.extent >= vectors * lanes or Unsupported(
         "the tile is wider than the result"
     )
 
@@ -219,7 +221,7 @@ def simd_packed(problem: Problem, threads: int, vectors: int) -> Plan:
 def _unpacked_fits(problem: Problem, vectors: int) -> object:
     if not (answer := _tile_fits(problem, vectors)):
         return answer
-    product = _product(problem)
+    product = product_in(problem)
     contiguous = (
         product.columns.strides[1] == product.dtypes[1].itemsize or product.columns.extent == 1
     )
@@ -238,9 +240,9 @@ def simd_unpacked(problem: Problem, threads: int, vectors: int) -> Plan:
 
 
 def _dots_fit(problem: Problem) -> object:
-    if not (answer := _is_product(problem)):
+    if not (answer := is_product(problem)):
         return answer
-    product = _product(problem)
+    product = product_in(problem)
     if (
         product.depth.strides[:2] != tuple(dtype.itemsize for dtype in product.dtypes[:2])
         or not problem.detail.depth
@@ -252,7 +254,7 @@ def _dots_fit(problem: Problem) -> object:
 
 
 def _dots(problem: Problem) -> reduction_plans.Fold:
-    product = _product(problem)
+    product = product_in(problem)
     accumulator = product.epilogue.accumulator
     a, b = (
         Expr.input(i, product.dtypes[i]).cast(product.dtype).cast(accumulator) for i in range(2)

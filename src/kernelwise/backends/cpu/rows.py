@@ -8,6 +8,7 @@ match, whatever their own order.
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -44,6 +45,9 @@ class RowStyle(NamedTuple):
     channels: int = 1
     stream: bool = False
     flag: bool = False  # store nothing, but set the output word if the expression is ever true
+    # If set, each run of so many lanes takes its columns from the same run of the inputs' vectors
+    # and is stored apart, so that no shuffle crosses the segments of a register.
+    segment: int = 0
 
     @property
     def interleaved(self) -> bool:
@@ -57,7 +61,9 @@ class RowStyle(NamedTuple):
         """The vectors that cover `lanes` columns."""
         if self.interleaved:
             flat = [divmod(index, self.channels) for index in range(lanes * self.channels)]
-            return [tuple(flat[start : start + lanes]) for start in range(0, len(flat), lanes)]
+            run = min(lanes, self.segment or lanes)
+            runs = [flat[start : start + run] for start in range(0, len(flat), run)]
+            return [tuple(chain(*runs[first :: self.channels])) for first in range(self.channels)]
         return [
             tuple((column, channel) for column in range(lanes)) for channel in range(self.channels)
         ]
@@ -146,6 +152,9 @@ class _Row:
                 self.planes[-1].start.view(int64).store(0, self.k.index(1))
         elif stream:
             output.pointer(vector[0]).stream(0, value)
+        elif 0 < (run := self.style.segment) < value.lanes:
+            for element, part in zip(vector[::run], value.split(run), strict=True):
+                output.pointer(element).store(0, part)
         elif self.style.interleaved or self.style.steps[-1].column == 1:
             output.pointer(vector[0]).store(0, value)
         else:

@@ -72,9 +72,16 @@ def _memory_seconds(nest: Nest, schedule: Schedule, footprint: int) -> float:
             moved += nest.size * itemsizes[array] * (abs(step) / style.channels - 1)
     if schedule.tiles:
         # Short runs cost more to read than to write, and scratch is one more pass.
+        source = schedule.tiles[0].input
+        seamless = abs(blocking.columns.strides[source]) == rows * itemsizes[source]
         moved *= (
             1
-            + _RESTART_BYTES * (2 / rows + 0.25 / columns) / itemsizes[-1]
+            + _RESTART_BYTES
+            * (
+                2 / (rows * columns if seamless else rows)
+                + (len(style.arithmetic.used) - 0.75) / columns
+            )
+            / itemsizes[-1]
             + 0.2 * bool(schedule.scratch)
         )
         if rows * columns * itemsizes[-1] > host().l2_bytes / 2:

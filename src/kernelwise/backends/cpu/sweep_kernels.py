@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache, partial
+from math import prod
 from typing import Any
 
 from kernelwise.backends.cpu import sweep_schedules as schedules
@@ -43,10 +44,8 @@ def _launch(nest: Nest, schedule: Schedule, threads: int, in_place: bool = False
     return paced(code, places, geometry, units, seconds, threads, schedule.scratch)
 
 
-def sweep_launch(sweep: Sweep, places: Sequence[tuple[int, int]], threads: int) -> Launch:
-    """For other kernels' passes over memory: the schedule that the cost model expects most of."""
-    nest, vector_bytes = nest_of(sweep), target().isa.vector_bytes
-    threads = threads if rough_seconds(nest, vector_bytes) > _THREADS_FROM_SECONDS else 1
+def _cheapest(nest: Nest, threads: int) -> tuple[float, Schedule]:
+    vector_bytes, arithmetic = target().isa.vector_bytes, nest.arithmetic
     options = [schedules.by_rows(nest, vector_bytes, threads, stream=False)]
     if schedules.channel_axis(nest) is not None:
         options.append(schedules.by_channels(nest, vector_bytes, threads, stream=False))
@@ -54,11 +53,25 @@ def sweep_launch(sweep: Sweep, places: Sequence[tuple[int, int]], threads: int) 
         options.append(
             schedules.by_tiles(nest, vector_bytes, (2048, 256), _is_plain_copy(nest), stream=False)
         )
-    footprint = nest.size * sum(nest.arithmetic.itemsizes)
-    in_place = places[-1] in places[:-1]
-    launch = _launch(
-        nest, min(options, key=lambda s: predicted_seconds(nest, s, footprint)), threads, in_place
+    footprint = sum(
+        itemsize * prod(axis.extent for axis in nest.axes if axis.strides[array])
+        for array, itemsize in enumerate(arithmetic.itemsizes)
     )
+    priced = [(predicted_seconds(nest, option, footprint), option) for option in options]
+    return min(priced, key=lambda pair: pair[0])
+
+
+def sweep_seconds(sweep: Sweep) -> float:
+    return _cheapest(nest_of(sweep), 1)[0]
+
+
+def sweep_launch(sweep: Sweep, places: Sequence[tuple[int, int]], threads: int) -> Launch:
+    """For other kernels' passes over memory: the schedule that the cost model expects most of."""
+    nest = nest_of(sweep)
+    threads = (
+        threads if rough_seconds(nest, target().isa.vector_bytes) > _THREADS_FROM_SECONDS else 1
+    )
+    launch = _launch(nest, _cheapest(nest, threads)[1], threads, places[-1] in places[:-1])
     moved = [
         (slot, start + own[1]) for (slot, start), own in zip(places, launch.places, strict=True)
     ]
@@ -209,7 +222,6 @@ def _tiles_cost(problem: Problem, **params: Any) -> float:
     supports=_tiles_fit,
     cost=_tiles_cost,
     candidates=[
-        {"block": (1024, 256), "direct": False, "stream": False},
         {"block": (256, 2048), "direct": False, "stream": False},
         {"block": (256, 2048), "direct": False, "stream": True},
     ],

@@ -12,6 +12,7 @@ from kernelwise.backends.cpu.geometry import power_of_two_within
 from kernelwise.backends.cpu.nest import Arithmetic, Nest
 from kernelwise.backends.cpu.rows import CACHE_LINE, RowStyle, Steps, rows_kernel
 from kernelwise.backends.cpu.tiles import Tile
+from kernelwise.codegen.shuffles import SEGMENT_BYTES
 from kernelwise.core.sweep import Axis, flipped
 
 MAX_CHANNELS = 8
@@ -70,7 +71,12 @@ def _style(
     )
     if stream:
         unroll = max(unroll, CACHE_LINE // (lanes * arithmetic.itemsizes[-1]))
-    return RowStyle(arithmetic, steps, lanes, unroll, channels, stream)
+    style = RowStyle(arithmetic, steps, lanes, unroll, channels, stream)
+    itemsize = arithmetic.itemsizes[-1]
+    planes = all(steps[i].column == 1 and arithmetic.itemsizes[i] == itemsize for i in moving[:-1])
+    if style.interleaved and planes and not stream:
+        return style._replace(segment=max(1, SEGMENT_BYTES // itemsize))
+    return style
 
 
 def _max_lanes(nest: Nest, columns: Axis) -> int:

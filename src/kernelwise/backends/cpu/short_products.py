@@ -1,0 +1,59 @@
+"""The kernel for many rows times a tiny matrix, such as a colour transform: a sweep of the sum."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from kernelwise.backends.cpu import product_kernels
+from kernelwise.backends.cpu.declare import cpu_kernel
+from kernelwise.backends.cpu.sweep_kernels import sweep_launch, sweep_seconds
+from kernelwise.core.expressions import Expr
+from kernelwise.core.kernel import Unsupported
+from kernelwise.core.plan import Plan
+from kernelwise.core.problem import Problem
+from kernelwise.core.sweep import Sweep
+
+_MAX_DEPTH = 4
+_MAX_SIDE = 7  # beyond this, a register tile has full vectors
+
+
+def _sweep(problem: Problem) -> tuple[Sweep, list[tuple[int, int]]]:
+    """Each term's two factors are inputs of their own. Also gives every array's place."""
+    product = product_kernels.product_in(problem)
+    depth, accumulator = product.depth, product.epilogue.accumulator
+    factors = [(side, step) for step in range(depth.extent) for side in (0, 1)]
+    reads = [
+        Expr.input(number, product.dtypes[side]).cast(product.dtype).cast(accumulator)
+        for number, (side, _) in enumerate(factors)
+    ]
+    terms = [
+        Expr("multiply", accumulator, pair) for pair in zip(reads[::2], reads[1::2], strict=True)
+    ]
+    total = reduce(lambda a, b: Expr("add", accumulator, (a, b)), terms)
+    extra = [Expr.input(len(factors) + n, dtype) for n, dtype in enumerate(product.dtypes[2:-1])]
+    arrays = [*factors, *((array, 0) for array in range(2, len(product.slots)))]
+    axes = [*product.batch, product.rows, product.columns]
+    sweep = Sweep(
+        product.epilogue.expr.substitute([total, *extra]),
+        tuple(axis.extent for axis in axes),
+        tuple(tuple(axis.strides[array] for axis in axes) for array, _ in arrays),
+    )
+    return sweep, [(product.slots[array], step * depth.strides[array]) for array, step in arrays]
+
+
+def _fits(problem: Problem) -> object:
+    if not (answer := product_kernels.is_product(problem)):
+        return answer
+    product = product_kernels.product_in(problem)
+    short = (
+        0 < product.depth.extent <= _MAX_DEPTH
+        and min(product.rows.extent, product.columns.extent) <= _MAX_SIDE
+    )
+    return (short and problem.output.size) or Unsupported("neither factor is tiny")
+
+
+@cpu_kernel(
+    ("matmul", "linear"), supports=_fits, cost=lambda problem: sweep_seconds(_sweep(problem)[0])
+)
+def simd_terms(problem: Problem, threads: int) -> Plan:
+    return Plan((sweep_launch(*_sweep(problem), threads),))
