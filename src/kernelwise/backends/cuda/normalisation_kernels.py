@@ -14,6 +14,7 @@ from kernelwise.core.sweep import Axis, Sweep
 from kernelwise.ops.normalisations import Normalisation
 
 _INSTRUCTIONS = 30  # for an element
+_LINE_WORDS_IN_A_BLOCK = 1024  # a block's threads share its registers; with more, ptxas spills
 
 
 def cuda_lines(problem: Problem, block: int, width: int) -> object:
@@ -26,8 +27,9 @@ def cuda_lines(problem: Problem, block: int, width: int) -> object:
     depth = ordered((axes[n] for n in detail.axes), 0)
     # Numbers of 8 bytes take twice the registers, and each line has several of its own.
     words = detail.epilogue.accumulator.itemsize // 4
+    lines_per_thread = min(4, _LINE_WORDS_IN_A_BLOCK // block) // words
     lines, accesses, blocks, wide = shared_out(
-        kept, depth, buffers, block, width, _INSTRUCTIONS * words, lines_per_thread=4 // words
+        kept, depth, buffers, block, width, _INSTRUCTIONS * words, lines_per_thread
     )
     whole = Normalising(
         problem.op,
