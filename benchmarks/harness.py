@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,8 +17,10 @@ from kernelwise.core import settings
 from kernelwise.dispatch import tables
 
 OURS = "kernelwise"
+TUNED, UNTUNED = f"{OURS} tuned", f"{OURS} untuned"
 PAUSE = 0.15  # other libraries' threads go on spinning for about this long
 TURN = 0.04
+_HOPELESS = 3  # times the best peer's first turn; such a peer gets no more
 
 Call = Callable[[], Any]
 
@@ -49,7 +52,7 @@ class Result:
             (n for n in self.seconds if not n.startswith(OURS)), key=self.seconds.__getitem__
         )
 
-    def ratio(self, contender: str = OURS) -> float:
+    def ratio(self, contender: str = TUNED) -> float:
         return self.seconds[self.best_peer] / self.seconds[contender]
 
 
@@ -62,19 +65,20 @@ def as_numpy(result: Any) -> np.ndarray:
     return np.asarray(result.float() if "torch.bfloat16" in str(result.dtype) else result)
 
 
-def compare(case: Case, ours: np.ndarray) -> None:
+def compare(case: Case, results: list[np.ndarray]) -> None:
     for name, peer in case.peers.items():
         theirs = as_numpy(peer())
-        if theirs.shape == ours.shape and np.array_equal(ours, theirs):
-            continue
-        exact = theirs.astype(np.float64)
-        np.testing.assert_allclose(
-            ours.astype(np.float64),
-            exact,
-            rtol=0,
-            atol=case.tolerance * np.abs(exact).max(),
-            err_msg=f"{case.name}: {OURS} and {name} disagree",
-        )
+        for ours in results:
+            if theirs.shape == ours.shape and np.array_equal(ours, theirs):
+                continue
+            exact = theirs.astype(np.float64)
+            np.testing.assert_allclose(
+                ours.astype(np.float64),
+                exact,
+                rtol=0,
+                atol=case.tolerance * np.abs(exact).max(),
+                err_msg=f"{case.name}: {OURS} and {name} disagree",
+            )
 
 
 def turn(call: Call) -> float:
@@ -102,18 +106,44 @@ def interleaved(contenders: dict[str, Callable[[], float]], rounds: int) -> dict
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
-def measure(case: Case, rounds: int, tuned: bool) -> Result:
-    if tuned:
-        kw.tune(case.function, *case.arguments, **case.options)
+def tuned(**options: Any) -> AbstractContextManager[None]:
+    """Each value of a hint is tuned apart, so the untuned calls never see these records."""
+    return kw.config(data_hints={"tuned": True}, frozen=True, **options)
+
+
+def untuned() -> AbstractContextManager[None]:
+    """The cost model's first choices: else the timed calls would tune themselves, bit by bit."""
+    return kw.config(frozen=True)
+
+
+def within(scope: Callable[[], AbstractContextManager[None]], call: Call) -> Call:
+    def scoped() -> Any:
+        with scope():
+            return call()
+
+    return scoped
+
+
+def measure(case: Case, rounds: int, budget: float) -> Result:
+    """It is tuned first, unless the `budget` is 0."""
+    if budget:
+        with tuned(budget=budget):
+            kw.tune(case.function, *case.arguments, **case.options)
     ours = bound(case.function, *case.arguments, **case.options)
-    compare(case, case.comparable(ours()))
-    calls = {
-        OURS: ours,
-        **{f"{OURS} {name}": call for name, call in case.variants.items()},
-        **case.peers,
+    compare(case, [case.comparable(within(scope, ours)()) for scope in (tuned, untuned)])
+    scouted = interleaved({name: bound(turn, call) for name, call in case.peers.items()}, 1)
+    contenders = {
+        TUNED: within(tuned, bound(turn, ours)),
+        UNTUNED: within(untuned, bound(turn, ours)),
+        **{f"{OURS} {n}": within(untuned, bound(turn, call)) for n, call in case.variants.items()},
+        **{
+            name: bound(turn, call)
+            for name, call in case.peers.items()
+            if scouted[name] < _HOPELESS * min(scouted.values()) or len(scouted) <= 2
+        },
     }
-    contenders = {name: bound(turn, call) for name, call in calls.items()}
-    return Result(case.name, interleaved(contenders, rounds), case.limit() if case.limit else None)
+    seconds = scouted | interleaved(contenders, rounds)
+    return Result(case.name, seconds, case.limit() if case.limit else None)
 
 
 def roofline(flops: float, moved: int) -> Callable[[], float]:
@@ -143,30 +173,23 @@ def duration(seconds: float | None) -> str:
     return "" if seconds is None else tables.duration(seconds)
 
 
-def report(title: str, results: Iterable[Result]) -> None:
-    """Print a Markdown table, a row at a time. Each variant gets a column of ratios."""
+def report(title: str, results: Iterable[Result]) -> list[Result]:
+    """Print a Markdown table, a row at a time, with a ratio for each way to call kernelwise."""
     done: list[Result] = []
     for result in results:
-        ours = [name for name in result.seconds if name.startswith(OURS)]
+        ours = {n: n.removeprefix(f"{OURS} ").capitalize() for n in result.seconds if OURS in n}
         if not done:
-            headers = [
-                "Case",
-                OURS,
-                "Limit",
-                "Best peer",
-                *("Ratio" + name.removeprefix(OURS) for name in ours),
-            ]
+            headers = ["Case", OURS, *["Limit"] * bool(result.limit), "Best peer", *ours.values()]
             print(f"\n### {title}\n\n| {' | '.join(headers)} |\n|---{'|--:' * (len(headers) - 1)}|")
+        times = map(duration, filter(None, [result.seconds[TUNED], result.limit]))
         peer = f"{result.best_peer} {duration(result.seconds[result.best_peer])}"
         ratios = [f"{result.ratio(name):.2f}×" for name in ours]
-        cells = [result.name, duration(result.seconds[OURS]), duration(result.limit), peer, *ratios]
-        print(f"| {' | '.join(cells)} |", flush=True)
+        print(f"| {' | '.join([result.name, *times, peer, *ratios])} |", flush=True)
         done.append(result)
-    for name in ours if done else ():
+    print()
+    for name, label in ours.items() if done else ():
         ratios = {result.name: result.ratio(name) for result in done}
         worst = min(ratios, key=ratios.__getitem__)
         mean = statistics.geometric_mean(ratios.values())
-        print(
-            f"\nGeometric mean{name.removeprefix(OURS)} {mean:.2f}×; worst "
-            f"{ratios[worst]:.2f}× ({worst})."
-        )
+        print(f"- {label}: geometric mean {mean:.2f}×; worst {ratios[worst]:.2f}× ({worst}).")
+    return done

@@ -22,7 +22,7 @@ import kernelwise as kw
 from kernelwise.codegen import object_cache
 from kernelwise.core import settings
 
-TUNING_SECONDS = 60
+TUNING_SECONDS = 30
 STARTS = 3
 # In an order that is not by size, as crops arrive.
 WIDTHS = np.random.default_rng(0).permutation(np.arange(321, 1000, 17)).tolist()
@@ -57,7 +57,7 @@ def case_of(title: str) -> Case:
 
 
 def share_in_numpy(case: Case) -> float:
-    with kw.config(frozen=True), kw.profile() as profile:
+    with harness.tuned(), kw.profile() as profile:
         for _ in range(5):
             case.function(*case.arguments)
     fallen = [row for row in profile.rows if row.kernel.variant == "reference"]
@@ -65,31 +65,20 @@ def share_in_numpy(case: Case) -> float:
 
 
 def races(titles: list[str], rounds: int) -> None:
-    """All are untuned first, because models share steps and so share tuning."""
-    untuned, tuned, shares = {}, {}, {}
+    shares = {}
 
-    def before_tuning(title: str) -> Result:
-        with kw.config(frozen=True):  # else the timed calls would tune it, bit by bit
-            untuned[title] = harness.measure(case_of(title), rounds, tuned=False)
-        return untuned[title]
-
-    def after_tuning(title: str) -> Result:
-        case = case_of(title)
-        with kw.config(budget=TUNING_SECONDS):
-            kw.tune(case.function, *case.arguments)
-        tuned[title] = harness.measure(case, rounds, tuned=False)
+    def raced(title: str) -> Result:
+        result = harness.measure(case := case_of(title), rounds, TUNING_SECONDS)
         shares[title] = share_in_numpy(case)
-        return tuned[title]
+        return result
 
-    harness.report("Models, untuned", map(before_tuning, titles))
-    harness.report(f"Models, tuned for up to {TUNING_SECONDS} s each", map(after_tuning, titles))
+    results = harness.report("Models", map(raced, titles))
     print("\n| Case | ONNX Runtime | OpenVINO | Untuned time over tuned | Time in NumPy |")
     print("|---|--:|--:|--:|--:|")
-    for title, result in tuned.items():
+    for result in results:
         peers = " | ".join(duration(result.seconds[peer]) for peer in ("ONNX Runtime", "OpenVINO"))
-        # Each against the peers of its own rounds, since the machine drifts between the two.
-        slowdown = result.ratio() / untuned[title].ratio()
-        print(f"| {title} | {peers} | {slowdown:.2f}× | {shares[title]:.1%} |")
+        slowdown = result.ratio() / result.ratio(harness.UNTUNED)
+        print(f"| {result.name} | {peers} | {slowdown:.2f}× | {shares[result.name]:.1%} |")
 
 
 def started(contender: str, path: Path, array: Path, cache: Path) -> dict[str, float]:
@@ -155,5 +144,5 @@ def main(only: str, rounds: int) -> None:
     # Before any tuning, which would compile and choose for it.
     if any(CASES[title][0] == "ocr_recogniser" for title in titles):
         new_widths()
-    races(titles, rounds)
+    races(titles, 3 * rounds)
     first_results(titles)

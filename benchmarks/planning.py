@@ -20,7 +20,7 @@ from kernelwise.graph.planning import racing
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 import resnet
 
-TUNING_SECONDS = 60
+TUNING_SECONDS = 30
 
 
 def resnet_in_torch(weights, x: np.ndarray, memory_format) -> harness.Call:
@@ -73,17 +73,15 @@ def resnets(rounds: int) -> None:
         function, x = kw.jit(partial(resnet.resnet18, weights)), photographs((batch, 3, 224, 224))
         formats = {"PyTorch": torch.contiguous_format, "PyTorch, last": torch.channels_last}
         peers = {name: resnet_in_torch(weights, x, each) for name, each in formats.items()}
-        with kw.config(budget=TUNING_SECONDS):
-            kw.tune(function, x)
         case = Case(f"ResNet-18, batch {batch}", function, (x,), peers, tolerance=1e-4)
-        case.variants = other_plans(function, x)
-        results.append(harness.measure(case, 3 * rounds, tuned=False))
-        arenas.append(arena_over_peak(function, x))
-    harness.report("ResNet-18 in kernelwise ops, tuned", results)
-    behind = max(
-        r.seconds[OURS] / min(r.seconds[n] for n in r.seconds if OURS in n) for r in results
-    )
-    print(f"\nThe planned one is at most {behind - 1:.1%} behind another plan.")
+        with harness.tuned(budget=TUNING_SECONDS):
+            kw.tune(function, x)
+            case.variants = other_plans(function, x)
+            arenas.append(arena_over_peak(function, x))
+        results.append(harness.measure(case, 5 * rounds, budget=0))
+    harness.report("ResNet-18 in kernelwise ops", results)
+    gaps = [r.ratio(f"{OURS} {name}") / r.ratio() - 1 for r in results for name in case.variants]
+    print(f"\nThe tuned plan is at most {max(0, *gaps):.1%} behind a single-layout or greedy one.")
     print(f"The arena is at most {max(arenas):.2f}× the peak of live tensors.")
 
 

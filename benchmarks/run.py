@@ -4,6 +4,7 @@ import argparse
 import importlib
 import os
 import tempfile
+from contextlib import nullcontext
 from importlib.metadata import version
 
 # These hold NumPy's BLAS to an older kernel, which would flatter us. It reads them on import.
@@ -18,6 +19,8 @@ RACES = {
 }
 STUDIES = ["peak", "overheads", "tuning"]
 ON_REQUEST = ["models", "planning"]  # they have peers and downloads of their own
+SEED = 3  # of the drawn shapes; no kernel was worked on with this one
+TUNING_SECONDS = 1.5
 PACKAGES = ["numpy", "llvmlite", "torch", "jax", "numexpr", "opencv-python-headless"]
 
 
@@ -37,6 +40,26 @@ def describe_machine() -> None:
     )
 
 
+def run(family: str, only: str, rounds: int) -> None:
+    import harness
+    import numpy as np
+
+    if family == "machine":
+        describe_machine()
+    elif family in ON_REQUEST:
+        importlib.import_module(family).main(only, rounds)
+    elif family in STUDIES:
+        importlib.import_module(family).main()
+    else:
+        module = importlib.import_module(family)
+        drawn = module.drawn(np.random.default_rng(SEED))
+        for title, cases in ((RACES[family], module.cases()), (f"{RACES[family]}, drawn", drawn)):
+            chosen = (case for case in cases if only in case.name)
+            harness.report(
+                title, (harness.measure(case, rounds, TUNING_SECONDS) for case in chosen)
+            )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -46,27 +69,21 @@ def main() -> None:
     )
     parser.add_argument("--only", default="", help="run the cases whose name contains this")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--tuned", action="store_true", help="call kw.tune on each case first")
+    parser.add_argument("--write", action="store_true", help="put the output in the manual")
     arguments = parser.parse_args()
     if unknown := set(arguments.families) - {*RACES, *STUDIES, *ON_REQUEST}:
         parser.error(f"unknown family {', '.join(unknown)}")
 
-    import harness
+    if arguments.write and arguments.only:
+        parser.error("the manual takes whole families, so --write cannot go with --only")
 
-    describe_machine()
-    for family in arguments.families or [*RACES, *STUDIES]:
-        module = importlib.import_module(family)
-        if family in ON_REQUEST:
-            module.main(arguments.only, arguments.rounds)
-            continue
-        if family in STUDIES:
-            module.main()
-            continue
-        chosen = (case for case in module.cases() if arguments.only in case.name)
-        harness.report(
-            RACES[family],
-            (harness.measure(case, arguments.rounds, arguments.tuned) for case in chosen),
-        )
+    import page
+
+    for family in ["machine", *(arguments.families or [*RACES, *STUDIES])]:
+        with page.section(family) if arguments.write else nullcontext():
+            run(family, arguments.only, arguments.rounds)
+    if arguments.write:
+        page.summarise(RACES | {"models": "Models"})
 
 
 if __name__ == "__main__":

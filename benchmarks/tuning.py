@@ -180,10 +180,10 @@ def main() -> None:
     ]:
         values = [getattr(result, field) for result in results]
         mean, median = statistics.fmean(values), statistics.median(values)
-        print(f"{label}: mean {mean:.1%}, median {median:.1%}, worst {max(values):.1%}.")
+        print(f"- {label}: mean {mean:.1%}, median {median:.1%}, worst {max(values):.1%}.")
     steady = sum(result.spread <= MARGIN for result in results)
     print(
-        f"Over {TUNINGS} tunings the winners stayed within {MARGIN:.0%} of each other "
+        f"- Over {TUNINGS} tunings the winners stayed within {MARGIN:.0%} of each other "
         f"on {steady} of {len(results)} problems."
     )
 

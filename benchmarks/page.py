@@ -1,0 +1,89 @@
+"""Puts the benchmarks' output in the manual, and makes the summary and its chart from that."""
+
+import io
+import re
+import statistics
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+PAGE, CHART, README = ROOT / "docs/performance.md", ROOT / "docs/ratios.svg", ROOT / "README.md"
+_COLOURS = {"Tuned": "#1f6fb4", "Untuned": "#e08a1e"}
+
+
+def _marked(name: str) -> re.Pattern[str]:
+    return re.compile(f"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+
+
+def _put(path: Path, name: str, text: str) -> None:
+    written, count = _marked(name).subn(lambda _: f"{text.strip()}\n", path.read_text())
+    assert count == 1, f"{path.name} has no place for {name}"
+    path.write_text(written)
+
+
+@contextmanager
+def section(name: str) -> Iterator[None]:
+    """What is printed within it becomes that section."""
+    shown = sys.stdout
+
+    class Copied(io.StringIO):
+        def write(self, text: str) -> int:
+            print(text, end="", file=shown, flush=True)
+            return super().write(text)
+
+    with redirect_stdout(Copied()) as copy:
+        yield
+    _put(PAGE, name, copy.getvalue())
+
+
+def _ratios(family: str) -> dict[str, list[float]]:
+    """Of its listed and its drawn cases together."""
+    (text,) = _marked(family).findall(PAGE.read_text())
+    found: dict[str, list[float]] = {column: [] for column in _COLOURS}
+    for table in re.findall(r"(?:^\|.*\n)+", text, re.MULTILINE):
+        headers, _, *rows = (line[2:-2].split(" | ") for line in table.splitlines())
+        for column in found.keys() & headers:
+            found[column] += [float(row[headers.index(column)].rstrip("×")) for row in rows]
+    return found
+
+
+def _draw(ratios: Mapping[str, Mapping[str, list[float]]]) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for row, columns in enumerate(ratios.values()):
+        for shift, (column, values) in zip((-0.15, 0.15), columns.items(), strict=True):
+            style = {"color": _COLOURS[column], "linestyle": "none"}
+            label = None if row else column
+            axes.plot(values, [row + shift] * len(values), ".", alpha=0.45, label=label, **style)
+            axes.plot(statistics.geometric_mean(values), row + shift, "|", ms=14, mew=3, **style)
+    axes.axvline(1, color="grey", linewidth=1)
+    axes.set(
+        xscale="log",
+        xlabel="Speed over the best peer's. A dot is a case; a bar, the geometric mean.",
+    )
+    ticks = [0.5, 1, 1.5, 2, 3, 5, 10]
+    axes.set_xticks(ticks, [f"{tick}×" for tick in ticks])
+    axes.minorticks_off()
+    axes.set_yticks(range(len(ratios)), list(ratios))
+    axes.invert_yaxis()
+    axes.legend(loc="lower right")
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "ratios"}):
+        figure.savefig(CHART, metadata={"Date": None, "Creator": None})
+
+
+def summarise(titles: Mapping[str, str]) -> None:
+    ratios = {title: found for name, title in titles.items() if (found := _ratios(name))["Tuned"]}
+    lines = ["| Family | Cases | Tuned | Worst | Untuned | Worst |", "|---|--:|--:|--:|--:|--:|"]
+    for title, columns in ratios.items():
+        cells = [
+            f"{f(each):.2f}×" for each in columns.values() for f in (statistics.geometric_mean, min)
+        ]
+        lines.append(f"| {title} | {len(columns['Tuned'])} | {' | '.join(cells)} |")
+    for path in (PAGE, README):
+        _put(path, "summary", "\n".join(lines))
+    _draw(ratios)
