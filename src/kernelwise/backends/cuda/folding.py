@@ -92,7 +92,7 @@ def shared_out(
     exact = members == 1 and team.turns is not None
     walks = launches.loops(kept, buffers), launches.loops(depth if length else (), buffers, exact)
     return Sharing(
-        Lines(team, *walks, Late(lines), Late(length)),
+        Lines(team, *walks, Late(lines), Late(length), Late(members if along else block)),
         launches.accesses(buffers, (*kept, *depth), steps),
         ceil_div(lines, block // members),
         launches.needs_wide_indices(kept, depth),

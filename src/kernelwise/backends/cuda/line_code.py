@@ -57,6 +57,7 @@ class Lines(NamedTuple):
     depth: tuple[Loop, ...]
     count: Any
     length: Any
+    spread: Any  # the threads over which a team lies; late, or ptxas would unroll the join
     share: Any = None
     blocks: Any = None  # for each part
 
@@ -194,7 +195,7 @@ class Line:
         lowest_partner = self._exchange.at((k.thread & ~sum(far)) * size)
         joined = [*map(k.variable, lowest_partner.load(dtype, len(values), size))]
         # A loop, because all the partners' values at once would not fit the registers.
-        for partner in k.range(far[0], 2 * far[-1], far[0]):
+        for partner in k.range(far[0], self._lines.spread, far[0]):
             shares = lowest_partner.at(partner * size).load(dtype, len(values), size)
             for total, share in zip(joined, shares, strict=True):
                 total.value = combine(total.value, share)
