@@ -32,6 +32,7 @@ _WIDER_FOR_PACKED_A = (
 )
 _TILE_CYCLES = 25  # to start and store one
 _DOT_ROWS = 8
+_SAME_SET_BYTES = 4096  # rows of a that far apart share their sets of L1, and crowd out b
 
 
 product_in = once_per_problem(product_of)
@@ -111,6 +112,8 @@ def _seconds(problem: Problem, vectors: int, packed: bool) -> float:
         cycles *= 1.05 if rows <= 2 * tile.rows else 1.2  # b's rows compete for the same cache sets
     if not _reads_a_directly(product):
         cycles += depth * rows * (columns // block_columns) / 2
+    elif product.rows.strides[0] % _SAME_SET_BYTES == 0:
+        cycles *= 1 + 0.02 * max(0, tile.rows - 4)
     moved: float = problem.output.nbytes + sum(operand.distinct_bytes for operand in problem.inputs)
     if packed:  # in short runs, which main memory serves far worse than the caches do
         b_bytes = problem.inputs[product.slots[1]].distinct_bytes

@@ -37,7 +37,10 @@ class RegisterTile(NamedTuple):
     def panel_cycles(self, rows: int, columns: int) -> float:
         """As `cycles`, where the last panel is no wider than it needs to be."""
         tail = self.tail(columns)
-        whole = self.cycles(rows, columns - tail * self.lanes)
+        # A panel comes from L2 for each tile, so a flat tile waits for it: 4×3 was 5% behind 6×2.
+        whole = self.cycles(rows, columns - tail * self.lanes) * (
+            1 + 0.6 * max(0, 1 / self.rows - 1 / 6)
+        )
         return whole + (self._replace(vectors=tail).cycles(rows, 1) if tail else 0)
 
     def cycles(self, rows: int, columns: int) -> float:
