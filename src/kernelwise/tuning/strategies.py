@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from kernelwise.core.cache import BoundedCache
 from kernelwise.core.problem import UNKNOWN
 from kernelwise.core.settings import Settings
+from kernelwise.ops.definition import Op
 from kernelwise.tuning import candidates, runners, store
 from kernelwise.tuning.contest import Contest
 from kernelwise.tuning.referee import Progress, Referee, on_trial
@@ -20,6 +21,8 @@ from kernelwise.tuning.task import Contender, Task
 
 # The first call checks the kernels that will not serve it too, so that later calls need not.
 _FIRST_CALL_CHECKS_SECONDS = 0.25
+# Less goes on compiling, so a short budget is better spent on the longest tasks alone.
+_LEAST_SHARE_SECONDS = 0.2
 
 
 class _Shortcut(NamedTuple):
@@ -55,6 +58,10 @@ def stopwatch(patience: float) -> Iterator[bool]:
 
 def is_adaptive(settings: Settings) -> bool:
     return settings.strategy == "adaptive" and not settings.frozen
+
+
+def _is_users(op: Op, settings: Settings) -> bool:
+    return not op.builtin or settings.registry._has_users_kernels(op.name)
 
 
 def _attempt(contest: Contest, contender: Contender) -> Hashable:
@@ -129,7 +136,10 @@ def tune_all(
     total = remaining = sum(weight for weight, _, _ in weighed.values())
     for weight, task, values in sorted(weighed.values(), key=lambda item: -item[0]):
         now, done = perf_counter(), total - remaining
-        share = (deadline - now) * min(1, weight / remaining)
+        if done and now >= deadline and not _is_users(task.op, settings):
+            continue
+        fair = (deadline - now) * min(1, weight / remaining)
+        share = max(fair, min(_LEAST_SHARE_SECONDS, deadline - now))
         report = partial(_report_part, progress, done / total, weight / total)
         _tune(task, settings, values, now + share, report)
         remaining = max(remaining - weight, 1e-12)
@@ -151,7 +161,7 @@ def choose(
     contest = Contest(task, settings, profile)
     referee = Referee(contest, values)
     chosen = referee.choice()
-    users = not op.builtin or settings.registry._has_users_kernels(op.name)
+    users = _is_users(op, settings)
     if not settings.frozen and not on_trial(op.name):
         start = perf_counter()
         if settings.strategy != "adaptive" and unmeasured(contest):

@@ -18,15 +18,17 @@ from kernelwise.graph.stages import task_of
 from kernelwise.graph.steps import Step
 from kernelwise.tuning import measuring, store, strategies
 from kernelwise.tuning.contest import Contest
-from kernelwise.tuning.measuring import Race
+from kernelwise.tuning.measuring import Race, Sample
 from kernelwise.tuning.records import Measurement, Ranking, RecordKey
-from kernelwise.tuning.referee import Progress, trials_of
+from kernelwise.tuning.referee import COMPILE_SECONDS, Progress, trials_of
 from kernelwise.tuning.runners import Runner
+from kernelwise.tuning.task import Task
 
 PLANNED, GREEDY = "planned", "greedy"
 _PLAUSIBLE_WITHIN = 1.25  # times the best plan's cost; the cost model errs by about as much
 # When each round of tuning steps must end, as a share of the budget. The race has the rest.
-_FIRST_PLAN, _RIVALS, _FINAL_PLAN = 0.5, 0.7, 0.8
+_FIRST_PLAN, _RIVALS, _FINAL_PLAN = 0.55, 0.7, 0.8
+_LEAST_ROUNDS = 6
 
 
 class _Arguments:
@@ -64,19 +66,47 @@ def _plausible(plans: Mapping[str, Solved], within: float = _PLAUSIBLE_WITHIN) -
     return {name: plans[name] for name in names.values()}
 
 
+def _unseen(
+    planner: Planner, steps: Sequence[Step], seen: set[RecordKey]
+) -> list[tuple[RecordKey, Task]]:
+    tasks = (task_of(step, planner.settings) for step in steps)
+    keyed = ((Contest(task, planner.settings).record.key, task) for task in tasks)
+    return [(key, task) for key, task in keyed if key not in seen]
+
+
 def tune_steps(
     planner: Planner,
     steps: Sequence[Step],
     seen: set[RecordKey],
     deadline: float,
     progress: Progress = lambda done: None,
-) -> None:
-    """Those whose kind and size have not been `seen`, which they are from then on."""
-    tasks = [task_of(step, planner.settings) for step in steps]
-    keys = [Contest(task, planner.settings).record.key for task in tasks]
-    fresh = [(task, None) for task, key in zip(tasks, keys, strict=True) if key not in seen]
-    seen.update(keys)
-    strategies.tune_all(fresh, planner.settings, deadline, progress)
+) -> bool:
+    """Those whose kind and size have not been `seen`, which they then are. False if none is new."""
+    fresh = _unseen(planner, steps, seen)
+    seen.update(key for key, _ in fresh)
+    strategies.tune_all([(task, None) for _, task in fresh], planner.settings, deadline, progress)
+    return bool(fresh)
+
+
+def _store(planner: Planner, plans: Mapping[str, Solved], results: Mapping[str, Sample]) -> None:
+    settings, record = planner.settings, planner.record
+    metric, threads = measuring.metric_of(settings.strategy), settings.threads
+    shared = measuring.unit_of(metric, settings.site.kind), 1.0
+    rows: list[Any] = [
+        Measurement(
+            metric,
+            name,
+            threads,
+            planner.code,
+            *sample,
+            *shared,
+            " ".join(map(str, plans[name].modes)),
+            record.now(),
+        )
+        for name, sample in results.items()
+    ]
+    order = tuple((name, threads) for name in sorted(results, key=lambda name: results[name].score))
+    store.save(record, [*rows, Ranking(metric, order, record.now())])
 
 
 def tune(
@@ -86,48 +116,42 @@ def tune(
     deadline: float,
     progress: Progress,
 ) -> None:
+    """A round for which no time is left is skipped, but for one planning with what was measured."""
     settings, start = planner.settings, perf_counter()
     seen: set[RecordKey] = set()
 
-    def tune_plans(plans: Iterable[Solved], until: float) -> None:
-        since = min(until, (perf_counter() - start) / max(deadline - start, 1e-9))
-        steps = [step for plan in plans for step in steps_of(planner, plan)]
-        ends = start + until * (deadline - start)
-        tune_steps(
-            planner, steps, seen, ends, lambda done: progress(since + done * (until - since))
+    def tuned(steps: Iterable[Step], until: float) -> bool:
+        since, ends = (
+            (perf_counter() - start) / max(deadline - start, 1e-9),
+            start + until * (deadline - start),
+        )
+        return (since < until or not seen) and tune_steps(
+            planner,
+            list(steps),
+            seen,
+            ends,
+            lambda done: progress(min(until, since + done * (until - since))),
         )
 
-    tune_plans([planner.puzzle().best()], _FIRST_PLAN)
+    tuned((placed.step for placed in planner.plan()[0]), _FIRST_PLAN)
+    plans = rivals(planner)
     # The model knows nothing of a user's kernel, which may be for any one layout.
     users = any(settings.registry._has_users_kernels(step.op.name) for step in planner.steps)
-    tune_plans(_plausible(rivals(planner), inf if users else _PLAUSIBLE_WITHIN).values(), _RIVALS)
-    tune_plans([planner.puzzle().best()], _FINAL_PLAN)
-    plans, metric = _plausible(rivals(planner)), measuring.metric_of(settings.strategy)
+    contenders = _plausible(plans, inf if users else _PLAUSIBLE_WITHIN).values()
+    if tuned((step for plan in contenders for step in steps_of(planner, plan)), _RIVALS):
+        plans = rivals(planner)
+        tuned(steps_of(planner, plans[PLANNED]), _FINAL_PLAN)
+
+    metric, rounds = measuring.metric_of(settings.strategy), 0.0
     with strategies.stopwatch(deadline - perf_counter()), trials_of("graph"):
         race: Race[str] = Race(_Arguments(operands), metric, settings.site, deadline)  # type: ignore[arg-type]
-        for name, plan in plans.items():
-            if race.has_time_for(plan.seconds):
-                race.enter(name, partial(program, steps_of(planner, plan)))
+        for name, plan in _plausible(plans).items():
+            steps, rounds = steps_of(planner, plan), rounds + _LEAST_ROUNDS * plan.seconds
+            compiling = COMPILE_SECONDS * len(dict(_unseen(planner, steps, seen)))
+            # A rival that could not be timed well might win by chance.
+            if race.has_time_for(plan.seconds if name == PLANNED else rounds + compiling):
+                race.enter(name, partial(program, steps))
         race.run(on_round=lambda done: progress(_FINAL_PLAN + done * (1 - _FINAL_PLAN)))
-    results, record = race.results(), planner.record
-    if PLANNED in results:
-        unit, threads = measuring.unit_of(metric, settings.site.kind), settings.threads
-        rows: list[Any] = [
-            Measurement(
-                metric,
-                name,
-                threads,
-                planner.code,
-                *sample,
-                unit,
-                1.0,
-                " ".join(map(str, plans[name].modes)),
-                record.now(),
-            )
-            for name, sample in results.items()
-        ]
-        order = sorted(results, key=lambda name: results[name].score)
-        store.save(
-            record, [*rows, Ranking(metric, tuple((name, threads) for name in order), record.now())]
-        )
+    if PLANNED in (results := race.results()):
+        _store(planner, plans, results)
     store.reconsider()
