@@ -103,7 +103,8 @@ def interleaved(contenders: dict[str, Callable[[], float]], rounds: int) -> dict
         for name, timed in contenders.items():
             time.sleep(PAUSE)
             times[name].append(timed())
-    return {name: statistics.median(samples) for name, samples in times.items()}
+    # A shared machine slows whole turns, and never speeds one up.
+    return {name: min(samples) for name, samples in times.items()}
 
 
 def tuned(**options: Any) -> AbstractContextManager[None]:

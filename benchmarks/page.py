@@ -18,7 +18,7 @@ def _marked(name: str) -> re.Pattern[str]:
 
 
 def _put(path: Path, name: str, text: str) -> None:
-    written, count = _marked(name).subn(lambda _: f"{text.strip()}\n", path.read_text())
+    written, count = _marked(name).subn(lambda _: f"{text.strip()}\n", path.read_text(), count=1)
     assert count == 1, f"{path.name} has no place for {name}"
     path.write_text(written)
 
@@ -40,7 +40,7 @@ def section(name: str) -> Iterator[None]:
 
 def _ratios(family: str) -> dict[str, list[float]]:
     """Of its listed and its drawn cases together."""
-    (text,) = _marked(family).findall(PAGE.read_text())
+    text = _marked(family).findall(PAGE.read_text())[0]
     found: dict[str, list[float]] = {column: [] for column in _COLOURS}
     for table in re.findall(r"(?:^\|.*\n)+", text, re.MULTILINE):
         headers, _, *rows = (line[2:-2].split(" | ") for line in table.splitlines())

@@ -19,7 +19,7 @@ RACES = {
 }
 STUDIES = ["peak", "overheads", "tuning"]
 ON_REQUEST = ["models", "planning"]  # they have peers and downloads of their own
-SEED = 3  # of the drawn shapes; no kernel was worked on with this one
+SEED = 4  # of the drawn shapes; no kernel was worked on with this one
 TUNING_SECONDS = 1.5
 PACKAGES = ["numpy", "llvmlite", "torch", "jax", "numexpr", "opencv-python-headless"]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from math import prod
+from operator import eq
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +14,15 @@ from kernelwise.ops.convolutions import Convolution
 from kernelwise.ops.epilogue import Epilogue
 
 
+# Vectors leave an axis of under `_NARROW` for a long one that a factor is contiguous along, if the
+# sum is long enough to pay for storing them lane by lane.
+_NARROW, _LONG = 8, 32
+
+
 class Product(NamedTuple):
     """Strides are those of a, b, the epilogue's operands and the output: the arrays in `slots`.
 
-    The columns are the output's innermost axis, so a and b may have changed places.
+    The columns are normally the output's innermost axis, so a and b may have changed places.
     """
 
     batch: list[Axis]
@@ -95,7 +101,11 @@ def product_of(problem: Problem) -> Product:
     along = Axis(depth, (*steps, *[0] * (len(slots) - 2)))
     unit = Axis(1, (0,) * len(slots))
 
-    columns = next((axis for axis in reversed(axes) if 0 in axis.strides[:2]), unit)
+    free = [axis for axis in reversed(axes) if 0 in axis.strides[:2]]
+    columns, itemsizes = free[0] if free else unit, [x.dtype.itemsize for x in problem.inputs[:2]]
+    if columns.extent < _NARROW and depth >= _LONG:
+        lying = (axis for axis in free if any(map(eq, axis.strides, itemsizes)))
+        columns = next((axis for axis in lying if axis.extent >= _LONG), columns)
     batch = [axis for axis in axes if axis is not columns]
     if columns.strides[0]:
 
