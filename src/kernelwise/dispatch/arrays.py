@@ -48,7 +48,7 @@ def is_array_like(value: Any) -> bool:
 
 def belongs_to_numpy(value: Any) -> bool:
     """Whether the value means more than its elements, as a masked array or a matrix does."""
-    if is_plain(value) or isinstance(value, np.memmap) or interchange.is_on_gpu(value):
+    if is_plain(value) or isinstance(value, np.memmap) or interchange.is_known(value):
         return False
     return isinstance(value, complex) or hasattr(type(value), "__array_ufunc__")
 
@@ -59,6 +59,8 @@ def plain(op: str, value: Any) -> Any:
         return value
     if (array := interchange.adopted(op, value)) is not None:
         return on_host(array)
+    if loan := interchange.borrowed(op, (value,), (0,), None):
+        return loan.views[0]
     try:
         return np.asarray(value)
     except ValueError as error:
@@ -69,7 +71,7 @@ def unwrapped_out(op: str, out: Any) -> Any:
     """As a ufunc's, `out` may come in a tuple of one."""
     if isinstance(out, tuple) and len(out) == 1:
         (out,) = out
-    if out is None or isinstance(out, np.ndarray | Traced) or interchange.is_on_gpu(out):
+    if out is None or isinstance(out, np.ndarray | Traced) or interchange.is_known(out):
         return out
     if not belongs_to_numpy(out):
         raise ArgumentTypeError(f"{op}: out must be an array, not {type(out).__name__}")

@@ -69,6 +69,12 @@ class Function(_kwnative.Dispatcher):
     def _in_numpy(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
         raise NotImplementedError
 
+    def _call_with(self, values: Sequence[Any], names: tuple[str, ...]) -> Any:
+        if not names:
+            return self(*values)
+        args, kwargs = split_call(tuple(values), names)
+        return self(*args, **kwargs)
+
     def _numpy_entry(self, count: int, names: tuple[str, ...]) -> _kwnative.Entry:
         return _kwnative.Entry(
             lambda *values: self._in_numpy(values, names), tuple(range(count)), (), (), None, 0

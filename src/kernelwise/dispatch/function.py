@@ -38,6 +38,7 @@ class Binding(NamedTuple):
     operands: tuple[tuple[str, int], ...]
     options: tuple[tuple[str, int | None, Any], ...]  # with the default
     out: int | None
+    arrays: tuple[int, ...]  # where the operands and out are
 
 
 class Call(NamedTuple):
@@ -132,8 +133,9 @@ class OpFunction(calls.Function, Generic[P, R]):
                 for name, parameter in op.signature.parameters.items()
                 if name not in (*op.operands, "out")
             )
+            places = tuple(positions[name] for name in (*op.operands, "out") if name in positions)
             binding = self._bindings[count, names] = Binding(
-                positions, operands, options, positions.get("out")
+                positions, operands, options, positions.get("out"), places
             )
         return binding
 
@@ -272,16 +274,18 @@ class OpFunction(calls.Function, Generic[P, R]):
         return tuple(converted)
 
     def _call_foreign(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
-        at = self._binding(len(values), names).out
-        out = None if at is None else arrays.unwrapped_out(self._op.name, values[at])
-        for value in (*values, out):
+        op, binding, out = self._op.name, self._binding(len(values), names), None
+        if (at := binding.out) is not None:
+            out = arrays.unwrapped_out(op, values[at])
+            values = (*values[:at], out, *values[at + 1 :])
+        if loan := interchange.borrowed(op, values, binding.arrays, at):
+            result = self._call_with(loan.views, names)
+            return loan.returned(result) if out is None else out
+        for value in values:
             if isinstance(value, arrays.Traced):
                 return value._record(self, self._arguments(values, names) | {"out": out})
         converted = self._converted(values, names)
         if converted is None:
-            return self._in_numpy(
-                tuple(out if index == at else value for index, value in enumerate(values)), names
-            )
-        args, kwargs = split_call(converted, names)
-        result = self(*args, **kwargs)
+            return self._in_numpy(values, names)
+        result = self._call_with(converted, names)
         return result if out is None else out

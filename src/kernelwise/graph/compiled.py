@@ -215,11 +215,13 @@ class JitFunction(calls.Function):
                     else value._result(self.__name__, value._trace.node(result), out)
                 )
         values, names = (*args, *kwargs.values(), out), (*kwargs, "out")
+        if loan := interchange.borrowed(self.__name__, values, range(len(values)), len(values) - 1):
+            result = self._call_with(loan.views, names)
+            return tracing._map_leaves(loan.returned, result) if out is None else out
         converted = self._converted(values, names)
         if converted is None:
             return self._in_numpy(values, names)
-        args, kwargs = split_call(converted, names)
-        result = self(*args, **kwargs)
+        result = self._call_with(converted, names)
         return result if out is None else out
 
 

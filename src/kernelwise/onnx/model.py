@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ import numpy as np
 
 from kernelwise.core import dtypes
 from kernelwise.core.errors import ArgumentTypeError, ModelError
+from kernelwise.dispatch import arrays, interchange
 from kernelwise.dispatch.calls import split_call
 from kernelwise.functions.layout import copy
 from kernelwise.graph.compiled import JitFunction
@@ -71,11 +72,11 @@ def _prepared(port: Port, value: Any, deciding: bool) -> Any:
         value = np.asarray(value, port.dtype)
     elif isinstance(value, list | tuple | int | float):
         value = _from_python(port, value)
-    elif not hasattr(value, "shape"):
+    elif not hasattr(value, "shape") and not arrays.is_array_like(value):
         raise InputDTypeError(f"input {port.name!r} must be an array, not {type(value).__name__}")
     if not deciding:
         return value
-    array = np.asarray(value)
+    array = np.asarray(arrays.plain(f"input {port.name!r}", value))
     port._require_dtype(array.dtype)
     if array.size > limits.MAX_DECIDING_VALUES:
         raise ModelError(
@@ -136,14 +137,26 @@ class Model(JitFunction):
     def _prepared(self, port: Port, value: Any) -> Any:
         return _prepared(port, value, port.name in self._recipe.deciding)
 
-    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any], **options: Any) -> Any:
-        inputs = map(self._prepared, self._recipe.inputs, _bound(self._recipe, args, kwargs))
-        return super().__call__(*inputs, **options)
+    def _run(self, inputs: Sequence[Any], **options: Any) -> Any:
+        return super().__call__(*map(self._prepared, self._recipe.inputs, inputs), **options)
+
+    def _outputs(self, inputs: Sequence[Any], finish: Callable[[Any], Any]) -> list[Any]:
+        """Of the inputs' kind, which those that decide a shape lose when they are prepared."""
+        loan = interchange.borrowed(self.__name__, inputs, range(len(inputs)), None)
+        results = self._run(loan.views if loan else inputs)
+        outputs = [*map(finish, results if self._recipe.outputs[1:] else [results])]
+        return [*map(loan.returned, outputs)] if loan else outputs
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         names_an_input = any(port.name == "out" for port in self._recipe.inputs[len(args) :])
         out = None if names_an_input else kwargs.pop("out", None)
-        return self._run(args, kwargs) if out is None else self._run(args, kwargs, out=out)
+        inputs = _bound(self._recipe, args, kwargs)
+        if out is not None:
+            return self._run(inputs, out=out)
+        if not self._recipe.deciding:
+            return self._run(inputs)
+        outputs = self._outputs(inputs, lambda output: output)
+        return tuple(outputs) if outputs[1:] else outputs[0]
 
     def _converted(self, values: tuple[Any, ...], names: tuple[str, ...]) -> tuple[Any, ...] | None:
         args, kwargs = split_call(values, names)
@@ -170,9 +183,9 @@ class Model(JitFunction):
         for name in output_names or ():
             if name not in names:
                 raise ModelError(f"the model has no output {name!r}; its outputs are {names}")
-        results = self._run((), input_feed)
-        named = dict(zip(names, results if names[1:] else [results], strict=True))
-        return [_as_onnx_runtime_gives(named[name]) for name in output_names or names]
+        outputs = self._outputs(_bound(self._recipe, (), input_feed), _as_onnx_runtime_gives)
+        named = dict(zip(names, outputs, strict=True))
+        return [named[name] for name in output_names or names]
 
     def get_inputs(self) -> list[Port]:
         """Each has a `name`, a `type`, a `shape` and a `dtype`. Weights are not among them."""
