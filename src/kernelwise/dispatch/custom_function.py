@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any, overload
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
 import numpy as np
 
 from kernelwise.core import devices, settings
 from kernelwise.core.dtypes import dtype_name
 from kernelwise.core.errors import ArgumentError, ArgumentTypeError, DTypeError
+from kernelwise.core.kernel import Kernel
 from kernelwise.core.problem import Operand
 from kernelwise.dispatch import arrays, calls
 from kernelwise.dispatch.function import Call, OpFunction
+from kernelwise.dispatch.pickling import Portable
 from kernelwise.ops.catalogue import OPS
 from kernelwise.ops.custom import FLOATS, CustomOp
 from kernelwise.ops.definition import require_out_shape
@@ -21,9 +24,42 @@ from kernelwise.tuning.contest import Contest
 from kernelwise.tuning.referee import Referee
 from kernelwise.tuning.task import Task
 
+P = ParamSpec("P")
+R = TypeVar("R")
 
-class CustomFunction(OpFunction[..., Any]):
+
+class CustomFunction(Portable, OpFunction[P, R]):
     """Its inputs are the arguments that are arrays in a call. All others are options."""
+
+    _op: CustomOp
+
+    if TYPE_CHECKING:
+
+        @overload
+        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
+        @overload  # a keyword cannot be added to P
+        def __call__(self, *args: Any, out: Any, **kwargs: Any) -> R: ...
+        def __call__(self, *args: Any, **kwargs: Any) -> R: ...
+
+    def _parts(self) -> tuple[Any, ...]:
+        """With its Python kernels. A C function's address means nothing in another process."""
+        registry = settings.current().registry
+        kernels = [
+            ({f.name: getattr(each, f.name) for f in fields(each)}, registry._priority_of(each.key))
+            for each in registry._for_op(self._op.name)
+            if each.address is None
+        ]
+        return self._op.name, self._op.body, kernels
+
+    def _assemble(self, *parts: Any) -> None:
+        (name, body, kernels), registry = parts, settings.current().registry
+        OpFunction.__init__(self, CustomOp(name, body), body)
+        for described, priority in kernels:
+            kernel = Kernel(**described)
+            known = registry.lookup(kernel.key)
+            if known is not None and known.function is not kernel.function:
+                registry.unregister(kernel.key)
+            registry.register(kernel, priority)
 
     def _is_operand(self, value: Any) -> bool:
         return arrays.is_array_like(value) and not isinstance(value, list | float | np.generic)
@@ -84,10 +120,14 @@ def learn_output(task: Task, values: Any) -> None:
     Referee(Contest(calls.with_hints(task, current), current), values).learn_output()
 
 
+class _OpDecorator(Protocol):
+    def __call__(self, body: Callable[P, R], /) -> CustomFunction[P, R]: ...
+
+
 @overload
-def op(body: Callable[..., Any], /, *, name: str | None = None) -> CustomFunction: ...
+def op(body: Callable[P, R], /, *, name: str | None = None) -> CustomFunction[P, R]: ...
 @overload
-def op(*, name: str | None = None) -> Callable[[Callable[..., Any]], CustomFunction]: ...
+def op(*, name: str | None = None) -> _OpDecorator: ...
 def op(body: Callable[..., Any] | None = None, /, *, name: str | None = None) -> Any:
     """Make a function an op that kernels can be registered for. Its body is the reference.
 
@@ -99,7 +139,9 @@ def op(body: Callable[..., Any] | None = None, /, *, name: str | None = None) ->
     if not callable(body):
         raise ArgumentTypeError(f"op takes a function, not {body!r}; give a name as op(name=...)")
     if name is None:
-        name = f"{body.__module__}.{getattr(body, '__name__', type(body).__name__)}"
+        # A spawned worker runs the script under another name, and must find the same records.
+        module = "__main__" if body.__module__ == "__mp_main__" else body.__module__
+        name = f"{module}.{getattr(body, '__name__', type(body).__name__)}"
     if not isinstance(name, str) or not name:
         raise ArgumentTypeError(f"an op's name must be a string that is not empty, not {name!r}")
     if name in OPS:

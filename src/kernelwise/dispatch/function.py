@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import update_wrapper
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import numpy as np
 
@@ -25,7 +25,16 @@ from kernelwise.tuning.task import Task
 
 P = ParamSpec("P")
 R = TypeVar("R")
-F = TypeVar("F")
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    F = TypeVar("F")
+
+    class _Decorator(Protocol):
+        def __call__(self, function: F, /) -> F: ...
+
+    Decorated = typing_extensions.TypeVar("Decorated", default=_Decorator)
 
 FUNCTIONS: dict[str, OpFunction[..., Any]] = {}
 """Every op's function by the op's name. A user's op that is defined again replaces the old one."""
@@ -83,12 +92,12 @@ class OpFunction(calls.Function, Generic[P, R]):
     def __repr__(self) -> str:
         return f"<kernelwise op {self._op.name}>"
 
-    def __reduce__(self) -> str:
+    def __reduce__(self) -> str | tuple[Any, ...]:
         return self.__qualname__
 
     def kernel(
         self,
-        function: Any = None,
+        function: Decorated | None = None,
         /,
         *,
         name: str | None = None,
@@ -102,7 +111,7 @@ class OpFunction(calls.Function, Generic[P, R]):
         check: Callable[..., object] | None = None,
         priority: Priority = Priority.NORMAL,
         registry: Registry | None = None,
-    ) -> Any:
+    ) -> Decorated:
         """A decorator that registers a Python or C function as a kernel of this op.
 
         Each combination of `params` is a candidate. The function serves no call until it has
@@ -117,7 +126,7 @@ class OpFunction(calls.Function, Generic[P, R]):
             registration.register(self._op, function, keys, traits, priority, chosen)
             return function
 
-        return register if function is None else register(function)
+        return register if function is None else register(function)  # type: ignore[return-value]
 
     def _binding(self, count: int, names: tuple[str, ...]) -> Binding:
         binding = self._bindings.get((count, names))

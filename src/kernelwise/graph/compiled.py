@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from functools import update_wrapper, wraps
 from time import perf_counter
 from types import MethodType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from kernelwise.core.errors import ArgumentError, ArgumentTypeError, NoKernelErr
 from kernelwise.core.problem import Operand
 from kernelwise.dispatch import arrays, calls, interchange
 from kernelwise.dispatch.calls import Outline, Stage, split_call
+from kernelwise.dispatch.pickling import Portable
 from kernelwise.graph import building, tracing
 from kernelwise.graph.lowered import Lowered
 from kernelwise.graph.outlining import stages_of
@@ -30,6 +31,9 @@ from kernelwise.tuning.runners import through_temporary
 
 MAX_TRACES = 256
 
+P = ParamSpec("P")
+Bound = ParamSpec("Bound")
+R = TypeVar("R")
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
@@ -70,10 +74,10 @@ def _without_out(
     return values[:at] + values[at + 1 :], tuple(name for name in names if name != "out"), at
 
 
-class JitFunction(calls.Function):
+class JitFunction(Portable, calls.Function, Generic[P, R]):
     """Called like the function that it was made from, with `out=` as one more keyword."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[P, R]) -> None:
         super().__init__(-1, (), -1, _kwnative.VARY_FLOATS)
         self.__name__ = self.__qualname__ = type(function).__name__
         update_wrapper(self, function, updated=())
@@ -81,11 +85,31 @@ class JitFunction(calls.Function):
         self._graphs: BoundedCache[Hashable, Graph] = BoundedCache(MAX_TRACES)
         self._latest: object = None  # keeps packed weights while kernels are chosen again
 
+    if TYPE_CHECKING:
+
+        @overload
+        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
+        @overload  # a keyword cannot be added to P
+        def __call__(self, *args: Any, out: Any, **kwargs: Any) -> R: ...
+        def __call__(self, *args: Any, **kwargs: Any) -> R: ...
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: JitFunction[Concatenate[Any, Bound], R], instance: object, owner: type | None = None
+    ) -> JitFunction[Bound, R]: ...
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
     def __repr__(self) -> str:
         return f"<kernelwise jit function {self.__qualname__}>"
+
+    def _parts(self) -> tuple[Any, ...]:
+        return (self._function,)
+
+    def _assemble(self, *parts: Any) -> None:
+        JitFunction.__init__(self, *parts)
 
     def _graph(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Graph:
         key = (names, *map(_signature_of, values))
@@ -239,7 +263,7 @@ def _overlaps_badly(lowered: Lowered, overlaps: list[int]) -> bool:
     ) or calls.mark_in_place(lowered.tasks[0], shared)
 
 
-def jit(function: Callable[..., Any]) -> JitFunction:
+def jit(function: Callable[P, R]) -> JitFunction[P, R]:
     """Compile a function of arrays, fusing its ops into as few passes over memory as possible.
 
     It is traced once for each set of dtypes and shapes. Python floats are run-time values; other

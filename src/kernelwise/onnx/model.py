@@ -19,7 +19,7 @@ from kernelwise.functions.layout import copy
 from kernelwise.graph.compiled import JitFunction
 from kernelwise.graph.nodes import Node
 from kernelwise.graph.tracer import Tracer
-from kernelwise.onnx import declarations, files, limits, reading
+from kernelwise.onnx import declarations, files, limits, reading, skeletons
 from kernelwise.onnx.declarations import InputDTypeError, InputShapeError, Metadata, Port
 from kernelwise.onnx.recipe import Recipe
 from kernelwise.onnx.values import Value
@@ -109,7 +109,7 @@ def _as_onnx_runtime_gives(result: Any) -> Any:
     )
 
 
-class Model(JitFunction):
+class Model(JitFunction[..., Any]):
     """`model(...)` takes the inputs in order or by name, and gives the output or a tuple of them.
 
     The methods are those of `onnxruntime.InferenceSession`.
@@ -120,13 +120,29 @@ class Model(JitFunction):
         name = repr(path.name)[1:-1] if path else "model"
         try:
             parsed = files.parsed(path or source)
-            self._recipe = reading.read(parsed, path)
+            recipe = reading.read(parsed, path)
         except ModelError as error:
             raise ModelError(f"cannot load {name}: {error}") from None
-        self._metadata = declarations.metadata(parsed)
-        super().__init__(partial(_traced, self._recipe))
+        self._set_up(
+            name, declarations.metadata(parsed), skeletons.skeleton(parsed, recipe), recipe
+        )
+
+    def _set_up(self, name: str, metadata: Metadata, skeleton: bytes, recipe: Recipe) -> None:
+        self._metadata, self._skeleton, self._recipe = metadata, skeleton, recipe
+        super().__init__(partial(_traced, recipe))
         self.__name__ = self.__qualname__ = name
         self.__doc__ = Model.__doc__
+
+    def _parts(self) -> tuple[Any, ...]:
+        return self.__name__, self._metadata, self._skeleton, self._recipe.constants
+
+    def _assemble(self, *parts: Any) -> None:
+        name, metadata, skeleton, constants = parts
+        recipe = reading.read(skeletons.with_constants(skeleton, constants), None)
+        self._set_up(name, metadata, skeleton, recipe)
+
+    def _version(self, parts: tuple[Any, ...]) -> str:
+        return ""  # a model never changes
 
     def __get__(self, instance: Any, owner: type | None = None) -> Model:
         return self  # unlike a jit function, it is never a method
