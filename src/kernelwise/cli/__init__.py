@@ -1,10 +1,12 @@
 """The `kernelwise` command."""
 
+import signal
 import sys
 
 import typer
 
 from kernelwise.cli import bench, cache, convert, info, models
+from kernelwise.cli.output import printable
 from kernelwise.core.errors import Error
 
 app = typer.Typer(
@@ -22,11 +24,27 @@ app.command()(models.explain)
 app.add_typer(cache.app, name="cache")
 
 
+# Typer does not export the base of its usage errors, and has moved it between releases.
+_UsageError: type[Exception] = typer.BadParameter.__mro__[1]
+
+
+def _line(message: str) -> str:
+    first, *others = (line.strip() for line in message.splitlines() or ["out of memory"])
+    return f"kernelwise: {printable(' '.join([first, '; '.join(others)]).strip())}"
+
+
 def main() -> None:
-    """A mistake gets one line and a status of 1."""
+    """A mistake gets one line, and a status of 2 if it is in the options, or else 1."""
+    # Unwinding removes a half-written output.
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
-        app(prog_name="kernelwise")
+        sys.exit(app(prog_name="kernelwise", standalone_mode=False))
+    except _UsageError as error:
+        if message := error.format_message():  # type: ignore[attr-defined]  # else help is printed
+            print(_line(message), file=sys.stderr)
+        sys.exit(2)
     except (Error, OSError, MemoryError, ImportError) as error:
         named = isinstance(error, OSError) and error.filename and error.strerror
-        message = f"{error.filename}: {error.strerror}" if named else str(error)  # type: ignore[union-attr]
-        sys.exit(f"kernelwise: {message or 'out of memory'}")
+        sys.exit(_line(f"{error.filename}: {error.strerror}" if named else str(error)))  # type: ignore[union-attr]
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -1,25 +1,113 @@
 """Reads and writes NumPy's files, without ever pickling."""
 
+import os
+import shutil
+import tempfile
 import zipfile
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
+from kernelwise.cli.stored_arrays import StoredArray
 from kernelwise.core import dtypes
 from kernelwise.core.errors import ArgumentError
+from kernelwise.core.files import replacing
+
+_ZIP_MAGIC = b"PK"
+_ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError)
 
 
-def read_array(path: Path) -> np.ndarray:
-    """Mapped, not loaded, so it may be larger than memory."""
-    with path.open("rb") as file:
-        if file.read(len(np.lib.format.MAGIC_PREFIX)) != np.lib.format.MAGIC_PREFIX:
-            raise ArgumentError(f"{path} is not a .npy file")
-    try:
-        return np.load(path, mmap_mode="r", allow_pickle=False)  # type: ignore[no-any-return]
-    except Exception as error:  # a damaged header fails in NumPy's parser in many ways
-        raise ArgumentError(f"{path} is damaged or does not hold plain numbers: {error}") from None
+class ArrayFile:
+    """A .npy file, whose one array has the empty key, or an .npz file."""
+
+    def __init__(self, path: Path, file: IO[bytes], archive: zipfile.ZipFile | None) -> None:
+        self.path, self._file, self.archive = path, file, archive
+        self.members = {
+            member.filename.removesuffix(".npy"): member
+            for member in (archive.infolist() if archive else ())
+            if member.filename.endswith(".npy")
+        }
+        self.keys = list(self.members) if archive else [""]
+        if not self.keys:
+            raise ArgumentError(f"{path} holds no arrays")
+
+    def require(self, key: str) -> None:
+        if key not in self.members:
+            held = f"its arrays are {self.keys}" if self.archive else "it is not an .npz file"
+            raise ArgumentError(f"{self.path} has no array {key!r}: {held}")
+
+    def unpacked(self, member: zipfile.ZipInfo) -> IO[bytes]:
+        assert self.archive is not None
+        if member.flag_bits & 1:
+            raise ArgumentError(f"{self.path} is encrypted")
+        return self.archive.open(member)
+
+    @contextmanager
+    def array(self, key: str, scratch: Path | None = None) -> Iterator[StoredArray]:
+        """An archive cannot seek, so to be read in boxes an array is unpacked under `scratch`."""
+        if self.archive is None:
+            size = self._file.seek(0, os.SEEK_END)
+            self._file.seek(0)
+            yield StoredArray.opened(self._file, str(self.path), size)
+            return
+        member = self.members[key]
+        with self.unpacked(member) as file, ExitStack() as stack:
+            source = file if scratch is None else stack.enter_context(_spooled(file, scratch))
+            yield StoredArray.opened(source, f"{key!r} in {self.path}", member.file_size)
+
+    def load(self, key: str) -> np.ndarray:
+        with self.array(key) as stored:
+            return stored.whole()
+
+
+@contextmanager
+def _spooled(file: IO[bytes], folder: Path | None) -> Iterator[IO[bytes]]:
+    with tempfile.TemporaryFile(dir=folder) as copy:
+        shutil.copyfileobj(file, copy)
+        copy.seek(0)
+        yield copy
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[ArrayFile]:
+    """The format is told by the content, whatever the name. It may be a pipe."""
+    with ExitStack() as stack:
+        file: IO[bytes] = stack.enter_context(path.open("rb"))
+        if not file.seekable():
+            file = stack.enter_context(_spooled(file, None))
+        start = file.read(len(np.lib.format.MAGIC_PREFIX))
+        if start == np.lib.format.MAGIC_PREFIX:
+            yield ArrayFile(path, file, None)
+        elif start.startswith(_ZIP_MAGIC):
+            try:
+                yield ArrayFile(path, file, stack.enter_context(zipfile.ZipFile(file)))
+            except _ZIP_FAULTS as error:
+                raise ArgumentError(f"{path} is damaged: {str(error) or 'it ends early'}") from None
+        else:
+            raise ArgumentError(f"{path} is not a .npy file or an .npz file")
+
+
+def replaceable(path: Path) -> Path:
+    """What a rename may replace: the file that a link leads to, and never a device or a pipe."""
+    if path.exists() and not path.is_file():
+        raise ArgumentError(f"{path} is not a regular file, so it cannot be written")
+    return Path(os.path.realpath(path)) if path.is_symlink() else path
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """The file takes the place of `path` once it is whole and on the disk."""
+    path = replaceable(path)
+    with replacing(path) as temporary, temporary.open("xb") as file:
+        if path.exists():
+            shutil.copymode(path, temporary)
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def write_array(file: IO[bytes], array: np.ndarray) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import numpy as np
 import typer
 
-from kernelwise.cli.array_files import read_array
+from kernelwise.cli import array_files
 from kernelwise.core import dtypes
 from kernelwise.core.errors import ArgumentError
 from kernelwise.core.shapes import Shape
@@ -24,7 +25,8 @@ InputOptions = Annotated[
     typer.Option(
         "--input",
         metavar="NAME=FILE",
-        help="An input, from a .npy file. NAME= may be left out if the model has only one.",
+        help="An input, from a .npy or .npz file. NAME= may be left out if the model has only "
+        "one, or for an .npz file whose arrays are named as the inputs are.",
     ),
 ]
 ShapeOptions = Annotated[
@@ -52,6 +54,20 @@ def _named(option: str, text: str, names: Sequence[str]) -> tuple[str, str]:
     )
 
 
+def _assigned(option: str, text: str, names: Sequence[str]) -> list[tuple[str, str]]:
+    """An archive that is given with no name supplies the inputs that it has arrays for."""
+    if option == "--input" and names[1:] and os.path.isfile(text):
+        with array_files.reading(Path(text)) as source:
+            if source.archive:
+                if unknown := [key for key in source.keys if key not in names]:
+                    raise ArgumentError(
+                        f"{text} holds {unknown[0]!r}, but the model's inputs are {list(names)}; "
+                        "write NAME=FILE for each that it is to supply"
+                    )
+                return [(key, text) for key in source.keys]
+    return [_named(option, text, names)]
+
+
 def _shape(text: str) -> Shape:
     inner = text.strip()
     inner = inner[1:-1] if inner[:1] + inner[-1:] in _BRACKETS else inner
@@ -75,10 +91,14 @@ def _made_up(port: Port, shape: Shape) -> np.ndarray:
 def _read(port: Port, text: str) -> np.ndarray:
     if not text:
         raise ArgumentError(f"--input names no file for {port.name!r}")
-    array = read_array(Path(text).expanduser())
+    with array_files.reading(Path(text).expanduser()) as source:
+        key = source.keys[0] if len(source.keys) == 1 else port.name
+        if source.archive:
+            source.require(key)
+        array = source.load(key)
     port._require_dtype(dtypes.native(array.dtype))
     port._require_shape(array.shape)
-    return np.array(array, port.dtype, order="C")
+    return np.asarray(array, port.dtype, order="C")
 
 
 def feed_for(
@@ -91,10 +111,10 @@ def feed_for(
     ports, given = model.get_inputs(), {}
     for option, texts in (("--input", files), ("--shape", shapes)):
         for text in texts or ():
-            name, value = _named(option, text, [port.name for port in ports])
-            if name in given:
-                raise ArgumentError(f"input {name!r} is given twice")
-            given[name] = option, value
+            for name, value in _assigned(option, text, [port.name for port in ports]):
+                if name in given:
+                    raise ArgumentError(f"input {name!r} is given twice")
+                given[name] = option, value
 
     feed, made_up = {}, []
     for port in ports:

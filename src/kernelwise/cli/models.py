@@ -19,7 +19,6 @@ from kernelwise.cli.model_inputs import InputOptions, ShapeOptions, feed_for
 from kernelwise.cli.output import JsonFlag, doing, print_json, print_table, printable
 from kernelwise.core import settings
 from kernelwise.core.errors import ArgumentError
-from kernelwise.core.files import replacing
 from kernelwise.dispatch import explaining
 from kernelwise.dispatch.reports import Candidate, Report, Step
 from kernelwise.dispatch.tables import duration
@@ -125,7 +124,7 @@ def run(
             if suffix != ".npz" and (suffix != ".npy" or len(names) > 1):
                 raise ArgumentError(f"--output {output} must end in .npz, or .npy for one output")
             # Opened now, so that a bad place is found before the work is done.
-            file = stack.enter_context(stack.enter_context(replacing(output)).open("wb"))
+            file = stack.enter_context(array_files.writing(output))
         start = perf_counter()
         with doing("Planning and compiling"):
             results = model.run(None, feed)

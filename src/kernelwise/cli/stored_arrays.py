@@ -1,0 +1,85 @@
+"""An array in a .npy file, read and written a box at a time, so that it may exceed memory."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from itertools import product
+from math import prod
+from typing import IO, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.lib import format as npy
+
+from kernelwise.core.errors import ArgumentError
+from kernelwise.core.shapes import Shape
+
+Box: TypeAlias = tuple[range, ...]
+
+_HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
+
+
+class StoredArray(NamedTuple):
+    """`shape` is in the order of the bytes: with `fortran`, the array is its transpose."""
+
+    file: IO[bytes]
+    name: str
+    start: int
+    dtype: np.dtype
+    shape: Shape
+    fortran: bool = False
+
+    @staticmethod
+    def opened(file: IO[bytes], name: str, size: int) -> StoredArray:
+        """Only the header is read, and a pickle is refused by it."""
+        try:
+            with warnings.catch_warnings(action="ignore"):  # that Python 2 wrote it
+                shape, fortran, dtype = _HEADER_READERS[npy.read_magic(file)](file)
+        except Exception:  # a damaged header fails in NumPy's parser in many ways
+            raise ArgumentError(f"{name} is damaged or does not hold plain numbers") from None
+        if dtype.hasobject or dtype.subdtype or min(shape, default=0) < 0:
+            raise ArgumentError(f"{name} does not hold plain numbers, and is never unpickled")
+        stored = StoredArray(
+            file, name, file.tell(), dtype, shape[:: -1 if fortran else 1], fortran
+        )
+        if (missing := stored.start + stored.nbytes - size) > 0:
+            raise ArgumentError(f"{name} is damaged: its last {missing} bytes are missing")
+        return stored
+
+    @staticmethod
+    def created(file: IO[bytes], dtype: np.dtype, shape: Shape) -> StoredArray:
+        header = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+        npy.write_array_header_1_0(file, header)
+        return StoredArray(file, "", file.tell(), dtype, shape)
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    def _runs(self, box: Box, array: np.ndarray) -> Iterator[memoryview]:
+        """The stretches of the box that are unbroken in the file, each once it has been sought."""
+        if not array.nbytes:
+            return
+        strides = [prod(self.shape[at + 1 :]) * self.dtype.itemsize for at in range(len(box))]
+        cut = max((at for at, n in enumerate(self.shape) if len(box[at]) < n), default=0)
+        first = self.start + sum(r.start * stride for r, stride in zip(box, strides, strict=True))
+        steps = [range(0, len(box[at]) * strides[at], strides[at]) for at in range(cut)]
+        rows = array.reshape(-1).view(np.uint8).reshape(prod(map(len, steps)), -1)
+        for row, offsets in zip(rows, product(*steps), strict=True):
+            self.file.seek(first + sum(offsets))
+            yield row.data
+
+    def read(self, box: Box) -> np.ndarray:
+        array = np.empty([*map(len, box)], self.dtype)
+        for run in self._runs(box, array):
+            if self.file.readinto(run) != len(run):  # type: ignore[attr-defined]
+                raise ArgumentError(f"{self.name} is damaged: it ends early")
+        return array
+
+    def write(self, box: Box, array: np.ndarray) -> None:
+        for run in self._runs(box, array):
+            self.file.write(run)
+
+    def whole(self) -> np.ndarray:
+        array = self.read(tuple(map(range, self.shape)))
+        return array.T if self.fortran else array
