@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.core.devices import DeviceArray
+from kernelwise.core.devices import Device, DeviceArray
 from kernelwise.core.errors import DeviceError, Error
 from kernelwise.dispatch.host_libraries import HostLibrary, Jax, Torch, type_name
 
 _DLPACK_GPUS = (2, 10, 13)  # CUDA, ROCm and CUDA's managed memory
+_NUMBERS = (float, int, np.generic, type(None))
 
 
 def _refuse_if_on_gpu(array: Any) -> bool:
@@ -68,6 +69,12 @@ def _cuda() -> Callable[[str, Any], DeviceArray]:
     return adopt
 
 
+def current_gpu() -> Device:
+    from kernelwise.backends.cuda import device
+
+    return device.current_gpu()
+
+
 def is_known(value: Any) -> bool:
     """Whether it is another library's array that kernels can be given, on a GPU or the host."""
     kind = _kind_of(value.__class__)
@@ -87,32 +94,29 @@ def adopted(op: str, value: Any) -> DeviceArray | None:
         raise _named(op, error) from error.__cause__
 
 
-def _is_number(value: Any) -> bool:
-    return value is None or isinstance(value, float | int | np.generic)
-
-
 def on_accelerator(
-    op: str, values: Sequence[Any], positions: Iterable[int], out: int | None
+    op: str, values: Sequence[Any], positions: Sequence[int], out: int | None
 ) -> tuple[Any, ...] | None:
     """The values with the arrays at `positions` adopted, or None if they are all on the host.
 
     Numbers go anywhere. Arrays are never copied from one device to another.
     """
-    converted, arrays, stray = list(values), [], None
+    converted, arrays = list(values), []
     for position in positions:
-        if (array := adopted(op, values[position])) is not None:
+        value = values[position]
+        if _kind_of(value.__class__) and (array := adopted(op, value)):
             converted[position] = array
             arrays.append(array)
-        elif not _is_number(values[position]):
-            stray = values[position]
     if not arrays:
         return None
     device, written = arrays[0].device, None if out is None else converted[out]
-    if stray is not None:
-        raise DeviceError(
-            f"{op}: one argument is on {device} and another, a {type(stray).__name__}, is on the "
-            "host; move one of them, or pass a Python float or int"
-        )
+    for position in positions if len(arrays) < len(positions) else ():
+        if converted[position] is values[position] and not isinstance(values[position], _NUMBERS):
+            raise DeviceError(
+                f"{op}: one argument is on {device} and another, a "
+                f"{type(values[position]).__name__}, is on the host; move one of them, or pass "
+                "a Python float or int"
+            )
     for array in arrays:
         if array.device is not device:
             raise DeviceError(
@@ -120,8 +124,6 @@ def on_accelerator(
                 "all must be on one GPU, and from one library"
             )
         array.set_key(written)
-    if written is not None:
-        device.note_written(written)
     return tuple(converted)
 
 
@@ -162,7 +164,7 @@ class Loan:
 
 
 def borrowed(
-    op: str, values: Sequence[Any], positions: Iterable[int], out: int | None
+    op: str, values: Sequence[Any], positions: Sequence[int], out: int | None
 ) -> Loan | None:
     """None if no other library's array is at `positions`, or if one is on a GPU."""
     loan, writes = None, out is not None and values[out] is not None
