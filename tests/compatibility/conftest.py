@@ -1,0 +1,1 @@
+from tuning.kit import registry  # noqa: F401

@@ -1,0 +1,104 @@
+"""What is public stays. After adding to it, run this file to write `public.txt` again."""
+
+import dataclasses
+import enum
+import inspect
+import re
+from pathlib import Path
+
+import typer
+
+import kernelwise as kw
+import kernelwise.onnx
+import kernelwise.testing
+from kernelwise import cli
+from kernelwise.core import dtypes, problem, settings
+from kernelwise.dispatch import profiling, reports, statistics
+from kernelwise.dispatch.function import OpFunction
+from kernelwise.onnx import declarations
+
+LISTING = Path(__file__).with_name("public.txt")
+# Users never name these types, but are handed them.
+RESULTS = [
+    *(reports.Report, reports.Step, reports.Candidate, profiling.Profile, profiling.Row),
+    *(statistics.Stats, statistics.OpStats, statistics.KernelStats),
+    *(declarations.Port, declarations.Metadata),
+]
+# These have more members, which are for built-in kernels.
+PARTLY_PUBLIC = {
+    problem.Problem: "data_hints device inputs op options",
+    problem.Operand: "alignment contiguous dtype shape size strides",
+    dtypes.DTypeInfo: "dtype itemsize name",
+    kw.Kernel: "check cost function key requires supports",
+    kw.Requires: " ".join(field.name for field in dataclasses.fields(kw.Requires)),
+    kw.Layout: "axes block channel_axis channels_first ndim permutation_to",
+    OpFunction: "kernel",
+}
+
+
+def signature(function):
+    """Names, kinds and defaults. tests/installing checks the annotations."""
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+def members(cls):
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("kernelwise")]
+    names = {name for base in ours for name in vars(base)}
+    names |= {f.name for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
+    if cls in PARTLY_PUBLIC:
+        names &= set(PARTLY_PUBLIC[cls].split())
+    for name in sorted(name for name in names if name[0] != "_"):
+        member = getattr(cls, name, None)
+        method = inspect.isfunction(member) or inspect.ismethod(member)
+        yield f"{cls.__name__}.{name}{signature(member) if method else ''}"
+
+
+def described(name, value):
+    if isinstance(value, enum.EnumType):
+        yield f"{name}: {', '.join(value.__members__)}"
+    elif isinstance(value, type) and issubclass(value, Exception):
+        yield f"{name} is a {', '.join(base.__name__ for base in value.__bases__)}"
+    else:
+        yield name + (signature(value) if callable(value) else "")
+        yield from members(value) if isinstance(value, type) else ()
+
+
+def commands(name, command):
+    options = [
+        p.opts[0] + ("" if p.required else "?") if p.opts[0][0] == "-" else p.name.upper()
+        for p in command.params
+    ]
+    yield " ".join([name, *options])
+    for word, subcommand in sorted(getattr(command, "commands", {}).items()):
+        yield from commands(f"{name} {word}", subcommand)
+
+
+def public():
+    for module in (kw, kernelwise.onnx, kernelwise.testing):
+        for name in sorted(module.__all__):
+            yield from described(f"{module.__name__}.{name}", getattr(module, name))
+    for cls in (*RESULTS, *(cls for cls in PARTLY_PUBLIC if cls not in vars(kw).values())):
+        yield from members(cls)
+    for name in settings.Options.__annotations__:
+        default = getattr(settings.Settings, name, None)
+        yield f"option {name}={getattr(default, 'name', default)!r}"
+    yield from commands("$ kernelwise", typer.main.get_command(cli.app))
+    source = "".join(path.read_text() for path in Path(kw.__file__).parent.rglob("*.py"))
+    yield from sorted(set(re.findall(r'"(KERNELWISE_[A-Z_]+)"', source)))
+
+
+def test_names_and_signatures_are_as_listed():
+    listed, found = set(LISTING.read_text().splitlines()), set(public())
+    assert not listed - found, "users depend on these, which are gone or have changed"
+    assert not found - listed, f"these would be public for good; if so, run {__file__}"
+
+
+def test_nothing_else_looks_public_and_everything_is_documented():
+    offered = {n for n, value in vars(kw).items() if n[0] != "_" and not inspect.ismodule(value)}
+    assert offered == set(kw.__all__)
+    assert [name for name in kw.__all__ if not getattr(kw, name).__doc__] == []
+
+
+if __name__ == "__main__":
+    LISTING.write_text("\n".join(public()) + "\n")
