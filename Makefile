@@ -1,60 +1,88 @@
-# Each target makes the environment that it needs under .venvs/.
+# Each target makes the environment that it needs under .venvs/. With ENV=all, they share one.
 PYTHON ?= python3
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard native/*)
+# One pip serves them all. Only the modules that get imported are worth compiling.
+PIP = .venvs/pip/bin/python -m pip --python $(@D)
+INSTALL = $(PIP) install -q --no-compile
 
 INSTALL_demo := -e '.[demo]'
 INSTALL_resnet := -e '.[demo]' --group resnet
+INSTALL_dask := -e . --group dask
 INSTALL_test := -e . --group test
 INSTALL_peers := -e . --group peers
 INSTALL_cuda := -e . --group cuda
+INSTALL_install := -e . --group install
 INSTALL_models := -e . --group models
+INSTALL_stress := -e . --group stress
 INSTALL_lint := -e . --group lint
+INSTALL_all := -e '.[demo]' $(addprefix --group ,resnet dask peers cuda install lint)
 
-.PHONY: demo resnet test test-peers test-cuda test-models bench bench-models lint clean
+ready = .venvs/$(or $(ENV),$1)/ready
+BIN = $(<D)/bin
+
+.PHONY: demo resnet dask examples test test-peers test-cuda test-install test-models stress
+.PHONY: bench bench-models lint clean
 .PRECIOUS: .venvs/%/ready
 
-demo: .venvs/demo/ready
-	.venvs/demo/bin/python examples/demo.py
+demo: $(call ready,demo)
+	$(BIN)/python examples/demo.py
 
-resnet: .venvs/resnet/ready
-	.venvs/resnet/bin/python examples/resnet.py $(ARGS)
+resnet: $(call ready,resnet)
+	$(BIN)/python examples/resnet.py $(ARGS)
 
-test: .venvs/test/ready
-	.venvs/test/bin/pytest -q -n auto --dist worksteal $(ARGS)
+dask: $(call ready,dask)
+	$(BIN)/python examples/dask_stack.py
 
-test-peers: .venvs/peers/ready
-	.venvs/peers/bin/pytest -q tests/peers/test_*.py $(ARGS)
+examples: $(call ready,peers)
+	$(BIN)/python examples/contest.py
+	$(BIN)/python examples/custom_dtype.py
+
+test: $(call ready,test)
+	$(BIN)/pytest -q -n auto --dist worksteal $(ARGS)
+
+test-peers: $(call ready,peers)
+	$(BIN)/pytest -q tests/peers/test_*.py $(ARGS)
 
 # No GPU is needed. tools/check_on_gpu.sh runs the same tests on one.
-test-cuda: .venvs/cuda/ready
-	.venvs/cuda/bin/pytest -q -n auto --dist worksteal --every-op tests/cuda/test_*.py $(ARGS)
+test-cuda: $(call ready,cuda)
+	$(BIN)/pytest -q -n auto --dist worksteal --every-op tests/cuda/test_*.py $(ARGS)
+
+test-install: $(call ready,install)
+	$(BIN)/pytest -q tests/installing/test_*.py $(ARGS)
 
 test-models: .venvs/models/complete
-	.venvs/models/bin/pytest -q tests/models/test_*.py $(ARGS)
+	$(BIN)/pytest -q tests/models/test_*.py $(ARGS)
 
-bench: .venvs/peers/ready
-	.venvs/peers/bin/python benchmarks/run.py $(ARGS)
+stress: .venvs/stress/ready
+	$(BIN)/python tests/stress/run.py $(ARGS)
+
+bench: $(call ready,peers)
+	$(BIN)/python benchmarks/run.py $(ARGS)
 
 bench-models: .venvs/models/complete
-	.venvs/models/bin/python benchmarks/run.py models planning $(ARGS)
+	$(BIN)/python benchmarks/run.py models planning $(ARGS)
 
-lint: .venvs/lint/ready
-	.venvs/lint/bin/ruff check .
-	.venvs/lint/bin/ruff format --check .
-	.venvs/lint/bin/mypy
-	.venvs/lint/bin/lint-imports
+lint: $(call ready,lint)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 clean:
 	rm -rf .venvs
 
-.venvs/%/ready: $(BUILD_INPUTS)
-	$(PYTHON) -m venv .venvs/$*
-	.venvs/$*/bin/python -m pip install -q 'pip>=25.1'
-	.venvs/$*/bin/python -m pip install -q $(INSTALL_$*)
+.venvs/pip/ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install -q --no-compile 'pip>=25.1'
+	touch $@
+
+.venvs/%/ready: $(BUILD_INPUTS) | .venvs/pip/ready
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(INSTALL) $(INSTALL_$*)
 	touch $@
 
 # With their dependencies, timm would bring torchvision and RapidOCR a second OpenCV.
 .venvs/models/complete: .venvs/models/ready
-	.venvs/models/bin/python -m pip install -q --no-deps --ignore-requires-python timm rapidocr-onnxruntime==1.4.4
-	.venvs/models/bin/python -m pip uninstall -qy openvino-telemetry
+	$(INSTALL) --no-deps --ignore-requires-python timm rapidocr-onnxruntime==1.4.4
+	$(PIP) uninstall -qy openvino-telemetry
 	touch $@

@@ -6,7 +6,7 @@ import pytest
 
 import kernelwise as kw
 
-from support import assert_same, run_python
+from support import assert_same, bfloat16, run_python
 
 X = np.arange(12, dtype="f4").reshape(3, 4)
 
@@ -25,7 +25,7 @@ class Exporter:
 
 
 def test_a_result_is_of_the_kind_that_came(simd):
-    x = xp.from_dlpack(X)
+    x = xp.asarray(X)
     pair = kw.jit(lambda a: {"sum": kw.sum(a), "twice": [a * 2, None]})(x)
     for result, expected in [
         (kw.add(x, x), X + X),
@@ -34,8 +34,8 @@ def test_a_result_is_of_the_kind_that_came(simd):
         (pair["sum"], np.float32(66)),
         (pair["twice"][0], X * 2),
     ]:
-        assert type(result) is type(x)
-        assert_same(np.from_dlpack(result), expected)
+        assert type(result) is type(x) and result.dtype == xp.float32
+        assert_same(kw.copy(result, out=np.empty_like(expected)), expected)
     assert pair["twice"][1] is None
     assert kw.convert_layout(x, "NC", "NC") is x
     assert kw.explain(kw.add, x, 1).steps[0].kernel.variant.startswith("simd")
@@ -56,6 +56,14 @@ def test_an_op_reads_the_callers_own_memory():
 def test_a_library_that_cannot_take_a_result_gets_numpys(simd):
     assert_same(kw.multiply(Exporter(X.T), 2), X.T * 2)
     assert type(kw.add(Exporter(X), xp.ones(4))) is type(xp.ones(1))
+
+
+def test_what_dlpack_cannot_carry_may_come_by_numpys_protocol(simd):
+    class Both(Exporter):
+        def __array__(self, dtype=None, copy=None):
+            return self._array
+
+    assert_same(kw.negative(Both(X.astype(bfloat16))), -X.astype(bfloat16))
 
 
 @pytest.mark.skipif(

@@ -24,7 +24,7 @@ app.command()(models.explain)
 app.add_typer(cache.app, name="cache")
 
 
-# Typer does not export the base of its usage errors, and has moved it between releases.
+# Typer does not export the base of its usage errors.
 _UsageError: type[Exception] = typer.BadParameter.__mro__[1]
 
 

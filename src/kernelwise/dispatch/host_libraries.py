@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,8 @@ class HostLibrary:
         try:
             return np.from_dlpack(array)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            with suppress(RuntimeError, TypeError, ValueError):  # such as bfloat16, by __array__
+                return np.asarray(array, copy=False)
             raise ArgumentError(
                 f"NumPy cannot share the memory of a {type_name(array)}: {error}"
             ) from None

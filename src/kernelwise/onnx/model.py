@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelwise.core import dtypes
+from kernelwise.core.devices import DeviceArray
 from kernelwise.core.errors import ArgumentTypeError, ModelError
+from kernelwise.core.problem import Operand
 from kernelwise.dispatch import arrays, interchange
 from kernelwise.dispatch.calls import split_call
 from kernelwise.functions.layout import copy
@@ -104,9 +106,9 @@ def _traced(recipe: Recipe, /, *args: Any, **kwargs: Any) -> Any:
 def _as_onnx_runtime_gives(result: Any) -> Any:
     if isinstance(result, np.generic):
         return np.asarray(result)
-    return (
-        copy(result) if isinstance(result, np.ndarray) and not result.flags.c_contiguous else result
-    )
+    array = interchange.adopted("run", result) or result
+    strided = isinstance(array, np.ndarray | DeviceArray) and not Operand.of(array).contiguous
+    return copy(result) if strided else result
 
 
 class Model(JitFunction[..., Any]):
