@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import os
 import shutil
 import tempfile
@@ -43,6 +44,16 @@ def pytest_configure(config):
         generate_in_the_shape_of_avx512()
     for name in ("KERNELWISE_NUM_THREADS", "OMP_NUM_THREADS"):
         os.environ.pop(name, None)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no worker is left with one at the end."""
+    items.sort(key=lambda item: item.path.parent.name != "targets")
+
+
+def pytest_collection_finish():
+    """What has been imported stays. Each collection, in each forked child too, would walk it."""
+    gc.freeze()
 
 
 @pytest.fixture

@@ -29,5 +29,7 @@ with kw.config(kernel="simd*", budget=1):
 assert "kernelwise" in [pool["user_api"] for pool in threadpoolctl.threadpool_info()]
 
 np.save("image.npy", image)
-subprocess.run("kernelwise convert image.npy planes.npy --from hwc --to chw", shell=True, check=True)
+subprocess.run(
+    "kernelwise convert image.npy planes.npy --from hwc --to chw", shell=True, check=True
+)
 np.testing.assert_array_equal(np.load("planes.npy"), image.transpose(2, 0, 1), strict=True)

@@ -4,6 +4,7 @@ import io
 import os
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +12,11 @@ import pytest
 from elftools.elf.elffile import ELFFile
 
 import kernelwise as kw
-from kernelwise.backends.cpu import declare
+from kernelwise.backends.cpu import declare, weights
 from kernelwise.codegen import compiler, llvm, targets
 from kernelwise.dispatch.function import FUNCTIONS
 from kernelwise.ops.elementwise_table import ELEMENTWISE
+from kernelwise.ops.epilogue import with_known_weight
 from kernelwise.tuning import candidates, validation
 
 from support import DTYPES, FLOATS, bfloat16, sample
@@ -50,6 +52,20 @@ CALLS = {
     "layer_norm": (kw.layer_norm, values((5, 77)), values(77)),
     "mean": (kw.mean, values((70, 33), bfloat16), 0),
     "transpose": (kw.permute, sample("u2", (160, 67)), (1, 0)),
+    "conv NHWC": (
+        partial(kw.conv, layout="NHWC", padding=1),
+        *(values((1, 7, 9, 16)), values((20, 16, 3, 3)), values(20)),
+    ),
+    "depthwise NHWC": (
+        partial(kw.conv, layout="NHWC", padding=1, groups=20),
+        *(values((1, 9, 13, 20)), values((20, 1, 3, 3))),
+    ),
+    "max_pool NHWC": (partial(kw.max_pool, layout="NHWC"), sample("f4", (1, 9, 13, 20)), 3),
+    "global pool": (kw.avg_pool, values((1, 5, 14, 14)), 14),
+    "tiny factor": (kw.matmul, values((50, 3)), values((3, 3))),
+    "batch_norm": (kw.batch_norm, values((2, 5, 19)), values(5), values(5) + 3),
+    "blocks": (kw.convert_layout, sample("f4", (1, 11, 5, 7)), "NCHW", "NCHW8c"),
+    "gather": (FUNCTIONS["gather"], sample("f4", (9, 21)), np.int64([3, 0, 8])),
 }
 
 
@@ -60,20 +76,26 @@ def generate_for(monkeypatch):
     def choose(target):
         monkeypatch.setattr(declare, "host_target", lambda: target)
         monkeypatch.setattr(llvm, "load", lambda code: (1, code))
+        # A constant weight would be packed here and now, by code that this CPU cannot run.
+        monkeypatch.setattr(weights, "supply", lambda packs, n, _, at: supply(packs, n, None, at))
         compiler.compiled.cache_clear()
 
+    supply = weights.supply
     yield choose
     compiler.compiled.cache_clear()
 
 
 def plans(function, *args):
-    (stage,) = function._stages(args, ())
-    op, problem, _ = stage.task
+    options = getattr(function, "keywords", {})
+    (stage,) = getattr(function, "func", function)._stages((*args, *options.values()), (*options,))
+    op, given, _ = stage.task
     for kernel in kw.builtin_kernels().filter(
         lambda k: k.key.op == op.name and k.key.variant.startswith("simd")
     ):
+        constant = kernel.key.variant == "simd_winograd"
+        problem = with_known_weight(given, args[1]) if constant else given
         if candidates.rejection(op, kernel, problem) is None:
-            yield stage, kernel.function.plan(problem, 1, **kernel.key.params)
+            yield stage, kernel.function.plan(problem, 1, **kernel.key.params), kernel.key.variant
 
 
 def undefined_symbols(plan):
@@ -111,10 +133,17 @@ def every_formula_and_cast():
 def test_no_kernel_calls_a_library(generate_for, target):
     generate_for(target)
     for call in CALLS.values():
-        symbols = [list(undefined_symbols(plan)) for _, plan in plans(*call)]
+        symbols = [list(undefined_symbols(plan)) for _, plan, _ in plans(*call)]
         assert symbols and not any(symbols)
     for call in every_formula_and_cast():
         assert not list(undefined_symbols(next(plans(*call))[1]))
+
+
+def test_the_calls_reach_every_generated_kernel(generate_for):
+    generate_for(NEON)
+    variants = {kernel.key.variant for kernel in kw.builtin_kernels()}
+    reached = {variant for call in CALLS.values() for *_, variant in plans(*call)}
+    assert reached == {variant for variant in variants if variant.startswith("simd")}
 
 
 def emulate(stage, plan, folder):
@@ -172,6 +201,6 @@ def test_neon_kernels_under_qemu(generate_for, tmp_path, name):
         validation.differing(
             stage.task, stage.values, emulate(stage, plan, tmp_path), expected
         ).sum()
-        for stage, plan in plans(function, *args)
+        for stage, plan, _ in plans(function, *args)
     ]
     assert wrong and not any(wrong)

@@ -13,27 +13,24 @@ from kernelwise.codegen import targets
 from kernelwise.core import hardware
 
 TESTS = Path(__file__).parent.parent
-KERNEL_TESTS = [
-    "backends",
-    "codegen/test_transcendental.py",
-    "codegen/test_language.py",
-    "graph/test_jit.py",
-]
-
-
-def run_kernel_tests(*options, **environment):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-qx",
-        "-p",
-        "no:cacheprovider",
-        "-k",
-        "not reference and not two_to_the_31",
+# In parts of about equal time, which workers can share.
+_APART = {
+    "elementwise": ["backends/test_elementwise.py"],
+    "windows": ["backends/test_windows.py", "backends/test_winograd.py"],
+    "products": ["backends/test_products.py", "backends/test_reductions.py"],
+}
+PARTS = _APART | {
+    "others": [
+        *("backends", *(f"--ignore={path}" for part in _APART.values() for path in part)),
+        *("codegen/test_transcendental.py", "codegen/test_language.py", "graph/test_jit.py"),
     ]
+}
+
+
+def run_kernel_tests(*arguments, **environment):
+    pytest = sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider"
     done = subprocess.run(
-        [*command, *KERNEL_TESTS, *options],
+        [*pytest, "-k", "not reference and not two_to_the_31", *arguments],
         cwd=TESTS,
         env=os.environ | environment,
         capture_output=True,
@@ -42,19 +39,28 @@ def run_kernel_tests(*options, **environment):
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr
 
 
+@pytest.mark.parametrize("part", PARTS)
 @pytest.mark.parametrize("cpu", ["haswell", "x86-64-v2"])
-def test_on_an_older_cpu(cpu):
+def test_on_an_older_cpu(cpu, part):
     try:
-        targets.select_target(cpu, hardware.host())
+        target = targets.select_target(cpu, hardware.host())
     except kw.Error as error:
         pytest.skip(str(error))
-    run_kernel_tests(KERNELWISE_CPU=cpu)
+    if target.isa is targets.host_target().isa:
+        pytest.skip(f"the other tests run on {target.isa.name} itself")
+    run_kernel_tests(*PARTS[part], KERNELWISE_CPU=cpu)
 
 
-def test_with_the_lanes_and_tiles_of_avx512():
+def test_scheduled_for_a_named_cpu_with_the_hosts_instructions():
+    cpu = next(cpu for cpu, isa in targets.CPUS.items() if isa is targets.host_target().isa)
+    run_kernel_tests("backends/test_edge_cases.py", KERNELWISE_CPU=cpu)
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_with_the_lanes_and_tiles_of_avx512(part):
     if targets.host_target().isa is targets.AVX512:
         pytest.skip("the other tests run on AVX-512 itself")
-    run_kernel_tests("--wide-vectors")
+    run_kernel_tests(*PARTS[part], "--wide-vectors")
 
 
 def test_a_cpu_with_features_that_the_host_lacks_is_refused():

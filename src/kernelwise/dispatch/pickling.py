@@ -17,6 +17,7 @@ from weakref import WeakValueDictionary
 from kernelwise.core import identity
 from kernelwise.core.cache import BoundedCache
 from kernelwise.core.problem import Problem
+from kernelwise.dispatch.reports import Step
 
 MAX_RECEIVED = 16
 
@@ -108,15 +109,13 @@ class Portable:
         return self
 
 
-def _described(problem: Problem) -> tuple[Any, ...]:
-    """So that a worker can return a report. What only kernels use stays behind."""
-    given = problem.op, problem.names, problem.inputs, problem.output, dict(problem.options)
-    others = {
-        "layout": problem.layout,
-        "data_hints": dict(problem.data_hints),
-        "site": SimpleNamespace(kind=problem.device),
-    }
-    return Problem, given, (None, others)
+def _reduced(step: Step) -> tuple[Any, ...]:
+    """So that a worker can return a report. What only kernels use of the problem stays behind."""
+    own = step.problem
+    problem = Problem(own.op, own.names, own.inputs, own.output, dict(own.options))
+    problem.layout, problem.data_hints = own.layout, dict(own.data_hints)
+    problem.site = SimpleNamespace(kind=own.device)  # type: ignore[assignment]
+    return Step, tuple((vars(step) | {"problem": problem}).values())
 
 
-copyreg.pickle(Problem, _described)
+copyreg.pickle(Step, _reduced)
