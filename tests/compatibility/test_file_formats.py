@@ -10,6 +10,7 @@ import pytest
 import kernelwise as kw
 from kernelwise.core import devices
 from kernelwise.graph.planning.planner import Planner
+from kernelwise.ops.custom import CustomOp
 from kernelwise.tuning import store
 from kernelwise.tuning.contest import Contest
 
@@ -28,6 +29,7 @@ def as_when_written(monkeypatch):
     codes = {row["kernel"]: row["code"] for row in rows}
     monkeypatch.setitem(vars(devices.HOST), "fingerprint", RECORDS["sqrt"]["machine"])
     monkeypatch.setattr(Contest, "code_of", lambda _, each: codes.get(each.key.identifier, "new"))
+    monkeypatch.setattr(CustomOp, "code", codes["sample.twice/reference@cpu"])
     monkeypatch.setattr(Planner, "code", codes["planned"])
     with kw.config(threads=1, frozen=True):
         yield

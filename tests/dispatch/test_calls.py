@@ -122,7 +122,8 @@ def test_what_no_kernel_covers_gets_numpys_result():
     assert kw.multiply(np.array([Fraction(1, 3)]), 3).tolist() == [1]
     assert kw.permute(np.array([[None, "a"]]), (1, 0)).tolist() == [[None], ["a"]]
     assert_same(kw.divide(np.ones(2, np.longdouble), 3), np.ones(2, np.longdouble) / 3)
-    assert_same(kw.add(np.array(["2020-02-28"], "M8[D]"), 2), np.array(["2020-03-01"], "M8[D]"))
+    day, two = np.array(["2020-02-28"], "M8[D]"), np.timedelta64(2, "D")
+    assert_same(kw.add(day, two), np.array(["2020-03-01"], "M8[D]"))
     assert_same(kw.astype(np.array(["1.5"]), "f4"), np.float32([1.5]))
     assert_same(kw.multiply(np.complex64([1j, 2]), 1j), np.complex64([-1, 2j]))
     assert_same(kw.abs(np.complex64([3 + 4j])), np.float32([5]))

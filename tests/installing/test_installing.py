@@ -25,8 +25,9 @@ TESTS_FOR_THE_OLDEST = [
     "compatibility",
     "dispatch/test_calls.py",
     "dispatch/test_dlpack.py",
+    "dispatch/test_pickling.py::test_kinds_of_model",
     "graph/test_jit.py",
-    "native",
+    "native/test_call_cache.py",
     "onnx/test_model.py",
 ]
 
