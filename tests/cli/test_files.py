@@ -226,7 +226,10 @@ def test_a_tuning_file_saved_on_windows(command, encoding):
     [
         ("covert", "No such command 'covert'"),
         ("convert x.npy y.npy --from NC", "Missing option '--to'"),
-        ("convert x.npy y.npy --from NC --to CN --channels three", "Invalid value for '--channels'"),
+        (
+            "convert x.npy y.npy --from NC --to CN --channels three",
+            "Invalid value for '--channels'",
+        ),
         ("info --jsn", "No such option"),
         ("cache import", "Missing argument"),
     ],
