@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,13 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelwise.core import dtypes
+from kernelwise.core.devices import DeviceArray
 from kernelwise.core.errors import ArgumentTypeError, ModelError
+from kernelwise.core.problem import Operand
+from kernelwise.dispatch import arrays, interchange
 from kernelwise.dispatch.calls import split_call
 from kernelwise.functions.layout import copy
 from kernelwise.graph.compiled import JitFunction
 from kernelwise.graph.nodes import Node
 from kernelwise.graph.tracer import Tracer
-from kernelwise.onnx import declarations, files, limits, reading
+from kernelwise.onnx import declarations, files, limits, reading, skeletons
 from kernelwise.onnx.declarations import InputDTypeError, InputShapeError, Metadata, Port
 from kernelwise.onnx.recipe import Recipe
 from kernelwise.onnx.values import Value
@@ -71,11 +74,11 @@ def _prepared(port: Port, value: Any, deciding: bool) -> Any:
         value = np.asarray(value, port.dtype)
     elif isinstance(value, list | tuple | int | float):
         value = _from_python(port, value)
-    elif not hasattr(value, "shape"):
+    elif not hasattr(value, "shape") and not arrays.is_array_like(value):
         raise InputDTypeError(f"input {port.name!r} must be an array, not {type(value).__name__}")
     if not deciding:
         return value
-    array = np.asarray(value)
+    array = np.asarray(arrays.plain(f"input {port.name!r}", value))
     port._require_dtype(array.dtype)
     if array.size > limits.MAX_DECIDING_VALUES:
         raise ModelError(
@@ -103,12 +106,12 @@ def _traced(recipe: Recipe, /, *args: Any, **kwargs: Any) -> Any:
 def _as_onnx_runtime_gives(result: Any) -> Any:
     if isinstance(result, np.generic):
         return np.asarray(result)
-    return (
-        copy(result) if isinstance(result, np.ndarray) and not result.flags.c_contiguous else result
-    )
+    array = interchange.adopted("run", result) or result
+    strided = isinstance(array, np.ndarray | DeviceArray) and not Operand.of(array).contiguous
+    return copy(result) if strided else result
 
 
-class Model(JitFunction):
+class Model(JitFunction[..., Any]):
     """`model(...)` takes the inputs in order or by name, and gives the output or a tuple of them.
 
     The methods are those of `onnxruntime.InferenceSession`.
@@ -119,13 +122,29 @@ class Model(JitFunction):
         name = repr(path.name)[1:-1] if path else "model"
         try:
             parsed = files.parsed(path or source)
-            self._recipe = reading.read(parsed, path)
+            recipe = reading.read(parsed, path)
         except ModelError as error:
             raise ModelError(f"cannot load {name}: {error}") from None
-        self._metadata = declarations.metadata(parsed)
-        super().__init__(partial(_traced, self._recipe))
+        self._set_up(
+            name, declarations.metadata(parsed), skeletons.skeleton(parsed, recipe), recipe
+        )
+
+    def _set_up(self, name: str, metadata: Metadata, skeleton: bytes, recipe: Recipe) -> None:
+        self._metadata, self._skeleton, self._recipe = metadata, skeleton, recipe
+        super().__init__(partial(_traced, recipe))
         self.__name__ = self.__qualname__ = name
         self.__doc__ = Model.__doc__
+
+    def _parts(self) -> tuple[Any, ...]:
+        return self.__name__, self._metadata, self._skeleton, self._recipe.constants
+
+    def _assemble(self, *parts: Any) -> None:
+        name, metadata, skeleton, constants = parts
+        recipe = reading.read(skeletons.with_constants(skeleton, constants), None)
+        self._set_up(name, metadata, skeleton, recipe)
+
+    def _version(self, parts: tuple[Any, ...]) -> str:
+        return ""  # a model never changes
 
     def __get__(self, instance: Any, owner: type | None = None) -> Model:
         return self  # unlike a jit function, it is never a method
@@ -136,14 +155,26 @@ class Model(JitFunction):
     def _prepared(self, port: Port, value: Any) -> Any:
         return _prepared(port, value, port.name in self._recipe.deciding)
 
-    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any], **options: Any) -> Any:
-        inputs = map(self._prepared, self._recipe.inputs, _bound(self._recipe, args, kwargs))
-        return super().__call__(*inputs, **options)
+    def _run(self, inputs: Sequence[Any], **options: Any) -> Any:
+        return super().__call__(*map(self._prepared, self._recipe.inputs, inputs), **options)
+
+    def _outputs(self, inputs: Sequence[Any], finish: Callable[[Any], Any]) -> list[Any]:
+        """Of the inputs' kind, which those that decide a shape lose when they are prepared."""
+        loan = interchange.borrowed(self.__name__, inputs, range(len(inputs)), None)
+        results = self._run(loan.views if loan else inputs)
+        outputs = [*map(finish, results if self._recipe.outputs[1:] else [results])]
+        return [*map(loan.returned, outputs)] if loan else outputs
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         names_an_input = any(port.name == "out" for port in self._recipe.inputs[len(args) :])
         out = None if names_an_input else kwargs.pop("out", None)
-        return self._run(args, kwargs) if out is None else self._run(args, kwargs, out=out)
+        inputs = _bound(self._recipe, args, kwargs)
+        if out is not None:
+            return self._run(inputs, out=out)
+        if not self._recipe.deciding:
+            return self._run(inputs)
+        outputs = self._outputs(inputs, lambda output: output)
+        return tuple(outputs) if outputs[1:] else outputs[0]
 
     def _converted(self, values: tuple[Any, ...], names: tuple[str, ...]) -> tuple[Any, ...] | None:
         args, kwargs = split_call(values, names)
@@ -170,9 +201,9 @@ class Model(JitFunction):
         for name in output_names or ():
             if name not in names:
                 raise ModelError(f"the model has no output {name!r}; its outputs are {names}")
-        results = self._run((), input_feed)
-        named = dict(zip(names, results if names[1:] else [results], strict=True))
-        return [_as_onnx_runtime_gives(named[name]) for name in output_names or names]
+        outputs = self._outputs(_bound(self._recipe, (), input_feed), _as_onnx_runtime_gives)
+        named = dict(zip(names, outputs, strict=True))
+        return [named[name] for name in output_names or names]
 
     def get_inputs(self) -> list[Port]:
         """Each has a `name`, a `type`, a `shape` and a `dtype`. Weights are not among them."""
