@@ -4,6 +4,8 @@
  * that are parsed here. */
 #include "module.h"
 
+#include <unistd.h>
+
 #define SLOTS_ON_STACK 16
 #define SIGNAL_CHECK_NS 20000000
 
@@ -231,6 +233,7 @@ static int call_python(const Step *step, const Slot *slots, PyObject *const *ope
 typedef struct {
     PyThreadState *released;
     int64_t next_signal_check;
+    bool shared; /* other threads may hold part of the current launch */
 } Interpreter;
 
 static void enter_python(Interpreter *interpreter) {
@@ -248,13 +251,18 @@ static int signal_raised(void *context) {
     Interpreter *interpreter = context;
     if (now_ns() < interpreter->next_signal_check) return 0;
     enter_python(interpreter);
+    pid_t process = getpid();
     int raised = PyErr_CheckSignals();
+    if (!raised && interpreter->shared && getpid() != process) {
+        PyErr_SetString(PyExc_RuntimeError, "a signal handler forked during a threaded op, which the child cannot finish");
+        raised = -1;
+    }
     leave_python(interpreter);
     return raised;
 }
 
 static int run_steps(const Program *self, Slot *slots, PyObject *const *operands) {
-    Interpreter interpreter = {NULL, 0};
+    Interpreter interpreter = {NULL, 0, false};
     const Interrupt interrupt = {signal_raised, &interpreter};
     const int64_t *status = &slots[self->slot_count - 1].cell.integer;
     for (const Step *step = self->steps; step < self->steps + self->step_count; step++) {
@@ -268,6 +276,7 @@ static int run_steps(const Program *self, Slot *slots, PyObject *const *operands
         job.arrays = arrays;
         for (int i = 0; i < job.array_count; i++) arrays[i] = slots[step->places[i].slot].data + step->places[i].offset;
         JobOutcome outcome = JOB_DONE;
+        interpreter.shared = job.threads > 1;
         if (!step->brief) leave_python(&interpreter);
         if (step->brief && job.threads == 1 && !job.scratch)
             job.function(arrays, job.geometry, 0, job.units * job.grain);

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, lru_cache
 from itertools import count
 from typing import Any
+from weakref import finalize
 
 import llvmlite.binding as binding
 
@@ -14,7 +15,12 @@ from kernelwise.core import hardware
 
 VERSION = ".".join(map(str, binding.llvm_version_info))
 
+# A linker keeps about 9 KiB for every kernel that it has ever loaded, so each serves only a few,
+# and goes with the last of them.
+LOADS_PER_LINKER = 32
+
 _library_numbers = count()
+_unused: list[tuple[Any, Any]] = []  # kernels to unload, each with its linker
 
 
 @cache
@@ -78,15 +84,28 @@ def assembly(ir: str, target: Target) -> str:
         return str(machine.emit_assembly(module))
 
 
-@cache
-def _linker() -> Any:
+@lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     return binding.create_lljit_compiler(suppress_errors=True)
 
 
-def load(code: bytes) -> tuple[int, Any]:
+class Loaded:
+    """Keeps a kernel in memory."""
+
+    __slots__ = ("__weakref__",)
+
+
+def load(code: bytes) -> tuple[int, Loaded]:
     """The kernel's address, and the object that keeps it loaded."""
+    while _unused:
+        tracker, _ = _unused.pop()
+        tracker.close()
+    number = next(_library_numbers)
+    linker = _linker(number // LOADS_PER_LINKER)
     library = binding.JITLibraryBuilder().add_object_img(code).export_symbol(SYMBOL)
-    tracker = library.link(_linker(), f"kernelwise{next(_library_numbers)}")
-    return tracker[SYMBOL], tracker
+    tracker, owner = library.link(linker, f"kernelwise{number}"), Loaded()
+    # Any thread may drop the owner, but only the compiler's lock makes LLVM safe across a fork.
+    finalize(owner, _unused.append, (tracker, linker)).atexit = False
+    return tracker[SYMBOL], owner

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from math import prod
 from time import perf_counter
 from typing import Any, TypeAlias
@@ -14,6 +14,7 @@ import numpy as np
 
 from kernelwise import _kwnative
 from kernelwise.core import hardware, identity
+from kernelwise.core.locks import cached_property
 from kernelwise.core.shapes import Shape, Strides
 
 ArraySpec: TypeAlias = tuple[np.dtype, Shape, Strides]

@@ -1,7 +1,24 @@
 """Locks that a forked child never inherits in a held state."""
 
+import functools
 import os
+import sys
 import threading
+from contextlib import nullcontext
+from typing import TYPE_CHECKING
+
+__all__ = ["cached_property", "fork_safe_lock"]
+
+if TYPE_CHECKING or sys.version_info >= (3, 12):
+    from functools import cached_property
+else:
+
+    class cached_property(functools.cached_property):
+        """Without the lock that all instances share before Python 3.12."""
+
+        def __init__(self, function):
+            super().__init__(function)
+            self.lock = nullcontext()
 
 
 def fork_safe_lock() -> threading.RLock:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -62,11 +63,22 @@ class KernelStats:
     seconds: float | None = None  # as last measured, on whichever problem that was
 
 
+def _unused_op(name: str) -> OpStats:
+    return OpStats()
+
+
+def _unused_kernel(measured: dict[str, float], name: str) -> KernelStats:
+    return KernelStats(seconds=measured.get(name))
+
+
 class _ByName(dict[str, T]):
     """What has never run reads as zeros."""
 
     def __init__(self, blank: Callable[[str], T]) -> None:
         self._blank = blank
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ByName, (self._blank,), None, None, iter(self.items())
 
     def __missing__(self, name: str) -> T:
         return self._blank(name)
@@ -123,8 +135,8 @@ def stats() -> Stats:
     """What has run in this process since it began, or since `reset_stats`."""
     records = store.everything()
     measured = _last_measured(records)
-    ops = _ByName(lambda name: OpStats())
-    kernels = _ByName(lambda name: KernelStats(seconds=measured.get(name)))
+    ops = _ByName(_unused_op)
+    kernels = _ByName(partial(_unused_kernel, measured))
     for source, totals in [
         (_Source(*source), totals.tolist()) for source, totals in list(_tallies.items())
     ]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from kernelwise.core import dtypes, identity
 from kernelwise.core.errors import ArgumentTypeError
 from kernelwise.core.layouts import Layout
+from kernelwise.core.locks import cached_property
 from kernelwise.core.problem import UNKNOWN, Operand, Problem
 from kernelwise.ops.definition import NoReference, Op, Profile, Work, deliver
 

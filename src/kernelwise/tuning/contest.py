@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import takewhile
 from typing import NamedTuple
 
 from kernelwise.core import identity
 from kernelwise.core.cache import BoundedCache
+from kernelwise.core.locks import cached_property
 from kernelwise.core.settings import Settings
 from kernelwise.ops.definition import Profile
 from kernelwise.tuning import candidates, measuring, store, validation

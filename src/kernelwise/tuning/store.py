@@ -97,11 +97,12 @@ def _listing(machine: str) -> list[str]:
     place = _place(machine)
     try:
         stamp = os.stat(place).st_mtime_ns
-        if _listings.get(place, (None,))[0] != stamp:
-            _listings[place] = stamp, sorted(os.listdir(place))
+        listing = _listings.get(place)
+        if listing is None or listing[0] != stamp:
+            listing = _listings[place] = stamp, sorted(os.listdir(place))
     except OSError:
         return []
-    return _listings[place][1]
+    return listing[1]
 
 
 def neighbours(key: RecordKey) -> Iterator[Record]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from kernelwise.codegen.gpu import GpuBuilder, Memory
 from kernelwise.codegen.lowering import evaluate
 from kernelwise.codegen.values import Index, Value
 from kernelwise.core.expressions import Expr
+from kernelwise.core.locks import cached_property
 
 
 class Loop(NamedTuple):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import NamedTuple
 
 from kernelwise.core import identity
 from kernelwise.core.cache import BoundedCache
 from kernelwise.core.hints import LayoutHint
 from kernelwise.core.kernel import Kernel
+from kernelwise.core.locks import cached_property
 from kernelwise.core.settings import Settings
 from kernelwise.graph.planning import hinting, modes
 from kernelwise.graph.planning.arranging import Placed, arranged
