@@ -122,3 +122,32 @@ except KeyboardInterrupt:
         )
         == "True True"
     )
+
+
+def test_a_child_forked_by_a_signal_handler_gets_an_error_and_no_partial_result():
+    script = """
+import signal
+slow = kw.jit(lambda a, b: a % b >= 0)
+rows, columns, children = np.full((1 << 10, 1), 1e300), np.full(1 << 10, 7.0), []
+slow(rows[:2], columns)
+
+def fork(number, frame):
+    if frame.f_code.co_name == "call" and not children:
+        children.append(os.fork())
+
+def call():
+    return slow(rows, columns)
+
+signal.signal(signal.SIGALRM, fork)
+signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
+try:
+    while not children:
+        assert call().all()
+except RuntimeError as error:
+    print(children, error)
+else:
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    assert not children[0] or os.wait()[1] == 0
+"""
+    printed = run_python(WITH_FOUR_CORES + script)
+    assert printed.startswith("[0] a signal handler forked during a threaded op")

@@ -1,23 +1,28 @@
 """Atheris on each reader, in a process of its own: `python -m stress.fuzzing READER RUNS`."""
 
+import gc
 import os
 import resource
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import FunctionType
 
 RUNS = {"layouts": 200_000, "identifiers": 200_000, "tuning": 5000, "onnx": 20_000}
 
 
 def fuzz(name, runs):
     import atheris
-
-    with atheris.instrument_imports(include=["kernelwise"]):
-        import kernelwise.onnx.model  # noqa: F401
     from stress.drawing import Draw
     from stress.readers import READERS
 
+    import kernelwise.onnx.model  # noqa: F401
+
+    # Atheris's import hook does not see the modules of an editable install.
+    for each in gc.get_objects():
+        if isinstance(each, FunctionType) and str(each.__module__).startswith("kernelwise."):
+            atheris.instrument_func(each)
     reader = READERS[name]
 
     def mutated(data, most, seed):
@@ -33,7 +38,14 @@ def fuzz(name, runs):
     corpus = Path(tempfile.mkdtemp(dir=os.environ["KERNELWISE_CACHE_DIR"]))
     for number, sample in enumerate(reader.samples()):
         (corpus / str(number)).write_bytes(sample)
-    options = [f"-runs={runs}", "-seed=1", "-timeout=20", "-verbosity=0", "-rss_limit_mb=0"]
+    options = [
+        f"-runs={runs}",
+        "-seed=1",
+        "-timeout=20",
+        "-verbosity=0",
+        "-print_final_stats=1",
+        "-rss_limit_mb=0",
+    ]
     options += [f"-artifact_prefix={tempfile.gettempdir()}/kernelwise-{name}-"]
     atheris.Setup([sys.argv[0], *options, str(corpus)], read, custom_mutator=mutated)
     atheris.Fuzz()

@@ -46,7 +46,7 @@ def residual_blocks(size):
 def elementwise_chain(size):
     def chain(x):
         for _ in range(size):
-            x = kw.maximum(x * 0.5, x - 1)
+            x = kw.tanh(x * 0.5) - x
         return x
 
     return _planning(chain, np.ones(99, "f4"))
@@ -70,11 +70,15 @@ def onnx_nodes(size):
 
 
 def registered_kernels(size):
+    """All for one op. Adding one more and making the first call may each look at them all."""
+    function, registry = kw.op(lambda x: x + x, name="grown"), kw.Registry()
+
     def register_and_call():
-        with kw.config(registry=kw.Registry(), frozen=True):
-            function = kw.op(lambda x: x + x, name="grown")
-            for number in range(size):
-                function.kernel(lambda x: x * 2, name=f"kernel{number}")
+        registry.clear()
+        for number in range(size):
+            registry.register(kw.Kernel(kw.KernelKey("grown", f"v{number}"), lambda x: x * 2))
+        with kw.config(registry=registry, frozen=True):
+            function.kernel(lambda x: x * 2, name="last")
             function(np.ones(9))
 
     return register_and_call
@@ -86,7 +90,7 @@ USUAL_SIZES = {
     elementwise_chain: 100,
     long_lived_values: 50,
     onnx_nodes: 100,
-    registered_kernels: 100,
+    registered_kernels: 400,
 }
 
 

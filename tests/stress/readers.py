@@ -71,8 +71,9 @@ def _doubled(x):
 
 
 @_doubled.kernel
-def _added(x, out):
-    np.add(x, x, out=out)
+def _added(x):
+    """It takes no `out`, whose shape a tuning file is trusted to state."""
+    return x + x
 
 
 def _tuning_files():

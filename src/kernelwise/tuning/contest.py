@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Hashable
 from functools import lru_cache
 from itertools import takewhile
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from kernelwise.core import identity
 from kernelwise.core.cache import BoundedCache
+from kernelwise.core.kernel import Kernel
 from kernelwise.core.locks import cached_property
 from kernelwise.core.settings import Settings
 from kernelwise.ops.definition import Profile
@@ -64,6 +66,7 @@ class Contest:
         self._listed = candidates.contenders(op, problem, settings)
 
     def relist(self) -> None:
+        vars(self).pop("_twins", None)
         """After learning more of the problem: its output, or that it has no reference."""
         self._listed = candidates.contenders(self.task.op, self.task.problem, self.settings)
 
@@ -100,13 +103,21 @@ class Contest:
         _failures.put((self.record.key, contender.kernel), reason)
         store.reconsider()
 
+    @cached_property
+    def _twins(self) -> dict[Kernel | None, list[Contender]]:
+        """Each kernel at all its thread counts."""
+        twins = defaultdict(list)
+        for contender in self._listed:
+            twins[contender.kernel].append(contender)
+        return twins
+
     def _objection(self, contender: Contender) -> str | None:
         if _failures and (failure := _failures.get((self.record.key, contender.kernel))):
             return failure
         if contender.trusted:
             return None
         # Wrong on any number of threads is wrong.
-        twins = [c for c in self._listed if c.kernel is contender.kernel]
+        twins = self._twins[contender.kernel]
         return next(
             (f"failed validation: {v.fault}" for v in map(self.verdict, twins) if v and v.fault),
             None,
@@ -209,7 +220,7 @@ class Contest:
             if places and contender.name in places and self._guiding(contender):
                 return 0, places[contender.name]
             seconds = self._predicted(contender) * contender.handicap
-            if contender in unpriced:
+            if not self.task.op.builtin and contender.predicted is None:
                 return 2, contender.name in laggards, contender.kernel is None, seconds
             return 1, seconds
 
