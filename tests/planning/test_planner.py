@@ -13,7 +13,9 @@ from kernelwise.core import settings
 from kernelwise.graph import arena
 from kernelwise.graph.planning import choices, planner, racing, solving
 from kernelwise.graph.planning.planner import Planner
+from kernelwise.tuning.contest import Contest
 from kernelwise.tuning.measuring import Sample
+from kernelwise.tuning.referee import Referee
 
 from support import assert_same, ordinary
 
@@ -246,3 +248,21 @@ def test_preferred_layout():
     assert kw.preferred_layout(kw.avg_pool, X[0, :3], (2, 2)).axes in ("CHW", "HWC")
     with pytest.raises(TypeError, match="takes one of conv"):
         kw.preferred_layout(kw.add, X, X)
+
+
+def test_a_graph_leaves_out_blas_whose_threads_would_slow_its_other_steps(four_cores):
+    function, a = kw.jit(lambda a: kw.relu(a @ a) @ a), np.ones((64, 64), "f4")
+    for step in kw.explain(function, a).steps:
+        (blas,) = [each for each in step.candidates if each.kernel.variant == "blas"]
+        assert "spinning" in blas.rejected
+
+
+@pytest.mark.parametrize(("alone", "threads"), [(0.9, 2), (0.7, 1)])
+def test_one_thread_must_clearly_beat_two_that_should_have_paid(four_cores, alone, threads):
+    with kw.config(threads=2, kernel="simd_sliding"):
+        (stage,) = kw.max_pool._stages((np.ones((1, 99, 99, 64), "f4"), 3, "NHWC"), ("layout",))
+        contest = Contest(stage.task, settings.current())
+        two, one = contest.ranked()
+        samples = {two: Sample(1, 1), one: Sample(alone, alone)}
+        contest.enter_results(Referee(contest, None)._measurements(samples), two)
+        assert contest.ranked()[0].threads == threads

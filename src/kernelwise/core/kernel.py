@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
 from typing import Any
 
 from kernelwise.core import c_functions, identity
 from kernelwise.core.errors import ArgumentTypeError
 from kernelwise.core.keys import KernelKey
+from kernelwise.core.locks import cached_property
 from kernelwise.core.plan import Plan
 from kernelwise.core.problem import Problem
 from kernelwise.core.requirements import Requires

@@ -124,6 +124,7 @@ class Problem:
         "data_hints",
         "derived",
         "detail",
+        "in_graph",
         "in_place",
         "inputs",
         "layout",
@@ -153,6 +154,7 @@ class Problem:
         self.site = HOST
         self.layout: str | None = None  # of the first array, if the call states one
         self.data_hints = NOTHING
+        self.in_graph = False  # other steps may follow at once
         self.in_place: tuple[int, ...] = ()  # the inputs that are the output, element for element
 
     @property

@@ -9,13 +9,14 @@ from __future__ import annotations
 import copyreg
 import os
 import sys
-from functools import cached_property, reduce
+from functools import reduce
 from types import FunctionType, SimpleNamespace
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
 from kernelwise.core import identity
 from kernelwise.core.cache import BoundedCache
+from kernelwise.core.locks import cached_property
 from kernelwise.core.problem import Problem
 from kernelwise.dispatch.reports import Step
 

@@ -39,5 +39,5 @@ def _task(step: Step, site: Device) -> Task:
 
 def task_of(step: Step, settings: Settings) -> Task:
     task = _task(step, settings.site)
-    task.problem.site = settings.site
+    task.problem.site, task.problem.in_graph = settings.site, True
     return calls.with_hints(task, settings)

@@ -27,6 +27,7 @@ from kernelwise.tuning.records import (
 from kernelwise.tuning.task import Contender, Task
 
 _PLAUSIBLE_WITHIN = 6  # times the best prediction; the rest are not worth compiling
+_FEWER_THREADS = 1.25  # the lead that they need, where the model expects threads to pay well
 _NEAR = 8  # times the work
 # A check is one cold run, so it ranks users' kernels only where the gap is far beyond its noise.
 _LAGS_BY_FACTOR, _LAGS_BY_SECONDS = 4, 2e-3
@@ -239,11 +240,17 @@ class Contest:
 
     # Who won
 
+    def _handicap(self, contender: Contender) -> float:
+        """Fewer threads look as good while another process holds a core, but cost dearly after."""
+        twins = [c.predicted for c in self._listed if c.kernel is contender.kernel and c.predicted]
+        doubtful = contender.compiles and min(twins, default=0) < 0.6 * (contender.predicted or 0)
+        return _FEWER_THREADS if doubtful and self.metric == "throughput" else contender.handicap
+
     def enter_results(self, fresh: list[Measurement], incumbent: Contender) -> None:
         """Store a race's results. The incumbent stays unless it is beaten by the margin."""
         record, raced = self.record, {(m.kernel, m.threads) for m in fresh}
         record.add(fresh)
-        handicaps = {contender.name: contender.handicap for contender in self._listed}
+        handicaps = {contender.name: self._handicap(contender) for contender in self._listed}
         rates = {
             (m.kernel, m.threads): m.rate * handicaps.get((m.kernel, m.threads), 1)
             for m in list(record.measurements.values())

@@ -37,7 +37,9 @@ def _fits(problem: Problem) -> object:
         return Unsupported("BLAS takes float32, float64 or complex numbers throughout")
     if problem.detail.epilogue.expr.op != "input" and not (answer := generated_dtypes(problem)):
         return answer
-    limit = settings.current().threads
+    limit, forced = settings.current().threads, settings.current().kernel is not None
+    if problem.in_graph and limit > 1 and dtype.kind != "c" and not forced:
+        return Unsupported("its threads would go on spinning while the graph's other steps run")
     if any(pool["num_threads"] > limit for pool in _libraries().info()):
         return Unsupported(f"BLAS would use more than {limit} threads")
     return True

@@ -13,7 +13,6 @@ from kernelwise.core.sweep import Axis, merged
 from kernelwise.ops.convolutions import Convolution
 from kernelwise.ops.epilogue import Epilogue
 
-
 # Vectors leave an axis of under `_NARROW` for a long one that a factor is contiguous along, if the
 # sum is long enough to pay for storing them lane by lane.
 _NARROW, _LONG = 8, 32
