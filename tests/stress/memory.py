@@ -30,7 +30,7 @@ def calls_on_new_shapes():
         gap, rows = divmod(rest, 40)
         rows, columns = rows + 9, columns + 17
         x = np.ndarray((rows, columns), "f4", stock, 0, (4 * (columns + gap), 4))
-        if number % 997 == 0:
+        if number % 151 == 0:
             strides = (0, rows * x.strides[0], *x.strides)
             assert network(np.ndarray((1, 8, *x.shape), "f4", stock, 0, strides)).max() == 72
         elif number % 53 == 0:

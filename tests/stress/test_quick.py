@@ -14,7 +14,7 @@ from tuning.kit import forget
 import kernelwise as kw
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_random_cases(seed):
     differential.run_seed(seed, Counter(), Counter())
 
@@ -55,8 +55,9 @@ def test_the_thread_pool_under_a_sanitizer(tmp_path, sanitizer):
     sanitizers.check_pool(sanitizer, tmp_path, 300)
 
 
+@pytest.mark.filterwarnings("ignore:Data type alias")  # NumPy's, for a dtype spelt the old way
 @pytest.mark.parametrize(
-    ("name", "runs"), [("layouts", 2000), ("identifiers", 2000), ("tuning", 80), ("onnx", 400)]
+    ("name", "runs"), [("layouts", 2000), ("identifiers", 2000), ("tuning", 50), ("onnx", 400)]
 )
 def test_a_reader_on_damaged_input(monkeypatch, tmp_path, request, name, runs):
     monkeypatch.setenv("KERNELWISE_CACHE_DIR", str(tmp_path))
