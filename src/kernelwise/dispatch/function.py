@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import update_wrapper
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import numpy as np
 
@@ -25,7 +25,16 @@ from kernelwise.tuning.task import Task
 
 P = ParamSpec("P")
 R = TypeVar("R")
-F = TypeVar("F")
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    F = TypeVar("F")
+
+    class _Decorator(Protocol):
+        def __call__(self, function: F, /) -> F: ...
+
+    Decorated = typing_extensions.TypeVar("Decorated", default=_Decorator)
 
 FUNCTIONS: dict[str, OpFunction[..., Any]] = {}
 """Every op's function by the op's name. A user's op that is defined again replaces the old one."""
@@ -38,6 +47,7 @@ class Binding(NamedTuple):
     operands: tuple[tuple[str, int], ...]
     options: tuple[tuple[str, int | None, Any], ...]  # with the default
     out: int | None
+    arrays: tuple[int, ...]  # where the operands and out are
 
 
 class Call(NamedTuple):
@@ -82,12 +92,12 @@ class OpFunction(calls.Function, Generic[P, R]):
     def __repr__(self) -> str:
         return f"<kernelwise op {self._op.name}>"
 
-    def __reduce__(self) -> str:
+    def __reduce__(self) -> str | tuple[Any, ...]:
         return self.__qualname__
 
     def kernel(
         self,
-        function: Any = None,
+        function: Decorated | None = None,
         /,
         *,
         name: str | None = None,
@@ -101,7 +111,7 @@ class OpFunction(calls.Function, Generic[P, R]):
         check: Callable[..., object] | None = None,
         priority: Priority = Priority.NORMAL,
         registry: Registry | None = None,
-    ) -> Any:
+    ) -> Decorated:
         """A decorator that registers a Python or C function as a kernel of this op.
 
         Each combination of `params` is a candidate. The function serves no call until it has
@@ -116,7 +126,7 @@ class OpFunction(calls.Function, Generic[P, R]):
             registration.register(self._op, function, keys, traits, priority, chosen)
             return function
 
-        return register if function is None else register(function)
+        return register if function is None else register(function)  # type: ignore[return-value]
 
     def _binding(self, count: int, names: tuple[str, ...]) -> Binding:
         binding = self._bindings.get((count, names))
@@ -132,8 +142,9 @@ class OpFunction(calls.Function, Generic[P, R]):
                 for name, parameter in op.signature.parameters.items()
                 if name not in (*op.operands, "out")
             )
+            places = tuple(positions[name] for name in (*op.operands, "out") if name in positions)
             binding = self._bindings[count, names] = Binding(
-                positions, operands, options, positions.get("out")
+                positions, operands, options, positions.get("out"), places
             )
         return binding
 
@@ -272,16 +283,18 @@ class OpFunction(calls.Function, Generic[P, R]):
         return tuple(converted)
 
     def _call_foreign(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
-        at = self._binding(len(values), names).out
-        out = None if at is None else arrays.unwrapped_out(self._op.name, values[at])
-        for value in (*values, out):
+        op, binding, out = self._op.name, self._binding(len(values), names), None
+        if (at := binding.out) is not None:
+            out = arrays.unwrapped_out(op, values[at])
+            values = (*values[:at], out, *values[at + 1 :])
+        if loan := interchange.borrowed(op, values, binding.arrays, at):
+            result = self._call_with(loan.views, names)
+            return loan.returned(result) if out is None else out
+        for value in values:
             if isinstance(value, arrays.Traced):
                 return value._record(self, self._arguments(values, names) | {"out": out})
         converted = self._converted(values, names)
         if converted is None:
-            return self._in_numpy(
-                tuple(out if index == at else value for index, value in enumerate(values)), names
-            )
-        args, kwargs = split_call(converted, names)
-        result = self(*args, **kwargs)
+            return self._in_numpy(values, names)
+        result = self._call_with(converted, names)
         return result if out is None else out
