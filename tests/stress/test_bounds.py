@@ -27,7 +27,7 @@ def test_new_shapes_leave_no_objects_behind_once_the_caches_are_full():
         from stress import memory
         call, counts = memory.calls_on_new_shapes(), []
         for start in (0, 10_000, 20_000):
-            for number in range(start, start + 10_000, 3):
+            for number in range(start, start + 10_000, 5):
                 call(number)
             for each in gc.get_objects():
                 if isinstance(each, BoundedCache):

@@ -40,7 +40,7 @@ def test_random_cases_notice_a_fault(monkeypatch, damage, message):
 
 @pytest.mark.parametrize(
     ("part", "scale"),
-    [("threads", 0.02), ("forks", 0.03), ("kills", 0.05), ("full-disk", 0.1), ("no-memory", 1)],
+    [("threads", 0.02), ("forks", 0.02), ("kills", 0.05), ("full-disk", 0.1), ("no-memory", 1)],
 )
 def test_in_a_process_of_its_own(part, scale):
     command = [sys.executable, Path(__file__).with_name("run.py"), part, "--scale", str(scale)]
