@@ -194,9 +194,8 @@ def test_tuning_races_whole_plans_and_the_winner_is_kept(monkeypatch):
     assert "won when whole plans were timed" in str(report)
     timed = {m.kernel: m for m in planner_of(network, X).record.measurements.values()}
     assert "planned" in timed
-    assert planner_of(network, X).record.order("throughput")[0][0] == min(
-        timed, key=lambda n: timed[n].score
-    )
+    (winner, _), *_ = planner_of(network, X).record.order("throughput")
+    assert timed[winner].score * 0.97 <= min(each.score for each in timed.values())
 
     forget()
     monkeypatch.setattr(planner.Planner, "puzzle", None)

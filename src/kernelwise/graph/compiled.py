@@ -241,7 +241,7 @@ class JitFunction(Portable, calls.Function, Generic[P, R]):
         values, names = (*args, *kwargs.values(), out), (*kwargs, "out")
         if loan := interchange.borrowed(self.__name__, values, range(len(values)), len(values) - 1):
             result = self._call_with(loan.views, names)
-            return tracing._map_leaves(loan.returned, result) if out is None else out
+            return tracing.map_leaves(loan.returned, result) if out is None else out
         converted = self._converted(values, names)
         if converted is None:
             return self._in_numpy(values, names)

@@ -32,14 +32,14 @@ class Graph(NamedTuple):
 
     def restructured(self, arrays: Sequence[Any]) -> Any:
         remaining: Iterator[Any] = iter(arrays)
-        return _map_leaves(lambda leaf: next(remaining) if leaf is _ARRAY else leaf, self.structure)
+        return map_leaves(lambda leaf: next(remaining) if leaf is _ARRAY else leaf, self.structure)
 
 
-def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, dict):
-        return {key: _map_leaves(function, value) for key, value in tree.items()}
+        return {key: map_leaves(function, value) for key, value in tree.items()}
     if isinstance(tree, tuple | list):
-        items = [_map_leaves(function, item) for item in tree]
+        items = [map_leaves(function, item) for item in tree]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     return function(tree)
 
@@ -77,7 +77,7 @@ def trace(function: Callable[..., Any], values: tuple[Any, ...], names: tuple[st
 
     args, kwargs = split_call(tuple(stand_ins), names)
     try:
-        structure = _map_leaves(recorded, function(*args, **kwargs))
+        structure = map_leaves(recorded, function(*args, **kwargs))
     finally:
         run.finished = True
     return Graph(simplified(results), structure)

@@ -27,6 +27,7 @@ from kernelwise.core.problem import Problem
 from kernelwise.ops.convolutions import Convolution
 
 _LEAST_CHANNELS = 8  # below which the transforms cost more than they save
+_MAX_WEIGHT_BYTES = 24 << 20  # beyond this, the larger side gains little over the smaller
 _LEAST_BAND = 28  # patches, over which fetching all the weights is paid off
 
 
@@ -116,6 +117,9 @@ def _fits(problem: Problem, side: int) -> object:
         return Unsupported(f"it needs {_LEAST_CHANNELS} channels on each side, and a result")
     if detail.weight is None:
         return Unsupported("the weight is not a constant of a graph")
+    packed = (side + 2) ** 2 * detail.inputs * detail.outputs * detail.epilogue.accumulator.itemsize
+    if side > min(RADII) and packed > _MAX_WEIGHT_BYTES:
+        return Unsupported("its weights would take too much memory")
     return not settings.current().validate or Unsupported(
         "validate holds conv to the direct sum's bound"
     )

@@ -105,7 +105,13 @@ def _store(planner: Planner, plans: Mapping[str, Solved], results: Mapping[str, 
         )
         for name, sample in results.items()
     ]
-    order = tuple((name, threads) for name in sorted(results, key=lambda name: results[name].score))
+    # A mixed plan is the best of many noisy prices, and so tends to look better than it is.
+    single = min((plans[name] for name in FAMILIES), key=lambda plan: plan.seconds).modes
+    scores = {
+        name: sample.score * (1 - measuring.MARGIN * (plans[name].modes == single))
+        for name, sample in results.items()
+    }
+    order = tuple((name, threads) for name in sorted(scores, key=scores.__getitem__))
     store.save(record, [*rows, Ranking(metric, order, record.now())])
 
 
