@@ -88,7 +88,7 @@ def cases() -> Iterator[Case]:
     for h, w in [(224, 224), (480, 640)]:
         yield Case(f"jit normalise {h}×{w}×3", normalise, (data("uint8", h, w, 3),))
         yield Case(f"jit to image 3×{h}×{w}", restore, (data("float32", 3, h, w),))
-    for c, n in [(32, 28), (64, 56)]:
+    for c, n in [(128, 14), (64, 56)]:
         yield Case(f"jit ReLU to NHWC 1×{c}×{n}×{n}", activate, (data("float32", 1, c, n, n),))
 
 
