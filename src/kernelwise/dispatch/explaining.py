@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -96,10 +96,24 @@ def _step(stage: Stage, current: Settings) -> Step:
     )
 
 
-def _best(task: Task, current: Settings) -> Timing:
+def _best(task: Task, current: Settings) -> tuple[Timing, Timing]:
+    """Its time by the best evidence, and by the cost model alone where that knows it."""
     contest = Contest(task, current)
-    seconds, found = contest.figure(ranked[0]) if (ranked := contest.ranked()) else (None, None)
-    return Timing(seconds, found is not None)
+    ranked = contest.ranked()
+    seconds, found = contest.figure(ranked[0]) if ranked else (None, None)
+    predicted = min((c.predicted for c in ranked if c.predicted is not None), default=seconds)
+    return Timing(seconds, found is not None), Timing(predicted, False)
+
+
+def _as_written(tasks: Sequence[Task], stages: Sequence[Stage], current: Settings) -> Timing:
+    """A measurement is not set against a prediction: the model's ratio is applied to it instead."""
+    (written, expected), (planned, promised) = (
+        [total(column) for column in zip(*(_best(task, current) for task in each), strict=True)]
+        for each in (tasks, [stage.task for stage in stages])
+    )
+    if written.measured or not (expected.seconds and promised.seconds and planned.seconds):
+        return written
+    return Timing(planned.seconds * expected.seconds / promised.seconds, False)
 
 
 def _report(name: str, outline: Outline) -> Report:
@@ -109,8 +123,8 @@ def _report(name: str, outline: Outline) -> Report:
         step for step, stage in zip(steps, outline.stages, strict=True) if stage.converts
     ]
     written = None
-    if outline.as_written is not None:
-        written = total([_best(task, current) for task in outline.as_written])
+    if outline.as_written and steps:
+        written = _as_written(outline.as_written, outline.stages, current)
     strategy = "frozen " * current.frozen + current.strategy
     return Report(name, steps, tuple(conversions), strategy, outline.notes, written)
 
