@@ -15,7 +15,7 @@ from kernelwise.codegen.values import Index, Pointer, Value
 
 VECTOR_COUNTS = (2, 3, 4)
 _MAX_ROWS = 8  # each takes an address register
-_FEW_TILES = 10
+_FEW_ROWS = 60
 _UNROLLED = 4
 _FETCHES = 2  # cache lines for each `_UNROLLED` steps, at most
 _SUMS_IN_FLIGHT = 8  # an FMA's latency times the ports that run it
@@ -29,6 +29,10 @@ class RegisterTile(NamedTuple):
     @property
     def width(self) -> int:
         return self.vectors * self.lanes
+
+    def count(self, rows: int) -> float:
+        """Of tiles down a matrix. Not rounded if many, or each new size could flip a near tie."""
+        return ceil_div(rows, self.rows) if rows <= _FEW_ROWS else rows / self.rows
 
     def tail(self, columns: int) -> int:
         """The vectors that a last panel needs, if they are fewer than the others have."""
@@ -47,7 +51,7 @@ class RegisterTile(NamedTuple):
         """For one step of the sum over a whole matrix, with two FMAs and two loads a cycle."""
         sums = self.rows * self.vectors
         per_tile = max(sums, _SUMS_IN_FLIGHT, self.rows + self.vectors) / 2 + 0.25
-        return ceil_div(rows, self.rows) * ceil_div(columns, self.width) * per_tile
+        return self.count(rows) * ceil_div(columns, self.width) * per_tile
 
 
 def most_rows(isa: InstructionSet, vectors: int) -> int:
@@ -70,9 +74,7 @@ def tile_within(
     most = min(rows, most_rows(isa, vectors))
     tiles = [RegisterTile(n, vectors, lanes) for n in range(most, (most - 1) // 2, -1)]
     # With many rows the last tile's waste is small, and one tile serves all sizes.
-    return (
-        tiles[0] if rows > _FEW_TILES * most else min(tiles, key=lambda t: t.cycles(rows, columns))
-    )
+    return tiles[0] if rows > _FEW_ROWS else min(tiles, key=lambda t: t.cycles(rows, columns))
 
 
 def each_panel(
