@@ -85,7 +85,7 @@ def _phase_seconds(detail: Convolution, phase: Phase, vectors: int) -> float:
     storing = _TILE_CYCLES + storing_cycles(tile, style.ending, style.adjacent)
     cycles = (
         tile.panel_cycles(pixels, detail.outputs) * depth
-        + tile.count(pixels) * sizes.panels * storing
+        + tile.tiles_down(pixels) * sizes.panels * storing
     )
     cycles += (
         staged / 4 * (4 if style.staging.copying.transposed else 2) / style.staging.copying.lanes

@@ -210,7 +210,7 @@ def _layout(detail: Convolution, phase: Phase, vectors: int, threads: int) -> tu
 
 def _seconds_of(detail: Convolution, phase: Phase, style: _Style, sizes: _Sizes) -> float:
     tile, depth = style.tile, prod(extent for extent, _ in phase.depth)
-    tiles, taps = tile.count(sizes.pixels), depth // detail.inputs
+    tiles, taps = tile.tiles_down(sizes.pixels), depth // detail.inputs
     cycles = tile.panel_cycles(sizes.pixels, detail.outputs) * depth
     cycles += (
         tiles * sizes.panels * (8 + 5 * taps + conv_kernels.storing_cycles(tile, style.ending))

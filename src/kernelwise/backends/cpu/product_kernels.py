@@ -99,7 +99,7 @@ def _seconds(problem: Problem, vectors: int, packed: bool) -> float:
     tile, slab, block_rows, block_columns = _shape(product, vectors, packed, 1)
     rows, columns, depth = product.rows.extent, product.columns.extent, product.depth.extent
     accumulator = product.epilogue.accumulator
-    tiles = tile.count(rows) * ceil_div(columns, tile.width)
+    tiles = tile.tiles_down(rows) * ceil_div(columns, tile.width)
     cycles = tile.cycles(rows, columns) * depth * (1 if accumulator.kind == "f" else 2)
     cycles += (
         tiles * (_TILE_CYCLES + tile.rows * tile.vectors) * (ceil_div(depth, slab) if slab else 1)

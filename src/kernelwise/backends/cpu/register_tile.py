@@ -30,8 +30,8 @@ class RegisterTile(NamedTuple):
     def width(self) -> int:
         return self.vectors * self.lanes
 
-    def count(self, rows: int) -> float:
-        """Of tiles down a matrix. Not rounded if many, or each new size could flip a near tie."""
+    def tiles_down(self, rows: int) -> float:
+        """Not rounded if they are many, or each new size could flip a near tie."""
         return ceil_div(rows, self.rows) if rows <= _FEW_ROWS else rows / self.rows
 
     def tail(self, columns: int) -> int:
@@ -51,7 +51,7 @@ class RegisterTile(NamedTuple):
         """For one step of the sum over a whole matrix, with two FMAs and two loads a cycle."""
         sums = self.rows * self.vectors
         per_tile = max(sums, _SUMS_IN_FLIGHT, self.rows + self.vectors) / 2 + 0.25
-        return self.count(rows) * ceil_div(columns, self.width) * per_tile
+        return self.tiles_down(rows) * ceil_div(columns, self.width) * per_tile
 
 
 def most_rows(isa: InstructionSet, vectors: int) -> int:
