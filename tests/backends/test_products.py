@@ -17,6 +17,7 @@ from support import (
 )
 
 SIDES = st.sampled_from([1, 2, 3, 5, 8, 13, 16, 17, 31, 50, 67])
+PACKED = kw.KernelKey("matmul", "simd_product", params={"packed": True, "vectors": 2})
 
 
 def check(a, b, dtype=None):
@@ -61,7 +62,7 @@ def test_beyond_the_cache_blocks(four_cores, m, k, n, transposed):
             for name, x in zip("ab", (a, b), strict=True)
         )
     )
-    assert "simd_packed" in variants
+    assert "simd_product" in variants
 
 
 @pytest.mark.parametrize("dtype", [*INTEGERS, *FLOATS], ids=str)
@@ -115,7 +116,7 @@ def test_nothing_beyond_an_array_is_touched(at_end):
         check(*pair)
 
 
-@pytest.mark.parametrize("kernel", ["simd_packed", "simd*", "blas", "reference"])
+@pytest.mark.parametrize("kernel", [PACKED, "simd*", "blas", "reference"])
 def test_edge_cases(kernel):
     with kw.config(kernel=kernel):
         buffer = np.full(64, np.nan)

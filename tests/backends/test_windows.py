@@ -95,8 +95,8 @@ def test_conv_transpose(data, geometry, channels, dtype, last):
         ((1, 300, 7, 7), (260, 300, 3, 3), 1, 1, "simd_direct"),
         ((1, 3, 90, 101), (32, 3, 7, 7), 2, 1, "simd_direct"),
         ((1, 40, 3, 1500), (20, 40, 3, 3), 1, 1, "simd_direct"),
-        ((2, 150, 60, 61), (150, 1, 3, 3), 2, 150, "simd_depthwise"),
-        ((2, 70, 29, 30), (100, 35, 1, 1), 2, 2, "simd_packed"),
+        ((2, 150, 60, 61), (150, 1, 3, 3), 2, 150, "simd_window"),
+        ((2, 70, 29, 30), (100, 35, 1, 1), 2, 2, "simd_product"),
         ((1, 500, 1, 1), (70, 500, 1, 1), 1, 1, "simd_dots"),
     ],
 )
@@ -289,4 +289,4 @@ def test_transposed_windows_that_tile_the_output_are_a_product(outputs, last):
     x, weight = ordinary((2, 24, 5, 9)), ordinary((24, outputs, 3, 2), seed=1)
     options = {"stride": [3, 2], "padding": [(0, 0)] * 2, "dilation": [1, 1], "groups": 2}
     found = check_conv("conv_transpose", x, weight, last, output_padding=[0, 0], **options)
-    assert "simd_packed" in found
+    assert "simd_product" in found

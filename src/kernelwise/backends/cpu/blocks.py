@@ -15,11 +15,11 @@ from kernelwise.codegen.builder import KernelBuilder
 from kernelwise.codegen.values import Pointer, Value
 from kernelwise.core.sweep import Axis
 
-_ROWS, _COLUMNS, _IN_PLACE, _PITCH, _RANK, _STRIDES = 0, 2, 4, 5, 6, 7
+_ROWS, _COLUMNS, _IN_PLACE, _PITCH, _RANK, _STRIDES = 0, 3, 6, 7, 8, 9
 
 
 class Blocking(NamedTuple):
-    """A block is at least as large as asked, because the last one takes the remainder."""
+    """A remainder of under `least` rows or columns, by default a block's, joins the last block."""
 
     outer: Sequence[Axis]  # outermost first
     rows: Axis
@@ -29,46 +29,48 @@ class Blocking(NamedTuple):
     block_columns: int
     inside: int = 0  # how many of the last outer axes run inside the loops over blocks
     rows_first: bool = False  # whether consecutive blocks go down rather than across
+    least: tuple[int, int] | None = None
 
     @property
     def largest_block(self) -> tuple[int, int]:
-        def largest(extent: int, block: int) -> int:
-            return min(extent, block + extent % block)
+        def largest(extent: int, block: int, least: int) -> int:
+            return min(extent, block + (extent % block if extent % block < least else 0))
 
-        return largest(self.rows.extent, self.block_rows), largest(
-            self.columns.extent, self.block_columns
+        rows, columns = self.least or (self.block_rows, self.block_columns)
+        return (
+            largest(self.rows.extent, self.block_rows, rows),
+            largest(self.columns.extent, self.block_columns, columns),
         )
 
     def geometry(self, in_place: bool, pitch: int = 0) -> tuple[tuple[int, ...], int]:
         """The launch's geometry, and its number of units."""
-        outer, rows, columns, channels, block_rows, block_columns, inside, rows_first = self
+        outer, rows, columns, channels, block_rows, block_columns, inside, rows_first, least = self
+        least_rows, least_columns = least or (block_rows, block_columns)
         # A loop is its count, its step in rows and in columns, and its step through each array.
         loops = []
-        if columns.extent >= 2 * block_columns:
+        if more := max(0, columns.extent - least_columns) // block_columns:
             steps = [stride * block_columns for stride in columns.strides]
-            loops.append((columns.extent // block_columns, 0, block_columns, *steps))
-        if rows.extent >= 2 * block_rows:
+            loops.append((1 + more, 0, block_columns, *steps))
+        if more := max(0, rows.extent - least_rows) // block_rows:
             steps = [stride * block_rows for stride in rows.strides]
-            loops.append((rows.extent // block_rows, block_rows, 0, *steps))
+            loops.append((1 + more, block_rows, 0, *steps))
         if rows_first:
             loops.reverse()
         if outer:
             others = [(extent, 0, 0, *strides) for extent, strides in reversed(outer)]
             loops = others[:inside] + loops + others[inside:]
         loops = loops or [(1, 0, 0, *rows.strides)]
-        geometry = (
-            rows.extent,
-            block_rows,
-            columns.extent,
-            block_columns,
-            in_place,
-            pitch,
-            len(loops),
+        geometry: tuple[int, ...] = (
+            *(rows.extent, block_rows, least_rows),
+            *(columns.extent, block_columns, least_columns),
+            *(in_place, pitch, len(loops)),
+            *rows.strides,
+            *columns.strides,
+            *channels.strides,
         )
-        geometry += rows.strides + columns.strides + channels.strides  # type: ignore[assignment]
         units = 1
         for loop in loops:
-            geometry += loop  # type: ignore[assignment]
+            geometry += loop
             units *= loop[0]
         return geometry, units
 
@@ -100,7 +102,7 @@ def each_block(k: KernelBuilder, dtypes: Sequence[np.dtype]) -> Iterator[Block]:
 
     def extent(field: int, start: Value) -> Value:
         remaining, block = geometry.scalar(field) - start, geometry.scalar(field + 1)
-        return k.where(remaining < block + block, remaining, block)
+        return k.where(remaining < block + geometry.scalar(field + 2), remaining, block)
 
     unit = k.variable(k.begin)
     for _ in k.loop_while(lambda: unit.value < k.end):

@@ -27,9 +27,7 @@ _SLAB = 384  # steps: a tile's rows of a take a third of L1
 _STREAMING_SLAB = 8  # rows of an unpacked b at once; 16 were 1.5 times slower, past the ways of L1
 _STREAMING_COLUMN_BYTES = 8192
 _BLOCK_ROWS = 512  # over which packing b is paid off
-_WIDER_FOR_PACKED_A = (
-    4  # a is packed again for each block of columns, which costs more than L3 does
-)
+_WIDER_FOR_PACKED_A = 4  # a is packed again for each block of columns, which costs more than L3
 _TILE_CYCLES = 25  # to start and store one
 _DOT_ROWS = 8
 _SAME_SET_BYTES = 4096  # rows of a that far apart share their sets of L1, and crowd out b
@@ -88,8 +86,8 @@ def _shape(product: Product, vectors: int, packed: bool, threads: int) -> _Shape
 
 
 def _block(extent: int, count: int, tile: int) -> int:
-    """Whole tiles. The last block takes what is left over."""
-    return max(1, extent // count // tile) * tile if count > 1 else extent
+    """Whole tiles, and at most `count` blocks. The last also takes what is less than a tile."""
+    return ceil_div(extent // tile, count) * tile if count > 1 else extent
 
 
 def _seconds(problem: Problem, vectors: int, packed: bool) -> float:
@@ -107,11 +105,17 @@ def _seconds(problem: Problem, vectors: int, packed: bool) -> float:
     cycles += tiles * tile.rows * tile.vectors * speeds.epilogue_cycles(product.epilogue.expr)
     if packed and not _packs_ahead(problem):
         contiguous = product.columns.strides[1] == product.dtypes[1].itemsize
-        cycles += depth * columns * (rows // block_rows) * (2 if contiguous else 4) / tile.lanes
+        cycles += (
+            depth
+            * columns
+            * ceil_div(rows - tile.rows + 1, block_rows)
+            * (2 if contiguous else 4)
+            / tile.lanes
+        )
     elif not packed and depth * abs(product.depth.strides[1]) > hardware.host().l1_bytes:
         cycles *= 1.05 if rows <= 2 * tile.rows else 1.2  # b's rows compete for the same cache sets
     if not _reads_a_directly(product):
-        cycles += depth * rows * (columns // block_columns) / 2
+        cycles += depth * rows * ceil_div(columns - tile.width + 1, block_columns) / 2
     elif product.rows.strides[0] % _SAME_SET_BYTES == 0:
         cycles *= 1 + 0.02 * max(0, tile.rows - 4)
     moved: float = problem.output.nbytes + sum(operand.distinct_bytes for operand in problem.inputs)
@@ -137,7 +141,28 @@ def _packs_ahead(problem: Problem) -> bool:
     )
 
 
-def _plan(problem: Problem, threads: int, vectors: int, packed: bool) -> Plan:
+def _fits(problem: Problem, packed: bool, vectors: int) -> object:
+    if not (answer := is_product(problem)):
+        return answer
+    product, isa = product_in(problem), target().isa
+    rows, columns = product.rows, product.columns
+    if vectors > VECTOR_COUNTS[0]:
+        if register_tile.most_rows(isa, vectors) < 3 and rows.extent > 2:
+            return Unsupported("the tile does not fit the registers")
+        if columns.extent * product.epilogue.accumulator.itemsize < vectors * isa.vector_bytes:
+            return Unsupported("the tile is wider than the result")
+    contiguous = columns.strides[1] == product.dtypes[1].itemsize or columns.extent == 1
+    return packed or contiguous or Unsupported("the second factor's rows are not contiguous")
+
+
+@cpu_kernel(
+    OPS,
+    supports=_fits,
+    cost=_seconds,
+    candidates=[{"packed": p, "vectors": n} for p in (True, False) for n in VECTOR_COUNTS],
+)
+def simd_product(problem: Problem, threads: int, packed: bool, vectors: int) -> Plan:
+    """With `packed` panels of b it runs any product. Without, it suits small and flat ones."""
     if not problem.output.size:
         return Plan(())
     product = product_in(problem)
@@ -165,10 +190,10 @@ def _plan(problem: Problem, threads: int, vectors: int, packed: bool) -> Plan:
             columns.extent, (0, depth.extent * accumulator.itemsize, *columns.strides[2:])
         )
 
-    blocking = Blocking(batch, rows, columns, depth, block_rows, block_columns)
+    least = (tile.rows, tile.width)
+    blocking = Blocking(batch, rows, columns, depth, block_rows, block_columns, least=least)
     most_rows, most_columns = (
-        ceil_div(n, side) * side
-        for n, side in zip(blocking.largest_block, (tile.rows, tile.width), strict=True)
+        ceil_div(n, side) * side for n, side in zip(blocking.largest_block, least, strict=True)
     )
     band = (_SLAB * 4 // accumulator.itemsize) * BAND_TILES * tile.rows
     panels = (slab or depth.extent) * most_columns * (source == "packed")
@@ -197,49 +222,6 @@ def _plan(problem: Problem, threads: int, vectors: int, packed: bool) -> Plan:
     )
     seconds = _seconds(problem, vectors, packed)
     return Plan((paced(code, places, geometry, units, seconds, threads, scratch),), extras)
-
-
-def _tile_fits(problem: Problem, vectors: int) -> object:
-    if not (answer := is_product(problem)) or vectors == VECTOR_COUNTS[0]:
-        return answer
-    if register_tile.most_rows(target().isa, vectors) < 3 and product_in(problem).rows.extent > 2:
-        return Unsupported("the tile does not fit the registers")
-    lanes = target().isa.vector_bytes // problem.detail.epilogue.accumulator.itemsize
-    return product_in(problem).columns.extent >= vectors * lanes or Unsupported(
-        "the tile is wider than the result"
-    )
-
-
-@cpu_kernel(
-    OPS,
-    supports=_tile_fits,
-    cost=lambda problem, vectors: _seconds(problem, vectors, packed=True),
-    candidates=[{"vectors": count} for count in VECTOR_COUNTS],
-)
-def simd_packed(problem: Problem, threads: int, vectors: int) -> Plan:
-    """Cache blocks and packed panels. It runs any product."""
-    return _plan(problem, threads, vectors, packed=True)
-
-
-def _unpacked_fits(problem: Problem, vectors: int) -> object:
-    if not (answer := _tile_fits(problem, vectors)):
-        return answer
-    product = product_in(problem)
-    contiguous = (
-        product.columns.strides[1] == product.dtypes[1].itemsize or product.columns.extent == 1
-    )
-    return contiguous or Unsupported("the second factor's rows are not contiguous")
-
-
-@cpu_kernel(
-    OPS,
-    supports=_unpacked_fits,
-    cost=lambda problem, vectors: _seconds(problem, vectors, packed=False),
-    candidates=[{"vectors": count} for count in VECTOR_COUNTS],
-)
-def simd_unpacked(problem: Problem, threads: int, vectors: int) -> Plan:
-    """Reads b where it is: for small and tiny matrices, and for a few rows times a large one."""
-    return _plan(problem, threads, vectors, packed=False)
 
 
 def _dots_fit(problem: Problem) -> object:

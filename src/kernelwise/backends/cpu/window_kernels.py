@@ -137,29 +137,6 @@ def _launch(
     )
 
 
-_CANDIDATES = [{"vectors": "channels"}, {"vectors": "width"}]
-
-
-def _takes(problem: Problem, vectors: str) -> object:
-    if not (answer := generated_dtypes(problem)) or vectors == "channels":
-        return answer
-    return not problem.detail.roles.block or Unsupported("the channels are in blocks")
-
-
-@cpu_kernel(
-    ("max_pool", "avg_pool"),
-    supports=_takes,
-    cost=_seconds,
-    candidates=_CANDIDATES,
-)
-def simd_pool(problem: Problem, threads: int, vectors: str) -> Plan:
-    return Plan(
-        (_launch(problem, staging.image_of(problem), vectors, threads),)
-        if problem.output.size
-        else ()
-    )
-
-
 def packing(problem: Problem, phase: Phase, at: int, threads: int) -> tuple[Sequence[Launch], int]:
     """One panel as wide as all the channels: tap after tap, each with a weight per channel."""
     read, channels = conv_kernels.weight_reader(problem), phase.groups
@@ -168,18 +145,31 @@ def packing(problem: Problem, phase: Phase, at: int, threads: int) -> tuple[Sequ
     )
 
 
-def _is_depthwise(problem: Problem, vectors: str) -> object:
-    if not (answer := _takes(problem, vectors)):
+def on_each_channel(problem: Problem) -> object:
+    if not (answer := generated_dtypes(problem)) or problem.op not in conv_kernels.OPS:
         return answer
     return problem.detail.inputs == problem.detail.outputs == 1 or Unsupported(
         "a group has more than one channel"
     )
 
 
-@cpu_kernel(conv_kernels.OPS, supports=_is_depthwise, cost=_seconds, candidates=_CANDIDATES)
-def simd_depthwise(problem: Problem, threads: int, vectors: str) -> Plan:
+def _fits(problem: Problem, vectors: str) -> object:
+    if not (answer := on_each_channel(problem)) or vectors == "channels":
+        return answer
+    return not problem.detail.roles.block or Unsupported("the channels are in blocks")
+
+
+@cpu_kernel(
+    (*conv_kernels.OPS, "max_pool", "avg_pool"),
+    supports=_fits,
+    cost=_seconds,
+    candidates=[{"vectors": "channels"}, {"vectors": "width"}],
+)
+def simd_window(problem: Problem, threads: int, vectors: str) -> Plan:
     def make(phase: Phase, packed: tuple[int, int]) -> tuple[Launch, Sequence[Launch], int]:
         launch = _launch(problem, phase.image, vectors, threads, packed)
         return launch, *packing(problem, phase, packed[1], threads)
 
-    return conv_kernels.plan_phases(problem, make)
+    if problem.op in conv_kernels.OPS or not problem.output.size:
+        return conv_kernels.plan_phases(problem, make)
+    return Plan((_launch(problem, staging.image_of(problem), vectors, threads),))

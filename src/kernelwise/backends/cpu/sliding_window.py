@@ -16,7 +16,7 @@ import numpy as np
 from kernelwise.backends.cpu import boxes, conv_kernels, geometry, speeds, window_kernels
 from kernelwise.backends.cpu.boxes import Boxes, Image, Window
 from kernelwise.backends.cpu.conv_phases import Phase, phases
-from kernelwise.backends.cpu.declare import cpu_kernel, generated_dtypes, target
+from kernelwise.backends.cpu.declare import cpu_kernel, target
 from kernelwise.backends.cpu.geometry import (
     ceil_div,
     each_unit,
@@ -182,10 +182,8 @@ def _seconds(problem: Problem, layout: tuple[_Style, _Sizes] | None = None) -> f
 
 
 def _fits(problem: Problem) -> object:
-    if not (answer := generated_dtypes(problem)):
+    if not (answer := window_kernels.on_each_channel(problem)):
         return answer
-    if problem.op == "conv" and not problem.detail.inputs == problem.detail.outputs == 1:
-        return Unsupported("a group has more than one channel")
     if not problem.output.size or problem.detail.slides[-1].window > _MAX_WIDTH:
         return Unsupported("the result is empty, or the window too wide")
     image, channels = _image(problem), window_kernels.channels_of(problem)
