@@ -38,6 +38,13 @@ def load_transposed(lines: Sequence[Pointer], side: int) -> list[Value]:
     )
 
 
+def every_other(lanes: int, itemsize: int) -> list[int]:
+    """The even lanes of two vectors, in an order that takes none out of its segment."""
+    segment = max(2, min(lanes, SEGMENT_BYTES // itemsize))
+    starts = [first + second for first in range(0, lanes, segment) for second in (0, lanes)]
+    return [start + lane for start in starts for lane in range(0, segment, 2)]
+
+
 def select_lanes(sources: Sequence[Value], picks: Sequence[tuple[int, int]]) -> Value:
     """The vector whose lanes are the given (source, lane) of equally wide sources."""
     width = sources[0].lanes

@@ -7,6 +7,7 @@ from kernelwise.backends.cpu import (  # noqa: F401
     gather_kernels,
     indirect_conv,
     normalisation_kernels,
+    plane_window,
     product_kernels,
     reduction_kernels,
     short_products,

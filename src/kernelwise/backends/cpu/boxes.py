@@ -7,7 +7,7 @@ nothing of edges, strides or dtypes.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import gcd, prod
 from typing import Any, NamedTuple
 
@@ -62,7 +62,10 @@ class Image(NamedTuple):
         """Along the channels."""
         return Access.of(self.dtypes[array], self.strides[array][1], self.blocks[array])
 
-    def ending(self, expr: Expr) -> Ending:
+    def ending(self, expr: Expr, along_width: bool = False) -> Ending:
+        if along_width:
+            steps = (own[4] for own in self.strides[1:])
+            return Ending(expr, tuple(map(Access.of, self.dtypes[1:], steps)))
         return Ending(expr, tuple(map(self.access, range(1, len(self.dtypes)))))
 
     def has_contiguous_channels(self, channels: int, dtype: np.dtype) -> bool:
@@ -130,6 +133,18 @@ class Window(NamedTuple):
 
     def span(self, outputs: Index) -> Any:
         return self.run(outputs) * self.runs
+
+    def seen(self, outputs: int) -> list[int]:
+        """The inputs that so many neighbouring outputs see, from the first."""
+        taps = range(0, self.size * self.dilation, self.dilation)
+        return sorted({at * self.stride + tap for at in range(outputs) for tap in taps})
+
+    def readers(self, seen: int, outputs: int) -> Iterator[tuple[int, int]]:
+        """Each of the outputs that sees an input, and by which tap."""
+        for tap in range(self.size):
+            output, between = divmod(seen - tap * self.dilation, self.stride)
+            if not between and 0 <= output < outputs:
+                yield output, tap
 
     def outputs_within(self, span: int) -> int:
         return int(span // max(1, self.runs) - self.run(1)) // self.stride + 1

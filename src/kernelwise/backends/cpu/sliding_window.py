@@ -7,15 +7,13 @@ windows of the tile that hold it.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.backends.cpu import boxes, conv_kernels, geometry, speeds, window_kernels
+from kernelwise.backends.cpu import boxes, geometry, speeds, window_kernels
 from kernelwise.backends.cpu.boxes import Boxes, Image, Window
-from kernelwise.backends.cpu.conv_phases import Phase, phases
 from kernelwise.backends.cpu.declare import cpu_kernel, target
 from kernelwise.backends.cpu.geometry import (
     ceil_div,
@@ -52,8 +50,7 @@ class _Style(NamedTuple):
     @property
     def columns(self) -> list[int]:
         """The inputs of a row that a tile sees, from its first."""
-        size, stride, dilation = self.windows[2]
-        return sorted({p * stride + t * dilation for p in range(self.pixels) for t in range(size)})
+        return self.windows[2].seen(self.pixels)
 
     @property
     def lines(self) -> int:
@@ -89,7 +86,7 @@ def _fill_table(
 def _fold(
     style: _Style, x: Pointer, table: Pointer, filters: Pointer, channels: Value
 ) -> list[Value]:
-    k, (size, stride, dilation), lanes = x.k, style.windows[2], style.lanes
+    k, size, lanes = x.k, style.windows[2].size, style.lanes
     totals = [k.variable(k.constant(style.padding, x.dtype, lanes)) for _ in range(style.pixels)]
     for line in k.range(style.lines):
         weights = [
@@ -98,10 +95,8 @@ def _fold(
         ]
         for number, column in enumerate(style.columns):
             value = x.plus_bytes(table.scalar(line * len(style.columns) + number)).load(0, lanes)
-            for tap, weight in enumerate(weights):
-                pixel, between = divmod(column - tap * dilation, stride)
-                if not between and 0 <= pixel < style.pixels:
-                    totals[pixel].value = folded(style.op, totals[pixel].value, value, weight)
+            for pixel, tap in style.windows[2].readers(column, style.pixels):
+                totals[pixel].value = folded(style.op, totals[pixel].value, value, weights[tap])
     return [total.value for total in totals]
 
 
@@ -164,12 +159,8 @@ def _layout(problem: Problem, image: Image, threads: int) -> tuple[_Style, _Size
     )
 
 
-def _image(problem: Problem) -> Image:
-    return phases(problem)[0].image if problem.op == "conv" else boxes.image_of(problem)
-
-
 def _seconds(problem: Problem, layout: tuple[_Style, _Sizes] | None = None) -> float:
-    style, (sizes, channels) = layout or _layout(problem, _image(problem), 1)
+    style, (sizes, channels) = layout or _layout(problem, window_kernels.only_image(problem), 1)
     folds = style.pixels * style.windows[2].size * (1.2 if problem.op == "max_pool" else 0.5)
     storing = speeds.epilogue_cycles(style.ending.expr)
     storing += 1 if style.ending.arrays[-1].step == 1 else 2 * style.lanes
@@ -186,7 +177,7 @@ def _fits(problem: Problem) -> object:
         return answer
     if not problem.output.size or problem.detail.slides[-1].window > _MAX_WIDTH:
         return Unsupported("the result is empty, or the window too wide")
-    image, channels = _image(problem), window_kernels.channels_of(problem)
+    image, channels = window_kernels.only_image(problem), window_kernels.channels_of(problem)
     lying = image.has_contiguous_channels(channels, problem.detail.epilogue.accumulator)
     return (lying and not any(image.blocks)) or Unsupported(
         "x does not have adjacent channels of the dtype that is computed in"
@@ -195,7 +186,7 @@ def _fits(problem: Problem) -> object:
 
 @cpu_kernel(("conv", "max_pool", "avg_pool"), supports=_fits, cost=_seconds)
 def simd_sliding(problem: Problem, threads: int) -> Plan:
-    image, slot = _image(problem), len(problem.inputs) + 1
+    image = window_kernels.only_image(problem)
     style, sizes = _layout(problem, image, threads)
     padding = np.full(sizes.channels, style.padding, style.dtype)
     units, table = image.batch * prod(sizes.boxes.counts), style.lines * len(style.columns) * 8
@@ -206,12 +197,4 @@ def simd_sliding(problem: Problem, threads: int) -> Plan:
             _kernel, style, sizes, places, units, _seconds(problem, (style, sizes)), threads, table
         )
 
-    def make(phase: Phase, packed: tuple[int, int]) -> tuple[Launch, Sequence[Launch], int]:
-        return launch((slot + 1, 0), packed), *window_kernels.packing(
-            problem, phase, packed[1], threads
-        )
-
-    if problem.op != "conv":
-        return Plan((launch((slot, 0)),), (padding,))
-    launches, extras = conv_kernels.plan_phases(problem, make)
-    return Plan(launches, (*extras, padding))
+    return window_kernels.plan_in_place(problem, launch, padding, threads)

@@ -5,9 +5,11 @@ Vectors run across channels, or for channels-first arrays along the width.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import gcd, prod
 from typing import Any
+
+import numpy as np
 
 from kernelwise.backends.cpu import boxes as staging
 from kernelwise.backends.cpu import conv_kernels, geometry, speeds, weights
@@ -18,13 +20,13 @@ from kernelwise.backends.cpu.geometry import (
     ceil_div,
     power_of_two_within,
 )
-from kernelwise.backends.cpu.strided import Access
 from kernelwise.backends.cpu.window_code import WindowSizes, WindowStyle, window_kernel
 from kernelwise.core.kernel import Unsupported
 from kernelwise.core.plan import Launch, Plan
 from kernelwise.core.problem import Problem
 from kernelwise.ops.pooling import lowest
 
+SUMS_IN_FLIGHT = 8
 _TOGETHER = 4  # vectors of sums, which share each tap's weights
 _CHANNEL_BYTES = 256  # of each pixel that a unit takes
 
@@ -67,10 +69,7 @@ def _layout(
     )
     copied = min(full, power_of_two_within(image.slides[2].extent)) if block == 1 else lanes
     stager = Staging.of(image, (detail.dtype, dtype), block, block, copied, padding_of(problem))
-    ending = image.ending(detail.epilogue.expr)
-    if by_width:
-        along = (own[4] for own in image.strides[1:])
-        ending = ending._replace(arrays=tuple(map(Access.of, image.dtypes[1:], along)))
+    ending = image.ending(detail.epilogue.expr, by_width)
     adjacent = not by_width and image.strides[-1][4] == image.dtypes[-1].itemsize
     together = min(_TOGETHER, power_of_two_within(boxes.box[1 if by_width else 2]))
     style = WindowStyle(
@@ -92,6 +91,11 @@ def _images(problem: Problem) -> list[Image]:
         if problem.op in conv_kernels.OPS
         else [staging.image_of(problem)]
     )
+
+
+def only_image(problem: Problem) -> Image:
+    """Of an op that has no phases."""
+    return _images(problem)[0]
 
 
 def _image_seconds(problem: Problem, image: Image, by_width: bool) -> float:
@@ -143,6 +147,21 @@ def packing(problem: Problem, phase: Phase, at: int, threads: int) -> tuple[Sequ
     return weights.packing(
         read, phase.start, (1, 0), channels, phase.depth, channels[0], at, threads
     )
+
+
+def plan_in_place(
+    problem: Problem, launch: Callable[..., Launch], padding: np.ndarray, threads: int
+) -> Plan:
+    """`launch` is given the place of the `padding`, and for a convolution that of its weights."""
+    slot = len(problem.inputs) + 1
+    if problem.op != "conv":
+        return Plan((launch((slot, 0)),), (padding,))
+
+    def make(phase: Phase, packed: tuple[int, int]) -> tuple[Launch, Sequence[Launch], int]:
+        return launch((slot + 1, 0), packed), *packing(problem, phase, packed[1], threads)
+
+    launches, extras = conv_kernels.plan_phases(problem, make)
+    return Plan(launches, (*extras, padding))
 
 
 def on_each_channel(problem: Problem) -> object:
