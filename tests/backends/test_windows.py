@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import kernelwise as kw
 from kernelwise.codegen import compiler
+from kernelwise.codegen.targets import host_target
 
 from support import (
     against_unreadable_page,
@@ -114,6 +115,42 @@ def test_conv_over_many_boxes_and_threads(four_cores, shape, weight, stride, gro
     assert not last or ("simd_sliding" if weight[1] == 1 else "simd_indirect") in variants
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_panels_that_are_packed_just_before_use(four_cores, dtype, order):
+    x, weight = ordinary((1, 400, 5, 6), dtype), ordinary((154, 200, 3, 3), dtype, 1)
+    weight = against_unreadable_page(weight) if order == "C" else np.asfortranarray(weight)
+    options = {"stride": [1, 1], "padding": [(1, 1)] * 2, "dilation": [1, 1], "groups": 2}
+    check_conv("conv", x, weight, False, **options)
+    with kw.config(kernel="simd_direct"):
+        assert (len(plan_of(kw.conv, x, weight, **options).launches) == 1) == (order == "C")
+
+
+@pytest.mark.parametrize("at_end", [True, False])
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(
+    ("shape", "window", "padding"),
+    [
+        ((1, 3, 45, 70), 3, 1),
+        ((2, 2, 9, 33), 2, 0),
+        ((1, 1, 300, 35), 5, 2),
+        ((1, 2, 70_001), 3, 1),
+    ],
+)
+def test_channels_first_rows_are_read_where_they_lie(
+    four_cores, shape, window, padding, stride, at_end
+):
+    x, rank = against_unreadable_page(ordinary(shape), at_end), len(shape) - 2
+    size, weight = [window] * rank, ordinary((shape[1], 1, *[window] * rank), seed=1)
+    options = {"stride": [stride] * rank, "padding": [(padding,) * 2] * rank}
+    options["dilation"] = [1] * rank
+    variants = check_conv("conv", x, weight, False, groups=shape[1], **options)
+    assert ("simd_planes" in variants) == (host_target().isa.vector_bytes >= 32)
+    expected = exact.pool("max_pool", x, size, ceil_mode=True, **options).astype("f4")
+    for _, result in every_kernel(kw.max_pool, x, size, ceil_mode=True, **options):
+        assert_same(result, expected)
+
+
 @settings(max_examples=60)
 @given(
     st.data(),
@@ -124,7 +161,7 @@ def test_conv_over_many_boxes_and_threads(four_cores, shape, weight, stride, gro
 )
 def test_pooling(data, geometry, channels, last, ceil_mode):
     extents, size, options = geometry
-    dtype = data.draw(DTYPES | st.sampled_from(["u1", "i2"]))
+    dtype = data.draw(DTYPES | st.sampled_from(["u1", "i2", "i4", "u4"]))
     x = image(data, dtype, (2, channels, *extents), last, sample)
     with np.errstate(invalid="ignore"):
         expected = exact.pool("max_pool", x, size, ceil_mode=ceil_mode, **options)
@@ -207,10 +244,13 @@ def test_edge_cases(each_kind_of_kernel, copies):
     )
 
 
-def scratch_of(function, *args, **options):
+def plan_of(function, *args, **options):
     (step,) = kw.explain(function, *args, **options).steps
-    plan = kw.registry.lookup(step.kernel).function.plan(step.problem, 2, **step.kernel.params)
-    return max(launch.scratch for launch in plan.launches)
+    return kw.registry.lookup(step.kernel).function.plan(step.problem, 2, **step.kernel.params)
+
+
+def scratch_of(function, *args, **options):
+    return max(launch.scratch for launch in plan_of(function, *args, **options).launches)
 
 
 @pytest.mark.parametrize("dilation", [[16, 1], [2, 17], [36, 36]])

@@ -218,6 +218,11 @@ class Pointer:
         self.dtype = dtype
         self.text = text
 
+    @staticmethod
+    def at(address: Value) -> Pointer:
+        """Of bytes."""
+        return Pointer(address.k, uint8, address.k.instruction(f"inttoptr {address.typed} to ptr"))
+
     @property
     def _stored(self) -> np.dtype:
         return uint8 if self.dtype == boolean else self.dtype

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from kernelwise.backends.cpu.boxes import Boxes, Staging
 from kernelwise.backends.cpu.geometry import each_unit, moved, offset, overlapping
 from kernelwise.backends.cpu.register_tile import RegisterTile, each_panel, multiply_step
-from kernelwise.backends.cpu.strided import Ending
+from kernelwise.backends.cpu.strided import Copying, Ending
 from kernelwise.codegen.builder import Accumulators, KernelBuilder
 from kernelwise.codegen.casts import carrier
 from kernelwise.codegen.values import Index, Pointer, Value
@@ -21,10 +21,15 @@ class ConvStyle(NamedTuple):
     staging: Staging
     ending: Ending
     adjacent: bool  # a box's pixels follow each other in the output
+    packing: Copying | None  # of the weight into scratch; None if it comes packed
 
     @property
     def taps(self) -> int:
         return prod(window.size for window in self.staging.windows)
+
+    @property
+    def panel_size(self) -> int:
+        return self.staging.channels * self.taps * self.tile.width
 
 
 class ConvSizes(NamedTuple):
@@ -35,6 +40,7 @@ class ConvSizes(NamedTuple):
     parts: Any  # that a box's panels are shared out in
     part: Any
     resident: Any  # panels that stay in the cache together
+    raw: tuple[Any, ...]  # for `packing`: a group's, output's and step's stride; bytes of a box
 
 
 def _pixels(k: KernelBuilder, first: Value, count: int, width: Value) -> list[tuple[Value, Value]]:
@@ -76,13 +82,32 @@ def store_tile(
         ending.store_rows([sums[i, v] for i in range(tile.rows)], places, strides, adjacent)
 
 
+def _resident_panels(
+    style: ConvStyle, sizes: ConvSizes, weight: Pointer, staged: Pointer, at: Sequence[Value]
+) -> Pointer:
+    """`at` is the group, the first panel and the one after the last."""
+    k, (group, first, last), width = weight.k, at, style.tile.width
+    if not style.packing:
+        return weight + (group * sizes.panels + first) * style.panel_size
+    per_group, per_output, per_step, box_bytes = sizes.raw
+    panels, depth = staged.plus_bytes(box_bytes), k.index(style.panel_size // width)
+    for panel in k.range(first, last):
+        output = k.min(panel * width, sizes.outputs - width)
+        source = weight.plus_bytes(group * per_group + output * per_output)
+        place = panels + (panel - first) * style.panel_size
+        style.packing.copy(source, (per_step, per_output), place, width, depth, width)
+    return panels
+
+
 def conv_kernel(k: KernelBuilder, style: ConvStyle, sizes: ConvSizes) -> None:
     tile, staging, boxes = style.tile, style.staging, sizes.boxes
     x = k.array(0, carrier(staging.copying.dtypes[0]))
     results = [access.array(k, 1 + i) for i, access in enumerate(style.ending.arrays)]
-    filters, staged = (k.array(len(results) + i, staging.copying.dtypes[-1]) for i in (1, 2))
+    dtype = staging.copying.dtypes[-1]
+    weight = k.array(len(results) + 1, carrier(style.packing.dtypes[0]) if style.packing else dtype)
+    staged = k.array(len(results) + 2, dtype)
     (x_strides, *strides), (_, height, width) = boxes.strides, boxes.box
-    panel_size = staging.channels * style.taps * tile.width
+    lane_strides = [each[1] for each in strides]
 
     for group, part, image, *place in each_unit(
         k, [sizes.groups, sizes.parts, boxes.batch, *boxes.counts]
@@ -93,13 +118,14 @@ def conv_kernel(k: KernelBuilder, style: ConvStyle, sizes: ConvSizes) -> None:
         corners = moved(results, [image, 0, *origin], strides)
         stop = k.min((part + 1) * sizes.part, sizes.panels)
         for first in k.range(part * sizes.part, stop, sizes.resident):
+            last = k.min(first + sizes.resident, stop)
+            filters = _resident_panels(style, sizes, weight, staged, [group, first, last])
             for pixel in overlapping(k, height * width, tile.rows):
                 pixels = _pixels(k, pixel, tile.rows, width)
                 windows = [staged + offset(k, at, staging.output_steps(boxes)) for at in pixels]
                 rows = [moved(corners, at, [each[3:] for each in strides]) for at in pixels]
-                last, lane_strides = k.min(first + sizes.resident, stop), [s[1] for s in strides]
                 for panel, own in each_panel(tile, style.tail, first, last, sizes.panels):
-                    line = filters + (group * sizes.panels + panel) * panel_size
+                    line = filters + (panel - first) * style.panel_size
                     sums = _convolve_tile(style, own, boxes, windows, line)
                     channel = group * sizes.outputs + k.min(
                         panel * tile.width + (tile.width - own.width), sizes.outputs - own.width

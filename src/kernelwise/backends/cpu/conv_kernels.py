@@ -12,16 +12,14 @@ from kernelwise.backends.cpu.boxes import Staging
 from kernelwise.backends.cpu.conv_code import ConvSizes, ConvStyle, conv_kernel
 from kernelwise.backends.cpu.conv_phases import Phase, phases
 from kernelwise.backends.cpu.declare import cpu_kernel, generated_dtypes, target
-from kernelwise.backends.cpu.geometry import (
-    ceil_div,
-)
+from kernelwise.backends.cpu.geometry import ceil_div
 from kernelwise.backends.cpu.register_tile import VECTOR_COUNTS, RegisterTile
-from kernelwise.backends.cpu.strided import Ending
-from kernelwise.core import hardware
+from kernelwise.backends.cpu.strided import Copying, Ending
 from kernelwise.core.expressions import Expr
 from kernelwise.core.kernel import Unsupported
 from kernelwise.core.plan import Launch, Plan
 from kernelwise.core.problem import Problem
+from kernelwise.core.shapes import reshaped_strides
 from kernelwise.ops.convolutions import Convolution
 
 OPS = ("conv", "conv_transpose")
@@ -30,8 +28,10 @@ _TILE_CYCLES = 45  # to find a tile's pixels and store it
 
 
 def _layout(
-    detail: Convolution, phase: Phase, vectors: int, threads: int
+    problem: Problem, phase: Phase, vectors: int, threads: int
 ) -> tuple[ConvStyle, ConvSizes, int]:
+    """Also gives the bytes that a box takes in scratch."""
+    detail: Convolution = problem.detail
     image, dtype, isa = phase.image, detail.epilogue.accumulator, target().isa
     pitch = staging.padded_pitch(max(1, detail.inputs), dtype.itemsize)
     # Threads share out the pixels, or the filters where those are the larger part.
@@ -40,7 +40,11 @@ def _layout(
         and detail.outputs >= 32 * threads
     )
     wanted = 1 if by_filters or detail.groups >= 4 * threads else threads
-    boxes, staged = staging.boxes_of(image, pitch * dtype.itemsize, staging.staging_room(3), wanted)
+    # Filters that do not stay in the cache are fetched for each box, so boxes grow with them.
+    room = detail.outputs * detail.depth * dtype.itemsize // 2
+    room = min(max(room, staging.staging_room(3)), staging.staging_room(1))
+    boxes, staged = staging.boxes_of(image, pitch * dtype.itemsize, room, wanted)
+    staged = ceil_div(staged + staging.SLACK * dtype.itemsize, 64) * 64
     most_lanes = image.lanes_within_blocks(detail.outputs)
     tile = register_tile.tile_within(
         isa, dtype, vectors, prod(boxes.box), detail.outputs, most_lanes
@@ -56,16 +60,21 @@ def _layout(
     )
     panels = ceil_div(detail.outputs, tile.width)
     part = ceil_div(panels, threads if by_filters else 1)
-    panel_bytes = prod(extent for extent, _ in phase.depth) * tile.width * dtype.itemsize
-    resident = max(1, hardware.host().l2_bytes // 3 // max(1, panel_bytes))
+    extents, steps = zip(*phase.depth, strict=True)
+    panel_bytes = prod(extents) * tile.width * dtype.itemsize
+    resident = max(1, staging.staging_room(3) // max(1, panel_bytes))
+    # Panels that meet only one box are packed just before, and never leave the cache.
+    once = detail.weight is None and image.batch * prod(boxes.counts) == 1
+    flat = once and 0 < panel_bytes <= room and reshaped_strides(extents, steps, (prod(extents),))
+    casts, packing, raw = (problem.inputs[1].dtype, detail.dtype, dtype), None, ()
+    if flat:
+        packing = Copying.of(casts, flat[0], phase.outputs[1], tile.lanes)
+        raw = (phase.groups[1], phase.outputs[1], flat[0], staged)
     sizes = ConvSizes(
-        boxes, detail.groups, detail.outputs, panels, ceil_div(panels, part), part, resident
+        boxes, detail.groups, detail.outputs, panels, ceil_div(panels, part), part, resident, raw
     )
-    return (
-        ConvStyle(tile, tile.tail(detail.outputs), stager, ending, adjacent),
-        sizes,
-        staged + staging.SLACK * dtype.itemsize,
-    )
+    style = ConvStyle(tile, tile.tail(detail.outputs), stager, ending, adjacent, packing)
+    return style, sizes, staged
 
 
 def storing_cycles(tile: RegisterTile, ending: Ending, transposes: bool = False) -> float:
@@ -75,8 +84,15 @@ def storing_cycles(tile: RegisterTile, ending: Ending, transposes: bool = False)
     return tile.rows * tile.vectors * (moves + speeds.epilogue_cycles(ending.expr))
 
 
-def _phase_seconds(detail: Convolution, phase: Phase, vectors: int) -> float:
-    style, sizes, staged = _layout(detail, phase, vectors, 1)
+def packing_cycles(detail: Convolution, depth: int, in_scratch: bool = False) -> float:
+    """Of a group's weights, on each call."""
+    return (
+        0 if detail.weight is not None else depth * detail.outputs * (0.5 if in_scratch else 0.65)
+    )
+
+
+def _phase_seconds(problem: Problem, phase: Phase, vectors: int) -> float:
+    detail, (style, sizes, staged) = problem.detail, _layout(problem, phase, vectors, 1)
     tile, pixels, depth = (
         style.tile,
         prod(sizes.boxes.box),
@@ -91,7 +107,7 @@ def _phase_seconds(detail: Convolution, phase: Phase, vectors: int) -> float:
         staged / 4 * (4 if style.staging.copying.transposed else 2) / style.staging.copying.lanes
         + 100
     )
-    packing = 0 if detail.weight is not None else depth * detail.outputs / 2
+    packing = packing_cycles(detail, depth, in_scratch=bool(style.packing))
     return speeds.roofline(
         detail.groups * (cycles * phase.image.batch * prod(sizes.boxes.counts) + packing), 0
     )
@@ -99,7 +115,7 @@ def _phase_seconds(detail: Convolution, phase: Phase, vectors: int) -> float:
 
 def _seconds(problem: Problem, vectors: int) -> float:
     return (
-        sum(_phase_seconds(problem.detail, phase, vectors) for phase in phases(problem))
+        sum(_phase_seconds(problem, phase, vectors) for phase in phases(problem))
         if problem.output.size
         else speeds.CALL
     )
@@ -153,19 +169,17 @@ def simd_direct(problem: Problem, threads: int, vectors: int) -> Plan:
     """It runs any convolution."""
 
     def make(phase: Phase, packed: tuple[int, int]) -> tuple[Launch, Sequence[Launch], int]:
-        style, sizes, scratch = _layout(problem.detail, phase, vectors, threads)
+        style, sizes, scratch = _layout(problem, phase, vectors, threads)
         units = sizes.groups * sizes.parts * phase.image.batch * prod(sizes.boxes.counts)
-        seconds = _phase_seconds(problem.detail, phase, vectors)
+        seconds, places = _phase_seconds(problem, phase, vectors), [*phase.image.places, packed]
+        if style.packing:
+            places[-1] = (1, phase.start)
+            scratch += sizes.resident * style.panel_size * style.packing.dtypes[-1].itemsize
         launch = geometry.launch(
-            conv_kernel,
-            style,
-            sizes,
-            [*phase.image.places, packed],
-            units,
-            seconds,
-            threads,
-            scratch,
+            conv_kernel, style, sizes, places, units, seconds, threads, scratch
         )
+        if style.packing:
+            return launch, (), 0
         return launch, *weights.packing(
             weight_reader(problem), *phase[1:], style.tile.width, packed[1], threads
         )

@@ -106,7 +106,7 @@ def _kernel(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
         start = image * sizes.x[0] + group * sizes.group
         begin, stop = span * sizes.span, k.min((part + 1) * sizes.part, sizes.panels)
         end = k.min(begin + sizes.span, sizes.pixels)
-        ahead = Lookahead.over(k, tile, (end - begin + (tile.rows - 1)) // tile.rows)
+        ahead = Lookahead.over(tile, style.dtype, (end - begin + (tile.rows - 1)) // tile.rows)
         for first in k.range(part * sizes.part, stop, sizes.resident):
             last = k.min(first + sizes.resident, stop)
             ahead.restart(filters + (group * sizes.panels + last) * panel_size)
@@ -217,7 +217,7 @@ def _seconds_of(detail: Convolution, phase: Phase, style: _Style, sizes: _Sizes)
     )
     if style.windows:
         cycles += tiles * ceil_div(sizes.panels, sizes.resident) * tile.rows * (30 + 4 * taps)
-    packing = 0 if detail.weight is not None else depth * detail.outputs / 2
+    packing = conv_kernels.packing_cycles(detail, depth)
     return speeds.roofline(detail.groups * (cycles * sizes.images + packing), 0)
 
 

@@ -106,17 +106,17 @@ class Lookahead(NamedTuple):
     pace: Value  # bytes for each `_UNROLLED` steps
 
     @staticmethod
-    def over(k: KernelBuilder, tile: RegisterTile, tiles: Value) -> Lookahead:
-        used = _UNROLLED * tile.width * 4
+    def over(tile: RegisterTile, dtype: np.dtype, tiles: Value) -> Lookahead:
+        k, used = tiles.k, _UNROLLED * tile.width * dtype.itemsize
         return Lookahead(k.variable(0), k.min((tiles + (used - 1)) // tiles, _FETCHES * 64))
 
     def restart(self, weights: Pointer) -> None:
         self.next.value = weights.address
 
-    def fetch(self, near: Pointer) -> None:
-        place = near.plus_bytes(self.next.value - near.address)
+    def fetch(self) -> None:
+        place = Pointer.at(self.next.value)
         for line in range(_FETCHES):
-            place.plus_bytes(64 * line).prefetch()
+            place.prefetch(64 * line)
         self.next.value += self.pace
 
 
@@ -141,6 +141,6 @@ def multiply_run(
             multiply_step(k, sums, [row + step for row in rows], vectors)
 
     for first in k.range(0, whole, _UNROLLED):
-        ahead.fetch(k.geometry)
+        ahead.fetch()
         steps(first, _UNROLLED)
     steps(whole, depth - whole)

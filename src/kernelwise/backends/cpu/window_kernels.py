@@ -16,10 +16,7 @@ from kernelwise.backends.cpu import conv_kernels, geometry, speeds, weights
 from kernelwise.backends.cpu.boxes import Image, Staging
 from kernelwise.backends.cpu.conv_phases import Phase, phases
 from kernelwise.backends.cpu.declare import cpu_kernel, generated_dtypes, target
-from kernelwise.backends.cpu.geometry import (
-    ceil_div,
-    power_of_two_within,
-)
+from kernelwise.backends.cpu.geometry import ceil_div, power_of_two_within
 from kernelwise.backends.cpu.window_code import WindowSizes, WindowStyle, window_kernel
 from kernelwise.core.kernel import Unsupported
 from kernelwise.core.plan import Launch, Plan

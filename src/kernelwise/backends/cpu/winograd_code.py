@@ -151,7 +151,7 @@ def winograd_kernel(k: KernelBuilder, style: WinogradStyle, sizes: WinogradSizes
             _transform_patch(
                 style, sizes, x, spare, first + k.min(n, count - 1), inputs + n * style.pitch
             )
-        ahead = Lookahead.over(k, tile, tiles)
+        ahead = Lookahead.over(tile, dtype, tiles)
         for panel in k.range(part * sizes.part, k.min((part + 1) * sizes.part, sizes.panels)):
             for position in k.range(positions):
                 line = filters + (panel * positions + position) * panel_size
