@@ -82,6 +82,7 @@ class Plane(NamedTuple):
     row_stride: Value
     column_stride: Value
     channel_stride: Value
+    following: Value  # from the start to that of the next block, as a rule
 
     def row(self, index: Value) -> Plane:
         return self._replace(start=self.start.plus_bytes(index * self.row_stride))
@@ -122,6 +123,7 @@ def each_block(k: KernelBuilder, dtypes: Sequence[np.dtype]) -> Iterator[Block]:
                 Plane(
                     k.array(index, dtype).plus_bytes(offsets[index]),
                     *(geometry.scalar(_STRIDES + axis * count + index) for axis in range(3)),
+                    loops.scalar(3 + index),
                 )
                 for index, dtype in enumerate(dtypes)
             ]

@@ -205,11 +205,7 @@ def compute_row(k: KernelBuilder, style: RowStyle, planes: Sequence[Plane], bloc
         by_single_vectors(start, k.where(edge == 0, first, columns), start)
 
 
-def compute_block(k: KernelBuilder, style: RowStyle, block: Block) -> None:
-    for index in k.range(block.rows):
-        compute_row(k, style, [plane.row(index) for plane in block.planes], block)
-
-
 def rows_kernel(k: KernelBuilder, style: RowStyle) -> None:
     for block in each_block(k, style.carriers):
-        compute_block(k, style, block)
+        for row in k.range(block.rows):
+            compute_row(k, style, [plane.row(row) for plane in block.planes], block)

@@ -8,7 +8,7 @@ from kernelwise.core.hardware import host
 
 _ROW_CYCLES = 12
 _BLOCK_CYCLES = 40
-_SAME_BANK_BYTES = 1 << 16
+_FAR_BYTES = 512
 _RESTART_BYTES = 64  # what a jump to another run of memory costs, in bytes moved
 
 
@@ -74,16 +74,10 @@ def _memory_seconds(nest: Nest, schedule: Schedule, footprint: int) -> float:
         # Short runs cost more to read than to write, and scratch is one more pass.
         source = schedule.tiles[0].input
         seamless = abs(blocking.columns.strides[source]) == rows * itemsizes[source]
-        moved *= (
-            1
-            + _RESTART_BYTES
-            * (
-                2 / (rows * columns if seamless else rows)
-                + (len(style.arithmetic.used) - 0.75) / columns
-            )
-            / itemsizes[-1]
-            + 0.2 * bool(schedule.scratch)
-        )
+        restarts = (len(style.arithmetic.used) - 0.75) / columns
+        if not (style.stream and schedule.scratch):  # which fetches the next block ahead
+            restarts += 2 / (rows * columns if seamless else rows)
+        moved *= 1 + _RESTART_BYTES * restarts / itemsizes[-1] + 0.2 * bool(schedule.scratch)
         if rows * columns * itemsizes[-1] > host().l2_bytes / 2:
             moved *= 1.2  # the block's lines leave the cache before they are used up
     written = nest.size * itemsizes[-1]
@@ -91,7 +85,8 @@ def _memory_seconds(nest: Nest, schedule: Schedule, footprint: int) -> float:
         edges = min(
             1, 4 * CACHE_LINE * _ragged(schedule) / (columns * style.channels * itemsizes[-1])
         )
-        if schedule.tiles and blocking.rows.strides[-1] % _SAME_BANK_BYTES == 0:
+        apart = abs(blocking.rows.strides[-1]) >= _FAR_BYTES
+        if schedule.kernel is tiles.direct_kernel and apart:
             edges = 0.75  # single lines that far apart wait for each other in memory
         moved += written * (2 * edges if speeds.beyond_caches(footprint) else 4)
     elif speeds.beyond_caches(footprint):

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from kernelwise.backends.cpu.blocks import Block, Plane, each_block
 from kernelwise.backends.cpu.geometry import overlapping, power_of_two_within
-from kernelwise.backends.cpu.rows import CACHE_LINE, RowStyle, compute_block
+from kernelwise.backends.cpu.rows import CACHE_LINE, RowStyle, compute_row
 from kernelwise.codegen.builder import KernelBuilder
 from kernelwise.codegen.shuffles import SEGMENT_BYTES, load_transposed
 from kernelwise.codegen.values import Pointer, Value
 
 _MAX_TILE_VECTORS = 16
+_ROWS_AHEAD = 3
 
 
 class Tile(NamedTuple):
@@ -96,7 +97,25 @@ def staged_kernel(k: KernelBuilder, style: RowStyle, tiles: tuple[Tile, ...]) ->
             planes[tile.input] = source._replace(start=scratch, row_stride=block.pitch)
             for vectors in _transposed_tiles(k, tile, source, planes[tile.input], block):
                 _store(vectors)
-        compute_block(k, style, block._replace(planes=planes))
+        for row in k.range(block.rows):
+            if style.stream:
+                _look_ahead(k, block, tiles, row)
+            compute_row(k, style, [plane.row(row) for plane in planes], block)
+
+
+def _look_ahead(k: KernelBuilder, block: Block, tiles: tuple[Tile, ...], row: Value) -> None:
+    """A row's share of the next block's inputs, so that memory is read while it is written."""
+    share = (block.columns + block.rows - 1) // block.rows
+    for column in k.range(row * share, k.min((row + 1) * share, block.columns)):
+        for source in (block.planes[tile.input] for tile in tiles):
+            line = source.start.plus_bytes(source.following + column * source.column_stride)
+            reach = block.rows * source.start.dtype.itemsize + (CACHE_LINE - 1)
+            for at in k.range(0, reach, CACHE_LINE):
+                line.plus_bytes(at).prefetch()
+    later = block.planes[-1].row(row + _ROWS_AHEAD).start
+    for edge in (later, later + block.columns):  # a line that is not filled is read first
+        with k.when((edge.address & (CACHE_LINE - 1)) != 0):
+            edge.prefetch(write=True)
 
 
 def scratch_pitch(row_bytes: int) -> int:
