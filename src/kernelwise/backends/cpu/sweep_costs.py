@@ -90,7 +90,8 @@ def _memory_seconds(nest: Nest, schedule: Schedule, footprint: int) -> float:
             edges = 0.75  # single lines that far apart wait for each other in memory
         moved += written * (2 * edges if speeds.beyond_caches(footprint) else 4)
     elif speeds.beyond_caches(footprint):
-        moved += written  # a line is read before it is written
+        # A line is read before it is written.
+        moved += written * (0.6 if schedule.tiles and schedule.tiles[0].far else 1)
     return speeds.transfer_seconds(moved, footprint)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
-from kernelwise.backends.cpu import tiles
+from kernelwise.backends.cpu import speeds, tiles
 from kernelwise.backends.cpu.blocks import Blocking
 from kernelwise.backends.cpu.geometry import power_of_two_within
 from kernelwise.backends.cpu.nest import Arithmetic, Nest
@@ -22,6 +22,7 @@ _INTERLEAVED = 100  # and up to which two vectors are computed side by side
 _SPECIALISE_FROM = 4096  # elements; a smaller problem is not worth code of its own
 _UNIT_ELEMENTS = (2048, 1 << 18)
 _UNITS_PER_THREAD = 8
+_FAR_SHARE = 4  # prefetching an output paid from this part of the last cache, and cost 10% below
 _RUN_BYTES = 2048  # contiguous bytes from which memory streams at nearly full speed
 
 
@@ -241,8 +242,18 @@ def by_tiles(
         if following is not None and line.extent * itemsizes[array] * 4 < _RUN_BYTES:
             outer.insert(len(outer) - 1 - moved, outer.pop(following))
             moved += 1
+    # Joined to the last block, a large remainder could double one thread's work.
+    down, across = (min(n, max(n // 4, CACHE_LINE)) for n in (block_rows, block_columns))
     blocking = Blocking(
-        outer, rows, columns, _unit_axis(nest), block_rows, block_columns, moved, rows_first=True
+        outer,
+        rows,
+        columns,
+        _unit_axis(nest),
+        block_rows,
+        block_columns,
+        moved,
+        rows_first=True,
+        least=(down, across),
     )
 
     strides = tuple(itemsizes[i] if i in staged else s for i, s in enumerate(columns.strides))
@@ -251,6 +262,8 @@ def by_tiles(
         tiles.tile_for(i, itemsizes[i], vector_bytes, rows.extent, columns.extent) for i in staged
     )
     if direct:
+        far = not stream and speeds.beyond_caches(_FAR_SHARE * nest.size * itemsizes[-1])
+        shapes = (shapes[0]._replace(far=far),)
         return Schedule(
             tiles.direct_kernel,
             RowStyle(arithmetic, steps, 1, stream=stream),

@@ -25,6 +25,7 @@ class Tile(NamedTuple):
     rows: int
     lanes: int
     vectors: int
+    far: bool = False  # the output is not expected in the caches
 
     @property
     def columns(self) -> int:
@@ -80,8 +81,8 @@ def direct_kernel(k: KernelBuilder, style: RowStyle, tiles: tuple[Tile]) -> None
                     _store(vectors)
                 continue
             _store(vectors)
-            if tile.columns * output.start.dtype.itemsize < CACHE_LINE:
-                # Stores to parts of scattered lines give the hardware no pattern to follow.
+            if tile.far or tile.columns * output.start.dtype.itemsize < CACHE_LINE:
+                # Stores to scattered lines, or parts of them, give the hardware no pattern.
                 for place, _ in vectors[:: tile.vectors]:
                     place.plus_bytes(2 * CACHE_LINE).prefetch(write=True)
 
