@@ -104,6 +104,20 @@ def test_ops_run_after_a_fill_on_the_librarys_current_stream(library):
         assert_same(to_host(work(x)), np.full(64, 64 * 65, "f4"))
 
 
+@pytest.mark.parametrize("move", [to_gpu, to_torch], ids=["CuPy", "PyTorch"])
+def test_cublas_leaves_current_the_stream_that_the_caller_chose_with_use(move):
+    before, chosen = cupy.cuda.get_current_stream(), cupy.cuda.Stream(non_blocking=True)
+    chosen.use()
+    try:
+        x = move(np.ones((8, 8), "f4"))
+        with kw.config(kernel="cuda_blas"):
+            product = kw.matmul(x, x)
+        assert cupy.cuda.get_current_stream() is chosen
+        assert (to_host(product) == 8).all()
+    finally:
+        before.use()
+
+
 @pytest.mark.skipif(GPUS < 2, reason="it needs two GPUs")
 def test_ops_run_on_the_arrays_own_gpu_and_leave_the_current_one():
     x = ordinary((40, 40))

@@ -30,6 +30,7 @@ class Device:
 class _Streams(threading.local):
     def __init__(self):
         self.stacks = [[Stream._of(0)] for _ in machine.GPUS]
+        self.current = [stack[0] for stack in self.stacks]
 
 
 class Stream:
@@ -50,10 +51,16 @@ class Stream:
 
     def __enter__(self):
         _streams.stacks[Queue.of(self.ptr).device].append(self)
-        return self
+        return self.use()
 
     def __exit__(self, *args):
+        """As in CuPy, it goes back to the last `with`, and forgets any `use` since."""
         _streams.stacks[current.device].pop()
+        _streams.stacks[current.device][-1].use()
+
+    def use(self):
+        _streams.current[Queue.of(self.ptr).device] = self
+        return self
 
     def synchronize(self):
         counts["waits"] += 1
@@ -70,7 +77,7 @@ _streams = _Streams()
 
 
 def get_current_stream(device_id=-1):
-    return _streams.stacks[current.device if device_id == -1 else device_id][-1]
+    return _streams.current[current.device if device_id == -1 else device_id]
 
 
 class Event:

@@ -155,8 +155,10 @@ def multiplier(
     cupy.cuda.get_cublas_handle()  # making the first one is slow
 
     def multiply(a_address: int, b_address: int, c_address: int, stream: Any) -> None:
-        one = factors.ctypes.data
-        with stream:  # CuPy sets the handle's stream to its current one
+        # cuBLAS runs on CuPy's current stream. `with stream` would undo a caller's `use()`.
+        one, before = factors.ctypes.data, cupy.cuda.get_current_stream()
+        stream.use()
+        try:
             blas.gemmStridedBatchedEx(
                 cupy.cuda.get_cublas_handle(),
                 *(*forms, *sizes, one),
@@ -166,6 +168,8 @@ def multiplier(
                 *(c_address, c_type, c.leading, c.apart),
                 *(batch, compute, blas.CUBLAS_GEMM_DEFAULT),
             )
+        finally:
+            before.use()
 
     return multiply
 
