@@ -1,9 +1,16 @@
-"""Arrays that are made from constants, such as packed weights, are made once while in use."""
+"""What is worked out from a problem, or made from constants, is kept while it is in use."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import wraps
+from typing import Concatenate, ParamSpec, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
+
+from kernelwise.core.problem import Problem
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _made: WeakValueDictionary[Hashable, np.ndarray] = WeakValueDictionary()
 
@@ -33,3 +40,21 @@ def derived(
     if made is None:
         made = _made[key] = make()
     return made
+
+
+def once_per_problem(
+    function: Callable[Concatenate[Problem, P], T],
+) -> Callable[Concatenate[Problem, P], T]:
+    """For what a kernel's `supports`, `cost` and plan all need. Other arguments must hash."""
+
+    @wraps(function)
+    def remembered(problem: Problem, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if problem.derived is None:
+            problem.derived = {}
+        known: dict[Hashable, T] = problem.derived
+        key = (function, *args, *kwargs.items()) if args or kwargs else function
+        if key not in known:
+            known[key] = function(problem, *args, **kwargs)
+        return known[key]
+
+    return remembered
