@@ -116,6 +116,12 @@ def test_arrays_at_any_address(offset):
         assert_same(on_gpu(kw.negative, to_gpu(array, offset), out=out), -array)
 
 
+def test_a_launch_with_too_many_arguments_is_the_kernels_reason_to_decline(monkeypatch):
+    monkeypatch.setattr("kernelwise.codegen.gpu.MAX_WORDS", 2)
+    with pytest.raises(kw.NoKernelError, match=r"negative/cuda_rows.*: the arrays have too many"):
+        kw.negative(to_gpu(np.ones((3, 5))))
+
+
 def test_a_field_of_a_packed_record():
     records = np.zeros(3, "u1,f8")
     records["f1"] = 1, 2, 3

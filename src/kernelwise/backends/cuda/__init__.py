@@ -1,6 +1,7 @@
 """The CUDA kernels, as a table. None of their modules is imported until a GPU is in play.
 
-A kernel is a function `(problem, **params)` that gives a `Draft` of a plan, or says why it cannot.
+A kernel is a function `(problem, **params)` that gives a `Draft` of a plan, or raises a
+`NoKernelError` that says why it cannot.
 """
 
 from __future__ import annotations
@@ -11,6 +12,8 @@ from importlib import import_module
 from typing import Any
 
 from kernelwise.core import identity, settings
+from kernelwise.core.derived import once_per_problem
+from kernelwise.core.errors import NoKernelError
 from kernelwise.core.kernel import Generator, Kernel, Unsupported
 from kernelwise.core.keys import KernelKey
 from kernelwise.core.plan import Plan
@@ -46,17 +49,16 @@ _TABLE: list[tuple[str, str, Sequence[str], Sequence[Mapping[str, Any]]]] = [
 # fmt: on
 
 
-def draft(module: str, variant: str, problem: Problem, **params: Any) -> Any:
-    """Made once for a problem, since `supports`, `cost` and the plan all come from it."""
+@once_per_problem
+def _draft(problem: Problem, /, module: str, variant: str, **params: Any) -> Any:
+    """A `Draft`, or `Unsupported`."""
     if problem.detail is None:
         return Unsupported("a registered dtype needs a kernel of its own for this op")
-    if problem.derived is None:
-        problem.derived = {}
-    key = (variant, *params.values())
-    if key not in problem.derived:
-        kernel = getattr(import_module(f"{__name__}.{module}"), variant)
-        problem.derived[key] = kernel(problem, **params)
-    return problem.derived[key]
+    kernel = getattr(import_module(f"{__name__}.{module}"), variant)
+    try:
+        return kernel(problem, **params)
+    except NoKernelError as error:
+        return Unsupported(str(error))
 
 
 @cache
@@ -68,17 +70,19 @@ def _code(module: str) -> str:
 def _declared(
     variant: str, module: str, ops: Sequence[str], candidates: Sequence[Mapping[str, Any]]
 ) -> list[Kernel]:
-    def plan(problem: Problem, threads: int, **params: Any) -> Plan:
-        return draft(module, variant, problem, **params).plan  # type: ignore[no-any-return]
+    def draft(problem: Problem, **params: Any) -> Any:
+        return _draft(problem, module, variant, **params)
 
-    def cost(params: Mapping[str, Any], problem: Problem) -> float:
-        return draft(module, variant, problem, **params).seconds  # type: ignore[no-any-return]
+    def plan(problem: Problem, threads: int, **params: Any) -> Plan:
+        return draft(problem, **params).plan  # type: ignore[no-any-return]
+
+    def cost(problem: Problem, **params: Any) -> float:
+        return draft(problem, **params).seconds  # type: ignore[no-any-return]
 
     generator, kernels = Generator(plan, partial(_code, module)), []
     for params in candidates:
-        params = dict(sorted(params.items()))
-        asked, priced = partial(draft, module, variant, **params), partial(cost, params)
         key = KernelKey(ops[0], variant, device="cuda", params=params)
+        asked, priced = partial(draft, **key.params), partial(cost, **key.params)
         kernels += [Kernel(key._for_op(op), generator, supports=asked, cost=priced) for op in ops]
     return kernels
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from kernelwise.backends.cuda import driver, sweep_kernels
-from kernelwise.backends.cuda.launches import Buffer, real_numbers
+from kernelwise.backends.cuda.launches import Buffer
 from kernelwise.backends.cuda.libraries import Library
 from kernelwise.backends.cuda.program import Program
 from kernelwise.backends.cuda.torch_tensors import TorchTensors
@@ -20,7 +20,7 @@ from kernelwise.codegen.gpu import Source
 from kernelwise.codegen.targets import Target, gpu_target
 from kernelwise.core import identity
 from kernelwise.core.devices import Accelerator, ArraySpec, DeviceArray, span
-from kernelwise.core.errors import DeviceError, DTypeError
+from kernelwise.core.errors import DeviceError
 from kernelwise.core.expressions import Expr
 from kernelwise.core.plan import workspace_spec
 from kernelwise.core.problem import Operand
@@ -125,8 +125,6 @@ class Gpu(Accelerator):
 def _copier(gpu: Gpu, *forms: tuple[ArraySpec, int]) -> Callable[..., Any]:
     (source, shape, read), (target, _, written) = (spec for spec, _ in forms)
     sweep = Sweep(terms.converted(Expr.input(0, source), target), shape, (read, written))
-    if source != target and not real_numbers(sweep.expr):
-        raise DTypeError(f"no CUDA kernel casts {source} to {target}")
     buffers = [Buffer(slot, spec[0], alignment) for slot, (spec, alignment) in enumerate(forms)]
     return gpu.program(2, (), (), sweep_kernels.best_sweep(sweep, buffers).launches, 1, False)
 

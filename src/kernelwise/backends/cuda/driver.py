@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernelwise.backends.cuda.launches import BlasCall
 from kernelwise.backends.cuda.libraries import Library
 from kernelwise.codegen.builder import SYMBOL
 from kernelwise.core import dtypes
@@ -130,23 +131,12 @@ def blas_fault() -> str | None:
     return None
 
 
-class Matrices(NamedTuple):
-    """A batch of them, in column-major order. The distances are in elements."""
-
-    dtype: np.dtype
-    transposed: bool
-    leading: int
-    apart: int
-
-
-def multiplier(
-    a: Matrices, b: Matrices, c: Matrices, sizes: tuple[int, int, int], batch: int
-) -> Callable[[int, int, int, Any], None]:
-    """c = a @ b of sizes (m, n, k), given their addresses and a stream.
+def multiplier(call: BlasCall) -> Callable[[int, int, int, Any], None]:
+    """Takes the addresses of a, b and c, and a stream.
 
     `cupy.matmul` would copy transposed operands, round sums to float16, and obey CUPY_TF32.
     """
-    blas = cupy.cuda.cublas
+    blas, a, b, c = cupy.cuda.cublas, call.a, call.b, call.c
     names = {"float16": "R_16F", "bfloat16": "R_16BF", "float32": "R_32F", "float64": "R_64F"}
     a_type, b_type, c_type = (getattr(_runtime, f"CUDA_{names[m.dtype.name]}") for m in (a, b, c))
     compute = blas.CUBLAS_COMPUTE_64F if c.dtype == dtypes.float64 else blas.CUBLAS_COMPUTE_32F
@@ -161,12 +151,12 @@ def multiplier(
         try:
             blas.gemmStridedBatchedEx(
                 cupy.cuda.get_cublas_handle(),
-                *(*forms, *sizes, one),
+                *(*forms, *call.sizes, one),
                 *(a_address, a_type, a.leading, a.apart),
                 *(b_address, b_type, b.leading, b.apart),
                 one + factors.itemsize,
                 *(c_address, c_type, c.leading, c.apart),
-                *(batch, compute, blas.CUBLAS_GEMM_DEFAULT),
+                *(call.batch, compute, blas.CUBLAS_GEMM_DEFAULT),
             )
         finally:
             before.use()

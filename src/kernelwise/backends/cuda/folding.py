@@ -15,6 +15,7 @@ from kernelwise.backends.cuda.launches import (
     Draft,
     ceil_div,
     count,
+    innermost_step,
     packed,
     power_of_two_from,
 )
@@ -25,6 +26,7 @@ from kernelwise.core.expressions import Expr
 from kernelwise.core.sweep import Axis
 from kernelwise.ops.sweeps import instruction_count
 
+_BLOCK = 256  # threads, where no candidate says
 _SHORT_LINE = 16  # below this a thread takes a line alone, whichever way it lies
 _TURNS = 4  # that a member of a team should have
 _MAX_TEAM_TURNS = 8  # unrolled; each is a pack in registers
@@ -58,12 +60,10 @@ def shared_out(
     def size(index: int) -> int:
         return count(axis for axis in (*kept, *depth) if axis.strides[index])
 
-    def gap(axes: Sequence[Axis]) -> float:
-        return (abs(axes[-1].strides[lead]) if axes else 0) or float("inf")
-
     lead, length, lines = max(range(streams - 1), key=size, default=0), count(depth), count(kept)
     long_rows = bool(depth) and depth[-1].extent >= _SHORT_LINE
-    along = length >= _SHORT_LINE and (not kept or (long_rows and gap(depth) < gap(kept)))
+    closer = innermost_step(depth, lead) < innermost_step(kept, lead)
+    along = length >= _SHORT_LINE and (not kept or (long_rows and closer))
     axes = [*(depth if along else kept)]
     # A border is tested once for a pack.
     lanes = 1
@@ -129,23 +129,24 @@ def _launched(fold: Fold, block: int, width: int, parts: int = 1, part_stride: i
         lines = lines._replace(share=share, blocks=LateDivisor(blocks))
     accesses = read_on_demand(fold, accesses)
     divisor = None if fold.divisor is None else Late(fold.divisor)
-    arguments = Folding(*fold[:4], accesses, lines, late_borders(fold), divisor, Late(part_stride))
+    formula = fold.how, fold.factors, fold.reads, fold.ending
+    arguments = Folding(*formula, accesses, lines, late_borders(fold), divisor, Late(part_stride))
     launch = launches.launch(fold_kernel, arguments, fold.buffers, blocks * parts, block, wide)
     axes = (*fold.kept, *fold.depth)
     moved = sum(
         count(axis for axis in axes if axis.strides[index]) * buffer.dtype.itemsize
         for index, buffer in enumerate(fold.buffers)
     )
-    # Windows overlap and factors repeat, and the caches serve that.
+    if fold.borders:  # windows overlap, and the caches serve that
+        moved = min(moved, 4 * count(fold.kept) * fold.buffers[0].dtype.itemsize)
     work = count(axes) * _instructions(fold) * len(fold.factors)
-    moved = (
-        min(moved, 4 * count(fold.kept) * fold.buffers[0].dtype.itemsize) if fold.borders else moved
-    )
     return Draft((launch,), speeds.roofline(moved, work, blocks * parts * block * lines.team.lanes))
 
 
-def fold_draft(fold: Fold, block: int, width: int, spare_slot: int | None = None) -> Draft:
-    """With a spare slot for a workspace, a few long lines are cut into parts, folded apart."""
+def fold_draft(
+    fold: Fold, spare_slot: int, block: int = _BLOCK, width: int = WIDEST_ACCESS
+) -> Draft:
+    """A few long lines are cut into parts, whose totals meet in a workspace at the spare slot."""
     if not count(fold.kept):
         return Draft()
     lines, _, blocks, _ = shared_out(
@@ -153,7 +154,7 @@ def fold_draft(fold: Fold, block: int, width: int, spare_slot: int | None = None
     )
     wanted = 4 * speeds.THREADS_TO_FILL // (blocks * block)
     parts = min(wanted, lines.length // (lines.team.size * _MIN_SHARE))
-    if spare_slot is None or parts < 2 or fold.borders or lines.team.turns is not None:
+    if parts < 2 or fold.borders or lines.team.turns is not None:
         return _launched(fold, block, width)
 
     dtype = dtypes.float64 if fold.how == "sum" and fold.dtype.kind == "f" else fold.dtype
@@ -192,5 +193,5 @@ def in_parts(fold: Fold, parts: int, workspace: Buffer) -> tuple[Fold, int, Draf
         depth=[Axis(parts, (part_stride, *[0] * (arrays - reads)))],
         borders=(),
     )
-    joining = _launched(second, 256, WIDEST_ACCESS) + Draft(extras=(parts * part_stride,))
+    joining = _launched(second, _BLOCK, WIDEST_ACCESS) + Draft(extras=(parts * part_stride,))
     return first, part_stride, joining

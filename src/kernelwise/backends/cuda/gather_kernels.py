@@ -11,8 +11,8 @@ from kernelwise.backends.cuda.launches import Draft, ceil_div
 from kernelwise.backends.cuda.sweep_kernels import refusal
 from kernelwise.codegen.gpu import GpuBuilder, Late
 from kernelwise.core import dtypes
+from kernelwise.core.errors import NoKernelError
 from kernelwise.core.expressions import Expr
-from kernelwise.core.kernel import Unsupported
 from kernelwise.core.problem import Problem
 from kernelwise.core.sweep import Axis, Sweep
 from kernelwise.ops.gathering import OUT_OF_BOUNDS
@@ -41,11 +41,11 @@ def _gather_kernel(k: GpuBuilder, whole: Gathering) -> None:
         out.store(pack, x.load(pack))
 
 
-def cuda_gather(problem: Problem) -> object:
+def cuda_gather(problem: Problem) -> Draft:
     (x, indices), output, picked = problem.inputs, problem.output, problem.detail
     word = dtypes.UNSIGNED.get(output.dtype.itemsize)
     if word is None:
-        return Unsupported(f"it does not move elements of {output.dtype.itemsize} bytes")
+        raise NoKernelError(f"it does not move elements of {output.dtype.itemsize} bytes")
     source, chooser, target = launches.buffers_of(problem)
     buffers, draft = [source._replace(dtype=word), chooser, target._replace(dtype=word)], Draft()
     if indices.dtype.kind == "i" and indices.size:

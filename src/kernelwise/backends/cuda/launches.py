@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from math import gcd, prod
+from math import gcd, inf, prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +12,9 @@ import numpy as np
 from kernelwise.backends.cuda.addressing import Access, Loop
 from kernelwise.codegen import gpu
 from kernelwise.codegen.gpu import WIDEST_ACCESS, Late, LateDivisor, Source
-from kernelwise.core import dtypes
 from kernelwise.core.errors import NoKernelError
 from kernelwise.core.expressions import Expr
-from kernelwise.core.kernel import Unsupported
+from kernelwise.core.layouts import Layout
 from kernelwise.core.plan import DeviceFunction, Launch, Plan
 from kernelwise.core.problem import Problem
 from kernelwise.core.sweep import Axis
@@ -34,11 +33,22 @@ class KernelCall(DeviceFunction):
     by_value: frozenset[int]
 
 
+class Matrices(NamedTuple):
+    """A batch of them, in column-major order. The distances are in elements."""
+
+    dtype: np.dtype
+    transposed: bool
+    leading: int
+    apart: int
+
+
 @dataclass(frozen=True)
 class BlasCall(DeviceFunction):
-    """The arguments of `driver.multiplier`."""
+    """c = a @ b, whose `sizes` are (m, n, k)."""
 
-    matrices: tuple[tuple[np.dtype, bool, int, int], ...]
+    a: Matrices
+    b: Matrices
+    c: Matrices
     sizes: tuple[int, int, int]
     batch: int
 
@@ -58,6 +68,10 @@ class Draft:
         launches, extras = self.launches + later.launches, self.extras + later.extras
         return Draft(launches, self.seconds + later.seconds, extras)
 
+    def spare_slot(self, problem: Problem) -> int:
+        """That of the next extra."""
+        return len(problem.inputs) + 1 + len(self.extras)
+
     @property
     def plan(self) -> Plan:
         return Plan(self.launches, tuple(e if isinstance(e, int) else e() for e in self.extras))
@@ -76,14 +90,19 @@ class Buffer(NamedTuple):
 
 
 def buffers_of(problem: Problem) -> list[Buffer]:
-    """Each input, then the output. Their number is the slot of a plan's first extra."""
+    """Each input, then the output."""
     operands = (*problem.inputs, problem.output)
     return [Buffer(slot, each.dtype, each.alignment) for slot, each in enumerate(operands)]
 
 
-def real_numbers(*exprs: Expr) -> bool | Unsupported:
-    found = any(dtypes.native(node.dtype).kind == "c" for expr in exprs for node in expr.nodes())
-    return not found or Unsupported("no CUDA kernel computes with complex numbers")
+def require_real(*exprs: Expr) -> None:
+    if any(node.dtype.kind == "c" for expr in exprs for node in expr.nodes()):
+        raise NoKernelError("no CUDA kernel computes with complex numbers")
+
+
+def require_plain_layout(problem: Problem) -> None:
+    if (problem.layout and Layout(problem.layout).block) or problem.options.get("result_block"):
+        raise NoKernelError("the channels are in blocks")
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -96,6 +115,11 @@ def power_of_two_from(number: int) -> int:
 
 def count(axes: Iterable[Axis]) -> int:
     return prod(axis.extent for axis in axes)
+
+
+def innermost_step(axes: Sequence[Axis], array: int) -> float:
+    """The bytes between the array's neighbours along the last axis; infinite if it has none."""
+    return (abs(axes[-1].strides[array]) if axes else 0) or inf
 
 
 def late_strides(strides: Sequence[int], buffers: Sequence[Buffer]) -> tuple[int, ...]:

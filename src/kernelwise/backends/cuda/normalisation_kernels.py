@@ -5,7 +5,6 @@ from kernelwise.backends.cuda.folding import shared_out
 from kernelwise.backends.cuda.folds import ordered
 from kernelwise.backends.cuda.launches import Buffer, Draft, count
 from kernelwise.backends.cuda.normalisation_code import Normalising, lines_kernel
-from kernelwise.backends.cuda.products import plain_layout
 from kernelwise.backends.cuda.sweep_kernels import best_sweep
 from kernelwise.codegen.gpu import Late
 from kernelwise.core.expressions import Expr
@@ -17,11 +16,12 @@ _INSTRUCTIONS = 30  # for an element
 _LINE_WORDS_IN_A_BLOCK = 1024  # a block's threads share its registers; with more, ptxas spills
 
 
-def cuda_lines(problem: Problem, block: int, width: int) -> object:
+def cuda_lines(problem: Problem, block: int, width: int) -> Draft:
     detail: Normalisation = problem.detail
     output, buffers = problem.output, launches.buffers_of(problem)
-    if not (answer := launches.real_numbers(detail.epilogue.expr)) or not output.size:
-        return answer and Draft()
+    launches.require_real(detail.epilogue.expr)
+    if not output.size:
+        return Draft()
     axes = [*map(Axis, output.shape, zip(*detail.strides, output.strides, strict=True))]
     kept = ordered((axis for n, axis in enumerate(axes) if n not in detail.axes), 0)
     depth = ordered((axes[n] for n in detail.axes), 0)
@@ -49,12 +49,12 @@ def cuda_lines(problem: Problem, block: int, width: int) -> object:
     )
 
 
-def cuda_scale(problem: Problem) -> object:
+def cuda_scale(problem: Problem) -> Draft:
     """Each channel's scale into a workspace, then one sweep: (x - mean) * scale + bias."""
     detail: Normalisation = problem.detail
     output, dtype = problem.output, detail.epilogue.accumulator
-    if not (answer := plain_layout(problem) and launches.real_numbers(detail.epilogue.expr)):
-        return answer
+    launches.require_plain_layout(problem)
+    launches.require_real(detail.epilogue.expr)
     *inputs, result = launches.buffers_of(problem)
     reads = {
         name: Expr.input(buffer.slot, buffer.dtype).cast(dtype)

@@ -7,11 +7,11 @@ from math import gcd
 from kernelwise.backends.cuda import launches, speeds
 from kernelwise.backends.cuda.folding import in_parts, late_borders, read_on_demand
 from kernelwise.backends.cuda.folds import Fold
-from kernelwise.backends.cuda.launches import Buffer, Draft, ceil_div, count, packed
+from kernelwise.backends.cuda.launches import Buffer, Draft, ceil_div, count, innermost_step, packed
 from kernelwise.backends.cuda.product_code import GROUP, Edge, Product, product_kernel
-from kernelwise.backends.cuda.products import as_folds, by_factor, plain_layout
+from kernelwise.backends.cuda.products import as_folds, by_factor
 from kernelwise.codegen.gpu import Late
-from kernelwise.core.kernel import Unsupported
+from kernelwise.core.errors import NoKernelError
 from kernelwise.core.problem import Problem
 from kernelwise.core.sweep import Axis
 from kernelwise.ops.sweeps import instruction_count
@@ -24,18 +24,13 @@ _MIN_SHARE = 128  # terms, for which another part is worth its workspace
 
 
 def _edge(fold: Fold, factor: int, axes: list[Axis], tile: int) -> Edge:
-    def gap(axes: list[Axis]) -> float:
-        return (abs(axes[-1].strides[factor]) if axes else 0) or float("inf")
-
-    loops = launches.loops(axes, fold.buffers)
-    return Edge(factor, loops, Late(count(axes)), tile, gap(fold.depth) < gap(axes))
+    by_depth = innermost_step(fold.depth, factor) < innermost_step(axes, factor)
+    return Edge(factor, launches.loops(axes, fold.buffers), Late(count(axes)), tile, by_depth)
 
 
 def _tiled(fold: Fold, row_tile: int, column_tile: int, parts: int = 1, apart: int = 0) -> Draft:
     """Each of the `parts` of the sums has its own output, and those are `apart` bytes."""
-    batch, own = by_factor(fold)
-    # The columns are the side along which the output lies together.
-    last = int(not own[0] or bool(own[1] and own[1][-1] == fold.kept[-1]))
+    batch, own, last = by_factor(fold)
     down, across = own[1 - last], own[last]
     rows, columns = _edge(fold, 1 - last, down, row_tile), _edge(fold, last, across, column_tile)
     threads, slab = rows.threads * columns.threads, 16 if row_tile == column_tile == 64 else 8
@@ -95,16 +90,16 @@ def _filling(fold: Fold, rows: int, columns: int, spare_slot: int) -> Draft:
     return min(whole, _tiled(first, rows, columns, parts, apart) + joining, key=lambda d: d.seconds)
 
 
-def cuda_gemm(problem: Problem, rows: int, columns: int) -> object:
+def cuda_gemm(problem: Problem, rows: int, columns: int) -> Draft:
     epilogue = problem.detail.epilogue
-    if not (answer := plain_layout(problem) and launches.real_numbers(epilogue.expr)):
-        return answer
+    launches.require_plain_layout(problem)
+    launches.require_real(epilogue.expr)
     if max(rows, columns) > 64:
         if epilogue.accumulator.itemsize > 4:
-            return Unsupported("so many sums of 8 bytes do not fit the registers")
+            raise NoKernelError("so many sums of 8 bytes do not fit the registers")
         if instruction_count(epilogue.expr) * rows * columns / 256 > _MAX_UNROLLED_INSTRUCTIONS:
-            return Unsupported("the epilogue is too long to unroll over so large a tile")
+            raise NoKernelError("the epilogue is too long to unroll over so large a tile")
     draft, phases = as_folds(problem)
     for fold in phases:
-        draft += _filling(fold, rows, columns, len(problem.inputs) + 1 + len(draft.extras))
+        draft += _filling(fold, rows, columns, draft.spare_slot(problem))
     return draft

@@ -12,18 +12,9 @@ from kernelwise.backends.cuda.sweep_kernels import best_sweep
 from kernelwise.core import shapes
 from kernelwise.core.derived import derived
 from kernelwise.core.expressions import Expr
-from kernelwise.core.kernel import Unsupported
-from kernelwise.core.layouts import Layout
 from kernelwise.core.problem import Problem
 from kernelwise.core.sweep import Axis, Sweep
 from kernelwise.ops.convolutions import Convolution
-
-
-def plain_layout(problem: Problem) -> bool | Unsupported:
-    blocked = (problem.layout and Layout(problem.layout).block) or problem.options.get(
-        "result_block"
-    )
-    return not blocked or Unsupported("the channels are in blocks")
 
 
 def as_folds(problem: Problem) -> tuple[Draft, list[Fold]]:
@@ -53,11 +44,14 @@ def as_folds(problem: Problem) -> tuple[Draft, list[Fold]]:
     return packing, folds.of_convolution(problem, packed, strides)
 
 
-def by_factor(fold: Fold) -> tuple[list[Axis], tuple[list[Axis], list[Axis]]]:
-    """The kept axes along which both factors vary, and those of the first and the second alone."""
+def by_factor(fold: Fold) -> tuple[list[Axis], tuple[list[Axis], list[Axis]], int]:
+    """The kept axes along which both factors vary, and those of each factor alone.
+
+    Last comes the factor along whose own axes the output lies together.
+    """
     batch: list[Axis] = []
     own: tuple[list[Axis], list[Axis]] = [], []
     for axis in fold.kept:
         first, second = axis.strides[0] or any(axis.strides[len(fold.buffers) :]), axis.strides[1]
         (batch if first and second else own[bool(second)]).append(axis)
-    return batch, own
+    return batch, own, int(not own[0] or own[1][-1:] == fold.kept[-1:])

@@ -147,8 +147,7 @@ class Program:
         return checked
 
     def _blas_step(self, launch: Launch, call: BlasCall) -> _Step:
-        a, b, c = (driver.Matrices(*each) for each in call.matrices)
-        multiply, places = driver.multiplier(a, b, c, call.sizes, call.batch), launch.places
+        multiply, places = driver.multiplier(call), launch.places
 
         def step(frame: _Frame) -> None:
             first, second, result = (frame.values[p[0]].address + p[1] for p in places)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from math import gcd
 from typing import NamedTuple
@@ -22,9 +23,8 @@ from kernelwise.backends.cuda.launches import (
 from kernelwise.backends.cuda.sweep_code import Rows, Side, Tiles, pitch, rows_kernel, tiles_kernel
 from kernelwise.codegen.gpu import MAX_SHARED_BYTES, WIDEST_ACCESS, Late
 from kernelwise.core import dtypes
-from kernelwise.core.errors import ArgumentError
+from kernelwise.core.errors import ArgumentError, NoKernelError
 from kernelwise.core.expressions import Expr
-from kernelwise.core.kernel import Unsupported
 from kernelwise.core.plan import STATUS
 from kernelwise.core.problem import Problem
 from kernelwise.core.sweep import Axis, Sweep, merged
@@ -59,9 +59,8 @@ class _Nest(NamedTuple):
 
 
 def _nest(sweep: Sweep, given: Sequence[Buffer]) -> _Nest:
-    read = {node.value: node.dtype for node in sweep.expr.inputs()} | {
-        len(given) - 1: sweep.expr.dtype
-    }
+    read = {node.value: node.dtype for node in sweep.expr.inputs()}
+    read[len(given) - 1] = sweep.expr.dtype
     # Inputs that the expression does not read stay where they are.
     buffers = [
         b._replace(dtype=read.get(i, dtypes.uint8)).moved(sweep.offsets[i] * (i in read))
@@ -73,6 +72,7 @@ def _nest(sweep: Sweep, given: Sequence[Buffer]) -> _Nest:
     ]
     if sweep.expr.op == "input":
         return _nest_of_copy(buffers[sweep.expr.value], buffers[-1], axes, sweep.expr.value)
+    launches.require_real(sweep.expr)
     alone = Axis(1, (*[0] * (len(buffers) - 1), buffers[-1].dtype.itemsize))
     return _Nest(sweep.expr, buffers, axes or [alone])
 
@@ -184,18 +184,18 @@ def _tile_accesses(
     return lanes, {index: access(index, lanes) for index in chosen}
 
 
-def _by_tiles(nest: _Nest, block: int, side: int) -> Draft | Unsupported:
+def _by_tiles(nest: _Nest, block: int, side: int) -> Draft:
     expr, buffers, axes = nest
     if (found := _transposed(nest)) is None:
-        return Unsupported("no input is contiguous across the output's rows")
+        raise NoKernelError("no input is contiguous across the output's rows")
     (place, staged), columns = found, axes[-1]
     rows, outer = axes[place], axes[:place] + axes[place + 1 : -1]
     down, across = _tile_lengths(rows.extent, columns.extent, side)
     if sum(across * pitch(down, nest.itemsize(index)) for index in staged) > MAX_SHARED_BYTES:
-        return Unsupported("the tiles do not fit in shared memory")
+        raise NoKernelError("the tiles do not fit in shared memory")
     unrolled = ceil_div(down * across, block) * instruction_count(expr)
     if unrolled > 2 * _MAX_UNROLLED_INSTRUCTIONS and side > 32:
-        return Unsupported("the expression is too long to unroll over so large a tile")
+        raise NoKernelError("the expression is too long to unroll over so large a tile")
 
     others = [index for index in range(len(buffers)) if index not in staged]
     read_lanes, read = _tile_accesses(nest, staged, outer, columns, rows, down)
@@ -225,8 +225,10 @@ def best_sweep(sweep: Sweep, buffers: Sequence[Buffer]) -> Draft:
     if not sweep.size:
         return Draft()
     nest = _nest(sweep, buffers)
-    drafts = (_by_rows(nest, 128, WIDEST_ACCESS, 2), _by_tiles(nest, 128, 32))
-    return min((d for d in drafts if isinstance(d, Draft)), key=lambda draft: draft.seconds)
+    drafts = [_by_rows(nest, 128, WIDEST_ACCESS, 2)]
+    with suppress(NoKernelError):
+        drafts.append(_by_tiles(nest, 128, 32))
+    return min(drafts, key=lambda draft: draft.seconds)
 
 
 def refusal(problem: Problem, wrong: Sweep, inputs: Sequence[Buffer], message: str) -> Draft:
@@ -236,7 +238,7 @@ def refusal(problem: Problem, wrong: Sweep, inputs: Sequence[Buffer], message: s
     axes = [Axis(n, (*strides[:-1], 0)) for n, strides in nest.axes if any(strides[:-1])]
     ending = Expr.input(0, dtypes.boolean).cast(status.dtype)
     fold = Fold("max", (wrong.expr,), len(inputs), ending, (*nest.buffers[:-1], status), [], axes)
-    draft = fold_draft(fold, 256, WIDEST_ACCESS, len(problem.inputs) + 1)
+    draft = fold_draft(fold, len(problem.inputs) + 1)
     last = draft.launches[-1]._replace(failure=partial(ArgumentError, message))
     return Draft((*draft.launches[:-1], last), draft.seconds, draft.extras)
 
@@ -257,35 +259,31 @@ def _exponent_check(problem: Problem) -> Draft:
     return refusal(problem, wrong, launches.buffers_of(problem)[:-1], terms.NEGATIVE_POWER)
 
 
-def _drafted(problem: Problem, by: Callable[[_Nest], Draft | Unsupported]) -> object:
+def _drafted(problem: Problem, by: Callable[[_Nest], Draft]) -> Draft:
     sweep = problem.detail
     if not isinstance(sweep, Sweep):
-        return Unsupported("the channels are blocked anew, which takes several sweeps")
-    if sweep.expr.op != "input" and not (answer := launches.real_numbers(sweep.expr)):
-        return answer
+        raise NoKernelError("the channels are blocked anew, which takes several sweeps")
     if not sweep.size:
         return Draft()
     draft = by(_nest(sweep, launches.buffers_of(problem)))
-    return _exponent_check(problem) + draft if isinstance(draft, Draft) else draft
+    return _exponent_check(problem) + draft
 
 
-def cuda_rows(problem: Problem, block: int, width: int, unroll: int) -> object:
+def cuda_rows(problem: Problem, block: int, width: int, unroll: int) -> Draft:
     """Packs of `width` bytes along the output's memory. It runs any sweep."""
     return _drafted(problem, lambda nest: _by_rows(nest, block, width, unroll))
 
 
-def cuda_tiles(problem: Problem, block: int, side: int) -> object:
+def cuda_tiles(problem: Problem, block: int, side: int) -> Draft:
     """Transposed inputs, through padded tiles in shared memory."""
     return _drafted(problem, lambda nest: _by_tiles(nest, block, side))
 
 
-def cuda_blocks(problem: Problem) -> object:
+def cuda_blocks(problem: Problem) -> Draft:
     """To and from layouts with blocks of channels."""
     detail = problem.detail
     if not isinstance(detail, Reblocking):
-        return Unsupported("the blocks of channels stay as they are")
-    if detail.expr.op != "input" and not (answer := launches.real_numbers(detail.expr)):
-        return answer
+        raise NoKernelError("the blocks of channels stay as they are")
     draft, buffers = Draft(), launches.buffers_of(problem)
     for sweep, starts in detail.pieces(problem.inputs[0], problem.output):
         draft += best_sweep(sweep, [*map(Buffer.moved, buffers[-len(starts) :], starts)])
