@@ -33,14 +33,15 @@ def _each(names: str, *values: tuple[Any, ...]) -> list[Mapping[str, Any]]:
 # fmt: off
 _TABLE: list[tuple[str, str, Sequence[str], Sequence[Mapping[str, Any]]]] = [
     ("cuda_rows", "sweep_kernels", _SWEEPS,
-     _each("block width unroll", (128, 16, 2), (256, 16, 1), (256, 8, 4))),
+     _each("block pack_bytes unroll", (128, 16, 2), (256, 16, 1), (256, 8, 4))),
     ("cuda_tiles", "sweep_kernels", _SWEEPS, _each("block side", (256, 64), (128, 32))),
     ("cuda_blocks", "sweep_kernels", ("convert_layout",), [{}]),
     ("cuda_gather", "gather_kernels", ("gather",), [{}]),
     ("cuda_reduce", "fold_kernels", ("sum", "mean", "max", "min"), [{}]),
-    ("cuda_direct", "fold_kernels", _POOLS + _PRODUCTS, _each("block width", (256, 16), (128, 4))),
+    ("cuda_direct", "fold_kernels", _POOLS + _PRODUCTS,
+     _each("block pack_bytes", (256, 16), (128, 4))),
     ("cuda_lines", "normalisation_kernels", ("softmax", "layer_norm"),
-     _each("block width", (256, 16), (512, 16), (128, 4))),
+     _each("block pack_bytes", (256, 16), (512, 16), (128, 4))),
     ("cuda_scale", "normalisation_kernels", ("batch_norm",), [{}]),
     ("cuda_blas", "blas", ("matmul", "linear"), [{}]),
     ("cuda_gemm", "product_kernels", _PRODUCTS,

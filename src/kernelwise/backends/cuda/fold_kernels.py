@@ -15,12 +15,12 @@ def cuda_reduce(problem: Problem) -> Draft:
     return fold_draft(fold, len(problem.inputs) + 1)
 
 
-def cuda_direct(problem: Problem, block: int, width: int) -> Draft:
+def cuda_direct(problem: Problem, block: int, pack_bytes: int) -> Draft:
     """Each output reads its own terms, and the caches serve the overlap."""
     launches.require_plain_layout(problem)
     launches.require_real(problem.detail.epilogue.expr)
     pools = isinstance(problem.detail, Pooling)
     draft, parts = (Draft(), [folds.of_pooling(problem)]) if pools else as_folds(problem)
     for fold in parts:
-        draft += fold_draft(fold, draft.spare_slot(problem), block, width)
+        draft += fold_draft(fold, draft.spare_slot(problem), block, pack_bytes)
     return draft

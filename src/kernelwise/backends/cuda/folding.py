@@ -47,7 +47,7 @@ def shared_out(
     depth: Sequence[Axis],
     buffers: Sequence[Buffer],
     block: int,
-    width: int,
+    pack_bytes: int,
     instructions: float,
     lines_per_thread: int = _MAX_LANES,
 ) -> Sharing:
@@ -71,7 +71,7 @@ def shared_out(
         itemsize = buffers[lead].dtype.itemsize
         widest = _MAX_LANES if along else lines_per_thread
         neighbours = axes[-1].strides[lead] in (0, itemsize)
-        lanes = gcd(axes[-1].extent, widest, max(1, width // itemsize)) if neighbours else 1
+        lanes = gcd(axes[-1].extent, widest, max(1, pack_bytes // itemsize)) if neighbours else 1
     steps = axes[-1].strides if axes else (0,) * streams
     axes[-1:] = [packed(axis, lanes) for axis in axes[-1:]]
     if along:
@@ -120,9 +120,11 @@ def _instructions(fold: Fold) -> float:
     return sum(map(instruction_count, fold.factors)) + 2 + 2 * len(fold.borders)
 
 
-def _launched(fold: Fold, block: int, width: int, parts: int = 1, part_stride: int = 0) -> Draft:
+def _launched(
+    fold: Fold, block: int, pack_bytes: int, parts: int = 1, part_stride: int = 0
+) -> Draft:
     lines, accesses, blocks, wide = shared_out(
-        fold.kept, fold.depth, fold.buffers, block, width, _instructions(fold)
+        fold.kept, fold.depth, fold.buffers, block, pack_bytes, _instructions(fold)
     )
     if parts > 1:
         share = Late(ceil_div(lines.length, parts))
@@ -144,22 +146,22 @@ def _launched(fold: Fold, block: int, width: int, parts: int = 1, part_stride: i
 
 
 def fold_draft(
-    fold: Fold, spare_slot: int, block: int = _BLOCK, width: int = WIDEST_ACCESS
+    fold: Fold, spare_slot: int, block: int = _BLOCK, pack_bytes: int = WIDEST_ACCESS
 ) -> Draft:
     """A few long lines are cut into parts, whose totals meet in a workspace at the spare slot."""
     if not count(fold.kept):
         return Draft()
     lines, _, blocks, _ = shared_out(
-        fold.kept, fold.depth, fold.buffers, block, width, _instructions(fold)
+        fold.kept, fold.depth, fold.buffers, block, pack_bytes, _instructions(fold)
     )
     wanted = 4 * speeds.THREADS_TO_FILL // (blocks * block)
     parts = min(wanted, lines.length // (lines.team.size * _MIN_SHARE))
     if parts < 2 or fold.borders or lines.team.turns is not None:
-        return _launched(fold, block, width)
+        return _launched(fold, block, pack_bytes)
 
     dtype = dtypes.float64 if fold.how == "sum" and fold.dtype.kind == "f" else fold.dtype
     first, part_stride, joining = in_parts(fold, parts, Buffer(spare_slot, dtype))
-    return _launched(first, block, width, parts, part_stride) + joining
+    return _launched(first, block, pack_bytes, parts, part_stride) + joining
 
 
 def in_parts(fold: Fold, parts: int, workspace: Buffer) -> tuple[Fold, int, Draft]:

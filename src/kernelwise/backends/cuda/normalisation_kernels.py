@@ -16,7 +16,7 @@ _INSTRUCTIONS = 30  # for an element
 _LINE_WORDS_IN_A_BLOCK = 1024  # a block's threads share its registers; with more, ptxas spills
 
 
-def cuda_lines(problem: Problem, block: int, width: int) -> Draft:
+def cuda_lines(problem: Problem, block: int, pack_bytes: int) -> Draft:
     detail: Normalisation = problem.detail
     output, buffers = problem.output, launches.buffers_of(problem)
     launches.require_real(detail.epilogue.expr)
@@ -29,7 +29,7 @@ def cuda_lines(problem: Problem, block: int, width: int) -> Draft:
     words = detail.epilogue.accumulator.itemsize // 4
     lines_per_thread = min(4, _LINE_WORDS_IN_A_BLOCK // block) // words
     lines, accesses, blocks, wide = shared_out(
-        kept, depth, buffers, block, width, _INSTRUCTIONS * words, lines_per_thread
+        kept, depth, buffers, block, pack_bytes, _INSTRUCTIONS * words, lines_per_thread
     )
     whole = Normalising(
         problem.op,

@@ -94,11 +94,11 @@ def _is_linear(axes: Sequence[Axis], index: int, itemsize: int) -> bool:
     return len(alone) == 1 and alone[0].strides == (itemsize,)
 
 
-def _by_rows(nest: _Nest, block: int, width: int, unroll: int) -> Draft:
+def _by_rows(nest: _Nest, block: int, pack_bytes: int, unroll: int) -> Draft:
     expr, buffers, axes = nest
     *outer, inner = axes
     linear = tuple(_is_linear(axes, i, nest.itemsize(i)) for i in range(len(buffers)))
-    lanes = max(1, width // max(map(nest.itemsize, nest.varying)))
+    lanes = max(1, pack_bytes // max(map(nest.itemsize, nest.varying)))
     if outer and not linear[-1]:
         lanes = gcd(lanes, inner.extent)
     words = sum(ceil_div(nest.itemsize(index), 4) for index in nest.varying)
@@ -269,9 +269,9 @@ def _drafted(problem: Problem, by: Callable[[_Nest], Draft]) -> Draft:
     return _exponent_check(problem) + draft
 
 
-def cuda_rows(problem: Problem, block: int, width: int, unroll: int) -> Draft:
-    """Packs of `width` bytes along the output's memory. It runs any sweep."""
-    return _drafted(problem, lambda nest: _by_rows(nest, block, width, unroll))
+def cuda_rows(problem: Problem, block: int, pack_bytes: int, unroll: int) -> Draft:
+    """Packs of neighbours along the output's memory. It runs any sweep."""
+    return _drafted(problem, lambda nest: _by_rows(nest, block, pack_bytes, unroll))
 
 
 def cuda_tiles(problem: Problem, block: int, side: int) -> Draft:
