@@ -95,15 +95,21 @@ class Gpu(Accelerator):
         with self.current():
             return self.library.view(array)
 
-    def upload(self, array: np.ndarray, misalignment: int = 0) -> DeviceArray:
+    def empty_like(self, array: np.ndarray, misalignment: int = 0) -> DeviceArray:
+        """With the same strides, gaps and all."""
         low, high = span(array)
         lead = (misalignment + low) % _ALIGNMENT
         with self.current():
             owner = self.library.allocator(self.index, workspace_spec(lead + high - low))()
-            start = self.library.address(owner) + lead
-            driver.transfer(start, array.ctypes.data + low, high - low, self.stream(), upward=True)
         spec = (array.dtype, array.shape, array.strides)
-        return DeviceArray(self, owner, start - low, spec, whole=False)
+        return DeviceArray(self, owner, self.library.address(owner) + lead - low, spec, whole=False)
+
+    def upload(self, array: np.ndarray, misalignment: int = 0) -> DeviceArray:
+        copy, (low, high) = self.empty_like(array, misalignment), span(array)
+        with self.current():
+            target, source = copy.address + low, array.ctypes.data + low
+            driver.transfer(target, source, high - low, self.stream(), upward=True)
+        return copy
 
     def download(self, array: DeviceArray, into: np.ndarray | None = None) -> np.ndarray:
         low, high = span(array)

@@ -13,7 +13,7 @@ from kernelwise.core import identity
 from kernelwise.core.devices import span
 from kernelwise.core.errors import DeviceError
 from kernelwise.core.kernel import Kernel, Unsupported
-from kernelwise.core.plan import Plan, python_plan, workspace_spec
+from kernelwise.core.plan import Plan, python_plan
 from kernelwise.core.problem import Operand, Problem
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def _reach(operand: Operand) -> int:
 
 
 def _aligned(operand: Operand) -> Operand:
-    """As its copy will be."""
+    """As its copy on the GPU will be."""
     moved = copy.copy(operand)
     moved.alignment = 64
     return moved
@@ -84,8 +84,6 @@ def plan(problem: Problem, kernels: Sequence[Kernel]) -> Plan:
     inner = kernel.function.plan(there, 1, **kernel.key.params)
     read = {place[0] for launch in inner.launches for place in launch.places}
     program = inner.program(there, allocate=False, scalar_result=False)
-    lead = -span(output)[0] + span(output)[0] % 64
-    allocate = gpu.program(0, (), (workspace_spec(lead + span(output)[1]),), (), 0, False)
 
     def run(*operands: Any) -> None:
         *inputs, out = operands
@@ -93,9 +91,7 @@ def plan(problem: Problem, kernels: Sequence[Kernel]) -> Plan:
             gpu.upload(value) if slot in read and isinstance(value, np.ndarray) else value
             for slot, value in enumerate(inputs)
         ]
-        memory = gpu.adopt(allocate())
-        assert memory is not None
-        result = memory.view(lead, (output.dtype, output.shape, output.strides))
+        result = gpu.empty_like(out)
         program(*moved, result)
         if _reach(output) == output.nbytes:
             gpu.download(result, out)
