@@ -13,7 +13,7 @@ from kernelwise.core.errors import DTypeError
 from kernelwise.core.problem import Operand, Problem
 from kernelwise.core.shapes import Shape
 from kernelwise.ops import promotion
-from kernelwise.ops.definition import Op, Profile, deliver, require_out_shape
+from kernelwise.ops.definition import Op, Profile, require_out_shape
 from kernelwise.ops.terms import Opaque, Uncovered
 
 
@@ -118,23 +118,18 @@ class AccumulatingOp(Op):
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
         """NumPy has no network ops. So a subclass counts as a plain array, unless it is masked."""
         given = {name: arguments[name] for name in self.operands if arguments[name] is not None}
-        for name, value in given.items():
-            if (
-                isinstance(value, np.ma.MaskedArray)
-                or dtypes.lookup(np.asarray(value).dtype) is None
-            ):
-                kind = (
-                    "a masked array"
-                    if isinstance(value, np.ma.MaskedArray)
-                    else np.asarray(value).dtype
-                )
+        arrays = [np.asarray(value) for value in given.values()]
+        for (name, value), array in zip(given.items(), arrays, strict=True):
+            masked, info = isinstance(value, np.ma.MaskedArray), dtypes.lookup(array.dtype)
+            if masked or info is None or not info.builtin:
+                kind = "a masked array" if masked else dtypes.dtype_name(array.dtype)
                 raise DTypeError(
                     f"{self.name}: {name} is {kind}, which neither kernelwise nor NumPy "
                     "has this op for"
                 )
-        arrays = [np.asarray(value) for value in given.values()]
         options = {
             name: value for name, value in arguments.items() if name not in (*self.operands, "out")
         }
         problem = self.problem(tuple(given), tuple(map(Operand.of, arrays)), options, None)
-        return deliver(np.ascontiguousarray(self.reference(problem, arrays)), arguments["out"])
+        result = np.asarray(self.reference(problem, arrays), order="C")
+        return self.deliver_unstretched(result, arguments["out"])

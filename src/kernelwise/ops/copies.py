@@ -15,10 +15,7 @@ from kernelwise.core.layouts import Layout
 from kernelwise.core.problem import Operand, Problem
 from kernelwise.core.sweep import Sweep
 from kernelwise.ops import terms
-from kernelwise.ops.definition import (
-    deliver,
-    require_out_shape,
-)
+from kernelwise.ops.definition import require_out_shape
 from kernelwise.ops.interpreter import interpret
 from kernelwise.ops.reblocking import Reblocking, channel_count
 from kernelwise.ops.sweeps import SweepOp, movable
@@ -69,7 +66,8 @@ class Copy(SweepOp):
 
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
         x = np.asanyarray(arguments["x"])
-        return deliver(x.transpose(self.axes(x.shape, arguments)).copy(order="C"), arguments["out"])
+        result = x.transpose(self.axes(x.shape, arguments)).copy(order="C")
+        return self.deliver_unstretched(result, arguments["out"])
 
 
 class Permute(Copy):
@@ -135,7 +133,7 @@ class ConvertLayout(Copy):
         x = np.asanyarray(arguments["x"])
         if (detail := self.reblocking(Operand.of(x), arguments)) is None:
             return super().numpy(arguments)
-        return deliver(detail.in_numpy(x).copy(order="C"), arguments["out"])
+        return self.deliver_unstretched(detail.in_numpy(x).copy(order="C"), arguments["out"])
 
     def sample_options(self, rank: int) -> list[Mapping[str, Any]]:
         pairs = {

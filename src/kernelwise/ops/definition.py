@@ -81,6 +81,12 @@ class Op(ABC):
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
         """NumPy's result, for input that no kernel covers."""
 
+    def deliver_unstretched(self, result: Any, out: Any) -> Any:
+        """For `numpy`. Only an elementwise op's result may broadcast to `out`."""
+        if out is not None:
+            require_out_shape(self.name, np.shape(result), out)
+        return deliver(result, out)
+
     @abstractmethod
     def allowed_error(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
         """How far a kernel's floats may be from the reference's: a number, or one per element."""

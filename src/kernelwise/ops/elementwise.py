@@ -16,10 +16,7 @@ from kernelwise.core.problem import Operand, Problem
 from kernelwise.core.shapes import Strides
 from kernelwise.core.sweep import Sweep
 from kernelwise.ops import numpy_forms, terms
-from kernelwise.ops.definition import (
-    deliver,
-    require_out_shape,
-)
+from kernelwise.ops.definition import deliver, require_out_shape
 from kernelwise.ops.elementwise_table import ELEMENTWISE
 from kernelwise.ops.sweeps import SweepOp, movable
 from kernelwise.ops.terms import Opaque, Term
@@ -109,7 +106,7 @@ class Elementwise(SweepOp):
         return shape
 
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
-        function = ELEMENTWISE[self.row(arguments)].numpy
+        function = ELEMENTWISE[self.row(self.options(arguments))].numpy
         values, out = [arguments[name] for name in self.operands], arguments["out"]
         if isinstance(function, np.ufunc) and out is not None:
             return function(*values, out=out)

@@ -1,6 +1,11 @@
-"""Elementwise ops in NumPy, where it has no ufunc or its ufunc does not keep our promises."""
+"""Elementwise ops in NumPy, where it has no ufunc or its ufunc does not keep our promises.
+
+They call ufuncs by name, because a subclass may redefine an operator: `*` multiplies matrices, and
+widens a masked array.
+"""
 
 import math
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -44,28 +49,30 @@ def erf(x: Any) -> Any:
 
 
 def sigmoid(x: Any) -> Any:
-    return np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x * 1.0)))
+    x = np.multiply(x, 1.0)
+    return np.divide(np.exp(np.minimum(x, 0)), np.add(1, np.exp(-np.abs(x))))
 
 
 def silu(x: Any) -> Any:
-    return x * sigmoid(x)
+    return np.multiply(x, sigmoid(x))
 
 
 def gelu(x: Any) -> Any:
-    return x * (_each(math.erfc, x * -math.sqrt(0.5)) / 2)
+    return np.multiply(x, np.divide(_each(math.erfc, np.multiply(x, -math.sqrt(0.5))), 2))
 
 
 def gelu_tanh(x: Any) -> Any:
-    return x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
+    cubic = np.add(x, reduce(np.multiply, (0.044715, x, x, x)))
+    return np.multiply(x, sigmoid(np.multiply(math.sqrt(8 / math.pi), cubic)))
 
 
 def hardswish(x: Any) -> Any:
-    return x * (np.clip(x + 3.0, 0, 6) / 6)
+    return np.multiply(x, np.divide(np.clip(np.add(x, 3.0), 0, 6), 6))
 
 
 def astype(x: Any, dtype: np.dtype) -> Any:
     """NumPy's cast, except that a float saturates as an integer and NaN becomes 0."""
-    if x.dtype.kind == "c" and dtype.kind in "iuf":
+    if x.dtype.kind == "c" and (dtype.kind in "iuf" or dtypes.is_bfloat16(dtype)):
         x = x.real  # NumPy would warn
     if not dtypes.is_float(dtypes.native(x.dtype)) or dtype.kind not in "iu":
         return x.astype(dtype)

@@ -12,7 +12,7 @@ from kernelwise.core.errors import ShapeError
 from kernelwise.core.problem import Operand, Problem
 from kernelwise.core.shapes import Shape, Strides
 from kernelwise.ops.accumulating import AccumulatingOp, common_dtype, widened
-from kernelwise.ops.definition import Sample, Work, deliver
+from kernelwise.ops.definition import Sample, Work
 from kernelwise.ops.epilogue import Epilogue, accumulator_for
 
 
@@ -121,12 +121,7 @@ class Matmul(SumOfProducts):
         return np.matmul(a, b)  # type: ignore[no-any-return]
 
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
-        return deliver(
-            arguments["a"] @ arguments["b"]
-            if isinstance(arguments["a"], np.ma.MaskedArray)
-            else np.matmul(arguments["a"], arguments["b"]),
-            arguments["out"],
-        )
+        return self.deliver_unstretched(np.matmul(arguments["a"], arguments["b"]), arguments["out"])
 
     def samples(self) -> Iterator[Sample]:
         for m, k, n in _SAMPLE_SIZES:
@@ -162,9 +157,9 @@ class Linear(Matmul):
 
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
         result = np.asanyarray(arguments["x"]) @ np.transpose(arguments["weight"])
-        return deliver(
-            result if arguments["bias"] is None else result + arguments["bias"], arguments["out"]
-        )
+        if arguments["bias"] is not None:
+            result = result + arguments["bias"]
+        return self.deliver_unstretched(result, arguments["out"])
 
     def samples(self) -> Iterator[Sample]:
         for m, k, n in _SAMPLE_SIZES:

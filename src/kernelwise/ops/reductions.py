@@ -14,7 +14,7 @@ from kernelwise.core.expressions import Expr
 from kernelwise.core.problem import Operand, Problem
 from kernelwise.core.shapes import Shape, Strides
 from kernelwise.ops.accumulating import AccumulatingOp, common_dtype, is_inexact, widened
-from kernelwise.ops.definition import EDGES, Profile, Sample, Work, deliver, moving_strides
+from kernelwise.ops.definition import EDGES, Profile, Sample, Work, moving_strides
 from kernelwise.ops.epilogue import Epilogue
 from kernelwise.ops.interpreter import interpret
 
@@ -131,10 +131,8 @@ class Reduce(AccumulatingOp):
 
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
         options = {"keepdims": True} if arguments["keepdims"] else {}  # a matrix does not take it
-        return deliver(
-            getattr(np, self.name)(arguments["x"], axis=arguments["axis"], **options),
-            arguments["out"],
-        )
+        result = getattr(np, self.name)(arguments["x"], axis=arguments["axis"], **options)
+        return self.deliver_unstretched(result, arguments["out"])
 
     def samples(self) -> Iterator[Sample]:
         yield from (Sample({"x": (n,)}) for n in EDGES[::3])
