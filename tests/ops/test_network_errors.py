@@ -34,6 +34,7 @@ X, W = np.ones((1, 4, 8, 8), "f4"), np.ones((6, 4, 3, 3), "f4")
         (lambda: kw.conv_transpose(X, W), "x has 4 channels .* expects 6"),
         (lambda: kw.conv_transpose(X, W[:4], output_padding=1), "output_padding"),
         (lambda: kw.conv_transpose(X, W[:4], padding=5), "padding 5 leaves no output"),
+        (lambda: kw.conv_transpose(X[:, :, :0], W[:4]), r"no elements along .* \(0, 8\)"),
         (lambda: kw.max_pool(X, 9), "size .* reaches over 9"),
         (lambda: kw.max_pool(X, 0), "size must be at least 1"),
         (lambda: kw.avg_pool(X, 2, stride=0), "stride must be at least 1"),

@@ -13,7 +13,7 @@ from kernelwise.core.errors import DTypeError
 from kernelwise.core.problem import Operand, Problem
 from kernelwise.core.shapes import Shape
 from kernelwise.ops import promotion
-from kernelwise.ops.definition import Op, Profile, require_out_shape
+from kernelwise.ops.definition import Op, Profile, coarsest, require_out_shape
 from kernelwise.ops.terms import Opaque, Uncovered
 
 
@@ -39,28 +39,9 @@ def float_dtype(op: str, inputs: Sequence[Operand]) -> np.dtype:
 def widened(value: Any, dtype: np.dtype) -> np.ndarray:
     """In the op's dtype, then in the widest of its kind: what references compute in."""
     array = np.asarray(value).astype(dtype, copy=False)
-    return (
-        array.astype(np.result_type(dtypes.working_dtype(dtype), np.float64), copy=False)
-        if is_inexact(dtype)
-        else array
-    )
-
-
-def is_inexact(dtype: np.dtype) -> bool:
-    return dtype.kind in "fc" or dtypes.is_float(dtype)
-
-
-def rounding_error(dtype: np.dtype, expected: np.ndarray) -> Any:
-    """Of storing a value, by the kernel and by the reference."""
-    formats = [
-        dtypes.finfo(dtypes.native(d))
-        for d in (dtype, expected.dtype)
-        if is_inexact(dtypes.native(d))
-    ]
-    eps, tiny = (
-        max(float(getattr(f, name)) for f in formats) for name in ("eps", "smallest_normal")
-    )
-    return 2 * eps * np.maximum(np.abs(expected).astype(np.float64), tiny)
+    if not dtypes.is_inexact(dtype):
+        return array
+    return array.astype(np.result_type(dtypes.working_dtype(dtype), np.float64), copy=False)
 
 
 class AccumulatingOp(Op):
@@ -74,7 +55,7 @@ class AccumulatingOp(Op):
         """
 
     @abstractmethod
-    def magnitude(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
+    def magnitude(self, problem: Problem, inputs: Sequence[Any]) -> Any:
         """The bound on each element's error, in units of the accumulator's eps."""
 
     def problem(
@@ -102,18 +83,19 @@ class AccumulatingOp(Op):
 
     def allowed_error(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
         dtype = problem.detail.dtype
-        if not is_inexact(dtype):
+        if not dtypes.is_inexact(dtype):
             return 0
-        eps = float(dtypes.finfo(dtypes.working_dtype(dtype)).eps)
-        return eps * self.magnitude(problem, inputs, expected) + rounding_error(dtype, expected)
+        # The kernel and the reference each round the result to store it.
+        eps, tiny = coarsest(dtype, expected.dtype)
+        storing = 2 * eps * np.maximum(np.abs(expected).astype(np.float64), tiny)
+        summing_eps = float(dtypes.finfo(dtypes.working_dtype(dtype)).eps)
+        return summing_eps * self.magnitude(problem, inputs) + storing
 
     def profile(self, problem: Problem) -> Profile:
         pattern, extents = super().profile(problem)
         epilogue = getattr(problem.detail, "epilogue", None)
-        return Profile(
-            (*pattern, epilogue and epilogue.expr, getattr(problem.detail, "weight", None) is None),
-            extents,
-        )
+        weight_varies = getattr(problem.detail, "weight", None) is None
+        return Profile((*pattern, epilogue and epilogue.expr, weight_varies), extents)
 
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
         """NumPy has no network ops. So a subclass counts as a plain array, unless it is masked."""

@@ -77,9 +77,8 @@ class Conv(SumOfProducts):
                 f"{op}: groups={groups} must divide both the {channels} channels of x and "
                 f"the first axis of weight (shape {weight.shape})"
             )
-        inputs, outputs = (weight.shape[1], weight.shape[0] // groups)[
-            :: -1 if self.transposed else 1
-        ]
+        first, second = weight.shape[0] // groups, weight.shape[1]
+        inputs, outputs = (first, second) if self.transposed else (second, first)
         if channels != inputs * groups:
             raise ShapeError(
                 f"{op}: x has {channels} channels (shape {x.shape}, layout {roles.layout}) "
@@ -161,25 +160,21 @@ class ConvTranspose(Conv):
             windows.per_axis(op, name, options[name], rank, 1) for name in ("stride", "dilation")
         )
         extras = windows.per_axis(op, "output_padding", options["output_padding"], rank, 0)
-        bare = [
-            Slide(*fields)
-            for fields in zip(extents, extras, window, strides, dilations, strict=True)
-        ]
-        same = [s.reach - s.stride for s in bare]  # makes the output `stride` times the input
-        result = []
-        for slide, (before, after) in zip(
-            bare, windows.paddings(op, options["padding"], [max(0, n) for n in same]), strict=True
-        ):
-            if slide.out >= max(slide.stride, slide.dilation):
+        if 0 in extents:
+            raise ShapeError(f"{op}: x has no elements along a spatial axis of {tuple(extents)}")
+        fields = zip(extents, window, strides, dilations, strict=True)
+        bare = [Slide(extent, 0, *rest) for extent, *rest in fields]
+        same = [max(0, s.reach - s.stride) for s in bare]  # for `stride` times the input
+        paddings, result = windows.paddings(op, options["padding"], same), []
+        for slide, (before, after), extra in zip(bare, paddings, extras, strict=True):
+            if extra >= max(slide.stride, slide.dilation):
                 raise ArgumentError(
                     f"{op}: output_padding {extras} must be below the stride or the dilation"
                 )
-            full = max(
-                slide.span(slide.extent),
-                slide.extent * slide.stride * (options["padding"] == "same"),
-            )
-            out = full - before - after + slide.out
-            if out < 1 or slide.extent < 1:
+            out = slide.span(slide.extent) - before - after + extra
+            if options["padding"] == "same":
+                out = slide.extent * slide.stride + extra
+            if out < 1:
                 raise ShapeError(
                     f"{op}: padding {options['padding']} leaves no output for the spatial "
                     f"shape {tuple(extents)} of x"

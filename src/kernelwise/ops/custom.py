@@ -13,7 +13,7 @@ from kernelwise.core.errors import ArgumentTypeError
 from kernelwise.core.layouts import Layout
 from kernelwise.core.locks import cached_property
 from kernelwise.core.problem import UNKNOWN, Operand, Problem
-from kernelwise.ops.definition import NoReference, Op, Profile, Work, deliver
+from kernelwise.ops.definition import NoReference, Op, Profile, Work, coarsest, deliver
 
 # Kernels may sum in any order, so about three fifths of the digits must agree.
 _DIGITS_THAT_MUST_AGREE = 0.6
@@ -105,8 +105,7 @@ class CustomOp(Op):
         return super().profile(Problem(self.name, problem.names, problem.inputs, UNKNOWN, options))
 
     def allowed_error(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
-        given = [dtypes.native(d) for d in (expected.dtype, *(a.dtype for a in problem.inputs))]
-        eps = max(float(dtypes.finfo(d).eps) for d in given if dtypes.is_inexact(d))
+        eps, _ = coarsest(expected.dtype, *(operand.dtype for operand in problem.inputs))
         sizes = np.abs(expected).astype(np.float64)
         typical = sizes[np.isfinite(sizes) & (sizes > 0)]  # what cancellation is measured against
         return eps**_DIGITS_THAT_MUST_AGREE * (

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernelwise.core import dtypes
 from kernelwise.core.errors import ShapeError
 from kernelwise.core.problem import NOTHING, Operand, Problem
 from kernelwise.core.shapes import Shape, Strides
@@ -149,6 +150,12 @@ def stride_pattern(strides: Strides, itemsize: int) -> tuple[int, ...]:
     }
     ranks[itemsize], ranks[0] = 1, 0
     return tuple([ranks[stride] if stride >= 0 else -ranks[-stride] for stride in strides])
+
+
+def coarsest(*given: np.dtype) -> tuple[float, float]:
+    """The largest epsilon and the largest least normal number, of the dtypes that have them."""
+    formats = [dtypes.finfo(dtypes.native(d)) for d in given if dtypes.is_inexact(d)]
+    return max(float(f.eps) for f in formats), max(float(f.smallest_normal) for f in formats)
 
 
 def require_out_shape(op: str, shape: Shape, out: Operand) -> None:

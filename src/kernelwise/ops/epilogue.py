@@ -84,13 +84,9 @@ def followed_by(problem: Problem, expr: Expr, extra: Sequence[Operand], output: 
 
 def with_known_weight(problem: Problem, weight: np.ndarray) -> Problem:
     """The problem whose second input always has these values, so that plans may pack it once."""
+    detail = problem.detail._replace(weight=weight)
     known = Problem(
-        problem.op,
-        problem.names,
-        problem.inputs,
-        problem.output,
-        problem.options,
-        problem.detail._replace(weight=weight),
+        problem.op, problem.names, problem.inputs, problem.output, problem.options, detail
     )
     known.layout = problem.layout
     return known

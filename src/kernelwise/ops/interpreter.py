@@ -31,9 +31,8 @@ def _apply(node: Expr, args: list[np.ndarray]) -> Any:
             dtypes.float64 if inexact else dtypes.working_dtype(array.dtype), copy=False
         )
 
-    return np.asarray((row.reference or row.numpy)(*map(widened, args))).astype(
-        node.dtype, copy=False
-    )
+    result = (row.reference or row.numpy)(*map(widened, args))
+    return np.asarray(result).astype(node.dtype, copy=False)
 
 
 def interpret(expr: Expr, inputs: Sequence[Any]) -> np.ndarray:

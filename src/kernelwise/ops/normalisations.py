@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
@@ -39,11 +40,11 @@ class Normalise(AccumulatingOp):
     def roles(self, problem: Problem) -> Roles | None:
         return None
 
+    @abstractmethod
     def compute(
         self, detail: Normalisation, x: np.ndarray, **others: np.ndarray
     ) -> tuple[np.ndarray, Any]:
         """In float64: the result, and its `magnitude`."""
-        raise NotImplementedError
 
     def describe(self, problem: Problem, out: Operand | None) -> None:
         (x, *others), roles, op = problem.inputs, self.roles(problem), self.name
@@ -64,15 +65,11 @@ class Normalise(AccumulatingOp):
             strides.append(roles.per_channel(other.strides[0]) if roles else spread)
         eps = problem.options.get("eps", 0)
         if not isinstance(eps, Real) or not 0 <= float(eps) < math.inf:
-            raise ArgumentError(f"{op}: eps must be a number from 0, not {eps!r}")
+            raise ArgumentError(f"{op}: eps must be a finite number of at least 0, not {eps!r}")
         self.place(problem, x.shape, out)
-        # As in PyTorch, float32 parameters do not widen a narrow x.
-        dtype = float_dtype(op, problem.inputs)
-        dtype = (
-            dtypes.native(x.dtype)
-            if dtypes.is_narrow_float(dtypes.native(x.dtype)) and dtype == dtypes.float32
-            else dtype
-        )
+        dtype, own = float_dtype(op, problem.inputs), dtypes.native(x.dtype)
+        if dtype == dtypes.float32 and dtypes.is_narrow_float(own):
+            dtype = own  # as in PyTorch, float32 parameters do not widen x
         order = None if problem.layout else shapes.kept_order([moving_strides(x)])
         problem.output = out or Operand(
             dtype, x.shape, shapes.dense_strides(x.shape, dtype.itemsize, order)
@@ -83,19 +80,15 @@ class Normalise(AccumulatingOp):
     def _computed(self, problem: Problem, inputs: Sequence[Any]) -> tuple[np.ndarray, Any]:
         detail: Normalisation = problem.detail
         x, *others = (widened(value, dtypes.working_dtype(detail.dtype)) for value in inputs)
-        spread = [
-            np.expand_dims(
-                o.transpose(np.argsort(detail.axes)),
-                [a for a in range(x.ndim) if a not in detail.axes],
-            )
-            for o in others
-        ]
+        if not x.size:
+            return x, 0
+        repeated = [axis for axis in range(x.ndim) if axis not in detail.axes]
+        spread = {
+            name: np.expand_dims(other.transpose(np.argsort(detail.axes)), repeated)
+            for name, other in zip(problem.names[1:], others, strict=True)
+        }
         with np.errstate(all="ignore"):
-            return (
-                self.compute(detail, x, **dict(zip(problem.names[1:], spread, strict=True)))
-                if x.size
-                else (x, 0)
-            )
+            return self.compute(detail, x, **spread)
 
     def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
         detail: Normalisation = problem.detail
@@ -103,7 +96,7 @@ class Normalise(AccumulatingOp):
         with np.errstate(all="ignore"):
             return detail.epilogue.apply(result, inputs, problem.output.shape)
 
-    def magnitude(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
+    def magnitude(self, problem: Problem, inputs: Sequence[Any]) -> Any:
         return self._computed(problem, inputs)[1]
 
     def work(self, problem: Problem) -> Work:

@@ -101,17 +101,14 @@ class Pool(AccumulatingOp):
     def allowed_error(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
         return 0 if self.name == "max_pool" else super().allowed_error(problem, inputs, expected)
 
-    def magnitude(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
+    def magnitude(self, problem: Problem, inputs: Sequence[Any]) -> Any:
         return (problem.detail.depth + 2) * self._pooled(
             problem.detail, np.abs(widened(inputs[0], problem.detail.dtype))
         )
 
     def work(self, problem: Problem) -> Work:
-        return (
-            super()
-            .work(problem)
-            ._replace(flops=problem.output.size * (problem.detail.depth if problem.detail else 1))
-        )
+        depth = problem.detail.depth if problem.detail else 1
+        return super().work(problem)._replace(flops=depth * problem.output.size)
 
     def samples(self) -> Iterator[Sample]:
         cases: list[tuple[tuple[int, ...], int, dict[str, Any]]] = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -52,8 +53,9 @@ def bias_epilogue(
 class SumOfProducts(AccumulatingOp):
     """Its `detail` has a `depth` and an `epilogue`."""
 
+    @abstractmethod
     def sums(self, problem: Problem, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
+        """With NumPy, before the epilogue."""
 
     def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
         with np.errstate(all="ignore"):
@@ -62,7 +64,7 @@ class SumOfProducts(AccumulatingOp):
             )
             return problem.detail.epilogue.apply(np.asarray(sums), inputs, problem.output.shape)  # type: ignore[no-any-return]
 
-    def magnitude(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
+    def magnitude(self, problem: Problem, inputs: Sequence[Any]) -> Any:
         sizes = self.sums(
             problem, *(np.abs(widened(value, problem.detail.dtype)) for value in inputs[:2])
         )

@@ -13,7 +13,7 @@ from kernelwise.core.errors import ShapeError
 from kernelwise.core.expressions import Expr
 from kernelwise.core.problem import Operand, Problem
 from kernelwise.core.shapes import Shape, Strides
-from kernelwise.ops.accumulating import AccumulatingOp, common_dtype, is_inexact, widened
+from kernelwise.ops.accumulating import AccumulatingOp, common_dtype, widened
 from kernelwise.ops.definition import EDGES, Profile, Sample, Work, moving_strides
 from kernelwise.ops.epilogue import Epilogue
 from kernelwise.ops.interpreter import interpret
@@ -54,24 +54,17 @@ class Reduce(AccumulatingOp):
         self.adds = name in ("sum", "mean")
 
     def _result_dtype(self, dtype: np.dtype) -> np.dtype:
-        if not self.adds or is_inexact(dtype):
+        if not self.adds or dtypes.is_inexact(dtype):
             return dtype
-        return (
-            dtypes.float64
-            if self.name == "mean"
-            else dtypes.uint64
-            if dtype.kind == "u"
-            else dtypes.int64
-        )
+        if self.name == "mean":
+            return dtypes.float64
+        return dtypes.uint64 if dtype.kind == "u" else dtypes.int64
 
     def describe(self, problem: Problem, out: Operand | None) -> None:
         (x,), options, op = problem.inputs, problem.options, self.name
-        everything = options["axis"] is None
-        axes = (
-            tuple(range(x.ndim))
-            if everything
-            else shapes.normalise_axes(op, "axis", options["axis"], x.ndim)
-        )
+        axes = tuple(range(x.ndim))
+        if options["axis"] is not None:
+            axes = shapes.normalise_axes(op, "axis", options["axis"], x.ndim)
         depth = prod(x.shape[axis] for axis in axes)
         if not depth and not self.adds:
             raise ShapeError(
@@ -89,10 +82,8 @@ class Reduce(AccumulatingOp):
         total = (
             dtypes.float64 if self.adds and dtypes.is_float(dtype) else dtypes.working_dtype(dtype)
         )
-        term, epilogue = (
-            Expr.input(0, x.dtype).cast(dtype),
-            Epilogue.rounding(total, dtype).into(op, out),
-        )
+        term = Expr.input(0, x.dtype).cast(dtype)
+        epilogue = Epilogue.rounding(total, dtype).into(op, out)
         problem.detail = Reduction(dtype, x.shape, axes, depth, term, (x.strides,), epilogue)
 
     def profile(self, problem: Problem) -> Profile:
@@ -119,7 +110,7 @@ class Reduce(AccumulatingOp):
     def allowed_error(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
         return super().allowed_error(problem, inputs, expected) if self.adds else 0
 
-    def magnitude(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
+    def magnitude(self, problem: Problem, inputs: Sequence[Any]) -> Any:
         detail: Reduction = problem.detail
         # float64 has nothing wider to move on to.
         later = detail.depth / 4 if detail.dtype.itemsize >= 8 else 0

@@ -8,20 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from kernelwise.core import dtypes, shapes
+from kernelwise.core import shapes
 from kernelwise.core.expressions import Expr
 from kernelwise.core.problem import NOTHING, Operand, Problem
 from kernelwise.core.shapes import Strides
 from kernelwise.core.sweep import Sweep
 from kernelwise.ops import terms
-from kernelwise.ops.definition import (
-    EDGES,
-    Op,
-    Profile,
-    Sample,
-    Work,
-    stride_pattern,
-)
+from kernelwise.ops.definition import EDGES, Op, Profile, Sample, Work, coarsest, stride_pattern
 from kernelwise.ops.elementwise_table import ELEMENTWISE
 from kernelwise.ops.interpreter import interpret
 from kernelwise.ops.terms import Term, Uncovered
@@ -77,17 +70,9 @@ class SweepOp(Op):
         if not inexact:
             return 0
         # One more ulp for the reference's own rounding. An `out` may be coarser than the op.
-        formats = [
-            dtypes.finfo(dtypes.native(d))
-            for d in (*(n.dtype for n in inexact), expected.dtype)
-            if d.kind not in "biu"
-        ]
-        eps, tiny = (
-            max(float(getattr(f, name)) for f in formats) for name in ("eps", "smallest_normal")
-        )
-        ulps, floor = (
-            sum(getattr(ELEMENTWISE[n.op], name) for n in inexact) for name in ("ulps", "floor")
-        )
+        eps, tiny = coarsest(*(node.dtype for node in inexact), expected.dtype)
+        rows = [ELEMENTWISE[node.op] for node in inexact]
+        ulps, floor = sum(row.ulps for row in rows), sum(row.floor for row in rows)
         return eps * ((ulps + 1) * np.maximum(np.abs(expected), tiny, dtype=np.float64) + floor)
 
     def samples(self) -> Iterator[Sample]:
@@ -140,13 +125,8 @@ class Fused(SweepOp):
     def chain(self, expr: Expr, inputs: tuple[Operand, ...], output: Operand) -> Problem:
         strides = [shapes.broadcast_strides(a.shape, a.strides, output.shape) for a in inputs]
         names = tuple(f"x{index}" for index in range(len(inputs)))
-        return Problem(
-            self.name,
-            names,
-            inputs,
-            output,
-            detail=Sweep(expr, output.shape, (*strides, output.strides)),
-        )
+        sweep = Sweep(expr, output.shape, (*strides, output.strides))
+        return Problem(self.name, names, inputs, output, detail=sweep)
 
     def problem(
         self,
@@ -157,11 +137,9 @@ class Fused(SweepOp):
     ) -> Problem:
         """Only samples come this way: max(x0 * x1, x0), or a copy of the one input."""
         first, *others = (Term.of(index, operand) for index, operand in enumerate(inputs))
-        expr = (
-            terms.apply("maximum", [Term(terms.apply("multiply", [first, *others])), first])
-            if others
-            else first.expr
-        )
+        expr = first.expr
+        if others:
+            expr = terms.apply("maximum", [Term(terms.apply("multiply", [first, *others])), first])
         return self.chain(expr, inputs, out or Operand(expr.dtype, inputs[0].shape))
 
     def samples(self) -> Iterator[Sample]:

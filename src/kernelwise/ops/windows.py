@@ -73,10 +73,10 @@ class Roles(NamedTuple):
         return x.transpose([*np.argsort(self._order), *range(len(self._order), x.ndim)])
 
 
-def window_rank(op: str, shapes: Sequence[Shape], options: Mapping[str, Any]) -> int | None:
+def window_rank(op: str, given: Sequence[Shape], options: Mapping[str, Any]) -> int | None:
     """The number of spatial axes, if an argument other than x tells it."""
     if op in ("conv", "conv_transpose"):
-        return len(shapes[1]) - 2
+        return len(given[1]) - 2
     size = options.get("size")
     return len(size) if isinstance(size, tuple | list) and len(size) > 1 else None
 
