@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from kernelwise.core import dtypes, identity
+from kernelwise.core.cache import BoundedCache
 from kernelwise.core.errors import ArgumentTypeError
 from kernelwise.core.layouts import Layout
 from kernelwise.core.locks import cached_property
@@ -39,7 +40,8 @@ class CustomOp(Op):
                 )
         self.operands = tuple(p.name for p in parameters)  # any of them may be given an array
         self._positional = [p.name for p in parameters if p.kind == p.POSITIONAL_ONLY]
-        self._unreferenced: set[Hashable] = set()
+        # A body may decline for an option or a shape, so that says nothing about other calls.
+        self._declined: BoundedCache[Profile, bool] = BoundedCache(1024)
         out = self.signature.parameters.get("out")
         if out is None:
             out = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None)
@@ -74,7 +76,7 @@ class CustomOp(Op):
         return self.body(*(arguments[name] for name in self._positional), **keywords)
 
     def has_reference(self, problem: Problem) -> bool:
-        return tuple(operand.kind for operand in problem.inputs) not in self._unreferenced
+        return not (self._declined and self._declined.get(self.profile(problem)))
 
     def reference(self, problem: Problem, inputs: Sequence[Any]) -> Any:
         try:
@@ -85,7 +87,7 @@ class CustomOp(Op):
             infos = [dtypes.lookup(operand.dtype) for operand in problem.inputs]
             if isinstance(error, TypeError) and all(info is None or info.builtin for info in infos):
                 raise
-            self._unreferenced.add(tuple(operand.kind for operand in problem.inputs))
+            self._declined.put(self.profile(problem), True)
             raise NoReference from error
 
     def work(self, problem: Problem) -> Work:

@@ -36,7 +36,7 @@ class Sample(NamedTuple):
 
 
 class NoReference(Exception):
-    """The op's reference turned out not to be defined for these dtypes."""
+    """The op's reference turned out not to be defined for this problem."""
 
 
 class Profile(NamedTuple):
