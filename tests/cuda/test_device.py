@@ -192,6 +192,15 @@ def test_offsets_beyond_32_bits():
     np.testing.assert_allclose(product, values @ values.T, atol=1e-4)
 
 
+@pytest.mark.parametrize("kernel", ["cuda_direct", "cuda_gemm"])
+def test_a_border_beyond_32_bits(kernel):
+    x, weight = np.ones((1, 1, 4), "f4"), np.ones((1, 1, 3), "f4")
+    in_the_padding = forced(kernel, kw.conv, x, weight, stride=2**33, padding=(2**32, 0))
+    assert_same(in_the_padding, np.float32([[[0]]]))
+    long = np.broadcast_to(x[..., :1], (1, 1, 2**32 + 1))
+    assert_same(forced(kernel, kw.conv, long, weight, stride=2**33, padding=1), np.float32([[[2]]]))
+
+
 def test_more_than_2_to_the_32_elements():
     """Only the grid's first and last blocks are run."""
     rows, row = 2**32 // 1001 + 9, sample("u1", 1001)

@@ -79,7 +79,8 @@ def separated(arguments: Any) -> tuple[Hashable, tuple[int, ...]]:
         if not isinstance(item, LateDivisor):
             return _Gap.NUMBER
         shift = (item - 1).bit_length()
-        words.extend(((((1 << shift) - item) << 32) // item + 1, shift))
+        multiplier = (((1 << shift) - item) << 32) // item + 1
+        words.extend((multiplier - (multiplier >> 31 << 32), shift))  # its bits, as an int32
         return _Gap.DIVISOR
 
     return _mapped(arguments, taken_out), tuple(words)

@@ -187,6 +187,8 @@ def launch(
     fixed, words = gpu.separated(arguments)
     if len(buffers) + len(words) >= gpu.MAX_WORDS or blocks > _MAX_BLOCKS:
         raise NoKernelError("the arrays have too many axes or elements for one CUDA launch")
+    # A window's border may lie far beyond all that the loops reach.
+    wide = wide or not -(2**31) <= min(words) <= max(words) < 2**31
     by_value = frozenset(i for i, each in enumerate(arguments.accesses[:-1]) if each.uniform)
     call = KernelCall(Source(kernel, threads, len(buffers), wide, fixed), by_value)
     return Launch(call, tuple((b.slot, b.offset) for b in buffers), words, blocks)
