@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernelwise.core import dtypes
 from kernelwise.core.errors import ShapeError
 from kernelwise.core.problem import NOTHING, Operand, Problem
 from kernelwise.core.shapes import Shape, Strides
@@ -35,7 +36,7 @@ class Sample(NamedTuple):
 
 
 class NoReference(Exception):
-    """The op's reference turned out not to be defined for these dtypes."""
+    """The op's reference turned out not to be defined for this problem."""
 
 
 class Profile(NamedTuple):
@@ -80,6 +81,12 @@ class Op(ABC):
     @abstractmethod
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
         """NumPy's result, for input that no kernel covers."""
+
+    def deliver_unstretched(self, result: Any, out: Any) -> Any:
+        """For `numpy`. Only an elementwise op's result may broadcast to `out`."""
+        if out is not None:
+            require_out_shape(self.name, np.shape(result), out)
+        return deliver(result, out)
 
     @abstractmethod
     def allowed_error(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
@@ -143,6 +150,12 @@ def stride_pattern(strides: Strides, itemsize: int) -> tuple[int, ...]:
     }
     ranks[itemsize], ranks[0] = 1, 0
     return tuple([ranks[stride] if stride >= 0 else -ranks[-stride] for stride in strides])
+
+
+def coarsest(*given: np.dtype) -> tuple[float, float]:
+    """The largest epsilon and the largest least normal number, of the dtypes that have them."""
+    formats = [dtypes.finfo(dtypes.native(d)) for d in given if dtypes.is_inexact(d)]
+    return max(float(f.eps) for f in formats), max(float(f.smallest_normal) for f in formats)
 
 
 def require_out_shape(op: str, shape: Shape, out: Operand) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from kernelwise.core.errors import ShapeError
 from kernelwise.core.problem import Operand, Problem
 from kernelwise.core.shapes import Shape, Strides
 from kernelwise.ops.accumulating import AccumulatingOp, common_dtype, widened
-from kernelwise.ops.definition import Sample, Work, deliver
+from kernelwise.ops.definition import Sample, Work
 from kernelwise.ops.epilogue import Epilogue, accumulator_for
 
 
@@ -52,8 +53,9 @@ def bias_epilogue(
 class SumOfProducts(AccumulatingOp):
     """Its `detail` has a `depth` and an `epilogue`."""
 
+    @abstractmethod
     def sums(self, problem: Problem, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
+        """With NumPy, before the epilogue."""
 
     def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
         with np.errstate(all="ignore"):
@@ -62,7 +64,7 @@ class SumOfProducts(AccumulatingOp):
             )
             return problem.detail.epilogue.apply(np.asarray(sums), inputs, problem.output.shape)  # type: ignore[no-any-return]
 
-    def magnitude(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
+    def magnitude(self, problem: Problem, inputs: Sequence[Any]) -> Any:
         sizes = self.sums(
             problem, *(np.abs(widened(value, problem.detail.dtype)) for value in inputs[:2])
         )
@@ -121,12 +123,7 @@ class Matmul(SumOfProducts):
         return np.matmul(a, b)  # type: ignore[no-any-return]
 
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
-        return deliver(
-            arguments["a"] @ arguments["b"]
-            if isinstance(arguments["a"], np.ma.MaskedArray)
-            else np.matmul(arguments["a"], arguments["b"]),
-            arguments["out"],
-        )
+        return self.deliver_unstretched(np.matmul(arguments["a"], arguments["b"]), arguments["out"])
 
     def samples(self) -> Iterator[Sample]:
         for m, k, n in _SAMPLE_SIZES:
@@ -162,9 +159,9 @@ class Linear(Matmul):
 
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
         result = np.asanyarray(arguments["x"]) @ np.transpose(arguments["weight"])
-        return deliver(
-            result if arguments["bias"] is None else result + arguments["bias"], arguments["out"]
-        )
+        if arguments["bias"] is not None:
+            result = result + arguments["bias"]
+        return self.deliver_unstretched(result, arguments["out"])
 
     def samples(self) -> Iterator[Sample]:
         for m, k, n in _SAMPLE_SIZES:

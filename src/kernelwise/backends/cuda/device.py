@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from kernelwise.backends.cuda import driver, sweep_kernels
-from kernelwise.backends.cuda.launches import Buffer, real_numbers
+from kernelwise.backends.cuda.launches import Buffer
 from kernelwise.backends.cuda.libraries import Library
 from kernelwise.backends.cuda.program import Program
 from kernelwise.backends.cuda.torch_tensors import TorchTensors
@@ -20,7 +20,7 @@ from kernelwise.codegen.gpu import Source
 from kernelwise.codegen.targets import Target, gpu_target
 from kernelwise.core import identity
 from kernelwise.core.devices import Accelerator, ArraySpec, DeviceArray, span
-from kernelwise.core.errors import DeviceError, DTypeError
+from kernelwise.core.errors import DeviceError
 from kernelwise.core.expressions import Expr
 from kernelwise.core.plan import workspace_spec
 from kernelwise.core.problem import Operand
@@ -95,15 +95,21 @@ class Gpu(Accelerator):
         with self.current():
             return self.library.view(array)
 
-    def upload(self, array: np.ndarray, misalignment: int = 0) -> DeviceArray:
+    def empty_like(self, array: np.ndarray, misalignment: int = 0) -> DeviceArray:
+        """With the same strides, gaps and all."""
         low, high = span(array)
         lead = (misalignment + low) % _ALIGNMENT
         with self.current():
             owner = self.library.allocator(self.index, workspace_spec(lead + high - low))()
-            start = self.library.address(owner) + lead
-            driver.transfer(start, array.ctypes.data + low, high - low, self.stream(), upward=True)
         spec = (array.dtype, array.shape, array.strides)
-        return DeviceArray(self, owner, start - low, spec, whole=False)
+        return DeviceArray(self, owner, self.library.address(owner) + lead - low, spec, whole=False)
+
+    def upload(self, array: np.ndarray, misalignment: int = 0) -> DeviceArray:
+        copy, (low, high) = self.empty_like(array, misalignment), span(array)
+        with self.current():
+            target, source = copy.address + low, array.ctypes.data + low
+            driver.transfer(target, source, high - low, self.stream(), upward=True)
+        return copy
 
     def download(self, array: DeviceArray, into: np.ndarray | None = None) -> np.ndarray:
         low, high = span(array)
@@ -125,8 +131,6 @@ class Gpu(Accelerator):
 def _copier(gpu: Gpu, *forms: tuple[ArraySpec, int]) -> Callable[..., Any]:
     (source, shape, read), (target, _, written) = (spec for spec, _ in forms)
     sweep = Sweep(terms.converted(Expr.input(0, source), target), shape, (read, written))
-    if source != target and not real_numbers(sweep.expr):
-        raise DTypeError(f"no CUDA kernel casts {source} to {target}")
     buffers = [Buffer(slot, spec[0], alignment) for slot, (spec, alignment) in enumerate(forms)]
     return gpu.program(2, (), (), sweep_kernels.best_sweep(sweep, buffers).launches, 1, False)
 
