@@ -1,11 +1,10 @@
 """Takes sweeps into the kernels beside them: after a product, or before a reduction."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
-from kernelwise.core import dtypes
+from kernelwise.core import dtypes, settings
 from kernelwise.core.expressions import Expr
 from kernelwise.graph.steps import Step
 from kernelwise.graph.views import Buffer, View
@@ -34,13 +33,18 @@ def _is_brief(expr: Expr) -> bool:
     return real and short and terms.negative_exponents(expr) is None
 
 
-def _is_plain_call(step: Step, kind: Any, keeps_apart: Callable[[str], bool]) -> bool:
-    if step.expr is not None or step.epilogue is not None or step.prologue is not None:
+def keeps_apart(op: str) -> bool:
+    """Users' kernels take no epilogue, and `validate` checks each op against its own bound."""
+    current = settings.current()
+    return current.validate or current.registry._has_users_kernels(op)
+
+
+def _is_plain_call(step: Step, kind: type) -> bool:
+    if not isinstance(step.op, kind) or step.epilogue is not None or step.prologue is not None:
         return False
-    op = step.origins[0].detail.function._op
     infos = [dtypes.lookup(view.dtype) for view in step.inputs]
     real = all(info and info.builtin and info.dtype.kind != "c" for info in infos)
-    return isinstance(op, kind) and real and not keeps_apart(op.name)
+    return real and not keeps_apart(step.op.name)
 
 
 def _axes_onto(read: View, written: View) -> list[int | None] | None:
@@ -57,17 +61,11 @@ def _axes_onto(read: View, written: View) -> list[int | None] | None:
     return found if same and matched and lengths[0] == lengths[1] else None
 
 
-def _turned(view: View, axes: Sequence[int | None], like: View) -> View:
-    return view._replace(
-        shape=like.shape, strides=tuple(0 if a is None else view.strides[a] for a in axes)
-    )
-
-
-def _is_narrow(call: Step) -> bool:
+def _is_narrow(step: Step) -> bool:
     """Whether it is a convolution with too few results in each pixel to fill a vector."""
-    if not isinstance(op := call.op, Conv):
+    if not isinstance(op := step.op, Conv):
         return False
-    weight, groups = call.inputs[1].shape, call.origins[0].detail.options["groups"]
+    weight, groups = step.inputs[1].shape, step.call.options["groups"]
     return bool((weight[1] * groups if op.transposed else weight[0]) < _NARROW)
 
 
@@ -81,7 +79,7 @@ def _with_epilogue(call: Step, sweep: Step) -> Step | None:
     others = [view for view in sweep.inputs if view != reads[0]]
     numbers = [[reads[0], *others].index(view) for view in sweep.inputs]
     expr = sweep.expr.renumbered(numbers)
-    *extra, output = (_turned(view, axes, call.output) for view in (*others, sweep.output))
+    *extra, output = (view.transposed(axes) for view in (*others, sweep.output))
     return Step((*call.inputs, *extra), output, (*call.origins, *sweep.origins), epilogue=expr)
 
 
@@ -89,15 +87,15 @@ def _with_prologue(sweep: Step, call: Step) -> Step | None:
     axes = _axes_onto(sweep.output, call.inputs[0])
     if axes is None or not sweep.inputs:
         return None
-    inputs = tuple(_turned(view, axes, call.inputs[0]) for view in sweep.inputs)
+    inputs = tuple(view.transposed(axes) for view in sweep.inputs)
     return Step(inputs, call.output, (*call.origins, *sweep.origins), prologue=sweep.expr)
 
 
-def absorbed(steps: Sequence[Step], keeps_apart: Callable[[str], bool]) -> list[Step]:
+def absorbed(steps: Sequence[Step]) -> list[Step]:
     """Two steps merge, in the later one's place, if nothing else uses the buffer between them."""
     users: dict[Buffer, set[int]] = defaultdict(set)
     for time, step in enumerate(steps):
-        for view in (*step.inputs, step.output):
+        for view in step.views:
             users[view.buffer].add(time)
 
     done: dict[int, Step] = {}
@@ -109,9 +107,9 @@ def absorbed(steps: Sequence[Step], keeps_apart: Callable[[str], bool]) -> list[
         }
         for earlier in sorted(private & done.keys(), reverse=True):
             before, merged = done[earlier], None
-            if _is_light(step) and _is_plain_call(before, SumOfProducts, keeps_apart):
+            if _is_light(step) and _is_plain_call(before, SumOfProducts):
                 merged = _with_epilogue(before, step)
-            elif _is_light(before) and _is_plain_call(step, Reduce, keeps_apart):
+            elif _is_light(before) and _is_plain_call(step, Reduce):
                 merged = _with_prologue(before, step)
             if merged is not None:
                 del done[earlier]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -57,15 +56,17 @@ def _made(
     return building.constant(derived(sources, (recipe, dtype), checked))
 
 
-def folded(layer: Node, norm: Node) -> Node | None:
-    """The layer with the batch norm that follows it worked into its weight and bias."""
+def folded(norm: Node) -> Node | None:
+    """The layer before a batch norm, with the norm worked into its weight and bias."""
+    layer = norm.args[0]
+    if layer.name not in ("conv", "conv_transpose", "linear"):
+        return None
     # Narrow weights would lose more by being rounded again than the pass is worth.
     if not layer.dtype == norm.dtype == layer.args[1].dtype or layer.dtype not in _WIDE:
         return None
     own, stated, eps = _constants(layer), _constants(norm), norm.detail.options["eps"]
-    if own is None or stated is None or _channel_axis(layer) != _channel_axis(norm):
-        return None
-    if _channel_axis(norm) is None:
+    axis = _channel_axis(norm)
+    if own is None or stated is None or axis is None or axis != _channel_axis(layer):
         return None
     groups = layer.detail.options["groups"] if layer.name == "conv_transpose" else None
 
@@ -92,28 +93,21 @@ def folded(layer: Node, norm: Node) -> Node | None:
 
 def spelt_out(norm: Node) -> Node | None:
     """A batch norm with constant statistics as `(x - mean) * scale + bias`."""
-    stated, axis, dtype, eps = (
-        _constants(norm),
-        _channel_axis(norm),
-        norm.dtype,
-        norm.detail.options["eps"],
-    )
+    stated, axis, dtype = _constants(norm), _channel_axis(norm), norm.dtype
     if stated is None or axis is None or dtype not in _WIDE or norm.args[0].dtype != dtype:
         return None
-    shape = (-1, *[1] * (len(norm.shape) - axis - 1))
-    parts = {"subtract": stated["mean"], "multiply": None, "add": stated.get("bias")}
+    eps, shape = norm.detail.options["eps"], (-1, *[1] * (len(norm.shape) - axis - 1))
+    operands = {
+        "subtract": lambda: stated["mean"].reshape(shape),
+        "multiply": lambda: _scale(stated, eps).reshape(shape),
+    }
+    if "bias" in stated:
+        operands["add"] = lambda: stated["bias"].reshape(shape)
     expr, args = Expr.input(0, dtype), [norm.args[0]]
-
-    def operand(op: str) -> np.ndarray:
-        given = parts[op]
-        return (_scale(stated, eps) if given is None else given).reshape(shape)
-
-    for op in list(parts)[: 2 + ("bias" in stated)]:
+    for op, make in operands.items():
         expr = Expr(op, dtype, (expr, Expr.input(len(args), dtype)))
         try:
-            args.append(
-                _made([*stated.values()], (op, *stated, eps, shape), dtype, partial(operand, op))
-            )
+            args.append(_made([*stated.values()], (op, *stated, eps, shape), dtype, make))
         except _NotFinite:
             return None
     return Node("map", norm.shape, dtype, tuple(args), expr, norm.name)

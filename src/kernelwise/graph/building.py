@@ -59,9 +59,8 @@ def mapped(name: str, build: Callable[[list[Term]], Expr], arguments: Sequence[A
     return Node("map", shape, expr.dtype, tuple(nodes), expr, name)
 
 
-def elementwise(op: str, *arguments: Argument | Node) -> Node:
-    given = [Argument(a) if isinstance(a, Node) else a for a in arguments]
-    return mapped(op, lambda each: terms.apply(op, each), given)
+def elementwise(op: str, *arguments: Argument) -> Node:
+    return mapped(op, lambda each: terms.apply(op, each), arguments)
 
 
 def cast(node: Node, dtype: np.dtype) -> Node:

@@ -12,22 +12,20 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from kernelwise.core import settings
 from kernelwise.core.expressions import Expr
 from kernelwise.core.problem import Operand
 from kernelwise.core.traversal import in_order
-from kernelwise.graph.absorbing import absorbed
+from kernelwise.graph.absorbing import absorbed, keeps_apart
 from kernelwise.graph.batch_norms import spelt_out
-from kernelwise.graph.nodes import Node
+from kernelwise.graph.nodes import VIEWS, Node
 from kernelwise.graph.steps import Step
-from kernelwise.graph.views import Buffer, View, new_buffer
+from kernelwise.graph.views import Buffer, View, constant_buffer, new_buffer
 from kernelwise.graph.written_order import written_orders
 from kernelwise.ops.sweeps import instruction_count
 
 # Beyond these a kernel spills its pointers and takes long to compile, so the chain is cut.
 _MAX_VIEWS = 16
 _MAX_INSTRUCTIONS = 600
-_VIEWS = ("transpose", "reshape", "slice")
 _REPEATS = 4  # by a broadcast, from which a value is worth storing
 
 
@@ -45,14 +43,14 @@ class Pending(NamedTuple):
 
 def _combined(node: Node, args: Sequence[Pending]) -> Pending:
     views: dict[View, int] = {}
-
-    def renumbered(arg: Pending) -> Expr:
+    exprs, origins = [], list[Node]()
+    for arg in args:
         numbers = [views.setdefault(view.broadcast(node.shape), len(views)) for view in arg.views]
-        return arg.expr.renumbered(numbers)
-
-    expr = node.detail.substitute([renumbered(arg) for arg in args])
-    origins = dict.fromkeys(origin for arg in args for origin in arg.origins)
-    return Pending(expr, tuple(views), (*origins, node) if node.name else tuple(origins))
+        exprs.append(arg.expr.renumbered(numbers))
+        origins += arg.origins
+    if node.name:
+        origins.append(node)
+    return Pending(node.detail.substitute(exprs), tuple(views), tuple(dict.fromkeys(origins)))
 
 
 def _worth_storing(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
@@ -68,7 +66,7 @@ def _worth_storing(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
             repeated = node.kind == "map" and prod(node.shape) >= _REPEATS * prod(arg.shape)
             # What a call reads is stored anyway, and an epilogue cannot follow these views.
             viewed = node.kind in ("reshape", "slice") and all(
-                getattr(each, "kind", None) in _VIEWS for each in passes[node]
+                getattr(each, "kind", None) in VIEWS for each in passes[node]
             )
             if repeated or viewed:
                 passes[arg].add(None)
@@ -84,19 +82,9 @@ def _follows_a_step(value: Pending) -> bool:
     return value.expr.op != "input" and any(v.buffer.role == "temporary" for v in value.views)
 
 
-def _keeps_apart(op: str) -> bool:
-    """Users' kernels take no epilogue, and `validate` checks each op against its own bound."""
-    current = settings.current()
-    return current.validate or current.registry._has_users_kernels(op)
-
-
 class Lowering:
     def __init__(
-        self,
-        results: Sequence[Node],
-        inputs: Sequence[Operand],
-        out: Operand | None,
-        literal: bool = False,
+        self, results: Sequence[Node], inputs: Sequence[Operand], out: Operand | None, literal: bool
     ) -> None:
         """If `literal`, a conversion before a call is done, though the call could do without."""
         self._literal = literal
@@ -121,7 +109,7 @@ class Lowering:
         for node, buffer in zip(results, self.results, strict=True):
             if self._values[node] != Pending.of(buffer.whole):
                 self._write(self._values[node], buffer.whole)
-        self.steps = absorbed(self.steps, _keeps_apart)
+        self.steps = absorbed(self.steps)
 
     def _write(self, value: Pending, output: View) -> None:
         self.steps.append(Step(value.views, output, value.origins, value.expr))
@@ -152,7 +140,7 @@ class Lowering:
         return Pending.of(self._inputs[node.detail].whole)
 
     def _lower_constant(self, node: Node) -> Pending:
-        return Pending.of(Buffer("constant", Operand.of(node.detail), array=node.detail).whole)
+        return Pending.of(constant_buffer(node.detail).whole)
 
     def _lower_map(self, node: Node) -> Pending:
         value = _combined(node, [self._values[arg] for arg in node.args])
@@ -173,15 +161,8 @@ class Lowering:
 
     def _lower_reinterpret(self, node: Node) -> Pending:
         view = self._in_memory(node.args[0], contiguous=True)
-        return Pending.of(
-            View(
-                view.buffer,
-                view.offset,
-                node.dtype,
-                node.shape,
-                Operand(node.dtype, node.shape).strides,
-            )
-        )
+        strides = Operand(node.dtype, node.shape).strides
+        return Pending.of(View(view.buffer, view.offset, node.dtype, node.shape, strides))
 
     def _lower_copy(self, node: Node) -> Pending:
         value = self._values[node.args[0]]
@@ -207,7 +188,7 @@ class Lowering:
     def _as_arithmetic(self, norm: Node) -> Pending | None:
         """A batch norm that follows another step can be part of an epilogue or a chain."""
         follows = any(view.buffer.role == "temporary" for view in self._values[norm.args[0]].views)
-        node = spelt_out(norm) if follows and not _keeps_apart("batch_norm") else None
+        node = spelt_out(norm) if follows and not keeps_apart("batch_norm") else None
         if node is None:
             return None
         self._values |= {arg: self._lower_constant(arg) for arg in node.args[1:]}

@@ -8,16 +8,15 @@ import numpy as np
 from kernelwise.core.devices import Device
 from kernelwise.core.dtypes import uint8
 from kernelwise.core.plan import STATUS, Launch, Place, Plan, array_spec, workspace_spec
-from kernelwise.core.problem import Operand
 from kernelwise.graph import arena
 from kernelwise.graph.steps import Step
-from kernelwise.graph.views import Buffer, View, new_buffer
+from kernelwise.graph.views import Buffer, View, constant_buffer, new_buffer
 
 
 def _extra(extra: np.ndarray | int) -> View:
     if isinstance(extra, int):
         return new_buffer("temporary", uint8, (extra,)).whole
-    return Buffer("constant", Operand.of(extra), array=extra).whole
+    return constant_buffer(extra).whole
 
 
 def link(
@@ -32,15 +31,11 @@ def link(
     """The program takes the inputs, then `out` if there is one. It gives a tuple if `several`."""
     # A plan's extras become buffers like any other, which its step alone uses.
     operands = [
-        (*step.inputs, step.output, *map(_extra, plan.extras))
-        for step, plan in zip(steps, plans, strict=True)
+        (*step.views, *map(_extra, plan.extras)) for step, plan in zip(steps, plans, strict=True)
     ]
-    constants = [
-        b
-        for b in dict.fromkeys(v.buffer for views in operands for v in views)
-        if b.role == "constant"
-    ]
-    offsets, arena_bytes = arena.place([[view.buffer for view in views] for views in operands])
+    buffers = [[view.buffer for view in views] for views in operands]
+    constants = list(dict.fromkeys(b for own in buffers for b in own if b.role == "constant"))
+    offsets, arena_bytes = arena.place(buffers)
 
     in_slots = [*results, *constants] if has_out else [*constants, *results]
     slots = {buffer: input_count + index for index, buffer in enumerate(in_slots)}

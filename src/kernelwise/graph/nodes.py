@@ -25,6 +25,8 @@ import numpy as np
 from kernelwise.core.shapes import Shape
 from kernelwise.dispatch.function import OpFunction
 
+VIEWS = ("transpose", "slice", "reshape")  # the kinds that only change how memory is read
+
 
 @dataclass(eq=False, repr=False, slots=True)
 class Node:
@@ -37,6 +39,11 @@ class Node:
     detail: Any = None
     name: str | None = None  # of the op, for reports
     layouts: tuple[str, str] | None = None  # what a `convert_layout` says of its input and result
+
+    def with_args(self, args: tuple[Node, ...]) -> Node:
+        if args == self.args:
+            return self
+        return Node(self.kind, self.shape, self.dtype, args, self.detail, self.name, self.layouts)
 
 
 class Invocation(NamedTuple):

@@ -16,7 +16,7 @@ def _task(step: Step, site: Device) -> Task:
     output = step.output.operand_on(site)
     if step.expr is not None:
         return Task(FUSED, FUSED.chain(step.expr, inputs, output))
-    function, names, options = step.origins[0].detail
+    function, names, options = step.call
     op, options = function._op, step.options or options
     if step.prologue is not None:
         problem = op.problem(

@@ -1,10 +1,10 @@
 """A step of a lowered graph: one kernel's work."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 from kernelwise.core.expressions import Expr
-from kernelwise.graph.nodes import Node
+from kernelwise.graph.nodes import Invocation, Node
 from kernelwise.graph.views import View
 from kernelwise.ops.definition import Op
 from kernelwise.ops.sweeps import FUSED
@@ -31,8 +31,20 @@ class Step(NamedTuple):
         return *self.inputs, self.output
 
     @property
+    def call(self) -> Invocation:
+        """As it was written. A sweep has none."""
+        call: Invocation = self.origins[0].detail
+        return call
+
+    @property
     def op(self) -> Op:
-        return FUSED if self.expr is not None else self.origins[0].detail.function._op
+        return FUSED if self.expr is not None else self.call.function._op
+
+    @property
+    def computation(self) -> tuple[Hashable, ...]:
+        """With its op, all that it does to its views. Stored plans are found by the repr."""
+        options = None if self.expr else repr(self.options or self.call.options)
+        return options, self.expr, self.epilogue, self.prologue
 
     @property
     def names(self) -> list[str]:

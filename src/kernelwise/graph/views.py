@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
@@ -15,9 +16,12 @@ from kernelwise.core.shapes import Shape, Strides
 from kernelwise.graph.nodes import Node
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Buffer:
-    """`role` is `input`, `constant`, `result`, or `temporary` for one that lives in the arena."""
+    """Never changed once made.
+
+    `role` is `input`, `constant`, `result`, or `temporary` for one that lives in the arena.
+    """
 
     role: str
     operand: Operand
@@ -58,9 +62,14 @@ class View(NamedTuple):
         return np.ndarray(self.shape, self.dtype, memory, self.offset, self.strides)
 
     def broadcast(self, shape: Shape) -> View:
-        return self._replace(
-            shape=shape, strides=shapes.broadcast_strides(self.shape, self.strides, shape)
-        )
+        strides = shapes.broadcast_strides(self.shape, self.strides, shape)
+        return View(self.buffer, self.offset, self.dtype, shape, strides)
+
+    def transposed(self, axes: Sequence[int | None]) -> View:
+        """None adds an axis of one, and such an axis may be left out."""
+        shape = tuple([1 if axis is None else self.shape[axis] for axis in axes])
+        strides = tuple([0 if axis is None else self.strides[axis] for axis in axes])
+        return View(self.buffer, self.offset, self.dtype, shape, strides)
 
     def part(self, axis: int, start: int, extent: int) -> View:
         shape = (*self.shape[:axis], extent, *self.shape[axis + 1 :])
@@ -68,10 +77,10 @@ class View(NamedTuple):
 
     def through(self, node: Node) -> View | None:
         """This view after a transpose, slice or reshape; None if that needs a copy."""
-        offset, strides = self.offset, self.strides
         if node.kind == "transpose":
-            strides = tuple(strides[axis] for axis in node.detail)
-        elif node.kind == "slice":
+            return self.transposed(node.detail)
+        offset, strides = self.offset, self.strides
+        if node.kind == "slice":
             pairs = list(zip(node.detail, strides, strict=True))
             offset += sum(start * stride for (start, _), stride in pairs) if prod(node.shape) else 0
             strides = tuple(step * stride for (_, step), stride in pairs)
@@ -84,3 +93,7 @@ class View(NamedTuple):
 
 def new_buffer(role: str, dtype: np.dtype, shape: Shape, order: list[int] | None = None) -> Buffer:
     return Buffer(role, Operand(dtype, shape, shapes.dense_strides(shape, dtype.itemsize, order)))
+
+
+def constant_buffer(array: np.ndarray) -> Buffer:
+    return Buffer("constant", Operand.of(array), array=array)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kernelwise.core import shapes
 from kernelwise.core.problem import Operand
-from kernelwise.graph.nodes import Node
+from kernelwise.graph.nodes import VIEWS, Node
 from kernelwise.graph.views import Buffer, View, new_buffer
 
 
@@ -38,7 +38,7 @@ def written_orders(
         if node.kind in ("input", "constant"):
             operand = inputs[node.detail] if node.kind == "input" else Operand.of(node.detail)
             view = None if operand.contiguous else Buffer(node.kind, operand).whole
-        elif node.kind in ("transpose", "slice", "reshape"):
+        elif node.kind in VIEWS:
             view = eager(node.args[0]).through(node)
         elif any(arg in odd for arg in node.args):
             order = _order_of(node, [*map(eager, node.args)])

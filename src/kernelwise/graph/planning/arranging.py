@@ -14,23 +14,22 @@ import numpy as np
 from kernelwise.core.derived import derived
 from kernelwise.core.expressions import Expr
 from kernelwise.core.layouts import Layout
-from kernelwise.core.problem import Operand
 from kernelwise.graph.nodes import Node
 from kernelwise.graph.planning import modes, storage
 from kernelwise.graph.planning.frames import Frames
 from kernelwise.graph.planning.modes import Mode, Storages, seen_in
 from kernelwise.graph.planning.storage import Frame, Storage
 from kernelwise.graph.steps import Step
-from kernelwise.graph.views import Buffer, View
+from kernelwise.graph.views import Buffer, View, constant_buffer
 
 
 class Placed(NamedTuple):
     """A step that is ready to run, and what reports need to name the layouts of its views."""
 
     step: Step
-    views: Sequence[View] = ()  # before posing
-    frames: Frames | None = None
-    asked: Sequence[Layout | None] = ()
+    views: Sequence[View]  # before posing
+    frames: Frames | None
+    asked: Sequence[Layout | None]
 
 
 def home_of(first: Storage | None, written: Sequence[View]) -> Storage | None:
@@ -47,7 +46,8 @@ def conversions(
     view: View, source: Storage | None, target: Storage | None, buffers: Sequence[Buffer | None]
 ) -> Iterator[tuple[Step, View, View]]:
     """The steps that copy a view from one storage to another, with their views before posing."""
-    if source and target and source.block and target.block and source[1:] != target[1:]:
+    blocks = {(each.axis, each.block) for each in (source, target) if each and each.block}
+    if len(blocks) > 1:
         between = Buffer("temporary", view.buffer.operand)
         yield from conversions(view, source, None, (buffers[0], between))
         yield from conversions(view, None, target, (between, buffers[1]))
@@ -56,12 +56,12 @@ def conversions(
         seen_in(view, each, buffer) for each, buffer in zip((source, target), buffers, strict=True)
     ]
     read, written = ends
-    if blocked := next((each for each in (source, target) if each and each.block), None):
+    for axis, block in blocks:
         route = storage.route_of(view)
-        assert route is not None and blocked.block is not None
-        channel = storage.axis_along(route, blocked.axis)
+        assert route is not None
+        channel = storage.axis_along(route, axis)
         read, written = (
-            end if len(end.shape) > len(view.shape) else storage.split(end, channel, blocked.block)
+            end if len(end.shape) > len(view.shape) else storage.split(end, channel, block)
             for end in ends
         )
     origin = Node("copy", view.shape, view.dtype, name="convert_layout")
@@ -81,8 +81,7 @@ def _relaid_constant(buffer: Buffer, wanted: Storage) -> Buffer:
         copy[...] = source.of_constant()
         return copy
 
-    copy = derived([array], wanted, make)
-    return Buffer("constant", Operand.of(copy), array=copy)
+    return constant_buffer(derived([array], wanted, make))
 
 
 class _Arranger:
@@ -139,14 +138,14 @@ class _Arranger:
         ]
         output, buffer = step.output, step.output.buffer
         home = self._homes[buffer]
-        shared = self._buffer(buffer, home)
-        private = Buffer(
-            "temporary", own[-1].operand(buffer.operand) if own[-1] else buffer.operand
-        )
-        views.append(seen_in(output, own[-1], shared if own[-1] == home else private))
-        self.placed.append(Placed(modes.posed(step, frames, mode, views), views, frames, asked))
+        written = shared = self._buffer(buffer, home)
         if own[-1] != home:
-            self._convert(output, (own[-1], home), (private, shared), known[-1], (mode.write, None))
+            operand = own[-1].operand(buffer.operand) if own[-1] else buffer.operand
+            written = Buffer("temporary", operand)
+        views.append(seen_in(output, own[-1], written))
+        self.placed.append(Placed(modes.posed(step, frames, mode, views), views, frames, asked))
+        if written is not shared:
+            self._convert(output, (own[-1], home), (written, shared), known[-1], (mode.write, None))
         else:
             self._asked[buffer] = mode.write
         if buffer.role == "result" and self._last_writers[buffer] is step:

@@ -40,13 +40,14 @@ class Choice(NamedTuple):
 
 
 def _geometry(view: View) -> Hashable:
-    own = view.buffer.operand
-    return view.buffer.role, own.shape, own.strides, own.kind, *view[1:]
+    """All but which buffer it is."""
+    buffer, *within = view
+    whole = buffer.operand
+    return buffer.role, whole.shape, whole.strides, whole.kind, *within
 
 
 def _signature(step: Step) -> Hashable:
-    options = None if step.expr else repr(step.options or step.origins[0].detail.options)
-    return step.op, options, *step[3:6], *map(_geometry, step.views)
+    return step.op, step.computation, *map(_geometry, step.views)
 
 
 def family_layouts(frame: Frame) -> dict[str, Layout]:
@@ -104,15 +105,14 @@ class Pricer:
         gives_result = step.output.buffer.role == "result"
         yield AS_WRITTEN, set(), set()
         for read, write in product(layouts, layouts):
-            for direct in (False, True)[: 1 + (takes_argument and not alike)]:
-                if read == write or not alike:
-                    reads = {name for name, layout in named.items() if layout == read}
-                    within = reads if read == write or (gives_result and write is None) else set()
-                    yield (
-                        Mode(read, write, direct),
-                        within,
-                        within if read == write and not direct else set(),
-                    )
+            families = {name for name, layout in named.items() if layout == read}
+            if read == write:
+                yield Mode(read, write), families, families
+            elif not alike:
+                families = families if gives_result and write is None else set()
+                yield Mode(read, write), families, set()
+            if takes_argument and not alike:
+                yield Mode(read, write, direct=True), families, set()
 
     def choices(
         self, step: Step, frames: Frames | None, hinted: Mode | None, extra: Sequence[Layout]
@@ -141,9 +141,9 @@ class Pricer:
         if len(distinct) == 1:
             return list(distinct.values())
         prices = []
-        for mode, storages, *_ in distinct.values():
-            posed = modes.posed(step, frames, mode, [*map(modes.seen_in, step.views, storages)])
-            prices.append(self.price(posed))
+        for choice in distinct.values():
+            views = [*map(modes.seen_in, step.views, choice.storages)]
+            prices.append(self.price(modes.posed(step, frames, choice.mode, views)))
         return [
             choice._replace(seconds=seconds * (1 if choice.mode == AS_WRITTEN else _CHANGE))
             for choice, seconds in zip(distinct.values(), calibrated(prices), strict=True)

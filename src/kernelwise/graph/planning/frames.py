@@ -26,7 +26,7 @@ TAKES_LAYOUT = ("conv", "conv_transpose", "max_pool", "avg_pool", "batch_norm")
 
 def worked_axes(step: Step) -> tuple[int, ...]:
     """Those that a reduction, softmax or layer norm runs along."""
-    axis, rank = step.origins[0].detail.options["axis"], len(step.inputs[0].shape)
+    axis, rank = step.call.options["axis"], len(step.inputs[0].shape)
     return tuple(range(rank)) if axis is None else shapes.normalise_axes("", "axis", axis, rank)
 
 
@@ -34,7 +34,7 @@ def stated_layout(step: Step, products: bool) -> Layout | None:
     """With `products`, a matrix product states that its last axis holds the channels."""
     op, rank = step.op, len(step.output.shape)
     if op.builtin and op.name in TAKES_LAYOUT:
-        options, given = step.origins[0].detail.options, [view.shape for view in step.inputs]
+        options, given = step.call.options, [view.shape for view in step.inputs]
         spatial = windows.window_rank(op.name, given, options)
         return Layout(windows.roles_of(op.name, options["layout"], given[0], spatial, 0).layout)
     if products and op.builtin and op.name in _ALONG_LAST_AXES and 2 <= rank <= 5:
@@ -56,11 +56,11 @@ def _spread(step: Step, frame: Frame) -> Frames | None:
     known = op.builtin and op.name in (*TAKES_LAYOUT, *_ALONG_LAST_AXES, *_ALONG_ANY_AXES)
     if not known or len(step.output.shape) != len(frame):
         return None
-    own = len(step.origins[0].detail.names)
+    own = len(step.call.names)
     return (frame, *[None] * (own - 1), *[frame] * (count - own + 1))
 
 
-def frames_of(steps: Sequence[Step], products: bool = False) -> list[Frames | None]:
+def frames_of(steps: Sequence[Step], products: bool) -> list[Frames | None]:
     frames: list[Frames | None] = [None] * len(steps)
     users: dict[Buffer, list[tuple[int, View]]] = defaultdict(list)
     known: deque[int] = deque()

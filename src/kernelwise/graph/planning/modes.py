@@ -62,10 +62,9 @@ def _takes_blocks(step: Step, frames: Frames, mode: Mode) -> bool:
     channel = frame.index("C")
     if isinstance(step.op, Conv):  # whose two sides have channels of their own
         return not (mode.write and mode.write.block) or step.output.shape[channel] % block == 0
-    if step.expr is None and step.op.name not in TAKES_LAYOUT:
-        options = step.origins[0].detail.options
-        if "axis" not in options or channel in worked_axes(step):
-            return False
+    along_axes = step.expr is None and step.op.name not in TAKES_LAYOUT
+    if along_axes and ("axis" not in step.call.options or channel in worked_axes(step)):
+        return False
     return step.views[0].shape[channel] % block == 0
 
 
@@ -76,9 +75,9 @@ def layouts_of_views(step: Step, mode: Mode) -> list[Layout | None]:
 
 def storages(step: Step, frames: Frames | None, mode: Mode) -> Storages | None:
     """None if the step cannot run in the mode. An input that cannot lie so is read as it is."""
-    if frames is None or mode == AS_WRITTEN:
-        return (None,) * (len(step.inputs) + 1) if mode == AS_WRITTEN else None
-    if mode.block and not _takes_blocks(step, frames, mode):
+    if mode == AS_WRITTEN:
+        return (None,) * len(step.views)
+    if frames is None or (mode.block and not _takes_blocks(step, frames, mode)):
         return None
     found: list[Storage | None] = []
     layouts = layouts_of_views(step, mode)
@@ -86,9 +85,8 @@ def storages(step: Step, frames: Frames | None, mode: Mode) -> Storages | None:
         buffer, wanted = view.buffer, None
         if frame is not None and layout is not None:
             writes = number == len(step.inputs)
-            if (route := storage.route_of(view)) and (
-                writes or not (mode.direct and buffer.role == "input")
-            ):
+            as_it_lies = mode.direct and buffer.role == "input"
+            if not as_it_lies and (route := storage.route_of(view)):
                 wanted = storage.storage_for(route, buffer.operand.shape, frame, layout)
             if writes and wanted is None:
                 return None
@@ -99,7 +97,7 @@ def storages(step: Step, frames: Frames | None, mode: Mode) -> Storages | None:
 def seen_in(view: View, wanted: Storage | None, buffer: Buffer | None = None) -> View:
     """The view of `buffer`, or of a new one, which holds the same values in another storage."""
     if wanted is None:
-        return view if buffer is None else view._replace(buffer=buffer)
+        return view if buffer is None or buffer is view.buffer else view._replace(buffer=buffer)
     route = storage.route_of(view)
     assert route is not None
     return storage.relaid(
@@ -116,42 +114,31 @@ def _in_blocks(view: View, frame: Frame, block: int) -> View:
     )
 
 
-def _turned(view: View, axes: Sequence[int]) -> View:
-    axes = [*axes, *range(len(axes), len(view.shape))]
-    return view._replace(
-        shape=tuple([view.shape[a] for a in axes]), strides=tuple([view.strides[a] for a in axes])
-    )
-
-
 def posed(step: Step, frames: Frames | None, mode: Mode, views: Sequence[View]) -> Step:
     """The step over views in the mode's storages, stated as a caller would in that layout."""
     if frames is None or mode == AS_WRITTEN:
         return step._replace(inputs=tuple(views[:-1]), output=views[-1])
-    pairs = list(zip(views, frames, strict=True))
-    if block := mode.block:
-        pairs = [
-            (view if frame is None else _in_blocks(view, frame, block), frame)
-            for view, frame in pairs
-        ]
-    options = None
-    if step.expr is None:
-        options = dict(step.origins[0].detail.options)
-        if step.op.name in TAKES_LAYOUT:
-            layout, letters = mode.write or mode.read, frames[0]
-            assert layout is not None and letters is not None
-            order = [letters.index(letter) for letter in layout.axes if letter in letters]
-            pairs = [
-                (view if frame is None else _turned(view, order), frame) for view, frame in pairs
-            ]
-            options["layout"] = "".join(letters[axis] or "" for axis in order)
-            if block:
-                read, written = pairs[0][0].shape[-1], pairs[-1][0].shape[-1]
-                options["layout"] += f"{read}c"
-                options |= {"result_block": written} if written != read else {}
-        elif "axis" in options and block:
-            options["axis"] = worked_axes(step)
-    *inputs, output = (view for view, _ in pairs)
-    return step._replace(inputs=tuple(inputs), output=output, options=options)
+    views, block = list(views), mode.block
+    framed = {at: frame for at, frame in enumerate(frames) if frame is not None}
+    if block:
+        for at, frame in framed.items():
+            views[at] = _in_blocks(views[at], frame, block)
+    options = None if step.expr else dict(step.call.options)
+    if options and step.op.name in TAKES_LAYOUT:
+        layout, letters = mode.write or mode.read, framed[0]
+        assert layout is not None
+        order = [letters.index(letter) for letter in layout.axes if letter in letters]
+        options["layout"] = "".join(letters[axis] or "" for axis in order)
+        if block:
+            order.append(len(letters))
+            read, written = views[0].shape[-1], views[-1].shape[-1]
+            options["layout"] += f"{read}c"
+            options |= {"result_block": written} if written != read else {}
+        for at in framed:
+            views[at] = views[at].transposed(order)
+    elif options and "axis" in options and block:
+        options["axis"] = worked_axes(step)
+    return step._replace(inputs=tuple(views[:-1]), output=views[-1], options=options)
 
 
 def layout_name(view: View, frame: Frame | None, asked: Layout | None) -> str | None:

@@ -73,7 +73,7 @@ class Planner:
 
     @cached_property
     def _structure(self) -> Hashable:
-        """All but the sizes of the activations."""
+        """All but the sizes of the activations. Its repr names the stored record."""
         numbers: dict[Buffer, int] = {}
 
         def of_step(step: Step) -> Hashable:
@@ -83,8 +83,7 @@ class Planner:
                 else (view.dtype, numbers.setdefault(view.buffer, len(numbers)))
                 for view in step.views
             ]
-            options = None if step.expr else repr(step.origins[0].detail.options)
-            return step.op.name, options, *step[3:6], *views
+            return step.op.name, *step.computation, *views
 
         listed = tuple(map(of_step, self.steps))
         ends = [buffer.operand for buffer in numbers if buffer.role != "temporary"]

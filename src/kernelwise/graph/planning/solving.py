@@ -28,7 +28,7 @@ from kernelwise.graph.views import Buffer
 class Solved(NamedTuple):
     modes: tuple[Mode, ...]
     seconds: float  # but for steps that have no choice
-    exact: bool = True
+    exact: bool
 
 
 class _State(NamedTuple):
@@ -127,6 +127,9 @@ class Puzzle:
             for each in self._choices
         ]
 
+    def _within(self, family: str) -> list[list[int]]:
+        return self._allowed(lambda choice: family in choice.families)
+
     def _cheapest(self, allowed: Sequence[Sequence[int]]) -> list[int]:
         return [
             min(own, key=lambda n: each[n].seconds)
@@ -145,7 +148,7 @@ class Puzzle:
 
     def single(self, family: str) -> Solved:
         """One layout throughout. The first and last steps may do the converting themselves."""
-        allowed = self._allowed(lambda choice: family in choice.families)
+        allowed = self._within(family)
         bars = [
             Factor(
                 (number,),
@@ -156,8 +159,5 @@ class Puzzle:
         return self._minimised(bars, self._cheapest(allowed))
 
     def best(self) -> Solved:
-        singles = [
-            self._cheapest(self._allowed(lambda choice: family in choice.families))  # noqa: B023
-            for family in FAMILIES
-        ]
+        singles = [self._cheapest(self._within(family)) for family in FAMILIES]
         return self._minimised((), min(singles, key=lambda picks: self.solved(picks).seconds))

@@ -93,8 +93,20 @@ def _legs(extent: int, stride: int, axes: Sequence[Leg]) -> tuple[Leg, ...] | No
     return legs
 
 
-def _route(axes: Sequence[Leg], rank: int, view: tuple[int, Shape, Strides]) -> Route | None:
-    start, (offset, shape, strides) = [0] * rank, view
+@lru_cache(maxsize=4096)
+def _route(
+    whole_shape: Shape,
+    whole_strides: Strides,
+    itemsize: int,
+    offset: int,
+    shape: Shape,
+    strides: Strides,
+) -> Route | None:
+    own = _dense_storage(whole_shape, whole_strides, itemsize)
+    if own is None or 0 in shape:
+        return None
+    axes = [Leg(axis, whole_strides[axis], whole_shape[axis]) for axis in own.order]
+    start = [0] * len(whole_shape)
     for axis, stride, _ in axes:
         start[axis], offset = divmod(offset, stride)
     legs = [_legs(extent, stride, axes) for extent, stride in zip(shape, strides, strict=True)]
@@ -109,23 +121,13 @@ def _route(axes: Sequence[Leg], rank: int, view: tuple[int, Shape, Strides]) -> 
     return Route(tuple(start), walked)
 
 
-@lru_cache(maxsize=4096)
-def _route_within(
-    whole: tuple[Shape, Strides, int], view: tuple[int, Shape, Strides]
-) -> Route | None:
-    own, (shape, strides, _) = _dense_storage(*whole), whole
-    if own is None or 0 in view[1]:
-        return None
-    return _route([Leg(a, strides[a], shape[a]) for a in own.order], len(shape), view)
-
-
 def route_of(view: View) -> Route | None:
     """None for a view that makes sense only in the buffer's own storage."""
     buffer, offset, dtype, shape, strides = view
     whole = buffer.operand
     if dtype != whole.dtype:
         return None
-    return _route_within((whole.shape, whole.strides, dtype.itemsize), (offset, shape, strides))
+    return _route(whole.shape, whole.strides, dtype.itemsize, offset, shape, strides)
 
 
 def _strides(route: Route, strides: Strides) -> Strides | None:
