@@ -192,6 +192,17 @@ def test_floats_are_run_time_values_and_ints_are_signature(simd):
     assert traced == [1, 5]
 
 
+Scale = collections.namedtuple("Scale", "factor")
+
+
+@pytest.mark.parametrize("pack", [Scale, lambda factor: (factor,)])
+def test_equal_numbers_in_a_tuple_are_traced_apart(pack):
+    function, x = kw.jit(lambda x, scale: x * scale[0]), np.arange(1, 4, dtype="i1")
+    for factor in (1, 1.0, True, 0.0, -0.0, np.float32(0), np.float32(-0.0)):
+        kw.set_config()  # empties the call cache, but not the traces
+        assert_same(function(x, pack(factor)), x * factor)
+
+
 def test_constants_are_copied_when_traced(simd):
     offset = np.ones(4)
     function = kw.jit(lambda x: x + offset)
@@ -233,6 +244,28 @@ def test_jit_functions_nest_and_bind_as_methods(simd):
             return inner(x) + 1
 
     assert_same(Layer().forward(np.arange(3)), np.array([1, 3, 5]))
+
+
+def test_a_nested_function_takes_lists_and_gives_new_arrays_as_when_called_alone():
+    offset = np.ones(3)
+    inner = kw.jit(lambda x, steps: (x, offset, x * (steps + 1)))
+
+    def outer(x):
+        y = x + 1
+        same, constant, scaled = inner(y, [1, 2, 3])
+        same += 1
+        constant += 1
+        return y + same + constant + scaled
+
+    assert_same(kw.jit(outer)(np.zeros(3)), np.array([7.0, 8, 9]))
+    assert_same(offset, np.ones(3))
+
+
+def test_a_method_that_cannot_be_traced_says_what_to_use():
+    with pytest.raises(AttributeError, match=r"a traced array has no \.sum; use kw\.sum"):
+        kw.jit(lambda x: x.sum())(np.ones(3))
+    with pytest.raises(AttributeError, match=r"a traced array has no \.flags$"):
+        kw.jit(lambda x: x.flags)(np.ones(3))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import update_wrapper, wraps
 from time import perf_counter
 from types import MethodType
@@ -55,14 +55,14 @@ def _signature_of(value: Any) -> Any:
     if is_input(value):
         operand = Operand.of(value)
         return operand.kind, operand.shape
-    if type(value) is tuple:
-        return tuple((repr(item),) if isinstance(item, float) else _static(item) for item in value)
     return _static(value)
 
 
 def _static(value: Any) -> Any:
-    """With its type, because 1 equals True and traces differently."""
-    return _signature_of(value) if type(value) is tuple else (type(value), value)
+    """1 equals 1.0 and True, and 0.0 equals -0.0, but each traces differently."""
+    if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_fields")):
+        return type(value), *map(_static, value)
+    return type(value), repr(value) if isinstance(value, float | complex | np.inexact) else value
 
 
 def _without_out(
@@ -153,7 +153,7 @@ class JitFunction(Portable, calls.Function, Generic[P, R]):
         overlaps = [devices.overlap(values[index], values[at]) for index in picks]
         indirect = _overlaps_badly(lowered, overlaps)
         # A step that may raise must do so before anything is written.
-        indirect |= any(s.expr and negative_exponents(s.expr) for s, *_ in lowered.placed[1:])
+        indirect |= any(step.expr and negative_exponents(step.expr) for step in lowered.steps[1:])
         if indirect:
             lowered = Lowered.of(graph, results, inputs, calls.temporary_like(out))
         return lowered._replace(picks=(*picks, at), has_out=True, indirect=indirect)
@@ -171,9 +171,8 @@ class JitFunction(Portable, calls.Function, Generic[P, R]):
             lowered = self._lowered(values, names)
         for message in lowered.planner.unfollowed if current.auto_layout else ():
             warnings.warn(f"{self.__name__}: {message}", stacklevel=3)
-        graph, steps = lowered.graph, [each.step for each in lowered.placed]
-        program, services = lowered.program(steps, lowered.tasks, deadline)
-        self._latest = program
+        program, services = lowered.program(lowered.steps, lowered.tasks, deadline)
+        graph, self._latest = lowered.graph, program
         target: Callable[..., Any] = program
         if lowered.indirect:
             target = through_temporary(program, lowered.lowering.results[0].operand, current.site)
@@ -227,17 +226,30 @@ class JitFunction(Portable, calls.Function, Generic[P, R]):
             for value in values
         )
 
+    def _inlined(
+        self, tracer: Tracer, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any
+    ) -> Any:
+        """Called from another jit function, it still takes lists as arrays and gives new ones."""
+
+        def taken(value: Any) -> Any:
+            return arrays.plain(self.__name__, value) if isinstance(value, list) else value
+
+        def given(leaf: Any) -> Any:
+            if isinstance(leaf, Tracer):
+                return tracer._new(tracer._trace.node(leaf), scalar=True)
+            return leaf.copy("K") if isinstance(leaf, np.ndarray) else leaf
+
+        result = self._function(*map(taken, args), **{n: taken(v) for n, v in kwargs.items()})
+        if out is None:
+            return tracing.map_leaves(given, result)
+        return tracer._result(self.__name__, tracer._trace.node(result), out)
+
     def _call_foreign(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
         args, kwargs = split_call(values, names)
         out = arrays.unwrapped_out(self.__name__, kwargs.pop("out", None))
         for value in (*values, out):
-            if isinstance(value, Tracer):  # called from another jit function
-                result = self._function(*args, **kwargs)
-                return (
-                    result
-                    if out is None
-                    else value._result(self.__name__, value._trace.node(result), out)
-                )
+            if isinstance(value, Tracer):
+                return self._inlined(value, args, kwargs, out)
         values, names = (*args, *kwargs.values(), out), (*kwargs, "out")
         if loan := interchange.borrowed(self.__name__, values, range(len(values)), len(values) - 1):
             result = self._call_with(loan.views, names)
@@ -253,7 +265,7 @@ def _overlaps_badly(lowered: Lowered, overlaps: list[int]) -> bool:
     """`out` may be an input only if one step does it all, element for element."""
     if not any(overlaps):
         return False
-    steps = [each.step for each in lowered.placed]
+    steps = lowered.steps
     if len(steps) != 1 or steps[0].output != lowered.lowering.results[0].whole:
         return True
     views = steps[0].inputs

@@ -32,7 +32,7 @@ class Lowered(NamedTuple):
     placed: list[Placed]
     method: str | None  # by which the layouts were found
     tasks: list[Task]  # one for each step that is placed
-    picks: tuple[int, ...] = ()
+    picks: tuple[int, ...] = ()  # where the inputs and then out are among the call's values
     has_out: bool = False
     indirect: bool = False  # the result is a temporary, to be copied to out
 
@@ -44,14 +44,12 @@ class Lowered(NamedTuple):
         lowering = Lowering(results, inputs, out, literal=not current.auto_layout)
         planner = Planner(lowering.steps, current)
         placed, method = planner.plan()
-        return Lowered(
-            graph,
-            lowering,
-            planner,
-            placed,
-            method,
-            [task_of(each.step, current) for each in placed],
-        )
+        tasks = [task_of(each.step, current) for each in placed]
+        return Lowered(graph, lowering, planner, placed, method, tasks)
+
+    @property
+    def steps(self) -> list[Step]:
+        return [each.step for each in self.placed]
 
     def program(
         self,

@@ -295,14 +295,18 @@ class Tracer(arrays.Traced):
 
     __bool__ = __float__ = __int__ = __index__ = __complex__ = __array__ = item = tolist = _no_value
 
+    def __getattr__(self, name: str) -> NoReturn:
+        advice = f"; use kw.{name}" if name in FUNCTIONS and hasattr(np.ndarray, name) else ""
+        raise AttributeError(f"a traced array has no .{name}{advice}")
+
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise TraceError("a traced array cannot be assigned to; use kw.where or np.concatenate")
 
 
 def _like_shape_function(function: Callable[..., Any]) -> Callable[..., Tracer]:
     """For NumPy's functions that only add or drop axes of one: ask it for the shape."""
-    return lambda _, x, *args, **kwargs: x.reshape(
-        function(np.broadcast_to(0, x.shape), *args, **kwargs).shape
+    return lambda _, a, *args, **kwargs: a.reshape(
+        function(np.broadcast_to(0, a.shape), *args, **kwargs).shape
     )
 
 
@@ -328,7 +332,6 @@ _NUMPY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.clip: _clip,
     np.transpose: lambda _, a, axes=None: a.transpose(axes),
     np.reshape: lambda _, a, shape: a.reshape(shape),
-    np.ascontiguousarray: lambda _, a: a.copy(),
     np.expand_dims: _like_shape_function(np.expand_dims),
     np.squeeze: _like_shape_function(np.squeeze),
     np.shape: lambda _, a: a.shape,
