@@ -163,6 +163,22 @@ def test_indices_that_come_with_the_call_are_checked(dtype, each_kind_of_kernel)
         assert not out.any()
 
 
+@pytest.mark.parametrize("outputs", [["y", "mean"], ["y", "", "inverse"], ["y", "mean", "inverse"]])
+def test_a_node_may_list_only_some_of_its_optional_outputs(outputs):
+    x, listed = np.float32([[1, 5], [0, 8]]), [*filter(None, outputs)]
+    nodes = [node("LayerNormalization", ["x", "gain"], outputs, epsilon=0.0)]
+    model = kw.load_onnx(model_of(nodes, {"x": x}, {"gain": np.ones(2, "f4")}, listed))
+    expected = {"y": [[-1, 1], [-1, 1]], "mean": [[3], [4]], "inverse": [[0.5], [0.25]]}
+    assert [each.tolist() for each in model(x)] == [expected[name] for name in listed]
+
+
+def test_bounds_with_one_element_leave_the_shape_of_a_scalar():
+    x, low, high = np.array(2.5, "f4"), np.float32([0]), np.float32([1])
+    for bounds in [(low, high), (None, high)]:
+        (y,) = kw.load_onnx(one_node("Clip", x, *bounds)).run(None, {"x": x})
+        assert (y.shape, y) == ((), 1)
+
+
 def test_nearest_resize_by_whole_factors_is_no_gather():
     x = normal(1, 5, 4, 6)
     model = kw.load_onnx(one_node("Resize", x, None, np.float32([1, 1, 2, 3])))

@@ -1,6 +1,6 @@
 """The message classes of the `onnx` package, without the rest of it.
 
-Importing the package imports ml_dtypes 0.7, which takes a second: as long as all else before a
+Importing the package imports ml_dtypes, which takes a second: as long as all else before a
 large model's first result. Its generated protobuf module needs neither, and may be run twice.
 """
 

@@ -29,14 +29,15 @@ class Instruction(NamedTuple):
         arguments = [named[name] for name in self.inputs]
         try:
             given = self.rule(*arguments)
-            # A rule may leave out the outputs that nothing reads.
-            for index, value in enumerate(given) if isinstance(given, list) else ((0, given),):
-                if value.dtype != self.dtypes[index]:  # it was computed in a wider one
-                    value = values.cast(value, self.dtypes[index])
+            # A rule may leave out the outputs that nothing reads, and a node its last ones.
+            results = given if isinstance(given, list) else (given,)
+            for name, dtype, value in zip(self.outputs, self.dtypes, results, strict=False):
+                if value.dtype != dtype:  # it was computed in a wider one
+                    value = values.cast(value, dtype)
                 limits.require_size(value.shape, value.dtype)
                 if isinstance(value, np.ndarray) and arguments and value is not arguments[0]:
                     allowance.spend(value)
-                if name := self.outputs[index]:
+                if name:
                     named[name] = value
         except (Error, ValueError, ArithmeticError, IndexError) as error:
             shown = [f"{x.dtype}{list(x.shape)}" for x in arguments if x is not None]

@@ -211,17 +211,23 @@ def call(
     return np.array(np.broadcast_to(op.reference(problem, arrays), problem.output.shape))
 
 
+def repeats_in(indices: np.ndarray, extent: int) -> int:
+    """How often the indices take each element of the axis in turn; 0 if they do anything else."""
+    factor, rest = divmod(len(indices), extent)
+    return 0 if rest or (indices != np.arange(extent).repeat(factor)).any() else factor
+
+
 def pick(x: Value, axis: int, indices: np.ndarray) -> Value:
     """The slices at a list of indices within the axis. Even steps and repeats need no kernel."""
-    count, extent = len(indices), x.shape[axis]
+    count = len(indices)
     if not count:
         return sliced(x, {axis: slice(0)})
     first, step = int(indices[0]), int(indices[1] - indices[0]) if count > 1 else 1
     if step and (np.diff(indices) == step).all():
         stop = first + count * step
         return sliced(x, {axis: slice(first, stop if stop >= 0 else None, step)})
-    if not count % extent and (indices == np.arange(count) // (count // extent)).all():
-        return repeat(x, {axis: count // extent})
+    if factor := repeats_in(indices, x.shape[axis]):
+        return repeat(x, {axis: factor})
     return call(internal.gather, x, indices, axis=axis)
 
 

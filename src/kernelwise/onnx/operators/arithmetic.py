@@ -79,11 +79,14 @@ def _leaky(x: Value, slope: Value | float) -> Value:
 
 
 def _clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    """A bound is one number, which some exporters give an axis."""
     if low is not None and high is not None:
-        return apply("clamp", x, low, high)
-    if low is not None:
-        return apply("maximum", x, low)
-    return x if high is None else apply("minimum", x, high)
+        clipped = apply("clamp", x, low, high)
+    elif low is not None:
+        clipped = apply("maximum", x, low)
+    else:
+        clipped = x if high is None else apply("minimum", x, high)
+    return clipped if clipped.shape == x.shape else values.reshape(clipped, x.shape)
 
 
 plain("Ceil", lambda x: apply("negative", apply("floor", apply("negative", x))))

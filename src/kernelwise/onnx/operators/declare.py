@@ -22,7 +22,7 @@ class Site:
     """One node of a model. An attribute that is given but never asked for is refused."""
 
     version: int  # the opset in which the op last changed
-    attributes: Mapping[str, Any]  # with the defaults, and None where there is none
+    attributes: Mapping[str, Any]  # with the defaults
     constants: Sequence[np.ndarray | None]  # the inputs that are known at load
     dtype: np.dtype | None  # of the first input
     used: Sequence[bool]  # for each output, whether anything reads it

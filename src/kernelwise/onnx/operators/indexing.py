@@ -29,7 +29,9 @@ def _slice(
     if not len(first) == len(last) == len(chosen) == len(strides):
         raise ModelError("starts, ends, axes and steps differ in length")
     parts = zip(chosen, first, last, strides, strict=True)
-    return values.sliced(x, {a: _within(*bounds, x.shape[a]) for a, *bounds in parts})  # type: ignore[call-arg]
+    return values.sliced(
+        x, {axis: _within(start, stop, step, x.shape[axis]) for axis, start, stop, step in parts}
+    )
 
 
 plain("Slice", _slice, deciding=(1, 2, 3, 4), once_attributes=("starts", "ends", "axes"))
@@ -62,8 +64,8 @@ def concat(site: Site) -> Rule:
 def _checked_at_run_time(indices: Value, extent: int) -> Value:
     """Counted from the start, and negative where they are out of bounds."""
     indices = values.cast(indices, dtypes.int64)
-    plain = apply("where", apply("less", indices, 0), apply("add", indices, extent), indices)
-    return apply("where", apply("less", plain, extent), plain, -1)
+    counted = apply("where", apply("less", indices, 0), apply("add", indices, extent), indices)
+    return apply("where", apply("less", counted, extent), counted, -1)
 
 
 @operator("Gather")

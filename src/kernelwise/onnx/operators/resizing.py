@@ -118,6 +118,7 @@ class Resampling(NamedTuple):
         return values.reshape(sums, values.resized(x.shape, s.axis, s.out))
 
     def resample(self, x: Value, stretches: list[Stretch]) -> Value:
+        """The stretches are in the order of their axes."""
         dtype, shape = x.dtype, list(x.shape)
         for s in stretches:
             shape[s.axis] = s.out
@@ -138,9 +139,8 @@ class Resampling(NamedTuple):
                 x, dtypes.working_dtype(dtype) if dtypes.is_float(dtype) else dtypes.float64
             )
             # Picking along the last axis is the slowest, so it is done when there is least to do.
-            for s in sorted(
-                stretches, key=lambda s: (s.out > s.extent, -s.axis if s.out > s.extent else s.axis)
-            ):
+            shrinking = [s for s in stretches if s.out <= s.extent]
+            for s in shrinking + [s for s in reversed(stretches) if s.out > s.extent]:
                 x = self._interpolated(x, sources[s], s)
             x = x if dtypes.is_float(dtype) else apply("rint", x)
         for s, at in sources.items() if self.transformation == "tf_crop_and_resize" else ():
@@ -153,8 +153,7 @@ def _picked(x: Value, indices: dict[int, np.ndarray]) -> Value:
     """Axes that grow by a whole factor do so together, in one sweep."""
     factors = {}
     for axis, picks in reversed(indices.items()):
-        factor, rest = divmod(len(picks), x.shape[axis])
-        if factor > 1 and not rest and (picks == np.arange(len(picks)) // factor).all():
+        if (factor := values.repeats_in(picks, x.shape[axis])) > 1:
             factors[axis] = factor
         else:
             x = values.pick(x, axis, picks)
@@ -165,11 +164,10 @@ def _listed(name: str, value: Value | None, count: int) -> list[Any]:
     """An empty tensor stands for an input that is left out."""
     if value is None or not known(value).size:
         return []
-    if known(value).size != count or not all(
-        map(isfinite, numbers := known(value).ravel().tolist())
-    ):
+    numbers: list[Any] = known(value).ravel()[: count + 1].tolist()
+    if len(numbers) != count or not all(map(isfinite, numbers)):
         raise ModelError(f"{name} must be {count} finite numbers")
-    return list(numbers)
+    return numbers
 
 
 def _extents_and_scales(

@@ -46,6 +46,8 @@ def range_(site: Site) -> Rule:
 
     def rule(*bounds: Value) -> Value:
         start, limit, delta = (known(bound).item() for bound in bounds)
+        if not delta:
+            raise ModelError("delta is 0")
         whole = isinstance(delta, int)
         count = max(0, -((start - limit) // delta) if whole else ceil((limit - start) / delta))
         limits.require_computable([count], dtypes.int64)
@@ -135,6 +137,8 @@ def depth_to_space(site: Site) -> Rule:
     block, depth_last = site.at_least("blocksize", 1), site.choice("mode", "DCR", "CRD") == "DCR"
 
     def rule(x: Value) -> Value:
+        if len(x.shape) != 4:
+            raise ModelError("its input needs a batch, channels and 2 spatial axes")
         batch, channels, height, width = x.shape
         depth = channels // block**2
         parts = (block, block, depth) if depth_last else (depth, block, block)

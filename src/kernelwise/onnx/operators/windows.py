@@ -51,6 +51,8 @@ class Window(NamedTuple):
     def slides(self, x: Value, size: Sequence[int]) -> list[Slide]:
         """With the stated padding, and no output extent yet."""
         rank = len(size)
+        if not rank:
+            raise ModelError("its window has no axes")
         if len(x.shape) != rank + 2:
             raise ModelError(f"its input needs a batch, channels and {rank} spatial axes")
         if list(size) != (self.size or list(size)):
@@ -96,7 +98,7 @@ def conv(site: Site) -> Rule:
         # Asking the op for the shape would be most of the time that tracing takes.
         fits = x.shape[1] == inputs * groups and not outputs % groups
         fits = fits and (bias is None or bias.shape == (outputs,))
-        fits = fits and min(*extents, *weight.shape, 1) > 0 and 1 <= len(slides) <= _MAX_RANK
+        fits = fits and min(*extents, *weight.shape, 1) > 0 and len(slides) <= _MAX_RANK
         shape = (x.shape[0], outputs, *extents) if fits else None
         return call(network.conv, x, weight, bias, shape=shape, groups=groups, **_options(slides))
 
