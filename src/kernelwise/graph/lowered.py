@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from kernelwise.core import settings
@@ -54,7 +54,7 @@ class Lowered(NamedTuple):
     def program(
         self,
         steps: Sequence[Step],
-        tasks: Sequence[Task] | None = None,
+        tasks: Iterable[Task] | None = None,
         deadline: float | None = None,
     ) -> tuple[Runner, list[Service]]:
         current = settings.current()
@@ -70,10 +70,4 @@ class Lowered(NamedTuple):
         operands = [values[at] for at in self.picks]
         if self.has_out:
             operands[-1] = Fenced(self.lowering.results[0].operand).array
-        racing.tune(
-            self.planner,
-            lambda steps: self.program(steps, None, deadline)[0],
-            operands,
-            deadline,
-            progress,
-        )
+        racing.tune(self.planner, self.program, operands, deadline, progress)

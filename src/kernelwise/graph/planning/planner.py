@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
+from time import perf_counter
 from typing import NamedTuple
 
 from kernelwise.core import identity
@@ -17,7 +18,7 @@ from kernelwise.graph.planning.arranging import Placed, arranged
 from kernelwise.graph.planning.choices import Pricer
 from kernelwise.graph.planning.frames import frames_of
 from kernelwise.graph.planning.modes import AS_WRITTEN, Mode
-from kernelwise.graph.planning.solving import Puzzle, Solved
+from kernelwise.graph.planning.solving import Puzzle
 from kernelwise.graph.steps import Step
 from kernelwise.graph.views import Buffer
 from kernelwise.ops.definition import Profile, moving_strides, stride_pattern
@@ -26,6 +27,7 @@ from kernelwise.tuning.records import Record, RecordKey, distance
 from kernelwise.tuning.referee import on_trial
 
 RECORD_OP = "graph"  # in the store, where a whole plan's `problem` lists its modes
+PLANNED = "planned"  # the plan that is cheapest by its steps' costs, among its rivals
 _NEAR = 3  # doublings of size, over which a plan is kept
 _MAX_SIZES = 256
 
@@ -33,16 +35,12 @@ _MAX_SIZES = 256
 class Decision(NamedTuple):
     modes: tuple[Mode, ...]
     method: str
+    size: tuple[int, ...]  # that it was found for
+    pricing_seconds: float = 0
 
 
 _decisions: BoundedCache[Hashable, dict[tuple[int, ...], Decision]] = BoundedCache(256)
 _attempted: BoundedCache[Hashable, bool] = BoundedCache(4096)
-
-
-def method_of(solved: Solved) -> str:
-    if solved.exact:
-        return "the cheapest plan by the steps' costs"
-    return "an approximate plan: the graph is too wide to solve exactly"
 
 
 class Planner:
@@ -55,6 +53,7 @@ class Planner:
         self._hinted = [self._follow(n, hints) if hints else None for n in range(len(steps))]
         spatial = any(own and modes.spatial_letters(own[0] or ()) for own in self.frames)
         self.has_choices = settings.auto_layout and (spatial or any(self._hinted))
+        self.pricing_seconds = 0.0  # that finding the plan took, now or earlier; 0 if it was stored
 
     def _follow(self, number: int, hints: Sequence[LayoutHint]) -> Mode | None:
         step, frames = self.steps[number], self.frames[number]
@@ -123,9 +122,9 @@ class Planner:
             with suppress(ValueError):
                 if won and won.code == self.code:
                     chosen = tuple(map(Mode.parse, won.problem.split()))
-                    return Decision(
-                        chosen, f"the {won.kernel} plan, which won when whole plans were timed"
-                    )
+                    which = "cheapest" if won.kernel == PLANNED else won.kernel
+                    method = f"the {which} plan, which won when whole plans were timed"
+                    return Decision(chosen, method, record.key.size)
         return None
 
     def wants_tuning(self) -> bool:
@@ -157,6 +156,16 @@ class Planner:
             return None
         return arranged(self.steps, self.frames, chosen)
 
+    def _solved(self, size: tuple[int, ...]) -> Decision:
+        start = perf_counter()
+        solved = self.puzzle().best()
+        method = (
+            "the cheapest plan by the steps' costs"
+            if solved.exact
+            else "an approximate plan: the graph is too wide to solve exactly"
+        )
+        return Decision(solved.modes, method, size, perf_counter() - start)
+
     def plan(self) -> tuple[list[Placed], str | None]:
         """The steps to run, and how their layouts were found if there was any choice."""
         if not self.has_choices:
@@ -167,16 +176,13 @@ class Planner:
         frozen = self.settings.frozen
         size = self._extents if frozen else Profile((), self._extents).bucket
         if (decision := known.get(size) or self._stored()) is None and not frozen:
-            near = [other for other in list(known) if distance(other, size) <= _NEAR]
-            decision = known[min(near, key=lambda other: distance(other, size))] if near else None
+            near = [each for each in list(known.values()) if distance(each.size, size) <= _NEAR]
+            decision = min(near, key=lambda each: distance(each.size, size), default=None)
         placed = decision and self.arranged(decision.modes)
         if decision is None or placed is None:
-            solved = self.puzzle().best()
-            decision, placed = (
-                Decision(solved.modes, method_of(solved)),
-                self.arranged(solved.modes),
-            )
+            decision = self._solved(size)
+            placed = self.arranged(decision.modes)
         if len(known) > _MAX_SIZES:
             known.clear()
-        known[size] = decision
+        known[size], self.pricing_seconds = decision, decision.pricing_seconds
         return placed or [], decision.method

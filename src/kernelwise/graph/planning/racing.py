@@ -5,14 +5,14 @@ Steps that are timed alone find their weights in the cache, so only a whole plan
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from math import inf
 from time import perf_counter
 from typing import Any
 
 from kernelwise.graph.planning.choices import FAMILIES
-from kernelwise.graph.planning.planner import Planner
+from kernelwise.graph.planning.planner import PLANNED, Planner
 from kernelwise.graph.planning.solving import Solved
 from kernelwise.graph.stages import task_of
 from kernelwise.graph.steps import Step
@@ -20,15 +20,17 @@ from kernelwise.tuning import measuring, store, strategies
 from kernelwise.tuning.contest import Contest
 from kernelwise.tuning.measuring import Race, Sample
 from kernelwise.tuning.records import Measurement, Ranking, RecordKey
-from kernelwise.tuning.referee import COMPILE_SECONDS, Progress, trials_of
+from kernelwise.tuning.referee import Progress, trials_of
 from kernelwise.tuning.runners import Runner
 from kernelwise.tuning.task import Task
 
-PLANNED, GREEDY = "planned", "greedy"
 _PLAUSIBLE_WITHIN = 1.25  # times the best plan's cost; the cost model errs by about as much
 # When each round of tuning steps must end, as a share of the budget. The race has the rest.
 _FIRST_PLAN, _RIVALS, _FINAL_PLAN = 0.55, 0.7, 0.8
 _LEAST_ROUNDS = 6
+_CLOSING = 1.5  # pricings: the graph is planned once more after tuning, and then reported on
+
+Linker = Callable[[Sequence[Step], Iterable[Task], float], tuple[Runner, Any]]
 
 
 class _Arguments:
@@ -47,7 +49,7 @@ def rivals(planner: Planner) -> dict[str, Solved]:
     return {
         PLANNED: puzzle.best(),
         **{name: puzzle.single(name) for name in FAMILIES},
-        GREEDY: puzzle.greedy(),
+        "greedy": puzzle.greedy(),
     }
 
 
@@ -66,14 +68,6 @@ def _plausible(plans: Mapping[str, Solved], within: float = _PLAUSIBLE_WITHIN) -
     return {name: plans[name] for name in names.values()}
 
 
-def _unseen(
-    planner: Planner, steps: Sequence[Step], seen: set[RecordKey]
-) -> list[tuple[RecordKey, Task]]:
-    tasks = (task_of(step, planner.settings) for step in steps)
-    keyed = ((Contest(task, planner.settings).record.key, task) for task in tasks)
-    return [(key, task) for key, task in keyed if key not in seen]
-
-
 def tune_steps(
     planner: Planner,
     steps: Sequence[Step],
@@ -82,26 +76,26 @@ def tune_steps(
     progress: Progress = lambda done: None,
 ) -> bool:
     """Those whose kind and size have not been `seen`, which they then are. False if none is new."""
-    fresh = _unseen(planner, steps, seen)
-    seen.update(key for key, _ in fresh)
-    strategies.tune_all([(task, None) for _, task in fresh], planner.settings, deadline, progress)
+    settings = planner.settings
+    tasks = [task_of(step, settings) for step in steps]
+    keys = [Contest(task, settings).record.key for task in tasks]
+    fresh = [(task, None) for task, key in zip(tasks, keys, strict=True) if key not in seen]
+    seen.update(keys)
+    strategies.tune_all(fresh, settings, deadline, progress)
     return bool(fresh)
+
+
+def _listed(plan: Solved) -> str:
+    return " ".join(map(str, plan.modes))
 
 
 def _store(planner: Planner, plans: Mapping[str, Solved], results: Mapping[str, Sample]) -> None:
     settings, record = planner.settings, planner.record
     metric, threads = measuring.metric_of(settings.strategy), settings.threads
-    shared = measuring.unit_of(metric, settings.site.kind), 1.0
-    rows: list[Any] = [
+    unit, now = measuring.unit_of(metric, settings.site.kind), record.now()
+    rows = [
         Measurement(
-            metric,
-            name,
-            threads,
-            planner.code,
-            *sample,
-            *shared,
-            " ".join(map(str, plans[name].modes)),
-            record.now(),
+            metric, name, threads, planner.code, *sample, unit, 1.0, _listed(plans[name]), now
         )
         for name, sample in results.items()
     ]
@@ -112,52 +106,77 @@ def _store(planner: Planner, plans: Mapping[str, Solved], results: Mapping[str, 
         for name, sample in results.items()
     }
     order = tuple((name, threads) for name in sorted(scores, key=scores.__getitem__))
-    store.save(record, [*rows, Ranking(metric, order, record.now())])
+    store.save(record, [*rows, Ranking(metric, order, now)])
 
 
-def tune(
+def _race(
     planner: Planner,
-    program: Callable[[Sequence[Step]], Runner],
+    plans: Mapping[str, Solved],
+    link: Linker,
     operands: Sequence[Any],
     deadline: float,
     progress: Progress,
 ) -> None:
-    """A round for which no time is left is skipped, but for one planning with what was measured."""
-    settings, start = planner.settings, perf_counter()
-    seen: set[RecordKey] = set()
+    settings = planner.settings
 
-    def tuned(steps: Iterable[Step], until: float) -> bool:
-        since, ends = (
-            (perf_counter() - start) / max(deadline - start, 1e-9),
-            start + until * (deadline - start),
-        )
-        return (since < until or not seen) and tune_steps(
-            planner,
-            list(steps),
-            seen,
-            ends,
-            lambda done: progress(min(until, since + done * (until - since))),
-        )
+    def tasks(steps: Sequence[Step], until: float) -> Iterator[Task]:
+        for step in steps:
+            if perf_counter() > until:
+                raise TimeoutError  # which takes the plan out of the race
+            yield task_of(step, settings)
 
-    tuned((placed.step for placed in planner.plan()[0]), _FIRST_PLAN)
-    plans = rivals(planner)
-    # The model knows nothing of a user's kernel, which may be for any one layout.
-    users = any(settings.registry._has_users_kernels(step.op.name) for step in planner.steps)
-    contenders = _plausible(plans, inf if users else _PLAUSIBLE_WITHIN).values()
-    if tuned((step for plan in contenders for step in steps_of(planner, plan)), _RIVALS):
-        plans = rivals(planner)
-        tuned(steps_of(planner, plans[PLANNED]), _FINAL_PLAN)
+    def compiled(plan: Solved, until: float) -> Runner:
+        steps = steps_of(planner, plan)
+        return link(steps, tasks(steps, until), until)[0]
 
     metric, rounds = measuring.metric_of(settings.strategy), 0.0
     with strategies.stopwatch(deadline - perf_counter()), trials_of("graph"):
         race: Race[str] = Race(_Arguments(operands), metric, settings.site, deadline)  # type: ignore[arg-type]
         for name, plan in _plausible(plans).items():
-            steps, rounds = steps_of(planner, plan), rounds + _LEAST_ROUNDS * plan.seconds
-            compiling = COMPILE_SECONDS * len(dict(_unseen(planner, steps, seen)))
             # A rival that could not be timed well might win by chance.
-            if race.has_time_for(plan.seconds if name == PLANNED else rounds + compiling):
-                race.enter(name, partial(program, steps))
-        race.run(on_round=lambda done: progress(_FINAL_PLAN + done * (1 - _FINAL_PLAN)))
+            rounds += _LEAST_ROUNDS * plan.seconds
+            timing = plan.seconds if name == PLANNED else rounds
+            if race.has_time_for(timing):
+                race.enter(name, partial(compiled, plan, deadline - timing))
+        race.run(on_round=progress)
     if PLANNED in (results := race.results()):
         _store(planner, plans, results)
+
+
+def tune(
+    planner: Planner, link: Linker, operands: Sequence[Any], deadline: float, progress: Progress
+) -> None:
+    """A round for which no time is left is skipped, but never the first."""
+    first = [placed.step for placed in planner.plan()[0]]
+    start, pricing = perf_counter(), planner.pricing_seconds
+    # Half of the time goes on measuring even so, or a short budget would buy nothing.
+    allowed = max(deadline - start - _CLOSING * pricing, (deadline - start) / 2, 1e-9)
+    seen: set[RecordKey] = set()
+
+    def tuned(steps: Iterable[Step], until: float) -> bool:
+        since = (perf_counter() - start) / allowed
+        return (since < until or not seen) and tune_steps(
+            planner,
+            list(steps),
+            seen,
+            start + until * allowed,
+            lambda done: progress(min(until, since + done * (until - since))),
+        )
+
+    def racing(done: float) -> None:
+        progress(_FINAL_PLAN + done * (1 - _FINAL_PLAN))
+
+    if pricing > (1 - _FIRST_PLAN) * allowed:  # rivals could not even be priced
+        tuned(first, 1)
+    else:
+        tuned(first, _FIRST_PLAN)
+        plans = rivals(planner)
+        # The model knows nothing of a user's kernel, which may be for any one layout.
+        registry = planner.settings.registry
+        users = any(registry._has_users_kernels(step.op.name) for step in planner.steps)
+        contenders = _plausible(plans, inf if users else _PLAUSIBLE_WITHIN).values()
+        if tuned((step for plan in contenders for step in steps_of(planner, plan)), _RIVALS):
+            plans = rivals(planner)
+            tuned(steps_of(planner, plans[PLANNED]), _FINAL_PLAN)
+        _race(planner, plans, link, operands, start + allowed, racing)
     store.reconsider()
