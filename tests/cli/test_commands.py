@@ -31,7 +31,11 @@ def command(tmp_path):
 def test_info(command):
     facts = json.loads(command("info", "--json"))
     assert facts["kernels"] == [kernel.key.identifier for kernel in kw.builtin_kernels()]
-    assert facts["threads"] >= 1
+    assert " ".join(facts) == (
+        "versions cpu architecture features l1_bytes l2_bytes l3_bytes target threads frozen "
+        "fingerprint gpus cache_folder kernels"
+    )
+    assert facts["threads"] >= 1 and facts["versions"]["numpy"] == np.__version__
     text = command("info")
     assert facts["cpu"] in text and "simd_tiles" in text
     assert facts["gpus"] or "none; CUDA" in text
@@ -39,6 +43,7 @@ def test_info(command):
 
 def test_bench(command):
     for result in json.loads(command("bench", "--json")):
+        assert " ".join(result) == "case kernel seconds numpy_seconds speedup"
         assert kw.KernelKey.parse(result["kernel"]).variant != "reference"
         assert result["speedup"] == result["numpy_seconds"] / result["seconds"]
 
@@ -91,11 +96,17 @@ def test_cache_show_export_clear_and_import(command, tmp_path):
         KERNELWISE_CACHE_DIR=str(tmp_path / "cache"),
     )
     before = shown()
-    assert before["objects"] and before["winners"][0]["problem"] == "add(float64[999], int)"
+    assert " ".join(before) == (
+        "cache_folder records other_machines_records compiled_kernels compiled_bytes winners"
+    )
+    assert " ".join(before["winners"][0]) == "op problem strategy kernel threads seconds"
+    assert (
+        before["compiled_kernels"] and before["winners"][0]["problem"] == "add(float64[999], int)"
+    )
     assert "add(float64[999], int)" in command("cache", "show")
     command("cache", "export", "fleet.json")
     command("cache", "clear")
-    assert (shown()["objects"], shown()["records"]) == (0, 0)
+    assert (shown()["compiled_kernels"], shown()["records"]) == (0, 0)
     command("cache", "import", "fleet.json")
     assert shown()["winners"] == before["winners"]
     (tmp_path / "bad.json").write_text("[]")

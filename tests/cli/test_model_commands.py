@@ -9,7 +9,9 @@ from onnx_graphs import assert_agrees, model_of, node, normal, one_node, small_n
 
 import kernelwise as kw
 from kernelwise import cli
-from kernelwise.cli import comparing
+from kernelwise.cli import cache, comparing
+from kernelwise.tuning import store
+from kernelwise.tuning.records import Measurement, Ranking, RecordKey
 
 from support import run_python
 
@@ -43,6 +45,9 @@ def test_run(command):
     facts = json.loads(command("run", "m.onnx", "--input", "x.npy", "--output", "y.npy", "--json"))
     assert facts["outputs"] == [{"name": "y", "dtype": "float32", "shape": [2, 21, 5]}]
     assert_agrees(np.load("y.npy"), expected)
+    facts = json.loads(command("run", "m.onnx", "--input", "x.npy", "--output", "y.npz", "--json"))
+    assert " ".join(facts) == "outputs made_up_inputs load_seconds first_run_seconds"
+    assert facts["outputs"][0]["saved_as"] == "y"
 
 
 @pytest.mark.parametrize(
@@ -66,7 +71,13 @@ def test_names_reach_neither_paths_nor_the_terminal(command):
 def test_explain(command):
     report = kw.explain(kw.load_onnx("m.onnx"), X)
     assert command("explain", "m.onnx", "--shape", "x=2,3,8,21") == f"{report}\n"
-    steps = json.loads(command("explain", "m.onnx", "--input", "x.npy", "--json"))["steps"]
+    facts = json.loads(command("explain", "m.onnx", "--input", "x.npy", "--json"))
+    steps = facts["steps"]
+    assert [" ".join(each) for each in (facts, steps[0], steps[0]["candidates"][0])] == [
+        "seconds conversion_seconds gain notes steps conversions",
+        "op fused threads seconds measured layout input_layouts sources problem kernel candidates",
+        "kernel threads seconds measured rejected score unit note",
+    ]
     assert [kw.KernelKey.parse(step["kernel"]) for step in steps] == [
         s.kernel for s in report.steps
     ]
@@ -153,3 +164,17 @@ def test_tuning_carries_to_a_frozen_machine(command, tmp_path):
     ]
     assert chosen[0] == chosen[1] and any(step["measured"] for step in served)
     assert_agrees(np.load("y.npy"), kw.load_onnx("m.onnx")(X))
+
+
+def test_cache_show_sums_up_a_whole_plan_and_counts_a_gpu_as_this_machine(
+    command, tmp_path, monkeypatch
+):
+    gpu, modes = "0123456789abcdef", "NCHW!>NHWC NHWC>NHWC NHWC>NHWC > NHWC>"
+    monkeypatch.setenv("KERNELWISE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(cache, "gpus", lambda: ([{"model": "A", "fingerprint": gpu}], None))
+    won = Measurement("throughput", "planned", 1, gpu, 1e-3, 1e-3, "s", 1.0, modes, 1.0)
+    record = store.load(RecordKey(gpu, "graph", gpu, 1, (1, 3, 64, 256)))
+    store.save(record, [won, Ranking("throughput", (("planned", 1),), 1.0)])
+    printed = command("cache", "show")
+    store.forget()
+    assert "graph(inputs up to [1, 3, 64, 256]; 5 steps: 3 NHWC, 2 as written)" in printed

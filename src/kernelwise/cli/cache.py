@@ -2,6 +2,7 @@
 
 import shutil
 import warnings
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,11 +10,13 @@ from typing import Annotated, Any
 import typer
 
 from kernelwise.cli.array_files import replaceable
-from kernelwise.cli.output import JsonFlag, print_json, print_table, size_text
+from kernelwise.cli.info import gpus
+from kernelwise.cli.output import JsonFlag, print_json, print_table, printable, size_text
 from kernelwise.codegen import object_cache
 from kernelwise.core.errors import ArgumentError
 from kernelwise.core.files import cache_folder
 from kernelwise.dispatch.tables import duration
+from kernelwise.graph.planning.planner import RECORD_OP
 from kernelwise.tuning import store, transfer
 from kernelwise.tuning.records import Record, fingerprint
 
@@ -22,22 +25,26 @@ app = typer.Typer(
 )
 
 
+def _whole_plan(size: tuple[int, ...], modes: str) -> str:
+    """Its record has the input's extents rounded up, and `read>written` for every step."""
+    written = Counter(mode.partition(">")[2] or "as written" for mode in modes.split())
+    layouts = ", ".join(f"{count} {layout}" for layout, count in written.most_common())
+    return f"{RECORD_OP}(inputs up to {list(size)}; {written.total()} steps: {layouts})"
+
+
 def _winners(record: Record) -> list[dict[str, Any]]:
-    found = [
-        record.measurements.get((r.metric, *r.order[0]))
-        for r in record.rankings.values()
-        if r.order
-    ]
+    key, rankings = record.key, record.rankings.values()
+    found = [record.measurements.get((r.metric, *r.order[0])) for r in rankings if r.order]
     return [
         {
-            "problem": m.problem,
-            "strategy": m.metric,
-            "kernel": m.kernel,
-            "threads": m.threads,
-            "seconds": m.seconds,
+            "op": key.op,
+            "problem": _whole_plan(key.size, won.problem) if key.op == RECORD_OP else won.problem,
+            "strategy": won.metric,
+            "kernel": won.kernel,
+            "threads": won.threads,
+            "seconds": won.seconds,
         }
-        for m in found
-        if m
+        for won in filter(None, found)
     ]
 
 
@@ -47,7 +54,8 @@ def show(as_json: JsonFlag = False) -> None:
     records, sizes = store.everything(), []
     with suppress(OSError):
         sizes = [path.stat().st_size for path in object_cache.folder().glob("*.o")]
-    ours = [record for record in records if record.key.machine == fingerprint()]
+    here = {fingerprint(), *(gpu["fingerprint"] for gpu in gpus()[0])}
+    ours = [record for record in records if record.key.machine in here]
     winners = sorted(
         (winner for record in ours for winner in _winners(record)), key=lambda w: w["problem"]
     )
@@ -56,16 +64,20 @@ def show(as_json: JsonFlag = False) -> None:
         counts = {
             "records": len(ours),
             "other_machines_records": foreign,
-            "objects": len(sizes),
-            "object_bytes": sum(sizes),
+            "compiled_kernels": len(sizes),
+            "compiled_bytes": sum(sizes),
         }
-        print_json({"folder": str(cache_folder()), **counts, "winners": winners})
+        print_json({"cache_folder": str(cache_folder()), **counts, "winners": winners})
         return
     print(f"{cache_folder()}: {len(sizes)} compiled kernels ({size_text(sum(sizes))}),", end=" ")
     print(f"{len(ours)} tuning records for this kind of machine and {foreign} for others")
     if winners:
-        rows = [[*list(winner.values())[:-1], duration(winner["seconds"])] for winner in winners]
-        print_table(["problem", "strategy", "kernel", "threads", "measured"], rows)
+        columns = ["problem", "strategy", "kernel", "threads"]
+        rows = [
+            [*(printable(str(winner[name])) for name in columns), duration(winner["seconds"])]
+            for winner in winners
+        ]
+        print_table([*columns, "measured"], rows)
 
 
 @app.command("export")

@@ -27,6 +27,8 @@ TILE_BYTES = 32 << 20
 
 
 class _Conversion(NamedTuple):
+    """The options of `convert_layout`."""
+
     source: Layout
     target: Layout
     channels: int | None
@@ -37,7 +39,7 @@ class _Conversion(NamedTuple):
             outline = np.ndarray(
                 shape, stored.dtype, bytes(stored.dtype.itemsize), 0, [0] * len(shape)
             )
-            report = explain(convert_layout, outline, *self[:2], channels=self.channels)
+            report = explain(convert_layout, outline, **self._asdict())
         except (Error, ValueError) as error:
             raise ArgumentError(f"{stored.name}: {error}") from None
         return report.steps[0].problem.output.shape
@@ -71,7 +73,7 @@ class _Conversion(NamedTuple):
         result = StoredArray.created(file, stored.dtype, self.result_shape(stored))
         for source, target in self.tiles(stored, result.shape) if result.nbytes else ():
             x, out = stored.read(source), np.empty([*map(len, target)], stored.dtype)
-            convert_layout(x.T if stored.fortran else x, *self[:2], out, channels=self.channels)
+            convert_layout(x.T if stored.fortran else x, out=out, **self._asdict())
             result.write(target, out)
         return f"{stored.dtype} {result.shape}, {self.target}"
 

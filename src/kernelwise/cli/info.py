@@ -10,27 +10,28 @@ from kernelwise.core.files import cache_folder
 from kernelwise.tuning.records import fingerprint
 
 
-def _gpus() -> list[str] | str:
-    """Or why there are none. Listing them makes no CUDA context."""
+def gpus() -> tuple[list[dict[str, str]], str | None]:
+    """And why there are none, if CUDA cannot be used. Listing them makes no CUDA context."""
     try:
         from kernelwise.backends.cuda.device import every_gpu
 
-        return [f"{gpu.model}, fingerprint {gpu.fingerprint}" for gpu in every_gpu()]
+        return [{"model": gpu.model, "fingerprint": gpu.fingerprint} for gpu in every_gpu()], None
     except DeviceError as error:
-        return str(error)
+        return [], str(error)
 
 
 def info(as_json: JsonFlag = False) -> None:
     """Show the machine, what code is generated for, and the registered kernels."""
     machine, current, target = hardware.host(), settings.current(), host_target()
-    gpus = _gpus()
+    found, why_none = gpus()
+    versions = {name: version(name) for name in ("kernelwise", "numpy", "llvmlite")}
     caches = {
         "l1_bytes": machine.l1_bytes,
         "l2_bytes": machine.l2_bytes,
         "l3_bytes": machine.l3_bytes,
     }
     facts = {
-        **{name: version(name) for name in ("kernelwise", "numpy", "llvmlite")},
+        "versions": versions,
         "cpu": machine.model,
         "architecture": machine.architecture,
         "features": machine.instruction_features,
@@ -39,19 +40,20 @@ def info(as_json: JsonFlag = False) -> None:
         "threads": current.threads,
         "frozen": current.frozen,
         "fingerprint": fingerprint(),
-        "gpus": [] if isinstance(gpus, str) else gpus,
+        "gpus": found,
         "cache_folder": str(cache_folder()),
     }
     keys = [kernel.key for kernel in current.registry]
     if as_json:
         print_json(facts | {"kernels": [key.identifier for key in keys]})
         return
-    shown = (
-        facts
-        | {"features": " ".join(machine.instruction_features)}
-        | {"gpus": f"none; {gpus}" if isinstance(gpus, str) else "; ".join(gpus)}
-        | {n: size_text(s) for n, s in caches.items()}
-    )
+    listed = "; ".join(f"{gpu['model']}, fingerprint {gpu['fingerprint']}" for gpu in found)
+    shown = facts | {
+        "versions": ", ".join(map(" ".join, versions.items())),
+        "features": " ".join(machine.instruction_features),
+        "gpus": f"none; {why_none}" if why_none else listed or "none",
+        **{name: size_text(size) for name, size in caches.items()},
+    }
     print_table(
         ["", ""],
         [(name.removesuffix("_bytes").replace("_", " "), value) for name, value in shown.items()],

@@ -57,24 +57,24 @@ def _print_run(facts: Mapping[str, Any]) -> None:
 
     def cells(output: Mapping[str, Any]) -> list[str]:
         row = [printable(output["name"]), f"{output['dtype']}{output['shape']}"]
-        row += [output["key"]] if "key" in output else []
+        row += [output["saved_as"]] if "saved_as" in output else []
         if compared:
             found = output["difference"]
             row += ["not finite" if found is None else f"{found:.1e}"]
             row += ["agrees" if output["agrees"] else "DIFFERS"]
         return row
 
-    headers = ["output", "array", *["saved as"] * ("key" in facts["outputs"][0])]
+    headers = ["output", "array", *["saved as"] * ("saved_as" in facts["outputs"][0])]
     headers += ["difference / scale", ""] if compared else []
     print_table(headers, map(cells, facts["outputs"]))
-    if facts["made_up"]:
-        print(f"Made-up values for {', '.join(map(printable, facts['made_up']))}.")
+    if facts["made_up_inputs"]:
+        print(f"Made-up values for {', '.join(map(printable, facts['made_up_inputs']))}.")
     first, load = duration(facts["first_run_seconds"]), duration(facts["load_seconds"])
     print(f"Loaded in {load}; the first run, with planning and compiling, took {first}.")
     if compared:
         print(
             f"Measured on {compared['threads']} threads: kernelwise "
-            f"{duration(compared['seconds'])}, ONNX Runtime {compared['onnxruntime']} "
+            f"{duration(compared['seconds'])}, ONNX Runtime {compared['onnxruntime_version']} "
             f"{duration(compared['onnxruntime_seconds'])}; {compared['speedup']:.2f}x its speed."
         )
 
@@ -88,7 +88,7 @@ def _compare(
     for output, pair in zip(facts["outputs"], zip(results, peer.outputs, strict=True), strict=True):
         output.update(comparing.agreement(*pair))
     facts["comparison"] = {
-        "onnxruntime": peer.version,
+        "onnxruntime_version": peer.version,
         "threads": settings.current().threads,
         "agrees": all(output["agrees"] for output in facts["outputs"]),
         "seconds": ours,
@@ -133,7 +133,7 @@ def run(
                 {"name": name, "dtype": str(x.dtype), "shape": list(x.shape)}
                 for name, x in zip(names, results, strict=True)
             ],
-            "made_up": made_up,
+            "made_up_inputs": made_up,
             "load_seconds": load_seconds,
             "first_run_seconds": perf_counter() - start,
         }
@@ -144,7 +144,7 @@ def run(
         elif output is not None:
             keys = array_files.write_archive(file, names, results)
             for described, key in zip(facts["outputs"], keys, strict=True):
-                described["key"] = key
+                described["saved_as"] = key
     (print_json if as_json else _print_run)(facts)
     if compare and not facts["comparison"]["agrees"]:
         sys.exit("kernelwise: the outputs differ from ONNX Runtime's")
@@ -157,6 +157,7 @@ def _candidate_facts(candidate: Candidate) -> dict[str, Any]:
 
 def _step_facts(step: Step) -> dict[str, Any]:
     return {name: getattr(step, name) for name in _STEP_FIELDS} | {
+        "problem": str(step.problem),
         "kernel": step.kernel.identifier,
         "candidates": [*map(_candidate_facts, step.candidates)],
     }
