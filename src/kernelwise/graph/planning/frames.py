@@ -73,11 +73,12 @@ def frames_of(steps: Sequence[Step], products: bool) -> list[Frames | None]:
             known.append(number)
 
     while known:
-        step, own = steps[known[0]], frames[known.popleft()]
-        for view, frame in zip(step.views, own or (), strict=False):
-            letters = buffer_letters(view, frame) if frame and view.buffer in users else None
-            for number, seen in users.pop(view.buffer) if letters else ():
-                if frames[number] is None and (found := view_letters(seen, letters or ())):
+        source = known.popleft()
+        for view, frame in zip(steps[source].views, frames[source] or (), strict=False):
+            if not (frame and view.buffer in users and (letters := buffer_letters(view, frame))):
+                continue
+            for number, seen in users.pop(view.buffer):
+                if frames[number] is None and (found := view_letters(seen, letters)):
                     frames[number] = _spread(steps[number], found)
                     known.append(number)
     return frames

@@ -47,8 +47,9 @@ def _rank(step: Step, frames: Frames | None) -> int:
 def hints_for(step: Step, frames: Frames | None, hints: Sequence[LayoutHint]) -> list[LayoutHint]:
     """Those that name one of the step's ops, fused or not, the highest priority first."""
     kinds = [
-        OPS[name].kind if name in OPS else "elementwise" * (name in ELEMENTWISE)
+        OPS[name].kind if name in OPS else "elementwise"
         for name in step.names
+        if name in OPS or name in ELEMENTWISE
     ]
     targets, rank = {*step.names, *kinds}, _rank(step, frames)
     own = [hint for hint in hints if hint.target in targets and len(hint.layout.axes) == rank]
