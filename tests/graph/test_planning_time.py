@@ -8,7 +8,7 @@ import kernelwise as kw
 from kernelwise.graph import lowered
 from kernelwise.graph.planning import planner, racing
 
-WEIGHT = np.ones((16, 16, 1, 1), "f4")
+WEIGHT = np.ones((32, 32, 1, 1), "f4")
 
 
 def network(x, layers):
@@ -41,7 +41,7 @@ def slow(monkeypatch, clock):  # noqa: F811
 @pytest.mark.parametrize("budget", [1.2, 2, 3, 5])
 @pytest.mark.parametrize("planned_before", [False, True])
 def test_pricing_and_compiling_come_out_of_the_budget(slow, budget, planned_before):
-    function, x = kw.jit(network), np.ones((1, 16, 8, 8), "f4")
+    function, x = kw.jit(network), np.ones((1, 32, 8, 8), "f4")
     with kw.config(budget=budget):
         if planned_before:
             kw.explain(function, x, 20)
@@ -54,6 +54,20 @@ def test_pricing_and_compiling_come_out_of_the_budget(slow, budget, planned_befo
 def test_a_plan_is_not_handed_on_from_size_to_size_without_end(slow):
     function, pricings = kw.jit(network), []
     for width in (16, 32, 64, 128, 256, 512):
-        kw.explain(function, np.ones((1, 16, 8, width), "f4"), 2)
+        kw.explain(function, np.ones((1, 32, 8, width), "f4"), 2)
         pricings.append(slow.runs("puzzle"))
     assert pricings == [1, 1, 1, 1, 2, 2]
+
+
+def test_a_rival_that_only_the_last_pricing_finds_has_its_steps_tuned(monkeypatch):
+    kept = iter([["planned", "channels first", "channels last"], ["planned", "blocked"], []])
+    monkeypatch.setattr(racing, "_plausible", lambda plans, *_: {n: plans[n] for n in next(kept)})
+    layouts = []
+    monkeypatch.setattr(
+        racing.strategies,
+        "tune_all",
+        lambda tasks, *_: layouts.append({task.problem.layout for task, _ in tasks}),
+    )
+    with kw.config(budget=30):
+        kw.tune(kw.jit(network), np.ones((1, 32, 8, 8), "f4"), 3)
+    assert any(name.endswith("c") for name in set().union(*layouts) - {None})

@@ -26,7 +26,7 @@ from kernelwise.tuning.task import Task
 
 _PLAUSIBLE_WITHIN = 1.25  # times the best plan's cost; the cost model errs by about as much
 # When each round of tuning steps must end, as a share of the budget. The race has the rest.
-_FIRST_PLAN, _RIVALS, _FINAL_PLAN = 0.55, 0.7, 0.8
+_FIRST_PLAN, _RIVALS, _FINALISTS = 0.55, 0.7, 0.8
 _LEAST_ROUNDS = 6
 _CLOSING = 1.5  # pricings: the graph is planned once more after tuning, and then reported on
 
@@ -164,7 +164,7 @@ def tune(
         )
 
     def racing(done: float) -> None:
-        progress(_FINAL_PLAN + done * (1 - _FINAL_PLAN))
+        progress(_FINALISTS + done * (1 - _FINALISTS))
 
     if pricing > (1 - _FIRST_PLAN) * allowed:  # rivals could not even be priced
         tuned(first, 1)
@@ -177,6 +177,7 @@ def tune(
         contenders = _plausible(plans, inf if users else _PLAUSIBLE_WITHIN).values()
         if tuned((step for plan in contenders for step in steps_of(planner, plan)), _RIVALS):
             plans = rivals(planner)
-            tuned(steps_of(planner, plans[PLANNED]), _FINAL_PLAN)
+            for plan in _plausible(plans).values():  # all that will race, the planned one first
+                tuned(steps_of(planner, plan), _FINALISTS)
         _race(planner, plans, link, operands, start + allowed, racing)
     store.reconsider()
