@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from kernelwise.core import settings
@@ -32,7 +32,7 @@ class Lowered(NamedTuple):
     placed: list[Placed]
     method: str | None  # by which the layouts were found
     tasks: list[Task]  # one for each step that is placed
-    picks: tuple[int, ...] = ()
+    picks: tuple[int, ...] = ()  # where the inputs and then out are among the call's values
     has_out: bool = False
     indirect: bool = False  # the result is a temporary, to be copied to out
 
@@ -44,19 +44,17 @@ class Lowered(NamedTuple):
         lowering = Lowering(results, inputs, out, literal=not current.auto_layout)
         planner = Planner(lowering.steps, current)
         placed, method = planner.plan()
-        return Lowered(
-            graph,
-            lowering,
-            planner,
-            placed,
-            method,
-            [task_of(each.step, current) for each in placed],
-        )
+        tasks = [task_of(each.step, current) for each in placed]
+        return Lowered(graph, lowering, planner, placed, method, tasks)
+
+    @property
+    def steps(self) -> list[Step]:
+        return [each.step for each in self.placed]
 
     def program(
         self,
         steps: Sequence[Step],
-        tasks: Sequence[Task] | None = None,
+        tasks: Iterable[Task] | None = None,
         deadline: float | None = None,
     ) -> tuple[Runner, list[Service]]:
         current = settings.current()
@@ -72,10 +70,4 @@ class Lowered(NamedTuple):
         operands = [values[at] for at in self.picks]
         if self.has_out:
             operands[-1] = Fenced(self.lowering.results[0].operand).array
-        racing.tune(
-            self.planner,
-            lambda steps: self.program(steps, None, deadline)[0],
-            operands,
-            deadline,
-            progress,
-        )
+        racing.tune(self.planner, self.program, operands, deadline, progress)
