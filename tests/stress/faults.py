@@ -18,7 +18,7 @@ import kernelwise as kw
 from kernelwise.codegen import compiler, object_cache
 from kernelwise.core.files import cache_folder
 from kernelwise.tuning import store
-from kernelwise.tuning.records import Output, Record, RecordKey
+from kernelwise.tuning.records import Ranking, Record, RecordKey
 
 _KEY = RecordKey("0" * 16, "killed", "0" * 16, 1, (8,))
 
@@ -29,7 +29,7 @@ def kills(scale):
 
     def write_all(number):
         record = store.load(_KEY)
-        assert store.save(record, [Output(f"{os.getpid()} {number}", "f4", (1,), record.now())])
+        assert store.save(record, [Ranking(f"{os.getpid()} {number}", (), record.now())])
         object_cache.write("killed.o", code)
         kw.export_tuning(exported)
 
@@ -44,8 +44,8 @@ def kills(scale):
             os.kill(child, signal.SIGKILL)
             assert exit_code(child) == -signal.SIGKILL
         stored = Record.from_json(store.read_json(store._path(_KEY)))
-        assert len(stored.outputs) >= max(rows, 1), "rows were lost"
-        rows = len(stored.outputs)
+        assert len(stored.rankings) >= max(rows, 1), "rows were lost"
+        rows = len(stored.rankings)
         assert object_cache.read("killed.o") == code
         assert store.read_json(exported)["records"]
     write_all(1)

@@ -24,6 +24,7 @@ _CACHED = (energy.sensor, limits._copy_rate, limits.peak_flops)
 def forget():
     """As in a new process, with the same files."""
     store.forget()
+    referee._outputs.clear()
     for cached in _CACHED:
         cached.cache_clear()
 

@@ -1,4 +1,5 @@
 import ctypes
+import json
 import sys
 
 import cffi
@@ -7,6 +8,7 @@ import pytest
 from tuning.kit import c_loop, candidate, compiled, forget, served, step
 
 import kernelwise as kw
+from kernelwise.tuning import store
 
 SOURCE = (
     c_loop("twice", "out[i] = 2 * x[i]")
@@ -110,6 +112,32 @@ def test_a_rebuilt_library_is_a_new_kernel(library, double, tmp_path):
     assert not candidate("twice", double, X).measured
     with kw.config(kernel="twice"), pytest.raises(kw.NoKernelError, match="failed validation"):
         double(X)
+
+
+@pytest.mark.parametrize("call", [lambda op: op(X), lambda op: kw.jit(lambda x: op(x))(X)])
+def test_no_file_decides_the_size_of_an_output(library, double, call, tmp_path):
+    double.kernel(library.twice, dtypes=["float32"])
+    kw.tune(double, X)
+    kw.export_tuning(tmp_path / "tuning.json")
+    content = json.loads((tmp_path / "tuning.json").read_text())
+    (record,) = content["records"]
+    record["rankings"][0]["order"] = [["double/twice@cpu", 1]]
+    for row in (row for table in record.values() if type(table) is list for row in table):
+        if isinstance(row, dict):
+            row |= {"dtype": "int8", "shape": [50]}
+    (tmp_path / "tuning.json").write_text(json.dumps(content))
+    store.clear()
+    forget()
+    kw.import_tuning(tmp_path / "tuning.json")
+    np.testing.assert_array_equal(call(double), X * 2, strict=True)
+    assert served() == {"twice"}
+
+
+def test_it_is_not_given_an_output_of_python_objects(library):
+    boxed = kw.op(lambda x: (x * 2).astype(object), name="boxed")
+    boxed.kernel(library.twice, dtypes=["float32"])
+    np.testing.assert_array_equal(boxed(X), (X * 2).astype(object), strict=True)
+    assert "Python objects" in candidate("twice", boxed, X).rejected
 
 
 def test_another_prototype_is_refused(double):

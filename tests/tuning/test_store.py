@@ -10,7 +10,7 @@ from tuning.kit import candidate, chosen, forget, step, timed_op
 import kernelwise as kw
 from kernelwise.core import devices
 from kernelwise.tuning import store
-from kernelwise.tuning.records import MAX_ROWS, Output, Record, RecordKey
+from kernelwise.tuning.records import MAX_ROWS, Ranking, Record, RecordKey
 
 from support import run_python
 
@@ -127,16 +127,16 @@ def test_many_processes_write_one_record_and_lose_nothing():
     script = f"""
         import os
         from kernelwise.tuning import store
-        from kernelwise.tuning.records import Output, RecordKey
+        from kernelwise.tuning.records import Ranking, RecordKey
         store._LOCK_PATIENCE_SECONDS = 60
         for n in range(25):
-            assert store.save(store.load({KEY!r}), [Output(f"{{os.getpid()}} {{n}}", "", (), 1.0)])
+            assert store.save(store.load({KEY!r}), [Ranking(f"{{os.getpid()}} {{n}}", (), 1.0)])
         with kw.config(strategy="throughput", budget=0.5):
             print(kw.add(np.ones(5000), 1).sum())
     """
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(run_python, [script] * 4)) == ["10000.0"] * 4
-    assert len(store.load(KEY).outputs) == 100
+    assert len(store.load(KEY).rankings) == 100
     assert all(json.loads(path.read_text())["format"] == 1 for path in files())
     assert not list(store.folder().glob("*/.*"))
 
@@ -145,10 +145,10 @@ def test_the_store_is_bounded(monkeypatch):
     monkeypatch.setattr(store, "MAX_FILES", 5)
     monkeypatch.setattr(store, "_WRITES_PER_TRIM", 1)
     for size in range(12):
-        store.save(Record(KEY._replace(size=(size,))), [Output("", "", (), 1.0)])
+        store.save(Record(KEY._replace(size=(size,))), [Ranking("", (), 1.0)])
     assert len(files()) == 5
     record = Record(KEY)
-    record.add(Output(str(n), "", (), n) for n in range(MAX_ROWS + 3))
+    record.add(Ranking(str(n), (), n) for n in range(MAX_ROWS + 3))
     assert [row.time for row in record.rows()] == list(range(3, MAX_ROWS + 3))
 
 
@@ -215,8 +215,7 @@ FORMAT_1 = """{"content": "kernelwise tuning", "format": 1, "records": [{
   "rankings": [{"metric": "throughput", "order": [["double/fast@cpu", 1]], "time": 1700000000.5}],
   "verdicts": [{"kernel": "double/fast@cpu", "threads": 1, "case": "aaaabbbbccccdddd",
     "code": "00112233aabbccdd", "fault": null, "trusted": false, "seconds": 0.012,
-    "reference_seconds": 0.1, "time": 1700000000.25}],
-  "outputs": [{"problem": "1111222233334444", "dtype": "float64", "shape": [1000], "time": 17.0}]
+    "reference_seconds": 0.1, "time": 1700000000.25}]
 }]}"""
 
 

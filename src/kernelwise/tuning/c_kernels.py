@@ -65,6 +65,8 @@ def _cell(value: Any) -> np.ndarray | None:
 
 def plan(kernel: Kernel, problem: Problem, threads: int) -> Plan:
     assert kernel.address is not None
+    if reason := unfit(kernel, problem):  # a user's op shows its output only after the listing
+        raise TypeError(reason)
     arrays = (*problem.inputs, problem.output)
     geometry = tuple(n for array in arrays for n in (array.ndim, *array.shape))
     cells = tuple(

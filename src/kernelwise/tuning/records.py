@@ -1,6 +1,7 @@
 """What is known of one kind and size of problem on one kind of machine, and its form as JSON.
 
-docs/tuning.md describes the format. It holds names, digests and numbers, and never code.
+docs/tuning.md describes the format. It holds names, digests and numbers: never code, and
+nothing that memory is sized by.
 """
 
 from __future__ import annotations
@@ -68,21 +69,11 @@ class Verdict(NamedTuple):
     time: float
 
 
-class Output(NamedTuple):
-    """What a user's op returned for exactly one problem, which saves running it to see."""
-
-    problem: str
-    dtype: str
-    shape: tuple[int, ...]
-    time: float
-
-
 # Each table's rows, and how many of their leading fields identify one.
 _TABLES: dict[str, tuple[Any, int]] = {
     "measurements": (Measurement, 3),
     "rankings": (Ranking, 1),
     "verdicts": (Verdict, 3),
-    "outputs": (Output, 1),
 }
 
 
@@ -92,7 +83,6 @@ class Record:
     measurements: dict[tuple[str, str, int], Measurement] = field(default_factory=dict)
     rankings: dict[tuple[str], Ranking] = field(default_factory=dict)
     verdicts: dict[tuple[str, int, str], Verdict] = field(default_factory=dict)
-    outputs: dict[tuple[str], Output] = field(default_factory=dict)
 
     def add(self, rows: Iterable[Any]) -> None:
         """Of two rows about the same thing the newer stays."""
@@ -171,7 +161,7 @@ def _names(value: Any, name: str) -> Any:
 _FIELDS: dict[str, Callable[[Any, str], Any]] = {
     **dict.fromkeys(("machine", "kind", "case"), _digest),
     **dict.fromkeys(("seconds", "reference_seconds", "score", "time"), _amount),
-    **dict.fromkeys(("size", "shape"), _counts),
+    "size": _counts,
     "threads": _count,
     "order": _names,
     "work": lambda value, name: value if _amount(value, name) >= 1 else _fail(name, "at least 1"),

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from kernelwise.core import dtypes, identity, settings
+from kernelwise.core import identity, settings
+from kernelwise.core.cache import BoundedCache
 from kernelwise.core.devices import HOST, device_of, on_host
-from kernelwise.core.errors import DTypeError, Error
+from kernelwise.core.errors import Error
 from kernelwise.core.problem import UNKNOWN, Operand
 from kernelwise.ops.definition import NoReference
 from kernelwise.tuning import candidates, measuring, runners, store, trials, validation
 from kernelwise.tuning.contest import Contest
 from kernelwise.tuning.measuring import Race, Sample
-from kernelwise.tuning.records import Measurement, Output, Verdict
+from kernelwise.tuning.records import Measurement, Verdict
 from kernelwise.tuning.task import Contender
 from kernelwise.tuning.trials import Trial
 
@@ -34,6 +35,8 @@ class _Activity(threading.local):
 
 
 _activity = _Activity()
+# What users' ops have returned. It is never stored: a file could size a kernel's output wrongly.
+_outputs: BoundedCache[Hashable, Operand] = BoundedCache(4096)
 
 
 def on_trial(op: str | None = None) -> bool:
@@ -109,37 +112,23 @@ class Referee:
             examiner = validation.Examiner(self._task, self.values, self._oracle)
             examiner.cases()
             self._examiner = examiner
-            if unknown:
-                self._note_output()
+            if unknown and self._task.problem.output is not UNKNOWN:
+                _outputs.put(self._exact_problem(), self._task.problem.output)
         return self._examiner
 
-    def _exact_problem(self) -> str:
-        problem = self._task.problem
-        return identity.digest(
-            ([a.shape for a in problem.inputs], dict(problem.options), self._task.op.code)
-        )
-
-    def _note_output(self) -> None:
-        problem = self._task.problem
-        if problem.output is not UNKNOWN:
-            name = dtypes.dtype_name(problem.output.dtype)
-            self.contest.record.add(
-                [
-                    Output(
-                        self._exact_problem(), name, problem.output.shape, self.contest.record.now()
-                    )
-                ]
-            )
+    def _exact_problem(self) -> Hashable:
+        op, problem, _ = self._task
+        shapes = tuple([operand.shape for operand in problem.inputs])
+        return op.code, self.contest.record.key, shapes, identity.digest(dict(problem.options))
 
     def learn_output(self) -> None:
-        """A user's op must run once to show its result's shape, unless that is on record."""
+        """A user's op must run once in each process to show its result's shape."""
         problem = self._task.problem
         if problem.output is not UNKNOWN:
             return
-        if known := self.contest.record.outputs.get((self._exact_problem(),)):
-            with suppress(DTypeError):
-                problem.output = Operand(dtypes.as_dtype(known.dtype), known.shape)
-                return
+        if known := _outputs.get(exact := self._exact_problem()):
+            problem.output = known
+            return
         with trials_of(self._task.op.name):
             result = self._oracle(self.values)
             if result is None:
@@ -149,8 +138,7 @@ class Referee:
                 result, self._baseline = self._oracle(self.values), None
         # With nothing to go by, a kernel that takes `out` gets one like its first input.
         like = problem.inputs[0] if result is None else result
-        problem.output = Operand(like.dtype, like.shape)
-        self._note_output()
+        problem.output = _outputs.put(exact, Operand(like.dtype, like.shape))
 
     def _in_order(self) -> list[Contender]:
         return [c for c in self.contest.field() if not c.rejected and c.kernel]
