@@ -70,15 +70,14 @@ def onnx_nodes(size):
 
 
 def registered_kernels(size):
-    """All for one op. Adding one more and making the first call may each look at them all."""
+    """All for one op, by its decorator. Only the first call may look at them all."""
     function, registry = kw.op(lambda x: x + x, name="grown"), kw.Registry()
 
     def register_and_call():
         registry.clear()
-        for number in range(size):
-            registry.register(kw.Kernel(kw.KernelKey("grown", f"v{number}"), lambda x: x * 2))
         with kw.config(registry=registry, frozen=True):
-            function.kernel(lambda x: x * 2, name="last")
+            for number in range(size):
+                function.kernel(lambda x: x * 2, name=f"v{number}")
             function(np.ones(9))
 
     return register_and_call

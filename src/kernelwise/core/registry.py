@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from enum import IntEnum
 from functools import lru_cache
 from typing import NamedTuple
 
 from kernelwise import _kwnative
-from kernelwise.core.errors import ArgumentTypeError, Error
+from kernelwise.core.errors import ArgumentError, ArgumentTypeError, Error
 from kernelwise.core.kernel import Kernel
 from kernelwise.core.keys import KernelKey
 from kernelwise.core.locks import fork_safe_lock
@@ -37,7 +37,8 @@ class Registry:
     def __init__(self, name: str = "") -> None:
         self.name = name
         self._owners: dict[str, _Owner] = {}
-        self._by_op: dict[str, tuple[Kernel, ...]] = {}
+        self._by_variant: dict[tuple[str, str], dict[str, Kernel]] = {}
+        self._by_op: dict[str, tuple[Kernel, ...]] = {}  # filled on demand
         # Each is called until it answers that it is done.
         self._on_first_use: list[Callable[[Registry], bool]] = []
 
@@ -87,14 +88,14 @@ class Registry:
         with _lock:
             kernel = self.lookup(key)
             if kernel is not None:
-                del self._owners[kernel.key.identifier]
-                self._changed(kernel.key.op)
+                self._release(kernel.key)
             return kernel is not None
 
     def clear(self) -> None:
         self._prepare()
         with _lock:
             self._owners.clear()
+            self._by_variant.clear()
             self._by_op.clear()
             _kwnative.invalidate()
 
@@ -129,20 +130,38 @@ class Registry:
         owner = self._owners.get(key.identifier)
         return owner.priority if owner else None
 
-    @contextmanager
-    def _all_or_nothing(self, exclusive: bool = True) -> Iterator[None]:
-        """Undo the block's changes if it raises. One that imports modules cannot be exclusive."""
+    def _define(
+        self, kernels: Sequence[Kernel], priority: Priority, supersedes: Callable[[Kernel], bool]
+    ) -> None:
+        """Register one variant's kernels in place of those of it that they supersede, or none."""
+        _check_priority(priority)
         self._prepare()
-        with _lock if exclusive else nullcontext():
-            before = dict(self._owners)
-            try:
-                yield
-            except BaseException:
-                with _lock:
-                    self._owners = before
-                    self._by_op.clear()
-                    _kwnative.invalidate()
-                raise
+        with _lock:
+            variant = self._by_variant.get((kernels[0].key.op, kernels[0].key.variant), {})
+            old = {kernel.key for kernel in variant.values() if supersedes(kernel)}
+            for key in (kernel.key for kernel in kernels if kernel.key not in old):
+                if self._priority_of(key) == priority:
+                    raise ArgumentError(
+                        f"{key} is already registered at priority {priority.name}; "
+                        "give this kernel another name or a higher priority"
+                    )
+            for key in old:
+                self._release(key)
+            for kernel in kernels:
+                self._claim(_Owner(kernel, priority))
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        """Undo the block's changes if it raises. It may import modules, so no lock is held."""
+        before = list(self._owners.values())
+        try:
+            yield
+        except BaseException:
+            with _lock:
+                self.clear()
+                for owner in before:
+                    self._claim(owner)
+            raise
 
     def _claim(self, claimant: _Owner) -> bool:
         key = claimant.kernel.key
@@ -150,8 +169,16 @@ class Registry:
         if owner is not None and claimant.priority <= owner.priority:
             return False
         self._owners[key.identifier] = claimant
+        self._by_variant.setdefault((key.op, key.variant), {})[key.identifier] = claimant.kernel
         self._changed(key.op)
         return True
+
+    def _release(self, key: KernelKey) -> None:
+        variant = self._by_variant[key.op, key.variant]
+        del self._owners[key.identifier], variant[key.identifier]
+        if not variant:
+            del self._by_variant[key.op, key.variant]
+        self._changed(key.op)
 
     def _changed(self, op: str) -> None:
         self._by_op.pop(op, None)

@@ -32,7 +32,7 @@ def load(registry: Registry) -> bool:
     broken = []
     for point in points:
         try:
-            with settings.scoped({"registry": registry}), registry._all_or_nothing(exclusive=False):
+            with settings.scoped({"registry": registry}), registry._all_or_nothing():
                 point.load()(registry)
         except (Exception, SystemExit) as error:
             broken.append(

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable, Mapping
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -59,12 +60,12 @@ def _origin(function: Any) -> tuple[Any, Any]:
     return (getattr(inner, "__module__", None), name, line), code
 
 
-def _superseded(old: Kernel, function: Any, keys: list[KernelKey]) -> bool:
+def _supersedes(function: Any, keys: frozenset[KernelKey], old: Kernel) -> bool:
     """A definition that ran again replaces all of itself, whatever it is now for.
 
     One that is used twice, in a loop or under two decorators, replaces only what it claims again.
     """
-    if old.generated or old.key.variant != keys[0].variant:
+    if old.generated:
         return False
     (old_name, old_code), (new_name, new_code) = _origin(old.function), _origin(function)
     return old_name == new_name and (old.key in keys or old_code is not new_code)
@@ -83,16 +84,4 @@ def register(
     kernels = [Kernel(key, function, **traits) for key in keys]
     if reason := candidates.mismatch(op, kernels[0]):
         raise ArgumentTypeError(f"{keys[0].variant} cannot be a kernel of {op.name}: {reason}")
-    with registry._all_or_nothing():
-        for old in registry._for_op(op.name):
-            if _superseded(old, function, keys):
-                registry.unregister(old.key)
-        for kernel in kernels:
-            if (
-                not registry.register(kernel, priority)
-                and registry._priority_of(kernel.key) == priority
-            ):
-                raise ArgumentError(
-                    f"{kernel.key} is already registered at priority {priority.name}; "
-                    "give this kernel another name or a higher priority"
-                )
+    registry._define(kernels, priority, partial(_supersedes, function, frozenset(keys)))
