@@ -11,7 +11,7 @@ import kernelwise as kw
 from kernelwise.core import settings
 from kernelwise.core.kernel import Generator
 from kernelwise.core.plan import python_plan
-from kernelwise.tuning import adaptive, measuring, strategies
+from kernelwise.tuning import adaptive, measuring, referee, strategies
 
 X = np.arange(100.0)
 
@@ -316,3 +316,15 @@ def test_adaptive_pays_for_the_settling(clock, rivalry):
     with rivalry(0.02, predicted=0.002):
         Program(clock, kw.negative).run(60)
         assert chosen(kw.negative, X) == "simd"
+
+
+def test_nothing_is_prepared_once_the_budget_is_spent(monkeypatch):
+    contests, copies = [], []
+    monkeypatch.setattr(strategies, "Contest", lambda *given: contests.append(given))
+    monkeypatch.setattr(referee, "Trial", lambda *given, **named: copies.append(given))
+    with kw.config(budget=0):
+        report = kw.tune(kw.jit(lambda x: kw.softmax(x) + kw.sum(x)), X)
+        assert (contests, any(each.measured for each in report.steps)) == ([], False)
+        monkeypatch.setattr(strategies, "Contest", referee.Contest)
+        kw.tune(kw.op(lambda x: x * 2, name="double"), X)
+    assert copies == []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -74,8 +74,8 @@ def _candidate(contest: Contest, contender: Contender) -> Candidate:
     )
 
 
-def _step(stage: Stage, current: Settings) -> Step:
-    contest, (op, problem, _) = Contest(stage.task, current), stage.task
+def _step(stage: Stage, contest: Contest) -> Step:
+    op, problem, _ = stage.task
     ranked = contest.ranked()
     if not ranked:
         raise candidates.no_kernel_error(problem, contest.field())
@@ -96,21 +96,20 @@ def _step(stage: Stage, current: Settings) -> Step:
     )
 
 
-def _best(task: Task, current: Settings) -> tuple[Timing, Timing]:
-    """Its time by the best evidence, and by the cost model alone where that knows it."""
-    contest = Contest(task, current)
-    ranked = contest.ranked()
-    seconds, found = contest.figure(ranked[0]) if ranked else (None, None)
-    predicted = min((c.predicted for c in ranked if c.predicted is not None), default=seconds)
-    return Timing(seconds, found is not None), Timing(predicted, False)
+def _totals(contests: Iterable[Contest]) -> tuple[Timing, Timing]:
+    """Their time by the best evidence, and by the cost model alone where that knows it."""
+    evidence, model = [], []
+    for best in map(Contest.best, contests):
+        seconds, found = best.figure if best else (None, None)
+        evidence.append(Timing(seconds, found is not None))
+        model.append(Timing((best and best.least_predicted) or seconds, False))
+    return total(evidence), total(model)
 
 
-def _as_written(tasks: Sequence[Task], stages: Sequence[Stage], current: Settings) -> Timing:
+def _as_written(tasks: Sequence[Task], contests: Sequence[Contest], current: Settings) -> Timing:
     """A measurement is not set against a prediction: the model's ratio is applied to it instead."""
-    (written, expected), (planned, promised) = (
-        [total(column) for column in zip(*(_best(task, current) for task in each), strict=True)]
-        for each in (tasks, [stage.task for stage in stages])
-    )
+    written, expected = _totals(Contest(task, current) for task in tasks)
+    planned, promised = _totals(contests)
     if written.measured or not (expected.seconds and promised.seconds and planned.seconds):
         return written
     return Timing(planned.seconds * expected.seconds / promised.seconds, False)
@@ -118,13 +117,14 @@ def _as_written(tasks: Sequence[Task], stages: Sequence[Stage], current: Setting
 
 def _report(name: str, outline: Outline) -> Report:
     current = settings.current()
-    steps = tuple(_step(stage, current) for stage in outline.stages)
+    contests = [Contest(stage.task, current) for stage in outline.stages]
+    steps = tuple(map(_step, outline.stages, contests))
     conversions = [
         step for step, stage in zip(steps, outline.stages, strict=True) if stage.converts
     ]
     written = None
     if outline.as_written and steps:
-        written = _as_written(outline.as_written, outline.stages, current)
+        written = _as_written(outline.as_written, contests, current)
     strategy = "frozen " * current.frozen + current.strategy
     return Report(name, steps, tuple(conversions), strategy, outline.notes, written)
 

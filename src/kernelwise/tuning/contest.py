@@ -46,6 +46,15 @@ class Figure(NamedTuple):
     measurement: Measurement | None = None  # if it was measured at this size, not predicted
 
 
+class Best(NamedTuple):
+    """The time of the contender that would serve."""
+
+    figure: Figure  # as reports show it
+    expected: float  # at exactly this size, and a guess where nothing is known
+    predicted: float | None  # by the cost model alone
+    least_predicted: float | None  # of any that may run, for when measurement chose another
+
+
 @lru_cache(maxsize=4096)
 def _kind(*traits: Hashable) -> str:
     return identity.of_text(repr(traits))
@@ -67,8 +76,8 @@ class Contest:
         self._listed = candidates.contenders(op, problem, settings)
 
     def relist(self) -> None:
+        """After learning that the op has no reference for this problem."""
         vars(self).pop("_twins", None)
-        """After learning more of the problem: its output, or that it has no reference."""
         self._listed = candidates.contenders(self.task.op, self.task.problem, self.settings)
 
     @cached_property
@@ -230,6 +239,14 @@ class Contest:
         if not own and ranked and ranked[0] not in (plausible := self.plausible(ranked)):
             return plausible + [contender for contender in ranked if contender not in plausible]
         return ranked
+
+    def best(self) -> Best | None:
+        """None if nobody may run."""
+        if not (ranked := self.ranked()):
+            return None
+        first, known = ranked[0], [c.predicted for c in ranked if c.predicted is not None]
+        least = min(known, default=None)
+        return Best(self.figure(first), self.expected_seconds(first), first.predicted, least)
 
     def plausible(self, contenders: list[Contender]) -> list[Contender]:
         """The cost model knows only the built-in kernels well enough to rule any out."""

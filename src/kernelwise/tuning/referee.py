@@ -199,6 +199,8 @@ class Referee:
     ) -> None:
         """Measure as many of them as time allows, in this order, and store the results."""
         task, incumbent = self._task, self.choice()
+        if time.perf_counter() >= deadline:  # even the copies of large arrays take long
+            return
         if not task.allocates or any(runners.needs_output(task, c) for c in entrants):
             self.learn_output()
         # A library's threads would slow its rivals, so it runs after them, and not among them.

@@ -124,10 +124,17 @@ def tune_all(
     progress: Progress,
 ) -> None:
     """Share the time out by how long each task takes, the longest first and each kind only once."""
+
+    def wanted(task: Task) -> bool:
+        """Users' kernels are checked even when no time is left to measure them."""
+        return perf_counter() < deadline or _is_users(task.op, settings)
+
     weighed: dict[Hashable, tuple[float, Task, Sequence[Any] | None]] = {}
     for task, values in tasks:
+        if not wanted(task):
+            continue
         contest = Contest(task, settings)
-        seconds = min(map(contest.expected_seconds, contest.ranked()), default=0) + 1e-9
+        seconds = (best.expected if (best := contest.best()) else 0) + 1e-9
         weighed[contest.record.key] = (
             seconds + weighed.get(contest.record.key, (0,))[0],
             task,
@@ -135,9 +142,9 @@ def tune_all(
         )
     total = remaining = sum(weight for weight, _, _ in weighed.values())
     for weight, task, values in sorted(weighed.values(), key=lambda item: -item[0]):
-        now, done = perf_counter(), total - remaining
-        if done and now >= deadline and not _is_users(task.op, settings):
+        if not wanted(task):
             continue
+        now, done = perf_counter(), total - remaining
         fair = (deadline - now) * min(1, weight / remaining)
         share = max(fair, min(_LEAST_SHARE_SECONDS, deadline - now))
         report = partial(_report_part, progress, done / total, weight / total)
