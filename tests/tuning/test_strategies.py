@@ -111,6 +111,44 @@ def test_the_incumbent_stays_unless_beaten_by_the_margin(clock, seconds, winner)
     assert kw.tune(double, X).steps[0].kernel.variant == winner
 
 
+def in_a_spell(clock, seconds, start, length):
+    """What takes 1.5 times as long for a while."""
+    return lambda x: seconds * (1.5 if 0 <= clock.now - start[0] < length else 1)
+
+
+@pytest.mark.parametrize("seconds", [2e-4, 0.01])
+@pytest.mark.parametrize("length", [0.05, 0.5])
+def test_a_spell_that_slows_only_the_incumbent_does_not_unseat_it(clock, seconds, length):
+    double, add = timed_op(clock, reference=0.02)
+    start = [-1]
+    add("incumbent", in_a_spell(clock, seconds, start, length), cost=lambda problem: 0)
+    add("challenger", 1.1 * seconds)
+    double(X)
+    start[0] = clock.now
+    assert kw.tune(double, X).steps[0].kernel.variant == "incumbent"
+
+
+@pytest.mark.parametrize(
+    ("budget", "seconds", "winner"),
+    [
+        (0.045, 0.008, "incumbent"),  # a sample each
+        (0.045, 0.005, "challenger"),
+        (0.3, 0.0095, "incumbent"),  # rounds, but for less time than a spell may last
+        (0.3, 0.0085, "challenger"),
+        (3, 0.0095, "challenger"),
+    ],
+)
+def test_the_less_evidence_the_wider_the_lead_must_be(clock, budget, seconds, winner):
+    double, add = timed_op(clock, reference=0.1)
+    add("incumbent", 0.01)
+    add("challenger", seconds)
+    double(X)
+    with kw.config(budget=budget):
+        (tuned,) = kw.tune(double, X).steps
+    assert all(each.measured for each in tuned.candidates[:2])
+    assert tuned.kernel.variant == winner
+
+
 def test_a_former_loser_must_win_on_two_sets_of_arrays(clock):
     double, add = timed_op(clock, reference=0.1)
     lucky = {"arrays": 0, "seen": []}
@@ -258,13 +296,13 @@ def test_the_call_cache_asks_for_reviews_by_itself():
 def rivalry(clock, four_cores):
     """`negative` with one generated kernel of 10 ms, and a library's whose threads linger."""
 
-    def register(seconds, predicted):
+    def register(seconds, predicted, generated=0.01):
         registry = kw.Registry()
-        for name, taken, cost in [("simd", 0.01, 0.01), ("blas", seconds, predicted)]:
+        for name, taken, cost in [("simd", generated, 0.01), ("blas", seconds, predicted)]:
 
             def plan(problem, threads, name=name, taken=taken):
                 def run(x, out):
-                    clock.spend(name, taken)
+                    clock.spend(name, taken(x) if callable(taken) else taken)
                     np.negative(x, out=out)
 
                 return python_plan(problem, run)
@@ -291,6 +329,20 @@ def test_a_library_wins_only_by_a_margin(rivalry, seconds, winner):
     with rivalry(seconds, predicted=seconds / 4):
         assert chosen(kw.negative, X) == winner
         assert kw.tune(kw.negative, X).steps[0].kernel.variant == winner
+
+
+@pytest.mark.parametrize(("budget", "stored"), [(3, 0.01), (0.4, 0.015)])
+def test_a_spell_before_a_librarys_turn_does_not_make_it_win(clock, rivalry, budget, stored):
+    generated = in_a_spell(clock, 0.01, [0], 0.8)
+    with rivalry(0.012, 0.02, generated), kw.config(budget=budget):
+        (tuned,) = kw.tune(kw.negative, X).steps
+    assert (tuned.kernel.variant, clock.runs("blas") > 0) == ("simd", True)
+    assert tuned.seconds == pytest.approx(stored)
+
+
+def test_a_library_that_is_faster_unseats_a_generated_kernel(rivalry):
+    with rivalry(0.008, predicted=0.02):
+        assert kw.tune(kw.negative, X).steps[0].kernel.variant == "blas"
 
 
 @pytest.mark.parametrize("budget", [3, 0.15])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from functools import lru_cache
 from itertools import takewhile
 from typing import NamedTuple
@@ -263,8 +263,13 @@ class Contest:
         doubtful = contender.compiles and min(twins, default=0) < 0.6 * (contender.predicted or 0)
         return _FEWER_THREADS if doubtful and self.metric == "throughput" else contender.handicap
 
-    def enter_results(self, fresh: list[Measurement], incumbent: Contender) -> None:
-        """Store a race's results. The incumbent stays unless it is beaten by the margin."""
+    def enter_results(
+        self,
+        fresh: list[Measurement],
+        incumbent: Contender,
+        doubts: Mapping[Contender, float] | None = None,
+    ) -> None:
+        """Store a race's results. The incumbent stays unless beaten by the margin and the doubt."""
         record, raced = self.record, {(m.kernel, m.threads) for m in fresh}
         record.add(fresh)
         handicaps = {contender.name: self._handicap(contender) for contender in self._listed}
@@ -274,11 +279,12 @@ class Contest:
             if m.metric == self.metric
         }
         order = sorted(rates, key=lambda name: (rates[name], name))
-        winner = next(name for name in order if name in raced)
-        before = record.order(self.metric)
-        defends = self.measurement(incumbent) is not None
-        if defends and rates[winner] > rates[incumbent.name] * (1 - measuring.MARGIN):
-            winner = incumbent.name
+        before, winners = record.order(self.metric), [name for name in order if name in raced]
+        if self.measurement(incumbent):
+            bar = rates[incumbent.name] * (1 - measuring.MARGIN)
+            doubted = {contender.name: doubt for contender, doubt in (doubts or {}).items()}
+            winners = [name for name in winners if rates[name] * doubted.get(name, 1) < bar]
+        winner = winners[0] if winners else incumbent.name
 
         # A leader that may not run this problem keeps its place, for the others of this size.
         running = {contender.name for contender in self.field() if not contender.rejected}

@@ -19,11 +19,16 @@ from kernelwise.tuning.runners import Runner
 from kernelwise.tuning.trials import Trial
 
 MARGIN = 0.03  # by which a challenger must beat the incumbent
-MAX_ROUNDS = 200
+MAX_ROUNDS = 1000
+_LEAST_ROUNDS = 3
 _ENOUGH_ROUNDS = 24
 # On a shared machine who is fastest changes for tens of milliseconds at a time, so a race that is
 # not clear lasts longer than that.
 _ENOUGH_SECONDS = 0.12
+# Now and then it runs up to 1.5 times slower for up to half a second, and not all kernels alike.
+SPELL_SECONDS, SPELL_SLOWDOWN = 0.6, 1.5
+BEYOND_DOUBT = 2  # a lead that no spell explains
+_BRIEF_DOUBT = 1.07  # of rounds that may all lie within one spell; with the margin, 10%
 SAMPLE_SECONDS = 3e-4
 _LONG_CALL_SECONDS = 5e-3  # for which warm caches and waking threads no longer matter
 _DOZE_SECONDS = 3e-4  # lets the cores of sleeping threads go idle
@@ -116,6 +121,11 @@ def _pace(series: list[list[float]]) -> list[float]:
     return [level / usual for level in shared]
 
 
+def _calm(scores: list[float]) -> float:
+    """A spell only ever slows, so the best tenth shows the machine without one."""
+    return sorted(scores)[len(scores) // 10]
+
+
 class Race(Generic[K]):
     """Contenders join one at a time, because making one ready may mean compiling it."""
 
@@ -127,6 +137,7 @@ class Race(Generic[K]):
         self._samples: dict[K, list[Sample]] = {}
         self._last: dict[K, float] = {}  # seconds of one call
         self._turn: dict[K, float] = {}  # seconds of one sample
+        self._lasted: dict[K, tuple[int, float]] = {}  # the rounds it ran in, and their seconds
         self.failures: dict[K, Exception] = {}
 
     def has_time_for(self, seconds: float) -> bool:
@@ -163,34 +174,74 @@ class Race(Generic[K]):
         self._last[name], self._turn[name] = max(sample.seconds, 1e-7), perf_counter() - start
 
     def run(
-        self, rounds: int = MAX_ROUNDS, on_round: Callable[[float], None] | None = None
+        self,
+        rounds: int = MAX_ROUNDS,
+        on_round: Callable[[float], None] | None = None,
+        incumbent: K | None = None,
     ) -> None:
         """Each one's first sample was taken apart from the others', so the rounds replace it."""
         alone, start = len(self._runners) < 2, perf_counter()
-        for number in range(1, min(rounds, 3) + 1 if alone else rounds + 1):
-            names = list(self._runners)
-            if not self.has_time_for(sum(self._turn[name] for name in names)):
+        self._thin_out(incumbent)
+        for number in range(1, (min(rounds, _LEAST_ROUNDS) if alone else rounds) + 1):
+            if not self._has_time_for_rounds(1):
                 return
+            names = list(self._runners)
             # Nobody always follows the same rival.
             for name in names[::-1] if number % 2 else names:
                 if number == 1:
                     self._samples[name].clear()
                 self._sample(name)
-            young = perf_counter() - start < _ENOUGH_SECONDS
+            age = perf_counter() - start
+            self._lasted |= dict.fromkeys(names, (number, age))
             if on_round:
                 on_round(min(1, number / _ENOUGH_ROUNDS))
-            if not alone and number > 1:
-                self._drop_losers(behind=1 / 2 if young else 1 / min(number, _ENOUGH_ROUNDS))
-                if len(self._runners) < 2 or (number >= _ENOUGH_ROUNDS and not young):
-                    return
+            if not alone and number > 1 and self._is_decided(number, age, incumbent):
+                return
 
-    def _drop_losers(self, behind: float) -> None:
-        """Those whose best sample is behind the leader's typical one by more than this share."""
-        scores = {name: [each.score for each in self._samples[name]] for name in self._runners}
-        leader = min(map(median, scores.values()), default=0)
-        for name in list(self._runners):
-            if min(scores[name]) > leader * (1 + behind):
+    def _has_time_for_rounds(self, rounds: int) -> bool:
+        return self.has_time_for(rounds * sum(self._turn[name] for name in self._runners))
+
+    def _thin_out(self, incumbent: K | None) -> None:
+        """The slowest leave with their first sample, if the others could not be compared else."""
+        while len(self._runners) > 2 and not self._has_time_for_rounds(_LEAST_ROUNDS):
+            challengers = (name for name in self._runners if name != incumbent)
+            del self._runners[max(challengers, key=self._last.__getitem__)]
+
+    def _scores(self, name: K) -> list[float]:
+        return [sample.score for sample in self._samples[name]]
+
+    def _is_decided(self, rounds: int, age: float, incumbent: K | None) -> bool:
+        """Drops those whose best sample is far behind the leader's typical one.
+
+        An incumbent that is behind keeps the race going until a spell would be over.
+        """
+        scores = {name: self._scores(name) for name in self._runners}
+        leader, young = min(map(median, scores.values()), default=0), age < _ENOUGH_SECONDS
+        contested = False
+        if incumbent in scores and median(own := scores[incumbent]) * (1 - MARGIN) > leader:
+            close = min(own) < BEYOND_DOUBT * leader
+            contested = rounds < _LEAST_ROUNDS or (close and age < SPELL_SECONDS)
+        behind = 1 / 2 if young else 1 / min(rounds, _ENOUGH_ROUNDS)
+        for name, each in scores.items():
+            if min(each) > leader * (1 + behind) and not (contested and name == incumbent):
                 del self._runners[name]
+        return len(self._runners) < 2 or (rounds >= _ENOUGH_ROUNDS and not young and not contested)
+
+    def doubts(self, incumbent: K) -> dict[K, float]:
+        """For each one, the factor by which a spell may have flattered it against the incumbent."""
+        results = self.results()
+
+        def slowed(name: K) -> float:
+            return results[name].score / calm if (calm := _calm(self._scores(name))) else 1
+
+        def doubt(name: K) -> float:
+            rounds, age = min(self._lasted.get(each, (0, 0.0)) for each in (name, incumbent))
+            if rounds < _LEAST_ROUNDS:
+                return SPELL_SLOWDOWN
+            uneven = max(1, slowed(incumbent) / slowed(name))
+            return uneven * (_BRIEF_DOUBT if age < SPELL_SECONDS else 1)
+
+        return {name: doubt(name) for name in results} if incumbent in results else {}
 
     def results(self) -> Mapping[K, Sample]:
         """Medians, with each round's samples corrected for how slow the machine was in it.

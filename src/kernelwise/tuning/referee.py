@@ -213,17 +213,37 @@ class Referee:
             rivals, libraries = ([], libraries) if incumbent.lingers else (rivals, [])
         trial = Trial(task, self.values, with_output=not task.allocates)
         results: dict[Contender, Sample] = {}
+        doubts: dict[Contender, float] = {}
         if rivals:
             measuring.note_lingering(incumbent.lingers)
             measuring.let_settle(allowance / 2)
-            reserved = _LIBRARY_SHARE * allowance if libraries else 0
-            results |= self._heat(rivals, trial, deadline - reserved, rounds, progress)
-            results |= self._rematch(results, incumbent, deadline - reserved, rounds)
+            ends = deadline - (_LIBRARY_SHARE * allowance if libraries else 0)
+            heat = self._heat(rivals, trial, ends, rounds, progress, incumbent)
+            results, doubts = dict(heat.results()), heat.doubts(incumbent)
+            results |= self._rematch(results, incumbent, ends, rounds)
         for library in libraries:
-            results |= self._heat([library], trial, deadline, rounds, None)
-            measuring.note_lingering(library.lingers)
+            results |= self._heat([library], trial, deadline, rounds).results()
+        if incumbent in results and (apart := results.keys() - {incumbent, *doubts}):
+            best = min(results[contender].score for contender in apart)
+            slowed = self._slowdown(incumbent, results[incumbent].score, best, trial, deadline)
+            if slowed is None:
+                doubts |= dict.fromkeys(apart, measuring.SPELL_SLOWDOWN)
+            else:
+                for contender in results.keys() - apart:
+                    results[contender] = Sample(*(each / slowed for each in results[contender]))
         if results:
-            self.contest.enter_results(self._measurements(results), incumbent)
+            self.contest.enter_results(self._measurements(results), incumbent, doubts)
+
+    def _slowdown(
+        self, incumbent: Contender, score: float, rival: float, trial: Trial, deadline: float
+    ) -> float | None:
+        """By timing it again after a spell, if a rival that ran apart is a little ahead."""
+        close = rival / incumbent.handicap < score < measuring.BEYOND_DOUBT * rival
+        if not close or deadline - time.perf_counter() < measuring.SPELL_SECONDS:
+            return None
+        time.sleep(measuring.SPELL_SECONDS)
+        again = self._heat([incumbent], trial, deadline).results().get(incumbent)
+        return max(1, score / again.score) if again and again.score else None
 
     def _rematch(
         self, first: Mapping[Contender, Sample], incumbent: Contender, deadline: float, rounds: int
@@ -236,7 +256,7 @@ class Referee:
         if not upsets or time.perf_counter() > deadline:
             return {}
         trial = Trial(task, self.values, with_output=not task.allocates)
-        second = self._heat([incumbent, *upsets], trial, deadline, rounds, None)
+        second = self._heat([incumbent, *upsets], trial, deadline, rounds).results()
         if incumbent not in second or not second[incumbent].score:
             return {}
         scale = np.divide(first[incumbent], second[incumbent])
@@ -248,9 +268,10 @@ class Referee:
         entrants: Sequence[Contender],
         trial: Trial,
         deadline: float,
-        rounds: int,
-        progress: Progress | None,
-    ) -> Mapping[Contender, Sample]:
+        rounds: int = measuring.MAX_ROUNDS,
+        progress: Progress | None = None,
+        incumbent: Contender | None = None,
+    ) -> Race[Contender]:
         contest, task = self.contest, self._task
         show = progress or (lambda done: None)
         # Leave half the time for the rounds, without which the first samples mean little.
@@ -267,7 +288,8 @@ class Referee:
                         race.enter(contender, partial(runners.runner, task, contender))
                 show((number + 1) / len(entrants) / 2)
             with trials_of(self._task.op.name):
-                race.run(rounds, lambda done: show(0.5 + done / 2))
+                race.run(rounds, lambda done: show(0.5 + done / 2), incumbent)
+        measuring.note_lingering(max(contender.lingers for contender in entrants))
         for contender, error in race.failures.items():
             # Built-in kernels raise an `Error` for values that the op itself refuses.
             blameless = isinstance(error, MemoryError) or (
@@ -277,7 +299,7 @@ class Referee:
                 contest.relist()
             elif contender.kernel is not None and not blameless:
                 contest.ban(contender, f"it raised {error!r} while it was measured")
-        return race.results()
+        return race
 
     def _may_run(self, contender: Contender) -> bool:
         contest = self.contest

@@ -83,8 +83,9 @@ def _tune_what_is_missing(referee: Referee, deadline: float) -> None:
             return
         incumbent = referee.choice()
         known = contest.measurement(incumbent)
-        if not known or known.work != contest.work:
-            entrants = [incumbent, *(contender for contender in entrants if contender != incumbent)]
+        # Only a kernel that a user has added or edited is set against a figure from another time.
+        if not known or known.work != contest.work or any(c.trusted for c in entrants):
+            entrants = list(dict.fromkeys([incumbent, *entrants]))
         referee.race(entrants, deadline)
         for contender in entrants:
             _attempted.put(_attempt(contest, contender), True)
@@ -103,13 +104,11 @@ def _tune(
     referee = Referee(contest, values)
     for contender in contest.failed():
         referee.validate(contender)
-    referee.choice()
+    incumbent = referee.choice()
     with stopwatch(deadline - perf_counter()):
         ranked = contest.ranked()
-        plausible = contest.plausible(ranked)
-        referee.race(
-            plausible + [c for c in ranked if c not in plausible], deadline, progress=progress
-        )
+        entrants = dict.fromkeys([incumbent, *contest.plausible(ranked), *ranked])
+        referee.race(list(entrants), deadline, progress=progress)
     store.reconsider()
 
 
