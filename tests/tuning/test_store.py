@@ -9,7 +9,7 @@ from tuning.kit import candidate, chosen, forget, step, timed_op
 
 import kernelwise as kw
 from kernelwise.core import devices
-from kernelwise.tuning import store
+from kernelwise.tuning import limits, store
 from kernelwise.tuning.records import MAX_ROWS, Ranking, Record, RecordKey
 
 from support import run_python
@@ -110,6 +110,30 @@ def test_a_later_releases_record_is_left_alone(tuned):
     forget()
     assert kw.tune(tuned[0], X).steps[0].measured
     assert path.read_text() == '{"format": 2}'
+
+
+def test_a_later_releases_limits_are_left_alone():
+    limits.peak_flops(1)
+    (path,) = store.folder().glob("*/limits.json")
+    assert json.loads(path.read_text())["format"] == 1
+    path.write_text('{"format": 2}')
+    forget()
+    assert limits.peak_flops(1) > 0
+    assert path.read_text() == '{"format": 2}'
+
+
+@pytest.mark.parametrize("strategy", ["adaptive", "throughput"])
+def test_a_winner_that_no_longer_exists_is_passed_over(strategy):
+    with kw.config(budget=0.2, threads=1):
+        winner = kw.tune(kw.sqrt, X).steps[0].kernel
+    (path,) = files()
+    path.write_text(path.read_text().replace(winner.identifier, "sqrt/gone@cpu(tile=3)"))
+    forget()
+    with kw.config(budget=0.2, threads=1, strategy=strategy):
+        for x in (X, X[:100]):
+            np.testing.assert_array_equal(kw.sqrt(x), np.sqrt(x))
+        assert "gone" not in f"{kw.explain(kw.sqrt, X)}{kw.tune(kw.sqrt, X)}{kw.stats()}"
+        assert step(kw.sqrt, X).kernel.variant.startswith("simd")
 
 
 def test_without_a_writable_folder_results_hold_for_the_process(tmp_path, monkeypatch):
@@ -235,6 +259,8 @@ def test_format_1_stays_readable(tmp_path, encoding):
         ("", "line 1"),
         ("[1]", "not written by export_tuning"),
         (FORMAT_1.replace('"format": 1', '"format": 2'), "it has format 2"),
+        ('{"content": "kernelwise tuning", "format": 2}', "it has format 2"),
+        ('{"content": "kernelwise tuning", "format": 1}', "`records` is not a list"),
         (FORMAT_1[:-2] + ", {}]}", "in record 2, `machine` is missing"),
         (FORMAT_1.replace("0123456789abcdef", "../../elsewhere"), "`machine` is not a digest"),
         (FORMAT_1.replace('"score": 0.01', '"score": NaN'), "`score` is not a finite number"),
@@ -249,3 +275,15 @@ def test_a_bad_import_file_changes_nothing(tmp_path, text, reason):
     assert isinstance(caught.value, kw.Error)
     assert not store.everything()
     assert os.listdir(tmp_path) == ["bad.json"]
+
+
+def test_writing_a_file_follows_a_link_and_replaces_no_pipe(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "file")
+    os.mkfifo(tmp_path / "pipe")
+    with kw.profile() as profile:
+        kw.add(X, X)
+    for write, field in [(kw.export_tuning, "records"), (profile.save_trace, "traceEvents")]:
+        write(tmp_path / "link")
+        assert field in json.loads((tmp_path / "file").read_text())
+        with pytest.raises(ValueError, match="pipe is not a regular file"):
+            write(tmp_path / "pipe")

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from kernelwise.core.errors import ArgumentError
+
 
 def cache_folder() -> Path:
     """The user's cache folder. It may not exist yet."""
@@ -13,6 +15,13 @@ def cache_folder() -> Path:
     from platformdirs import user_cache_path
 
     return user_cache_path("kernelwise")
+
+
+def replaceable(path: Path) -> Path:
+    """What a rename may replace: the file that a link leads to, and never a device or a pipe."""
+    if path.exists() and not path.is_file():
+        raise ArgumentError(f"{path} is not a regular file, so it cannot be written")
+    return Path(os.path.realpath(path)) if path.is_symlink() else path
 
 
 @contextmanager

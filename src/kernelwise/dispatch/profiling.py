@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from kernelwise.core import settings
 from kernelwise.core.devices import HOST
-from kernelwise.core.files import replacing
+from kernelwise.core.files import replaceable, replacing
 from kernelwise.core.keys import KernelKey
 from kernelwise.core.problem import UNKNOWN
 from kernelwise.dispatch.tables import Table, Tabular, duration
@@ -138,7 +138,7 @@ class Profile(Tabular):
             }
             for event in self._events
         ]
-        with replacing(Path(path)) as temporary:
+        with replacing(replaceable(Path(path))) as temporary:
             temporary.write_text(json.dumps({"traceEvents": events}))
 
 

@@ -1,6 +1,7 @@
 """The machine's measured limits, kept with its tuning records so that they stay the same."""
 
 import json
+import math
 from collections.abc import Callable
 from functools import cache
 from time import perf_counter
@@ -25,12 +26,13 @@ def fastest(call: Callable[[], object], duration: float = _PROBE_SECONDS) -> flo
 
 def _remembered(name: str, measure: Callable[[], float]) -> float:
     path = store.folder() / records.fingerprint() / "limits.json"
-    known = store.read_json(path)
+    known = stored = store.read_json(path)
     if not isinstance(known, dict) or known.get("format") != records.FORMAT:
         known = {"format": records.FORMAT}
-    if not isinstance(known.get(name), float) or not known[name] > 0:
+    if not isinstance(known.get(name), float) or not 0 < known[name] < math.inf:
         known[name] = measure()
-        write_cache_file(path, json.dumps(known).encode())
+        if not store.is_later(stored):
+            write_cache_file(path, json.dumps(known).encode())
     return known[name]  # type: ignore[no-any-return]
 
 

@@ -76,6 +76,11 @@ def read_json(path: Path | str) -> Any:
         return None
 
 
+def is_later(data: Any) -> bool:
+    """Whether a later release wrote it, so that it must be left alone."""
+    return isinstance(data, dict) and type(data.get("format")) is int and data["format"] > FORMAT
+
+
 def _parsed(data: Any) -> Record | None:
     with suppress(ValueError):
         if isinstance(data, dict) and data.get("format") == FORMAT:
@@ -151,13 +156,8 @@ def save(record: Record, rows: Iterable[Any]) -> bool:
     key, path = record.key, Path(_path(record.key))
     (_families.get(_prefix(key)) or _families.put(_prefix(key), {}))[key.size] = None
     with _writing(path.parent):
-        data = read_json(path)
-        if (
-            isinstance(data, dict)
-            and isinstance(data.get("format"), int)
-            and data["format"] > FORMAT
-        ):
-            return False  # a later release's
+        if is_later(data := read_json(path)):
+            return False
         if (stored := _parsed(data)) and stored.key == key:
             record.add(stored.rows())
         written = write_cache_file(path, json.dumps({"format": FORMAT} | record.to_json()).encode())

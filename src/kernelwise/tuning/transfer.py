@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 
 from kernelwise.core.errors import ArgumentError
-from kernelwise.core.files import replacing, trim_folder
+from kernelwise.core.files import replaceable, replacing, trim_folder
 from kernelwise.tuning import store
 from kernelwise.tuning.records import FORMAT, Record
 
@@ -21,7 +21,7 @@ def export_tuning(path: str | os.PathLike[str]) -> int:
         "format": FORMAT,
         "records": [record.to_json() for record in records],
     }
-    with replacing(Path(path)) as temporary:
+    with replacing(replaceable(Path(path))) as temporary:
         temporary.write_text(json.dumps(content, indent=1) + "\n")
     return len(records)
 
@@ -30,16 +30,14 @@ def _read(path: Path) -> list[Record]:
     content = path.read_bytes()
     try:
         data = json.loads(content)
-        if (
-            not isinstance(data, dict)
-            or data.get("content") != _MARK
-            or not isinstance(data.get("records"), list)
-        ):
+        if not isinstance(data, dict) or data.get("content") != _MARK:
             raise ValueError("it was not written by export_tuning")
         if type(data.get("format")) is not int or data["format"] != FORMAT:
             raise ValueError(
                 f"it has format {data.get('format')!r}, and this release reads format {FORMAT}"
             )
+        if not isinstance(data.get("records"), list):
+            raise ValueError("`records` is not a list")
         records = []
         for number, item in enumerate(data["records"], start=1):
             try:
