@@ -150,3 +150,17 @@ def test_an_out_that_overlaps_itself_is_refused():
     windows = np.lib.stride_tricks.sliding_window_view(np.ones(4), 2, writeable=True)
     with pytest.raises(ValueError, match="share memory"):
         kw.add(windows, 1, out=windows)
+
+
+def test_a_glob_that_admits_the_reference_admits_numpy():
+    masked = np.ma.array([1.0, 2.0], mask=[False, True])
+    with kw.config(kernel="ref*"):
+        assert kw.add(masked, 1).tolist() == [2.0, None]
+    with kw.config(kernel="simd*"), pytest.raises(kw.NoKernelError, match="only NumPy"):
+        kw.add(masked, 1)
+
+
+@pytest.mark.parametrize("dtype", [object, np.longdouble])
+def test_input_that_only_numpy_takes_has_no_preferred_layout(dtype):
+    with pytest.raises(kw.NoKernelError, match="only plain arrays of built-in dtypes"):
+        kw.preferred_layout(kw.max_pool, np.ones((1, 4, 8, 8), dtype), 2)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from kernelwise import _kwnative
 from kernelwise.core import settings, shapes
 from kernelwise.core.devices import HOST, SAME_START, device_of
 from kernelwise.core.errors import NoKernelError
+from kernelwise.core.keys import KernelKey
 from kernelwise.core.problem import Operand
 from kernelwise.core.settings import Settings
 from kernelwise.dispatch.serving import Service
@@ -125,7 +127,8 @@ def split_call(
 
 def require_no_forced_kernel(op: str) -> None:
     wanted = settings.current().kernel
-    if wanted is not None and getattr(wanted, "variant", wanted) not in ("reference", "*"):
+    glob = wanted.variant if isinstance(wanted, KernelKey) else wanted
+    if glob is not None and not fnmatchcase("reference", glob):
         raise NoKernelError(
             f"{op}: the kernel option asks for {wanted}, but only NumPy takes this input"
         )

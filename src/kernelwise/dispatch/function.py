@@ -21,7 +21,7 @@ from kernelwise.dispatch.serving import serve
 from kernelwise.ops.definition import Op
 from kernelwise.ops.terms import Uncovered
 from kernelwise.tuning.runners import through_temporary
-from kernelwise.tuning.task import Task
+from kernelwise.tuning.task import Task, reference_key
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -257,10 +257,9 @@ class OpFunction(calls.Function, Generic[P, R]):
         calls.require_no_forced_kernel(self._op.name)
         with np.errstate(all="ignore"):
             result = self._op.numpy(self._arguments(values, names))
-        statistics.tally(self._op.name, f"{self._op.name}/reference@cpu", False, False)[:] += (
-            1,
-            np.size(result),
-        )
+        name = self._op.name
+        totals = statistics.tally(name, reference_key(name).identifier, False, False)
+        totals += 1, np.size(result)
         return result
 
     def _is_operand(self, value: Any) -> bool:

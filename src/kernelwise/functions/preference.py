@@ -1,6 +1,7 @@
 """Which layout suits one call."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from copy import copy
 from typing import Any
 
@@ -13,6 +14,7 @@ from kernelwise.graph.planning.choices import calibrated, family_layouts, price_
 from kernelwise.graph.planning.frames import TAKES_LAYOUT
 from kernelwise.ops import windows
 from kernelwise.ops.convolutions import Convolution
+from kernelwise.ops.terms import Uncovered
 from kernelwise.tuning.task import Task
 
 
@@ -45,7 +47,9 @@ def preferred_layout(function: Callable[..., Any], /, *args: Any, **kwargs: Any)
             f"preferred_layout takes one of {', '.join(TAKES_LAYOUT)}, not {function!r}"
         )
     values = function._converted((*args, *kwargs.values()), tuple(kwargs))
-    task = None if values is None else function._stages(values, tuple(kwargs))[0].task
+    task = None
+    with suppress(Uncovered):
+        task = None if values is None else function._stages(values, tuple(kwargs))[0].task
     if task is None or task.problem.detail is None:
         raise NoKernelError("preferred_layout: only plain arrays of built-in dtypes have a choice")
     letters = Layout(task.problem.detail.roles.layout).axes
