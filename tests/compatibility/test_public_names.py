@@ -22,17 +22,15 @@ LISTING = Path(__file__).with_name("public.txt")
 RESULTS = [
     *(reports.Report, reports.Step, reports.Candidate, profiling.Profile, profiling.Row),
     *(statistics.Stats, statistics.OpStats, statistics.KernelStats),
-    *(declarations.Port, declarations.Metadata),
+    *(declarations.Port, declarations.Metadata, OpFunction),
 ]
 # These have more members, which are for built-in kernels.
 PARTLY_PUBLIC = {
-    problem.Problem: "data_hints device inputs op options",
-    problem.Operand: "alignment contiguous dtype shape size strides",
+    problem.Problem: "access data_hints device inputs layout op options",
+    problem.Operand: "alignment contiguous dtype ndim shape size strides",
     dtypes.DTypeInfo: "dtype itemsize name",
     kw.Kernel: "check cost function key requires supports",
-    kw.Requires: " ".join(field.name for field in dataclasses.fields(kw.Requires)),
     kw.Layout: "axes block channel_axis channels_first ndim permutation_to",
-    OpFunction: "kernel",
 }
 
 
@@ -46,6 +44,7 @@ def members(cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("kernelwise")]
     names = {name for base in ours for name in vars(base)}
     names |= {f.name for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
+    names |= set(vars(cls())) if cls is kw.Registry else set()
     if cls in PARTLY_PUBLIC:
         names &= set(PARTLY_PUBLIC[cls].split())
     for name in sorted(name for name in names if name[0] != "_"):

@@ -75,15 +75,15 @@ class Kernel:
                 raise ArgumentTypeError(f"{self.key}: {name} must be callable, not {value!r}")
 
     @cached_property
-    def generated(self) -> bool:
+    def _generated(self) -> bool:
         return isinstance(self.function, Generator)
 
     @cached_property
-    def library(self) -> bool:
-        return self.generated and self.function.library
+    def _library(self) -> bool:
+        return self._generated and self.function.library
 
     @cached_property
-    def address(self) -> int | None:
+    def _address(self) -> int | None:
         """Where the function is, if it is written in C."""
         return c_functions.address_of(self.function)
 

@@ -204,7 +204,7 @@ class Registry:
 
 @lru_cache(maxsize=256)
 def _any_users(kernels: tuple[Kernel, ...]) -> bool:
-    return not all(kernel.generated for kernel in kernels)
+    return not all(kernel._generated for kernel in kernels)
 
 
 def _check_priority(priority: object) -> None:

@@ -48,7 +48,7 @@ class Requires:
         if self.compute_capability is not None:
             object.__setattr__(self, "compute_capability", _capability(self.compute_capability))
 
-    def unmet(
+    def _unmet(
         self, machine: Hardware, bandwidth: Callable[[], float], capability: tuple[int, int] | None
     ) -> str | None:
         """The first thing that the machine lacks. `bandwidth` is only measured if it matters."""

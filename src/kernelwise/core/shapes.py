@@ -34,9 +34,8 @@ def _padded(shape: Shape, rank: int) -> Shape:
 @lru_cache(maxsize=1024)
 def broadcast_strides(shape: Shape, strides: Strides, target: Shape) -> Strides:
     """The strides that read an array as if it had the shape `target`."""
-    if 1 in shape and target != (
-        1,
-    ):  # one element keeps its stride, to share a longer array's code
+    # One element keeps its stride, to share a longer array's code.
+    if 1 in shape and target != (1,):
         strides = tuple([0 if n == 1 else stride for n, stride in zip(shape, strides, strict=True)])
     return (0,) * (len(target) - len(shape)) + strides
 

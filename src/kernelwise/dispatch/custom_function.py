@@ -47,7 +47,7 @@ class CustomFunction(Portable, OpFunction[P, R]):
         kernels = [
             ({f.name: getattr(each, f.name) for f in fields(each)}, registry._priority_of(each.key))
             for each in registry._for_op(self._op.name)
-            if each.address is None
+            if each._address is None
         ]
         return self._op.name, self._op.body, kernels
 

@@ -65,7 +65,7 @@ def _supersedes(function: Any, keys: frozenset[KernelKey], old: Kernel) -> bool:
 
     One that is used twice, in a loop or under two decorators, replaces only what it claims again.
     """
-    if old.generated:
+    if old._generated:
         return False
     (old_name, old_code), (new_name, new_code) = _origin(old.function), _origin(function)
     return old_name == new_name and (old.key in keys or old_code is not new_code)

@@ -83,7 +83,7 @@ class _ByName(dict[str, T]):
     def __missing__(self, name: str) -> T:
         return self._blank(name)
 
-    def entry(self, name: str) -> T:
+    def _entry(self, name: str) -> T:
         return self.setdefault(name, self[name])
 
 
@@ -141,19 +141,19 @@ def stats() -> Stats:
         (_Source(*source), totals.tolist()) for source, totals in list(_tallies.items())
     ]:
         if calls := totals[CALLS]:
-            op = ops.entry(source.op)
+            op = ops._entry(source.op)
             op.calls += calls
             op.elements += totals[ELEMENTS]
             op.threaded_share += calls * source.threaded
             op.vectorised_share += calls * source.vectorised
-            kernels.entry(source.kernel).calls += calls
+            kernels._entry(source.kernel).calls += calls
     for op in ops.values():
         op.threaded_share /= op.calls
         op.vectorised_share /= op.calls
     for name, count in list(_op_failures.items()):
-        ops.entry(name).failures = count
+        ops._entry(name).failures = count
     for name, count in list(_kernel_failures.items()):
-        kernels.entry(name).failures = count
+        kernels._entry(name).failures = count
 
     current = settings.current()
     hits, misses = (

@@ -86,14 +86,9 @@ class Case(NamedTuple):
             return None
         if self.arrangement is Arrangement.ALIASED and not self.twins(problem):
             return None
-        if (
-            problem.output is UNKNOWN
-        ):  # a user's op gets only an output that is contiguous and apart
-            return (
-                None
-                if self.arrangement in (Arrangement.GAPPED_OUT, Arrangement.IN_PLACE)
-                else problem
-            )
+        if problem.output is UNKNOWN:  # a user's op gets only an output that is dense and apart
+            moves_output = self.arrangement in (Arrangement.GAPPED_OUT, Arrangement.IN_PLACE)
+            return None if moves_output else problem
         problem = op.problem(names, inputs, options, self.output(problem.output))
         if self.constant:
             if not isinstance(op, SumOfProducts) or not problem.detail or not inputs[1].size:

@@ -94,7 +94,7 @@ class _Sweep:
 
     def _pairs(self) -> list[tuple[Arrangement, np.dtype | None]]:
         """A generated kernel is compiled for each pair, so its dtypes take turns."""
-        if not self._kernel.generated:
+        if not self._kernel._generated:
             return list(product(Arrangement, self._offered))
         usable = self._usable(self._offered)
         first = zlib.crc32(self._kernel.key.identifier.encode())
@@ -103,10 +103,10 @@ class _Sweep:
 
     def _cases(self) -> Iterator[Case]:
         kernel = self._kernel
-        threads = _THREADS if (kernel.generated and not kernel.library) or kernel.address else 1
+        threads = _THREADS if (kernel._generated and not kernel._library) or kernel._address else 1
         for outline, (arrangement, dtype) in product(self._outlines, self._pairs()):
             yield Case(outline, dtype, arrangement, Placement.END)
-            if kernel.generated:
+            if kernel._generated:
                 yield Case(outline, dtype, arrangement, Placement.END, threads, constant=True)
             yield Case(outline, dtype, arrangement, Placement.START, threads, special=True)
             if arrangement is Arrangement.PLAIN:
@@ -124,7 +124,7 @@ class _Sweep:
         except Exception as error:
             self._refusals[f"the reference raised {type(error).__name__}"] += 1
             return
-        threads = settings.current().threads if kernel.library else case.threads
+        threads = settings.current().threads if kernel._library else case.threads
         contender = Contender(kernel.key, kernel, threads)
         fills = op.builtin or runners.needs_output(Task(op, problem), contender)
         if problem.output is UNKNOWN:
@@ -143,7 +143,7 @@ class _Sweep:
         announce(case.describe(problem))
         self._ran += 1
         validation.run_trials(
-            task, contender, [trial() for _ in range(1 if kernel.generated else 2)]
+            task, contender, [trial() for _ in range(1 if kernel._generated else 2)]
         )
 
     def run(self, announce: child.Announce) -> str | None:
@@ -164,11 +164,11 @@ class _Sweep:
         )
 
 
-def _here(sweep: _Sweep) -> tuple[str | None, str | None]:
+def _here(sweep: _Sweep) -> child.Finding:
     """As `child.run`, in this process: a forked child cannot use its parent's GPU."""
     cases: list[str | None] = [None]
     fault = sweep.run(cases.append)
-    return cases[-1], fault
+    return child.Finding(cases[-1], fault)
 
 
 def _site_of(kernel: Kernel, examples: Sequence[Any]) -> Device:
@@ -222,7 +222,7 @@ def check_kernel(kernel: Any, /, *example_args: Any, **example_kwargs: Any) -> N
             calls = outlines.from_example(op, [*map(_on_host, example_args)], named)
         else:
             calls = outlines.from_samples(op) if op.builtin else outlines.from_guesses(op)
-        offloads = each.generated and each.function.offloads
+        offloads = each._generated and each.function.offloads
         sweep = _Sweep(op, each, list(calls), site)
         case, fault = child.run(sweep.run) if site is HOST and not offloads else _here(sweep)
         if fault:

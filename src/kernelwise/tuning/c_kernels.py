@@ -16,7 +16,7 @@ _ASSUMED_SECONDS_PER_BYTE = 2e-10
 
 
 def mismatch(kernel: Kernel) -> str | None:
-    if not kernel.address:
+    if not kernel._address:
         return "it is a null pointer"
     if kernel.key.device != "cpu":
         return "a C kernel runs on the host; launch a GPU's from a Python function"
@@ -64,7 +64,7 @@ def _cell(value: Any) -> np.ndarray | None:
 
 
 def plan(kernel: Kernel, problem: Problem, threads: int) -> Plan:
-    assert kernel.address is not None
+    assert kernel._address is not None
     if reason := unfit(kernel, problem):  # a user's op shows its output only after the listing
         raise TypeError(reason)
     arrays = (*problem.inputs, problem.output)
@@ -80,7 +80,7 @@ def plan(kernel: Kernel, problem: Problem, threads: int) -> Plan:
     places = tuple((slot, 0) for slot in range(len(arrays) + len(cells)))
     # The GIL is never kept around threads: the function may be a callback that needs it.
     launch = Launch(
-        kernel.address,
+        kernel._address,
         places,
         geometry,
         units,

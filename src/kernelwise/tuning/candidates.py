@@ -41,7 +41,7 @@ def mismatch(op: Op, kernel: Kernel) -> str | None:
         return f"{op.name} takes only generated kernels"
     return (
         python_kernels.mismatch(op, kernel)
-        if kernel.address is None
+        if kernel._address is None
         else c_kernels.mismatch(kernel)
     )
 
@@ -55,7 +55,7 @@ def _uncallable(op: Op, kernel: Kernel, problem: Problem) -> str | None:
         return f"the planner has set `{min(internal)}`, which only built-in kernels take"
     if problem.output.dtype.hasobject and "out" in python_kernels.convention(op, kernel).taken:
         return "an output of Python objects cannot be handed to a kernel"
-    if kernel.address is None:
+    if kernel._address is None:
         return python_kernels.ignored_argument(op, kernel, problem)
     return c_kernels.unfit(kernel, problem)
 
@@ -72,12 +72,12 @@ def rejection(op: Op, kernel: Kernel, problem: Problem) -> str | None:
             if dtype_name(array.dtype) not in key.dtypes:
                 return f"it takes {', '.join(key.dtypes)}, not {dtype_name(array.dtype)}"
     if kernel.requires and (
-        reason := kernel.requires.unmet(
+        reason := kernel.requires._unmet(
             hardware.host(), limits.memory_bandwidth, problem.site.capability
         )
     ):
         return reason
-    if kernel.generated:
+    if kernel._generated:
         answer = kernel.supports is None or kernel.supports(problem)
     elif reason := _uncallable(op, kernel, problem):
         return reason
@@ -148,15 +148,15 @@ def _at_each_thread_count(
     try:
         seconds = _estimate(kernel, problem)
     except Exception as error:
-        if kernel.generated:
+        if kernel._generated:
             raise
         return [Contender(key, kernel, rejected=f"its `cost` raised {error!r}")]
-    if kernel.library:
+    if kernel._library:
         wakes = settings.threads > 1 and (seconds or math.inf) >= _LIBRARY_THREADS_FROM_SECONDS
         lingers = kernel.function.lingers if wakes else 0
         return [Contender(key, kernel, settings.threads, seconds, None, lingers)]
     counts = thread_counts(
-        problem.site.threads(settings.threads) if kernel.generated or kernel.address else 1
+        problem.site.threads(settings.threads) if kernel._generated or kernel._address else 1
     )
     return [
         Contender(key, kernel, n, None if seconds is None else threaded_seconds(seconds, n))
@@ -166,14 +166,14 @@ def _at_each_thread_count(
 
 def in_play(kernel: Kernel, settings: Settings) -> bool:
     """Whether it could run any step of the graph that is being planned."""
-    offloads = kernel.generated and kernel.function.offloads
+    offloads = kernel._generated and kernel.function.offloads
     return kernel.key.device == settings.site.kind and (settings.offload or not offloads)
 
 
 @lru_cache(maxsize=256)
 def _worth_listing(kernels: tuple[Kernel, ...], device: str) -> list[Kernel]:
     """A user's kernel for another device is listed with that reason, and a built-in one is not."""
-    return [kernel for kernel in kernels if kernel.key.device == device or not kernel.generated]
+    return [kernel for kernel in kernels if kernel.key.device == device or not kernel._generated]
 
 
 def contenders(op: Op, problem: Problem, settings: Settings) -> list[Contender]:

@@ -29,17 +29,17 @@ def needs_output(task: Task, contender: Contender) -> bool:
     if kernel is None:
         return False
     return (
-        kernel.generated
-        or bool(kernel.address)
+        kernel._generated
+        or bool(kernel._address)
         or "out" in python_kernels.convention(task.op, kernel).taken
     )
 
 
 def native_plan(task: Task, contender: Contender) -> Plan | None:
     kernel = contender.kernel
-    if kernel is not None and kernel.generated:
+    if kernel is not None and kernel._generated:
         return kernel.function.plan(task.problem, contender.threads, **contender.key.params)  # type: ignore[no-any-return]
-    if kernel is not None and kernel.address:
+    if kernel is not None and kernel._address:
         return c_kernels.plan(kernel, task.problem, contender.threads)
     return None
 

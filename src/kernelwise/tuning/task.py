@@ -35,22 +35,22 @@ class Contender(NamedTuple):
     @property
     def trusted(self) -> bool:
         """The reference and the built-in kernels need no validation on the user's machine."""
-        return self.kernel is None or self.kernel.generated
+        return self.kernel is None or self.kernel._generated
 
     @property
     def compiles(self) -> bool:
         """Whether it is vector code that is generated here."""
-        return self.kernel is not None and self.kernel.generated and not self.kernel.library
+        return self.kernel is not None and self.kernel._generated and not self.kernel._library
 
     @property
     def offloads(self) -> bool:
         """If so it serves only where it has been measured: no model knows a machine's transfers."""
-        return self.kernel is not None and self.kernel.generated and self.kernel.function.offloads
+        return self.kernel is not None and self.kernel._generated and self.kernel.function.offloads
 
     @property
     def handicap(self) -> float:
         """Another library's threads slow what runs next, which its own time does not show."""
-        return 1.1 if self.kernel is not None and self.kernel.library else 1
+        return 1.1 if self.kernel is not None and self.kernel._library else 1
 
 
 @cache
