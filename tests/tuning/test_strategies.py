@@ -340,6 +340,13 @@ def test_a_spell_before_a_librarys_turn_does_not_make_it_win(clock, rivalry, bud
     assert tuned.seconds == pytest.approx(stored)
 
 
+def test_nobody_wins_because_the_incumbent_never_got_its_turn(clock, rivalry):
+    stalling = itertools.chain([0.01, 0.01], itertools.repeat(0.2))
+    with rivalry(0.001, 0.001, lambda x: next(stalling)), kw.config(budget=0.25):
+        assert kw.tune(kw.negative, X).steps[0].kernel.variant == "blas"
+    assert (clock.runs("simd"), clock.runs("blas")) == (3, 0)
+
+
 def test_a_library_that_is_faster_unseats_a_generated_kernel(rivalry):
     with rivalry(0.008, predicted=0.02):
         assert kw.tune(kw.negative, X).steps[0].kernel.variant == "blas"

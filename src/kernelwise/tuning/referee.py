@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -231,8 +232,20 @@ class Referee:
             else:
                 for contender in results.keys() - apart:
                     results[contender] = Sample(*(each / slowed for each in results[contender]))
+        if incumbent not in results:
+            results = self._ahead_of_absent(incumbent, results)
         if results:
             self.contest.enter_results(self._measurements(results), incumbent, doubts)
+
+    def _ahead_of_absent(
+        self, incumbent: Contender, results: dict[Contender, Sample]
+    ) -> dict[Contender, Sample]:
+        """The measured outrank the rest, so they must not if there was only no time for it."""
+        contest = self.contest
+        if contest.measurement(incumbent) or incumbent not in contest.ranked():
+            return results
+        bar = (contest.known_seconds(incumbent) or math.inf) / measuring.SPELL_SLOWDOWN
+        return {c: sample for c, sample in results.items() if sample.seconds < bar}
 
     def _slowdown(
         self, incumbent: Contender, score: float, rival: float, trial: Trial, deadline: float
