@@ -75,6 +75,11 @@ def double():
     return kw.op(lambda x: np.asarray(x) * 2, name="double")
 
 
+def test_a_bodys_time_on_the_host_does_not_outrank_a_gpus_kernel(double):
+    double.kernel(lambda x: (time.sleep(0.02), kw.add(x, x))[1], name="slow", device="cuda")
+    assert_same(to_host(double(to_gpu(X))), X * 2)
+
+
 @pytest.mark.parametrize("move", [to_gpu, to_torch], ids=["CuPy", "PyTorch"])
 def test_a_users_kernel_gets_the_callers_arrays_and_serves_once_it_is_right(double, move):
     x, seen = move(X), []

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from kernelwise.core import identity
 from kernelwise.core.cache import BoundedCache
+from kernelwise.core.devices import HOST
 from kernelwise.core.kernel import Kernel
 from kernelwise.core.locks import cached_property
 from kernelwise.core.settings import Settings
@@ -172,6 +173,8 @@ class Contest:
         if contender.kernel is not None:
             verdict = self.verdict(contender)
             return verdict.seconds if verdict and not verdict.fault else None
+        if self.task.problem.site is not HOST:  # the reference was checked on other arrays
+            return None
         verdicts = filter(None, map(self.verdict, self._listed))
         return min((v.reference_seconds for v in verdicts if v.reference_seconds), default=None)
 
