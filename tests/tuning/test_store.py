@@ -9,8 +9,8 @@ from tuning.kit import candidate, chosen, forget, step, timed_op
 
 import kernelwise as kw
 from kernelwise.core import devices
-from kernelwise.tuning import store
-from kernelwise.tuning.records import MAX_ROWS, Output, Record, RecordKey
+from kernelwise.tuning import limits, store
+from kernelwise.tuning.records import MAX_ROWS, Ranking, Record, RecordKey
 
 from support import run_python
 
@@ -112,6 +112,30 @@ def test_a_later_releases_record_is_left_alone(tuned):
     assert path.read_text() == '{"format": 2}'
 
 
+def test_a_later_releases_limits_are_left_alone():
+    limits.peak_flops(1)
+    (path,) = store.folder().glob("*/limits.json")
+    assert json.loads(path.read_text())["format"] == 1
+    path.write_text('{"format": 2}')
+    forget()
+    assert limits.peak_flops(1) > 0
+    assert path.read_text() == '{"format": 2}'
+
+
+@pytest.mark.parametrize("strategy", ["adaptive", "throughput"])
+def test_a_winner_that_no_longer_exists_is_passed_over(strategy):
+    with kw.config(budget=0.2, threads=1):
+        winner = kw.tune(kw.sqrt, X).steps[0].kernel
+    (path,) = files()
+    path.write_text(path.read_text().replace(winner.identifier, "sqrt/gone@cpu(tile=3)"))
+    forget()
+    with kw.config(budget=0.2, threads=1, strategy=strategy):
+        for x in (X, X[:100]):
+            np.testing.assert_array_equal(kw.sqrt(x), np.sqrt(x))
+        assert "gone" not in f"{kw.explain(kw.sqrt, X)}{kw.tune(kw.sqrt, X)}{kw.stats()}"
+        assert step(kw.sqrt, X).kernel.variant.startswith("simd")
+
+
 def test_without_a_writable_folder_results_hold_for_the_process(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("KERNELWISE_CACHE_DIR", str(tmp_path / "file" / "cache"))
@@ -127,16 +151,16 @@ def test_many_processes_write_one_record_and_lose_nothing():
     script = f"""
         import os
         from kernelwise.tuning import store
-        from kernelwise.tuning.records import Output, RecordKey
+        from kernelwise.tuning.records import Ranking, RecordKey
         store._LOCK_PATIENCE_SECONDS = 60
         for n in range(25):
-            assert store.save(store.load({KEY!r}), [Output(f"{{os.getpid()}} {{n}}", "", (), 1.0)])
+            assert store.save(store.load({KEY!r}), [Ranking(f"{{os.getpid()}} {{n}}", (), 1.0)])
         with kw.config(strategy="throughput", budget=0.5):
             print(kw.add(np.ones(5000), 1).sum())
     """
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(run_python, [script] * 4)) == ["10000.0"] * 4
-    assert len(store.load(KEY).outputs) == 100
+    assert len(store.load(KEY).rankings) == 100
     assert all(json.loads(path.read_text())["format"] == 1 for path in files())
     assert not list(store.folder().glob("*/.*"))
 
@@ -145,10 +169,10 @@ def test_the_store_is_bounded(monkeypatch):
     monkeypatch.setattr(store, "MAX_FILES", 5)
     monkeypatch.setattr(store, "_WRITES_PER_TRIM", 1)
     for size in range(12):
-        store.save(Record(KEY._replace(size=(size,))), [Output("", "", (), 1.0)])
+        store.save(Record(KEY._replace(size=(size,))), [Ranking("", (), 1.0)])
     assert len(files()) == 5
     record = Record(KEY)
-    record.add(Output(str(n), "", (), n) for n in range(MAX_ROWS + 3))
+    record.add(Ranking(str(n), (), n) for n in range(MAX_ROWS + 3))
     assert [row.time for row in record.rows()] == list(range(3, MAX_ROWS + 3))
 
 
@@ -215,8 +239,7 @@ FORMAT_1 = """{"content": "kernelwise tuning", "format": 1, "records": [{
   "rankings": [{"metric": "throughput", "order": [["double/fast@cpu", 1]], "time": 1700000000.5}],
   "verdicts": [{"kernel": "double/fast@cpu", "threads": 1, "case": "aaaabbbbccccdddd",
     "code": "00112233aabbccdd", "fault": null, "trusted": false, "seconds": 0.012,
-    "reference_seconds": 0.1, "time": 1700000000.25}],
-  "outputs": [{"problem": "1111222233334444", "dtype": "float64", "shape": [1000], "time": 17.0}]
+    "reference_seconds": 0.1, "time": 1700000000.25}]
 }]}"""
 
 
@@ -236,6 +259,8 @@ def test_format_1_stays_readable(tmp_path, encoding):
         ("", "line 1"),
         ("[1]", "not written by export_tuning"),
         (FORMAT_1.replace('"format": 1', '"format": 2'), "it has format 2"),
+        ('{"content": "kernelwise tuning", "format": 2}', "it has format 2"),
+        ('{"content": "kernelwise tuning", "format": 1}', "`records` is not a list"),
         (FORMAT_1[:-2] + ", {}]}", "in record 2, `machine` is missing"),
         (FORMAT_1.replace("0123456789abcdef", "../../elsewhere"), "`machine` is not a digest"),
         (FORMAT_1.replace('"score": 0.01', '"score": NaN'), "`score` is not a finite number"),
@@ -250,3 +275,15 @@ def test_a_bad_import_file_changes_nothing(tmp_path, text, reason):
     assert isinstance(caught.value, kw.Error)
     assert not store.everything()
     assert os.listdir(tmp_path) == ["bad.json"]
+
+
+def test_writing_a_file_follows_a_link_and_replaces_no_pipe(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "file")
+    os.mkfifo(tmp_path / "pipe")
+    with kw.profile() as profile:
+        kw.add(X, X)
+    for write, field in [(kw.export_tuning, "records"), (profile.save_trace, "traceEvents")]:
+        write(tmp_path / "link")
+        assert field in json.loads((tmp_path / "file").read_text())
+        with pytest.raises(ValueError, match="pipe is not a regular file"):
+            write(tmp_path / "pipe")

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from functools import lru_cache
 from itertools import takewhile
 from typing import NamedTuple
 
 from kernelwise.core import identity
 from kernelwise.core.cache import BoundedCache
+from kernelwise.core.devices import HOST
 from kernelwise.core.kernel import Kernel
 from kernelwise.core.locks import cached_property
 from kernelwise.core.settings import Settings
@@ -46,6 +47,15 @@ class Figure(NamedTuple):
     measurement: Measurement | None = None  # if it was measured at this size, not predicted
 
 
+class Best(NamedTuple):
+    """The time of the contender that would serve."""
+
+    figure: Figure  # as reports show it
+    expected: float  # at exactly this size, and a guess where nothing is known
+    predicted: float | None  # by the cost model alone
+    least_predicted: float | None  # of any that may run, for when measurement chose another
+
+
 @lru_cache(maxsize=4096)
 def _kind(*traits: Hashable) -> str:
     return identity.of_text(repr(traits))
@@ -67,8 +77,8 @@ class Contest:
         self._listed = candidates.contenders(op, problem, settings)
 
     def relist(self) -> None:
+        """After learning that the op has no reference for this problem."""
         vars(self).pop("_twins", None)
-        """After learning more of the problem: its output, or that it has no reference."""
         self._listed = candidates.contenders(self.task.op, self.task.problem, self.settings)
 
     @cached_property
@@ -163,6 +173,8 @@ class Contest:
         if contender.kernel is not None:
             verdict = self.verdict(contender)
             return verdict.seconds if verdict and not verdict.fault else None
+        if self.task.problem.site is not HOST:  # the reference was checked on other arrays
+            return None
         verdicts = filter(None, map(self.verdict, self._listed))
         return min((v.reference_seconds for v in verdicts if v.reference_seconds), default=None)
 
@@ -231,6 +243,14 @@ class Contest:
             return plausible + [contender for contender in ranked if contender not in plausible]
         return ranked
 
+    def best(self) -> Best | None:
+        """None if nobody may run."""
+        if not (ranked := self.ranked()):
+            return None
+        first, known = ranked[0], [c.predicted for c in ranked if c.predicted is not None]
+        least = min(known, default=None)
+        return Best(self.figure(first), self.expected_seconds(first), first.predicted, least)
+
     def plausible(self, contenders: list[Contender]) -> list[Contender]:
         """The cost model knows only the built-in kernels well enough to rule any out."""
         modelled = {c: c.predicted for c in contenders if c.trusted and c.predicted is not None}
@@ -246,8 +266,13 @@ class Contest:
         doubtful = contender.compiles and min(twins, default=0) < 0.6 * (contender.predicted or 0)
         return _FEWER_THREADS if doubtful and self.metric == "throughput" else contender.handicap
 
-    def enter_results(self, fresh: list[Measurement], incumbent: Contender) -> None:
-        """Store a race's results. The incumbent stays unless it is beaten by the margin."""
+    def enter_results(
+        self,
+        fresh: list[Measurement],
+        incumbent: Contender,
+        doubts: Mapping[Contender, float] | None = None,
+    ) -> None:
+        """Store a race's results. The incumbent stays unless beaten by the margin and the doubt."""
         record, raced = self.record, {(m.kernel, m.threads) for m in fresh}
         record.add(fresh)
         handicaps = {contender.name: self._handicap(contender) for contender in self._listed}
@@ -257,11 +282,12 @@ class Contest:
             if m.metric == self.metric
         }
         order = sorted(rates, key=lambda name: (rates[name], name))
-        winner = next(name for name in order if name in raced)
-        before = record.order(self.metric)
-        defends = self.measurement(incumbent) is not None
-        if defends and rates[winner] > rates[incumbent.name] * (1 - measuring.MARGIN):
-            winner = incumbent.name
+        before, winners = record.order(self.metric), [name for name in order if name in raced]
+        if self.measurement(incumbent):
+            bar = rates[incumbent.name] * (1 - measuring.MARGIN)
+            doubted = {contender.name: doubt for contender, doubt in (doubts or {}).items()}
+            winners = [name for name in winners if rates[name] * doubted.get(name, 1) < bar]
+        winner = winners[0] if winners else incumbent.name
 
         # A leader that may not run this problem keeps its place, for the others of this size.
         running = {contender.name for contender in self.field() if not contender.rejected}

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from kernelwise.core import dtypes, identity, settings
+from kernelwise.core import identity, settings
+from kernelwise.core.cache import BoundedCache
 from kernelwise.core.devices import HOST, device_of, on_host
-from kernelwise.core.errors import DTypeError, Error
+from kernelwise.core.errors import Error
 from kernelwise.core.problem import UNKNOWN, Operand
 from kernelwise.ops.definition import NoReference
 from kernelwise.tuning import candidates, measuring, runners, store, trials, validation
 from kernelwise.tuning.contest import Contest
 from kernelwise.tuning.measuring import Race, Sample
-from kernelwise.tuning.records import Measurement, Output, Verdict
+from kernelwise.tuning.records import Measurement, Verdict
 from kernelwise.tuning.task import Contender
 from kernelwise.tuning.trials import Trial
 
@@ -34,6 +36,8 @@ class _Activity(threading.local):
 
 
 _activity = _Activity()
+# What users' ops have returned. It is never stored: a file could size a kernel's output wrongly.
+_outputs: BoundedCache[Hashable, Operand] = BoundedCache(4096)
 
 
 def on_trial(op: str | None = None) -> bool:
@@ -109,37 +113,23 @@ class Referee:
             examiner = validation.Examiner(self._task, self.values, self._oracle)
             examiner.cases()
             self._examiner = examiner
-            if unknown:
-                self._note_output()
+            if unknown and self._task.problem.output is not UNKNOWN:
+                _outputs.put(self._exact_problem(), self._task.problem.output)
         return self._examiner
 
-    def _exact_problem(self) -> str:
-        problem = self._task.problem
-        return identity.digest(
-            ([a.shape for a in problem.inputs], dict(problem.options), self._task.op.code)
-        )
-
-    def _note_output(self) -> None:
-        problem = self._task.problem
-        if problem.output is not UNKNOWN:
-            name = dtypes.dtype_name(problem.output.dtype)
-            self.contest.record.add(
-                [
-                    Output(
-                        self._exact_problem(), name, problem.output.shape, self.contest.record.now()
-                    )
-                ]
-            )
+    def _exact_problem(self) -> Hashable:
+        op, problem, _ = self._task
+        shapes = tuple([operand.shape for operand in problem.inputs])
+        return op.code, self.contest.record.key, shapes, identity.digest(dict(problem.options))
 
     def learn_output(self) -> None:
-        """A user's op must run once to show its result's shape, unless that is on record."""
+        """A user's op must run once in each process to show its result's shape."""
         problem = self._task.problem
         if problem.output is not UNKNOWN:
             return
-        if known := self.contest.record.outputs.get((self._exact_problem(),)):
-            with suppress(DTypeError):
-                problem.output = Operand(dtypes.as_dtype(known.dtype), known.shape)
-                return
+        if known := _outputs.get(exact := self._exact_problem()):
+            problem.output = known
+            return
         with trials_of(self._task.op.name):
             result = self._oracle(self.values)
             if result is None:
@@ -149,8 +139,7 @@ class Referee:
                 result, self._baseline = self._oracle(self.values), None
         # With nothing to go by, a kernel that takes `out` gets one like its first input.
         like = problem.inputs[0] if result is None else result
-        problem.output = Operand(like.dtype, like.shape)
-        self._note_output()
+        problem.output = _outputs.put(exact, Operand(like.dtype, like.shape))
 
     def _in_order(self) -> list[Contender]:
         return [c for c in self.contest.field() if not c.rejected and c.kernel]
@@ -211,6 +200,8 @@ class Referee:
     ) -> None:
         """Measure as many of them as time allows, in this order, and store the results."""
         task, incumbent = self._task, self.choice()
+        if time.perf_counter() >= deadline:  # even the copies of large arrays take long
+            return
         if not task.allocates or any(runners.needs_output(task, c) for c in entrants):
             self.learn_output()
         # A library's threads would slow its rivals, so it runs after them, and not among them.
@@ -223,17 +214,49 @@ class Referee:
             rivals, libraries = ([], libraries) if incumbent.lingers else (rivals, [])
         trial = Trial(task, self.values, with_output=not task.allocates)
         results: dict[Contender, Sample] = {}
+        doubts: dict[Contender, float] = {}
         if rivals:
             measuring.note_lingering(incumbent.lingers)
             measuring.let_settle(allowance / 2)
-            reserved = _LIBRARY_SHARE * allowance if libraries else 0
-            results |= self._heat(rivals, trial, deadline - reserved, rounds, progress)
-            results |= self._rematch(results, incumbent, deadline - reserved, rounds)
+            ends = deadline - (_LIBRARY_SHARE * allowance if libraries else 0)
+            heat = self._heat(rivals, trial, ends, rounds, progress, incumbent)
+            results, doubts = dict(heat.results()), heat.doubts(incumbent)
+            results |= self._rematch(results, incumbent, ends, rounds)
         for library in libraries:
-            results |= self._heat([library], trial, deadline, rounds, None)
-            measuring.note_lingering(library.lingers)
+            results |= self._heat([library], trial, deadline, rounds).results()
+        if incumbent in results and (apart := results.keys() - {incumbent, *doubts}):
+            best = min(results[contender].score for contender in apart)
+            slowed = self._slowdown(incumbent, results[incumbent].score, best, trial, deadline)
+            if slowed is None:
+                doubts |= dict.fromkeys(apart, measuring.SPELL_SLOWDOWN)
+            else:
+                for contender in results.keys() - apart:
+                    results[contender] = Sample(*(each / slowed for each in results[contender]))
+        if incumbent not in results:
+            results = self._ahead_of_absent(incumbent, results)
         if results:
-            self.contest.enter_results(self._measurements(results), incumbent)
+            self.contest.enter_results(self._measurements(results), incumbent, doubts)
+
+    def _ahead_of_absent(
+        self, incumbent: Contender, results: dict[Contender, Sample]
+    ) -> dict[Contender, Sample]:
+        """The measured outrank the rest, so they must not if there was only no time for it."""
+        contest = self.contest
+        if contest.measurement(incumbent) or incumbent not in contest.ranked():
+            return results
+        bar = (contest.known_seconds(incumbent) or math.inf) / measuring.SPELL_SLOWDOWN
+        return {c: sample for c, sample in results.items() if sample.seconds < bar}
+
+    def _slowdown(
+        self, incumbent: Contender, score: float, rival: float, trial: Trial, deadline: float
+    ) -> float | None:
+        """By timing it again after a spell, if a rival that ran apart is a little ahead."""
+        close = rival / incumbent.handicap < score < measuring.BEYOND_DOUBT * rival
+        if not close or deadline - time.perf_counter() < measuring.SPELL_SECONDS:
+            return None
+        time.sleep(measuring.SPELL_SECONDS)
+        again = self._heat([incumbent], trial, deadline).results().get(incumbent)
+        return max(1, score / again.score) if again and again.score else None
 
     def _rematch(
         self, first: Mapping[Contender, Sample], incumbent: Contender, deadline: float, rounds: int
@@ -246,7 +269,7 @@ class Referee:
         if not upsets or time.perf_counter() > deadline:
             return {}
         trial = Trial(task, self.values, with_output=not task.allocates)
-        second = self._heat([incumbent, *upsets], trial, deadline, rounds, None)
+        second = self._heat([incumbent, *upsets], trial, deadline, rounds).results()
         if incumbent not in second or not second[incumbent].score:
             return {}
         scale = np.divide(first[incumbent], second[incumbent])
@@ -258,9 +281,10 @@ class Referee:
         entrants: Sequence[Contender],
         trial: Trial,
         deadline: float,
-        rounds: int,
-        progress: Progress | None,
-    ) -> Mapping[Contender, Sample]:
+        rounds: int = measuring.MAX_ROUNDS,
+        progress: Progress | None = None,
+        incumbent: Contender | None = None,
+    ) -> Race[Contender]:
         contest, task = self.contest, self._task
         show = progress or (lambda done: None)
         # Leave half the time for the rounds, without which the first samples mean little.
@@ -277,7 +301,8 @@ class Referee:
                         race.enter(contender, partial(runners.runner, task, contender))
                 show((number + 1) / len(entrants) / 2)
             with trials_of(self._task.op.name):
-                race.run(rounds, lambda done: show(0.5 + done / 2))
+                race.run(rounds, lambda done: show(0.5 + done / 2), incumbent)
+        measuring.note_lingering(max(contender.lingers for contender in entrants))
         for contender, error in race.failures.items():
             # Built-in kernels raise an `Error` for values that the op itself refuses.
             blameless = isinstance(error, MemoryError) or (
@@ -287,7 +312,7 @@ class Referee:
                 contest.relist()
             elif contender.kernel is not None and not blameless:
                 contest.ban(contender, f"it raised {error!r} while it was measured")
-        return race.results()
+        return race
 
     def _may_run(self, contender: Contender) -> bool:
         contest = self.contest

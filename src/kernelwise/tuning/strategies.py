@@ -83,8 +83,9 @@ def _tune_what_is_missing(referee: Referee, deadline: float) -> None:
             return
         incumbent = referee.choice()
         known = contest.measurement(incumbent)
-        if not known or known.work != contest.work:
-            entrants = [incumbent, *(contender for contender in entrants if contender != incumbent)]
+        # Only a kernel that a user has added or edited is set against a figure from another time.
+        if not known or known.work != contest.work or any(c.trusted for c in entrants):
+            entrants = list(dict.fromkeys([incumbent, *entrants]))
         referee.race(entrants, deadline)
         for contender in entrants:
             _attempted.put(_attempt(contest, contender), True)
@@ -103,13 +104,11 @@ def _tune(
     referee = Referee(contest, values)
     for contender in contest.failed():
         referee.validate(contender)
-    referee.choice()
+    incumbent = referee.choice()
     with stopwatch(deadline - perf_counter()):
         ranked = contest.ranked()
-        plausible = contest.plausible(ranked)
-        referee.race(
-            plausible + [c for c in ranked if c not in plausible], deadline, progress=progress
-        )
+        entrants = dict.fromkeys([incumbent, *contest.plausible(ranked), *ranked])
+        referee.race(list(entrants), deadline, progress=progress)
     store.reconsider()
 
 
@@ -124,10 +123,17 @@ def tune_all(
     progress: Progress,
 ) -> None:
     """Share the time out by how long each task takes, the longest first and each kind only once."""
+
+    def wanted(task: Task) -> bool:
+        """Users' kernels are checked even when no time is left to measure them."""
+        return perf_counter() < deadline or _is_users(task.op, settings)
+
     weighed: dict[Hashable, tuple[float, Task, Sequence[Any] | None]] = {}
     for task, values in tasks:
+        if not wanted(task):
+            continue
         contest = Contest(task, settings)
-        seconds = min(map(contest.expected_seconds, contest.ranked()), default=0) + 1e-9
+        seconds = (best.expected if (best := contest.best()) else 0) + 1e-9
         weighed[contest.record.key] = (
             seconds + weighed.get(contest.record.key, (0,))[0],
             task,
@@ -135,9 +141,9 @@ def tune_all(
         )
     total = remaining = sum(weight for weight, _, _ in weighed.values())
     for weight, task, values in sorted(weighed.values(), key=lambda item: -item[0]):
-        now, done = perf_counter(), total - remaining
-        if done and now >= deadline and not _is_users(task.op, settings):
+        if not wanted(task):
             continue
+        now, done = perf_counter(), total - remaining
         fair = (deadline - now) * min(1, weight / remaining)
         share = max(fair, min(_LEAST_SHARE_SECONDS, deadline - now))
         report = partial(_report_part, progress, done / total, weight / total)
