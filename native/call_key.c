@@ -7,7 +7,7 @@
 enum { NONE = 1, YES, NO, FLOAT, ANY_BOOL, INT_RANGE, ANY_FLOAT, ARRAY, SCALAR, TUPLE, LIST, OBJECT, KEYED };
 enum { DISJOINT, SAME_START, OVERLAPPING };
 
-#define MAX_NESTING 4
+#define MAX_NESTING 16
 
 static PyObject *out_name, *key_name;
 static PyTypeObject *keyed_type; /* arrays on another device, which count by their attribute `key` */
@@ -56,7 +56,8 @@ static int add_option(Builder *builder, PyObject *value, int nesting) {
         add_word(builder, number.bits);
         return 0;
     }
-    if ((PyTuple_CheckExact(value) || PyList_CheckExact(value)) && nesting < MAX_NESTING) {
+    if (PyTuple_Check(value) || PyList_CheckExact(value)) {
+        builder->uncacheable |= nesting == MAX_NESTING;
         add_word(builder, (PyList_CheckExact(value) ? LIST : TUPLE) | Py_SIZE(value) << 8);
         for (Py_ssize_t i = 0; i < Py_SIZE(value) && !builder->uncacheable; i++) {
             PyObject *item = Py_NewRef(PySequence_Fast_GET_ITEM(value, i));
@@ -64,7 +65,13 @@ static int add_option(Builder *builder, PyObject *value, int nesting) {
             Py_DECREF(item);
             if (status < 0) return -1;
         }
-        return 0;
+        if (PyTuple_CheckExact(value) || PyList_CheckExact(value)) return 0;
+    } else if (PyFloat_Check(value) || PyComplex_Check(value) ||
+               (PyArray_IsScalar(value, Generic) && !PyArray_IsScalar(value, Integer))) {
+        PyObject *text = PyObject_Repr(value); /* tells 0.0 from -0.0, which are equal */
+        int status = text ? add_object(builder, text) : -1;
+        Py_XDECREF(text);
+        if (status < 0) return -1;
     }
     return add_object(builder, value);
 }

@@ -74,6 +74,7 @@ from kernelwise.graph.compiled import jit
 from kernelwise.onnx import load_onnx
 from kernelwise.tuning.transfer import export_tuning, import_tuning
 
+__version__ = "0.1.0"
 __all__ = [
     "DTypeError",
     "DeviceError",

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 
 import numpy as np
 import pytest
@@ -111,3 +112,8 @@ def test_cache_show_export_clear_and_import(command, tmp_path):
     assert shown()["winners"] == before["winners"]
     (tmp_path / "bad.json").write_text("[]")
     assert "bad.json" in command("cache", "import", "bad.json", status=1)
+
+
+def test_the_version_is_that_of_the_installed_package(command):
+    assert command("--version") == f"kernelwise {kw.__version__}\n"
+    assert kw.__version__ == version("kernelwise")

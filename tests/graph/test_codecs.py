@@ -109,7 +109,7 @@ def test_an_opaque_dtype_is_copied_and_permuted_at_once():
     assert kw.copy(x[::-1, ::2]).tolist() == x[::-1, ::2].tolist()
     assert kw.permute(x, (2, 0, 1)).tolist() == x.transpose(2, 0, 1).tolist()
     assert kw.convert_layout(x, "NCL", "NLC").tolist() == x.transpose(0, 2, 1).tolist()
-    with pytest.raises(kw.NoKernelError, match=r"(?s)no decode.*no reference for this dtype"):
+    with pytest.raises(kw.NoKernelError, match=r"(?s)no decode.*no reference for this call"):
         kw.add(x, x)
 
 

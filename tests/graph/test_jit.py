@@ -198,8 +198,8 @@ Scale = collections.namedtuple("Scale", "factor")
 @pytest.mark.parametrize("pack", [Scale, lambda factor: (factor,)])
 def test_equal_numbers_in_a_tuple_are_traced_apart(pack):
     function, x = kw.jit(lambda x, scale: x * scale[0]), np.arange(1, 4, dtype="i1")
-    for factor in (1, 1.0, True, 0.0, -0.0, np.float32(0), np.float32(-0.0)):
-        kw.set_config()  # empties the call cache, but not the traces
+    zeros = [kind(zero) for kind in (float, np.float32, np.float64) for zero in (0.0, -0.0)]
+    for factor in (1, 1.0, True, *zeros):
         assert_same(function(x, pack(factor)), x * factor)
 
 

@@ -2,9 +2,11 @@
 
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
+from kernelwise import __version__
 from kernelwise.cli import bench, cache, convert, info, models
 from kernelwise.cli.output import printable
 from kernelwise.core.errors import Error
@@ -22,6 +24,21 @@ app.command()(models.run)
 app.command()(models.tune)
 app.command()(models.explain)
 app.add_typer(cache.app, name="cache")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"kernelwise {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 # Typer does not export the base of its usage errors.

@@ -15,7 +15,7 @@ import numpy as np
 from kernelwise.cli.stored_arrays import StoredArray
 from kernelwise.core import dtypes
 from kernelwise.core.errors import ArgumentError
-from kernelwise.core.files import replacing
+from kernelwise.core.files import replaceable, replacing
 
 _ZIP_MAGIC = b"PK"
 _ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError)
@@ -89,13 +89,6 @@ def reading(path: Path) -> Iterator[ArrayFile]:
                 raise ArgumentError(f"{path} is damaged: {str(error) or 'it ends early'}") from None
         else:
             raise ArgumentError(f"{path} is not a .npy file or an .npz file")
-
-
-def replaceable(path: Path) -> Path:
-    """What a rename may replace: the file that a link leads to, and never a device or a pipe."""
-    if path.exists() and not path.is_file():
-        raise ArgumentError(f"{path} is not a regular file, so it cannot be written")
-    return Path(os.path.realpath(path)) if path.is_symlink() else path
 
 
 @contextmanager

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 
 import typer
 
-from kernelwise.cli.array_files import replaceable
 from kernelwise.cli.info import gpus
 from kernelwise.cli.output import JsonFlag, print_json, print_table, printable, size_text
 from kernelwise.codegen import object_cache
@@ -83,7 +82,7 @@ def show(as_json: JsonFlag = False) -> None:
 @app.command("export")
 def export_records(file: Annotated[Path, typer.Argument(help="The JSON file to write.")]) -> None:
     """Write all tuning records to one file."""
-    print(f"exported {transfer.export_tuning(replaceable(file))} records to {file}")
+    print(f"exported {transfer.export_tuning(file)} records to {file}")
 
 
 @app.command("import")

@@ -87,3 +87,9 @@ def gpu_target(capability: tuple[int, int]) -> Target | None:
     """None for a GPU from before Volta."""
     usable = (known for known in _CAPABILITIES if known <= capability)
     return next((Target(PTX, f"sm_{major}{minor}") for major, minor in usable), None)
+
+
+def channel_block() -> int:
+    """The block of the blocked layouts that the planner tries: a vector of float32, at least 8."""
+    found = host_target()
+    return max(8, found.isa.vector_bytes // 4 if found else 0)

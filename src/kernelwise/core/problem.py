@@ -13,6 +13,7 @@ import numpy as np
 from kernelwise import _kwnative
 from kernelwise.core import dtypes
 from kernelwise.core.devices import HOST, DeviceArray
+from kernelwise.core.errors import ShapeError
 from kernelwise.core.shapes import Shape, Strides, dense_strides, is_contiguous
 from kernelwise.core.sweep import Sweep
 
@@ -43,6 +44,8 @@ class Operand:
         self.strides = dense_strides(shape, dtype.itemsize) if strides is None else strides
         self.alignment = alignment
         self.size = prod(shape)
+        if self.size * dtype.itemsize >> 63:
+            raise ShapeError(f"a result of shape {shape} is too large for any array")
         self.scalar: float | None = None
         self.kind: Hashable = dtype
 

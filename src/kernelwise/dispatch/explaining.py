@@ -49,7 +49,7 @@ def _note(contest: Contest, contender: Contender) -> str | None:
         unchecked = first is not None and first is contender.kernel and not first.check
         trusted = unchecked and not contender.trusted and not op.has_reference(problem)
     if trusted:
-        notes.append("trusted without a check: the op has no reference for this dtype")
+        notes.append("trusted without a check: the op has no reference for this call")
     elif not contest.cleared(contender):
         notes.append("serves only once it has passed validation")
     if measurement and measurement.work != contest.work:

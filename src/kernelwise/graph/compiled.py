@@ -62,7 +62,7 @@ def _static(value: Any) -> Any:
     """1 equals 1.0 and True, and 0.0 equals -0.0, but each traces differently."""
     if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_fields")):
         return type(value), *map(_static, value)
-    return type(value), repr(value) if isinstance(value, float | complex | np.inexact) else value
+    return type(value), repr(value) if isinstance(value, float | complex | np.generic) else value
 
 
 def _without_out(

@@ -15,6 +15,7 @@ from kernelwise.core.layouts import Layout
 from kernelwise.core.shapes import Shape, Strides
 
 T = TypeVar("T")
+_MAX_BITS = 48  # of a stride, padding or dilation, so that no coordinate overflows
 SPATIAL = {0: "", 1: "L", 2: "HW", 3: "DHW"}
 
 
@@ -142,6 +143,8 @@ def per_axis(op: str, name: str, value: Any, rank: int, least: int) -> tuple[int
     numbers = tuple(shapes.as_integer(op, name, item) for item in items)
     if min(numbers) < least:
         raise ArgumentError(f"{op}: {name} must be at least {least}, not {value}")
+    if max(numbers) >> _MAX_BITS:
+        raise ArgumentError(f"{op}: {name} must be under 2**{_MAX_BITS}, not {value}")
     return numbers * (rank // len(numbers))
 
 

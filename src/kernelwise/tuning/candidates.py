@@ -122,7 +122,7 @@ def _reference(op: Op, problem: Problem, settings: Settings) -> Contender:
     rejected = (
         _not_asked_for(key, settings)
         if op.has_reference(problem)
-        else "the op has no reference for this dtype"
+        else "the op has no reference for this call"
     )
     if (
         op.builtin

@@ -119,14 +119,13 @@ def each_block(k: KernelBuilder, dtypes: Sequence[np.dtype]) -> Iterator[Block]:
         run = k.min(loops.scalar() - unit.value % loops.scalar(), k.end - unit.value)
         for _ in k.range(run):
             row, column, *offsets = (place.value for place in places)
-            planes = [
-                Plane(
-                    k.array(index, dtype).plus_bytes(offsets[index]),
-                    *(geometry.scalar(_STRIDES + axis * count + index) for axis in range(3)),
-                    loops.scalar(3 + index),
+            planes = []
+            for index, dtype in enumerate(dtypes):
+                start = k.array(index, dtype).plus_bytes(offsets[index])
+                down, across, deep = (
+                    geometry.scalar(_STRIDES + n * count + index) for n in range(3)
                 )
-                for index, dtype in enumerate(dtypes)
-            ]
+                planes.append(Plane(start, down, across, deep, loops.scalar(3 + index)))
             in_place = geometry.scalar(_IN_PLACE) != 0
             yield Block(
                 planes,

@@ -88,7 +88,7 @@ def _resident_panels(
     """`at` is the group, the first panel and the one after the last."""
     k, (group, first, last), width = weight.k, at, style.tile.width
     if not style.packing:
-        return weight + (group * sizes.panels + first) * style.panel_size
+        return weight + k.index((group * sizes.panels + first) * style.panel_size)
     per_group, per_output, per_step, box_bytes = sizes.raw
     panels, depth = staged.plus_bytes(box_bytes), k.index(style.panel_size // width)
     for panel in k.range(first, last):

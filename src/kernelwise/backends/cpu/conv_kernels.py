@@ -66,10 +66,9 @@ def _layout(
     # Panels that meet only one box are packed just before, and never leave the cache.
     once = detail.weight is None and image.batch * prod(boxes.counts) == 1
     flat = once and 0 < panel_bytes <= room and reshaped_strides(extents, steps, (prod(extents),))
-    casts, packing, raw = (problem.inputs[1].dtype, detail.dtype, dtype), None, ()
-    if flat:
-        packing = Copying.of(casts, flat[0], phase.outputs[1], tile.lanes)
-        raw = (phase.groups[1], phase.outputs[1], flat[0], staged)
+    casts = (problem.inputs[1].dtype, detail.dtype, dtype)
+    packing = Copying.of(casts, flat[0], phase.outputs[1], tile.lanes) if flat else None
+    raw = (phase.groups[1], phase.outputs[1], flat[0], staged) if flat else ()
     sizes = ConvSizes(
         boxes, detail.groups, detail.outputs, panels, ceil_div(panels, part), part, resident, raw
     )

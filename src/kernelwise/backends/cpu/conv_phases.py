@@ -6,9 +6,9 @@ from math import gcd
 from typing import NamedTuple
 
 from kernelwise.backends.cpu.boxes import Image, image_of
-from kernelwise.backends.cpu.declare import once_per_problem
 from kernelwise.backends.cpu.geometry import ceil_div
 from kernelwise.backends.cpu.weights import Extent
+from kernelwise.core.derived import once_per_problem
 from kernelwise.core.problem import Problem
 from kernelwise.ops.convolutions import Convolution
 from kernelwise.ops.windows import Slide

@@ -1,7 +1,7 @@
 """How a generated CPU kernel is declared: one decorated function that makes its plans."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial, wraps
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from kernelwise.codegen.targets import Target, host_target
@@ -13,7 +13,6 @@ from kernelwise.core.problem import Problem
 
 KERNELS: list[Kernel] = []
 
-T = TypeVar("T")
 Planner = TypeVar("Planner", bound=Callable[..., Plan])
 
 
@@ -22,12 +21,6 @@ def target() -> Target:
     found = host_target()
     assert found is not None
     return found
-
-
-def channel_block() -> int:
-    """The block of the blocked layouts that the planner tries: a vector of float32, at least 8."""
-    found = host_target()
-    return max(8, found.isa.vector_bytes // 4 if found else 0)
 
 
 def _with_target(
@@ -69,20 +62,6 @@ def cpu_kernel(
         return plan
 
     return declare
-
-
-def once_per_problem(function: Callable[[Problem], T]) -> Callable[[Problem], T]:
-    """For what the `supports`, `cost` and plans of several candidates all work out."""
-
-    @wraps(function)
-    def remembered(problem: Problem) -> T:
-        known: dict[object, T] = problem.derived or {}
-        if function not in known:
-            known[function] = function(problem)
-            problem.derived = known | (problem.derived or {})
-        return known[function]
-
-    return remembered
 
 
 def generated_dtypes(problem: Problem) -> object:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from kernelwise.backends.cpu import reduction_plans, register_tile, speeds, weights
 from kernelwise.backends.cpu.blocks import Blocking
-from kernelwise.backends.cpu.declare import cpu_kernel, generated_dtypes, once_per_problem, target
+from kernelwise.backends.cpu.declare import cpu_kernel, generated_dtypes, target
 from kernelwise.backends.cpu.geometry import ceil_div, paced, power_of_two_within
 from kernelwise.backends.cpu.product_code import BAND_TILES, ProductStyle, product_kernel
 from kernelwise.backends.cpu.product_shapes import Product, is_pointwise, product_of
@@ -14,6 +14,7 @@ from kernelwise.backends.cpu.register_tile import VECTOR_COUNTS, RegisterTile
 from kernelwise.backends.cpu.strided import Access, Copying, Ending
 from kernelwise.codegen.compiler import compiled
 from kernelwise.core import hardware
+from kernelwise.core.derived import once_per_problem
 from kernelwise.core.expressions import Expr
 from kernelwise.core.kernel import Unsupported
 from kernelwise.core.plan import Plan

@@ -6,13 +6,14 @@ from math import prod
 from typing import Any
 
 from kernelwise.backends.cpu import sweep_schedules as schedules
-from kernelwise.backends.cpu.declare import cpu_kernel, once_per_problem, target
+from kernelwise.backends.cpu.declare import cpu_kernel, target
 from kernelwise.backends.cpu.geometry import paced
 from kernelwise.backends.cpu.nest import Nest, nest_of
 from kernelwise.backends.cpu.rows import CACHE_LINE
 from kernelwise.backends.cpu.sweep_costs import predicted_seconds, rough_seconds
 from kernelwise.backends.cpu.sweep_schedules import Schedule
 from kernelwise.codegen.compiler import compiled
+from kernelwise.core.derived import once_per_problem
 from kernelwise.core.errors import ArgumentError
 from kernelwise.core.expressions import Expr
 from kernelwise.core.kernel import Unsupported

@@ -181,7 +181,7 @@ def _fits(problem: Problem, vectors: str) -> object:
     cost=_seconds,
     candidates=[{"vectors": "channels"}, {"vectors": "width"}],
 )
-def simd_window(problem: Problem, threads: int, vectors: str) -> Plan:
+def simd_stencil(problem: Problem, threads: int, vectors: str) -> Plan:
     def make(phase: Phase, packed: tuple[int, int]) -> tuple[Launch, Sequence[Launch], int]:
         launch = _launch(problem, phase.image, vectors, threads, packed)
         return launch, *packing(problem, phase, packed[1], threads)

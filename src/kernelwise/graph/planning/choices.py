@@ -7,7 +7,7 @@ from itertools import product
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from kernelwise.backends.cpu.declare import channel_block
+from kernelwise.codegen.targets import channel_block
 from kernelwise.core.layouts import Layout
 from kernelwise.core.settings import Settings
 from kernelwise.graph.planning import modes
@@ -57,11 +57,9 @@ def family_layouts(frame: Frame) -> dict[str, Layout]:
 
 
 def price_of(task: Task, settings: Settings) -> Price:
-    contest = Contest(task, settings)
-    if not (ranked := contest.ranked()):
+    if not (best := Contest(task, settings).best()):
         return Price(NO_KERNEL_SECONDS, None)
-    seconds, predicted = contest.expected_seconds(ranked[0]), ranked[0].predicted
-    return Price(seconds, None if seconds == predicted else predicted)
+    return Price(best.expected, None if best.expected == best.predicted else best.predicted)
 
 
 def calibrated(prices: Sequence[Price]) -> list[float]:
