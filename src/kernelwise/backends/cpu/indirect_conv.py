@@ -32,6 +32,7 @@ from kernelwise.core.shapes import Strides, reshaped_strides
 from kernelwise.ops.convolutions import Convolution
 
 _UNITS_PER_THREAD = 4  # so that a thread that is held up can be helped
+_KEPT_PIXELS_PAY = 16  # MobileNetV2 gained 4% at 2 and 8% from 16 on
 
 
 class _Style(NamedTuple):
@@ -180,6 +181,10 @@ def _layout(detail: Convolution, phase: Phase, vectors: int, threads: int) -> tu
     by_filters = (
         detail.outputs * detail.depth > images * pixels * detail.inputs and panels >= threads
     )
+    if detail.weight is not None and tiles >= _UNITS_PER_THREAD * threads:
+        # In a graph, a thread that keeps its pixels finds what the step before left in its cache.
+        activations = images * pixels * (detail.inputs + detail.outputs)
+        by_filters &= detail.outputs * detail.depth * threads > _KEPT_PIXELS_PAY * activations
     shares = 1 if threads == 1 else ceil_div(threads * _UNITS_PER_THREAD, images * detail.groups)
     part = ceil_div(panels, shares if by_filters else 1)
     resident = max(1, room // (detail.depth * tile.width * dtype.itemsize))
