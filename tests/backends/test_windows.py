@@ -96,6 +96,8 @@ def test_conv_transpose(data, geometry, channels, dtype, last):
         ((1, 300, 7, 7), (260, 300, 3, 3), 1, 1, "simd_direct"),
         ((1, 3, 90, 101), (32, 3, 7, 7), 2, 1, "simd_direct"),
         ((1, 40, 3, 1500), (20, 40, 3, 3), 1, 1, "simd_direct"),
+        ((1, 33, 50, 210), (3, 33, 3, 3), 1, 1, "simd_narrow"),
+        ((2, 12, 41, 75), (21, 4, 5, 5), 2, 3, "simd_narrow"),
         ((2, 150, 60, 61), (150, 1, 3, 3), 2, 150, "simd_stencil"),
         ((2, 70, 29, 30), (100, 35, 1, 1), 2, 2, "simd_product"),
         ((1, 500, 1, 1), (70, 500, 1, 1), 1, 1, "simd_dots"),
@@ -196,10 +198,11 @@ def test_same_padding_and_images_without_a_batch(simd):
 
 @pytest.mark.parametrize("at_end", [True, False])
 @pytest.mark.parametrize("groups", [1, 11])
-def test_nothing_beyond_an_array_is_touched(at_end, groups):
+@pytest.mark.parametrize("outputs", [11, 22])
+def test_nothing_beyond_an_array_is_touched(at_end, groups, outputs):
     x, weight = (
         against_unreadable_page(ordinary(s), at_end)
-        for s in ((1, 11, 11, 11), (11, 11 // groups, 3, 3))
+        for s in ((1, 11, 11, 11), (outputs, 11 // groups, 3, 3))
     )
     options = {"stride": [1, 1], "padding": [(1, 1)] * 2, "dilation": [1, 1], "groups": groups}
     check_conv("conv", x, weight, False, **options)

@@ -6,6 +6,7 @@ from kernelwise.backends.cpu import (  # noqa: F401
     conv_kernels,
     gather_kernels,
     indirect_conv,
+    narrow_conv,
     normalisation_kernels,
     plane_window,
     product_kernels,

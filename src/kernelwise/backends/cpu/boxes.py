@@ -226,13 +226,14 @@ class Staging(NamedTuple):
         seamless = (
             not (block or planar) and 1 < pitch == channels and per_pixel == channels * per_channel
         )
-        if pitch == 1 or planar or seamless:
-            copying = Copying.of(casts, 0, per_channel if seamless else per_pixel, lanes)
+        per_channel = block.stride if block else per_channel
+        if seamless:
+            copying = Copying.of(casts, 0, per_channel, lanes)
+        elif pitch == 1 or planar:
+            copying = Copying.of(casts, per_channel * (run > 1), per_pixel, lanes)
         else:
-            per_channel = block.stride if block else per_channel
-            copying = Copying.of(
-                casts, per_pixel, per_channel, min(lanes, power_of_two_within(run))
-            )
+            lanes = min(lanes, power_of_two_within(run))
+            copying = Copying.of(casts, per_pixel, per_channel, lanes)
         return Staging(
             windows_of(image), channels, pitch, copying, padding, block, planar, seamless
         )
@@ -286,36 +287,32 @@ class Staging(NamedTuple):
         place: list[Value],
         length: Value,
     ) -> None:
-        (_, per_channel, *strides), (channel, plane, row, first) = boxes.strides[0], place
+        (_, _, *strides), (channel, plane, row, first) = boxes.strides[0], place
         inside = (plane.bits < boxes.extents[0].bits) & (row.bits < boxes.extents[1].bits)
         left = k.where(inside, k.min(k.max(-first, 0), length), length)
         right = k.max(k.min(boxes.extents[2] - first, length), left)
         source = x.plus_bytes(offset(k, [plane, row, first + left], strides))
-        along, pitch = Access(source.dtype, None, self.block), 1 if self.planar else self.pitch
+        pitch = 1 if self.planar else self.pitch
         for part in k.range(self.channels if self.planar else 1):
             own = line + part * self.channel_step(boxes)
             self._pad(k, own, left * pitch)
-            start, count = own + left * pitch, right - left
-            if pitch == 1:
-                run = along.advanced(source, per_channel, channel + part)
-                self._copy_row(k, run, strides[2], start, count)
-            else:
-                self._copy_pixels(source, channel, start, boxes, count)
             self._pad(k, own + right * pitch, (length - right) * pitch)
+        self._copy_pixels(source, channel, line + left * pitch, boxes, right - left)
 
     def _copy_pixels(
         self, source: Pointer, channel: Value, start: Pointer, boxes: Boxes, count: Value
     ) -> None:
         k, (_, per_channel, *_, per_pixel) = source.k, boxes.strides[0]
-        along = Access(source.dtype, None, self.block)
-        if self.seamless:
-            run = along.advanced(source, per_channel, channel)
-            self._copy_row(k, run, per_channel, start, count * self.channels)
-            return
-        across = per_pixel, self.block.stride if self.block else per_channel
+        along, step = Access(source.dtype, None, self.block), self.channel_step(boxes)
+        within = self.block.stride if self.block else per_channel
         for done in k.range(0, self.channels, max(1, self.run)):
-            run = along.advanced(source, per_channel, channel + done)
-            self.copying.copy(run, across, start + done, self.pitch, count, self.run)
+            run, place = along.advanced(source, per_channel, channel + done), start + done * step
+            if self.seamless:
+                self._copy_rows(run, (0, within), place, 0, 1, count * self.channels)
+            elif self.planar or self.pitch == 1:
+                self._copy_rows(run, (within, per_pixel), place, step, self.run, count)
+            else:
+                self.copying.copy(run, (per_pixel, within), place, self.pitch, count, self.run)
 
     def _pad(self, k: KernelBuilder, line: Pointer, elements: Value) -> None:
         """Whole vectors may run on into what is staged next, but not into another tap's run."""
@@ -323,15 +320,21 @@ class Staging(NamedTuple):
         for at in k.range(0, elements, lanes):
             line.store(at, k.constant(self.padding, line.dtype, lanes))
 
-    def _copy_row(
-        self, k: KernelBuilder, source: Pointer, stride: Value, line: Pointer, count: Value
+    def _copy_rows(
+        self,
+        source: Pointer,
+        strides: tuple[Index, Index],
+        line: Pointer,
+        pitch: Index,
+        rows: int,
+        count: Value,
     ) -> None:
-        """Vectors run along the row."""
-        whole = count >= self.copying.lanes
-        with k.when(whole):
-            self.copying.copy(source, (0, stride), line, 0, k.index(1), count)
-        with k.when(~whole):
-            self.copying._replace(lanes=1).copy(source, (0, stride), line, 0, k.index(1), count)
+        """Vectors run along the rows, if those are long enough."""
+        k, whole = source.k, count >= self.copying.lanes
+        single = self.copying._replace(lanes=1, transposed=False)
+        for copying, applies in ((self.copying, whole), (single, ~whole)):
+            with k.when(applies):
+                copying.copy(source, strides, line, pitch, k.index(rows), count)
 
     def taps(self, k: KernelBuilder, boxes: Boxes) -> Any:
         """Loop over the window: each tap's number, and its distance in the staged box."""
