@@ -24,7 +24,15 @@ from kernelwise.ops.convolutions import Convolution
 
 OPS = ("conv", "conv_transpose")
 _MOST_PLANAR = 8
+_FEW_PIXELS = 64  # for each thread; fewer waste more in tiles than uneven shares of filters do
 _TILE_CYCLES = 45  # to find a tile's pixels and store it
+
+
+def shares_filters(detail: Convolution, pixels: int, width: int, threads: int) -> bool:
+    """Threads share out the pixels, or the filters where those are the larger part."""
+    panels = ceil_div(detail.outputs, width)
+    even = panels >= 0.9 * threads * ceil_div(panels, threads) or pixels < _FEW_PIXELS * threads
+    return detail.outputs * detail.depth > pixels * detail.inputs and panels >= threads and even
 
 
 def _layout(
@@ -34,11 +42,8 @@ def _layout(
     detail: Convolution = problem.detail
     image, dtype, isa = phase.image, detail.epilogue.accumulator, target().isa
     pitch = staging.padded_pitch(max(1, detail.inputs), dtype.itemsize)
-    # Threads share out the pixels, or the filters where those are the larger part.
-    by_filters = (
-        detail.outputs * detail.depth > image.batch * image.pixels * detail.inputs
-        and detail.outputs >= 32 * threads
-    )
+    lanes = isa.vector_bytes // dtype.itemsize
+    by_filters = shares_filters(detail, image.batch * image.pixels, vectors * lanes, threads)
     wanted = 1 if by_filters or detail.groups >= 4 * threads else threads
     # Filters that do not stay in the cache are fetched for each box, so boxes grow with them.
     room = detail.outputs * detail.depth * dtype.itemsize // 2
@@ -51,7 +56,6 @@ def _layout(
     )
     # A few channels that lie apart are staged as they are: the tile only broadcasts them.
     planar = 1 < detail.inputs <= _MOST_PLANAR and image.strides[0][4] == image.dtypes[0].itemsize
-    lanes = isa.vector_bytes // dtype.itemsize
     stager = Staging.of(image, (detail.dtype, dtype), detail.inputs, pitch, lanes, 0, planar)
     ending = image.ending(detail.epilogue.expr)
     *_, down, across = image.strides[-1]
@@ -102,10 +106,9 @@ def _phase_seconds(problem: Problem, phase: Phase, vectors: int) -> float:
         tile.panel_cycles(pixels, detail.outputs) * depth
         + tile.tiles_down(pixels) * sizes.panels * storing
     )
-    cycles += (
-        staged / 4 * (4 if style.staging.copying.transposed else 2) / style.staging.copying.lanes
-        + 100
-    )
+    copying = style.staging.copying
+    reading = 4 if copying.transposed else 2 if copying.step is not None else 1.5 * copying.lanes
+    cycles += staged / 4 * reading / copying.lanes + 100
     packing = packing_cycles(detail, depth, in_scratch=bool(style.packing))
     return speeds.roofline(
         detail.groups * (cycles * phase.image.batch * prod(sizes.boxes.counts) + packing), 0

@@ -176,11 +176,8 @@ def _layout(detail: Convolution, phase: Phase, vectors: int, threads: int) -> tu
         image.ending(detail.epilogue.expr),
     )
 
-    # Threads share out the pixels, or the filters where those are the larger part.
     panels, tiles = ceil_div(detail.outputs, tile.width), ceil_div(pixels, tile.rows)
-    by_filters = (
-        detail.outputs * detail.depth > images * pixels * detail.inputs and panels >= threads
-    )
+    by_filters = conv_kernels.shares_filters(detail, images * pixels, tile.width, threads)
     if detail.weight is not None and tiles >= _UNITS_PER_THREAD * threads:
         # In a graph, a thread that keeps its pixels finds what the step before left in its cache.
         activations = images * pixels * (detail.inputs + detail.outputs)

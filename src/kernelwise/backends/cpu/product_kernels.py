@@ -69,15 +69,11 @@ def _shape(product: Product, vectors: int, packed: bool, threads: int) -> _Shape
         widest *= _WIDER_FOR_PACKED_A
     tallest = _BLOCK_ROWS // 8 if streams else _BLOCK_ROWS if slab or packed else 8 * _BLOCK_ROWS
     down, across = ceil_div(rows, tallest), ceil_div(columns, max(widest, tile.width))
-    # Cut further until the threads have equal shares: first across, which packs nothing twice.
-    while (
-        threads > 1
-        and (units := down * across * product.matrices) % threads
-        and units < 6 * threads
-    ):
-        if columns // (across + 1) >= max(
-            tile.width * (1 + (rows > 4 * tile.rows)), rows // down // 4
-        ):
+    # Cut further until the threads have equal shares. A cut across packs a twice, and one down b.
+    squat = 4 if _reads_a_directly(product) else 2
+    narrowest = tile.width * (1 + (rows > 4 * tile.rows))
+    while (units := down * across * product.matrices) % threads and units < 6 * threads:
+        if columns // (across + 1) >= max(narrowest, rows // down // squat):
             across += 1
         elif rows // (down + 1) >= tile.rows:
             down += 1

@@ -13,9 +13,9 @@ from kernelwise.core.sweep import Axis, merged
 from kernelwise.ops.convolutions import Convolution
 from kernelwise.ops.epilogue import Epilogue
 
-# Vectors leave an axis of under `_NARROW` for a long one that a factor is contiguous along, if the
-# sum is long enough to pay for storing them lane by lane.
-_NARROW, _LONG = 8, 32
+# Vectors leave the output's innermost axis for a far longer one that a factor is contiguous along,
+# if the sum is long enough to pay for storing them lane by lane.
+_LONG, _FAR_LONGER = 32, 4
 
 
 class Product(NamedTuple):
@@ -102,9 +102,9 @@ def product_of(problem: Problem) -> Product:
 
     free = [axis for axis in reversed(axes) if 0 in axis.strides[:2]]
     columns, itemsizes = free[0] if free else unit, [x.dtype.itemsize for x in problem.inputs[:2]]
-    if columns.extent < _NARROW and depth >= _LONG:
+    if depth >= (long := max(_LONG, _FAR_LONGER * columns.extent)):
         lying = (axis for axis in free if any(map(eq, axis.strides, itemsizes)))
-        columns = next((axis for axis in lying if axis.extent >= _LONG), columns)
+        columns = next((axis for axis in lying if axis.extent >= long), columns)
     batch = [axis for axis in axes if axis is not columns]
     if columns.strides[0]:
 
