@@ -20,6 +20,8 @@ OURS = "kernelwise"
 TUNED, UNTUNED = f"{OURS} tuned", f"{OURS} untuned"
 PAUSE = 0.15  # other libraries' threads go on spinning for about this long
 TURN = 0.04
+_AGREEMENT = 1.05
+_MOST_ROUNDS = 3  # times those asked for, while the times do not agree
 _HOPELESS = 3  # times the best peer's first turn; such a peer gets no more
 
 Call = Callable[[], Any]
@@ -45,6 +47,7 @@ class Result:
     name: str
     seconds: dict[str, float]
     limit: float | None
+    kernel: str = ""  # the tuned choice, if there is one step
 
     @property
     def best_peer(self) -> str:
@@ -97,9 +100,19 @@ def turn(call: Call) -> float:
     return statistics.median(samples)
 
 
+def _is_settled(times: dict[str, list[float]]) -> bool:
+    """Whether ours and the best peer have each come near their best time in a second turn."""
+    peers = [name for name in times if OURS not in name]
+    best = min(peers, key=lambda name: min(times[name]), default=None)
+    compared = (sorted(each) for name, each in times.items() if OURS in name or name == best)
+    return all(each[:2][-1] <= _AGREEMENT * each[0] for each in compared)
+
+
 def interleaved(contenders: dict[str, Callable[[], float]], rounds: int) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
+    for done in range(_MOST_ROUNDS * rounds):
+        if done >= rounds and _is_settled(times):
+            break
         for name, timed in contenders.items():
             time.sleep(PAUSE)
             times[name].append(timed())
@@ -144,7 +157,10 @@ def measure(case: Case, rounds: int, budget: float) -> Result:
         },
     }
     seconds = scouted | interleaved(contenders, rounds)
-    return Result(case.name, seconds, case.limit() if case.limit else None)
+    with tuned():
+        steps = kw.explain(case.function, *case.arguments, **case.options).steps
+    kernel = steps[0].kernel.variant.removeprefix("simd_") if len(steps) == 1 else ""
+    return Result(case.name, seconds, case.limit() if case.limit else None, kernel)
 
 
 def roofline(flops: float, moved: int) -> Callable[[], float]:
@@ -180,9 +196,11 @@ def report(title: str, results: Iterable[Result]) -> list[Result]:
     for result in results:
         ours = {n: n.removeprefix(f"{OURS} ").capitalize() for n in result.seconds if OURS in n}
         if not done:
-            headers = ["Case", OURS, *["Limit"] * bool(result.limit), "Best peer", *ours.values()]
+            of_ops = ["Kernel", "Limit"] if result.limit else []
+            headers = ["Case", OURS, *of_ops, "Best peer", *ours.values()]
             print(f"\n### {title}\n\n| {' | '.join(headers)} |\n|---{'|--:' * (len(headers) - 1)}|")
-        times = map(duration, filter(None, [result.seconds[TUNED], result.limit]))
+        times = [duration(result.seconds[TUNED])]
+        times += [result.kernel, duration(result.limit)] if result.limit else []
         peer = f"{result.best_peer} {duration(result.seconds[result.best_peer])}"
         ratios = [f"{result.ratio(name):.2f}×" for name in ours]
         print(f"| {' | '.join([result.name, *times, peer, *ratios])} |", flush=True)

@@ -180,6 +180,7 @@ def drawn(draw: np.random.Generator) -> Iterator[Case]:
     for number in range(12):
         inputs, outputs = (log_uniform(draw, 8, 300) for _ in range(2))
         inputs = (2, 4)[number] if number < 2 else inputs
+        outputs = {3: 2, 4: 4}.get(number, outputs)
         window, stride = int(draw.choice([1, 3, 3, 5])), int(draw.choice([1, 1, 2]))
         side = round((log_uniform(draw, 3e4, 1e6) / max(inputs, outputs)) ** 0.5) * stride | 1
         if number % 3 == 2:

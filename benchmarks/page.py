@@ -24,8 +24,8 @@ def _put(path: Path, name: str, text: str) -> None:
 
 
 @contextmanager
-def section(name: str) -> Iterator[None]:
-    """What is printed within it becomes that section."""
+def copied() -> Iterator[io.StringIO]:
+    """What is printed within it is also kept."""
     shown = sys.stdout
 
     class Copied(io.StringIO):
@@ -34,13 +34,11 @@ def section(name: str) -> Iterator[None]:
             return super().write(text)
 
     with redirect_stdout(Copied()) as copy:
-        yield
-    _put(PAGE, name, copy.getvalue())
+        yield copy
 
 
-def _ratios(family: str) -> dict[str, list[float]]:
-    """Of its listed and its drawn cases together."""
-    text = _marked(family).findall(PAGE.read_text())[0]
+def _ratios(text: str) -> dict[str, list[float]]:
+    """Of a family's listed and drawn cases together."""
     found: dict[str, list[float]] = {column: [] for column in _COLOURS}
     for table in re.findall(r"(?:^\|.*\n)+", text, re.MULTILINE):
         headers, _, *rows = (line[2:-2].split(" | ") for line in table.splitlines())
@@ -76,14 +74,28 @@ def _draw(ratios: Mapping[str, Mapping[str, list[float]]]) -> None:
         figure.savefig(CHART, metadata={"Date": None, "Creator": None})
 
 
-def summarise(titles: Mapping[str, str]) -> None:
-    ratios = {title: found for name, title in titles.items() if (found := _ratios(name))["Tuned"]}
+def _summary(ratios: Mapping[str, Mapping[str, list[float]]]) -> str:
     lines = ["| Family | Cases | Tuned | Worst | Untuned | Worst |", "|---|--:|--:|--:|--:|--:|"]
     for title, columns in ratios.items():
         cells = [
             f"{f(each):.2f}×" for each in columns.values() for f in (statistics.geometric_mean, min)
         ]
         lines.append(f"| {title} | {len(columns['Tuned'])} | {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def write(sections: Mapping[str, str], titles: Mapping[str, str]) -> None:
+    """The summary and the chart take the other families from the page as it stands."""
+    for name, text in sections.items():
+        _put(PAGE, name, text)
+    text = PAGE.read_text()
+    ratios = {title: _ratios(_marked(name).findall(text)[0]) for name, title in titles.items()}
     for path in (PAGE, README):
-        _put(path, "summary", "\n".join(lines))
+        _put(path, "summary", _summary(ratios))
     _draw(ratios)
+
+
+def write_held(sections: Mapping[str, str], titles: Mapping[str, str]) -> None:
+    """A run for a named CPU leaves only its machine and its summary."""
+    ratios = {title: _ratios(sections[name]) for name, title in titles.items() if name in sections}
+    _put(PAGE, "held", f"{sections['machine'].splitlines()[0]}\n\n{_summary(ratios)}")

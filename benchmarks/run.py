@@ -4,7 +4,6 @@ import argparse
 import importlib
 import os
 import tempfile
-from contextlib import nullcontext
 from importlib.metadata import version
 
 # These hold NumPy's BLAS to an older kernel, which would flatter us. It reads them on import.
@@ -19,7 +18,7 @@ RACES = {
 }
 STUDIES = ["peak", "overheads", "tuning"]
 ON_REQUEST = ["models", "planning"]  # they have peers and downloads of their own
-SEED = 4  # of the drawn shapes; no kernel was worked on with this one
+SEED = 7  # of the drawn shapes; no kernel was worked on with this one
 TUNING_SECONDS = 1.5
 PACKAGES = ["numpy", "llvmlite", "torch", "jax", "numexpr", "opencv-python-headless"]
 
@@ -79,11 +78,14 @@ def main() -> None:
 
     import page
 
+    sections = {}
     for family in ["machine", *(arguments.families or [*RACES, *STUDIES])]:
-        with page.section(family) if arguments.write else nullcontext():
+        with page.copied() as output:
             run(family, arguments.only, arguments.rounds)
+        sections[family] = output.getvalue()
     if arguments.write:
-        page.summarise(RACES | {"models": "Models"})
+        write = page.write_held if os.environ.get("KERNELWISE_CPU") else page.write
+        write(sections, RACES | {"models": "Models"})
 
 
 if __name__ == "__main__":

@@ -124,7 +124,9 @@ def test_softmax_and_layer_norm(data, shape, dtype):
     )
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((3, 200_001), 1), ((5000, 40), 0), ((900, 333), 1)])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((3, 200_001), 1), ((5000, 40), 0), ((900, 333), 1), ((2, 9001, 3), 1)]
+)
 def test_long_lines_on_threads_and_against_unreadable_pages(four_cores, shape, axis):
     x = against_unreadable_page(ordinary(shape))
     expected, normal = exact.softmax(x, axis), exact.layer_norm(x, axis)

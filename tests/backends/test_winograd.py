@@ -48,6 +48,16 @@ def test_within_its_bound(four_cores, side, shape, outputs, padding, layout, dty
     assert error.max() < 100 * eps * abs(result).max()  # what ordinary data meets
 
 
+@pytest.mark.parametrize(("side", "typical"), [(2, 3e-7), (4, 7e-7)])
+def test_the_stated_typical_error(side, typical):
+    normal = np.random.default_rng(0).standard_normal
+    x, weight = normal((1, 64, 24, 24), "f4"), normal((16, 64, 3, 3), "f4")
+    with forced(side):
+        result = kw.jit(lambda x: kw.conv(x, weight))(x)
+    expected = exact.conv(x, weight, [1, 1], [(0, 0)] * 2, [1, 1], 1)
+    assert np.std(result - expected) / np.std(expected) == pytest.approx(typical, rel=0.25)
+
+
 def test_with_an_epilogue_and_the_same_bits_on_any_threads(four_cores):
     x, weight, bias = ordinary((1, 18, 18, 16)), ordinary((16, 16, 3, 3)), ordinary(16)
 

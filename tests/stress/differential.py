@@ -32,7 +32,15 @@ FAMILIES = (
     (op_cases.reductions, 35),
 )
 # Few problems suit these, so they are usually taken where they may run.
-_RARE = ("simd_winograd", "simd_sliding", "simd_indirect", "simd_terms", "simd_channels")
+_RARE = (
+    "simd_winograd",
+    "simd_sliding",
+    "simd_indirect",
+    "simd_terms",
+    "simd_channels",
+    "simd_planes",
+    "simd_narrow",
+)
 _HINTED = ("convolution", "pooling", "normalization", "elementwise", "reduction", "max_pool")
 
 

@@ -9,13 +9,7 @@ import numpy as np
 
 from kernelwise.backends.cpu import folding
 from kernelwise.backends.cpu.folding import Totals
-from kernelwise.backends.cpu.geometry import (
-    along,
-    each_unit,
-    grid,
-    moved,
-    overlapping,
-)
+from kernelwise.backends.cpu.geometry import along, each_unit, grid, moved, overlapping
 from kernelwise.backends.cpu.strided import Access, Ending, converted
 from kernelwise.codegen import maths
 from kernelwise.codegen.builder import KernelBuilder

@@ -9,10 +9,7 @@ import numpy as np
 from kernelwise.backends.cpu import geometry, speeds
 from kernelwise.backends.cpu.block_kernels import clearing
 from kernelwise.backends.cpu.declare import cpu_kernel, generated_dtypes, target
-from kernelwise.backends.cpu.geometry import (
-    ceil_div,
-    power_of_two_within,
-)
+from kernelwise.backends.cpu.geometry import ceil_div, power_of_two_within
 from kernelwise.backends.cpu.normalisation_code import LineSizes, LineStyle, lines_kernel
 from kernelwise.backends.cpu.reduction_kernels import split_axes
 from kernelwise.backends.cpu.rows import CACHE_LINE
@@ -26,6 +23,7 @@ from kernelwise.core.sweep import Sweep
 from kernelwise.ops.normalisations import Normalisation
 
 _UNIT_ELEMENTS = 8192
+_FEW_LINES, _LONG_LINE = 3, 64
 _MAX_KEPT_BYTES = 256 << 10  # of exponentials; a longer line computes them twice
 
 
@@ -41,6 +39,9 @@ def simd_lines(problem: Problem, threads: int) -> Plan:
     if not output.size:
         return Plan(())
     others, axes, along = split_axes(output.shape, [*detail.strides, output.strides], detail.axes)
+    # Too few interleaved lines to fill vectors. They stay in one unit, as they share cache lines.
+    few = not along and others[-1].extent <= _FEW_LINES and axes[-1].extent >= _LONG_LINE
+    along |= few
     axis, depth = (axes if along else others)[-1], prod(axis.extent for axis in axes)
     # Across lines, whole cache lines are taken at a time.
     vector_bytes = target().isa.vector_bytes if along else CACHE_LINE
@@ -60,29 +61,16 @@ def simd_lines(problem: Problem, threads: int) -> Plan:
         along,
         keeps,
     )
-    block = geometry.even_block(others[-1].extent, _UNIT_ELEMENTS // depth, 1 if along else lanes)
+    wanted = max(_UNIT_ELEMENTS // depth, _FEW_LINES * few)
+    block = geometry.even_block(others[-1].extent, wanted, 1 if along else lanes)
     blocks = ceil_div(others[-1].extent, block)
     sizes = LineSizes(
         tuple(others), tuple(axes), block, blocks, depth, int(np.array(detail.eps).view(int64))
     )
-    units, places = (
-        prod(axis.extent for axis in others[:-1]) * blocks,
-        [(slot, 0) for slot in range(len(reads) + 1)],
-    )
-    return Plan(
-        (
-            geometry.launch(
-                lines_kernel,
-                style,
-                sizes,
-                places,
-                units,
-                _seconds(problem),
-                threads,
-                kept_bytes * keeps,
-            ),
-        )
-    )
+    units, seconds = prod(axis.extent for axis in others[:-1]) * blocks, _seconds(problem)
+    places, scratch = [(slot, 0) for slot in range(len(reads) + 1)], kept_bytes * keeps
+    launch = geometry.launch(lines_kernel, style, sizes, places, units, seconds, threads, scratch)
+    return Plan((launch,))
 
 
 @cpu_kernel(("batch_norm",), supports=generated_dtypes, cost=_seconds)
