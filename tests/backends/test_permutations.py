@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import kernelwise as kw
 
-from support import against_unreadable_page, every_kernel, views
+from support import against_unreadable_page, assert_same, every_kernel, sample, views
 
 pytestmark = pytest.mark.usefixtures("simd")
 
@@ -122,3 +122,13 @@ def test_a_transpose_onto_itself():
 def test_a_copy_casts_into_out():
     x, out = numbered((40, 50), "u1"), np.empty((50, 40), "f4")
     np.testing.assert_array_equal(kw.permute(x, (-1, 0), out=out), x.T)
+
+
+@pytest.mark.parametrize("at_end", [True, False])
+@pytest.mark.parametrize("shape", [(33, 70), (70, 97), (300, 1100)])
+def test_transposed_inputs_of_unlike_widths_in_small_blocks(four_cores, shape, at_end):
+    a, b = (against_unreadable_page(sample(dtype, shape[::-1]), at_end).T for dtype in ("u1", "i8"))
+    out = np.zeros(shape, "i8")
+    for _ in every_kernel(kw.add, a, b, out=out):
+        assert_same(out, a + b)
+        out[...] = 0

@@ -46,6 +46,7 @@ CALLS = {
     "matmul": (kw.matmul, values((19, 450)), values((450, 37))),
     "linear float16": (kw.linear, values((3, 70), "f2"), values((33, 70), "f2"), values(33, "f2")),
     "conv": (kw.conv, values((1, 5, 11, 13)), values((20, 5, 3, 3)), values(20)),
+    "narrow conv": (kw.conv, values((1, 5, 6, 40)), values((3, 5, 3, 3))),
     "max_pool": (kw.max_pool, sample("f4", (1, 9, 12, 22)), 2),
     "avg_pool": (kw.avg_pool, values((1, 9, 12, 22)), 3),
     "softmax": (kw.softmax, values((5, 77))),

@@ -184,7 +184,7 @@ def test_threads_tiles_and_streaming_are_among_the_candidates(four_cores):
     eligible = [each for each in listed if not each.rejected]
     assert {each.threads for each in eligible} == {1, 2, 4}
     assert {each.kernel.params.get("stream") for each in eligible} >= {False, True}
-    assert len({each.kernel.params.get("block") for each in eligible} - {None}) > 1
+    assert {each.kernel.params.get("direct") for each in eligible} >= {False, True}
 
 
 def test_frozen_measures_nothing(clock):

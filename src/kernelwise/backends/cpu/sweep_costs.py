@@ -4,7 +4,6 @@ from kernelwise.backends.cpu import speeds, tiles
 from kernelwise.backends.cpu.nest import Nest
 from kernelwise.backends.cpu.rows import CACHE_LINE, RowStyle
 from kernelwise.backends.cpu.sweep_schedules import Schedule
-from kernelwise.core.hardware import host
 
 _ROW_CYCLES = 12
 _BLOCK_CYCLES = 40
@@ -78,8 +77,6 @@ def _memory_seconds(nest: Nest, schedule: Schedule, footprint: int) -> float:
         if not (style.stream and schedule.scratch):  # which fetches the next block ahead
             restarts += 2 / (rows * columns if seamless else rows)
         moved *= 1 + _RESTART_BYTES * restarts / itemsizes[-1] + 0.2 * bool(schedule.scratch)
-        if rows * columns * itemsizes[-1] > host().l2_bytes / 2:
-            moved *= 1.2  # the block's lines leave the cache before they are used up
     written = nest.size * itemsizes[-1]
     if style.stream:
         edges = min(

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from math import prod
-from typing import Any
 
 from kernelwise.backends.cpu import sweep_schedules as schedules
 from kernelwise.backends.cpu.declare import cpu_kernel, target
@@ -52,7 +51,7 @@ def _cheapest(nest: Nest, threads: int) -> tuple[float, Schedule]:
         options.append(schedules.by_channels(nest, vector_bytes, threads, stream=False))
     if schedules.transposed_axis(nest) is not None:
         options.append(
-            schedules.by_tiles(nest, vector_bytes, (2048, 256), _is_plain_copy(nest), stream=False)
+            schedules.by_tiles(nest, vector_bytes, threads, _is_plain_copy(nest), stream=False)
         )
     footprint = sum(
         itemsize * prod(axis.extent for axis in nest.axes if axis.strides[array])
@@ -181,11 +180,11 @@ def simd_channels(problem: Problem, threads: int, stream: bool) -> Plan:
     return _plan(problem, _channels(problem, threads, stream), threads)
 
 
-def _tiles(problem: Problem, **params: Any) -> Schedule:
-    return schedules.by_tiles(_nest(problem), target().isa.vector_bytes, **params)
+def _tiles(problem: Problem, threads: int, direct: bool, stream: bool) -> Schedule:
+    return schedules.by_tiles(_nest(problem), target().isa.vector_bytes, threads, direct, stream)
 
 
-def _tiles_fit(problem: Problem, block: tuple[int, int], direct: bool, stream: bool) -> object:
+def _tiles_fit(problem: Problem, direct: bool, stream: bool) -> object:
     if not (answer := _sweepable(problem)):
         return answer
     nest = _nest(problem)
@@ -196,7 +195,7 @@ def _tiles_fit(problem: Problem, block: tuple[int, int], direct: bool, stream: b
         return Unsupported("only a copy into contiguous rows needs no scratch")
     if not stream:
         return True
-    schedule = _tiles(problem, block=block, direct=direct, stream=stream)
+    schedule = _tiles(problem, 1, direct, stream)
     if not direct:
         return _streamable(problem, schedule)
     whole_lines = schedule.tiles[0].columns * itemsize == CACHE_LINE
@@ -204,29 +203,22 @@ def _tiles_fit(problem: Problem, block: tuple[int, int], direct: bool, stream: b
     return (whole_lines and aligned) or Unsupported("the tiles do not fill whole cache lines")
 
 
-def _tiles_cost(problem: Problem, **params: Any) -> float:
-    return _cost(problem, _tiles(problem, **params))
+def _tiles_cost(problem: Problem, direct: bool, stream: bool) -> float:
+    return _cost(problem, _tiles(problem, 1, direct, stream))
 
 
 @cpu_kernel(
     ("copy", "permute", "convert_layout", "astype", "fused"),
     supports=_tiles_fit,
     cost=_tiles_cost,
-    candidates=[
-        {"block": (2048, 256), "direct": True, "stream": False},
-        {"block": (1024, 4096), "direct": True, "stream": False},
-        {"block": (2048, 256), "direct": True, "stream": True},
-    ],
+    candidates=[{"direct": True, "stream": stream} for stream in (False, True)],
 )
 @cpu_kernel(
     OPS,
     supports=_tiles_fit,
     cost=_tiles_cost,
-    candidates=[
-        {"block": (256, 2048), "direct": False, "stream": False},
-        {"block": (256, 2048), "direct": False, "stream": True},
-    ],
+    candidates=[{"direct": False, "stream": stream} for stream in (False, True)],
 )
-def simd_tiles(problem: Problem, threads: int, **params: Any) -> Plan:
+def simd_tiles(problem: Problem, threads: int, direct: bool, stream: bool) -> Plan:
     """Transposed inputs, through register tiles within cache blocks."""
-    return _plan(problem, _tiles(problem, **params), threads)
+    return _plan(problem, _tiles(problem, threads, direct, stream), threads)

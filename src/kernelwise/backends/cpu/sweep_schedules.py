@@ -22,6 +22,9 @@ _INTERLEAVED = 100  # and up to which two vectors are computed side by side
 _SPECIALISE_FROM = 4096  # elements; a smaller problem is not worth code of its own
 _UNIT_ELEMENTS = (2048, 1 << 18)
 _UNITS_PER_THREAD = 8
+# Of an input's line and of the output's that a block covers, by whether its tiles are direct.
+_BLOCK_BYTES = {True: (1024, 4096), False: (256, 2048)}
+_BLOCKS_PER_THREAD, _LEAST_BLOCK_BYTES = 4, 256
 _FAR_SHARE = 4  # prefetching an output paid from this part of the last cache, and cost 10% below
 _RUN_BYTES = 2048  # contiguous bytes from which memory streams at nearly full speed
 
@@ -213,10 +216,7 @@ def transposed_axis(nest: Nest) -> int | None:
     return None
 
 
-def by_tiles(
-    nest: Nest, vector_bytes: int, block: tuple[int, int], direct: bool, stream: bool
-) -> Schedule:
-    """`block` is how many bytes of an input's line, and of the output's, a block covers."""
+def by_tiles(nest: Nest, vector_bytes: int, threads: int, direct: bool, stream: bool) -> Schedule:
     arithmetic, index = nest.arithmetic, transposed_axis(nest)
     assert index is not None
     outer, offsets, itemsizes = list(nest.axes), nest.offsets, arithmetic.itemsizes
@@ -231,9 +231,12 @@ def by_tiles(
         rows, offsets = flipped(rows, offsets)
     staged = transposed()
     widest = max(itemsizes[i] for i in staged)
-    block_rows, block_columns = (
-        max(size // widest, vector_bytes // min(itemsizes)) for size in block
-    )
+    smallest = vector_bytes // min(itemsizes)
+    block_rows, block_columns = (max(size // widest, smallest) for size in _BLOCK_BYTES[direct])
+    share, height = nest.size // (threads * _BLOCKS_PER_THREAD), min(block_rows, rows.extent)
+    if threads > 1 and height * min(block_columns, columns.extent) > share:
+        narrowest = max(_LEAST_BLOCK_BYTES // widest, CACHE_LINE)  # a tile of bytes is that wide
+        block_columns = max(narrowest, power_of_two_within(share // max(1, height)))
 
     # Where a block's lines are short, its neighbours along both arrays come next.
     moved = 0
