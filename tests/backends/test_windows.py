@@ -247,6 +247,20 @@ def test_edge_cases(each_kind_of_kernel, copies):
     )
 
 
+@pytest.mark.parametrize("shared", ["x", "weight"])
+@pytest.mark.parametrize("groups", [1, 3, 18])
+def test_out_may_share_memory_with_x_or_the_weight(shared, groups):
+    given = {"x": ordinary((1, 18, 9, 18)), "weight": ordinary((18, 18 // groups, 3, 3), seed=1)}
+    given = {name: np.rint(array) for name, array in given.items()}
+    expected = exact.conv(*given.values(), [1, 1], [(1, 1)] * 2, [1, 1], groups).astype("f4")
+    out, before = np.zeros_like(expected), given[shared]
+    given[shared] = out.reshape(-1)[: before.size].reshape(before.shape)
+    given[shared][...] = before
+    for _ in every_kernel(kw.conv, **given, padding=1, groups=groups, out=out):
+        assert_same(out, expected, signed_zeros=False)
+        given[shared][...] = before
+
+
 def plan_of(function, *args, **options):
     (step,) = kw.explain(function, *args, **options).steps
     return kw.registry.lookup(step.kernel).function.plan(step.problem, 2, **step.kernel.params)

@@ -140,11 +140,12 @@ def test_no_kernel_calls_a_library(generate_for, target):
         assert not list(undefined_symbols(next(plans(*call))[1]))
 
 
-def test_the_calls_reach_every_generated_kernel(generate_for):
-    generate_for(NEON)
+@pytest.mark.parametrize(("target", "lacks"), [(NEON, {"simd_planes"}), (FOREIGN[1], set())])
+def test_the_calls_reach_every_generated_kernel(generate_for, target, lacks):
+    generate_for(target)
     variants = {kernel.key.variant for kernel in kw.builtin_kernels()}
     reached = {variant for call in CALLS.values() for *_, variant in plans(*call)}
-    assert reached == {variant for variant in variants if variant.startswith("simd")}
+    assert reached == {variant for variant in variants if variant.startswith("simd")} - lacks
 
 
 def emulate(stage, plan, folder):

@@ -89,9 +89,8 @@ def storing_cycles(tile: RegisterTile, ending: Ending, transposes: bool = False)
 
 def packing_cycles(detail: Convolution, depth: int, in_scratch: bool = False) -> float:
     """Of a group's weights, on each call."""
-    return (
-        0 if detail.weight is not None else depth * detail.outputs * (0.5 if in_scratch else 0.65)
-    )
+    each = 0 if detail.weight is not None else 0.5 if in_scratch else 0.65
+    return each * depth * detail.outputs
 
 
 def _phase_seconds(problem: Problem, phase: Phase, vectors: int) -> float:

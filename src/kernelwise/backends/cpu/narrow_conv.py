@@ -116,7 +116,7 @@ def _layout(detail: Convolution, phase: Phase, threads: int) -> tuple[_Style, _S
 
 
 def _phase_seconds(detail: Convolution, phase: Phase) -> float:
-    style, (boxes, groups, outputs, panels), staged = _layout(detail, phase, 1)
+    style, (boxes, groups, _, panels), staged = _layout(detail, phase, 1)
     tile, copying, (_, height, width) = style.tile, style.staging.copying, boxes.box
     step = style.inputs.step
     loads = tile.vectors * (1 if step == 1 else 2 * step if step else 1.5 * tile.lanes)

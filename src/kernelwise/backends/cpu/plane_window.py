@@ -145,12 +145,6 @@ def _kernel(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
                     places = moved(places, [1], [each[3:4] for each in strides])
 
 
-def _rows(height: int, window: int) -> int:
-    """Registers hold the sums, a column of weights, masks and inputs. A low image is cut evenly."""
-    most = max(2, min(window_kernels.SUMS_IN_FLIGHT, target().isa.registers - window - 4))
-    return most if height > 4 * most else ceil_div(height, ceil_div(height, most))
-
-
 def _layout(problem: Problem, image: Image, threads: int) -> tuple[_Style, _Sizes]:
     dtype, channels = problem.detail.epilogue.accumulator, window_kernels.channels_of(problem)
     lanes = min(
@@ -164,7 +158,7 @@ def _layout(problem: Problem, image: Image, threads: int) -> tuple[_Style, _Size
         dtype,
         boxes.windows_of(image),
         lanes,
-        _rows(cut.box[1], image.slides[1].window),
+        window_kernels.sums_along(cut.box[1], image.slides[1].window + 4),  # weights, masks, inputs
         window_kernels.padding_of(problem),
         window_kernels.counts_of(problem, image),
         image.ending(problem.detail.epilogue.expr, along_width=True),

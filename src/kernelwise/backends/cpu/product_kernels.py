@@ -102,13 +102,8 @@ def _seconds(problem: Problem, vectors: int, packed: bool) -> float:
     cycles += tiles * tile.rows * tile.vectors * speeds.epilogue_cycles(product.epilogue.expr)
     if packed and not _packs_ahead(problem):
         contiguous = product.columns.strides[1] == product.dtypes[1].itemsize
-        cycles += (
-            depth
-            * columns
-            * ceil_div(rows - tile.rows + 1, block_rows)
-            * (2 if contiguous else 4)
-            / tile.lanes
-        )
+        packings = ceil_div(rows - tile.rows + 1, block_rows)
+        cycles += packings * depth * columns * (2 if contiguous else 4) / tile.lanes
     elif not packed and depth * abs(product.depth.strides[1]) > hardware.host().l1_bytes:
         cycles *= 1.05 if rows <= 2 * tile.rows else 1.2  # b's rows compete for the same cache sets
     if not _reads_a_directly(product):

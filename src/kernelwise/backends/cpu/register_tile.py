@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelwise.backends.cpu.geometry import ceil_div, power_of_two_within
+from kernelwise.backends.cpu.speeds import SUMS_IN_FLIGHT
 from kernelwise.codegen.builder import Accumulators, KernelBuilder, Variable
 from kernelwise.codegen.targets import InstructionSet
 from kernelwise.codegen.values import Index, Pointer, Value
@@ -18,7 +19,6 @@ _MAX_ROWS = 8  # each takes an address register
 _FEW_ROWS = 60
 _UNROLLED = 4
 _FETCHES = 2  # cache lines for each `_UNROLLED` steps, at most
-_SUMS_IN_FLIGHT = 8  # an FMA's latency times the ports that run it
 
 
 class RegisterTile(NamedTuple):
@@ -50,7 +50,7 @@ class RegisterTile(NamedTuple):
     def cycles(self, rows: int, columns: int) -> float:
         """For one step of the sum over a whole matrix, with two FMAs and two loads a cycle."""
         sums = self.rows * self.vectors
-        per_tile = max(sums, _SUMS_IN_FLIGHT, self.rows + self.vectors) / 2 + 0.25
+        per_tile = max(sums, SUMS_IN_FLIGHT, self.rows + self.vectors) / 2 + 0.25
         return self.tiles_down(rows) * ceil_div(columns, self.width) * per_tile
 
 

@@ -33,7 +33,6 @@ from kernelwise.core.kernel import Unsupported
 from kernelwise.core.plan import Launch, Plan
 from kernelwise.core.problem import Problem
 
-_MOST_PIXELS = 8  # sums in flight: an FMA's latency times the ports that run it
 _MAX_WIDTH = 11  # of a window, whose rows are unrolled
 
 
@@ -130,12 +129,6 @@ def _kernel(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
                 ending.store_rows(totals, places, lane_strides, False)
 
 
-def _pixels(width: int, window: int) -> int:
-    """Registers hold the sums, a row of weights and an input. A narrow image is cut evenly."""
-    most = max(2, min(_MOST_PIXELS, target().isa.registers - window - 2))
-    return most if width > 4 * most else ceil_div(width, ceil_div(width, most))
-
-
 def _layout(problem: Problem, image: Image, threads: int) -> tuple[_Style, _Sizes]:
     dtype, channels = problem.detail.epilogue.accumulator, window_kernels.channels_of(problem)
     extents, outs, _, _, _, befores, afters = zip(*image.slides, strict=True)
@@ -144,7 +137,7 @@ def _layout(problem: Problem, image: Image, threads: int) -> tuple[_Style, _Size
         dtype,
         boxes.windows_of(image),
         min(target().isa.vector_bytes // dtype.itemsize, power_of_two_within(channels)),
-        _pixels(outs[2], image.slides[2].window),
+        window_kernels.sums_along(outs[2], image.slides[2].window + 2),  # weights and inputs
         window_kernels.padding_of(problem),
         window_kernels.counts_of(problem, image),
         image.ending(problem.detail.epilogue.expr),

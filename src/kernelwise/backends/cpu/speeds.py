@@ -12,6 +12,7 @@ from kernelwise.ops.elementwise_table import ELEMENTWISE
 CYCLE = 1 / 3.0e9
 INSTRUCTIONS_PER_CYCLE = 2.5
 CALL = 3e-7
+SUMS_IN_FLIGHT = 8  # an FMA's latency times the ports that run it
 _FETCHED_BYTES_PER_SECOND = 12e9
 
 

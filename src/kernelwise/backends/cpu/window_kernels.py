@@ -23,7 +23,6 @@ from kernelwise.core.plan import Launch, Plan
 from kernelwise.core.problem import Problem
 from kernelwise.ops.pooling import lowest
 
-SUMS_IN_FLIGHT = 8
 _TOGETHER = 4  # vectors of sums, which share each tap's weights
 _CHANNEL_BYTES = 256  # of each pixel that a unit takes
 
@@ -45,6 +44,12 @@ def counts_of(problem: Problem, image: Image) -> str:
         for s in image.slides
     )
     return "window" if not cut else "padded" if padded else "inside"
+
+
+def sums_along(extent: int, other_registers: int) -> int:
+    """How many neighbouring outputs a tile holds. A short extent is cut evenly."""
+    most = max(2, min(speeds.SUMS_IN_FLIGHT, target().isa.registers - other_registers))
+    return most if extent > 4 * most else geometry.even_block(extent, most)
 
 
 def _layout(
