@@ -81,7 +81,8 @@ def compete():
     draw = np.random.default_rng(0)
     for rows, width in [(1, 20), (64, 250), (4096, 1001)]:
         x, gain = draw.standard_normal((rows, width), "float32"), draw.random(width, "float32")
-        report = kw.tune(rms_norm, x, gain)
+        with kw.config(budget=30):  # time to check them all, even on a busy machine
+            report = kw.tune(rms_norm, x, gain)
         print(report, end="\n\n")
 
         candidates = report.steps[0].candidates

@@ -17,7 +17,8 @@ from kernelwise.codegen import compiler, llvm, targets
 from kernelwise.dispatch.function import FUNCTIONS
 from kernelwise.ops.elementwise_table import ELEMENTWISE
 from kernelwise.ops.epilogue import with_known_weight
-from kernelwise.tuning import candidates, validation
+from kernelwise.tuning import candidates
+from kernelwise.tuning.answers import Answer
 
 from support import DTYPES, FLOATS, bfloat16, sample
 
@@ -200,9 +201,7 @@ def test_neon_kernels_under_qemu(generate_for, tmp_path, name):
         expected = function(*args)
     generate_for(NEON)
     wrong = [
-        validation.differing(
-            stage.task, stage.values, emulate(stage, plan, tmp_path), expected
-        ).sum()
+        Answer(stage.task, stage.values, expected).differing(emulate(stage, plan, tmp_path)).sum()
         for stage, plan, _ in plans(function, *args)
     ]
     assert wrong and not any(wrong)

@@ -6,6 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from tuning.kit import candidate, chosen, forget, served, timed_op
 
 import kernelwise as kw
+from kernelwise.ops.custom import CustomOp
 
 STRATEGIES = ["adaptive", "throughput", "latency", "energy", "balanced"]
 FREE = {"cost": lambda problem: 0}
@@ -169,6 +170,32 @@ def test_another_order_of_summing_passes_and_nan_matches_nan():
     x[3, 3] = np.nan
     total(x)
     assert served() == {"backwards"}
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "complex64"])
+@pytest.mark.parametrize("at", [(0, 0), (41, 7), (149, 199)])
+def test_one_wrong_element_is_found_among_many_that_only_round_apart(double, dtype, at):
+    @double.kernel(**FREE)
+    def nearly(x):
+        result = np.asfortranarray(x * 2 * (1 + np.finfo(dtype).eps))
+        result[at] *= 2
+        return result
+
+    x = np.random.default_rng(0).uniform(1, 2, (150, 200)).astype(dtype)
+    assert np.array_equal(double(x), x * 2)
+    reason = candidate("nearly", double, x).rejected
+    assert f"1 of 30000 elements are wrong, the first at {list(at)}" in reason
+
+
+def test_kernels_share_the_work_of_finding_the_error_bound(double, monkeypatch):
+    bounds, find = [], CustomOp.allowed_error
+    monkeypatch.setattr(CustomOp, "allowed_error", lambda *a: bounds.append(a) or find(*a))
+    for name in "abc":
+        double.kernel(lambda x: np.nextafter(x * 2, 0), name=name)
+    with kw.config(budget=60):
+        report = kw.tune(double, X)
+    assert all(c.measured for c in report.steps[0].candidates)
+    assert len(bounds) == 1
 
 
 @pytest.mark.parametrize(("rtol", "server"), [(0.1, "rough"), (1e-4, "reference")])

@@ -17,6 +17,7 @@ from kernelwise.core.settings import Settings
 from kernelwise.dispatch import profiling, statistics
 from kernelwise.ops.definition import NoReference
 from kernelwise.tuning import runners, store, strategies, validation
+from kernelwise.tuning.answers import Answer
 from kernelwise.tuning.contest import Contest
 from kernelwise.tuning.runners import Runner, WrongResult
 from kernelwise.tuning.task import Contender, Task
@@ -87,13 +88,14 @@ def _validated(run: Runner, task: Task, settings: Settings, contender: Contender
             )
         except NoReference:
             expected = None
+        answer = None if expected is None else Answer(task, before.inputs, expected)
         result = run(*operands)
         before.originals = [*map(on_host, values)]
         try:
             if (changed := before.changed_input()) is not None:
                 raise WrongResult(f"it changed its input `{task.problem.names[changed]}`")
             validation.judge(
-                task, contender, before.inputs, runners.result_on_host(task, result), expected
+                task, contender, before.inputs, runners.result_on_host(task, result), answer
             )
         except WrongResult as fault:
             raise _failed(task, settings, contender, str(fault)) from None

@@ -28,6 +28,7 @@ from kernelwise.testing.cases import TRANSPOSES, Arrangement, Case
 from kernelwise.testing.guard_pages import Guarded, Placement
 from kernelwise.testing.outlines import Outline
 from kernelwise.tuning import candidates, referee, runners, validation
+from kernelwise.tuning.answers import Answer
 from kernelwise.tuning.runners import WrongResult
 from kernelwise.tuning.task import Contender, Task
 from kernelwise.tuning.trials import Fenced, Trial
@@ -132,13 +133,14 @@ class _Sweep:
             if not self._accepts(problem):
                 return
         task = Task(op, problem, allocates=not fills)
+        answer = None if expected is None else Answer(task, values, expected)
 
-        def trial() -> tuple[Trial, np.ndarray | None]:
+        def trial() -> tuple[Trial, Answer | None]:
             fence = partial(Guarded, case.placement) if self._site is HOST else Fenced
             copies = Trial(task, values, fills, fence)
             for index in case.twins(problem):
                 copies.inputs[index] = copies.inputs[0]
-            return copies, expected
+            return copies, answer
 
         announce(case.describe(problem))
         self._ran += 1

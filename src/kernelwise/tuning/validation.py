@@ -14,12 +14,10 @@ from kernelwise import _kwnative
 from kernelwise.core import dtypes, identity
 from kernelwise.core.devices import HOST
 from kernelwise.core.errors import ArgumentTypeError
-from kernelwise.core.expressions import Expr
 from kernelwise.core.problem import UNKNOWN, Operand
-from kernelwise.ops import terms
 from kernelwise.ops.definition import SHORT_AXIS, NoReference, Profile
-from kernelwise.ops.interpreter import interpret
 from kernelwise.tuning import runners, trials
+from kernelwise.tuning.answers import Answer
 from kernelwise.tuning.runners import WrongResult
 from kernelwise.tuning.task import Contender, Task, reference_key
 from kernelwise.tuning.trials import Trial
@@ -82,47 +80,6 @@ def by_reference(task: Task, values: Sequence[Any]) -> np.ndarray:
     return np.broadcast_to(result, problem.output.shape) if op.builtin else result
 
 
-def differing(
-    task: Task, values: Sequence[Any], result: np.ndarray, expected: np.ndarray
-) -> np.ndarray:
-    """Where the result is beyond the op's tolerance. NaN matches NaN, and 0 matches -0."""
-    dtype = expected.dtype
-    if dtype.hasobject:
-        return np.asarray(result != expected)
-    wrong = np.asarray(trials.as_bytes(result) != trials.as_bytes(expected))
-    if not wrong.any():
-        return wrong
-    if (info := dtypes.lookup(dtype)) and info.decode:
-        return _differing_codes(task, values, result, expected)
-    if dtype.names:  # the padding between fields may hold anything
-        fields = (differing(task, values, result[name], expected[name]) for name in dtype.names)
-        return np.asarray(np.any([f.reshape(*wrong.shape, -1).any(-1) for f in fields], axis=0))
-    if not dtypes.is_inexact(dtype):
-        return wrong
-    wide = np.complex128 if dtype.kind == "c" else np.float64
-    with np.errstate(all="ignore"):
-        got, right = result.astype(wide), expected.astype(wide)
-        close = np.isfinite(right) & (
-            np.abs(got - right) <= task.op.allowed_error(task.problem, values, expected)
-        )
-    return np.asarray(wrong & ~(close | (got == right) | (np.isnan(got) & np.isnan(right))))
-
-
-def _differing_codes(
-    task: Task, values: Sequence[Any], result: np.ndarray, expected: np.ndarray
-) -> np.ndarray:
-    """For a user's dtype. Where the op is inexact, its result may round to the next code."""
-    decode = terms.decoded(Expr.input(0, expected.dtype))
-    got, right = (np.asarray(interpret(decode, [array])) for array in (result, expected))
-    wrong = differing(task, values, got, right)
-    if not dtypes.is_inexact(right.dtype):
-        return wrong
-    with np.errstate(all="ignore"):
-        inexact = task.op.allowed_error(task.problem, values, right) > 0
-        a, b = trials.as_bytes(result), trials.as_bytes(expected)
-        return np.asarray(wrong & ~(inexact & ((a - b == 1) | (b - a == 1))))
-
-
 def _first(where: np.ndarray) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(int(where.argmax()), where.shape)))
 
@@ -151,25 +108,25 @@ def judge(
     contender: Contender,
     values: Sequence[Any],
     result: Any,
-    expected: np.ndarray | None,
+    answer: Answer | None,
     poisoned: Any = False,
 ) -> None:
     """Raise `WrongResult` unless the result is right for these inputs."""
     check = contender.kernel and contender.kernel.check
-    if expected is not None:
-        result = runners.require_form(result, expected.dtype, expected.shape)
+    if answer:
+        result = runners.require_form(result, answer.array.dtype, answer.array.shape)
     elif result is None:
         raise WrongResult("it returned None, not an array")
     if check:
         if not _passes_own_check(task, check, result, values):
             raise WrongResult("its result failed its own `check`")
-    elif expected is not None and (wrong := differing(task, values, result, expected)).any():
+    elif answer and (wrong := answer.differing(result)).any():
         if (wrong & poisoned).any():
             raise _unwritten(wrong & poisoned)
         at = _first(wrong)
         raise WrongResult(
             f"{wrong.sum()} of {wrong.size} elements are wrong, the first at {list(at)}: "
-            f"{result[at]!s} instead of {expected[at]!s}"
+            f"{result[at]!s} instead of {answer.array[at]!s}"
         )
 
 
@@ -187,7 +144,7 @@ class _Run(NamedTuple):
 
 
 def _attempt(
-    task: Task, contender: Contender, trial: Trial, expected: np.ndarray | None, poison: int
+    task: Task, contender: Contender, trial: Trial, answer: Answer | None, poison: int
 ) -> _Run:
     output, in_place = trial.output, task.problem.in_place
     bits = venom = None
@@ -209,22 +166,20 @@ def _attempt(
     if (changed := trial.changed_input()) is not None:
         raise WrongResult(f"it changed its input `{task.problem.names[changed]}`")
     poisoned = False if bits is None else np.asarray(bits == venom)
-    judge(
-        task, contender, trial.originals if in_place else trial.inputs, result, expected, poisoned
-    )
+    judge(task, contender, trial.originals if in_place else trial.inputs, result, answer, poisoned)
     return _Run(result, poisoned, seconds)
 
 
 def run_trials(
-    task: Task, contender: Contender, cases: Iterable[tuple[Trial, np.ndarray | None]]
+    task: Task, contender: Contender, cases: Iterable[tuple[Trial, Answer | None]]
 ) -> float:
     """Raise `WrongResult` unless one or two trials go right. Gives the seconds of the faster.
 
     With two, an unwritten element shows even where there is no right result to compare with.
     """
     runs = [
-        _attempt(task, contender, trial, expected, poison)
-        for (trial, expected), poison in zip(cases, _POISONS, strict=False)
+        _attempt(task, contender, trial, answer, poison)
+        for (trial, answer), poison in zip(cases, _POISONS, strict=False)
     ]
     if len(runs) == 2:
         first, second = runs
@@ -267,31 +222,33 @@ class Examiner:
 
     def __init__(self, task: Task, values: Sequence[Any], oracle: Oracle) -> None:
         self._task, self._values, self._oracle = task, values, oracle
-        self._cases: list[tuple[Sequence[Any], np.ndarray | None]] = []
+        self._cases: list[tuple[Sequence[Any], Answer | None]] = []
         self.oracle_seconds = 0.0
 
-    def cases(self) -> list[tuple[Sequence[Any], np.ndarray | None]]:
+    def cases(self) -> list[tuple[Sequence[Any], Answer | None]]:
         """Inputs with their right results. An error of the reference's is the caller's to see."""
         if not self._cases:
             start = perf_counter()
             expected = self._oracle(self._values)
             self.oracle_seconds = perf_counter() - start
-            first = second = (self._values, expected)
+            self._cases = [(self._values, None)] * 2
             if expected is not None:
                 if self._task.problem.output is UNKNOWN:
                     self._task.problem.output = Operand(expected.dtype, expected.shape)
-                second = self._other_case(expected) or first
-            self._cases = [first, second]
+                first = (self._values, Answer(self._task, self._values, expected))
+                self._cases = [first, self._other_case(expected) or first]
         return self._cases
 
-    def _other_case(self, like: np.ndarray) -> tuple[Sequence[Any], np.ndarray] | None:
+    def _other_case(self, like: np.ndarray) -> tuple[Sequence[Any], Answer] | None:
         if (varied := _varied(self._task, self._values)) is self._values:
             return None
         try:
             expected = self._oracle(varied)
         except Exception:  # the op does not take made-up data
             return None
-        return None if expected is None or expected.shape != like.shape else (varied, expected)
+        if expected is None or expected.shape != like.shape:
+            return None
+        return varied, Answer(self._task, varied, expected)
 
     def examine(self, contender: Contender) -> tuple[str | None, float]:
         """What is wrong with the contender, if anything, and else the seconds that a run took."""
@@ -299,7 +256,7 @@ class Examiner:
         if contender.kernel and contender.kernel.check:
             cases = [cases[0]] * 2
         with_output = not task.allocates or runners.needs_output(task, contender)
-        copies = ((Trial(task, values, with_output), expected) for values, expected in cases)
+        copies = ((Trial(task, values, with_output), answer) for values, answer in cases)
         try:
             return None, run_trials(task, contender, copies)
         except WrongResult as fault:
