@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernelwise as kw
+from kernelwise.backends.cpu import product_kernels
 
 from support import (
     FLOATS,
@@ -68,6 +69,67 @@ def test_beyond_the_cache_blocks(four_cores, m, k, n, transposed):
 @pytest.mark.parametrize("dtype", [*INTEGERS, *FLOATS], ids=str)
 def test_every_dtype_with_a_long_sum(dtype):
     check(ordinary((19, 420), dtype), ordinary((420, 37), dtype, 1))
+
+
+def whole(shape, dtype="f4", seed=0):
+    """Odd, so that no term can go missing unseen, as it could within a long sum's error bound."""
+    return np.random.default_rng(seed).choice([-3, -1, 1, 3], shape).astype(dtype)
+
+
+@pytest.fixture
+def cuts(monkeypatch):
+    """Fails a test in which no sum was cut."""
+    found, cut = [], product_kernels.in_parts
+    monkeypatch.setattr(product_kernels, "in_parts", lambda *a: found.append(cut(*a)) or found[-1])
+    yield
+    assert any(found)
+
+
+@pytest.mark.parametrize(
+    ("batch", "m", "k", "n"),
+    [((), 3, 4096, 3), ((), 1, 4099, 40), ((), 17, 9001, 70), ((3,), 7, 33_023, 9)],
+)
+@pytest.mark.parametrize("transposed", ["", "a", "b"])
+def test_a_long_sum_in_parts(four_cores, cuts, batch, m, k, n, transposed):
+    a, b = (
+        against_unreadable_page(whole((*batch, *shape[::-1]), seed=seed), True).mT
+        if name == transposed
+        else against_unreadable_page(whole((*batch, *shape), seed=seed), True)
+        for seed, (name, shape) in enumerate({"a": (m, k), "b": (k, n)}.items())
+    )
+    for _, result in every_kernel(kw.matmul, a, b):
+        assert_same(result, (a.astype("i8") @ b.astype("i8")).astype("f4"))
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, "i1", "u2", "i8", "?"], ids=str)
+def test_parts_are_rounded_only_in_their_total(cuts, dtype):
+    x = whole((4101, 5), dtype)
+    exact = x.T.astype("i8") @ x.astype("i8")
+    with kw.config(kernel="simd_product"):
+        assert_same(kw.matmul(x.T, x), exact.astype(dtype))
+
+
+def test_an_epilogue_follows_the_total_of_the_parts(cuts):
+    x, weight, bias = whole((5, 5003)), whole((11, 5003), seed=1), whole(11, seed=2)
+    layer = kw.jit(lambda x, weight, bias: kw.relu(kw.linear(x, weight, bias)) + bias)
+    out = np.zeros((11, 10), "f8").T[::2]
+    with kw.config(kernel="simd_product"):
+        assert_same(kw.linear(x, weight, bias, out=out), (x @ weight.T + bias).astype("f8"))
+        assert_same(layer(x, weight, bias), np.maximum(x @ weight.T + bias, 0) + bias)
+
+
+def test_the_parts_do_not_depend_on_the_threads(four_cores, cuts):
+    x, results = ordinary((50_001, 20)), set()
+    for threads in (1, 3, 4):
+        with kw.config(kernel=PACKED, threads=threads):
+            results.add(kw.matmul(x.T, x).tobytes())
+    assert len(results) == 1
+
+
+@pytest.mark.parametrize("side", [3, 16, 64])
+def test_a_covariance_is_not_left_to_blas_untuned(side):
+    x = np.zeros((100_000, side), "f4")
+    assert kw.explain(kw.matmul, x.T, x).steps[0].kernel.variant == "simd_product"
 
 
 def test_mixed_and_foreign_dtypes():

@@ -45,6 +45,7 @@ CALLS = {
     "per channel": (kw.multiply, sample("u1", (301, 3)), values(3)),
     "deinterleave": (kw.permute, sample("u1", (301, 3)), (1, 0)),
     "matmul": (kw.matmul, values((19, 450)), values((450, 37))),
+    "long sum": (kw.matmul, values((3, 4099)), values((4099, 9))),
     "linear float16": (kw.linear, values((3, 70), "f2"), values((33, 70), "f2"), values(33, "f2")),
     "conv": (kw.conv, values((1, 5, 11, 13)), values((20, 5, 3, 3)), values(20)),
     "narrow conv": (kw.conv, values((1, 5, 6, 40)), values((3, 5, 3, 3))),

@@ -20,6 +20,7 @@ _CALL_SECONDS = 4e-6
 _SHARE_OF_PEAK = 0.7  # low, so that it serves only where it has been measured to be better
 _PER_MATRIX_SECONDS = 2e-7
 _PER_ELEMENT_SECONDS = 1e-9  # shows where the sums are short
+_PER_STEP_SECONDS = 8e-9  # to pack two matrices; shows where the result is small
 
 
 @cache
@@ -46,17 +47,16 @@ def _fits(problem: Problem) -> object:
 
 
 def _seconds(problem: Problem) -> float:
-    output = problem.output
+    output, depth = problem.output, int(problem.detail.depth)
     per_cycle = 2 * target().isa.vector_bytes / output.dtype.itemsize * _SHARE_OF_PEAK
     moved = output.nbytes + 2 * sum(operand.nbytes for operand in problem.inputs)
-    seconds = (
-        speeds.roofline(output.size * problem.detail.depth / per_cycle, moved)
-        / settings.current().threads
-    )
+    seconds = speeds.roofline(output.size * depth / per_cycle, moved) / settings.current().threads
+    packs = output.ndim > 1 and min(output.shape[-2:]) > 1
+    per_matrix = _PER_MATRIX_SECONDS + packs * depth * _PER_STEP_SECONDS
     return (
         _CALL_SECONDS
         + seconds
-        + _PER_MATRIX_SECONDS * float(np.prod(output.shape[:-2]))
+        + per_matrix * float(np.prod(output.shape[:-2]))
         + output.size * _PER_ELEMENT_SECONDS
     )
 

@@ -25,13 +25,16 @@ BAND_TILES = 8  # of a's rows that are packed together, so that its cache lines 
 _PACKED_TOGETHER = 16  # rows of b, likewise
 _UNROLL = 4
 
+ASource = Literal["rows", "columns", "packed"]
+"""a is read where it lies if its rows or its columns are contiguous."""
+
 
 class ProductStyle(NamedTuple):
     tile: RegisterTile
     accumulator: np.dtype
     a: Copying
     b: Copying
-    a_direct: bool
+    a_source: ASource
     b_source: Literal["direct", "packed", "ahead"]
     ending: Ending
     slab: int  # steps of the sum; 0 if it is taken in one
@@ -88,23 +91,21 @@ class _Rows(NamedTuple):
     nominal: Value
     first: Value
     starts: list[Pointer]
-    step: int  # in bytes
+    step: Index  # in bytes
 
 
 def _row_tiles(
     k: KernelBuilder, style: ProductStyle, block: Block, slab: _Slab, band: Pointer
 ) -> Iterator[_Rows]:
     a, rows, itemsize = block.planes[0], style.tile.rows, style.accumulator.itemsize
-    if style.a_direct:
+    if style.a_source != "packed":
         start = a.start.plus_bytes(slab.start * a.channel_stride)
+        by_rows = style.a_source == "rows"
+        down, step = (a.row_stride, itemsize) if by_rows else (itemsize, a.channel_stride)
         for nominal in k.range(0, block.rows, rows):
             row = k.min(nominal, block.rows - rows)
-            yield _Rows(
-                nominal,
-                row,
-                [start.plus_bytes((row + i) * a.row_stride) for i in range(rows)],
-                itemsize,
-            )
+            starts = [start.plus_bytes((row + i) * down) for i in range(rows)]
+            yield _Rows(nominal, row, starts, step)
         return
     for top in k.range(0, block.rows, BAND_TILES * rows):
         first = k.min(top, block.rows - rows)

@@ -8,7 +8,8 @@ from kernelwise.backends.cpu import reduction_plans, register_tile, speeds, weig
 from kernelwise.backends.cpu.blocks import Blocking
 from kernelwise.backends.cpu.declare import cpu_kernel, generated_dtypes, target
 from kernelwise.backends.cpu.geometry import ceil_div, paced, power_of_two_within
-from kernelwise.backends.cpu.product_code import BAND_TILES, ProductStyle, product_kernel
+from kernelwise.backends.cpu.product_code import BAND_TILES, ASource, ProductStyle, product_kernel
+from kernelwise.backends.cpu.product_parts import Parts, in_parts
 from kernelwise.backends.cpu.product_shapes import Product, is_pointwise, product_of
 from kernelwise.backends.cpu.register_tile import VECTOR_COUNTS, RegisterTile
 from kernelwise.backends.cpu.strided import Access, Copying, Ending
@@ -31,6 +32,7 @@ _BLOCK_ROWS = 512  # over which packing b is paid off
 _WIDER_FOR_PACKED_A = 4  # a is packed again for each block of columns, which costs more than L3
 _TILE_CYCLES = 25  # to start and store one
 _DOT_ROWS = 8
+_NEAR_BYTES = 64  # between the columns of an a that is read in place; at 1,024, packing is faster
 _SAME_SET_BYTES = 4096  # rows of a that far apart share their sets of L1, and crowd out b
 
 
@@ -46,6 +48,17 @@ def is_product(problem: Problem) -> object:
     )
 
 
+@once_per_problem
+def _parts(problem: Problem) -> Parts | None:
+    whole = _packs_ahead(problem) or not problem.output.size
+    return None if whole else in_parts(product_in(problem), len(problem.inputs) + 1)
+
+
+def _tiled(problem: Problem) -> Product:
+    """What the register tiles compute."""
+    return parts.product if (parts := _parts(problem)) else product_in(problem)
+
+
 class _Shape(NamedTuple):
     tile: RegisterTile
     slab: int
@@ -58,7 +71,7 @@ def _shape(product: Product, vectors: int, packed: bool, threads: int) -> _Shape
     accumulator = product.epilogue.accumulator
     tile = register_tile.tile_within(target().isa, accumulator, vectors, rows, columns)
     room = hardware.host().l2_bytes // 2 // accumulator.itemsize
-    streams = not packed and depth * columns > room
+    streams = not packed and depth * columns > room and columns > 2 * tile.width
     slab = _STREAMING_SLAB if streams else _SLAB * 4 // accumulator.itemsize
     if depth <= slab:
         slab = 0
@@ -90,7 +103,7 @@ def _block(extent: int, count: int, tile: int) -> int:
 def _seconds(problem: Problem, vectors: int, packed: bool) -> float:
     if not problem.output.size:
         return speeds.CALL
-    product = product_in(problem)
+    product = _tiled(problem)
     tile, slab, block_rows, block_columns = _shape(product, vectors, packed, 1)
     rows, columns, depth = product.rows.extent, product.columns.extent, product.depth.extent
     accumulator = product.epilogue.accumulator
@@ -117,11 +130,19 @@ def _seconds(problem: Problem, vectors: int, packed: bool) -> float:
     return speeds.roofline((cycles + 2 * _TILE_CYCLES) * product.matrices, moved)
 
 
+def _a_source(product: Product) -> ASource:
+    size = product.epilogue.accumulator.itemsize
+    if product.dtypes[0] == product.epilogue.accumulator:
+        if product.depth.strides[0] == size or product.depth.extent < 2:
+            return "rows"
+        near = abs(product.depth.strides[0]) <= _NEAR_BYTES
+        if near and (product.rows.strides[0] == size or product.rows.extent == 1):
+            return "columns"
+    return "packed"
+
+
 def _reads_a_directly(product: Product) -> bool:
-    accumulator = product.epilogue.accumulator
-    return product.dtypes[0] == accumulator and (
-        product.depth.strides[0] == accumulator.itemsize or product.depth.extent < 2
-    )
+    return _a_source(product) != "packed"
 
 
 def _packs_ahead(problem: Problem) -> bool:
@@ -157,7 +178,7 @@ def simd_product(problem: Problem, threads: int, packed: bool, vectors: int) -> 
     """With `packed` panels of b it runs any product. Without, it suits small and flat ones."""
     if not problem.output.size:
         return Plan(())
-    product = product_in(problem)
+    product = _tiled(problem)
     batch, rows, columns, depth = product[:4]
     tile, slab, block_rows, block_columns = _shape(product, vectors, packed, threads)
     accumulator, places = product.epilogue.accumulator, [(slot, 0) for slot in product.slots]
@@ -196,7 +217,7 @@ def simd_product(problem: Problem, threads: int, packed: bool, vectors: int) -> 
         accumulator,
         Copying.of(a_casts, depth.strides[0], rows.strides[0], a_lanes),
         Copying.of(b_casts, depth.strides[1], product.columns.strides[1], tile.lanes),
-        _reads_a_directly(product),
+        _a_source(product),
         source,
         Ending(
             product.epilogue.expr, tuple(map(Access.of, product.dtypes[2:], columns.strides[2:]))
@@ -209,11 +230,22 @@ def simd_product(problem: Problem, threads: int, packed: bool, vectors: int) -> 
     geometry, units = blocking.geometry(False, depth.extent)
     scratch = (
         (band + panels + waiting) * accumulator.itemsize
-        if panels or waiting or not style.a_direct
+        if panels or waiting or style.a_source == "packed"
         else 0
     )
     seconds = _seconds(problem, vectors, packed)
-    return Plan((paced(code, places, geometry, units, seconds, threads, scratch),), extras)
+    launches = [paced(code, places, geometry, units, seconds, threads, scratch)]
+    if parts := _parts(problem):
+        if parts.rest:
+            count, strides = batch[0]
+            beyond = [
+                (slot, count * step) for slot, step in zip(product.slots, strides, strict=True)
+            ]
+            geometry, units = blocking._replace(outer=batch[1:]).geometry(False, parts.rest)
+            launches.append(paced(code, beyond, geometry, units, 0, 1, scratch))
+        launches += reduction_plans.plan(problem, parts.total, 1).launches
+        extras = (parts.workspace_bytes,)
+    return Plan(tuple(launches), extras)
 
 
 def _dots_fit(problem: Problem) -> object:
