@@ -126,10 +126,25 @@ def test_the_parts_do_not_depend_on_the_threads(four_cores, cuts):
     assert len(results) == 1
 
 
-@pytest.mark.parametrize("side", [3, 16, 64])
-def test_a_covariance_is_not_left_to_blas_untuned(side):
-    x = np.zeros((100_000, side), "f4")
-    assert kw.explain(kw.matmul, x.T, x).steps[0].kernel.variant == "simd_product"
+@pytest.mark.parametrize(("m", "k", "n"), [(3, 100_000, 3), (16, 100_000, 16), (700, 1300, 5)])
+def test_a_small_or_narrow_result_is_not_left_to_blas_untuned(m, k, n):
+    (step,) = kw.explain(kw.matmul, np.zeros((m, k), "f4"), np.zeros((k, n), "f4")).steps
+    assert step.kernel.variant == "simd_product"
+
+
+@pytest.mark.parametrize("n", [3, 5, 7, 11])
+@pytest.mark.parametrize("dtype", ["f4", "f8", "f2"])
+def test_columns_that_fill_most_of_a_vector(n, dtype):
+    a, b, bias = (
+        against_unreadable_page(whole(shape, dtype, seed))
+        for seed, shape in enumerate([(27, 401), (401, n), n])
+    )
+    exact = a.astype("i8") @ b.astype("i8")
+    for _, result in every_kernel(kw.matmul, a, b):
+        assert_same(result, exact.astype(dtype))
+    with kw.config(kernel="simd_product"):
+        result = kw.jit(lambda a: kw.linear(a, b.T, bias))(a)
+    assert_same(result, (exact + bias.astype("i8")).astype(dtype))
 
 
 def test_mixed_and_foreign_dtypes():

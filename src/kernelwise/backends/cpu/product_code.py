@@ -7,7 +7,7 @@ they go through the epilogue straight from the registers.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -31,6 +31,7 @@ ASource = Literal["rows", "columns", "packed"]
 
 class ProductStyle(NamedTuple):
     tile: RegisterTile
+    paired: bool  # there are just two panels, which fit one vector side by side
     accumulator: np.dtype
     a: Copying
     b: Copying
@@ -149,18 +150,40 @@ def _panel(
     return packed + nominal * slab.depth, width * style.accumulator.itemsize
 
 
-def _multiply_tile(
-    k: KernelBuilder, style: ProductStyle, rows: _Rows, panel: Pointer, b_step: Index, depth: Index
-) -> Accumulators:
-    tile = style.tile
-    sums = k.accumulators(tile.rows, tile.vectors, style.accumulator, tile.lanes)
+def _multiply_tiles(
+    k: KernelBuilder,
+    style: ProductStyle,
+    rows: _Rows,
+    panels: Sequence[tuple[Pointer, Index]],
+    depth: Index,
+) -> list[Accumulators]:
+    """The sums for each of the panels, which share vectors while they are taken."""
+    tile, dtype = style.tile, style.accumulator
+    sums = k.accumulators(tile.rows, tile.vectors, dtype, tile.lanes * len(panels))
     for step in _steps(k, depth):
-        line = panel.plus_bytes(step * b_step)
-        vectors = [line.load(v * tile.lanes, tile.lanes) for v in range(tile.vectors)]
+        lines = [panel.plus_bytes(step * b_step) for panel, b_step in panels]
+        vectors = [
+            k.join([line.load(v * tile.lanes, tile.lanes) for line in lines])
+            for v in range(tile.vectors)
+        ]
         if style.b_source == "direct":
             vectors = [converted(vector, *style.b.dtypes) for vector in vectors]
         multiply_step(k, sums, [a.plus_bytes(step * rows.step) for a in rows.starts], vectors)
-    return sums
+    if not style.paired:
+        return [sums]
+    halves = [k.accumulators(tile.rows, tile.vectors, dtype, tile.lanes) for _ in panels]
+    for place in sums:
+        for half, value in zip(halves, sums[place].split(tile.lanes), strict=True):
+            half[place] = value
+    return halves
+
+
+def _panel_groups(k: KernelBuilder, style: ProductStyle, block: Block) -> Iterator[list[Value]]:
+    """The nominal columns of the panels that are multiplied together."""
+    if style.paired:
+        yield [k.index(0), k.index(style.tile.width)]
+    else:
+        yield from ([nominal] for nominal in k.range(0, block.columns, style.tile.width))
 
 
 def _carry(k: KernelBuilder, sums: Accumulators, waiting: Pointer, slab: _Slab, lanes: int) -> None:
@@ -201,17 +224,13 @@ def product_kernel(k: KernelBuilder, style: ProductStyle) -> None:
                 strides = (b.channel_stride, b.column_stride)
                 _pack(k, style.b, b.start, strides, slab, block.columns, tile.width, packed)
             for rows in _row_tiles(k, style, block, slab, band):
-                for nominal in k.range(0, block.columns, tile.width):
-                    column = k.min(nominal, block.columns - tile.width)
-                    panel, b_step = _panel(style, block, slab, nominal, column, packed)
-                    sums = _multiply_tile(k, style, rows, panel, b_step, slab.depth)
-                    if style.slab:
-                        _carry(
-                            k,
-                            sums,
-                            waiting + (rows.nominal * padded + nominal * tile.rows),
-                            slab,
-                            tile.lanes,
-                        )
-                    with k.when(slab.last):
-                        _finish(style, sums, block.planes[2:], rows.first, column)
+                for group in _panel_groups(k, style, block):
+                    starts = [(n, k.min(n, block.columns - tile.width)) for n in group]
+                    panels = [_panel(style, block, slab, *start, packed) for start in starts]
+                    tiles = _multiply_tiles(k, style, rows, panels, slab.depth)
+                    for (nominal, column), sums in zip(starts, tiles, strict=True):
+                        if style.slab:
+                            own = waiting + (rows.nominal * padded + nominal * tile.rows)
+                            _carry(k, sums, own, slab, tile.lanes)
+                        with k.when(slab.last):
+                            _finish(style, sums, block.planes[2:], rows.first, column)

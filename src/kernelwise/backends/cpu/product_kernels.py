@@ -95,6 +95,12 @@ def _shape(product: Product, vectors: int, packed: bool, threads: int) -> _Shape
     return _Shape(tile, slab, _block(rows, down, tile.rows), _block(columns, across, tile.width))
 
 
+def _pairs_panels(product: Product, tile: RegisterTile) -> bool:
+    """For columns that fill more than half of a vector, but not all of it."""
+    bytes_of_two = 2 * tile.width * product.epilogue.accumulator.itemsize
+    return product.columns.extent > tile.width and bytes_of_two <= target().isa.vector_bytes
+
+
 def _block(extent: int, count: int, tile: int) -> int:
     """Whole tiles, and at most `count` blocks. The last also takes what is less than a tile."""
     return ceil_div(extent // tile, count) * tile if count > 1 else extent
@@ -109,6 +115,7 @@ def _seconds(problem: Problem, vectors: int, packed: bool) -> float:
     accumulator = product.epilogue.accumulator
     tiles = tile.tiles_down(rows) * ceil_div(columns, tile.width)
     cycles = tile.cycles(rows, columns) * depth * (1 if accumulator.kind == "f" else 2)
+    cycles *= 0.55 if _pairs_panels(product, tile) else 1
     cycles += (
         tiles * (_TILE_CYCLES + tile.rows * tile.vectors) * (ceil_div(depth, slab) if slab else 1)
     )
@@ -214,6 +221,7 @@ def simd_product(problem: Problem, threads: int, packed: bool, vectors: int) -> 
     a_lanes = min(target().isa.vector_bytes // accumulator.itemsize, power_of_two_within(tile.rows))
     style = ProductStyle(
         tile,
+        _pairs_panels(product, tile),
         accumulator,
         Copying.of(a_casts, depth.strides[0], rows.strides[0], a_lanes),
         Copying.of(b_casts, depth.strides[1], product.columns.strides[1], tile.lanes),
