@@ -83,6 +83,18 @@ def test_large_and_the_same_bits_at_any_thread_count(four_cores, shape, axis):
             assert_same(kw.sum(x, axis), expected)
 
 
+@pytest.mark.parametrize("few", [1, 2, 3, 4, 5, 8, 9])
+@pytest.mark.parametrize("at_end", [True, False])
+def test_a_few_lines_or_a_few_terms_against_unreadable_pages(few, at_end):
+    for shape in ((few, 1031), (1031, few)):
+        x = ordinary(shape)
+        for axis in (0, 1):
+            check(against_unreadable_page(x, at_end), axis)
+            for name in ("max", "min"):
+                holed = np.where(x > 0.9 * x.max(), np.float32("nan"), x)
+                assert_same(getattr(kw, name)(holed, axis), getattr(np, name)(holed, axis))
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_nan_and_infinity_come_through(axis):
     x = sample("f4", (9, 37))

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kernelwise.backends.cpu import folding
-from kernelwise.backends.cpu.geometry import along, each_unit, grid, moved
+from kernelwise.backends.cpu.geometry import along, each_unit, grid, moved, overlapping
 from kernelwise.backends.cpu.strided import Access, Ending
 from kernelwise.codegen import lowering
 from kernelwise.codegen.builder import KernelBuilder
-from kernelwise.codegen.values import Pointer, Value
+from kernelwise.codegen.values import Index, Pointer, Value
 from kernelwise.core.expressions import Expr
 from kernelwise.core.sweep import Axis
 
-_ROWS_TOGETHER = 8  # streams that the hardware prefetches well
+ROWS_TOGETHER = 8  # streams that the hardware prefetches well
 
 
 class FoldStyle(NamedTuple):
@@ -29,6 +29,8 @@ class FoldStyle(NamedTuple):
     lanes: int
     along: bool
     divides: bool
+    lines: int  # that are folded together, `along` them
+    depth: int  # if all of a result's terms are so few that they are unrolled; else 0
 
 
 class FoldSizes(NamedTuple):
@@ -42,14 +44,14 @@ class FoldSizes(NamedTuple):
     divisor: Any
 
 
-def _term(style: FoldStyle, places: Sequence[Pointer], axis: Axis, at: Value) -> list[Value]:
+def _term(style: FoldStyle, places: Sequence[Pointer], axis: Axis, at: Value) -> Value:
     """A vector of terms from `at` on, along the axis."""
 
     def read(index: int) -> Value:
         access, stride = style.reads[index], axis.strides[index]
         return access.load(access.advanced(places[index], stride, at), stride, style.lanes)
 
-    return [lowering.evaluate(at.k, style.term, read).spread(style.lanes)]
+    return lowering.evaluate(at.k, style.term, read).spread(style.lanes)
 
 
 def _finish(
@@ -69,14 +71,22 @@ def _fold_along(
     corner: Sequence[Pointer],
     extents: Sequence[Value],
 ) -> None:
-    """One result at a time, with vectors along its terms."""
+    """A few results at a time, with vectors along their terms."""
     *outer, inner = sizes.reduced
-    for column in k.range(sizes.block):
-        totals = folding.Totals(k, style.how, style.term.dtype, style.lanes)
+
+    def terms(lines: Sequence[Sequence[Pointer]], at: Value) -> list[Value]:
+        return [_term(style, line, inner, at) for line in lines]
+
+    # The lines lie far apart, so that each goes on where its forerunner ended.
+    apart = (sizes.block + (style.lines - 1)) // style.lines
+    for first in k.range(apart):
+        columns = [k.min(first + n * apart, sizes.block - 1) for n in range(style.lines)]
+        totals = folding.Totals(k, style.how, style.term.dtype, style.lanes, style.lines)
         for at in grid(k, extents[:-1]):
-            line = moved(corner, [column, *at], along([sizes.kept[-1], *outer]))
-            totals.along(extents[-1], partial(_term, style, line, inner))
-        _finish(style, sizes, folding.over_lanes(style.how, totals.values[0]), corner, column)
+            lines = [moved(corner, [c, *at], along([sizes.kept[-1], *outer])) for c in columns]
+            totals.along(extents[-1], partial(terms, lines), 4 if style.lines < 3 else 2)
+        for column, total in zip(columns, totals.values, strict=True):
+            _finish(style, sizes, folding.over_lanes(style.how, total), corner, column)
 
 
 def _fold_across(
@@ -89,20 +99,31 @@ def _fold_across(
     """A few rows at a time into totals in scratch, with vectors across the results."""
     lanes, combine, dtype = style.lanes, folding.COMBINE[style.how], style.term.dtype
     totals = k.array(len(corner), folding.total_dtype(style.how, dtype))
+    start = k.constant(folding.identity(style.how, dtype), totals.dtype, lanes)
+
+    def rows(at: Sequence[Value], top: Index, count: int) -> Callable[[Value], Value]:
+        lines = [moved(corner, [*at, top + row], along(sizes.reduced)) for row in range(count)]
+        return lambda column: reduce(
+            combine, (_term(style, line, sizes.kept[-1], column) for line in lines)
+        ).convert(totals.dtype)
 
     def add_rows(at: Sequence[Value], top: Value, count: int) -> None:
-        lines = [moved(corner, [*at, top + row], along(sizes.reduced)) for row in range(count)]
+        run = rows(at, top, count)
         for nominal in k.range(0, sizes.block, lanes):
             column = k.min(nominal, sizes.block - lanes)
-            run = reduce(combine, (_term(style, line, sizes.kept[-1], column)[0] for line in lines))
-            totals.store(nominal, combine(totals.load(nominal, lanes), run.convert(totals.dtype)))
+            totals.store(nominal, combine(totals.load(nominal, lanes), run(column)))
 
+    if style.depth:
+        run = rows([], 0, style.depth)
+        for column in overlapping(k, sizes.block, lanes):
+            _finish(style, sizes, combine(start, run(column)), corner, column)
+        return
     for nominal in k.range(0, sizes.block, lanes):
-        totals.store(nominal, k.constant(folding.identity(style.how, dtype), totals.dtype, lanes))
+        totals.store(nominal, start)
     for at in grid(k, extents[:-1]):
-        whole = extents[-1] & -_ROWS_TOGETHER
-        for top in k.range(0, whole, _ROWS_TOGETHER):
-            add_rows(at, top, _ROWS_TOGETHER)
+        whole = extents[-1] & -ROWS_TOGETHER
+        for top in k.range(0, whole, ROWS_TOGETHER):
+            add_rows(at, top, ROWS_TOGETHER)
         for top in k.range(whole, extents[-1]):
             add_rows(at, top, 1)
     for nominal in k.range(0, sizes.block, lanes):

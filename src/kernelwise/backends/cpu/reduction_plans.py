@@ -10,7 +10,7 @@ import numpy as np
 from kernelwise.backends.cpu import folding, geometry, speeds
 from kernelwise.backends.cpu.declare import target
 from kernelwise.backends.cpu.geometry import ceil_div, power_of_two_within
-from kernelwise.backends.cpu.reduction_code import FoldSizes, FoldStyle, fold_kernel
+from kernelwise.backends.cpu.reduction_code import ROWS_TOGETHER, FoldSizes, FoldStyle, fold_kernel
 from kernelwise.backends.cpu.strided import Access, Ending
 from kernelwise.core.expressions import Expr
 from kernelwise.core.plan import Launch, Plan
@@ -21,6 +21,7 @@ from kernelwise.ops.epilogue import Epilogue
 
 _UNIT_TERMS = 1 << 15
 _BLOCK_COLUMNS = 2048  # whose float64 totals take half of L1
+_LINES_TOGETHER = 4  # main memory serves several streams faster than one
 _ENOUGH_UNITS = 64  # below this, long folds are cut into parts
 _MAX_PARTIAL_RESULTS = 1 << 16
 
@@ -53,8 +54,12 @@ def seconds(problem: Problem, fold: Fold) -> float:
     terms = outputs * depth * sum(0.7 / lanes if step in (0, 1) else 1 for step in steps)
     # Each innermost run of terms is started, and added to a total, apart.
     runs = outputs * depth / max(1, fold.reduced[-1].extent)
-    per_run = 15 if fold.along else 3 * (1 + fold.reduced[-1].extent % 8) / lanes + 30 / axis.extent
-    cycles = terms + runs * per_run + outputs * (10 if fold.along else 1)
+    if fold.along:
+        overlap = 2 if fold.kept[-1].extent >= _LINES_TOGETHER else 1
+        cycles = terms + (15 * runs + 10 * outputs) / overlap
+    else:
+        per_run = 3 * (1 + fold.reduced[-1].extent % 8) / lanes + 30 / axis.extent
+        cycles = terms + runs * per_run + outputs
     return speeds.roofline(
         cycles, problem.output.nbytes + sum(x.distinct_bytes for x in problem.inputs)
     )
@@ -64,7 +69,7 @@ def _cut(fold: Fold) -> tuple[int, int, int]:
     """The columns in a block, and the length and number of the parts."""
     columns, first = fold.kept[-1].extent, fold.reduced[0].extent
     outputs, depth = (prod(axis.extent for axis in axes) for axes in (fold.kept, fold.reduced))
-    wanted = max(1, _UNIT_TERMS // max(1, depth))
+    wanted = max(_LINES_TOGETHER, _UNIT_TERMS // max(1, depth))
     block = geometry.even_block(
         columns, wanted if fold.along else _BLOCK_COLUMNS, 1 if fold.along else 64
     )
@@ -89,6 +94,7 @@ def _launch(
     axis, dtype = (fold.reduced if fold.along else fold.kept)[-1], fold.term.dtype
     lanes = min(target().isa.vector_bytes // dtype.itemsize, power_of_two_within(axis.extent))
     accesses = tuple(map(Access.of, fold.dtypes, axis.strides))
+    unrolled = not fold.along and len(fold.reduced) == parts == 1 and part <= ROWS_TOGETHER
     style = FoldStyle(
         fold.how,
         fold.term,
@@ -98,6 +104,8 @@ def _launch(
         lanes,
         fold.along,
         fold.divisor is not None,
+        min(block, _LINES_TOGETHER) if fold.along else 1,
+        part if unrolled else 0,
     )
     by_part = Axis(
         parts, (*(part * stride for stride in fold.reduced[0].strides[:-1]), part_stride)
