@@ -132,6 +132,21 @@ def test_a_small_or_narrow_result_is_not_left_to_blas_untuned(m, k, n):
     assert step.kernel.variant == "simd_product"
 
 
+@pytest.mark.parametrize("m", [1, 2, 3, 5, 37])
+@pytest.mark.parametrize("k", [9, 402, 1031])
+def test_a_matrix_and_a_vector(m, k):
+    a, x = (against_unreadable_page(whole(shape, seed=m)) for shape in ((m, k), k))
+    exact = (a.astype("i8") @ x.astype("i8")).astype("f4")
+    for pair in ((a, x), (x, against_unreadable_page(a.T.copy()))):
+        for _, result in every_kernel(kw.matmul, *pair):
+            assert_same(result, exact)
+
+
+@pytest.mark.parametrize("k", [1, 4])
+def test_an_outer_product_is_also_a_sweep(k):
+    assert "simd_terms" in check(ordinary((70, k)), ordinary((k, 90), seed=1))
+
+
 @pytest.mark.parametrize("n", [3, 5, 7, 11])
 @pytest.mark.parametrize("dtype", ["f4", "f8", "f2"])
 def test_columns_that_fill_most_of_a_vector(n, dtype):

@@ -20,8 +20,8 @@ _CALL_SECONDS = 4e-6
 _SHARE_OF_PEAK = 0.7  # low, so that it serves only where it has been measured to be better
 _PER_MATRIX_SECONDS = 2e-7
 _PER_ELEMENT_SECONDS = 1e-9  # shows where the sums are short
-# Packing two matrices shows where the result is small or narrow: it costs so much for each step of
-# the sum, and for each row and column in that step.
+# These show where the result is small or narrow: the cost of each step of the sum, and of packing
+# each row and column in that step.
 _PER_STEP_SECONDS, _PER_PACKED_SECONDS = 8e-9, 1.5e-10
 
 
@@ -53,9 +53,9 @@ def _seconds(problem: Problem) -> float:
     per_cycle = 2 * target().isa.vector_bytes / output.dtype.itemsize * _SHARE_OF_PEAK
     moved = output.nbytes + 2 * sum(operand.nbytes for operand in problem.inputs)
     seconds = speeds.roofline(output.size * depth / per_cycle, moved) / settings.current().threads
-    per_matrix, sides = _PER_MATRIX_SECONDS, output.shape[-2:]
-    if len(sides) == 2 and min(sides) > 1:
-        per_matrix += depth * (_PER_STEP_SECONDS + sum(sides) * _PER_PACKED_SECONDS)
+    sides = output.shape[-2:]
+    packed = sum(sides) if len(sides) == 2 and min(sides) > 1 else 0
+    per_matrix = _PER_MATRIX_SECONDS + depth * (_PER_STEP_SECONDS + packed * _PER_PACKED_SECONDS)
     return (
         _CALL_SECONDS
         + seconds

@@ -8,6 +8,7 @@ they go through the epilogue straight from the registers.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import cycle, product
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -159,8 +160,11 @@ def _multiply_tiles(
 ) -> list[Accumulators]:
     """The sums for each of the panels, which share vectors while they are taken."""
     tile, dtype = style.tile, style.accumulator
-    sums = k.accumulators(tile.rows, tile.vectors, dtype, tile.lanes * len(panels))
-    for step in _steps(k, depth):
+    chains = [
+        k.accumulators(tile.rows, tile.vectors, dtype, tile.lanes * len(panels))
+        for _ in range(1 if style.depth is not None else tile.chains)
+    ]
+    for step, sums in zip(_steps(k, depth), cycle(chains)):
         lines = [panel.plus_bytes(step * b_step) for panel, b_step in panels]
         vectors = [
             k.join([line.load(v * tile.lanes, tile.lanes) for line in lines])
@@ -169,6 +173,9 @@ def _multiply_tiles(
         if style.b_source == "direct":
             vectors = [converted(vector, *style.b.dtypes) for vector in vectors]
         multiply_step(k, sums, [a.plus_bytes(step * rows.step) for a in rows.starts], vectors)
+    sums, *others = chains
+    for other, place in product(others, sums):
+        sums[place] += other[place]
     if not style.paired:
         return [sums]
     halves = [k.accumulators(tile.rows, tile.vectors, dtype, tile.lanes) for _ in panels]

@@ -115,6 +115,7 @@ def _seconds(problem: Problem, vectors: int, packed: bool) -> float:
     accumulator = product.epilogue.accumulator
     tiles = tile.tiles_down(rows) * ceil_div(columns, tile.width)
     cycles = tile.cycles(rows, columns) * depth * (1 if accumulator.kind == "f" else 2)
+    cycles /= tile.chains if depth > _UNROLLED_DEPTH else 1
     cycles *= 0.55 if _pairs_panels(product, tile) else 1
     cycles += (
         tiles * (_TILE_CYCLES + tile.rows * tile.vectors) * (ceil_div(depth, slab) if slab else 1)
@@ -278,6 +279,7 @@ def _dots(problem: Problem) -> reduction_plans.Fold:
     )
     # The shorter side runs inside, so that each long vector is read from memory once.
     kept = [*product.batch, *sorted((product.rows, product.columns), key=lambda axis: -axis.extent)]
+    kept = [axis for axis in kept if axis.extent != 1] or kept[-1:]
     term = Expr("multiply", accumulator, (a, b))
     return reduction_plans.Fold(
         "sum",

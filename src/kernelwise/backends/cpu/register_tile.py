@@ -30,6 +30,11 @@ class RegisterTile(NamedTuple):
     def width(self) -> int:
         return self.vectors * self.lanes
 
+    @property
+    def chains(self) -> int:
+        """Copies of the sums that take steps in turn, so that few sums do not wait on each FMA."""
+        return min(_UNROLLED, power_of_two_within(SUMS_IN_FLIGHT // (self.rows * self.vectors)))
+
     def tiles_down(self, rows: int) -> float:
         """Not rounded if they are many, or each new size could flip a near tie."""
         return ceil_div(rows, self.rows) if rows <= _FEW_ROWS else rows / self.rows

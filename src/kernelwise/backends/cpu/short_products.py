@@ -1,4 +1,4 @@
-"""The kernel for many rows times a tiny matrix, such as a colour transform: a sweep of the sum."""
+"""The kernel for very short sums, as in a colour transform or an outer product: one sweep."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from kernelwise.core.problem import Problem
 from kernelwise.core.sweep import Sweep
 
 _MAX_DEPTH = 4
-_MAX_SIDE = 7  # beyond this, a register tile has full vectors
 
 
 def _sweep(problem: Problem) -> tuple[Sweep, list[tuple[int, int]]]:
@@ -44,12 +43,8 @@ def _sweep(problem: Problem) -> tuple[Sweep, list[tuple[int, int]]]:
 def _fits(problem: Problem) -> object:
     if not (answer := product_kernels.is_product(problem)):
         return answer
-    product = product_kernels.product_in(problem)
-    short = (
-        0 < product.depth.extent <= _MAX_DEPTH
-        and min(product.rows.extent, product.columns.extent) <= _MAX_SIDE
-    )
-    return (short and problem.output.size) or Unsupported("neither factor is tiny")
+    short = 0 < product_kernels.product_in(problem).depth.extent <= _MAX_DEPTH
+    return (short and problem.output.size) or Unsupported("the sum is not short")
 
 
 @cpu_kernel(
