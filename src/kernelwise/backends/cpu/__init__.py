@@ -4,6 +4,7 @@ from kernelwise.backends.cpu import (  # noqa: F401
     blas,
     block_kernels,
     conv_kernels,
+    dot_products,
     gather_kernels,
     indirect_conv,
     narrow_conv,

@@ -1,4 +1,4 @@
-"""The kernels for matmul, linear and pointwise convolution."""
+"""The register-tile kernel for matmul, linear and pointwise convolution."""
 
 from __future__ import annotations
 
@@ -31,7 +31,6 @@ _STREAMING_COLUMN_BYTES = 8192
 _BLOCK_ROWS = 512  # over which packing b is paid off
 _WIDER_FOR_PACKED_A = 4  # a is packed again for each block of columns, which costs more than L3
 _TILE_CYCLES = 25  # to start and store one
-_DOT_ROWS = 8
 _NEAR_BYTES = 64  # between the columns of an a that is read in place; at 1,024, packing is faster
 _SAME_SET_BYTES = 4096  # rows of a that far apart share their sets of L1, and crowd out b
 
@@ -255,48 +254,3 @@ def simd_product(problem: Problem, threads: int, packed: bool, vectors: int) -> 
         launches += reduction_plans.plan(problem, parts.total, 1).launches
         extras = (parts.workspace_bytes,)
     return Plan(tuple(launches), extras)
-
-
-def _dots_fit(problem: Problem) -> object:
-    if not (answer := is_product(problem)):
-        return answer
-    product = product_in(problem)
-    if (
-        product.depth.strides[:2] != tuple(dtype.itemsize for dtype in product.dtypes[:2])
-        or not problem.detail.depth
-    ):
-        return Unsupported("the factors are not both contiguous along the sum")
-    return min(product.rows.extent, product.columns.extent) <= _DOT_ROWS or Unsupported(
-        "neither factor is a few vectors"
-    )
-
-
-def _dots(problem: Problem) -> reduction_plans.Fold:
-    product = product_in(problem)
-    accumulator = product.epilogue.accumulator
-    a, b = (
-        Expr.input(i, product.dtypes[i]).cast(product.dtype).cast(accumulator) for i in range(2)
-    )
-    # The shorter side runs inside, so that each long vector is read from memory once.
-    kept = [*product.batch, *sorted((product.rows, product.columns), key=lambda axis: -axis.extent)]
-    kept = [axis for axis in kept if axis.extent != 1] or kept[-1:]
-    term = Expr("multiply", accumulator, (a, b))
-    return reduction_plans.Fold(
-        "sum",
-        term,
-        2,
-        kept,
-        [product.depth],
-        product.slots,
-        product.dtypes,
-        product.epilogue,
-        along=True,
-    )
-
-
-@cpu_kernel(
-    OPS, supports=_dots_fit, cost=lambda problem: reduction_plans.seconds(problem, _dots(problem))
-)
-def simd_dots(problem: Problem, threads: int) -> Plan:
-    """Each result as a dot product: a matrix times a few vectors."""
-    return reduction_plans.plan(problem, _dots(problem), threads)
