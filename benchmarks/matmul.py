@@ -69,3 +69,7 @@ def drawn(draw: np.random.Generator) -> Iterator[Case]:
         m, k, n = (log_uniform(draw, 3, 150 if batch else 2000) for _ in range(3))
         dtype = np.float64 if number % 6 == 5 else np.float32
         yield case(m, k, n, dtype, batch, "" if batch else str(draw.choice(["", "", "a", "b"])))
+    for _ in range(2):  # a table of samples, times its own kind and times a vector
+        samples, features = log_uniform(draw, 5e3, 2e5), log_uniform(draw, 3, 150)
+        yield case(features, samples, features, transposed="a")
+        yield case(samples, features, 1)
