@@ -58,7 +58,8 @@ def test_cffi(library, double):
 def test_threads_get_whole_rows(four_cores, library, double):
     double.kernel(library.whole_rows, dtypes=["float32"])
     x = np.arange(1001 * 301, dtype="f4").reshape(1001, 301)
-    np.testing.assert_array_equal(double(x), x * 2)
+    with kw.config(frozen=True):  # else four threads on fewer cores can be passed over as slow
+        np.testing.assert_array_equal(double(x), x * 2)
     assert served() == {"whole_rows"}
     assert kw.stats().ops["double"].threaded_share == 1
 
