@@ -20,6 +20,11 @@ def beyond_caches(footprint: float) -> bool:
     return footprint > host().last_cache_bytes
 
 
+def last_cache_is_near() -> bool:
+    """Zen's serves a core nearly as fast as L2 does. A Xeon's is little faster than memory."""
+    return "AMD" in host().model
+
+
 def transfer_seconds(moved: float, footprint: float) -> float:
     """The time to move bytes to or from the level of memory that holds `footprint` of them."""
     machine = host()

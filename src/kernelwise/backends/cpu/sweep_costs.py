@@ -83,8 +83,8 @@ def _memory_seconds(nest: Nest, schedule: Schedule, footprint: int) -> float:
             1, 4 * CACHE_LINE * _ragged(schedule) / (columns * style.channels * itemsizes[-1])
         )
         apart = abs(blocking.rows.strides[-1]) >= _FAR_BYTES
-        if schedule.kernel is tiles.direct_kernel and apart:
-            edges = 0.75  # single lines that far apart wait for each other in memory
+        if schedule.kernel is tiles.direct_kernel and apart and speeds.last_cache_is_near():
+            edges = 0.75  # on Zen, single lines that far apart wait for each other in memory
         moved += written * (2 * edges if speeds.beyond_caches(footprint) else 4)
     elif speeds.beyond_caches(footprint):
         # A line is read before it is written.

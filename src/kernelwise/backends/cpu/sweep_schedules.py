@@ -13,6 +13,7 @@ from kernelwise.backends.cpu.nest import Arithmetic, Nest
 from kernelwise.backends.cpu.rows import CACHE_LINE, RowStyle, Steps, rows_kernel
 from kernelwise.backends.cpu.tiles import Tile
 from kernelwise.codegen.shuffles import SEGMENT_BYTES
+from kernelwise.core.hardware import host
 from kernelwise.core.sweep import Axis, flipped
 
 MAX_CHANNELS = 8
@@ -26,6 +27,7 @@ _UNITS_PER_THREAD = 8
 _BLOCK_BYTES = {True: (1024, 4096), False: (256, 2048)}
 _BLOCKS_PER_THREAD, _LEAST_BLOCK_BYTES = 4, 256
 _FAR_SHARE = 4  # prefetching an output paid from this part of the last cache, and cost 10% below
+_SCATTERED_BYTES = 256  # between rows; on a Xeon, prefetching such rows gained up to 5 times
 _RUN_BYTES = 2048  # contiguous bytes from which memory streams at nearly full speed
 
 
@@ -216,6 +218,14 @@ def transposed_axis(nest: Nest) -> int | None:
     return None
 
 
+def _is_far(output_bytes: int, row_bytes: int) -> bool:
+    """Whether tiles would wait for their output's lines, unless they fetched them ahead."""
+    if speeds.beyond_caches(_FAR_SHARE * output_bytes):
+        return True
+    scattered = row_bytes >= _SCATTERED_BYTES and 2 * output_bytes > host().l2_bytes
+    return scattered and not speeds.last_cache_is_near()
+
+
 def by_tiles(nest: Nest, vector_bytes: int, threads: int, direct: bool, stream: bool) -> Schedule:
     arithmetic, index = nest.arithmetic, transposed_axis(nest)
     assert index is not None
@@ -265,7 +275,7 @@ def by_tiles(nest: Nest, vector_bytes: int, threads: int, direct: bool, stream: 
         tiles.tile_for(i, itemsizes[i], vector_bytes, rows.extent, columns.extent) for i in staged
     )
     if direct:
-        far = not stream and speeds.beyond_caches(_FAR_SHARE * nest.size * itemsizes[-1])
+        far = not stream and _is_far(nest.size * itemsizes[-1], abs(rows.strides[-1]))
         shapes = (shapes[0]._replace(far=far),)
         return Schedule(
             tiles.direct_kernel,
