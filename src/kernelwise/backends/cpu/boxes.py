@@ -31,6 +31,7 @@ from kernelwise.core.shapes import Shape, Strides
 from kernelwise.ops.windows import Slide
 
 _MAX_UNROLLED_TAPS = 9
+_MAX_UNROLLED_SUMS = 120  # over all taps; with 216, LLVM moved loads far ahead and spilled them
 _APART_FROM = 16  # the dilation from which the gaps between taps outweigh a small box
 SLACK = 64  # elements after the staged box, which a last vector of padding may run into
 
@@ -336,10 +337,11 @@ class Staging(NamedTuple):
             with k.when(applies):
                 copying.copy(source, strides, line, pitch, k.index(rows), count)
 
-    def taps(self, k: KernelBuilder, boxes: Boxes) -> Any:
+    def taps(self, k: KernelBuilder, boxes: Boxes, sums: int) -> Any:
         """Loop over the window: each tap's number, and its distance in the staged box."""
         sizes = [window.size for window in self.windows]
-        looped = next(n for n in range(4) if prod(sizes[n:]) <= _MAX_UNROLLED_TAPS)
+        unrolled = min(_MAX_UNROLLED_TAPS, _MAX_UNROLLED_SUMS // sums)
+        looped = next(n for n in range(4) if prod(sizes[n:]) <= unrolled)
         steps = [
             step * (window.run(size) if window.apart else window.dilation)
             for step, window, size in zip(self.steps(boxes), self.windows, boxes.box, strict=True)

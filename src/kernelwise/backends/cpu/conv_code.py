@@ -60,7 +60,7 @@ def _convolve_tile(
     sums = k.accumulators(tile.rows, tile.vectors, panel.dtype, tile.lanes)
     for channel in k.range(staging.channels):
         starts = [start + channel * staging.channel_step(boxes) for start in windows]
-        for tap, distance in staging.taps(k, boxes):
+        for tap, distance in staging.taps(k, boxes, tile.rows * tile.vectors):
             line = panel + ((channel * style.taps + tap) * width + (width - tile.width))
             vectors = [line.load(v * tile.lanes, tile.lanes) for v in range(tile.vectors)]
             multiply_step(k, sums, [start + distance for start in starts], vectors)

@@ -57,7 +57,7 @@ def _convolve_tile(style: _Style, boxes: Boxes, corner: Pointer, panel: Pointer)
     sums = k.accumulators(tile.rows, tile.vectors, panel.dtype, tile.lanes)
     for channel in k.range(stager.channels):
         start = corner + channel * stager.channel_step(boxes)
-        for tap, distance in stager.taps(k, boxes):
+        for tap, distance in stager.taps(k, boxes, tile.rows * tile.vectors):
             line = panel + (channel * style.taps + tap) * tile.rows
             vectors = [
                 style.inputs.load((start + distance).plus_bytes(at * stride), stride, tile.lanes)

@@ -51,7 +51,7 @@ def _fold_windows(
     steps = staging.output_steps(sizes.boxes)
     stride = (steps[1] if style.by_width else 1) * itemsize
     totals = [k.variable(k.constant(staging.padding, start.dtype, lanes)) for _ in style.tile]
-    for tap, distance in staging.taps(k, sizes.boxes):
+    for tap, distance in staging.taps(k, sizes.boxes, len(totals)):
         places = [start + distance + offset(k, at, steps) for at in style.tile]
         values = [Access.of(start.dtype, stride).load(place, stride, lanes) for place in places]
         convolves, width = style.op == "conv", 1 if style.by_width else lanes
