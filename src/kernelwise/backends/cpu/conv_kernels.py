@@ -26,6 +26,7 @@ OPS = ("conv", "conv_transpose")
 _MOST_PLANAR = 8
 _FEW_PIXELS = 64  # for each thread; fewer waste more in tiles than uneven shares of filters do
 _TILE_CYCLES = 45  # to find a tile's pixels and store it
+_STALL_CYCLES = 0.06  # for each byte of a model's weights
 
 
 def shares_filters(detail: Convolution, pixels: int, width: int, threads: int) -> bool:
@@ -105,10 +106,13 @@ def _phase_seconds(problem: Problem, phase: Phase, vectors: int) -> float:
         tile.panel_cycles(pixels, detail.outputs) * depth
         + tile.tiles_down(pixels) * sizes.panels * storing
     )
-    copying = style.staging.copying
+    itemsize, copying = detail.epilogue.accumulator.itemsize, style.staging.copying
+    cycles *= speeds.crowding(depth * tile.width * itemsize + staged / 2)
     reading = 4 if copying.transposed else 2 if copying.step is not None else 1.5 * copying.lanes
     cycles += staged / 4 * reading / copying.lanes + 100
     packing = packing_cycles(detail, depth, in_scratch=bool(style.packing))
+    if detail.weight is not None:  # which this kernel does not fetch ahead
+        packing += _STALL_CYCLES * depth * detail.outputs * itemsize
     return speeds.roofline(
         detail.groups * (cycles * phase.image.batch * prod(sizes.boxes.counts) + packing), 0
     )

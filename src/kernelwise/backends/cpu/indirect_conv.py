@@ -214,6 +214,7 @@ def _seconds_of(detail: Convolution, phase: Phase, style: _Style, sizes: _Sizes)
     tile, depth = style.tile, prod(extent for extent, _ in phase.depth)
     tiles, taps = tile.tiles_down(sizes.pixels), depth // detail.inputs
     cycles = tile.panel_cycles(sizes.pixels, detail.outputs) * depth
+    cycles *= speeds.crowding(depth * tile.width * style.dtype.itemsize)
     cycles += (
         tiles * sizes.panels * (8 + 5 * taps + conv_kernels.storing_cycles(tile, style.ending))
     )

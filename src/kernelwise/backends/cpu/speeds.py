@@ -25,6 +25,11 @@ def last_cache_is_near() -> bool:
     return "AMD" in host().model
 
 
+def crowding(reused: float) -> float:
+    """How much slower tiles get that read so many bytes again and again, as those outgrow L2."""
+    return 1 if last_cache_is_near() else 1 + min(1, max(0, reused / host().l2_bytes - 0.25))
+
+
 def transfer_seconds(moved: float, footprint: float) -> float:
     """The time to move bytes to or from the level of memory that holds `footprint` of them."""
     machine = host()
