@@ -15,7 +15,8 @@ import numpy as np
 
 from kernelwise.backends.cpu.blocks import Block, Plane, each_block
 from kernelwise.backends.cpu.geometry import moved
-from kernelwise.backends.cpu.register_tile import RegisterTile, multiply_step
+from kernelwise.backends.cpu.register_tile import RegisterTile, fetch_panel, multiply_step
+from kernelwise.backends.cpu.rows import CACHE_LINE
 from kernelwise.backends.cpu.strided import Copying, Ending, converted
 from kernelwise.codegen.builder import Accumulators, KernelBuilder
 from kernelwise.codegen.casts import carrier
@@ -81,7 +82,8 @@ def _pack(
             (start,) = moved([source], [slab.start + step, k.min(line, extent - width)], [strides])
             if not copying.transposed:  # short runs far apart, which the hardware does not foresee
                 for ahead in k.range(count, count + count):
-                    start.plus_bytes(ahead * strides[0]).prefetch()
+                    for at in range(0, width * source.dtype.itemsize, CACHE_LINE):
+                        start.plus_bytes(ahead * strides[0] + at).prefetch()
             copying.copy(
                 start, strides, panels + (line * depth + step * width), width, count, width
             )
@@ -166,6 +168,8 @@ def _multiply_tiles(
     ]
     for step, sums in zip(_steps(k, depth), cycle(chains)):
         lines = [panel.plus_bytes(step * b_step) for panel, b_step in panels]
+        if style.b_source != "direct":
+            fetch_panel(tile, lines[0])
         vectors = [
             k.join([line.load(v * tile.lanes, tile.lanes) for line in lines])
             for v in range(tile.vectors)

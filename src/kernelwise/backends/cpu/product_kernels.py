@@ -29,7 +29,7 @@ _SLAB = 384  # steps: a tile's rows of a take a third of L1
 _STREAMING_SLAB = 8  # rows of an unpacked b at once; 16 were 1.5 times slower, past the ways of L1
 _STREAMING_COLUMN_BYTES = 8192
 _BLOCK_ROWS = 512  # over which packing b is paid off
-_WIDER_FOR_PACKED_A = 4  # a is packed again for each block of columns, which costs more than L3
+_THIN_SLAB, _WIDER_FOR_PACKED_A = 256, 4
 _TILE_CYCLES = 25  # to start and store one
 _NEAR_BYTES = 64  # between the columns of an a that is read in place; at 1,024, packing is faster
 _SAME_SET_BYTES = 4096  # rows of a that far apart share their sets of L1, and crowd out b
@@ -71,13 +71,16 @@ def _shape(product: Product, vectors: int, packed: bool, threads: int) -> _Shape
     tile = register_tile.tile_within(target().isa, accumulator, vectors, rows, columns)
     room = hardware.host().l2_bytes // 2 // accumulator.itemsize
     streams = not packed and depth * columns > room and columns > 2 * tile.width
-    slab = _STREAMING_SLAB if streams else _SLAB * 4 // accumulator.itemsize
+    # a is packed again for each block of columns, so those are wider: into L3, or by thinner slabs.
+    repacks, near = not streams and not _reads_a_directly(product), speeds.last_cache_is_near()
+    steps = _THIN_SLAB if repacks and not near else _SLAB
+    slab = _STREAMING_SLAB if streams else steps * 4 // accumulator.itemsize
     if depth <= slab:
         slab = 0
     widest = (
         _STREAMING_COLUMN_BYTES // accumulator.itemsize if streams else room // (slab or depth or 1)
     )
-    if not streams and not _reads_a_directly(product):
+    if repacks and near:
         widest *= _WIDER_FOR_PACKED_A
     tallest = _BLOCK_ROWS // 8 if streams else _BLOCK_ROWS if slab or packed else 8 * _BLOCK_ROWS
     down, across = ceil_div(rows, tallest), ceil_div(columns, max(widest, tile.width))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelwise.backends.cpu.geometry import ceil_div, power_of_two_within
+from kernelwise.backends.cpu.rows import CACHE_LINE
 from kernelwise.backends.cpu.speeds import SUMS_IN_FLIGHT
 from kernelwise.codegen.builder import Accumulators, KernelBuilder, Variable
 from kernelwise.codegen.targets import InstructionSet
@@ -18,6 +19,7 @@ VECTOR_COUNTS = (2, 3, 4)
 _MAX_ROWS = 8  # each takes an address register
 _FEW_ROWS = 60
 _UNROLLED = 4
+_PANEL_AHEAD = 512  # bytes
 _FETCHES = 2  # cache lines for each `_UNROLLED` steps, at most
 
 
@@ -104,6 +106,13 @@ def multiply_step(
             sums[row, v] = k.fma(scale, vector, sums[row, v])
 
 
+def fetch_panel(tile: RegisterTile, line: Pointer) -> None:
+    """At each step of a packed panel, because a cache line for each load outruns the hardware."""
+    if tile.lanes * line.dtype.itemsize == CACHE_LINE:
+        for v in range(tile.vectors):
+            line.plus_bytes(_PANEL_AHEAD + v * CACHE_LINE).prefetch()
+
+
 class Lookahead(NamedTuple):
     """Fetches the next weights into the cache, evenly over the tiles that use the present ones."""
 
@@ -140,6 +149,7 @@ def multiply_run(
     def steps(first: Index, count: int) -> None:
         rows, line = [row + first for row in a], b + first * pitch
         for step in range(count):
+            fetch_panel(tile, line + step * pitch)
             vectors = [
                 line.load(step * pitch + v * tile.lanes, tile.lanes) for v in range(tile.vectors)
             ]
