@@ -128,6 +128,16 @@ def test_panels_that_are_packed_just_before_use(four_cores, dtype, order):
         assert (len(plan_of(kw.conv, x, weight, **options).launches) == 1) == (order == "C")
 
 
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("outputs", [3, 7, 9, 15])
+def test_outputs_that_fill_most_of_one_vector(outputs, last):
+    x, weight = ordinary((1, 10, 6, 7)), ordinary((2 * outputs, 5, 2, 2), seed=1)
+    x = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if last else x
+    options = {"stride": [1, 1], "padding": [(1, 0)] * 2, "dilation": [1, 1], "groups": 2}
+    variants = check_conv("conv", x, against_unreadable_page(weight), last, **options)
+    assert ("simd_indirect" if last else "simd_direct") in variants
+
+
 @pytest.mark.parametrize("at_end", [True, False])
 @pytest.mark.parametrize("stride", [1, 2])
 @pytest.mark.parametrize(

@@ -73,13 +73,22 @@ def store_tile(
     sums: Accumulators,
     rows: Sequence[list[Pointer]],
     strides: Sequence[Index],
-    channel: Value,
+    at: tuple[Value, Value],
     adjacent: bool,
 ) -> None:
-    """`rows` has each pixel's place in each array, and `strides` leads along the channels."""
-    for v in range(tile.vectors):
-        places = [ending.advanced(row, strides, channel + v * tile.lanes) for row in rows]
-        ending.store_rows([sums[i, v] for i in range(tile.rows)], places, strides, adjacent)
+    """`rows` has each pixel's place in each array, and `strides` leads along the channels.
+
+    `at` is the group's first channel, and within the group the tile's: its end less its width.
+    """
+    (group, channel), half = at, tile.lanes // 2
+    columns = [[sums[i, v] for i in range(tile.rows)] for v in range(tile.vectors)]
+    starts = [group + channel + v * tile.lanes for v in range(tile.vectors)]
+    if tile.halves:
+        columns = [*map(list, zip(*(total.split(half) for total in columns[0]), strict=True))]
+        starts = [group, starts[0] + half]
+    for start, column in zip(starts, columns, strict=True):
+        places = [ending.advanced(row, strides, start) for row in rows]
+        ending.store_rows(column, places, strides, adjacent)
 
 
 def _resident_panels(
@@ -127,7 +136,8 @@ def conv_kernel(k: KernelBuilder, style: ConvStyle, sizes: ConvSizes) -> None:
                 for panel, own in each_panel(tile, style.tail, first, last, sizes.panels):
                     line = filters + (panel - first) * style.panel_size
                     sums = _convolve_tile(style, own, boxes, windows, line)
-                    channel = group * sizes.outputs + k.min(
+                    channel = k.min(
                         panel * tile.width + (tile.width - own.width), sizes.outputs - own.width
                     )
-                    store_tile(style.ending, own, sums, rows, lane_strides, channel, style.adjacent)
+                    at = group * sizes.outputs, channel
+                    store_tile(style.ending, own, sums, rows, lane_strides, at, style.adjacent)

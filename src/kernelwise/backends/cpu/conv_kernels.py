@@ -36,6 +36,16 @@ def shares_filters(detail: Convolution, pixels: int, width: int, threads: int) -
     return detail.outputs * detail.depth > pixels * detail.inputs and panels >= threads and even
 
 
+def tile_for(
+    detail: Convolution, vectors: int, pixels: int, most_lanes: int | None = None
+) -> RegisterTile:
+    isa, dtype = target().isa, detail.epilogue.accumulator
+    tile = register_tile.tile_within(isa, dtype, vectors, pixels, detail.outputs, most_lanes)
+    if most_lanes is None and register_tile.in_halves(tile, isa, dtype, detail.outputs):
+        return tile._replace(lanes=2 * tile.lanes, halves=True)
+    return tile
+
+
 def _layout(
     problem: Problem, phase: Phase, vectors: int, threads: int
 ) -> tuple[ConvStyle, ConvSizes, int]:
@@ -51,10 +61,7 @@ def _layout(
     room = min(max(room, staging.staging_room(3)), staging.staging_room(1))
     boxes, staged = staging.boxes_of(image, pitch * dtype.itemsize, room, wanted)
     staged = ceil_div(staged + staging.SLACK * dtype.itemsize, 64) * 64
-    most_lanes = image.lanes_within_blocks(detail.outputs)
-    tile = register_tile.tile_within(
-        isa, dtype, vectors, prod(boxes.box), detail.outputs, most_lanes
-    )
+    tile = tile_for(detail, vectors, prod(boxes.box), image.lanes_within_blocks(detail.outputs))
     # A few channels that lie apart are staged as they are: the tile only broadcasts them.
     planar = 1 < detail.inputs <= _MOST_PLANAR and image.strides[0][4] == image.dtypes[0].itemsize
     stager = Staging.of(image, (detail.dtype, dtype), detail.inputs, pitch, lanes, 0, planar)
@@ -69,7 +76,7 @@ def _layout(
     panel_bytes = prod(extents) * tile.width * dtype.itemsize
     resident = max(1, staging.staging_room(3) // max(1, panel_bytes))
     # Panels that meet only one box are packed just before, and never leave the cache.
-    once = detail.weight is None and image.batch * prod(boxes.counts) == 1
+    once = detail.weight is None and image.batch * prod(boxes.counts) == 1 and not tile.halves
     flat = once and 0 < panel_bytes <= room and reshaped_strides(extents, steps, (prod(extents),))
     casts = (problem.inputs[1].dtype, detail.dtype, dtype)
     packing = Copying.of(casts, flat[0], phase.outputs[1], tile.lanes) if flat else None
@@ -85,7 +92,7 @@ def storing_cycles(tile: RegisterTile, ending: Ending, transposes: bool = False)
     """Of a tile's epilogue. Unless it `transposes` them, strided vectors go lane by lane."""
     *reads, write = (access.step in (0, 1) for access in ending.arrays)
     moves = reads.count(False) * tile.lanes + (1 if write else 5 if transposes else 2 * tile.lanes)
-    return tile.rows * tile.vectors * (moves + speeds.epilogue_cycles(ending.expr))
+    return tile.rows * (tile.vectors + tile.halves) * (moves + speeds.epilogue_cycles(ending.expr))
 
 
 def packing_cycles(detail: Convolution, depth: int, in_scratch: bool = False) -> float:

@@ -17,7 +17,7 @@ from kernelwise.backends.cpu import boxes, conv_kernels, geometry, register_tile
 from kernelwise.backends.cpu.boxes import Image, Window
 from kernelwise.backends.cpu.conv_code import store_tile
 from kernelwise.backends.cpu.conv_phases import Phase, phases
-from kernelwise.backends.cpu.declare import cpu_kernel, target
+from kernelwise.backends.cpu.declare import cpu_kernel
 from kernelwise.backends.cpu.geometry import Fixed, ceil_div, each_unit, grid, offset, unravelled
 from kernelwise.backends.cpu.register_tile import VECTOR_COUNTS, Lookahead, RegisterTile, each_panel
 from kernelwise.backends.cpu.strided import Ending
@@ -120,7 +120,6 @@ def _kernel(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
                 for panel, own in each_panel(tile, style.tail, first, last, sizes.panels):
                     skipped = tile.width - own.width
                     channel = k.min(panel * tile.width + skipped, sizes.outputs - own.width)
-                    channel += group * sizes.outputs
                     line = filters + ((group * sizes.panels + panel) * panel_size + skipped)
                     sums = k.accumulators(own.rows, own.vectors, style.dtype, own.lanes)
                     for tap in k.range(taps):
@@ -138,7 +137,8 @@ def _kernel(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
                         for row in range(tile.rows)
                     ]
                     strides = [run.channel for run in sizes.results]
-                    store_tile(style.ending, own, sums, rows, strides, channel, False)
+                    at = group * sizes.outputs, channel
+                    store_tile(style.ending, own, sums, rows, strides, at, False)
 
 
 @lru_cache(maxsize=1024)
@@ -165,7 +165,7 @@ def _layout(detail: Convolution, phase: Phase, vectors: int, threads: int) -> tu
         s.window == 1 == s.stride and not s.before and s.out <= s.extent for s in image.slides
     )
     flat = _runs(image, image.strides[:1], whole_batch) if pointwise else None
-    tile = register_tile.tile_within(target().isa, dtype, vectors, pixels, detail.outputs)
+    tile = conv_kernels.tile_for(detail, vectors, pixels)
     windows = None if flat else boxes.windows_of(image)
     style = _Style(
         tile,

@@ -98,9 +98,8 @@ def _shape(product: Product, vectors: int, packed: bool, threads: int) -> _Shape
 
 
 def _pairs_panels(product: Product, tile: RegisterTile) -> bool:
-    """For columns that fill more than half of a vector, but not all of it."""
-    bytes_of_two = 2 * tile.width * product.epilogue.accumulator.itemsize
-    return product.columns.extent > tile.width and bytes_of_two <= target().isa.vector_bytes
+    dtype = product.epilogue.accumulator
+    return register_tile.in_halves(tile, target().isa, dtype, product.columns.extent)
 
 
 def _block(extent: int, count: int, tile: int) -> int:

@@ -27,6 +27,7 @@ class RegisterTile(NamedTuple):
     rows: int
     vectors: int
     lanes: int
+    halves: bool = False  # its one vector holds the first and the last columns, which overlap
 
     @property
     def width(self) -> int:
@@ -82,6 +83,12 @@ def tile_within(
     tiles = [RegisterTile(n, vectors, lanes) for n in range(most, (most - 1) // 2, -1)]
     # With many rows the last tile's waste is small, and one tile serves all sizes.
     return tiles[0] if rows > _FEW_ROWS else min(tiles, key=lambda t: t.cycles(rows, columns))
+
+
+def in_halves(tile: RegisterTile, isa: InstructionSet, dtype: np.dtype, columns: int) -> bool:
+    """Whether the columns fill more than half of a vector, but not all of it."""
+    two_fit = 2 * tile.width * dtype.itemsize <= isa.vector_bytes
+    return two_fit and tile.width < columns < 2 * tile.width
 
 
 def each_panel(

@@ -32,18 +32,19 @@ def packing(
     """Launches from slot 0 to `at` bytes into slot 1, and the bytes that they fill.
 
     The order is group, panel, depth, column. The last panel overlaps the one before, if need be.
+    If there are fewer columns than `width`, the one panel has two overlapping halves.
     """
     count, stride = columns
     shape = (groups[0], ceil_div(count, width), *(extent for extent, _ in depth), width)
-    packed = dense_strides(shape, read.dtype.itemsize)
     strides = (groups[1], stride * width, *(step for _, step in depth), stride)
-    launches = []
-    for panels, first_column, first_panel in [
-        (count // width, 0, 0),
-        (bool(count % width), count - width, count // width),
-    ]:
+    runs = [(count // width, 0, 0), (int(bool(count % width)), count - width, count // width)]
+    if count < width:
+        shape, runs = (*shape[:-1], 2, width // 2), [(1, 0, 0)]
+        strides = (*strides[:-1], (count - width // 2) * stride, stride)
+    packed, launches = dense_strides(shape, read.dtype.itemsize), []
+    for panels, first_column, first_panel in runs:
         if panels and prod(shape):
-            sweep = Sweep(read, (shape[0], int(panels), *shape[2:]), (strides, packed))
+            sweep = Sweep(read, (shape[0], panels, *shape[2:]), (strides, packed))
             launches.append(
                 sweep_launch(
                     sweep,
