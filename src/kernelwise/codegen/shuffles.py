@@ -2,6 +2,7 @@
 
 x86 shuffles cheaply only within 16-byte segments of a register, but loads a segment into any place
 of one for free. So segments are put where they belong by loads, and only then shuffled.
+AVX-512 also permutes two whole registers at once; bytes only with its VBMI extension.
 """
 
 from collections.abc import Hashable, Sequence
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 from kernelwise.codegen.builder import KernelBuilder
 from kernelwise.codegen.values import Pointer, Value
+from kernelwise.core import hardware
 
 SEGMENT_BYTES = 16
 
@@ -78,7 +80,11 @@ class Gatherer:
         self._k = k
         self._runs = runs
         self._loaded: dict[Hashable, Value] = {}
-        self._segment = SEGMENT_BYTES // next(iter(runs.values())).pointer.dtype.itemsize
+        itemsize = next(iter(runs.values())).pointer.dtype.itemsize
+        self._segment = SEGMENT_BYTES // itemsize
+        self._across_segments = k.isa.vector_bytes == 64 and (
+            itemsize > 1 or "avx512vbmi" in hardware.host().features
+        )
 
     def gather(self, elements: Sequence[tuple[Hashable, int]]) -> Value:
         """The vector of the given (run, offset); one lane if they are all the same."""
@@ -92,10 +98,12 @@ class Gatherer:
             parts = [elements[i : i + register] for i in range(0, len(elements), register)]
             return self._k.join([self.gather(part).spread(register) for part in parts])
         shortest = min(self._runs[run].last - self._runs[run].first + 1 for run, _ in elements)
+        if len(elements) == register <= shortest and self._across_segments:
+            return self._from_windows(elements, register, register)
         window = min(self._segment, 1 << shortest.bit_length() - 1)
         if window == 1 or (window < self._segment and len(elements) > self._segment):
             return self._k.join([self._load(run, offset, 1) for run, offset in elements])
-        return self._from_windows(elements, window)
+        return self._from_windows(elements, window, self._segment)
 
     def _load(self, run: Hashable, offset: int, lanes: int) -> Value:
         key = (run, offset, lanes)
@@ -107,12 +115,14 @@ class Gatherer:
         _, first, last = self._runs[run]
         return min(offset - (offset - first) % window, last + 1 - window)
 
-    def _from_windows(self, elements: Sequence[tuple[Hashable, int]], window: int) -> Value:
+    def _from_windows(
+        self, elements: Sequence[tuple[Hashable, int]], window: int, segment: int
+    ) -> Value:
         """Source `n` holds, in each segment, the `n`th window of memory that the segment needs."""
         needed: list[list[tuple[Hashable, int]]] = []
         picks = []
         for lane, (run, offset) in enumerate(elements):
-            if lane % self._segment == 0:
+            if lane % segment == 0:
                 needed.append([])
             start = self._window_start(run, offset, window)
             if (run, start) not in needed[-1]:
