@@ -26,6 +26,7 @@ from kernelwise.core.dtypes import boolean
 BAND_TILES = 8  # of a's rows that are packed together, so that its cache lines are used whole
 _PACKED_TOGETHER = 16  # rows of b, likewise
 _UNROLL = 4
+_MANY_SUMS = 16  # with four steps of so many, LLVM moved loads far ahead and spilled them
 
 ASource = Literal["rows", "columns", "packed"]
 """a is read where it lies if its rows or its columns are contiguous."""
@@ -129,14 +130,15 @@ def _row_tiles(
             yield _Rows(top + nominal, row, [panel + i for i in range(rows)], rows * itemsize)
 
 
-def _steps(k: KernelBuilder, depth: Index) -> Iterator[Value]:
-    """Loop over a sum, four steps to a turn: six rows' addresses cost as much as a step's loads."""
+def _steps(k: KernelBuilder, tile: RegisterTile, depth: Index) -> Iterator[Value]:
+    """Loop over a sum, a few steps a turn: six rows' addresses cost as much as a step's loads."""
     if isinstance(depth, int):
         yield from map(k.index, range(depth))
         return
-    for first in k.range(0, depth & -_UNROLL, _UNROLL):
-        yield from (first + step for step in range(_UNROLL))
-    yield from k.range(depth & -_UNROLL, depth)
+    unroll = _UNROLL if tile.rows * tile.vectors < _MANY_SUMS else _UNROLL // 2
+    for first in k.range(0, depth & -unroll, unroll):
+        yield from (first + step for step in range(unroll))
+    yield from k.range(depth & -unroll, depth)
 
 
 def _panel(
@@ -166,7 +168,7 @@ def _multiply_tiles(
         k.accumulators(tile.rows, tile.vectors, dtype, tile.lanes * len(panels))
         for _ in range(1 if style.depth is not None else tile.chains)
     ]
-    for step, sums in zip(_steps(k, depth), cycle(chains)):
+    for step, sums in zip(_steps(k, tile, depth), cycle(chains)):
         lines = [panel.plus_bytes(step * b_step) for panel, b_step in panels]
         if style.b_source != "direct":
             fetch_panel(tile, lines[0])
