@@ -76,6 +76,13 @@ def whole(shape, dtype="f4", seed=0):
     return np.random.default_rng(seed).choice([-3, -1, 1, 3], shape).astype(dtype)
 
 
+@pytest.mark.parametrize("n", [67, 100, 200])
+def test_a_narrower_last_panel_after_whole_blocks_and_slabs(four_cores, n):
+    a, b = whole((16, 500)), against_unreadable_page(whole((500, n), seed=1), True)
+    for _, result in every_kernel(kw.matmul, a, b):
+        assert_same(result, (a.astype("i8") @ b.astype("i8")).astype("f4"))
+
+
 @pytest.fixture
 def cuts(monkeypatch):
     """Fails a test in which no sum was cut."""

@@ -34,6 +34,7 @@ ASource = Literal["rows", "columns", "packed"]
 
 class ProductStyle(NamedTuple):
     tile: RegisterTile
+    tail: int  # vectors of a last panel that is worth a narrower tile; else 0
     paired: bool  # there are just two panels, which fit one vector side by side
     accumulator: np.dtype
     a: Copying
@@ -158,18 +159,19 @@ def _panel(
 def _multiply_tiles(
     k: KernelBuilder,
     style: ProductStyle,
+    tile: RegisterTile,
     rows: _Rows,
     panels: Sequence[tuple[Pointer, Index]],
     depth: Index,
 ) -> list[Accumulators]:
     """The sums for each of the panels, which share vectors while they are taken."""
-    tile, dtype = style.tile, style.accumulator
+    dtype, skipped = style.accumulator, style.tile.width - tile.width
     chains = [
         k.accumulators(tile.rows, tile.vectors, dtype, tile.lanes * len(panels))
         for _ in range(1 if style.depth is not None else tile.chains)
     ]
     for step, sums in zip(_steps(k, tile, depth), cycle(chains)):
-        lines = [panel.plus_bytes(step * b_step) for panel, b_step in panels]
+        lines = [panel.plus_bytes(step * b_step) + skipped for panel, b_step in panels]
         if style.b_source != "direct":
             fetch_panel(tile, lines[0])
         vectors = [
@@ -191,12 +193,20 @@ def _multiply_tiles(
     return halves
 
 
-def _panel_groups(k: KernelBuilder, style: ProductStyle, block: Block) -> Iterator[list[Value]]:
-    """The nominal columns of the panels that are multiplied together."""
+def _panel_groups(
+    k: KernelBuilder, style: ProductStyle, block: Block
+) -> Iterator[tuple[list[Value], RegisterTile]]:
+    """The nominal columns of the panels that are multiplied together, and their tile."""
+    tile = style.tile
     if style.paired:
-        yield [k.index(0), k.index(style.tile.width)]
-    else:
-        yield from ([nominal] for nominal in k.range(0, block.columns, style.tile.width))
+        yield [k.index(0), k.index(tile.width)], tile
+        return
+    stop = block.columns - (tile.width - 1) if style.tail else block.columns
+    yield from (([nominal], tile) for nominal in k.range(0, stop, tile.width))
+    if style.tail:
+        rest = block.columns % tile.width
+        with k.when(rest != 0):
+            yield [block.columns - rest], tile._replace(vectors=style.tail)
 
 
 def _carry(k: KernelBuilder, sums: Accumulators, waiting: Pointer, slab: _Slab, lanes: int) -> None:
@@ -237,13 +247,14 @@ def product_kernel(k: KernelBuilder, style: ProductStyle) -> None:
                 strides = (b.channel_stride, b.column_stride)
                 _pack(k, style.b, b.start, strides, slab, block.columns, tile.width, packed)
             for rows in _row_tiles(k, style, block, slab, band):
-                for group in _panel_groups(k, style, block):
+                for group, own in _panel_groups(k, style, block):
                     starts = [(n, k.min(n, block.columns - tile.width)) for n in group]
                     panels = [_panel(style, block, slab, *start, packed) for start in starts]
-                    tiles = _multiply_tiles(k, style, rows, panels, slab.depth)
+                    tiles = _multiply_tiles(k, style, own, rows, panels, slab.depth)
                     for (nominal, column), sums in zip(starts, tiles, strict=True):
                         if style.slab:
-                            own = waiting + (rows.nominal * padded + nominal * tile.rows)
-                            _carry(k, sums, own, slab, tile.lanes)
+                            place = waiting + (rows.nominal * padded + nominal * tile.rows)
+                            _carry(k, sums, place, slab, tile.lanes)
                         with k.when(slab.last):
-                            _finish(style, sums, block.planes[2:], rows.first, column)
+                            start = column + (tile.width - own.width)
+                            _finish(style, sums, block.planes[2:], rows.first, start)

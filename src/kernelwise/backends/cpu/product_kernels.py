@@ -30,6 +30,7 @@ _STREAMING_SLAB = 8  # rows of an unpacked b at once; 16 were 1.5 times slower, 
 _STREAMING_COLUMN_BYTES = 8192
 _BLOCK_ROWS = 512  # over which packing b is paid off
 _THIN_SLAB, _WIDER_FOR_PACKED_A = 256, 4
+_FEW_PANELS = 8  # with more, a narrower last one saves too little to be worth its own code
 _TILE_CYCLES = 25  # to start and store one
 _NEAR_BYTES = 64  # between the columns of an a that is read in place; at 1,024, packing is faster
 _SAME_SET_BYTES = 4096  # rows of a that far apart share their sets of L1, and crowd out b
@@ -102,6 +103,11 @@ def _pairs_panels(product: Product, tile: RegisterTile) -> bool:
     return register_tile.in_halves(tile, target().isa, dtype, product.columns.extent)
 
 
+def _tail(product: Product, tile: RegisterTile) -> int:
+    columns = product.columns.extent
+    return tile.tail(columns) if columns < _FEW_PANELS * tile.width else 0
+
+
 def _block(extent: int, count: int, tile: int) -> int:
     """Whole tiles, and at most `count` blocks. The last also takes what is less than a tile."""
     return ceil_div(extent // tile, count) * tile if count > 1 else extent
@@ -115,7 +121,10 @@ def _seconds(problem: Problem, vectors: int, packed: bool) -> float:
     rows, columns, depth = product.rows.extent, product.columns.extent, product.depth.extent
     accumulator = product.epilogue.accumulator
     tiles = tile.tiles_down(rows) * ceil_div(columns, tile.width)
-    cycles = tile.cycles(rows, columns) * depth * (1 if accumulator.kind == "f" else 2)
+    tail = _tail(product, tile)
+    cycles = tile.cycles(rows, columns - tail * tile.lanes)
+    cycles += tile._replace(vectors=tail).cycles(rows, 1) if tail else 0
+    cycles *= depth * (1 if accumulator.kind == "f" else 2)
     cycles /= tile.chains if depth > _UNROLLED_DEPTH else 1
     cycles *= 0.55 if _pairs_panels(product, tile) else 1
     cycles += (
@@ -223,6 +232,7 @@ def simd_product(problem: Problem, threads: int, packed: bool, vectors: int) -> 
     a_lanes = min(target().isa.vector_bytes // accumulator.itemsize, power_of_two_within(tile.rows))
     style = ProductStyle(
         tile,
+        _tail(product, tile),
         _pairs_panels(product, tile),
         accumulator,
         Copying.of(a_casts, depth.strides[0], rows.strides[0], a_lanes),
