@@ -27,7 +27,7 @@ OPS = ("matmul", "linear", "conv", "conv_transpose")
 _UNROLLED_DEPTH = 8
 _SLAB = 384  # steps: a tile's rows of a take a third of L1
 _STREAMING_SLAB = 8  # rows of an unpacked b at once; 16 were 1.5 times slower, past the ways of L1
-_STREAMING_COLUMN_BYTES = 8192
+_STREAMED_RUN_BYTES = 32768  # of each such row; less where many rows of sums wait in the cache
 _BLOCK_ROWS = 512  # over which packing b is paid off
 _THIN_SLAB, _WIDER_FOR_PACKED_A = 256, 4
 _FEW_PANELS = 8  # with more, a narrower last one saves too little to be worth its own code
@@ -78,9 +78,8 @@ def _shape(product: Product, vectors: int, packed: bool, threads: int) -> _Shape
     slab = _STREAMING_SLAB if streams else steps * 4 // accumulator.itemsize
     if depth <= slab:
         slab = 0
-    widest = (
-        _STREAMING_COLUMN_BYTES // accumulator.itemsize if streams else room // (slab or depth or 1)
-    )
+    run = _STREAMED_RUN_BYTES // min(4, ceil_div(rows, 8))
+    widest = run // accumulator.itemsize if streams else room // (slab or depth or 1)
     if repacks and near:
         widest *= _WIDER_FOR_PACKED_A
     tallest = _BLOCK_ROWS // 8 if streams else _BLOCK_ROWS if slab or packed else 8 * _BLOCK_ROWS
