@@ -32,7 +32,7 @@ _BLOCK_ROWS = 512  # over which packing b is paid off
 _THIN_SLAB, _WIDER_FOR_PACKED_A = 256, 4
 _FEW_PANELS = 8  # with more, a narrower last one saves too little to be worth its own code
 _TILE_CYCLES = 25  # to start and store one
-_NEAR_BYTES = 64  # between the columns of an a that is read in place; at 1,024, packing is faster
+_NEAR_BYTES = 512  # between the columns of an a that is read in place; at 1,024, packing is faster
 _SAME_SET_BYTES = 4096  # rows of a that far apart share their sets of L1, and crowd out b
 
 
