@@ -21,6 +21,7 @@ from kernelwise.backends.cpu.geometry import (
     offset,
     power_of_two_within,
 )
+from kernelwise.backends.cpu.register_tile import CROWDED
 from kernelwise.backends.cpu.strided import Access, Block, Copying, Ending
 from kernelwise.codegen.builder import KernelBuilder
 from kernelwise.codegen.values import Index, Pointer, Value
@@ -31,7 +32,7 @@ from kernelwise.core.shapes import Shape, Strides
 from kernelwise.ops.windows import Slide
 
 _MAX_UNROLLED_TAPS = 9
-_MAX_UNROLLED_SUMS = 120  # over all taps; with 216, LLVM moved loads far ahead and spilled them
+_CROWDED_SUMS = 72  # over all taps of a crowded tile; with 120, LLVM still spilled
 _APART_FROM = 16  # the dilation from which the gaps between taps outweigh a small box
 SLACK = 64  # elements after the staged box, which a last vector of padding may run into
 
@@ -340,7 +341,7 @@ class Staging(NamedTuple):
     def taps(self, k: KernelBuilder, boxes: Boxes, sums: int) -> Any:
         """Loop over the window: each tap's number, and its distance in the staged box."""
         sizes = [window.size for window in self.windows]
-        unrolled = min(_MAX_UNROLLED_TAPS, _MAX_UNROLLED_SUMS // sums)
+        unrolled = _MAX_UNROLLED_TAPS if sums < CROWDED else _CROWDED_SUMS // sums
         looped = next(n for n in range(4) if prod(sizes[n:]) <= unrolled)
         steps = [
             step * (window.run(size) if window.apart else window.dilation)

@@ -15,7 +15,7 @@ import numpy as np
 
 from kernelwise.backends.cpu.blocks import Block, Plane, each_block
 from kernelwise.backends.cpu.geometry import moved
-from kernelwise.backends.cpu.register_tile import RegisterTile, fetch_panel, multiply_step
+from kernelwise.backends.cpu.register_tile import CROWDED, RegisterTile, fetch_panel, multiply_step
 from kernelwise.backends.cpu.rows import CACHE_LINE
 from kernelwise.backends.cpu.strided import Copying, Ending, converted
 from kernelwise.codegen.builder import Accumulators, KernelBuilder
@@ -26,7 +26,6 @@ from kernelwise.core.dtypes import boolean
 BAND_TILES = 8  # of a's rows that are packed together, so that its cache lines are used whole
 _PACKED_TOGETHER = 16  # rows of b, likewise
 _UNROLL = 4
-_MANY_SUMS = 16  # with four steps of so many, LLVM moved loads far ahead and spilled them
 
 ASource = Literal["rows", "columns", "packed"]
 """a is read where it lies if its rows or its columns are contiguous."""
@@ -136,7 +135,7 @@ def _steps(k: KernelBuilder, tile: RegisterTile, depth: Index) -> Iterator[Value
     if isinstance(depth, int):
         yield from map(k.index, range(depth))
         return
-    unroll = _UNROLL if tile.rows * tile.vectors < _MANY_SUMS else _UNROLL // 2
+    unroll = _UNROLL if tile.rows * tile.vectors < CROWDED else _UNROLL // 2
     for first in k.range(0, depth & -unroll, unroll):
         yield from (first + step for step in range(unroll))
     yield from k.range(depth & -unroll, depth)

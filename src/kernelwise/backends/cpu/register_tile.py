@@ -16,6 +16,7 @@ from kernelwise.codegen.targets import InstructionSet
 from kernelwise.codegen.values import Index, Pointer, Value
 
 VECTOR_COUNTS = (2, 3, 4)
+CROWDED = 16  # sums in a tile. Unrolled far, LLVM moves its loads ahead and spills them
 _MAX_ROWS = 8  # each takes an address register
 _FEW_ROWS = 60
 _UNROLLED = 4
