@@ -88,7 +88,8 @@ def assembly(ir: str, target: Target) -> str:
 def _linker(generation: int) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    return binding.create_lljit_compiler(suppress_errors=True)
+    # The default linker maps code and constants apart, and aborts if over 2 GiB lie between them.
+    return binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
 class Loaded:
