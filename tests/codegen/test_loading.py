@@ -22,13 +22,12 @@ with kw.config(kernel="simd_rows"):
     # Linux hands out the highest gap first. Leave it only single pages, far from each other.
     base = reserve(16 * apart)
     assert base != c_void_p(-1).value
-    for _ in range(30_000):
-        if reserve(mmap.PAGESIZE) < base:
-            break
+    while base < reserve(mmap.PAGESIZE) != c_void_p(-1).value:
+        pass
     for number in range(1, 16):
         libc.munmap(base + number * apart, mmap.PAGESIZE)
-    for name in ("exp", "tanh", "log"):
-        np.testing.assert_allclose(getattr(kw, name)(x), getattr(np, name)(x), rtol=1e-6)
+    results = kw.exp(x), kw.tanh(x), kw.log(x)
+np.testing.assert_allclose(results, [np.exp(x), np.tanh(x), np.log(x)], rtol=1e-6)
 print("loaded")
 """
 
