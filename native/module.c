@@ -2,6 +2,8 @@
 #define KERNELWISE_IMPORTS_NUMPY
 #include "module.h"
 
+#include "float_mode.h"
+
 /* threadpoolctl recognises a library by an exported symbol. */
 __attribute__((visibility("default"))) int kernelwise_threads_started(void) { return threads_started(); }
 
@@ -18,6 +20,11 @@ static PyObject *cache_counts(PyObject *module, PyObject *unused) {
     return Py_BuildValue("LL", (long long)cache_hits, (long long)cache_misses);
 }
 
+static PyObject *swap_mode(PyObject *module, PyObject *number) {
+    FloatMode mode = PyLong_AsUnsignedLongLong(number);
+    return PyErr_Occurred() ? NULL : PyLong_FromUnsignedLongLong(swap_float_mode(mode));
+}
+
 static PyMethodDef functions[] = {
     {"alignment", call_key_alignment, METH_O, NULL},
     {"cache_counts", cache_counts, METH_NOARGS, NULL},
@@ -27,6 +34,7 @@ static PyMethodDef functions[] = {
     {"rest_workers", rest_workers, METH_NOARGS, NULL},
     {"set_keyed_type", call_key_set_keyed_type, METH_O, NULL},
     {"set_pool_capacity", outputs_set_capacity, METH_O, NULL},
+    {"swap_float_mode", swap_mode, METH_O, NULL},
     {"worker_count", worker_count, METH_NOARGS, NULL},
     {NULL},
 };
@@ -41,6 +49,7 @@ PyMODINIT_FUNC PyInit__kwnative(void) {
     if (module && (PyModule_AddType(module, &ProgramType) < 0 || PyModule_AddType(module, &EntryType) < 0 ||
                    PyModule_AddType(module, &DispatcherType) < 0 ||
                    PyModule_AddObjectRef(module, "overrides", overrides_variable) < 0 ||
+                   PyModule_AddIntMacro(module, STANDARD_FLOAT_MODE) < 0 ||
                    PyModule_AddIntMacro(module, MAX_ARRAYS) < 0 || PyModule_AddIntMacro(module, VARY_NOTHING) < 0 ||
                    PyModule_AddIntMacro(module, VARY_FLOATS) < 0 || PyModule_AddIntMacro(module, VARY_NUMBERS) < 0))
         Py_CLEAR(module);

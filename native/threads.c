@@ -1,8 +1,11 @@
 /* Each thread owns one share of a job's units, so the same thread meets the same memory from call
  * to call; a thread that finishes early takes chunks from the other shares. The caller works too,
  * and never waits for a worker that has not woken yet. A call that finds the pool busy, from
- * another thread or from inside a kernel, runs inline. */
+ * another thread or from inside a kernel, runs inline. Workers take the caller's floating-point
+ * mode for each job, so a result does not depend on which thread computed it. */
 #include "threads.h"
+
+#include "float_mode.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -37,6 +40,7 @@ static struct {
     atomic_int started;
     OWN_LINES const Job *job;
     int shares;
+    FloatMode float_mode; /* the caller's */
     atomic_bool abandoned;
     atomic_bool resting;
 } pool;
@@ -128,6 +132,7 @@ static void *serve(void *argument) {
         await_invitation(self);
         int invited = INVITED;
         if (!atomic_compare_exchange_strong(&self->state, &invited, WORKING)) continue;
+        swap_float_mode(pool.float_mode);
         /* A worker with no memory for scratch leaves its share to the others. */
         work(pool.job, workers, pool.shares, (int)(self - workers), NULL);
         atomic_store(&self->state, IDLE);
@@ -182,6 +187,7 @@ JobOutcome threads_run(const Job *job, const Interrupt *interrupt) {
     threads = start_workers(threads);
     pool.job = job;
     pool.shares = threads;
+    pool.float_mode = float_mode();
     atomic_store_explicit(&pool.abandoned, false, memory_order_relaxed);
     for (int64_t i = 0, begin = 0; i < threads; i++) {
         atomic_store_explicit(&workers[i].next, begin, memory_order_relaxed);

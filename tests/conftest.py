@@ -76,10 +76,10 @@ def each_kind_of_kernel(request):
 @pytest.fixture
 def four_cores(monkeypatch):
     """Threads are used even on a machine with one core."""
-    from kernelwise.core import hardware, settings
+    from kernelwise.core import cgroups, hardware, settings
 
     monkeypatch.setattr(hardware.os, "sched_getaffinity", lambda _: {0, 1, 2, 3})
-    monkeypatch.setattr(hardware, "cgroup_cores", lambda _: 4)
+    monkeypatch.setattr(cgroups, "cores", lambda _: 4)
     settings.reread_environment()
     yield
     monkeypatch.undo()

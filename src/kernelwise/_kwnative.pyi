@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 MAX_ARRAYS: int
+STANDARD_FLOAT_MODE: int
 # Which Python numbers among a dispatcher's operands may vary from call to call within one plan.
 VARY_NOTHING: int
 VARY_FLOATS: int
@@ -80,6 +81,9 @@ def invalidate() -> None:
 
 def cache_counts() -> tuple[int, int]:
     """Hits and misses since the process began."""
+
+def swap_float_mode(mode: int, /) -> int:
+    """Set this thread's floating-point mode, and give the one that it had."""
 
 def set_pool_capacity(size: int, /) -> None: ...
 def pooled_bytes() -> int: ...

@@ -252,3 +252,25 @@ def test_help(monkeypatch, capsys, line):
         cli.main()
     out, err = capsys.readouterr()
     assert "Usage:" in out and not err
+
+
+@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
+def test_every_version_of_the_format(command, version):
+    with open("x.npy", "wb") as file:
+        np.lib.format.write_array(file, X, version)
+    with zipfile.ZipFile("x.npz", "w") as archive:
+        archive.write("x.npy")
+    onnx.save(one_node("Neg", X), "m.onnx")
+    for name in ("x.npy", "x.npz"):
+        command(f"convert {name} y.npy {TO_LAST}")
+        assert_equal(np.load("y.npy"), LAST)
+        command(f"run m.onnx --input {name} --output y.npy")
+        assert_equal(np.load("y.npy"), -X)
+
+
+def test_a_dtype_that_only_version_3_can_name_is_written_in_it(command):
+    x = X.astype([("温度", "f4")])
+    with open("x.npy", "wb") as file:
+        np.lib.format.write_array(file, x, (3, 0))
+    command(f"convert x.npy y.npy {TO_LAST}")
+    assert_equal(np.load("y.npy"), x.transpose(0, 2, 3, 1))

@@ -1,6 +1,10 @@
+import os
+
 import pytest
 
 from kernelwise.core import hardware
+
+from support import run_python
 
 
 def write(root, files):
@@ -11,6 +15,10 @@ def write(root, files):
 
 
 V1 = "sys/fs/cgroup/cpu/cpu.cfs_"
+MOUNTS = """\
+20 1 8:1 / / rw,relatime shared:1 - ext4 /dev/sda1 rw
+31 20 0:27 /docker/1 /cgroup/cpus ro,nosuid master:9 - cgroup cgroup rw,cpuacct,cpu
+32 20 0:28 / /cgroup/unified rw - cgroup2 cgroup2 rw,nsdelegate"""
 
 
 @pytest.mark.parametrize(
@@ -37,11 +45,73 @@ V1 = "sys/fs/cgroup/cpu/cpu.cfs_"
         ),
         ({"proc/self/cgroup": "4:cpu:/", V1 + "quota_us": "-1", V1 + "period_us": "100000"}, 64),
         ({}, 64),
+        *(
+            (
+                {
+                    "proc/self/cgroup": "4:cpu,cpuacct:/docker/1",
+                    f"sys/fs/cgroup/{folder}/cpu.cfs_quota_us": "300000",
+                    f"sys/fs/cgroup/{folder}/cpu.cfs_period_us": "100000",
+                },
+                3,
+            )
+            for folder in ("cpu,cpuacct", "cpuacct,cpu")
+        ),
+        (
+            {
+                "proc/self/cgroup": "4:cpu,cpuacct:/docker/1/job\n3:cpuset:/other\n0::/",
+                "proc/self/mountinfo": MOUNTS,
+                "cgroup/cpus/job/cpu.cfs_quota_us": "500000",
+                "cgroup/cpus/job/cpu.cfs_period_us": "100000",
+            },
+            5,
+        ),
     ],
 )
 def test_a_quota_limits_the_cores_of_a_large_host(tmp_path, monkeypatch, files, cores):
     monkeypatch.setattr(hardware.os, "sched_getaffinity", lambda _: set(range(64)))
     assert hardware.usable_cores(write(tmp_path, files)) == cores
+
+
+@pytest.mark.parametrize(
+    ("groups", "files"),
+    [
+        ("0::/", {"sys/fs/cgroup/memory.max": "512000000"}),
+        (
+            "0::/a/b",
+            {"sys/fs/cgroup/a/memory.high": "512000000", "sys/fs/cgroup/memory.max": "max"},
+        ),
+        ("9:memory:/docker/1", {"sys/fs/cgroup/memory/memory.limit_in_bytes": "512000000"}),
+        ("0::/a", {"proc/self/mountinfo": MOUNTS, "cgroup/unified/a/memory.max": "512000000"}),
+    ],
+)
+def test_a_limit_on_memory_is_found(tmp_path, groups, files):
+    assert hardware.memory_bytes(write(tmp_path, {"proc/self/cgroup": groups, **files})) == 512e6
+
+
+def test_a_limit_beyond_the_machines_memory_is_none(tmp_path):
+    files = {
+        "proc/self/cgroup": "9:memory:/",
+        "sys/fs/cgroup/memory/memory.limit_in_bytes": "9" * 18,
+    }
+    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    assert hardware.memory_bytes(write(tmp_path, files)) == installed
+
+
+def test_the_output_pool_and_the_probes_stay_within_a_limit_on_memory(tmp_path):
+    script = """
+        import tracemalloc
+        from kernelwise.tuning import limits
+        kw.core.cgroups.memory_bytes = lambda _: 512_000_000
+        kw.core.settings.reread_environment()
+        x = np.ones(1 << 20)
+        results = [kw.negative(x) for _ in range(8)]
+        del results
+        tracemalloc.start()
+        limits.memory_bandwidth()
+        print(kw._kwnative.pooled_bytes(), tracemalloc.get_traced_memory()[1])
+    """
+    pooled, probed = map(int, run_python(script, KERNELWISE_CACHE_DIR=str(tmp_path)).split())
+    assert 0 < pooled <= 32e6 and probed <= 64e6
 
 
 def test_reading_an_arm_machine_with_no_third_cache(tmp_path):

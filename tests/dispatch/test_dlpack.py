@@ -79,6 +79,38 @@ def test_out(simd):
         kw.add(X, 1, out=out)
 
 
+class IgnoresTheOption(Exporter):
+    def __dlpack__(self, **options):
+        return self._array.copy().__dlpack__(**options)
+
+
+class PredatesTheOption(Exporter):
+    def __dlpack__(self, stream=None):
+        return self._array.copy().__dlpack__()
+
+
+class KeepsOneCopy(Exporter):
+    def __dlpack__(self, copy=None, **options):
+        if copy is False:
+            raise BufferError("it must be copied")
+        return vars(self).setdefault("kept", self._array.copy()).__dlpack__(**options)
+
+
+class CopiesForNumpyToo(KeepsOneCopy):
+    def __array__(self, dtype=None, copy=None):
+        return self._array.copy()
+
+
+@pytest.mark.parametrize(
+    "kind", [IgnoresTheOption, PredatesTheOption, KeepsOneCopy, CopiesForNumpyToo]
+)
+def test_a_producer_that_exports_a_copy_is_read_but_is_no_out(kind):
+    for function in (kw.negative, kw.jit(lambda x: -x), kw.op(lambda x: -x, name="minus")):
+        assert_same(function(kind(X)), -X)
+        with pytest.raises(kw.Error, match=f"{kind.__name__}.*cop"):
+            function(X, out=kind(np.zeros_like(X)))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 
+import kernelwise as kw
 from kernelwise.backends.cuda.torch_tensors import TorchTensors
 from kernelwise.core.devices import DeviceArray
 
-from support import DTYPES
+from support import DTYPES, run_python
 
 TENSORS = TorchTensors(torch, foreign_stream=None)
 
@@ -52,3 +53,25 @@ def test_autograd_notices_a_saved_tensor_that_is_written():
         total.backward()
     with torch.inference_mode():
         TENSORS.note_written(torch.ones(2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("left", [0, 8, 199])
+def test_a_tensor_whose_storage_was_freed_or_cut_is_refused(dtype, left):
+    for call in (lambda t: kw.add(t, 1), lambda t: kw.copy(torch.ones(50, dtype=dtype), out=t)):
+        tensor = torch.ones(100, dtype=dtype)[50:]
+        tensor.untyped_storage().resize_(left)
+        with pytest.raises(ValueError, match=r"storage|memory"):
+            call(tensor)
+
+
+def test_threads_follow_pytorchs_flushing_on_and_off():
+    script = """
+        import torch
+        x = np.full(2**23, 2**-126, "f4")
+        torch.set_flush_denormal(True)
+        flushed = kw.multiply(x, 0.5)
+        torch.set_flush_denormal(False)
+        print(np.count_nonzero(flushed), np.count_nonzero(kw.multiply(x, 0.5)))
+    """
+    assert run_python(script) == f"0 {2**23}"

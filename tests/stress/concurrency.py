@@ -20,7 +20,7 @@ from stress.drawing import Draw
 import kernelwise as kw
 from kernelwise import _kwnative
 from kernelwise.codegen import compiler
-from kernelwise.core import hardware, settings
+from kernelwise.core import cgroups, hardware, settings
 from kernelwise.core.cache import BoundedCache
 from kernelwise.tuning import store
 
@@ -39,7 +39,7 @@ def _doubled(x):
 
 def pretend_four_cores():
     hardware.os.sched_getaffinity = lambda _: range(4)
-    hardware.cgroup_cores = lambda _: 4
+    cgroups.cores = lambda _: 4
     settings.reread_environment()
 
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from itertools import product
 from math import prod
-from typing import IO, NamedTuple, TypeAlias
+from typing import IO, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.lib import format as npy
@@ -16,7 +16,9 @@ from kernelwise.core.shapes import Shape
 
 Box: TypeAlias = tuple[range, ...]
 
-_HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
+# NumPy's public functions for a header alone stop at version 2.0 of the format. Those that np.load
+# and np.save call take every version, and NumPy 2.3 moved them.
+_headers: Any = getattr(np.lib, "_format_impl", npy)
 
 
 class StoredArray(NamedTuple):
@@ -34,7 +36,7 @@ class StoredArray(NamedTuple):
         """Only the header is read, and a pickle is refused by it."""
         try:
             with warnings.catch_warnings(action="ignore"):  # that Python 2 wrote it
-                shape, fortran, dtype = _HEADER_READERS[npy.read_magic(file)](file)
+                shape, fortran, dtype = _headers._read_array_header(file, npy.read_magic(file))
         except Exception:  # a damaged header fails in NumPy's parser in many ways
             raise ArgumentError(f"{name} is damaged or does not hold plain numbers") from None
         if dtype.hasobject or dtype.subdtype or min(shape, default=0) < 0:
@@ -49,7 +51,8 @@ class StoredArray(NamedTuple):
     @staticmethod
     def created(file: IO[bytes], dtype: np.dtype, shape: Shape) -> StoredArray:
         header = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
-        npy.write_array_header_1_0(file, header)
+        with warnings.catch_warnings(action="ignore"):  # that a dtype needs a later version
+            _headers._write_array_header(file, header)
         return StoredArray(file, "", file.tell(), dtype, shape)
 
     @property

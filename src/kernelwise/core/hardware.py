@@ -1,6 +1,5 @@
-"""What this machine is: its CPU, its caches, and how many cores this process may use."""
+"""What this machine is: its CPU, its caches, and the cores and memory that this process may use."""
 
-import math
 import os
 import platform
 import re
@@ -8,6 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+
+from kernelwise.core import cgroups
+from kernelwise.core.cgroups import read_text
 
 _FEATURE_ALIASES = {"asimd": "neon", "pni": "sse3", "fma3": "fma", "bmi": "bmi1"}
 _ARCHITECTURE_ALIASES = {"amd64": "x86_64", "x86-64": "x86_64", "arm64": "aarch64"}
@@ -62,19 +64,12 @@ class Hardware:
         return 32 if self.features & {"avx512f", "neon"} else 16
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""
-
-
 def _cache_sizes(root: Path) -> dict[int, int]:
     sizes = {}
     for index in root.glob("sys/devices/system/cpu/cpu0/cache/index*"):
-        size = re.fullmatch(r"(\d+)([KM])", _read(index / "size"))
-        if size and _read(index / "type") != "Instruction":
-            sizes[int(_read(index / "level"))] = int(size[1]) << (10 if size[2] == "K" else 20)
+        size = re.fullmatch(r"(\d+)([KM])", read_text(index / "size"))
+        if size and read_text(index / "type") != "Instruction":
+            sizes[int(read_text(index / "level"))] = int(size[1]) << (10 if size[2] == "K" else 20)
     return _ASSUMED_CACHES | {3: 0} | sizes if sizes else _ASSUMED_CACHES
 
 
@@ -115,29 +110,13 @@ def host() -> Hardware:
     return read_hardware(Path("/"))
 
 
-def cgroup_cores(root: Path) -> float:
-    """The tightest CPU quota on this process's control group or those above it."""
-    quota = math.inf
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        for level in (Path(group), *Path(group).parents):
-            folder = (
-                root / "sys/fs/cgroup" / ("cpu" if controllers else "") / str(level).lstrip("/")
-            )
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            limit = re.fullmatch(r"(\d+) (\d+)", " ".join(_read(folder / name) for name in files))
-            if limit:
-                quota = min(quota, int(limit[1]) / int(limit[2]))
-    return quota
-
-
 @cache
 def usable_cores(root: Path = Path("/")) -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, int(min(allowed or 1, cgroup_cores(root))))
+    return max(1, int(min(allowed or 1, cgroups.cores(root))))
 
 
-def memory_bytes() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+def memory_bytes(root: Path = Path("/")) -> int:
+    """The machine's memory, or as much of it as this process's control group may have."""
+    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return int(min(installed, cgroups.memory_bytes(root)))

@@ -7,9 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from kernelwise import _kwnative
 from kernelwise.core.devices import HOST, ArraySpec, Device
-from kernelwise.core.hardware import memory_bytes
 from kernelwise.core.problem import Operand, Problem
 
 # A slot and a byte offset; for a Python step, optionally the array to present there.
@@ -22,8 +20,6 @@ _BRIEF_SECONDS = 5e-6
 # Chunks long enough to hide the cost of claiming one, and short enough for a prompt Ctrl-C.
 _CHUNK_SECONDS = (4e-6, 2e-3)
 _CHUNKS_PER_THREAD = 8
-
-_kwnative.set_pool_capacity(min(512 << 20, memory_bytes() // 16))
 
 
 class DeviceFunction:

@@ -201,12 +201,18 @@ def set_thread_cap(cap: int | None) -> None:
     _kwnative.invalidate()
 
 
+def _size_output_pool() -> None:
+    _kwnative.set_pool_capacity(min(512 << 20, hardware.memory_bytes() // 16))
+
+
 def reread_environment() -> None:
-    """Look at the environment and the usable cores again."""
+    """Look at the environment and at the usable cores and memory again."""
+    _size_output_pool()
     hardware.usable_cores.cache_clear()
     _resolve.cache_clear()
     _kwnative.invalidate()
 
 
+_size_output_pool()
 # Worker processes often pin themselves to a core, or set a limit, before their first call.
 os.register_at_fork(after_in_child=reread_environment)

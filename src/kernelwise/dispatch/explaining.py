@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from kernelwise.core import settings
 from kernelwise.core.errors import ArgumentTypeError
+from kernelwise.core.float_mode import in_standard_float_mode
 from kernelwise.core.settings import Settings
 from kernelwise.dispatch import calls
 from kernelwise.dispatch.calls import Outline, Stage
@@ -129,6 +130,7 @@ def _report(name: str, outline: Outline) -> Report:
     return Report(name, steps, tuple(conversions), strategy, outline.notes, written)
 
 
+@in_standard_float_mode
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Say which kernels a call would run on, and why. It measures nothing and leaves `out`."""
     call, outline = _Call.of("explain", function, args, kwargs), Outline(())
@@ -153,6 +155,7 @@ def _progress(name: str) -> Iterator[Callable[[float], None]]:
         yield lambda done: bar.update(task, completed=done, refresh=True)
 
 
+@in_standard_float_mode
 def tune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Measure a call's candidates now, within the `budget` option, and store the winners.
 

@@ -11,6 +11,7 @@ import numpy as np
 from kernelwise import _kwnative
 from kernelwise.core import devices, settings
 from kernelwise.core.errors import ArgumentTypeError, KernelError
+from kernelwise.core.float_mode import in_standard_float_mode
 from kernelwise.core.layouts import Layout
 from kernelwise.core.problem import NOTHING, Operand, Problem
 from kernelwise.core.registry import Priority, Registry
@@ -209,6 +210,7 @@ class OpFunction(calls.Function, Generic[P, R]):
             task = task_for(calls.temporary_like(task.problem.output))
         return Call(task, (*picks, binding.out), indirect)
 
+    @in_standard_float_mode
     def _resolve(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:
         current = settings.current()
         try:

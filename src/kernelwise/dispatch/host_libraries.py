@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from kernelwise.core import dtypes
+from kernelwise.core.devices import span
 from kernelwise.core.errors import ArgumentError, ArgumentTypeError, DeviceError, DTypeError
 
 
@@ -30,7 +31,12 @@ class HostLibrary:
         return array.__array_namespace__() if hasattr(array, "__array_namespace__") else None
 
     def view(self, array: Any) -> np.ndarray:
+        return self._exported(array)
+
+    def _exported(self, array: Any, **options: Any) -> np.ndarray:
         try:
+            with suppress(TypeError):  # an older producer takes no options
+                return np.from_dlpack(array, **options)
             return np.from_dlpack(array)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             with suppress(RuntimeError, TypeError, ValueError):  # such as bfloat16, by __array__
@@ -40,7 +46,14 @@ class HostLibrary:
             ) from None
 
     def view_for_writing(self, array: Any) -> np.ndarray:
-        return self.view(array)
+        # Not every producer heeds `copy`, but two copies that are both alive lie apart.
+        view, again = self._exported(array, copy=False), self._exported(array, copy=False)
+        if view.size and view.ctypes.data != again.ctypes.data:
+            raise ArgumentError(
+                f"out is a {type_name(array)} that exports only a copy of its memory, so the "
+                "result could not reach it"
+            )
+        return view
 
     def wrap(self, result: np.ndarray, like: Any) -> Any:
         try:
@@ -52,7 +65,7 @@ class HostLibrary:
 
 
 class Torch(HostLibrary):
-    """Through `numpy()`, which is quicker than DLPack and checks as much."""
+    """Through `numpy()`, which is quicker than DLPack."""
 
     def owner(self, array: Any) -> object:
         return self
@@ -66,10 +79,16 @@ class Torch(HostLibrary):
             )
         try:
             if array.dtype is torch.bfloat16 and not array.is_neg():
-                return array.view(torch.int16).numpy().view(dtypes.bfloat16())  # type: ignore[no-any-return]
-            return array.numpy()  # type: ignore[no-any-return]
+                view: np.ndarray = array.view(torch.int16).numpy().view(dtypes.bfloat16())
+            else:
+                view = array.numpy()
         except (RuntimeError, TypeError) as error:
             raise self._refusal(torch, array, error) from None
+        # Sharded training frees a tensor's storage and keeps its shape, which `numpy()` allows.
+        reach, held = span(view)[1], array.untyped_storage().nbytes()
+        if reach and array.storage_offset() * view.itemsize + reach > held:
+            raise ArgumentError(f"a tensor's storage has been freed or cut down to {held} bytes")
+        return view
 
     @staticmethod
     def _refusal(torch: Any, tensor: Any, error: Exception) -> Exception:

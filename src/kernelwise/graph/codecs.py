@@ -10,11 +10,13 @@ from kernelwise.core import dtypes
 from kernelwise.core.dtypes import DTypeInfo
 from kernelwise.core.errors import ArgumentError, ArgumentTypeError, DTypeError
 from kernelwise.core.expressions import Expr
+from kernelwise.core.float_mode import in_standard_float_mode
 from kernelwise.core.traversal import in_order
 from kernelwise.graph import tracing
 from kernelwise.graph.nodes import Node
 
 
+@in_standard_float_mode
 def _expression(role: str, function: Callable[[Any], Any], dtype: np.dtype) -> Expr:
     if not callable(function):
         raise ArgumentTypeError(f"register_dtype: {role} must be a function, not {function!r}")

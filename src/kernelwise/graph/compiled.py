@@ -15,6 +15,7 @@ from kernelwise import _kwnative
 from kernelwise.core import devices, settings
 from kernelwise.core.cache import BoundedCache
 from kernelwise.core.errors import ArgumentError, ArgumentTypeError, NoKernelError
+from kernelwise.core.float_mode import in_standard_float_mode
 from kernelwise.core.problem import Operand
 from kernelwise.dispatch import arrays, calls, interchange
 from kernelwise.dispatch.calls import Outline, Stage, split_call
@@ -158,6 +159,7 @@ class JitFunction(Portable, calls.Function, Generic[P, R]):
             lowered = Lowered.of(graph, results, inputs, calls.temporary_like(out))
         return lowered._replace(picks=(*picks, at), has_out=True, indirect=indirect)
 
+    @in_standard_float_mode
     @_on_their_device
     def _resolve(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:
         current = settings.current()
@@ -170,7 +172,7 @@ class JitFunction(Portable, calls.Function, Generic[P, R]):
             lowered.tune(values, deadline, lambda done: None)
             lowered = self._lowered(values, names)
         for message in lowered.planner.unfollowed if current.auto_layout else ():
-            warnings.warn(f"{self.__name__}: {message}", stacklevel=3)
+            warnings.warn(f"{self.__name__}: {message}", stacklevel=4)
         program, services = lowered.program(lowered.steps, lowered.tasks, deadline)
         graph, self._latest = lowered.graph, program
         target: Callable[..., Any] = program

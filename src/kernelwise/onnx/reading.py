@@ -12,6 +12,7 @@ import numpy as np
 
 from kernelwise.core import dtypes
 from kernelwise.core.errors import ModelError
+from kernelwise.core.float_mode import in_standard_float_mode
 from kernelwise.graph.constants import frozen
 from kernelwise.graph.nodes import Node
 from kernelwise.onnx import declarations, files, limits, opsets, ordering, schemas
@@ -193,6 +194,7 @@ def _pruned(
     return Recipe(inputs, outputs, weights, kept[::-1], deciding)
 
 
+@in_standard_float_mode
 def read(model: ModelProto, path: Path | None) -> Recipe:
     with np.errstate(all="ignore"):
         recipe = _Reader(model, path).read()

@@ -13,6 +13,7 @@ from time import perf_counter
 from typing import Any
 
 from kernelwise.core.cache import BoundedCache
+from kernelwise.core.float_mode import in_standard_float_mode
 from kernelwise.core.settings import Settings
 from kernelwise.tuning import measuring, runners, store, strategies
 from kernelwise.tuning.contest import Contest
@@ -115,6 +116,7 @@ class Supervisor:
                     return self._review(elapsed, fastest, operands)
         return _WATCH_SECONDS
 
+    @in_standard_float_mode
     def _review(self, elapsed: float, fastest: float, operands: Sequence[Any]) -> float:
         start = perf_counter()
         if self._watches is None:

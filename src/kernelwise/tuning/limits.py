@@ -44,9 +44,15 @@ def _copy_rate(footprint: int, threads: int) -> float:
     )
 
 
+@cache
+def _largest_footprint() -> int:
+    """A probe must not get the process killed where its memory is limited."""
+    return min(_FOOTPRINTS[1], hardware.memory_bytes() // 8)
+
+
 def bandwidth(footprint: float, threads: int) -> float:
     """Bytes per second, read and written together, of the best copy within so much memory."""
-    smallest, largest = _FOOTPRINTS
+    smallest, largest = _FOOTPRINTS[0], _largest_footprint()
     return _copy_rate(1 << int(min(max(footprint, smallest), largest)).bit_length() - 1, threads)
 
 
