@@ -69,7 +69,8 @@ def test_a_store_record_gives_times_and_verdicts(stored):
         return x * by
 
     (step,), record = kw.explain(twice, X).steps, RECORDS["sample.twice"]
-    assert step.kernel.params == {"by": 2} and step.candidates[0].note is None
+    assert step.kernel.params == {"by": 2}
+    assert step.candidates[0].note == "serves only once it has passed validation"
     assert step.seconds == record["measurements"][0]["seconds"]
     assert step.candidates[-1].rejected == f"failed validation: {record['verdicts'][1]['fault']}"
 

@@ -1,5 +1,7 @@
 from decimal import Decimal
+from types import ModuleType, SimpleNamespace
 
+import array_api_strict as xp
 import numpy as np
 import pytest
 
@@ -84,3 +86,25 @@ def test_values_that_differ_have_different_digests():
         [a, b, b],
     ]
     assert len(set(map(digest, values))) == len(values)
+
+
+def test_a_modules_data_counts_unless_the_module_is_a_librarys(monkeypatch):
+    knobs = ModuleType("knobs")
+    kernel, before = eval("lambda x: x * knobs.FACTOR * np.pi", {"knobs": knobs, "np": np}), set()
+    for knobs.FACTOR in (3, 30, np.array([3]), np.array([30])):
+        assert digest(kernel) not in before
+        before.add(digest(kernel))
+    monkeypatch.setattr(np, "pi", 3)
+    assert digest(kernel) in before
+
+
+def test_every_element_of_another_librarys_array_counts():
+    a, b = np.zeros((2, 5000))
+    b[2500] = 1
+    assert digest(xp.asarray(a)) == digest(xp.asarray(a.copy())) != digest(xp.asarray(b))
+
+
+def test_a_raw_kernels_name_counts():
+    raw_kernel = type("RawKernel", (SimpleNamespace,), {"__module__": "cupy._core.raw"})
+    first, second = (raw_kernel(code="both functions", name=name) for name in "ab")
+    assert digest(first) != digest(second)

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import numpy as np
 import pytest
-from tuning.kit import chosen, served, step
+from tuning.kit import chosen, expects_a_failure, served, step
 
 import kernelwise as kw
 
@@ -81,6 +81,7 @@ def test_within_jit_a_python_float_stays_one(scale, server, validate):
     assert kw.stats().kernels[f"scale/{server}@cpu"].calls == 2
 
 
+@expects_a_failure
 def test_within_jit_an_op_may_expect_something_of_its_data():
     pick = kw.op(lambda x, rows: x[rows], name="pick")
     pick.kernel(lambda x, rows: x[rows * 0], name="always_first")

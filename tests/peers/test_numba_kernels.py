@@ -1,7 +1,9 @@
+from types import ModuleType
+
 import numba
 import numpy as np
 from numba import types
-from tuning.kit import candidate, registry, served  # noqa: F401
+from tuning.kit import candidate, expects_a_failure, forget, registry, served  # noqa: F401
 
 import kernelwise as kw
 from kernelwise.core.identity import digest
@@ -22,6 +24,7 @@ def jitted(factor):
     return loop
 
 
+@expects_a_failure
 def test_a_jitted_function_is_a_kernel():
     double = kw.op(lambda x: x * 2, name="double")
     double.kernel(jitted(3), name="wrong")
@@ -31,6 +34,18 @@ def test_a_jitted_function_is_a_kernel():
     assert candidate("right", double, X).measured
     assert "failed validation" in candidate("wrong", double, X).rejected
     check_kernel(right, X)
+
+
+@expects_a_failure
+def test_an_edited_function_of_another_module_is_validated_again():
+    knobs, double = ModuleType("knobs"), kw.op(lambda x: x * 2, name="double")
+    for factor, server in [(2, "calls_numba"), (30, "reference")]:
+        knobs.loop = jitted(factor)
+        forget()
+        kw.reset_stats()
+        double.kernel(lambda x, out: knobs.loop(x, out), name="calls_numba", cost=lambda _: 0)
+        np.testing.assert_array_equal(double(X), X * 2)
+        assert served() == {server}
 
 
 def test_compiling_does_not_change_the_digest():

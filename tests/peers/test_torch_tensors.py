@@ -7,6 +7,7 @@ import torch
 import kernelwise as kw
 from kernelwise.backends.cuda.torch_tensors import TorchTensors
 from kernelwise.core.devices import DeviceArray
+from kernelwise.core.identity import digest
 
 from support import DTYPES, run_python
 
@@ -75,3 +76,26 @@ def test_threads_follow_pytorchs_flushing_on_and_off():
         print(np.count_nonzero(flushed), np.count_nonzero(kw.multiply(x, 0.5)))
     """
     assert run_python(script) == f"0 {2**23}"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_element_of_a_captured_tensor_counts(dtype):
+    table = torch.ones(5000, dtype=dtype)
+    before = digest(lambda x: x * table)
+    assert digest(lambda x: x * table) == before
+    table[2500] = 2
+    assert digest(lambda x: x * table) != before
+
+
+def test_a_kernel_whose_captured_tensor_was_edited_is_validated_again(tmp_path):
+    script = """
+        import os, torch
+        table = torch.full((5000,), 3.0)
+        table[2500] = float(os.environ["MIDDLE"])
+        triple = kw.op(lambda x: x + x + x, name="triple")
+        triple.kernel(lambda x: x * table.numpy()[: len(x)], name="table", cost=lambda _: 0)
+        print(triple(np.ones(5000, "f4"))[2500], kw.stats().kernels["triple/table@cpu"].calls)
+    """
+    for middle, calls in [("3", 1), ("30", 0)]:
+        printed = run_python(script, MIDDLE=middle, KERNELWISE_CACHE_DIR=str(tmp_path))
+        assert printed == f"3.0 {calls}"

@@ -15,15 +15,20 @@ from kernelwise.tuning import (
     referee,
     store,
     strategies,
+    trust,
     validation,
 )
 
 _CACHED = (energy.sensor, limits._copy_rate, limits.peak_flops)
 
 
+expects_a_failure = pytest.mark.filterwarnings("ignore:the kernel .* failed validation")
+
+
 def forget():
     """As in a new process, with the same files."""
     store.forget()
+    trust.forget()
     referee._outputs.clear()
     for cached in _CACHED:
         cached.cache_clear()
@@ -49,8 +54,11 @@ class Clock:
     def __init__(self):
         self.now = self.cpu = 0.0
         self.log = []  # who ran, and when
+        self.stopped = False
 
     def spend(self, name, seconds, cores=1):
+        if self.stopped:
+            return
         self.log.append((name, self.now))
         self.now += seconds
         self.cpu += seconds * cores
@@ -77,6 +85,17 @@ def clock(monkeypatch):
         monkeypatch.setattr(module, "perf_counter", fake.perf_counter)
     for module in (energy, measuring, referee):
         monkeypatch.setattr(module, "time", fake)
+    spot_check = referee.Referee._spot_check
+
+    def in_no_time(*arguments):
+        """The tests' kernels spend the same at any size, where real ones would be quick here."""
+        before, fake.stopped = fake.stopped, True
+        try:
+            return spot_check(*arguments)
+        finally:
+            fake.stopped = before
+
+    monkeypatch.setattr(referee.Referee, "_spot_check", in_no_time)
     return fake
 
 

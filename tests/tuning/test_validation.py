@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
-from tuning.kit import candidate, chosen, forget, served, timed_op
+from tuning.kit import candidate, chosen, expects_a_failure, forget, served, timed_op
 
 import kernelwise as kw
 from kernelwise.ops.custom import CustomOp
@@ -58,6 +58,7 @@ FAULTS = [
 
 @pytest.mark.parametrize("options", [{}, {"frozen": True}, {"strategy": "throughput"}])
 @pytest.mark.parametrize(("kernel", "reason"), FAULTS)
+@expects_a_failure
 def test_a_wrong_kernel_never_serves(double, kernel, reason, options):
     double.kernel(kernel, name="bad")
     x = X.copy()
@@ -68,15 +69,20 @@ def test_a_wrong_kernel_never_serves(double, kernel, reason, options):
     assert served() == {"reference"}
 
 
+@expects_a_failure
 def test_a_check_at_a_multiple_of_the_tile_does_not_vouch_for_a_tail(double):
-    double.kernel(wrong_tail)
+    @double.kernel
+    def wrong_in_a_last_tile_of_4(x):
+        return wrong_tail(x) if len(x) % 8 == 4 else x * 2
+
     for size in (96, 100, 128, 127):
         x = np.arange(size, dtype="f4")
         np.testing.assert_array_equal(double(x), x * 2)
-    assert chosen(double, X[:96].copy()) == "wrong_tail"
+    assert chosen(double, X[:96].copy()) == "wrong_in_a_last_tile_of_4"
 
 
 @pytest.mark.parametrize("fill", [0, 2])
+@expects_a_failure
 def test_uniform_data_does_not_let_a_wrong_kernel_pass(double, fill):
     double.kernel(lambda x: x * x, name="square")
     double(np.full(100, fill, "f4"))
@@ -84,15 +90,15 @@ def test_uniform_data_does_not_let_a_wrong_kernel_pass(double, fill):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
-def test_the_check_is_stored(clock, frozen):
-    double, add = timed_op(clock)
+def test_the_check_of_a_large_call_is_stored(clock, frozen):
+    (double, add), x = timed_op(clock), np.arange(30_000.0)
     add("only", 0.1)
     with kw.config(frozen=frozen):
-        double(X)
+        double(x)
         assert clock.runs("reference") == 1
         forget()
         clock.log.clear()
-        double(X)
+        double(x)
     assert [name for name, _ in clock.log] == ["only"]
 
 
@@ -119,6 +125,7 @@ def test_an_untuned_call_in_place_happens_once(strategy):
     assert x.tolist() == [2, 2, 2]
 
 
+@expects_a_failure
 def test_a_kernel_that_is_wrong_only_in_place_serves_the_other_calls():
     @kw.add.kernel(**FREE)
     def in_two_steps(a, b, out):
@@ -174,6 +181,7 @@ def test_another_order_of_summing_passes_and_nan_matches_nan():
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "complex64"])
 @pytest.mark.parametrize("at", [(0, 0), (41, 7), (149, 199)])
+@expects_a_failure
 def test_one_wrong_element_is_found_among_many_that_only_round_apart(double, dtype, at):
     @double.kernel(**FREE)
     def nearly(x):
@@ -191,14 +199,15 @@ def test_kernels_share_the_work_of_finding_the_error_bound(double, monkeypatch):
     bounds, find = [], CustomOp.allowed_error
     monkeypatch.setattr(CustomOp, "allowed_error", lambda *a: bounds.append(a) or find(*a))
     for name in "abc":
-        double.kernel(lambda x: np.nextafter(x * 2, 0), name=name)
+        double.kernel(lambda x: x * 2 * (1 + np.finfo("f4").eps), name=name)
     with kw.config(budget=60):
         report = kw.tune(double, X)
     assert all(c.measured for c in report.steps[0].candidates)
-    assert len(bounds) == 1
+    assert sum(expected.shape == X.shape for *_, expected in bounds) == 1
 
 
 @pytest.mark.parametrize(("rtol", "server"), [(0.1, "rough"), (1e-4, "reference")])
+@expects_a_failure
 def test_a_kernels_own_check_replaces_the_comparison(double, rtol, server):
     close = lambda result, x: np.allclose(result, x * 2, rtol)  # noqa: E731
     double.kernel(lambda x: x * 2.01, name="rough", check=close)
@@ -206,15 +215,16 @@ def test_a_kernels_own_check_replaces_the_comparison(double, rtol, server):
     assert served() == {server}
 
 
+@expects_a_failure
 def test_tune_gives_a_failed_kernel_another_check(double):
     @double.kernel
-    def dislikes_nan(x):
-        return np.nan_to_num(x * 2)
+    def dislikes_1000(x):
+        return np.where(x == 1000, 0, x * 2)
 
-    double(np.where(X == 5, np.nan, X))
-    assert "failed validation" in candidate("dislikes_nan", double, X).rejected
+    double(np.where(X == 100, 1000, X))
+    assert "failed validation" in candidate("dislikes_1000", double, X).rejected
     kw.tune(double, X)
-    assert candidate("dislikes_nan", double, X).measured
+    assert candidate("dislikes_1000", double, X).measured
 
 
 def test_an_error_of_the_reference_is_the_callers_and_blames_no_kernel():
@@ -233,7 +243,7 @@ def test_values_that_the_op_refuses_do_not_ban_its_kernels():
 
 
 def test_the_validate_option_checks_every_call(double):
-    double.kernel(lambda x: np.abs(x) * 2, name="positive")
+    double.kernel(lambda x: np.where(np.isinf(x) | (x == 0), x, np.abs(x)) * 2, name="positive")
     with kw.config(validate=True):
         double(X)
         with pytest.raises(kw.KernelError, match=r"double/positive.*100 of 100 elements"):
@@ -245,7 +255,7 @@ def test_the_validate_option_checks_every_call(double):
 def test_a_chosen_kernel_that_raises_is_reported_counted_and_dropped(double):
     @double.kernel
     def fragile(x):
-        if x[0] < 0:
+        if x[0] == -1:
             raise OSError("negative")
         return x * 2
 

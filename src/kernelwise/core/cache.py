@@ -30,6 +30,9 @@ class BoundedCache(Generic[K, V]):
                 self._items.popitem(last=False)
         return value
 
+    def discard(self, key: K) -> None:
+        self._items.pop(key, None)
+
     def values(self) -> list[V]:
         return list(self._items.values())
 

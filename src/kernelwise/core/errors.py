@@ -1,6 +1,12 @@
 """Every error derives from `Error`, and from what NumPy raises in the same place."""
 
+import inspect
+import os
+import warnings
+
 import numpy as np
+
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Error(Exception):
@@ -53,3 +59,11 @@ class ScalarOverflowError(Error, OverflowError):
 
 class TraceError(Error, TypeError):
     """Something that cannot be done to a traced array."""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the line that called into the package, however deep the call has gone."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

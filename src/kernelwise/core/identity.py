@@ -27,6 +27,7 @@ _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, slice, np.ge
 _GPU_SOURCES = {
     "cupy": (
         "code",
+        "name",
         "operation",
         "preamble",
         "map_expr",
@@ -64,6 +65,17 @@ def _library_folders() -> tuple[str, ...]:
 def _named(value: Any, module: str | None) -> str:
     version = getattr(sys.modules.get((module or "").partition(".")[0]), "__version__", "")
     return f"{module}.{getattr(value, '__qualname__', '')} {version}"
+
+
+def _elements(array: Any) -> list[Any]:
+    """Of another library's array, whose repr leaves most of them out."""
+    try:
+        if hasattr(array, "detach"):  # PyTorch's, which may have a dtype that NumPy lacks
+            flat = array.detach().cpu().contiguous().reshape(-1)
+            return [str(array.dtype), *array.shape, flat.view(sys.modules["torch"].uint8).numpy()]
+        return [np.asarray(array.get() if hasattr(array, "get") else array)]
+    except Exception:
+        return [_THIS_PROCESS, id(array)]
 
 
 def _global_names(code: CodeType) -> Iterator[str]:
@@ -127,10 +139,7 @@ class _Walk:
         return self._object_contents(value)
 
     def _class_contents(self, cls: type) -> list[Any]:
-        source = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
-        package = cls.__module__.partition(".")[0]
-        installed = source.startswith(_library_folders()) or package in sys.stdlib_module_names
-        if package == "kernelwise" or (installed and package != self._package):
+        if self._is_library(cls.__module__):
             return [_named(cls, cls.__module__)]
         members = [
             item
@@ -152,12 +161,22 @@ class _Walk:
                 cells.append(None)
         names = list(dict.fromkeys(_global_names(code)))
         named = [function.__globals__[name] for name in names if name in function.__globals__]
-        # `helpers.scale(x)` names both the module and the function.
-        modules = [vars(value) for value in (*named, *cells) if isinstance(value, ModuleType)]
-        named += [
-            m[name] for m in modules for name in names if isinstance(m.get(name), FunctionType)
-        ]
+        for module in [value for value in (*named, *cells) if isinstance(value, ModuleType)]:
+            named += self._members(module, names)
         return [code, function.__defaults__, function.__kwdefaults__, *cells, *named]
+
+    def _members(self, module: ModuleType, names: list[str]) -> list[Any]:
+        """`knobs.FACTOR` names both the module and the member. A library's data has a version."""
+        members = [vars(module)[name] for name in names if name in vars(module)]
+        if self._is_library(module.__name__):
+            return [member for member in members if isinstance(member, FunctionType)]
+        return members
+
+    def _is_library(self, module: str) -> bool:
+        source = getattr(sys.modules.get(module), "__file__", None) or ""
+        package = module.partition(".")[0]
+        installed = source.startswith(_library_folders()) or package in sys.stdlib_module_names
+        return package == "kernelwise" or (installed and package != self._package)
 
     def _object_contents(self, value: Any) -> list[Any]:
         if isinstance(value, ctypes.CDLL):
@@ -169,6 +188,8 @@ class _Walk:
         for wrapped in ("py_func", "__wrapped__"):  # Numba's functions, and decorated ones
             if isinstance(inner := getattr(value, wrapped, None), FunctionType):
                 return [inner, getattr(value, "targetoptions", None)]
+        if hasattr(type(value), "__dlpack__"):
+            return [type(value), *_elements(value)]
         package = type(value).__module__.partition(".")[0]
         if package in _GPU_SOURCES and any(hasattr(value, n) for n in _GPU_SOURCES[package]):
             return [type(value), *(getattr(value, n, None) for n in _GPU_SOURCES[package])]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import update_wrapper, wraps
 from time import perf_counter
@@ -14,7 +13,7 @@ import numpy as np
 from kernelwise import _kwnative
 from kernelwise.core import devices, settings
 from kernelwise.core.cache import BoundedCache
-from kernelwise.core.errors import ArgumentError, ArgumentTypeError, NoKernelError
+from kernelwise.core.errors import ArgumentError, ArgumentTypeError, NoKernelError, warn
 from kernelwise.core.float_mode import in_standard_float_mode
 from kernelwise.core.problem import Operand
 from kernelwise.dispatch import arrays, calls, interchange
@@ -172,7 +171,7 @@ class JitFunction(Portable, calls.Function, Generic[P, R]):
             lowered.tune(values, deadline, lambda done: None)
             lowered = self._lowered(values, names)
         for message in lowered.planner.unfollowed if current.auto_layout else ():
-            warnings.warn(f"{self.__name__}: {message}", stacklevel=4)
+            warn(f"{self.__name__}: {message}")
         program, services = lowered.program(lowered.steps, lowered.tasks, deadline)
         graph, self._latest = lowered.graph, program
         target: Callable[..., Any] = program

@@ -92,6 +92,10 @@ class Op(ABC):
     def allowed_error(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
         """How far a kernel's floats may be from the reference's: a number, or one per element."""
 
+    def promises_zero_signs(self, problem: Problem) -> bool:
+        """Whether a kernel is wrong to give 0.0 where the reference gives -0.0."""
+        return False
+
     def samples(self) -> Iterator[Sample]:
         """Calls that cover the op's options and the edges of any tiling, for `check_kernel`."""
         return iter(())

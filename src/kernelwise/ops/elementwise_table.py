@@ -28,6 +28,7 @@ class Row:
     floor: float = 0  # errors up to this many eps are within the bound however small the result
     reference: Callable[..., Any] | None = None  # where `numpy` does not keep our promises
     real_only: bool = False
+    ties: bool = False  # it picks one of two equal values, so a zero may have either sign
 
 
 def _ufunc(ufunc: np.ufunc, formula: Callable[..., Any], **facts: Any) -> Row:
@@ -56,8 +57,10 @@ _ROWS = [
     _operator(np.divide, operator.truediv, instructions=8),
     _operator(np.negative, operator.neg),
     _operator(np.absolute, operator.abs, name="abs"),
-    _ufunc(np.minimum, lambda m, a, b: m.minimum(a, b), instructions=3, reference=forms.minimum),
-    _ufunc(np.maximum, lambda m, a, b: m.maximum(a, b), instructions=3, reference=forms.maximum),
+    _ufunc(np.minimum, lambda m, a, b: m.minimum(a, b), instructions=3, reference=forms.minimum,
+           ties=True),
+    _ufunc(np.maximum, lambda m, a, b: m.maximum(a, b), instructions=3, reference=forms.maximum,
+           ties=True),
     _ufunc(np.sqrt, lambda m, x: m.sqrt(x), instructions=10),
     _ufunc(np.floor, lambda m, x: m.floor(x)),
     _ufunc(np.rint, lambda m, x: m.rint(x)),
@@ -73,7 +76,7 @@ _ROWS = [
     _activation("gelu", lambda m, x: x * m.normal_cdf(x), 30, ulps=16, floor=2**-10),
     _activation("gelu_tanh", _gelu_tanh, 38, ulps=16, floor=1),
     _activation("hardswish", lambda m, x: x * (m.clamp(x + 3, 0, 6) * (1 / 6)), 5, ulps=4),
-    Row("relu", lambda m, x: m.relu(x), forms.relu, promotion.common, real_only=True),
+    Row("relu", lambda m, x: m.relu(x), forms.relu, promotion.common, real_only=True, ties=True),
     Row("where", lambda m, c, a, b: m.where(c, a, b), np.where, promotion.selection),
     # These have no function of their own: they are Python's operators inside `jit`.
     _ufunc(np.floor_divide, lambda m, a, b: m.floor_divmod(a, b)[0], instructions=100),

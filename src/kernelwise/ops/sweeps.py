@@ -75,6 +75,14 @@ class SweepOp(Op):
         ulps, floor = sum(row.ulps for row in rows), sum(row.floor for row in rows)
         return eps * ((ulps + 1) * np.maximum(np.abs(expected), tiny, dtype=np.float64) + floor)
 
+    def promises_zero_signs(self, problem: Problem) -> bool:
+        if not isinstance(problem.detail, Sweep):
+            return False
+        nodes = problem.detail.expr.nodes()
+        rows = [ELEMENTWISE[node.op] for node in nodes if node.op in ELEMENTWISE]
+        real = all(node.dtype.kind != "c" for node in nodes)
+        return real and not any(row.ulps or row.ties for row in rows)
+
     def samples(self) -> Iterator[Sample]:
         for shape in SAMPLE_SHAPES:
             for options in self.sample_options(len(shape)):

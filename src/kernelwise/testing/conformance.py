@@ -27,7 +27,7 @@ from kernelwise.testing import child, outlines
 from kernelwise.testing.cases import TRANSPOSES, Arrangement, Case
 from kernelwise.testing.guard_pages import Guarded, Placement
 from kernelwise.testing.outlines import Outline
-from kernelwise.tuning import candidates, referee, runners, validation
+from kernelwise.tuning import candidates, referee, runners, trust, validation
 from kernelwise.tuning.answers import Answer
 from kernelwise.tuning.runners import WrongResult
 from kernelwise.tuning.task import Contender, Task
@@ -215,8 +215,10 @@ def check_kernel(kernel: Any, /, *example_args: Any, **example_kwargs: Any) -> N
     one, on arrays between margins: the example's kind of array, or else CuPy's.
 
     Raises an error that is a `KernelError` and an `AssertionError`, with the smallest case that
-    was wrong, crashed or hung. It also does so if the kernel took none of the cases.
+    was wrong, crashed or hung. Each candidate that fails serves no more calls in this process. It
+    also raises if the kernel took none of the cases.
     """
+    failures = []
     for each in _kernels(kernel):
         op, site = _op_of(each), _site_of(each, [*example_args, *example_kwargs.values()])
         if example_args or example_kwargs:
@@ -227,5 +229,9 @@ def check_kernel(kernel: Any, /, *example_args: Any, **example_kwargs: Any) -> N
         offloads = each._generated and each.function.offloads
         sweep = _Sweep(op, each, list(calls), site)
         case, fault = child.run(sweep.run) if site is HOST and not offloads else _here(sweep)
+        if fault and case:
+            trust.withdraw(each, f"it failed check_kernel: {fault}, on {case}")
         if fault:
-            raise ConformanceError(f"{each.key}: {fault}" + (f"\n  on {case}" if case else ""))
+            failures.append(f"{each.key}: {fault}" + (f"\n  on {case}" if case else ""))
+    if failures:
+        raise ConformanceError(failures[0])

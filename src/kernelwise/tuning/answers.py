@@ -30,7 +30,7 @@ class Answer:
             return self._task.op.allowed_error(self._task.problem, self._values, self.array)
 
     def differing(self, result: np.ndarray) -> np.ndarray:
-        """Where the result is beyond the bound. NaN matches NaN, and 0 matches -0."""
+        """Where the result is beyond the bound. NaN matches NaN, and mostly 0 matches -0."""
         dtype = self.array.dtype
         if dtype.hasobject:
             return np.asarray(result != self.array)
@@ -51,6 +51,7 @@ class Answer:
 
     def _excuse_rounding(self, result: np.ndarray, wrong: np.ndarray) -> None:
         wide = np.complex128 if self.array.dtype.kind == "c" else np.float64
+        signed = self._task.op.promises_zero_signs(self._task.problem)
         pieces = np.nditer(
             [result, self.array, self._allowed_error, wrong],
             flags=["external_loop", "buffered"],
@@ -62,7 +63,10 @@ class Answer:
         with np.errstate(all="ignore"), pieces:
             for got, right, allowed, marks in pieces:
                 close = np.isfinite(right) & (np.abs(got - right) <= allowed)
-                marks &= ~(close | (got == right) | (np.isnan(got) & np.isnan(right)))
+                close |= got == right
+                if signed:
+                    close &= np.signbit(got) == np.signbit(right)
+                marks &= ~(close | (np.isnan(got) & np.isnan(right)))
 
     def _differing_codes(self, result: np.ndarray) -> np.ndarray:
         """For a user's dtype. Where the op is inexact, its result may round to the next code."""

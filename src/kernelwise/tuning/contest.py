@@ -10,13 +10,12 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from kernelwise.core import identity
-from kernelwise.core.cache import BoundedCache
 from kernelwise.core.devices import HOST
 from kernelwise.core.kernel import Kernel
 from kernelwise.core.locks import cached_property
 from kernelwise.core.settings import Settings
 from kernelwise.ops.definition import Profile
-from kernelwise.tuning import candidates, measuring, store, validation
+from kernelwise.tuning import candidates, measuring, store, trust, validation
 from kernelwise.tuning.records import (
     Measurement,
     Name,
@@ -33,7 +32,6 @@ _NEAR = 8  # times the work
 # A check is one cold run, so it ranks users' kernels only where the gap is far beyond its noise.
 _LAGS_BY_FACTOR, _LAGS_BY_SECONDS = 4, 2e-3
 
-_failures: BoundedCache[Hashable, str] = BoundedCache(65536)
 _raced = 0  # of the store's generations
 
 
@@ -100,19 +98,42 @@ class Contest:
         verdict = self.record.verdicts.get((*contender.name, self.case))
         return verdict if verdict and verdict.code == self.code_of(contender) else None
 
+    def for_kind(self, contender: Contender) -> Hashable:
+        """Keys what this process knows of the kernel on problems of this kind, at any size."""
+        op, problem, _ = self.task
+        return contender.kernel, op, self.record.key.kind, problem.site, op.variation(problem)
+
+    def for_case(self, contender: Contender) -> Hashable:
+        return self.for_kind(contender), self.record.key, self.case, contender.threads
+
     def cleared(self, contender: Contender) -> bool:
-        verdict = self.verdict(contender)
-        return contender.trusted or (verdict is not None and verdict.fault is None)
+        """A stored verdict alone never clears a kernel."""
+        return contender.trusted or (
+            bool(trust.passed.get(self.for_case(contender))) and not self.fault(contender)
+        )
+
+    def fault(self, contender: Contender) -> str | None:
+        """Why it failed validation, if it has. Wrong on any number of threads is wrong."""
+        if contender.trusted:
+            return None
+        verdicts = filter(None, map(self.verdict, self._twins[contender.kernel]))
+        stored = next((verdict.fault for verdict in verdicts if verdict.fault), None)
+        return trust.faults.get(self.for_kind(contender)) or stored
 
     def failed(self) -> list[Contender]:
         """Those that nothing but their validation keeps out."""
-        verdicts = ((c, self.verdict(c)) for c in self._listed if not c.rejected)
-        return [contender for contender, verdict in verdicts if verdict and verdict.fault]
+        return [c for c in self._listed if not c.rejected and not self._ban(c) and self.fault(c)]
 
     def ban(self, contender: Contender, reason: str) -> None:
         """For this problem, in this process."""
-        _failures.put((self.record.key, contender.kernel), reason)
+        trust.faults.put((self.record.key, contender.kernel), reason)
         store.reconsider()
+
+    def _ban(self, contender: Contender) -> str | None:
+        kernel = contender.kernel
+        if kernel is None or not (trust.faults or trust.withdrawn):
+            return None
+        return trust.withdrawn.get(kernel) or trust.faults.get((self.record.key, kernel))
 
     @cached_property
     def _twins(self) -> dict[Kernel | None, list[Contender]]:
@@ -123,16 +144,8 @@ class Contest:
         return twins
 
     def _objection(self, contender: Contender) -> str | None:
-        if _failures and (failure := _failures.get((self.record.key, contender.kernel))):
-            return failure
-        if contender.trusted:
-            return None
-        # Wrong on any number of threads is wrong.
-        twins = self._twins[contender.kernel]
-        return next(
-            (f"failed validation: {v.fault}" for v in map(self.verdict, twins) if v and v.fault),
-            None,
-        )
+        fault = self.fault(contender)
+        return self._ban(contender) or (fault and f"failed validation: {fault}")
 
     def field(self) -> list[Contender]:
         """Everyone, with the reason of each that may not run."""

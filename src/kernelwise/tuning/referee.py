@@ -18,15 +18,25 @@ from kernelwise.core.devices import HOST, device_of, on_host
 from kernelwise.core.errors import Error
 from kernelwise.core.problem import UNKNOWN, Operand
 from kernelwise.ops.definition import NoReference
-from kernelwise.tuning import candidates, measuring, runners, store, trials, validation
+from kernelwise.tuning import (
+    candidates,
+    measuring,
+    runners,
+    spot_checks,
+    store,
+    trials,
+    trust,
+    validation,
+)
 from kernelwise.tuning.contest import Contest
 from kernelwise.tuning.measuring import Race, Sample
 from kernelwise.tuning.records import Measurement, Verdict
-from kernelwise.tuning.task import Contender
+from kernelwise.tuning.task import Contender, Task
 from kernelwise.tuning.trials import Trial
 
 COMPILE_SECONDS = 0.05  # allowed for a generated kernel that may not have been compiled yet
 _LIBRARY_SHARE = 0.2  # of a race's time
+_SMALL_CALL_ELEMENTS = 1 << 14  # up to which every process checks a kernel on the call itself
 
 Progress = Callable[[float], None]
 
@@ -63,6 +73,7 @@ class Referee:
         self.contest, self._task = contest, contest.task
         self._given = values
         self._examiner: validation.Examiner | None = None
+        self._spot_checker: validation.SpotChecker | None = None
         self._baseline: Contender | None = None  # stands in for a reference that the op lacks
 
     @property
@@ -93,19 +104,27 @@ class Referee:
 
     # Right answers
 
-    def _oracle(self, values: Sequence[Any]) -> np.ndarray | None:
-        op, problem, _ = self._task
-        if op.has_reference(problem):
+    def _oracle(self, task: Task, values: Sequence[Any]) -> np.ndarray | None:
+        op, problem, _ = task
+        if op.has_reference(self._task.problem):
             with suppress(NoReference):
-                return validation.by_reference(self._task, values)
+                return validation.by_reference(task, values)
             self.contest.relist()
-        if self._baseline is None:
+        baseline = self._baseline
+        if baseline is None or not self._takes(baseline, task):
             return None
-        trial = Trial(self._task, values, runners.needs_output(self._task, self._baseline))
-        run = runners.trial_runner(
-            self._task._replace(allocates=trial.output is None), self._baseline
-        )
+        if (fills := runners.needs_output(task, baseline)) and problem.output is UNKNOWN:
+            if self._task.problem.output.shape != self._task.problem.inputs[0].shape:
+                return None
+            problem.output = Operand(self._task.problem.output.dtype, problem.inputs[0].shape)
+        trial = Trial(task, values, fills)
+        run = runners.trial_runner(task._replace(allocates=trial.output is None), baseline)
         return validation.as_result(op.name, run(*trial.operands))
+
+    def _takes(self, contender: Contender, task: Task) -> bool:
+        assert contender.kernel is not None
+        own = task.problem is self._task.problem  # for which it has been listed
+        return own or not candidates.rejection(task.op, contender.kernel, task.problem)
 
     def _examine(self) -> validation.Examiner:
         if self._examiner is None:
@@ -131,12 +150,12 @@ class Referee:
             problem.output = known
             return
         with trials_of(self._task.op.name):
-            result = self._oracle(self.values)
+            result = self._oracle(self._task, self.values)
             if result is None:
                 self._baseline = next(
                     (c for c in self._in_order() if not runners.needs_output(self._task, c)), None
                 )
-                result, self._baseline = self._oracle(self.values), None
+                result, self._baseline = self._oracle(self._task, self.values), None
         # With nothing to go by, a kernel that takes `out` gets one like its first input.
         like = problem.inputs[0] if result is None else result
         problem.output = _outputs.put(exact, Operand(like.dtype, like.shape))
@@ -145,36 +164,89 @@ class Referee:
         return [c for c in self.contest.field() if not c.rejected and c.kernel]
 
     def validate(self, contender: Contender) -> bool:
-        """Check a user's kernel, and store the verdict."""
-        contest, (op, problem, _) = self.contest, self._task
+        """Check a user's kernel on this call and on small ones like it, also if it has failed."""
+        contest = self.contest
+        trust.faults.discard(contest.for_kind(contender))
         with trials_of(self._task.op.name):
-            examiner = self._examine()
-            if not op.has_reference(problem) and self._baseline is None:
-                self.learn_output()
-                for first in self._in_order():
-                    if contest.cleared(first) or self._pronounce(first, examiner, trusted=True):
-                        self._baseline, self._examiner = first, None
-                        break
-            if contest.verdict(contender) is not None and not op.has_reference(problem):
-                return contest.cleared(contender)
-            return self._pronounce(contender, self._examine(), trusted=False)
+            if self._passed_elsewhere(contender) and self._spot_check(contender):
+                trust.passed.put(contest.for_case(contender), True)
+            elif not trust.faults.get(contest.for_kind(contender)):
+                self._check_in_full(contender)
+        self._warn_of_failures()
+        return contest.cleared(contender)
+
+    def _passed_elsewhere(self, contender: Contender) -> bool:
+        """Whether the call is too large to check again, and a stored verdict spares that."""
+        verdict = self.contest.verdict(contender)
+        size = sum(array.size for array in self._task.problem.arrays)
+        return verdict is not None and verdict.fault is None and size > _SMALL_CALL_ELEMENTS
+
+    def _spot_check(self, contender: Contender) -> bool:
+        """Whether it was right on small inputs. If there are none that it takes, it was not."""
+        kind = self.contest.for_kind(contender)
+        for group in spot_checks.small_tasks(self._task, partial(self._takes, contender)):
+            if trust.passed.get(key := (kind, *map(spot_checks.shapes_of, group))):
+                return True
+            checker = self._spot_checker or validation.SpotChecker(
+                self._task, self.values, self._oracle
+            )
+            self._spot_checker = checker
+            cases = [case for small in group for case in checker.cases(small, contender)]
+            # A user's op shows its output only now, and the kernel may not take that.
+            cases = [case for case in cases if self._takes(contender, case[0].task)]
+            if fault := next(filter(None, (checker.fault(contender, *c) for c in cases)), None):
+                trust.faults.put(kind, fault)
+                store.reconsider()  # it may be serving other sizes
+                return False
+            if cases:
+                return trust.passed.put(key, True)
+        return False
+
+    def _check_in_full(self, contender: Contender) -> None:
+        """Where the op has no reference, its first kernel that runs is trusted to be right."""
+        contest, (op, problem, _) = self.contest, self._task
+        examiner = self._examine()
+        if not op.has_reference(problem) and self._baseline is None:
+            self.learn_output()
+            for first in self._in_order():
+                if contest.cleared(first) or self._pronounce(first, examiner, trusted=True):
+                    self._baseline, self._examiner, self._spot_checker = first, None, None
+                    break
+                if first == contender:
+                    return
+            if self._baseline == contender:
+                return
+        self._pronounce(contender, self._examine(), trusted=False)
 
     def _pronounce(
         self, contender: Contender, examiner: validation.Examiner, trusted: bool
     ) -> bool:
-        contest = self.contest
+        contest, kind = self.contest, self.contest.for_kind(contender)
         fault, seconds = examiner.examine(contender)
+        if not trusted:
+            self._spot_check(contender)
+        # Each process finds such a fault for itself. Stored, it would outlast a cure that no
+        # digest sees.
+        if spotted := trust.faults.get(kind):
+            trust.faults.put(kind, f"{fault}, on {self._task.problem}" if fault else spotted)
+            return False
         trusted = trusted and not (contender.kernel and contender.kernel.check)
-        subject = (*contender.name, contest.case, contest.code_of(contender))
-        verdict = Verdict(
-            *subject, fault, trusted, seconds, examiner.oracle_seconds, contest.record.now()
-        )
-        store.save(contest.record, [verdict])
-        return fault is None
+        stored = contest.verdict(contender)
+        if stored is None or (stored.fault, stored.trusted) != (fault, trusted):
+            subject = (*contender.name, contest.case, contest.code_of(contender))
+            timings = (seconds, examiner.oracle_seconds, contest.record.now())
+            store.save(contest.record, [Verdict(*subject, fault, trusted, *timings)])
+        return trust.passed.put(contest.for_case(contender), fault is None)
+
+    def _warn_of_failures(self) -> None:
+        for contender in self.contest.failed():
+            assert contender.kernel is not None
+            trust.warn_of(contender.kernel, self.contest.fault(contender) or "")
 
     def choice(self) -> Contender:
         """The best contender that is known to be right, validating as far as that takes."""
         contest = self.contest
+        self._warn_of_failures()
         while ranked := contest.ranked():
             if on_trial(self._task.op.name):  # the kernel on trial is calling its own op
                 ranked = [contender for contender in ranked if contender.trusted] or ranked
@@ -185,8 +257,9 @@ class Referee:
         raise candidates.no_kernel_error(self._task.problem, contest.field())
 
     def validate_others(self, deadline: float) -> None:
+        """One that another process has checked waits until it is wanted, to spare start-up."""
         for contender in self.contest.ranked():
-            if time.perf_counter() < deadline:
+            if time.perf_counter() < deadline and not self.contest.verdict(contender):
                 self._may_run(contender)
 
     # Speed
@@ -317,7 +390,7 @@ class Referee:
     def _may_run(self, contender: Contender) -> bool:
         contest = self.contest
         return contest.cleared(contender) or (
-            not contest.verdict(contender) and self.validate(contender)
+            not contest.fault(contender) and self.validate(contender)
         )
 
     def _measurements(self, results: Mapping[Contender, Sample]) -> list[Measurement]:

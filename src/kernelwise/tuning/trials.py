@@ -21,12 +21,13 @@ _PATTERN_LENGTH = 4099  # a prime, so that no misplaced tile matches by chance
 class Fenced:
     """An array with the operand's strides and alignment, between margins that can be checked."""
 
-    def __init__(self, operand: Operand) -> None:
+    def __init__(self, operand: Operand, slack: int = 0) -> None:
+        """`slack` more bytes follow the last margin. They cost nothing until they are touched."""
         low, high = span(operand)
-        memory = np.empty(high - low + 2 * _MARGIN + 128, np.uint8)
+        memory = np.empty(high - low + 2 * _MARGIN + 128 + slack, np.uint8)
         start = _MARGIN - low
         start += (operand.alignment - memory.ctypes.data - start) % 128
-        self._margins = memory[: start + low], memory[start + high :]
+        self._margins = memory[: start + low], memory[start + high :][: _MARGIN + 128]
         for margin in self._margins:
             margin[...] = CANARY
         self.array: np.ndarray = np.ndarray(
@@ -41,6 +42,11 @@ class Fenced:
 def distinct(array: np.ndarray) -> np.ndarray:
     """Without the repeats of a broadcast."""
     return array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
+
+
+def corner(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    key: Any = (*map(slice, shape), ...)
+    return np.asarray(array[key])
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
@@ -95,6 +101,32 @@ def tamed(value: Any, bound: int) -> Any:
     return value
 
 
+def varied(task: Task, values: Sequence[Any]) -> Sequence[Any]:
+    """Other data, or `values` itself. Zeros or ones would let many a wrong kernel pass.
+
+    A user's op may expect something of its data, so only floats that are all alike are replaced.
+    """
+    op, problem, _ = task
+    if problem.data_hints:
+        return values
+    fresh = made_up_inputs(task, signed=True) if op.builtin else None
+    result = list(values)
+    for index, value in enumerate(values):
+        if not isinstance(value, np.ndarray) or value.dtype.hasobject:
+            continue
+        if fresh is not None:
+            result[index] = fresh[index]
+        elif dtypes.is_inexact(value.dtype) and value.size > 1 and (value == value.flat[0]).all():
+            drawn = made_up(value.dtype, distinct(value).shape, index, False)
+            result[index] = np.broadcast_to(drawn, value.shape)
+    return values if all(a is b for a, b in zip(result, values, strict=True)) else result
+
+
+def laid_out(task: Task, values: Sequence[Any]) -> Sequence[Any]:
+    """Copies as the problem has them, in which elements that share memory cannot differ."""
+    return Trial(task, values, with_output=not task.allocates).inputs
+
+
 class Trial:
     """Copies of the inputs, laid out as the problem has them, and an output if there is one."""
 
@@ -141,8 +173,7 @@ class Trial:
         for index in indices:
             if index in self._fenced:
                 copy = as_bytes(distinct(self.inputs[index]))
-                corner: Any = (*map(slice, copy.shape), ...)
-                copy[...] = as_bytes(self.originals[index])[corner]
+                copy[...] = corner(as_bytes(self.originals[index]), copy.shape)
 
     def refresh(self) -> None:
         """Undo what an op that works in place did to its input."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
 from math import gcd
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -11,22 +13,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelwise import _kwnative
-from kernelwise.core import dtypes, identity
+from kernelwise.core import identity
 from kernelwise.core.devices import HOST
 from kernelwise.core.errors import ArgumentTypeError
 from kernelwise.core.problem import UNKNOWN, Operand
 from kernelwise.ops.definition import SHORT_AXIS, NoReference, Profile
-from kernelwise.tuning import runners, trials
+from kernelwise.tuning import runners, spot_checks, trials
 from kernelwise.tuning.answers import Answer
 from kernelwise.tuning.runners import WrongResult
+from kernelwise.tuning.spot_checks import SpotCheck
 from kernelwise.tuning.task import Contender, Task, reference_key
-from kernelwise.tuning.trials import Trial
+from kernelwise.tuning.trials import Fenced, Trial
 
 _POISONS = (0xA5, 0xFF)  # a float that no result is by chance, and NaN
 _TILE_SIZES = 2**10 * 3 * 5 * 7  # an extent counts by which of this number's divisors divide it
 
-Oracle = Callable[[Sequence[Any]], np.ndarray | None]
-"""The right result for some inputs, or None if nothing knows it."""
+Oracle = Callable[[Task, Sequence[Any]], np.ndarray | None]
+"""The right result for a task's inputs, or None if nothing knows it."""
 
 
 def case_of(task: Task, profile: Profile) -> str:
@@ -191,32 +194,6 @@ def run_trials(
     return min(run.seconds for run in runs)
 
 
-def _varied(task: Task, values: Sequence[Any]) -> Sequence[Any]:
-    """Other data for the second run, because zeros or ones would let many a wrong kernel pass.
-
-    A user's op may expect something of its data, so only floats that are all alike are replaced.
-    """
-    op, problem, _ = task
-    if problem.data_hints:
-        return values
-    fresh = trials.made_up_inputs(task, signed=op.builtin) if op.builtin else None
-    result = list(values)
-    for index, value in enumerate(values):
-        if not isinstance(value, np.ndarray) or value.dtype.hasobject:
-            continue
-        if fresh is not None:
-            result[index] = fresh[index]
-        elif dtypes.is_inexact(value.dtype) and value.size > 1 and (value == value.flat[0]).all():
-            shape = trials.distinct(value).shape
-            result[index] = np.broadcast_to(
-                trials.made_up(value.dtype, shape, index, False), value.shape
-            )
-    if all(a is b for a, b in zip(result, values, strict=True)):
-        return values
-    # Laid out as the problem has them, because elements that share memory cannot differ.
-    return Trial(task, result, with_output=not task.allocates).inputs
-
-
 class Examiner:
     """Validates kernels for one task, asking the oracle once for each set of inputs."""
 
@@ -229,7 +206,7 @@ class Examiner:
         """Inputs with their right results. An error of the reference's is the caller's to see."""
         if not self._cases:
             start = perf_counter()
-            expected = self._oracle(self._values)
+            expected = self._oracle(self._task, self._values)
             self.oracle_seconds = perf_counter() - start
             self._cases = [(self._values, None)] * 2
             if expected is not None:
@@ -240,10 +217,11 @@ class Examiner:
         return self._cases
 
     def _other_case(self, like: np.ndarray) -> tuple[Sequence[Any], Answer] | None:
-        if (varied := _varied(self._task, self._values)) is self._values:
+        if (varied := trials.varied(self._task, self._values)) is self._values:
             return None
+        varied = trials.laid_out(self._task, varied)
         try:
-            expected = self._oracle(varied)
+            expected = self._oracle(self._task, varied)
         except Exception:  # the op does not take made-up data
             return None
         if expected is None or expected.shape != like.shape:
@@ -261,3 +239,50 @@ class Examiner:
             return None, run_trials(task, contender, copies)
         except WrongResult as fault:
             return str(fault), 0
+
+
+class SpotChecker:
+    """Validates kernels on a task's small relatives, asking the oracle once for each."""
+
+    def __init__(self, task: Task, values: Sequence[Any], oracle: Oracle) -> None:
+        self._values, self._oracle = values, oracle
+        self._fence = partial(Fenced, slack=spot_checks.slack(task))
+        self._cases: dict[Hashable, list[tuple[SpotCheck, Answer]]] = {}
+
+    def _answered(self, check: SpotCheck) -> Answer | None:
+        """None if the op does not take these inputs."""
+        problem = check.task.problem
+        try:
+            expected = self._oracle(check.task, check.values)
+        except Exception:
+            return None
+        if expected is not None and problem.output is UNKNOWN:
+            problem.output = Operand(expected.dtype, expected.shape)
+        if expected is None or expected.shape != problem.output.shape:
+            return None
+        return Answer(check.task, check.values, expected)
+
+    def cases(self, small: Task, contender: Contender) -> list[tuple[SpotCheck, Answer]]:
+        """Inputs for which a kernel's own check refuses the right result are not in its domain."""
+        if (shapes := spot_checks.shapes_of(small)) not in self._cases:
+            checks = spot_checks.checks_of(small, self._values)
+            self._cases[shapes] = [(c, answer) for c in checks if (answer := self._answered(c))]
+        own = contender.kernel and contender.kernel.check
+        return [case for case in self._cases[shapes] if not own or _is_accepted(own, *case)]
+
+    def fault(self, contender: Contender, check: SpotCheck, answer: Answer) -> str | None:
+        task = check.task
+        with_output = not task.allocates or runners.needs_output(task, contender)
+        trial = Trial(task, check.values, with_output, self._fence)
+        try:
+            run_trials(task, contender, [(trial, answer)])
+        except WrongResult as fault:
+            return f"{fault}, on {task.problem} with {check.data}"
+        return None
+
+
+def _is_accepted(own: Callable[..., object], check: SpotCheck, answer: Answer) -> bool:
+    values = trials.laid_out(check.task, check.values)
+    with suppress(WrongResult), np.errstate(all="ignore"):
+        return _passes_own_check(check.task, own, answer.array.copy(), values)
+    return False
