@@ -10,6 +10,7 @@ from onnx_graphs import declared, model_of, node, normal, one_node, small_networ
 
 import kernelwise as kw
 from kernelwise.codegen import compiler
+from kernelwise.onnx import limits
 
 IMAGE = [1, 2, 8, 8]
 
@@ -191,6 +192,17 @@ def test_absurd_sizes_are_refused_before_memory_is_taken(kind):
         assert tracemalloc.get_traced_memory()[1] < 32 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_only_a_tensor_that_is_stored_must_be_within_the_limit(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_TENSOR_BYTES", 100_000)
+    x = normal(300, 1)
+    outer = [node("Transpose", ["x"], ["row"]), node("Mul", ["x", "row"], ["outer"])]
+    summed = kw.load_onnx(model_of([*outer, node("ReduceMax", ["outer"], ["y"])], {"x": x}))
+    assert summed(x) == (x * x.T).max()
+    stored = kw.load_onnx(model_of([*outer, node("MatMul", ["outer", "x"], ["y"])], {"x": x}))
+    with pytest.raises(kw.ModelError, match=r"multiply must be stored.*\[300, 300\] is beyond"):
+        stored(x)
 
 
 def test_many_large_constants_are_refused_too(monkeypatch):

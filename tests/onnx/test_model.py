@@ -8,7 +8,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
-from onnx_graphs import assert_agrees, model_of, node, normal, one_node, small_network
+from onnx_graphs import assert_agrees, declared, model_of, node, normal, one_node, small_network
 
 import kernelwise as kw
 from kernelwise.codegen import compiler
@@ -226,3 +226,58 @@ def test_the_manual_lists_the_ops():
     manual = (Path(__file__).parents[2] / "docs/onnx.md").read_text()
     rows = manual.partition("| Kind | Ops |\n|---|---|\n")[2].partition("\n\n")[0].splitlines()
     assert sorted(op for row in rows for op in row.split("|")[2].split()) == sorted(OPERATORS)
+
+
+def test_an_input_named_out():
+    proto = model_of([node("Sub", ["x", "out"], ["y"])], {"x": [3], "out": [3]})
+    model, (x, given) = kw.load_onnx(proto), normal(2, 3)
+    with kw.config(budget=0.1):
+        for report in (kw.explain, kw.tune):
+            for args, kwargs in [((x,), {}), ((), {"x": x}), ((x, given), {})]:
+                (step,) = report(model, *args, **kwargs, out=given.copy()).steps
+                assert len(step.problem.inputs) == 2
+    np.testing.assert_array_equal(model(out=given, x=x), x - given)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [([2, 3, 8, 9], [2, 20, 6, 7]), (["batch", 3, 8, "width"], ["batch", 20, 6, None])],
+)
+def test_a_shape_that_the_file_does_not_declare_is_inferred(given, expected):
+    nodes = [
+        node("Conv", ["x", "weight"], ["conv"]),
+        node("LayerNormalization", ["conv", "scale"], ["y"]),
+        node("Transpose", ["large"], ["turned"]),
+        node("Shape", ["x"], ["shape"]),
+    ]
+    weights = {"weight": normal(20, 3, 3, 3), "scale": normal(7), "large": normal(50, 40)}
+    outputs = ["y", "turned", "shape", declared("conv", ["a", "b", "c", "d"])]
+    model = kw.load_onnx(model_of(nodes, {"x": given}, weights, outputs, opset=13))
+    assert [port.shape for port in model.get_outputs()] == [expected, [40, 50], [4], [*"abcd"]]
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes", "expected"),
+    [
+        ("MaxPool", {"strides": [2]}, [2]),
+        ("MaxPool", {"strides": [2], "ceil_mode": 1}, [2]),
+        ("MaxPool", {}, []),
+        ("MaxPool", {"auto_pad": "SAME_UPPER", "pads": [2, 1]}, [2, 2]),
+        ("AveragePool", {"strides": [2]}, [1.5]),
+        ("AveragePool", {"strides": [2], "count_include_pad": 1}, [1]),
+        ("AveragePool", {"strides": [2], "count_include_pad": 1, "opset": 19}, [1.5]),
+        ("AveragePool", {"auto_pad": "SAME_LOWER", "pads": [0, 2]}, [1.5, 1.5]),
+    ],
+)
+def test_a_pooling_window_of_3_on_2_elements(simd, op, attributes, expected):
+    """As ONNX Runtime 1.32 gives."""
+    x = np.float32([[[1, 2]]])
+    model = kw.load_onnx(one_node(op, x, kernel_shape=[3], **attributes))
+    assert model(x).tolist() == [[expected]]
+
+
+@pytest.mark.parametrize("opset", [7, 13])
+def test_layer_normalization_before_its_opset(simd, opset):
+    x, scale = normal(2, 4, 5)[0], normal(5, seed=1)
+    expected = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * scale
+    assert_agrees(kw.load_onnx(one_node("LayerNormalization", x, scale, opset=opset))(x), expected)

@@ -1,5 +1,6 @@
 """ONNX's own node cases, for every op that is read, on plain numeric and bool tensors."""
 
+import re
 import warnings
 
 import numpy as np
@@ -17,9 +18,9 @@ PLAIN = {helper.np_dtype_to_tensor_dtype(dtype) for dtype in DTYPES}
 
 
 def is_in_scope(case):
-    """An expanded case spells out some other op, and expects that op's rounding."""
+    """The expansion of LogSoftmax cancels where these cases expect the op itself not to."""
     graph = case.model.graph
-    if "_expanded" in case.name:
+    if re.match(r"test_logsoftmax_small_log_probability_float(32|64).*_expanded", case.name):
         return False
     types = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
     return types <= PLAIN and {node.op_type for node in graph.node} <= OPERATORS.keys()
@@ -61,7 +62,7 @@ def test_node_cases_are_right_or_refused(cases):
             wrong[case.name] = repr(error)[:400]
     print(f"{len(cases)} cases, of which {len(refused)} are refused:", *refused)
     assert not wrong
-    assert len(cases) > 500 and len(refused) <= 0.05 * len(cases)
+    assert len(cases) > 900 and len(refused) <= 0.025 * len(cases)
     assert all("not supported" in message for message in refused.values())
     tried = {n.op_type for c in cases if c.name not in refused for n in c.model.graph.node}
     assert OPERATORS.keys() - tried <= {"Not"}  # whose cases are of opset 1

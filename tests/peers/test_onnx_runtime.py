@@ -77,6 +77,18 @@ def average_pool(draw):
     return one_node("AveragePool", x, opset=19, **attributes), x
 
 
+def overhanging_pool(draw):
+    """A window that is longer than the padded input, by less than two strides."""
+    extent, stride = numbers(draw, 1, 4, 2)
+    pads, (ceil_mode, counts) = numbers(draw, 0, 1, 2), numbers(draw, 0, 1, 2)
+    size = extent + sum(pads) + int(draw.integers(1, 2 * stride))
+    attributes = {"kernel_shape": [2, size], "strides": [1, stride], "ceil_mode": ceil_mode}
+    attributes |= {"pads": [0, pads[0], 0, pads[1]], "opset": int(draw.choice([13, 19]))}
+    op, x = str(draw.choice(["MaxPool", "AveragePool", "AveragePool"])), normal(2, 3, 4, extent)
+    attributes |= {"count_include_pad": counts} if op == "AveragePool" else {}
+    return one_node(op, x, **attributes), x
+
+
 def resize(draw):
     x, mode = (
         normal(2, 3, *numbers(draw, 3, 14, 2)),
@@ -115,7 +127,17 @@ def gather(draw):
     return one_node("Gather", x, indices, axis=int(draw.integers(-3, 3))), x
 
 
-MAKERS = [conv, conv_transpose, max_pool, average_pool, resize, pad, slice_, gather]
+MAKERS = [
+    conv,
+    conv_transpose,
+    max_pool,
+    average_pool,
+    overhanging_pool,
+    resize,
+    pad,
+    slice_,
+    gather,
+]
 
 
 @pytest.mark.parametrize("make", MAKERS)

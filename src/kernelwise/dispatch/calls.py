@@ -64,6 +64,12 @@ class Function(_kwnative.Dispatcher):
         strategies.tune_all(tasks, settings.current(), deadline, progress)
         return outline
 
+    def _normalised(
+        self, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Sequence[Any], dict[str, Any]]:
+        """A call's arguments as the call cache and the other methods get them."""
+        return args, kwargs
+
     def _converted(self, values: tuple[Any, ...], names: tuple[str, ...]) -> tuple[Any, ...] | None:
         """The values with every array made plain, or None if only NumPy can take them."""
         raise NotImplementedError

@@ -34,9 +34,9 @@ class _Call(NamedTuple):
             raise ArgumentTypeError(
                 f"{caller} takes an op, a jit function or a model, not {function!r}"
             )
-        return _Call(
-            function, function._converted((*args, *kwargs.values()), tuple(kwargs)), tuple(kwargs)
-        )
+        given, named = function._normalised(args, kwargs)
+        values, names = (*given, *named.values()), tuple(named)
+        return _Call(function, function._converted(values, names), names)
 
 
 def _note(contest: Contest, contender: Contender) -> str | None:

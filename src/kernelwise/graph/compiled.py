@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import update_wrapper, wraps
+from functools import partial, update_wrapper, wraps
 from time import perf_counter
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
@@ -22,6 +22,7 @@ from kernelwise.dispatch.pickling import Portable
 from kernelwise.graph import building, tracing
 from kernelwise.graph.lowered import Lowered
 from kernelwise.graph.outlining import stages_of
+from kernelwise.graph.steps import Step
 from kernelwise.graph.tracer import Tracer
 from kernelwise.graph.tracing import Graph, is_input
 from kernelwise.ops.definition import deliver
@@ -132,6 +133,9 @@ class JitFunction(Portable, calls.Function, Generic[P, R]):
                 f"{opaque.dtype}"
             ) from None
 
+    def _require_storable(self, step: Step) -> None:
+        """A model limits the size of what a step writes."""
+
     def _lowered(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Lowered:
         arguments, keywords, at = _without_out(values, names)
         graph = self._graph(arguments, keywords)
@@ -139,8 +143,9 @@ class JitFunction(Portable, calls.Function, Generic[P, R]):
             index for index, value in enumerate(values) if index != at and is_input(value)
         )
         inputs = [Operand.of(values[index]) for index in picks]
+        lower = partial(Lowered.of, graph, vet=self._require_storable)
         if at is None or values[at] is None:
-            return Lowered.of(graph, graph.results, inputs, None)._replace(picks=picks)
+            return lower(graph.results, inputs, None)._replace(picks=picks)
 
         if not graph.single:
             raise ArgumentError(
@@ -149,13 +154,13 @@ class JitFunction(Portable, calls.Function, Generic[P, R]):
             )
         out = arrays.describe_out(self.__name__, values[at])
         results = [building.stored_in(self.__name__, graph.results[0], out.shape, out.dtype)]
-        lowered = Lowered.of(graph, results, inputs, out)
+        lowered = lower(results, inputs, out)
         overlaps = [devices.overlap(values[index], values[at]) for index in picks]
         indirect = _overlaps_badly(lowered, overlaps)
         # A step that may raise must do so before anything is written.
         indirect |= any(step.expr and negative_exponents(step.expr) for step in lowered.steps[1:])
         if indirect:
-            lowered = Lowered.of(graph, results, inputs, calls.temporary_like(out))
+            lowered = lower(results, inputs, calls.temporary_like(out))
         return lowered._replace(picks=(*picks, at), has_out=True, indirect=indirect)
 
     @in_standard_float_mode

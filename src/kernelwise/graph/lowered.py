@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from kernelwise.core import settings
@@ -38,10 +38,16 @@ class Lowered(NamedTuple):
 
     @staticmethod
     def of(
-        graph: Graph, results: Sequence[Node], inputs: Sequence[Operand], out: Operand | None
+        graph: Graph,
+        results: Sequence[Node],
+        inputs: Sequence[Operand],
+        out: Operand | None,
+        vet: Callable[[Step], None],
     ) -> Lowered:
         current = settings.current()
         lowering = Lowering(results, inputs, out, literal=not current.auto_layout)
+        for step in lowering.steps:
+            vet(step)
         planner = Planner(lowering.steps, current)
         placed, method = planner.plan()
         tasks = [task_of(each.step, current) for each in placed]

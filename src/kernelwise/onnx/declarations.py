@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -42,6 +42,10 @@ class Port:
         fixed = tuple(n for n in self._extents or () if isinstance(n, int))
         return fixed if fixed == self._extents else None
 
+    def _with_inferred(self, extents: tuple[int | str | None, ...] | None) -> Port:
+        """A shape that the file declares stays as it is."""
+        return replace(self, _extents=extents) if self._extents is None else self
+
     def __repr__(self) -> str:
         return f"Port(name={self.name!r}, type={self.type!r}, shape={self.shape})"
 
@@ -66,6 +70,15 @@ class Port:
             raise InputShapeError(f"input {self.name!r}: {error}") from None
 
 
+def extents_of(value: ValueInfoProto) -> tuple[int | str | None, ...] | None:
+    tensor = value.type.tensor_type
+    extents = tuple(
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
+        for d in tensor.shape.dim
+    )
+    return extents if tensor.HasField("shape") else None
+
+
 def port(value: ValueInfoProto, inferred: np.dtype | None = None) -> Port:
     kind, tensor = value.type.WhichOneof("value"), value.type.tensor_type
     if kind not in (None, "tensor_type"):
@@ -73,12 +86,9 @@ def port(value: ValueInfoProto, inferred: np.dtype | None = None) -> Port:
     dtype = dtype_of(tensor.elem_type) if tensor.elem_type or inferred is None else inferred
     if inferred is not None and dtype != inferred:
         raise ModelError(f"it is declared as {dtype} but computed as {inferred}")
-    extents = tuple(
-        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
-        for d in tensor.shape.dim
-    )
-    limits.require_size([n if isinstance(n, int) else 1 for n in extents], dtype)
-    return Port(value.name, dtype, extents if tensor.HasField("shape") else None)
+    extents = extents_of(value)
+    limits.require_size([n if isinstance(n, int) else 1 for n in extents or ()], dtype)
+    return Port(value.name, dtype, extents)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import stat
-from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,9 @@ from google.protobuf.message import DecodeError
 
 from kernelwise.core.errors import ArgumentTypeError, ModelError
 from kernelwise.graph.constants import frozen
-from kernelwise.onnx import limits
+from kernelwise.onnx import external_data, limits
 from kernelwise.onnx.element_types import dtype_of
 from kernelwise.onnx.protos import ModelProto, TensorProto
-
-_LFS_POINTER = b"version https://git-lfs"
 
 
 def _content(path: Path) -> bytes:
@@ -36,8 +33,8 @@ def parsed(source: Any) -> ModelProto:
         content = _content(source) if isinstance(source, Path) else bytes(source)
         if not content:
             raise ModelError("the file is empty")
-        if content.startswith(_LFS_POINTER):
-            raise ModelError("it is a Git LFS pointer, and the model itself has not been fetched")
+        if kind := external_data.pointer_kind(content):
+            raise ModelError(f"it is {kind}, and the model itself has not been fetched")
         try:
             model = ModelProto.FromString(content)
         except (DecodeError, UnicodeDecodeError):
@@ -52,38 +49,13 @@ def parsed(source: Any) -> ModelProto:
     return model
 
 
-def _external_file(model: Path | None, location: str) -> Path:
-    if model is None:
-        raise ModelError(f"its data is in the external file {location!r}: load the model by path")
-    path = Path(os.path.realpath(model.parent / location))
-    # A download cache makes both files links into one other folder.
-    folders = (model.parent.resolve(), model.resolve().parent)
-    if os.path.isabs(location) or not any(map(path.is_relative_to, folders)):
-        raise ModelError(f"the external data file {location!r} is outside the model's folder")
-    if not path.is_file():
-        raise ModelError(f"the external data file {location!r} is missing")
-    return path
-
-
-def _external(tensor: TensorProto, dtype: np.dtype, model: Path | None) -> np.ndarray:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    location, count = entries.get("location", ""), prod(tensor.dims)
-    path, size = _external_file(model, location), count * dtype.itemsize
-    offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
-    if offset < 0 or length != size:
-        raise ModelError(f"it needs {size} bytes, not {length} from offset {offset}")
-    if offset + size > path.stat().st_size:
-        raise ModelError(f"the external data file {location!r} is truncated")
-    return np.fromfile(path, dtype, count, offset=offset).reshape(tensor.dims)
-
-
 def weight(tensor: TensorProto, model: Path | None) -> np.ndarray:
     """The tensor's values, which keep no part of the parsed file alive."""
     dtype = dtype_of(tensor.data_type)
     limits.require_size(tensor.dims, dtype)
     try:
         if tensor.data_location == TensorProto.EXTERNAL:
-            array = _external(tensor, dtype, model)
+            array = external_data.read(tensor, dtype, model)
         elif tensor.HasField("raw_data") and not tensor.HasField("segment"):
             array = np.frombuffer(tensor.raw_data, dtype).reshape(tensor.dims)
         else:

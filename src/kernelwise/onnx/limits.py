@@ -11,17 +11,27 @@ GIB = 1 << 30
 MAX_FILE_BYTES = 2 * GIB  # protobuf's own limit
 MAX_TENSOR_BYTES = 8 * GIB
 MAX_COMPUTED_BYTES = 2 * GIB  # of all the constants worked out at load, or for one input shape
+MAX_ELEMENTS = 1 << 40  # more would take hours to compute
 MAX_RANK = 32
 MAX_DECIDING_VALUES = 1024  # in an input whose values decide a shape
 MAX_PARTS = 1024  # of a window that is summed slice by slice
 
 
-def require_size(shape: Sequence[int], dtype: np.dtype, limit: int = MAX_TENSOR_BYTES) -> None:
+def require_shape(shape: Sequence[int]) -> None:
+    """For any tensor, also one that is computed on the way to another and never stored."""
     if len(shape) > MAX_RANK:
         raise ModelError(f"a tensor of {len(shape)} axes is beyond the limit of {MAX_RANK}")
     if shape and min(shape) < 0:
         raise ModelError(f"the shape {list(shape)} has a negative extent")
     # An empty tensor counts by its other axes, whose strides could overflow.
+    if prod(filter(None, shape)) > MAX_ELEMENTS:
+        raise ModelError(f"the shape {list(shape)} is beyond the limit of 2**40 elements")
+
+
+def require_size(shape: Sequence[int], dtype: np.dtype, limit: int | None = None) -> None:
+    """For a tensor that is stored."""
+    limit = limit or MAX_TENSOR_BYTES
+    require_shape(shape)
     if prod(filter(None, shape)) * dtype.itemsize > limit:
         what = "one tensor" if limit == MAX_TENSOR_BYTES else "computed constants"
         raise ModelError(

@@ -14,12 +14,13 @@ import numpy as np
 from kernelwise.core import dtypes
 from kernelwise.core.devices import DeviceArray
 from kernelwise.core.errors import ArgumentTypeError, ModelError
+from kernelwise.core.locks import cached_property
 from kernelwise.core.problem import Operand
 from kernelwise.dispatch import arrays, interchange
-from kernelwise.dispatch.calls import split_call
 from kernelwise.functions.layout import copy
 from kernelwise.graph.compiled import JitFunction
 from kernelwise.graph.nodes import Node
+from kernelwise.graph.steps import Step
 from kernelwise.graph.tracer import Tracer
 from kernelwise.onnx import declarations, files, limits, reading, skeletons
 from kernelwise.onnx.declarations import InputDTypeError, InputShapeError, Metadata, Port
@@ -136,11 +137,17 @@ class Model(JitFunction[..., Any]):
         self.__doc__ = Model.__doc__
 
     def _parts(self) -> tuple[Any, ...]:
-        return self.__name__, self._metadata, self._skeleton, self._recipe.constants
+        return (
+            self.__name__,
+            self._metadata,
+            self._skeleton,
+            self._recipe.constants,
+            self._recipe.widened,
+        )
 
     def _assemble(self, *parts: Any) -> None:
-        name, metadata, skeleton, constants = parts
-        recipe = reading.read(skeletons.with_constants(skeleton, constants), None)
+        name, metadata, skeleton, constants, *widened = parts
+        recipe = reading.read(skeletons.with_constants(skeleton, constants), None, *widened)
         self._set_up(name, metadata, skeleton, recipe)
 
     def _version(self, parts: tuple[Any, ...]) -> str:
@@ -165,24 +172,35 @@ class Model(JitFunction[..., Any]):
         outputs = [*map(finish, results if self._recipe.outputs[1:] else [results])]
         return [*map(loan.returned, outputs)] if loan else outputs
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _normalised(
+        self, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Sequence[Any], dict[str, Any]]:
+        """The inputs go in order, so that one that is named `out` is not taken for the option."""
         names_an_input = any(port.name == "out" for port in self._recipe.inputs[len(args) :])
         out = None if names_an_input else kwargs.pop("out", None)
-        inputs = _bound(self._recipe, args, kwargs)
-        if out is not None:
-            return self._run(inputs, out=out)
+        return _bound(self._recipe, args, kwargs), {} if out is None else {"out": out}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        inputs, options = self._normalised(args, kwargs)
+        if options:
+            return self._run(inputs, **options)
         if not self._recipe.deciding:
             return self._run(inputs)
         outputs = self._outputs(inputs, lambda output: output)
         return tuple(outputs) if outputs[1:] else outputs[0]
 
     def _converted(self, values: tuple[Any, ...], names: tuple[str, ...]) -> tuple[Any, ...] | None:
-        args, kwargs = split_call(values, names)
-        _bound(self._recipe, args, {name: kwargs[name] for name in names if name != "out"})
-        ports = {port.name: port for port in self._recipe.inputs}
-        prepared = [*map(self._prepared, self._recipe.inputs, args)]
-        prepared += [x if n == "out" else self._prepared(ports[n], x) for n, x in kwargs.items()]
-        return super()._converted(tuple(prepared), names)
+        prepared = [*map(self._prepared, self._recipe.inputs, values)]
+        return super()._converted((*prepared, *values[len(prepared) :]), names)
+
+    def _require_storable(self, step: Step) -> None:
+        stored = step.output.buffer.operand
+        try:
+            limits.require_size(stored.shape, stored.dtype)
+        except ModelError as error:
+            raise ModelError(
+                f"the result of {step.names[-1]} must be stored, but {error}"
+            ) from None
 
     def run(
         self,
@@ -210,8 +228,12 @@ class Model(JitFunction[..., Any]):
         return list(self._recipe.inputs)
 
     def get_outputs(self) -> list[Port]:
-        """As `get_inputs`. The shapes are those that the file declares."""
-        return list(self._recipe.outputs)
+        """As `get_inputs`. A shape is the one that the file declares, or else is inferred."""
+        return list(self._inferred_outputs)
+
+    @cached_property
+    def _inferred_outputs(self) -> tuple[Port, ...]:
+        return skeletons.inferred_outputs(self._skeleton, self._recipe)
 
     def get_modelmeta(self) -> Metadata:
         """The producer, the descriptions, the version and `custom_metadata_map`."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 from kernelwise.core import dtypes
 from kernelwise.core.errors import ModelError
 from kernelwise.core.float_mode import in_standard_float_mode
+from kernelwise.core.problem import NOTHING
 from kernelwise.graph.constants import frozen
 from kernelwise.graph.nodes import Node
 from kernelwise.onnx import declarations, files, limits, opsets, ordering, schemas
@@ -58,15 +59,18 @@ def _rule(operator: Operator, site: Site, schema: schemas.Schema, given: dict[st
     def as_input(name: str) -> np.ndarray | None:
         if (value := site.get(name)) is None or name not in given:
             return None
-        like_data = isinstance(value, float) and site.dtype is not None
-        return frozen(np.array(value).astype(site.dtype) if like_data else np.array(value))
+        like_data = site.dtypes[0] if isinstance(value, float) else None
+        return frozen(np.array(value, like_data))
 
     moved = [*map(as_input, names)]
     return lambda x: rule(x, *moved)
 
 
 class _Reader:
-    def __init__(self, model: ModelProto, path: Path | None) -> None:
+    def __init__(
+        self, model: ModelProto, path: Path | None, widened: Mapping[str, np.dtype]
+    ) -> None:
+        self._widened = widened
         self._graph, self._path, self._opset = model.graph, path, opsets.opset_of(model)
         self._faults, self._allowance = _Faults(), limits.Allowance()
         self._constants: dict[str, np.ndarray] = {}
@@ -92,7 +96,7 @@ class _Reader:
             schema.version,
             {**schema.defaults, **given},
             [*map(self._constants.get, inputs)],
-            next(iter(input_dtypes), None),
+            input_dtypes,
             [name in self._used for name in node.output],
         )
         rule = _rule(operator, site, schema, given)
@@ -114,12 +118,20 @@ class _Reader:
             return None
         return Instruction(label, operator, rule, inputs, tuple(node.output), output_dtypes)
 
+    def _widen(self, name: str) -> None:
+        """Once, so that all shapes share the float32 weight and the narrow one is freed."""
+        array = self._constants.get(name)
+        if array is not None and dtypes.is_narrow_float(array.dtype):
+            self._constants[name] = frozen(array.astype(dtypes.float32), copy=False)
+
     def _read_node(self, node: NodeProto) -> None:
         label, instruction = ordering.label(node), None
         with self._faults.noted(node.op_type, label):
             instruction = self._instruction(node, label)
         if instruction is None or not any(name in self._used for name in instruction.outputs):
             return
+        for name in () if instruction.operator.moves else instruction.inputs:
+            self._widen(name)
         if not all(name in self._constants for name in filter(None, instruction.inputs)):
             self._instructions.append(instruction)
             return
@@ -153,19 +165,21 @@ class _Reader:
                     self._constants[tensor.name] = files.weight(tensor, self._path)
         self._dtypes.update({port.name: port.dtype for port in inputs})
         self._dtypes.update({name: array.dtype for name, array in self._constants.items()})
+        self._dtypes.update(self._widened)
         for node in nodes:
             self._read_node(node)
         # An output that states no type has none after a fault, which is no further fault.
         typed = [out for out in graph.output if out.name in self._dtypes or out.type.ByteSize()]
         outputs = self._ports("output", typed)
         faults.raise_any()
-        return _pruned(inputs, outputs, self._constants, self._instructions)
+        return _pruned(inputs, outputs, self._constants, self._dtypes, self._instructions)
 
 
 def _pruned(
     inputs: tuple[Port, ...],
     outputs: tuple[Port, ...],
     constants: dict[str, np.ndarray],
+    declared: Mapping[str, np.dtype],
     instructions: list[Instruction],
 ) -> Recipe:
     """Works back from the outputs, to what they need and to the values that decide shapes."""
@@ -191,15 +205,19 @@ def _pruned(
             )
     weights = {name: array for name, array in constants.items() if name in needed}
     deciding = frozenset(port.name for port in inputs if port.name in deciders)
-    return Recipe(inputs, outputs, weights, kept[::-1], deciding)
+    widened = {name: declared[name] for name in weights if weights[name].dtype != declared[name]}
+    return Recipe(inputs, outputs, weights, widened, kept[::-1], deciding)
 
 
 @in_standard_float_mode
-def read(model: ModelProto, path: Path | None) -> Recipe:
+def read(model: ModelProto, path: Path | None, widened: Mapping[str, np.dtype] = NOTHING) -> Recipe:
+    """`widened` is that of the recipe which the model was made from, if it was."""
     with np.errstate(all="ignore"):
-        recipe = _Reader(model, path).read()
+        recipe = _Reader(model, path, widened).read()
     shapes = [port._fixed_shape for port in recipe.inputs]
     if None not in shapes and not recipe.deciding:  # so faults of shape can be found now too
         pairs = zip(recipe.inputs, shapes, strict=True)
-        recipe.follow([Node("input", shape or (), port.dtype) for port, shape in pairs])
+        results = recipe.follow([Node("input", shape or (), port.dtype) for port, shape in pairs])
+        outputs = map(Port._with_inferred, recipe.outputs, (result.shape for result in results))
+        recipe = recipe._replace(outputs=tuple(outputs))
     return recipe

@@ -14,6 +14,9 @@ from kernelwise.onnx import element_types, files, opsets
 from kernelwise.onnx.operators import OPERATORS
 from kernelwise.onnx.protos import AttributeProto, NodeProto
 
+# ONNX Runtime reads these in every opset, and its optimiser writes them into older models.
+_EARLY = {"LayerNormalization": 17}
+
 
 class Parameter(NamedTuple):
     name: str
@@ -87,7 +90,7 @@ def _at(parameters: Sequence[Parameter], index: int) -> Parameter:
 
 @cache
 def _schema(op: str, opset: int) -> Schema:
-    if (found := opsets.descriptions(opset).get(op)) is None:
+    if (found := opsets.descriptions(max(opset, _EARLY.get(op, 0))).get(op)) is None:
         raise ModelError(f"opset {opset} has no such op")
     if found["version"] > opsets.NEWEST_OPSET:
         raise ModelError(f"its version of opset {found['version']} is not supported")

@@ -1,4 +1,7 @@
-"""A loaded model as ONNX again, for pickling. It needs neither its file nor a second copy."""
+"""A loaded model as ONNX again, for pickling and for ONNX's inference of shapes.
+
+It needs neither its file nor a second copy of its weights.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from kernelwise.onnx.protos import ModelProto
+from kernelwise.onnx import declarations, limits
+from kernelwise.onnx.declarations import Port
+from kernelwise.onnx.protos import ModelProto, ValueInfoProto
 from kernelwise.onnx.recipe import Recipe
 
 
@@ -27,3 +32,50 @@ def with_constants(skeleton: bytes, constants: Mapping[str, np.ndarray]) -> Mode
     model: ModelProto = ModelProto.FromString(skeleton)
     model.graph.initializer.extend(from_array(array, name) for name, array in constants.items())
     return model
+
+
+def _outline(skeleton: bytes, recipe: Recipe) -> ModelProto:
+    """With the values of only those constants that are small enough to decide a shape."""
+    from onnx import helper
+
+    declared = {name: array.dtype for name, array in recipe.constants.items()} | {**recipe.widened}
+    small = {
+        name: array.astype(declared[name])
+        for name, array in recipe.constants.items()
+        if array.size <= limits.MAX_DECIDING_VALUES
+    }
+    model = with_constants(skeleton, small)
+    model.ir_version = max(model.ir_version, 4)  # before which a weight had to be an input too
+    for name in recipe.constants.keys() - small.keys():
+        code, shape = helper.np_dtype_to_tensor_dtype(declared[name]), recipe.constants[name].shape
+        model.graph.input.append(helper.make_tensor_value_info(name, code, shape))
+    for output in model.graph.output:
+        output.ClearField("type")  # or a declared name would displace the input's
+    for node in model.graph.node:
+        # ONNX knows it only from opset 17, and its first output has its input's shape.
+        if node.op_type == "LayerNormalization" and not any(node.output[1:]):
+            node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output[:1]))
+    return model
+
+
+def inferred_outputs(skeleton: bytes, recipe: Recipe) -> tuple[Port, ...]:
+    """The outputs, with a shape for each that the file leaves without, if one can be inferred."""
+    if all(port._extents is not None for port in recipe.outputs):
+        return recipe.outputs
+    from onnx import shape_inference
+
+    try:
+        graph = shape_inference.infer_shapes(_outline(skeleton, recipe), data_prop=True).graph
+    except shape_inference.InferenceError:
+        return recipe.outputs
+    named = {n for port in recipe.inputs for n in port.shape}
+
+    def inferred(port: Port, value: ValueInfoProto) -> Port:
+        """ONNX makes up a name for each extent that it does not know."""
+        if (extents := declarations.extents_of(value)) is None:
+            return port
+        return port._with_inferred(
+            tuple(n if type(n) is int or n in named else None for n in extents)
+        )
+
+    return tuple(map(inferred, recipe.outputs, graph.output))

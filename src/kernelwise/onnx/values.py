@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from kernelwise.core import shapes
+from kernelwise.core import dtypes, shapes
 from kernelwise.core.errors import ModelError
 from kernelwise.core.expressions import Expr
 from kernelwise.core.problem import Operand
@@ -124,6 +124,11 @@ def cast(x: Value, dtype: np.dtype) -> Value:
     return np.asarray(numpy_forms.astype(x, dtype))
 
 
+def widened(x: Value) -> Value:
+    """A narrow float as float32, and anything else as it is."""
+    return cast(x, dtypes.working_dtype(x.dtype))
+
+
 # Views
 
 
@@ -144,7 +149,7 @@ def sliced(x: Value, parts: dict[int, slice]) -> Value:
 
 def broadcast(x: Value, shape: Sequence[int], name: str | None = None) -> Value:
     shape = tuple(shape)
-    limits.require_size(shape, x.dtype)
+    limits.require_shape(shape)
     if shapes.broadcast_shapes("it", [x.shape, shape]) != shape:
         raise ModelError(f"shape {x.shape} does not broadcast to {shape}")
     if isinstance(x, Node):

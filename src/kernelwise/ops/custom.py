@@ -110,6 +110,7 @@ class CustomOp(Op):
         eps, _ = coarsest(expected.dtype, *(operand.dtype for operand in problem.inputs))
         sizes = np.abs(expected).astype(np.float64)
         typical = sizes[np.isfinite(sizes) & (sizes > 0)]  # what cancellation is measured against
-        return eps**_DIGITS_THAT_MUST_AGREE * (
-            sizes + (np.median(typical) if typical.size else eps)
-        )
+        # The first np.median imports numpy.ma, which takes longer than all the spot checks.
+        middle = [(typical.size - 1) // 2, typical.size // 2]
+        median = (np.partition(typical, middle)[middle] / 2).sum() if typical.size else eps
+        return eps**_DIGITS_THAT_MUST_AGREE * (sizes + median)

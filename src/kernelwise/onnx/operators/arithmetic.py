@@ -92,7 +92,7 @@ def _clip(x: Value, low: Value | None = None, high: Value | None = None) -> Valu
 plain("Ceil", lambda x: apply("negative", apply("floor", apply("negative", x))))
 plain("Clip", _clip, once_attributes=("min", "max"))
 plain("Div", _divide)
-plain("Identity", lambda x: x)
+plain("Identity", lambda x: x, moves=True)
 plain("IsNaN", lambda x: apply("not_equal", x, x))
 plain("Pow", _power)
 plain("PRelu", _leaky)
@@ -130,20 +130,27 @@ def gelu(site: Site) -> Rule:
     return partial(apply, "gelu" if exact else "gelu_tanh")
 
 
-@operator("Cast")
+def _cast_rule(site: Site, dtype: np.dtype | None) -> Rule:
+    """It goes by the declared dtypes, because a narrow float may be held as float32."""
+    site.without_effect("saturate", "round_mode")
+    source = site.dtypes[0]  # a dtype is unknown only after a fault
+    if dtype is None or source is None or dtype == source:
+        return lambda x, *_: x
+    return lambda x, *_: cast(x, dtype)
+
+
+@operator("Cast", moves=True)
 def cast_to(site: Site) -> Rule:
-    site.without_effect("saturate", "round_mode")
     site.output_dtypes[0] = dtype = dtype_of(site.get("to"))
-    return partial(cast, dtype=dtype)
+    return _cast_rule(site, dtype)
 
 
-@operator("CastLike", unread=(1,))
+@operator("CastLike", unread=(1,), moves=True)
 def cast_like(site: Site) -> Rule:
-    site.without_effect("saturate", "round_mode")
-    return lambda x, like: cast(x, like.dtype)
+    return _cast_rule(site, site.dtypes[1])
 
 
-@operator("Dropout", deciding=(1, 2))
+@operator("Dropout", deciding=(1, 2), moves=True)
 def dropout(site: Site) -> Rule:
     site.without_effect("ratio", "seed")
     with_mask = any(site.used[1:])

@@ -24,7 +24,7 @@ class Site:
     version: int  # the opset in which the op last changed
     attributes: Mapping[str, Any]  # with the defaults
     constants: Sequence[np.ndarray | None]  # the inputs that are known at load
-    dtype: np.dtype | None  # of the first input
+    dtypes: Sequence[np.dtype | None]  # of the inputs, as the model declares them
     used: Sequence[bool]  # for each output, whether anything reads it
     asked: set[str] = field(default_factory=set)
     refusals: list[str] = field(default_factory=list)
@@ -70,6 +70,7 @@ class Operator(NamedTuple):
     deciding: tuple[int, ...]
     unread: tuple[int, ...]
     once_attributes: tuple[str, ...]
+    moves: bool
 
 
 OPERATORS: dict[str, Operator] = {}
@@ -80,14 +81,17 @@ def operator(
     deciding: tuple[int, ...] = (),
     unread: tuple[int, ...] = (),
     once_attributes: tuple[str, ...] = (),
+    moves: bool = False,
 ) -> Callable[[Callable[[Site], Rule]], Callable[[Site], Rule]]:
     """`deciding` are the inputs whose values must be known; of `unread` ones it needs no values.
 
     `once_attributes` names the inputs after the first, for versions in which they were attributes.
+    An op that only `moves` or casts elements is given narrow floats as they are, not as float32.
     """
 
     def declare(read: Callable[[Site], Rule]) -> Callable[[Site], Rule]:
-        OPERATORS.update(dict.fromkeys(names, Operator(read, deciding, unread, once_attributes)))
+        declared = Operator(read, deciding, unread, once_attributes, moves)
+        OPERATORS.update(dict.fromkeys(names, declared))
         return read
 
     return declare

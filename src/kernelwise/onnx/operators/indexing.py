@@ -34,10 +34,12 @@ def _slice(
     )
 
 
-plain("Slice", _slice, deciding=(1, 2, 3, 4), once_attributes=("starts", "ends", "axes"))
+plain(
+    "Slice", _slice, deciding=(1, 2, 3, 4), once_attributes=("starts", "ends", "axes"), moves=True
+)
 
 
-@operator("Split", deciding=(1,), once_attributes=("split",))
+@operator("Split", deciding=(1,), once_attributes=("split",), moves=True)
 def split(site: Site) -> Rule:
     along, count = site.get("axis"), len(site.used)
     site.choice("num_outputs", count)
@@ -55,7 +57,7 @@ def split(site: Site) -> Rule:
     return rule
 
 
-@operator("Concat")
+@operator("Concat", moves=True)
 def concat(site: Site) -> Rule:
     axis = site.get("axis")
     return lambda *parts: values.concatenate(parts, axis)
@@ -68,7 +70,7 @@ def _checked_at_run_time(indices: Value, extent: int) -> Value:
     return apply("where", apply("less", counted, extent), counted, -1)
 
 
-@operator("Gather")
+@operator("Gather", moves=True)
 def gather(site: Site) -> Rule:
     along = site.get("axis")
 
@@ -87,7 +89,7 @@ def gather(site: Site) -> Rule:
     return rule
 
 
-@operator("Pad", deciding=(1, 3), once_attributes=("pads", "value"))
+@operator("Pad", deciding=(1, 3), once_attributes=("pads", "value"), moves=True)
 def pad(site: Site) -> Rule:
     mode = site.choice("mode", "constant", "reflect", "edge", "wrap")
 

@@ -102,7 +102,6 @@ def layer_normalization(site: Site) -> Rule:
             result = result if bias is None else _onto("add", result, bias)
         if not with_statistics:
             return [result]
-        x = cast(x, dtypes.working_dtype(x.dtype))
         centred = apply("subtract", x, average := mean(x, axes))
         variance = mean(apply("multiply", centred, centred), axes)
         return [result, average, apply("divide", 1, apply("sqrt", apply("add", variance, eps)))]
@@ -134,7 +133,7 @@ def local_response_normalization(site: Site) -> Rule:
     alpha, beta, bias = map(site.get, ("alpha", "beta", "bias"))
 
     def rule(x: Value) -> Value:
-        channels, x = x.shape[axis_of(1, x)], cast(x, dtypes.working_dtype(x.dtype))
+        channels = x.shape[axis_of(1, x)]
         before, after = (min(n, channels) for n in ((size - 1) // 2, size // 2))
         slide = Slide(channels, channels, before + 1 + after, before=before, after=after)
         squares = window_sums(apply("multiply", x, x), 1, slide)

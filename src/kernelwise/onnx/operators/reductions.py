@@ -38,9 +38,7 @@ def _extreme(largest: bool, x: Value, axes: tuple[int, ...]) -> Value:
 
 
 def _length(x: Value, axes: tuple[int, ...]) -> Value:
-    x = values.cast(
-        x, dtypes.working_dtype(x.dtype) if dtypes.is_float(x.dtype) else dtypes.float64
-    )
+    x = x if dtypes.is_float(x.dtype) else values.cast(x, dtypes.float64)
     return apply("sqrt", total(apply("multiply", x, x), axes))
 
 

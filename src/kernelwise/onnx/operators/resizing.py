@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from fractions import Fraction
 from functools import partial, reduce
 from math import ceil, floor, isfinite
 from typing import Any, NamedTuple
@@ -12,48 +12,18 @@ import numpy as np
 from kernelwise.core import dtypes
 from kernelwise.core.errors import ModelError
 from kernelwise.onnx import limits, values
+from kernelwise.onnx.operators.coordinates import (
+    ROUNDINGS,
+    TRANSFORMATIONS,
+    Sources,
+    Stretch,
+    meant_by,
+)
 from kernelwise.onnx.operators.declare import Rule, Site, operator
 from kernelwise.onnx.operators.reductions import total
 from kernelwise.onnx.values import Value, apply, known
 
 _MAX_FUSED_TAPS = 4  # more are gathered together and reduced
-
-
-class Stretch(NamedTuple):
-    """What happens to one axis. `start` and `end` bound the part that is cropped, from 0 to 1."""
-
-    axis: int
-    extent: int
-    out: int
-    scale: float
-    start: float
-    end: float
-
-
-def _cropped(at: np.ndarray, s: Stretch) -> Any:
-    if s.out == 1:
-        return at + (s.start + s.end) / 2 * (s.extent - 1)
-    return s.start * (s.extent - 1) + at * (s.end - s.start) * (s.extent - 1) / (s.out - 1)
-
-
-# Where in the input each position of the output lies.
-_SOURCES: dict[str, Callable[[np.ndarray, Stretch], Any]] = {
-    "asymmetric": lambda at, s: at / s.scale,
-    "half_pixel": lambda at, s: (at + 0.5) / s.scale - 0.5,
-    "half_pixel_symmetric": lambda at, s: (
-        (s.extent - s.out / s.scale) / 2 + (at + 0.5) / s.scale - 0.5
-    ),
-    "pytorch_half_pixel": lambda at, s: (at + 0.5) / s.scale - 0.5 if s.out > 1 else at,
-    "tf_half_pixel_for_nn": lambda at, s: (at + 0.5) / s.scale,
-    "align_corners": lambda at, s: at * (s.extent - 1) / max(1, s.out - 1),
-    "tf_crop_and_resize": _cropped,
-}
-_ROUNDINGS: dict[str, Callable[[np.ndarray], Any]] = {
-    "round_prefer_floor": lambda at: np.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: np.floor(at + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
-}
 
 
 def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
@@ -76,24 +46,23 @@ class Resampling(NamedTuple):
     def read(site: Site) -> Resampling:
         return Resampling(
             site.choice("mode", "nearest", "linear", "cubic"),
-            site.choice("coordinate_transformation_mode", *_SOURCES),
-            site.choice("nearest_mode", *_ROUNDINGS) if site.version >= 11 else None,
+            site.choice("coordinate_transformation_mode", *TRANSFORMATIONS),
+            site.choice("nearest_mode", *ROUNDINGS) if site.version >= 11 else None,
             site.get("cubic_coeff_a", -0.75),
             site.flag("exclude_outside"),
             site.flag("antialias"),
             site.get("extrapolation_value", 0.0),
         )
 
-    def _nearest(self, sources: np.ndarray, s: Stretch) -> np.ndarray:
-        rounded = _ROUNDINGS[self.rounding or ("ceil" if s.scale < 1 else "floor")](sources)
-        return np.asarray(rounded.astype(np.float64).clip(0, s.extent - 1), np.int64)
+    def _nearest(self, sources: Sources, s: Stretch) -> np.ndarray:
+        return sources.nearest(self.rounding or ("ceil" if s.scale < 1 else "floor"))
 
     def _taps(self, sources: np.ndarray, s: Stretch) -> tuple[np.ndarray, np.ndarray]:
         """The indices and their weights, with a row for each tap and a column for each output."""
-        narrowing = min(1, s.scale) if self.antialias else 1
+        narrowing = min(1.0, float(s.scale)) if self.antialias else 1
         reach = ceil((1 if self.mode == "linear" else 2) / narrowing)
         limits.require_computable([2 * reach, s.out], dtypes.float64)
-        sources = sources.astype(np.float64).clip(-reach, s.extent + reach)
+        sources = sources.clip(-reach, s.extent + reach)
         indices = np.floor(sources).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
         distance = np.abs(indices - sources) * narrowing
         linear = self.mode == "linear"
@@ -125,26 +94,21 @@ class Resampling(NamedTuple):
             limits.require_computable([s.out], dtypes.int64)
             if s.out and not s.extent:
                 raise ModelError(f"axis {s.axis} has no elements to resize")
-        limits.require_size(shape, dtype)
+        limits.require_shape(shape)
         if 0 in shape:
             return np.empty(shape, dtype)
-        # In float32 as other runtimes have it, for that decides which of two neighbours is nearer.
-        precision = dtypes.float64 if dtype == dtypes.float64 else dtypes.float32
-        source_of = _SOURCES[self.transformation]
-        sources = {s: source_of(np.arange(s.out, dtype=precision), s) for s in stretches}
+        sources = {s: Sources.of(self.transformation, s) for s in stretches}
         if self.mode == "nearest":
             x = _picked(x, {s.axis: self._nearest(at, s) for s, at in sources.items()})
         else:
-            x = values.cast(
-                x, dtypes.working_dtype(dtype) if dtypes.is_float(dtype) else dtypes.float64
-            )
+            x = x if dtypes.is_float(dtype) else values.cast(x, dtypes.float64)
             # Picking along the last axis is the slowest, so it is done when there is least to do.
             shrinking = [s for s in stretches if s.out <= s.extent]
             for s in shrinking + [s for s in reversed(stretches) if s.out > s.extent]:
-                x = self._interpolated(x, sources[s], s)
+                x = self._interpolated(x, sources[s].as_floats(), s)
             x = x if dtypes.is_float(dtype) else apply("rint", x)
         for s, at in sources.items() if self.transformation == "tf_crop_and_resize" else ():
-            inside = values.along((at >= 0) & (at <= s.extent - 1), s.axis, len(shape))
+            inside = values.along(at.inside(), s.axis, len(shape))
             x = apply("where", inside, x, self.extrapolation)
         return x
 
@@ -172,18 +136,21 @@ def _listed(name: str, value: Value | None, count: int) -> list[Any]:
 
 def _extents_and_scales(
     extents: list[int], scales: list[float], sizes: list[int], policy: str
-) -> tuple[list[int], list[float]]:
+) -> tuple[list[int], list[Fraction]]:
     if bool(scales) == bool(sizes):
         raise ModelError("it needs either scales or sizes")
     if scales:
         if min(scales) <= 0:
             raise ModelError(f"scales {scales} must be above 0")
-        return [floor(np.float32(s) * n) for s, n in zip(scales, extents, strict=True)], scales
-    scales = [size / n if n else 1 for size, n in zip(sizes, extents, strict=True)]
+        outs = [floor(np.float32(s) * n) for s, n in zip(scales, extents, strict=True)]
+        return outs, [*map(meant_by, scales)]
+    ratios = [
+        Fraction(size, n) if n else Fraction(1) for size, n in zip(sizes, extents, strict=True)
+    ]
     if policy == "stretch":
-        return sizes, scales
-    scale = (min if policy == "not_larger" else max)(scales)
-    return [floor(scale * n + 0.5) for n in extents], [scale] * len(extents)
+        return sizes, ratios
+    scale = (min if policy == "not_larger" else max)(ratios)
+    return [floor(scale * n + Fraction(1, 2)) for n in extents], [scale] * len(extents)
 
 
 @operator("Resize", deciding=(1, 2, 3))
@@ -197,12 +164,13 @@ def resize(site: Site) -> Rule:
     ) -> Value:
         chosen = values.axes_of(axes or range(len(x.shape)), len(x.shape))
         count, extents = len(chosen), [x.shape[axis] for axis in chosen]
-        bounds = (crops and _listed("roi", roi, 2 * count)) or [0] * count + [1] * count
+        region = (crops and _listed("roi", roi, 2 * count)) or [0] * count + [1] * count
+        bounds = [*map(meant_by, region)]
         outs, factors = _extents_and_scales(
             extents, _listed("scales", scales, count), _listed("sizes", sizes, count), policy
         )
         stretches = map(Stretch, chosen, extents, outs, factors, bounds, bounds[count:])
-        changed = [s for s in stretches if (s.out, s.scale, s.start, s.end) != (s.extent, 1, 0, 1)]
+        changed = [s for s in stretches if s != s.unchanged]
         return resampling.resample(x, sorted(changed))
 
     return rule if site.version >= 11 else lambda x, scales: rule(x, None, scales)

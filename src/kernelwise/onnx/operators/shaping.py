@@ -56,13 +56,13 @@ def range_(site: Site) -> Rule:
     return rule
 
 
-@operator("Shape", unread=(0,))
+@operator("Shape", unread=(0,), moves=True)
 def shape_of(site: Site) -> Rule:
     part = slice(site.get("start"), site.get("end"))
     return lambda x: np.array(x.shape[part], np.int64)
 
 
-@operator("Reshape", deciding=(1,))
+@operator("Reshape", deciding=(1,), moves=True)
 def reshape_to(site: Site) -> Rule:
     zero_copies = not site.flag("allowzero")
 
@@ -77,7 +77,7 @@ def reshape_to(site: Site) -> Rule:
     return rule
 
 
-@operator("Flatten")
+@operator("Flatten", moves=True)
 def flatten(site: Site) -> Rule:
     axis = site.get("axis")
 
@@ -119,20 +119,20 @@ def _tile(x: Value, repeats: Value) -> Value:
     return reshape(spread, [*map(prod, pairs)])
 
 
-plain("Expand", _expand, deciding=(1,))
-plain("Size", lambda x: np.array(prod(x.shape), np.int64), unread=(0,))
-plain("Squeeze", _squeeze, deciding=(1,), once_attributes=("axes",))
-plain("Tile", _tile, deciding=(1,))
-plain("Unsqueeze", _unsqueeze, deciding=(1,), once_attributes=("axes",))
+plain("Expand", _expand, deciding=(1,), moves=True)
+plain("Size", lambda x: np.array(prod(x.shape), np.int64), unread=(0,), moves=True)
+plain("Squeeze", _squeeze, deciding=(1,), once_attributes=("axes",), moves=True)
+plain("Tile", _tile, deciding=(1,), moves=True)
+plain("Unsqueeze", _unsqueeze, deciding=(1,), once_attributes=("axes",), moves=True)
 
 
-@operator("Transpose")
+@operator("Transpose", moves=True)
 def transpose(site: Site) -> Rule:
     order = site.at_least("perm", 0)
     return lambda x: values.transpose(x, shapes.permutation("it", order, x.shape))
 
 
-@operator("DepthToSpace")
+@operator("DepthToSpace", moves=True)
 def depth_to_space(site: Site) -> Rule:
     block, depth_last = site.at_least("blocksize", 1), site.choice("mode", "DCR", "CRD") == "DCR"
 

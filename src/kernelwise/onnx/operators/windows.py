@@ -31,7 +31,7 @@ class Window(NamedTuple):
     auto_pad: str
 
     @staticmethod
-    def read(site: Site) -> Window:
+    def read(site: Site, pools: bool = False) -> Window:
         lists = {name: site.at_least(name, 1) for name in ("kernel_shape", "strides", "dilations")}
         lists["pads"] = site.at_least("pads", 0)
         for name, numbers in lists.items():
@@ -41,7 +41,9 @@ class Window(NamedTuple):
         size, strides, dilations, pads = (numbers or None for numbers in lists.values())
         window = Window(size, strides, dilations, pads, auto_pad or "NOTSET")
         if window.auto_pad != "NOTSET" and any(window.pads or ()):
-            site.refuse("pads together with auto_pad")
+            if not pools:
+                site.refuse("pads together with auto_pad")
+            window = window._replace(pads=None)  # as ONNX Runtime has it
         weight = site.constant(1)
         rank = len(window.size or ()) if weight is None else weight.ndim - 2
         if rank > _MAX_RANK:
@@ -139,7 +141,7 @@ def conv_transpose(site: Site) -> Rule:
 
 
 def _pooling(site: Site) -> tuple[Window, tuple[int, ...], bool]:
-    window = Window.read(site)
+    window = Window.read(site, pools=True)
     # With auto_pad, the two ways of rounding give the same extents.
     ceil_mode = site.flag("ceil_mode") and window.auto_pad == "NOTSET"
     size, pads = tuple(window.size or ()), window.pads or ()
@@ -149,15 +151,51 @@ def _pooling(site: Site) -> tuple[Window, tuple[int, ...], bool]:
     return window, size, ceil_mode
 
 
+def _pooled(slides: Sequence[Slide], ceil_mode: bool) -> list[Slide]:
+    """With their output extents.
+
+    ONNX Runtime's division rounds towards zero. So a window that overhangs the padded input by
+    less than a stride gives one output, and by less than two strides none.
+    """
+    result = []
+    for s in slides:
+        if (overhang := s.reach - s.before - s.extent - s.after) >= 2 * s.stride or not s.extent:
+            raise ModelError(
+                f"a window that reaches over {s.reach} does not fit an axis of {s.extent}"
+            )
+        if overhang > 0:
+            result.append(s._replace(out=1 - overhang // s.stride))
+        else:
+            padding = [(s.before, s.after)]
+            result += windows.slides(
+                "it", [s.extent], [s.window], s.stride, s.dilation, padding, ceil_mode
+            )
+    return result
+
+
+def _padded_to_fit(s: Slide) -> Slide:
+    return s._replace(after=max(s.after, s.reach - s.before - s.extent))
+
+
+def _empty(x: Value, slides: Sequence[Slide]) -> Value:
+    return np.empty((*x.shape[:2], *(s.out for s in slides)), x.dtype)
+
+
 @operator("MaxPool")
 def max_pool(site: Site) -> Rule:
     window, size, ceil_mode = _pooling(site)
     site.without_effect("storage_order")  # of the indices
     if any(site.used[1:]):
         site.refuse("the output Indices")
-    return lambda x: call(
-        network.max_pool, x, size=size, ceil_mode=ceil_mode, **_options(window.padded(x, size))
-    )
+
+    def rule(x: Value) -> Value:
+        slides = _pooled(window.padded(x, size), ceil_mode)
+        if not all(s.out for s in slides):
+            return _empty(x, slides)
+        options = _options([*map(_padded_to_fit, slides)])
+        return call(network.max_pool, x, size=size, ceil_mode=ceil_mode, **options)
+
+    return rule
 
 
 def window_sums(x: Value, axis: int, slide: Slide) -> Value:
@@ -171,8 +209,7 @@ def window_sums(x: Value, axis: int, slide: Slide) -> Value:
     return reduce(partial(apply, "add"), taps)
 
 
-def _dilated_average(x: Value, slides: Sequence[Slide], count_padding: bool) -> Value:
-    x = values.cast(x, dtypes.working_dtype(x.dtype))
+def _average_of_slices(x: Value, slides: Sequence[Slide], count_padding: bool) -> Value:
     for axis, s in enumerate(slides, start=2):
         limits.require_computable([s.out, s.window], dtypes.int64)
         seen = (
@@ -192,13 +229,20 @@ def average_pool(site: Site) -> Rule:
         # ONNX's cases count the part of a last window beyond the padding; ONNX Runtime does not.
         site.refuse("dilations together with count_include_pad and ceil_mode")
 
+    # Only here does ONNX Runtime count the part of a window that overhangs the padding.
+    counts_overhang = count_padding and not ceil_mode and site.version < 19
+
     def rule(x: Value) -> Value:
-        options = _options(window.padded(x, size))
-        if set(dilation := options.pop("dilation")) != {1}:
-            stride, padding = options["stride"], options["padding"]
-            slides = windows.slides("it", x.shape[2:], size, stride, dilation, padding, ceil_mode)
-            return _dilated_average(x, slides, count_padding)
+        slides = _pooled(window.padded(x, size), ceil_mode)
+        if not all(s.out for s in slides):
+            return _empty(x, slides)
+        if counts_overhang or not count_padding:
+            slides = [*map(_padded_to_fit, slides)]
+        if any(s.dilation > 1 or s != _padded_to_fit(s) for s in slides):
+            return _average_of_slices(x, slides, count_padding)
+        options = _options(slides)
         options |= {"ceil_mode": ceil_mode, "count_include_pad": count_padding}
+        del options["dilation"]
         return call(network.avg_pool, x, size=size, **options)
 
     return rule
