@@ -28,9 +28,18 @@ def _is_light(step: Step) -> bool:
 
 @lru_cache(maxsize=4096)
 def _is_brief(expr: Expr) -> bool:
+    return instruction_count(expr) <= _MAX_INSTRUCTIONS and _is_real_and_safe(expr)
+
+
+def _is_real_and_safe(expr: Expr) -> bool:
     real = all(node.dtype.kind != "c" for node in expr.nodes())
-    short = instruction_count(expr) <= _MAX_INSTRUCTIONS
-    return real and short and terms.negative_exponents(expr) is None
+    return real and terms.negative_exponents(expr) is None
+
+
+def can_be_prologue(expr: Expr, reduction: str) -> bool:
+    """Whatever its length."""
+    info = dtypes.lookup(expr.dtype)
+    return bool(info and info.builtin) and _is_real_and_safe(expr) and not keeps_apart(reduction)
 
 
 def keeps_apart(op: str) -> bool:

@@ -7,17 +7,19 @@ in memory.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
+from kernelwise.core import settings
 from kernelwise.core.expressions import Expr
 from kernelwise.core.problem import Operand
 from kernelwise.core.traversal import in_order
-from kernelwise.graph.absorbing import absorbed, keeps_apart
+from kernelwise.graph.absorbing import absorbed, can_be_prologue, keeps_apart
 from kernelwise.graph.batch_norms import spelt_out
-from kernelwise.graph.nodes import VIEWS, Node
+from kernelwise.graph.nodes import Node
+from kernelwise.graph.planning.frames import TAKES_LAYOUT
+from kernelwise.graph.readers import REPEATS, is_reduction, readers_of
 from kernelwise.graph.steps import Step
 from kernelwise.graph.views import Buffer, View, constant_buffer, new_buffer
 from kernelwise.graph.written_order import written_orders
@@ -26,7 +28,11 @@ from kernelwise.ops.sweeps import instruction_count
 # Beyond these a kernel spills its pointers and takes long to compile, so the chain is cut.
 _MAX_VIEWS = 16
 _MAX_INSTRUCTIONS = 600
-_REPEATS = 4  # by a broadcast, from which a value is worth storing
+# A broadcast that is only reduced is cut far later, since storing it may take more memory than
+# there is. A launch can take 64 arrays.
+_MAX_REDUCED_VIEWS = 56
+_MAX_REDUCED_INSTRUCTIONS = 8000
+_CHEAP_INSTRUCTIONS = 16  # for a vector, which take about as long as storing and reading it
 
 
 class Pending(NamedTuple):
@@ -53,28 +59,10 @@ def _combined(node: Node, args: Sequence[Pending]) -> Pending:
     return Pending(node.detail.substitute(exprs), tuple(views), tuple(dict.fromkeys(origins)))
 
 
-def _worth_storing(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
-    """The elementwise values that are better stored where they are made than fused onward."""
-    passes: dict[Node, set[object]] = defaultdict(set)  # that each is fused into
-    for number, node in enumerate(results):
-        passes[node].add(number)
-    reused = set()
-    for node in reversed(nodes):
-        if node.kind == "map" and len(passes[node]) > 1:
-            reused.add(node)
-        for arg in node.args:
-            repeated = node.kind == "map" and prod(node.shape) >= _REPEATS * prod(arg.shape)
-            # What a call reads is stored anyway, and an epilogue cannot follow these views.
-            viewed = node.kind in ("reshape", "slice") and all(
-                getattr(each, "kind", None) in VIEWS for each in passes[node]
-            )
-            if repeated or viewed:
-                passes[arg].add(None)
-            if node.kind in ("call", "concatenate"):
-                passes[arg].add(node if node.kind == "concatenate" else arg)
-            else:
-                passes[arg] |= {node} if node in reused else passes[node]
-    return reused
+def _is_broadcast(value: Pending, node: Node) -> bool:
+    """Whether it is far larger than all that it is made from."""
+    read = sum(view.operand.distinct_bytes // view.dtype.itemsize for view in value.views)
+    return 0 < REPEATS * read <= prod(node.shape)
 
 
 def _follows_a_step(value: Pending) -> bool:
@@ -101,15 +89,33 @@ class Lowering:
         ]
         # A result that is computed by a step of its own is written straight to its place.
         self._homes = dict(zip(results, self.results, strict=True))
-        reused = _worth_storing(nodes, results)
+        self._readers = readers_of(nodes, results)
+        self._concatenations: dict[Node, View] = {}
+        self._written_parts: set[tuple[Node, int]] = set()
+        # The layout planner takes a buffer to be complete before anything reads it.
+        self._reads_parts = not settings.current().layout_hints and not any(
+            node.name in TAKES_LAYOUT for node in nodes
+        )
         for node in nodes:
-            value = self._values[node] = self._lower(node)
-            if node in reused and _follows_a_step(value):
+            self._values[node] = self._lower(node)
+            if node in self._readers.shared and self._is_worth_storing(node):
                 self._in_memory(node)
         for node, buffer in zip(results, self.results, strict=True):
             if self._values[node] != Pending.of(buffer.whole):
                 self._write(self._values[node], buffer.whole)
         self.steps = absorbed(self.steps)
+
+    def _is_reduced_broadcast(self, node: Node, value: Pending) -> bool:
+        return node in self._readers.only_reduced and _is_broadcast(value, node)
+
+    def _is_worth_storing(self, shared: Node) -> bool:
+        """Whether that beats computing it again for each reader."""
+        value = self._values[shared]
+        if self._is_reduced_broadcast(shared, value):
+            return False
+        if _follows_a_step(value) or shared in self._homes or shared in self._readers.parts:
+            return True
+        return prod(shared.shape) > 1 and instruction_count(value.expr) > _CHEAP_INSTRUCTIONS
 
     def _write(self, value: Pending, output: View) -> None:
         self.steps.append(Step(value.views, output, value.origins, value.expr))
@@ -118,7 +124,26 @@ class Lowering:
         home = self._homes.get(node)
         if home is not None and (order is not None or home.operand.contiguous):
             return home.whole
+        if order is None and node.kind == "map" and (part := self._own_part(node)):
+            return part
         return new_buffer("temporary", node.dtype, node.shape, order).whole
+
+    def _concatenation(self, node: Node) -> View:
+        if node not in self._concatenations:
+            self._concatenations[node] = self._place_for(node, self._orders[node])
+        return self._concatenations[node]
+
+    def _own_part(self, node: Node) -> View | None:
+        """The value's place in a concatenation, if its other readers can read it there."""
+        if not self._reads_parts or node not in self._readers.parts:
+            return None
+        whole, number, start = self._readers.parts[node]
+        extent = whole.args[number].shape[whole.detail]
+        part = self._concatenation(whole).part(whole.detail, start, extent)
+        if not part.operand.contiguous:
+            return None
+        self._written_parts.add((whole, number))
+        return part._replace(shape=node.shape, strides=Operand(node.dtype, node.shape).strides)
 
     def _in_memory(self, node: Node, contiguous: bool = False) -> View:
         value = self._values[node]
@@ -144,9 +169,14 @@ class Lowering:
 
     def _lower_map(self, node: Node) -> Pending:
         value = _combined(node, [self._values[arg] for arg in node.args])
-        if len(value.views) > _MAX_VIEWS or instruction_count(value.expr) > _MAX_INSTRUCTIONS:
-            return _combined(node, [Pending.of(self._in_memory(arg)) for arg in node.args])
-        return value
+        views, instructions = len(value.views), instruction_count(value.expr)
+        if (views <= _MAX_VIEWS and instructions <= _MAX_INSTRUCTIONS) or (
+            views <= _MAX_REDUCED_VIEWS
+            and instructions <= _MAX_REDUCED_INSTRUCTIONS
+            and self._is_reduced_broadcast(node, value)
+        ):
+            return value
+        return _combined(node, [Pending.of(self._in_memory(arg)) for arg in node.args])
 
     def _lower_transpose(self, node: Node) -> Pending:
         value = self._values[node.args[0]]
@@ -169,20 +199,29 @@ class Lowering:
         return value._replace(origins=(*value.origins, node))
 
     def _lower_concatenate(self, node: Node) -> Pending:
-        whole, start = self._place_for(node, self._orders[node]), 0
-        for arg in node.args:
+        whole, start = self._concatenation(node), 0
+        for number, arg in enumerate(node.args):
             value = self._values[arg]
             part = whole.part(node.detail, start, arg.shape[node.detail])
-            self._write(value._replace(origins=(*value.origins, node)), part)
+            if (node, number) not in self._written_parts:
+                self._write(value._replace(origins=(*value.origins, node)), part)
             start += arg.shape[node.detail]
         return Pending.of(whole)
 
     def _lower_call(self, node: Node) -> Pending:
         if node.name == "batch_norm" and (spelt := self._as_arithmetic(node)):
             return spelt
-        inputs = tuple(self._in_memory(arg) for arg in node.args)
-        output = self._place_for(node, self._orders[node])
-        self.steps.append(Step(inputs, output, (node,)))
+        output, first = self._place_for(node, self._orders[node]), self._values[node.args[0]]
+        if (
+            is_reduction(node)
+            and first.expr.op != "input"
+            and self._is_reduced_broadcast(node.args[0], first)
+            and can_be_prologue(first.expr, node.name or "")
+        ):
+            step = Step(first.views, output, (node, *first.origins), prologue=first.expr)
+        else:
+            step = Step(tuple(self._in_memory(arg) for arg in node.args), output, (node,))
+        self.steps.append(step)
         return Pending.of(output)
 
     def _as_arithmetic(self, norm: Node) -> Pending | None:

@@ -1,10 +1,11 @@
 """Passes over a traced graph. Dead work needs none: only what the results depend on is visited."""
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from kernelwise.core.traversal import in_order
 from kernelwise.graph.batch_norms import folded
+from kernelwise.graph.concatenations import Concatenations
 from kernelwise.graph.nodes import Node
 from kernelwise.graph.paddings import with_own_padding
 
@@ -19,25 +20,34 @@ def _work_of(node: Node) -> Hashable:
     return node.kind, node.name, node.shape, node.dtype, node.args, detail, node.layouts
 
 
-def _without_repeats(results: Sequence[Node]) -> tuple[Node, ...]:
+def _rewritten(results: Sequence[Node], rule: Callable[[Node, Node], Node]) -> tuple[Node, ...]:
+    """The rule gets each node as it was and over its new arguments, and gives its replacement."""
     new: dict[Node, Node] = {}
-    first: dict[Hashable, Node] = {}
     for old in in_order(results):
-        node = with_own_padding(old.with_args(tuple([new[arg] for arg in old.args])))
-        new[old] = first.setdefault(_work_of(node), node)
+        new[old] = rule(old, old.with_args(tuple([new[arg] for arg in old.args])))
     return tuple(new[node] for node in results)
 
 
-def _without_batch_norms(results: Sequence[Node]) -> tuple[Node, ...]:
-    new: dict[Node, Node] = {}
-    nodes = in_order(results)
-    readers = Counter([*results, *(arg for node in nodes for arg in node.args)])
-    for old in nodes:
-        node = old.with_args(tuple([new[arg] for arg in old.args]))
+def _without_repeats(results: Sequence[Node]) -> tuple[Node, ...]:
+    first: dict[Hashable, Node] = {}
+
+    def rule(_: Node, node: Node) -> Node:
+        node = with_own_padding(node)
+        return first.setdefault(_work_of(node), node)
+
+    return _rewritten(results, rule)
+
+
+def _without_batch_norms_and_repeated_parts(results: Sequence[Node]) -> tuple[Node, ...]:
+    readers = Counter([*results, *(arg for node in in_order(results) for arg in node.args)])
+    concatenations = Concatenations()
+
+    def rule(old: Node, node: Node) -> Node:
         alone = node.name == "batch_norm" and readers[old.args[0]] == 1
-        new[old] = (alone and folded(node)) or node
-    return tuple(new[node] for node in results)
+        return (alone and folded(node)) or concatenations.shortened(node)
+
+    return _rewritten(results, rule)
 
 
 def simplified(results: Sequence[Node]) -> tuple[Node, ...]:
-    return _without_batch_norms(_without_repeats(results))
+    return _without_batch_norms_and_repeated_parts(_without_repeats(results))

@@ -6,6 +6,7 @@ It needs neither its file nor a second copy of its weights.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from uuid import uuid4
 
 import numpy as np
 
@@ -49,8 +50,12 @@ def _outline(skeleton: bytes, recipe: Recipe) -> ModelProto:
     for name in recipe.constants.keys() - small.keys():
         code, shape = helper.np_dtype_to_tensor_dtype(declared[name]), recipe.constants[name].shape
         model.graph.input.append(helper.make_tensor_value_info(name, code, shape))
-    for output in model.graph.output:
-        output.ClearField("type")  # or a declared name would displace the input's
+    # Each output is copied to a new one, so that nothing declared of it bears on the inference.
+    del model.graph.output[:]
+    for port in recipe.outputs:
+        name = f"{port.name} {uuid4()}"
+        model.graph.node.append(helper.make_node("Identity", [port.name], [name]))
+        model.graph.output.add(name=name)
     for node in model.graph.node:
         # ONNX knows it only from opset 17, and its first output has its input's shape.
         if node.op_type == "LayerNormalization" and not any(node.output[1:]):

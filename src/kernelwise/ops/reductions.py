@@ -17,6 +17,7 @@ from kernelwise.ops.accumulating import AccumulatingOp, common_dtype, widened
 from kernelwise.ops.definition import EDGES, Profile, Sample, Work, moving_strides
 from kernelwise.ops.epilogue import Epilogue
 from kernelwise.ops.interpreter import interpret
+from kernelwise.ops.sweeps import operation_count
 
 RUN = 64
 """The most terms that a kernel adds in the accumulator's dtype before moving on to float64."""
@@ -118,7 +119,8 @@ class Reduce(AccumulatingOp):
         return (min(detail.depth, RUN) + 2 + later) * sizes
 
     def work(self, problem: Problem) -> Work:
-        return super().work(problem)._replace(flops=max(x.size for x in problem.inputs))
+        each = 1 + (operation_count(problem.detail.term) if problem.detail else 0)
+        return super().work(problem)._replace(flops=each * max(x.size for x in problem.inputs))
 
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
         options = {"keepdims": True} if arguments["keepdims"] else {}  # a matrix does not take it

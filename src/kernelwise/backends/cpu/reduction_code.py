@@ -31,6 +31,7 @@ class FoldStyle(NamedTuple):
     divides: bool
     lines: int  # that are folded together, `along` them
     depth: int  # if all of a result's terms are so few that they are unrolled; else 0
+    brief: bool  # the term is short enough for its loops to be unrolled
 
 
 class FoldSizes(NamedTuple):
@@ -77,6 +78,7 @@ def _fold_along(
     def terms(lines: Sequence[Sequence[Pointer]], at: Value) -> list[Value]:
         return [_term(style, line, inner, at) for line in lines]
 
+    chains = (4 if style.lines < 3 else 2) if style.brief else 1
     # The lines lie far apart, so that each goes on where its forerunner ended.
     apart = (sizes.block + (style.lines - 1)) // style.lines
     for first in k.range(apart):
@@ -84,7 +86,7 @@ def _fold_along(
         totals = folding.Totals(k, style.how, style.term.dtype, style.lanes, style.lines)
         for at in grid(k, extents[:-1]):
             lines = [moved(corner, [c, *at], along([sizes.kept[-1], *outer])) for c in columns]
-            totals.along(extents[-1], partial(terms, lines), 4 if style.lines < 3 else 2)
+            totals.along(extents[-1], partial(terms, lines), chains)
         for column, total in zip(columns, totals.values, strict=True):
             _finish(style, sizes, folding.over_lanes(style.how, total), corner, column)
 
@@ -121,8 +123,8 @@ def _fold_across(
     for nominal in k.range(0, sizes.block, lanes):
         totals.store(nominal, start)
     for at in grid(k, extents[:-1]):
-        whole = extents[-1] & -ROWS_TOGETHER
-        for top in k.range(0, whole, ROWS_TOGETHER):
+        whole = extents[-1] & -ROWS_TOGETHER if style.brief else 0
+        for top in k.range(0, whole, ROWS_TOGETHER) if style.brief else ():
             add_rows(at, top, ROWS_TOGETHER)
         for top in k.range(whole, extents[-1]):
             add_rows(at, top, 1)

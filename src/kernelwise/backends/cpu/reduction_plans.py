@@ -18,12 +18,15 @@ from kernelwise.core.problem import Problem
 from kernelwise.core.shapes import dense_strides
 from kernelwise.core.sweep import Axis
 from kernelwise.ops.epilogue import Epilogue
+from kernelwise.ops.sweeps import instruction_count, operation_count
 
 _UNIT_TERMS = 1 << 15
 _BLOCK_COLUMNS = 2048  # whose float64 totals take half of L1
 _LINES_TOGETHER = 4  # main memory serves several streams faster than one
 _ENOUGH_UNITS = 64  # below this, long folds are cut into parts
 _MAX_PARTIAL_RESULTS = 1 << 16
+# A longer term keeps the core busy by itself, and a dozen copies of it would be slow to compile.
+_MAX_UNROLLED_INSTRUCTIONS = 80
 
 
 class Fold(NamedTuple):
@@ -52,6 +55,8 @@ def seconds(problem: Problem, fold: Fold) -> float:
     lanes = min(32 // fold.term.dtype.itemsize, power_of_two_within(axis.extent))
     steps = [Access.of(fold.dtypes[i], axis.strides[i]).step for i in range(fold.inputs)]
     terms = outputs * depth * sum(0.7 / lanes if step in (0, 1) else 1 for step in steps)
+    if operation_count(fold.term):
+        terms += outputs * depth * instruction_count(fold.term) / (2 * lanes)
     # Each innermost run of terms is started, and added to a total, apart.
     runs = outputs * depth / max(1, fold.reduced[-1].extent)
     if fold.along:
@@ -94,7 +99,10 @@ def _launch(
     axis, dtype = (fold.reduced if fold.along else fold.kept)[-1], fold.term.dtype
     lanes = min(target().isa.vector_bytes // dtype.itemsize, power_of_two_within(axis.extent))
     accesses = tuple(map(Access.of, fold.dtypes, axis.strides))
-    unrolled = not fold.along and len(fold.reduced) == parts == 1 and part <= ROWS_TOGETHER
+    brief = instruction_count(fold.term) <= _MAX_UNROLLED_INSTRUCTIONS
+    unrolled = (
+        brief and not fold.along and len(fold.reduced) == parts == 1 and part <= ROWS_TOGETHER
+    )
     style = FoldStyle(
         fold.how,
         fold.term,
@@ -104,8 +112,9 @@ def _launch(
         lanes,
         fold.along,
         fold.divisor is not None,
-        min(block, _LINES_TOGETHER) if fold.along else 1,
+        min(block, _LINES_TOGETHER) if fold.along and brief else 1,
         part if unrolled else 0,
+        brief,
     )
     by_part = Axis(
         parts, (*(part * stride for stride in fold.reduced[0].strides[:-1]), part_stride)
