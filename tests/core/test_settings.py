@@ -48,6 +48,16 @@ def test_threadpoolctl_caps_them_all_and_leaves_nothing_behind():
     assert threads() == 4
 
 
+def test_a_package_without_metadata_tells_threadpoolctl_its_version():
+    script = """
+        import importlib.metadata, threadpoolctl
+        importlib.metadata.Distribution.discover = lambda **_: iter(())
+        pools = threadpoolctl.threadpool_info()
+        print(*(pool["version"] for pool in pools if pool["user_api"] == "kernelwise"))
+    """
+    assert run_python(script) == kw.__version__
+
+
 def test_config_belongs_to_one_thread_or_task():
     seen = []
 

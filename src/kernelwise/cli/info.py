@@ -2,6 +2,7 @@
 
 from importlib.metadata import version
 
+from kernelwise import __version__
 from kernelwise.cli.output import JsonFlag, print_json, print_table, size_text
 from kernelwise.codegen.targets import host_target
 from kernelwise.core import hardware, settings
@@ -24,7 +25,7 @@ def info(as_json: JsonFlag = False) -> None:
     """Show the machine, what code is generated for, and the registered kernels."""
     machine, current, target = hardware.host(), settings.current(), host_target()
     found, why_none = gpus()
-    versions = {name: version(name) for name in ("kernelwise", "numpy", "llvmlite")}
+    versions = {"kernelwise": __version__} | {name: version(name) for name in ("numpy", "llvmlite")}
     caches = {
         "l1_bytes": machine.l1_bytes,
         "l2_bytes": machine.l2_bytes,

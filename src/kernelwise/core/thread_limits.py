@@ -30,9 +30,9 @@ class Controller(threadpoolctl.LibController):  # type: ignore[misc]
         settings.set_thread_cap(num_threads.cap if restoring else max(1, num_threads))  # type: ignore[attr-defined]
 
     def get_version(self) -> str:
-        from importlib.metadata import version
+        from kernelwise import __version__  # a copied or frozen package has no metadata
 
-        return version("kernelwise")
+        return __version__
 
 
 def register() -> None:
