@@ -1,12 +1,14 @@
 """Choosing among CUDA candidates, users' GPU kernels, and offload."""
 
 import json
+import sys
 import time
 
 import cupy
 import numpy as np
 import pytest
 from gpu_kit import machine, to_gpu, to_host, to_torch, view_of
+from tuning.fake_nvml import nvml_over
 from tuning.kit import forget, registry  # noqa: F401
 
 import kernelwise as kw
@@ -61,6 +63,45 @@ def test_times_come_from_events_and_belong_to_one_kind_of_gpu():
         kw.negative(x, out=x)
     assert profile.rows[0].seconds == pytest.approx(tuned.seconds)
     assert "unavailable" in str(profile)
+
+
+class Meters(dict):
+    """NVML's counters. Each rises by its entry, in millijoules, whenever it is read."""
+
+    reads = 0
+
+    def __getitem__(self, uuid):
+        self.reads += 1
+        return self.reads * self.get(uuid)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("index", [0, 1])
+def test_energy_is_read_from_the_arrays_gpu_whatever_number_nvml_gives_it(index, monkeypatch):
+    """As under CUDA_VISIBLE_DEVICES. The other visible GPU has no sensor."""
+    hidden = {f"GPU-{number:08x}-1111-4111-8111-111111111111": 1 for number in range(3)}
+    meters = Meters(hidden | {f"GPU-{machine.UUIDS[index]}": 7000})
+    monkeypatch.setitem(sys.modules, "pynvml", nvml_over(meters))
+    monkeypatch.setattr(machine, "SECONDS_PER_INSTRUCTION", 1e-3)  # so that one call is a sample
+    with cupy.cuda.Device(index):
+        x = to_gpu(X[0])
+    with cupy.cuda.Device(1 - index):
+        other = to_gpu(X[0])
+    with kw.config(strategy="energy", kernel="cuda_rows", budget=30):
+        best = kw.tune(kw.negative, x).steps[0].candidates[0]
+    assert (best.measured, best.score, best.unit) == (True, pytest.approx(7), "J")
+    for array, joules in [(x, pytest.approx(7)), (other, None)]:
+        with kw.profile() as profile:
+            kw.negative(array)
+        assert profile.rows[0].joules == joules
+
+
+@pytest.mark.real
+def test_nvml_knows_the_gpu_by_the_uuid_that_cuda_gives():
+    pytest.importorskip("pynvml")
+    with kw.profile() as profile:
+        kw.negative(to_gpu(X))
+    assert profile.rows[0].joules >= 0
 
 
 def test_layouts_are_priced_on_the_gpu():

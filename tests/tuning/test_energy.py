@@ -1,8 +1,9 @@
 import sys
-from types import SimpleNamespace
+from uuid import UUID
 
 import numpy as np
 import pytest
+from tuning.fake_nvml import nvml_over
 from tuning.kit import timed_op
 
 import kernelwise as kw
@@ -64,16 +65,25 @@ def test_the_energy_strategy_and_profiles_go_by_the_sensor(clock):
     assert profile.rows[0].joules == pytest.approx(1.4)
 
 
-def test_nvml_gives_joules_for_the_right_gpu(monkeypatch):
-    millijoules = {"gpu 1": 5000}
-    fake = SimpleNamespace(
-        nvmlInit=lambda: None,
-        nvmlDeviceGetHandleByIndex=lambda index: f"gpu {index}",
-        nvmlDeviceGetTotalEnergyConsumption=millijoules.__getitem__,
-    )
-    monkeypatch.setitem(sys.modules, "pynvml", fake)
-    sensor = energy.sensor("cuda", 1)
+MINE = UUID("3ab9e600-52cd-4f81-a6f4-0d19b7c38e25")
+
+
+@pytest.fixture
+def millijoules(monkeypatch):
+    """By UUID, in NVML's order. The first GPU is one that this process may not open."""
+    counters = {None: 0, "GPU-3ab9e711-0000-4000-8000-000000000000": 0, f"GPU-{MINE}": 5000}
+    monkeypatch.setitem(sys.modules, "pynvml", nvml_over(counters))
+    return counters
+
+
+@pytest.mark.parametrize("known", [16, 3], ids=["whole", "cut short"])
+def test_nvml_gives_joules_for_the_gpu_with_the_uuid(millijoules, known):
+    sensor = energy.nvml(MINE.bytes[:known])
     before = sensor.read()
-    millijoules["gpu 1"] += 250
+    millijoules[f"GPU-{MINE}"] += 250
     assert (sensor.unit, sensor.read() - before) == ("J", pytest.approx(0.25))
-    assert energy.sensor("cuda", 0).unit == energy.PROXY
+
+
+def test_nvml_never_guesses_which_gpu_is_meant(millijoules):
+    assert energy.nvml(MINE.bytes[:2]) is None
+    assert energy.nvml(bytes(range(16))) is None

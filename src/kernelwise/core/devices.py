@@ -26,6 +26,7 @@ class Device(ABC):
     kind: str  # as in a kernel's key
     index = 0
     capability: tuple[int, int] | None = None
+    uuid = b""  # a GPU's, or as many of its first bytes as are known
 
     @property
     @abstractmethod

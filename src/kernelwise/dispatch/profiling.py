@@ -157,7 +157,7 @@ def profile() -> Iterator[Profile]:
 def profiled(run: Runner, name: str, task: Task, contender: Contender) -> Runner:
     op, problem, _ = task
     sensor, threads, described = (
-        energy.sensor(problem.device, problem.site.index),
+        energy.sensor(problem.site),
         settings.current().threads if problem.site is HOST and not contender.offloads else 0,
         repr(problem),
     )

@@ -151,7 +151,7 @@ class Contest:
             return None
         return (
             found
-            if found.unit == measuring.unit_of(self.metric, self.task.problem.device)
+            if found.unit == measuring.unit_of(self.metric, self.task.problem.site)
             else None
         )
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
+
+from kernelwise.core.devices import HOST, Device
 
 POWERCAP = Path("/sys/class/powercap")
 JOULES, PROXY = "J", "CPU-s (proxy)"
@@ -52,13 +55,23 @@ def rapl(root: Path) -> Sensor | None:
     )
 
 
-def nvml(index: int) -> Sensor | None:
-    """Needs the nvidia-ml-py package, and a GPU from Volta on."""
+def nvml(uuid: bytes) -> Sensor | None:
+    """Needs the nvidia-ml-py package, a GPU from Volta on, and enough of its UUID to tell it apart.
+
+    CUDA's index would not do: NVML orders GPUs in its own way and ignores CUDA_VISIBLE_DEVICES.
+    """
     try:
         import pynvml
 
         pynvml.nvmlInit()
-        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        matches = []
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with suppress(pynvml.NVMLError):  # a container may be denied the other GPUs
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                name = os.fsdecode(pynvml.nvmlDeviceGetUUID(handle))
+                if name.replace("-", "").startswith(f"GPU{uuid.hex()}"):
+                    matches.append(handle)
+        (handle,) = matches
         pynvml.nvmlDeviceGetTotalEnergyConsumption(handle)
     except Exception:  # NVML has an exception class for each thing that may be missing
         return None
@@ -66,7 +79,7 @@ def nvml(index: int) -> Sensor | None:
 
 
 @cache
-def sensor(device: str = "cpu", index: int = 0) -> Sensor:
-    return (rapl(POWERCAP) if device == "cpu" else nvml(index)) or Sensor(
+def sensor(device: Device = HOST) -> Sensor:
+    return (rapl(POWERCAP) if device is HOST else nvml(device.uuid)) or Sensor(
         time.process_time, PROXY, 0.002
     )

@@ -47,7 +47,7 @@ def metric_of(strategy: str) -> str:
     return "throughput" if strategy == "adaptive" else strategy
 
 
-def unit_of(metric: str, device: str) -> str:
+def unit_of(metric: str, device: Device) -> str:
     if metric in ("throughput", "latency"):
         return "s"
     return energy.sensor(device).unit + (" * s" if metric == "balanced" else "")
@@ -89,7 +89,7 @@ def _from_rest(run: Runner, operands: Sequence[Any], last: float, device: Device
 
 
 def _by_energy(run: Runner, operands: Sequence[Any], last: float, device: Device) -> Sample:
-    sensor = energy.sensor(device.kind, device.index)
+    sensor = energy.sensor(device)
     calls = math.ceil(sensor.resolution / last)
     _kwnative.rest_workers()  # or they would spin at this contender's expense
     before = sensor.read()

@@ -322,7 +322,7 @@ class Referee:
 
     def _measurements(self, results: Mapping[Contender, Sample]) -> list[Measurement]:
         contest, problem = self.contest, self._task.problem
-        unit = measuring.unit_of(contest.metric, problem.device)
+        unit = measuring.unit_of(contest.metric, problem.site)
         shared = (unit, contest.work, repr(problem), contest.record.now())
         return [
             Measurement(contest.metric, *c.name, contest.code_of(c), *sample, *shared)

@@ -4,6 +4,7 @@ import ctypes
 import threading
 from math import prod
 from types import SimpleNamespace
+from uuid import UUID
 
 import machine
 import ml_dtypes
@@ -151,7 +152,9 @@ class CUDARuntimeError(RuntimeError):
 
 def _properties(device):
     name, (major, minor), processors = machine.GPUS[device]
+    fields = UUID(machine.UUIDS[device]).bytes + b"the next field"
     return {
+        "uuid": fields.partition(b"\0")[0],  # CuPy takes it for a C string
         "name": name.encode(),
         "major": major,
         "minor": minor,

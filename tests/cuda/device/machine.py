@@ -13,6 +13,7 @@ import numpy as np
 from ptx import Fault
 
 GPUS = [("Test device A", (8, 0), 108), ("Test device B", (9, 0), 132)]
+UUIDS = ["8c1f42d7-6b3e-49a5-9d10-77e2c4b9f358", "3ab9e600-52cd-4f81-a6f4-0d19b7c38e25"]
 ORDERS = ("forward", "backward", "shuffled")
 SECONDS_PER_INSTRUCTION = 1e-9  # what events measure
 

@@ -41,7 +41,7 @@ class Gpu(Accelerator):
 
     def __init__(self, library: Library, index: int) -> None:
         self.library, self.index = library, index
-        self.model, self.capability, self.processors = driver.properties(index)
+        self.model, self.capability, self.processors, self.uuid = driver.properties(index)
         target = gpu_target(self.capability)
         if target is None:
             raise DeviceError(

@@ -40,6 +40,7 @@ class Properties(NamedTuple):
     name: str
     capability: tuple[int, int]
     processors: int
+    uuid: bytes
 
 
 def device_count() -> int:
@@ -59,7 +60,9 @@ def properties(index: int) -> Properties:
     device_count()
     found = _runtime.getDeviceProperties(index)
     capability = (found["major"], found["minor"])
-    return Properties(found["name"].decode(), capability, found["multiProcessorCount"])
+    # CuPy reads the UUID as a C string, which ends at a zero byte or else runs on past the 16th.
+    uuid = found["uuid"][:16]
+    return Properties(found["name"].decode(), capability, found["multiProcessorCount"], uuid)
 
 
 def current_index() -> int:

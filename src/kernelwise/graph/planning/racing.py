@@ -92,7 +92,7 @@ def _listed(plan: Solved) -> str:
 def _store(planner: Planner, plans: Mapping[str, Solved], results: Mapping[str, Sample]) -> None:
     settings, record = planner.settings, planner.record
     metric, threads = measuring.metric_of(settings.strategy), settings.threads
-    unit, now = measuring.unit_of(metric, settings.site.kind), record.now()
+    unit, now = measuring.unit_of(metric, settings.site), record.now()
     rows = [
         Measurement(
             metric, name, threads, planner.code, *sample, unit, 1.0, _listed(plans[name]), now
