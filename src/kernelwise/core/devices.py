@@ -164,11 +164,11 @@ _kwnative.set_keyed_type(DeviceArray)
 
 def span(array: Any) -> tuple[int, int]:
     """Where the bytes of an array or operand begin and end, from its first element."""
-    return _span(array.dtype.itemsize, array.shape, array.strides)
+    return span_of(array.dtype.itemsize, array.shape, array.strides)
 
 
 @lru_cache(maxsize=1024)
-def _span(itemsize: int, shape: Shape, strides: Strides) -> tuple[int, int]:
+def span_of(itemsize: int, shape: Shape, strides: Strides) -> tuple[int, int]:
     low, high = 0, itemsize
     for extent, stride in zip(shape, strides, strict=True):
         if not extent:

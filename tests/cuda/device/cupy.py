@@ -93,17 +93,23 @@ def get_elapsed_time(start_event, end_event):
 
 class UnownedMemory:
     def __init__(self, ptr, size, owner, device_id=-1):
-        machine.require_inside(device_id, ptr, size)
-        self.ptr, self.device_id, self._owner = ptr, device_id, owner
+        if ptr:
+            machine.require_inside(device_id, ptr, size)
+        self.ptr, self.size, self.device_id, self._owner = ptr, size, device_id, owner
+
+
+class PooledMemory(machine.Allocation):
+    pass
 
 
 class MemoryPointer:
     def __init__(self, mem, offset):
+        assert mem.ptr or not offset
         self.mem, self.ptr, self.device_id = mem, mem.ptr + offset, mem.device_id
 
 
 def alloc(size):
-    return MemoryPointer(machine.Allocation(size, Queue.of(get_current_stream().ptr)), 0)
+    return MemoryPointer(PooledMemory(size, Queue.of(get_current_stream().ptr)), 0)
 
 
 class ndarray:
@@ -232,6 +238,10 @@ cuda = SimpleNamespace(
     **{each.__name__: each for each in (Device, Stream, Event, Module, Function, alloc)},
     **{each.__name__: each for each in (UnownedMemory, MemoryPointer)},
     **{each.__name__: each for each in (get_current_stream, get_elapsed_time)},
+    memory=SimpleNamespace(
+        PooledMemory=PooledMemory,
+        **{name: type(name, (), {}) for name in ("Memory", "MemoryAsync", "ManagedMemory")},
+    ),
     runtime=runtime,
     get_cublas_handle=lambda: 1 + current.device,
     cublas=SimpleNamespace(

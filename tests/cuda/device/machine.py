@@ -83,7 +83,7 @@ class Allocation:
     """Exactly so many bytes, at first all ones. As in a pool, it is freed in its stream's order."""
 
     def __init__(self, size, queue):
-        self.device_id, self.ptr, self._queue = queue.device, 0, queue
+        self.device_id, self.ptr, self.size, self._queue = queue.device, 0, size, queue
         counts["allocations"] += 1
         if size:
             # Pages of a huge one that are never touched cost nothing.
@@ -94,7 +94,10 @@ class Allocation:
             allocations[self.device_id][self.ptr] = (self.ptr + size, memory)
 
     def __del__(self):
-        table, start = allocations[self.device_id], self.ptr
+        self.free()
+
+    def free(self):
+        table, start, self.ptr = allocations[self.device_id], self.ptr, 0
         if self._queue.pending:
             self._queue.pending.append(lambda: table.pop(start, None))
         else:

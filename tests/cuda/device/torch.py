@@ -1,5 +1,6 @@
 """As much of PyTorch as kernelwise calls, over the test device. Its streams are not CuPy's."""
 
+import copy
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 from machine import Queue
 
 strided = "torch.strided"
-_state = SimpleNamespace(gradients=True, streams=[0] * len(machine.GPUS))
+_state = SimpleNamespace(gradients=True, fake=False, streams=[0] * len(machine.GPUS))
 
 
 class dtype:
@@ -32,12 +33,37 @@ class device(NamedTuple):
     index: int
 
 
+def _allocated(size, index):
+    before, machine.current.device = machine.current.device, index
+    memory = machine.Allocation(size, Queue.of(_state.streams[index]))
+    machine.current.device = before
+    return memory
+
+
 class UntypedStorage:
-    def __init__(self, memory):
-        self._memory = memory
+    def __init__(self, size, device):
+        self.device = device
+        self.resize_(size)
+
+    def resize_(self, size):
+        """Unlike PyTorch's, it keeps none of the contents."""
+        self._size, self._memory = size, None
+        if self.device.type == "cuda":
+            self._memory = _allocated(size, self.device.index)
 
     def data_ptr(self):
-        return self._memory.ptr
+        return self._memory.ptr if self._memory else 0
+
+    def nbytes(self):
+        return self._size
+
+
+class _WrappersStorage(UntypedStorage):
+    def __init__(self, size, device):
+        self._size, self.device, self._memory = size, device, None
+
+    def data_ptr(self):
+        raise RuntimeError("a wrapper's storage has no pointer")
 
 
 class Tensor:
@@ -52,13 +78,26 @@ class Tensor:
         self.shape, self._stride = tuple(size), tuple(stride)
         return self
 
+    @staticmethod
+    def _make_wrapper_subclass(cls, size, *, strides, storage_offset, dtype, device):
+        tensor = object.__new__(cls)
+        tensor.dtype, tensor.device = dtype, device
+        storage = _WrappersStorage((storage_offset + _reach(size, strides)) * dtype.itemsize, device)
+        return tensor.set_(storage, storage_offset, size, strides)
+
+    def as_strided(self, size, stride, storage_offset):
+        return copy.copy(self).set_(self._storage, storage_offset, size, stride)
+
     def untyped_storage(self):
         return self._storage
 
+    def storage_offset(self):
+        return self._offset
+
     def data_ptr(self):
-        return (
-            0 if 0 in self.shape else self._storage.data_ptr() + self._offset * self.dtype.itemsize
-        )
+        """With no memory, it is the offset alone."""
+        start = self._storage._memory.ptr if self._storage._memory else 0
+        return 0 if 0 in self.shape else start + self._offset * self.dtype.itemsize
 
     def stride(self):
         return self._stride
@@ -73,14 +112,31 @@ class Tensor:
         return False
 
 
+def _reach(size, stride):
+    return 0 if 0 in size else 1 + sum((n - 1) * s for n, s in zip(size, stride, strict=True))
+
+
+_META = device("meta", None)
+_FakeTensor = type("FakeTensor", (Tensor,), {})
+
+
 def empty_strided(size, stride, *, dtype, device):
-    tensor = Tensor()
+    tensor, where = (_FakeTensor(), _META) if _state.fake else (Tensor(), device)
     tensor.dtype, tensor.device = dtype, device
-    reach = 0 if 0 in size else 1 + sum((n - 1) * s for n, s in zip(size, stride, strict=True))
-    before, machine.current.device = machine.current.device, device.index
-    memory = machine.Allocation(reach * dtype.itemsize, Queue.of(_state.streams[device.index]))
-    machine.current.device = before
-    return tensor.set_(UntypedStorage(memory), 0, size, stride)
+    storage = UntypedStorage(_reach(size, stride) * dtype.itemsize, where)
+    return tensor.set_(storage, 0, size, stride)
+
+
+@contextmanager
+def _fake_mode(allow_non_fake_inputs=False):
+    before, _state.fake = _state.fake, True
+    try:
+        yield
+    finally:
+        _state.fake = before
+
+
+_subclasses = SimpleNamespace(FakeTensorMode=_fake_mode)
 
 
 def is_grad_enabled():

@@ -154,7 +154,8 @@ def gpu(package: str, index: Any) -> Gpu:
 def adopt(package: str, array: Any) -> DeviceArray:
     """A GPU array of CuPy's or PyTorch's."""
     library = library_of(package)
-    return DeviceArray(gpu(package, library.index_of(array)), array, *library.describe(array))
+    described = library.describe(array)  # first, since a tensor without memory may name no GPU
+    return DeviceArray(gpu(package, library.index_of(array)), array, *described)
 
 
 def current_gpu() -> Gpu:

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelwise.backends.cuda.launches import BlasCall
-from kernelwise.backends.cuda.libraries import Library
+from kernelwise.backends.cuda.libraries import Library, require_within
 from kernelwise.codegen.builder import SYMBOL
 from kernelwise.core import dtypes
 from kernelwise.core.devices import ArraySpec, DeviceArray, span
-from kernelwise.core.errors import DeviceError
+from kernelwise.core.errors import ArgumentError, DeviceError
 
 _INSTALL = (
     "install kernelwise's extra `cuda12` or `cuda13`, for the CUDA version that nvidia-smi shows"
@@ -34,6 +34,13 @@ if int(cupy.__version__.partition(".")[0]) < 14:
 
 _runtime = cupy.cuda.runtime
 _ALREADY_CURRENT = nullcontext()
+# CuPy's size for memory that it only borrows, as through DLPack, is often too small or zero.
+_OWN_MEMORY = (
+    cupy.cuda.memory.PooledMemory,
+    cupy.cuda.memory.Memory,
+    cupy.cuda.memory.MemoryAsync,
+    cupy.cuda.memory.ManagedMemory,
+)
 
 
 class Properties(NamedTuple):
@@ -174,7 +181,16 @@ class CupyArrays(Library):
         return array.data.device_id if isinstance(array, cupy.ndarray) else None
 
     def describe(self, array: Any) -> tuple[int, ArraySpec]:
-        return array.data.ptr, (array.dtype, array.shape, array.strides)
+        address, memory = array.data.ptr, array.data.mem
+        spec = (array.dtype, array.shape, array.strides)
+        if array.size and not memory.ptr:
+            raise ArgumentError(
+                f"an array of shape {array.shape} has no memory on the GPU: its pointer is null, "
+                "or its memory has been freed"
+            )
+        if array.size and isinstance(memory, _OWN_MEMORY):
+            require_within(memory.size, address - memory.ptr, spec)
+        return address, spec
 
     def address(self, array: Any) -> int:
         return array.data.ptr  # type: ignore[no-any-return]

@@ -4,7 +4,22 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from kernelwise.core.devices import ArraySpec, DeviceArray
+from kernelwise.core.devices import ArraySpec, DeviceArray, span_of
+from kernelwise.core.errors import ArgumentError
+
+
+def require_within(size: int, offset: int, spec: ArraySpec) -> None:
+    """Of an array whose first element is `offset` bytes into memory of that `size`.
+
+    A kernel that strays writes over other arrays, or ends the process's use of the GPU.
+    """
+    dtype, shape, strides = spec
+    low, high = span_of(dtype.itemsize, shape, strides)
+    if offset + low < 0 or offset + high > size:
+        raise ArgumentError(
+            f"an array of shape {shape} lies from byte {offset + low} to {offset + high} of its "
+            f"memory, which has only {size}"
+        )
 
 
 class Library(ABC):
@@ -20,7 +35,8 @@ class Library(ABC):
         """With the address of its first element. Raises for one that kernels cannot take."""
 
     @abstractmethod
-    def address(self, array: Any) -> int: ...
+    def address(self, array: Any) -> int:
+        """Of an array that an `allocator` has just made."""
 
     @abstractmethod
     def stream(self, index: int) -> Any:

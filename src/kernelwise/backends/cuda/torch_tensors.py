@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelwise.backends.cuda.libraries import Library
+from kernelwise.backends.cuda.libraries import Library, require_within
 from kernelwise.core import dtypes
 from kernelwise.core.devices import ArraySpec, DeviceArray
 from kernelwise.core.errors import ArgumentError, DeviceError, DTypeError
@@ -18,6 +18,21 @@ def _numpy_dtype(dtype: Any) -> np.dtype:
     if info is None or not info.builtin:
         raise DTypeError(f"no CUDA kernel takes {dtype}")
     return info.dtype
+
+
+def _memory(tensor: Any) -> tuple[int, int]:
+    """Where its storage starts, and its size. A view's own pointer is not null even with none."""
+    try:
+        storage = tensor.untyped_storage()
+        start = storage.data_ptr() if storage.device.type == "cuda" else 0
+    except RuntimeError:  # how a wrapper says that it has no storage
+        start = 0
+    if not start:
+        raise ArgumentError(
+            f"a tensor ({type(tensor).__name__}) has no memory on the GPU: it is fake, it wraps "
+            "other tensors, or its storage has been freed"
+        )
+    return start, storage.nbytes()
 
 
 class TorchTensors(Library):
@@ -44,10 +59,16 @@ class TorchTensors(Library):
         dtype = _numpy_dtype(array.dtype)
         size = dtype.itemsize
         strides = tuple([size * stride for stride in array.stride()])
-        return array.data_ptr(), (dtype, tuple(array.shape), strides)
+        spec = (dtype, tuple(array.shape), strides)
+        if 0 in spec[1]:
+            return 0, spec
+        (start, room), offset = _memory(array), size * array.storage_offset()
+        require_within(room, offset, spec)
+        return start + offset, spec
 
     def address(self, array: Any) -> int:
-        return array.data_ptr()  # type: ignore[no-any-return]
+        # Under FakeTensorMode a new tensor is fake, even if the arguments are real.
+        return 0 if 0 in array.shape else _memory(array)[0]
 
     def stream(self, index: int) -> Any:
         return self._foreign_stream(self._torch.cuda.current_stream(index).cuda_stream)
