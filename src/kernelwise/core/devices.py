@@ -14,6 +14,7 @@ import numpy as np
 
 from kernelwise import _kwnative
 from kernelwise.core import hardware, identity
+from kernelwise.core.errors import DeviceError
 from kernelwise.core.locks import cached_property
 from kernelwise.core.shapes import Shape, Strides
 
@@ -40,6 +41,18 @@ class Device(ABC):
     def can_hold(self, operand: Any) -> bool:
         """Whether its array library would ever make an array that is laid out so."""
         return True
+
+    def capturing(self) -> bool:
+        """Whether work is being recorded into a CUDA graph, so that it does not run yet."""
+        return False
+
+    def require_no_capture(self, waits_to: str) -> None:
+        """Before a wait, which would spoil the caller's whole capture."""
+        if self.capturing():
+            raise DeviceError(
+                f"a call cannot wait for {self} during CUDA graph capture, and this one waits to "
+                f"{waits_to}"
+            )
 
     @abstractmethod
     def program(self, *description: Any) -> Callable[..., Any]:

@@ -164,6 +164,8 @@ def profiled(run: Runner, name: str, task: Task, contender: Contender) -> Runner
     sensed, known = sensor.unit == energy.JOULES, op.work(problem)
 
     def timed(*operands: Any) -> Any:
+        if problem.site.capturing():  # the kernel does not run now, so there is nothing to time
+            return run(*operands)
         before = sensor.read() if sensed else 0
         start, mark = perf_counter(), problem.site.mark()
         result = run(*operands)

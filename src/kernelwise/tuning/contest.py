@@ -150,9 +150,7 @@ class Contest:
         if found is None or found.code != self.code_of(contender):
             return None
         return (
-            found
-            if found.unit == measuring.unit_of(self.metric, self.task.problem.site)
-            else None
+            found if found.unit == measuring.unit_of(self.metric, self.task.problem.site) else None
         )
 
     @cached_property

@@ -147,6 +147,7 @@ class Referee:
     def validate(self, contender: Contender) -> bool:
         """Check a user's kernel, and store the verdict."""
         contest, (op, problem, _) = self.contest, self._task
+        problem.site.require_no_capture(f"validate {contender.key}; call it before the capture")
         with trials_of(self._task.op.name):
             examiner = self._examine()
             if not op.has_reference(problem) and self._baseline is None:

@@ -168,7 +168,10 @@ def choose(
     referee = Referee(contest, values)
     chosen = referee.choice()
     users = _is_users(op, settings)
-    if not settings.frozen and not on_trial(op.name):
+    if problem.site.capturing():
+        if not settings.frozen and settings.strategy != "adaptive" and unmeasured(contest):
+            store.reconsider()  # so that a call after the capture comes here again, and measures
+    elif not settings.frozen and not on_trial(op.name):
         start = perf_counter()
         if settings.strategy != "adaptive" and unmeasured(contest):
             _tune_what_is_missing(referee, deadline or start + settings.budget)
@@ -180,6 +183,6 @@ def choose(
         referee.learn_output()
     # Users' kernels are asked about every problem, and frozen bits may not depend on which size
     # came first.
-    if not users and (op.same_bits or not settings.frozen):
+    if not users and (op.same_bits or not settings.frozen) and not problem.site.capturing():
         _shortcuts.put(key, _Shortcut(chosen, store.generation))
     return chosen

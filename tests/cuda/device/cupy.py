@@ -68,10 +68,27 @@ class Stream:
         Queue.of(self.ptr).drain()
 
     def record(self, event=None):
-        event.queue = queue = Queue.of(self.ptr)
-        queue.pending.append(lambda: setattr(event, "time", queue.clock))
+        event.queue = Queue.of(self.ptr)
+        event.queue.submit(lambda queue: setattr(event, "time", queue.clock))
         counts["events"] += 1
         return event
+
+    def begin_capture(self):
+        machine.Capture(Queue.of(self.ptr))
+
+    def is_capturing(self):
+        return Queue.of(self.ptr).capture is not None
+
+    def end_capture(self):
+        return Graph(Queue.of(self.ptr).capture.end())
+
+
+class Graph:
+    def __init__(self, capture):
+        self._capture = capture
+
+    def launch(self, stream=None):
+        self._capture.replay(Queue.of((stream or get_current_stream()).ptr))
 
 
 _streams = _Streams()
@@ -172,11 +189,11 @@ def _copy(dst, src, size, kind, stream):
     queue, upward = Queue.of(stream), kind == runtime.memcpyHostToDevice
     counts["uploads" if upward else "downloads"] += 1
 
-    def copy():
+    def copy(queue):
         machine.require_inside(queue.device, dst if upward else src, size)
         ctypes.memmove(dst, src, size)
 
-    queue.pending.append(copy)
+    queue.submit(copy)
 
 
 def _finish():
@@ -202,12 +219,20 @@ runtime = SimpleNamespace(
 _DTYPES = {0: np.float32, 1: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}
 
 
+def _cublas_handle():
+    """Making one allocates, so the test device takes every call for the first."""
+    machine.forbid_in_any_capture("making a cuBLAS handle")
+    return 1 + current.device
+
+
 def _gemm(handle, transa, transb, m, n, k, alpha, A, Atype, lda, strideA, B, Btype, ldb, strideB, beta, C, Ctype, ldc, strideC, batchCount, computeType, algo):  # fmt: skip  # noqa: E501
     """Column-major, and as strict about its arguments as cuBLAS is."""
     queue, summed = (
         Queue.of(get_current_stream().ptr),
         {68: np.float32, 70: np.float64}[computeType],
     )
+    if queue.capture:
+        raise NotImplementedError("CuPy does not call cuBLAS during a capture")
     assert handle == 1 + current.device and Atype == Btype and _DTYPES[Ctype] == summed
     assert (Atype == runtime.CUDA_R_64F) == (summed == np.float64)
     scalar = np.ctypeslib.as_ctypes_type(summed)
@@ -236,14 +261,14 @@ def _gemm(handle, transa, transb, m, n, k, alpha, A, Atype, lda, strideA, B, Bty
 
 cuda = SimpleNamespace(
     **{each.__name__: each for each in (Device, Stream, Event, Module, Function, alloc)},
-    **{each.__name__: each for each in (UnownedMemory, MemoryPointer)},
+    **{each.__name__: each for each in (UnownedMemory, MemoryPointer, Graph)},
     **{each.__name__: each for each in (get_current_stream, get_elapsed_time)},
     memory=SimpleNamespace(
         PooledMemory=PooledMemory,
         **{name: type(name, (), {}) for name in ("Memory", "MemoryAsync", "ManagedMemory")},
     ),
     runtime=runtime,
-    get_cublas_handle=lambda: 1 + current.device,
+    get_cublas_handle=_cublas_handle,
     cublas=SimpleNamespace(
         gemmStridedBatchedEx=_gemm,
         CUBLAS_OP_N=0,

@@ -49,7 +49,7 @@ class Queue:
 
     def __init__(self, device, handle=None):
         self.device, self.handle = device, next(self._handles) if handle is None else handle
-        self.pending, self.clock = deque(), 0.0
+        self.pending, self.clock, self.capture = deque(), 0.0, None
         self._all[self.handle or ("default", device)] = self
 
     @classmethod
@@ -65,7 +65,16 @@ class Queue:
             if device in (None, queue.device):
                 queue.drain()
 
+    def submit(self, work):
+        """`work` takes the queue on which it runs."""
+        if self.capture:
+            self.capture.work.append(work)
+        else:
+            self.pending.append(lambda: work(self))
+
     def drain(self):
+        if self.capture:
+            self.capture.spoil("a wait")
         with _lock:
             try:
                 while self.pending:
@@ -73,6 +82,35 @@ class Queue:
             except BaseException:
                 self.pending.clear()  # a copy among them may point to memory that is about to go
                 raise
+
+
+class Capture:
+    """A stream's work is recorded from now on. Then it is a graph, which holds only addresses."""
+
+    def __init__(self, queue):
+        assert queue.handle and not queue.capture
+        queue.capture, self._queue = self, queue
+        self.work, self.pool, self._spoilt_by = [], [], None
+
+    def spoil(self, cause):
+        self._spoilt_by = cause
+        raise Fault(f"{cause} is not permitted while a stream is capturing")
+
+    def end(self):
+        self._queue.capture = None
+        if self._spoilt_by:
+            raise Fault(f"the capture was invalidated by {self._spoilt_by}")
+        return self
+
+    def replay(self, queue):
+        for work in self.work:
+            queue.submit(work)
+
+
+def forbid_in_any_capture(cause):
+    for queue in list(Queue._all.values()):
+        if queue.capture:
+            queue.capture.spoil(cause)
 
 
 for _index in range(len(GPUS)):
@@ -92,6 +130,8 @@ class Allocation:
             view[: size if size < 1 << 28 else 0] = 0xFF
             self.ptr = view.ctypes.data
             allocations[self.device_id][self.ptr] = (self.ptr + size, memory)
+        if queue.capture:  # a pool would keep it mapped
+            queue.capture.pool.append(self)
 
     def __del__(self):
         self.free()
@@ -139,11 +179,11 @@ def launch(kernel, blocks, threads, parameters, queue):
     counts["launches"] += 1
     counts[order] += 1
 
-    def run():
+    def run(queue):
         trace = None if traces is None else np.empty((1 << 18, 4), np.int64)
         done, traced = kernel.run(parameters, grid, turns, bounds(queue.device), find_races, trace)
         queue.clock += done * SECONDS_PER_INSTRUCTION
         if traces is not None:
             traces.append((kernel, trace[:traced]))
 
-    queue.pending.append(run)
+    queue.submit(run)

@@ -82,7 +82,9 @@ class Tensor:
     def _make_wrapper_subclass(cls, size, *, strides, storage_offset, dtype, device):
         tensor = object.__new__(cls)
         tensor.dtype, tensor.device = dtype, device
-        storage = _WrappersStorage((storage_offset + _reach(size, strides)) * dtype.itemsize, device)
+        storage = _WrappersStorage(
+            (storage_offset + _reach(size, strides)) * dtype.itemsize, device
+        )
         return tensor.set_(storage, storage_offset, size, strides)
 
     def as_strided(self, size, stride, storage_offset):
@@ -159,8 +161,26 @@ class Stream:
 def _on_stream(stream):
     index = machine.current.device
     before, _state.streams[index] = _state.streams[index], stream.cuda_stream
-    yield
-    _state.streams[index] = before
+    try:
+        yield
+    finally:
+        _state.streams[index] = before
+
+
+class _Graph:
+    def replay(self):
+        self._capture.replay(Queue.of(_state.streams[machine.current.device]))
+
+
+@contextmanager
+def _capturing(cuda_graph):
+    Queue.drain_all(machine.current.device)
+    with _on_stream(side := Stream()):
+        cuda_graph._capture = machine.Capture(Queue.of(side.cuda_stream))
+        try:
+            yield
+        finally:
+            cuda_graph._capture.end()
 
 
 def _increment_version(tensor):
@@ -170,6 +190,8 @@ def _increment_version(tensor):
 cuda = SimpleNamespace(
     Stream=Stream,
     stream=_on_stream,
+    CUDAGraph=_Graph,
+    graph=_capturing,
     current_stream=lambda device: SimpleNamespace(cuda_stream=_state.streams[device]),
 )
 autograd = SimpleNamespace(graph=SimpleNamespace(increment_version=_increment_version))

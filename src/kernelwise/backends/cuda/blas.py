@@ -8,6 +8,7 @@ import numpy as np
 
 from kernelwise.backends.cuda import driver, folds, speeds
 from kernelwise.backends.cuda.launches import BlasCall, Buffer, Draft, Matrices, count, require_real
+from kernelwise.backends.cuda.product_kernels import best_product
 from kernelwise.backends.cuda.products import by_factor
 from kernelwise.backends.cuda.sweep_kernels import best_sweep
 from kernelwise.core import dtypes, shapes
@@ -51,6 +52,33 @@ def _dense(dtype: np.dtype, axes: Sequence[Axis]) -> tuple[Matrices, Strides, Dr
     apart = count(axes[-2:]) if len(axes) > 2 else 0
     workspace = Draft(extras=(count(axes) * dtype.itemsize,))
     return Matrices(dtype, False, axes[-1].extent, apart), strides, workspace
+
+
+def without_cublas(call: BlasCall) -> Draft:
+    """The same product by our own kernels, over the slots a, b and c."""
+    (m, n, k), matrices = call.sizes, (call.a, call.b, call.c)
+
+    def distances(each: Matrices) -> list[int]:
+        """In bytes, to the next row, column and matrix."""
+        down, across = (each.leading, 1) if each.transposed else (1, each.leading)
+        return [step * each.dtype.itemsize for step in (down, across, each.apart)]
+
+    a, b, c = map(distances, matrices)
+    kept = [
+        Axis(call.batch, (a[2], b[2], c[2])),
+        Axis(n, (0, b[1], c[1])),
+        Axis(m, (a[0], 0, c[0])),
+    ]
+    fold = folds.Fold(
+        "sum",
+        tuple(Expr.input(index, call.a.dtype).cast(call.c.dtype) for index in range(2)),
+        2,
+        Expr.input(0, call.c.dtype),
+        tuple(Buffer(slot, each.dtype, each.dtype.itemsize) for slot, each in enumerate(matrices)),
+        folds.ordered(kept, -1),
+        folds.ordered([Axis(k, (a[1], b[0], 0))]),
+    )
+    return best_product(fold, len(matrices))
 
 
 def cuda_blas(problem: Problem) -> Draft:

@@ -67,6 +67,10 @@ class Gpu(Accelerator):
     def stream(self) -> Any:
         return self.library.stream(self.index)
 
+    def capturing(self) -> bool:
+        with self.current():
+            return driver.is_capturing(self.stream())
+
     def function(self, source: Source) -> Any:
         return _function(self.index, source, self._target)
 
@@ -75,6 +79,7 @@ class Gpu(Accelerator):
             return Program(self, *description)
 
     def mark(self) -> Any:
+        self.require_no_capture("time a kernel")
         with self.current():
             return driver.recorded_event(self.stream())
 
@@ -105,6 +110,9 @@ class Gpu(Accelerator):
         return DeviceArray(self, owner, self.library.address(owner) + lead - low, spec, whole=False)
 
     def upload(self, array: np.ndarray, misalignment: int = 0) -> DeviceArray:
+        self.require_no_capture(
+            "upload an array; if that is a constant, make the same call once before the capture"
+        )
         copy, (low, high) = self.empty_like(array, misalignment), span(array)
         with self.current():
             target, source = copy.address + low, array.ctypes.data + low
@@ -112,6 +120,9 @@ class Gpu(Accelerator):
         return copy
 
     def download(self, array: DeviceArray, into: np.ndarray | None = None) -> np.ndarray:
+        self.require_no_capture(
+            "read an array; if only a first call does that, make it before the capture"
+        )
         low, high = span(array)
         if into is None:
             memory = np.empty(high - low, np.uint8)

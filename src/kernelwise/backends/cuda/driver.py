@@ -97,6 +97,10 @@ def foreign_stream(address: int) -> Any:
     return cupy.cuda.Stream.from_external(_StreamHandle(address))
 
 
+def is_capturing(stream: Any) -> bool:
+    return stream.is_capturing()  # type: ignore[no-any-return]
+
+
 def recorded_event(stream: Any) -> Any:
     return stream.record(cupy.cuda.Event())
 
@@ -141,6 +145,11 @@ def blas_fault() -> str | None:
     return None
 
 
+def start_blas() -> None:
+    """It is slow the first time in each thread, and then allocates, which a capture may forbid."""
+    cupy.cuda.get_cublas_handle()
+
+
 def multiplier(call: BlasCall) -> Callable[[int, int, int, Any], None]:
     """Takes the addresses of a, b and c, and a stream.
 
@@ -152,7 +161,6 @@ def multiplier(call: BlasCall) -> Callable[[int, int, int, Any], None]:
     compute = blas.CUBLAS_COMPUTE_64F if c.dtype == dtypes.float64 else blas.CUBLAS_COMPUTE_32F
     forms = [blas.CUBLAS_OP_T if m.transposed else blas.CUBLAS_OP_N for m in (a, b)]
     factors = np.array([1, 0], c.dtype)
-    cupy.cuda.get_cublas_handle()  # making the first one is slow
 
     def multiply(a_address: int, b_address: int, c_address: int, stream: Any) -> None:
         # cuBLAS runs on CuPy's current stream. `with stream` would undo a caller's `use()`.

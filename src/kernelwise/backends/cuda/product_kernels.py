@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from math import gcd
 
+import numpy as np
+
 from kernelwise.backends.cuda import launches, speeds
-from kernelwise.backends.cuda.folding import in_parts, late_borders, read_on_demand
+from kernelwise.backends.cuda.folding import fold_draft, in_parts, late_borders, read_on_demand
 from kernelwise.backends.cuda.folds import Fold
 from kernelwise.backends.cuda.launches import Buffer, Draft, ceil_div, count, innermost_step, packed
 from kernelwise.backends.cuda.product_code import GROUP, Edge, Product, product_kernel
@@ -90,15 +92,26 @@ def _filling(fold: Fold, rows: int, columns: int, spare_slot: int) -> Draft:
     return min(whole, _tiled(first, rows, columns, parts, apart) + joining, key=lambda d: d.seconds)
 
 
+def _fits_registers(rows: int, columns: int, accumulator: np.dtype) -> bool:
+    return max(rows, columns) <= 64 or accumulator.itemsize <= 4
+
+
+def best_product(fold: Fold, spare_slot: int) -> Draft:
+    """Of one with no epilogue, by the cost model alone."""
+    sides = [side for side in (128, 64, 32) if _fits_registers(side, side, fold.dtype)]
+    tiled = [_filling(fold, side, side, spare_slot) for side in sides]
+    return min(fold_draft(fold, spare_slot), *tiled, key=lambda draft: draft.seconds)
+
+
 def cuda_gemm(problem: Problem, rows: int, columns: int) -> Draft:
     epilogue = problem.detail.epilogue
     launches.require_plain_layout(problem)
     launches.require_real(epilogue.expr)
-    if max(rows, columns) > 64:
-        if epilogue.accumulator.itemsize > 4:
-            raise NoKernelError("so many sums of 8 bytes do not fit the registers")
-        if instruction_count(epilogue.expr) * rows * columns / 256 > _MAX_UNROLLED_INSTRUCTIONS:
-            raise NoKernelError("the epilogue is too long to unroll over so large a tile")
+    if not _fits_registers(rows, columns, epilogue.accumulator):
+        raise NoKernelError("so many sums of 8 bytes do not fit the registers")
+    unrolled = instruction_count(epilogue.expr) * rows * columns / 256
+    if max(rows, columns) > 64 and unrolled > _MAX_UNROLLED_INSTRUCTIONS:
+        raise NoKernelError("the epilogue is too long to unroll over so large a tile")
     draft, phases = as_folds(problem)
     for fold in phases:
         draft += _filling(fold, rows, columns, draft.spare_slot(problem))

@@ -6,15 +6,16 @@ import struct
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.backends.cuda import driver
+from kernelwise.backends.cuda import blas, driver
 from kernelwise.backends.cuda.launches import BlasCall, KernelCall
-from kernelwise.core.devices import ArraySpec, DeviceArray
+from kernelwise.core.devices import ArraySpec, DeviceArray, in_use
 from kernelwise.core.dtypes import int64
-from kernelwise.core.plan import STATUS, Launch
+from kernelwise.core.plan import STATUS, Launch, workspace_spec
 from kernelwise.core.problem import Operand
 
 if TYPE_CHECKING:
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
 _STATUS_WORD: ArraySpec = (int64, (), ())
 
 _constants: dict[tuple[Gpu, int], DeviceArray] = {}
+_unwanted: dict[int, list[DeviceArray]] = {}  # by GPU, the constants that are still to be freed
+# A CUDA graph holds the addresses of their constants and code, and nothing tells us of its end.
+_captured: set[Program] = set()
 
 
 def _resident(gpu: Gpu, constant: np.ndarray) -> DeviceArray:
@@ -35,10 +39,19 @@ def _resident(gpu: Gpu, constant: np.ndarray) -> DeviceArray:
 
 
 def _release(key: tuple[Gpu, int]) -> None:
+    """The collector may call this in the middle of a capture, which then must not be spoilt."""
+    if (constant := _constants.pop(key, None)) is not None:
+        _unwanted.setdefault(key[0].index, []).append(constant)
+        _free_unwanted(key[0])
+
+
+def _free_unwanted(gpu: Gpu) -> None:
     # The pool would reuse the memory in the order of one stream, and any may still be reading it.
-    with suppress(RuntimeError), key[0].current():  # a forked child has no context
-        driver.finish_all_work()
-    _constants.pop(key, None)
+    with suppress(RuntimeError), gpu.current():  # a forked child has no context
+        if not any(each.capturing() for each in in_use if each.index == gpu.index):
+            constants = _unwanted.pop(gpu.index, [])
+            driver.finish_all_work()
+            constants.clear()
 
 
 class _Frame(NamedTuple):
@@ -47,6 +60,7 @@ class _Frame(NamedTuple):
     values: list[Any]
     addresses: list[int | None]
     stream: Any
+    capturing: bool
 
 
 _Step = Callable[[_Frame], None]
@@ -81,19 +95,27 @@ class Program:
             _resident(gpu, constant) if slot in used else None
             for slot, constant in enumerate(constants, operand_count)
         ]
-        specs = [*allocations, *[_STATUS_WORD] * (STATUS[0] in used)]
+        self._checks_values = STATUS[0] in used
+        specs = [*allocations, *[_STATUS_WORD] * self._checks_values]
         self._allocators = [(gpu.library.allocator(gpu.index, spec), spec) for spec in specs]
         self._steps = [self._step(launch) for launch in launches]
 
     def __call__(self, *operands: Any) -> Any:
         gpu = self._gpu
         with gpu.current():
+            stream = gpu.stream()
+            if capturing := driver.is_capturing(stream):
+                if self._checks_values:
+                    gpu.require_no_capture("check the sign of integer exponents or indices")
+                _captured.add(self)
+            elif gpu.index in _unwanted:
+                _free_unwanted(gpu)
             values = [*operands, *self._constants]
             for allocate, spec in self._allocators:
                 array = allocate()
                 values.append(DeviceArray(gpu, array, gpu.library.address(array), spec))
             addresses = [v.address if type(v) is DeviceArray else None for v in values]
-            frame = _Frame(values, addresses, gpu.stream())
+            frame = _Frame(values, addresses, stream, capturing)
             for step in self._steps:
                 step(frame)
         if self._out is not None:
@@ -147,11 +169,23 @@ class Program:
         return checked
 
     def _blas_step(self, launch: Launch, call: BlasCall) -> _Step:
-        multiply, places = driver.multiplier(call), launch.places
+        """CuPy refuses to call cuBLAS during a capture, which may begin after the plan is made."""
+        gpu, multiply, places = self._gpu, driver.multiplier(call), launch.places
+        if not gpu.capturing():
+            driver.start_blas()
+
+        @cache
+        def own_kernels() -> Callable[..., Any]:
+            plan = blas.without_cublas(call).plan
+            workspaces = [workspace_spec(size) for size in plan.extras if isinstance(size, int)]
+            return gpu.program(len(places), (), workspaces, plan.launches, (), False)
 
         def step(frame: _Frame) -> None:
-            first, second, result = (frame.values[p[0]].address + p[1] for p in places)
-            multiply(first, second, result, frame.stream)
+            if frame.capturing:
+                own_kernels()(*(frame.values[p[0]].view(p[1], workspace_spec(0)) for p in places))
+            else:
+                first, second, result = (frame.values[p[0]].address + p[1] for p in places)
+                multiply(first, second, result, frame.stream)
 
         return step
 

@@ -133,7 +133,7 @@ class Planner:
         if not self.has_choices or settings.frozen or settings.strategy == "adaptive" or on_trial():
             return False
         attempt = self.record, self.code, settings.strategy, settings.budget
-        if self._winner(self.record) or _attempted.get(attempt):
+        if self._winner(self.record) or _attempted.get(attempt) or settings.site.capturing():
             return False
         return _attempted.put(attempt, True)
 
