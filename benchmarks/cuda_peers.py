@@ -6,9 +6,14 @@ Contenders allocate their results, take turns, and are timed by events on the de
 from __future__ import annotations
 
 import argparse
+import math
 import statistics
+import sys
+import time
+import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import cupy
@@ -52,6 +57,11 @@ class Result(NamedTuple):
         return self.copy_seconds / self.seconds[OURS]
 
 
+def cut(scale: int, *shape: int) -> tuple[int, ...]:
+    """Short axes stay, because they decide which kernel serves."""
+    return tuple(max(min(extent, 8), extent // scale) for extent in shape)
+
+
 def values(*shape: int, dtype: Any = "f4", seed: int = 0) -> np.ndarray:
     size = int(np.prod(shape))
     pattern = np.random.default_rng(seed).uniform(0.5, 2, min(size, 1_000_003))
@@ -67,7 +77,7 @@ def in_both(function: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
 
 
 def contiguous(scale: int) -> Iterator[Case]:
-    size = (1 << 26) // scale
+    (size,) = cut(scale, 1 << 26)
     for name, dtype in [("add", "f4"), ("add", "f2"), ("multiply", "f8"), ("maximum", "f4")]:
         peers = {"CuPy": getattr(cupy, name), "PyTorch": getattr(torch, name)}
         yield Case(
@@ -93,7 +103,7 @@ def channel_orders(scale: int) -> Iterator[Case]:
         (256, 3, 224, "f4"),
         (512, 256, 28, "f2"),
     ]:
-        batch = max(1, batch // scale)
+        batch, channels, side = cut(scale, batch, channels, side)
         yield permutation((batch, channels, side, side), (0, 2, 3, 1), dtype)
         yield permutation((batch, side, side, channels), (0, 3, 1, 2), dtype)
 
@@ -103,19 +113,19 @@ def chain(a: Any, b: Any, c: Any) -> Any:
 
 
 def strided_and_fused(scale: int) -> Iterator[Case]:
-    side, frames = 8192 // scale, max(1, 16 // scale)
+    (side,), video = cut(scale, 8192), cut(scale, 16, 1080, 1920, 3)
     for name, function, arrays in [
         ("a + b.T", lambda a, b: a + b.T, several(2, side, side)),
         ("a[::2] + b[::2]", lambda a, b: a[::2] + b[::2], several(2, side * side)),
         (
             "frames minus a mean of 3",
             lambda a, b: a - b,
-            (values(frames, 1080, 1920, 3), values(3)),
+            (values(*video), values(3)),
         ),
         (
             "a bias on 7×7 maps",
             lambda a, b: a + b,
-            (values(side // 8, 512, 7, 7), values(512, 1, 1)),
+            (values(*cut(scale, 1024, 512, 7, 7)), values(*cut(scale, 512, 1, 1))),
         ),
     ]:
         yield Case(name, kw.jit(function), arrays, in_both(function))
@@ -131,16 +141,15 @@ def strided_and_fused(scale: int) -> Iterator[Case]:
         "PyTorch": lambda x, mean, std: ((x / 255 - mean) / std).permute(first).contiguous(),
     }
     prepare = kw.jit(lambda *arrays: kw.permute(normalised(*arrays), first))
-    arrays = (values(frames, 1080, 1920, 3, dtype="u1"), *several(2, 3))
+    arrays = (values(*video, dtype="u1"), *several(2, 3))
     yield Case("uint8 NHWC to normalised NCHW", prepare, arrays, peers, 1e-6)
     yield permutation((side, side), (1, 0), "f4")
-    yield permutation((frames, 1080, 1920, 3), first, "u1")
-    yield permutation((max(1, 48 // scale), 30, 28, 36, 20), (3, 0, 4, 2, 1), "f4")
+    yield permutation(video, first, "u1")
+    yield permutation(cut(scale, 48, 30, 28, 36, 20), (3, 0, 4, 2, 1), "f4")
 
 
 def convolutions(scale: int) -> Iterator[Case]:
     """Those of ResNet-18 and one of MobileNetV2, beside PyTorch in the same layout."""
-    batch = max(1, 32 // scale)
     for inputs, outputs, side, window, stride, groups in [
         (3, 64, 224, 7, 2, 1),
         (64, 64, 56, 3, 1, 1),
@@ -149,6 +158,7 @@ def convolutions(scale: int) -> Iterator[Case]:
         (512, 512, 7, 3, 1, 1),
         (144, 144, 56, 3, 1, 144),
     ]:
+        batch, inputs, outputs, side, groups = cut(scale, 32, inputs, outputs, side, groups)
         weight = values(outputs, inputs // groups, window, window) - 1.25
         options = {"stride": stride, "padding": window // 2, "groups": groups}
         name = f"{inputs}→{outputs} at {side}², {window}×{window}/{stride}, groups {groups}"
@@ -165,18 +175,17 @@ def convolutions(scale: int) -> Iterator[Case]:
 
 
 def others(scale: int) -> Iterator[Case]:
-    rows = several(1, 32768 // scale, 1024)
+    rows = several(1, *cut(scale, 32768, 1024))
     for axis in (0, 1):
         peers = in_both(lambda x, axis=axis: x.sum(axis))
         yield Case(f"sum over axis {axis}", kw.sum, rows, peers, 1e-5, {"axis": axis})
     yield Case("softmax", kw.softmax, rows, {"PyTorch": partial(torch.softmax, dim=-1)}, 1e-5)
-    yield Case(
-        "layer_norm", kw.layer_norm, rows, {"PyTorch": lambda x: F.layer_norm(x, (1024,))}, 1e-5
-    )
-    options, maps = {"stride": 2, "padding": 1}, several(1, max(1, 32 // scale), 64, 112, 112)
+    peers = {"PyTorch": lambda x: F.layer_norm(x, x.shape[-1:])}
+    yield Case("layer_norm", kw.layer_norm, rows, peers, 1e-5)
+    options, maps = {"stride": 2, "padding": 1}, several(1, *cut(scale, 32, 64, 112, 112))
     peers = {"PyTorch": lambda x: F.max_pool2d(x, 3, **options)}
     yield Case("max_pool", kw.max_pool, maps, peers, options=options | {"size": 3})
-    side = 4096 // scale
+    (side,) = cut(scale, 4096)
     yield Case("matmul", kw.matmul, several(2, side, side), in_both(lambda a, b: a @ b), 1e-5)
     yield Case("add of 8 elements", kw.add, several(2, 8), in_both(lambda a, b: a + b))
 
@@ -191,15 +200,15 @@ def elapsed(call: Call, calls: int) -> float:
     return cupy.cuda.get_elapsed_time(start, stop) * 1e-3 / calls
 
 
-def interleaved(calls: dict[str, Call], rounds: int) -> dict[str, float]:
-    counts = {name: max(3, int(TURN_SECONDS / elapsed(call, 3))) for name, call in calls.items()}
+def interleaved(calls: dict[str, Call], rounds: int, turn: float) -> dict[str, float]:
+    counts = {name: max(3, int(turn / elapsed(call, 3))) for name, call in calls.items()}
     times = [
         {name: elapsed(call, counts[name]) for name, call in calls.items()} for _ in range(rounds)
     ]
     return {name: statistics.median(each[name] for each in times) for name in calls}
 
 
-def measure(case: Case, rounds: int) -> Result:
+def measure(case: Case, rounds: int, turn: float) -> Result:
     tensors = [torch.from_numpy(array).cuda() for array in case.arrays]
     arrays = [cupy.from_dlpack(tensor) for tensor in tensors]
     steps = kw.tune(case.ours, *arrays, **case.options).steps
@@ -216,58 +225,92 @@ def measure(case: Case, rounds: int) -> Result:
     half = int(sum(step.bytes for step in steps)) // 2
     source, target = cupy.zeros(half, np.uint8), cupy.empty(half, np.uint8)
     copy = partial(target.data.copy_from_device_async, source.data, half)
-    seconds = interleaved(calls | {"copy": copy}, rounds)
+    seconds = interleaved(calls | {"copy": copy}, rounds, turn)
     kernel = " + ".join(step.kernel.label for step in steps)
     return Result(case.name, kernel, seconds, seconds.pop("copy"))
 
 
-def table(title: str, cases: Iterator[Case], rounds: int) -> list[Result]:
-    print(f"\n### {title}\n\n| Case | Kernel | {OURS} | Of a copy's speed | Best peer | Ratio |")
-    print("|---|---|--:|--:|--:|--:|")
-    results = []
-    for case in cases:
-        results.append(result := measure(case, rounds))
+class Tables:
+    """A case that fails or finds no time left costs only its own row. None stands for it."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._arguments, self._deadline = arguments, time.monotonic() + arguments.seconds
+        self.complete = True
+
+    def _row(self, names: list[str], figures: list[str]) -> None:
+        shown = ["emulated"] * len(figures) if self._arguments.emulated else figures
+        print(f"| {' | '.join(names + shown)} |", flush=True)
+
+    def _missing(self, case: Case, reason: str) -> None:
+        self.complete = False
+        self._row([case.name, reason, *["unavailable"] * 4], [])
+
+    def _measured(self, case: Case) -> Result | None:
+        if time.monotonic() > self._deadline:
+            return self._missing(case, "no time was left")
+        try:
+            turn = 0 if self._arguments.emulated else TURN_SECONDS
+            result = measure(case, self._arguments.rounds, turn)
+        except Exception as error:
+            traceback.print_exc()
+            return self._missing(case, f"failed with {type(error).__name__}")
         peer = f"{result.best_peer} {duration(result.seconds[result.best_peer])}"
-        cells = [result.name, f"`{result.kernel}`", duration(result.seconds[OURS])]
-        cells += [f"{result.share_of_copy:.0%}", peer, f"{result.ratio:.2f}×"]
-        print(f"| {' | '.join(cells)} |", flush=True)
+        ours, share = duration(result.seconds[OURS]), f"{result.share_of_copy:.0%}"
+        self._row([result.name, f"`{result.kernel}`"], [ours, share, peer, f"{result.ratio:.2f}×"])
         cupy.get_default_memory_pool().free_all_blocks()
         torch.cuda.empty_cache()
-    return results
+        return result
 
+    def run(self, title: str, cases: Callable[[int], Iterator[Case]]) -> list[Result | None]:
+        print(
+            f"\n### {title}\n\n| Case | Kernel | {OURS} | Of a copy's speed | Best peer | Ratio |"
+        )
+        print("|---|---|--:|--:|--:|--:|")
+        return [*map(self._measured, islice(cases(self._arguments.shrink), self._arguments.first))]
 
-def verdict(what: str, figures: list[float], target: float) -> str:
-    mean = statistics.geometric_mean(figures)
-    met = "met" if mean >= target else "missed"
-    return f"| {what} | {target:.2f} | {mean:.2f} | {min(figures):.2f} | {met} |"
+    def verdict(self, what: str, results: list[Result | None], figure: str, target: float) -> None:
+        names = [what, f"{target:.2f}"]
+        if None in results:
+            self._row([*names, "unavailable", "unavailable", "cases are missing"], [])
+            return
+        figures = [getattr(result, figure) for result in results]
+        mean = statistics.geometric_mean(figures)
+        self._row(
+            names, [f"{mean:.2f}", f"{min(figures):.2f}", "met" if mean >= target else "missed"]
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--shrink", type=int, default=1, help="divide the sizes, for a small GPU")
+    parser.add_argument("--shrink", type=int, default=1, help="divide each axis, for a small GPU")
+    parser.add_argument("--first", type=int, help="run only so many cases of each table")
+    parser.add_argument("--budget", type=float, default=4, help="to tune each case")
+    parser.add_argument("--seconds", type=float, default=math.inf, help="start no case after this")
+    parser.add_argument("--emulated", action="store_true", help="show no figure: it is not a GPU")
     arguments = parser.parse_args()
-    rounds, scale = arguments.rounds, arguments.shrink
     # Plain float32 throughout, and cuDNN's best algorithm for each case.
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
-    kw.set_config(budget=4)
-    print(f"{torch.cuda.get_device_name()}; CuPy {cupy.__version__}; PyTorch {torch.__version__}")
-
-    plain = table("Contiguous elementwise", contiguous(scale), rounds)
-    layouts = table("NCHW and NHWC", channel_orders(scale), rounds)
-    mixed = table("Strided, fused and permuted", strided_and_fused(scale), rounds)
-    convolved = table("Convolution", convolutions(scale), rounds)
-    table("Others", others(scale), rounds)
-    print("\n### Targets\n\n| | Target | Geometric mean | Worst | |\n|---|--:|--:|--:|---|")
-    print(verdict("Contiguous elementwise, of a copy", [r.share_of_copy for r in plain], 0.9))
-    print(verdict("NCHW and NHWC, of a copy", [r.share_of_copy for r in layouts], 0.8))
+    kw.set_config(budget=arguments.budget)
     print(
-        verdict(
-            "Strided, fused and layout, of the better peer", [r.ratio for r in layouts + mixed], 1.3
-        )
+        "Emulated, with stand-ins for CuPy and PyTorch. No GPU ran this, so there are no figures."
+        if arguments.emulated
+        else f"{torch.cuda.get_device_name()}; CuPy {cupy.__version__}; PyTorch {torch.__version__}"
     )
-    print(verdict("Convolution, of PyTorch", [r.ratio for r in convolved], 0.5))
+
+    tables = Tables(arguments)
+    plain = tables.run("Contiguous elementwise", contiguous)
+    layouts = tables.run("NCHW and NHWC", channel_orders)
+    mixed = tables.run("Strided, fused and permuted", strided_and_fused)
+    convolved = tables.run("Convolution", convolutions)
+    tables.run("Others", others)
+    print("\n### Targets\n\n| | Target | Geometric mean | Worst | |\n|---|--:|--:|--:|---|")
+    tables.verdict("Contiguous elementwise, of a copy", plain, "share_of_copy", 0.9)
+    tables.verdict("NCHW and NHWC, of a copy", layouts, "share_of_copy", 0.8)
+    tables.verdict("Strided, fused and layout, of the better peer", layouts + mixed, "ratio", 1.3)
+    tables.verdict("Convolution, of PyTorch", convolved, "ratio", 0.5)
+    sys.exit(not tables.complete)
 
 
 if __name__ == "__main__":

@@ -1,59 +1,106 @@
 #!/usr/bin/env bash
-# Builds kernelwise with no network, runs tests/cuda on the real GPU, and benchmarks it.
-# It stops within ten minutes, and writes nothing outside the results folder and a temporary one.
+# Installs kernelwise in a temporary folder with no network, runs tests/cuda on the real GPU, and
+# benchmarks it. Each stage leaves a file in RESULTS as it goes, and summary.txt says how it ended.
 #
-#   tools/check_on_gpu.sh [RESULTS]     by default build/gpu
+#   tools/check_on_gpu.sh [--rehearse] [RESULTS]     by default build/gpu or build/rehearsal
 #
-# PYTHON names an interpreter that has CuPy, PyTorch, pytest, hypothesis and kernelwise's
-# dependencies. Wheels of any that it lacks may be put in a folder named by WHEELS.
+# --rehearse       uses the test device in place of the GPU, CuPy and PyTorch
+# PYTHON           an interpreter with the packages that are named below
+# WHEELS           a folder with wheels of any that it lacks
+# LIMIT            the seconds after which it stops; by default it ends within ten minutes
+# TEST_ARGS        more arguments for pytest, in place of --every-op
+# BENCHMARK_ARGS   more arguments for benchmarks/cuda_peers.py
 set -euo pipefail
-results=$(realpath -m "${1:-$(dirname "$0")/../build/gpu}")
-wheels=${WHEELS:+$(realpath "$WHEELS")}
-cd "$(dirname "$0")/.."
-python=${PYTHON:-python3}
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
-mkdir -p "$results"
-export PYTHONPATH="$work/site${PYTHONPATH:+:$PYTHONPATH}" KERNELWISE_CACHE_DIR="$work/cache"
-export PYTHONPYCACHEPREFIX="$work/bytecode" HYPOTHESIS_STORAGE_DIRECTORY="$work/hypothesis"
-export PYTHONUNBUFFERED=1
-
-mkdir "$work/site"
-if [ -n "$wheels" ]; then
-  "$python" -m pip install -q --no-index --no-deps --target "$work/site" "$wheels"/*.whl
+packages="hypothesis llvmlite ml_dtypes numpy onnx pip pytest pytest-xdist rich scikit-build-core"
+packages+=" threadpoolctl"
+if [ "${1:-}" = --rehearse ]; then
+  shift
+  folder=rehearsal where="Emulated on the test device. No GPU ran this."
+  stand_ins=tests/cuda/device device_args=() benchmark=tests/cuda/rehearse_benchmark.py
+else
+  folder=gpu where="On a real GPU."
+  stand_ins="" device_args=(--gpu) benchmark=benchmarks/cuda_peers.py
 fi
-"$python" - <<'PYTHON'
+results=$(realpath -m "${1:-$(dirname "$0")/../build/$folder}")
+wheels=${WHEELS:+$(realpath "$WHEELS")}
+python=$(realpath -s "$(command -v "${PYTHON:-python3}")")
+limit=${LIMIT:-570}
+read -ra test_args <<<"${TEST_ARGS:---every-op}"
+read -ra benchmark_args <<<"${BENCHMARK_ARGS:-}"
+cd "$(dirname "$0")/.."
+work=$(mktemp -d)
+export PYTHONPATH="$work/site${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
+export KERNELWISE_CACHE_DIR="$work/cache" HYPOTHESIS_STORAGE_DIRECTORY="$work/hypothesis"
+# The tests make an error of any warning, and other pytest plug-ins give some.
+export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
+
+mkdir -p "$results"
+rm -f "$results"/{packages.txt,wheels.txt,build.txt,gpus.txt,tests.txt,benchmarks.md}
+echo "$where" | tee "$results/summary.txt"
+trap 'rm -rf "$work"; echo; cat "$results/summary.txt"' EXIT
+
+# stage FILE PERCENT COMMAND...: the command is stopped when that share of the limit has passed.
+stage() {
+  local file=$1 start=$SECONDS allowed=$((limit * $2 / 100 - SECONDS)) code=0 outcome
+  shift 2
+  printf '%s\n\n' "$where" >"$results/$file"
+  if ((allowed > 0)); then
+    # An interrupt lets pytest report the failures so far.
+    timeout --signal INT --kill-after 15 "$allowed" "$@" 2>&1 | tee -a "$results/$file" || code=$?
+  else
+    code=124
+  fi
+  case $code in
+    0) outcome=passed ;;
+    124 | 137) outcome="ran out of time" ;;
+    *) outcome="failed with status $code" ;;
+  esac
+  echo "$file: $outcome, after $((SECONDS - start)) s" >>"$results/summary.txt"
+  return $code
+}
+
+install=("$python" -m pip install --no-index --no-deps --no-build-isolation --no-cache-dir)
+install+=(--disable-pip-version-check --target "$work/site")
+if [ -n "$wheels" ]; then
+  stage wheels.txt 30 "${install[@]}" "$wheels"/*.whl
+fi
+
+# shellcheck disable=SC2086
+stage packages.txt 30 "$python" -c '
 import sys
-from importlib.util import find_spec
+from importlib.metadata import distributions
 
-needed = "cupy hypothesis llvmlite ml_dtypes numpy platformdirs pytest rich threadpoolctl torch"
-if missing := [name for name in needed.split() if not find_spec(name)]:
-    sys.exit(f"{sys.executable} lacks {', '.join(missing)}: install them, or set WHEELS")
-PYTHON
+print("Python", sys.version)
+missing = []
+for name in sys.argv[1:]:
+    found = next(iter(distributions(name=name)), None)
+    print(name, found.version if found else "is missing")
+    missing += [] if found else [name]
+if missing:
+    sys.exit(f"{sys.executable} lacks " + ", ".join(missing) + ": install them, or set WHEELS")
+' $packages
 
-# The compiler alone will do, where pip would fetch the build tools.
-cp -r src/kernelwise "$work/site"
-ask() { "$python" -c "import numpy, sysconfig; print($1)"; }
-"${CC:-cc}" -O3 -std=gnu11 -shared -fPIC -pthread -fvisibility=hidden native/*.c \
-  -I"$(ask 'sysconfig.get_path("include")')" -I"$(ask 'numpy.get_include()')" \
-  -o "$work/site/kernelwise/_kwnative$(ask 'sysconfig.get_config_var("EXT_SUFFIX")')"
-"$python" - <<'PYTHON' | tee "$results/gpus.txt"
-import sys
+stage build.txt 30 "${install[@]}" .
 
-import kernelwise as kw
+stage gpus.txt 40 env PYTHONPATH="${stand_ins:+$stand_ins:}$PYTHONPATH" "$python" -c '
+import cupy, torch, kernelwise
+from kernelwise.backends.cuda.device import every_gpu
 
-try:
-    from kernelwise.backends.cuda.device import every_gpu
+print(kernelwise.__file__, cupy.__file__, torch.__file__, sep="\n")
+for gpu in every_gpu():
+    print(gpu.model, gpu.capability, f"{gpu.processors} processors")
+'
 
-    for gpu in every_gpu():
-        print(gpu.model, gpu.capability, f"{gpu.processors} processors")
-except kw.DeviceError as error:
-    sys.exit(str(error))
-PYTHON
-
-# The assembler's tests need no GPU, and `make test-cuda` has them.
+# The assembler's tests and the script's own need no GPU, and `make test-cuda` has them.
+tests=()
+for file in tests/cuda/test_*.py; do
+  [[ $file =~ test_(assembly|check_script).py ]] || tests+=("$file")
+done
 status=0
-timeout 270 "$python" -m pytest -q -p no:cacheprovider --gpu --every-op \
-  --deselect tests/cuda/test_assembly.py tests/cuda/test_*.py 2>&1 | tee "$results/tests.txt" || status=$?
-timeout $((590 - SECONDS)) "$python" benchmarks/cuda_peers.py 2>&1 | tee "$results/benchmarks.md" || status=$?
+stage tests.txt 50 "$python" -m pytest -v --tb=short -p no:cacheprovider -p xdist.plugin \
+  -n auto --maxprocesses 8 --dist worksteal "${device_args[@]}" "${test_args[@]}" "${tests[@]}" ||
+  status=$?
+# The last twentieth is for the case that is running by then, and for the targets.
+stage benchmarks.md 100 "$python" "$benchmark" --seconds $((limit * 95 / 100 - SECONDS)) \
+  "${benchmark_args[@]}" || status=$?
 exit $status
