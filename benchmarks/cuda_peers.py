@@ -226,7 +226,8 @@ def measure(case: Case, rounds: int, turn: float) -> Result:
     source, target = cupy.zeros(half, np.uint8), cupy.empty(half, np.uint8)
     copy = partial(target.data.copy_from_device_async, source.data, half)
     seconds = interleaved(calls | {"copy": copy}, rounds, turn)
-    kernel = " + ".join(step.kernel.label for step in steps)
+    kernel = " + ".join(f"`{step.kernel.label}`" for step in steps)
+    kernel += "" if all(step.measured for step in steps) else ", untuned"
     return Result(case.name, kernel, seconds, seconds.pop("copy"))
 
 
@@ -256,7 +257,7 @@ class Tables:
             return self._missing(case, f"failed with {type(error).__name__}")
         peer = f"{result.best_peer} {duration(result.seconds[result.best_peer])}"
         ours, share = duration(result.seconds[OURS]), f"{result.share_of_copy:.0%}"
-        self._row([result.name, f"`{result.kernel}`"], [ours, share, peer, f"{result.ratio:.2f}×"])
+        self._row([result.name, result.kernel], [ours, share, peer, f"{result.ratio:.2f}×"])
         cupy.get_default_memory_pool().free_all_blocks()
         torch.cuda.empty_cache()
         return result
@@ -285,7 +286,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--shrink", type=int, default=1, help="divide each axis, for a small GPU")
     parser.add_argument("--first", type=int, help="run only so many cases of each table")
-    parser.add_argument("--budget", type=float, default=4, help="to tune each case")
+    parser.add_argument("--budget", type=float, default=6, help="to tune each case")
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no case after this")
     parser.add_argument("--emulated", action="store_true", help="show no figure: it is not a GPU")
     arguments = parser.parse_args()

@@ -34,7 +34,9 @@ def test_a_short_rehearsal_passes_and_is_labelled(tmp_path):
     assert (status, [*outcomes.values()]) == (0, ["passed"] * 5)
     assert all(text.startswith("Emulated on the test device") for text in files.values())
     assert " 1 passed" in files["tests.txt"]
-    assert files["benchmarks.md"].count("` | emulated | emulated | emulated | emulated |") == 5
+    assert (
+        files["benchmarks.md"].count("untuned | emulated | emulated | emulated | emulated |") == 5
+    )
 
 
 def test_results_are_left_when_stages_hang_or_fail(tmp_path):
