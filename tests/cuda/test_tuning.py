@@ -175,7 +175,8 @@ def test_a_wrong_gpu_kernel_is_rejected_with_its_reason(kernel, fault):
     double = kw.op(lambda x: kw.multiply(x, 2), name="double")
     double.kernel(kernel, name="wrong", device="cuda")
     x = to_gpu(X)
-    assert_same(to_host(double(x)), 2 * X)
+    with pytest.warns(RuntimeWarning, match=fault):
+        assert_same(to_host(double(x)), 2 * X)
     assert_same(to_host(x), X)
     assert fault in reason("wrong", double, x)
 
@@ -184,7 +185,8 @@ def test_a_body_that_takes_only_gpu_arrays_is_the_reference_too():
     double = kw.op(lambda x: kw.multiply(view_of(x, lambda x: x), 2), name="double")
     double.kernel(lambda x: kw.add(x, 1), name="wrong", device="cuda")
     double.kernel(lambda x: kw.add(x, x), name="right", device="cuda")
-    assert_same(to_host(double(to_gpu(X))), 2 * X)
+    with pytest.warns(RuntimeWarning, match="double/wrong@cuda failed validation"):
+        assert_same(to_host(double(to_gpu(X))), 2 * X)
     assert step(double, to_gpu(X)).kernel.variant == "right"
 
 
@@ -192,7 +194,10 @@ def test_a_built_in_op_takes_gpu_kernels_by_their_requirements():
     def needing(capability):
         return {"device": "cuda", "requires": kw.Requires(compute_capability=capability)}
 
-    kw.abs.kernel(lambda x: kw.maximum(x, kw.negative(x)), name="mine", **needing((7, 0)))
+    def mine(x):
+        return kw.add(kw.maximum(x, kw.negative(x)), 0.0)  # the sum makes -0.0 positive
+
+    kw.abs.kernel(mine, **needing((7, 0)))
     kw.abs.kernel(lambda x: x, name="future", **needing((99, 0)))
     x, out = to_gpu(X.T), to_gpu(np.zeros(X.T.shape, "f4"))
     assert "needs a GPU of compute_capability (99, 0), and this one has (" in reason(
