@@ -18,7 +18,7 @@ if [ "${1:-}" = --rehearse ]; then
   folder=rehearsal where="Emulated on the test device. No GPU ran this."
   stand_ins=tests/cuda/device device_args=() benchmark=tests/cuda/rehearse_benchmark.py
 else
-  folder=gpu where="On a real GPU."
+  folder=gpu where="Not emulated. gpus.txt names the GPUs, if any were found."
   stand_ins="" device_args=(--gpu) benchmark=benchmarks/cuda_peers.py
 fi
 results=$(realpath -m "${1:-$(dirname "$0")/../build/$folder}")
