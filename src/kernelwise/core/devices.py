@@ -14,6 +14,7 @@ import numpy as np
 
 from kernelwise import _kwnative
 from kernelwise.core import hardware, identity
+from kernelwise.core.errors import DeviceError
 from kernelwise.core.locks import cached_property
 from kernelwise.core.shapes import Shape, Strides
 
@@ -26,6 +27,7 @@ class Device(ABC):
     kind: str  # as in a kernel's key
     index = 0
     capability: tuple[int, int] | None = None
+    uuid = b""  # a GPU's, or as many of its first bytes as are known
 
     @property
     @abstractmethod
@@ -39,6 +41,18 @@ class Device(ABC):
     def can_hold(self, operand: Any) -> bool:
         """Whether its array library would ever make an array that is laid out so."""
         return True
+
+    def capturing(self) -> bool:
+        """Whether work is being recorded into a CUDA graph, so that it does not run yet."""
+        return False
+
+    def require_no_capture(self, waits_to: str) -> None:
+        """Before a wait, which would spoil the caller's whole capture."""
+        if self.capturing():
+            raise DeviceError(
+                f"a call cannot wait for {self} during CUDA graph capture, and this one waits to "
+                f"{waits_to}"
+            )
 
     @abstractmethod
     def program(self, *description: Any) -> Callable[..., Any]:
@@ -163,11 +177,11 @@ _kwnative.set_keyed_type(DeviceArray)
 
 def span(array: Any) -> tuple[int, int]:
     """Where the bytes of an array or operand begin and end, from its first element."""
-    return _span(array.dtype.itemsize, array.shape, array.strides)
+    return span_of(array.dtype.itemsize, array.shape, array.strides)
 
 
 @lru_cache(maxsize=1024)
-def _span(itemsize: int, shape: Shape, strides: Strides) -> tuple[int, int]:
+def span_of(itemsize: int, shape: Shape, strides: Strides) -> tuple[int, int]:
     low, high = 0, itemsize
     for extent, stride in zip(shape, strides, strict=True):
         if not extent:

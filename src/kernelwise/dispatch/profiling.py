@@ -157,13 +157,15 @@ def profile() -> Iterator[Profile]:
 def profiled(run: Runner, name: str, task: Task, contender: Contender) -> Runner:
     op, problem, _ = task
     sensor, threads, described = (
-        energy.sensor(problem.device, problem.site.index),
+        energy.sensor(problem.site),
         settings.current().threads if problem.site is HOST and not contender.offloads else 0,
         repr(problem),
     )
     sensed, known = sensor.unit == energy.JOULES, op.work(problem)
 
     def timed(*operands: Any) -> Any:
+        if problem.site.capturing():  # the kernel does not run now, so there is nothing to time
+            return run(*operands)
         before = sensor.read() if sensed else 0
         start, mark = perf_counter(), problem.site.mark()
         result = run(*operands)

@@ -166,6 +166,8 @@ class Referee:
     def validate(self, contender: Contender) -> bool:
         """Check a user's kernel on this call and on small ones like it, also if it has failed."""
         contest = self.contest
+        site = self._task.problem.site
+        site.require_no_capture(f"validate {contender.key}; call it before the capture")
         trust.faults.discard(contest.for_kind(contender))
         with trials_of(self._task.op.name):
             if self._passed_elsewhere(contender) and self._spot_check(contender):
@@ -395,7 +397,7 @@ class Referee:
 
     def _measurements(self, results: Mapping[Contender, Sample]) -> list[Measurement]:
         contest, problem = self.contest, self._task.problem
-        unit = measuring.unit_of(contest.metric, problem.device)
+        unit = measuring.unit_of(contest.metric, problem.site)
         shared = (unit, contest.work, repr(problem), contest.record.now())
         return [
             Measurement(contest.metric, *c.name, contest.code_of(c), *sample, *shared)

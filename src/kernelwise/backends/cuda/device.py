@@ -41,7 +41,7 @@ class Gpu(Accelerator):
 
     def __init__(self, library: Library, index: int) -> None:
         self.library, self.index = library, index
-        self.model, self.capability, self.processors = driver.properties(index)
+        self.model, self.capability, self.processors, self.uuid = driver.properties(index)
         target = gpu_target(self.capability)
         if target is None:
             raise DeviceError(
@@ -67,6 +67,10 @@ class Gpu(Accelerator):
     def stream(self) -> Any:
         return self.library.stream(self.index)
 
+    def capturing(self) -> bool:
+        with self.current():
+            return driver.is_capturing(self.stream())
+
     def function(self, source: Source) -> Any:
         return _function(self.index, source, self._target)
 
@@ -75,6 +79,7 @@ class Gpu(Accelerator):
             return Program(self, *description)
 
     def mark(self) -> Any:
+        self.require_no_capture("time a kernel")
         with self.current():
             return driver.recorded_event(self.stream())
 
@@ -105,6 +110,9 @@ class Gpu(Accelerator):
         return DeviceArray(self, owner, self.library.address(owner) + lead - low, spec, whole=False)
 
     def upload(self, array: np.ndarray, misalignment: int = 0) -> DeviceArray:
+        self.require_no_capture(
+            "upload an array; if that is a constant, make the same call once before the capture"
+        )
         copy, (low, high) = self.empty_like(array, misalignment), span(array)
         with self.current():
             target, source = copy.address + low, array.ctypes.data + low
@@ -112,6 +120,9 @@ class Gpu(Accelerator):
         return copy
 
     def download(self, array: DeviceArray, into: np.ndarray | None = None) -> np.ndarray:
+        self.require_no_capture(
+            "read an array; if only a first call does that, make it before the capture"
+        )
         low, high = span(array)
         if into is None:
             memory = np.empty(high - low, np.uint8)
@@ -154,7 +165,8 @@ def gpu(package: str, index: Any) -> Gpu:
 def adopt(package: str, array: Any) -> DeviceArray:
     """A GPU array of CuPy's or PyTorch's."""
     library = library_of(package)
-    return DeviceArray(gpu(package, library.index_of(array)), array, *library.describe(array))
+    described = library.describe(array)  # first, since a tensor without memory may name no GPU
+    return DeviceArray(gpu(package, library.index_of(array)), array, *described)
 
 
 def current_gpu() -> Gpu:

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelwise.backends.cuda.launches import BlasCall
-from kernelwise.backends.cuda.libraries import Library
+from kernelwise.backends.cuda.libraries import Library, require_within
 from kernelwise.codegen.builder import SYMBOL
 from kernelwise.core import dtypes
 from kernelwise.core.devices import ArraySpec, DeviceArray, span
-from kernelwise.core.errors import DeviceError
+from kernelwise.core.errors import ArgumentError, DeviceError
 
 _INSTALL = (
     "install kernelwise's extra `cuda12` or `cuda13`, for the CUDA version that nvidia-smi shows"
@@ -34,12 +34,20 @@ if int(cupy.__version__.partition(".")[0]) < 14:
 
 _runtime = cupy.cuda.runtime
 _ALREADY_CURRENT = nullcontext()
+# CuPy's size for memory that it only borrows, as through DLPack, is often too small or zero.
+_OWN_MEMORY = (
+    cupy.cuda.memory.PooledMemory,
+    cupy.cuda.memory.Memory,
+    cupy.cuda.memory.MemoryAsync,
+    cupy.cuda.memory.ManagedMemory,
+)
 
 
 class Properties(NamedTuple):
     name: str
     capability: tuple[int, int]
     processors: int
+    uuid: bytes
 
 
 def device_count() -> int:
@@ -59,7 +67,9 @@ def properties(index: int) -> Properties:
     device_count()
     found = _runtime.getDeviceProperties(index)
     capability = (found["major"], found["minor"])
-    return Properties(found["name"].decode(), capability, found["multiProcessorCount"])
+    # CuPy reads the UUID as a C string, which ends at a zero byte or else runs on past the 16th.
+    uuid = found["uuid"][:16]
+    return Properties(found["name"].decode(), capability, found["multiProcessorCount"], uuid)
 
 
 def current_index() -> int:
@@ -85,6 +95,10 @@ class _StreamHandle(NamedTuple):
 @lru_cache(maxsize=256)
 def foreign_stream(address: int) -> Any:
     return cupy.cuda.Stream.from_external(_StreamHandle(address))
+
+
+def is_capturing(stream: Any) -> bool:
+    return stream.is_capturing()  # type: ignore[no-any-return]
 
 
 def recorded_event(stream: Any) -> Any:
@@ -131,6 +145,11 @@ def blas_fault() -> str | None:
     return None
 
 
+def start_blas() -> None:
+    """It is slow the first time in each thread, and then allocates, which a capture may forbid."""
+    cupy.cuda.get_cublas_handle()
+
+
 def multiplier(call: BlasCall) -> Callable[[int, int, int, Any], None]:
     """Takes the addresses of a, b and c, and a stream.
 
@@ -142,7 +161,6 @@ def multiplier(call: BlasCall) -> Callable[[int, int, int, Any], None]:
     compute = blas.CUBLAS_COMPUTE_64F if c.dtype == dtypes.float64 else blas.CUBLAS_COMPUTE_32F
     forms = [blas.CUBLAS_OP_T if m.transposed else blas.CUBLAS_OP_N for m in (a, b)]
     factors = np.array([1, 0], c.dtype)
-    cupy.cuda.get_cublas_handle()  # making the first one is slow
 
     def multiply(a_address: int, b_address: int, c_address: int, stream: Any) -> None:
         # cuBLAS runs on CuPy's current stream. `with stream` would undo a caller's `use()`.
@@ -171,7 +189,16 @@ class CupyArrays(Library):
         return array.data.device_id if isinstance(array, cupy.ndarray) else None
 
     def describe(self, array: Any) -> tuple[int, ArraySpec]:
-        return array.data.ptr, (array.dtype, array.shape, array.strides)
+        address, memory = array.data.ptr, array.data.mem
+        spec = (array.dtype, array.shape, array.strides)
+        if array.size and not memory.ptr:
+            raise ArgumentError(
+                f"an array of shape {array.shape} has no memory on the GPU: its pointer is null, "
+                "or its memory has been freed"
+            )
+        if array.size and isinstance(memory, _OWN_MEMORY):
+            require_within(memory.size, address - memory.ptr, spec)
+        return address, spec
 
     def address(self, array: Any) -> int:
         return array.data.ptr  # type: ignore[no-any-return]
