@@ -3,16 +3,19 @@
 from typing import Any, assert_type
 
 import numpy as np
+from numpy.typing import NDArray
 
 import kernelwise as kw
 
 x = np.ones((1, 3, 8, 8), np.float32)
 
 kw.conv(x, x, stride=(1, 2), padding="same", layout=kw.Layout("NCHW"), out=x)
-kw.conv(x, x, strides=2)  # type: ignore[call-arg]
-kw.conv(x, x, groups="2")  # type: ignore[arg-type]
-kw.add(x)  # type: ignore[call-arg]
-kw.sum(x, axis=0, keepdims=True)
+kw.conv(x, x, strides=2)  # type: ignore[call-overload]
+kw.conv(x, x, groups="2")  # type: ignore[call-overload]
+kw.add(x)  # type: ignore[call-overload]
+assert_type(kw.sum(x, axis=0, keepdims=True), NDArray[Any])
+assert_type(kw.add(kw.relu(x), [1.0]), NDArray[Any])
+assert_type(kw.permute(x=x, axes=None), NDArray[Any])
 kw.set_config(threads=2, strategy="latency")
 kw.set_config(strategy="fastest")  # type: ignore[arg-type]
 kw.config(thread=2)  # type: ignore[call-arg]
@@ -20,6 +23,18 @@ assert_type(kw.infer_layout(x.shape), kw.Layout | None)
 assert_type(kw.tune(kw.add, x, 1).steps[0].kernel, kw.KernelKey)
 assert_type(kw.stats().ops["add"].calls, int)
 assert_type(kw.load_onnx("m.onnx").get_inputs()[0].name, str)
+
+
+class Tensor:
+    """Known by the same method as PyTorch's."""
+
+    def detach(self) -> "Tensor":
+        return self
+
+
+assert_type(kw.sum(Tensor(), axis=0), Tensor)
+assert_type(kw.multiply(2, Tensor()), Tensor)
+assert_type(kw.add(x, Tensor()), Tensor)
 
 
 @kw.jit

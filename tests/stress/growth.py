@@ -62,6 +62,40 @@ def long_lived_values(size):
     return _planning(branches, np.ones((4, 20), "f4"))
 
 
+def stacked_states(size):
+    def states(x):
+        kept = []
+        for _ in range(size):
+            x = x * 0.999 + 0.001
+            kept.append(x)
+        return np.stack(kept)
+
+    return _planning(states, np.ones(10_000))
+
+
+def reduced_broadcast(size):
+    """Both arrays grow, so a broadcast that was stored would take a hundred times the memory."""
+    b = np.ones((size, 512), "f4")
+
+    def pairwise(a):
+        d = a[:, None] - b
+        return kw.sum(kw.exp(-d * d) * kw.tanh(d) + kw.erf(d), (1, 2))
+
+    return _planning(pairwise, b / 2)
+
+
+def dense_connections(size):
+    weights = [np.ones((2, 2 + 2 * n, 1, 1), "f4") for n in range(size)]
+
+    def network(x):
+        earlier = [x]
+        for weight in weights:
+            earlier.append(kw.tanh(kw.conv(np.concatenate(earlier, 1), weight)))
+        return earlier[-1]
+
+    return _planning(network, np.zeros((1, 2, 8, 8), "f4"))
+
+
 def onnx_nodes(size):
     names = ["x", *map(str, range(size - 1)), "y"]
     nodes = [node("Softmax", [names[n]], [names[n + 1]]) for n in range(size)]
@@ -88,6 +122,9 @@ USUAL_SIZES = {
     residual_blocks: 30,
     elementwise_chain: 100,
     long_lived_values: 50,
+    stacked_states: 40,
+    reduced_broadcast: 100,
+    dense_connections: 13,
     onnx_nodes: 100,
     registered_kernels: 400,
 }

@@ -1,20 +1,71 @@
 """Turns a declaration into the function of the built-in op of the same name."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeAlias, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    ParamSpec,
+    Protocol,
+    TypeAlias,
+    TypeVar,
+    overload,
+)
 
 from kernelwise.dispatch.function import OpFunction
 from kernelwise.ops.catalogue import OPS
 
 P = ParamSpec("P")
-R = TypeVar("R")
 
 Array: TypeAlias = Any
 """An array, anything NumPy makes one of, or a traced array inside `jit`."""
 
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
-def builtin(declaration: Callable[P, R]) -> OpFunction[P, R]:
+    # Each protocol must leave NumPy's arrays out. Where an argument that has `Any` in its type
+    # fits two overloads, as those arrays would, mypy gives up and answers `Any`.
+    class _TorchTensor(Protocol):
+        def detach(self) -> Any: ...
+
+    class _JaxArray(Protocol):
+        def copy_to_host_async(self) -> Any: ...
+
+    class _CudaArray(Protocol):
+        @property
+        def __cuda_array_interface__(self) -> Any: ...
+
+    Foreign = TypeVar("Foreign", bound=_TorchTensor | _JaxArray | _CudaArray)
+    Rest = ParamSpec("Rest")
+
+    class BuiltinFunction(OpFunction[P, NDArray[Any]]):
+        """Another library's array in one of the first two places gives the result its type."""
+
+        @overload  # type: ignore[no-overload-impl]
+        def __call__(
+            self: BuiltinFunction[Concatenate[Any, Rest]],
+            first: Foreign,
+            /,
+            *args: Rest.args,
+            **kwargs: Rest.kwargs,
+        ) -> Foreign: ...
+        @overload
+        def __call__(
+            self: BuiltinFunction[Concatenate[Any, Any, Rest]],
+            first: Any,
+            second: Foreign,
+            /,
+            *args: Rest.args,
+            **kwargs: Rest.kwargs,
+        ) -> Foreign: ...
+        @overload
+        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> NDArray[Any]: ...
+
+
+def builtin(declaration: Callable[P, Array]) -> BuiltinFunction[P]:
     op = OPS[declaration.__name__]
     op.signature = inspect.signature(declaration)
-    return OpFunction(op, declaration)
+    return OpFunction(op, declaration)  # type: ignore[return-value]

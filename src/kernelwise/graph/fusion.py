@@ -60,9 +60,9 @@ def _combined(node: Node, args: Sequence[Pending]) -> Pending:
 
 
 def _is_broadcast(value: Pending, node: Node) -> bool:
-    """Whether it is far larger than all that it is made from."""
-    read = sum(view.operand.distinct_bytes // view.dtype.itemsize for view in value.views)
-    return 0 < REPEATS * read <= prod(node.shape)
+    """Whether it is far larger than each array that it is made from."""
+    sizes = (view.operand.distinct_bytes // view.dtype.itemsize for view in value.views)
+    return 0 < REPEATS * max(sizes, default=0) <= prod(node.shape)
 
 
 def _follows_a_step(value: Pending) -> bool:

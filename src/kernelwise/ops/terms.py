@@ -203,7 +203,8 @@ def negative_exponents(expr: Expr) -> Expr | None:
     found = None
     for node in expr.nodes():
         if node.op == "power" and node.dtype.kind == "i":
-            if node.args[1].op == "constant" and node.args[1].number >= 0:
+            given = node.args[1].args[0] if node.args[1].op == "cast" else node.args[1]
+            if given.op == "constant" and 0 <= given.number <= np.iinfo(node.dtype).max:
                 continue
             negative = Expr("less", boolean, (node.args[1], Expr.constant(0, node.dtype)))
             found = Expr("bitwise_or", boolean, (found, negative)) if found else negative

@@ -21,7 +21,7 @@ from kernelwise.backends.cpu.geometry import (
     offset,
     power_of_two_within,
 )
-from kernelwise.backends.cpu.register_tile import CROWDED
+from kernelwise.backends.cpu.register_tile import CROWDED, UNROLLED
 from kernelwise.backends.cpu.strided import Access, Block, Copying, Ending
 from kernelwise.codegen.builder import KernelBuilder
 from kernelwise.codegen.values import Index, Pointer, Value
@@ -33,6 +33,7 @@ from kernelwise.ops.windows import Slide
 
 _MAX_UNROLLED_TAPS = 9
 _CROWDED_SUMS = 72  # over all taps of a crowded tile; with 120, LLVM still spilled
+_MOST_FIXED_CHANNELS = 64  # up to which a loop over them gains by its length being in the code
 _APART_FROM = 16  # the dilation from which the gaps between taps outweigh a small box
 SLACK = 64  # elements after the staged box, which a last vector of padding may run into
 
@@ -203,7 +204,7 @@ class Staging(NamedTuple):
     """`channels` of each pixel are staged, `pitch` elements from one pixel to the next."""
 
     windows: tuple[Window, ...]
-    channels: int
+    channels: Any  # in a kernel's code it may be a run-time value
     pitch: int
     copying: Copying
     padding: Any
@@ -240,8 +241,12 @@ class Staging(NamedTuple):
             windows_of(image), channels, pitch, copying, padding, block, planar, seamless
         )
 
+    def shared(self) -> Staging:
+        """As part of the code, which is given the channels among its sizes."""
+        return self._replace(channels=None)
+
     @property
-    def run(self) -> int:
+    def run(self) -> Any:
         """How many channels lie evenly spaced in x."""
         return gcd(self.channels, self.block.size) if self.block else self.channels
 
@@ -307,7 +312,7 @@ class Staging(NamedTuple):
         k, (_, per_channel, *_, per_pixel) = source.k, boxes.strides[0]
         along, step = Access(source.dtype, None, self.block), self.channel_step(boxes)
         within = self.block.stride if self.block else per_channel
-        for done in k.range(0, self.channels, max(1, self.run)):
+        for done in k.range(0, self.channels, max(1, self.run)) if self.block else [k.index(0)]:
             run, place = along.advanced(source, per_channel, channel + done), start + done * step
             if self.seamless:
                 self._copy_rows(run, (0, within), place, 0, 1, count * self.channels)
@@ -360,3 +365,17 @@ def windows_of(image: Image) -> tuple[Window, ...]:
 def padded_pitch(channels: int, itemsize: int) -> int:
     """Pixels a multiple of 256 bytes apart would crowd into a few cache sets."""
     return channels + 64 // itemsize if channels * itemsize % 256 == 0 else channels
+
+
+def input_channels(channels: int, image: Image) -> int:
+    """A convolution's, as a size. Many are a run-time value, so that its layers share code."""
+    many = channels > _MOST_FIXED_CHANNELS and channels % UNROLLED == 0 and not image.blocks[0]
+    return channels if many else Fixed(channels)
+
+
+def channel_room(channels: int, image: Image) -> int:
+    """For a staged pixel. It is part of the code, so run-time counts round up to 2ⁿ or 3·2ⁿ."""
+    if isinstance(input_channels(channels, image), Fixed):
+        return channels
+    step = power_of_two_within(channels) // 2
+    return ceil_div(channels, step) * step

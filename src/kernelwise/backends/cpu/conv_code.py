@@ -28,14 +28,15 @@ class ConvStyle(NamedTuple):
         return prod(window.size for window in self.staging.windows)
 
     @property
-    def panel_size(self) -> int:
-        return self.staging.channels * self.taps * self.tile.width
+    def panel_size(self) -> Any:
+        return self.staging.channels * (self.taps * self.tile.width)
 
 
 class ConvSizes(NamedTuple):
     boxes: Boxes
     groups: Any
-    outputs: Any  # channels in a group
+    inputs: Any  # channels in a group, as are the next
+    outputs: Any
     panels: Any
     parts: Any  # that a box's panels are shared out in
     part: Any
@@ -99,7 +100,7 @@ def _resident_panels(
     if not style.packing:
         return weight + k.index((group * sizes.panels + first) * style.panel_size)
     per_group, per_output, per_step, box_bytes = sizes.raw
-    panels, depth = staged.plus_bytes(box_bytes), k.index(style.panel_size // width)
+    panels, depth = staged.plus_bytes(box_bytes), k.index(style.staging.channels * style.taps)
     for panel in k.range(first, last):
         output = k.min(panel * width, sizes.outputs - width)
         source = weight.plus_bytes(group * per_group + output * per_output)
@@ -109,6 +110,7 @@ def _resident_panels(
 
 
 def conv_kernel(k: KernelBuilder, style: ConvStyle, sizes: ConvSizes) -> None:
+    style = style._replace(staging=style.staging._replace(channels=sizes.inputs))
     tile, staging, boxes = style.tile, style.staging, sizes.boxes
     x = k.array(0, carrier(staging.copying.dtypes[0]))
     results = [access.array(k, 1 + i) for i, access in enumerate(style.ending.arrays)]

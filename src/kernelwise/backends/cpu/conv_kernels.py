@@ -52,14 +52,16 @@ def _layout(
     """Also gives the bytes that a box takes in scratch."""
     detail: Convolution = problem.detail
     image, dtype, isa = phase.image, detail.epilogue.accumulator, target().isa
-    pitch = staging.padded_pitch(max(1, detail.inputs), dtype.itemsize)
+    pitch = staging.padded_pitch(max(1, staging.channel_room(detail.inputs, image)), dtype.itemsize)
     lanes = isa.vector_bytes // dtype.itemsize
     by_filters = shares_filters(detail, image.batch * image.pixels, vectors * lanes, threads)
     wanted = 1 if by_filters or detail.groups >= 4 * threads else threads
     # Filters that do not stay in the cache are fetched for each box, so boxes grow with them.
     room = detail.outputs * detail.depth * dtype.itemsize // 2
     room = min(max(room, staging.staging_room(3)), staging.staging_room(1))
-    boxes, staged = staging.boxes_of(image, pitch * dtype.itemsize, room, wanted)
+    # The unused end of a pixel's room is never touched, so it takes none of the cache.
+    spread = room * pitch // staging.padded_pitch(max(1, detail.inputs), dtype.itemsize)
+    boxes, staged = staging.boxes_of(image, pitch * dtype.itemsize, spread, wanted)
     staged = ceil_div(staged + staging.SLACK * dtype.itemsize, 64) * 64
     tile = tile_for(detail, vectors, prod(boxes.box), image.lanes_within_blocks(detail.outputs))
     # A few channels that lie apart are staged as they are: the tile only broadcasts them.
@@ -82,7 +84,15 @@ def _layout(
     packing = Copying.of(casts, flat[0], phase.outputs[1], tile.lanes) if flat else None
     raw = (phase.groups[1], phase.outputs[1], flat[0], staged) if flat else ()
     sizes = ConvSizes(
-        boxes, detail.groups, detail.outputs, panels, ceil_div(panels, part), part, resident, raw
+        boxes,
+        detail.groups,
+        staging.input_channels(detail.inputs, image),
+        detail.outputs,
+        panels,
+        ceil_div(panels, part),
+        part,
+        resident,
+        raw,
     )
     style = ConvStyle(tile, tile.tail(detail.outputs), stager, ending, adjacent, packing)
     return style, sizes, staged
@@ -187,8 +197,9 @@ def simd_direct(problem: Problem, threads: int, vectors: int) -> Plan:
         if style.packing:
             places[-1] = (1, phase.start)
             scratch += sizes.resident * style.panel_size * style.packing.dtypes[-1].itemsize
+        shared = style._replace(staging=style.staging.shared())
         launch = geometry.launch(
-            conv_kernel, style, sizes, places, units, seconds, threads, scratch
+            conv_kernel, shared, sizes, places, units, seconds, threads, scratch
         )
         if style.packing:
             return launch, (), 0

@@ -39,7 +39,6 @@ class _Style(NamedTuple):
     tile: RegisterTile
     tail: int
     dtype: np.dtype
-    channels: int  # of x, in a group
     windows: tuple[Window, ...] | None  # None if each output sees the pixel of the same number
     ending: Ending
 
@@ -55,7 +54,8 @@ class _Run(NamedTuple):
 class _Sizes(NamedTuple):
     groups: Any
     group: Any  # bytes from one to the next in x
-    outputs: Any  # channels in a group
+    inputs: Any  # channels in a group, as are the next
+    outputs: Any
     panels: Any
     parts: Any  # that the panels are shared out in
     part: Any
@@ -100,7 +100,7 @@ def _kernel(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
     filters, zeros = (k.array(len(results) + i, style.dtype) for i in (1, 2))
     table = k.array(len(results) + 3, int64)
     taps = prod(window.size for window in style.windows or ())
-    panel_size = taps * style.channels * tile.width
+    panel_size = sizes.inputs * (taps * tile.width)
 
     counts = [sizes.groups, sizes.parts, sizes.images, sizes.spans]
     for group, part, image, span in each_unit(k, counts):
@@ -127,11 +127,9 @@ def _kernel(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
                             lying = [
                                 table.scalar(tap * tile.rows + row) for row in range(tile.rows)
                             ]
-                        b = line + tap * (style.channels * tile.width)
+                        b = line + tap * (sizes.inputs * tile.width)
                         a = [*map(x.plus_bytes, lying)]
-                        register_tile.multiply_run(
-                            own, sums, a, b, tile.width, style.channels, ahead
-                        )
+                        register_tile.multiply_run(own, sums, a, b, tile.width, sizes.inputs, ahead)
                     rows = [
                         geometry.moved(results, [image, 0, pixel + row], sizes.results)
                         for row in range(tile.rows)
@@ -171,7 +169,6 @@ def _layout(detail: Convolution, phase: Phase, vectors: int, threads: int) -> tu
         tile,
         tile.tail(detail.outputs),
         dtype,
-        detail.inputs,
         windows,
         image.ending(detail.epilogue.expr),
     )
@@ -195,6 +192,7 @@ def _layout(detail: Convolution, phase: Phase, vectors: int, threads: int) -> tu
     return style, _Sizes(
         detail.groups,
         detail.inputs * image.strides[0][1],
+        boxes.input_channels(detail.inputs, image),
         detail.outputs,
         panels,
         ceil_div(panels, part),

@@ -25,8 +25,9 @@ _BLOCK_COLUMNS = 2048  # whose float64 totals take half of L1
 _LINES_TOGETHER = 4  # main memory serves several streams faster than one
 _ENOUGH_UNITS = 64  # below this, long folds are cut into parts
 _MAX_PARTIAL_RESULTS = 1 << 16
-# A longer term keeps the core busy by itself, and a dozen copies of it would be slow to compile.
-_MAX_UNROLLED_INSTRUCTIONS = 80
+# A dozen copies of a longer term would be slow to compile, and too far apart to overlap in the
+# core. It is computed on a few vectors at once instead, which interleaves their instructions.
+_MAX_UNROLLED_INSTRUCTIONS, _INTERLEAVED = 80, 2
 
 
 class Fold(NamedTuple):
@@ -97,9 +98,10 @@ def _launch(
 ) -> Launch:
     block, part, parts = cut
     axis, dtype = (fold.reduced if fold.along else fold.kept)[-1], fold.term.dtype
-    lanes = min(target().isa.vector_bytes // dtype.itemsize, power_of_two_within(axis.extent))
-    accesses = tuple(map(Access.of, fold.dtypes, axis.strides))
     brief = instruction_count(fold.term) <= _MAX_UNROLLED_INSTRUCTIONS
+    vector_bytes = target().isa.vector_bytes * (1 if brief else _INTERLEAVED)
+    lanes = min(vector_bytes // dtype.itemsize, power_of_two_within(axis.extent))
+    accesses = tuple(map(Access.of, fold.dtypes, axis.strides))
     unrolled = (
         brief and not fold.along and len(fold.reduced) == parts == 1 and part <= ROWS_TOGETHER
     )

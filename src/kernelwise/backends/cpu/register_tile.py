@@ -19,9 +19,9 @@ VECTOR_COUNTS = (2, 3, 4)
 CROWDED = 16  # sums in a tile. Unrolled far, LLVM moves its loads ahead and spills them
 _MAX_ROWS = 8  # each takes an address register
 _FEW_ROWS = 60
-_UNROLLED = 4
+UNROLLED = 4
 _PANEL_AHEAD = 512  # bytes
-_FETCHES = 2  # cache lines for each `_UNROLLED` steps, at most
+_FETCHES = 2  # cache lines for each `UNROLLED` steps, at most
 
 
 class RegisterTile(NamedTuple):
@@ -37,7 +37,7 @@ class RegisterTile(NamedTuple):
     @property
     def chains(self) -> int:
         """Copies of the sums that take steps in turn, so that few sums do not wait on each FMA."""
-        return min(_UNROLLED, power_of_two_within(SUMS_IN_FLIGHT // (self.rows * self.vectors)))
+        return min(UNROLLED, power_of_two_within(SUMS_IN_FLIGHT // (self.rows * self.vectors)))
 
     def tiles_down(self, rows: int) -> float:
         """Not rounded if they are many, or each new size could flip a near tie."""
@@ -125,11 +125,11 @@ class Lookahead(NamedTuple):
     """Fetches the next weights into the cache, evenly over the tiles that use the present ones."""
 
     next: Variable
-    pace: Value  # bytes for each `_UNROLLED` steps
+    pace: Value  # bytes for each `UNROLLED` steps
 
     @staticmethod
     def over(tile: RegisterTile, dtype: np.dtype, tiles: Value) -> Lookahead:
-        k, used = tiles.k, _UNROLLED * tile.width * dtype.itemsize
+        k, used = tiles.k, UNROLLED * tile.width * dtype.itemsize
         return Lookahead(k.variable(0), k.min((tiles + (used - 1)) // tiles, _FETCHES * 64))
 
     def restart(self, weights: Pointer) -> None:
@@ -148,11 +148,15 @@ def multiply_run(
     a: Sequence[Pointer],
     b: Pointer,
     pitch: int,
-    depth: int,
+    depth: Index,
     ahead: Lookahead,
 ) -> None:
-    """Add the products of `depth` adjacent elements of each row of a with a packed panel of b."""
-    k, whole = b.k, depth - depth % _UNROLLED
+    """Add the products of `depth` adjacent elements of each row of a with a packed panel of b.
+
+    A depth that is a run-time value must be a multiple of `UNROLLED`.
+    """
+    k, rest = b.k, depth % UNROLLED if isinstance(depth, int) else 0
+    whole = depth - rest
 
     def steps(first: Index, count: int) -> None:
         rows, line = [row + first for row in a], b + first * pitch
@@ -163,7 +167,7 @@ def multiply_run(
             ]
             multiply_step(k, sums, [row + step for row in rows], vectors)
 
-    for first in k.range(0, whole, _UNROLLED):
+    for first in k.range(0, whole, UNROLLED):
         ahead.fetch()
-        steps(first, _UNROLLED)
-    steps(whole, depth - whole)
+        steps(first, UNROLLED)
+    steps(whole, rest)

@@ -42,6 +42,7 @@ class WinogradSizes(NamedTuple):
     patches: Any
     bands: Any
     band: Any  # patches in a unit
+    inputs: Any
     outputs: Any
     panels: Any
     parts: Any
@@ -135,6 +136,7 @@ def _store_patch(
 
 
 def winograd_kernel(k: KernelBuilder, style: WinogradStyle, sizes: WinogradSizes) -> None:
+    style = style._replace(staging=style.staging._replace(channels=sizes.inputs))
     tile, staging, positions = style.tile, style.staging, style.span**2
     x, dtype = k.array(0, carrier(staging.copying.dtypes[0])), staging.copying.dtypes[-1]
     results = [access.array(k, 1 + i) for i, access in enumerate(style.ending.arrays)]
@@ -155,7 +157,7 @@ def winograd_kernel(k: KernelBuilder, style: WinogradStyle, sizes: WinogradSizes
         for panel in k.range(part * sizes.part, k.min((part + 1) * sizes.part, sizes.panels)):
             for position in k.range(positions):
                 line = filters + (panel * positions + position) * panel_size
-                ahead.restart(line + max(panel_size, 8192 // dtype.itemsize))
+                ahead.restart(line + k.max(k.index(panel_size), 8192 // dtype.itemsize))
                 for n in k.range(0, count, tile.rows):
                     sums = k.accumulators(tile.rows, tile.vectors, dtype, tile.lanes)
                     a = inputs + (position * sizes.matrix + n * style.pitch)

@@ -37,7 +37,8 @@ def _layout(
     dtype, isa, positions = detail.epilogue.accumulator, target().isa, (side + 2) ** 2
     extents, outs, _, _, _, befores, afters = zip(*image.slides, strict=True)
     counts = (outs[0], ceil_div(outs[1], side), ceil_div(outs[2], side))
-    patches, pitch = image.batch * prod(counts), padded_pitch(detail.inputs, 1)
+    room = boxes.channel_room(detail.inputs, image)
+    patches, pitch = image.batch * prod(counts), padded_pitch(room, 1)
     roomy = max(_LEAST_BAND, hardware.host().l2_bytes // 3 // (positions * pitch * dtype.itemsize))
     # Threads share out the patches, or the filters if the patches are too few to pay for them all.
     bands = ceil_div(patches, roomy)
@@ -57,7 +58,7 @@ def _layout(
         image,
         (detail.dtype, dtype),
         detail.inputs,
-        padded_pitch(detail.inputs, dtype.itemsize),
+        padded_pitch(room, dtype.itemsize),
         lanes,
     )
     direct = image.has_contiguous_channels(detail.inputs, dtype)
@@ -72,6 +73,7 @@ def _layout(
         patches,
         bands,
         band,
+        boxes.input_channels(detail.inputs, image),
         detail.outputs,
         panels,
         ceil_div(panels, part),
@@ -136,8 +138,9 @@ def simd_winograd(problem: Problem, threads: int, side: int) -> Plan:
         spare = positions * max(style.staging.pitch, style.tile.lanes) + boxes.SLACK
         scratch = (positions * (sizes.matrix + sizes.products) + spare) * dtype.itemsize
         units, places = sizes.parts * sizes.bands, [*image.places, packed]
+        shared = style._replace(staging=style.staging.shared())
         launch = geometry.launch(
-            winograd_kernel, style, sizes, places, units, _seconds(problem, side), threads, scratch
+            winograd_kernel, shared, sizes, places, units, _seconds(problem, side), threads, scratch
         )
         size = sizes.panels * positions * detail.inputs * style.tile.width * dtype.itemsize
         packing = geometry.launch(

@@ -46,6 +46,13 @@ def _geometry(view: View) -> Hashable:
     return buffer.role, whole.shape, whole.strides, whole.kind, *within
 
 
+def _walk(view: View) -> Hashable:
+    """What a kernel's time depends on, which is not where in its buffer the view lies."""
+    strides = tuple([s if n > 1 else 0 for n, s in zip(view.shape, view.strides, strict=True)])
+    constant, aligned = view.buffer.role == "constant", view.offset % 16 == 0
+    return constant, view.buffer.operand.kind, view.dtype, view.shape, strides, aligned
+
+
 def _signature(step: Step) -> Hashable:
     return step.op, step.computation, *map(_geometry, step.views)
 
@@ -78,7 +85,7 @@ class Pricer:
         self._choices: dict[Hashable, list[Choice]] = {}
 
     def price(self, step: Step) -> Price:
-        signature = _signature(step)
+        signature = step.op, step.computation, *map(_walk, step.views)
         if signature not in self._prices:
             self._prices[signature] = price_of(task_of(step, self._settings), self._settings)
         return self._prices[signature]
