@@ -1,4 +1,4 @@
-"""What is public stays. After adding to it, run this file to write `public.txt` again."""
+"""Nothing becomes public by accident. After adding a name, run this file to write `public.txt`."""
 
 import dataclasses
 import enum
