@@ -108,3 +108,15 @@ def test_a_raw_kernels_name_counts():
     raw_kernel = type("RawKernel", (SimpleNamespace,), {"__module__": "cupy._core.raw"})
     first, second = (raw_kernel(code="both functions", name=name) for name in "ab")
     assert digest(first) != digest(second)
+
+
+@pytest.mark.parametrize("module", ["knobs", "package.knobs"])
+def test_a_module_that_is_imported_within_the_function_counts(tmp_path, monkeypatch, module):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package/__init__.py").touch()
+    path, digests = tmp_path / f"{module.replace('.', '/')}.py", []
+    for factor in (3, 30, 3):
+        path.write_text(f"FACTOR = {factor}")
+        digests.append(digest_of(f"def kernel(x):\n from {module} import FACTOR"))
+    assert digests[0] == digests[2] != digests[1]

@@ -122,6 +122,7 @@ def shared_by_three(a, b):
         lambda a, b: kw.sum(very_long(a[:, None] - b), -1),
         lambda a, b: kw.sum(sum(a[:, None, n : n + 50] * b[:, n : n + 50] for n in range(12)), -1),
         lambda a, b: kw.sum((a.astype("i4")[:, None] - b.astype("i4")) ** 2, -1),
+        lambda a, b: kw.sum(d := costly(a[:, None] - b), -1) + d[:, :, 0],
         shared_by_three,
     ],
 )

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from itertools import count, islice
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from tuning.kit import compiled, expects_a_failure, forget, served
 
 import kernelwise as kw
 from kernelwise.testing import check_kernel
+from kernelwise.tuning import validation
 
 from support import assert_same, ordinary, run_python
 
@@ -114,7 +116,7 @@ def clean_in_the_tail(x):
         (lambda x: x * 2, lambda x: np.minimum(x, 1e30) * 2, "with infinity"),
         (lambda x: x * 2, lambda x: np.maximum(x, -1e30) * 2, "with -infinity"),
         (lambda x: x * 2, clean_in_the_tail, "with NaN at the end"),
-        (lambda x: x * 2, by_eights, r"float32\[7\]"),
+        (lambda x: x * 2, by_eights, r"float32\[3\]"),
         (lambda x: 1 / x, lambda x: 1 / (x + 0), "with signed zeros"),
         (kw.negative, lambda x: 0 - x, "0.0 instead of -0.0.*with signed zeros"),
         (kw.sum, lambda x: np.nansum(x), "with NaN"),
@@ -152,6 +154,7 @@ def finite_ones_agree(result, x):
         {"check": finite_ones_agree},
         {"check": lambda result, x: np.allclose(result, x * 2) and np.isfinite(x).all()},
         {"supports": lambda problem: problem.data_hints.get("finite")},
+        {"supports": lambda problem: problem.data_hints.get("finite", True)},
     ],
 )
 def test_a_kernel_can_say_that_it_takes_only_finite_values(traits):
@@ -232,6 +235,79 @@ def test_ops_that_expect_something_of_their_data_keep_their_kernels():
         op.kernel(body, name="same")
         op(*arguments)
     assert served() == {"same"}
+
+
+def moving_sum(x, n):
+    return np.lib.stride_tricks.sliding_window_view(x, n).sum(-1)
+
+
+@pytest.mark.parametrize(
+    ("body", "kernel", "arguments"),
+    [
+        (lambda x, n: np.convolve(x, np.ones(n), "valid"), moving_sum, [1000, 20]),
+        *(
+            (
+                lambda x, w: np.convolve(x, w, "valid"),
+                lambda x, w: np.lib.stride_tricks.sliding_window_view(x, len(w)) @ w[::-1],
+                [1000, (taps,)],
+            )
+            for taps in (8, 50)
+        ),
+        (lambda x, b, v: (x @ b) @ v, lambda x, b, v: x @ (b @ v), [(20, 20), (20, 20), (20,)]),
+        (lambda x: np.nanmean(x, 0), lambda x: np.nanmean(x.T, 1), [(1, 30)]),
+    ],
+)
+def test_right_kernels_of_users_ops_pass_without_a_warning(body, kernel, arguments):
+    x, *others = arguments
+    others = [ordinary(each, "f8", seed=1) if type(each) is tuple else each for each in others]
+    op = kw.op(body, name="mine")
+    op.kernel(kernel, name="right")
+    op(ordinary(x, "f8"), *others)
+    assert served() == {"right"}
+
+
+def newton(x, most=None):
+    root = np.abs(x) + 1
+    for _ in islice(count(), most):
+        root -= (step := (root * root - np.abs(x) - 1) / (2 * root))
+        if np.abs(step).max() < 1e-12:
+            break
+    return root
+
+
+def test_a_loop_that_never_ends_on_nan_is_given_up(monkeypatch):
+    monkeypatch.setattr(validation, "_LEAST_PATIENCE_SECONDS", 0.3)
+    x = ordinary(100, "f8")
+    endless = kw.op(lambda x: newton(x), name="endless")
+    endless.kernel(lambda x: newton(x, 50), name="bounded")
+    np.testing.assert_allclose(endless(x), np.sqrt(abs(x) + 1))
+    assert served() == {"bounded"}
+    bounded = kw.op(lambda x: newton(x, 50), name="bounded")
+    bounded.kernel(lambda x: newton(x), name="endless")
+    with pytest.warns(RuntimeWarning, match="did not return.*with NaN; `supports` or `check`"):
+        bounded(x)
+
+
+def test_nothing_is_run_on_values_that_supports_declines():
+    def strict(x):
+        if not np.isfinite(x).all():
+            pytest.fail("it was given a special value")
+        return x * 2
+
+    double = kw.op(strict, name="double")
+    double.kernel(strict, supports=lambda problem: problem.data_hints.get("finite", True))
+    double(ordinary(100))
+    assert served() == {"strict"}
+
+
+@expects_a_failure
+def test_a_later_process_samples_all_of_a_large_call():
+    factor, x = globals().setdefault("_unseen", [0]), np.linspace(-1, 1, 20_001)
+    for factor[0] in (3, 30):
+        forget()
+        triple = kw.op(lambda x: np.maximum(x, 0) * 3, name="triple")
+        triple.kernel(lambda x: np.maximum(x, 0) * globals()["_unseen"][0], name="scaled", **FREE)
+        assert triple(x)[-1] == 3
 
 
 def test_native_code_that_takes_the_calls_size_as_given_does_no_harm(tmp_path):

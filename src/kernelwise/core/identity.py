@@ -6,6 +6,7 @@ large to walk, counts as new in each process, so that nothing stored is taken fo
 """
 
 import ctypes
+import dis
 import hashlib
 import os
 import re
@@ -13,6 +14,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from functools import cache, partial
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -83,6 +85,21 @@ def _global_names(code: CodeType) -> Iterator[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _global_names(constant)
+
+
+def _imported_sources(code: CodeType) -> Iterator[str]:
+    """Of the user's own modules that it imports when it runs. They are not imported here."""
+    for name in (op.argval for op in dis.get_instructions(code) if op.opname == "IMPORT_NAME"):
+        spec, parts = None, name.split(".")
+        for depth in range(len(parts)):
+            folders: list[str] | None = spec.submodule_search_locations or [] if spec else None
+            if (spec := PathFinder.find_spec(parts[depth], folders)) is None:
+                break
+            if spec.origin and not spec.origin.startswith(_library_folders()):
+                yield _of_file(spec.origin)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _imported_sources(constant)
 
 
 class _Walk:
@@ -163,6 +180,7 @@ class _Walk:
         named = [function.__globals__[name] for name in names if name in function.__globals__]
         for module in [value for value in (*named, *cells) if isinstance(value, ModuleType)]:
             named += self._members(module, names)
+        named += _imported_sources(code)
         return [code, function.__defaults__, function.__kwdefaults__, *cells, *named]
 
     def _members(self, module: ModuleType, names: list[str]) -> list[Any]:

@@ -19,7 +19,7 @@ from kernelwise.graph.absorbing import absorbed, can_be_prologue, keeps_apart
 from kernelwise.graph.batch_norms import spelt_out
 from kernelwise.graph.nodes import Node
 from kernelwise.graph.planning.frames import TAKES_LAYOUT
-from kernelwise.graph.readers import REPEATS, is_reduction, readers_of
+from kernelwise.graph.readers import is_reduction, readers_of
 from kernelwise.graph.steps import Step
 from kernelwise.graph.views import Buffer, View, constant_buffer, new_buffer
 from kernelwise.graph.written_order import written_orders
@@ -60,9 +60,9 @@ def _combined(node: Node, args: Sequence[Pending]) -> Pending:
 
 
 def _is_broadcast(value: Pending, node: Node) -> bool:
-    """Whether it is far larger than each array that it is made from."""
+    """Whether it is at least twice as large as each array that it is made from."""
     sizes = (view.operand.distinct_bytes // view.dtype.itemsize for view in value.views)
-    return 0 < REPEATS * max(sizes, default=0) <= prod(node.shape)
+    return 0 < 2 * max(sizes, default=0) <= prod(node.shape)
 
 
 def _follows_a_step(value: Pending) -> bool:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from kernelwise.graph.nodes import VIEWS, Node
 from kernelwise.ops.reductions import Reduce
 
-REPEATS = 4
-"""From so many repeats of each element on, a broadcast counts."""
+_REPEATS = 4  # by a broadcast, from which a value counts as shared
+_THIN = 4  # times smaller than a value, from which a slice of it is computed apart
 _OVERLAP = 1.5  # times a value's size, that its slices must read in all to count as sharing it
 
 
@@ -23,7 +23,7 @@ class Part(NamedTuple):
 
 class Readers(NamedTuple):
     shared: set[Node]  # the elementwise values that fusing would compute more than once
-    only_reduced: set[Node]  # those of which nothing but reductions is kept
+    only_reduced: set[Node]  # those of which nothing but reductions and thin slices is kept
     parts: dict[Node, Part]  # those that a concatenation holds, perhaps reshaped
 
 
@@ -47,7 +47,7 @@ def _shared(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
                 sliced[arg] += size
             else:
                 read_whole.add(arg)
-            repeated = node.kind == "map" and size >= REPEATS * prod(arg.shape)
+            repeated = node.kind == "map" and size >= _REPEATS * prod(arg.shape)
             # What a call reads is stored anyway, and an epilogue cannot follow these views.
             viewed = node.kind in ("reshape", "slice") and all(
                 getattr(each, "kind", None) in VIEWS for each in passes[node]
@@ -65,7 +65,8 @@ def _only_reduced(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
     kept = set(results)
     for node in reversed(nodes):
         fuses = node.kind in ("map", "copy", *VIEWS) and node not in kept
-        if not fuses and not is_reduction(node):
+        thin = node.kind == "slice" and _THIN * prod(node.shape) <= prod(node.args[0].shape)
+        if not (fuses or thin or is_reduction(node)):
             kept.update(node.args)
     return set(nodes) - kept
 

@@ -57,6 +57,9 @@ def _outline(skeleton: bytes, recipe: Recipe) -> ModelProto:
         model.graph.node.append(helper.make_node("Identity", [port.name], [name]))
         model.graph.output.add(name=name)
     for node in model.graph.node:
+        given = {attribute.name: attribute for attribute in node.attribute}
+        if "pads" in given and "auto_pad" in given and given["auto_pad"].s not in (b"", b"NOTSET"):
+            node.attribute.remove(given["pads"])  # which the op ignores, and the inference does not
         # ONNX knows it only from opset 17, and its first output has its input's shape.
         if node.op_type == "LayerNormalization" and not any(node.output[1:]):
             node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output[:1]))

@@ -21,8 +21,11 @@ _PIECE = 8192  # elements; widening whole arrays would take far longer than the 
 class Answer:
     """The right result for some inputs. All the kernels that it judges share its error bound."""
 
-    def __init__(self, task: Task, values: Sequence[Any], array: np.ndarray) -> None:
+    def __init__(
+        self, task: Task, values: Sequence[Any], array: np.ndarray, nan_for_infinity: bool = False
+    ) -> None:
         self._task, self._values, self.array = task, values, array
+        self._nan_for_infinity = nan_for_infinity
 
     @cached_property
     def _allowed_error(self) -> Any:
@@ -66,6 +69,8 @@ class Answer:
                 close |= got == right
                 if signed:
                     close &= np.signbit(got) == np.signbit(right)
+                if self._nan_for_infinity:
+                    close |= (np.isnan(got) & np.isinf(right)) | (np.isinf(got) & np.isnan(right))
                 marks &= ~(close | (np.isnan(got) & np.isnan(right)))
 
     def _differing_codes(self, result: np.ndarray) -> np.ndarray:

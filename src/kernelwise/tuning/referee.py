@@ -31,12 +31,12 @@ from kernelwise.tuning import (
 from kernelwise.tuning.contest import Contest
 from kernelwise.tuning.measuring import Race, Sample
 from kernelwise.tuning.records import Measurement, Verdict
+from kernelwise.tuning.runners import WrongResult
 from kernelwise.tuning.task import Contender, Task
 from kernelwise.tuning.trials import Trial
 
 COMPILE_SECONDS = 0.05  # allowed for a generated kernel that may not have been compiled yet
 _LIBRARY_SHARE = 0.2  # of a race's time
-_SMALL_CALL_ELEMENTS = 1 << 14  # up to which every process checks a kernel on the call itself
 
 Progress = Callable[[float], None]
 
@@ -181,27 +181,24 @@ class Referee:
         """Whether the call is too large to check again, and a stored verdict spares that."""
         verdict = self.contest.verdict(contender)
         size = sum(array.size for array in self._task.problem.arrays)
-        return verdict is not None and verdict.fault is None and size > _SMALL_CALL_ELEMENTS
+        return verdict is not None and verdict.fault is None and size > spot_checks.SMALL_ELEMENTS
 
     def _spot_check(self, contender: Contender) -> bool:
         """Whether it was right on small inputs. If there are none that it takes, it was not."""
-        kind = self.contest.for_kind(contender)
-        for group in spot_checks.small_tasks(self._task, partial(self._takes, contender)):
+        kind, takes = self.contest.for_kind(contender), partial(self._takes, contender)
+        for group in spot_checks.small_tasks(self._task, self.values, takes):
             if trust.passed.get(key := (kind, *map(spot_checks.shapes_of, group))):
                 return True
-            checker = self._spot_checker or validation.SpotChecker(
+            checker = self._spot_checker = self._spot_checker or validation.SpotChecker(
                 self._task, self.values, self._oracle
             )
-            self._spot_checker = checker
-            cases = [case for small in group for case in checker.cases(small, contender)]
-            # A user's op shows its output only now, and the kernel may not take that.
-            cases = [case for case in cases if self._takes(contender, case[0].task)]
-            if fault := next(filter(None, (checker.fault(contender, *c) for c in cases)), None):
-                trust.faults.put(kind, fault)
+            try:
+                if sum(checker.run(contender, small, takes) for small in group):
+                    return trust.passed.put(key, True)
+            except WrongResult as fault:
+                trust.faults.put(kind, str(fault))
                 store.reconsider()  # it may be serving other sizes
-                return False
-            if cases:
-                return trust.passed.put(key, True)
+                break
         return False
 
     def _check_in_full(self, contender: Contender) -> None:

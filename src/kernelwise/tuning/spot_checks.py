@@ -1,15 +1,17 @@
 """Small relatives of a call, with odd lengths and special values, to validate a kernel on.
 
-They cost milliseconds, so every process can run them. Their data is a corner of the call's own,
-which keeps what a user's op may expect of it: a corner of a sorted or positive definite array is
-one too.
+They cost milliseconds, so every process can run them. Their data is sampled evenly from the call's
+own, which keeps what a user's op may expect of it: such a sample of a sorted or positive definite
+array is one too.
 """
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain, repeat
+from copy import copy
 from math import prod
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,9 +26,11 @@ from kernelwise.ops.terms import Uncovered
 from kernelwise.tuning import trials
 from kernelwise.tuning.task import Task
 
-_ODD_EXTENTS = (7, 5, 3)
+SMALL_ELEMENTS = 1 << 14
+"""A call whose inputs have no more is quick to check as it is."""
 _ELEMENTS = 1500  # of an input with a long row, which is to span several of any vector or tile
 _ROUND_EXTENTS = (64, 256, 1024)
+_NOT_FINITE = MappingProxyType({"finite": False})
 
 Cut = Mapping[int, int]
 """The new length for each of a call's extents, so that equal extents stay equal."""
@@ -35,38 +39,62 @@ Cut = Mapping[int, int]
 class SpotCheck(NamedTuple):
     task: Task
     values: Sequence[Any]
-    data: str  # what is special about the values, for a message
+    special: Sequence[float] = ()  # those that were put in
+    data: str = "ordinary values"  # for a message
 
 
-def _cuttable(task: Task) -> list[int]:
-    """Its extents that may be cut, the innermost first. A short one often has a meaning."""
+def _least_extent(task: Task, values: Sequence[Any]) -> int:
+    """No extent is cut to this or below. A short one, an int option and an index all count."""
     op, problem, _ = task
-    arrays = [array for array in problem.arrays if array.shape]
-    if not op.builtin and arrays[1:] and any(_may_index(array.dtype) for array in arrays):
-        return []  # no cut is known to keep indices into another array valid
-    named = [value for value in problem.options.values() if type(value) is int]
-    axes = (pair for a in arrays for pair in zip(map(abs, a.strides), a.shape, strict=True))
-    extents = dict.fromkeys(n for stride, n in sorted(axes, key=lambda axis: axis[0] or np.inf))
-    return [n for n in extents if n > SHORT_AXIS and n not in named]
+    extents = [n for array in problem.arrays for n in array.shape]
+    numbers = [n for n in extents if n <= SHORT_AXIS]
+    numbers += [
+        abs(n) for n in problem.options.values() if type(n) is int and n <= max([0, *extents])
+    ]
+    if not op.builtin and len(problem.arrays) > 1:
+        arrays = (value for value in values if isinstance(value, np.ndarray) and value.size)
+        indices = (a for a in arrays if a.dtype.kind in "iu" and a.itemsize >= 4)
+        numbers += [max(int(array.max()), -int(array.min())) for array in indices]
+    return max([2, *numbers])
 
 
-def _may_index(dtype: np.dtype) -> bool:
-    return dtype.kind in "iu" and dtype.itemsize >= 4
+def _odd_cut(extents: Sequence[int], starts: Mapping[int, int]) -> Cut:
+    """The extents keep their order, as an op may need one to exceed another.
+
+    Each gets the next odd length, or that of its start if it has one.
+    """
+    cut, length = dict[int, int](), 0
+    for extent in extents:
+        length = max(length + 1, starts.get(extent, 0)) | 1
+        length = cut[extent] = (
+            length if length <= extent else max((extent - 1) | 1, *cut.values(), 1)
+        )
+    return cut
 
 
-def _cuts(task: Task) -> Iterator[list[Cut]]:
+def _cuts(task: Task, values: Sequence[Any]) -> Iterator[list[Cut]]:
     """Groups of cuts, for kernels and ops that are ever more particular about their shapes."""
-    extents, shapes = _cuttable(task), [array.shape for array in task.problem.arrays]
+    arrays, least = task.problem.arrays, _least_extent(task, values)
+    extents = sorted({n for a in arrays for n in a.shape if n > max(SHORT_AXIS, least + 1)})
     if extents:
-        short = dict(zip(extents, chain(_ODD_EXTENTS, repeat(3)), strict=False))
-        inner = extents[0]
-        rows = max(prod(short.get(n, n) for n in shape if n != inner) or 1 for shape in shapes)
-        uses = max(shape.count(inner) for shape in shapes)
-        long = min(inner, max(SHORT_AXIS + 1, int((_ELEMENTS / rows) ** (1 / uses))))
-        yield [short, short | {inner: (long - 1) | 1}]
+        axes = (pair for a in arrays for pair in zip(a.strides, a.shape, strict=True))
+        row = min(
+            (axis for axis in axes if axis[1] in extents),
+            key=lambda axis: (abs(axis[0]) or np.inf, -axis[1]),
+        )[1]
+
+        def with_row(length: int) -> Cut:
+            return _odd_cut(extents, {extents[0]: least + 1, row: max(least + 1, length)})
+
+        def size(length: int) -> int:
+            cut = with_row(length)
+            return max(prod(cut.get(n, n) for n in array.shape) for array in arrays)
+
+        short = with_row(0)
+        yield [short, with_row(bisect_right(range(_ELEMENTS), _ELEMENTS, key=size) - 1)]
         for extent in reversed(extents):
             yield [{extent: short[extent]}]
-        for bound in _ROUND_EXTENTS:
+        for bound in (bound for bound in _ROUND_EXTENTS if bound > least):
             yield [{n: min(n, bound) for n in extents}]
     yield [{}]
 
@@ -107,10 +135,12 @@ def _cut_down(task: Task, cut: Cut) -> Task | None:
     return task._replace(problem=small)
 
 
-def small_tasks(task: Task, takes: Callable[[Task], bool]) -> Iterator[list[Task]]:
+def small_tasks(
+    task: Task, values: Sequence[Any], takes: Callable[[Task], bool]
+) -> Iterator[list[Task]]:
     """Groups of those that a kernel `takes`. The first group that the op takes too is enough."""
     seen = set()
-    for cuts in _cuts(task):
+    for cuts in _cuts(task, values):
         group = []
         for small in filter(None, (_cut_down(task, cut) for cut in cuts)):
             if (shapes := shapes_of(small)) not in seen and takes(small):
@@ -151,15 +181,30 @@ _SPECIAL_VALUES = (
 )
 
 
-def checks_of(small: Task, values: Sequence[Any]) -> Iterator[SpotCheck]:
-    """`values` are those of the call that the small task was cut from."""
-    corners = [
-        trials.corner(value, operand.shape) if isinstance(value, np.ndarray) else value
-        for value, operand in zip(values, small.problem.inputs, strict=True)
+_ALL_AT_ONCE = (("special values", [np.nan, 1, np.inf, 1, -np.inf, 0.0, -0.0], False),)
+
+
+def _sampled(value: Any, shape: Shape) -> Any:
+    if not isinstance(value, np.ndarray) or value.shape == shape:
+        return value
+    places = [
+        np.arange(m) * (n - 1) // max(1, m - 1) for n, m in zip(value.shape, shape, strict=True)
     ]
-    ordinary = trials.varied(small, corners)
-    yield SpotCheck(small, trials.laid_out(small, ordinary), "ordinary values")
-    for name, special, last in _SPECIAL_VALUES:
+    return value[np.ix_(*places)]
+
+
+def checks_of(small: Task, values: Sequence[Any]) -> Iterator[SpotCheck]:
+    """`values` are those of the call that the small task was cut from.
+
+    A check with NaN or an infinity says so in its data hints, so that `supports` can decline it.
+    """
+    ordinary = trials.varied(small, [*map(_sampled, values, shapes_of(small))])
+    yield SpotCheck(small, trials.laid_out(small, ordinary))
+    hinted = small._replace(problem=copy(small.problem))
+    hinted.problem.data_hints = _NOT_FINITE
+    quick = sum(array.size for array in small.problem.arrays) <= SMALL_ELEMENTS
+    for name, special, last in _SPECIAL_VALUES if quick else _ALL_AT_ONCE:
         changed = [_with(special, last, value, index) for index, value in enumerate(ordinary)]
         if any(new is not old for new, old in zip(changed, ordinary, strict=True)):
-            yield SpotCheck(small, trials.laid_out(small, changed), name)
+            task = small if np.isfinite(special).all() else hinted
+            yield SpotCheck(task, trials.laid_out(small, changed), special, name)

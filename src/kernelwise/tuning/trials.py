@@ -44,11 +44,6 @@ def distinct(array: np.ndarray) -> np.ndarray:
     return array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
 
 
-def corner(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    key: Any = (*map(slice, shape), ...)
-    return np.asarray(array[key])
-
-
 def as_bytes(array: np.ndarray) -> np.ndarray:
     """A view in which each element compares by its bits."""
     size = array.dtype.itemsize
@@ -173,7 +168,8 @@ class Trial:
         for index in indices:
             if index in self._fenced:
                 copy = as_bytes(distinct(self.inputs[index]))
-                copy[...] = corner(as_bytes(self.originals[index]), copy.shape)
+                corner: Any = (*map(slice, copy.shape), ...)
+                copy[...] = as_bytes(self.originals[index])[corner]
 
     def refresh(self) -> None:
         """Undo what an op that works in place did to its input."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from math import gcd
-from time import perf_counter
+from time import monotonic, perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from kernelwise.core.devices import HOST
 from kernelwise.core.errors import ArgumentTypeError
 from kernelwise.core.problem import UNKNOWN, Operand
 from kernelwise.ops.definition import SHORT_AXIS, NoReference, Profile
-from kernelwise.tuning import runners, spot_checks, trials
+from kernelwise.tuning import runners, spot_checks, trials, watchdog
 from kernelwise.tuning.answers import Answer
 from kernelwise.tuning.runners import WrongResult
 from kernelwise.tuning.spot_checks import SpotCheck
@@ -27,6 +27,8 @@ from kernelwise.tuning.trials import Fenced, Trial
 
 _POISONS = (0xA5, 0xFF)  # a float that no result is by chance, and NaN
 _TILE_SIZES = 2**10 * 3 * 5 * 7  # an extent counts by which of this number's divisors divide it
+# A run on special values may take so long, and so many times as long as that on ordinary ones.
+_LEAST_PATIENCE_SECONDS, _PATIENCE_FACTOR = 1.0, 20
 
 Oracle = Callable[[Task, Sequence[Any]], np.ndarray | None]
 """The right result for a task's inputs, or None if nothing knows it."""
@@ -247,11 +249,13 @@ class SpotChecker:
     def __init__(self, task: Task, values: Sequence[Any], oracle: Oracle) -> None:
         self._values, self._oracle = values, oracle
         self._fence = partial(Fenced, slack=spot_checks.slack(task))
-        self._cases: dict[Hashable, list[tuple[SpotCheck, Answer]]] = {}
+        self._checks: dict[Hashable, list[SpotCheck]] = {}
+        self._answers: dict[int, Answer | None] = {}  # by the id of a check
+        self._endless = False  # the op has failed to return on special values
 
     def _answered(self, check: SpotCheck) -> Answer | None:
         """None if the op does not take these inputs."""
-        problem = check.task.problem
+        op, problem, _ = check.task
         try:
             expected = self._oracle(check.task, check.values)
         except Exception:
@@ -260,25 +264,57 @@ class SpotChecker:
             problem.output = Operand(expected.dtype, expected.shape)
         if expected is None or expected.shape != problem.output.shape:
             return None
-        return Answer(check.task, check.values, expected)
+        # In another order of operations, two infinities may meet and give NaN.
+        loose = not op.builtin and bool(np.isinf(check.special).any())
+        return Answer(check.task, check.values, expected, nan_for_infinity=loose)
 
-    def cases(self, small: Task, contender: Contender) -> list[tuple[SpotCheck, Answer]]:
-        """Inputs for which a kernel's own check refuses the right result are not in its domain."""
-        if (shapes := spot_checks.shapes_of(small)) not in self._cases:
-            checks = spot_checks.checks_of(small, self._values)
-            self._cases[shapes] = [(c, answer) for c in checks if (answer := self._answered(c))]
-        own = contender.kernel and contender.kernel.check
-        return [case for case in self._cases[shapes] if not own or _is_accepted(own, *case)]
+    def _answer(self, check: SpotCheck, patience: float) -> Answer | None:
+        if id(check) not in self._answers:
+            self._answers[id(check)] = None
+            if not (check.special and self._endless):
+                try:
+                    with _limited(check, patience):
+                        self._answers[id(check)] = self._answered(check)
+                except watchdog.Overdue:
+                    self._endless = True
+        return self._answers[id(check)]
 
-    def fault(self, contender: Contender, check: SpotCheck, answer: Answer) -> str | None:
-        task = check.task
+    def _try(self, contender: Contender, check: SpotCheck, answer: Answer, patience: float) -> bool:
+        """False if the kernel's own check refuses the right result, and so these inputs."""
+        task, own = check.task, contender.kernel and contender.kernel.check
         with_output = not task.allocates or runners.needs_output(task, contender)
-        trial = Trial(task, check.values, with_output, self._fence)
         try:
-            run_trials(task, contender, [(trial, answer)])
-        except WrongResult as fault:
-            return f"{fault}, on {task.problem} with {check.data}"
-        return None
+            with _limited(check, patience):
+                if own and not _is_accepted(own, check, answer):
+                    return False
+                trial = Trial(task, check.values, with_output, self._fence)
+                run_trials(task, contender, [(trial, answer)])
+        except (WrongResult, watchdog.Overdue) as fault:
+            advice = "; `supports` or `check` can rule such values out" * bool(check.special)
+            what = str(fault) or "it did not return"
+            raise WrongResult(f"{what}, on {task.problem} with {check.data}{advice}") from None
+        return True
+
+    def run(self, contender: Contender, small: Task, takes: Callable[[Task], bool]) -> int:
+        """How many checks the kernel took. Raises `WrongResult` at the first that it fails."""
+        if (shapes := spot_checks.shapes_of(small)) not in self._checks:
+            self._checks[shapes] = list(spot_checks.checks_of(small, self._values))
+        count, patience = 0, _LEAST_PATIENCE_SECONDS
+        with watchdog.without_runtime_warnings():
+            for check in self._checks[shapes]:
+                start = monotonic()
+                # It is asked twice, because a user's op shows its output only with its answer.
+                answer = self._answer(check, patience) if takes(check.task) else None
+                if answer and takes(check.task):
+                    count += self._try(contender, check, answer, patience)
+                if not check.special:
+                    patience += _PATIENCE_FACTOR * (monotonic() - start)
+        return count
+
+
+def _limited(check: SpotCheck, patience: float) -> AbstractContextManager[None]:
+    """A loop that waits for convergence never ends on NaN."""
+    return watchdog.time_limit(patience) if check.special else nullcontext()
 
 
 def _is_accepted(own: Callable[..., object], check: SpotCheck, answer: Answer) -> bool:
