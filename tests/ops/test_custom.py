@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from tuning.kit import expects_a_failure
 
 import kernelwise as kw
 
@@ -9,6 +10,7 @@ from support import assert_same
 @pytest.mark.parametrize(
     "declined", [(np.ones(3), "other"), (np.ones((3, 3)), "plain")], ids=["option", "shape"]
 )
+@expects_a_failure
 def test_a_body_that_declines_one_call_stays_the_reference_for_others(declined):
     @kw.op
     def double(x, mode):

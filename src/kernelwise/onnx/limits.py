@@ -31,12 +31,12 @@ def require_shape(shape: Sequence[int]) -> None:
 def require_size(shape: Sequence[int], dtype: np.dtype, limit: int | None = None) -> None:
     """For a tensor that is stored."""
     limit = limit or MAX_TENSOR_BYTES
-    require_shape(shape)
-    if prod(filter(None, shape)) * dtype.itemsize > limit:
+    if len(shape) <= MAX_RANK and prod(filter(None, shape)) * dtype.itemsize > limit:
         what = "one tensor" if limit == MAX_TENSOR_BYTES else "computed constants"
         raise ModelError(
             f"{dtype}{list(shape)} is beyond the limit of {limit // GIB} GiB for {what}"
         )
+    require_shape(shape)
 
 
 def require_computable(shape: Sequence[int], dtype: np.dtype) -> None:
