@@ -102,9 +102,11 @@ def _pairs_panels(product: Product, tile: RegisterTile) -> bool:
     return register_tile.in_halves(tile, target().isa, dtype, product.columns.extent)
 
 
-def _tail(product: Product, tile: RegisterTile) -> int:
-    columns = product.columns.extent
-    return tile.tail(columns) if columns < _FEW_PANELS * tile.width else 0
+def _tail(problem: Problem, tile: RegisterTile) -> int:
+    """In a graph only a weight's columns get one: others vary by size, and each tail is new code."""
+    columns = _tiled(problem).columns.extent
+    varies = problem.in_graph and not _packs_ahead(problem)
+    return tile.tail(columns) if columns < _FEW_PANELS * tile.width and not varies else 0
 
 
 def _block(extent: int, count: int, tile: int) -> int:
@@ -120,7 +122,7 @@ def _seconds(problem: Problem, vectors: int, packed: bool) -> float:
     rows, columns, depth = product.rows.extent, product.columns.extent, product.depth.extent
     accumulator = product.epilogue.accumulator
     tiles = tile.tiles_down(rows) * ceil_div(columns, tile.width)
-    tail = _tail(product, tile)
+    tail = _tail(problem, tile)
     cycles = tile.cycles(rows, columns - tail * tile.lanes)
     cycles += tile._replace(vectors=tail).cycles(rows, 1) if tail else 0
     cycles *= depth * (1 if accumulator.kind == "f" else 2)
@@ -231,7 +233,7 @@ def simd_product(problem: Problem, threads: int, packed: bool, vectors: int) -> 
     a_lanes = min(target().isa.vector_bytes // accumulator.itemsize, power_of_two_within(tile.rows))
     style = ProductStyle(
         tile,
-        _tail(product, tile),
+        _tail(problem, tile),
         _pairs_panels(product, tile),
         accumulator,
         Copying.of(a_casts, depth.strides[0], rows.strides[0], a_lanes),

@@ -46,6 +46,7 @@ class Fold(NamedTuple):
     epilogue: Epilogue
     along: bool
     divisor: int | None = None  # of a mean
+    of_parts: bool = False  # whose number follows the size, and so stays out of the code
 
 
 def seconds(problem: Problem, fold: Fold) -> float:
@@ -115,7 +116,7 @@ def _launch(
         fold.along,
         fold.divisor is not None,
         min(block, _LINES_TOGETHER) if fold.along and brief else 1,
-        part if unrolled else 0,
+        part if unrolled and not fold.of_parts else 0,
         brief,
     )
     by_part = Axis(
@@ -172,6 +173,7 @@ def plan(problem: Problem, fold: Fold, threads: int) -> Plan:
         slots=(workspace, *fold.slots[inputs:]),
         dtypes=(total, *fold.dtypes[inputs:]),
         along=False,
+        of_parts=True,
     )
     whole = (min(fold.kept[-1].extent, _BLOCK_COLUMNS), cut[2], 1)
     launches = _launch(first, cut, part_stride, duration, threads), _launch(second, whole, 0, 0, 1)
