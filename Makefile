@@ -20,7 +20,7 @@ INSTALL_all := -e '.[demo]' $(addprefix --group ,resnet dask peers cuda install 
 ready = .venvs/$(or $(ENV),$1)/ready
 BIN = $(<D)/bin
 
-.PHONY: demo resnet dask examples test test-peers test-cuda test-install test-models stress
+.PHONY: demo resnet dask examples test test-full test-peers test-cuda test-install test-models stress
 .PHONY: bench bench-models lint clean
 .PRECIOUS: .venvs/%/ready
 
@@ -39,6 +39,10 @@ examples: $(call ready,peers)
 
 test: $(call ready,test)
 	$(BIN)/pytest -q -n auto --dist worksteal $(ARGS)
+
+# Every case of the sweeps of which `make test` runs a sample.
+test-full: $(call ready,test)
+	$(BIN)/pytest -q -n auto --dist worksteal --full $(ARGS)
 
 test-peers: $(call ready,peers)
 	$(BIN)/pytest -q tests/peers/test_*.py $(ARGS)

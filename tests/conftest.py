@@ -5,6 +5,7 @@ import shutil
 import tempfile
 
 import pytest
+import sampling
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -22,6 +23,8 @@ def pytest_addoption(parser):
     parser.addoption(
         "--wide-vectors", action="store_true", help="generate as for AVX-512, and run on this CPU"
     )
+    parser.addoption("--full", action="store_true", help="run every case of the long sweeps")
+    parser.addoption("--share", type=float, default=1, help="run this share of each file's tests")
 
 
 def generate_in_the_shape_of_avx512():
@@ -40,15 +43,19 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         folder = os.environ["KERNELWISE_CACHE_DIR"] = tempfile.mkdtemp(prefix="kernelwise-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    sampling.full, sampling.overall = config.getoption("--full"), config.getoption("--share")
     if config.getoption("--wide-vectors"):
         generate_in_the_shape_of_avx512()
     for name in ("KERNELWISE_NUM_THREADS", "OMP_NUM_THREADS"):
         os.environ.pop(name, None)
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
     """The longest tests go first, so that no worker is left with one at the end."""
-    items.sort(key=lambda item: item.path.parent.name != "targets")
+    kept = sampling.selected(items)
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = sorted(kept, key=lambda item: item.path.parent.name != "targets")
 
 
 def pytest_collection_finish():

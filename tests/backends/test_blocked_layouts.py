@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from sampling import examples
 
 import kernelwise as kw
 
@@ -24,7 +25,7 @@ def in_layout(planes, order, block, padding=0):
     return (blocked.copy(), f"{order}{block}c") if block else (blocked[..., 0].copy(), order)
 
 
-@settings(max_examples=50)
+@examples(50)
 @given(
     st.sampled_from([0, 1, 3, 16, 20, 53]),
     ORDERS,

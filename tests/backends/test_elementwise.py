@@ -4,8 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from sampling import examples
 
 import kernelwise as kw
 
@@ -152,7 +153,7 @@ def broadcast_pairs(draw):
     return draw(st.permutations([draw(views(first, shape)), draw(views(second, other))]))
 
 
-@settings(max_examples=120)
+@examples(120)
 @given(broadcast_pairs())
 def test_every_kernel_on_any_strides_and_broadcast(pair):
     expected = quietly(np.subtract, *pair)
@@ -164,7 +165,7 @@ def test_every_kernel_on_any_strides_and_broadcast(pair):
         ]
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(st.data(), SHAPES, st.sampled_from(["f4", "f8", "f2"]))
 def test_out_may_be_any_view_and_nothing_around_it_changes(data, shape, dtype):
     a, b, out = (data.draw(views(np.dtype(d), shape)) for d in ("f4", "i2", dtype))
@@ -183,7 +184,7 @@ WINDOWS = st.tuples(
 )
 
 
-@settings(max_examples=80)
+@examples(80)
 @given(st.sampled_from([3, 20, 70, 600]), st.lists(WINDOWS, min_size=3, max_size=3), st.booleans())
 def test_out_may_overlap_the_inputs_in_any_way(side, windows, in_place):
     def operands(buffer):

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from sampling import examples
 
 import kernelwise as kw
 
@@ -49,7 +50,7 @@ def test_interleaving_few_channels(channels, dtype):
         assert "simd_channels" in check(numbered((2, channels, pixels), dtype), (0, 2, 1))
 
 
-@settings(max_examples=100)
+@examples(100)
 @given(
     st.data(),
     st.lists(st.sampled_from([1, 2, 3, 4, 5, 9, 17, 40]), max_size=5),

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from sampling import examples
 
 import kernelwise as kw
 from kernelwise.backends.cpu import product_kernels
@@ -34,7 +35,7 @@ def check(a, b, dtype=None):
     return variants
 
 
-@settings(max_examples=70)
+@examples(70)
 @given(st.data(), SIDES, SIDES, SIDES, st.sampled_from([*FLOATS, "f4", "f4", "i4", "i1", "?"]))
 def test_every_kernel_on_any_shapes_batches_and_strides(data, m, k, n, dtype):
     batches = data.draw(

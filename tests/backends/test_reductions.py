@@ -3,8 +3,9 @@
 import float64_references as exact
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from sampling import examples
 
 import kernelwise as kw
 
@@ -55,7 +56,7 @@ def check(x, axis, keepdims=False):
         )
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(st.data(), SHAPES, st.sampled_from([*DTYPES, "f4", "f4", "f4"]), st.booleans())
 def test_any_axes_and_strides(data, shape, dtype, keepdims):
     x = data.draw(views(np.dtype(dtype), shape, ordinary))
@@ -113,7 +114,7 @@ def test_no_elements_no_axes_and_out():
     assert kw.sum(x, 0, out=x[0]).tolist() == [12, 15, 18, 21]
 
 
-@settings(max_examples=50)
+@examples(50)
 @given(st.data(), SHAPES, st.sampled_from([*FLOATS, "f4", "f4"]))
 def test_softmax_and_layer_norm(data, shape, dtype):
     x = data.draw(views(np.dtype(dtype), shape, ordinary))

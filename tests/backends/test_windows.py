@@ -5,8 +5,9 @@ import tracemalloc
 import float64_references as exact
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
+from sampling import examples, sweep
 
 import kernelwise as kw
 from kernelwise.codegen import compiler
@@ -60,7 +61,7 @@ def check_conv(name, x, weight, last, **options):
     return variants
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(st.data(), exact.window_options(), CHANNELS, DTYPES, st.booleans())
 def test_conv(data, geometry, channels, dtype, last):
     (extents, window, options), (inputs, outputs, groups) = geometry, channels
@@ -69,7 +70,7 @@ def test_conv(data, geometry, channels, dtype, last):
     check_conv("conv", x, weight, last, groups=groups, **options)
 
 
-@settings(max_examples=30)
+@examples(30)
 @given(st.data(), exact.window_options(), CHANNELS, DTYPES, st.booleans())
 def test_conv_transpose(data, geometry, channels, dtype, last):
     (extents, window, options), (inputs, outputs, groups) = geometry, channels
@@ -103,6 +104,7 @@ def test_conv_transpose(data, geometry, channels, dtype, last):
         ((1, 500, 1, 1), (70, 500, 1, 1), 1, 1, "simd_dots"),
     ],
 )
+@sweep(1 / 3)
 def test_conv_over_many_boxes_and_threads(four_cores, shape, weight, stride, groups, variant, last):
     x = ordinary(shape)
     x = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if last else x
@@ -130,6 +132,7 @@ def test_panels_that_are_packed_just_before_use(four_cores, dtype, order):
 
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize("outputs", [3, 7, 9, 15])
+@sweep(1 / 3)
 def test_outputs_that_fill_most_of_one_vector(outputs, last):
     x, weight = ordinary((1, 10, 6, 7)), ordinary((2 * outputs, 5, 2, 2), seed=1)
     x = np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if last else x
@@ -149,6 +152,7 @@ def test_outputs_that_fill_most_of_one_vector(outputs, last):
         ((1, 2, 70_001), 3, 1),
     ],
 )
+@sweep(1 / 3)
 def test_channels_first_rows_are_read_where_they_lie(
     four_cores, shape, window, padding, stride, at_end
 ):
@@ -163,7 +167,7 @@ def test_channels_first_rows_are_read_where_they_lie(
         assert_same(result, expected)
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(
     st.data(),
     exact.window_options(lambda window: window - 1),
@@ -324,6 +328,7 @@ def in_blocks(x, block, padding=0):
         ((6, 7), 3, 4, 7, 1),
     ],
 )
+@sweep(1 / 3)
 def test_blocked_layouts(extents, block, inputs, outputs, groups):
     """What lies in the padding of x is never used, and that of the result is zero."""
     rank, layout = len(extents), f"NC{'DHW'[-len(extents) :]}{block}c"

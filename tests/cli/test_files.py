@@ -12,9 +12,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from onnx_graphs import model_of, node, normal, one_node
+from sampling import examples
 
 import kernelwise as kw
 from kernelwise import cli
@@ -52,7 +53,7 @@ def assert_equal(actual, expected):
     np.testing.assert_array_equal(actual, expected, strict=True)
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(
     shape=st.tuples(*[st.sampled_from([0, 1, 2, 3, 5, 9, 9])] * 4),
     layouts=st.tuples(*[st.sampled_from(["NCHW", "NHWC", "WCNH", "NCHW4c", "CHWN8c"])] * 2),

@@ -7,8 +7,9 @@ import weakref
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from sampling import examples
 
 import kernelwise as kw
 
@@ -148,7 +149,7 @@ STEPS = [
 ]
 
 
-@settings(max_examples=60)
+@examples(60)
 @given(views(np.dtype("i4"), (6, 4, 10)), st.lists(st.sampled_from(STEPS), min_size=1, max_size=6))
 def test_random_chains_of_ops_and_views(x, steps):
     def chain(x, y):

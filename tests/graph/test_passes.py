@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from sampling import examples
 
 import kernelwise as kw
 
@@ -101,7 +102,7 @@ LAYERS = [
 ]
 
 
-@settings(max_examples=25)
+@examples(25)
 @given(st.lists(st.tuples(st.sampled_from(LAYERS), st.integers(0, 5)), min_size=2, max_size=6))
 def test_random_networks_with_forks_and_joins(layers):
     def network(x):

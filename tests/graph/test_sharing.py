@@ -6,8 +6,9 @@ from itertools import product
 import float64_references as exact
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from sampling import examples
 
 import kernelwise as kw
 from kernelwise.backends.cpu import geometry
@@ -44,7 +45,7 @@ def test_each_state_of_a_loop_comes_from_the_last_by_one_kernel(gather):
     assert compiler.compiled.cache_info().misses - loaded <= 1
 
 
-@settings(max_examples=20)
+@examples(20)
 @given(st.data())
 def test_states_that_are_joined_in_any_way(data):
     picks = st.lists(st.integers(0, 4), min_size=1, max_size=5)

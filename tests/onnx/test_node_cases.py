@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 from onnx.backend.test.loader import load_model_tests
+from sampling import sample
 
 import kernelwise as kw
 from kernelwise.onnx import Backend
@@ -50,9 +51,22 @@ def cases():
         return [case for case in load_model_tests(kind="node") if is_in_scope(case)]
 
 
+def group_of(case):
+    first, *others = case.model.graph.node
+    return "float16" in case.name or "fp16" in case.name if others else first.op_type
+
+
 def test_node_cases_are_right_or_refused(cases):
+    assert len(cases) > 900
     refused, wrong = {}, {}
     for case in cases:
+        try:
+            Backend.prepare(case.model)
+        except kw.ModelError as error:
+            refused[case.name] = str(error)
+    # Loading is quick and running is not. Each op's own cases, and the expanded, have a sample.
+    accepted = [case for case in cases if case.name not in refused]
+    for case in sample(accepted, 1 / 12, lambda case: case.name, group_of):
         try:
             with kw.config(frozen=True):
                 check(case)
@@ -62,7 +76,7 @@ def test_node_cases_are_right_or_refused(cases):
             wrong[case.name] = repr(error)[:400]
     print(f"{len(cases)} cases, of which {len(refused)} are refused:", *refused)
     assert not wrong
-    assert len(cases) > 900 and len(refused) <= 0.025 * len(cases)
+    assert len(refused) <= 0.025 * len(cases)
     assert all("not supported" in message for message in refused.values())
     tried = {n.op_type for c in cases if c.name not in refused for n in c.model.graph.node}
     assert OPERATORS.keys() - tried <= {"Not"}  # whose cases are of opset 1

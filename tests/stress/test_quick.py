@@ -6,6 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from sampling import sweep
 from stress import differential, growth, sanitizers
 from stress.drawing import Draw
 from stress.readers import READERS
@@ -15,6 +16,7 @@ import kernelwise as kw
 
 
 @pytest.mark.parametrize("seed", range(20))
+@sweep(1 / 3)
 def test_random_cases(seed):
     differential.run_seed(seed, Counter(), Counter())
 
@@ -42,6 +44,7 @@ def test_random_cases_notice_a_fault(monkeypatch, damage, message):
     ("part", "scale"),
     [("threads", 0.02), ("forks", 0.02), ("kills", 0.05), ("full-disk", 0.1), ("no-memory", 1)],
 )
+@sweep(1 / 3)
 def test_in_a_process_of_its_own(part, scale):
     command = [sys.executable, Path(__file__).with_name("run.py"), part, "--scale", str(scale)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=240)
@@ -78,5 +81,6 @@ def test_a_reader_on_damaged_input(monkeypatch, tmp_path, request, name, runs):
 
 
 @pytest.mark.parametrize("workload", growth.USUAL_SIZES, ids=lambda workload: workload.__name__)
+@sweep(1 / 3)
 def test_work_and_memory_grow_linearly(workload):
     assert growth.check(workload, 0.15)

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from elftools.elf.elffile import ELFFile
+from sampling import sweep
 
 import kernelwise as kw
 from kernelwise.backends.cpu import declare, weights
@@ -133,6 +134,7 @@ def every_formula_and_cast():
 
 
 @pytest.mark.parametrize("target", FOREIGN, ids=lambda target: target.cpu)
+@sweep(1 / 4)
 def test_no_kernel_calls_a_library(generate_for, target):
     generate_for(target)
     for call in CALLS.values():
@@ -192,6 +194,7 @@ def emulate(stage, plan, folder):
 
 
 @pytest.mark.parametrize("name", CALLS)
+@sweep(1 / 4)
 def test_neon_kernels_under_qemu(generate_for, tmp_path, name):
     if not (
         shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc")

@@ -7,13 +7,15 @@ import sys
 from pathlib import Path
 
 import pytest
+import sampling
 
 import kernelwise as kw
 from kernelwise.codegen import targets
 from kernelwise.core import hardware
 
 TESTS = Path(__file__).parent.parent
-# In parts of about equal time, which workers can share.
+_SHARE = 1 / 12
+# In full they run in parts of about equal time, which workers can share.
 _APART = {
     "elementwise": ["backends/test_elementwise.py"],
     "windows": ["backends/test_windows.py", "backends/test_winograd.py"],
@@ -25,6 +27,9 @@ PARTS = _APART | {
         *("codegen/test_transcendental.py", "codegen/test_language.py", "graph/test_jit.py"),
     ]
 }
+if not sampling.full:
+    PARTS = {"sample": [path for path in PARTS["others"] if not path.startswith("--")]}
+SAMPLING = "--full" if sampling.full else f"--share={_SHARE}"
 
 
 def run_kernel_tests(*arguments, **environment):
@@ -48,7 +53,7 @@ def test_on_an_older_cpu(cpu, part):
         pytest.skip(str(error))
     if target.isa is targets.host_target().isa:
         pytest.skip(f"the other tests run on {target.isa.name} itself")
-    run_kernel_tests(*PARTS[part], KERNELWISE_CPU=cpu)
+    run_kernel_tests(*PARTS[part], SAMPLING, KERNELWISE_CPU=cpu)
 
 
 def test_scheduled_for_a_named_cpu_with_the_hosts_instructions():
@@ -60,7 +65,7 @@ def test_scheduled_for_a_named_cpu_with_the_hosts_instructions():
 def test_with_the_lanes_and_tiles_of_avx512(part):
     if targets.host_target().isa is targets.AVX512:
         pytest.skip("the other tests run on AVX-512 itself")
-    run_kernel_tests(*PARTS[part], "--wide-vectors")
+    run_kernel_tests(*PARTS[part], SAMPLING, "--wide-vectors")
 
 
 def test_a_cpu_with_features_that_the_host_lacks_is_refused():

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from sampling import sweep
 
 import kernelwise as kw
 from kernelwise.testing import check_kernel
@@ -13,6 +14,7 @@ KERNELS = kw.builtin_kernels().filter(lambda kernel: not kernel.key.variant.star
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.key.identifier)
+@sweep(1 / 16, per=lambda kernel: kernel.key.variant)
 def test_builtin_kernel_conforms(kernel):
     kw.negative(np.ones(1))  # loads LLVM here, and not in each child
     try:

@@ -3,6 +3,7 @@ import time
 
 import numpy as np
 import pytest
+from sampling import sweep
 from tuning.kit import c_loop, compiled
 
 import kernelwise as kw
@@ -92,6 +93,7 @@ def test_every_point_of_a_grid_is_checked(double):
 
 
 @pytest.mark.parametrize("example", [(), (ROWS, ROWS[0])])
+@sweep(1 / 2)
 def test_extents_that_belong_together_are_resized_together(example):
     @kw.op(name="rms_norm")
     def rms_norm(x, gain, eps=1e-5):
