@@ -10,6 +10,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 PAGE, CHART, README = ROOT / "docs/performance.md", ROOT / "docs/ratios.svg", ROOT / "README.md"
+RESULTS = ROOT / "benchmarks/results.md"
+_ON_THE_PAGE = ("machine", "overheads")
 _COLOURS = {"Tuned": "#1f6fb4", "Untuned": "#e08a1e"}
 
 
@@ -85,17 +87,17 @@ def _summary(ratios: Mapping[str, Mapping[str, list[float]]]) -> str:
 
 
 def write(sections: Mapping[str, str], titles: Mapping[str, str]) -> None:
-    """The summary and the chart take the other families from the page as it stands."""
+    """The summary and the chart take the other families from the results as they stand."""
     for name, text in sections.items():
-        _put(PAGE, name, text)
-    text = PAGE.read_text()
+        _put(PAGE if name in _ON_THE_PAGE else RESULTS, name, text)
+    text = RESULTS.read_text()
     ratios = {title: _ratios(_marked(name).findall(text)[0]) for name, title in titles.items()}
     for path in (PAGE, README):
         _put(path, "summary", _summary(ratios))
     _draw(ratios)
 
 
-def write_held(sections: Mapping[str, str], titles: Mapping[str, str]) -> None:
-    """A run for a named CPU leaves only its machine and its summary."""
+def write_summary(place: str, sections: Mapping[str, str], titles: Mapping[str, str]) -> None:
+    """A run for a named CPU, or on the second machine, leaves only its machine and its summary."""
     ratios = {title: _ratios(sections[name]) for name, title in titles.items() if name in sections}
-    _put(PAGE, "held", f"{sections['machine'].splitlines()[0]}\n\n{_summary(ratios)}")
+    _put(PAGE, place, f"{sections['machine'].splitlines()[0]}\n\n{_summary(ratios)}")

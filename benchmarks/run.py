@@ -69,11 +69,12 @@ def main() -> None:
     parser.add_argument("--only", default="", help="run the cases whose name contains this")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--write", action="store_true", help="put the output in the manual")
+    parser.add_argument("--second", action="store_true", help="write it as the second machine's")
     arguments = parser.parse_args()
     if unknown := set(arguments.families) - {*RACES, *STUDIES, *ON_REQUEST}:
         parser.error(f"unknown family {', '.join(unknown)}")
 
-    if arguments.write and arguments.only:
+    if (arguments.write or arguments.second) and arguments.only:
         parser.error("the manual takes whole families, so --write cannot go with --only")
 
     import page
@@ -83,9 +84,12 @@ def main() -> None:
         with page.copied() as output:
             run(family, arguments.only, arguments.rounds)
         sections[family] = output.getvalue()
-    if arguments.write:
-        write = page.write_held if os.environ.get("KERNELWISE_CPU") else page.write
-        write(sections, RACES | {"models": "Models"})
+    if arguments.write or arguments.second:
+        titles = RACES | {"models": "Models"}
+        if arguments.second or os.environ.get("KERNELWISE_CPU"):
+            page.write_summary("second" if arguments.second else "held", sections, titles)
+        else:
+            page.write(sections, titles)
 
 
 if __name__ == "__main__":
