@@ -103,7 +103,7 @@ def _pairs_panels(product: Product, tile: RegisterTile) -> bool:
 
 
 def _tail(problem: Problem, tile: RegisterTile) -> int:
-    """In a graph only a weight's columns get one: others vary by size, and each tail is new code."""
+    """In a graph only a weight's columns get one: others vary, and each tail is new code."""
     columns = _tiled(problem).columns.extent
     varies = problem.in_graph and not _packs_ahead(problem)
     return tile.tail(columns) if columns < _FEW_PANELS * tile.width and not varies else 0
