@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import kernelwise as kw
 from kernelwise.backends.cuda.torch_tensors import TorchTensors
@@ -99,3 +100,14 @@ def test_a_kernel_whose_captured_tensor_was_edited_is_validated_again(tmp_path):
     for middle, calls in [("3", 1), ("30", 0)]:
         printed = run_python(script, MIDDLE=middle, KERNELWISE_CACHE_DIR=str(tmp_path))
         assert printed == f"3.0 {calls}"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_tensor_without_memory_gives_no_address():
+    with FakeTensorMode():
+        fake = torch.empty(8)
+    freed = torch.ones(8)[4:]
+    freed.untyped_storage().resize_(0)
+    for tensor in (fake, freed):
+        with pytest.raises(ValueError, match="has no memory"):
+            TENSORS.describe(tensor)

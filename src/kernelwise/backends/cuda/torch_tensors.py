@@ -24,7 +24,7 @@ def _memory(tensor: Any) -> tuple[int, int]:
     """Where its storage starts, and its size. A view's own pointer is not null even with none."""
     try:
         storage = tensor.untyped_storage()
-        start = storage.data_ptr() if storage.device.type == "cuda" else 0
+        start = 0 if storage.device.type == "meta" else storage.data_ptr()  # as a fake one's is
     except RuntimeError:  # how a wrapper says that it has no storage
         start = 0
     if not start:
