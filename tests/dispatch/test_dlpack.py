@@ -105,9 +105,12 @@ class CopiesForNumpyToo(KeepsOneCopy):
     "kind", [IgnoresTheOption, PredatesTheOption, KeepsOneCopy, CopiesForNumpyToo]
 )
 def test_a_producer_that_exports_a_copy_is_read_but_is_no_out(kind):
+    cause = f"{kind.__name__}.*cop"
+    if not np.from_dlpack(X).flags.writeable:  # NumPy 2.0 imports every producer's memory so
+        cause += "|read-only"
     for function in (kw.negative, kw.jit(lambda x: -x), kw.op(lambda x: -x, name="minus")):
         assert_same(function(kind(X)), -X)
-        with pytest.raises(kw.Error, match=f"{kind.__name__}.*cop"):
+        with pytest.raises(kw.Error, match=cause):
             function(X, out=kind(np.zeros_like(X)))
 
 
