@@ -24,4 +24,6 @@ PAIRS = {
 def test_against_pytorch(each_kind_of_kernel, name):
     ours, theirs = PAIRS[name]
     x = np.concatenate([np.linspace(-30, 30, 6001), [np.nan, np.inf, -np.inf]])
+    # Now and then PyTorch 2.13 loses digits in its first such call, if that is on several threads.
+    theirs(torch.from_numpy(x[:1]))
     np.testing.assert_allclose(ours(x), theirs(torch.from_numpy(x)).numpy(), rtol=1e-14, atol=2e-15)
