@@ -57,7 +57,7 @@ def seconds(problem: Problem, fold: Fold) -> float:
     lanes = min(32 // fold.term.dtype.itemsize, power_of_two_within(axis.extent))
     steps = [Access.of(fold.dtypes[i], axis.strides[i]).step for i in range(fold.inputs)]
     terms = outputs * depth * sum(0.7 / lanes if step in (0, 1) else 1 for step in steps)
-    if operation_count(fold.term):
+    if operation_count(fold.term) > 1:  # one operation hides behind the loads
         terms += outputs * depth * instruction_count(fold.term) / (2 * lanes)
     # Each innermost run of terms is started, and added to a total, apart.
     runs = outputs * depth / max(1, fold.reduced[-1].extent)
