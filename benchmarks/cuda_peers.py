@@ -235,11 +235,11 @@ class Tables:
     """A case that fails or finds no time left costs only its own row. None stands for it."""
 
     def __init__(self, arguments: argparse.Namespace) -> None:
-        self._arguments, self._deadline = arguments, time.monotonic() + arguments.seconds
+        self.bind_arguments, self._deadline = arguments, time.monotonic() + arguments.seconds
         self.complete = True
 
     def _row(self, names: list[str], figures: list[str]) -> None:
-        shown = ["emulated"] * len(figures) if self._arguments.emulated else figures
+        shown = ["emulated"] * len(figures) if self.bind_arguments.emulated else figures
         print(f"| {' | '.join(names + shown)} |", flush=True)
 
     def _missing(self, case: Case, reason: str) -> None:
@@ -250,8 +250,8 @@ class Tables:
         if time.monotonic() > self._deadline:
             return self._missing(case, "no time was left")
         try:
-            turn = 0 if self._arguments.emulated else TURN_SECONDS
-            result = measure(case, self._arguments.rounds, turn)
+            turn = 0 if self.bind_arguments.emulated else TURN_SECONDS
+            result = measure(case, self.bind_arguments.rounds, turn)
         except Exception as error:
             traceback.print_exc()
             return self._missing(case, f"failed with {type(error).__name__}")
@@ -267,7 +267,11 @@ class Tables:
             f"\n### {title}\n\n| Case | Kernel | {OURS} | Of a copy's speed | Best peer | Ratio |"
         )
         print("|---|---|--:|--:|--:|--:|")
-        return [*map(self._measured, islice(cases(self._arguments.shrink), self._arguments.first))]
+        return [
+            *map(
+                self._measured, islice(cases(self.bind_arguments.shrink), self.bind_arguments.first)
+            )
+        ]
 
     def verdict(self, what: str, results: list[Result | None], figure: str, target: float) -> None:
         names = [what, f"{target:.2f}"]

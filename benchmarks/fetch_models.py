@@ -19,7 +19,7 @@ from unittest.mock import MagicMock
 from model_inputs import photographs
 from platformdirs import user_cache_path
 
-from kernelwise.core.files import replacing
+from kernelwise.core.system.files import replacing
 
 _TORCHVISION = [
     "",

@@ -14,7 +14,7 @@ import numpy as np
 import kernelwise as kw
 from kernelwise.backends.cpu import probes
 from kernelwise.core import settings
-from kernelwise.dispatch import tables
+from kernelwise.dispatch.reports import tables
 
 OURS = "kernelwise"
 TUNED, UNTUNED = f"{OURS} tuned", f"{OURS} untuned"

@@ -19,8 +19,8 @@ from harness import OURS, Call, Case, Result, duration
 from model_inputs import CASES, lines
 
 import kernelwise as kw
-from kernelwise.codegen import object_cache
 from kernelwise.core import settings
+from kernelwise.runtime import object_cache
 
 TUNING_SECONDS = 30
 STARTS = 3

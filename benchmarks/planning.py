@@ -14,8 +14,8 @@ from peers import in_torch
 from torch.nn import functional
 
 import kernelwise as kw
-from kernelwise.graph import arena
-from kernelwise.graph.planning import racing
+from kernelwise.graph.layout import tune_graph
+from kernelwise.graph.lower import arena
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 import resnet
@@ -51,10 +51,12 @@ def resnet_in_torch(weights, x: np.ndarray, memory_format) -> harness.Call:
 def other_plans(function, x: np.ndarray) -> dict[str, harness.Call]:
     """Each has had its own steps tuned, so that only its layouts can hold it back."""
     lowered, calls = function._lowered((x,), ()), {}
-    for name in racing.rivals(lowered.planner).keys() - {racing.PLANNED}:
-        steps = racing.steps_of(lowered.planner, racing.rivals(lowered.planner)[name])
-        racing.tune_steps(lowered.planner, steps, set(), time.perf_counter() + TUNING_SECONDS / 3)
-        steps = racing.steps_of(lowered.planner, racing.rivals(lowered.planner)[name])
+    for name in tune_graph.rivals(lowered.planner).keys() - {tune_graph.PLANNED}:
+        steps = tune_graph.steps_of(lowered.planner, tune_graph.rivals(lowered.planner)[name])
+        tune_graph.tune_steps(
+            lowered.planner, steps, set(), time.perf_counter() + TUNING_SECONDS / 3
+        )
+        steps = tune_graph.steps_of(lowered.planner, tune_graph.rivals(lowered.planner)[name])
         calls[name] = bound(lowered.program(steps)[0], x)
     return dict(sorted(calls.items()))
 

@@ -27,7 +27,8 @@ def describe_machine() -> None:
     import threadpoolctl
 
     from kernelwise.codegen.targets import host_target
-    from kernelwise.core import hardware, settings
+    from kernelwise.core import settings
+    from kernelwise.core.system import hardware
 
     blas = [
         pool["architecture"] for pool in threadpoolctl.threadpool_info() if "architecture" in pool

@@ -18,9 +18,11 @@ import numpy as np
 
 import kernelwise as kw
 from kernelwise.core import settings
-from kernelwise.tuning import candidates, runners, store, trials
-from kernelwise.tuning.measuring import MARGIN
-from kernelwise.tuning.records import Name
+from kernelwise.tuning.measure import runners, trials
+from kernelwise.tuning.measure.race import MARGIN
+from kernelwise.tuning.select import candidates
+from kernelwise.tuning.store import record_files
+from kernelwise.tuning.store.records import Name
 
 TUNINGS = 10
 ROUNDS_PER_TUNING = 3
@@ -96,7 +98,7 @@ class Yardstick:
     """Times every candidate, in a new order each round, on arrays of its own."""
 
     def __init__(self, case: Case) -> None:
-        (stage,) = case.function._stages(case.arguments, ())
+        (stage,) = case.function.stages(case.arguments, ())
         task = stage.task
         values = stage.values or trials.made_up_inputs(task)
         self._operands = trials.Trial(task, values, with_output=not task.allocates).operands
@@ -140,7 +142,7 @@ class Result(NamedTuple):
 
 
 def study(case: Case) -> Result:
-    store.clear()
+    record_files.clear()
     untuned = winner(kw.explain(case.function, *case.arguments))
     yardstick, winners = Yardstick(case), []
     for _ in range(TUNINGS):
@@ -171,7 +173,7 @@ def main() -> None:
                 f"{r.candidates} | {r.untuned:.1%} | {r.tuned:.1%} | {r.winners} | {r.spread:.1%}"
             )
             print(f"| {case.name} | {cells} |", flush=True)
-    store.forget()
+    record_files.forget()
     print()
     for label, field in [
         ("Untuned", "untuned"),

@@ -1,6 +1,6 @@
 /* The plan runner. A program numbers its buffers in one row of slots: the operands it is called
  * with, its constants, the arrays it allocates, and last a status word (slot -1). It trusts that operands
- * have the geometry it was made for; the call cache sees to that. core/plan.py documents the tuples
+ * have the geometry it was made for; the call cache sees to that. core/kernels/plan.py documents the tuples
  * that are parsed here. */
 #include "module.h"
 
@@ -85,13 +85,13 @@ static int check_slot(const Program *self, Py_ssize_t slot) {
 }
 
 static int parse_step(const Program *self, PyObject *description, Step *step) {
-    PyObject *function, *places, *geometry, *owner;
+    PyObject *function, *places, *parameters, *owner;
     long long units, chunk, grain;
     Py_ssize_t scratch;
     int brief;
     Job *job = &step->job;
     if (!PyArg_ParseTuple(description, "OO!O!LLinpOOL", &function, &PyTuple_Type, &places, &PyTuple_Type,
-                          &geometry, &units, &chunk, &job->threads, &scratch, &brief, &step->failure, &owner, &grain))
+                          &parameters, &units, &chunk, &job->threads, &scratch, &brief, &step->failure, &owner, &grain))
         return -1;
     if (PyTuple_GET_SIZE(places) >= MAX_ARRAYS || chunk < 1) {
         PyErr_Format(PyExc_ValueError, "a launch takes under %d arrays and a positive chunk", MAX_ARRAYS);
@@ -102,7 +102,7 @@ static int parse_step(const Program *self, PyObject *description, Step *step) {
         step->callable = function;
     else if (!(job->function = (KernelFunction)PyLong_AsVoidPtr(function)))
         return PyErr_Format(PyExc_ValueError, "a launch needs a function's address"), -1;
-    if (!(job->geometry = parse_integers(geometry))) return -1;
+    if (!(job->parameters = parse_integers(parameters))) return -1;
     if (!(step->places = PyMem_Calloc(PyTuple_GET_SIZE(places) + 1, sizeof(Place)))) return PyErr_NoMemory(), -1;
     job->array_count = (int)PyTuple_GET_SIZE(places);
     for (int i = 0; i < job->array_count; i++) {
@@ -164,7 +164,7 @@ static void program_dealloc(Program *self) {
         Step *step = &self->steps[i];
         for (int j = 0; j < step->job.array_count; j++) free_spec(&step->places[j].view);
         PyMem_Free(step->places);
-        PyMem_Free((void *)step->job.geometry);
+        PyMem_Free((void *)step->job.parameters);
     }
     PyMem_Free(self->allocations);
     PyMem_Free(self->steps);
@@ -279,7 +279,7 @@ static int run_steps(const Program *self, Slot *slots, PyObject *const *operands
         interpreter.shared = job.threads > 1;
         if (!step->brief) leave_python(&interpreter);
         if (step->brief && job.threads == 1 && !job.scratch)
-            job.function(arrays, job.geometry, 0, job.units * job.grain);
+            job.function(arrays, job.parameters, 0, job.units * job.grain);
         else
             outcome = threads_run(&job, interpreter.released ? &interrupt : NULL);
         if (outcome == JOB_DONE && !*status) continue;

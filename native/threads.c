@@ -103,7 +103,7 @@ static JobOutcome work(const Job *job, Worker *shares, int count, int own, const
             int64_t begin = atomic_fetch_add_explicit(&share->next, job->chunk, memory_order_relaxed);
             if (begin >= share->end) break;
             int64_t end = share->end - begin > job->chunk ? begin + job->chunk : share->end;
-            job->function(arrays, job->geometry, begin * job->grain, end * job->grain);
+            job->function(arrays, job->parameters, begin * job->grain, end * job->grain);
             if (interrupt ? interrupt->requested(interrupt->context) : own && atomic_load(&pool.abandoned))
                 outcome = JOB_INTERRUPTED;
         }

@@ -9,13 +9,13 @@
 #define MAX_ARRAYS 64
 
 /* Every native kernel, generated or a user's, does the units of work from begin to end. */
-typedef void (*KernelFunction)(void **arrays, const int64_t *geometry, int64_t begin, int64_t end);
+typedef void (*KernelFunction)(void **arrays, const int64_t *parameters, int64_t begin, int64_t end);
 
 typedef struct {
     KernelFunction function;
     void **arrays;
     int array_count;
-    const int64_t *geometry;
+    const int64_t *parameters;
     int64_t units;
     int64_t chunk;  /* units per call: the grain of both work stealing and interruption */
     int64_t grain;  /* the function sees begin and end multiplied by this */

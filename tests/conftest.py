@@ -29,8 +29,9 @@ def pytest_addoption(parser):
 
 def generate_in_the_shape_of_avx512():
     """The same lanes and tiles, which LLVM then splits into the instructions we have."""
-    from kernelwise.backends.cpu import declare
-    from kernelwise.codegen import targets, values
+    from kernelwise.backends.cpu.common import declare
+    from kernelwise.codegen import targets
+    from kernelwise.codegen.language import values
 
     own = targets.host_target()
     wide = dataclasses.replace(own.isa, vector_bytes=64, registers=32)
@@ -83,7 +84,8 @@ def each_kind_of_kernel(request):
 @pytest.fixture
 def four_cores(monkeypatch):
     """Threads are used even on a machine with one core."""
-    from kernelwise.core import cgroups, hardware, settings
+    from kernelwise.core import settings
+    from kernelwise.core.system import cgroups, hardware
 
     monkeypatch.setattr(hardware.os, "sched_getaffinity", lambda _: {0, 1, 2, 3})
     monkeypatch.setattr(cgroups, "cores", lambda _: 4)

@@ -62,7 +62,7 @@ def quietly(function, *args, **kwargs):
 
 def every_kernel(function, *args, **kwargs):
     """Yield (key, result) for each kernel that takes the call, with that kernel forced."""
-    op = getattr(getattr(function, "_op", None), "name", "fused")
+    op = getattr(getattr(function, "op", None), "name", "fused")
     ran = 0
     for kernel in kw.registry.filter(lambda kernel: kernel.key.op == op):
         try:

@@ -2,7 +2,10 @@
 
 from kernelwise.backends import builtin_kernels
 from kernelwise.core import thread_limits as _thread_limits
-from kernelwise.core.dtypes import dtype_info
+from kernelwise.core.arrays.dtypes import dtype_info
+from kernelwise.core.arrays.layout_hint import LayoutHint
+from kernelwise.core.arrays.layout_inference import infer_layout
+from kernelwise.core.arrays.layouts import Layout
 from kernelwise.core.errors import (
     DeviceError,
     DTypeError,
@@ -13,21 +16,20 @@ from kernelwise.core.errors import (
     NoKernelError,
     ShapeError,
 )
-from kernelwise.core.hints import LayoutHint
-from kernelwise.core.kernel import Kernel
-from kernelwise.core.keys import KernelKey
-from kernelwise.core.layout_inference import infer_layout
-from kernelwise.core.layouts import Layout
-from kernelwise.core.registry import Priority, Registry
-from kernelwise.core.registry import default_registry as registry
-from kernelwise.core.requirements import Requires
+from kernelwise.core.kernels.kernel import Kernel
+from kernelwise.core.kernels.keys import KernelKey
+from kernelwise.core.kernels.registry import Priority, Registry
+from kernelwise.core.kernels.registry import default_registry as registry
+from kernelwise.core.kernels.requirements import Requires
 from kernelwise.core.settings import config, set_config
-from kernelwise.dispatch import plugins as _plugins
-from kernelwise.dispatch.custom_function import op
-from kernelwise.dispatch.explaining import explain, tune
-from kernelwise.dispatch.plotting import plot
-from kernelwise.dispatch.profiling import profile
-from kernelwise.dispatch.statistics import reset_stats, stats
+from kernelwise.dispatch.calls import plugins as _plugins
+from kernelwise.dispatch.calls.custom_function import op
+from kernelwise.dispatch.explain import explain, tune
+from kernelwise.dispatch.reports.plot import plot
+from kernelwise.dispatch.reports.profiler import profile
+from kernelwise.dispatch.reports.statistics import reset_stats, stats
+from kernelwise.frontends.numpy.codecs import register_dtype
+from kernelwise.frontends.numpy.jit_function import jit
 from kernelwise.functions import internal as _internal  # noqa: F401 (declares its ops)
 from kernelwise.functions.elementwise import (
     abs,
@@ -69,10 +71,8 @@ from kernelwise.functions.network import (
 )
 from kernelwise.functions.preference import preferred_layout
 from kernelwise.functions.reductions import max, mean, min, sum
-from kernelwise.graph.codecs import register_dtype
-from kernelwise.graph.compiled import jit
 from kernelwise.onnx import load_onnx
-from kernelwise.tuning.transfer import export_tuning, import_tuning
+from kernelwise.tuning.store.transfer import export_tuning, import_tuning
 
 __version__ = "0.1.0"
 __all__ = [
@@ -155,5 +155,5 @@ __all__ = [
 
 registry.merge(builtin_kernels())
 # Finding plug-ins is slow and they import this package, so they wait for the first use.
-registry._on_first_use.append(_plugins.load)
+registry.on_first_use.append(_plugins.load)
 _thread_limits.register()

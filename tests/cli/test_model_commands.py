@@ -10,8 +10,8 @@ from onnx_graphs import assert_agrees, model_of, node, normal, one_node, small_n
 import kernelwise as kw
 from kernelwise import cli
 from kernelwise.cli import cache, comparing
-from kernelwise.tuning import store
-from kernelwise.tuning.records import Measurement, Ranking, RecordKey
+from kernelwise.tuning.store import record_files
+from kernelwise.tuning.store.records import Measurement, Ranking, RecordKey
 
 from support import run_python
 
@@ -173,8 +173,8 @@ def test_cache_show_sums_up_a_whole_plan_and_counts_a_gpu_as_this_machine(
     monkeypatch.setenv("KERNELWISE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(cache, "gpus", lambda: ([{"model": "A", "fingerprint": gpu}], None))
     won = Measurement("throughput", "planned", 1, gpu, 1e-3, 1e-3, "s", 1.0, modes, 1.0)
-    record = store.load(RecordKey(gpu, "graph", gpu, 1, (1, 3, 64, 256)))
-    store.save(record, [won, Ranking("throughput", (("planned", 1),), 1.0)])
+    record = record_files.load(RecordKey(gpu, "graph", gpu, 1, (1, 3, 64, 256)))
+    record_files.save(record, [won, Ranking("throughput", (("planned", 1),), 1.0)])
     printed = command("cache", "show")
-    store.forget()
+    record_files.forget()
     assert "graph(inputs up to [1, 3, 64, 256]; 5 steps: 3 NHWC, 2 as written)" in printed

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 from kernelwise import _kwnative
-from kernelwise.codegen.builder import generate
-from kernelwise.codegen.compiler import compiled
+from kernelwise.codegen.language.builder import generate
+from kernelwise.codegen.llvm.compiler import compiled
 from kernelwise.codegen.targets import SSE, host_target
-from kernelwise.core.dtypes import float32, int32, int64
-from kernelwise.core.plan import Launch
+from kernelwise.core.arrays.dtypes import float32, int32, int64
+from kernelwise.core.kernels.plan import Launch
 
 from support import against_unreadable_page
 
@@ -22,7 +22,7 @@ def run(kernel, arrays, geometry=(), *arguments):
 def weighted_column_sums(k, vectors):
     """The example of docs/architecture.md: out = weights @ matrix, for a narrow matrix."""
     matrix, weights, out = (k.array(index, float32) for index in range(3))
-    rows, columns, lanes = k.geometry.scalar(0), k.geometry.scalar(1), k.lanes(float32)
+    rows, columns, lanes = k.parameters.scalar(0), k.parameters.scalar(1), k.lanes(float32)
     masks = [k.first_lanes(columns - v * lanes, lanes) for v in range(vectors)]
     sums = k.accumulators(1, vectors, float32)
     for row in k.range(rows):
@@ -46,7 +46,7 @@ def test_loops_accumulators_and_masks(rows, columns):
 
 def test_while_and_branches():
     def collatz_steps(k):
-        n, steps = k.variable(k.geometry.scalar()), k.variable(0)
+        n, steps = k.variable(k.parameters.scalar()), k.variable(0)
         for _ in k.loop_while(lambda: n.value != 1):
             n.value = k.choose(n.value % 2 == 0, lambda: n.value // 2, lambda: 3 * n.value + 1)
             steps.value += 1

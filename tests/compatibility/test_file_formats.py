@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import kernelwise as kw
-from kernelwise.core import devices
-from kernelwise.graph.planning.planner import Planner
+from kernelwise.core.arrays import devices
+from kernelwise.graph.layout.planner import Planner
 from kernelwise.ops.custom import CustomOp
-from kernelwise.tuning import store
-from kernelwise.tuning.contest import Contest
+from kernelwise.tuning.select.contest import Contest
+from kernelwise.tuning.store import record_files
 
 from support import assert_same
 
@@ -37,7 +37,7 @@ def as_when_written(monkeypatch):
 
 @pytest.fixture
 def stored():
-    shutil.copytree(HERE / "store", store.folder())
+    shutil.copytree(HERE / "store", record_files.folder())
 
 
 def test_an_exported_file_chooses_the_kernel():
@@ -55,7 +55,7 @@ def test_the_same_is_written_as_was_read(tmp_path):
     samples = list((HERE / "store").glob("*/*.json"))
     assert len(samples) == 2
     for sample in samples:
-        written = store.folder() / sample.relative_to(HERE / "store")
+        written = record_files.folder() / sample.relative_to(HERE / "store")
         assert json.loads(written.read_text()) == json.loads(sample.read_text())
 
 

@@ -12,15 +12,18 @@ import kernelwise as kw
 import kernelwise.onnx
 import kernelwise.testing
 from kernelwise import cli
-from kernelwise.core import dtypes, problem, settings
-from kernelwise.dispatch import profiling, reports, statistics
-from kernelwise.dispatch.function import OpFunction
-from kernelwise.onnx import declarations
+from kernelwise.core import settings
+from kernelwise.core.arrays import dtypes
+from kernelwise.core.kernels import problem
+from kernelwise.dispatch.calls.base import Function
+from kernelwise.dispatch.calls.op_function import OpFunction
+from kernelwise.dispatch.reports import profiler, report, statistics
+from kernelwise.frontends.onnx import declarations
 
 LISTING = Path(__file__).with_name("public.txt")
 # Users never name these types, but are handed them.
 RESULTS = [
-    *(reports.Report, reports.Step, reports.Candidate, profiling.Profile, profiling.Row),
+    *(report.Report, report.Step, report.Candidate, profiler.Profile, profiler.Row),
     *(statistics.Stats, statistics.OpStats, statistics.KernelStats),
     *(declarations.Port, declarations.Metadata, OpFunction),
 ]
@@ -31,6 +34,16 @@ PARTLY_PUBLIC = {
     dtypes.DTypeInfo: "dtype itemsize name",
     kw.Kernel: "check cost function key requires supports",
     kw.Layout: "axes block channel_axis channels_first ndim permutation_to",
+}
+
+
+# Other modules of the package use these members. The manual does not offer them to users.
+INTERNAL = {
+    kw.KernelKey: "with_op",
+    kw.Registry: "define has_user_kernels kernels_for on_first_use priority_of transaction",
+    kw.Requires: "unmet_by",
+    Function: "normalise_call outline stages to_plain_arrays tune_call",
+    OpFunction: "bind_arguments op split_arguments",
 }
 
 
@@ -45,6 +58,7 @@ def members(cls):
     names = {name for base in ours for name in vars(base)}
     names |= {f.name for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
     names |= set(vars(cls())) if cls is kw.Registry else set()
+    names -= {name for base in ours for name in INTERNAL.get(base, "").split()}
     if cls in PARTLY_PUBLIC:
         names &= set(PARTLY_PUBLIC[cls].split())
     for name in sorted(name for name in names if name[0] != "_"):

@@ -11,10 +11,10 @@ from compatibility.test_public_names import public
 from tuning.kit import expects_a_failure
 
 import kernelwise as kw
-from kernelwise.core import devices
-from kernelwise.graph.planning.planner import Planner
-from kernelwise.tuning import limits, store
-from kernelwise.tuning.contest import Contest
+from kernelwise.core.arrays import devices
+from kernelwise.graph.layout.planner import Planner
+from kernelwise.tuning.select.contest import Contest
+from kernelwise.tuning.store import machine_limits, record_files
 
 each_release = pytest.mark.parametrize("release", sorted(RELEASES.iterdir()), ids=lambda p: p.name)
 
@@ -104,7 +104,7 @@ def records(request, release):
     """Those of the release, which are now in this process's store by one way or the other."""
     written = records_in(release / "exported.json")
     if request.param == "store":
-        shutil.copytree(release / "store", store.folder())
+        shutil.copytree(release / "store", record_files.folder())
     else:
         assert kw.import_tuning(release / "exported.json") == len(written)
     return written
@@ -133,6 +133,8 @@ def test_the_same_calls_still_find_their_records(records, monkeypatch):
 
 @each_release
 def test_the_machines_limits_are_not_measured_again(release, monkeypatch):
-    (path,) = shutil.copytree(release / "store", store.folder()).glob("*/limits.json")
+    (path,) = shutil.copytree(release / "store", record_files.folder()).glob("*/limits.json")
     monkeypatch.setitem(vars(devices.HOST), "fingerprint", path.parent.name)
-    assert limits.peak_flops(1) == json.loads(path.read_text())["float32 flops on 1 threads"]
+    assert (
+        machine_limits.peak_flops(1) == json.loads(path.read_text())["float32 flops on 1 threads"]
+    )

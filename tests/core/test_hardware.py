@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from kernelwise.core import hardware
+from kernelwise.core.system import hardware
 
 from support import run_python
 
@@ -101,7 +101,7 @@ def test_the_output_pool_and_the_probes_stay_within_a_limit_on_memory(tmp_path):
     script = """
         import tracemalloc
         from kernelwise.tuning import limits
-        kw.core.cgroups.memory_bytes = lambda _: 512_000_000
+        kw.core.system.cgroups.memory_bytes = lambda _: 512_000_000
         kw.core.settings.reread_environment()
         x = np.ones(1 << 20)
         results = [kw.negative(x) for _ in range(8)]

@@ -5,7 +5,7 @@ import array_api_strict as xp
 import numpy as np
 import pytest
 
-from kernelwise.core.identity import digest
+from kernelwise.core.system.digests import digest
 
 from support import run_python
 
@@ -61,7 +61,7 @@ def test_an_edit_changes_the_digest(old, new):
 
 def test_comments_position_and_process_change_nothing():
     assert digest_of("\n# moved down\n" + SOURCE) == digest_of(SOURCE)
-    script = SOURCE + "from kernelwise.core.identity import digest; print(digest(kernel))"
+    script = SOURCE + "from kernelwise.core.system.digests import digest; print(digest(kernel))"
     assert run_python(script, PYTHONHASHSEED="1") == run_python(script, PYTHONHASHSEED="2")
 
 

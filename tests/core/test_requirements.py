@@ -1,13 +1,13 @@
 import pytest
 
 import kernelwise as kw
-from kernelwise.core.hardware import Hardware
+from kernelwise.core.system.hardware import Hardware
 
 MACHINE = Hardware("x86_64", "made up", frozenset({"avx2", "sse42"}), 32 << 10, 1 << 20, 8 << 20)
 
 
 def unmet(capability=(8, 6), **needs):
-    return kw.Requires(**needs)._unmet(MACHINE, lambda: 2e10, capability)
+    return kw.Requires(**needs).unmet_by(MACHINE, lambda: 2e10, capability)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_each_requirement_is_checked(field, met, beyond, reason):
 
 
 def test_bandwidth_is_measured_only_when_it_matters():
-    assert kw.Requires(l1_bytes=1)._unmet(MACHINE, pytest.fail, None) is None
+    assert kw.Requires(l1_bytes=1).unmet_by(MACHINE, pytest.fail, None) is None
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernelwise.core import shapes
+from kernelwise.core.arrays import shapes
 
 from support import views
 

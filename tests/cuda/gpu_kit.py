@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 import kernelwise as kw
-from kernelwise.core.dtypes import dtype_name
+from kernelwise.core.arrays.dtypes import dtype_name
 
 EMULATED = Path(cupy.__file__).parent.name == "device"
 machine = sys.modules.get("machine")
@@ -100,7 +100,7 @@ def to_torch(array, index=0):
 
 
 def op_name(function):
-    return getattr(getattr(function, "_op", None), "name", "fused")
+    return getattr(getattr(function, "op", None), "name", "fused")
 
 
 def forced(kernel, function, *args, **kwargs):

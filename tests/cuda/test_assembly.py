@@ -8,7 +8,7 @@ from gpu_kit import assemble, cuda_keys, op_name, to_gpu
 
 import kernelwise as kw
 from kernelwise.backends.cuda.launches import KernelCall
-from kernelwise.codegen import compiler
+from kernelwise.codegen.llvm import compiler
 from kernelwise.codegen.targets import gpu_target
 from kernelwise.functions.internal import gather
 

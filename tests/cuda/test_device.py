@@ -10,7 +10,7 @@ from gpu_kit import cuda_keys, forced, machine, on_gpu, to_gpu
 import kernelwise as kw
 from kernelwise import _kwnative
 from kernelwise.backends.cuda import device, launches, sweep_code
-from kernelwise.codegen.gpu import GpuBuilder
+from kernelwise.codegen.language.gpu import GpuBuilder
 
 from support import assert_same, ordinary, sample
 

@@ -117,7 +117,7 @@ def test_arrays_at_any_address(offset):
 
 
 def test_a_launch_with_too_many_arguments_is_the_kernels_reason_to_decline(monkeypatch):
-    monkeypatch.setattr("kernelwise.codegen.gpu.MAX_WORDS", 2)
+    monkeypatch.setattr("kernelwise.codegen.language.gpu.MAX_WORDS", 2)
     with pytest.raises(kw.NoKernelError, match=r"negative/cuda_rows.*: the arrays have too many"):
         kw.negative(to_gpu(np.ones((3, 5))))
 

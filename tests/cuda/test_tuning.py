@@ -12,9 +12,9 @@ from tuning.fake_nvml import nvml_over
 from tuning.kit import forget, registry  # noqa: F401
 
 import kernelwise as kw
-from kernelwise.core import identity
+from kernelwise.core.system import digests
 from kernelwise.testing import check_kernel
-from kernelwise.tuning.records import fingerprint
+from kernelwise.tuning.store.records import fingerprint
 
 from support import assert_same, ordinary
 
@@ -242,7 +242,7 @@ def test_editing_a_librarys_kernel_changes_its_digest():
         kind = type("Kernel", (), {"__module__": module, "__call__": None, "__name__": "same"})
         kernel = kind()
         vars(kernel).update(source)
-        return identity.digest(lambda x: kernel(x))
+        return digests.digest(lambda x: kernel(x))
 
     assert wrapped("cupy._core.raw", code="a") != wrapped("cupy._core.raw", code="b")
     assert wrapped("triton.jit", fn=lambda: 1) != wrapped("triton.jit", fn=lambda: 2)
@@ -295,7 +295,7 @@ def slow_host(registry, monkeypatch):  # noqa: F811
     """The host takes 50 ms over any negation, though the model expects less."""
     for kernel in registry.filter(lambda kernel: kernel.key.variant.startswith("simd")):
         registry.unregister(kernel.key)
-    monkeypatch.setattr(kw.negative._op, "reference", lambda _, x: time.sleep(0.05) or -x[0])
+    monkeypatch.setattr(kw.negative.op, "reference", lambda _, x: time.sleep(0.05) or -x[0])
 
 
 def test_offload_serves_only_where_it_measured_faster(slow_host):

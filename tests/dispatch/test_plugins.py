@@ -30,7 +30,7 @@ with warnings.catch_warnings(record=True) as caught:
     %s
     for _ in range(2):
         assert kw.negative(np.ones(3)).tolist() == [-1] * 3
-    print(sorted(k.key.variant for k in kw.registry if not k._generated), *kw.stats().kernels)
+    print(sorted(k.key.variant for k in kw.registry if not k.is_generated), *kw.stats().kernels)
 for warning in caught:
     print(warning.message)
 """

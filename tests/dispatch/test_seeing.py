@@ -11,7 +11,7 @@ import pytest
 from tuning.kit import timed_op
 
 import kernelwise as kw
-from kernelwise.tuning import limits, store
+from kernelwise.tuning.store import machine_limits, record_files
 
 X = np.arange(1000, dtype="f4")
 
@@ -22,7 +22,7 @@ def test_explain_runs_nothing_and_labels_each_figure(clock):
     add("unpriced", 0.01)
     add("unfit", 0.01, dtypes=["int8"])
     report = kw.explain(double, X)
-    assert (clock.log, store.everything()) == ([], [])
+    assert (clock.log, record_files.everything()) == ([], [])
     listed = [(c.kernel.variant, c.seconds, c.measured) for c in report.steps[0].candidates]
     assert listed == [("priced", 0.5, False)] + [
         (n, None, False) for n in ("unpriced", "reference", "unfit")
@@ -123,8 +123,8 @@ def test_stats_give_the_last_measured_time(clock):
 
 
 def test_a_profile_has_time_rates_and_a_trace(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "bandwidth", lambda footprint, threads: 1e9)
-    monkeypatch.setattr(limits, "peak_flops", lambda threads: 1e12)
+    monkeypatch.setattr(machine_limits, "bandwidth", lambda footprint, threads: 1e9)
+    monkeypatch.setattr(machine_limits, "peak_flops", lambda threads: 1e12)
     nap = kw.op(lambda x: (time.sleep(0.05), x + 1)[1], name="nap")
     chain = kw.jit(lambda x, gain: x * gain + 1)
     kw.add(X, X)
@@ -157,8 +157,8 @@ def test_a_profile_has_time_rates_and_a_trace(tmp_path, monkeypatch):
 
 
 def test_the_limits_are_measured():
-    assert 1e8 < limits.peak_flops(1) < 1e13
-    assert 1e8 < limits.bandwidth(1 << 16, 1) < 1e13
+    assert 1e8 < machine_limits.peak_flops(1) < 1e13
+    assert 1e8 < machine_limits.bandwidth(1 << 16, 1) < 1e13
 
 
 def test_a_plot_has_a_line_for_each_kernel(clock, tmp_path):

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from kernelwise.graph import arena
-from kernelwise.graph.views import new_buffer
+from kernelwise.graph.lower import arena
+from kernelwise.graph.lower.views import new_buffer
 
 
 @pytest.mark.parametrize("length", [5, 40, 700])

@@ -6,7 +6,7 @@ from tuning.kit import clock, registry  # noqa: F401
 
 import kernelwise as kw
 from kernelwise.graph import lowered
-from kernelwise.graph.planning import planner, racing
+from kernelwise.graph.layout import planner, tune_graph
 
 WEIGHT = np.ones((32, 32, 1, 1), "f4")
 
@@ -32,8 +32,8 @@ def slow(monkeypatch, clock):  # noqa: F811
 
     charge(planner.Planner, "puzzle", 0.3)
     charge(lowered, "serve", 0.1)
-    monkeypatch.setattr(racing.strategies, "tune_all", tune_all)
-    for module in (planner, racing):
+    monkeypatch.setattr(tune_graph.strategies, "tune_all", tune_all)
+    for module in (planner, tune_graph):
         monkeypatch.setattr(module, "perf_counter", clock.perf_counter)
     return clock
 
@@ -61,10 +61,12 @@ def test_a_plan_is_not_handed_on_from_size_to_size_without_end(slow):
 
 def test_a_rival_that_only_the_last_pricing_finds_has_its_steps_tuned(monkeypatch):
     kept = iter([["planned", "channels first", "channels last"], ["planned", "blocked"], []])
-    monkeypatch.setattr(racing, "_plausible", lambda plans, *_: {n: plans[n] for n in next(kept)})
+    monkeypatch.setattr(
+        tune_graph, "_plausible", lambda plans, *_: {n: plans[n] for n in next(kept)}
+    )
     layouts = []
     monkeypatch.setattr(
-        racing.strategies,
+        tune_graph.strategies,
         "tune_all",
         lambda tasks, *_: layouts.append({task.problem.layout for task, _ in tasks}),
     )

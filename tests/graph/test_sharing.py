@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from sampling import examples
 
 import kernelwise as kw
-from kernelwise.backends.cpu import geometry
-from kernelwise.codegen import compiler
+from kernelwise.backends.cpu.common import launch
+from kernelwise.codegen.llvm import compiler
 
 from support import assert_same, ordinary
 
@@ -172,9 +172,9 @@ def test_a_concatenation_that_extends_another_copies_two_parts(order):
     [*product(["simd_direct", "simd_winograd"], ["NHWC", "NCHW"]), ("simd_indirect", "NHWC")],
 )
 def test_convolutions_over_many_channels_share_their_code(monkeypatch, variant, layout):
-    addresses, paced = [], geometry.paced
+    addresses, compiled = [], launch.compiled
     monkeypatch.setattr(
-        geometry, "paced", lambda code, *rest: addresses.append(code) or paced(code, *rest)
+        launch, "compiled", lambda *given: addresses.append(compiled(*given)) or addresses[-1]
     )
     seen = []
     for channels in (68, 80, 92):

@@ -17,18 +17,18 @@ HERE, ROOT = Path(__file__).parent, Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 # What leans most on LLVM's interface, NumPy's rules and Typer.
 TESTS_FOR_THE_OLDEST = [
-    "backends/test_edge_cases.py",
-    "backends/test_epilogues.py",
+    "backends/cpu/test_edge_cases.py",
+    "backends/cpu/test_epilogues.py",
     "cli/test_files.py",
     "codegen/test_language.py",
-    "codegen/test_object_cache.py",
+    "runtime/test_object_cache.py",
     "compatibility",
     "dispatch/test_calls.py",
     "dispatch/test_dlpack.py",
     "dispatch/test_pickling.py::test_kinds_of_model",
-    "graph/test_jit.py",
+    "frontends/numpy/test_jit.py",
     "native/test_call_cache.py",
-    "onnx/test_model.py",
+    "frontends/onnx/test_model.py",
 ]
 
 

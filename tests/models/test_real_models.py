@@ -11,7 +11,7 @@ from model_inputs import CASES, files, lines, page, photographs
 from onnx_graphs import assert_agrees
 
 import kernelwise as kw
-from kernelwise.codegen import object_cache
+from kernelwise.runtime import object_cache
 
 onnxruntime.disable_telemetry_events()
 

@@ -4,7 +4,7 @@ import numpy as np
 
 import kernelwise as kw
 from kernelwise import _kwnative
-from kernelwise.codegen import compiler
+from kernelwise.codegen.llvm import compiler
 
 from support import assert_same, run_python
 

@@ -6,7 +6,7 @@ import pytest
 
 import kernelwise as kw
 from kernelwise import _kwnative
-from kernelwise.core.plan import Launch
+from kernelwise.core.kernels.plan import Launch
 
 from support import THREADED, run_python
 
@@ -14,7 +14,7 @@ KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64
 WITH_FOUR_CORES = """
 import os, time
 os.sched_getaffinity = lambda _: range(4)
-kw.core.cgroups.cores = lambda _: 4
+kw.core.system.cgroups.cores = lambda _: 4
 x = np.ones(1 << 20, "f4")
 """
 

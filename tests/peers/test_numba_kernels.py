@@ -6,7 +6,7 @@ from numba import types
 from tuning.kit import candidate, expects_a_failure, forget, registry, served  # noqa: F401
 
 import kernelwise as kw
-from kernelwise.core.identity import digest
+from kernelwise.core.system.digests import digest
 from kernelwise.testing import check_kernel
 
 X = np.arange(1001, dtype="f4")

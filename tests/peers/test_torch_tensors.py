@@ -7,8 +7,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import kernelwise as kw
 from kernelwise.backends.cuda.torch_tensors import TorchTensors
-from kernelwise.core.devices import DeviceArray
-from kernelwise.core.identity import digest
+from kernelwise.core.arrays.devices import DeviceArray
+from kernelwise.core.system.digests import digest
 
 from support import DTYPES, run_python
 

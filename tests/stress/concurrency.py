@@ -19,10 +19,11 @@ from stress.drawing import Draw
 
 import kernelwise as kw
 from kernelwise import _kwnative
-from kernelwise.codegen import compiler
-from kernelwise.core import cgroups, hardware, settings
-from kernelwise.core.cache import BoundedCache
-from kernelwise.tuning import store
+from kernelwise.codegen.llvm import compiler
+from kernelwise.core import settings
+from kernelwise.core.system import cgroups, hardware
+from kernelwise.core.system.bounded_cache import BoundedCache
+from kernelwise.tuning.store import record_files
 
 from support import THREADED
 
@@ -88,8 +89,8 @@ def _change_the_registry(draw):
 def _evict(draw):
     draw.one(
         compiler.compiled.cache_clear,
-        store.forget,
-        store.clear,
+        record_files.forget,
+        record_files.clear,
         gc.collect,
         kw.stats,
         _kwnative.rest_workers,

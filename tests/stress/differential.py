@@ -12,11 +12,13 @@ from stress import graph_cases, op_cases
 from stress.drawing import Draw, Form
 
 import kernelwise as kw
-from kernelwise.core.plan import Plan
-from kernelwise.core.problem import Operand
-from kernelwise.graph.planning import solving
+from kernelwise.core.kernels.plan import Plan
+from kernelwise.core.kernels.problem import Operand
+from kernelwise.graph.layout import layout_problem
 from kernelwise.testing.guard_pages import Guarded, Placement
-from kernelwise.tuning import candidates, runners, store, strategies
+from kernelwise.tuning.measure import runners
+from kernelwise.tuning.select import candidates, strategies
+from kernelwise.tuning.store import record_files
 
 # A seed picks one of these, and runs so many cases of one pattern. Ten seeds make 250 cases.
 FAMILIES = (
@@ -96,18 +98,18 @@ def _choosing_at_random(seed, draw, served):
     def any_modes(puzzle):
         return puzzle.solved([rank(n) // 7 % len(each) for n, each in enumerate(puzzle._choices)])
 
-    best = any_modes if rank("modes") // 7 % 3 else solving.Puzzle.best
+    best = any_modes if rank("modes") // 7 % 3 else layout_problem.Puzzle.best
     with (
         mock.patch.object(strategies, "choose", choose),
         mock.patch.object(strategies, "is_adaptive", lambda settings: False),
         mock.patch.object(runners, "native_plan", _guarded_plan),
-        mock.patch.object(solving.Puzzle, "best", best),
+        mock.patch.object(layout_problem.Puzzle, "best", best),
     ):
-        store.reconsider()
+        record_files.reconsider()
         try:
             yield
         finally:
-            store.reconsider()
+            record_files.reconsider()
 
 
 def _settings(pattern):

@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from kernelwise.core.problem import Operand
+from kernelwise.core.kernels.problem import Operand
 from kernelwise.testing.guard_pages import Guarded, Placement
 
 

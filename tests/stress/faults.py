@@ -15,10 +15,11 @@ from stress.concurrency import check_a_call, exit_code, forked, pretend_four_cor
 from stress.drawing import Draw
 
 import kernelwise as kw
-from kernelwise.codegen import compiler, object_cache
-from kernelwise.core.files import cache_folder
-from kernelwise.tuning import store
-from kernelwise.tuning.records import Ranking, Record, RecordKey
+from kernelwise.codegen.llvm import compiler
+from kernelwise.core.system.files import cache_folder
+from kernelwise.runtime import object_cache
+from kernelwise.tuning.store import record_files
+from kernelwise.tuning.store.records import Ranking, Record, RecordKey
 
 _KEY = RecordKey("0" * 16, "killed", "0" * 16, 1, (8,))
 
@@ -28,8 +29,8 @@ def kills(scale):
     exported, rows = cache_folder() / "exported.json", 0
 
     def write_all(number):
-        record = store.load(_KEY)
-        assert store.save(record, [Ranking(f"{os.getpid()} {number}", (), record.now())])
+        record = record_files.load(_KEY)
+        assert record_files.save(record, [Ranking(f"{os.getpid()} {number}", (), record.now())])
         object_cache.write("killed.o", code)
         kw.export_tuning(exported)
 
@@ -43,13 +44,13 @@ def kills(scale):
             time.sleep(draw.uniform(0.002, 0.03))
             os.kill(child, signal.SIGKILL)
             assert exit_code(child) == -signal.SIGKILL
-        stored = Record.from_json(store.read_json(store._path(_KEY)))
+        stored = Record.from_json(record_files.read_json(record_files._path(_KEY)))
         assert len(stored.rankings) >= max(rows, 1), "rows were lost"
         rows = len(stored.rankings)
         assert object_cache.read("killed.o") == code
-        assert store.read_json(exported)["records"]
+        assert record_files.read_json(exported)["records"]
     write_all(1)
-    assert [record.key for record in store.everything()].count(_KEY) == 1
+    assert [record.key for record in record_files.everything()].count(_KEY) == 1
     print(f"{times} writers were killed, {len(_unfinished())} in mid-file; no file was damaged")
 
 
@@ -76,7 +77,7 @@ def full_disk(scale):
     content, litter = exported.read_bytes(), _unfinished()
     sizes = [0, *(draw.randint(1, 200) for _ in range(round(10 * scale)))]
     for size in sizes:
-        store.clear()
+        record_files.clear()
         compiler.compiled.cache_clear()
         with _limited(resource.RLIMIT_FSIZE, size):
             for _ in range(10):
@@ -88,10 +89,10 @@ def full_disk(scale):
                 kw.import_tuning(exported)
         assert exported.read_bytes() == content
         assert _unfinished() <= litter
-        store.forget()
-        assert not store.everything()
+        record_files.forget()
+        assert not record_files.everything()
     kw.import_tuning(exported)
-    store.forget()
+    record_files.forget()
     assert kw.explain(kw.add, x, x).steps[0].measured
     print(f"calls, tuning, export and import behaved under {len(sizes)} limits on file size")
 

@@ -17,7 +17,7 @@ def fuzz(name, runs):
     from stress.drawing import Draw
     from stress.readers import READERS
 
-    import kernelwise.onnx.model  # noqa: F401
+    import kernelwise.frontends.onnx.model  # noqa: F401
 
     # Atheris's import hook does not see the modules of an editable install.
     for each in gc.get_objects():

@@ -25,7 +25,7 @@ def arrays(size):
 
 def _planning(function, x):
     def plan():
-        kw.tuning.store.reconsider()
+        kw.tuning.store.record_files.reconsider()
         with kw.config(frozen=True):
             kw.jit(function)(x)
 

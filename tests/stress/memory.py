@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import kernelwise as kw
-from kernelwise.core.files import cache_folder
+from kernelwise.core.system.files import cache_folder
 
 _ROUNDS = 10
 _SLACK = 8 << 20  # over the second half of the calls: 16 bytes each, of a million

@@ -12,8 +12,8 @@ from google.protobuf.message import DecodeError
 from onnx_graphs import normal, one_node, small_network
 
 import kernelwise as kw
-from kernelwise.core.files import cache_folder
-from kernelwise.tuning import store
+from kernelwise.core.system.files import cache_folder
+from kernelwise.tuning.store import record_files
 
 _AWKWARD_INTEGERS = (0, 1, -1, 2, 3, 4, -2, -5, 7, 33, 2**31, 2**62, 2**63 - 1, -(2**63))
 _AWKWARD_FLOATS = (0.0, -1.0, 0.3, 1e-45, 1e9, 3e38, np.inf, np.nan)
@@ -78,7 +78,7 @@ def _added(x):
 
 def _tuning_files():
     """One for each record, of calls that `read_tuning` makes again."""
-    store.clear()
+    record_files.clear()
     with kw.config(budget=0.5):
         for call in _tuned_calls():
             kw.tune(*call)
@@ -89,14 +89,14 @@ def _tuning_files():
 
 def read_tuning(data):
     (path := cache_folder() / "fuzzed.json").write_bytes(data)
-    store.clear()
+    record_files.clear()
     try:
         kw.import_tuning(path)
     except kw.Error:
-        assert not store.everything()
+        assert not record_files.everything()
         return False
     kw.export_tuning(path)
-    assert kw.import_tuning(path) == len(store.everything())
+    assert kw.import_tuning(path) == len(record_files.everything())
     for (function, x), right in zip(_tuned_calls(), (-1, 1, 2), strict=True):
         assert (function(x) == right).all()
         assert kw.explain(function, x).steps
@@ -187,7 +187,7 @@ def _mutate_model(data, draw):
         message, name, value, single = draw.choice(list(fields(model)))
         old = value if single else value[at := draw.randrange(len(value))]
         if name == "op_type":
-            new = draw.choice(sorted(kw.onnx.operators.OPERATORS))
+            new = draw.choice(sorted(kw.frontends.onnx.operators.OPERATORS))
         elif name == "raw_data":
             wide = message.data_type == onnx.TensorProto.INT64
             new = np.frombuffer(old, "i8" if wide else "f4").copy()

@@ -12,10 +12,11 @@ from stress import memory
 from stress.concurrency import exit_code, forked
 
 import kernelwise as kw
-from kernelwise.codegen import compiler, llvm, object_cache
-from kernelwise.codegen.builder import generate
+from kernelwise.codegen.language.builder import generate
+from kernelwise.codegen.llvm import bindings, compiler
 from kernelwise.codegen.targets import host_target
-from kernelwise.core.locks import cached_property
+from kernelwise.core.system.locks import cached_property
+from kernelwise.runtime import object_cache
 
 from support import ordinary, run_python
 
@@ -23,7 +24,7 @@ from support import ordinary, run_python
 def test_new_shapes_leave_no_objects_behind_once_the_caches_are_full():
     script = """
         import gc, sys
-        from kernelwise.core.cache import BoundedCache
+        from kernelwise.core.system.bounded_cache import BoundedCache
         from stress import memory
         call, counts = memory.calls_on_new_shapes(), []
         for start in (0, 10_000, 20_000):
@@ -42,7 +43,7 @@ def test_new_shapes_leave_no_objects_behind_once_the_caches_are_full():
             counts.append(sys.getallocatedblocks())
         print(counts[2] - counts[1])
     """
-    prelude = "\n        from kernelwise.codegen.compiler import compiled"
+    prelude = "\n        from kernelwise.codegen.llvm.compiler import compiled"
     assert int(run_python(prelude + script, PYTHONPATH=str(Path(__file__).parents[1]))) < 1000
 
 
@@ -51,11 +52,11 @@ def test_unloaded_code_leaves_nothing_behind():
         array = k.array(0, np.dtype("f4"))
         array.store(1, array.load(0))
 
-    code = llvm.object_code(generate(copy_one, host_target().isa), host_target())
+    code = bindings.object_code(generate(copy_one, host_target().isa), host_target())
 
     def resident_after(loads):
         for _ in range(loads):
-            llvm.load(code)
+            bindings.load(code)
         return memory.resident_bytes()
 
     before = resident_after(200)

@@ -13,13 +13,15 @@ from elftools.elf.elffile import ELFFile
 from sampling import sweep
 
 import kernelwise as kw
-from kernelwise.backends.cpu import declare, weights
-from kernelwise.codegen import compiler, llvm, targets
-from kernelwise.dispatch.function import FUNCTIONS
+from kernelwise.backends.cpu.common import declare
+from kernelwise.backends.cpu.gemm import pack
+from kernelwise.codegen import targets
+from kernelwise.codegen.llvm import bindings, compiler
+from kernelwise.dispatch.calls.op_function import FUNCTIONS
 from kernelwise.ops.elementwise_table import ELEMENTWISE
 from kernelwise.ops.epilogue import with_known_weight
-from kernelwise.tuning import candidates
-from kernelwise.tuning.answers import Answer
+from kernelwise.tuning.measure.answers import Answer
+from kernelwise.tuning.select import candidates
 
 from support import DTYPES, FLOATS, bfloat16, sample
 
@@ -79,19 +81,19 @@ def generate_for(monkeypatch):
 
     def choose(target):
         monkeypatch.setattr(declare, "host_target", lambda: target)
-        monkeypatch.setattr(llvm, "load", lambda code: (1, code))
+        monkeypatch.setattr(bindings, "load", lambda code: (1, code))
         # A constant weight would be packed here and now, by code that this CPU cannot run.
-        monkeypatch.setattr(weights, "supply", lambda packs, n, _, at: supply(packs, n, None, at))
+        monkeypatch.setattr(pack, "supply", lambda packs, n, _, at: supply(packs, n, None, at))
         compiler.compiled.cache_clear()
 
-    supply = weights.supply
+    supply = pack.supply
     yield choose
     compiler.compiled.cache_clear()
 
 
 def plans(function, *args):
     options = getattr(function, "keywords", {})
-    (stage,) = getattr(function, "func", function)._stages((*args, *options.values()), (*options,))
+    (stage,) = getattr(function, "func", function).stages((*args, *options.values()), (*options,))
     op, given, _ = stage.task
     for kernel in kw.builtin_kernels().filter(
         lambda k: k.key.op == op.name and k.key.variant.startswith("simd")
@@ -177,7 +179,7 @@ def emulate(stage, plan, folder):
             launch.scratch,
             len(launch.places),
             *(starts[slot] + at for slot, at in launch.places),
-            *launch.geometry,
+            *launch.parameters,
         ]
         subprocess.run(
             ["qemu-aarch64", "./replay", "memory", *(str(int(n)) for n in numbers)],

@@ -11,20 +11,24 @@ import sampling
 
 import kernelwise as kw
 from kernelwise.codegen import targets
-from kernelwise.core import hardware
+from kernelwise.core.system import hardware
 
 TESTS = Path(__file__).parent.parent
 _SHARE = 1 / 12
 # In full they run in parts of about equal time, which workers can share.
 _APART = {
-    "elementwise": ["backends/test_elementwise.py"],
-    "windows": ["backends/test_windows.py", "backends/test_winograd.py"],
-    "products": ["backends/test_products.py", "backends/test_reductions.py"],
+    "elementwise": ["backends/cpu/test_elementwise.py"],
+    "windows": ["backends/cpu/test_windows.py", "backends/cpu/test_winograd.py"],
+    "products": ["backends/cpu/test_products.py", "backends/cpu/test_reductions.py"],
 }
 PARTS = _APART | {
     "others": [
         *("backends", *(f"--ignore={path}" for part in _APART.values() for path in part)),
-        *("codegen/test_transcendental.py", "codegen/test_language.py", "graph/test_jit.py"),
+        *(
+            "codegen/test_transcendental.py",
+            "codegen/test_language.py",
+            "frontends/numpy/test_jit.py",
+        ),
     ]
 }
 if not sampling.full:
@@ -58,7 +62,7 @@ def test_on_an_older_cpu(cpu, part):
 
 def test_scheduled_for_a_named_cpu_with_the_hosts_instructions():
     cpu = next(cpu for cpu, isa in targets.CPUS.items() if isa is targets.host_target().isa)
-    run_kernel_tests("backends/test_edge_cases.py", KERNELWISE_CPU=cpu)
+    run_kernel_tests("backends/cpu/test_edge_cases.py", KERNELWISE_CPU=cpu)
 
 
 @pytest.mark.parametrize("part", PARTS)

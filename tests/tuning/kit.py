@@ -6,20 +6,12 @@ import subprocess
 import pytest
 
 import kernelwise as kw
-from kernelwise.core import devices
-from kernelwise.tuning import (
-    adaptive,
-    energy,
-    limits,
-    measuring,
-    referee,
-    store,
-    strategies,
-    trust,
-    validation,
-)
+from kernelwise.core.arrays import devices
+from kernelwise.tuning.measure import energy, race, validation
+from kernelwise.tuning.select import adaptive, referee, strategies, trust
+from kernelwise.tuning.store import machine_limits, record_files
 
-_CACHED = (energy.sensor, limits._copy_rate, limits.peak_flops)
+_CACHED = (energy.sensor, machine_limits._copy_rate, machine_limits.peak_flops)
 
 
 expects_a_failure = pytest.mark.filterwarnings("ignore:the kernel .* failed validation")
@@ -27,7 +19,7 @@ expects_a_failure = pytest.mark.filterwarnings("ignore:the kernel .* failed vali
 
 def forget():
     """As in a new process, with the same files."""
-    store.forget()
+    record_files.forget()
     trust.forget()
     referee._outputs.clear()
     for cached in _CACHED:
@@ -39,7 +31,7 @@ def registry(tmp_path, monkeypatch):
     """An empty store, a registry of the built-in kernels alone, and no energy sensor."""
     monkeypatch.setenv("KERNELWISE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(energy, "POWERCAP", tmp_path / "powercap")
-    monkeypatch.setattr(measuring, "_quiet_at", 0)
+    monkeypatch.setattr(race, "_quiet_at", 0)
     forget()
     kw.reset_stats()
     fresh = kw.builtin_kernels()
@@ -78,12 +70,12 @@ class Clock:
 
 @pytest.fixture
 def clock(monkeypatch):
-    from kernelwise.dispatch import explaining
+    from kernelwise.dispatch import explain
 
     fake = Clock()
-    for module in (adaptive, devices, explaining, measuring, strategies, validation):
+    for module in (adaptive, devices, explain, race, strategies, validation):
         monkeypatch.setattr(module, "perf_counter", fake.perf_counter)
-    for module in (energy, measuring, referee):
+    for module in (energy, race, referee):
         monkeypatch.setattr(module, "time", fake)
     spot_check = referee.Referee._spot_check
 

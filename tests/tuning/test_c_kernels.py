@@ -8,7 +8,7 @@ import pytest
 from tuning.kit import c_loop, candidate, compiled, expects_a_failure, forget, served, step
 
 import kernelwise as kw
-from kernelwise.tuning import store
+from kernelwise.tuning.store import record_files
 
 SOURCE = (
     c_loop("twice", "out[i] = 2 * x[i]")
@@ -130,7 +130,7 @@ def test_no_file_decides_the_size_of_an_output(library, double, call, tmp_path):
         if isinstance(row, dict):
             row |= {"dtype": "int8", "shape": [50]}
     (tmp_path / "tuning.json").write_text(json.dumps(content))
-    store.clear()
+    record_files.clear()
     forget()
     kw.import_tuning(tmp_path / "tuning.json")
     np.testing.assert_array_equal(call(double), X * 2, strict=True)

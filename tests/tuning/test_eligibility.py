@@ -3,8 +3,9 @@ import pytest
 from tuning.kit import candidate, chosen, served, timed_op
 
 import kernelwise as kw
-from kernelwise.core.problem import Operand
-from kernelwise.tuning import candidates, limits
+from kernelwise.core.kernels.problem import Operand
+from kernelwise.tuning.select import candidates
+from kernelwise.tuning.store import machine_limits
 
 X = np.arange(64, dtype="f4")
 
@@ -44,10 +45,10 @@ def test_each_rejection_keeps_its_reason(double, traits, reason):
 
 
 def test_memory_bandwidth_is_measured_once_and_kept(double, monkeypatch):
-    monkeypatch.setattr(limits, "_FOOTPRINTS", (64 << 10, 1 << 20))
-    measured = limits.memory_bandwidth()
+    monkeypatch.setattr(machine_limits, "_FOOTPRINTS", (64 << 10, 1 << 20))
+    measured = machine_limits.memory_bandwidth()
     assert 1e7 < measured < 1e13
-    limits._copy_rate.cache_clear()
+    machine_limits._copy_rate.cache_clear()
     double.kernel(twice, name="greedy", requires=kw.Requires(memory_bandwidth=measured * 1.001))
     double.kernel(twice, name="modest", requires=kw.Requires(memory_bandwidth=measured))
     assert "memory_bandwidth" in candidate("greedy", double, X).rejected
@@ -137,6 +138,6 @@ def test_a_users_kernel_is_not_given_the_planners_own_options():
 
     x, weight = (Operand(np.dtype("f4"), shape) for shape in [(1, 8, 4, 4), (8, 8, 1, 1)])
     options = {"layout": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
-    problem = kw.conv._op.problem(("x", "weight"), (x, weight), options | {"result_block": 8}, None)
+    problem = kw.conv.op.problem(("x", "weight"), (x, weight), options | {"result_block": 8}, None)
     kernel = kw.Kernel(kw.KernelKey("conv", "mine"), mine)
-    assert "`result_block`" in candidates.rejection(kw.conv._op, kernel, problem)
+    assert "`result_block`" in candidates.rejection(kw.conv.op, kernel, problem)

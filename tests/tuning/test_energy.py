@@ -7,7 +7,7 @@ from tuning.fake_nvml import nvml_over
 from tuning.kit import timed_op
 
 import kernelwise as kw
-from kernelwise.tuning import energy
+from kernelwise.tuning.measure import energy
 
 
 def domain(folder, name, microjoules, limit=999_999):

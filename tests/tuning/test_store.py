@@ -8,9 +8,9 @@ import pytest
 from tuning.kit import candidate, chosen, expects_a_failure, forget, step, timed_op
 
 import kernelwise as kw
-from kernelwise.core import devices
-from kernelwise.tuning import limits, store
-from kernelwise.tuning.records import MAX_ROWS, Ranking, Record, RecordKey
+from kernelwise.core.arrays import devices
+from kernelwise.tuning.store import machine_limits, record_files
+from kernelwise.tuning.store.records import MAX_ROWS, Ranking, Record, RecordKey
 
 from support import run_python
 
@@ -19,7 +19,7 @@ KEY = RecordKey("0" * 16, "op", "1" * 16, 1, (8,))
 
 
 def files():
-    return sorted(store.folder().glob("*/*-*.json"))
+    return sorted(record_files.folder().glob("*/*-*.json"))
 
 
 @pytest.fixture
@@ -114,12 +114,12 @@ def test_a_later_releases_record_is_left_alone(tuned):
 
 
 def test_a_later_releases_limits_are_left_alone():
-    limits.peak_flops(1)
-    (path,) = store.folder().glob("*/limits.json")
+    machine_limits.peak_flops(1)
+    (path,) = record_files.folder().glob("*/limits.json")
     assert json.loads(path.read_text())["format"] == 1
     path.write_text('{"format": 2}')
     forget()
-    assert limits.peak_flops(1) > 0
+    assert machine_limits.peak_flops(1) > 0
     assert path.read_text() == '{"format": 2}'
 
 
@@ -152,7 +152,7 @@ def test_many_processes_write_one_record_and_lose_nothing():
     script = f"""
         import os
         from kernelwise.tuning import store
-        from kernelwise.tuning.records import Ranking, RecordKey
+        from kernelwise.tuning.store.records import Ranking, RecordKey
         store._LOCK_PATIENCE_SECONDS = 60
         for n in range(25):
             assert store.save(store.load({KEY!r}), [Ranking(f"{{os.getpid()}} {{n}}", (), 1.0)])
@@ -161,16 +161,16 @@ def test_many_processes_write_one_record_and_lose_nothing():
     """
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(run_python, [script] * 4)) == ["10000.0"] * 4
-    assert len(store.load(KEY).rankings) == 100
+    assert len(record_files.load(KEY).rankings) == 100
     assert all(json.loads(path.read_text())["format"] == 1 for path in files())
-    assert not list(store.folder().glob("*/.*"))
+    assert not list(record_files.folder().glob("*/.*"))
 
 
 def test_the_store_is_bounded(monkeypatch):
-    monkeypatch.setattr(store, "MAX_FILES", 5)
-    monkeypatch.setattr(store, "_WRITES_PER_TRIM", 1)
+    monkeypatch.setattr(record_files, "MAX_FILES", 5)
+    monkeypatch.setattr(record_files, "_WRITES_PER_TRIM", 1)
     for size in range(12):
-        store.save(Record(KEY._replace(size=(size,))), [Ranking("", (), 1.0)])
+        record_files.save(Record(KEY._replace(size=(size,))), [Ranking("", (), 1.0)])
     assert len(files()) == 5
     record = Record(KEY)
     record.add(Ranking(str(n), (), n) for n in range(MAX_ROWS + 3))
@@ -201,7 +201,7 @@ def test_frozen_gives_the_same_kernels_and_bits_in_every_process():
 def test_export_and_import_merge(tuned, tmp_path):
     double, _ = tuned
     assert kw.export_tuning(tmp_path / "a.json") == 1
-    store.clear()
+    record_files.clear()
     kw.tune(double, X[:10])
     assert not step(double, X).measured
     assert kw.import_tuning(tmp_path / "a.json") == 1
@@ -212,7 +212,7 @@ def test_export_and_import_merge(tuned, tmp_path):
 
 def test_another_kind_of_machines_records_are_kept_and_not_used(tuned, tmp_path, monkeypatch):
     kw.export_tuning(tmp_path / "a.json")
-    store.clear()
+    record_files.clear()
     monkeypatch.setattr(devices.HOST, "fingerprint", "f" * 16)
     kw.import_tuning(tmp_path / "a.json")
     assert (chosen(tuned[0], X), step(tuned[0], X).measured) == ("slow", False)
@@ -274,7 +274,7 @@ def test_a_bad_import_file_changes_nothing(tmp_path, text, reason):
     with pytest.raises(ValueError, match=rf"bad\.json.*{reason}") as caught:
         kw.import_tuning(tmp_path / "bad.json")
     assert isinstance(caught.value, kw.Error)
-    assert not store.everything()
+    assert not record_files.everything()
     assert os.listdir(tmp_path) == ["bad.json"]
 
 

@@ -9,9 +9,10 @@ from tuning.kit import candidate, chosen, forget, served, step, timed_op
 
 import kernelwise as kw
 from kernelwise.core import settings
-from kernelwise.core.kernel import Generator
-from kernelwise.core.plan import python_plan
-from kernelwise.tuning import adaptive, measuring, referee, strategies
+from kernelwise.core.kernels.kernel import Generator
+from kernelwise.core.kernels.plan import python_plan
+from kernelwise.tuning.measure import race
+from kernelwise.tuning.select import adaptive, referee, strategies
 
 X = np.arange(100.0)
 
@@ -19,7 +20,7 @@ X = np.arange(100.0)
 def test_the_strategies_choose_differently(clock, monkeypatch):
     double, add = timed_op(clock, reference=0.02)
     pool = {"asleep": False}
-    monkeypatch.setattr(measuring._kwnative, "rest_workers", lambda: pool.update(asleep=True))
+    monkeypatch.setattr(race._kwnative, "rest_workers", lambda: pool.update(asleep=True))
 
     def after_waking(x):
         asleep, pool["asleep"] = pool["asleep"], False

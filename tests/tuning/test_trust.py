@@ -10,7 +10,7 @@ from tuning.kit import compiled, expects_a_failure, forget, served
 
 import kernelwise as kw
 from kernelwise.testing import check_kernel
-from kernelwise.tuning import validation
+from kernelwise.tuning.measure import validation
 
 from support import assert_same, ordinary, run_python
 
@@ -59,7 +59,7 @@ def test_an_imported_verdict_lets_no_wrong_kernel_serve(tmp_path, monkeypatch, o
     triple, x = kw.op(lambda x: x + x + x, name="triple"), np.arange(1.0, size + 1)
     triple.kernel(lambda x: x * 30, name="wrong", **FREE)
     with monkeypatch.context() as patch:
-        patch.setattr("kernelwise.tuning.validation.judge", lambda *_: None)
+        patch.setattr("kernelwise.tuning.measure.validation.judge", lambda *_: None)
         with kw.config(budget=0.1):
             kw.tune(triple, x)
     kw.export_tuning(tmp_path / "false.json")

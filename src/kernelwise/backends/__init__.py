@@ -1,7 +1,7 @@
 """The built-in kernels, by device."""
 
 from kernelwise.backends import cpu, cuda
-from kernelwise.core.registry import Registry
+from kernelwise.core.kernels.registry import Registry
 
 
 def builtin_kernels() -> Registry:

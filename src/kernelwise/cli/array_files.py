@@ -13,9 +13,9 @@ from typing import IO
 import numpy as np
 
 from kernelwise.cli.stored_arrays import StoredArray
-from kernelwise.core import dtypes
+from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ArgumentError
-from kernelwise.core.files import replaceable, replacing
+from kernelwise.core.system.files import replaceable, replacing
 
 _ZIP_MAGIC = b"PK"
 _ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError)

@@ -11,13 +11,13 @@ import typer
 
 from kernelwise.cli.info import gpus
 from kernelwise.cli.output import JsonFlag, print_json, print_table, printable, size_text
-from kernelwise.codegen import object_cache
 from kernelwise.core.errors import ArgumentError
-from kernelwise.core.files import cache_folder
-from kernelwise.dispatch.tables import duration
-from kernelwise.graph.planning.planner import RECORD_OP
-from kernelwise.tuning import store, transfer
-from kernelwise.tuning.records import Record, fingerprint
+from kernelwise.core.system.files import cache_folder
+from kernelwise.dispatch.reports.tables import duration
+from kernelwise.graph.layout.planner import RECORD_OP
+from kernelwise.runtime import object_cache
+from kernelwise.tuning.store import record_files, transfer
+from kernelwise.tuning.store.records import Record, fingerprint
 
 app = typer.Typer(
     help="Show, move or clear tuning results and compiled kernels.", no_args_is_help=True
@@ -50,7 +50,7 @@ def _winners(record: Record) -> list[dict[str, Any]]:
 @app.command()
 def show(as_json: JsonFlag = False) -> None:
     """Show the stored winners for this kind of machine, and what else the cache holds."""
-    records, sizes = store.everything(), []
+    records, sizes = record_files.everything(), []
     with suppress(OSError):
         sizes = [path.stat().st_size for path in object_cache.folder().glob("*.o")]
     here = {fingerprint(), *(gpu["fingerprint"] for gpu in gpus()[0])}
@@ -93,15 +93,15 @@ def import_records(
     with warnings.catch_warnings(record=True, action="always") as unsaved:
         count = transfer.import_tuning(file)
     if unsaved:  # they would be lost when this process ends
-        raise ArgumentError(f"nothing was imported: {store.folder()} cannot be written")
+        raise ArgumentError(f"nothing was imported: {record_files.folder()} cannot be written")
     print(f"imported {count} records from {file}")
 
 
 @app.command()
 def clear() -> None:
     """Delete all tuning records and compiled kernels."""
-    store.clear()
-    for folder in (store.folder(), object_cache.folder()):
+    record_files.clear()
+    for folder in (record_files.folder(), object_cache.folder()):
         if folder.exists():
             shutil.rmtree(folder)
     print(f"cleared {cache_folder()}")

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from kernelwise.core import dtypes, settings
+from kernelwise.core import settings
+from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ArgumentError
 
 _BOUND = 1e-4  # of an output's scale

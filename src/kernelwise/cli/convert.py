@@ -17,10 +17,10 @@ from kernelwise.cli.array_files import ArrayFile
 from kernelwise.cli.output import doing, printable
 from kernelwise.cli.stored_arrays import Box, StoredArray
 from kernelwise.core import settings
+from kernelwise.core.arrays.layouts import Layout
+from kernelwise.core.arrays.shapes import Shape
 from kernelwise.core.errors import ArgumentError, Error
-from kernelwise.core.layouts import Layout
-from kernelwise.core.shapes import Shape
-from kernelwise.dispatch.explaining import explain
+from kernelwise.dispatch.explain import explain
 from kernelwise.functions.layout import convert_layout
 
 TILE_BYTES = 32 << 20

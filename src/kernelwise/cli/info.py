@@ -5,10 +5,11 @@ from importlib.metadata import version
 from kernelwise import __version__
 from kernelwise.cli.output import JsonFlag, print_json, print_table, size_text
 from kernelwise.codegen.targets import host_target
-from kernelwise.core import hardware, settings
+from kernelwise.core import settings
 from kernelwise.core.errors import DeviceError
-from kernelwise.core.files import cache_folder
-from kernelwise.tuning.records import fingerprint
+from kernelwise.core.system import hardware
+from kernelwise.core.system.files import cache_folder
+from kernelwise.tuning.store.records import fingerprint
 
 
 def gpus() -> tuple[list[dict[str, str]], str | None]:

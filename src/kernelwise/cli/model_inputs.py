@@ -12,13 +12,13 @@ import numpy as np
 import typer
 
 from kernelwise.cli import array_files
-from kernelwise.core import dtypes
+from kernelwise.core.arrays import dtypes
+from kernelwise.core.arrays.shapes import Shape
 from kernelwise.core.errors import ArgumentError
-from kernelwise.core.shapes import Shape
 
 if TYPE_CHECKING:
-    from kernelwise.onnx.declarations import Port
-    from kernelwise.onnx.model import Model
+    from kernelwise.frontends.onnx.declarations import Port
+    from kernelwise.frontends.onnx.model import Model
 
 InputOptions = Annotated[
     list[str] | None,

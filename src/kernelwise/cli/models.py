@@ -19,13 +19,13 @@ from kernelwise.cli.model_inputs import InputOptions, ShapeOptions, feed_for
 from kernelwise.cli.output import JsonFlag, doing, print_json, print_table, printable
 from kernelwise.core import settings
 from kernelwise.core.errors import ArgumentError
-from kernelwise.dispatch import explaining
-from kernelwise.dispatch.reports import Candidate, Report, Step
-from kernelwise.dispatch.tables import duration
+from kernelwise.dispatch import explain as reporting
+from kernelwise.dispatch.reports.report import Candidate, Report, Step
+from kernelwise.dispatch.reports.tables import duration
 from kernelwise.onnx import load_onnx
 
 if TYPE_CHECKING:
-    from kernelwise.onnx.model import Model
+    from kernelwise.frontends.onnx.model import Model
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="The .onnx file.")]
 
@@ -193,7 +193,7 @@ def explain(
     model = _loaded(path)
     feed, _ = feed_for(model, files, shapes, makes_up=True)
     with doing("Planning"):
-        report = explaining.explain(model, *feed.values())
+        report = reporting.explain(model, *feed.values())
     if drawing:
         print(report.to_dot() if drawing is Drawing.DOT else report.to_mermaid())
     else:
@@ -213,5 +213,5 @@ def tune(
         feed, _ = feed_for(model, files, shapes, makes_up=True)
         if not sys.stderr.isatty():  # where there is no bar
             print(f"Tuning {model.__name__} for up to {budget:g} s.", file=sys.stderr)
-        report = explaining.tune(model, *feed.values())
+        report = reporting.tune(model, *feed.values())
     _print_report(report, as_json)

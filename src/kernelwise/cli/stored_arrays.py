@@ -11,8 +11,8 @@ from typing import IO, Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.lib import format as npy
 
+from kernelwise.core.arrays.shapes import Shape
 from kernelwise.core.errors import ArgumentError
-from kernelwise.core.shapes import Shape
 
 Box: TypeAlias = tuple[range, ...]
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from kernelwise.core import hardware
 from kernelwise.core.errors import ArgumentError
+from kernelwise.core.system import hardware
 
 
 @dataclass(frozen=True, eq=False)

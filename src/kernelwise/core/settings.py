@@ -11,12 +11,12 @@ from numbers import Integral, Real
 from typing import Any, Literal, TypeAlias, TypedDict, Unpack, get_args
 
 from kernelwise import _kwnative
-from kernelwise.core import hardware
-from kernelwise.core.devices import HOST, Device
+from kernelwise.core.arrays.devices import HOST, Device
+from kernelwise.core.arrays.layout_hint import LayoutHint
 from kernelwise.core.errors import ArgumentError, ArgumentTypeError
-from kernelwise.core.hints import LayoutHint
-from kernelwise.core.keys import KernelKey, literal
-from kernelwise.core.registry import Registry, default_registry
+from kernelwise.core.kernels.keys import KernelKey, literal
+from kernelwise.core.kernels.registry import Registry, default_registry
+from kernelwise.core.system import hardware
 
 Strategy: TypeAlias = Literal["adaptive", "throughput", "latency", "energy", "balanced"]
 

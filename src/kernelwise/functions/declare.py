@@ -15,7 +15,7 @@ from typing import (
     overload,
 )
 
-from kernelwise.dispatch.function import OpFunction
+from kernelwise.dispatch.calls.op_function import OpFunction
 from kernelwise.ops.catalogue import OPS
 
 P = ParamSpec("P")

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from kernelwise.core.arrays.layouts import Layout
 from kernelwise.core.errors import NoKernelError
-from kernelwise.core.layouts import Layout
-from kernelwise.dispatch.explaining import explain
+from kernelwise.dispatch.explain import explain
 from kernelwise.functions.declare import Array, builtin
 
 

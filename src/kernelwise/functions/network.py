@@ -7,7 +7,7 @@ order. `padding` is a number, one for each axis, a (before, after) pair for each
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from kernelwise.core.layouts import Layout
+from kernelwise.core.arrays.layouts import Layout
 from kernelwise.functions.declare import Array, builtin
 
 PerAxis: TypeAlias = int | Sequence[int]

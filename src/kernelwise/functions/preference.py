@@ -6,12 +6,12 @@ from copy import copy
 from typing import Any
 
 from kernelwise.core import settings
+from kernelwise.core.arrays.layouts import Layout
 from kernelwise.core.errors import ArgumentTypeError, NoKernelError
-from kernelwise.core.layouts import Layout
-from kernelwise.core.problem import Operand
-from kernelwise.dispatch.function import OpFunction
-from kernelwise.graph.planning.choices import calibrated, family_layouts, price_of
-from kernelwise.graph.planning.frames import TAKES_LAYOUT
+from kernelwise.core.kernels.problem import Operand
+from kernelwise.dispatch.calls.op_function import OpFunction
+from kernelwise.graph.layout.choices import calibrated, family_layouts, price_of
+from kernelwise.graph.layout.frames import TAKES_LAYOUT
 from kernelwise.ops import windows
 from kernelwise.ops.convolutions import Convolution
 from kernelwise.ops.terms import Uncovered
@@ -42,14 +42,14 @@ def preferred_layout(function: Callable[..., Any], /, *args: Any, **kwargs: Any)
 
     It goes by measurements where there are any, and leaves out the cost of converting x.
     """
-    if not isinstance(function, OpFunction) or function._op.name not in TAKES_LAYOUT:
+    if not isinstance(function, OpFunction) or function.op.name not in TAKES_LAYOUT:
         raise ArgumentTypeError(
             f"preferred_layout takes one of {', '.join(TAKES_LAYOUT)}, not {function!r}"
         )
-    values = function._converted((*args, *kwargs.values()), tuple(kwargs))
+    values = function.to_plain_arrays((*args, *kwargs.values()), tuple(kwargs))
     task = None
     with suppress(Uncovered):
-        task = None if values is None else function._stages(values, tuple(kwargs))[0].task
+        task = None if values is None else function.stages(values, tuple(kwargs))[0].task
     if task is None or task.problem.detail is None:
         raise NoKernelError("preferred_layout: only plain arrays of built-in dtypes have a choice")
     letters = Layout(task.problem.detail.roles.layout).axes

@@ -6,21 +6,21 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from kernelwise.core import settings
-from kernelwise.core.problem import Operand
-from kernelwise.dispatch.serving import Service, serve
-from kernelwise.graph.fusion import Lowering
-from kernelwise.graph.linking import link
-from kernelwise.graph.nodes import Node
-from kernelwise.graph.planning import racing
-from kernelwise.graph.planning.arranging import Placed
-from kernelwise.graph.planning.planner import Planner
-from kernelwise.graph.stages import task_of
-from kernelwise.graph.steps import Step
-from kernelwise.graph.tracing import Graph
-from kernelwise.tuning.referee import Progress
-from kernelwise.tuning.runners import Runner
+from kernelwise.core.kernels.problem import Operand
+from kernelwise.dispatch.calls.service import Service, serve
+from kernelwise.frontends.numpy.trace_function import Graph
+from kernelwise.graph.ir.nodes import Node
+from kernelwise.graph.layout import tune_graph
+from kernelwise.graph.layout.apply_layouts import Placed
+from kernelwise.graph.layout.planner import Planner
+from kernelwise.graph.lower.fusion import Lowering
+from kernelwise.graph.lower.link import link
+from kernelwise.graph.lower.step_tasks import task_of
+from kernelwise.graph.lower.steps import Step
+from kernelwise.tuning.measure.runners import Runner
+from kernelwise.tuning.measure.trials import Fenced
+from kernelwise.tuning.select.referee import Progress
 from kernelwise.tuning.task import Task
-from kernelwise.tuning.trials import Fenced
 
 
 class Lowered(NamedTuple):
@@ -76,4 +76,4 @@ class Lowered(NamedTuple):
         operands = [values[at] for at in self.picks]
         if self.has_out:
             operands[-1] = Fenced(self.lowering.results[0].operand).array
-        racing.tune(self.planner, self.program, operands, deadline, progress)
+        tune_graph.tune(self.planner, self.program, operands, deadline, progress)

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from onnx import ModelProto
 
+    from kernelwise.frontends.onnx.model import Model
     from kernelwise.onnx.backend import Backend
-    from kernelwise.onnx.model import Model
 
 __all__ = ["Backend", "Model"]
+_MODULES = {"Backend": "kernelwise.onnx.backend", "Model": "kernelwise.frontends.onnx.model"}
 
 
 def __getattr__(name: str) -> Any:
@@ -21,7 +22,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if find_spec("onnx") is None:
         raise ImportError("models need the onnx package: install kernelwise with its `onnx` extra")
-    return getattr(import_module(f"{__name__}.{name.lower()}"), name)
+    return getattr(import_module(_MODULES[name]), name)
 
 
 def load_onnx(source: str | os.PathLike[str] | bytes | ModelProto) -> Model:

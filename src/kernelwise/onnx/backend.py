@@ -10,7 +10,7 @@ from onnx import ModelProto, NodeProto, ValueInfoProto, defs, helper
 from onnx.backend import base
 
 from kernelwise.core.errors import ArgumentTypeError, DeviceError, ModelError
-from kernelwise.onnx.model import Model
+from kernelwise.frontends.onnx.model import Model
 
 # ONNX's test runner passes these on with the backend's options, though they are for itself.
 _RUNNERS_OWN = {"rtol", "atol"}

@@ -4,7 +4,7 @@ from kernelwise.ops.convolutions import Conv, ConvTranspose
 from kernelwise.ops.copies import ConvertLayout, Copy, Permute
 from kernelwise.ops.definition import Op
 from kernelwise.ops.elementwise import ELEMENTWISE_OPS
-from kernelwise.ops.gathering import Gather
+from kernelwise.ops.gather import Gather
 from kernelwise.ops.normalisations import BatchNorm, LayerNorm, Softmax
 from kernelwise.ops.pooling import Pool
 from kernelwise.ops.products import Linear, Matmul

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.core import shapes
+from kernelwise.core.arrays import shapes
 from kernelwise.core.errors import ArgumentError, ShapeError
-from kernelwise.core.problem import Operand, Problem
+from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops import windows
-from kernelwise.ops.accumulating import float_dtype
+from kernelwise.ops.accumulation import float_dtype
 from kernelwise.ops.definition import Profile, Sample
 from kernelwise.ops.epilogue import Epilogue
 from kernelwise.ops.products import SumOfProducts, bias_epilogue

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from kernelwise.core import shapes
+from kernelwise.core.arrays import shapes
+from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.layouts import Layout
+from kernelwise.core.arrays.sweep import Sweep
 from kernelwise.core.errors import LayoutError
-from kernelwise.core.expressions import Expr
-from kernelwise.core.layouts import Layout
-from kernelwise.core.problem import Operand, Problem
-from kernelwise.core.sweep import Sweep
+from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops import terms
+from kernelwise.ops.blocked_layouts import Reblocking, channel_count
 from kernelwise.ops.definition import require_out_shape
 from kernelwise.ops.interpreter import interpret
-from kernelwise.ops.reblocking import Reblocking, channel_count
 from kernelwise.ops.sweeps import SweepOp, movable
 from kernelwise.ops.terms import Opaque
 

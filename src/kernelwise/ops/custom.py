@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from kernelwise.core import dtypes, identity
-from kernelwise.core.cache import BoundedCache
+from kernelwise.core.arrays import dtypes
+from kernelwise.core.arrays.layouts import Layout
 from kernelwise.core.errors import ArgumentTypeError
-from kernelwise.core.layouts import Layout
-from kernelwise.core.locks import cached_property
-from kernelwise.core.problem import UNKNOWN, Operand, Problem
+from kernelwise.core.kernels.problem import UNKNOWN, Operand, Problem
+from kernelwise.core.system import digests
+from kernelwise.core.system.bounded_cache import BoundedCache
+from kernelwise.core.system.locks import cached_property
 from kernelwise.ops.definition import NoReference, Op, Profile, Work, coarsest, deliver
 
 # Kernels may sum in any order, so about three fifths of the digits must agree.
@@ -53,7 +54,7 @@ class CustomOp(Op):
 
     @cached_property
     def code(self) -> str:  # type: ignore[override]
-        return identity.digest(self.body)
+        return digests.digest(self.body)
 
     def problem(
         self,
@@ -102,7 +103,7 @@ class CustomOp(Op):
     def profile(self, problem: Problem) -> Profile:
         """Without the output, which may not be known, and with options that may be anything."""
         options = {
-            n: identity.digest(v) for n, v in problem.options.items() if not isinstance(v, float)
+            n: digests.digest(v) for n, v in problem.options.items() if not isinstance(v, float)
         }
         return super().profile(Problem(self.name, problem.names, problem.inputs, UNKNOWN, options))
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.core import dtypes
+from kernelwise.core.arrays import dtypes
+from kernelwise.core.arrays.shapes import Shape, Strides
 from kernelwise.core.errors import ShapeError
-from kernelwise.core.problem import NOTHING, Operand, Problem
-from kernelwise.core.shapes import Shape, Strides
+from kernelwise.core.kernels.problem import NOTHING, Operand, Problem
 
 SHORT_AXIS = 8
 EDGES = (

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from kernelwise.core import dtypes, shapes
-from kernelwise.core.cache import BoundedCache
+from kernelwise.core.arrays import dtypes, shapes
+from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.shapes import Strides
+from kernelwise.core.arrays.sweep import Sweep
 from kernelwise.core.errors import ShapeError
-from kernelwise.core.expressions import Expr
-from kernelwise.core.problem import Operand, Problem
-from kernelwise.core.shapes import Strides
-from kernelwise.core.sweep import Sweep
+from kernelwise.core.kernels.problem import Operand, Problem
+from kernelwise.core.system.bounded_cache import BoundedCache
 from kernelwise.ops import numpy_forms, terms
 from kernelwise.ops.definition import deliver, require_out_shape
 from kernelwise.ops.elementwise_table import ELEMENTWISE

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from kernelwise.core import dtypes, shapes
-from kernelwise.core.expressions import Expr
-from kernelwise.core.problem import Operand, Problem
-from kernelwise.core.shapes import Shape, Strides
+from kernelwise.core.arrays import dtypes, shapes
+from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.shapes import Shape, Strides
+from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops import terms
 from kernelwise.ops.interpreter import interpret
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from kernelwise.core import dtypes
+from kernelwise.core.arrays import dtypes
+from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.errors import ArgumentError
-from kernelwise.core.expressions import Expr
 from kernelwise.ops import numpy_forms
 from kernelwise.ops.elementwise_table import ELEMENTWISE
 from kernelwise.ops.terms import NEGATIVE_POWER

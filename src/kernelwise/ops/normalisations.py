@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.core import dtypes, shapes
+from kernelwise.core.arrays import dtypes, shapes
+from kernelwise.core.arrays.shapes import Strides
 from kernelwise.core.errors import ArgumentError, ShapeError
-from kernelwise.core.problem import Operand, Problem
-from kernelwise.core.shapes import Strides
+from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops import windows
-from kernelwise.ops.accumulating import AccumulatingOp, float_dtype, widened
+from kernelwise.ops.accumulation import AccumulatingOp, float_dtype, widened
 from kernelwise.ops.definition import EDGES, Sample, Work, moving_strides
 from kernelwise.ops.epilogue import Epilogue
 from kernelwise.ops.reductions import RUN

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelwise.core import dtypes
+from kernelwise.core.arrays import dtypes
 
 
 def minimum(a: Any, b: Any) -> Any:

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.core import dtypes, shapes
+from kernelwise.core.arrays import dtypes, shapes
 from kernelwise.core.errors import ArgumentError, DTypeError, ShapeError
-from kernelwise.core.problem import Operand, Problem
+from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops import windows
-from kernelwise.ops.accumulating import AccumulatingOp, common_dtype, float_dtype, widened
+from kernelwise.ops.accumulation import AccumulatingOp, common_dtype, float_dtype, widened
 from kernelwise.ops.definition import Sample, Work
 from kernelwise.ops.epilogue import Epilogue
 from kernelwise.ops.windows import Roles, Slide

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.core import shapes
+from kernelwise.core.arrays import shapes
+from kernelwise.core.arrays.shapes import Shape, Strides
 from kernelwise.core.errors import ShapeError
-from kernelwise.core.problem import Operand, Problem
-from kernelwise.core.shapes import Shape, Strides
-from kernelwise.ops.accumulating import AccumulatingOp, common_dtype, widened
+from kernelwise.core.kernels.problem import Operand, Problem
+from kernelwise.ops.accumulation import AccumulatingOp, common_dtype, widened
 from kernelwise.ops.definition import Sample, Work
 from kernelwise.ops.epilogue import Epilogue, accumulator_for
 

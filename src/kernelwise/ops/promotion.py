@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from kernelwise.core.dtypes import bfloat16, boolean, float16, float32, is_bfloat16
+from kernelwise.core.arrays.dtypes import bfloat16, boolean, float16, float32, is_bfloat16
 
 Kind: TypeAlias = np.dtype | type[int] | type[float]
 LoopRule: TypeAlias = Callable[[Sequence[Kind]], tuple[np.dtype, ...]]

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.core import dtypes, shapes
+from kernelwise.core.arrays import dtypes, shapes
+from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.shapes import Shape, Strides
 from kernelwise.core.errors import ShapeError
-from kernelwise.core.expressions import Expr
-from kernelwise.core.problem import Operand, Problem
-from kernelwise.core.shapes import Shape, Strides
-from kernelwise.ops.accumulating import AccumulatingOp, common_dtype, widened
+from kernelwise.core.kernels.problem import Operand, Problem
+from kernelwise.ops.accumulation import AccumulatingOp, common_dtype, widened
 from kernelwise.ops.definition import EDGES, Profile, Sample, Work, moving_strides
 from kernelwise.ops.epilogue import Epilogue
 from kernelwise.ops.interpreter import interpret

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from kernelwise.core import shapes
-from kernelwise.core.expressions import Expr
-from kernelwise.core.problem import NOTHING, Operand, Problem
-from kernelwise.core.shapes import Strides
-from kernelwise.core.sweep import Sweep
+from kernelwise.core.arrays import shapes
+from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.shapes import Strides
+from kernelwise.core.arrays.sweep import Sweep
+from kernelwise.core.kernels.problem import NOTHING, Operand, Problem
 from kernelwise.ops import terms
 from kernelwise.ops.definition import EDGES, Op, Profile, Sample, Work, coarsest, stride_pattern
 from kernelwise.ops.elementwise_table import ELEMENTWISE

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelwise.core import dtypes
-from kernelwise.core.dtypes import boolean, dtype_name, float32, float64, int64, uint64
+from kernelwise.core.arrays import dtypes
+from kernelwise.core.arrays.dtypes import boolean, dtype_name, float32, float64, int64, uint64
+from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.errors import ArgumentError, DTypeError, ScalarOverflowError
-from kernelwise.core.expressions import Expr
-from kernelwise.core.problem import Operand
+from kernelwise.core.kernels.problem import Operand
 from kernelwise.ops import promotion
 from kernelwise.ops.elementwise_table import COMPARISONS, ELEMENTWISE
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from kernelwise.core import shapes
+from kernelwise.core.arrays import shapes
+from kernelwise.core.arrays.layouts import Layout
+from kernelwise.core.arrays.shapes import Shape, Strides
 from kernelwise.core.errors import ArgumentError, LayoutError, ShapeError
-from kernelwise.core.layouts import Layout
-from kernelwise.core.shapes import Shape, Strides
 
 T = TypeVar("T")
 _MAX_BITS = 48  # of a stride, padding or dilation, so that no coordinate overflows

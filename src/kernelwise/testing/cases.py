@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.core import dtypes
-from kernelwise.core.problem import UNKNOWN, Operand, Problem
-from kernelwise.core.shapes import Shape, Strides, dense_strides
+from kernelwise.core.arrays import dtypes
+from kernelwise.core.arrays.shapes import Shape, Strides, dense_strides
+from kernelwise.core.kernels.problem import UNKNOWN, Operand, Problem
 from kernelwise.ops.definition import Op
 from kernelwise.ops.epilogue import with_known_weight
 from kernelwise.ops.products import SumOfProducts
 from kernelwise.testing.guard_pages import Placement, placed
 from kernelwise.testing.outlines import Outline
-from kernelwise.tuning.trials import Fenced, made_up
+from kernelwise.tuning.measure.trials import Fenced, made_up
 
 _SPECIAL_EVERY = 7  # elements, for the first operand; the others differ, so that all pairs meet
 

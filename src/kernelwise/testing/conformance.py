@@ -12,14 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from kernelwise.core import dtypes, settings
-from kernelwise.core.devices import HOST, Device, device_of, on_host
+from kernelwise.core import settings
+from kernelwise.core.arrays import dtypes
+from kernelwise.core.arrays.devices import HOST, Device, device_of, on_host
 from kernelwise.core.errors import ArgumentError, Error, KernelError
-from kernelwise.core.kernel import Kernel
-from kernelwise.core.keys import KernelKey
-from kernelwise.core.problem import UNKNOWN, Problem
-from kernelwise.dispatch import interchange
-from kernelwise.dispatch.function import FUNCTIONS
+from kernelwise.core.kernels.kernel import Kernel
+from kernelwise.core.kernels.keys import KernelKey
+from kernelwise.core.kernels.problem import UNKNOWN, Problem
+from kernelwise.dispatch.calls.op_function import FUNCTIONS
+from kernelwise.dispatch.interchange import foreign_arrays
 from kernelwise.ops.catalogue import OPS
 from kernelwise.ops.definition import NoReference, Op
 from kernelwise.ops.terms import Opaque, Uncovered
@@ -27,11 +28,12 @@ from kernelwise.testing import child, outlines
 from kernelwise.testing.cases import TRANSPOSES, Arrangement, Case
 from kernelwise.testing.guard_pages import Guarded, Placement
 from kernelwise.testing.outlines import Outline
-from kernelwise.tuning import candidates, referee, runners, trust, validation
-from kernelwise.tuning.answers import Answer
-from kernelwise.tuning.runners import WrongResult
+from kernelwise.tuning.measure import runners, validation
+from kernelwise.tuning.measure.answers import Answer
+from kernelwise.tuning.measure.runners import WrongResult
+from kernelwise.tuning.measure.trials import Fenced, Trial
+from kernelwise.tuning.select import candidates, referee, trust
 from kernelwise.tuning.task import Contender, Task
-from kernelwise.tuning.trials import Fenced, Trial
 
 _THREADS = 3  # an odd number, which splits few sizes evenly
 _WITNESSES = 8
@@ -95,7 +97,7 @@ class _Sweep:
 
     def _pairs(self) -> list[tuple[Arrangement, np.dtype | None]]:
         """A generated kernel is compiled for each pair, so its dtypes take turns."""
-        if not self._kernel._generated:
+        if not self._kernel.is_generated:
             return list(product(Arrangement, self._offered))
         usable = self._usable(self._offered)
         first = zlib.crc32(self._kernel.key.identifier.encode())
@@ -104,10 +106,12 @@ class _Sweep:
 
     def _cases(self) -> Iterator[Case]:
         kernel = self._kernel
-        threads = _THREADS if (kernel._generated and not kernel._library) or kernel._address else 1
+        threads = (
+            _THREADS if (kernel.is_generated and not kernel.calls_library) or kernel.address else 1
+        )
         for outline, (arrangement, dtype) in product(self._outlines, self._pairs()):
             yield Case(outline, dtype, arrangement, Placement.END)
-            if kernel._generated:
+            if kernel.is_generated:
                 yield Case(outline, dtype, arrangement, Placement.END, threads, constant=True)
             yield Case(outline, dtype, arrangement, Placement.START, threads, special=True)
             if arrangement is Arrangement.PLAIN:
@@ -125,7 +129,7 @@ class _Sweep:
         except Exception as error:
             self._refusals[f"the reference raised {type(error).__name__}"] += 1
             return
-        threads = settings.current().threads if kernel._library else case.threads
+        threads = settings.current().threads if kernel.calls_library else case.threads
         contender = Contender(kernel.key, kernel, threads)
         fills = op.builtin or runners.needs_output(Task(op, problem), contender)
         if problem.output is UNKNOWN:
@@ -145,7 +149,7 @@ class _Sweep:
         announce(case.describe(problem))
         self._ran += 1
         validation.run_trials(
-            task, contender, [trial() for _ in range(1 if kernel._generated else 2)]
+            task, contender, [trial() for _ in range(1 if kernel.is_generated else 2)]
         )
 
     def run(self, announce: child.Announce) -> str | None:
@@ -177,12 +181,12 @@ def _site_of(kernel: Kernel, examples: Sequence[Any]) -> Device:
     """That of the example's arrays, if they are on a GPU."""
     if kernel.key.device == HOST.kind:
         return HOST
-    site = device_of(interchange.adopted("check_kernel", value) for value in examples)
-    return interchange.current_gpu() if site is HOST else site
+    site = device_of(foreign_arrays.adopted("check_kernel", value) for value in examples)
+    return foreign_arrays.current_gpu() if site is HOST else site
 
 
 def _on_host(value: Any) -> Any:
-    return on_host(interchange.adopted("check_kernel", value) or value)
+    return on_host(foreign_arrays.adopted("check_kernel", value) or value)
 
 
 def _kernels(given: Any) -> list[Kernel]:
@@ -202,7 +206,7 @@ def _op_of(kernel: Kernel) -> Op:
     name = kernel.key.op
     if name not in OPS and name not in FUNCTIONS:
         raise ArgumentError(f"check_kernel: {kernel.key} is for {name}, and there is no such op")
-    return OPS[name] if name in OPS else FUNCTIONS[name]._op
+    return OPS[name] if name in OPS else FUNCTIONS[name].op
 
 
 def check_kernel(kernel: Any, /, *example_args: Any, **example_kwargs: Any) -> None:
@@ -226,7 +230,7 @@ def check_kernel(kernel: Any, /, *example_args: Any, **example_kwargs: Any) -> N
             calls = outlines.from_example(op, [*map(_on_host, example_args)], named)
         else:
             calls = outlines.from_samples(op) if op.builtin else outlines.from_guesses(op)
-        offloads = each._generated and each.function.offloads
+        offloads = each.is_generated and each.function.offloads
         sweep = _Sweep(op, each, list(calls), site)
         case, fault = child.run(sweep.run) if site is HOST and not offloads else _here(sweep)
         if fault and case:

@@ -6,10 +6,10 @@ from enum import Enum
 
 import numpy as np
 
-from kernelwise.core.devices import span
-from kernelwise.core.problem import Operand
-from kernelwise.core.shapes import Shape, Strides
-from kernelwise.tuning.trials import CANARY, Fenced, as_bytes
+from kernelwise.core.arrays.devices import span
+from kernelwise.core.arrays.shapes import Shape, Strides
+from kernelwise.core.kernels.problem import Operand
+from kernelwise.tuning.measure.trials import CANARY, Fenced, as_bytes
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernelwise.core.arrays.shapes import Shape
 from kernelwise.core.errors import ArgumentError
-from kernelwise.core.problem import NOTHING
-from kernelwise.core.shapes import Shape
-from kernelwise.dispatch.function import FUNCTIONS
+from kernelwise.core.kernels.problem import NOTHING
+from kernelwise.dispatch.calls.op_function import FUNCTIONS
 from kernelwise.ops.definition import EDGES, Op
 
 _MAX_ELEMENTS = 1 << 20  # of a resized example
@@ -64,10 +64,14 @@ def _resized(outline: Outline) -> Iterator[Outline]:
 
 def from_example(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Outline]:
     function = FUNCTIONS.get(op.name)
-    values = function._converted((*args, *kwargs.values()), tuple(kwargs)) if function else None
+    values = (
+        function.to_plain_arrays((*args, *kwargs.values()), tuple(kwargs)) if function else None
+    )
     if function is None or values is None:
         raise ArgumentError(f"check_kernel: no kernel of {op.name} can be given this example")
-    names, operands, options = function._split(function._arguments(values, tuple(kwargs)))
+    names, operands, options = function.split_arguments(
+        function.bind_arguments(values, tuple(kwargs))
+    )
     example = dict(zip(names, operands, strict=True))
     return _resized(Outline({name: np.shape(x) for name, x in example.items()}, options, example))
 

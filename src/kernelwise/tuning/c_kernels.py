@@ -5,18 +5,18 @@ from typing import Any
 import numpy as np
 
 from kernelwise import _kwnative
-from kernelwise.core import c_functions
-from kernelwise.core.kernel import Kernel
-from kernelwise.core.plan import Launch, Plan, pacing
-from kernelwise.core.problem import UNKNOWN, Problem
-from kernelwise.core.sweep import Sweep
+from kernelwise.core.arrays.sweep import Sweep
+from kernelwise.core.kernels.kernel import Kernel
+from kernelwise.core.kernels.plan import Launch, Plan, pacing
+from kernelwise.core.kernels.problem import UNKNOWN, Problem
+from kernelwise.core.system import c_functions
 
 _PROTOTYPE = "void f(void **arrays, const int64_t *geometry, int64_t begin, int64_t end)"
 _ASSUMED_SECONDS_PER_BYTE = 2e-10
 
 
 def mismatch(kernel: Kernel) -> str | None:
-    if not kernel._address:
+    if not kernel.address:
         return "it is a null pointer"
     if kernel.key.device != "cpu":
         return "a C kernel runs on the host; launch a GPU's from a Python function"
@@ -64,7 +64,7 @@ def _cell(value: Any) -> np.ndarray | None:
 
 
 def plan(kernel: Kernel, problem: Problem, threads: int) -> Plan:
-    assert kernel._address is not None
+    assert kernel.address is not None
     if reason := unfit(kernel, problem):  # a user's op shows its output only after the listing
         raise TypeError(reason)
     arrays = (*problem.inputs, problem.output)
@@ -80,7 +80,7 @@ def plan(kernel: Kernel, problem: Problem, threads: int) -> Plan:
     places = tuple((slot, 0) for slot in range(len(arrays) + len(cells)))
     # The GIL is never kept around threads: the function may be a callback that needs it.
     launch = Launch(
-        kernel._address,
+        kernel.address,
         places,
         geometry,
         units,

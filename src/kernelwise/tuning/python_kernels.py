@@ -8,8 +8,8 @@ from functools import lru_cache
 from inspect import Parameter
 from typing import Any, NamedTuple
 
-from kernelwise.core.kernel import Kernel
-from kernelwise.core.problem import Problem
+from kernelwise.core.kernels.kernel import Kernel
+from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.definition import Op
 
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)

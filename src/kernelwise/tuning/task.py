@@ -3,9 +3,9 @@
 from functools import cache
 from typing import NamedTuple
 
-from kernelwise.core.kernel import Kernel
-from kernelwise.core.keys import KernelKey
-from kernelwise.core.problem import Problem
+from kernelwise.core.kernels.kernel import Kernel
+from kernelwise.core.kernels.keys import KernelKey
+from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.definition import Op
 
 
@@ -35,22 +35,26 @@ class Contender(NamedTuple):
     @property
     def trusted(self) -> bool:
         """The reference and the built-in kernels need no validation on the user's machine."""
-        return self.kernel is None or self.kernel._generated
+        return self.kernel is None or self.kernel.is_generated
 
     @property
     def compiles(self) -> bool:
         """Whether it is vector code that is generated here."""
-        return self.kernel is not None and self.kernel._generated and not self.kernel._library
+        return (
+            self.kernel is not None and self.kernel.is_generated and not self.kernel.calls_library
+        )
 
     @property
     def offloads(self) -> bool:
         """If so it serves only where it has been measured: no model knows a machine's transfers."""
-        return self.kernel is not None and self.kernel._generated and self.kernel.function.offloads
+        return (
+            self.kernel is not None and self.kernel.is_generated and self.kernel.function.offloads
+        )
 
     @property
     def handicap(self) -> float:
         """Another library's threads slow what runs next, which its own time does not show."""
-        return 1.1 if self.kernel is not None and self.kernel._library else 1
+        return 1.1 if self.kernel is not None and self.kernel.calls_library else 1
 
 
 @cache

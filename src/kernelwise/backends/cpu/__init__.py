@@ -1,23 +1,17 @@
 """Generated SIMD kernels. Importing a module of them declares them."""
 
-from kernelwise.backends.cpu import (  # noqa: F401
-    blas,
-    block_kernels,
-    conv_kernels,
-    dot_products,
-    gather_kernels,
-    indirect_conv,
-    narrow_conv,
-    normalisation_kernels,
-    plane_window,
-    product_kernels,
-    reduction_kernels,
-    short_products,
-    sliding_window,
-    sweep_kernels,
-    window_kernels,
-    winograd_kernels,
-)
-from kernelwise.backends.cpu.declare import KERNELS
+from importlib import import_module
+
+from kernelwise.backends.cpu.common.declare import KERNELS
 
 __all__ = ["KERNELS"]
+
+# Of two candidates with equal predictions, the one that is declared first wins.
+_MODULES = (
+    *("sweep.plan", "gemm.blas", "sweep.blocked_layouts", "conv.plan", "gemm.plan"),
+    *("gemm.dot_products", "index.gather", "conv.indirect", "conv.narrow", "reduce.kernels"),
+    *("norm.plan", "window.plan", "window.planes", "gemm.short_products", "window.sliding"),
+    "winograd.plan",
+)
+for _module in _MODULES:
+    import_module(f"{__name__}.{_module}")

@@ -5,25 +5,24 @@ from collections.abc import Callable
 import numpy as np
 
 from kernelwise import _kwnative
-from kernelwise.backends.cpu import sweep_kernels
-from kernelwise.backends.cpu.declare import target
-from kernelwise.codegen.builder import KernelBuilder
-from kernelwise.codegen.compiler import compiled
-from kernelwise.core.dtypes import float32, uint8
-from kernelwise.core.plan import Launch
-from kernelwise.core.problem import NOTHING, Operand
+from kernelwise.backends.cpu.common.declare import target
+from kernelwise.backends.cpu.common.launch import make_launch
+from kernelwise.backends.cpu.sweep.plan import simd_rows
+from kernelwise.codegen.language.builder import KernelBuilder
+from kernelwise.core.arrays.dtypes import float32, uint8
+from kernelwise.core.kernels.problem import NOTHING, Operand
 from kernelwise.ops.catalogue import OPS
 
 _CHAINS = 12  # enough independent sums to hide the latency of an FMA on two or three ports
 _TURNS = 20_000
 
 
-def _fma_chains(k: KernelBuilder) -> None:
+def _fma_chains(k: KernelBuilder, *_: object) -> None:
     data = k.array(0, float32)
     factor, sums = data.load(), k.accumulators(1, _CHAINS, float32)
     for place in sums:
         sums[place] = data.load(place[1])
-    for _ in k.range(k.begin * _TURNS, k.end * _TURNS):
+    for _turn in k.range(k.begin * _TURNS, k.end * _TURNS):
         for place in sums:
             sums[place] = k.fma(sums[place], factor, factor)
     total = sum((sums[place] for place in sums), start=factor)
@@ -33,8 +32,8 @@ def _fma_chains(k: KernelBuilder) -> None:
 
 def fma_probe(threads: int) -> tuple[Callable[[], object], float]:
     """A program, and the float32 operations that it does."""
-    code, units = compiled(_fma_chains, target()), 16 * threads
-    launch = Launch(code.address, ((0, 0),), (), units, 1, threads, owner=code.owner)
+    units = 16 * threads
+    launch = make_launch(_fma_chains, None, (), [(0, 0)], units, 1, threads)._replace(chunk=1)
     program = _kwnative.Program(0, (np.zeros(64, float32),), (), (launch,), (), False)
     return program, 2.0 * units * _TURNS * _CHAINS * target().isa.vector_bytes / float32.itemsize
 
@@ -44,9 +43,7 @@ def copy_probes(size: int, threads: int) -> list[Callable[[], object]]:
     source = np.ones(size, uint8)
     problem = OPS["copy"].problem(("x",), (Operand.of(source),), NOTHING, None)
     plans = [
-        sweep_kernels.simd_rows(problem, count, stream)
-        for count in {1, threads}
-        for stream in (False, True)
+        simd_rows(problem, count, stream) for count in {1, threads} for stream in (False, True)
     ]
     programs = [plan.program(problem, allocate=True, scalar_result=False) for plan in plans]
     return [lambda program=program: program(source) for program in programs]  # type: ignore[misc]

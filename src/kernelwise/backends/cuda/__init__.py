@@ -11,13 +11,14 @@ from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
-from kernelwise.core import identity, settings
-from kernelwise.core.derived import once_per_problem
+from kernelwise.core import settings
 from kernelwise.core.errors import NoKernelError
-from kernelwise.core.kernel import Generator, Kernel, Unsupported
-from kernelwise.core.keys import KernelKey
-from kernelwise.core.plan import Plan
-from kernelwise.core.problem import Problem
+from kernelwise.core.kernels.derived import once_per_problem
+from kernelwise.core.kernels.kernel import Generator, Kernel, Unsupported
+from kernelwise.core.kernels.keys import KernelKey
+from kernelwise.core.kernels.plan import Plan
+from kernelwise.core.kernels.problem import Problem
+from kernelwise.core.system import digests
 from kernelwise.ops.catalogue import SWEEP_OPS
 
 _SWEEPS = tuple(op.name for op in SWEEP_OPS)
@@ -65,7 +66,7 @@ def _draft(problem: Problem, /, module: str, variant: str, **params: Any) -> Any
 @cache
 def _code(module: str) -> str:
     import_module(f"{__name__}.{module}")
-    return identity.sources(f"{__name__}.{module}", (f"{__name__}.", "kernelwise.codegen"))
+    return digests.sources(f"{__name__}.{module}", (f"{__name__}.", "kernelwise.codegen"))
 
 
 def _declared(
@@ -84,7 +85,7 @@ def _declared(
     for params in candidates:
         key = KernelKey(ops[0], variant, device="cuda", params=params)
         asked, priced = partial(draft, **key.params), partial(cost, **key.params)
-        kernels += [Kernel(key._for_op(op), generator, supports=asked, cost=priced) for op in ops]
+        kernels += [Kernel(key.with_op(op), generator, supports=asked, cost=priced) for op in ops]
     return kernels
 
 

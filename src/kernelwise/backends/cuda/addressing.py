@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.codegen import casts
-from kernelwise.codegen.gpu import GpuBuilder, Memory
-from kernelwise.codegen.lowering import evaluate
-from kernelwise.codegen.values import Index, Value
-from kernelwise.core.expressions import Expr
-from kernelwise.core.locks import cached_property
+from kernelwise.codegen.language.gpu import GpuBuilder, Memory
+from kernelwise.codegen.language.values import Index, Value
+from kernelwise.codegen.lower_expression import evaluate
+from kernelwise.codegen.maths import casts
+from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.system.locks import cached_property
 
 
 class Loop(NamedTuple):

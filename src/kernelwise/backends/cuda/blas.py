@@ -11,13 +11,13 @@ from kernelwise.backends.cuda.launches import BlasCall, Buffer, Draft, Matrices,
 from kernelwise.backends.cuda.product_kernels import best_product
 from kernelwise.backends.cuda.products import by_factor
 from kernelwise.backends.cuda.sweep_kernels import best_sweep
-from kernelwise.core import dtypes, shapes
+from kernelwise.core.arrays import dtypes, shapes
+from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.shapes import Strides
+from kernelwise.core.arrays.sweep import Axis, Sweep, merged
 from kernelwise.core.errors import NoKernelError
-from kernelwise.core.expressions import Expr
-from kernelwise.core.plan import Launch
-from kernelwise.core.problem import Problem
-from kernelwise.core.shapes import Strides
-from kernelwise.core.sweep import Axis, Sweep, merged
+from kernelwise.core.kernels.plan import Launch
+from kernelwise.core.kernels.problem import Problem
 
 _LARGEST = 2**31 - 1  # its sizes are C ints
 _SHARE_OF_PEAK = 0.9

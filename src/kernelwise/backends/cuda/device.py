@@ -15,16 +15,16 @@ from kernelwise.backends.cuda.launches import Buffer
 from kernelwise.backends.cuda.libraries import Library
 from kernelwise.backends.cuda.program import Program
 from kernelwise.backends.cuda.torch_tensors import TorchTensors
-from kernelwise.codegen import compiler
-from kernelwise.codegen.gpu import Source
+from kernelwise.codegen.language.gpu import Source
+from kernelwise.codegen.llvm import compiler
 from kernelwise.codegen.targets import Target, gpu_target
-from kernelwise.core import identity
-from kernelwise.core.devices import Accelerator, ArraySpec, DeviceArray, span
+from kernelwise.core.arrays.devices import Accelerator, ArraySpec, DeviceArray, span
+from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.sweep import Sweep
 from kernelwise.core.errors import DeviceError
-from kernelwise.core.expressions import Expr
-from kernelwise.core.plan import workspace_spec
-from kernelwise.core.problem import Operand
-from kernelwise.core.sweep import Sweep
+from kernelwise.core.kernels.plan import workspace_spec
+from kernelwise.core.kernels.problem import Operand
+from kernelwise.core.system import digests
 from kernelwise.ops import terms
 
 _ALIGNMENT = 64  # both libraries' allocations have more
@@ -55,7 +55,7 @@ class Gpu(Accelerator):
 
     @property
     def fingerprint(self) -> str:
-        return identity.of_text(repr((self.model, self.capability, self.processors)))
+        return digests.of_text(repr((self.model, self.capability, self.processors)))
 
     def can_hold(self, operand: Operand) -> bool:
         backwards = min(operand.strides, default=0) < 0 and not self.library.reverses

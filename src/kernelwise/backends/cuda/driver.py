@@ -15,9 +15,9 @@ import numpy as np
 
 from kernelwise.backends.cuda.launches import BlasCall
 from kernelwise.backends.cuda.libraries import Library, require_within
-from kernelwise.codegen.builder import SYMBOL
-from kernelwise.core import dtypes
-from kernelwise.core.devices import ArraySpec, DeviceArray, span
+from kernelwise.codegen.language.builder import SYMBOL
+from kernelwise.core.arrays import dtypes
+from kernelwise.core.arrays.devices import ArraySpec, DeviceArray, span
 from kernelwise.core.errors import ArgumentError, DeviceError
 
 _INSTALL = (

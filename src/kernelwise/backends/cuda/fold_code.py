@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from kernelwise.backends.cuda.addressing import Access, Array, Pack, computed, finish, loads
 from kernelwise.backends.cuda.folds import Border
 from kernelwise.backends.cuda.line_code import COMBINE, Line, Lines, Spot, identity
-from kernelwise.codegen.gpu import GpuBuilder
-from kernelwise.codegen.values import Index, Value
-from kernelwise.core.expressions import Expr
+from kernelwise.codegen.language.gpu import GpuBuilder
+from kernelwise.codegen.language.values import Index, Value
+from kernelwise.core.arrays.expressions import Expr
 
 
 class Folding(NamedTuple):

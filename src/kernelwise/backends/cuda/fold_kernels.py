@@ -4,7 +4,7 @@ from kernelwise.backends.cuda import folds, launches
 from kernelwise.backends.cuda.folding import fold_draft
 from kernelwise.backends.cuda.launches import Draft
 from kernelwise.backends.cuda.products import as_folds
-from kernelwise.core.problem import Problem
+from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.pooling import Pooling
 
 

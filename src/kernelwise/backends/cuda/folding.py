@@ -10,20 +10,13 @@ from kernelwise.backends.cuda import launches, speeds
 from kernelwise.backends.cuda.addressing import Access
 from kernelwise.backends.cuda.fold_code import Folding, fold_kernel
 from kernelwise.backends.cuda.folds import Border, Fold
-from kernelwise.backends.cuda.launches import (
-    Buffer,
-    Draft,
-    ceil_div,
-    count,
-    innermost_step,
-    packed,
-    power_of_two_from,
-)
+from kernelwise.backends.cuda.launches import Buffer, Draft, count, innermost_step, packed
 from kernelwise.backends.cuda.line_code import MAX_TURNS, Lines, Team
-from kernelwise.codegen.gpu import WARP, WIDEST_ACCESS, Late, LateDivisor
-from kernelwise.core import dtypes, shapes
-from kernelwise.core.expressions import Expr
-from kernelwise.core.sweep import Axis
+from kernelwise.codegen.language.gpu import WARP, WIDEST_ACCESS, Late, LateDivisor
+from kernelwise.core.arrays import dtypes, shapes
+from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.integers import ceil_div, power_of_two_from
+from kernelwise.core.arrays.sweep import Axis
 from kernelwise.ops.sweeps import instruction_count
 
 _BLOCK = 256  # threads, where no candidate says

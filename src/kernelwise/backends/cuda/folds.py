@@ -15,11 +15,11 @@ import numpy as np
 
 from kernelwise.backends.cuda import launches
 from kernelwise.backends.cuda.launches import Buffer
-from kernelwise.core import dtypes
-from kernelwise.core.expressions import Expr
-from kernelwise.core.problem import Problem
-from kernelwise.core.shapes import Strides
-from kernelwise.core.sweep import Axis, merged
+from kernelwise.core.arrays import dtypes
+from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.shapes import Strides
+from kernelwise.core.arrays.sweep import Axis, merged
+from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.convolutions import Convolution
 from kernelwise.ops.pooling import Pooling
 from kernelwise.ops.products import Contraction

@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 from kernelwise.backends.cuda import launches, speeds
 from kernelwise.backends.cuda.addressing import Access, Loop, Pack, arrays_of, walk
 from kernelwise.backends.cuda.folds import ordered
-from kernelwise.backends.cuda.launches import Draft, ceil_div
+from kernelwise.backends.cuda.launches import Draft
 from kernelwise.backends.cuda.sweep_kernels import refusal
-from kernelwise.codegen.gpu import GpuBuilder, Late
-from kernelwise.core import dtypes
+from kernelwise.codegen.language.gpu import GpuBuilder, Late
+from kernelwise.core.arrays import dtypes
+from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.integers import ceil_div
+from kernelwise.core.arrays.sweep import Axis, Sweep
 from kernelwise.core.errors import NoKernelError
-from kernelwise.core.expressions import Expr
-from kernelwise.core.problem import Problem
-from kernelwise.core.sweep import Axis, Sweep
-from kernelwise.ops.gathering import OUT_OF_BOUNDS
+from kernelwise.core.kernels.problem import Problem
+from kernelwise.ops.gather import OUT_OF_BOUNDS
 
 _BLOCK = 256
 

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelwise.backends.cuda.addressing import Access, Loop
-from kernelwise.codegen import gpu
-from kernelwise.codegen.gpu import WIDEST_ACCESS, Late, LateDivisor, Source
+from kernelwise.codegen.language import gpu
+from kernelwise.codegen.language.gpu import WIDEST_ACCESS, Late, LateDivisor, Source
+from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.layouts import Layout
+from kernelwise.core.arrays.sweep import Axis
 from kernelwise.core.errors import NoKernelError
-from kernelwise.core.expressions import Expr
-from kernelwise.core.layouts import Layout
-from kernelwise.core.plan import DeviceFunction, Launch, Plan
-from kernelwise.core.problem import Problem
-from kernelwise.core.sweep import Axis
+from kernelwise.core.kernels.plan import DeviceFunction, Launch, Plan
+from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.definition import SHORT_AXIS
 
 # Threads count past the last element by up to a block's worth, which must fit too.
@@ -103,14 +103,6 @@ def require_real(*exprs: Expr) -> None:
 def require_plain_layout(problem: Problem) -> None:
     if (problem.layout and Layout(problem.layout).block) or problem.options.get("result_block"):
         raise NoKernelError("the channels are in blocks")
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def power_of_two_from(number: int) -> int:
-    return 1 << max(0, number - 1).bit_length()
 
 
 def count(axes: Iterable[Axis]) -> int:

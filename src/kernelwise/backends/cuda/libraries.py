@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from kernelwise.core.devices import ArraySpec, DeviceArray, span_of
+from kernelwise.core.arrays.devices import ArraySpec, DeviceArray, span_of
 from kernelwise.core.errors import ArgumentError
 
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelwise.backends.cuda.addressing import Access, Loop, Pack, arrays_of, walk
-from kernelwise.codegen import maths
-from kernelwise.codegen.gpu import WARP, GpuBuilder
-from kernelwise.codegen.values import Index, Value
-from kernelwise.core.dtypes import float64
+from kernelwise.codegen.language.gpu import WARP, GpuBuilder
+from kernelwise.codegen.language.values import Index, Value
+from kernelwise.codegen.maths import vector_maths
+from kernelwise.core.arrays.dtypes import float64
 from kernelwise.ops.pooling import lowest
 from kernelwise.ops.reductions import RUN
 
@@ -24,9 +24,9 @@ MAX_TURNS = RUN // 2  # in one accumulator; the rest of the bound is for joining
 _IN_FLIGHT = 4  # packs that a looping thread asks for together
 
 COMBINE: dict[str, Callable[[Value, Value], Value]] = {
-    "sum": maths.add,
-    "max": maths.maximum,
-    "min": maths.minimum,
+    "sum": vector_maths.add,
+    "max": vector_maths.maximum,
+    "min": vector_maths.minimum,
 }
 
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from kernelwise.backends.cuda.addressing import Access, finish
 from kernelwise.backends.cuda.line_code import COMBINE, Line, Lines, Spot
-from kernelwise.codegen import casts, maths
-from kernelwise.codegen.gpu import GpuBuilder
-from kernelwise.codegen.values import Value
-from kernelwise.core.dtypes import float64
-from kernelwise.core.expressions import Expr
+from kernelwise.codegen.language.gpu import GpuBuilder
+from kernelwise.codegen.language.values import Value
+from kernelwise.codegen.maths import casts, vector_maths
+from kernelwise.core.arrays.dtypes import float64
+from kernelwise.core.arrays.expressions import Expr
 
 
 class Normalising(NamedTuple):
@@ -59,9 +59,9 @@ class _Elements:
         def store(spot: Spot) -> None:
             values = self._mapped(spot, formula)
             if "weight" in names:
-                values = [*map(maths.multiply, values, self._read(spot, "weight"))]
+                values = [*map(vector_maths.multiply, values, self._read(spot, "weight"))]
             if "bias" in names:
-                values = [*map(maths.add, values, self._read(spot, "bias"))]
+                values = [*map(vector_maths.add, values, self._read(spot, "bias"))]
             finish(line.k, self._whole.ending, values, line.arrays[-1:], spot.pack)
 
         line.each(store)
@@ -71,7 +71,7 @@ def _softmax(k: GpuBuilder, elements: _Elements, whole: Normalising) -> None:
     (peaks,) = elements.fold("max", lambda x, line: [x])
 
     def exponential(x: Value, line: int) -> Value:
-        return maths.exp_of_nonpositive(x - peaks[line])
+        return vector_maths.exp_of_nonpositive(x - peaks[line])
 
     (totals,) = elements.fold("sum", lambda x, line: [exponential(x, line)])
     scales = [1 / total.convert(whole.dtype) for total in totals]
@@ -107,7 +107,7 @@ def _layer_norm(k: GpuBuilder, elements: _Elements, whole: Normalising) -> None:
         if whole.eps:
             variance = k.max(float(limits.tiny), variance)
         shifts.append(residue.convert(dtype))
-        scales.append((1 / maths.sqrt(variance)).convert(dtype))
+        scales.append((1 / vector_maths.sqrt(variance)).convert(dtype))
     elements.write(lambda x, line: (powers(x, line)[0] - shifts[line]) * scales[line])
 
 

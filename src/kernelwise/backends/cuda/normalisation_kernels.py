@@ -6,10 +6,10 @@ from kernelwise.backends.cuda.folds import ordered
 from kernelwise.backends.cuda.launches import Buffer, Draft, count
 from kernelwise.backends.cuda.normalisation_code import Normalising, lines_kernel
 from kernelwise.backends.cuda.sweep_kernels import best_sweep
-from kernelwise.codegen.gpu import Late
-from kernelwise.core.expressions import Expr
-from kernelwise.core.problem import Problem
-from kernelwise.core.sweep import Axis, Sweep
+from kernelwise.codegen.language.gpu import Late
+from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.sweep import Axis, Sweep
+from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.normalisations import Normalisation
 
 _INSTRUCTIONS = 30  # for an element

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kernelwise.backends.cuda import speeds
-from kernelwise.core import identity
-from kernelwise.core.devices import span
+from kernelwise.core.arrays.devices import span
 from kernelwise.core.errors import DeviceError
-from kernelwise.core.kernel import Kernel, Unsupported
-from kernelwise.core.plan import Plan, python_plan
-from kernelwise.core.problem import Operand, Problem
+from kernelwise.core.kernels.kernel import Kernel, Unsupported
+from kernelwise.core.kernels.plan import Plan, python_plan
+from kernelwise.core.kernels.problem import Operand, Problem
+from kernelwise.core.system import digests
 
 if TYPE_CHECKING:
     from kernelwise.backends.cuda.device import Gpu
@@ -72,7 +72,7 @@ def seconds(problem: Problem, kernels: Sequence[Kernel]) -> float:
 def code(kernels: Sequence[Kernel]) -> str:
     """Its records are the host's, so the GPU must be part of what they are valid for."""
     try:
-        return identity.digest((_gpu().fingerprint, sorted({kernel.code for kernel in kernels})))
+        return digests.digest((_gpu().fingerprint, sorted({kernel.code for kernel in kernels})))
     except DeviceError:
         return "no GPU"
 

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from kernelwise.backends.cuda.addressing import Access, Array, Loop, Pack, arrays_of, finish, walk
 from kernelwise.backends.cuda.fold_code import factor_values, inside
 from kernelwise.backends.cuda.folds import Border
-from kernelwise.codegen.gpu import WIDEST_ACCESS, GpuBuilder
-from kernelwise.codegen.values import Index, Value
-from kernelwise.core.expressions import Expr
+from kernelwise.codegen.language.gpu import WIDEST_ACCESS, GpuBuilder
+from kernelwise.codegen.language.values import Index, Value
+from kernelwise.core.arrays.expressions import Expr
 
 GROUP = 4  # neighbouring rows or columns that a thread reads from shared memory at once
 

@@ -9,13 +9,14 @@ import numpy as np
 from kernelwise.backends.cuda import launches, speeds
 from kernelwise.backends.cuda.folding import fold_draft, in_parts, late_borders, read_on_demand
 from kernelwise.backends.cuda.folds import Fold
-from kernelwise.backends.cuda.launches import Buffer, Draft, ceil_div, count, innermost_step, packed
+from kernelwise.backends.cuda.launches import Buffer, Draft, count, innermost_step, packed
 from kernelwise.backends.cuda.product_code import GROUP, Edge, Product, product_kernel
 from kernelwise.backends.cuda.products import as_folds, by_factor
-from kernelwise.codegen.gpu import Late
+from kernelwise.codegen.language.gpu import Late
+from kernelwise.core.arrays.integers import ceil_div
+from kernelwise.core.arrays.sweep import Axis
 from kernelwise.core.errors import NoKernelError
-from kernelwise.core.problem import Problem
-from kernelwise.core.sweep import Axis
+from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.sweeps import instruction_count
 
 _MAX_UNROLLED_INSTRUCTIONS = 4000  # of the epilogue, over a thread's sums

@@ -9,11 +9,11 @@ from kernelwise.backends.cuda import folds, launches
 from kernelwise.backends.cuda.folds import Fold
 from kernelwise.backends.cuda.launches import Buffer, Draft
 from kernelwise.backends.cuda.sweep_kernels import best_sweep
-from kernelwise.core import shapes
-from kernelwise.core.derived import derived
-from kernelwise.core.expressions import Expr
-from kernelwise.core.problem import Problem
-from kernelwise.core.sweep import Axis, Sweep
+from kernelwise.core.arrays import shapes
+from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.sweep import Axis, Sweep
+from kernelwise.core.kernels.derived import derived
+from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.convolutions import Convolution
 
 

@@ -13,10 +13,10 @@ import numpy as np
 
 from kernelwise.backends.cuda import blas, driver
 from kernelwise.backends.cuda.launches import BlasCall, KernelCall
-from kernelwise.core.devices import ArraySpec, DeviceArray, in_use
-from kernelwise.core.dtypes import int64
-from kernelwise.core.plan import STATUS, Launch, workspace_spec
-from kernelwise.core.problem import Operand
+from kernelwise.core.arrays.devices import ArraySpec, DeviceArray, in_use
+from kernelwise.core.arrays.dtypes import int64
+from kernelwise.core.kernels.plan import STATUS, Launch, workspace_spec
+from kernelwise.core.kernels.problem import Operand
 
 if TYPE_CHECKING:
     from kernelwise.backends.cuda.device import Gpu
@@ -138,7 +138,7 @@ class Program:
 
     def _kernel_step(self, launch: Launch, call: KernelCall) -> _Step:
         gpu, places = self._gpu, [place[:2] for place in launch.places]
-        late = np.array(launch.geometry, int64).tobytes()
+        late = np.array(launch.parameters, int64).tobytes()
         head = struct.Struct(f"{len(places) + 1}q")
         function, threads = gpu.function(call.source), call.source.threads
         start = driver.launcher(function, launch.units, threads, head.size + len(late))

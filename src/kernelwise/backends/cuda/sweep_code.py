@@ -16,10 +16,10 @@ from kernelwise.backends.cuda.addressing import (
     moved,
     walk,
 )
-from kernelwise.codegen import casts
-from kernelwise.codegen.gpu import GpuBuilder
-from kernelwise.codegen.values import Index, Value
-from kernelwise.core.expressions import Expr
+from kernelwise.codegen.language.gpu import GpuBuilder
+from kernelwise.codegen.language.values import Index, Value
+from kernelwise.codegen.maths import casts
+from kernelwise.core.arrays.expressions import Expr
 
 
 class Rows(NamedTuple):

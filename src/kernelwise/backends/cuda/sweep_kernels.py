@@ -12,26 +12,20 @@ from kernelwise.backends.cuda import launches, speeds
 from kernelwise.backends.cuda.addressing import Access
 from kernelwise.backends.cuda.folding import fold_draft
 from kernelwise.backends.cuda.folds import Fold
-from kernelwise.backends.cuda.launches import (
-    Buffer,
-    Draft,
-    ceil_div,
-    count,
-    packed,
-    power_of_two_from,
-)
+from kernelwise.backends.cuda.launches import Buffer, Draft, count, packed
 from kernelwise.backends.cuda.sweep_code import Rows, Side, Tiles, pitch, rows_kernel, tiles_kernel
-from kernelwise.codegen.gpu import MAX_SHARED_BYTES, WIDEST_ACCESS, Late
-from kernelwise.core import dtypes
+from kernelwise.codegen.language.gpu import MAX_SHARED_BYTES, WIDEST_ACCESS, Late
+from kernelwise.core.arrays import dtypes
+from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.integers import ceil_div, power_of_two_from
+from kernelwise.core.arrays.sweep import Axis, Sweep, merged
 from kernelwise.core.errors import ArgumentError, NoKernelError
-from kernelwise.core.expressions import Expr
-from kernelwise.core.plan import STATUS
-from kernelwise.core.problem import Problem
-from kernelwise.core.sweep import Axis, Sweep, merged
+from kernelwise.core.kernels.plan import STATUS
+from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops import terms
+from kernelwise.ops.blocked_layouts import Reblocking
 from kernelwise.ops.definition import SHORT_AXIS
 from kernelwise.ops.interpreter import interpret
-from kernelwise.ops.reblocking import Reblocking
 from kernelwise.ops.sweeps import instruction_count
 
 _MAX_UNROLLED_INSTRUCTIONS = 800

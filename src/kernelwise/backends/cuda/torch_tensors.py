@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from kernelwise.backends.cuda.libraries import Library, require_within
-from kernelwise.core import dtypes
-from kernelwise.core.devices import ArraySpec, DeviceArray
+from kernelwise.core.arrays import dtypes
+from kernelwise.core.arrays.devices import ArraySpec, DeviceArray
 from kernelwise.core.errors import ArgumentError, DeviceError, DTypeError
 
 

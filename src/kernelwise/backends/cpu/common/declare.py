@@ -1,0 +1,72 @@
+"""How a generated CPU kernel is declared: one decorated function that makes its plans."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any, TypeVar
+
+from kernelwise.codegen.targets import Target, host_target
+from kernelwise.core.kernels.kernel import Generator, Kernel, Unsupported
+from kernelwise.core.kernels.keys import KernelKey
+from kernelwise.core.kernels.plan import Plan
+from kernelwise.core.kernels.problem import Problem
+from kernelwise.core.system import digests
+
+KERNELS: list[Kernel] = []
+
+Planner = TypeVar("Planner", bound=Callable[..., Plan])
+
+
+def target() -> Target:
+    """The host's target. Only kernels that `supports` has let through ask, so there is one."""
+    found = host_target()
+    assert found is not None
+    return found
+
+
+def _with_target(
+    supports: Callable[..., object], params: Mapping[str, Any], problem: Problem
+) -> object:
+    if host_target() is None:
+        return Unsupported("this CPU has none of AVX-512, AVX2, SSE4.2 and NEON")
+    return supports(problem, **params)
+
+
+@cache
+def _code(module: str) -> str:
+    """Only a kernel's own sources count, so an upgrade keeps the other kernels' records."""
+    return digests.digest(
+        (digests.sources(module, ("kernelwise.backends", "kernelwise.codegen")), target().name)
+    )
+
+
+def cpu_kernel(
+    ops: Sequence[str],
+    *,
+    supports: Callable[..., object],
+    cost: Callable[..., float],
+    lingers: float = 0,
+    candidates: Sequence[Mapping[str, Any]] = ({},),
+) -> Callable[[Planner], Planner]:
+    """Declare `plan(problem, threads, **params)` under its name, once per set of params.
+
+    `supports` and `cost` are given the problem and the same params.
+    """
+
+    def declare(plan: Planner) -> Planner:
+        generator = Generator(plan, partial(_code, plan.__module__), bool(lingers), lingers)
+        for params in candidates:
+            asked, priced = partial(_with_target, supports, params), partial(cost, **params)
+            key = KernelKey(ops[0], plan.__name__, params=params)
+            for op in ops:
+                KERNELS.append(Kernel(key.with_op(op), generator, supports=asked, cost=priced))
+        return plan
+
+    return declare
+
+
+def generated_dtypes(problem: Problem) -> object:
+    """Whether the kernel language has the problem's dtypes; a `supports` answer."""
+    if problem.detail is None:
+        return Unsupported("a registered dtype needs a kernel of its own for this op")
+    complex_ = any(operand.dtype.kind == "c" for operand in (*problem.inputs, problem.output))
+    return not complex_ or Unsupported("complex numbers are left to NumPy")

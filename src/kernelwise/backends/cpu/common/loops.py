@@ -1,0 +1,62 @@
+"""Kernel code for loops over a launch's units of work, and for the addresses in them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
+from typing import Any
+
+from kernelwise.codegen.language.builder import KernelBuilder
+from kernelwise.codegen.language.values import Index, Pointer, Value
+from kernelwise.core.arrays.sweep import Axis
+
+
+def each_unit(k: KernelBuilder, counts: Sequence[Value]) -> Iterator[list[Value]]:
+    """Loop over the launch's units, as coordinates in a grid. The last varies fastest."""
+    for unit in k.range(k.begin, k.end):
+        yield unravelled(unit, counts[1:])
+
+
+def unravelled(number: Value, extents: Sequence[Index]) -> list[Value]:
+    """Its coordinates in a grid, given all the grid's extents but the first."""
+    k, place, rest = number.k, [], number.bits
+    for extent in reversed(extents):
+        place.append((rest % k.index(extent).bits).view(number.dtype))
+        rest //= k.index(extent).bits
+    return [rest.view(number.dtype), *reversed(place)]
+
+
+def overlapping(k: KernelBuilder, extent: Index, width: Index) -> Iterator[Value]:
+    """The starts of whole tiles that cover an extent of at least one: the last may overlap."""
+    for start in k.range(0, extent, width):
+        exact = isinstance(extent, int) and isinstance(width, int) and extent % width == 0
+        yield start if exact else k.min(start, k.index(extent) - width)
+
+
+def offset(k: KernelBuilder, place: Sequence[Index], strides: Sequence[Index]) -> Value:
+    pairs = zip(place, strides, strict=True)
+    terms = (k.index(at) * stride for at, stride in pairs if isinstance(stride, Value) or stride)
+    return sum(terms, start=k.index(0))
+
+
+def moved(
+    places: Sequence[Pointer], at: Sequence[Index], strides: Iterable[Sequence[Index]]
+) -> list[Pointer]:
+    """Each array's pointer at these coordinates, given each array's strides in bytes."""
+    return [
+        place.plus_bytes(offset(place.k, at, own))
+        for place, own in zip(places, strides, strict=False)
+    ]
+
+
+def along(axes: Sequence[Axis]) -> Iterable[Sequence[Any]]:
+    """Each array's strides along the axes, for `moved`."""
+    return zip(*(axis.strides for axis in axes), strict=True) if axes else repeat(())
+
+
+def grid(k: KernelBuilder, extents: Sequence[Index]) -> Iterator[list[Value]]:
+    """Nested loops, as one."""
+    if not extents:
+        yield []
+        return
+    for index in k.range(extents[0]):
+        for rest in grid(k, extents[1:]):
+            yield [index, *rest]

@@ -1,0 +1,187 @@
+"""Kernel code that reads and writes vectors along an axis with any stride, and copies blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelwise.backends.cpu.common.loops import overlapping
+from kernelwise.codegen import lower_expression
+from kernelwise.codegen.language.builder import KernelBuilder
+from kernelwise.codegen.language.shuffles import (
+    SEGMENT_BYTES,
+    Gatherer,
+    Run,
+    load_transposed,
+    transpose_segments,
+)
+from kernelwise.codegen.language.values import Index, Pointer, Value
+from kernelwise.codegen.maths import casts
+from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.integers import power_of_two_within
+
+_MAX_SHUFFLED_STEP = 4
+
+
+class Block(NamedTuple):
+    """Runs of `size` channels, each `stride` bytes from the one before."""
+
+    size: int
+    stride: int
+
+
+class Access(NamedTuple):
+    """An array's dtype, and its stride in elements along the vectors; None if only known later.
+
+    With a `block`, the stride that its methods are given leads from one block to the next. A
+    vector must then lie within one block.
+    """
+
+    dtype: np.dtype
+    step: int | None
+    block: Block | None = None
+
+    @staticmethod
+    def of(dtype: np.dtype, stride: int, block: Block | None = None) -> Access:
+        step, remainder = divmod(block.stride if block else stride, dtype.itemsize)
+        return Access(dtype, None if remainder or abs(step) > _MAX_SHUFFLED_STEP else step, block)
+
+    def array(self, k: KernelBuilder, index: int) -> Pointer:
+        return k.array(index, casts.carrier(self.dtype))
+
+    def advanced(self, start: Pointer, stride: Index, lanes: Index) -> Pointer:
+        if self.block:
+            size, within = self.block
+            return start.plus_bytes(lanes // size * stride + lanes % size * within)
+        return start.plus_bytes(stride * lanes) if self.step is None else start + lanes * self.step
+
+    def load(self, start: Pointer, stride: Index, lanes: int) -> Value:
+        """Carried, and in one lane if all would be the same."""
+        stride = self.block.stride if self.block else stride
+        if self.step is None:
+            return start.k.join([start.plus_bytes(stride * lane).scalar() for lane in range(lanes)])
+        offsets = [lane * self.step for lane in range(lanes)]
+        return Gatherer(start.k, {0: Run(start, min(offsets), max(offsets))}).gather(
+            [(0, at) for at in offsets]
+        )
+
+    def store(self, start: Pointer, stride: Index, value: Value) -> None:
+        if self.step == 1:
+            start.store(0, value)
+            return
+        stride = self.block.stride if self.block else stride
+        for lane in range(value.lanes):
+            start.plus_bytes(stride * lane).store(0, value.lane(lane))
+
+
+def converted(value: Value, *dtypes: np.dtype) -> Value:
+    """Cast from the first dtype through each of the others."""
+    for source, target in pairwise(dtypes):
+        value = casts.cast(value, source, target)
+    return value
+
+
+class Ending(NamedTuple):
+    """An epilogue as code. `arrays` are its operands, and then the output."""
+
+    expr: Expr
+    arrays: tuple[Access, ...]
+
+    def advanced(
+        self, places: Sequence[Pointer], strides: Sequence[Index], lanes: Index
+    ) -> list[Pointer]:
+        """The places so many lanes further on."""
+        return [
+            access.advanced(place, stride, lanes)
+            for access, place, stride in zip(self.arrays, places, strides, strict=True)
+        ]
+
+    def value(self, total: Value, places: Sequence[Pointer], strides: Sequence[Index]) -> Value:
+        def read(index: int) -> Value:
+            return (
+                self.arrays[index - 1].load(places[index - 1], strides[index - 1], total.lanes)
+                if index
+                else total
+            )
+
+        return lower_expression.evaluate(total.k, self.expr, read).spread(total.lanes)
+
+    def store(self, total: Value, places: Sequence[Pointer], strides: Sequence[Index]) -> None:
+        self.arrays[-1].store(places[-1], strides[-1], self.value(total, places, strides))
+
+    def store_rows(
+        self,
+        totals: Sequence[Value],
+        places: Sequence[Sequence[Pointer]],
+        strides: Sequence[Index],
+        adjacent: bool,
+    ) -> None:
+        """A vector for each row. If the output's rows are `adjacent`, they are transposed."""
+        values = [
+            self.value(total, row, strides) for total, row in zip(totals, places, strict=True)
+        ]
+        side = min(
+            SEGMENT_BYTES // values[0].dtype.itemsize,
+            values[0].lanes,
+            power_of_two_within(len(values)),
+        )
+        if not adjacent or side == 1 or self.arrays[-1].step == 1 or self.arrays[-1].block:
+            for value, row in zip(values, places, strict=True):
+                self.arrays[-1].store(row[-1], strides[-1], value)
+            return
+        for first in sorted({min(row, len(values) - side) for row in range(0, len(values), side)}):
+            for lane, vector in enumerate(transpose_segments(values[first : first + side])):
+                for segment, run in enumerate(vector.split(side)):
+                    places[first][-1].plus_bytes(strides[-1] * (segment * side + lane)).store(
+                        0, run
+                    )
+
+
+class Copying(NamedTuple):
+    """How a block is copied into rows of `lanes`-wide vectors, cast through `dtypes`."""
+
+    dtypes: tuple[np.dtype, ...]
+    step: int | None  # of the source, along a row
+    transposed: bool  # the source is contiguous down the rows instead
+    lanes: int
+
+    @staticmethod
+    def of(
+        dtypes: tuple[np.dtype, ...], row_stride: int, column_stride: int, lanes: int
+    ) -> Copying:
+        step = Access.of(dtypes[0], column_stride).step
+        return Copying(
+            dtypes, step, step is None and row_stride == dtypes[0].itemsize and lanes > 1, lanes
+        )
+
+    def copy(
+        self,
+        source: Pointer,
+        strides: tuple[Index, Index],
+        destination: Pointer,
+        pitch: Index,
+        rows: Value,
+        columns: Index,
+    ) -> None:
+        """`strides` are in bytes and `pitch` in elements. It needs at least `lanes` columns."""
+        k, (down, across) = source.k, strides
+        side = min(SEGMENT_BYTES // self.dtypes[0].itemsize, self.lanes)
+        done = k.where(rows < side, 0, rows) if self.transposed else k.index(0)
+        if self.transposed:
+            for column in overlapping(k, columns, self.lanes):
+                for row in overlapping(k, done, side):
+                    first = (source + row).plus_bytes(column * across)
+                    lines = [first.plus_bytes(k.index(across) * lane) for lane in range(self.lanes)]
+                    for number, vector in enumerate(load_transposed(lines, side)):
+                        destination.store(
+                            (row + number) * pitch + column, converted(vector, *self.dtypes)
+                        )
+        access = Access(self.dtypes[0], self.step)
+        for row in k.range(done, rows):
+            for column in overlapping(k, columns, self.lanes):
+                start = access.advanced(source.plus_bytes(row * down), across, column)
+                vector = converted(access.load(start, across, self.lanes), *self.dtypes)
+                destination.store(row * pitch + column, vector.spread(self.lanes))

@@ -1,0 +1,1 @@
+"""Kernels for direct and indirect convolution."""

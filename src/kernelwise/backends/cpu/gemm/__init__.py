@@ -1,0 +1,1 @@
+"""Kernels for matrix products, and the GEMM microkernel that convolutions use too."""

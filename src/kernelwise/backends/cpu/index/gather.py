@@ -1,0 +1,108 @@
+"""The kernel that picks slices of an array by index."""
+
+from functools import partial
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelwise.backends.cpu.common import loops, speeds
+from kernelwise.backends.cpu.common.declare import cpu_kernel, target
+from kernelwise.backends.cpu.common.launch import make_launch
+from kernelwise.codegen.language.builder import KernelBuilder
+from kernelwise.codegen.language.values import Value
+from kernelwise.core.arrays import dtypes
+from kernelwise.core.arrays.integers import power_of_two_within
+from kernelwise.core.arrays.sweep import Axis, merged
+from kernelwise.core.errors import ArgumentError
+from kernelwise.core.kernels.kernel import Unsupported
+from kernelwise.core.kernels.plan import STATUS, Launch, Plan
+from kernelwise.core.kernels.problem import Operand, Problem
+from kernelwise.ops.gather import OUT_OF_BOUNDS
+from kernelwise.runtime.parameters import Dynamic, Number
+
+
+class Style(NamedTuple):
+    word: np.dtype  # as wide as an element
+    index_dtype: np.dtype
+    lanes: int  # more than 1 if a line is contiguous on both sides
+    picks_in_line: bool  # the indices run along the line, rather than choosing one
+
+
+class Sizes(NamedTuple):
+    """Each axis has strides for x, the indices and the output. The picked axis has 0 for x."""
+
+    outer: Dynamic[tuple[Axis, ...]]
+    line: Dynamic[Axis]
+    last: Number  # the highest index
+    step: Number  # in x, from one index to the next
+
+
+def _gather_lines(k: KernelBuilder, style: Style, sizes: Sizes) -> None:
+    arrays = [k.array(0, style.word), k.array(1, style.index_dtype), k.array(2, style.word)]
+    line, lanes = sizes.line, style.lanes
+
+    def distance(index: Value) -> Value:
+        bounded = k.min(index.convert(dtypes.uint64), k.index(sizes.last).bits)
+        return bounded.view(dtypes.int64) * k.index(sizes.step)
+
+    for at in loops.each_unit(k, [k.index(axis.extent) for axis in sizes.outer]):
+        x, indices, out = loops.moved(arrays, at, loops.along(sizes.outer))
+        if not style.picks_in_line:
+            x = x.plus_bytes(distance(indices.scalar()))
+        for start in loops.overlapping(k, line.extent, lanes):
+            source, index, place = loops.moved([x, indices, out], [start], loops.along([line]))
+            if style.picks_in_line:
+                source = source.plus_bytes(distance(index.scalar()))
+            place.store(0, source.load(0, lanes))
+
+
+def _flag_negatives(k: KernelBuilder, dtype: np.dtype, strides: tuple[int]) -> None:
+    indices, status = k.array(0, dtype), k.array(1, dtypes.uint8)
+    for at in k.range(k.begin, k.end):
+        with k.when(indices.plus_bytes(at * strides[0]).scalar() < 0):
+            status.store(0, k.constant(1, dtypes.uint8))
+
+
+def _bounds_check(indices: Operand) -> Launch:
+    """A pass of its own, so that the error comes before anything is written."""
+    places, seconds = [(1, 0), STATUS], indices.size * speeds.CYCLE
+    launch = make_launch(
+        _flag_negatives, indices.dtype, indices.strides, places, indices.size, seconds, 1
+    )
+    return launch._replace(failure=partial(ArgumentError, OUT_OF_BOUNDS))
+
+
+def _fits(problem: Problem) -> object:
+    size = problem.output.dtype.itemsize
+    return size in dtypes.UNSIGNED or Unsupported(f"elements of {size} bytes are left to NumPy")
+
+
+def _seconds(problem: Problem) -> float:
+    return speeds.roofline(problem.output.size / 2, 2 * problem.output.nbytes)
+
+
+@cpu_kernel(("gather",), supports=_fits, cost=_seconds)
+def simd_gather(problem: Problem, threads: int) -> Plan:
+    """One line of the output at a time, in the order of its memory."""
+    (x, indices), output, picked = problem.inputs, problem.output, problem.detail
+    check = (_bounds_check(indices),) if indices.size else ()
+    if not output.size:
+        return Plan(check)
+    axes = [
+        Axis(n, (0, indices.strides[0], written) if axis == picked else (read, 0, written))
+        for axis, (n, read, written) in enumerate(
+            zip(output.shape, x.strides, output.strides, strict=True)
+        )
+        if n > 1
+    ]
+    once = Axis(1, (0, 0, 0))
+    *outer, line = merged(sorted(axes, key=lambda axis: -abs(axis.strides[-1]))) or [once]
+    size = output.dtype.itemsize
+    widest = target().isa.vector_bytes // size if line.strides == (size, 0, size) else 1
+    lanes = min(widest, power_of_two_within(line.extent))
+    style = Style(dtypes.UNSIGNED[size], indices.dtype, lanes, line.strides[1] != 0)
+    sizes = Sizes(tuple(outer or [once]), line, x.shape[picked] - 1, x.strides[picked])
+    places, units = [(slot, 0) for slot in range(3)], prod(axis.extent for axis in outer)
+    copy = make_launch(_gather_lines, style, sizes, places, units, _seconds(problem), threads)
+    return Plan((*check, copy))

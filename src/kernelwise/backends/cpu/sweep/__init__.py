@@ -1,0 +1,1 @@
+"""Kernels for elementwise ops, casts, copies and transposes."""

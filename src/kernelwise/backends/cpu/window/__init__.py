@@ -1,0 +1,1 @@
+"""Kernels that slide a window over each channel alone: depthwise convolution and pooling."""

@@ -1,0 +1,73 @@
+"""Winograd's transforms for a window of three, from the points that polynomials are evaluated at.
+
+The points are 0, infinity, and a pair r and -r for each radius. A pair's two rows share their
+even and their odd terms, which halves the arithmetic.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelwise.codegen.language.values import Value
+
+RADII = {2: (1.0,), 4: (11 / 16, 23 / 16)}
+"""By the outputs along a tile's side. The usual 1 and 2 gave five times the largest error."""
+
+
+class Transforms(NamedTuple):
+    """outputs = output @ ((weight @ window) * (input @ inputs)), along one axis."""
+
+    input: np.ndarray
+    weight: np.ndarray
+    output: np.ndarray
+
+
+@cache
+def transforms(side: int) -> Transforms:
+    points = np.array([0, *(sign * radius for radius in RADII[side] for sign in (1, -1))])
+    size = len(points) + 1
+    made = Transforms(np.zeros((size, size)), np.zeros((size, 3)), np.zeros((side, size)))
+    for row, point in enumerate(points):
+        others = np.delete(points, row)
+        made.input[row, :-1] = np.poly(others)[::-1]
+        made.weight[row] = point ** np.arange(3) / np.prod(point - others)
+        made.output[:, row] = point ** np.arange(side)
+    made.input[-1] = np.poly(points)[::-1]
+    made.weight[-1, -1] = made.output[-1, -1] = 1
+    return made
+
+
+def combined(factors: Sequence[float] | np.ndarray, values: Sequence[Value]) -> Value:
+    terms = [(float(f), value) for f, value in zip(factors, values, strict=True) if f]
+    (factor, total), *others = sorted(terms, key=lambda term: term[0] != 1)
+    total = total if factor == 1 else total * factor
+    for factor, value in others:
+        unit = abs(factor) == 1
+        total = (
+            (total + value if factor > 0 else total - value)
+            if unit
+            else value.k.fma(value, factor, total)
+        )
+    return total
+
+
+def transformed_inputs(values: Sequence[Value]) -> list[Value]:
+    side = len(values) - 2
+    matrix, pairs = transforms(side).input, []
+    for number, radius in enumerate(RADII[side]):
+        row = matrix[1 + 2 * number]
+        even, odd = combined(row[::2], values[::2]), combined(row[1::2] / radius, values[1::2])
+        pairs += [combined([1, sign * radius], [even, odd]) for sign in (1, -1)]
+    return [combined(matrix[0], values), *pairs, combined(matrix[-1], values)]
+
+
+def outputs_from(products: Sequence[Value]) -> list[Value]:
+    first, *paired, last = products
+    pairs = list(zip(paired[::2], paired[1::2], strict=True))
+    by_parity = [a + b for a, b in pairs], [a - b for a, b in pairs]
+    return [
+        combined([row[0], *row[1:-1:2], row[-1]], [first, *by_parity[number % 2], last])
+        for number, row in enumerate(transforms(len(products) - 2).output)
+    ]

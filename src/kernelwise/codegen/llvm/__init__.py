@@ -1,0 +1,1 @@
+"""Compiles IR to machine code. Only this package imports llvmlite."""

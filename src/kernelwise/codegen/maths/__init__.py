@@ -1,0 +1,1 @@
+"""Arithmetic, casts and transcendental functions, written in the kernel language."""

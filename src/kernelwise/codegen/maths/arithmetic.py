@@ -1,0 +1,135 @@
+"""Exact operations with NumPy's meaning, for every value that the machine's would get wrong."""
+
+from kernelwise.codegen.language.values import Number, Value
+from kernelwise.core.arrays.dtypes import boolean
+
+
+def where(condition: Value, a: Number, b: Number) -> Value:
+    return condition.k.where(condition, a, b)
+
+
+def add(a: Value, b: Value) -> Value:
+    return a | b if a.dtype == boolean else a + b
+
+
+def multiply(a: Value, b: Value) -> Value:
+    return a & b if a.dtype == boolean else a * b
+
+
+def _is_a_number(b: Number) -> bool:
+    """Whether it is known not to be NaN, so that the bare instruction passes on the other's."""
+    known = b.known if isinstance(b, Value) else b
+    return known is not None and bool(known == known)
+
+
+def minimum(a: Value, b: Number) -> Value:
+    """NaN if either is; on a tie `b`, unless that is a constant."""
+    if not a.is_float or _is_a_number(b):
+        return a.k.min(b, a)
+    return where(a != a, a, a.k.min(a, b))
+
+
+def maximum(a: Value, b: Number) -> Value:
+    """NaN if either is; on a tie `b`, unless that is a constant."""
+    if not a.is_float or _is_a_number(b):
+        return a.k.max(b, a)
+    return where(a != a, a, a.k.max(a, b))
+
+
+def clamp(x: Value, low: float, high: float) -> Value:
+    """Between bounds that are not NaN. NaN stays."""
+    return x.k.min(high, x.k.max(low, x))
+
+
+def relu(x: Value) -> Value:
+    return x.k.max(0, x)
+
+
+def sqrt(x: Value) -> Value:
+    return x.k.intrinsic("sqrt", x)
+
+
+def floor(x: Value) -> Value:
+    return x.k.intrinsic("floor", x) if x.is_float else x
+
+
+def rint(x: Value) -> Value:
+    return x.k.intrinsic("roundeven", x) if x.is_float else x
+
+
+def copysign(magnitude: Number, sign: Value) -> Value:
+    return sign.k.intrinsic("copysign", magnitude, sign)
+
+
+def _shift_fits(a: Value, count: Value) -> Value:
+    return count.bits < 8 * a.dtype.itemsize
+
+
+def left_shift(a: Value, count: Value) -> Value:
+    return where(_shift_fits(a, count), a << count, 0)
+
+
+def right_shift(a: Value, count: Value) -> Value:
+    if a.dtype.kind == "u":
+        return where(_shift_fits(a, count), a >> count, 0)
+    return a >> where(_shift_fits(a, count), count, 8 * a.dtype.itemsize - 1)
+
+
+def integer_power(base: Value, exponent: Value) -> Value:
+    """By squaring, wrapping on overflow. The exponent must not be negative."""
+    k = base.k
+    lanes = max(base.lanes, exponent.lanes)
+    result = k.variable(k.constant(1, base.dtype, lanes))
+    square, remaining = k.variable(base), k.variable(exponent.bits)
+    for _ in k.loop_while(lambda: (remaining.value != 0).any()):
+        result.value = where((remaining.value & 1) != 0, result.value * square.value, result.value)
+        square.value *= square.value
+        remaining.value >>= 1
+    return result.value
+
+
+def _fmod(a: Value, b: Value) -> Value:
+    """C's fmod, by long division in binary: every subtraction is exact."""
+    k, divisor = a.k, abs(b)
+    defined = (abs(a) < float("inf")) & (divisor > 0)
+    rest = k.variable(where(defined, abs(a), float("nan")))
+    step = k.variable(where(defined & (divisor <= abs(a)), divisor, 0))
+
+    def can_double() -> Value:
+        return (step.value > 0) & (step.value + step.value <= rest.value)
+
+    for _ in k.loop_while(lambda: can_double().any()):
+        step.value = where(can_double(), step.value + step.value, step.value)
+    for _ in k.loop_while(lambda: (step.value > 0).any()):
+        rest.value = where(rest.value >= step.value, rest.value - step.value, rest.value)
+        step.value = where(step.value > divisor, step.value * 0.5, 0)
+    return copysign(rest.value, a)
+
+
+def _float_divmod(a: Value, b: Value) -> tuple[Value, Value]:
+    rest = _fmod(a, b)
+    quotient = (a - rest) / b
+    wrong_sign = (rest != 0) & ((b < 0) != (rest < 0))
+    quotient = where(wrong_sign, quotient - 1, quotient)
+    whole = floor(quotient)
+    whole = where(quotient - whole > 0.5, whole + 1, whole)
+    whole = where(b == 0, a / b, where(quotient == 0, copysign(0, a / b), whole))
+    return whole, where(wrong_sign, rest + b, where(rest == 0, copysign(0, b), rest))
+
+
+def _integer_divmod(a: Value, b: Value) -> tuple[Value, Value]:
+    if a.dtype.kind == "u":
+        safe = where(b == 0, 1, b)
+        return where(b == 0, 0, a // safe), a % safe
+    safe = where((b == 0) | (b == -1), 1, b)  # the two divisors on which the machine traps
+    quotient = a // safe
+    rest = a - quotient * safe
+    wrong_sign = (rest != 0) & ((rest ^ b) < 0)
+    quotient = where(b == -1, -a, where(wrong_sign, quotient - 1, quotient))
+    return where(b == 0, 0, quotient), where(wrong_sign, rest + b, rest)
+
+
+def floor_divmod(a: Value, b: Value) -> tuple[Value, Value]:
+    """The quotient rounded down, and the remainder with the sign of `b`."""
+    a, b = a.k.match(a, b)
+    return _float_divmod(a, b) if a.is_float else _integer_divmod(a, b)

@@ -1,0 +1,277 @@
+"""exp, log, power, tanh, erf and the functions built on them, for float32 and float64.
+
+LLVM's own intrinsics would become one library call per lane. Each function here is within 4 ulp,
+with or without FMA, and has the special values of C99.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelwise.codegen.language.values import Number, Value
+from kernelwise.codegen.maths import polynomials
+from kernelwise.codegen.maths.arithmetic import clamp, copysign, floor, integer_power, sqrt, where
+from kernelwise.core.arrays.dtypes import SIGNED, float32, float64, int32
+
+INF, NAN = math.inf, math.nan
+
+
+class _Format(NamedTuple):
+    fraction_bits: int
+    bias: int
+    exp_range: tuple[float, float]  # just beyond where exp gives 0 and inf
+    ln2_high: float  # so short that its product with any exponent is exact
+    ln2_low: float
+    tanh_saturates: float
+    erfc_underflows: float
+
+
+_FORMATS: dict[np.dtype, _Format] = {
+    float32: _Format(23, 127, (-105.0, 89.0), 0.693359375, -2.1219444005469057e-4, 10.0, 10.8),
+    float64: _Format(
+        52, 1023, (-746.0, 710.0), 0.6931471803691238, 1.9082149292705877e-10, 20.0, 28.0
+    ),
+}
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total: Number = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        total = x.k.fma(total, x, coefficient)
+    assert isinstance(total, Value)
+    return total
+
+
+def _exact_product(a: Value, b: Value) -> tuple[Value, Value]:
+    """The rounded product and its error."""
+    product = a * b
+    if a.k.isa.fma:
+        return product, a.k.fma(a, b, -product)
+
+    def halves(x: Value) -> tuple[Value, Value]:  # Dekker's split
+        scaled = x * (2.0 ** (_FORMATS[x.dtype].fraction_bits // 2 + 1) + 1)
+        high = scaled - (scaled - x)
+        return high, x - high
+
+    (a_high, a_low), (b_high, b_low) = halves(a), halves(b)
+    return product, a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+
+
+def _exact_sum(larger: Value, smaller: Value) -> tuple[Value, Value]:
+    """The rounded sum and its error."""
+    total = larger + smaller
+    return total, smaller - (total - larger)
+
+
+def _rounding_offset(dtype: np.dtype) -> float:
+    """Added to a number, this leaves the nearest integer in the sum's low bits."""
+    return 1.5 * 2.0 ** _FORMATS[dtype].fraction_bits
+
+
+def _power_of_two(offset_exponent: Value) -> Value:
+    """2**n for a normal result, given n plus the rounding offset."""
+    form = _FORMATS[offset_exponent.dtype]
+    return ((offset_exponent.bits + form.bias) << form.fraction_bits).view(offset_exponent.dtype)
+
+
+def _scaled(x: Value, offset_exponent: Value) -> Value:
+    """x * 2**n in two steps, so that the result may overflow or be subnormal."""
+    offset = x.k.constant(_rounding_offset(x.dtype), x.dtype)
+    half = ((offset_exponent.bits >> 1) + (offset.bits >> 1)).view(x.dtype)
+    rest = (offset_exponent.bits - half.bits + offset.bits).view(x.dtype)
+    return x * _power_of_two(half) * _power_of_two(rest)
+
+
+def _reduced_exp(x: Value, correction: Value | None = None) -> tuple[Value, Value]:
+    """q and the offset n for which exp(x + correction) = (1 + q) * 2**n."""
+    k, form, offset = x.k, _FORMATS[x.dtype], _rounding_offset(x.dtype)
+    offset_exponent = k.fma(x, 1 / math.log(2), offset)
+    n = offset_exponent - offset
+    r = k.fma(n, -form.ln2_high, x)
+    r = (
+        k.fma(n, -form.ln2_low, r)
+        if correction is None
+        else r + k.fma(n, -form.ln2_low, correction)
+    )
+    return k.fma(r * r, _polynomial(r, polynomials.EXP[x.dtype]), r), offset_exponent
+
+
+def exp(x: Value) -> Value:
+    q, offset_exponent = _reduced_exp(clamp(x, *_FORMATS[x.dtype].exp_range))
+    return _scaled(q + 1, offset_exponent)
+
+
+def _scaled_down(x: Value, offset_exponent: Value) -> Value:
+    """As `_scaled`, but cheaper, for an n that is not positive."""
+    lift = _FORMATS[x.dtype].bias // 2
+    return x * _power_of_two(offset_exponent + lift) * 2.0**-lift
+
+
+def exp_of_nonpositive(x: Value) -> Value:
+    q, offset_exponent = _reduced_exp(x.k.max(_FORMATS[x.dtype].exp_range[0], x))
+    return _scaled_down(q + 1, offset_exponent)
+
+
+def _split_exponent(x: Value) -> tuple[Value, Value]:
+    """m within a factor sqrt(2) of 1, and e, for which a positive x = m * 2**e."""
+    k, form = x.k, _FORMATS[x.dtype]
+    subnormal = x < np.finfo(x.dtype).smallest_normal
+    bits = where(subnormal, x * 2.0**64, x).view(SIGNED[x.dtype.itemsize])
+    above = bits - k.constant(math.sqrt(0.5), x.dtype).view(bits.dtype)
+    m = (bits - (above & -(1 << form.fraction_bits))).view(x.dtype)
+    # Through 32 bits, which hold the exponent: AVX2 can neither shift nor convert signed 64.
+    top = above if x.dtype == float32 else (above.bits >> 32).convert(int32)
+    e = (top >> form.fraction_bits % 32).convert(x.dtype)
+    return m, where(subnormal, e - 64, e)
+
+
+def log(x: Value) -> Value:
+    k, form = x.k, _FORMATS[x.dtype]
+    m, e = _split_exponent(x)
+    f = m - 1
+    s = f / (f + 2)
+    # 2s = f - s f, which keeps the exact f as the leading term.
+    shortfall = s * k.fma(-(s * s), _polynomial(s * s, polynomials.LOG[x.dtype]), f)
+    result = k.fma(e, form.ln2_high, f - k.fma(e, -form.ln2_low, shortfall))
+    return where((x > 0) & (x < INF), result, where(x == 0, -INF, where(x < 0, NAN, x)))
+
+
+def _positive_power_float32(x: Value, y: Value) -> Value:
+    """In float64: y log2(x) needs 32 good bits, and a power such as 10**2 should be exact."""
+    k = x.k
+    m, e = (part.convert(float64) for part in _split_exponent(x))
+    s = (m - 1) / (m + 1)
+    logarithm = k.fma(s, _polynomial(s * s, polynomials.LOG2_FOR_FLOAT32[float64]), e)
+    exponent = clamp(logarithm * y.convert(float64), -160, 130)
+    offset_exponent = exponent + _rounding_offset(float64)
+    r = exponent - (offset_exponent - _rounding_offset(float64))
+    power = k.fma(r, _polynomial(r, polynomials.EXP2_FOR_FLOAT32[float64]), 1)
+    return (power * _power_of_two(offset_exponent)).convert(float32)
+
+
+def _positive_power_float64(x: Value, y: Value) -> Value:
+    """The exponent y log(x) needs 63 good bits, so each quantity has a low part."""
+    k, form = x.k, _FORMATS[float64]
+    m, e = _split_exponent(x)
+    f = m - 1
+    divisor, divisor_low = _exact_sum(k.constant(2, float64), f)
+    s = f / divisor
+    back, back_low = _exact_product(s, divisor)
+    s_low = (f - back - back_low - s * divisor_low) / divisor
+
+    square, square_low = _exact_product(s, s)
+    cube, cube_low = _exact_product(square, s)
+    cubic, cubic_low = _exact_product(cube, k.constant(2 / 3, float64))
+    cubic_low += k.fma(square_low, s, cube_low) * (2 / 3) + cube * (2.0**-53 / 3)  # 2/3's own error
+    beyond = cube * square * _polynomial(square, polynomials.LOG_BEYOND_CUBIC[float64])
+
+    series, series_low = _exact_sum(s + s, cubic)
+    high, low = _exact_sum(e * form.ln2_high, series)
+    low += series_low + cubic_low + k.fma(square, s_low, s_low) * 2 + beyond + e * form.ln2_low
+    high, low = _exact_sum(high, low)
+
+    y = clamp(y, -1e30, 1e30)  # beyond this only the sign matters, and the split would overflow
+    exponent, exponent_low = _exact_product(high, y)
+    bounded = clamp(exponent, *form.exp_range)
+    correction = where(bounded == exponent, k.fma(low, y, exponent_low), 0)
+
+    # As `exp`, but rounded once, so that a power that float64 can hold is exact.
+    offset_exponent = k.fma(bounded, 1 / math.log(2), _rounding_offset(float64))
+    n = offset_exponent - _rounding_offset(float64)
+    r, r_low = _exact_sum(k.fma(n, -form.ln2_high, bounded), k.fma(n, -form.ln2_low, correction))
+    one_plus_r, rest = _exact_sum(k.constant(1, float64), r)
+    rest = k.fma(r * r, _polynomial(r, polynomials.EXP[float64]), k.fma(r_low, one_plus_r, rest))
+    return _scaled(one_plus_r + rest, offset_exponent)
+
+
+def _general_power(x: Value, y: Value) -> Value:
+    x, y = x.k.match(x, y)
+    size = abs(x)
+    positive_power = _positive_power_float32 if x.dtype == float32 else _positive_power_float64
+    result = positive_power(size, y)
+
+    def with_special_values() -> Value:
+        limit = where((size == 0) == (y < 0), x.k.constant(INF, x.dtype), 0)
+        value = where((size == 0) | (size == INF), limit, result)
+        whole = floor(y) == y
+        odd = whole & (floor(y * 0.5) != y * 0.5)
+        value = where(odd, copysign(value, x), value)
+        value = where((x < 0) & (x > -INF) & ~whole | (x != x) | (y != y), NAN, value)
+        return where((y == 0) | (x == 1) | (size == 1) & (abs(y) == INF), 1, value)
+
+    ordinary = (x > 0) & (x < INF) & (abs(y) < INF)
+    return x.k.choose((~ordinary).any(), with_special_values, lambda: result)
+
+
+def power(x: Value, y: Value) -> Value:
+    return _general_power(x, y) if x.is_float else integer_power(x, y)
+
+
+def power_by_scalar(x: Value, y: Value) -> Value:
+    """One exponent for all lanes is usually one of a few that need no logarithm."""
+    y = y.lane(0)
+    shortcuts = {
+        2: lambda: x * x,
+        0.5: lambda: where(x == -INF, INF, abs(sqrt(x))),
+        3: lambda: x * x * x,
+        -1: lambda: 1 / x,
+    }
+
+    def first_that_applies(exponents: list[float]) -> Value:
+        if not exponents:
+            return _general_power(x, y)
+        first, *others = exponents
+        return x.k.choose(y == first, shortcuts[first], lambda: first_that_applies(others))
+
+    return first_that_applies(list(shortcuts))
+
+
+def tanh(x: Value) -> Value:
+    size = x.k.min(_FORMATS[x.dtype].tanh_saturates, abs(x))
+    q, offset_exponent = _reduced_exp(size + size)
+    scale = _power_of_two(offset_exponent)
+    expm1 = x.k.fma(q, scale, scale - 1)
+    return copysign(expm1 / (expm1 + 2), x)
+
+
+def sigmoid(x: Value) -> Value:
+    small = exp_of_nonpositive(-abs(x))
+    return where(x < 0, small, 1) / (small + 1)
+
+
+def _scaled_erfc(z: Value) -> Value:
+    t = 2 / (z + 2)
+    return t * _polynomial(t - 0.5, polynomials.SCALED_ERFC[z.dtype])
+
+
+def erf(x: Value) -> Value:
+    k = x.k
+    near = k.fma(x, _polynomial(x * x, polynomials.ERF[x.dtype]), x)
+    size = k.min(6.0, abs(x))  # erf is 1 from here, even in float64
+    q, offset_exponent = _reduced_exp(-(size * size))
+    far = k.fma(-(q + 1) * _power_of_two(offset_exponent), _scaled_erfc(size), 1)
+    return where(size < 1, near, copysign(far, x))
+
+
+def _normal_tail_float32(size: Value) -> Value:
+    """One polynomial for the logarithm. It is 0 from where GELU's tail is under 2**-33."""
+    k, offset, end = size.k, _rounding_offset(float32), 6.75
+    slope = _polynomial(size, polynomials.NORMAL_TAIL)
+    offset_exponent = k.fma(size, slope, offset - 1)
+    r = k.fma(size, slope, (offset - 1) - offset_exponent)
+    power = k.fma(r, _polynomial(r, polynomials.EXP2[float32]), 1)
+    tail = (power.bits + (offset_exponent.bits << _FORMATS[float32].fraction_bits)).view(float32)
+    return where(size < end, tail, 0)
+
+
+def normal_cdf(x: Value) -> Value:
+    """Relatively accurate in the lower tail too, where (1 + erf) / 2 cancels."""
+    if x.dtype == float32 and x.k.isa.fma:
+        tail = _normal_tail_float32(abs(x))
+        return where(x < 0, tail, 1 - tail)
+    size = x.k.min(_FORMATS[x.dtype].erfc_underflows * math.sqrt(2), abs(x))
+    q, offset_exponent = _reduced_exp(*_exact_product(size, size * -0.5))
+    tail = _scaled_down((q + 1) * 0.5 * _scaled_erfc(size * math.sqrt(0.5)), offset_exponent)
+    return where(x < 0, tail, 1 - tail)

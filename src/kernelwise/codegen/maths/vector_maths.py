@@ -1,0 +1,53 @@
+"""Vector maths in one namespace: the `m` that the formulas of elementwise ops are given."""
+
+from kernelwise.codegen.maths.arithmetic import (
+    add,
+    clamp,
+    floor,
+    floor_divmod,
+    left_shift,
+    maximum,
+    minimum,
+    multiply,
+    relu,
+    right_shift,
+    rint,
+    sqrt,
+    where,
+)
+from kernelwise.codegen.maths.transcendental import (
+    erf,
+    exp,
+    exp_of_nonpositive,
+    log,
+    normal_cdf,
+    power,
+    power_by_scalar,
+    sigmoid,
+    tanh,
+)
+
+__all__ = [
+    "add",
+    "clamp",
+    "erf",
+    "exp",
+    "exp_of_nonpositive",
+    "floor",
+    "floor_divmod",
+    "left_shift",
+    "log",
+    "maximum",
+    "minimum",
+    "multiply",
+    "normal_cdf",
+    "power",
+    "power_by_scalar",
+    "relu",
+    "right_shift",
+    "rint",
+    "sigmoid",
+    "sqrt",
+    "tanh",
+    "where",
+]

@@ -1,0 +1,57 @@
+"""A sweep is one pass over a shape that stores an expression at every position."""
+
+from typing import NamedTuple
+
+from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.shapes import Shape, Strides
+
+
+class Axis(NamedTuple):
+    extent: int
+    strides: tuple[int, ...]  # in bytes, for each input and then the output
+
+
+def merged(axes: list[Axis]) -> list[Axis]:
+    """Neighbouring axes become one wherever every array runs on from one into the next."""
+    result = axes[:1]
+    for axis in axes[1:]:
+        extent, strides = axis
+        if result[-1].strides == tuple([extent * stride for stride in strides]):
+            result[-1] = Axis(result[-1].extent * extent, strides)
+        else:
+            result.append(axis)
+    return result
+
+
+def flipped(axis: Axis, offsets: tuple[int, ...]) -> tuple[Axis, tuple[int, ...]]:
+    """The axis walked from its other end, and where the arrays then start."""
+    starts = [start + (axis.extent - 1) * s for start, s in zip(offsets, axis.strides, strict=True)]
+    return Axis(axis.extent, tuple([-stride for stride in axis.strides])), tuple(starts)
+
+
+class Sweep:
+    """`strides` has an entry for each of the expression's inputs, then one for the output.
+
+    `axes` is the same walk in the fewest loops, outermost first, forward through the output's
+    memory. It starts `offsets` bytes into each array.
+    """
+
+    __slots__ = ("axes", "expr", "offsets", "shape", "size", "strides")
+
+    def __init__(self, expr: Expr, shape: Shape, strides: tuple[Strides, ...]) -> None:
+        self.expr, self.shape, self.strides = expr, shape, strides
+        self.offsets = (0,) * len(strides)
+        self.size = 1
+        axes = []
+        for extent, along in zip(shape, zip(*strides, strict=True), strict=True):
+            self.size *= extent
+            if extent > 1:
+                axis = Axis(extent, along)
+                if along[-1] < 0:
+                    axis, self.offsets = flipped(axis, self.offsets)
+                axes.append(axis)
+        self.axes = merged(sorted(axes, key=_outermost_first)) if len(axes) > 1 else axes
+
+
+def _outermost_first(axis: Axis) -> int:
+    return -axis.strides[-1]

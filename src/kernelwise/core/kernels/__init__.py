@@ -1,0 +1,1 @@
+"""Problems, kernels, plans, and the registries that hold kernels."""

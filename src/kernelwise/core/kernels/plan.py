@@ -1,0 +1,125 @@
+"""A plan is a candidate made ready for a problem: data, which the native core runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from kernelwise.core.arrays.devices import HOST, ArraySpec, Device
+from kernelwise.core.kernels.problem import Operand, Problem
+
+# A slot and a byte offset; for a Python step, optionally the array to present there.
+Place: TypeAlias = tuple[int, int] | tuple[int, int, ArraySpec]
+
+STATUS: Place = (-1, 0)
+
+# Handing the GIL over and taking it back can cost more than this.
+_BRIEF_SECONDS = 5e-6
+# Chunks long enough to hide the cost of claiming one, and short enough for a prompt Ctrl-C.
+_CHUNK_SECONDS = (4e-6, 2e-3)
+_CHUNKS_PER_THREAD = 8
+
+
+class DeviceFunction:
+    """A launch's function that only an accelerator's program can run."""
+
+
+class Launch(NamedTuple):
+    """One step: a native function's address, or a Python callable that gets arrays.
+
+    The native function is `void f(void **arrays, const int64_t *parameters, int64_t begin, int64_t
+    end)`. It is called for the `units` of work, `chunk` at a time, from up to `threads` threads.
+    `arrays` holds the address of each place, then that of `scratch` bytes of the thread's own.
+    """
+
+    function: int | Callable[..., object] | DeviceFunction
+    places: tuple[Place, ...]
+    parameters: tuple[int, ...] = ()
+    units: int = 1
+    chunk: int = 1
+    threads: int = 1
+    scratch: int = 0
+    brief: bool = False  # keep the GIL
+    failure: Callable[[], Exception] | None = None  # raised if the launch sets the status word
+    owner: object = None  # keeps the function's code loaded
+    grain: int = 1  # the function sees begin and end multiplied by this
+
+
+def pacing(units: int, seconds: float, threads: int) -> tuple[int, bool]:
+    """A launch's `chunk` and `brief`, given a guess at how long it takes on one thread."""
+    shortest, longest = _CHUNK_SECONDS
+    wanted = longest if threads == 1 else seconds / (threads * _CHUNKS_PER_THREAD)
+    share = -(-units // threads)
+    chunks = max(1, round(seconds / threads / min(longest, max(shortest, wanted))))
+    return max(1, -(-share // chunks)), seconds < _BRIEF_SECONDS
+
+
+class Plan(NamedTuple):
+    """Launches over the slots: the problem's inputs, its output, and then the `extras`.
+
+    An extra is a constant array, or the size in bytes of a workspace that lasts for one call.
+    """
+
+    launches: tuple[Launch, ...]
+    extras: tuple[np.ndarray | int, ...] = ()
+
+    @property
+    def threaded(self) -> bool:
+        return any(launch.threads > 1 and launch.units > 1 for launch in self.launches)
+
+    def program(self, problem: Problem, allocate: bool, scalar_result: bool) -> Callable[..., Any]:
+        """A callable that takes the inputs, and the output too unless it is to `allocate` one."""
+        count = len(problem.inputs)
+        outputs = (array_spec(problem.output),) if allocate else ()
+        if not self.extras:
+            return problem.site.program(
+                count + (not allocate), (), outputs, self.launches, count, scalar_result
+            )
+        numbered = list(enumerate(self.extras, start=count + 1))
+        constants = {slot: extra for slot, extra in numbered if isinstance(extra, np.ndarray)}
+        workspaces = {
+            slot: workspace_spec(extra) for slot, extra in numbered if isinstance(extra, int)
+        }
+        order = [
+            *range(count),
+            *([*constants, count] if allocate else [count, *constants]),
+            *workspaces,
+        ]
+        moved = {old: new for new, old in enumerate(order)} | {-1: -1}
+
+        def renumbered(place: Any) -> Any:
+            return (moved[place[0]], *place[1:])
+
+        launches = tuple(
+            launch._replace(places=tuple(map(renumbered, launch.places)))
+            for launch in self.launches
+        )
+        allocations = (*outputs, *workspaces.values())
+        return problem.site.program(
+            count + (not allocate),
+            (*constants.values(),),
+            allocations,
+            launches,
+            moved[count],
+            scalar_result,
+        )
+
+
+def python_plan(problem: Problem, function: Callable[..., object]) -> Plan:
+    """One step that calls `function(*inputs, output)`."""
+    return Plan((Launch(function, tuple((slot, 0) for slot in range(len(problem.inputs) + 1))),))
+
+
+def workspace_spec(size: int) -> ArraySpec:
+    return np.dtype(np.uint8), (size,), (1,)
+
+
+def array_spec(operand: Operand) -> ArraySpec:
+    return operand.dtype, operand.shape, operand.strides
+
+
+def allocator(operand: Operand, device: Device = HOST) -> Callable[[], Any]:
+    """Makes uninitialised arrays with the operand's strides, which must be dense."""
+    return device.program(0, (), (array_spec(operand),), (), 0, False)

@@ -1,0 +1,192 @@
+"""A problem is one call's dtypes, shapes, strides and options: everything but the values."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Hashable, Mapping
+from math import prod
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import numpy as np
+
+from kernelwise import _kwnative
+from kernelwise.core.arrays import dtypes
+from kernelwise.core.arrays.devices import HOST, DeviceArray
+from kernelwise.core.arrays.shapes import Shape, Strides, dense_strides, is_contiguous
+from kernelwise.core.arrays.sweep import Sweep
+from kernelwise.core.errors import ShapeError
+
+NOTHING: Mapping[str, Any] = MappingProxyType({})
+_ALLOCATOR_ALIGNMENT = 16
+# Python ints between the same two of these fit the same dtypes, and share a cached call.
+_INTEGER_BOUNDS = [-(2**n) for n in (63, 31, 15, 7)] + [0]
+_INTEGER_BOUNDS += [2**n for n in (7, 8, 15, 16, 31, 32, 63, 64)]
+
+
+class Operand:
+    """An array's description. A Python scalar has shape () and keeps its value in `scalar`.
+
+    A plan is reused for other scalars of the same `kind`, so only the kind may shape it.
+    """
+
+    __slots__ = ("alignment", "dtype", "kind", "scalar", "shape", "size", "strides")
+
+    def __init__(
+        self,
+        dtype: np.dtype,
+        shape: Shape,
+        strides: Strides | None = None,
+        alignment: int = _ALLOCATOR_ALIGNMENT,
+    ) -> None:
+        self.dtype = dtype
+        self.shape = shape
+        self.strides = dense_strides(shape, dtype.itemsize) if strides is None else strides
+        self.alignment = alignment
+        self.size = prod(shape)
+        if self.size * dtype.itemsize >> 63:
+            raise ShapeError(f"a result of shape {shape} is too large for any array")
+        self.scalar: float | None = None
+        self.kind: Hashable = dtype
+
+    @staticmethod
+    def of(value: Any) -> Operand:
+        if isinstance(value, np.ndarray):
+            return Operand(value.dtype, value.shape, value.strides, _kwnative.alignment(value))
+        if isinstance(value, np.generic):
+            return Operand(value.dtype, ())
+        if isinstance(value, DeviceArray):
+            return Operand(value.dtype, value.shape, value.strides, value.alignment)
+        # The dtype is that of the cell in which the plan runner passes the scalar.
+        operand = Operand(dtypes.float64, (), (), 8)
+        operand.scalar, operand.kind = value, type(value).__name__
+        if isinstance(value, bool):
+            operand.dtype = dtypes.boolean
+        elif isinstance(value, int):
+            operand.kind = bisect_right(_INTEGER_BOUNDS, value)
+            if -(2**63) <= value < 2**64:
+                operand.dtype = dtypes.int64 if value < 2**63 else dtypes.uint64
+        # In a tuple, because NumPy holds float64 equal to `float`.
+        operand.kind = (operand.kind,)
+        return operand
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def distinct_bytes(self) -> int:
+        """Without the repeats of a broadcast."""
+        extents = [n for n, stride in zip(self.shape, self.strides, strict=True) if stride or not n]
+        return prod(extents) * self.dtype.itemsize
+
+    @property
+    def contiguous(self) -> bool:
+        """C-contiguous."""
+        return is_contiguous(self.shape, self.strides, self.dtype.itemsize)
+
+    @property
+    def repeats(self) -> bool:
+        """Whether a stride of zero shows one element in several places."""
+        return 0 in self.strides and self.distinct_bytes < self.nbytes
+
+    @property
+    def may_overlap_itself(self) -> bool:
+        """False if each axis steps over all that the finer ones reach, as in any slice."""
+        reach = self.dtype.itemsize
+        for stride, n in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if n > 1 and stride < reach:
+                return self.size > 0
+            reach += (n - 1) * stride
+        return False
+
+    def __repr__(self) -> str:
+        if self.scalar is not None:
+            return type(self.scalar).__name__
+        text = f"{dtypes.dtype_name(self.dtype)}{list(self.shape)}"
+        return text if self.contiguous else f"{text} strides {self.strides}"
+
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar as DefaultedTypeVar
+
+    Detail = DefaultedTypeVar("Detail", default=Any)
+else:
+    Detail = TypeVar("Detail")
+
+UNKNOWN = Operand(dtypes.boolean, (0,))
+"""The output of a user's op, until something needs it enough to run the op and see."""
+
+
+class Problem(Generic[Detail]):
+    """What a kernel's `supports` and `cost` are asked about.
+
+    `inputs` are the array and scalar arguments that were given, in the op's order, and `names`
+    their parameters. `options` holds the other arguments. `detail` is the op's own digest of all
+    that, for built-in kernels, and `derived` is where they keep what they work out from it.
+    """
+
+    __slots__ = (
+        "data_hints",
+        "derived",
+        "detail",
+        "in_graph",
+        "in_place",
+        "inputs",
+        "layout",
+        "names",
+        "op",
+        "options",
+        "output",
+        "site",
+    )
+
+    def __init__(
+        self,
+        op: str,
+        names: tuple[str, ...],
+        inputs: tuple[Operand, ...],
+        output: Operand,
+        options: Mapping[str, Any] = NOTHING,
+        detail: Any = None,
+    ) -> None:
+        self.op = op
+        self.names = names
+        self.inputs = inputs
+        self.output = output
+        self.options = options
+        self.detail: Detail = detail
+        self.derived: Any = None
+        self.site = HOST
+        self.layout: str | None = None  # of the first array, if the call states one
+        self.data_hints = NOTHING
+        self.in_graph = False  # other steps may follow at once
+        self.in_place: tuple[int, ...] = ()  # the inputs that are the output, element for element
+
+    @property
+    def device(self) -> str:
+        """The kind of its `site`, which is where the arrays are."""
+        return self.site.kind
+
+    @property
+    def arrays(self) -> list[Operand]:
+        return [operand for operand in self.inputs if operand.scalar is None]
+
+    @property
+    def access(self) -> str:
+        """How the inputs are read: `contiguous`, `strided` or `broadcast`."""
+        arrays = self.arrays
+        stretched = isinstance(self.detail, Sweep) and any(
+            a.size < self.output.size for a in arrays
+        )
+        if stretched or any(array.repeats for array in arrays):
+            return "broadcast"
+        return "contiguous" if all(array.contiguous for array in arrays) else "strided"
+
+    def __repr__(self) -> str:
+        options = [f"{name}={value}" for name, value in self.options.items() if value is not None]
+        return f"{self.op}({', '.join([*map(repr, self.inputs), *options])})"

@@ -1,0 +1,1 @@
+"""The machine and the process: hardware, files, locks and digests."""

@@ -1,0 +1,243 @@
+"""Digests of code and values that are the same in every process until the thing itself changes.
+
+A function counts by its bytecode, defaults and closure, and by the globals that it names. Moving it
+in its file or editing a comment changes nothing. Native code that is in no file, and anything too
+large to walk, counts as new in each process, so that nothing stored is taken for it by mistake.
+"""
+
+import ctypes
+import dis
+import hashlib
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Iterator
+from functools import cache, partial
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from kernelwise.core.system import c_functions
+
+_MAX_PARTS = 200_000
+_ATOMS = (type(None), bool, int, float, complex, str, bytes, range, slice, np.generic, np.dtype)
+# Where these libraries' kernels keep their source. The rest of them is caches, which change.
+_GPU_SOURCES = {
+    "cupy": (
+        "code",
+        "name",
+        "operation",
+        "preamble",
+        "map_expr",
+        "reduce_expr",
+        "post_map_expr",
+        "options",
+    ),
+    "triton": ("fn",),
+}
+_THIS_PROCESS = os.urandom(8).hex()
+
+
+def of_text(text: str | bytes) -> str:
+    data = text.encode(errors="backslashreplace") if isinstance(text, str) else text
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def digest(value: Any) -> str:
+    return of_text("\0".join(_Walk().parts(value)))
+
+
+def _of_file(path: str | bytes) -> str:
+    try:
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError:
+        return _THIS_PROCESS
+
+
+@cache
+def _library_folders() -> tuple[str, ...]:
+    return tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+def _named(value: Any, module: str | None) -> str:
+    version = getattr(sys.modules.get((module or "").partition(".")[0]), "__version__", "")
+    return f"{module}.{getattr(value, '__qualname__', '')} {version}"
+
+
+def _elements(array: Any) -> list[Any]:
+    """Of another library's array, whose repr leaves most of them out."""
+    try:
+        if hasattr(array, "detach"):  # PyTorch's, which may have a dtype that NumPy lacks
+            flat = array.detach().cpu().contiguous().reshape(-1)
+            return [str(array.dtype), *array.shape, flat.view(sys.modules["torch"].uint8).numpy()]
+        return [np.asarray(array.get() if hasattr(array, "get") else array)]
+    except Exception:
+        return [_THIS_PROCESS, id(array)]
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _global_names(constant)
+
+
+def _imported_sources(code: CodeType) -> Iterator[str]:
+    """Of the user's own modules that it imports when it runs. They are not imported here."""
+    for name in (op.argval for op in dis.get_instructions(code) if op.opname == "IMPORT_NAME"):
+        spec, parts = None, name.split(".")
+        for depth in range(len(parts)):
+            folders: list[str] | None = spec.submodule_search_locations or [] if spec else None
+            if (spec := PathFinder.find_spec(parts[depth], folders)) is None:
+                break
+            if spec.origin and not spec.origin.startswith(_library_folders()):
+                yield _of_file(spec.origin)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _imported_sources(constant)
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self._seen: dict[int, tuple[int, Any]] = {}  # holds each value, so its id stays its own
+        self._package: str | None = None
+
+    def parts(self, root: Any) -> Iterator[str]:
+        waiting = [root]
+        for _ in range(_MAX_PARTS):
+            if not waiting:
+                return
+            value = waiting.pop()
+            yield type(value).__name__
+            if isinstance(value, _ATOMS):
+                yield repr(value)
+            elif id(value) in self._seen and not isinstance(value, tuple | frozenset):
+                yield f"seen {self._seen[id(value)][0]}"
+            else:
+                if not isinstance(value, tuple | frozenset):  # which Python shares as it pleases
+                    self._seen[id(value)] = len(self._seen), value
+                waiting += reversed(self._contents(value))
+        yield f"{_THIS_PROCESS} {id(root)}"
+
+    def _contents(self, value: Any) -> list[Any]:
+        if isinstance(value, tuple | list):
+            return [len(value), *value]
+        if isinstance(value, set | frozenset):
+            return sorted(map(digest, value))
+        if isinstance(value, dict):
+            return list(value.items())
+        if isinstance(value, np.ndarray):
+            return [
+                value.dtype,
+                value.shape,
+                value.tolist() if value.dtype.hasobject else of_text(value.tobytes()),
+            ]
+        if isinstance(value, CodeType):
+            return [value.co_code, value.co_names, value.co_varnames, *value.co_consts]
+        if isinstance(value, FunctionType):
+            return self._function_contents(value)
+        if isinstance(value, MethodType):
+            return [value.__func__, value.__self__]
+        if isinstance(value, partial):
+            return [value.func, value.args, value.keywords]
+        if isinstance(value, staticmethod | classmethod):
+            return [value.__func__]
+        if isinstance(value, property):
+            return [value.fget]
+        if isinstance(value, ModuleType):
+            return [_named(value, value.__name__)]
+        if isinstance(value, type):
+            return self._class_contents(value)
+        return self._object_contents(value)
+
+    def _class_contents(self, cls: type) -> list[Any]:
+        if self._is_library(cls.__module__):
+            return [_named(cls, cls.__module__)]
+        members = [
+            item
+            for item in vars(cls).items()
+            if not item[0].startswith(("__", "_abc")) or isinstance(item[1], FunctionType)
+        ]
+        return [cls.__qualname__, *members, *cls.__bases__]
+
+    def _function_contents(self, function: FunctionType) -> list[Any]:
+        code, package = function.__code__, (function.__module__ or "").partition(".")[0]
+        self._package = self._package or package
+        if package != self._package and code.co_filename.startswith(_library_folders()):
+            return [_named(function, function.__module__)]  # its version stands for it
+        cells = []
+        for cell in function.__closure__ or ():
+            try:
+                cells.append(cell.cell_contents)
+            except ValueError:  # not assigned yet
+                cells.append(None)
+        names = list(dict.fromkeys(_global_names(code)))
+        named = [function.__globals__[name] for name in names if name in function.__globals__]
+        for module in [value for value in (*named, *cells) if isinstance(value, ModuleType)]:
+            named += self._members(module, names)
+        named += _imported_sources(code)
+        return [code, function.__defaults__, function.__kwdefaults__, *cells, *named]
+
+    def _members(self, module: ModuleType, names: list[str]) -> list[Any]:
+        """`knobs.FACTOR` names both the module and the member. A library's data has a version."""
+        members = [vars(module)[name] for name in names if name in vars(module)]
+        if self._is_library(module.__name__):
+            return [member for member in members if isinstance(member, FunctionType)]
+        return members
+
+    def _is_library(self, module: str) -> bool:
+        source = getattr(sys.modules.get(module), "__file__", None) or ""
+        package = module.partition(".")[0]
+        installed = source.startswith(_library_folders()) or package in sys.stdlib_module_names
+        return package == "kernelwise" or (installed and package != self._package)
+
+    def _object_contents(self, value: Any) -> list[Any]:
+        if isinstance(value, ctypes.CDLL):
+            return [
+                _of_file(value._name)
+                if value._name and os.path.exists(value._name)
+                else value._name
+            ]
+        for wrapped in ("py_func", "__wrapped__"):  # Numba's functions, and decorated ones
+            if isinstance(inner := getattr(value, wrapped, None), FunctionType):
+                return [inner, getattr(value, "targetoptions", None)]
+        if hasattr(type(value), "__dlpack__"):
+            return [type(value), *_elements(value)]
+        package = type(value).__module__.partition(".")[0]
+        if package in _GPU_SOURCES and any(hasattr(value, n) for n in _GPU_SOURCES[package]):
+            return [type(value), *(getattr(value, n, None) for n in _GPU_SOURCES[package])]
+        if (address := c_functions.address_of(value)) is not None:
+            library = c_functions.library_of(address)
+            return [_of_file(library[0]), library[1]] if library else [_THIS_PROCESS, address]
+        if callable(value) and hasattr(value, "__name__"):  # built in, as a ufunc is
+            return [_named(value, getattr(value, "__module__", None)), value.__name__]
+        try:
+            state = value.__getstate__()  # its attributes, slots too
+        except Exception:
+            state = None
+        if state is None and repr(value) != object.__repr__(value):
+            state = re.sub(r"0x[0-9a-f]{6,}", "", repr(value))  # such as a Decimal
+        return [type(value), state]
+
+
+def sources(module: str, packages: tuple[str, ...]) -> str:
+    """A digest of a module's source and of those that it takes names from, within some packages."""
+    found, waiting = set(), [module]
+    while waiting:
+        name = waiting.pop()
+        if name not in found and name.startswith(packages):
+            found.add(name)
+            for value in vars(sys.modules[name]).values():
+                waiting.append(
+                    value.__name__
+                    if isinstance(value, ModuleType)
+                    else str(getattr(value, "__module__", ""))
+                )
+    return of_text(
+        b"".join(Path(sys.modules[name].__file__ or "").read_bytes() for name in sorted(found))
+    )

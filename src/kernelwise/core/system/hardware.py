@@ -1,0 +1,122 @@
+"""What this machine is: its CPU, its caches, and the cores and memory that this process may use."""
+
+import os
+import platform
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from kernelwise.core.system import cgroups
+from kernelwise.core.system.cgroups import read_text
+
+_FEATURE_ALIASES = {"asimd": "neon", "pni": "sse3", "fma3": "fma", "bmi": "bmi1"}
+_ARCHITECTURE_ALIASES = {"amd64": "x86_64", "x86-64": "x86_64", "arm64": "aarch64"}
+_INSTRUCTION_SETS = (
+    "sse",
+    "ssse",
+    "avx",
+    "amx",
+    "fma",
+    "f16c",
+    "bmi",
+    "neon",
+    "asimd",
+    "sve",
+    "bf16",
+    "i8mm",
+)
+# For systems that do not tell: small enough to hold on any CPU of the last ten years.
+_ASSUMED_CACHES = {1: 32 << 10, 2: 256 << 10, 3: 4 << 20}
+
+
+def feature_name(name: str) -> str:
+    """One spelling for the names of Linux, LLVM and NumPy: `sse4_2`, `sse4.2` and `SSE42`."""
+    plain = re.sub(r"[-_.]", "", name.lower())
+    return _FEATURE_ALIASES.get(plain, plain)
+
+
+def architecture_name(name: str) -> str:
+    return _ARCHITECTURE_ALIASES.get(name.lower(), name.lower())
+
+
+@dataclass(frozen=True)
+class Hardware:
+    architecture: str
+    model: str
+    features: frozenset[str]
+    l1_bytes: int
+    l2_bytes: int
+    l3_bytes: int
+
+    @property
+    def last_cache_bytes(self) -> int:
+        return max(self.l2_bytes, self.l3_bytes)
+
+    @property
+    def instruction_features(self) -> list[str]:
+        """Without the flags that differ between twins by their microcode or operating system."""
+        return sorted(name for name in self.features if name.startswith(_INSTRUCTION_SETS))
+
+    @property
+    def vector_registers(self) -> int:
+        return 32 if self.features & {"avx512f", "neon"} else 16
+
+
+def _cache_sizes(root: Path) -> dict[int, int]:
+    sizes = {}
+    for index in root.glob("sys/devices/system/cpu/cpu0/cache/index*"):
+        size = re.fullmatch(r"(\d+)([KM])", read_text(index / "size"))
+        if size and read_text(index / "type") != "Instruction":
+            sizes[int(read_text(index / "level"))] = int(size[1]) << (10 if size[2] == "K" else 20)
+    return _ASSUMED_CACHES | {3: 0} | sizes if sizes else _ASSUMED_CACHES
+
+
+def _features_known_to_numpy() -> list[str]:
+    from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
+
+    return [name for name, present in __cpu_features__.items() if present]
+
+
+def read_hardware(root: Path) -> Hardware:
+    """Describe the CPU from the /proc and /sys under `root`."""
+    fields: dict[str, str] = {}
+    with suppress(OSError), (root / "proc/cpuinfo").open(errors="replace") as lines:
+        for line in lines:
+            if not line.strip():
+                break  # the first core stands for all, and reading a hundred is slow
+            name, _, value = line.partition(":")
+            fields[name.strip()] = value.strip()
+    features = (fields.get("flags") or fields.get("Features") or "").split()
+    # Virtual machines hide the model's name, but not its numbers.
+    numbers = [
+        fields[n] for n in ("cpu family", "model", "CPU implementer", "CPU part") if n in fields
+    ]
+    name = fields.get("model name") or platform.machine()
+    caches = _cache_sizes(root)
+    return Hardware(
+        architecture=architecture_name(platform.machine()),
+        model=f"{name} ({'/'.join(numbers)})" if numbers else name,
+        features=frozenset(map(feature_name, features or _features_known_to_numpy())),
+        l1_bytes=caches[1],
+        l2_bytes=caches[2],
+        l3_bytes=caches[3],
+    )
+
+
+@cache
+def host() -> Hardware:
+    return read_hardware(Path("/"))
+
+
+@cache
+def usable_cores(root: Path = Path("/")) -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, int(min(allowed or 1, cgroups.cores(root))))
+
+
+def memory_bytes(root: Path = Path("/")) -> int:
+    """The machine's memory, or as much of it as this process's control group may have."""
+    installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return int(min(installed, cgroups.memory_bytes(root)))

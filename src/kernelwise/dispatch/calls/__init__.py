@@ -1,0 +1,1 @@
+"""The callable objects behind ops and jit functions."""

@@ -1,0 +1,164 @@
+"""What ops' functions and jit functions have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelwise import _kwnative
+from kernelwise.core import settings
+from kernelwise.core.arrays import shapes
+from kernelwise.core.arrays.devices import HOST, SAME_START, device_of
+from kernelwise.core.errors import NoKernelError
+from kernelwise.core.kernels.keys import KernelKey
+from kernelwise.core.kernels.problem import Operand
+from kernelwise.core.settings import Settings
+from kernelwise.dispatch.calls.service import Service
+from kernelwise.tuning.measure.runners import Runner
+from kernelwise.tuning.select import adaptive, strategies
+from kernelwise.tuning.select.referee import Progress
+from kernelwise.tuning.task import Task
+
+
+class Stage(NamedTuple):
+    """A task as reports show it."""
+
+    task: Task
+    values: Sequence[Any] | None  # of its inputs, if they exist before the call
+    name: str
+    fused: tuple[str, ...] = ()
+    input_layouts: tuple[str | None, ...] = ()
+    layout: str | None = None
+    converts: bool = False  # it only changes a layout
+    sources: tuple[int, ...] = ()  # the stages whose results it reads
+
+
+class Outline(NamedTuple):
+    """A call as reports show it."""
+
+    stages: Sequence[Stage]
+    as_written: Sequence[Task] | None = None  # its tasks with no layout planned, if any was
+    notes: tuple[str, ...] = ()
+
+
+class Function(_kwnative.Dispatcher):
+    """Its methods get every argument's value, and the names of those that came as keywords."""
+
+    __name__: str
+    __qualname__: str
+
+    def stages(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[Stage]:
+        """What the call would run. Raises `Uncovered` if it would go to NumPy."""
+        raise NotImplementedError
+
+    def outline(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Outline:
+        return Outline(self.stages(values, names))
+
+    def tune_call(
+        self, values: tuple[Any, ...], names: tuple[str, ...], deadline: float, progress: Progress
+    ) -> Outline:
+        outline = self.outline(values, names)
+        tasks = [(stage.task, stage.values) for stage in outline.stages]
+        strategies.tune_all(tasks, settings.current(), deadline, progress)
+        return outline
+
+    def normalise_call(
+        self, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Sequence[Any], dict[str, Any]]:
+        """A call's arguments as the call cache and the other methods get them."""
+        return args, kwargs
+
+    def to_plain_arrays(
+        self, values: tuple[Any, ...], names: tuple[str, ...]
+    ) -> tuple[Any, ...] | None:
+        """The values with every array made plain, or None if only NumPy can take them."""
+        raise NotImplementedError
+
+    def _in_numpy(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
+        raise NotImplementedError
+
+    def _call_with(self, values: Sequence[Any], names: tuple[str, ...]) -> Any:
+        if not names:
+            return self(*values)
+        args, kwargs = split_call(tuple(values), names)
+        return self(*args, **kwargs)
+
+    def _numpy_entry(self, count: int, names: tuple[str, ...]) -> _kwnative.Entry:
+        return _kwnative.Entry(
+            lambda *values: self._in_numpy(values, names), tuple(range(count)), (), (), None, 0
+        )
+
+
+def entry(
+    target: Runner,
+    values: Sequence[Any],
+    picks: tuple[int, ...],
+    services: Sequence[Service],
+    current: Settings,
+    eager: bool,
+) -> _kwnative.Entry:
+    alignments: tuple[int, ...] = ()
+    if any(current.registry.has_user_kernels(service.task.op.name) for service in services):
+        # A user's `supports` may have looked at the alignment, so it is asked again for another.
+        alignments = tuple(
+            _kwnative.alignment(values[at]) if isinstance(values[at], np.ndarray) else 0
+            for at in picks
+        )
+    tallies = tuple([service.tally for service in services])
+    if (
+        not strategies.is_adaptive(current)
+        or current.validate
+        or current.profiling
+        or not current.budget
+        or device_of(values) is not HOST  # a duel would wait for the caller's stream
+    ):
+        return _kwnative.Entry(target, picks, alignments, tallies, None, 0)
+    supervisor = adaptive.Supervisor([service[:2] for service in services], current, eager)
+    return _kwnative.Entry(
+        target,
+        picks,
+        alignments,
+        tallies,
+        supervisor,
+        adaptive.FIRST_REVIEW_SECONDS * len(services),
+    )
+
+
+def split_call(
+    values: tuple[Any, ...], names: tuple[str, ...]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    positional = len(values) - len(names)
+    return values[:positional], dict(zip(names, values[positional:], strict=True))
+
+
+def require_no_forced_kernel(op: str) -> None:
+    wanted = settings.current().kernel
+    glob = wanted.variant if isinstance(wanted, KernelKey) else wanted
+    if glob is not None and not fnmatchcase("reference", glob):
+        raise NoKernelError(
+            f"{op}: the kernel option asks for {wanted}, but only NumPy takes this input"
+        )
+
+
+def mark_in_place(task: Task, overlaps: list[int]) -> bool:
+    """Note the inputs that are the output. True if one overlaps it in any other way."""
+    op, problem, _ = task
+    shared = tuple([index for index, how in enumerate(overlaps) if how])
+    if all(overlaps[index] == SAME_START and op.same_elements(problem, index) for index in shared):
+        problem.in_place = shared
+        return False
+    return True
+
+
+def temporary_like(out: Operand) -> Operand:
+    order = shapes.order_by_stride(out.shape, out.strides, out.dtype.itemsize)
+    return Operand(out.dtype, out.shape, shapes.dense_strides(out.shape, out.dtype.itemsize, order))
+
+
+def with_hints(task: Task, current: Settings) -> Task:
+    if current.data_hints:
+        task.problem.data_hints = dict(current.data_hints)
+    return task

@@ -1,0 +1,122 @@
+"""How jit functions, users' ops and models travel between processes.
+
+Like a plain function, one that its module can supply goes by name. One in `__main__` goes by name
+with pickle and by value with cloudpickle. Any other goes as the parts that it is made from.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import os
+import sys
+from functools import reduce
+from types import FunctionType, SimpleNamespace
+from typing import Any, Self
+from weakref import WeakValueDictionary
+
+from kernelwise.core.kernels.problem import Problem
+from kernelwise.core.system import digests
+from kernelwise.core.system.bounded_cache import BoundedCache
+from kernelwise.core.system.locks import cached_property
+from kernelwise.dispatch.reports.report import Step
+
+MAX_RECEIVED = 16
+
+# Dask and process pools unpickle a function for every task. Kept, it is traced and planned once.
+_received: BoundedCache[str, Portable] = BoundedCache(MAX_RECEIVED)
+_sent_by_name: WeakValueDictionary[str, Portable] = WeakValueDictionary()
+
+
+def _goes_by_value(module: str) -> bool:
+    """Whether cloudpickle would send this module's functions, and not just their names."""
+    cloudpickle = sys.modules.get("cloudpickle")
+    chosen = cloudpickle.list_registry_pickle_by_value() if cloudpickle else ()
+    return any(f"{module}.".startswith(f"{name}.") for name in ("__main__", "__mp_main__", *chosen))
+
+
+def _known_or_blank(cls: type[Portable], token: str) -> Portable:
+    known = _sent_by_name.get(token) or _received.get(token)
+    if known is None:
+        known = cls.__new__(cls)
+        known._token = token
+    return known
+
+
+class Portable:
+    """Pickles a function object, with none of its plans or compiled code."""
+
+    __qualname__: str
+    _token: str | None = None  # set if it came from a pickle
+    _came_in: FunctionType | None = None  # the carrier, if it had one, in which it is sent on
+
+    def _parts(self) -> tuple[Any, ...]:
+        """What `_assemble` needs."""
+        raise NotImplementedError
+
+    def _assemble(self, *parts: Any) -> None:
+        """Initialises a blank instance."""
+        raise NotImplementedError
+
+    def _version(self, parts: tuple[Any, ...]) -> str:
+        """Changes when a helper or a constant is defined again, as happens in a notebook."""
+        return digests.digest(parts)
+
+    @cached_property
+    def _serial(self) -> str:
+        return os.urandom(16).hex()
+
+    @cached_property
+    def _carrier(self) -> FunctionType:
+        """A plain function that holds the parts, and that pickle can find under this one's name.
+
+        So each pickler chooses for itself between name and value, which `__reduce__` cannot ask.
+        """
+        carrier = FunctionType((lambda: None).__code__, {"__name__": self.__module__})
+        carrier.__qualname__ = f"{self.__qualname__}._carrier"
+        vars(carrier)["parts"] = self._parts()
+        return carrier
+
+    def _is_found_by_name(self) -> bool:
+        try:
+            path = self.__qualname__.split(".")
+            return reduce(getattr, path, sys.modules[self.__module__]) is self  # type: ignore[comparison-overlap]
+        except (AttributeError, KeyError):
+            return False
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        named = self._is_found_by_name()
+        if named and not _goes_by_value(self.__module__):
+            return self.__qualname__
+        if self._token is not None:
+            return _known_or_blank, (type(self), self._token), self._came_in or self._parts()
+        parts = self._parts()
+        token = self._serial + self._version(parts)
+        if named:
+            _sent_by_name[token] = self
+            vars(self._carrier)["parts"] = parts
+        # The parts are its state, not arguments, because a function may refer to itself.
+        return _known_or_blank, (type(self), token), self._carrier if named else parts
+
+    def __setstate__(self, state: Any) -> None:
+        if "__name__" not in vars(self) and self._token is not None:
+            self._assemble(*(state if isinstance(state, tuple) else state.parts))
+            self._came_in = None if isinstance(state, tuple) else state
+            _received.put(self._token, self)
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+
+def _reduced(step: Step) -> tuple[Any, ...]:
+    """So that a worker can return a report. What only kernels use of the problem stays behind."""
+    own = step.problem
+    problem = Problem(own.op, own.names, own.inputs, own.output, dict(own.options))
+    problem.layout, problem.data_hints = own.layout, dict(own.data_hints)
+    problem.site = SimpleNamespace(kind=own.device)  # type: ignore[assignment]
+    return Step, tuple((vars(step) | {"problem": problem}).values())
+
+
+copyreg.pickle(Step, _reduced)

@@ -1,0 +1,168 @@
+"""`explain` and `tune`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from kernelwise.core import settings
+from kernelwise.core.errors import ArgumentTypeError
+from kernelwise.core.settings import Settings
+from kernelwise.core.system.float_mode import in_standard_float_mode
+from kernelwise.dispatch.calls.base import Function, Outline, Stage
+from kernelwise.dispatch.reports.report import Candidate, Report, Step, Timing, total
+from kernelwise.ops.terms import Uncovered
+from kernelwise.tuning.select import candidates
+from kernelwise.tuning.select.contest import Contest
+from kernelwise.tuning.task import Contender, Task
+
+
+class _Call(NamedTuple):
+    function: Function
+    values: tuple[Any, ...] | None  # None if only NumPy can take them
+    names: tuple[str, ...]
+
+    @staticmethod
+    def of(caller: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
+        if isinstance(getattr(function, "__func__", None), Function):  # a jit method
+            function, args = function.__func__, (function.__self__, *args)
+        if not isinstance(function, Function):
+            raise ArgumentTypeError(
+                f"{caller} takes an op, a jit function or a model, not {function!r}"
+            )
+        given, named = function.normalise_call(args, kwargs)
+        values, names = (*given, *named.values()), tuple(named)
+        return _Call(function, function.to_plain_arrays(values, names), names)
+
+
+def _note(contest: Contest, contender: Contender) -> str | None:
+    verdict, measurement = contest.verdict(contender), contest.measurement(contender)
+    op, problem, _ = contest.task
+    notes = []
+    if verdict is not None:
+        trusted = verdict.trusted
+    else:
+        first = next(c for c in contest.field() if not c.rejected).kernel
+        unchecked = first is not None and first is contender.kernel and not first.check
+        trusted = unchecked and not contender.trusted and not op.has_reference(problem)
+    if trusted:
+        notes.append("trusted without a check: the op has no reference for this call")
+    elif not contest.cleared(contender):
+        notes.append("serves only once it has passed validation")
+    if measurement and measurement.work != contest.work:
+        notes.append(f"measured on {measurement.problem}")
+    return "; ".join(notes) or None
+
+
+def _candidate(contest: Contest, contender: Contender) -> Candidate:
+    if contender.rejected:
+        return Candidate(contender.key, contender.threads, None, False, contender.rejected)
+    seconds, found = contest.figure(contender)
+    score, unit = (found.score, found.unit) if found else (None, "s")
+    return Candidate(
+        contender.key,
+        contender.threads,
+        seconds,
+        found is not None,
+        None,
+        score,
+        unit,
+        _note(contest, contender),
+    )
+
+
+def _step(stage: Stage, contest: Contest) -> Step:
+    op, problem, _ = stage.task
+    ranked = contest.ranked()
+    if not ranked:
+        raise candidates.no_kernel_error(problem, contest.field())
+    rejected = {contender.key: contender for contender in contest.field() if contender.rejected}
+    listed = tuple(_candidate(contest, contender) for contender in (*ranked, *rejected.values()))
+    best = ranked[0]
+    return Step(
+        stage.name,
+        stage.fused,
+        problem,
+        best.key,
+        best.threads,
+        stage.layout,
+        stage.input_layouts,
+        listed,
+        op.work(problem).bytes,
+        stage.sources,
+    )
+
+
+def _totals(contests: Iterable[Contest]) -> tuple[Timing, Timing]:
+    """Their time by the best evidence, and by the cost model alone where that knows it."""
+    evidence, model = [], []
+    for best in map(Contest.best, contests):
+        seconds, found = best.figure if best else (None, None)
+        evidence.append(Timing(seconds, found is not None))
+        model.append(Timing((best and best.least_predicted) or seconds, False))
+    return total(evidence), total(model)
+
+
+def _as_written(tasks: Sequence[Task], contests: Sequence[Contest], current: Settings) -> Timing:
+    """A measurement is not set against a prediction: the model's ratio is applied to it instead."""
+    written, expected = _totals(Contest(task, current) for task in tasks)
+    planned, promised = _totals(contests)
+    if written.measured or not (expected.seconds and promised.seconds and planned.seconds):
+        return written
+    return Timing(planned.seconds * expected.seconds / promised.seconds, False)
+
+
+def _report(name: str, outline: Outline) -> Report:
+    current = settings.current()
+    contests = [Contest(stage.task, current) for stage in outline.stages]
+    steps = tuple(map(_step, outline.stages, contests))
+    conversions = [
+        step for step, stage in zip(steps, outline.stages, strict=True) if stage.converts
+    ]
+    written = None
+    if outline.as_written and steps:
+        written = _as_written(outline.as_written, contests, current)
+    strategy = "frozen " * current.frozen + current.strategy
+    return Report(name, steps, tuple(conversions), strategy, outline.notes, written)
+
+
+@in_standard_float_mode
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Say which kernels a call would run on, and why. It measures nothing and leaves `out`."""
+    call, outline = _Call.of("explain", function, args, kwargs), Outline(())
+    with suppress(Uncovered):
+        if call.values is not None:
+            outline = call.function.outline(call.values, call.names)
+    return _report(function.__name__, outline)
+
+
+@contextmanager
+def _progress(name: str) -> Iterator[Callable[[float], None]]:
+    """A bar on a terminal. It is drawn between measurements, never by a thread of its own."""
+    if sys.stderr is None or not sys.stderr.isatty():
+        yield lambda done: None
+        return
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
+        task = bar.add_task(f"Tuning {escape(name)}", total=1)
+        yield lambda done: bar.update(task, completed=done, refresh=True)
+
+
+@in_standard_float_mode
+def tune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Measure a call's candidates now, within the `budget` option, and store the winners.
+
+    It works on copies, and never writes `out`. It measures even when `frozen` is set.
+    """
+    deadline = perf_counter() + settings.current().budget
+    call, outline = _Call.of("tune", function, args, kwargs), Outline(())
+    with _progress(function.__name__) as show, suppress(Uncovered):
+        if call.values is not None:
+            outline = call.function.tune_call(call.values, call.names, deadline, show)
+    return _report(function.__name__, outline)

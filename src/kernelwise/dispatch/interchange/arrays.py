@@ -1,0 +1,98 @@
+"""Turns whatever callers pass as an array into what the native core takes."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from kernelwise.core.arrays.devices import DeviceArray, on_host
+from kernelwise.core.arrays.dtypes import dtype_name
+from kernelwise.core.errors import ArgumentError, ArgumentTypeError, NoKernelError, ShapeError
+from kernelwise.core.kernels.problem import Operand
+from kernelwise.dispatch.interchange import foreign_arrays
+
+if TYPE_CHECKING:
+    from kernelwise.dispatch.calls.op_function import OpFunction
+
+_PLAIN = (np.ndarray, float, int, bool, type(None))
+
+
+class Traced(ABC):
+    """Stands for an array while a function is traced. An op that is given one is only recorded."""
+
+    __slots__ = ()
+
+    _weak: bool  # it stands for a Python float
+
+    @abstractmethod
+    def _record(self, function: OpFunction[..., Any], arguments: Mapping[str, Any]) -> Any: ...
+
+
+def is_plain(value: Any) -> bool:
+    return type(value) in _PLAIN or isinstance(value, np.generic)
+
+
+def is_array_like(value: Any) -> bool:
+    """Among arguments that may be anything, those that stand for an array or a float."""
+    if isinstance(value, int | str | tuple | type | np.dtype):
+        return False
+    return (
+        isinstance(value, list | float | DeviceArray)
+        or hasattr(value, "__array__")
+        or hasattr(value, "__dlpack__")
+    )
+
+
+def belongs_to_numpy(value: Any) -> bool:
+    """Whether the value means more than its elements, as a masked array or a matrix does."""
+    if is_plain(value) or isinstance(value, np.memmap) or foreign_arrays.is_known(value):
+        return False
+    return isinstance(value, complex) or hasattr(type(value), "__array_ufunc__")
+
+
+def plain(op: str, value: Any) -> Any:
+    """On the host. A GPU's array only comes this way as a traced function's constant."""
+    if is_plain(value):
+        return value
+    if (array := foreign_arrays.adopted(op, value)) is not None:
+        return on_host(array)
+    if loan := foreign_arrays.borrowed(op, (value,), (0,), None):
+        return loan.views[0]
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ShapeError(f"{op}: {error}") from None
+
+
+def unwrapped_out(op: str, out: Any) -> Any:
+    """As a ufunc's, `out` may come in a tuple of one."""
+    if isinstance(out, tuple) and len(out) == 1:
+        (out,) = out
+    if out is None or isinstance(out, np.ndarray | Traced) or foreign_arrays.is_known(out):
+        return out
+    if not belongs_to_numpy(out):
+        raise ArgumentTypeError(f"{op}: out must be an array, not {type(out).__name__}")
+    return out
+
+
+def describe_out(op: str, out: np.ndarray | DeviceArray) -> Operand:
+    operand = Operand.of(out)
+    flags = out.flags if isinstance(out, np.ndarray) else None
+    if flags is not None and not flags.writeable:
+        raise ArgumentError(
+            f"{op}: out ({operand}) is read-only, but the result must be written to it"
+        )
+    if (flags is None or not flags.forc) and operand.may_overlap_itself:
+        raise ArgumentError(f"{op}: out ({operand}) has elements that share memory")
+    return operand
+
+
+def require_host(op: str, values: Sequence[Any]) -> None:
+    """Before NumPy is given a call that no kernel covers."""
+    given = [value for value in values if isinstance(value, DeviceArray)]
+    if given:
+        names = ", ".join(dict.fromkeys(dtype_name(array.dtype) for array in given))
+        raise NoKernelError(f"{op}: only NumPy takes this call on {names}, and it is on a GPU")

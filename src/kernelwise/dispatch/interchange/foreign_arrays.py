@@ -1,0 +1,187 @@
+"""Other libraries' arrays: which device they are on, and the form in which kernels take them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelwise.core.arrays.devices import Device, DeviceArray
+from kernelwise.core.errors import DeviceError, Error
+from kernelwise.dispatch.interchange.host_libraries import HostLibrary, Jax, Torch, type_name
+
+_DLPACK_GPUS = (2, 10, 13)  # CUDA, ROCm and CUDA's managed memory
+_NUMBERS = (float, int, np.generic, type(None))
+
+
+def _refuse_if_on_gpu(array: Any) -> bool:
+    """NumPy would copy some of these to the host without a word."""
+    try:
+        on_gpu = array.__dlpack_device__()[0] in _DLPACK_GPUS
+    except Exception:  # it does not say, or it is spread over several devices
+        on_gpu = hasattr(array, "__cuda_array_interface__")
+    if on_gpu:
+        raise DeviceError(
+            f"a {type_name(array)} is on a GPU, where only CuPy arrays and PyTorch tensors are "
+            "taken; cupy.from_dlpack makes one without a copy"
+        )
+    return False
+
+
+class _Kind(NamedTuple):
+    package: str
+    on_gpu: Callable[[Any], bool]
+    host: HostLibrary | None = None  # for its arrays that are not on a GPU
+
+
+_JAX = _Kind("jax", _refuse_if_on_gpu, Jax())
+# By the names of their classes, so that no library is imported before a caller has used it.
+_KINDS = {
+    ("cupy", "ndarray"): _Kind("cupy", lambda array: True),
+    ("torch", "Tensor"): _Kind("torch", lambda tensor: tensor.is_cuda, Torch()),
+    ("jax", "PRNGKeyArray"): _JAX,
+    ("jax", "Tracer"): _JAX,
+    ("jaxlib", "ArrayImpl"): _JAX,
+}
+_DLPACK = _Kind("", _refuse_if_on_gpu, HostLibrary())
+_UNKNOWN = _Kind("", _refuse_if_on_gpu)
+
+
+@lru_cache(maxsize=256)
+def _kind_of(cls: Any) -> _Kind | None:
+    for base in cls.__mro__:
+        if found := _KINDS.get((base.__module__.partition(".")[0], base.__name__)):
+            return found
+    if issubclass(cls, np.ndarray | np.generic):
+        return None
+    if hasattr(cls, "__dlpack__"):
+        return _DLPACK
+    protocols = hasattr(cls, "__dlpack_device__") or hasattr(cls, "__cuda_array_interface__")
+    return _UNKNOWN if protocols else None
+
+
+@cache
+def _cuda() -> Callable[[str, Any], DeviceArray]:
+    from kernelwise.backends.cuda.device import adopt
+
+    return adopt
+
+
+def current_gpu() -> Device:
+    from kernelwise.backends.cuda import device
+
+    return device.current_gpu()
+
+
+def is_known(value: Any) -> bool:
+    """Whether it is another library's array that kernels can be given, on a GPU or the host."""
+    kind = _kind_of(value.__class__)
+    return kind is not None and (kind.on_gpu(value) or kind.host is not None)
+
+
+def _named(op: str, error: Error) -> Error:
+    return type(error)(f"{op}: {error}")
+
+
+def adopted(op: str, value: Any) -> DeviceArray | None:
+    """None unless it is an array on a GPU."""
+    kind = _kind_of(value.__class__)
+    try:
+        return _cuda()(kind.package, value) if kind and kind.on_gpu(value) else None
+    except Error as error:
+        raise _named(op, error) from error.__cause__
+
+
+def on_accelerator(
+    op: str, values: Sequence[Any], positions: Sequence[int], out: int | None
+) -> tuple[Any, ...] | None:
+    """The values with the arrays at `positions` adopted, or None if they are all on the host.
+
+    Numbers go anywhere. Arrays are never copied from one device to another.
+    """
+    converted, arrays = list(values), []
+    for position in positions:
+        value = values[position]
+        if _kind_of(value.__class__) and (array := adopted(op, value)):
+            converted[position] = array
+            arrays.append(array)
+    if not arrays:
+        return None
+    device, written = arrays[0].device, None if out is None else converted[out]
+    for position in positions if len(arrays) < len(positions) else ():
+        if converted[position] is values[position] and not isinstance(values[position], _NUMBERS):
+            raise DeviceError(
+                f"{op}: one argument is on {device} and another, a "
+                f"{type(values[position]).__name__}, is on the host; move one of them, or pass "
+                "a Python float or int"
+            )
+    for array in arrays:
+        if array.device is not device:
+            raise DeviceError(
+                f"{op}: one argument is on {device} and another on {array.device}; "
+                "all must be on one GPU, and from one library"
+            )
+        array.set_key(written)
+    return tuple(converted)
+
+
+class Loan:
+    """A call whose arrays of another library on the host have been replaced by NumPy views."""
+
+    __slots__ = ("_given", "_library", "_like", "_op", "views")
+
+    def __init__(self, op: str, given: Sequence[Any]) -> None:
+        self._op, self._given, self.views = op, given, list(given)
+        self._library: HostLibrary | None = None
+        self._like: Any = None
+
+    def _answer_in_kind_of(self, array: Any, library: HostLibrary) -> None:
+        if (owner := library.owner(array)) is None:
+            return
+        if self._library is None:
+            self._library, self._like = library, array
+        elif owner is not self._library.owner(self._like):
+            raise DeviceError(
+                f"one argument is a {type_name(self._like)} and another a {type_name(array)}, so "
+                "the result could be either; convert one, or pass out="
+            )
+
+    def returned(self, result: Any) -> Any:
+        """An array of the caller's kind for one of NumPy's. Anything else is left as it is."""
+        if type(result) is not np.ndarray:
+            if not isinstance(result, np.generic):
+                return result
+            result = np.asarray(result)
+        for view, given in zip(self.views, self._given, strict=True):
+            if result is view and view is not given:
+                return given
+        try:
+            return self._library.wrap(result, self._like) if self._library else result
+        except Error as error:
+            raise _named(self._op, error) from None
+
+
+def borrowed(
+    op: str, values: Sequence[Any], positions: Sequence[int], out: int | None
+) -> Loan | None:
+    """None if no other library's array is at `positions`, or if one is on a GPU."""
+    loan, writes = None, out is not None and values[out] is not None
+    try:
+        for position in positions:
+            value = values[position]
+            if (kind := _kind_of(value.__class__)) is None:
+                continue
+            if kind.on_gpu(value):
+                return None
+            if (library := kind.host) is None:
+                continue
+            loan = loan or Loan(op, values)
+            view = library.view_for_writing if position == out else library.view
+            loan.views[position] = view(value)
+            if not writes:
+                loan._answer_in_kind_of(value, library)
+    except Error as error:
+        raise _named(op, error) from None
+    return loan

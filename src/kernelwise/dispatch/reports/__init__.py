@@ -1,0 +1,1 @@
+"""Reports, statistics, profiles and charts."""

@@ -1,0 +1,1 @@
+"""The ways into a graph. Each maps another library's names onto the graph builder."""

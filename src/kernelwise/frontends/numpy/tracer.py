@@ -1,0 +1,339 @@
+"""The stand-in for an array that a jit function is called with. It records what is done to it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from math import prod
+from typing import Any, NoReturn
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from kernelwise.core.arrays import dtypes, shapes
+from kernelwise.core.errors import TraceError
+from kernelwise.core.kernels.problem import Operand
+from kernelwise.dispatch.calls.op_function import FUNCTIONS, OpFunction
+from kernelwise.dispatch.interchange import arrays
+from kernelwise.graph.ir import builder, op_calls
+from kernelwise.graph.ir.builder import Argument
+from kernelwise.graph.ir.nodes import Node
+from kernelwise.ops import terms
+from kernelwise.ops.catalogue import OPS
+from kernelwise.ops.definition import require_out_shape
+from kernelwise.ops.elementwise import Elementwise
+from kernelwise.ops.elementwise_table import ELEMENTWISE
+
+# By a ufunc's name. Where kernelwise has a function, it knows users' dtypes and kernels.
+_ALIASES = {"absolute": "abs"}
+_COMPOSITES: dict[str, Callable[..., Any]] = {
+    "square": lambda x: x * x.astype("int8" if x.dtype.kind == "b" else x.dtype, copy=False),
+    "logical_not": lambda x: ~x.astype(bool),
+    "logical_and": lambda a, b: np.not_equal(a, 0) & np.not_equal(b, 0),
+    "logical_or": lambda a, b: np.not_equal(a, 0) | np.not_equal(b, 0),
+    "logical_xor": lambda a, b: np.not_equal(a, 0) ^ np.not_equal(b, 0),
+    "divmod": lambda a, b: (a // b, a % b),
+}
+
+
+class Trace:
+    """One run of a function on tracers."""
+
+    def __init__(self) -> None:
+        self.finished = False
+        self._constants: dict[int, Node] = {}
+
+    def node(self, value: Any) -> Node:
+        if not isinstance(value, Tracer):
+            if arrays.belongs_to_numpy(value) and not isinstance(value, complex):
+                raise terms.Uncovered
+            return self._constant(np.asarray(arrays.plain("jit", value)))
+        if value._trace is not self or self.finished:
+            raise TraceError("a traced array was kept and used outside the jit call that made it")
+        return value._node
+
+    def _constant(self, array: np.ndarray) -> Node:
+        """An array that is used twice is one node. Its id only says where to look."""
+        known = self._constants.get(id(array))
+        if known is not None and known.detail is array:
+            return known
+        same = known and (known.dtype, known.shape) == (array.dtype, array.shape)
+        if known is None or not same or known.detail.tobytes() != array.tobytes():
+            known = self._constants[id(array)] = builder.constant(array)
+        return known
+
+    def argument(self, value: Any) -> Argument:
+        if isinstance(value, complex) and not isinstance(value, np.generic):
+            raise terms.Uncovered
+        if type(value) in (bool, int, float) or isinstance(value, np.generic):
+            return Argument(value)
+        return Argument(self.node(value), isinstance(value, Tracer) and value._weak)
+
+
+def _operators(op: str) -> tuple[Any, Any, Any]:
+    def forward(self: Tracer, *others: Any) -> Tracer:
+        return self._operate(op, (self, *others))
+
+    def reflected(self: Tracer, other: Any) -> Tracer:
+        return self._operate(op, (other, self))
+
+    def in_place(self: Tracer, other: Any) -> Tracer:
+        return forward(self, other) if self._scalar else self._apply(op, (self, other), out=self)
+
+    return forward, reflected, in_place
+
+
+def _is_python_number(value: Any) -> bool:
+    return value._weak if isinstance(value, Tracer) else type(value) in (bool, int, float)
+
+
+class Tracer(arrays.Traced):
+    __slots__ = ("__weakref__", "_aliases", "_node", "_scalar", "_trace", "_weak", "_writable")
+
+    def __init__(self, trace: Trace, node: Node, weak: bool = False, scalar: bool = False) -> None:
+        self._trace = trace
+        self._node = node
+        self._weak = weak  # stands for a Python number, which does not take part in promotion
+        self._scalar = scalar and not node.shape  # or for any scalar, which cannot be changed
+        self._writable = node.kind != "input"
+        self._aliases = WeakValueDictionary({id(self): self})  # those that would share its memory
+
+    def _new(self, node: Node, scalar: bool = False) -> Tracer:
+        result = Tracer(self._trace, node, scalar=scalar)
+        result._writable = True
+        return result
+
+    def _view(self, make: Callable[..., Node], *details: Any) -> Tracer:
+        view = Tracer(self._trace, make(self._trace.node(self), *details))
+        view._writable, view._aliases = self._writable, self._aliases
+        self._aliases[id(view)] = view
+        return view
+
+    def _result(self, op: str, node: Node, out: Any, scalar: bool = True) -> Tracer:
+        """A graph has values, not memory, so `out` can only be a name that takes a new value."""
+        if out is None:
+            return self._new(node, scalar)
+        if not isinstance(out, Tracer) or not out._writable:
+            raise TraceError(
+                f"{op}: a jit function cannot write to its arguments or to arrays outside it; "
+                "return the result, and pass out= to the jit function"
+            )
+        if len(out._aliases) > 1:
+            raise TraceError(
+                f"{op}: inside jit, an array cannot be changed while a view of it is in use"
+            )
+        out._node = builder.stored_in(op, node, out.shape, out.dtype)
+        return out
+
+    def _apply(self, op: str, values: Sequence[Any], out: Any = None) -> Tracer:
+        if op in OPS:
+            return FUNCTIONS[op](*values, out=out)  # type: ignore[no-any-return]
+        return self._result(op, builder.elementwise(op, *map(self._trace.argument, values)), out)
+
+    def _operate(self, op: str, values: Sequence[Any]) -> Tracer:
+        """Python's operator, which among Python numbers gives one, and counts bools as ints."""
+        weak = all(map(_is_python_number, values))
+        if weak and not op.startswith("bitwise"):
+            values = [
+                v.astype(int) if isinstance(v, Tracer) and v.dtype.kind == "b" else v
+                for v in values
+            ]
+        result = self._apply(op, values)
+        result._weak = weak
+        return result
+
+    def _record(self, function: OpFunction[..., Any], arguments: Mapping[str, Any]) -> Tracer:
+        op, out, node = function.op, arguments.get("out"), None
+        names, values, options = function.split_arguments(arguments)
+        for name, option in options.items():
+            if isinstance(option, Tracer):
+                raise TraceError(
+                    f"{op.name}: {name} must be known when the function is traced, and a float "
+                    "argument is not; close over the value instead"
+                )
+        if isinstance(op, Elementwise):
+            node = op_calls.elementwise(op, names, [*map(self._trace.argument, values)], options)
+        if node is None:
+            node = op_calls.call(function, names, [*map(self._trace.node, values)], options)
+            if isinstance(out, Tracer):
+                require_out_shape(op.name, node.shape, Operand(out.dtype, out.shape))
+        if out is None and node.layouts and len(set(node.layouts)) == 1:
+            return self._view(lambda _: node)  # eagerly the result may be x itself
+        return self._result(op.name, node, out, op.scalar_results)
+
+    # What an array has
+
+    @property
+    def shape(self) -> shapes.Shape:
+        return self._node.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._node.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def T(self) -> Tracer:
+        return self.transpose()
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> Tracer:
+        same = not copy and dtypes.as_dtype(dtype) == self.dtype
+        result = self if same else self._apply("astype", (self, dtype))
+        result._scalar = self._scalar
+        return result
+
+    def copy(self) -> Tracer:
+        return self._apply("copy", (self,))
+
+    def clip(self, min: Any = None, max: Any = None, out: Any = None) -> Tracer:
+        return self._apply("clamp", (self, min, max), out)
+
+    def view(self, dtype: Any) -> Tracer:
+        return self._view(builder.reinterpreted, dtypes.as_dtype(dtype))
+
+    def reshape(self, *shape: Any, order: str = "C") -> Tracer:
+        if order != "C":
+            raise TraceError(f"reshape: inside jit the order must be 'C', not {order!r}")
+        return self._view(
+            builder.reshaped, shape[0] if len(shape) == 1 and np.ndim(shape[0]) else shape
+        )
+
+    def transpose(self, *axes: Any) -> Tracer:
+        given = axes[0] if len(axes) == 1 else axes or None
+        return self._view(builder.transposed, shapes.permutation("transpose", given, self.shape))
+
+    def __getitem__(self, key: Any) -> Tracer:
+        view = self._view(builder.indexed, key)
+        whole = any(item is ... for item in (key if isinstance(key, tuple) else [key]))
+        return view if view.shape or whole else self._new(view._node, scalar=True)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of an array with no axes")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tracer]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<traced {Operand(self.dtype, self.shape)}>"
+
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("power")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("right_shift")
+    __matmul__, __rmatmul__, __imatmul__ = _operators("matmul")
+    __neg__, __pos__ = _operators("negative")[0], _operators("positive")[0]
+    __abs__, __invert__ = _operators("abs")[0], _operators("invert")[0]
+    __lt__, __le__ = _operators("less")[0], _operators("less_equal")[0]
+    __gt__, __ge__ = _operators("greater")[0], _operators("greater_equal")[0]
+    __eq__, __ne__ = _operators("equal")[0], _operators("not_equal")[0]
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    # NumPy's functions
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *values: Any, **options: Any) -> Any:
+        name = _ALIASES.get(ufunc.__name__, ufunc.__name__)
+        (out,) = options.pop("out", (None,))
+        if method == "__call__" and not options:
+            if name in ELEMENTWISE or name == "matmul":
+                return self._apply(name, values, out)
+            if name in _COMPOSITES and out is None:
+                return _COMPOSITES[name](*values)
+        called = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
+        raise TraceError(f"np.{called}({', '.join(f'{o}=' for o in options)}) cannot be traced")
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function not in _NUMPY_FUNCTIONS:
+            raise TraceError(f"np.{function.__name__} cannot be traced; kernelwise's own ops can")
+        try:
+            inspect.signature(_NUMPY_FUNCTIONS[function]).bind(self, *args, **kwargs)
+        except TypeError as error:
+            raise TraceError(
+                f"np.{function.__name__} cannot be traced like this: {error}"
+            ) from None
+        return _NUMPY_FUNCTIONS[function](self, *args, **kwargs)
+
+    def _concatenate(self, values: Sequence[Any], axis: int | None = 0) -> Tracer:
+        return self._new(builder.concatenated([*map(self._trace.node, values)], axis))
+
+    def _stack(self, values: Sequence[Any], axis: int = 0) -> Tracer:
+        return self._concatenate([np.expand_dims(value, axis) for value in values], axis)
+
+    # What only values could answer
+
+    def _no_value(self, *_: Any, **__: Any) -> NoReturn:
+        what = (
+            "a Python float argument"
+            if self._weak
+            else f"an array ({Operand(self.dtype, self.shape)})"
+        )
+        raise TraceError(
+            f"the value of {what} is not known while a jit function is traced, so Python cannot "
+            "branch on it or convert it; choose between values with kw.where"
+        )
+
+    __bool__ = __float__ = __int__ = __index__ = __complex__ = __array__ = item = tolist = _no_value
+
+    def __getattr__(self, name: str) -> NoReturn:
+        advice = f"; use kw.{name}" if name in FUNCTIONS and hasattr(np.ndarray, name) else ""
+        raise AttributeError(f"a traced array has no .{name}{advice}")
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise TraceError("a traced array cannot be assigned to; use kw.where or np.concatenate")
+
+
+def _like_shape_function(function: Callable[..., Any]) -> Callable[..., Tracer]:
+    """For NumPy's functions that only add or drop axes of one: ask it for the shape."""
+    return lambda _, a, *args, **kwargs: a.reshape(
+        function(np.broadcast_to(0, a.shape), *args, **kwargs).shape
+    )
+
+
+def _clip(
+    _: Tracer,
+    a: Any,
+    a_min: Any = None,
+    a_max: Any = None,
+    out: Any = None,
+    *,
+    min: Any = None,
+    max: Any = None,
+) -> Any:
+    return FUNCTIONS["clamp"](
+        a, min if a_min is None else a_min, max if a_max is None else a_max, out
+    )
+
+
+_NUMPY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    np.concatenate: Tracer._concatenate,
+    np.stack: Tracer._stack,
+    np.where: lambda t, condition, a, b: t._apply("where", (condition, a, b)),
+    np.clip: _clip,
+    np.transpose: lambda _, a, axes=None: a.transpose(axes),
+    np.reshape: lambda _, a, shape: a.reshape(shape),
+    np.expand_dims: _like_shape_function(np.expand_dims),
+    np.squeeze: _like_shape_function(np.squeeze),
+    np.shape: lambda _, a: a.shape,
+    np.ndim: lambda _, a: a.ndim,
+}

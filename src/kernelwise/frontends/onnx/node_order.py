@@ -1,0 +1,42 @@
+"""Checks that a graph's nodes are joined up, and puts each after those that it reads."""
+
+from collections.abc import Set
+from graphlib import CycleError, TopologicalSorter
+
+from kernelwise.core.errors import ModelError
+from kernelwise.frontends.onnx.protos import GraphProto, NodeProto
+
+_SHOWN = 8
+
+
+def label(node: NodeProto) -> str:
+    """Names are quoted, so that a terminal shows their control characters and obeys none."""
+    name = node.name or next(iter(node.output), "")
+    return f"{repr(node.op_type).strip(chr(39))} node {name!r}"
+
+
+def ordered(graph: GraphProto, given: Set[str]) -> list[NodeProto]:
+    """`given` are the names of the inputs and the weights."""
+    nodes, makers = list(graph.node), {}
+    for index, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if name in makers or name in given:
+                raise ModelError(f"the value {name!r} is defined twice")
+            makers[name] = index
+    for output in graph.output:
+        if output.name not in makers and output.name not in given:
+            raise ModelError(f"nothing defines the output {output.name!r}")
+    needs = {}
+    for index, node in enumerate(nodes):
+        read = [name for name in node.input if name and name not in given]
+        if missing := [name for name in read if name not in makers]:
+            raise ModelError(f"{label(node)} reads {missing[0]!r}, which nothing defines")
+        needs[index] = [makers[name] for name in read]
+    if all(need < index for index, each in needs.items() for need in each):
+        return nodes
+    try:
+        return [nodes[index] for index in TopologicalSorter(needs).static_order()]
+    except CycleError as error:
+        cycle = [label(nodes[index]) for index in error.args[1]]
+        shown = " -> ".join(cycle[:_SHOWN] + ["..."] * (len(cycle) > _SHOWN))
+        raise ModelError(f"the graph has a cycle: {shown}") from None

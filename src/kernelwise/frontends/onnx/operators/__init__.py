@@ -1,0 +1,14 @@
+"""What each ONNX op means, in the operations of `values`. Importing a module declares its ops."""
+
+from kernelwise.frontends.onnx.operators import (  # noqa: F401
+    arithmetic,
+    indexing,
+    layers,
+    reductions,
+    resize,
+    shapes,
+    windows,
+)
+from kernelwise.frontends.onnx.operators.declare import OPERATORS
+
+__all__ = ["OPERATORS"]

@@ -1,0 +1,170 @@
+"""Elementwise ops, activations and casts."""
+
+from functools import partial, reduce
+
+import numpy as np
+
+from kernelwise.core.arrays import dtypes
+from kernelwise.core.errors import ModelError
+from kernelwise.frontends.onnx import values
+from kernelwise.frontends.onnx.element_types import dtype_of
+from kernelwise.frontends.onnx.operators.declare import Rule, Site, operator, plain
+from kernelwise.frontends.onnx.values import Value, apply, cast
+
+_ROWS = {
+    "Abs": "abs",
+    "Add": "add",
+    "And": "bitwise_and",
+    "Equal": "equal",
+    "Erf": "erf",
+    "Exp": "exp",
+    "Floor": "floor",
+    "Greater": "greater",
+    "GreaterOrEqual": "greater_equal",
+    "HardSwish": "hardswish",
+    "Less": "less",
+    "LessOrEqual": "less_equal",
+    "Log": "log",
+    "Mul": "multiply",
+    "Neg": "negative",
+    "Not": "invert",
+    "Or": "bitwise_or",
+    "Relu": "relu",
+    "Round": "rint",
+    "Sigmoid": "sigmoid",
+    "Sqrt": "sqrt",
+    "Sub": "subtract",
+    "Tanh": "tanh",
+    "Where": "where",
+}
+
+
+def _folded(row: str, *inputs: Value) -> Value:
+    return reduce(partial(apply, row), inputs)
+
+
+for _name, _row in _ROWS.items():
+    plain(_name, partial(apply, _row))
+for _name, _row in {"Max": "maximum", "Min": "minimum", "Sum": "add"}.items():
+    plain(_name, partial(_folded, _row))
+
+
+def _rounds_down(a: Value, b: Value) -> Value:
+    """Where a division of integers that floors gives 1 less than one that truncates."""
+    inexact = apply("not_equal", apply("remainder", a, b), 0)
+    return apply("bitwise_and", inexact, apply("less", apply("bitwise_xor", a, b), 0))
+
+
+def _divide(a: Value, b: Value) -> Value:
+    if dtypes.is_float(a.dtype):
+        return apply("divide", a, b)
+    floored = apply("floor_divide", a, b)
+    return floored if a.dtype.kind == "u" else apply("add", floored, _rounds_down(a, b))
+
+
+def _power(x: Value, y: Value) -> Value:
+    exponent = values.number_in(y)
+    if dtypes.is_float(x.dtype) and exponent in (2, 3) and len(y.shape) <= len(x.shape):
+        return _folded("multiply", *[x] * int(exponent))
+    if x.dtype != y.dtype:
+        whole = x.dtype.kind in "iu" and y.dtype.kind in "iu"
+        x, y = (cast(each, dtypes.int64 if whole else dtypes.float64) for each in (x, y))
+    return apply(
+        "power_by_scalar" if exponent is not None and dtypes.is_float(x.dtype) else "power", x, y
+    )
+
+
+def _leaky(x: Value, slope: Value | float) -> Value:
+    return apply("where", apply("less", x, 0), apply("multiply", x, slope), x)
+
+
+def _clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    """A bound is one number, which some exporters give an axis."""
+    if low is not None and high is not None:
+        clipped = apply("clamp", x, low, high)
+    elif low is not None:
+        clipped = apply("maximum", x, low)
+    else:
+        clipped = x if high is None else apply("minimum", x, high)
+    return clipped if clipped.shape == x.shape else values.reshape(clipped, x.shape)
+
+
+plain("Ceil", lambda x: apply("negative", apply("floor", apply("negative", x))))
+plain("Clip", _clip, once_attributes=("min", "max"))
+plain("Div", _divide)
+plain("Identity", lambda x: x, moves=True)
+plain("IsNaN", lambda x: apply("not_equal", x, x))
+plain("Pow", _power)
+plain("PRelu", _leaky)
+plain("Reciprocal", lambda x: apply("divide", 1, x))
+
+
+@operator("Mod")
+def modulo(site: Site) -> Rule:
+    site.choice("fmod", 0)
+    return partial(apply, "remainder")
+
+
+@operator("LeakyRelu")
+def leaky_relu(site: Site) -> Rule:
+    return partial(_leaky, slope=site.get("alpha"))
+
+
+@operator("HardSigmoid")
+def hard_sigmoid(site: Site) -> Rule:
+    alpha, beta = site.get("alpha"), site.get("beta")
+    return lambda x: apply("clamp", apply("add", apply("multiply", x, alpha), beta), 0, 1)
+
+
+@operator("Swish")
+def swish(site: Site) -> Rule:
+    alpha = site.get("alpha")
+    if alpha == 1:
+        return partial(apply, "silu")
+    return lambda x: apply("multiply", x, apply("sigmoid", apply("multiply", x, alpha)))
+
+
+@operator("Gelu")
+def gelu(site: Site) -> Rule:
+    exact = site.choice("approximate", "none", "tanh") == "none"
+    return partial(apply, "gelu" if exact else "gelu_tanh")
+
+
+def _cast_rule(site: Site, dtype: np.dtype | None) -> Rule:
+    """It goes by the declared dtypes, because a narrow float may be held as float32."""
+    site.without_effect("saturate", "round_mode")
+    source = site.dtypes[0]  # a dtype is unknown only after a fault
+    if dtype is None or source is None or dtype == source:
+        return lambda x, *_: x
+    return lambda x, *_: cast(x, dtype)
+
+
+@operator("Cast", moves=True)
+def cast_to(site: Site) -> Rule:
+    site.output_dtypes[0] = dtype = dtype_of(site.get("to"))
+    return _cast_rule(site, dtype)
+
+
+@operator("CastLike", unread=(1,), moves=True)
+def cast_like(site: Site) -> Rule:
+    return _cast_rule(site, site.dtypes[1])
+
+
+@operator("Dropout", deciding=(1, 2), moves=True)
+def dropout(site: Site) -> Rule:
+    site.without_effect("ratio", "seed")
+    with_mask = any(site.used[1:])
+
+    def rule(x: Value, ratio: Value | None = None, training: Value | None = None) -> list[Value]:
+        if _drops(ratio, training):
+            raise ModelError("dropping values in training_mode is not supported")
+        return [x, values.broadcast(np.array(True), x.shape)] if with_mask else [x]
+
+    if _drops(site.constant(1), site.constant(2)):
+        site.refuse("training_mode")
+    return rule
+
+
+def _drops(ratio: Value | None, training: Value | None) -> bool:
+    trains = training is not None and values.known(training).any()
+    return bool(trains and (ratio is None or values.known(ratio).any()))

@@ -1,0 +1,102 @@
+"""How an ONNX op is declared: a function that reads a node's attributes once, and gives its rule.
+
+A rule takes the values of the node's inputs, with None for one that is left out, and gives its
+output or a list of them. It runs again for each new set of input shapes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from kernelwise.frontends.onnx.values import Value
+
+Rule: TypeAlias = Callable[..., Value | list[Value]]
+
+
+@dataclass
+class Site:
+    """One node of a model. An attribute that is given but never asked for is refused."""
+
+    version: int  # the opset in which the op last changed
+    attributes: Mapping[str, Any]  # with the defaults
+    constants: Sequence[np.ndarray | None]  # the inputs that are known at load
+    dtypes: Sequence[np.dtype | None]  # of the inputs, as the model declares them
+    used: Sequence[bool]  # for each output, whether anything reads it
+    asked: set[str] = field(default_factory=set)
+    refusals: list[str] = field(default_factory=list)
+    output_dtypes: dict[int, np.dtype] = field(default_factory=dict)  # that no input decides
+
+    def get(self, name: str, otherwise: Any = None) -> Any:
+        self.asked.add(name)
+        value = self.attributes.get(name)
+        return otherwise if value is None else value
+
+    def refuse(self, what: str) -> None:
+        self.refusals.append(f"{what} is not supported")
+
+    def choice(self, name: str, *allowed: Any) -> Any:
+        """The first that is allowed also serves for versions of the op without the attribute."""
+        value = self.get(name, allowed[0])
+        if value in allowed:
+            return value
+        self.refuse(f"{name}={value!r}")
+        return allowed[0]
+
+    def flag(self, name: str) -> bool:
+        """Runtimes disagree on what any other number means."""
+        return bool(self.choice(name, 0, 1))
+
+    def at_least(self, name: str, least: int) -> Any:
+        """A number or a list of them; None if it is not given."""
+        value = self.get(name)
+        if value is not None and (np.array(value) < least).any():
+            self.refuse(f"{name}={value}")
+        return value
+
+    def without_effect(self, *names: str) -> None:
+        """For attributes that matter only to training, or to element types that are refused."""
+        self.asked.update(names)
+
+    def constant(self, index: int) -> np.ndarray | None:
+        return self.constants[index] if index < len(self.constants) else None
+
+
+class Operator(NamedTuple):
+    read: Callable[[Site], Rule]
+    deciding: tuple[int, ...]
+    unread: tuple[int, ...]
+    once_attributes: tuple[str, ...]
+    moves: bool
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(
+    *names: str,
+    deciding: tuple[int, ...] = (),
+    unread: tuple[int, ...] = (),
+    once_attributes: tuple[str, ...] = (),
+    moves: bool = False,
+) -> Callable[[Callable[[Site], Rule]], Callable[[Site], Rule]]:
+    """`deciding` are the inputs whose values must be known; of `unread` ones it needs no values.
+
+    `once_attributes` names the inputs after the first, for versions in which they were attributes.
+    An op that only `moves` or casts elements is given narrow floats as they are, not as float32.
+    """
+
+    def declare(read: Callable[[Site], Rule]) -> Callable[[Site], Rule]:
+        declared = Operator(read, deciding, unread, once_attributes, moves)
+        OPERATORS.update(dict.fromkeys(names, declared))
+        return read
+
+    return declare
+
+
+def plain(name: str, rule: Rule, **facts: Any) -> None:
+    """Declare an op that has no attributes of its own."""
+    operator(name, **facts)(lambda site: rule)

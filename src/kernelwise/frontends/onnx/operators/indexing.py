@@ -1,0 +1,117 @@
+"""Ops that cut, join, pick from and pad tensors."""
+
+from itertools import accumulate, pairwise
+from math import prod
+
+import numpy as np
+
+from kernelwise.core.arrays import dtypes
+from kernelwise.core.errors import ModelError
+from kernelwise.frontends.onnx import limits, values
+from kernelwise.frontends.onnx.operators.declare import Rule, Site, operator, plain
+from kernelwise.frontends.onnx.values import Value, apply, axes_of, axis_of, integers, reshape
+from kernelwise.functions import internal
+
+
+def _within(start: int, stop: int, step: int, extent: int) -> slice:
+    """Unlike Python, ONNX starts a backward slice that is before the beginning at the beginning."""
+    if not step:
+        raise ModelError("a step is 0")
+    return slice(max(start, -extent), stop, max(-extent - 1, min(step, extent + 1)))
+
+
+def _slice(
+    x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
+) -> Value:
+    first, last = integers(starts), integers(ends)
+    chosen = axes_of(range(len(first)) if axes is None else integers(axes), len(x.shape))
+    strides = [1] * len(first) if steps is None else integers(steps)
+    if not len(first) == len(last) == len(chosen) == len(strides):
+        raise ModelError("starts, ends, axes and steps differ in length")
+    parts = zip(chosen, first, last, strides, strict=True)
+    return values.sliced(
+        x, {axis: _within(start, stop, step, x.shape[axis]) for axis, start, stop, step in parts}
+    )
+
+
+plain(
+    "Slice", _slice, deciding=(1, 2, 3, 4), once_attributes=("starts", "ends", "axes"), moves=True
+)
+
+
+@operator("Split", deciding=(1,), once_attributes=("split",), moves=True)
+def split(site: Site) -> Rule:
+    along, count = site.get("axis"), len(site.used)
+    site.choice("num_outputs", count)
+
+    def rule(x: Value, lengths: Value | None = None) -> list[Value]:
+        axis = axis_of(along, x)
+        extent, most = x.shape[axis], -(-x.shape[axis] // count)
+        sizes = [] if lengths is None else integers(lengths)
+        sizes = sizes or [*[most] * (count - 1), extent - most * (count - 1)]
+        if len(sizes) != count or sum(sizes) != extent or min(sizes) < 0:
+            raise ModelError(f"an axis of {extent} cannot be split into {count} parts as {sizes}")
+        bounds = pairwise(accumulate(sizes, initial=0))
+        return [values.sliced(x, {axis: slice(*pair)}) for pair in bounds]
+
+    return rule
+
+
+@operator("Concat", moves=True)
+def concat(site: Site) -> Rule:
+    axis = site.get("axis")
+    return lambda *parts: values.concatenate(parts, axis)
+
+
+def _checked_at_run_time(indices: Value, extent: int) -> Value:
+    """Counted from the start, and negative where they are out of bounds."""
+    indices = values.cast(indices, dtypes.int64)
+    counted = apply("where", apply("less", indices, 0), apply("add", indices, extent), indices)
+    return apply("where", apply("less", counted, extent), counted, -1)
+
+
+@operator("Gather", moves=True)
+def gather(site: Site) -> Rule:
+    along = site.get("axis")
+
+    def rule(x: Value, indices: Value) -> Value:
+        axis = axis_of(along, x)
+        extent, flat = x.shape[axis], reshape(indices, [prod(indices.shape)])
+        if isinstance(flat, np.ndarray):
+            flat = flat.astype(np.int64)
+            if (outside := flat[(flat < -extent) | (flat >= extent)]).size:
+                raise ModelError(f"index {outside[0]} is out of bounds for an axis of {extent}")
+            picked = values.pick(x, axis, flat % max(1, extent))
+        else:
+            picked = values.call(internal.gather, x, _checked_at_run_time(flat, extent), axis=axis)
+        return reshape(picked, values.resized(x.shape, axis, *indices.shape))
+
+    return rule
+
+
+@operator("Pad", deciding=(1, 3), once_attributes=("pads", "value"), moves=True)
+def pad(site: Site) -> Rule:
+    mode = site.choice("mode", "constant", "reflect", "edge", "wrap")
+
+    def rule(x: Value, pads: Value, fill: Value | None = None, axes: Value | None = None) -> Value:
+        rank, widths = len(x.shape), integers(pads)
+        chosen = range(rank) if axes is None else axes_of(integers(axes), rank)
+        if len(widths) != 2 * len(chosen):
+            raise ModelError(f"pads {widths} must have two numbers for each of {len(chosen)} axes")
+        fill = None if fill is None or 0 in fill.shape else reshape(fill, ())
+        for axis, before, after in zip(chosen, widths, widths[len(chosen) :], strict=False):
+            extent = x.shape[axis]
+            total = extent + before + after
+            limits.require_size(values.resized(x.shape, axis, total), x.dtype)
+            start = min(extent, max(0, -before))
+            x = values.sliced(x, {axis: slice(start, max(start, extent + min(0, after)))})
+            before = min(total, max(0, before))
+            after = total - before - x.shape[axis]
+            if mode == "constant":
+                x = values.pad(x, axis, before, after, fill)
+            elif before or after:
+                limits.require_computable([total], dtypes.int64)
+                x = values.pick(x, axis, np.pad(np.arange(x.shape[axis]), (before, after), mode))
+        return x
+
+    return rule

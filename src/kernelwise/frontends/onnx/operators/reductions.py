@@ -1,0 +1,73 @@
+"""Reductions, and pooling over a whole image."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from kernelwise.core.arrays import dtypes
+from kernelwise.core.errors import ModelError
+from kernelwise.frontends.onnx import values
+from kernelwise.frontends.onnx.operators.declare import Rule, Site, operator, plain
+from kernelwise.frontends.onnx.values import Value, apply, call
+from kernelwise.functions import reductions
+from kernelwise.ops.pooling import lowest
+
+Reducer = Callable[[Value, tuple[int, ...]], Value]  # which keeps the axes, with an extent of 1
+
+
+def total(x: Value, axes: tuple[int, ...]) -> Value:
+    return call(reductions.sum, x, axis=axes, keepdims=True)
+
+
+def mean(x: Value, axes: tuple[int, ...]) -> Value:
+    shape = tuple([1 if axis in axes else n for axis, n in enumerate(x.shape)])
+    keeps_dtype = dtypes.is_float(x.dtype)
+    return call(reductions.mean, x, shape=shape if keeps_dtype else None, axis=axes, keepdims=True)
+
+
+def _highest(dtype: np.dtype) -> float:
+    return np.iinfo(dtype).max if dtype.kind in "iu" else True if dtype.kind == "b" else np.inf
+
+
+def _extreme(largest: bool, x: Value, axes: tuple[int, ...]) -> Value:
+    if all(x.shape[axis] for axis in axes):
+        return call(reductions.max if largest else reductions.min, x, axis=axes, keepdims=True)
+    start = np.array((lowest if largest else _highest)(x.dtype), x.dtype)
+    return values.broadcast(start, [1 if axis in axes else n for axis, n in enumerate(x.shape)])
+
+
+def _length(x: Value, axes: tuple[int, ...]) -> Value:
+    x = x if dtypes.is_float(x.dtype) else values.cast(x, dtypes.float64)
+    return apply("sqrt", total(apply("multiply", x, x), axes))
+
+
+def _reduction(reducer: Reducer, site: Site) -> Rule:
+    keeps, none_is_all = site.flag("keepdims"), not site.flag("noop_with_empty_axes")
+
+    def rule(x: Value, axes: Value | None = None) -> Value:
+        rank, listed = len(x.shape), [] if axes is None else values.integers(axes)
+        chosen = values.axes_of(listed or range(rank * none_is_all), rank)
+        shape = [1 if a in chosen else n for a, n in enumerate(x.shape) if keeps or a not in chosen]
+        return values.reshape(reducer(x, chosen), shape)
+
+    return rule
+
+
+def _over_the_image(reducer: Reducer, x: Value) -> Value:
+    if len(x.shape) < 2:
+        raise ModelError("its input needs a batch and channels")
+    return reducer(x, tuple(range(2, len(x.shape))))
+
+
+_REDUCERS: dict[str, Reducer] = {
+    "ReduceL2": _length,
+    "ReduceMax": partial(_extreme, True),
+    "ReduceMean": mean,
+    "ReduceMin": partial(_extreme, False),
+    "ReduceSum": total,
+}
+for _name, _reducer in _REDUCERS.items():
+    operator(_name, deciding=(1,), once_attributes=("axes",))(partial(_reduction, _reducer))
+plain("GlobalAveragePool", partial(_over_the_image, mean))
+plain("GlobalMaxPool", partial(_over_the_image, _REDUCERS["ReduceMax"]))

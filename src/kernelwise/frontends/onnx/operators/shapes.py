@@ -1,0 +1,149 @@
+"""Ops that read shapes, make tensors from them, or only rearrange elements."""
+
+from math import ceil, prod
+
+import numpy as np
+
+from kernelwise.core.arrays import dtypes, shapes
+from kernelwise.core.errors import ModelError
+from kernelwise.frontends.onnx import limits, values
+from kernelwise.frontends.onnx.operators.declare import Rule, Site, operator, plain
+from kernelwise.frontends.onnx.values import Value, axes_of, integers, known, reshape
+
+_LITERALS = {
+    "value_float": dtypes.float32,
+    "value_floats": dtypes.float32,
+    "value_int": dtypes.int64,
+    "value_ints": dtypes.int64,
+}
+
+
+@operator("Constant")
+def constant(site: Site) -> Rule:
+    given = [
+        np.asarray(value, dtype)
+        for name, dtype in {"value": None, **_LITERALS}.items()
+        if (value := site.get(name)) is not None
+    ]
+    if len(given) != 1:
+        raise ModelError("it needs exactly one value, of dense numbers")
+    site.output_dtypes[0] = given[0].dtype
+    return lambda: given[0]
+
+
+@operator("ConstantOfShape", deciding=(0,))
+def constant_of_shape(site: Site) -> Rule:
+    fill = site.get("value", np.zeros(1, np.float32))
+    if fill.size != 1:
+        raise ModelError(f"its value has {fill.size} elements and not one")
+    site.output_dtypes[0] = fill.dtype
+    return lambda shape: values.broadcast(fill.reshape(()), integers(shape))
+
+
+@operator("Range", deciding=(0, 1, 2))
+def range_(site: Site) -> Rule:
+    site.choice("stash_type", 1)
+
+    def rule(*bounds: Value) -> Value:
+        start, limit, delta = (known(bound).item() for bound in bounds)
+        if not delta:
+            raise ModelError("delta is 0")
+        whole = isinstance(delta, int)
+        count = max(0, -((start - limit) // delta) if whole else ceil((limit - start) / delta))
+        limits.require_computable([count], dtypes.int64)
+        return np.asarray(start + np.arange(count) * delta)
+
+    return rule
+
+
+@operator("Shape", unread=(0,), moves=True)
+def shape_of(site: Site) -> Rule:
+    part = slice(site.get("start"), site.get("end"))
+    return lambda x: np.array(x.shape[part], np.int64)
+
+
+@operator("Reshape", deciding=(1,), moves=True)
+def reshape_to(site: Site) -> Rule:
+    zero_copies = not site.flag("allowzero")
+
+    def rule(x: Value, shape: Value) -> Value:
+        extents = integers(shape)
+        if min(extents, default=0) < -1 or (zero_copies and 0 in extents[len(x.shape) :]):
+            raise ModelError(f"shape {x.shape} cannot become {extents}")
+        return reshape(
+            x, [x.shape[axis] if zero_copies and not n else n for axis, n in enumerate(extents)]
+        )
+
+    return rule
+
+
+@operator("Flatten", moves=True)
+def flatten(site: Site) -> Rule:
+    axis = site.get("axis")
+
+    def rule(x: Value) -> Value:
+        if abs(axis) > len(x.shape):
+            raise ModelError(f"axis {axis} is out of bounds for {len(x.shape)} axes")
+        return reshape(x, [prod(x.shape[:axis]), prod(x.shape[axis:])])
+
+    return rule
+
+
+def _squeeze(x: Value, axes: Value | None = None) -> Value:
+    ones = [axis for axis, n in enumerate(x.shape) if n == 1]
+    listed = [] if axes is None else integers(axes)
+    dropped = axes_of(listed, len(x.shape)) if listed else ones
+    if not set(dropped) <= set(ones):
+        raise ModelError(f"axes {listed} of shape {x.shape} are not all of extent 1")
+    return reshape(x, [n for axis, n in enumerate(x.shape) if axis not in dropped])
+
+
+def _unsqueeze(x: Value, axes: Value) -> Value:
+    listed, extents = integers(axes), iter(x.shape)
+    rank = len(x.shape) + len(listed)
+    added = axes_of(listed, rank)
+    return reshape(x, [1 if axis in added else next(extents) for axis in range(rank)])
+
+
+def _expand(x: Value, shape: Value) -> Value:
+    return values.broadcast(x, shapes.broadcast_shapes("it", [x.shape, tuple(integers(shape))]))
+
+
+def _tile(x: Value, repeats: Value) -> Value:
+    counts = integers(repeats)
+    if len(counts) != len(x.shape):
+        raise ModelError(f"repeats {counts} must have a count for each axis")
+    pairs = list(zip(counts, x.shape, strict=True))
+    split = reshape(x, [n for extent in x.shape for n in (1, extent)])
+    spread = values.broadcast(split, [n for pair in pairs for n in pair], "tile")
+    return reshape(spread, [*map(prod, pairs)])
+
+
+plain("Expand", _expand, deciding=(1,), moves=True)
+plain("Size", lambda x: np.array(prod(x.shape), np.int64), unread=(0,), moves=True)
+plain("Squeeze", _squeeze, deciding=(1,), once_attributes=("axes",), moves=True)
+plain("Tile", _tile, deciding=(1,), moves=True)
+plain("Unsqueeze", _unsqueeze, deciding=(1,), once_attributes=("axes",), moves=True)
+
+
+@operator("Transpose", moves=True)
+def transpose(site: Site) -> Rule:
+    order = site.at_least("perm", 0)
+    return lambda x: values.transpose(x, shapes.permutation("it", order, x.shape))
+
+
+@operator("DepthToSpace", moves=True)
+def depth_to_space(site: Site) -> Rule:
+    block, depth_last = site.at_least("blocksize", 1), site.choice("mode", "DCR", "CRD") == "DCR"
+
+    def rule(x: Value) -> Value:
+        if len(x.shape) != 4:
+            raise ModelError("its input needs a batch, channels and 2 spatial axes")
+        batch, channels, height, width = x.shape
+        depth = channels // block**2
+        parts = (block, block, depth) if depth_last else (depth, block, block)
+        order = (0, 3, 4, 1, 5, 2) if depth_last else (0, 1, 4, 2, 5, 3)
+        moved = values.transpose(reshape(x, (batch, *parts, height, width)), order)
+        return reshape(moved, (batch, depth, height * block, width * block))
+
+    return rule

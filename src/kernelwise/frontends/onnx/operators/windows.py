@@ -1,0 +1,248 @@
+"""Convolution and pooling."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelwise.core.arrays import dtypes
+from kernelwise.core.errors import ModelError
+from kernelwise.frontends.onnx import limits, values
+from kernelwise.frontends.onnx.operators.declare import Rule, Site, operator
+from kernelwise.frontends.onnx.values import Value, apply, call
+from kernelwise.functions import network
+from kernelwise.ops import windows
+from kernelwise.ops.windows import Slide
+
+_MAX_RANK = 3
+_MAX_NUMBER = 2**31 - 1  # in a window's geometry, so that no product of two overflows
+
+
+class Window(NamedTuple):
+    """The attributes that these ops share. A list that is not given is None."""
+
+    size: list[int] | None
+    strides: list[int] | None
+    dilations: list[int] | None
+    pads: list[int] | None
+    auto_pad: str
+
+    @staticmethod
+    def read(site: Site, pools: bool = False) -> Window:
+        lists = {name: site.at_least(name, 1) for name in ("kernel_shape", "strides", "dilations")}
+        lists["pads"] = site.at_least("pads", 0)
+        for name, numbers in lists.items():
+            if max(numbers or [0]) > _MAX_NUMBER:
+                site.refuse(f"{name}={numbers}, beyond the limit of {_MAX_NUMBER},")
+        auto_pad = site.choice("auto_pad", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", "")
+        size, strides, dilations, pads = (numbers or None for numbers in lists.values())
+        window = Window(size, strides, dilations, pads, auto_pad or "NOTSET")
+        if window.auto_pad != "NOTSET" and any(window.pads or ()):
+            if not pools:
+                site.refuse("pads together with auto_pad")
+            window = window._replace(pads=None)  # as ONNX Runtime has it
+        weight = site.constant(1)
+        rank = len(window.size or ()) if weight is None else weight.ndim - 2
+        if rank > _MAX_RANK:
+            site.refuse(f"a window of {rank} axes")
+        return window
+
+    def slides(self, x: Value, size: Sequence[int]) -> list[Slide]:
+        """With the stated padding, and no output extent yet."""
+        rank = len(size)
+        if not rank:
+            raise ModelError("its window has no axes")
+        if len(x.shape) != rank + 2:
+            raise ModelError(f"its input needs a batch, channels and {rank} spatial axes")
+        if list(size) != (self.size or list(size)):
+            raise ModelError(f"kernel_shape is {self.size} but the weight's is {list(size)}")
+        strides, dilations = self.strides or [1] * rank, self.dilations or [1] * rank
+        pads = self.pads or [0] * (2 * rank)
+        if not len(strides) == len(dilations) == rank or len(pads) != 2 * rank:
+            raise ModelError(f"strides, dilations or pads do not suit {rank} spatial axes")
+        fields = zip(x.shape[2:], size, strides, dilations, pads, pads[rank:], strict=False)
+        return [Slide(extent, 0, *rest) for extent, *rest in fields]
+
+    def shared_out(self, slide: Slide, total: int) -> Slide:
+        """The slide with this much padding. If that is less than none, it comes off the end."""
+        before = max(0, total // 2 if self.auto_pad == "SAME_UPPER" else total - total // 2)
+        return slide._replace(before=before, after=total - before)
+
+    def padded(self, x: Value, size: Sequence[int]) -> list[Slide]:
+        slides = self.slides(x, size)
+        if self.auto_pad.startswith("SAME"):
+            needed = [s.span(-(-s.extent // s.stride)) - s.extent for s in slides]
+            slides = [self.shared_out(s, max(0, n)) for s, n in zip(slides, needed, strict=True)]
+        # Kernels pad a part of the input at a time, but their references pad all of it.
+        limits.require_size([x.shape[1], *(s.before + s.extent + s.after for s in slides)], x.dtype)
+        return slides
+
+
+def _options(slides: Sequence[Slide]) -> dict[str, Any]:
+    return {
+        "stride": tuple(s.stride for s in slides),
+        "padding": tuple((s.before, s.after) for s in slides),
+        "dilation": tuple(s.dilation for s in slides),
+    }
+
+
+@operator("Conv")
+def conv(site: Site) -> Rule:
+    window, groups = Window.read(site), site.at_least("group", 1)
+
+    def rule(x: Value, weight: Value, bias: Value | None = None) -> Value:
+        slides = window.padded(x, weight.shape[2:])
+        outputs, inputs = weight.shape[:2]
+        extents = [(s.before + s.extent + s.after - s.reach) // s.stride + 1 for s in slides]
+        # Asking the op for the shape would be most of the time that tracing takes.
+        fits = x.shape[1] == inputs * groups and not outputs % groups
+        fits = fits and (bias is None or bias.shape == (outputs,))
+        fits = fits and min(*extents, *weight.shape, 1) > 0 and len(slides) <= _MAX_RANK
+        shape = (x.shape[0], outputs, *extents) if fits else None
+        return call(network.conv, x, weight, bias, shape=shape, groups=groups, **_options(slides))
+
+    return rule
+
+
+@operator("ConvTranspose")
+def conv_transpose(site: Site) -> Rule:
+    window, groups = Window.read(site), site.at_least("group", 1)
+    output_padding, output_shape = (site.at_least(n, 0) for n in ("output_padding", "output_shape"))
+
+    def trimmed(slide: Slide, extra: int, wanted: int | None) -> Slide:
+        """`after` is negative where the output goes on beyond the last window."""
+        if wanted is None and window.auto_pad.startswith("SAME"):
+            wanted = slide.extent * slide.stride
+        if wanted is not None:
+            slide = window.shared_out(slide, slide.span(slide.extent) + extra - wanted)
+        return slide._replace(after=slide.after - extra)
+
+    def rule(x: Value, weight: Value, bias: Value | None = None) -> Value:
+        slides = window.slides(x, weight.shape[2:])
+        rank = len(slides)
+        extras, extents = output_padding or [0] * rank, (output_shape or [None] * rank)[-rank:]
+        if not len(extras) == len(extents) == rank:
+            raise ModelError(f"output_padding or output_shape does not suit {rank} spatial axes")
+        slides = list(map(trimmed, slides, extras, extents))
+        beyond = tuple(max(0, -s.after) for s in slides)
+        options = _options([s._replace(after=max(0, s.after)) for s in slides])
+        transposed = partial(call, network.conv_transpose, x, weight, groups=groups, **options)
+        if all(n < max(s.stride, s.dilation) for n, s in zip(beyond, slides, strict=True)):
+            return transposed(bias, output_padding=beyond)
+        result = transposed()
+        for axis, count in enumerate(beyond, start=2):
+            result = values.pad(result, axis, 0, count)
+        return result if bias is None else apply("add", result, values.along(bias, 1, rank + 2))
+
+    return rule
+
+
+def _pooling(site: Site) -> tuple[Window, tuple[int, ...], bool]:
+    window = Window.read(site, pools=True)
+    # With auto_pad, the two ways of rounding give the same extents.
+    ceil_mode = site.flag("ceil_mode") and window.auto_pad == "NOTSET"
+    size, pads = tuple(window.size or ()), window.pads or ()
+    reaches = [(n - 1) * d + 1 for n, d in zip(size, window.dilations or [1] * 3, strict=False)]
+    if any(pad >= reach for pad, reach in zip(pads, reaches * 2, strict=False)):
+        site.refuse(f"pads={pads}, which hold a whole window,")
+    return window, size, ceil_mode
+
+
+def _pooled(slides: Sequence[Slide], ceil_mode: bool) -> list[Slide]:
+    """With their output extents.
+
+    ONNX Runtime's division rounds towards zero. So a window that overhangs the padded input by
+    less than a stride gives one output, and by less than two strides none.
+    """
+    result = []
+    for s in slides:
+        if (overhang := s.reach - s.before - s.extent - s.after) >= 2 * s.stride or not s.extent:
+            raise ModelError(
+                f"a window that reaches over {s.reach} does not fit an axis of {s.extent}"
+            )
+        if overhang > 0:
+            result.append(s._replace(out=1 - overhang // s.stride))
+        else:
+            padding = [(s.before, s.after)]
+            result += windows.slides(
+                "it", [s.extent], [s.window], s.stride, s.dilation, padding, ceil_mode
+            )
+    return result
+
+
+def _padded_to_fit(s: Slide) -> Slide:
+    return s._replace(after=max(s.after, s.reach - s.before - s.extent))
+
+
+def _empty(x: Value, slides: Sequence[Slide]) -> Value:
+    return np.empty((*x.shape[:2], *(s.out for s in slides)), x.dtype)
+
+
+@operator("MaxPool")
+def max_pool(site: Site) -> Rule:
+    window, size, ceil_mode = _pooling(site)
+    site.without_effect("storage_order")  # of the indices
+    if any(site.used[1:]):
+        site.refuse("the output Indices")
+
+    def rule(x: Value) -> Value:
+        slides = _pooled(window.padded(x, size), ceil_mode)
+        if not all(s.out for s in slides):
+            return _empty(x, slides)
+        options = _options([*map(_padded_to_fit, slides)])
+        return call(network.max_pool, x, size=size, ceil_mode=ceil_mode, **options)
+
+    return rule
+
+
+def window_sums(x: Value, axis: int, slide: Slide) -> Value:
+    """Along one axis, as a sum of slices that fuses into one sweep. Padding counts as 0."""
+    if slide.window > limits.MAX_PARTS:
+        raise ModelError(f"a window of {slide.window} is beyond the limit of {limits.MAX_PARTS}")
+    after = max(0, slide.span(slide.out) - slide.before - slide.extent)
+    x, length = values.pad(x, axis, slide.before, after), (slide.out - 1) * slide.stride + 1
+    starts = range(0, slide.reach, slide.dilation)
+    taps = (values.sliced(x, {axis: slice(at, at + length, slide.stride)}) for at in starts)
+    return reduce(partial(apply, "add"), taps)
+
+
+def _average_of_slices(x: Value, slides: Sequence[Slide], count_padding: bool) -> Value:
+    for axis, s in enumerate(slides, start=2):
+        limits.require_computable([s.out, s.window], dtypes.int64)
+        seen = (
+            np.add.outer(np.arange(s.out) * s.stride, np.arange(s.window) * s.dilation) - s.before
+        )
+        low, high = (-s.before, s.extent + s.after) if count_padding else (0, s.extent)
+        counts = np.maximum(1, ((seen >= low) & (seen < high)).sum(axis=1)).astype(x.dtype)
+        x = apply("divide", window_sums(x, axis, s), values.along(counts, axis, len(x.shape)))
+    return x
+
+
+@operator("AveragePool")
+def average_pool(site: Site) -> Rule:
+    window, size, ceil_mode = _pooling(site)
+    count_padding = site.flag("count_include_pad")
+    if count_padding and ceil_mode and max(window.dilations or [1]) > 1:
+        # ONNX's cases count the part of a last window beyond the padding; ONNX Runtime does not.
+        site.refuse("dilations together with count_include_pad and ceil_mode")
+
+    # Only here does ONNX Runtime count the part of a window that overhangs the padding.
+    counts_overhang = count_padding and not ceil_mode and site.version < 19
+
+    def rule(x: Value) -> Value:
+        slides = _pooled(window.padded(x, size), ceil_mode)
+        if not all(s.out for s in slides):
+            return _empty(x, slides)
+        if counts_overhang or not count_padding:
+            slides = [*map(_padded_to_fit, slides)]
+        if any(s.dilation > 1 or s != _padded_to_fit(s) for s in slides):
+            return _average_of_slices(x, slides, count_padding)
+        options = _options(slides)
+        options |= {"ceil_mode": ceil_mode, "count_include_pad": count_padding}
+        del options["dilation"]
+        return call(network.avg_pool, x, size=size, **options)
+
+    return rule

@@ -1,0 +1,90 @@
+"""What ONNX says of the supported ops in each opset, as plain data.
+
+It is kept beside the compiled kernels, so that only the first load imports all of `onnx`.
+"""
+
+import json
+import os
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+from kernelwise.core.errors import ModelError
+from kernelwise.frontends.onnx.operators import OPERATORS
+from kernelwise.frontends.onnx.protos import AttributeProto, ModelProto
+from kernelwise.runtime import object_cache
+
+OLDEST_OPSET = 7
+NEWEST_OPSET = 29  # a later one is read as long as the model's ops have not changed since
+DOMAINS = ("", "ai.onnx")
+
+_FORMAT = "1"
+_FIELDS = {"FLOAT": "f", "INT": "i", "STRING": "s", "FLOATS": "floats", "INTS": "ints"}
+
+
+def plain_value(attribute: AttributeProto) -> Any:
+    """A number, a string or a list of numbers."""
+    kind = AttributeProto.AttributeType.Name(attribute.type)
+    if kind not in _FIELDS:
+        raise ModelError(f"the attribute {attribute.name} is not supported")
+    value = getattr(attribute, _FIELDS[kind])
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return list(value) if kind.endswith("S") else value
+
+
+def _described(schema: Any) -> dict[str, Any]:
+    def parameters(formals: Any) -> list[Any]:
+        return [[p.name, p.type_str, sorted(p.types), p.option.name == "Optional"] for p in formals]
+
+    attributes = schema.attributes.items()
+    defaults = {name: each.default_value for name, each in attributes}
+    return {
+        "version": schema.since_version,
+        "inputs": parameters(schema.inputs),
+        "outputs": parameters(schema.outputs),
+        "input_counts": [schema.min_input, schema.max_input + 1],
+        "output_counts": [schema.min_output, schema.max_output + 1],
+        "attribute_types": {name: int(each.type) for name, each in attributes},
+        "required": [name for name, each in attributes if each.required],
+        "defaults": {name: plain_value(value) for name, value in defaults.items() if value.type},
+    }
+
+
+def _from_the_package(opset: int) -> dict[str, Any]:
+    from onnx import defs
+
+    if not OLDEST_OPSET <= opset <= defs.onnx_opset_version():
+        raise ModelError(
+            f"opset {opset} is not supported: with the installed onnx package, opsets "
+            f"{OLDEST_OPSET} to {defs.onnx_opset_version()} are"
+        )
+    schemas = [defs.get_schema(op, opset, "") for op in OPERATORS if defs.has(op, opset, "")]
+    return {schema.name: _described(schema) for schema in schemas if not schema.deprecated}
+
+
+def _installation() -> str:
+    """Changes when the package is installed again."""
+    package = find_spec("onnx")
+    assert package is not None and package.origin is not None
+    status = os.stat(package.origin)
+    return f"{package.origin} {status.st_size} {status.st_ctime_ns}"
+
+
+@cache
+def descriptions(opset: int) -> dict[str, Any]:
+    name = object_cache.entry_name("onnx", _FORMAT, _installation(), str(opset), *OPERATORS)
+    if (stored := object_cache.read(name)) is None:
+        stored = json.dumps(_from_the_package(opset)).encode()
+        object_cache.write(name, stored)
+    return json.loads(stored)  # type: ignore[no-any-return]
+
+
+def opset_of(model: ModelProto) -> int:
+    """Other domains may be imported, as long as no node is from one."""
+    versions = [entry.version for entry in model.opset_import if entry.domain in DOMAINS]
+    if not versions and any(node.domain in DOMAINS for node in model.graph.node):
+        raise ModelError("it imports no opset for ONNX's own ops")
+    if versions:
+        descriptions(max(versions))
+    return max(versions, default=0)

@@ -1,0 +1,223 @@
+"""Turns a parsed model into a recipe: checks it all, and folds what no input bears on."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kernelwise.core.arrays import dtypes
+from kernelwise.core.errors import ModelError
+from kernelwise.core.kernels.problem import NOTHING
+from kernelwise.core.system.float_mode import in_standard_float_mode
+from kernelwise.frontends.onnx import declarations, files, limits, node_order, opsets, schemas
+from kernelwise.frontends.onnx.declarations import Port
+from kernelwise.frontends.onnx.operators import OPERATORS
+from kernelwise.frontends.onnx.operators.declare import Operator, Rule, Site
+from kernelwise.frontends.onnx.protos import ModelProto, NodeProto
+from kernelwise.frontends.onnx.recipe import Instruction, Recipe
+from kernelwise.graph.ir.constants import frozen
+from kernelwise.graph.ir.nodes import Node
+
+
+class _Faults:
+    """Everything that is wrong with a model. A fault that repeats is listed once."""
+
+    def __init__(self) -> None:
+        self._places: dict[tuple[Any, str], list[str]] = defaultdict(list)
+
+    def add(self, kind: Any, place: str, fault: str) -> None:
+        self._places[kind, fault].append(place)
+
+    @contextmanager
+    def noted(self, kind: Any, place: str) -> Iterator[None]:
+        try:
+            yield
+        except ModelError as error:
+            self.add(kind, place, str(error))
+
+    def raise_any(self) -> None:
+        lines = [
+            f"{places[0]}{f' and {len(places) - 1} more' if places[1:] else ''}: {fault}"
+            for (_, fault), places in self._places.items()
+        ]
+        if lines:
+            heading = [f"it has {len(lines)} problems:"] if lines[1:] else []
+            raise ModelError("\n  ".join(heading + lines))
+
+
+def _rule(operator: Operator, site: Site, schema: schemas.Schema, given: dict[str, Any]) -> Rule:
+    """Where inputs were once attributes, the rule gets them as inputs all the same."""
+    rule, names = operator.read(site), operator.once_attributes
+    if not names or names[0] not in schema.attribute_types:
+        return rule
+
+    def as_input(name: str) -> np.ndarray | None:
+        if (value := site.get(name)) is None or name not in given:
+            return None
+        like_data = site.dtypes[0] if isinstance(value, float) else None
+        return frozen(np.array(value, like_data))
+
+    moved = [*map(as_input, names)]
+    return lambda x: rule(x, *moved)
+
+
+class _Reader:
+    def __init__(
+        self, model: ModelProto, path: Path | None, widened: Mapping[str, np.dtype]
+    ) -> None:
+        self._widened = widened
+        self._graph, self._path, self._opset = model.graph, path, opsets.opset_of(model)
+        self._faults, self._allowance = _Faults(), limits.Allowance()
+        self._constants: dict[str, np.ndarray] = {}
+        self._dtypes: dict[str, np.dtype] = {}  # unknown after a fault
+        self._instructions: list[Instruction] = []
+        self._used = {name for node in self._graph.node for name in node.input if name}
+        self._used.update(output.name for output in self._graph.output)
+
+    def _ports(self, kind: str, declared: Sequence[Any]) -> tuple[Port, ...]:
+        ports = []
+        for value in declared:
+            with self._faults.noted(kind, f"{kind} {value.name!r}"):
+                ports.append(declarations.port(value, self._dtypes.get(value.name)))
+        return tuple(ports)
+
+    def _instruction(self, node: NodeProto, label: str) -> Instruction | None:
+        """None if this node or one before it has a fault."""
+        schema = schemas.schema_of(node, self._opset)
+        operator, inputs = OPERATORS[node.op_type], tuple(node.input)
+        schema.require_counts(node)
+        given, input_dtypes = schema.attributes(node, self._path), [*map(self._dtypes.get, inputs)]
+        site = Site(
+            schema.version,
+            {**schema.defaults, **given},
+            [*map(self._constants.get, inputs)],
+            input_dtypes,
+            [name in self._used for name in node.output],
+        )
+        rule = _rule(operator, site, schema, given)
+        for name in sorted(given.keys() - site.asked):
+            site.refuse(f"the attribute {name}")
+        for refusal in site.refusals:
+            self._faults.add(node.op_type, label, refusal)
+        variables = schema.bound(input_dtypes)
+        if any(name and name not in self._dtypes for name in inputs):
+            return None
+        output_dtypes = tuple(
+            site.output_dtypes.get(index) or schema.output_dtype(index, variables) or dtypes.float32
+            for index in range(len(node.output))
+        )
+        self._dtypes.update(
+            pair for pair in zip(node.output, output_dtypes, strict=True) if pair[0]
+        )
+        if site.refusals:
+            return None
+        return Instruction(label, operator, rule, inputs, tuple(node.output), output_dtypes)
+
+    def _widen(self, name: str) -> None:
+        """Once, so that all shapes share the float32 weight and the narrow one is freed."""
+        array = self._constants.get(name)
+        if array is not None and dtypes.is_narrow_float(array.dtype):
+            self._constants[name] = frozen(array.astype(dtypes.float32), copy=False)
+
+    def _read_node(self, node: NodeProto) -> None:
+        label, instruction = node_order.label(node), None
+        with self._faults.noted(node.op_type, label):
+            instruction = self._instruction(node, label)
+        if instruction is None or not any(name in self._used for name in instruction.outputs):
+            return
+        for name in () if instruction.operator.moves else instruction.inputs:
+            self._widen(name)
+        if not all(name in self._constants for name in filter(None, instruction.inputs)):
+            self._instructions.append(instruction)
+            return
+        named: dict[str, Any] = {name: self._constants.get(name) for name in instruction.inputs}
+        try:
+            instruction.follow(named, self._allowance)
+        except ModelError as error:
+            self._faults.add(None, *str(error).rsplit(": ", 1))
+            return
+        for name in named.keys() & filter(None, instruction.outputs):
+            self._constants[name] = frozen(named[name], copy=False)
+
+    def read(self) -> Recipe:
+        graph, faults = self._graph, self._faults
+        weights = {tensor.name for tensor in graph.initializer}
+        for sparse in graph.sparse_initializer:
+            weights.add(sparse.values.name)
+            faults.add(
+                "weight", f"weight {sparse.values.name!r}", "sparse weights are not supported"
+            )
+        fed = [value for value in graph.input if value.name not in weights]
+        given = weights | {value.name for value in fed}
+        if len(given) < len(graph.initializer) + len(fed) or "" in given:
+            raise ModelError("its inputs and weights must each have a name of their own")
+        if not graph.output:
+            raise ModelError("it has no outputs")
+        nodes, inputs = node_order.ordered(graph, given), self._ports("input", fed)
+        for tensor in graph.initializer:
+            if tensor.name in self._used:
+                with faults.noted("weight", f"weight {tensor.name!r}"):
+                    self._constants[tensor.name] = files.weight(tensor, self._path)
+        self._dtypes.update({port.name: port.dtype for port in inputs})
+        self._dtypes.update({name: array.dtype for name, array in self._constants.items()})
+        self._dtypes.update(self._widened)
+        for node in nodes:
+            self._read_node(node)
+        # An output that states no type has none after a fault, which is no further fault.
+        typed = [out for out in graph.output if out.name in self._dtypes or out.type.ByteSize()]
+        outputs = self._ports("output", typed)
+        faults.raise_any()
+        return _pruned(inputs, outputs, self._constants, self._dtypes, self._instructions)
+
+
+def _pruned(
+    inputs: tuple[Port, ...],
+    outputs: tuple[Port, ...],
+    constants: dict[str, np.ndarray],
+    declared: Mapping[str, np.dtype],
+    instructions: list[Instruction],
+) -> Recipe:
+    """Works back from the outputs, to what they need and to the values that decide shapes."""
+    needed, kept = {port.name for port in outputs}, []
+    deciders: dict[str, str] = {}  # with the node that needs the value
+    for step in reversed(instructions):
+        if not needed.intersection(filter(None, step.outputs)):
+            continue
+        kept.append(step)
+        needed.update(step.inputs)
+        later = next((deciders[name] for name in step.outputs if name in deciders), None)
+        for index, name in enumerate(step.inputs):
+            if name and index in step.operator.deciding:
+                deciders[name] = step.label
+            elif name and later and index not in step.operator.unread:
+                deciders.setdefault(name, later)
+    for port in inputs:
+        size = np.prod([n for n in port.shape if isinstance(n, int)])
+        if port.name in deciders and size > limits.MAX_DECIDING_VALUES:
+            raise ModelError(
+                f"{deciders[port.name]}: a shape that depends on the values of input "
+                f"{port.name!r} is not supported beyond {limits.MAX_DECIDING_VALUES} values"
+            )
+    weights = {name: array for name, array in constants.items() if name in needed}
+    deciding = frozenset(port.name for port in inputs if port.name in deciders)
+    widened = {name: declared[name] for name in weights if weights[name].dtype != declared[name]}
+    return Recipe(inputs, outputs, weights, widened, kept[::-1], deciding)
+
+
+@in_standard_float_mode
+def read(model: ModelProto, path: Path | None, widened: Mapping[str, np.dtype] = NOTHING) -> Recipe:
+    """`widened` is that of the recipe which the model was made from, if it was."""
+    with np.errstate(all="ignore"):
+        recipe = _Reader(model, path, widened).read()
+    shapes = [port._fixed_shape for port in recipe.inputs]
+    if None not in shapes and not recipe.deciding:  # so faults of shape can be found now too
+        pairs = zip(recipe.inputs, shapes, strict=True)
+        results = recipe.follow([Node("input", shape or (), port.dtype) for port, shape in pairs])
+        outputs = map(Port._with_inferred, recipe.outputs, (result.shape for result in results))
+        recipe = recipe._replace(outputs=tuple(outputs))
+    return recipe

@@ -1,0 +1,85 @@
+"""A model as it is kept after loading: its weights, and rules to follow for each input shape."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelwise.core.arrays import dtypes
+from kernelwise.core.errors import Error, ModelError
+from kernelwise.frontends.onnx import limits, values
+from kernelwise.frontends.onnx.declarations import Port
+from kernelwise.frontends.onnx.operators.declare import Operator, Rule
+from kernelwise.frontends.onnx.values import Value
+from kernelwise.graph.ir.nodes import Node
+
+_ALWAYS_STORED = ("call", "concatenate")  # whether other nodes are is known once they are fused
+
+
+class Instruction(NamedTuple):
+    """One node of the model. A name is empty where an input or output is left out."""
+
+    label: str
+    operator: Operator
+    rule: Rule
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    dtypes: tuple[np.dtype, ...]  # of the outputs, as the model declares them
+
+    def _in_working_dtypes(self, arguments: list[Any]) -> list[Any]:
+        """Narrow floats are rounded only by a Cast and at the model's outputs."""
+        given = {x.dtype for x in arguments if x is not None}
+        if self.operator.moves and dtypes.float32 not in given:
+            return arguments
+        return [None if x is None else values.widened(x) for x in arguments]
+
+    def follow(self, named: dict[str, Any], allowance: limits.Allowance) -> None:
+        """Adds its outputs to the values by name, among which the empty name stands for None."""
+        arguments = [named[name] for name in self.inputs]
+        try:
+            given = self.rule(*self._in_working_dtypes(arguments))
+            # A rule may leave out the outputs that nothing reads, and a node its last ones.
+            results = given if isinstance(given, list) else (given,)
+            for name, dtype, value in zip(self.outputs, self.dtypes, results, strict=False):
+                if value.dtype != dtype:  # it was computed in a wider one
+                    value = values.cast(value, dtypes.working_dtype(dtype))
+                if isinstance(value, Node) and value.kind not in _ALWAYS_STORED:
+                    limits.require_shape(value.shape)
+                else:
+                    limits.require_size(value.shape, value.dtype)
+                if isinstance(value, np.ndarray) and arguments and value is not arguments[0]:
+                    allowance.spend(value)
+                if name:
+                    named[name] = value
+        except (Error, ValueError, ArithmeticError, IndexError) as error:
+            shown = [f"{x.dtype}{list(x.shape)}" for x in arguments if x is not None]
+            cause = str(error).removeprefix("it: ")
+            raise ModelError(f"{self.label}, on {', '.join(shown)}: {cause}") from None
+
+
+class Recipe(NamedTuple):
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    constants: Mapping[str, np.ndarray]
+    widened: Mapping[str, np.dtype]  # the declared dtype of each constant that is held as float32
+    instructions: Sequence[Instruction]
+    deciding: frozenset[str]  # the inputs whose values decide a shape
+
+    def follow(self, inputs: Sequence[Value]) -> list[Value]:
+        named: dict[str, Any] = {"": None, **self.constants}
+        named.update(zip((port.name for port in self.inputs), inputs, strict=True))
+        allowance = limits.Allowance()
+        with np.errstate(all="ignore"):
+            for instruction in self.instructions:
+                instruction.follow(named, allowance)
+            return [_as_output(port, named[port.name]) for port in self.outputs]
+
+
+def _as_output(port: Port, value: Value) -> Value:
+    try:
+        limits.require_size(value.shape, port.dtype)
+        return values.cast(value, port.dtype)
+    except ModelError as error:
+        raise ModelError(f"output {port.name!r}: {error}") from None

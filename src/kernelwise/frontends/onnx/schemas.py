@@ -1,0 +1,107 @@
+"""Holds a node to ONNX's own schema for its op: attributes, defaults and element types."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelwise.core.errors import ModelError
+from kernelwise.frontends.onnx import element_types, files, opsets
+from kernelwise.frontends.onnx.operators import OPERATORS
+from kernelwise.frontends.onnx.protos import AttributeProto, NodeProto
+
+# ONNX Runtime reads these in every opset, and its optimiser writes them into older models.
+_EARLY = {"LayerNormalization": 17}
+
+
+class Parameter(NamedTuple):
+    name: str
+    type: str  # a variable such as T, or a type
+    allowed: list[str]
+    optional: bool
+
+
+class Schema(NamedTuple):
+    version: int
+    inputs: list[Parameter]  # the last may repeat
+    outputs: list[Parameter]
+    input_counts: range
+    output_counts: range
+    attribute_types: Mapping[str, int]
+    required: list[str]
+    defaults: Mapping[str, Any]
+
+    def attributes(self, node: NodeProto, path: Path | None) -> dict[str, Any]:
+        """Those that the node gives."""
+        given = {}
+        for attribute in node.attribute:
+            name = attribute.name
+            if name not in self.attribute_types:
+                raise ModelError(f"it has no attribute {name!r} in the model's opset")
+            if attribute.type != self.attribute_types[name] or attribute.ref_attr_name:
+                kind = AttributeProto.AttributeType.Name(self.attribute_types[name]).lower()
+                raise ModelError(f"its attribute {name} must be of the type {kind}")
+            if name in given:
+                raise ModelError(f"its attribute {name} is given twice")
+            if attribute.type == AttributeProto.TENSOR:
+                given[name] = files.weight(attribute.t, path)
+            else:
+                given[name] = opsets.plain_value(attribute)
+        if missing := set(self.required) - given.keys():
+            raise ModelError(f"it lacks the attribute {min(missing)}")
+        return given
+
+    def require_counts(self, node: NodeProto) -> None:
+        if len(node.input) not in self.input_counts or len(node.output) not in self.output_counts:
+            raise ModelError(
+                f"it cannot have {len(node.input)} inputs and {len(node.output)} outputs"
+            )
+        for index, name in enumerate(node.input):
+            if not name and not (parameter := _at(self.inputs, index)).optional:
+                raise ModelError(f"it lacks its input {parameter.name}")
+
+    def bound(self, dtypes: Sequence[np.dtype | None]) -> dict[str, np.dtype]:
+        """Each type variable's dtype, from those of the inputs that are known."""
+        variables: dict[str, np.dtype] = {}
+        for index, dtype in enumerate(dtypes):
+            if dtype is None:
+                continue
+            parameter = _at(self.inputs, index)
+            if element_types.type_name(dtype) not in parameter.allowed:
+                raise ModelError(f"its input {parameter.name} cannot be {dtype}")
+            if (other := variables.setdefault(parameter.type, dtype)) != dtype:
+                raise ModelError(f"its inputs must have one dtype, not {other} and {dtype}")
+        return variables
+
+    def output_dtype(self, index: int, variables: Mapping[str, np.dtype]) -> np.dtype | None:
+        parameter = _at(self.outputs, index)
+        if len(parameter.allowed) == 1:
+            return element_types.named(*parameter.allowed)
+        return variables.get(parameter.type)
+
+
+def _at(parameters: Sequence[Parameter], index: int) -> Parameter:
+    return parameters[min(index, len(parameters) - 1)]
+
+
+@cache
+def _schema(op: str, opset: int) -> Schema:
+    if (found := opsets.descriptions(max(opset, _EARLY.get(op, 0))).get(op)) is None:
+        raise ModelError(f"opset {opset} has no such op")
+    if found["version"] > opsets.NEWEST_OPSET:
+        raise ModelError(f"its version of opset {found['version']} is not supported")
+    parameters = {side: [Parameter(*p) for p in found[side]] for side in ("inputs", "outputs")}
+    counts = {side: range(*found[side]) for side in ("input_counts", "output_counts")}
+    return Schema(**found | parameters | counts)
+
+
+def schema_of(node: NodeProto, opset: int) -> Schema:
+    if node.domain not in opsets.DOMAINS:
+        raise ModelError(f"ops of the domain {node.domain!r} are not supported")
+    if node.op_type not in OPERATORS:
+        raise ModelError("the op is not supported")
+    return _schema(node.op_type, opset)

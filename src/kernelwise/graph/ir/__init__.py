@@ -1,0 +1,1 @@
+"""The graph's nodes, and the builder that makes them."""

@@ -1,0 +1,190 @@
+"""The planner of one lowered graph: it recalls a plan that fits, or else finds one."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from time import perf_counter
+from typing import NamedTuple
+
+from kernelwise.core.arrays.layout_hint import LayoutHint
+from kernelwise.core.kernels.kernel import Kernel
+from kernelwise.core.settings import Settings
+from kernelwise.core.system import digests
+from kernelwise.core.system.bounded_cache import BoundedCache
+from kernelwise.core.system.locks import cached_property
+from kernelwise.graph.layout import layout_hints, modes
+from kernelwise.graph.layout.apply_layouts import Placed, arranged
+from kernelwise.graph.layout.choices import Pricer
+from kernelwise.graph.layout.frames import frames_of
+from kernelwise.graph.layout.layout_problem import Puzzle
+from kernelwise.graph.layout.modes import AS_WRITTEN, Mode
+from kernelwise.graph.lower.steps import Step
+from kernelwise.graph.lower.views import Buffer
+from kernelwise.ops.definition import Profile, moving_strides, stride_pattern
+from kernelwise.tuning.measure.race import metric_of
+from kernelwise.tuning.select import candidates, contest
+from kernelwise.tuning.select.referee import on_trial
+from kernelwise.tuning.store import record_files
+from kernelwise.tuning.store.records import Record, RecordKey, distance
+
+RECORD_OP = "graph"  # in the store, where a whole plan's `problem` lists its modes
+PLANNED = "planned"  # the plan that is cheapest by its steps' costs, among its rivals
+_NEAR = 3  # doublings of size, over which a plan is kept
+_MAX_SIZES = 256
+
+
+class Decision(NamedTuple):
+    modes: tuple[Mode, ...]
+    method: str
+    size: tuple[int, ...]  # that it was found for
+    pricing_seconds: float = 0
+
+
+_decisions: BoundedCache[Hashable, dict[tuple[int, ...], Decision]] = BoundedCache(256)
+_attempted: BoundedCache[Hashable, bool] = BoundedCache(4096)
+
+
+class Planner:
+    def __init__(self, steps: Sequence[Step], settings: Settings) -> None:
+        self.steps, self.settings = steps, settings
+        hints = settings.layout_hints
+        layout_hints.require_known_targets(hints)
+        self.frames = frames_of(steps, layout_hints.concern_products(hints))
+        self.unfollowed: list[str] = []
+        self._hinted = [self._follow(n, hints) if hints else None for n in range(len(steps))]
+        spatial = any(own and modes.spatial_letters(own[0] or ()) for own in self.frames)
+        self.has_choices = settings.auto_layout and (spatial or any(self._hinted))
+        self.pricing_seconds = 0.0  # that finding the plan took, now or earlier; 0 if it was stored
+
+    def _follow(self, number: int, hints: Sequence[LayoutHint]) -> Mode | None:
+        step, frames = self.steps[number], self.frames[number]
+        for hint in layout_hints.hints_for(step, frames, hints):
+            mode = (
+                layout_hints.mode_under(step, frames, hint.layout)
+                if self.settings.auto_layout
+                else "auto_layout is off"
+            )
+            if isinstance(mode, Mode):
+                return mode
+            self.unfollowed.append(
+                f"{hint!r} is not followed for {step.names[0]} to {step.output.operand}: {mode}"
+            )
+        return None
+
+    @cached_property
+    def _structure(self) -> Hashable:
+        """All but the sizes of the activations. Its repr names the stored record."""
+        numbers: dict[Buffer, int] = {}
+
+        def of_step(step: Step) -> Hashable:
+            views = [
+                (view.dtype, view.buffer.operand.shape)
+                if view.buffer.role == "constant"
+                else (view.dtype, numbers.setdefault(view.buffer, len(numbers)))
+                for view in step.views
+            ]
+            return step.op.name, *step.computation, *views
+
+        listed = tuple(map(of_step, self.steps))
+        ends = [buffer.operand for buffer in numbers if buffer.role != "temporary"]
+        orders = tuple(stride_pattern(moving_strides(end), end.dtype.itemsize) for end in ends)
+        return listed, tuple(self.frames), orders, tuple(self._hinted), self.settings.data_hints
+
+    @cached_property
+    def _extents(self) -> tuple[int, ...]:
+        buffers = dict.fromkeys(view.buffer for step in self.steps for view in step.inputs)
+        return tuple(
+            n for buffer in buffers if buffer.role == "input" for n in buffer.operand.shape
+        )
+
+    @cached_property
+    def _kernels(self) -> tuple[Kernel, ...]:
+        ops = sorted({step.op.name for step in self.steps})
+        listed = (kernel for op in ops for kernel in self.settings.registry.kernels_for(op))
+        return tuple(kernel for kernel in listed if candidates.in_play(kernel, self.settings))
+
+    @cached_property
+    def code(self) -> str:
+        """A stored plan holds while the kernels that it was timed on are the same."""
+        versions = [(kernel.key.identifier, kernel.code) for kernel in self._kernels]
+        return digests.of_text(repr((versions, self.settings.kernel)))
+
+    @cached_property
+    def record(self) -> Record:
+        kind, size = digests.of_text(repr(self._structure)), Profile((), self._extents).bucket
+        site = self.settings.site
+        threads = site.threads(self.settings.threads)
+        return record_files.load(RecordKey(site.fingerprint, RECORD_OP, kind, threads, size))
+
+    def _winner(self, record: Record) -> Decision | None:
+        metric = metric_of(self.settings.strategy)
+        for name in record.order(metric)[:1]:
+            won = record.measurements.get((metric, *name))
+            with suppress(ValueError):
+                if won and won.code == self.code:
+                    chosen = tuple(map(Mode.parse, won.problem.split()))
+                    which = "cheapest" if won.kernel == PLANNED else won.kernel
+                    method = f"the {which} plan, which won when whole plans were timed"
+                    return Decision(chosen, method, record.key.size)
+        return None
+
+    def wants_tuning(self) -> bool:
+        """True once, under a strategy that measures on first use, if no whole plan is on record."""
+        settings = self.settings
+        if not self.has_choices or settings.frozen or settings.strategy == "adaptive" or on_trial():
+            return False
+        attempt = self.record, self.code, settings.strategy, settings.budget
+        if self._winner(self.record) or _attempted.get(attempt) or settings.site.capturing():
+            return False
+        return _attempted.put(attempt, True)
+
+    def _stored(self) -> Decision | None:
+        key = self.record.key
+        near = (r for r in record_files.neighbours(key) if distance(r.key.size, key.size) <= _NEAR)
+        return self._winner(self.record) or next(filter(None, map(self._winner, near)), None)
+
+    def puzzle(self) -> Puzzle:
+        """From all that is known of the steps' costs now."""
+        pricer, extra = Pricer(self.settings), [hint.layout for hint in self.settings.layout_hints]
+        choices = [
+            pricer.choices(*arguments, extra)
+            for arguments in zip(self.steps, self.frames, self._hinted, strict=True)
+        ]
+        return Puzzle(self.steps, choices, pricer)
+
+    def arranged(self, chosen: Sequence[Mode]) -> list[Placed] | None:
+        if len(chosen) != len(self.steps):
+            return None
+        return arranged(self.steps, self.frames, chosen)
+
+    def _solved(self, size: tuple[int, ...]) -> Decision:
+        start = perf_counter()
+        solved = self.puzzle().best()
+        method = (
+            "the cheapest plan by the steps' costs"
+            if solved.exact
+            else "an approximate plan: the graph is too wide to solve exactly"
+        )
+        return Decision(solved.modes, method, size, perf_counter() - start)
+
+    def plan(self) -> tuple[list[Placed], str | None]:
+        """The steps to run, and how their layouts were found if there was any choice."""
+        if not self.has_choices:
+            return self.arranged([AS_WRITTEN] * len(self.steps)) or [], None
+        key = (self._structure, self.settings, self._kernels, contest.deliberate_generation())
+        known = _decisions.get(key) or _decisions.put(key, {})
+        # Frozen bits may not depend on which size came first.
+        frozen = self.settings.frozen
+        size = self._extents if frozen else Profile((), self._extents).bucket
+        if (decision := known.get(size) or self._stored()) is None and not frozen:
+            near = [each for each in list(known.values()) if distance(each.size, size) <= _NEAR]
+            decision = min(near, key=lambda each: distance(each.size, size), default=None)
+        placed = decision and self.arranged(decision.modes)
+        if decision is None or placed is None:
+            decision = self._solved(size)
+            placed = self.arranged(decision.modes)
+        if len(known) > _MAX_SIZES:
+            known.clear()
+        known[size], self.pricing_seconds = decision, decision.pricing_seconds
+        return placed or [], decision.method

@@ -1,0 +1,67 @@
+"""Places temporaries in one block of memory. Those that are never live together may share it."""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from kernelwise.graph.lower.views import Buffer
+
+_ALIGNMENT = 64
+_FAN = 16  # a period is one step, or so many shorter periods
+
+Period = tuple[int, int]  # its length in steps, and its number among those of that length
+
+
+def lifetimes(steps: Sequence[Sequence[Buffer]]) -> dict[Buffer, range]:
+    """The steps during which each temporary is in use, given the buffers that each step uses."""
+    spans: dict[Buffer, range] = {}
+    for time, buffers in enumerate(steps):
+        for buffer in buffers:
+            if buffer.role == "temporary":
+                spans[buffer] = range(spans.get(buffer, range(time, time)).start, time + 1)
+    return spans
+
+
+def _periods(span: range) -> Iterator[Period]:
+    """The fewest that make up the span, so that a long life costs little more than a short one."""
+    time = span.start
+    while time < span.stop:
+        length = 1
+        while time % (length * _FAN) == 0 and time + length * _FAN <= span.stop:
+            length *= _FAN
+        yield length, time // length
+        time += length
+
+
+def _take(edges: list[int], start: int, end: int) -> None:
+    """`edges` are the starts and ends, in turn, of the runs of bytes that are taken."""
+    first, last = bisect_left(edges, start), bisect_right(edges, end)
+    edges[first:last] = (start, end)[first % 2 : 2 - last % 2]
+
+
+def place(steps: Sequence[Sequence[Buffer]]) -> tuple[dict[Buffer, int], int]:
+    """Each temporary's offset, and the arena's size: largest first, each in the lowest gap."""
+    spans = lifetimes(steps)
+    periods = {buffer: list(_periods(span)) for buffer, span in spans.items()}
+    lengths = {length for own in periods.values() for length, _ in own} - {1}
+    # What is taken at some time in each period, and what is taken for all of it.
+    sometime: dict[Period, list[int]] = defaultdict(list)
+    throughout: dict[Period, list[int]] = defaultdict(list)
+    offsets, total = {}, 0
+    for buffer in sorted(spans, key=lambda buffer: -buffer.operand.nbytes):
+        size, span = -(-buffer.operand.nbytes // _ALIGNMENT) * _ALIGNMENT, spans[buffer]
+        around = [(length, time // length) for length in lengths for time in (span[0], span[-1])]
+        lists = [sometime[period] for period in periods[buffer]]
+        taken = lists + [throughout[period] for period in around]
+        offset = 0
+        for start, end in sorted([(e[n], e[n + 1]) for e in taken for n in range(0, len(e), 2)]):
+            if start >= offset + size:
+                break
+            offset = max(offset, end)
+        if lengths:
+            lists += [sometime[period] for period in around]
+            lists += [throughout[period] for period in periods[buffer] if period[0] > 1]
+        for edges in lists if size else ():
+            _take(edges, offset, offset + size)
+        offsets[buffer], total = offset, max(total, offset + size)
+    return offsets, total

@@ -1,0 +1,74 @@
+"""Joins the steps' plans into one program."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from kernelwise.core.arrays.devices import Device
+from kernelwise.core.arrays.dtypes import uint8
+from kernelwise.core.kernels.plan import STATUS, Launch, Place, Plan, array_spec, workspace_spec
+from kernelwise.graph.lower import arena
+from kernelwise.graph.lower.steps import Step
+from kernelwise.graph.lower.views import Buffer, View, constant_buffer, new_buffer
+
+
+def _extra(extra: np.ndarray | int) -> View:
+    if isinstance(extra, int):
+        return new_buffer("temporary", uint8, (extra,)).whole
+    return constant_buffer(extra).whole
+
+
+def link(
+    steps: Sequence[Step],
+    plans: Sequence[Plan],
+    input_count: int,
+    results: Sequence[Buffer],
+    has_out: bool,
+    several: bool,
+    site: Device,
+) -> Callable[..., Any]:
+    """The program takes the inputs, then `out` if there is one. It gives a tuple if `several`."""
+    # A plan's extras become buffers like any other, which its step alone uses.
+    operands = [
+        (*step.views, *map(_extra, plan.extras)) for step, plan in zip(steps, plans, strict=True)
+    ]
+    buffers = [[view.buffer for view in views] for views in operands]
+    constants = list(dict.fromkeys(b for own in buffers for b in own if b.role == "constant"))
+    offsets, arena_bytes = arena.place(buffers)
+
+    in_slots = [*results, *constants] if has_out else [*constants, *results]
+    slots = {buffer: input_count + index for index, buffer in enumerate(in_slots)}
+    allocations = [] if has_out else [array_spec(buffer.operand) for buffer in results]
+    arena_slot = input_count + len(in_slots)
+    if offsets:
+        allocations.append(workspace_spec(arena_bytes))
+
+    def place(view: View, offset: int, as_array: bool) -> Place:
+        buffer = view.buffer
+        slot = buffer.index if buffer.role == "input" else slots.get(buffer, arena_slot)
+        start = offsets.get(buffer, 0) + view.offset + offset
+        return (slot, start, (view.dtype, view.shape, view.strides)) if as_array else (slot, start)
+
+    def relocated(launch: Launch, views: Sequence[View]) -> Launch:
+        as_arrays = callable(launch.function)
+        places = [
+            old if old == STATUS else place(views[old[0]], old[1], as_arrays)
+            for old in launch.places
+        ]
+        return launch._replace(places=tuple(places))
+
+    launches = [
+        relocated(launch, views)
+        for views, plan in zip(operands, plans, strict=True)
+        for launch in plan.launches
+    ]
+    returned: Any = tuple(slots[buffer] for buffer in results)
+    return site.program(
+        input_count + has_out,
+        tuple(buffer.array for buffer in constants if buffer.array is not None),
+        tuple(allocations),
+        tuple(launches),
+        returned if several else returned[0],
+        True,
+    )

@@ -1,0 +1,79 @@
+"""gather: slices of an array, picked along one axis. It serves models, and is not public."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from kernelwise.core.arrays import dtypes, shapes
+from kernelwise.core.errors import ArgumentError, DTypeError, ShapeError
+from kernelwise.core.kernels.problem import Operand, Problem
+from kernelwise.ops.definition import (
+    EDGES,
+    Op,
+    Sample,
+    Work,
+    deliver,
+    moving_strides,
+    require_out_shape,
+)
+
+OUT_OF_BOUNDS = "gather: an index is out of bounds"
+
+
+class Gather(Op):
+    """A negative index is an error, and one past the end picks the last slice.
+
+    So the tuner's made-up indices suit every array. A caller marks a bad index by making it
+    negative, in the sweep that also turns indices from the end into plain ones.
+    """
+
+    name = "gather"
+    kind = "indexing"
+    operands = ("x", "indices")
+    same_bits = True
+
+    def problem(
+        self,
+        names: tuple[str, ...],
+        inputs: tuple[Operand, ...],
+        options: Mapping[str, Any],
+        out: Operand | None,
+    ) -> Problem:
+        x, indices = inputs
+        (axis,) = shapes.normalise_axes(self.name, "axis", options["axis"], x.ndim)
+        if indices.dtype not in dtypes.INTEGERS:
+            raise DTypeError(f"gather: indices must be integers, not {indices.dtype}")
+        if x.dtype.hasobject or (out is not None and out.dtype != x.dtype):
+            raise DTypeError(f"gather: x ({x}) must hold plain values, and out the same dtype")
+        if indices.ndim != 1 or (indices.size and not x.shape[axis]):
+            raise ShapeError(f"gather: {indices} cannot index axis {axis} of shape {x.shape}")
+        shape = (*x.shape[:axis], indices.size, *x.shape[axis + 1 :])
+        if out is None:
+            order = shapes.kept_order([moving_strides(x)])
+            out = Operand(x.dtype, shape, shapes.dense_strides(shape, x.dtype.itemsize, order))
+        require_out_shape(self.name, shape, out)
+        return Problem(self.name, names, inputs, out, options, axis)
+
+    def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
+        return self.numpy({"x": inputs[0], "indices": inputs[1], "axis": problem.detail})
+
+    def numpy(self, arguments: Mapping[str, Any]) -> np.ndarray:
+        x, indices, axis = (arguments[name] for name in ("x", "indices", "axis"))
+        if (indices < 0).any():
+            raise ArgumentError(OUT_OF_BOUNDS)
+        within = np.minimum(indices.astype(np.uint64), max(0, x.shape[axis] - 1)).astype(np.intp)
+        return deliver(np.take(x, within, axis), arguments.get("out"))  # type: ignore[no-any-return]
+
+    def allowed_error(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
+        return 0
+
+    def work(self, problem: Problem) -> Work:
+        return Work(problem.output.size, 2 * problem.output.nbytes + problem.inputs[1].nbytes)
+
+    def samples(self) -> Iterator[Sample]:
+        yield from (Sample({"x": (5, n), "indices": (3,)}, {"axis": 0}) for n in EDGES[::5])
+        for axis in range(3):
+            yield Sample({"x": (9, 6, 35), "indices": (11,)}, {"axis": axis})

@@ -1,0 +1,1 @@
+"""What a program needs in order to run. Nothing here imports LLVM."""

@@ -1,0 +1,48 @@
+"""Compiled kernels on disk. An entry that is missing, damaged or someone else's is a miss.
+
+A file is named by the digest of its key, and holds a SHA-256 over that name and the code, then the
+code.
+"""
+
+import hashlib
+import os
+from pathlib import Path
+
+from kernelwise.core.system.files import cache_folder, trim_folder, write_cache_file
+
+MAX_FILES = 20_000
+MAX_BYTES = 256 << 20
+_WRITES_PER_TRIM = 256
+_CHECKSUM_BYTES = 32
+
+
+def folder() -> Path:
+    return cache_folder() / "objects"
+
+
+def entry_name(*key: str) -> str:
+    return hashlib.sha256("\0".join(key).encode()).hexdigest()[:40] + ".o"
+
+
+def _checksum(name: str, code: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + code).digest()
+
+
+def read(name: str) -> bytes | None:
+    try:
+        with (folder() / name).open("rb") as file:
+            status = os.fstat(file.fileno())
+            # The content will be executed, so nobody else may have been able to write it.
+            if status.st_uid not in (os.geteuid(), 0) or status.st_mode & 0o022:
+                return None
+            checksum, code = file.read(_CHECKSUM_BYTES), file.read()
+    except OSError:
+        return None
+    return code if checksum == _checksum(name, code) else None
+
+
+def write(name: str, code: bytes) -> None:
+    written = write_cache_file(folder() / name, _checksum(name, code) + code)
+    # Listing a full folder is slow, so it is done at random: short processes then share the chore.
+    if written and os.urandom(1)[0] % _WRITES_PER_TRIM == 0:
+        trim_folder(folder(), MAX_FILES, MAX_BYTES)

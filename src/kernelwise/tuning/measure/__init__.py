@@ -1,0 +1,1 @@
+"""Runs candidates on trial arrays, to validate and to time them."""

@@ -1,0 +1,1 @@
+"""Decides which candidate serves a problem, and when to measure."""

@@ -1,0 +1,1 @@
+"""Tuning records, and the files that keep them."""

@@ -1,0 +1,72 @@
+"""The machine's measured limits, kept with its tuning records so that they stay the same."""
+
+import json
+import math
+from collections.abc import Callable
+from functools import cache
+from time import perf_counter
+
+from kernelwise.backends.cpu import probes
+from kernelwise.core.system import hardware
+from kernelwise.core.system.files import write_cache_file
+from kernelwise.tuning.store import record_files, records
+
+_PROBE_SECONDS = 0.03
+_FOOTPRINTS = (64 << 10, 256 << 20)
+
+
+def fastest(call: Callable[[], object], duration: float = _PROBE_SECONDS) -> float:
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < duration:
+        start = perf_counter()
+        call()
+        times.append(perf_counter() - start)
+    return min(times)
+
+
+def _remembered(name: str, measure: Callable[[], float]) -> float:
+    path = record_files.folder() / records.fingerprint() / "limits.json"
+    known = stored = record_files.read_json(path)
+    if not isinstance(known, dict) or known.get("format") != records.FORMAT:
+        known = {"format": records.FORMAT}
+    if not isinstance(known.get(name), float) or not 0 < known[name] < math.inf:
+        known[name] = measure()
+        if not record_files.is_later(stored):
+            write_cache_file(path, json.dumps(known).encode())
+    return known[name]  # type: ignore[no-any-return]
+
+
+@cache
+def _copy_rate(footprint: int, threads: int) -> float:
+    return _remembered(
+        f"bytes per second within {footprint} on {threads} threads",
+        lambda: footprint / min(map(fastest, probes.copy_probes(footprint // 2, threads))),
+    )
+
+
+@cache
+def _largest_footprint() -> int:
+    """A probe must not get the process killed where its memory is limited."""
+    return min(_FOOTPRINTS[1], hardware.memory_bytes() // 8)
+
+
+def bandwidth(footprint: float, threads: int) -> float:
+    """Bytes per second, read and written together, of the best copy within so much memory."""
+    smallest, largest = _FOOTPRINTS[0], _largest_footprint()
+    return _copy_rate(1 << int(min(max(footprint, smallest), largest)).bit_length() - 1, threads)
+
+
+def memory_bandwidth() -> float:
+    """Beyond the caches, on all usable cores."""
+    return bandwidth(_FOOTPRINTS[1], hardware.usable_cores())
+
+
+@cache
+def peak_flops(threads: int) -> float:
+    """In float32."""
+
+    def measure() -> float:
+        program, flops = probes.fma_probe(threads)
+        return flops / fastest(program)
+
+    return _remembered(f"float32 flops on {threads} threads", measure)

@@ -1,0 +1,201 @@
+"""The tuning store: a folder for each kind of machine, with a small JSON file for each record.
+
+Files are replaced whole, so readers never see half of one. Nothing here raises: a file that is
+damaged or cannot be written is a miss, and what was learnt still holds for this process.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import shutil
+import time
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from kernelwise import _kwnative
+from kernelwise.core.system import digests
+from kernelwise.core.system.bounded_cache import BoundedCache
+from kernelwise.core.system.files import cache_folder, trim_folder, write_cache_file
+from kernelwise.tuning.store.records import FORMAT, Record, RecordKey, distance
+
+MAX_FILES = 8192  # for each kind of machine
+MAX_BYTES = 64 << 20
+_WRITES_PER_TRIM = 64
+_MAX_FILE_BYTES = 4 << 20
+_LOCK_PATIENCE_SECONDS = 0.2
+
+generation = 0
+"""Rises whenever a choice made earlier may no longer be the one that would be made now."""
+
+_records: BoundedCache[RecordKey, Record] = BoundedCache(MAX_FILES)
+_families: BoundedCache[str, dict[tuple[int, ...], None]] = BoundedCache(MAX_FILES)
+_listings: dict[str, tuple[int, list[str]]] = {}
+
+
+def folder() -> Path:
+    return cache_folder() / "tuning"
+
+
+@lru_cache(maxsize=1024)
+def _family(machine: str, op: str, kind: str, threads: int, rank: int) -> str:
+    return digests.of_text(repr((machine, op, kind, threads, rank)))
+
+
+def _prefix(key: RecordKey) -> str:
+    """Of the file names of the records that differ only in size."""
+    return _family(*key[:4], len(key.size)) + "-"
+
+
+@lru_cache(maxsize=16)
+def _machine_folder(machine: str, chosen: str | None) -> str:
+    """`chosen` only keys the cache, which is here because pathlib is slow for the miss path."""
+    return str(folder() / machine)
+
+
+def _place(machine: str) -> str:
+    return _machine_folder(machine, os.environ.get("KERNELWISE_CACHE_DIR"))
+
+
+def _path(key: RecordKey) -> str:
+    size = "x".join(map(str, key.size))
+    name = size if len(size) < 200 else digests.of_text(size)
+    return f"{_place(key.machine)}/{_prefix(key)}{name}.json"
+
+
+def read_json(path: Path | str) -> Any:
+    try:
+        with open(path, "rb") as file:
+            return json.loads(file.read(_MAX_FILE_BYTES))
+    except (OSError, ValueError, RecursionError):
+        return None
+
+
+def is_later(data: Any) -> bool:
+    """Whether a later release wrote it, so that it must be left alone."""
+    return isinstance(data, dict) and type(data.get("format")) is int and data["format"] > FORMAT
+
+
+def _parsed(data: Any) -> Record | None:
+    with suppress(ValueError):
+        if isinstance(data, dict) and data.get("format") == FORMAT:
+            return Record.from_json(data)
+    return None
+
+
+def load(key: RecordKey, reread: bool = False) -> Record:
+    """The record, which is empty if nothing is stored. `reread` looks for other processes' news."""
+    record = _records.get(key)
+    if record is None or reread:
+        record = record or _records.put(key, Record(key))
+        if (stored := _parsed(read_json(_path(key)))) and stored.key == key:
+            record.add(stored.rows())
+    return record
+
+
+def _listing(machine: str) -> list[str]:
+    place = _place(machine)
+    try:
+        stamp = os.stat(place).st_mtime_ns
+        listing = _listings.get(place)
+        if listing is None or listing[0] != stamp:
+            listing = _listings[place] = stamp, sorted(os.listdir(place))
+    except OSError:
+        return []
+    return listing[1]
+
+
+def neighbours(key: RecordKey) -> Iterator[Record]:
+    """The records of the same kind at other sizes, nearest first."""
+    prefix, names = _prefix(key), _listing(key.machine)
+    sizes = set(_families.get(prefix) or ())
+    for name in names[bisect_left(names, prefix) : bisect_left(names, prefix + "~")]:
+        with suppress(ValueError):
+            sizes.add(tuple(map(int, name[len(prefix) : -len(".json")].split("x"))))
+    others = [
+        size
+        for size in sizes
+        if size != key.size and len(size) == len(key.size) and min(size, default=0) >= 0
+    ]
+    for size in sorted(others, key=lambda size: (distance(size, key.size), size)):
+        yield load(key._replace(size=size))
+
+
+@contextmanager
+def _writing(place: Path) -> Iterator[None]:
+    """Keeps writers from losing each other's rows where locks work. No reader depends on it."""
+    descriptor = None
+    with suppress(OSError):
+        place.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor = os.open(place, os.O_RDONLY)
+        patience = time.monotonic() + _LOCK_PATIENCE_SECONDS
+        while time.monotonic() < patience:
+            with suppress(BlockingIOError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            time.sleep(0.001)
+    try:
+        yield
+    finally:
+        if descriptor is not None:
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child forked meanwhile shares the lock
+            os.close(descriptor)
+
+
+def save(record: Record, rows: Iterable[Any]) -> bool:
+    """Add rows to a record, and merge it with its file. False if the file could not be written."""
+    global generation
+    record.add(rows)
+    generation += 1
+    key, path = record.key, Path(_path(record.key))
+    (_families.get(_prefix(key)) or _families.put(_prefix(key), {}))[key.size] = None
+    with _writing(path.parent):
+        if is_later(data := read_json(path)):
+            return False
+        if (stored := _parsed(data)) and stored.key == key:
+            record.add(stored.rows())
+        written = write_cache_file(path, json.dumps({"format": FORMAT} | record.to_json()).encode())
+    if written and os.urandom(1)[0] % _WRITES_PER_TRIM == 0:
+        trim_folder(path.parent, MAX_FILES, MAX_BYTES)
+    return written
+
+
+def _files() -> list[Path]:
+    with suppress(OSError):
+        return sorted(folder().glob("*/*-*.json"))
+    return []
+
+
+def everything() -> list[Record]:
+    """All records, of every kind of machine, with those that could not be written."""
+    found = {record.key: record for path in _files() if (record := _parsed(read_json(path)))}
+    for record in _records.values():
+        if rows := record.rows():
+            found.setdefault(record.key, Record(record.key)).add(rows)
+    return list(found.values())
+
+
+def reconsider() -> None:
+    """Have every call choose its kernel again."""
+    global generation
+    generation += 1
+    _kwnative.invalidate()
+
+
+def forget() -> None:
+    """Drop what is in memory, as a new process would not have it."""
+    _records.clear()
+    _families.clear()
+    _listings.clear()
+    reconsider()
+
+
+def clear() -> None:
+    shutil.rmtree(folder(), ignore_errors=True)
+    forget()
