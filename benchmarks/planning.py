@@ -50,19 +50,19 @@ def resnet_in_torch(weights, x: np.ndarray, memory_format) -> harness.Call:
 
 def other_plans(function, x: np.ndarray) -> dict[str, harness.Call]:
     """Each has had its own steps tuned, so that only its layouts can hold it back."""
-    lowered, calls = function._lowered((x,), ()), {}
-    for name in tune_graph.rivals(lowered.planner).keys() - {tune_graph.PLANNED}:
-        steps = tune_graph.steps_of(lowered.planner, tune_graph.rivals(lowered.planner)[name])
+    planned, calls = function._plan((x,), ()).planned, {}
+    for name in tune_graph.rivals(planned.planner).keys() - {tune_graph.PLANNED}:
+        steps = tune_graph.steps_of(planned.planner, tune_graph.rivals(planned.planner)[name])
         tune_graph.tune_steps(
-            lowered.planner, steps, set(), time.perf_counter() + TUNING_SECONDS / 3
+            planned.planner, steps, set(), time.perf_counter() + TUNING_SECONDS / 3
         )
-        steps = tune_graph.steps_of(lowered.planner, tune_graph.rivals(lowered.planner)[name])
-        calls[name] = bound(lowered.program(steps)[0], x)
+        steps = tune_graph.steps_of(planned.planner, tune_graph.rivals(planned.planner)[name])
+        calls[name] = bound(planned.program(steps)[0], x)
     return dict(sorted(calls.items()))
 
 
 def arena_over_peak(function, x: np.ndarray) -> float:
-    placed = function._lowered((x,), ()).placed
+    placed = function._plan((x,), ()).planned.placed
     steps = [[view.buffer for view in each.step.views] for each in placed]
     spans = arena.lifetimes(steps).items()
     live = (sum(b.operand.nbytes for b, span in spans if n in span) for n in range(len(steps)))
@@ -97,7 +97,7 @@ def solving() -> None:
 
     print("\n### Planning a residual network\n\n| Steps | Pricing | Solving |\n|--:|--:|--:|")
     for steps in (100, 1000, 10000):
-        planner = kw.jit(residual)._lowered((x, steps), ()).planner
+        planner = kw.jit(residual)._plan((x, steps), ()).planned.planner
         start = time.perf_counter()
         puzzle = planner.puzzle()
         priced = time.perf_counter()

@@ -42,6 +42,8 @@ INTERNAL = {
     kw.KernelKey: "with_op",
     kw.Registry: "define has_user_kernels kernels_for on_first_use priority_of transaction",
     kw.Requires: "unmet_by",
+    kernelwise.onnx.Model: "recipe",
+    declarations.Port: "extents fixed_shape require_dtype require_shape with_inferred",
     Function: "normalise_call outline stages to_plain_arrays tune_call",
     OpFunction: "bind_arguments op split_arguments",
 }

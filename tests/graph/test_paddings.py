@@ -26,7 +26,7 @@ def joins(function, x):
         (lambda x: kw.conv(padded(x, 3, 1, 2), WEIGHT, padding=((1, 0), (2, 1))), True),
         (lambda x: kw.conv(padded(x.T, 0, 4, 1), WEIGHT, layout="HWCN", dilation=2), True),
         (lambda x: kw.conv(padded(x, 2, 1, 1, fill=3), WEIGHT), False),
-        (lambda x: kw.conv(padded(x, 2, 0, 1), WEIGHT, stride=2, padding="same"), False),
+        (lambda x: kw.conv(padded(x, 2, 0, 1), WEIGHT, stride=2, padding="same"), True),
         (lambda x: kw.conv(padded(x[:, 1:], 1, 1, 0), WEIGHT), False),
         (lambda x: kw.conv(np.concatenate([x, padded(x, 2, 1, 0)], 2), WEIGHT), False),
     ],

@@ -5,7 +5,7 @@ import pytest
 from tuning.kit import clock, registry  # noqa: F401
 
 import kernelwise as kw
-from kernelwise.graph import lowered
+from kernelwise.graph import planned_graph
 from kernelwise.graph.layout import planner, tune_graph
 
 WEIGHT = np.ones((32, 32, 1, 1), "f4")
@@ -31,7 +31,7 @@ def slow(monkeypatch, clock):  # noqa: F811
         clock.spend("tune_all", max(0, deadline - clock.now))
 
     charge(planner.Planner, "puzzle", 0.3)
-    charge(lowered, "serve", 0.1)
+    charge(planned_graph, "serve", 0.1)
     monkeypatch.setattr(tune_graph.strategies, "tune_all", tune_all)
     for module in (planner, tune_graph):
         monkeypatch.setattr(module, "perf_counter", clock.perf_counter)

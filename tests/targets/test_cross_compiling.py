@@ -19,7 +19,6 @@ from kernelwise.codegen import targets
 from kernelwise.codegen.llvm import bindings, compiler
 from kernelwise.dispatch.calls.op_function import FUNCTIONS
 from kernelwise.ops.elementwise_table import ELEMENTWISE
-from kernelwise.ops.epilogue import with_known_weight
 from kernelwise.tuning.measure.answers import Answer
 from kernelwise.tuning.select import candidates
 
@@ -99,7 +98,7 @@ def plans(function, *args):
         lambda k: k.key.op == op.name and k.key.variant.startswith("simd")
     ):
         constant = kernel.key.variant == "simd_winograd"
-        problem = with_known_weight(given, args[1]) if constant else given
+        problem = op.with_constants(given, args.__getitem__) if constant else given
         if candidates.rejection(op, kernel, problem) is None:
             yield stage, kernel.function.plan(problem, 1, **kernel.key.params), kernel.key.variant
 

@@ -81,7 +81,7 @@ def _shape(text: str) -> Shape:
 
 def _made_up(port: Port, shape: Shape) -> np.ndarray:
     """Integers are 0 or 1, since they may be indices."""
-    port._require_shape(shape)
+    port.require_shape(shape)
     draw = np.random.default_rng(0)
     floats = dtypes.is_float(port.dtype)
     drawn = draw.standard_normal(shape, np.float32) if floats else draw.integers(0, 2, shape, "u1")
@@ -96,8 +96,8 @@ def _read(port: Port, text: str) -> np.ndarray:
         if source.archive:
             source.require(key)
         array = source.load(key)
-    port._require_dtype(dtypes.native(array.dtype))
-    port._require_shape(array.shape)
+    port.require_dtype(dtypes.native(array.dtype))
+    port.require_shape(array.shape)
     return np.asarray(array, port.dtype, order="C")
 
 
@@ -122,9 +122,9 @@ def feed_for(
         if option == "--input":
             feed[port.name] = _read(port, value)
             continue
-        if port.name in model._recipe.deciding:
+        if port.name in model.recipe.deciding:
             raise ArgumentError(f"the values of input {port.name!r} decide a shape: give --input")
-        shape = _shape(value) if option else port._fixed_shape if makes_up else None
+        shape = _shape(value) if option else port.fixed_shape if makes_up else None
         if shape is None:
             raise ArgumentError(
                 f"input {port.name!r} ({port.dtype}{port.shape}) needs --input or --shape"

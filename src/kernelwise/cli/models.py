@@ -116,7 +116,7 @@ def run(
     """Run an ONNX model."""
     start = perf_counter()
     model = _loaded(path)
-    load_seconds, names = perf_counter() - start, [port.name for port in model._recipe.outputs]
+    load_seconds, names = perf_counter() - start, [port.name for port in model.recipe.outputs]
     feed, made_up = feed_for(model, files, shapes, makes_up=compare)
     with ExitStack() as stack:
         if output is not None:

@@ -11,8 +11,8 @@ from kernelwise.core.errors import ArgumentTypeError, NoKernelError
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.dispatch.calls.op_function import OpFunction
 from kernelwise.graph.layout.choices import calibrated, family_layouts, price_of
-from kernelwise.graph.layout.frames import TAKES_LAYOUT
 from kernelwise.ops import windows
+from kernelwise.ops.catalogue import OPS
 from kernelwise.ops.convolutions import Convolution
 from kernelwise.ops.terms import Uncovered
 from kernelwise.tuning.task import Task
@@ -42,9 +42,10 @@ def preferred_layout(function: Callable[..., Any], /, *args: Any, **kwargs: Any)
 
     It goes by measurements where there are any, and leaves out the cost of converting x.
     """
-    if not isinstance(function, OpFunction) or function.op.name not in TAKES_LAYOUT:
+    if not isinstance(function, OpFunction) or not function.op.takes_layout:
+        names = [name for name, op in OPS.items() if op.takes_layout]
         raise ArgumentTypeError(
-            f"preferred_layout takes one of {', '.join(TAKES_LAYOUT)}, not {function!r}"
+            f"preferred_layout takes one of {', '.join(names)}, not {function!r}"
         )
     values = function.to_plain_arrays((*args, *kwargs.values()), tuple(kwargs))
     task = None

@@ -1,1 +1,1 @@
-"""Whole functions: trace, fuse, place buffers, run."""
+"""Compiles whole functions: simplifies a graph, fuses it, plans its layouts and links it."""

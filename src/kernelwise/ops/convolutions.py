@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple
@@ -14,9 +14,9 @@ from kernelwise.core.errors import ArgumentError, ShapeError
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops import windows
 from kernelwise.ops.accumulation import float_dtype
-from kernelwise.ops.definition import Profile, Sample
+from kernelwise.ops.definition import AxisRoles, Profile, Sample, WeightScaler
 from kernelwise.ops.epilogue import Epilogue
-from kernelwise.ops.products import SumOfProducts, bias_epilogue
+from kernelwise.ops.products import SumOfProducts, bias_epilogue, scale_first_axis
 from kernelwise.ops.windows import Roles, Slide, spatial
 
 
@@ -50,6 +50,7 @@ class Conv(SumOfProducts):
     name = "conv"
     kind = "convolution"
     operands = ("x", "weight", "bias")
+    takes_layout = True
     transposed = False
 
     def slides(
@@ -94,6 +95,36 @@ class Conv(SumOfProducts):
         epilogue = bias_epilogue(op, problem, dtype, outputs * groups, written.per_channel(1))
         problem.detail = Convolution(
             dtype, roles, geometry, groups, inputs, outputs, self.transposed, epilogue.into(op, out)
+        )
+
+    def axis_roles(self, problem: Problem) -> AxisRoles:
+        return AxisRoles(problem.layout, new_channels=True)
+
+    def epilogue_lanes(self, problem: Problem[Convolution]) -> float:
+        """Vectors run along the channels of a pixel."""
+        return problem.detail.groups * problem.detail.outputs
+
+    def with_padding(
+        self, problem: Problem[Convolution], axis: int, before: int, after: int
+    ) -> Mapping[str, Any] | None:
+        detail = problem.detail
+        if self.transposed or not detail or axis not in detail.roles.spatial:
+            return None
+        padding = tuple(
+            (s.before + before, s.after + after) if own == axis else (s.before, s.after)
+            for own, s in zip(detail.roles.spatial, detail.slides, strict=True)
+        )
+        return {**problem.options, "padding": padding}
+
+    def scale_weight(self, problem: Problem[Convolution], axis: int) -> WeightScaler | None:
+        detail = problem.detail
+        if detail.roles.block or axis != detail.roles.channel:
+            return None
+        if not self.transposed:
+            return scale_first_axis
+        # The outputs of a group lie along the second axis of a transposed weight.
+        return lambda weight, factors: scale_first_axis(
+            weight, factors.reshape(detail.groups, detail.outputs).repeat(detail.inputs, axis=0)
         )
 
     def profile(self, problem: Problem) -> Profile:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from math import inf
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from kernelwise.core.arrays import dtypes
+from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.shapes import Shape, Strides
 from kernelwise.core.errors import ShapeError
 from kernelwise.core.kernels.problem import NOTHING, Operand, Problem
@@ -21,6 +23,10 @@ EDGES = (
     4099,
 )
 """Extents around the sizes that tiles tend to have."""
+
+
+WeightScaler: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
+"""Takes a weight and a factor for each of its outputs, and gives the new weight."""
 
 
 class Work(NamedTuple):
@@ -52,6 +58,24 @@ class Profile(NamedTuple):
         return tuple([n if n <= exact else 1 << (n - 1).bit_length() for n in self.extents])
 
 
+class AxisRoles(NamedTuple):
+    """What the axes of a call's first input mean. Knowing that, a graph may choose its layout."""
+
+    layout: str | None = None  # names every axis; the op's `layout` option can restate it
+    combined: tuple[int, ...] | None = None  # its `axis` option, as a tuple; other axes are batches
+    channels_last: bool = False  # a matrix product treats its last axis as channels
+    new_channels: bool = False  # the result's channels are not the input's
+
+
+class Affine(NamedTuple):
+    """`(x - mean) * scale + bias`, with one value of each for every position along `axis`."""
+
+    axis: int
+    mean: np.ndarray
+    scale: np.ndarray
+    bias: np.ndarray | None
+
+
 class Op(ABC):
     """`operands` names the parameters that take arrays; the others, `out` aside, are options."""
 
@@ -63,6 +87,9 @@ class Op(ABC):
     code = "built in"  # a digest of the reference, for ops whose reference can change
     same_bits = False  # every built-in kernel gives the same result
     scalar_results = False  # a result with no axes is a NumPy scalar, as a ufunc's is
+    takes_layout = False  # it has a `layout` option
+    takes_epilogue = False  # its kernels can apply an expression to the result; see `with_epilogue`
+    takes_prologue = False  # its kernels can compute its one input; see `with_prologue`
 
     @abstractmethod
     def problem(
@@ -76,7 +103,10 @@ class Op(ABC):
 
     @abstractmethod
     def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
-        """The right answer, in the output's dtype and a shape that broadcasts to the output's."""
+        """The right answer, in the output's dtype and a shape that broadcasts to the output's.
+
+        An op with several results gives a tuple of them.
+        """
 
     @abstractmethod
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
@@ -118,7 +148,7 @@ class Op(ABC):
     def work(self, problem: Problem) -> Work:
         return Work(
             problem.output.size,
-            problem.output.nbytes + sum(a.distinct_bytes for a in problem.inputs),
+            sum(a.nbytes for a in problem.outputs) + sum(a.distinct_bytes for a in problem.inputs),
         )
 
     def effort(self, problem: Problem) -> float:
@@ -138,6 +168,45 @@ class Op(ABC):
         return Profile(
             (problem.names, *walks, *options), tuple([n for a in problem.inputs for n in a.shape])
         )
+
+    # What the passes over a graph ask. The defaults leave a call as it is written.
+
+    def axis_roles(self, problem: Problem) -> AxisRoles | None:
+        return AxisRoles(problem.layout) if self.takes_layout else None
+
+    def with_epilogue(
+        self, problem: Problem, expr: Expr, extra: Sequence[Operand], output: Operand
+    ) -> Problem:
+        """The call followed by `expr`, whose input 0 is the result and whose others are `extra`."""
+        raise NotImplementedError
+
+    def epilogue_lanes(self, problem: Problem) -> float:
+        """How many results an epilogue can work on at once, if that is fewer than a vector."""
+        return inf
+
+    def with_prologue(self, problem: Problem, expr: Expr, inputs: tuple[Operand, ...]) -> Problem:
+        """The call on `expr` of the inputs, which broadcast to the shape of its own input."""
+        raise NotImplementedError
+
+    def with_constants(
+        self, problem: Problem, constant: Callable[[int], np.ndarray | None]
+    ) -> Problem:
+        """The call with what kernels may prepare once. `constant(n)` is input n, if it is fixed."""
+        return problem
+
+    def with_padding(
+        self, problem: Problem, axis: int, before: int, after: int
+    ) -> Mapping[str, Any] | None:
+        """The options with which the call itself pads an axis of its input with more zeros."""
+        return None
+
+    def as_affine(self, problem: Problem, constants: Mapping[str, np.ndarray]) -> Affine | None:
+        """What the call does to its first input, if its others are these constants."""
+        return None
+
+    def scale_weight(self, problem: Problem, axis: int) -> WeightScaler | None:
+        """For an op of x, weight and bias: how its weight can scale the result along `axis`."""
+        return None
 
 
 def moving_strides(operand: Operand) -> Strides:

@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 from kernelwise.core.arrays import dtypes, shapes
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.shapes import Shape, Strides
-from kernelwise.core.kernels.problem import Operand, Problem
+from kernelwise.core.kernels.problem import Operand
 from kernelwise.ops import terms
 from kernelwise.ops.interpreter import interpret
 
@@ -42,6 +42,16 @@ class Epilogue(NamedTuple):
         )
         return Epilogue(total.cast(dtype), accumulator, ((index, strides),))
 
+    def followed_by(
+        self, expr: Expr, extra: Sequence[tuple[int, Operand]], shape: Shape
+    ) -> Epilogue:
+        """Input 0 of `expr` is this epilogue's result. `extra` numbers its other inputs."""
+        first = len(self.operands) + 1
+        reads = [Expr.input(first + n, operand.dtype) for n, (_, operand) in enumerate(extra)]
+        added = [(n, shapes.broadcast_strides(x.shape, x.strides, shape)) for n, x in extra]
+        operands = (*self.operands, *added)
+        return Epilogue(expr.substitute([self.expr, *reads]), self.accumulator, operands)
+
     def into(self, op: str, out: Operand | None) -> Epilogue:
         return self if out is None else self._replace(expr=terms.into(op, self.expr, out.dtype))
 
@@ -52,44 +62,6 @@ class Epilogue(NamedTuple):
             for index, strides in self.operands
         ]
         return interpret(self.expr, [sums.astype(self.accumulator), *views])
-
-
-def followed_by(problem: Problem, expr: Expr, extra: Sequence[Operand], output: Operand) -> Problem:
-    """The problem with more elementwise work: input 0 of `expr` is its result, the rest `extra`."""
-    before: Epilogue = problem.detail.epilogue
-    first = len(before.operands) + 1
-    reads = [Expr.input(first + number, operand.dtype) for number, operand in enumerate(extra)]
-    added = [
-        (
-            len(problem.inputs) + number,
-            shapes.broadcast_strides(operand.shape, operand.strides, output.shape),
-        )
-        for number, operand in enumerate(extra)
-    ]
-    epilogue = Epilogue(
-        expr.substitute([before.expr, *reads]), before.accumulator, (*before.operands, *added)
-    )
-    names = (*problem.names, *(f"epilogue{index}" for index, _ in added))
-    longer = Problem(
-        problem.op,
-        names,
-        (*problem.inputs, *extra),
-        output,
-        problem.options,
-        problem.detail._replace(epilogue=epilogue),
-    )
-    longer.layout = problem.layout
-    return longer
-
-
-def with_known_weight(problem: Problem, weight: np.ndarray) -> Problem:
-    """The problem whose second input always has these values, so that plans may pack it once."""
-    detail = problem.detail._replace(weight=weight)
-    known = Problem(
-        problem.op, problem.names, problem.inputs, problem.output, problem.options, detail
-    )
-    known.layout = problem.layout
-    return known
 
 
 def accumulator_for(dtype: np.dtype) -> np.dtype:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -16,9 +16,9 @@ from kernelwise.core.errors import ArgumentError, ShapeError
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops import windows
 from kernelwise.ops.accumulation import AccumulatingOp, float_dtype, widened
-from kernelwise.ops.definition import EDGES, Sample, Work, moving_strides
+from kernelwise.ops.definition import EDGES, Affine, AxisRoles, Sample, Work, moving_strides
 from kernelwise.ops.epilogue import Epilogue
-from kernelwise.ops.reductions import RUN
+from kernelwise.ops.reductions import RUN, along_axis_option
 from kernelwise.ops.windows import Roles
 
 
@@ -39,6 +39,9 @@ class Normalise(AccumulatingOp):
 
     def roles(self, problem: Problem) -> Roles | None:
         return None
+
+    def axis_roles(self, problem: Problem) -> AxisRoles:
+        return AxisRoles(problem.layout) if self.takes_layout else along_axis_option(problem)
 
     @abstractmethod
     def compute(
@@ -154,7 +157,16 @@ class LayerNorm(Normalise):
 class BatchNorm(Normalise):
     name = "batch_norm"
     operands = ("x", "mean", "var", "weight", "bias")
+    takes_layout = True
     flops_per_element = 3
+
+    def as_affine(self, problem: Problem, constants: Mapping[str, np.ndarray]) -> Affine | None:
+        roles = self.roles(problem)
+        with np.errstate(all="ignore"):
+            deviation = np.sqrt(constants["var"].astype(np.float64) + problem.options["eps"])
+            scale = constants.get("weight", 1) / deviation
+        affine = Affine(roles.channel, constants["mean"], scale, constants.get("bias"))
+        return None if roles.block else affine
 
     def roles(self, problem: Problem) -> Roles:
         shape = problem.inputs[0].shape

@@ -40,6 +40,7 @@ def lowest(dtype: np.dtype) -> Any:
 class Pool(AccumulatingOp):
     kind = "pooling"
     operands = ("x",)
+    takes_layout = True
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -47,9 +48,8 @@ class Pool(AccumulatingOp):
     def describe(self, problem: Problem, out: Operand | None) -> None:
         (x,), options, op = problem.inputs, problem.options, self.name
         size = options["size"]
-        roles = windows.roles_of(
-            op, options["layout"], x.shape, windows.window_rank(op, (), options)
-        )
+        rank = len(size) if isinstance(size, tuple | list) and len(size) > 1 else None
+        roles = windows.roles_of(op, options["layout"], x.shape, rank)
         (batch, _, *extents), channels = roles.standard(x.shape, 1), roles.channels(x.shape)
         window = windows.per_axis(op, "size", size, len(extents), 1)
         stride = window if options["stride"] is None else options["stride"]

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kernelwise.core.arrays import shapes
+from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.shapes import Shape, Strides
 from kernelwise.core.errors import ShapeError
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops.accumulation import AccumulatingOp, common_dtype, widened
-from kernelwise.ops.definition import Sample, Work
+from kernelwise.ops.definition import AxisRoles, Sample, WeightScaler, Work
 from kernelwise.ops.epilogue import Epilogue, accumulator_for
 
 
@@ -51,7 +53,9 @@ def bias_epilogue(
 
 
 class SumOfProducts(AccumulatingOp):
-    """Its `detail` has a `depth` and an `epilogue`."""
+    """Its `detail` has a `depth`, an `epilogue` and a `weight`."""
+
+    takes_epilogue = True
 
     @abstractmethod
     def sums(self, problem: Problem, a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -74,12 +78,40 @@ class SumOfProducts(AccumulatingOp):
         depth = problem.detail.depth if problem.detail else 1
         return super().work(problem)._replace(flops=2 * depth * problem.output.size)
 
+    def with_epilogue(
+        self, problem: Problem, expr: Expr, extra: Sequence[Operand], output: Operand
+    ) -> Problem:
+        numbered, fused = [*enumerate(extra, start=len(problem.inputs))], copy(problem)
+        fused.names += tuple(f"epilogue{number}" for number, _ in numbered)
+        fused.inputs, fused.output = (*problem.inputs, *extra), output
+        epilogue = problem.detail.epilogue.followed_by(expr, numbered, output.shape)
+        fused.detail = problem.detail._replace(epilogue=epilogue)
+        return fused
+
+    def with_constants(
+        self, problem: Problem, constant: Callable[[int], np.ndarray | None]
+    ) -> Problem:
+        """Kernels pack a constant weight once."""
+        known = copy(problem)
+        known.detail = problem.detail and problem.detail._replace(weight=constant(1))
+        return known
+
+
+def scale_first_axis(weight: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    scaled: np.ndarray = weight * factors.reshape(
+        factors.shape + (1,) * (weight.ndim - factors.ndim)
+    )
+    return scaled
+
 
 class Matmul(SumOfProducts):
     name = "matmul"
     kind = "fully_connected"
     operands: tuple[str, ...] = ("a", "b")
     scalar_results = True
+
+    def axis_roles(self, problem: Problem) -> AxisRoles:
+        return AxisRoles(channels_last=True)
 
     def matrices(self, problem: Problem) -> tuple[Operand, Operand]:
         a, b = problem.inputs[:2]
@@ -140,6 +172,9 @@ class Matmul(SumOfProducts):
 class Linear(Matmul):
     name = "linear"
     operands = ("x", "weight", "bias")
+
+    def scale_weight(self, problem: Problem, axis: int) -> WeightScaler | None:
+        return scale_first_axis if axis == problem.output.ndim - 1 else None
 
     def matrices(self, problem: Problem) -> tuple[Operand, Operand]:
         x, weight = problem.inputs[:2]

@@ -14,7 +14,7 @@ from kernelwise.core.arrays.shapes import Shape, Strides
 from kernelwise.core.errors import ShapeError
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops.accumulation import AccumulatingOp, common_dtype, widened
-from kernelwise.ops.definition import EDGES, Profile, Sample, Work, moving_strides
+from kernelwise.ops.definition import EDGES, AxisRoles, Profile, Sample, Work, moving_strides
 from kernelwise.ops.epilogue import Epilogue
 from kernelwise.ops.interpreter import interpret
 from kernelwise.ops.sweeps import operation_count
@@ -35,13 +35,11 @@ class Reduction(NamedTuple):
     epilogue: Epilogue
 
 
-def preceded_by(problem: Problem, expr: Expr, inputs: tuple[Operand, ...]) -> Problem:
-    """The reduction of an expression over the inputs, which broadcast to the shape of x."""
-    detail: Reduction = problem.detail
-    strides = tuple(shapes.broadcast_strides(x.shape, x.strides, detail.shape) for x in inputs)
-    names = tuple(f"x{index}" for index in range(len(inputs)))
-    fused = detail._replace(term=detail.term.substitute([expr]), strides=strides)
-    return Problem(problem.op, names, inputs, problem.output, problem.options, fused)
+def along_axis_option(problem: Problem) -> AxisRoles:
+    """The roles for an op that combines elements along its `axis` option. None means all axes."""
+    axis, rank = problem.options["axis"], problem.inputs[0].ndim
+    given = range(rank) if axis is None else axis
+    return AxisRoles(combined=shapes.normalise_axes(problem.op, "axis", given, rank))
 
 
 class Reduce(AccumulatingOp):
@@ -49,6 +47,7 @@ class Reduce(AccumulatingOp):
     operands = ("x",)
     scalar_results = True
     same_bits = True
+    takes_prologue = True
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -63,9 +62,7 @@ class Reduce(AccumulatingOp):
 
     def describe(self, problem: Problem, out: Operand | None) -> None:
         (x,), options, op = problem.inputs, problem.options, self.name
-        axes = tuple(range(x.ndim))
-        if options["axis"] is not None:
-            axes = shapes.normalise_axes(op, "axis", options["axis"], x.ndim)
+        axes = self.axis_roles(problem).combined or ()
         depth = prod(x.shape[axis] for axis in axes)
         if not depth and not self.adds:
             raise ShapeError(
@@ -86,6 +83,18 @@ class Reduce(AccumulatingOp):
         term = Expr.input(0, x.dtype).cast(dtype)
         epilogue = Epilogue.rounding(total, dtype).into(op, out)
         problem.detail = Reduction(dtype, x.shape, axes, depth, term, (x.strides,), epilogue)
+
+    def axis_roles(self, problem: Problem) -> AxisRoles:
+        return along_axis_option(problem)
+
+    def with_prologue(
+        self, problem: Problem[Reduction], expr: Expr, inputs: tuple[Operand, ...]
+    ) -> Problem[Reduction]:
+        detail = problem.detail
+        strides = tuple(shapes.broadcast_strides(x.shape, x.strides, detail.shape) for x in inputs)
+        names = tuple(f"x{index}" for index in range(len(inputs)))
+        fused = detail._replace(term=detail.term.substitute([expr]), strides=strides)
+        return Problem(problem.op, names, inputs, problem.output, problem.options, fused)
 
     def profile(self, problem: Problem) -> Profile:
         pattern, extents = super().profile(problem)

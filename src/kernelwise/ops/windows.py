@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple, TypeVar
@@ -72,14 +72,6 @@ class Roles(NamedTuple):
             x = np.moveaxis(x, 2, -1)
         x = x[0 if self.batch is None else ...]
         return x.transpose([*np.argsort(self._order), *range(len(self._order), x.ndim)])
-
-
-def window_rank(op: str, given: Sequence[Shape], options: Mapping[str, Any]) -> int | None:
-    """The number of spatial axes, if an argument other than x tells it."""
-    if op in ("conv", "conv_transpose"):
-        return len(given[1]) - 2
-    size = options.get("size")
-    return len(size) if isinstance(size, tuple | list) and len(size) > 1 else None
 
 
 @lru_cache(maxsize=256)

@@ -11,7 +11,6 @@ from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.shapes import Shape, Strides, dense_strides
 from kernelwise.core.kernels.problem import UNKNOWN, Operand, Problem
 from kernelwise.ops.definition import Op
-from kernelwise.ops.epilogue import with_known_weight
 from kernelwise.ops.products import SumOfProducts
 from kernelwise.testing.guard_pages import Placement, placed
 from kernelwise.testing.outlines import Outline
@@ -95,7 +94,7 @@ class Case(NamedTuple):
                 return None
             weight = Fenced(inputs[1]).array
             weight[...] = self.values(op, problem)[1]
-            problem = with_known_weight(problem, weight)
+            problem = op.with_constants(problem, {1: weight}.get)
         if self.arrangement is Arrangement.IN_PLACE:
             if inputs[0].scalar is not None or inputs[0].shape != problem.output.shape:
                 return None

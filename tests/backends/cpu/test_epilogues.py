@@ -6,7 +6,7 @@ import pytest
 import kernelwise as kw
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.kernels.problem import Operand
-from kernelwise.ops import epilogue, terms
+from kernelwise.ops import terms
 from kernelwise.tuning.select import candidates
 
 from support import ordinary
@@ -44,11 +44,11 @@ def test_bias_residual_and_activation(name, ahead):
     result, added = (terms.Term(Expr.input(index, plain.dtype)) for index in range(2))
     expr = terms.apply("relu", [terms.Term(terms.apply("add", [result, added]))])
     (stage,) = function.stages((*arrays, *options.values()), tuple(options))
-    problem = epilogue.followed_by(
+    problem = function.op.with_epilogue(
         stage.task.problem, expr, [Operand.of(residual)], Operand.of(plain)
     )
     if ahead:
-        problem = epilogue.with_known_weight(problem, arrays[1])
+        problem = function.op.with_constants(problem, arrays.__getitem__)
     expected = np.maximum(plain + residual, 0)
     np.testing.assert_array_equal(function.op.reference(problem, [*arrays, residual]), expected)
 

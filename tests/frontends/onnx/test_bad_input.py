@@ -10,7 +10,7 @@ from onnx_graphs import declared, model_of, node, normal, one_node, small_networ
 
 import kernelwise as kw
 from kernelwise.codegen.llvm import compiler
-from kernelwise.frontends.onnx import limits
+from kernelwise.graph.ir import limits
 
 IMAGE = [1, 2, 8, 8]
 
@@ -206,7 +206,7 @@ def test_only_a_tensor_that_is_stored_must_be_within_the_limit(monkeypatch):
 
 
 def test_many_large_constants_are_refused_too(monkeypatch):
-    monkeypatch.setattr(kw.frontends.onnx.limits, "MAX_COMPUTED_BYTES", 10_000)
+    monkeypatch.setattr(limits, "MAX_COMPUTED_BYTES", 10_000)
     names = ["a", *"bcdefg", "y"]
     negations = [node("Neg", [a], [b]) for a, b in pairwise(names)]
     assert "the constants that the model computes" in refusal(filled([1000], *negations))

@@ -15,6 +15,7 @@ from kernelwise.codegen.llvm import compiler
 from kernelwise.core.traversal import in_order
 from kernelwise.frontends.numpy import jit_function
 from kernelwise.frontends.onnx.operators import OPERATORS
+from kernelwise.graph.ir.nodes import Constant
 from kernelwise.onnx import Backend
 
 from support import run_python
@@ -94,7 +95,7 @@ def test_new_widths_share_code_and_weights_within_a_bound(monkeypatch):
             assert_agrees(model(x), *by_reference(proto, x=x))
     assert not code
     graphs = model._graphs.values()
-    weights = {id(n.detail) for g in graphs for n in in_order(g.results) if n.kind == "constant"}
+    weights = {id(n.array) for g in graphs for n in in_order(g.results) if isinstance(n, Constant)}
     assert len(graphs) == 4 and len(weights) <= 3
 
 
@@ -111,7 +112,7 @@ def test_the_parsed_file_is_let_go_and_later_changes_to_it_do_nothing():
     model = kw.load_onnx(proto)
     proto.graph.initializer[0].raw_data = bytes(8)
     assert model(x).tolist() == [11, 22]
-    weight = weakref.ref(model._recipe.constants["w0"])
+    weight = weakref.ref(model.recipe.constants["w0"])
     del model
     gc.collect()
     assert weight() is None

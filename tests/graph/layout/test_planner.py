@@ -23,7 +23,7 @@ X, W = whole(1, 16, 12, 12), whole(16, 16, 3, 3, seed=1)
 
 
 def planner_of(function, *args):
-    return kw.jit(function)._lowered(args, ()).planner
+    return kw.jit(function)._plan(args, ()).planned.planner
 
 
 @pytest.mark.parametrize(("seed", "rank"), list(enumerate([1, 2, 3, 2] * 3)))
@@ -157,7 +157,7 @@ def test_the_arena_is_near_the_peak_of_what_is_live():
     ]:
         steps = [
             [v.buffer for v in each.step.views]
-            for each in kw.jit(function)._lowered((x,), ()).placed
+            for each in kw.jit(function)._plan((x,), ()).planned.placed
         ]
         spans = arena.lifetimes(steps).items()
         live = [sum(b.operand.nbytes for b, span in spans if n in span) for n in range(len(steps))]
@@ -169,7 +169,7 @@ def test_a_new_size_is_not_planned_again_and_shares_packed_weights(monkeypatch):
     function = kw.jit(lambda x: kw.max_pool(kw.batch_norm(kw.conv(x, weight), *norm), 2))
 
     def packed(width):
-        lowered = function._lowered((np.ones((1, 16, 30, width), "f4"),), ())
+        lowered = function._plan((np.ones((1, 16, 30, width), "f4"),), ()).planned
         services = lowered.program([each.step for each in lowered.placed])[1]
         return next(s.plan.extras[0] for s in services if s.task.op.name == "conv")
 

@@ -137,6 +137,7 @@ class Problem(Generic[Detail]):
         "in_graph",
         "in_place",
         "inputs",
+        "later_outputs",
         "layout",
         "names",
         "op",
@@ -158,6 +159,7 @@ class Problem(Generic[Detail]):
         self.names = names
         self.inputs = inputs
         self.output = output
+        self.later_outputs: tuple[Operand, ...] = ()  # further results, which are C-contiguous
         self.options = options
         self.detail: Detail = detail
         self.derived: Any = None
@@ -171,6 +173,10 @@ class Problem(Generic[Detail]):
     def device(self) -> str:
         """The kind of its `site`, which is where the arrays are."""
         return self.site.kind
+
+    @property
+    def outputs(self) -> tuple[Operand, ...]:
+        return self.output, *self.later_outputs
 
     @property
     def arrays(self) -> list[Operand]:

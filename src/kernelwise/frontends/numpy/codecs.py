@@ -13,7 +13,7 @@ from kernelwise.core.errors import ArgumentError, ArgumentTypeError, DTypeError
 from kernelwise.core.system.float_mode import in_standard_float_mode
 from kernelwise.core.traversal import in_order
 from kernelwise.frontends.numpy import trace_function
-from kernelwise.graph.ir.nodes import Node
+from kernelwise.graph.ir.nodes import Constant, Input, Map, Node
 
 
 @in_standard_float_mode
@@ -23,18 +23,18 @@ def _expression(role: str, function: Callable[[Any], Any], dtype: np.dtype) -> E
     graph = trace_function.trace(function, (np.zeros(2, dtype),), ())
     expressions: dict[Node, Expr] = {}
     for node in in_order(graph.results):
-        if node.kind == "input":
+        if isinstance(node, Input):
             expressions[node] = Expr.input(0, dtype)
-        elif node.kind == "constant" and not node.shape:
-            expressions[node] = Expr.constant(node.detail, node.dtype)
-        elif node.kind == "map":
-            expressions[node] = node.detail.substitute([expressions[arg] for arg in node.args])
+        elif isinstance(node, Constant) and not node.shape:
+            expressions[node] = Expr.constant(node.array, node.dtype)
+        elif isinstance(node, Map):
+            expressions[node] = node.expr.substitute([expressions[arg] for arg in node.args])
         else:
             raise ArgumentError(
                 f"register_dtype: {role} may use only elementwise ops and numbers, "
-                f"not a {node.kind}"
+                f"not a {type(node).__name__.lower()}"
             )
-    if not graph.single:
+    if not graph.returns_one_array:
         raise ArgumentError(f"register_dtype: {role} must return one value")
     return expressions[graph.results[0]]
 

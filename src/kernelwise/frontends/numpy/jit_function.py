@@ -3,64 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial, update_wrapper, wraps
-from time import perf_counter
+from functools import update_wrapper
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import numpy as np
 
 from kernelwise import _kwnative
-from kernelwise.core import settings
-from kernelwise.core.arrays import devices
-from kernelwise.core.errors import ArgumentError, ArgumentTypeError, NoKernelError, warn
+from kernelwise.core.errors import ArgumentTypeError, NoKernelError
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.core.system.bounded_cache import BoundedCache
-from kernelwise.core.system.float_mode import in_standard_float_mode
 from kernelwise.dispatch.calls.base import (
-    Function,
-    Outline,
-    Stage,
-    entry,
-    mark_in_place,
     require_no_forced_kernel,
     split_call,
-    temporary_like,
 )
 from kernelwise.dispatch.calls.portable import Portable
 from kernelwise.dispatch.interchange import arrays, foreign_arrays
 from kernelwise.frontends.numpy import trace_function
-from kernelwise.frontends.numpy.trace_function import Graph, is_input
-from kernelwise.frontends.numpy.tracer import Tracer
-from kernelwise.graph.ir import builder
-from kernelwise.graph.lower.steps import Step
-from kernelwise.graph.lowered import Lowered
-from kernelwise.graph.report_steps import stages_of
+from kernelwise.frontends.numpy.tracer import Trace, Tracer
+from kernelwise.graph.graph_function import GraphFunction, is_input, without_out
+from kernelwise.graph.ir.graph import Graph, map_leaves
 from kernelwise.ops.definition import deliver
-from kernelwise.ops.terms import Opaque, Uncovered, negative_exponents
-from kernelwise.tuning.measure.runners import through_temporary
-from kernelwise.tuning.select.referee import Progress
+from kernelwise.ops.terms import Opaque, Uncovered
 
 MAX_TRACES = 256
 
 P = ParamSpec("P")
 Bound = ParamSpec("Bound")
 R = TypeVar("R")
-Method = TypeVar("Method", bound=Callable[..., Any])
-
-
-def _on_their_device(method: Method) -> Method:
-    """Runs a method that is given a call's values with the `site` option set by them."""
-
-    @wraps(method)
-    def placed(self: Any, values: tuple[Any, ...], *others: Any) -> Any:
-        site = devices.device_of(values)
-        if site is settings.current().site:
-            return method(self, values, *others)
-        with settings.scoped({"site": site}):
-            return method(self, values, *others)
-
-    return placed  # type: ignore[return-value]
 
 
 def _signature_of(value: Any) -> Any:
@@ -77,16 +47,7 @@ def _static(value: Any) -> Any:
     return type(value), repr(value) if isinstance(value, float | complex | np.generic) else value
 
 
-def _without_out(
-    values: tuple[Any, ...], names: tuple[str, ...]
-) -> tuple[tuple[Any, ...], tuple[str, ...], int | None]:
-    if "out" not in names:
-        return values, names, None
-    at = len(values) - len(names) + names.index("out")
-    return values[:at] + values[at + 1 :], tuple(name for name in names if name != "out"), at
-
-
-class JitFunction(Portable, Function, Generic[P, R]):
+class JitFunction(Portable, GraphFunction, Generic[P, R]):
     """Called like the function that it was made from, with `out=` as one more keyword."""
 
     def __init__(self, function: Callable[P, R]) -> None:
@@ -95,7 +56,6 @@ class JitFunction(Portable, Function, Generic[P, R]):
         update_wrapper(self, function, updated=())
         self._function = function
         self._graphs: BoundedCache[Hashable, Graph] = BoundedCache(MAX_TRACES)
-        self._latest: object = None  # keeps packed weights while kernels are chosen again
 
     if TYPE_CHECKING:
 
@@ -144,84 +104,6 @@ class JitFunction(Portable, Function, Generic[P, R]):
                 f"{opaque.dtype}"
             ) from None
 
-    def _require_storable(self, step: Step) -> None:
-        """A model limits the size of what a step writes."""
-
-    def _lowered(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Lowered:
-        arguments, keywords, at = _without_out(values, names)
-        graph = self._graph(arguments, keywords)
-        picks = tuple(
-            index for index, value in enumerate(values) if index != at and is_input(value)
-        )
-        inputs = [Operand.of(values[index]) for index in picks]
-        lower = partial(Lowered.of, graph, vet=self._require_storable)
-        if at is None or values[at] is None:
-            return lower(graph.results, inputs, None)._replace(picks=picks)
-
-        if not graph.single:
-            raise ArgumentError(
-                f"{self.__name__}: out= takes one array, but the function does not return "
-                "exactly one"
-            )
-        out = arrays.describe_out(self.__name__, values[at])
-        results = [builder.stored_in(self.__name__, graph.results[0], out.shape, out.dtype)]
-        lowered = lower(results, inputs, out)
-        overlaps = [devices.overlap(values[index], values[at]) for index in picks]
-        indirect = _overlaps_badly(lowered, overlaps)
-        # A step that may raise must do so before anything is written.
-        indirect |= any(step.expr and negative_exponents(step.expr) for step in lowered.steps[1:])
-        if indirect:
-            lowered = lower(results, inputs, temporary_like(out))
-        return lowered._replace(picks=(*picks, at), has_out=True, indirect=indirect)
-
-    @in_standard_float_mode
-    @_on_their_device
-    def _resolve(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:
-        current = settings.current()
-        deadline = perf_counter() + current.budget
-        try:
-            lowered = self._lowered(values, names)
-        except Uncovered:
-            return self._numpy_entry(len(values), names)
-        if lowered.planner.wants_tuning():
-            lowered.tune(values, deadline, lambda done: None)
-            lowered = self._lowered(values, names)
-        for message in lowered.planner.unfollowed if current.auto_layout else ():
-            warn(f"{self.__name__}: {message}")
-        program, services = lowered.program(lowered.steps, lowered.tasks, deadline)
-        graph, self._latest = lowered.graph, program
-        target: Callable[..., Any] = program
-        if lowered.indirect:
-            target = through_temporary(program, lowered.lowering.results[0].operand, current.site)
-        elif not graph.single and not graph.plain_tuple:
-            target = lambda *operands: graph.restructured(program(*operands))  # noqa: E731
-        return entry(target, values, lowered.picks, services, current, eager=False)
-
-    @_on_their_device
-    def stages(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[Stage]:
-        lowered = self._lowered(values, names)
-        return stages_of(lowered.placed, lowered.tasks)
-
-    @_on_their_device
-    def outline(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Outline:
-        lowered, written = self._lowered(values, names), None
-        notes = [f"{message}." for message in lowered.planner.unfollowed]
-        if lowered.method:
-            notes.insert(0, f"Layouts: {lowered.method}.")
-            with settings.scoped({"auto_layout": False}):
-                written = self._lowered(values, names).tasks
-        return Outline(stages_of(lowered.placed, lowered.tasks), written, tuple(notes))
-
-    @_on_their_device
-    def tune_call(
-        self, values: tuple[Any, ...], names: tuple[str, ...], deadline: float, progress: Progress
-    ) -> Outline:
-        lowered = self._lowered(values, names)
-        if not lowered.planner.has_choices:
-            return super().tune_call(values, names, deadline, progress)
-        lowered.tune(values, deadline, progress)
-        return self.outline(values, names)
-
     def _in_numpy(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
         """For input that only NumPy takes, the function runs as it is written."""
         arrays.require_host(self.__name__, values)
@@ -235,7 +117,7 @@ class JitFunction(Portable, Function, Generic[P, R]):
         self, values: tuple[Any, ...], names: tuple[str, ...]
     ) -> tuple[Any, ...] | None:
         positions = [at for at, value in enumerate(values) if arrays.is_array_like(value)]
-        out = _without_out(values, names)[2]
+        out = without_out(values, names)[2]
         if placed := foreign_arrays.on_accelerator(self.__name__, values, positions, out):
             return placed
         if any(arrays.is_array_like(value) and arrays.belongs_to_numpy(value) for value in values):
@@ -246,7 +128,7 @@ class JitFunction(Portable, Function, Generic[P, R]):
         )
 
     def _inlined(
-        self, tracer: Tracer, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any
+        self, trace: Trace, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any
     ) -> Any:
         """Called from another jit function, it still takes lists as arrays and gives new ones."""
 
@@ -255,45 +137,30 @@ class JitFunction(Portable, Function, Generic[P, R]):
 
         def given(leaf: Any) -> Any:
             if isinstance(leaf, Tracer):
-                return tracer._new(tracer._trace.node(leaf), scalar=True)
+                return trace.new_array(trace.node(leaf), scalar=True)
             return leaf.copy("K") if isinstance(leaf, np.ndarray) else leaf
 
         result = self._function(*map(taken, args), **{n: taken(v) for n, v in kwargs.items()})
         if out is None:
-            return trace_function.map_leaves(given, result)
-        return tracer._result(self.__name__, tracer._trace.node(result), out)
+            return map_leaves(given, result)
+        return trace.result(self.__name__, trace.node(result), out)
 
     def _call_foreign(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
         args, kwargs = split_call(values, names)
         out = arrays.unwrapped_out(self.__name__, kwargs.pop("out", None))
-        for value in (*values, out):
-            if isinstance(value, Tracer):
-                return self._inlined(value, args, kwargs, out)
+        if trace := Trace.of((*values, out)):
+            return self._inlined(trace, args, kwargs, out)
         values, names = (*args, *kwargs.values(), out), (*kwargs, "out")
         if loan := foreign_arrays.borrowed(
             self.__name__, values, range(len(values)), len(values) - 1
         ):
             result = self._call_with(loan.views, names)
-            return trace_function.map_leaves(loan.returned, result) if out is None else out
+            return map_leaves(loan.returned, result) if out is None else out
         converted = self.to_plain_arrays(values, names)
         if converted is None:
             return self._in_numpy(values, names)
         result = self._call_with(converted, names)
         return result if out is None else out
-
-
-def _overlaps_badly(lowered: Lowered, overlaps: list[int]) -> bool:
-    """`out` may be an input only if one step does it all, element for element."""
-    if not any(overlaps):
-        return False
-    steps = lowered.steps
-    if len(steps) != 1 or steps[0].output != lowered.lowering.results[0].whole:
-        return True
-    views = steps[0].inputs
-    shared = [overlaps[view.buffer.index] if view.buffer.role == "input" else 0 for view in views]
-    return any(
-        how and view.offset for how, view in zip(shared, views, strict=True)
-    ) or mark_in_place(lowered.tasks[0], shared)
 
 
 def jit(function: Callable[P, R]) -> JitFunction[P, R]:

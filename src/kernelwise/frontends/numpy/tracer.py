@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from math import prod
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
@@ -11,13 +11,13 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from kernelwise.core.arrays import dtypes, shapes
-from kernelwise.core.errors import TraceError
+from kernelwise.core.errors import ArgumentError, TraceError
 from kernelwise.core.kernels.problem import Operand
-from kernelwise.dispatch.calls.op_function import FUNCTIONS, OpFunction
+from kernelwise.dispatch.calls.op_function import FUNCTIONS
 from kernelwise.dispatch.interchange import arrays
-from kernelwise.graph.ir import builder, op_calls
-from kernelwise.graph.ir.builder import Argument
-from kernelwise.graph.ir.nodes import Node
+from kernelwise.graph.ir import builder
+from kernelwise.graph.ir.builder import Argument, PythonNumber, Value
+from kernelwise.graph.ir.nodes import Call, Constant, Copy, Input, Node
 from kernelwise.ops import terms
 from kernelwise.ops.catalogue import OPS
 from kernelwise.ops.definition import require_out_shape
@@ -43,31 +43,64 @@ class Trace:
         self.finished = False
         self._constants: dict[int, Node] = {}
 
+    @staticmethod
+    def of(values: Iterable[Any]) -> Trace | None:
+        """The trace that the first tracer among the values belongs to."""
+        return next((value.traced_by for value in values if isinstance(value, Tracer)), None)
+
     def node(self, value: Any) -> Node:
         if not isinstance(value, Tracer):
             if arrays.belongs_to_numpy(value) and not isinstance(value, complex):
                 raise terms.Uncovered
             return self._constant(np.asarray(arrays.plain("jit", value)))
-        if value._trace is not self or self.finished:
+        if value.traced_by is not self or self.finished:
             raise TraceError("a traced array was kept and used outside the jit call that made it")
-        return value._node
+        return value.node
 
     def _constant(self, array: np.ndarray) -> Node:
-        """An array that is used twice is one node. Its id only says where to look."""
+        """An array that is used twice is one node, unless it was changed in between."""
         known = self._constants.get(id(array))
-        if known is not None and known.detail is array:
+        if isinstance(known, Constant) and (
+            known.array is array
+            or (
+                (known.dtype, known.shape) == (array.dtype, array.shape)
+                and known.array.tobytes() == array.tobytes()
+            )
+        ):
             return known
-        same = known and (known.dtype, known.shape) == (array.dtype, array.shape)
-        if known is None or not same or known.detail.tobytes() != array.tobytes():
-            known = self._constants[id(array)] = builder.constant(array)
-        return known
+        node = self._constants[id(array)] = builder.as_node(array)
+        return node
 
     def argument(self, value: Any) -> Argument:
+        """The value as an argument of an elementwise op."""
         if isinstance(value, complex) and not isinstance(value, np.generic):
             raise terms.Uncovered
         if type(value) in (bool, int, float) or isinstance(value, np.generic):
-            return Argument(value)
-        return Argument(self.node(value), isinstance(value, Tracer) and value._weak)
+            return value  # type: ignore[no-any-return]
+        node = self.node(value)
+        return PythonNumber(node) if _is_python_number(value) else node
+
+    def new_array(self, value: Value, scalar: bool = False) -> Tracer:
+        """A tracer that shares no memory with another, and so may be written to."""
+        result = Tracer(self, builder.as_node(value), scalar=scalar)
+        result.writable = True
+        return result
+
+    def result(self, op: str, value: Value, out: Any, scalar: bool = True) -> Tracer:
+        """A graph has values and no memory, so writing to `out` rebinds that tracer's node."""
+        if out is None:
+            return self.new_array(value, scalar)
+        if not isinstance(out, Tracer) or not out.writable:
+            raise TraceError(
+                f"{op}: a jit function cannot write to its arguments or to arrays outside it; "
+                "return the result, and pass out= to the jit function"
+            )
+        if len(out.aliases) > 1:
+            raise TraceError(
+                f"{op}: inside jit, an array cannot be changed while a view of it is in use"
+            )
+        out.node = builder.write_to_out(op, builder.as_node(value), out.shape, out.dtype)
+        return out
 
 
 def _operators(op: str) -> tuple[Any, Any, Any]:
@@ -78,7 +111,7 @@ def _operators(op: str) -> tuple[Any, Any, Any]:
         return self._operate(op, (other, self))
 
     def in_place(self: Tracer, other: Any) -> Tracer:
-        return forward(self, other) if self._scalar else self._apply(op, (self, other), out=self)
+        return forward(self, other) if self.is_scalar else self._apply(op, (self, other), out=self)
 
     return forward, reflected, in_place
 
@@ -88,47 +121,28 @@ def _is_python_number(value: Any) -> bool:
 
 
 class Tracer(arrays.Traced):
-    __slots__ = ("__weakref__", "_aliases", "_node", "_scalar", "_trace", "_weak", "_writable")
+    __slots__ = ("__weakref__", "_weak", "aliases", "is_scalar", "node", "traced_by", "writable")
 
     def __init__(self, trace: Trace, node: Node, weak: bool = False, scalar: bool = False) -> None:
-        self._trace = trace
-        self._node = node
+        self.traced_by = trace
+        self.node = node
         self._weak = weak  # stands for a Python number, which does not take part in promotion
-        self._scalar = scalar and not node.shape  # or for any scalar, which cannot be changed
-        self._writable = node.kind != "input"
-        self._aliases = WeakValueDictionary({id(self): self})  # those that would share its memory
+        self.is_scalar = scalar and not node.shape  # or for any scalar, which cannot be changed
+        self.writable = not isinstance(node, Input)
+        self.aliases = WeakValueDictionary({id(self): self})  # those that would share its memory
 
-    def _new(self, node: Node, scalar: bool = False) -> Tracer:
-        result = Tracer(self._trace, node, scalar=scalar)
-        result._writable = True
-        return result
-
-    def _view(self, make: Callable[..., Node], *details: Any) -> Tracer:
-        view = Tracer(self._trace, make(self._trace.node(self), *details))
-        view._writable, view._aliases = self._writable, self._aliases
-        self._aliases[id(view)] = view
+    def _view(self, make: Callable[..., Value], *details: Any) -> Tracer:
+        view = Tracer(self.traced_by, builder.as_node(make(self.traced_by.node(self), *details)))
+        view.writable, view.aliases = self.writable, self.aliases
+        self.aliases[id(view)] = view
         return view
-
-    def _result(self, op: str, node: Node, out: Any, scalar: bool = True) -> Tracer:
-        """A graph has values, not memory, so `out` can only be a name that takes a new value."""
-        if out is None:
-            return self._new(node, scalar)
-        if not isinstance(out, Tracer) or not out._writable:
-            raise TraceError(
-                f"{op}: a jit function cannot write to its arguments or to arrays outside it; "
-                "return the result, and pass out= to the jit function"
-            )
-        if len(out._aliases) > 1:
-            raise TraceError(
-                f"{op}: inside jit, an array cannot be changed while a view of it is in use"
-            )
-        out._node = builder.stored_in(op, node, out.shape, out.dtype)
-        return out
 
     def _apply(self, op: str, values: Sequence[Any], out: Any = None) -> Tracer:
         if op in OPS:
             return FUNCTIONS[op](*values, out=out)  # type: ignore[no-any-return]
-        return self._result(op, builder.elementwise(op, *map(self._trace.argument, values)), out)
+        return self.traced_by.result(
+            op, builder.elementwise(op, *map(self.traced_by.argument, values)), out
+        )
 
     def _operate(self, op: str, values: Sequence[Any]) -> Tracer:
         """Python's operator, which among Python numbers gives one, and counts bools as ints."""
@@ -142,8 +156,8 @@ class Tracer(arrays.Traced):
         result._weak = weak
         return result
 
-    def _record(self, function: OpFunction[..., Any], arguments: Mapping[str, Any]) -> Tracer:
-        op, out, node = function.op, arguments.get("out"), None
+    def _record(self, function: Any, arguments: Mapping[str, Any]) -> Any:
+        op, out, trace = function.op, arguments.get("out"), self.traced_by
         names, values, options = function.split_arguments(arguments)
         for name, option in options.items():
             if isinstance(option, Tracer):
@@ -152,24 +166,30 @@ class Tracer(arrays.Traced):
                     "argument is not; close over the value instead"
                 )
         if isinstance(op, Elementwise):
-            node = op_calls.elementwise(op, names, [*map(self._trace.argument, values)], options)
-        if node is None:
-            node = op_calls.call(function, names, [*map(self._trace.node, values)], options)
-            if isinstance(out, Tracer):
-                require_out_shape(op.name, node.shape, Operand(out.dtype, out.shape))
-        if out is None and node.layouts and len(set(node.layouts)) == 1:
-            return self._view(lambda _: node)  # eagerly the result may be x itself
-        return self._result(op.name, node, out, op.scalar_results)
+            given = dict(zip(names, map(trace.argument, values), strict=True))
+            if (value := builder.call_elementwise(op, given, options)) is not None:
+                return trace.result(op.name, value, out, op.scalar_results)
+        operands = dict(zip(names, map(trace.node, values), strict=True))
+        node, *later = builder.call(op, operands, options)
+        if later:
+            if out is not None:
+                raise ArgumentError(f"{op.name}: out= takes one array, but it has several results")
+            return tuple(trace.new_array(each, op.scalar_results) for each in (node, *later))
+        if isinstance(out, Tracer):
+            require_out_shape(op.name, node.shape, Operand(out.dtype, out.shape))
+        if out is None and isinstance(node, Copy | Call) and len(set(node.layouts or ())) == 1:
+            return self._view(lambda _: node)  # an eager call may return x itself
+        return trace.result(op.name, node, out, op.scalar_results)
 
     # What an array has
 
     @property
     def shape(self) -> shapes.Shape:
-        return self._node.shape
+        return self.node.shape
 
     @property
     def dtype(self) -> np.dtype:
-        return self._node.dtype
+        return self.node.dtype
 
     @property
     def ndim(self) -> int:
@@ -186,7 +206,7 @@ class Tracer(arrays.Traced):
     def astype(self, dtype: Any, *, copy: bool = True) -> Tracer:
         same = not copy and dtypes.as_dtype(dtype) == self.dtype
         result = self if same else self._apply("astype", (self, dtype))
-        result._scalar = self._scalar
+        result.is_scalar = self.is_scalar
         return result
 
     def copy(self) -> Tracer:
@@ -196,23 +216,23 @@ class Tracer(arrays.Traced):
         return self._apply("clamp", (self, min, max), out)
 
     def view(self, dtype: Any) -> Tracer:
-        return self._view(builder.reinterpreted, dtypes.as_dtype(dtype))
+        return self._view(builder.reinterpret, dtypes.as_dtype(dtype))
 
     def reshape(self, *shape: Any, order: str = "C") -> Tracer:
         if order != "C":
             raise TraceError(f"reshape: inside jit the order must be 'C', not {order!r}")
         return self._view(
-            builder.reshaped, shape[0] if len(shape) == 1 and np.ndim(shape[0]) else shape
+            builder.reshape, shape[0] if len(shape) == 1 and np.ndim(shape[0]) else shape
         )
 
     def transpose(self, *axes: Any) -> Tracer:
         given = axes[0] if len(axes) == 1 else axes or None
-        return self._view(builder.transposed, shapes.permutation("transpose", given, self.shape))
+        return self._view(builder.transpose, shapes.permutation("transpose", given, self.shape))
 
     def __getitem__(self, key: Any) -> Tracer:
-        view = self._view(builder.indexed, key)
+        view = self._view(builder.index, key)
         whole = any(item is ... for item in (key if isinstance(key, tuple) else [key]))
-        return view if view.shape or whole else self._new(view._node, scalar=True)
+        return view if view.shape or whole else self.traced_by.new_array(view.node, scalar=True)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -274,12 +294,6 @@ class Tracer(arrays.Traced):
             ) from None
         return _NUMPY_FUNCTIONS[function](self, *args, **kwargs)
 
-    def _concatenate(self, values: Sequence[Any], axis: int | None = 0) -> Tracer:
-        return self._new(builder.concatenated([*map(self._trace.node, values)], axis))
-
-    def _stack(self, values: Sequence[Any], axis: int = 0) -> Tracer:
-        return self._concatenate([np.expand_dims(value, axis) for value in values], axis)
-
     # What only values could answer
 
     def _no_value(self, *_: Any, **__: Any) -> NoReturn:
@@ -310,6 +324,15 @@ def _like_shape_function(function: Callable[..., Any]) -> Callable[..., Tracer]:
     )
 
 
+def _concatenate(tracer: Tracer, values: Sequence[Any], axis: int | None = 0) -> Tracer:
+    trace = tracer.traced_by
+    return trace.new_array(builder.concatenate([*map(trace.node, values)], axis))
+
+
+def _stack(tracer: Tracer, values: Sequence[Any], axis: int = 0) -> Tracer:
+    return _concatenate(tracer, [np.expand_dims(value, axis) for value in values], axis)
+
+
 def _clip(
     _: Tracer,
     a: Any,
@@ -326,9 +349,9 @@ def _clip(
 
 
 _NUMPY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    np.concatenate: Tracer._concatenate,
-    np.stack: Tracer._stack,
-    np.where: lambda t, condition, a, b: t._apply("where", (condition, a, b)),
+    np.concatenate: _concatenate,
+    np.stack: _stack,
+    np.where: lambda _, condition, a, b: FUNCTIONS["where"](condition, a, b),
     np.clip: _clip,
     np.transpose: lambda _, a, axes=None: a.transpose(axes),
     np.reshape: lambda _, a, shape: a.reshape(shape),

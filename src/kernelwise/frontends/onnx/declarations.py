@@ -8,9 +8,9 @@ import numpy as np
 
 from kernelwise.core.arrays.shapes import Shape
 from kernelwise.core.errors import DTypeError, ModelError, ShapeError
-from kernelwise.frontends.onnx import limits
 from kernelwise.frontends.onnx.element_types import dtype_of, type_name
 from kernelwise.frontends.onnx.protos import ModelProto, ValueInfoProto
+from kernelwise.graph.ir import limits
 
 
 class InputDTypeError(ModelError, DTypeError):
@@ -27,7 +27,7 @@ class Port:
 
     name: str
     dtype: np.dtype
-    _extents: tuple[int | str | None, ...] | None  # None if even the rank may vary
+    extents: tuple[int | str | None, ...] | None  # None if even the rank may vary
 
     @property
     def type(self) -> str:
@@ -35,28 +35,28 @@ class Port:
 
     @property
     def shape(self) -> list[int | str | None]:
-        return list(self._extents or ())
+        return list(self.extents or ())
 
     @property
-    def _fixed_shape(self) -> Shape | None:
-        fixed = tuple(n for n in self._extents or () if isinstance(n, int))
-        return fixed if fixed == self._extents else None
+    def fixed_shape(self) -> Shape | None:
+        fixed = tuple(n for n in self.extents or () if isinstance(n, int))
+        return fixed if fixed == self.extents else None
 
-    def _with_inferred(self, extents: tuple[int | str | None, ...] | None) -> Port:
+    def with_inferred(self, extents: tuple[int | str | None, ...] | None) -> Port:
         """A shape that the file declares stays as it is."""
-        return replace(self, _extents=extents) if self._extents is None else self
+        return replace(self, extents=extents) if self.extents is None else self
 
     def __repr__(self) -> str:
         return f"Port(name={self.name!r}, type={self.type!r}, shape={self.shape})"
 
-    def _require_dtype(self, dtype: np.dtype) -> None:
+    def require_dtype(self, dtype: np.dtype) -> None:
         if dtype != self.dtype:
             raise InputDTypeError(
                 f"input {self.name!r} is {dtype} but the model expects {self.dtype}"
             )
 
-    def _require_shape(self, shape: Shape) -> None:
-        declared = shape if self._extents is None else self._extents
+    def require_shape(self, shape: Shape) -> None:
+        declared = shape if self.extents is None else self.extents
         if len(shape) != len(declared) or any(
             isinstance(wanted, int) and n != wanted
             for n, wanted in zip(shape, declared, strict=True)

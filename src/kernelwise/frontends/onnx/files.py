@@ -11,16 +11,18 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from kernelwise.core.errors import ArgumentTypeError, ModelError
-from kernelwise.frontends.onnx import external_data, limits
+from kernelwise.frontends.onnx import external_data
 from kernelwise.frontends.onnx.element_types import dtype_of
+from kernelwise.frontends.onnx.limits import MAX_FILE_BYTES
 from kernelwise.frontends.onnx.protos import ModelProto, TensorProto
-from kernelwise.graph.ir.constants import frozen
+from kernelwise.graph.ir import limits
+from kernelwise.graph.ir.constants import freeze
 
 
 def _content(path: Path) -> bytes:
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
-        if stat.S_ISCHR(status.st_mode) or status.st_size > limits.MAX_FILE_BYTES:
+        if stat.S_ISCHR(status.st_mode) or status.st_size > MAX_FILE_BYTES:
             raise ModelError("it is not an ONNX model, which is a file of at most 2 GiB")
         return file.read()
 
@@ -68,4 +70,4 @@ def weight(tensor: TensorProto, model: Path | None) -> np.ndarray:
         raise ModelError(
             f"its data cannot be read as {dtype}{list(tensor.dims)}: {error}"
         ) from None
-    return frozen(array, copy=False)
+    return freeze(array, copy=False)

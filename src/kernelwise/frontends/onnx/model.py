@@ -16,16 +16,17 @@ from kernelwise.core.arrays.devices import DeviceArray
 from kernelwise.core.errors import ArgumentTypeError, ModelError
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.core.system.locks import cached_property
+from kernelwise.dispatch.calls.op_function import FUNCTIONS
 from kernelwise.dispatch.interchange import arrays, foreign_arrays
 from kernelwise.frontends.numpy.jit_function import JitFunction
-from kernelwise.frontends.numpy.tracer import Tracer
-from kernelwise.frontends.onnx import declarations, files, limits, reader, skeletons
+from kernelwise.frontends.numpy.tracer import Trace, Tracer
+from kernelwise.frontends.onnx import declarations, files, reader, skeletons
 from kernelwise.frontends.onnx.declarations import InputDTypeError, InputShapeError, Metadata, Port
+from kernelwise.frontends.onnx.limits import MAX_DECIDING_VALUES
 from kernelwise.frontends.onnx.recipe import Recipe
-from kernelwise.frontends.onnx.values import Value
-from kernelwise.functions.layout import copy
+from kernelwise.graph.ir.builder import Value
+from kernelwise.graph.ir.graph import Graph
 from kernelwise.graph.ir.nodes import Node
-from kernelwise.graph.lower.steps import Step
 
 
 class _Deciding(NamedTuple):
@@ -71,7 +72,7 @@ def _prepared(port: Port, value: Any, deciding: bool) -> Any:
     if isinstance(value, np.ma.MaskedArray):
         raise InputDTypeError(f"input {port.name!r} is a masked array, which no model takes")
     if isinstance(value, np.ndarray | np.generic):
-        port._require_dtype(dtypes.native(value.dtype))
+        port.require_dtype(dtypes.native(value.dtype))
         value = np.asarray(value, port.dtype)
     elif isinstance(value, list | tuple | int | float):
         value = _from_python(port, value)
@@ -80,11 +81,11 @@ def _prepared(port: Port, value: Any, deciding: bool) -> Any:
     if not deciding:
         return value
     array = np.asarray(arrays.plain(f"input {port.name!r}", value))
-    port._require_dtype(array.dtype)
-    if array.size > limits.MAX_DECIDING_VALUES:
+    port.require_dtype(array.dtype)
+    if array.size > MAX_DECIDING_VALUES:
         raise ModelError(
             f"the values of input {port.name!r} decide a shape, so it may have "
-            f"{limits.MAX_DECIDING_VALUES} at most, not {array.size}"
+            f"{MAX_DECIDING_VALUES} at most, not {array.size}"
         )
     return _Deciding(array.shape, array.tobytes())
 
@@ -95,12 +96,13 @@ def _traced(recipe: Recipe, /, *args: Any, **kwargs: Any) -> Any:
     for port, value in zip(recipe.inputs, given, strict=True):
         if isinstance(value, _Deciding):
             value = np.frombuffer(value.content, port.dtype).reshape(value.shape)
-        value = value._trace.node(value) if isinstance(value, Tracer) else np.asarray(value)
-        port._require_dtype(value.dtype)
-        port._require_shape(value.shape)
+        value = value.traced_by.node(value) if isinstance(value, Tracer) else np.asarray(value)
+        port.require_dtype(value.dtype)
+        port.require_shape(value.shape)
         inputs.append(value)
-    tracers = [value for value in given if isinstance(value, Tracer)]
-    results = [tracers[0]._new(x) if isinstance(x, Node) else x for x in recipe.follow(inputs)]
+    results: list[Any] = recipe.follow(inputs)
+    if trace := Trace.of(given):
+        results = [trace.new_array(x) if isinstance(x, Node) else x for x in results]
     return tuple(results) if results[1:] else results[0]
 
 
@@ -109,7 +111,7 @@ def _as_onnx_runtime_gives(result: Any) -> Any:
         return np.asarray(result)
     array = foreign_arrays.adopted("run", result) or result
     strided = isinstance(array, np.ndarray | DeviceArray) and not Operand.of(array).contiguous
-    return copy(result) if strided else result
+    return FUNCTIONS["copy"](result) if strided else result
 
 
 class Model(JitFunction[..., Any]):
@@ -131,18 +133,21 @@ class Model(JitFunction[..., Any]):
         )
 
     def _set_up(self, name: str, metadata: Metadata, skeleton: bytes, recipe: Recipe) -> None:
-        self._metadata, self._skeleton, self._recipe = metadata, skeleton, recipe
+        self._metadata, self._skeleton, self.recipe = metadata, skeleton, recipe
         super().__init__(partial(_traced, recipe))
         self.__name__ = self.__qualname__ = name
         self.__doc__ = Model.__doc__
+
+    def _graph(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Graph:
+        return super()._graph(values, names)._replace(limit_stored_sizes=True)
 
     def _parts(self) -> tuple[Any, ...]:
         return (
             self.__name__,
             self._metadata,
             self._skeleton,
-            self._recipe.constants,
-            self._recipe.widened,
+            self.recipe.constants,
+            self.recipe.widened,
         )
 
     def _assemble(self, *parts: Any) -> None:
@@ -160,31 +165,31 @@ class Model(JitFunction[..., Any]):
         return f"<kernelwise model {self.__name__}>"
 
     def _prepared(self, port: Port, value: Any) -> Any:
-        return _prepared(port, value, port.name in self._recipe.deciding)
+        return _prepared(port, value, port.name in self.recipe.deciding)
 
     def _run(self, inputs: Sequence[Any], **options: Any) -> Any:
-        return super().__call__(*map(self._prepared, self._recipe.inputs, inputs), **options)
+        return super().__call__(*map(self._prepared, self.recipe.inputs, inputs), **options)
 
     def _outputs(self, inputs: Sequence[Any], finish: Callable[[Any], Any]) -> list[Any]:
         """Of the inputs' kind, which those that decide a shape lose when they are prepared."""
         loan = foreign_arrays.borrowed(self.__name__, inputs, range(len(inputs)), None)
         results = self._run(loan.views if loan else inputs)
-        outputs = [*map(finish, results if self._recipe.outputs[1:] else [results])]
+        outputs = [*map(finish, results if self.recipe.outputs[1:] else [results])]
         return [*map(loan.returned, outputs)] if loan else outputs
 
     def normalise_call(
         self, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Sequence[Any], dict[str, Any]]:
         """The inputs go in order, so that one that is named `out` is not taken for the option."""
-        names_an_input = any(port.name == "out" for port in self._recipe.inputs[len(args) :])
+        names_an_input = any(port.name == "out" for port in self.recipe.inputs[len(args) :])
         out = None if names_an_input else kwargs.pop("out", None)
-        return _bound(self._recipe, args, kwargs), {} if out is None else {"out": out}
+        return _bound(self.recipe, args, kwargs), {} if out is None else {"out": out}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs, options = self.normalise_call(args, kwargs)
         if options:
             return self._run(inputs, **options)
-        if not self._recipe.deciding:
+        if not self.recipe.deciding:
             return self._run(inputs)
         outputs = self._outputs(inputs, lambda output: output)
         return tuple(outputs) if outputs[1:] else outputs[0]
@@ -192,17 +197,8 @@ class Model(JitFunction[..., Any]):
     def to_plain_arrays(
         self, values: tuple[Any, ...], names: tuple[str, ...]
     ) -> tuple[Any, ...] | None:
-        prepared = [*map(self._prepared, self._recipe.inputs, values)]
+        prepared = [*map(self._prepared, self.recipe.inputs, values)]
         return super().to_plain_arrays((*prepared, *values[len(prepared) :]), names)
-
-    def _require_storable(self, step: Step) -> None:
-        stored = step.output.buffer.operand
-        try:
-            limits.require_size(stored.shape, stored.dtype)
-        except ModelError as error:
-            raise ModelError(
-                f"the result of {step.names[-1]} must be stored, but {error}"
-            ) from None
 
     def run(
         self,
@@ -217,17 +213,17 @@ class Model(JitFunction[..., Any]):
             raise ArgumentTypeError(
                 "run takes a list of output names or None, then a dict of inputs"
             )
-        names = [port.name for port in self._recipe.outputs]
+        names = [port.name for port in self.recipe.outputs]
         for name in output_names or ():
             if name not in names:
                 raise ModelError(f"the model has no output {name!r}; its outputs are {names}")
-        outputs = self._outputs(_bound(self._recipe, (), input_feed), _as_onnx_runtime_gives)
+        outputs = self._outputs(_bound(self.recipe, (), input_feed), _as_onnx_runtime_gives)
         named = dict(zip(names, outputs, strict=True))
         return [named[name] for name in output_names or names]
 
     def get_inputs(self) -> list[Port]:
         """Each has a `name`, a `type`, a `shape` and a `dtype`. Weights are not among them."""
-        return list(self._recipe.inputs)
+        return list(self.recipe.inputs)
 
     def get_outputs(self) -> list[Port]:
         """As `get_inputs`. A shape is the one that the file declares, or else is inferred."""
@@ -235,7 +231,7 @@ class Model(JitFunction[..., Any]):
 
     @cached_property
     def _inferred_outputs(self) -> tuple[Port, ...]:
-        return skeletons.inferred_outputs(self._skeleton, self._recipe)
+        return skeletons.inferred_outputs(self._skeleton, self.recipe)
 
     def get_modelmeta(self) -> Metadata:
         """The producer, the descriptions, the version and `custom_metadata_map`."""

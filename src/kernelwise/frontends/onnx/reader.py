@@ -14,14 +14,16 @@ from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ModelError
 from kernelwise.core.kernels.problem import NOTHING
 from kernelwise.core.system.float_mode import in_standard_float_mode
-from kernelwise.frontends.onnx import declarations, files, limits, node_order, opsets, schemas
+from kernelwise.frontends.onnx import declarations, files, node_order, opsets, schemas
 from kernelwise.frontends.onnx.declarations import Port
+from kernelwise.frontends.onnx.limits import MAX_DECIDING_VALUES
 from kernelwise.frontends.onnx.operators import OPERATORS
 from kernelwise.frontends.onnx.operators.declare import Operator, Rule, Site
 from kernelwise.frontends.onnx.protos import ModelProto, NodeProto
 from kernelwise.frontends.onnx.recipe import Instruction, Recipe
-from kernelwise.graph.ir.constants import frozen
-from kernelwise.graph.ir.nodes import Node
+from kernelwise.graph.ir import limits
+from kernelwise.graph.ir.builder import parameter
+from kernelwise.graph.ir.constants import freeze
 
 
 class _Faults:
@@ -60,7 +62,7 @@ def _rule(operator: Operator, site: Site, schema: schemas.Schema, given: dict[st
         if (value := site.get(name)) is None or name not in given:
             return None
         like_data = site.dtypes[0] if isinstance(value, float) else None
-        return frozen(np.array(value, like_data))
+        return freeze(np.array(value, like_data))
 
     moved = [*map(as_input, names)]
     return lambda x: rule(x, *moved)
@@ -72,7 +74,7 @@ class _Reader:
     ) -> None:
         self._widened = widened
         self._graph, self._path, self._opset = model.graph, path, opsets.opset_of(model)
-        self._faults, self._allowance = _Faults(), limits.Allowance()
+        self._faults, self._budget = _Faults(), limits.FoldingBudget()
         self._constants: dict[str, np.ndarray] = {}
         self._dtypes: dict[str, np.dtype] = {}  # unknown after a fault
         self._instructions: list[Instruction] = []
@@ -122,7 +124,7 @@ class _Reader:
         """Once, so that all shapes share the float32 weight and the narrow one is freed."""
         array = self._constants.get(name)
         if array is not None and dtypes.is_narrow_float(array.dtype):
-            self._constants[name] = frozen(array.astype(dtypes.float32), copy=False)
+            self._constants[name] = freeze(array.astype(dtypes.float32), copy=False)
 
     def _read_node(self, node: NodeProto) -> None:
         label, instruction = node_order.label(node), None
@@ -137,12 +139,12 @@ class _Reader:
             return
         named: dict[str, Any] = {name: self._constants.get(name) for name in instruction.inputs}
         try:
-            instruction.follow(named, self._allowance)
+            instruction.follow(named, self._budget)
         except ModelError as error:
             self._faults.add(None, *str(error).rsplit(": ", 1))
             return
         for name in named.keys() & filter(None, instruction.outputs):
-            self._constants[name] = frozen(named[name], copy=False)
+            self._constants[name] = freeze(named[name], copy=False)
 
     def read(self) -> Recipe:
         graph, faults = self._graph, self._faults
@@ -198,10 +200,10 @@ def _pruned(
                 deciders.setdefault(name, later)
     for port in inputs:
         size = np.prod([n for n in port.shape if isinstance(n, int)])
-        if port.name in deciders and size > limits.MAX_DECIDING_VALUES:
+        if port.name in deciders and size > MAX_DECIDING_VALUES:
             raise ModelError(
                 f"{deciders[port.name]}: a shape that depends on the values of input "
-                f"{port.name!r} is not supported beyond {limits.MAX_DECIDING_VALUES} values"
+                f"{port.name!r} is not supported beyond {MAX_DECIDING_VALUES} values"
             )
     weights = {name: array for name, array in constants.items() if name in needed}
     deciding = frozenset(port.name for port in inputs if port.name in deciders)
@@ -214,10 +216,10 @@ def read(model: ModelProto, path: Path | None, widened: Mapping[str, np.dtype] =
     """`widened` is that of the recipe which the model was made from, if it was."""
     with np.errstate(all="ignore"):
         recipe = _Reader(model, path, widened).read()
-    shapes = [port._fixed_shape for port in recipe.inputs]
+    shapes = [port.fixed_shape for port in recipe.inputs]
     if None not in shapes and not recipe.deciding:  # so faults of shape can be found now too
         pairs = zip(recipe.inputs, shapes, strict=True)
-        results = recipe.follow([Node("input", shape or (), port.dtype) for port, shape in pairs])
-        outputs = map(Port._with_inferred, recipe.outputs, (result.shape for result in results))
+        results = recipe.follow([parameter(0, shape or (), port.dtype) for port, shape in pairs])
+        outputs = map(Port.with_inferred, recipe.outputs, (result.shape for result in results))
         recipe = recipe._replace(outputs=tuple(outputs))
     return recipe

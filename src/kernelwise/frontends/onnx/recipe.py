@@ -9,13 +9,14 @@ import numpy as np
 
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import Error, ModelError
-from kernelwise.frontends.onnx import limits, values
 from kernelwise.frontends.onnx.declarations import Port
 from kernelwise.frontends.onnx.operators.declare import Operator, Rule
-from kernelwise.frontends.onnx.values import Value
-from kernelwise.graph.ir.nodes import Node
+from kernelwise.graph.ir import builder, composites, limits
+from kernelwise.graph.ir.builder import Value
+from kernelwise.graph.ir.nodes import Call, Concatenate, LaterResult, Node
 
-_ALWAYS_STORED = ("call", "concatenate")  # whether other nodes are is known once they are fused
+# Whether another node is stored is known only after fusion.
+_ALWAYS_STORED = Call | LaterResult | Concatenate
 
 
 class Instruction(NamedTuple):
@@ -33,9 +34,9 @@ class Instruction(NamedTuple):
         given = {x.dtype for x in arguments if x is not None}
         if self.operator.moves and dtypes.float32 not in given:
             return arguments
-        return [None if x is None else values.widened(x) for x in arguments]
+        return [None if x is None else composites.widen(x) for x in arguments]
 
-    def follow(self, named: dict[str, Any], allowance: limits.Allowance) -> None:
+    def follow(self, named: dict[str, Any], budget: limits.FoldingBudget) -> None:
         """Adds its outputs to the values by name, among which the empty name stands for None."""
         arguments = [named[name] for name in self.inputs]
         try:
@@ -44,13 +45,13 @@ class Instruction(NamedTuple):
             results = given if isinstance(given, list) else (given,)
             for name, dtype, value in zip(self.outputs, self.dtypes, results, strict=False):
                 if value.dtype != dtype:  # it was computed in a wider one
-                    value = values.cast(value, dtypes.working_dtype(dtype))
-                if isinstance(value, Node) and value.kind not in _ALWAYS_STORED:
+                    value = builder.cast(value, dtypes.working_dtype(dtype))
+                if isinstance(value, Node) and not isinstance(value, _ALWAYS_STORED):
                     limits.require_shape(value.shape)
                 else:
                     limits.require_size(value.shape, value.dtype)
                 if isinstance(value, np.ndarray) and arguments and value is not arguments[0]:
-                    allowance.spend(value)
+                    budget.spend(value)
                 if name:
                     named[name] = value
         except (Error, ValueError, ArithmeticError, IndexError) as error:
@@ -70,16 +71,16 @@ class Recipe(NamedTuple):
     def follow(self, inputs: Sequence[Value]) -> list[Value]:
         named: dict[str, Any] = {"": None, **self.constants}
         named.update(zip((port.name for port in self.inputs), inputs, strict=True))
-        allowance = limits.Allowance()
+        budget = limits.FoldingBudget()
         with np.errstate(all="ignore"):
             for instruction in self.instructions:
-                instruction.follow(named, allowance)
+                instruction.follow(named, budget)
             return [_as_output(port, named[port.name]) for port in self.outputs]
 
 
 def _as_output(port: Port, value: Value) -> Value:
     try:
         limits.require_size(value.shape, port.dtype)
-        return values.cast(value, port.dtype)
+        return builder.cast(value, port.dtype)
     except ModelError as error:
         raise ModelError(f"output {port.name!r}: {error}") from None

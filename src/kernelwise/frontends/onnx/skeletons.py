@@ -10,8 +10,9 @@ from uuid import uuid4
 
 import numpy as np
 
-from kernelwise.frontends.onnx import declarations, limits
+from kernelwise.frontends.onnx import declarations
 from kernelwise.frontends.onnx.declarations import Port
+from kernelwise.frontends.onnx.limits import MAX_DECIDING_VALUES
 from kernelwise.frontends.onnx.protos import ModelProto, ValueInfoProto
 from kernelwise.frontends.onnx.recipe import Recipe
 
@@ -43,7 +44,7 @@ def _outline(skeleton: bytes, recipe: Recipe) -> ModelProto:
     small = {
         name: array.astype(declared[name])
         for name, array in recipe.constants.items()
-        if array.size <= limits.MAX_DECIDING_VALUES
+        if array.size <= MAX_DECIDING_VALUES
     }
     model = with_constants(skeleton, small)
     model.ir_version = max(model.ir_version, 4)  # before which a weight had to be an input too
@@ -68,7 +69,7 @@ def _outline(skeleton: bytes, recipe: Recipe) -> ModelProto:
 
 def inferred_outputs(skeleton: bytes, recipe: Recipe) -> tuple[Port, ...]:
     """The outputs, with a shape for each that the file leaves without, if one can be inferred."""
-    if all(port._extents is not None for port in recipe.outputs):
+    if all(port.extents is not None for port in recipe.outputs):
         return recipe.outputs
     from onnx import shape_inference
 
@@ -82,7 +83,7 @@ def inferred_outputs(skeleton: bytes, recipe: Recipe) -> tuple[Port, ...]:
         """ONNX makes up a name for each extent that it does not know."""
         if (extents := declarations.extents_of(value)) is None:
             return port
-        return port._with_inferred(
+        return port.with_inferred(
             tuple(n if type(n) is int or n in named else None for n in extents)
         )
 

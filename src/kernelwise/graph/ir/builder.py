@@ -1,136 +1,184 @@
-"""Makes nodes, checking shapes and dtypes as the eager op would."""
+"""The one builder of graphs. It works out shapes and dtypes, folds constants and raises errors.
+
+A value is a node, or a NumPy array if its elements are known already. An operation on arrays alone
+is computed at once, which is how a model's shape arithmetic and constants fold away. Errors are
+those that the eager op would raise.
+"""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from kernelwise.core.arrays import dtypes, shapes
 from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.layouts import Layout
 from kernelwise.core.arrays.shapes import Shape
-from kernelwise.core.errors import AxisError, DTypeError, ShapeError, TraceError
-from kernelwise.graph.ir import constants
+from kernelwise.core.errors import AxisError, DTypeError, ModelError, ShapeError, TraceError
+from kernelwise.core.kernels.problem import Operand
+from kernelwise.dispatch.calls.custom_function import learn_output
+from kernelwise.graph.ir import constants, limits, nodes
 from kernelwise.graph.ir.nodes import Node
-from kernelwise.ops import promotion, terms
-from kernelwise.ops.terms import Term
+from kernelwise.ops import copies, promotion, terms
+from kernelwise.ops.definition import Op
+from kernelwise.ops.elementwise import Astype, Elementwise
+from kernelwise.ops.interpreter import interpret
+from kernelwise.ops.terms import Opaque, Term
+from kernelwise.tuning.task import Task
+
+Value: TypeAlias = Node | np.ndarray
 
 
-class Argument(NamedTuple):
-    """A node, or a number that becomes part of the expression."""
+class PythonNumber(NamedTuple):
+    """A node that stands for a Python number, and so takes its dtype from the other arguments."""
 
-    value: Node | float | np.generic
-    weak: bool = False  # a node that stands for a Python number
+    node: Node
 
 
-def constant(array: Any) -> Node:
-    copy = constants.frozen(array)
-    if copy.dtype.hasobject:
+Argument: TypeAlias = Value | PythonNumber | np.generic | float
+"""An argument of an elementwise op. A number is compiled into the expression."""
+
+
+def parameter(index: int, shape: Shape, dtype: np.dtype) -> Node:
+    """The graph's input with this number."""
+    return nodes.Input(shape, dtype, (), index)
+
+
+def as_node(value: Value) -> Node:
+    if isinstance(value, Node):
+        return value
+    array = constants.freeze(value)
+    if array.dtype.hasobject:
         raise terms.Uncovered
-    return Node("constant", copy.shape, copy.dtype, detail=copy)
+    return nodes.Constant(array.shape, array.dtype, (), array)
 
 
-def mapped(name: str, build: Callable[[list[Term]], Expr], arguments: Sequence[Argument]) -> Node:
-    nodes: list[Node] = []
+# Elementwise operations
+
+
+def _map(
+    name: str,
+    build: Callable[[tuple[Term, ...]], Expr],
+    arguments: Sequence[Argument],
+    is_cast: bool = False,
+) -> Value:
+    inputs: list[Value] = []
     given = []
-    for value, weak in arguments:
-        if isinstance(value, Node):
-            stand_in = {"f": 0.0, "i": 0}.get(value.dtype.kind) if weak else None
-            given.append(Term(Expr.input(len(nodes), value.dtype), stand_in))
-            nodes.append(value)
-        elif isinstance(value, np.generic):
-            given.append(Term(Expr.constant(value, value.dtype)))
+    for argument in arguments:
+        if isinstance(argument, PythonNumber):
+            example = {"f": 0.0, "i": 0}.get(argument.node.dtype.kind)
+            given.append(Term(Expr.input(len(inputs), argument.node.dtype), example))
+            inputs.append(argument.node)
+        elif isinstance(argument, Node | np.ndarray):
+            given.append(Term(Expr.input(len(inputs), argument.dtype)))
+            inputs.append(argument)
+        elif isinstance(argument, np.generic):
+            given.append(Term(Expr.constant(argument, argument.dtype)))
         else:
-            given.append(Term.constant(value))
-    expr = build(given)
-    unknown_ints = {
-        term.expr for term in given if term.expr.op == "input" and type(term.scalar) is int
-    }
-    for step in expr.nodes() if unknown_ints and name != "astype" else ():
+            given.append(Term.constant(argument))
+    expr = build(tuple(given))
+    unknown_ints = {t.expr for t in given if t.expr.op == "input" and type(t.scalar) is int}
+    for step in expr.nodes() if unknown_ints and not is_cast else ():
         if step.op == "cast" and step.dtype.kind in "iu" and step.args[0] in unknown_ints:
             raise TraceError(
                 f"{name}: an int made from a float argument may not fit {step.dtype}; cast "
                 "it with kw.astype"
             )
-    shape = shapes.broadcast_shapes(name, [node.shape for node in nodes] or [()])
-    return Node("map", shape, expr.dtype, tuple(nodes), expr, name)
+    shape = shapes.broadcast_shapes(name, [x.shape for x in inputs] or [()])
+    if any(isinstance(x, Node) for x in inputs):
+        return nodes.Map(shape, expr.dtype, tuple(map(as_node, inputs)), name, expr, is_cast)
+    limits.require_foldable(shape, expr.dtype)
+    return interpret(expr, inputs)
 
 
-def elementwise(op: str, *arguments: Argument) -> Node:
-    return mapped(op, lambda each: terms.apply(op, each), arguments)
+@lru_cache(maxsize=4096)
+def _row_expression(row: str, given: tuple[Term, ...]) -> Expr:
+    return terms.apply(row, given, ("x", "lo", "hi"))
 
 
-def cast(node: Node, dtype: np.dtype) -> Node:
-    if dtype == node.dtype:
-        return node
-    return mapped("astype", lambda given: terms.converted(given[0].expr, dtype), [Argument(node)])
+def elementwise(row: str, *arguments: Argument) -> Value:
+    """Apply a row of the elementwise table, or `clamp` with both of its bounds."""
+    return _map(row, lambda given: _row_expression(row, given), arguments)
 
 
-def broadcast(node: Node, shape: Shape, name: str | None = None) -> Node:
-    """`shape` must be one that the node's broadcasts to."""
-    if shape == node.shape:
-        return node
-    return Node("map", shape, node.dtype, (node,), Expr.input(0, node.dtype), name)
+def cast(x: Value, dtype: np.dtype) -> Value:
+    if dtype == x.dtype:
+        return x
+    return _map("astype", lambda given: terms.converted(given[0].expr, dtype), [x], True)
 
 
-def stored_in(op: str, node: Node, shape: Shape, dtype: np.dtype) -> Node:
-    """The node as it would be after being written to an `out` of this shape and dtype."""
+def broadcast(x: Value, shape: Sequence[int], name: str | None = None) -> Value:
+    shape = tuple(shape)
+    limits.require_shape(shape)
+    if shapes.broadcast_shapes("it", [x.shape, shape]) != shape:
+        raise ModelError(f"shape {x.shape} does not broadcast to {shape}")
+    if isinstance(x, Node):
+        expr = Expr.input(0, x.dtype)
+        return x if shape == x.shape else nodes.Map(shape, x.dtype, (x,), name, expr)
+    limits.require_foldable(shape, x.dtype)
+    return x if shape == x.shape else np.broadcast_to(x, shape)
+
+
+def write_to_out(op: str, x: Node, shape: Shape, dtype: np.dtype) -> Node:
+    """The value that an `out` of this shape and dtype holds after x is written to it."""
     try:
-        fits = shapes.broadcast_shapes(op, [node.shape, shape]) == shape
+        fits = shapes.broadcast_shapes(op, [x.shape, shape]) == shape
     except ShapeError:
         fits = False
     if not fits:
-        raise ShapeError(f"{op}: the result has shape {node.shape} but out has shape {shape}")
-    if (node.shape, node.dtype) == (shape, dtype):
-        return node
-    return Node("map", shape, dtype, (node,), terms.into(op, Expr.input(0, node.dtype), dtype))
+        raise ShapeError(f"{op}: the result has shape {x.shape} but out has shape {shape}")
+    if (x.shape, x.dtype) == (shape, dtype):
+        return x
+    return nodes.Map(shape, dtype, (x,), None, terms.into(op, Expr.input(0, x.dtype), dtype))
 
 
-def reinterpreted(node: Node, dtype: np.dtype) -> Node:
-    """`ndarray.view`. With another item size, the last axis grows or shrinks."""
-    old, new = node.dtype.itemsize, dtype.itemsize
+# Views and concatenation
+
+
+def reinterpret(x: Node, dtype: np.dtype) -> Node:
+    """As `ndarray.view`. With another item size, the last axis grows or shrinks."""
+    old, new = x.dtype.itemsize, dtype.itemsize
     if dtype.hasobject or not {old, new} <= dtypes.UNSIGNED.keys():
         raise DTypeError(
             f"view: inside jit, items must have 1, 2, 4 or 8 bytes, not {old} and {new}"
         )
     if old == new:
-        return Node(
-            "map", node.shape, dtype, (node,), Expr.input(0, node.dtype).view(dtype), "view"
-        )
-    if not node.shape or node.shape[-1] * old % new:
+        return nodes.Map(x.shape, dtype, (x,), "view", Expr.input(0, x.dtype).view(dtype), True)
+    if not x.shape or x.shape[-1] * old % new:
         raise ShapeError(
-            f"view: the last axis of {node.dtype}{list(node.shape)} does not divide into {dtype}"
+            f"view: the last axis of {x.dtype}{list(x.shape)} does not divide into {dtype}"
         )
-    return Node("reinterpret", (*node.shape[:-1], node.shape[-1] * old // new), dtype, (node,))
+    return nodes.Reinterpret((*x.shape[:-1], x.shape[-1] * old // new), dtype, (x,))
 
 
-def transposed(node: Node, axes: Sequence[int]) -> Node:
+def transpose(x: Value, axes: Sequence[int]) -> Value:
+    if isinstance(x, np.ndarray):
+        return x.transpose(axes)
     if list(axes) == list(range(len(axes))):
-        return node
-    return Node(
-        "transpose", tuple(node.shape[axis] for axis in axes), node.dtype, (node,), tuple(axes)
-    )
+        return x
+    return nodes.Transpose(tuple(x.shape[axis] for axis in axes), x.dtype, (x,), tuple(axes))
 
 
-def copied(node: Node, name: str, layouts: tuple[str, str] | None = None) -> Node:
-    return Node("copy", node.shape, node.dtype, (node,), name=name, layouts=layouts)
-
-
-def reshaped(node: Node, requested: Sequence[Any]) -> Node:
+def reshape(x: Value, requested: Sequence[Any]) -> Value:
+    """One extent may be -1."""
     shape = tuple(shapes.as_integer("reshape", "shape", n) for n in requested)
-    size, rest = prod(node.shape), prod(n for n in shape if n != -1)
+    size, rest = prod(x.shape), prod(n for n in shape if n != -1)
     if shape.count(-1) == 1 and rest > 0:
         shape = tuple(size // rest if n == -1 else n for n in shape)
     if prod(shape) != size or any(n < 0 for n in shape):
-        raise ShapeError(f"reshape: shape {node.shape} cannot become {tuple(requested)}")
-    return node if shape == node.shape else Node("reshape", shape, node.dtype, (node,))
+        raise ShapeError(f"reshape: shape {x.shape} cannot become {tuple(requested)}")
+    if shape == x.shape:
+        return x
+    return x.reshape(shape) if isinstance(x, np.ndarray) else nodes.Reshape(shape, x.dtype, (x,))
 
 
-def indexed(node: Node, key: Any) -> Node:
-    """Basic indexing: integers, slices, None and an ellipsis."""
+def index(x: Value, key: Any) -> Value:
+    """NumPy's basic indexing: integers, slices, None and an ellipsis."""
     items = list(key) if isinstance(key, tuple) else [key]
     for item in items:
         basic = item is None or item is ... or isinstance(item, slice | int | np.integer)
@@ -139,13 +187,15 @@ def indexed(node: Node, key: Any) -> Node:
                 "inside jit only integers, slices, None and ... can index, not "
                 f"{type(item).__name__}"
             )
-    spare = len(node.shape) - sum(item is not None and item is not ... for item in items)
+    spare = len(x.shape) - sum(item is not None and item is not ... for item in items)
     if spare < 0 or items.count(...) > 1:
-        raise AxisError(f"the index {key} has too many parts for shape {node.shape}")
+        raise AxisError(f"the index {key} has too many parts for shape {x.shape}")
     at = items.index(...) if ... in items else len(items)
     items[at : at + 1] = [slice(None)] * spare
+    if isinstance(x, np.ndarray):
+        return x[(*items, ...)]
 
-    extents = iter(node.shape)
+    extents = iter(x.shape)
     picked, shape = [], []
     for item in items:
         if item is None:
@@ -154,33 +204,85 @@ def indexed(node: Node, key: Any) -> Node:
             picked.append(range(next(extents))[item])
             shape.append(len(picked[-1]))
         else:
-            extent, index = next(extents), operator.index(item)
-            if not -extent <= index < extent:
+            extent, position = next(extents), operator.index(item)
+            if not -extent <= position < extent:
                 raise AxisError(
-                    f"index {index} is out of bounds for an axis of {extent} in shape {node.shape}"
+                    f"index {position} is out of bounds for an axis of {extent} in shape {x.shape}"
                 )
-            picked.append(range(index % extent, index % extent + 1))
-    if picked != [range(extent) for extent in node.shape]:
-        steps = tuple((part.start if part else 0, part.step) for part in picked)
-        node = Node("slice", tuple(map(len, picked)), node.dtype, (node,), steps)
-    return reshaped(node, shape)
+            picked.append(range(position % extent, position % extent + 1))
+    if picked != [range(extent) for extent in x.shape]:
+        starts = tuple(part.start if part else 0 for part in picked)
+        steps = tuple(part.step for part in picked)
+        x = nodes.Slice(tuple(map(len, picked)), x.dtype, (x,), starts, steps)
+    return reshape(x, shape)
 
 
-def concatenated(nodes: Sequence[Node], axis: int | None) -> Node:
+def concatenate(parts: Sequence[Value], axis: int | None) -> Value:
     if axis is None:
-        nodes, axis = [reshaped(node, [-1]) for node in nodes], 0
-    first = nodes[0].shape
+        parts, axis = [reshape(part, [-1]) for part in parts], 0
+    first = parts[0].shape
     (axis,) = shapes.normalise_axes("concatenate", "axis", axis, len(first))
-    for node in nodes:
-        if len(node.shape) != len(first) or any(
-            a != b for i, (a, b) in enumerate(zip(node.shape, first, strict=True)) if i != axis
+    for part in parts:
+        if len(part.shape) != len(first) or any(
+            a != b for i, (a, b) in enumerate(zip(part.shape, first, strict=True)) if i != axis
         ):
             raise ShapeError(
-                f"concatenate: shapes {first} and {node.shape} differ beside axis {axis}"
+                f"concatenate: shapes {first} and {part.shape} differ beside axis {axis}"
             )
-    kinds = {dtypes.native(node.dtype) for node in nodes}
-    dtype = kinds.pop() if len(kinds) == 1 else promotion.common([node.dtype for node in nodes])[0]
-    shape = (*first[:axis], sum(node.shape[axis] for node in nodes), *first[axis + 1 :])
-    return Node(
-        "concatenate", shape, dtype, tuple(cast(node, dtype) for node in nodes), axis, "concatenate"
-    )
+    kinds = {dtypes.native(part.dtype) for part in parts}
+    dtype = kinds.pop() if len(kinds) == 1 else promotion.common([x.dtype for x in parts])[0]
+    shape = (*first[:axis], sum(part.shape[axis] for part in parts), *first[axis + 1 :])
+    arrays = [part for part in parts if isinstance(part, np.ndarray)]
+    if len(arrays) == len(parts):
+        limits.require_foldable([prod(shape)], dtype)
+        return np.concatenate(arrays, axis)
+    args = tuple(as_node(cast(as_node(part), dtype)) for part in parts)
+    return nodes.Concatenate(shape, dtype, args, "concatenate", axis)
+
+
+# Calls of ops
+
+
+def call_elementwise(
+    op: Elementwise, operands: Mapping[str, Argument], options: Mapping[str, Any]
+) -> Value | None:
+    """None if the op must be a `call`, because only a user's kernels compute with the dtype."""
+
+    def build(given: tuple[Term, ...]) -> Expr:
+        return op.expression(tuple(operands), given, op.options(options))
+
+    try:
+        return _map(op.name, build, [*operands.values()], isinstance(op, Astype))
+    except Opaque:
+        return None
+
+
+def call(op: Op, operands: Mapping[str, Value], options: Mapping[str, Any]) -> list[Value]:
+    """Each result of the op. `options` has a value for all of its options."""
+    names, given = tuple(operands), [*operands.values()]
+    arrays = [x for x in given if isinstance(x, np.ndarray)]
+    if len(arrays) == len(given):
+        problem = op.problem(names, tuple(map(Operand.of, arrays)), options, None)
+        for output in problem.outputs:
+            limits.require_foldable(output.shape, output.dtype)
+        results = op.reference(problem, arrays)
+        pairs = zip(results if problem.later_outputs else [results], problem.outputs, strict=True)
+        return [np.array(np.broadcast_to(result, output.shape)) for result, output in pairs]
+
+    args, layouts = tuple(map(as_node, given)), None
+    inputs = tuple(Operand(arg.dtype, arg.shape) for arg in args)
+    if isinstance(op, copies.Copy):
+        if "source" in options:
+            layouts = (str(Layout(options["source"])), str(Layout(options["target"])))
+        if op.permutes(inputs[0], options):
+            x = as_node(transpose(args[0], op.axes(args[0].shape, options)))
+            return [nodes.Copy(x.shape, x.dtype, (x,), op.name, layouts)]
+    problem = op.problem(names, inputs, options, None)
+    if not op.builtin:
+        learn_output(Task(op, problem, True), None)
+    first, *later = problem.outputs
+    node = nodes.Call(first.shape, first.dtype, args, op.name, op, options, problem, layouts)
+    return [
+        node,
+        *(nodes.LaterResult(x.shape, x.dtype, (node,), n) for n, x in enumerate(later, start=1)),
+    ]

@@ -1,4 +1,7 @@
-"""A graph's constants. Plans for different shapes share them, and all that is made from them."""
+"""A graph's constant arrays.
+
+Equal constants are one array, so graphs for different shapes share them and their packed copies.
+"""
 
 from collections.abc import Hashable
 from typing import Any
@@ -30,8 +33,8 @@ def _shared_copy(array: np.ndarray) -> np.ndarray:
     return known
 
 
-def frozen(array: Any, copy: bool = True) -> np.ndarray:
-    """A read-only array that tracing takes as it is. With no `copy`, the caller gives it up."""
+def freeze(array: Any, copy: bool = True) -> np.ndarray:
+    """A read-only copy that a graph may keep. Without `copy`, the caller gives the array up."""
     if is_frozen(array):
         return array  # type: ignore[no-any-return]
     own = np.asarray(array)

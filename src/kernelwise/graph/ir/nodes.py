@@ -1,52 +1,110 @@
-"""The graph. A node is a value, and points to those it is made from.
+"""The graph's nodes. A node is one array value, and `args` are the nodes that it is made from.
 
-| kind | detail | meaning |
-|---|---|---|
-| input | its index | an argument: an array, or a Python float |
-| constant | the array | |
-| map | an `Expr` | the expression over the arguments, broadcast together |
-| transpose | the axes | |
-| slice | (start, step) per axis | |
-| reshape | | in C order |
-| reinterpret | | the same bytes, with items of another size along the last axis |
-| copy | | the same values; as a result, C-contiguous |
-| concatenate | the axis | |
-| call | an `Invocation` | an op that is not a sweep |
+Each kind of node has a class. Front ends make them through `builder`, and none is ever changed.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 
+from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.shapes import Shape
-from kernelwise.dispatch.calls.op_function import OpFunction
+from kernelwise.core.kernels.problem import Problem
+from kernelwise.ops.definition import Op
 
-VIEWS = ("transpose", "slice", "reshape")  # the kinds that only change how memory is read
 
-
-@dataclass(eq=False, repr=False, slots=True)
+@dataclass(eq=False, repr=False)
 class Node:
-    """Never changed once made."""
-
-    kind: str
     shape: Shape
     dtype: np.dtype
-    args: tuple[Node, ...] = ()
-    detail: Any = None
-    name: str | None = None  # of the op, for reports
-    layouts: tuple[str, str] | None = None  # what a `convert_layout` says of its input and result
+    args: tuple[Node, ...]
 
-    def with_args(self, args: tuple[Node, ...]) -> Node:
-        if args == self.args:
-            return self
-        return Node(self.kind, self.shape, self.dtype, args, self.detail, self.name, self.layouts)
+    def with_args(self, args: tuple[Node, ...]) -> Self:
+        """The same operation on other nodes, which have the same shapes and dtypes."""
+        return self if args == self.args else replace(self, args=args)
 
 
-class Invocation(NamedTuple):
-    function: OpFunction[..., Any]
-    names: tuple[str, ...]  # the parameters that the node's arguments go to
+@dataclass(eq=False, repr=False)
+class Input(Node):
+    """An argument of the function: an array, or a Python float."""
+
+    index: int
+
+
+@dataclass(eq=False, repr=False)
+class Constant(Node):
+    array: np.ndarray
+
+
+@dataclass(eq=False, repr=False)
+class Operation(Node):
+    """A node that reports list under its `name`, if it has one."""
+
+    name: str | None
+
+
+@dataclass(eq=False, repr=False)
+class Map(Operation):
+    """An elementwise expression over the arguments, which are broadcast together."""
+
+    expr: Expr
+    is_cast: bool = False  # as in NumPy, a cast keeps the memory order of its argument
+
+
+@dataclass(eq=False, repr=False)
+class Copy(Operation):
+    """The same values. As a result of the graph, they are C-contiguous."""
+
+    layouts: tuple[str, str] | None = None  # of the argument and the result, if they were stated
+
+
+@dataclass(eq=False, repr=False)
+class Concatenate(Operation):
+    axis: int
+
+
+@dataclass(eq=False, repr=False)
+class Call(Operation):
+    """A call of an op that has kernels of its own. The node's value is the op's first result.
+
+    `problem` describes the call on C-contiguous arguments. Its `detail` is the op's typed record.
+    """
+
+    op: Op
     options: Mapping[str, Any]
+    problem: Problem
+    layouts: tuple[str, str] | None = None  # as for `Copy`
+
+
+@dataclass(eq=False, repr=False)
+class LaterResult(Node):
+    """A result after the first of the `Call` that is its argument."""
+
+    index: int
+
+
+class Reindex(Node):
+    """A node that only changes how its argument's elements are indexed."""
+
+
+@dataclass(eq=False, repr=False)
+class Transpose(Reindex):
+    axes: tuple[int, ...]
+
+
+@dataclass(eq=False, repr=False)
+class Slice(Reindex):
+    starts: tuple[int, ...]
+    steps: tuple[int, ...]
+
+
+class Reshape(Reindex):
+    """It reads and writes in C order."""
+
+
+class Reinterpret(Node):
+    """The same bytes, as items of another size along the last axis."""

@@ -14,7 +14,7 @@ import numpy as np
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.layouts import Layout
 from kernelwise.core.kernels.derived import derived
-from kernelwise.graph.ir.nodes import Node
+from kernelwise.graph.ir.nodes import Copy
 from kernelwise.graph.layout import modes, storage
 from kernelwise.graph.layout.frames import Frames
 from kernelwise.graph.layout.modes import Mode, Storages, seen_in
@@ -64,8 +64,8 @@ def conversions(
             end if len(end.shape) > len(view.shape) else storage.split(end, channel, block)
             for end in ends
         )
-    origin = Node("copy", view.shape, view.dtype, name="convert_layout")
-    yield Step((read,), written, (origin,), Expr.input(0, view.dtype)), ends[0], ends[1]
+    origin = Copy(view.shape, view.dtype, (), "convert_layout")
+    yield Step((read,), (written,), (origin,), Expr.input(0, view.dtype)), ends[0], ends[1]
 
 
 def _relaid_constant(buffer: Buffer, wanted: Storage) -> Buffer:
@@ -78,7 +78,7 @@ def _relaid_constant(buffer: Buffer, wanted: Storage) -> Buffer:
             source = storage.split(source, wanted.axis, wanted.block)
         memory = np.empty(operand.nbytes, np.uint8)
         copy = np.ndarray(operand.shape, operand.dtype, memory, 0, operand.strides)
-        copy[...] = source.of_constant()
+        copy[...] = source.constant_values()
         return copy
 
     return constant_buffer(derived([array], wanted, make))
@@ -89,10 +89,11 @@ class _Arranger:
         self.placed: list[Placed] = []
         written, firsts = defaultdict(list), dict[Buffer, Storage | None]()
         for step, own in zip(steps, storages, strict=True):
-            written[step.output.buffer].append(step.output)
-            firsts.setdefault(step.output.buffer, own[-1])
+            for output, wanted in zip(step.outputs, own[len(step.inputs) :], strict=True):
+                written[output.buffer].append(output)
+                firsts.setdefault(output.buffer, wanted)
         self._homes = {buffer: home_of(firsts[buffer], each) for buffer, each in written.items()}
-        self._last_writers = {step.output.buffer: step for step in steps}
+        self._last_writers = {view.buffer: step for step in steps for view in step.outputs}
         self._copies: dict[tuple[Buffer, Storage | None], Buffer] = {}
         self._asked: dict[Buffer, Layout | None] = {}
 
@@ -136,20 +137,23 @@ class _Arranger:
             seen_in(view, wanted, self._copy(view, wanted, frame, layout))
             for view, wanted, frame, layout in zip(step.inputs, own, known, asked, strict=False)
         ]
-        output, buffer = step.output, step.output.buffer
-        home = self._homes[buffer]
-        written = shared = self._buffer(buffer, home)
-        if own[-1] != home:
-            operand = own[-1].operand(buffer.operand) if own[-1] else buffer.operand
-            written = Buffer("temporary", operand)
-        views.append(seen_in(output, own[-1], written))
+        outputs = [*zip(step.views, own, known, strict=True)][len(step.inputs) :]
+        for output, wanted, _ in outputs:
+            written = self._buffer(output.buffer, self._homes[output.buffer])
+            if wanted != self._homes[output.buffer]:
+                whole = output.buffer.operand
+                written = Buffer("temporary", wanted.operand(whole) if wanted else whole)
+            views.append(seen_in(output, wanted, written))
         self.placed.append(Placed(modes.posed(step, frames, mode, views), views, frames, asked))
-        if written is not shared:
-            self._convert(output, (own[-1], home), (written, shared), known[-1], (mode.write, None))
-        else:
-            self._asked[buffer] = mode.write
-        if buffer.role == "result" and self._last_writers[buffer] is step:
-            self._copy(output, None, known[-1], None)
+        for (output, wanted, frame), view in zip(outputs, views[len(step.inputs) :], strict=True):
+            buffer, home = output.buffer, self._homes[output.buffer]
+            if wanted != home:
+                buffers = view.buffer, self._buffer(buffer, home)
+                self._convert(output, (wanted, home), buffers, frame, (mode.write, None))
+            else:
+                self._asked[buffer] = mode.write
+            if buffer.role == "result" and self._last_writers[buffer] is step:
+                self._copy(output, None, frame, None)
 
 
 def arranged(

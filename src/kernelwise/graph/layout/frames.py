@@ -8,56 +8,38 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
-from kernelwise.core.arrays import shapes
 from kernelwise.core.arrays.layouts import Layout
 from kernelwise.graph.layout.storage import Frame, buffer_letters, view_letters
 from kernelwise.graph.lower.steps import Step
 from kernelwise.graph.lower.views import Buffer, View
 from kernelwise.ops import windows
-from kernelwise.ops.reductions import Reduce
 
 Frames = tuple[Frame | None, ...]
 """For each of a step's views. Weights and the like have none."""
 
-_ALONG_LAST_AXES = ("matmul", "linear")
-_ALONG_ANY_AXES = ("softmax", "layer_norm", "sum", "mean", "max", "min")
-TAKES_LAYOUT = ("conv", "conv_transpose", "max_pool", "avg_pool", "batch_norm")
-
-
-def worked_axes(step: Step) -> tuple[int, ...]:
-    """Those that a reduction, softmax or layer norm runs along."""
-    axis, rank = step.call.options["axis"], len(step.inputs[0].shape)
-    return tuple(range(rank)) if axis is None else shapes.normalise_axes("", "axis", axis, rank)
-
 
 def stated_layout(step: Step, products: bool) -> Layout | None:
     """With `products`, a matrix product states that its last axis holds the channels."""
-    op, rank = step.op, len(step.output.shape)
-    if op.builtin and op.name in TAKES_LAYOUT:
-        options, given = step.call.options, [view.shape for view in step.inputs]
-        spatial = windows.window_rank(op.name, given, options)
-        return Layout(windows.roles_of(op.name, options["layout"], given[0], spatial, 0).layout)
-    if products and op.builtin and op.name in _ALONG_LAST_AXES and 2 <= rank <= 5:
-        return (
-            Layout(f"N{windows.SPATIAL[rank - 2]}C") if len(step.inputs[0].shape) == rank else None
-        )
+    roles, rank = step.axis_roles, len(step.output.shape)
+    if roles and roles.layout:
+        return Layout(roles.layout)
+    if roles and roles.channels_last and products and 2 <= len(step.inputs[0].shape) == rank <= 5:
+        return Layout(f"N{windows.SPATIAL[rank - 2]}C")
     return None
 
 
 def _spread(step: Step, frame: Frame) -> Frames | None:
     """Every view's frame, given that of the step's first input, or of a sweep's output."""
-    op, count = step.op, len(step.inputs)
     if step.expr is not None:
-        return (frame,) * (count + 1)
-    if isinstance(op, Reduce):
-        dropped = worked_axes(step) if len(step.output.shape) < len(frame) else ()
-        kept = tuple(letter for axis, letter in enumerate(frame) if axis not in dropped)
-        return (*[frame] * count, kept)
-    known = op.builtin and op.name in (*TAKES_LAYOUT, *_ALONG_LAST_AXES, *_ALONG_ANY_AXES)
-    if not known or len(step.output.shape) != len(frame):
+        return (frame,) * len(step.views)
+    if (roles := step.axis_roles) is None or len(step.outputs) > 1:
         return None
-    own = len(step.call.names)
-    return (frame, *[None] * (own - 1), *[frame] * (count - own + 1))
+    dropped = roles.combined or () if len(step.output.shape) < len(frame) else ()
+    result = tuple(letter for axis, letter in enumerate(frame) if axis not in dropped)
+    if len(result) != len(step.output.shape):
+        return None
+    weights = len(step.call.args) - 1
+    return (frame, *[None] * weights, *[frame] * (len(step.inputs) - weights - 1), result)
 
 
 def frames_of(steps: Sequence[Step], products: bool) -> list[Frames | None]:

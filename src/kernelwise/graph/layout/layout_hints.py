@@ -35,12 +35,13 @@ def require_known_targets(hints: Sequence[LayoutHint]) -> None:
 
 
 def concern_products(hints: Sequence[LayoutHint]) -> bool:
-    return any(hint.target in ("fully_connected", "matmul", "linear") for hint in hints)
+    targets = (OPS[h.target].kind if h.target in OPS else h.target for h in hints)
+    return "fully_connected" in targets
 
 
 def _rank(step: Step, frames: Frames | None) -> int:
     if frames is None or frames[0] is None:
-        return len(step.views[0 if step.op.kind == "reduction" else -1].shape)
+        return len((step.inputs[0] if step.op.kind == "reduction" else step.output).shape)
     return len(set(frames[0]) - {None}) + frames[0].count(None)
 
 

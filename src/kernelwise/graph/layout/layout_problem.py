@@ -39,7 +39,7 @@ class _State(NamedTuple):
 class _Uses(NamedTuple):
     """The steps that use a buffer, and the positions of their views of it."""
 
-    writers: list[int]
+    writers: list[tuple[int, int]]
     readers: dict[int, list[int]]
 
 
@@ -55,14 +55,15 @@ class Puzzle:
         ]
         uses: dict[Buffer, _Uses] = defaultdict(lambda: _Uses([], defaultdict(list)))
         for number, step in enumerate(steps):
-            uses[step.output.buffer].writers.append(number)
+            for position, view in enumerate(step.outputs, start=len(step.inputs)):
+                uses[view.buffer].writers.append((number, position))
             for position, view in enumerate(step.inputs):
                 if view.buffer.role != "constant":  # which is converted once, ahead
                     uses[view.buffer].readers[number].append(position)
         self._buffers = [(buffer, own, self._add(buffer, own)) for buffer, own in uses.items()]
 
     def _add(self, buffer: Buffer, uses: _Uses) -> dict[_State, int]:
-        written = [[choice.storages[-1] for choice in self._choices[n]] for n in uses.writers]
+        written = [[choice.storages[at] for choice in self._choices[n]] for n, at in uses.writers]
         read = [
             [frozenset([choice.storages[at] for at in positions]) for choice in self._choices[n]]
             for n, positions in uses.readers.items()
@@ -86,8 +87,8 @@ class Puzzle:
         }
         unary = [sum(costs[home, copy] for copy in copies) for home, copies in states]
         self._factors.append(Factor((variable,), np.array(unary, float)))
-        for number, each in zip(uses.writers, written, strict=True):
-            part, first = self._steps[number].output, number == uses.writers[0]
+        for (number, at), each in zip(uses.writers, written, strict=True):
+            part, first = self._steps[number].views[at], (number, at) == uses.writers[0]
             copying = {
                 (own, home): inf if first and homes[own] != home else convert(part, own, home)
                 for own, home in product(set(each), set(homes.values()))
@@ -102,14 +103,14 @@ class Puzzle:
         return {state: index for index, state in enumerate(states)}
 
     def _home(self, uses: _Uses, first: Storage | None) -> Storage | None:
-        return first and home_of(first, [self._steps[n].output for n in uses.writers])
+        return first and home_of(first, [self._steps[n].views[at] for n, at in uses.writers])
 
     def _values(self, picks: Sequence[int]) -> list[int]:
         """Every variable's value, given the steps'."""
         taken = [each[pick].storages for each, pick in zip(self._choices, picks, strict=True)]
         values = list(picks)
         for buffer, uses, states in self._buffers:
-            home = self._home(uses, taken[uses.writers[0]][-1] if uses.writers else None)
+            home = self._home(uses, next((taken[n][at] for n, at in uses.writers), None))
             copies = {taken[n][at] for n, positions in uses.readers.items() for at in positions}
             copies |= {None} if buffer.role == "result" else set()
             values.append(states[_State(home, frozenset(copies - {home}))])

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from kernelwise.core.arrays.layouts import Layout
 from kernelwise.graph.layout import storage
-from kernelwise.graph.layout.frames import TAKES_LAYOUT, Frames, worked_axes
+from kernelwise.graph.layout.frames import Frames
 from kernelwise.graph.layout.storage import Frame, Storage
 from kernelwise.graph.lower.steps import Step
 from kernelwise.graph.lower.views import Buffer, View
-from kernelwise.ops.convolutions import Conv
 
 Storages = tuple[Storage | None, ...]
 """For each of a step's views. None leaves its buffer as it is."""
@@ -59,18 +58,17 @@ def _takes_blocks(step: Step, frames: Frames, mode: Mode) -> bool:
         return False
     if mode.read and mode.read.block not in (None, block):
         return False
-    channel = frame.index("C")
-    if isinstance(step.op, Conv):  # whose two sides have channels of their own
+    channel, roles = frame.index("C"), step.axis_roles
+    if roles and roles.new_channels:
         return not (mode.write and mode.write.block) or step.output.shape[channel] % block == 0
-    along_axes = step.expr is None and step.op.name not in TAKES_LAYOUT
-    if along_axes and ("axis" not in step.call.options or channel in worked_axes(step)):
+    if roles and not roles.layout and (roles.combined is None or channel in roles.combined):
         return False
     return step.views[0].shape[channel] % block == 0
 
 
 def layouts_of_views(step: Step, mode: Mode) -> list[Layout | None]:
     reads = len(step.inputs) if step.expr or step.prologue else 1
-    return [mode.read] * reads + [mode.write] * (len(step.inputs) + 1 - reads)
+    return [mode.read] * reads + [mode.write] * (len(step.views) - reads)
 
 
 def storages(step: Step, frames: Frames | None, mode: Mode) -> Storages | None:
@@ -116,15 +114,16 @@ def _in_blocks(view: View, frame: Frame, block: int) -> View:
 
 def posed(step: Step, frames: Frames | None, mode: Mode, views: Sequence[View]) -> Step:
     """The step over views in the mode's storages, stated as a caller would in that layout."""
+    count, roles = len(step.inputs), step.axis_roles
     if frames is None or mode == AS_WRITTEN:
-        return step._replace(inputs=tuple(views[:-1]), output=views[-1])
+        return step._replace(inputs=tuple(views[:count]), outputs=tuple(views[count:]))
     views, block = list(views), mode.block
     framed = {at: frame for at, frame in enumerate(frames) if frame is not None}
     if block:
         for at, frame in framed.items():
             views[at] = _in_blocks(views[at], frame, block)
     options = None if step.expr else dict(step.call.options)
-    if options and step.op.name in TAKES_LAYOUT:
+    if options and roles and roles.layout:
         layout, letters = mode.write or mode.read, framed[0]
         assert layout is not None
         order = [letters.index(letter) for letter in layout.axes if letter in letters]
@@ -136,9 +135,9 @@ def posed(step: Step, frames: Frames | None, mode: Mode, views: Sequence[View]) 
             options |= {"result_block": written} if written != read else {}
         for at in framed:
             views[at] = views[at].transposed(order)
-    elif options and "axis" in options and block:
-        options["axis"] = worked_axes(step)
-    return step._replace(inputs=tuple(views[:-1]), output=views[-1], options=options)
+    elif options and roles and block:
+        options["axis"] = roles.combined
+    return step._replace(inputs=tuple(views[:-1]), outputs=(views[-1],), options=options)
 
 
 def layout_name(view: View, frame: Frame | None, asked: Layout | None) -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from kernelwise.graph.lower.views import Buffer
 
 _ALIGNMENT = 64
-_FAN = 16  # a period is one step, or so many shorter periods
+_FAN = 16  # a period of time is one step, or this many shorter periods
 
 Period = tuple[int, int]  # its length in steps, and its number among those of that length
 
@@ -23,7 +23,7 @@ def lifetimes(steps: Sequence[Sequence[Buffer]]) -> dict[Buffer, range]:
 
 
 def _periods(span: range) -> Iterator[Period]:
-    """The fewest that make up the span, so that a long life costs little more than a short one."""
+    """The fewest periods that cover the span. A long lifetime then costs little to look up."""
     time = span.start
     while time < span.stop:
         length = 1
@@ -34,7 +34,7 @@ def _periods(span: range) -> Iterator[Period]:
 
 
 def _take(edges: list[int], start: int, end: int) -> None:
-    """`edges` are the starts and ends, in turn, of the runs of bytes that are taken."""
+    """Mark bytes as taken. `edges` alternates between the starts and the ends of taken runs."""
     first, last = bisect_left(edges, start), bisect_right(edges, end)
     edges[first:last] = (start, end)[first % 2 : 2 - last % 2]
 

@@ -1,51 +1,48 @@
-"""The memory order that each value would have if the function ran eagerly. Results keep it."""
+"""Finds the memory order that each value would have in an eager run. Results keep that order."""
 
 from collections.abc import Sequence
 
 from kernelwise.core.arrays import shapes
 from kernelwise.core.kernels.problem import Operand
-from kernelwise.graph.ir.nodes import VIEWS, Node
+from kernelwise.graph.ir.nodes import Call, Concatenate, Constant, Input, Map, Node, Reindex
 from kernelwise.graph.lower.views import Buffer, View, new_buffer
 
 
 def _order_of(node: Node, args: list[View]) -> list[int] | None:
-    if node.kind == "map" and node.name in ("astype", "view") and args:
+    if isinstance(node, Map) and node.is_cast and args:
         return shapes.order_by_stride(args[0].shape, args[0].strides, args[0].dtype.itemsize)
-    if node.kind == "map" and args:
+    if isinstance(node, Map) and args:
         return shapes.kept_order([arg.broadcast(node.shape).strides for arg in args])
-    if node.kind == "concatenate":
+    if isinstance(node, Concatenate):
         return shapes.kept_order([arg.broadcast(arg.shape).strides for arg in args])
-    if node.kind == "call" and node.detail.function.op.builtin:
-        function, names, options = node.detail
+    if isinstance(node, Call) and node.op.builtin:
         inputs = tuple(Operand(arg.dtype, arg.shape, arg.strides) for arg in args)
-        output = function.op.problem(names, inputs, options, None).output
+        output = node.op.problem(node.problem.names, inputs, node.options, None).output
         return shapes.order_by_stride(output.shape, output.strides, output.dtype.itemsize)
     return None
 
 
-def written_orders(
-    nodes: Sequence[Node], inputs: Sequence[Operand]
-) -> dict[Node, list[int] | None]:
+def eager_orders(nodes: Sequence[Node], inputs: Sequence[Operand]) -> dict[Node, list[int] | None]:
     """Each node's axes, outermost first; None for C order."""
     orders: dict[Node, list[int] | None] = {}
-    odd: dict[Node, View] = {}  # those that are not C-contiguous, as eager ops would leave them
+    strided: dict[Node, View] = {}  # the values that would not be C-contiguous
 
     def eager(node: Node) -> View:
-        return odd.get(node) or new_buffer("temporary", node.dtype, node.shape).whole
+        return strided.get(node) or new_buffer("temporary", node.dtype, node.shape).whole
 
     for node in nodes:
         view = None
-        if node.kind in ("input", "constant"):
-            operand = inputs[node.detail] if node.kind == "input" else Operand.of(node.detail)
-            view = None if operand.contiguous else Buffer(node.kind, operand).whole
-        elif node.kind in VIEWS:
-            view = eager(node.args[0]).through(node)
-        elif any(arg in odd for arg in node.args):
+        if isinstance(node, Input | Constant):
+            operand = inputs[node.index] if isinstance(node, Input) else Operand.of(node.array)
+            view = None if operand.contiguous else Buffer("input", operand).whole
+        elif isinstance(node, Reindex):
+            view = eager(node.args[0]).reindex(node)
+        elif any(arg in strided for arg in node.args):
             order = _order_of(node, [*map(eager, node.args)])
             view = new_buffer("temporary", node.dtype, node.shape, order).whole
         orders[node] = view and shapes.order_by_stride(
             view.shape, view.strides, view.dtype.itemsize
         )
         if view and orders[node] is not None:
-            odd[node] = view
+            strided[node] = view
     return orders

@@ -25,10 +25,10 @@ def link(
     input_count: int,
     results: Sequence[Buffer],
     has_out: bool,
-    several: bool,
+    returns_tuple: bool,
     site: Device,
 ) -> Callable[..., Any]:
-    """The program takes the inputs, then `out` if there is one. It gives a tuple if `several`."""
+    """The program takes the inputs, then `out` if there is one."""
     # A plan's extras become buffers like any other, which its step alone uses.
     operands = [
         (*step.views, *map(_extra, plan.extras)) for step, plan in zip(steps, plans, strict=True)
@@ -69,6 +69,6 @@ def link(
         tuple(buffer.array for buffer in constants if buffer.array is not None),
         tuple(allocations),
         tuple(launches),
-        returned if several else returned[0],
+        returned if returns_tuple else returned[0],
         True,
     )

@@ -5,57 +5,55 @@ from collections.abc import Hashable, Sequence
 from math import prod
 from typing import NamedTuple
 
-from kernelwise.graph.ir.nodes import VIEWS, Node
-from kernelwise.ops.reductions import Reduce
+from kernelwise.graph.ir.nodes import Call, Concatenate, Copy, Map, Node, Reindex, Reshape, Slice
 
-_REPEATS = 4  # by a broadcast, from which a value counts as shared
-_THIN = 4  # times smaller than a value, from which a slice of it is computed apart
-_OVERLAP = 1.5  # times a value's size, that its slices must read in all to count as sharing it
+# A value counts as shared if a broadcast repeats it this often,
+_REPEATS = 4
+# or if its slices together read this many times its size.
+_OVERLAP = 1.5
+# A slice that is this many times smaller than a value is computed apart from it.
+_THIN = 4
 
 
 class Part(NamedTuple):
     """One argument of a concatenation."""
 
-    whole: Node
+    whole: Concatenate
     number: int
     start: int
 
 
 class Readers(NamedTuple):
     shared: set[Node]  # the elementwise values that fusing would compute more than once
-    only_reduced: set[Node]  # those of which nothing but reductions and thin slices is kept
-    parts: dict[Node, Part]  # those that a concatenation holds, perhaps reshaped
-
-
-def is_reduction(node: Node) -> bool:
-    return node.kind == "call" and isinstance(node.detail.function.op, Reduce)
+    only_reduced: set[Node]  # the values that only reductions and thin slices read
+    parts: dict[Node, Part]  # the values that a concatenation holds, perhaps reshaped
 
 
 def _shared(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
-    passes: dict[Node, set[Hashable]] = defaultdict(set)  # that each is fused into
+    passes: dict[Node, set[Hashable]] = defaultdict(set)  # the passes that compute each
     for number, node in enumerate(results):
         passes[node].add(number)
     sliced = Counter[Node]()  # how many of its elements are read through slices
-    read_whole, shared = set(), set()
+    read_whole, shared = set[Node](), set[Node]()
     for node in reversed(nodes):
         size = prod(node.shape)
         overlaps = sliced[node] + size * (node in read_whole) >= _OVERLAP * size > 0
-        if node.kind == "map" and (len(passes[node]) > 1 or overlaps):
+        if isinstance(node, Map) and (len(passes[node]) > 1 or overlaps):
             shared.add(node)
         for index, arg in enumerate(node.args):
-            if node.kind == "slice":
+            if isinstance(node, Slice):
                 sliced[arg] += size
             else:
                 read_whole.add(arg)
-            repeated = node.kind == "map" and size >= _REPEATS * prod(arg.shape)
+            repeated = isinstance(node, Map) and size >= _REPEATS * prod(arg.shape)
             # What a call reads is stored anyway, and an epilogue cannot follow these views.
-            viewed = node.kind in ("reshape", "slice") and all(
-                getattr(each, "kind", None) in VIEWS for each in passes[node]
+            viewed = isinstance(node, Reshape | Slice) and all(
+                isinstance(each, Reindex) for each in passes[node]
             )
             if repeated or viewed:
                 passes[arg].add(None)
-            if node.kind in ("call", "concatenate"):
-                passes[arg].add((node, index) if node.kind == "concatenate" else arg)
+            if isinstance(node, Call | Concatenate):
+                passes[arg].add((node, index) if isinstance(node, Concatenate) else arg)
             else:
                 passes[arg] |= {node} if node in shared else passes[node]
     return shared
@@ -64,26 +62,26 @@ def _shared(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
 def _only_reduced(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
     kept = set(results)
     for node in reversed(nodes):
-        fuses = node.kind in ("map", "copy", *VIEWS) and node not in kept
-        thin = node.kind == "slice" and _THIN * prod(node.shape) <= prod(node.args[0].shape)
-        if not (fuses or thin or is_reduction(node)):
+        fuses = isinstance(node, Map | Copy | Reindex) and node not in kept
+        thin = isinstance(node, Slice) and _THIN * prod(node.shape) <= prod(node.args[0].shape)
+        if not (fuses or thin or (isinstance(node, Call) and node.op.takes_prologue)):
             kept.update(node.args)
     return set(nodes) - kept
 
 
 def _parts(nodes: Sequence[Node]) -> dict[Node, Part]:
     parts: dict[Node, Part] = {}
-    for whole in (node for node in nodes if node.kind == "concatenate"):
+    for whole in (node for node in nodes if isinstance(node, Concatenate)):
         start = 0
         for index, arg in enumerate(whole.args):
             source = arg
-            while source.kind == "reshape":
+            while isinstance(source, Reshape):
                 source = source.args[0]
             parts.setdefault(source, Part(whole, index, start))
-            start += arg.shape[whole.detail]
+            start += arg.shape[whole.axis]
     return parts
 
 
 def readers_of(nodes: Sequence[Node], results: Sequence[Node]) -> Readers:
-    """Each of the nodes comes after its arguments."""
+    """`nodes` is in topological order."""
     return Readers(_shared(nodes, results), _only_reduced(nodes, results), _parts(nodes))

@@ -5,8 +5,6 @@ from kernelwise.core.kernels.problem import Operand
 from kernelwise.core.settings import Settings
 from kernelwise.dispatch.calls.base import with_hints
 from kernelwise.graph.lower.steps import Step
-from kernelwise.ops import epilogue, reductions
-from kernelwise.ops.products import SumOfProducts
 from kernelwise.ops.sweeps import FUSED
 from kernelwise.tuning.task import Task
 
@@ -16,25 +14,18 @@ def _task(step: Step, site: Device) -> Task:
     output = step.output.operand_on(site)
     if step.expr is not None:
         return Task(FUSED, FUSED.chain(step.expr, inputs, output))
-    function, names, options = step.call
-    op, options = function.op, step.options or options
+    op, names, options = step.op, step.call.problem.names, step.options or step.call.options
     if step.prologue is not None:
-        problem = op.problem(
-            names, (Operand(step.prologue.dtype, step.inputs[0].shape),), options, output
-        )
-        return Task(op, reductions.preceded_by(problem, step.prologue, inputs))
+        argument = Operand(step.prologue.dtype, step.inputs[0].shape)
+        problem = op.problem(names, (argument,), options, output)
+        return Task(op, op.with_prologue(problem, step.prologue, inputs))
     if step.epilogue is None:
         problem = op.problem(names, inputs, options, output)
     else:
         problem = op.problem(names, inputs[: len(names)], options, None)
-        problem = epilogue.followed_by(problem, step.epilogue, inputs[len(names) :], output)
-    if (
-        isinstance(op, SumOfProducts)
-        and problem.detail
-        and (weight := step.inputs[1].of_constant()) is not None
-    ):
-        problem = epilogue.with_known_weight(problem, weight)
-    return Task(op, problem)
+        problem = op.with_epilogue(problem, step.epilogue, inputs[len(names) :], output)
+    problem.later_outputs = tuple([view.operand_on(site) for view in step.outputs[1:]])
+    return Task(op, op.with_constants(problem, lambda n: step.inputs[n].constant_values()))
 
 
 def task_of(step: Step, settings: Settings) -> Task:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
+from operator import mul
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,17 +14,16 @@ from kernelwise.core.arrays import shapes
 from kernelwise.core.arrays.devices import HOST, Device
 from kernelwise.core.arrays.shapes import Shape, Strides
 from kernelwise.core.kernels.problem import Operand
-from kernelwise.graph.ir.nodes import Node
+from kernelwise.graph.ir.nodes import Reindex, Slice, Transpose
+
+Role: TypeAlias = Literal["input", "constant", "result", "temporary"]
 
 
 @dataclass(eq=False, slots=True)
 class Buffer:
-    """Never changed once made.
+    """A block of memory. A temporary lives in the arena. A buffer is never changed once made."""
 
-    `role` is `input`, `constant`, `result`, or `temporary` for one that lives in the arena.
-    """
-
-    role: str
+    role: Role
     operand: Operand
     index: int = 0  # of an input
     array: np.ndarray | None = None  # of a constant
@@ -45,7 +45,7 @@ class View(NamedTuple):
         return self.operand_on(HOST)
 
     def operand_on(self, site: Device) -> Operand:
-        """A host's plan is reused for arrays at any address, and another device's is not."""
+        """Its alignment depends on the device, since a CPU's plan is reused at any address."""
         base = self.buffer.operand
         if base.scalar is not None:
             return base
@@ -53,8 +53,8 @@ class View(NamedTuple):
         start = self.offset | (64 if self.buffer.role == "temporary" else known)
         return Operand(self.dtype, self.shape, self.strides, start & -start)
 
-    def of_constant(self) -> np.ndarray | None:
-        """Its values, if they are a constant's."""
+    def constant_values(self) -> np.ndarray | None:
+        """The elements, if the buffer is a constant."""
         array = self.buffer.array
         if array is None or not array.size:
             return None
@@ -66,7 +66,7 @@ class View(NamedTuple):
         return View(self.buffer, self.offset, self.dtype, shape, strides)
 
     def transposed(self, axes: Sequence[int | None]) -> View:
-        """None adds an axis of one, and such an axis may be left out."""
+        """None in `axes` adds an axis of extent 1. Such an axis may also be left out."""
         shape = tuple([1 if axis is None else self.shape[axis] for axis in axes])
         strides = tuple([0 if axis is None else self.strides[axis] for axis in axes])
         return View(self.buffer, self.offset, self.dtype, shape, strides)
@@ -75,23 +75,19 @@ class View(NamedTuple):
         shape = (*self.shape[:axis], extent, *self.shape[axis + 1 :])
         return self._replace(offset=self.offset + start * self.strides[axis], shape=shape)
 
-    def through(self, node: Node) -> View | None:
+    def reindex(self, node: Reindex) -> View | None:
         """This view after a transpose, slice or reshape; None if that needs a copy."""
-        if node.kind == "transpose":
-            return self.transposed(node.detail)
-        offset, strides = self.offset, self.strides
-        if node.kind == "slice":
-            pairs = list(zip(node.detail, strides, strict=True))
-            offset += sum(start * stride for (start, _), stride in pairs) if prod(node.shape) else 0
-            strides = tuple(step * stride for (_, step), stride in pairs)
-        elif (reshaped := shapes.reshaped_strides(self.shape, strides, node.shape)) is not None:
-            strides = reshaped
-        else:
-            return None
-        return View(self.buffer, offset, self.dtype, node.shape, strides)
+        if isinstance(node, Transpose):
+            return self.transposed(node.axes)
+        if isinstance(node, Slice):
+            skipped = sum(map(mul, node.starts, self.strides)) if prod(node.shape) else 0
+            steps = tuple(map(mul, node.steps, self.strides))
+            return View(self.buffer, self.offset + skipped, self.dtype, node.shape, steps)
+        strides = shapes.reshaped_strides(self.shape, self.strides, node.shape)
+        return None if strides is None else self._replace(shape=node.shape, strides=strides)
 
 
-def new_buffer(role: str, dtype: np.dtype, shape: Shape, order: list[int] | None = None) -> Buffer:
+def new_buffer(role: Role, dtype: np.dtype, shape: Shape, order: list[int] | None = None) -> Buffer:
     return Buffer(role, Operand(dtype, shape, shapes.dense_strides(shape, dtype.itemsize, order)))
 
 

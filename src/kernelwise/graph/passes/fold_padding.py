@@ -1,44 +1,25 @@
-"""Zeros that are joined to a convolution's input become its padding, which costs no pass."""
+"""Turns zeros that are concatenated to a call's input into its padding, which costs no pass."""
 
-from dataclasses import replace
-
-from kernelwise.graph.ir.nodes import Node
-from kernelwise.ops import windows
+from kernelwise.graph.ir import builder
+from kernelwise.graph.ir.nodes import Call, Concatenate, Constant, Map, Node
 
 
 def _is_zeros(node: Node) -> bool:
-    if node.kind == "map" and node.detail.op == "input":  # a broadcast
-        node = node.args[node.detail.value]
-    return node.kind == "constant" and node.dtype.kind == "f" and not node.detail.any()
+    if isinstance(node, Map) and node.expr.op == "input":  # a broadcast
+        node = node.args[node.expr.value]
+    return isinstance(node, Constant) and node.dtype.kind == "f" and not node.array.any()
 
 
-def _unpadded(node: Node) -> tuple[Node, int, int] | None:
-    """What a concatenation holds between zeros, and how many come before and after it."""
-    if node.kind != "concatenate":
-        return None
-    inner = [index for index, part in enumerate(node.args) if not _is_zeros(part)]
-    if len(inner) != 1 or 0 in node.args[inner[0]].shape:
-        return None
-    lengths, (at,) = [part.shape[node.detail] for part in node.args], inner
-    return node.args[at], sum(lengths[:at]), sum(lengths[at + 1 :])
-
-
-def with_own_padding(node: Node) -> Node:
-    """Any other node is given back as it is."""
-    if node.name != "conv" or node.kind != "call" or node.args[0].kind != "concatenate":
+def fold_padding(node: Node) -> Node:
+    """Any other node is returned as it is."""
+    if not (isinstance(node, Call) and node.args and isinstance(x := node.args[0], Concatenate)):
         return node
-    (x, weight, *bias), options = node.args, node.detail.options
-    if options["padding"] == "same":
+    inner = [index for index, part in enumerate(x.args) if not _is_zeros(part)]
+    if len(inner) != 1 or 0 in x.args[inner[0]].shape:
         return node
-    rank = len(weight.shape) - 2
-    spatial = windows.roles_of("conv", options["layout"], x.shape, rank).spatial
-    padding = dict(
-        zip(spatial, windows.paddings("conv", options["padding"], [0] * rank), strict=True)
-    )
-    while (found := _unpadded(x)) and x.detail in padding:
-        axis, (x, before, after) = x.detail, found
-        padding[axis] = (padding[axis][0] + before, padding[axis][1] + after)
-    if x is node.args[0]:
+    lengths, (at,) = [part.shape[x.axis] for part in x.args], inner
+    options = node.op.with_padding(node.problem, x.axis, sum(lengths[:at]), sum(lengths[at + 1 :]))
+    if options is None:
         return node
-    call = node.detail._replace(options={**options, "padding": tuple(padding.values())})
-    return replace(node, args=(x, weight, *bias), detail=call)
+    operands = dict(zip(node.problem.names, (x.args[at], *node.args[1:]), strict=True))
+    return fold_padding(builder.as_node(builder.call(node.op, operands, options)[0]))

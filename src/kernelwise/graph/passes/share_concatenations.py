@@ -1,4 +1,4 @@
-"""A concatenation that extends an earlier one reads that, and not each of its parts again.
+"""Makes a concatenation that extends an earlier one read that one, instead of its parts.
 
 In a densely connected network the number of copies is then linear in the depth, not quadratic.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from kernelwise.graph.ir.nodes import Node
+from kernelwise.graph.ir.nodes import Concatenate, Node
 
 
 @dataclass
@@ -17,7 +17,7 @@ class _Trie:
     joined: Node | None = None  # the concatenation of the parts that lead here
 
     def longest(self, parts: Iterable[Node]) -> tuple[int, list[Node], _Trie]:
-        """How many leading parts are joined already, by what, and where all the parts lead."""
+        """The number of leading parts that one node joins, that node, and the parts' own trie."""
         trie, count, found = self, 0, []
         for depth, part in enumerate(parts, start=1):
             if part not in trie.following:
@@ -29,17 +29,17 @@ class _Trie:
 
 
 class Concatenations:
-    """Those of one graph that have been met so far."""
+    """The concatenations that have been met so far in one graph."""
 
     def __init__(self) -> None:
         self._tries: dict[int, tuple[_Trie, _Trie]] = {}  # by axis: from the front and the back
 
-    def shortened(self, node: Node) -> Node:
-        """Any other node is given back as it is."""
-        if node.kind != "concatenate":
+    def reuse_earlier(self, node: Node) -> Node:
+        """Any other node is returned as it is."""
+        if not isinstance(node, Concatenate):
             return node
         parts = node.args
-        front, back = self._tries.setdefault(node.detail, (_Trie(), _Trie()))
+        front, back = self._tries.setdefault(node.axis, (_Trie(), _Trie()))
         leading, head, front_end = front.longest(parts)
         trailing, tail, back_end = back.longest(reversed(parts))
         if leading == len(parts):

@@ -1,4 +1,4 @@
-"""What each ONNX op means, in the operations of `values`. Importing a module declares its ops."""
+"""What each ONNX op means, in terms of the graph builder. Importing a module declares its ops."""
 
 from kernelwise.frontends.onnx.operators import (  # noqa: F401
     arithmetic,

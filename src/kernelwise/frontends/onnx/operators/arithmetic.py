@@ -6,10 +6,12 @@ import numpy as np
 
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ModelError
-from kernelwise.frontends.onnx import values
 from kernelwise.frontends.onnx.element_types import dtype_of
+from kernelwise.frontends.onnx.operators.arguments import known
 from kernelwise.frontends.onnx.operators.declare import Rule, Site, operator, plain
-from kernelwise.frontends.onnx.values import Value, apply, cast
+from kernelwise.graph.ir import builder, composites
+from kernelwise.graph.ir.builder import Value, cast
+from kernelwise.graph.ir.composites import apply
 
 _ROWS = {
     "Abs": "abs",
@@ -63,7 +65,7 @@ def _divide(a: Value, b: Value) -> Value:
 
 
 def _power(x: Value, y: Value) -> Value:
-    exponent = values.number_in(y)
+    exponent = composites.fixed_number(y)
     if dtypes.is_float(x.dtype) and exponent in (2, 3) and len(y.shape) <= len(x.shape):
         return _folded("multiply", *[x] * int(exponent))
     if x.dtype != y.dtype:
@@ -86,7 +88,7 @@ def _clip(x: Value, low: Value | None = None, high: Value | None = None) -> Valu
         clipped = apply("maximum", x, low)
     else:
         clipped = x if high is None else apply("minimum", x, high)
-    return clipped if clipped.shape == x.shape else values.reshape(clipped, x.shape)
+    return clipped if clipped.shape == x.shape else builder.reshape(clipped, x.shape)
 
 
 plain("Ceil", lambda x: apply("negative", apply("floor", apply("negative", x))))
@@ -158,7 +160,7 @@ def dropout(site: Site) -> Rule:
     def rule(x: Value, ratio: Value | None = None, training: Value | None = None) -> list[Value]:
         if _drops(ratio, training):
             raise ModelError("dropping values in training_mode is not supported")
-        return [x, values.broadcast(np.array(True), x.shape)] if with_mask else [x]
+        return [x, builder.broadcast(np.array(True), x.shape)] if with_mask else [x]
 
     if _drops(site.constant(1), site.constant(2)):
         site.refuse("training_mode")
@@ -166,5 +168,5 @@ def dropout(site: Site) -> Rule:
 
 
 def _drops(ratio: Value | None, training: Value | None) -> bool:
-    trains = training is not None and values.known(training).any()
-    return bool(trains and (ratio is None or values.known(ratio).any()))
+    trains = training is not None and known(training).any()
+    return bool(trains and (ratio is None or known(ratio).any()))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from kernelwise.frontends.onnx.values import Value
+from kernelwise.graph.ir.builder import Value
 
 Rule: TypeAlias = Callable[..., Value | list[Value]]
 

@@ -7,10 +7,11 @@ import numpy as np
 
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ModelError
-from kernelwise.frontends.onnx import limits, values
+from kernelwise.frontends.onnx.operators.arguments import axes_of, axis_of, integers
 from kernelwise.frontends.onnx.operators.declare import Rule, Site, operator, plain
-from kernelwise.frontends.onnx.values import Value, apply, axes_of, axis_of, integers, reshape
-from kernelwise.functions import internal
+from kernelwise.graph.ir import builder, composites, limits
+from kernelwise.graph.ir.builder import Value, reshape
+from kernelwise.graph.ir.composites import apply
 
 
 def _within(start: int, stop: int, step: int, extent: int) -> slice:
@@ -29,7 +30,7 @@ def _slice(
     if not len(first) == len(last) == len(chosen) == len(strides):
         raise ModelError("starts, ends, axes and steps differ in length")
     parts = zip(chosen, first, last, strides, strict=True)
-    return values.sliced(
+    return composites.slice_axes(
         x, {axis: _within(start, stop, step, x.shape[axis]) for axis, start, stop, step in parts}
     )
 
@@ -52,7 +53,7 @@ def split(site: Site) -> Rule:
         if len(sizes) != count or sum(sizes) != extent or min(sizes) < 0:
             raise ModelError(f"an axis of {extent} cannot be split into {count} parts as {sizes}")
         bounds = pairwise(accumulate(sizes, initial=0))
-        return [values.sliced(x, {axis: slice(*pair)}) for pair in bounds]
+        return [composites.slice_axes(x, {axis: slice(*pair)}) for pair in bounds]
 
     return rule
 
@@ -60,12 +61,12 @@ def split(site: Site) -> Rule:
 @operator("Concat", moves=True)
 def concat(site: Site) -> Rule:
     axis = site.get("axis")
-    return lambda *parts: values.concatenate(parts, axis)
+    return lambda *parts: builder.concatenate(parts, axis)
 
 
 def _checked_at_run_time(indices: Value, extent: int) -> Value:
     """Counted from the start, and negative where they are out of bounds."""
-    indices = values.cast(indices, dtypes.int64)
+    indices = builder.cast(indices, dtypes.int64)
     counted = apply("where", apply("less", indices, 0), apply("add", indices, extent), indices)
     return apply("where", apply("less", counted, extent), counted, -1)
 
@@ -81,10 +82,10 @@ def gather(site: Site) -> Rule:
             flat = flat.astype(np.int64)
             if (outside := flat[(flat < -extent) | (flat >= extent)]).size:
                 raise ModelError(f"index {outside[0]} is out of bounds for an axis of {extent}")
-            picked = values.pick(x, axis, flat % max(1, extent))
+            picked = composites.take(x, axis, flat % max(1, extent))
         else:
-            picked = values.call(internal.gather, x, _checked_at_run_time(flat, extent), axis=axis)
-        return reshape(picked, values.resized(x.shape, axis, *indices.shape))
+            picked = composites.call("gather", x, _checked_at_run_time(flat, extent), axis=axis)
+        return reshape(picked, composites.replace_axis(x.shape, axis, *indices.shape))
 
     return rule
 
@@ -102,16 +103,18 @@ def pad(site: Site) -> Rule:
         for axis, before, after in zip(chosen, widths, widths[len(chosen) :], strict=False):
             extent = x.shape[axis]
             total = extent + before + after
-            limits.require_size(values.resized(x.shape, axis, total), x.dtype)
+            limits.require_size(composites.replace_axis(x.shape, axis, total), x.dtype)
             start = min(extent, max(0, -before))
-            x = values.sliced(x, {axis: slice(start, max(start, extent + min(0, after)))})
+            x = composites.slice_axes(x, {axis: slice(start, max(start, extent + min(0, after)))})
             before = min(total, max(0, before))
             after = total - before - x.shape[axis]
             if mode == "constant":
-                x = values.pad(x, axis, before, after, fill)
+                x = composites.pad(x, axis, before, after, fill)
             elif before or after:
-                limits.require_computable([total], dtypes.int64)
-                x = values.pick(x, axis, np.pad(np.arange(x.shape[axis]), (before, after), mode))
+                limits.require_foldable([total], dtypes.int64)
+                x = composites.take(
+                    x, axis, np.pad(np.arange(x.shape[axis]), (before, after), mode)
+                )
         return x
 
     return rule

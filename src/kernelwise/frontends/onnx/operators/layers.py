@@ -5,21 +5,22 @@ from math import prod
 
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ModelError
-from kernelwise.frontends.onnx import values
+from kernelwise.frontends.onnx.operators.arguments import axis_of
 from kernelwise.frontends.onnx.operators.declare import Rule, Site, operator, plain
 from kernelwise.frontends.onnx.operators.reductions import mean
 from kernelwise.frontends.onnx.operators.windows import window_sums
-from kernelwise.frontends.onnx.values import Value, apply, axis_of, call, cast, reshape
-from kernelwise.functions import network
+from kernelwise.graph.ir import builder, composites
+from kernelwise.graph.ir.builder import Value, cast, reshape
+from kernelwise.graph.ir.composites import apply, call
 from kernelwise.graph.ir.nodes import Node
 from kernelwise.ops.windows import Slide
 
-plain("MatMul", partial(call, network.matmul))
+plain("MatMul", partial(call, "matmul"))
 
 
 def _swapped(x: Value) -> Value:
     rank = len(x.shape)
-    return values.transpose(x, [*range(rank - 2), rank - 1, rank - 2]) if rank > 1 else x
+    return builder.transpose(x, [*range(rank - 2), rank - 1, rank - 2]) if rank > 1 else x
 
 
 def _onto(op: str, x: Value, other: Value) -> Value:
@@ -47,10 +48,10 @@ def gemm(site: Site) -> Rule:
         a, c = _swapped(a) if swaps_a else a, c if beta else None
         if swaps_b and dtypes.is_float(a.dtype):
             if alpha == beta == 1 and c is not None and c.shape == b.shape[:1]:
-                return call(network.linear, a, b, c)
-            product = call(network.linear, a, b)
+                return call("linear", a, b, c)
+            product = call("linear", a, b)
         else:
-            product = call(network.matmul, a, _swapped(b) if swaps_b else b)
+            product = call("matmul", a, _swapped(b) if swaps_b else b)
         product = _scaled(product, alpha)
         return product if c is None else _onto("add", product, _scaled(c, beta))
 
@@ -64,7 +65,7 @@ def softmax(site: Site) -> Rule:
     def rule(x: Value) -> Value:
         axis, rank = axis_of(first, x), len(x.shape)
         several = to_the_end and axis < rank - 1
-        return call(network.softmax, x, axis=tuple(range(axis, rank)) if several else axis)
+        return call("softmax", x, axis=tuple(range(axis, rank)) if several else axis)
 
     return rule
 
@@ -81,7 +82,7 @@ def batch_normalization(site: Site) -> Rule:
         shape = x.shape
         if not 2 <= len(shape) <= 5:
             x = reshape(x, [*shape[:2], prod(shape[2:])])
-        return reshape(call(network.batch_norm, x, average, variance, scale, bias, eps=eps), shape)
+        return reshape(call("batch_norm", x, average, variance, scale, bias, eps=eps), shape)
 
     return rule
 
@@ -94,7 +95,7 @@ def layer_normalization(site: Site) -> Rule:
 
     def rule(x: Value, scale: Value, bias: Value | None = None) -> list[Value]:
         axes = tuple(range(axis_of(first, x), len(x.shape)))
-        normalise = partial(call, network.layer_norm, x, axis=axes if axes[1:] else -1, eps=eps)
+        normalise = partial(call, "layer_norm", x, axis=axes if axes[1:] else -1, eps=eps)
         if all(each is None or each.shape == x.shape[first:] for each in (scale, bias)):
             result = normalise(scale, bias)
         else:
@@ -118,10 +119,10 @@ def instance_normalization(site: Site) -> Rule:
         if rank < 3 or any(each.shape != x.shape[1:2] for each in affine):
             raise ModelError("it needs a spatial axis, and a scale and a bias for each channel")
         scale, bias = (
-            values.along(values.as_node(each) if isinstance(x, Node) else each, 1, rank)
+            composites.along_axis(builder.as_node(each) if isinstance(x, Node) else each, 1, rank)
             for each in affine
         )
-        normal = call(network.layer_norm, x, axis=tuple(range(2, rank)), eps=eps)
+        normal = call("layer_norm", x, axis=tuple(range(2, rank)), eps=eps)
         return apply("add", apply("multiply", normal, scale), bias)
 
     return rule

@@ -7,23 +7,22 @@ import numpy as np
 
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ModelError
-from kernelwise.frontends.onnx import values
+from kernelwise.frontends.onnx.operators.arguments import axes_of, integers
 from kernelwise.frontends.onnx.operators.declare import Rule, Site, operator, plain
-from kernelwise.frontends.onnx.values import Value, apply, call
-from kernelwise.functions import reductions
+from kernelwise.graph.ir import builder
+from kernelwise.graph.ir.builder import Value
+from kernelwise.graph.ir.composites import apply, call
 from kernelwise.ops.pooling import lowest
 
 Reducer = Callable[[Value, tuple[int, ...]], Value]  # which keeps the axes, with an extent of 1
 
 
 def total(x: Value, axes: tuple[int, ...]) -> Value:
-    return call(reductions.sum, x, axis=axes, keepdims=True)
+    return call("sum", x, axis=axes, keepdims=True)
 
 
 def mean(x: Value, axes: tuple[int, ...]) -> Value:
-    shape = tuple([1 if axis in axes else n for axis, n in enumerate(x.shape)])
-    keeps_dtype = dtypes.is_float(x.dtype)
-    return call(reductions.mean, x, shape=shape if keeps_dtype else None, axis=axes, keepdims=True)
+    return call("mean", x, axis=axes, keepdims=True)
 
 
 def _highest(dtype: np.dtype) -> float:
@@ -32,13 +31,13 @@ def _highest(dtype: np.dtype) -> float:
 
 def _extreme(largest: bool, x: Value, axes: tuple[int, ...]) -> Value:
     if all(x.shape[axis] for axis in axes):
-        return call(reductions.max if largest else reductions.min, x, axis=axes, keepdims=True)
+        return call("max" if largest else "min", x, axis=axes, keepdims=True)
     start = np.array((lowest if largest else _highest)(x.dtype), x.dtype)
-    return values.broadcast(start, [1 if axis in axes else n for axis, n in enumerate(x.shape)])
+    return builder.broadcast(start, [1 if axis in axes else n for axis, n in enumerate(x.shape)])
 
 
 def _length(x: Value, axes: tuple[int, ...]) -> Value:
-    x = x if dtypes.is_float(x.dtype) else values.cast(x, dtypes.float64)
+    x = x if dtypes.is_float(x.dtype) else builder.cast(x, dtypes.float64)
     return apply("sqrt", total(apply("multiply", x, x), axes))
 
 
@@ -46,10 +45,10 @@ def _reduction(reducer: Reducer, site: Site) -> Rule:
     keeps, none_is_all = site.flag("keepdims"), not site.flag("noop_with_empty_axes")
 
     def rule(x: Value, axes: Value | None = None) -> Value:
-        rank, listed = len(x.shape), [] if axes is None else values.integers(axes)
-        chosen = values.axes_of(listed or range(rank * none_is_all), rank)
+        rank, listed = len(x.shape), [] if axes is None else integers(axes)
+        chosen = axes_of(listed or range(rank * none_is_all), rank)
         shape = [1 if a in chosen else n for a, n in enumerate(x.shape) if keeps or a not in chosen]
-        return values.reshape(reducer(x, chosen), shape)
+        return builder.reshape(reducer(x, chosen), shape)
 
     return rule
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ModelError
-from kernelwise.frontends.onnx import limits, values
+from kernelwise.frontends.onnx.operators.arguments import axes_of, known
 from kernelwise.frontends.onnx.operators.coordinates import (
     ROUNDINGS,
     TRANSFORMATIONS,
@@ -21,7 +21,9 @@ from kernelwise.frontends.onnx.operators.coordinates import (
 )
 from kernelwise.frontends.onnx.operators.declare import Rule, Site, operator
 from kernelwise.frontends.onnx.operators.reductions import total
-from kernelwise.frontends.onnx.values import Value, apply, known
+from kernelwise.graph.ir import builder, composites, limits
+from kernelwise.graph.ir.builder import Value
+from kernelwise.graph.ir.composites import apply
 
 _MAX_FUSED_TAPS = 4  # more are gathered together and reduced
 
@@ -61,7 +63,7 @@ class Resampling(NamedTuple):
         """The indices and their weights, with a row for each tap and a column for each output."""
         narrowing = min(1.0, float(s.scale)) if self.antialias else 1
         reach = ceil((1 if self.mode == "linear" else 2) / narrowing)
-        limits.require_computable([2 * reach, s.out], dtypes.float64)
+        limits.require_foldable([2 * reach, s.out], dtypes.float64)
         sources = sources.clip(-reach, s.extent + reach)
         indices = np.floor(sources).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
         distance = np.abs(indices - sources) * narrowing
@@ -77,21 +79,27 @@ class Resampling(NamedTuple):
         weights, rank = weights.astype(x.dtype), len(x.shape)
         if len(indices) <= _MAX_FUSED_TAPS:
             terms = (
-                apply("multiply", values.pick(x, s.axis, tap), values.along(weight, s.axis, rank))
+                apply(
+                    "multiply",
+                    composites.take(x, s.axis, tap),
+                    composites.along_axis(weight, s.axis, rank),
+                )
                 for tap, weight in zip(indices, weights, strict=True)
             )
             return reduce(partial(apply, "add"), terms)
-        picked = values.pick(x, s.axis, indices.ravel())
-        taps = values.reshape(picked, values.resized(x.shape, s.axis, *indices.shape))
-        sums = total(apply("multiply", taps, values.along(weights, s.axis, rank)), (s.axis,))
-        return values.reshape(sums, values.resized(x.shape, s.axis, s.out))
+        picked = composites.take(x, s.axis, indices.ravel())
+        taps = builder.reshape(picked, composites.replace_axis(x.shape, s.axis, *indices.shape))
+        sums = total(
+            apply("multiply", taps, composites.along_axis(weights, s.axis, rank)), (s.axis,)
+        )
+        return builder.reshape(sums, composites.replace_axis(x.shape, s.axis, s.out))
 
     def resample(self, x: Value, stretches: list[Stretch]) -> Value:
         """The stretches are in the order of their axes."""
         dtype, shape = x.dtype, list(x.shape)
         for s in stretches:
             shape[s.axis] = s.out
-            limits.require_computable([s.out], dtypes.int64)
+            limits.require_foldable([s.out], dtypes.int64)
             if s.out and not s.extent:
                 raise ModelError(f"axis {s.axis} has no elements to resize")
         limits.require_shape(shape)
@@ -101,14 +109,14 @@ class Resampling(NamedTuple):
         if self.mode == "nearest":
             x = _picked(x, {s.axis: self._nearest(at, s) for s, at in sources.items()})
         else:
-            x = x if dtypes.is_float(dtype) else values.cast(x, dtypes.float64)
+            x = x if dtypes.is_float(dtype) else builder.cast(x, dtypes.float64)
             # Picking along the last axis is the slowest, so it is done when there is least to do.
             shrinking = [s for s in stretches if s.out <= s.extent]
             for s in shrinking + [s for s in reversed(stretches) if s.out > s.extent]:
                 x = self._interpolated(x, sources[s].as_floats(), s)
             x = x if dtypes.is_float(dtype) else apply("rint", x)
         for s, at in sources.items() if self.transformation == "tf_crop_and_resize" else ():
-            inside = values.along(at.inside(), s.axis, len(shape))
+            inside = composites.along_axis(at.inside(), s.axis, len(shape))
             x = apply("where", inside, x, self.extrapolation)
         return x
 
@@ -117,11 +125,11 @@ def _picked(x: Value, indices: dict[int, np.ndarray]) -> Value:
     """Axes that grow by a whole factor do so together, in one sweep."""
     factors = {}
     for axis, picks in reversed(indices.items()):
-        if (factor := values.repeats_in(picks, x.shape[axis])) > 1:
+        if (factor := composites.repeat_count(picks, x.shape[axis])) > 1:
             factors[axis] = factor
         else:
-            x = values.pick(x, axis, picks)
-    return values.repeat(x, factors) if factors else x
+            x = composites.take(x, axis, picks)
+    return composites.repeat(x, factors) if factors else x
 
 
 def _listed(name: str, value: Value | None, count: int) -> list[Any]:
@@ -162,7 +170,7 @@ def resize(site: Site) -> Rule:
     def rule(
         x: Value, roi: Value | None = None, scales: Value | None = None, sizes: Value | None = None
     ) -> Value:
-        chosen = values.axes_of(axes or range(len(x.shape)), len(x.shape))
+        chosen = axes_of(axes or range(len(x.shape)), len(x.shape))
         count, extents = len(chosen), [x.shape[axis] for axis in chosen]
         region = (crops and _listed("roi", roi, 2 * count)) or [0] * count + [1] * count
         bounds = [*map(meant_by, region)]

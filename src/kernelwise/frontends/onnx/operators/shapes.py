@@ -6,9 +6,10 @@ import numpy as np
 
 from kernelwise.core.arrays import dtypes, shapes
 from kernelwise.core.errors import ModelError
-from kernelwise.frontends.onnx import limits, values
+from kernelwise.frontends.onnx.operators.arguments import axes_of, integers, known
 from kernelwise.frontends.onnx.operators.declare import Rule, Site, operator, plain
-from kernelwise.frontends.onnx.values import Value, axes_of, integers, known, reshape
+from kernelwise.graph.ir import builder, limits
+from kernelwise.graph.ir.builder import Value, reshape
 
 _LITERALS = {
     "value_float": dtypes.float32,
@@ -37,7 +38,7 @@ def constant_of_shape(site: Site) -> Rule:
     if fill.size != 1:
         raise ModelError(f"its value has {fill.size} elements and not one")
     site.output_dtypes[0] = fill.dtype
-    return lambda shape: values.broadcast(fill.reshape(()), integers(shape))
+    return lambda shape: builder.broadcast(fill.reshape(()), integers(shape))
 
 
 @operator("Range", deciding=(0, 1, 2))
@@ -50,7 +51,7 @@ def range_(site: Site) -> Rule:
             raise ModelError("delta is 0")
         whole = isinstance(delta, int)
         count = max(0, -((start - limit) // delta) if whole else ceil((limit - start) / delta))
-        limits.require_computable([count], dtypes.int64)
+        limits.require_foldable([count], dtypes.int64)
         return np.asarray(start + np.arange(count) * delta)
 
     return rule
@@ -106,7 +107,7 @@ def _unsqueeze(x: Value, axes: Value) -> Value:
 
 
 def _expand(x: Value, shape: Value) -> Value:
-    return values.broadcast(x, shapes.broadcast_shapes("it", [x.shape, tuple(integers(shape))]))
+    return builder.broadcast(x, shapes.broadcast_shapes("it", [x.shape, tuple(integers(shape))]))
 
 
 def _tile(x: Value, repeats: Value) -> Value:
@@ -115,7 +116,7 @@ def _tile(x: Value, repeats: Value) -> Value:
         raise ModelError(f"repeats {counts} must have a count for each axis")
     pairs = list(zip(counts, x.shape, strict=True))
     split = reshape(x, [n for extent in x.shape for n in (1, extent)])
-    spread = values.broadcast(split, [n for pair in pairs for n in pair], "tile")
+    spread = builder.broadcast(split, [n for pair in pairs for n in pair], "tile")
     return reshape(spread, [*map(prod, pairs)])
 
 
@@ -129,7 +130,7 @@ plain("Unsqueeze", _unsqueeze, deciding=(1,), once_attributes=("axes",), moves=T
 @operator("Transpose", moves=True)
 def transpose(site: Site) -> Rule:
     order = site.at_least("perm", 0)
-    return lambda x: values.transpose(x, shapes.permutation("it", order, x.shape))
+    return lambda x: builder.transpose(x, shapes.permutation("it", order, x.shape))
 
 
 @operator("DepthToSpace", moves=True)
@@ -143,7 +144,7 @@ def depth_to_space(site: Site) -> Rule:
         depth = channels // block**2
         parts = (block, block, depth) if depth_last else (depth, block, block)
         order = (0, 3, 4, 1, 5, 2) if depth_last else (0, 1, 4, 2, 5, 3)
-        moved = values.transpose(reshape(x, (batch, *parts, height, width)), order)
+        moved = builder.transpose(reshape(x, (batch, *parts, height, width)), order)
         return reshape(moved, (batch, depth, height * block, width * block))
 
     return rule

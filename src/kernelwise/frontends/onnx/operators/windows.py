@@ -10,10 +10,11 @@ import numpy as np
 
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ModelError
-from kernelwise.frontends.onnx import limits, values
+from kernelwise.frontends.onnx.limits import MAX_PARTS
 from kernelwise.frontends.onnx.operators.declare import Rule, Site, operator
-from kernelwise.frontends.onnx.values import Value, apply, call
-from kernelwise.functions import network
+from kernelwise.graph.ir import composites, limits
+from kernelwise.graph.ir.builder import Value
+from kernelwise.graph.ir.composites import apply, call
 from kernelwise.ops import windows
 from kernelwise.ops.windows import Slide
 
@@ -95,14 +96,7 @@ def conv(site: Site) -> Rule:
 
     def rule(x: Value, weight: Value, bias: Value | None = None) -> Value:
         slides = window.padded(x, weight.shape[2:])
-        outputs, inputs = weight.shape[:2]
-        extents = [(s.before + s.extent + s.after - s.reach) // s.stride + 1 for s in slides]
-        # Asking the op for the shape would be most of the time that tracing takes.
-        fits = x.shape[1] == inputs * groups and not outputs % groups
-        fits = fits and (bias is None or bias.shape == (outputs,))
-        fits = fits and min(*extents, *weight.shape, 1) > 0 and len(slides) <= _MAX_RANK
-        shape = (x.shape[0], outputs, *extents) if fits else None
-        return call(network.conv, x, weight, bias, shape=shape, groups=groups, **_options(slides))
+        return call("conv", x, weight, bias, groups=groups, **_options(slides))
 
     return rule
 
@@ -129,13 +123,17 @@ def conv_transpose(site: Site) -> Rule:
         slides = list(map(trimmed, slides, extras, extents))
         beyond = tuple(max(0, -s.after) for s in slides)
         options = _options([s._replace(after=max(0, s.after)) for s in slides])
-        transposed = partial(call, network.conv_transpose, x, weight, groups=groups, **options)
+        transposed = partial(call, "conv_transpose", x, weight, groups=groups, **options)
         if all(n < max(s.stride, s.dilation) for n, s in zip(beyond, slides, strict=True)):
             return transposed(bias, output_padding=beyond)
         result = transposed()
         for axis, count in enumerate(beyond, start=2):
-            result = values.pad(result, axis, 0, count)
-        return result if bias is None else apply("add", result, values.along(bias, 1, rank + 2))
+            result = composites.pad(result, axis, 0, count)
+        return (
+            result
+            if bias is None
+            else apply("add", result, composites.along_axis(bias, 1, rank + 2))
+        )
 
     return rule
 
@@ -193,31 +191,33 @@ def max_pool(site: Site) -> Rule:
         if not all(s.out for s in slides):
             return _empty(x, slides)
         options = _options([*map(_padded_to_fit, slides)])
-        return call(network.max_pool, x, size=size, ceil_mode=ceil_mode, **options)
+        return call("max_pool", x, size=size, ceil_mode=ceil_mode, **options)
 
     return rule
 
 
 def window_sums(x: Value, axis: int, slide: Slide) -> Value:
     """Along one axis, as a sum of slices that fuses into one sweep. Padding counts as 0."""
-    if slide.window > limits.MAX_PARTS:
-        raise ModelError(f"a window of {slide.window} is beyond the limit of {limits.MAX_PARTS}")
+    if slide.window > MAX_PARTS:
+        raise ModelError(f"a window of {slide.window} is beyond the limit of {MAX_PARTS}")
     after = max(0, slide.span(slide.out) - slide.before - slide.extent)
-    x, length = values.pad(x, axis, slide.before, after), (slide.out - 1) * slide.stride + 1
+    x, length = composites.pad(x, axis, slide.before, after), (slide.out - 1) * slide.stride + 1
     starts = range(0, slide.reach, slide.dilation)
-    taps = (values.sliced(x, {axis: slice(at, at + length, slide.stride)}) for at in starts)
+    taps = (composites.slice_axes(x, {axis: slice(at, at + length, slide.stride)}) for at in starts)
     return reduce(partial(apply, "add"), taps)
 
 
 def _average_of_slices(x: Value, slides: Sequence[Slide], count_padding: bool) -> Value:
     for axis, s in enumerate(slides, start=2):
-        limits.require_computable([s.out, s.window], dtypes.int64)
+        limits.require_foldable([s.out, s.window], dtypes.int64)
         seen = (
             np.add.outer(np.arange(s.out) * s.stride, np.arange(s.window) * s.dilation) - s.before
         )
         low, high = (-s.before, s.extent + s.after) if count_padding else (0, s.extent)
         counts = np.maximum(1, ((seen >= low) & (seen < high)).sum(axis=1)).astype(x.dtype)
-        x = apply("divide", window_sums(x, axis, s), values.along(counts, axis, len(x.shape)))
+        x = apply(
+            "divide", window_sums(x, axis, s), composites.along_axis(counts, axis, len(x.shape))
+        )
     return x
 
 
@@ -243,6 +243,6 @@ def average_pool(site: Site) -> Rule:
         options = _options(slides)
         options |= {"ceil_mode": ceil_mode, "count_include_pad": count_padding}
         del options["dilation"]
-        return call(network.avg_pool, x, size=size, **options)
+        return call("avg_pool", x, size=size, **options)
 
     return rule

@@ -1,0 +1,119 @@
+"""Operations that are written in terms of the builder's, and need no node of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from kernelwise.core.arrays import dtypes
+from kernelwise.core.arrays.shapes import Shape
+from kernelwise.graph.ir import builder, constants
+from kernelwise.graph.ir.builder import Value, broadcast, reshape
+from kernelwise.graph.ir.nodes import Node
+from kernelwise.ops import numpy_forms
+from kernelwise.ops.catalogue import OPS
+
+
+def fixed_number(value: Value) -> Any:
+    """The one element of a constant that is the same for every input shape, else None."""
+    if isinstance(value, np.ndarray) and value.size == 1 and constants.is_frozen(value):
+        return value.flat[0]
+    return None
+
+
+@lru_cache(maxsize=1024)
+def _number_as(text: str, dtype: np.dtype) -> Any:
+    """The number comes as text, because as a key 0.0 would equal -0.0."""
+    return np.asarray(numpy_forms.astype(np.array(float(text)), dtype))[()]
+
+
+def apply(row: str, *arguments: Value | float) -> Value:
+    """An elementwise op as models mean it: a Python number takes the dtype of the last array.
+
+    A `fixed_number` is compiled into the code. One that follows from a shape stays an array, so
+    that a new size compiles nothing.
+    """
+    arrays = [each for each in arguments if not isinstance(each, int | float)]
+    given: list[builder.Argument] = []
+    for each in arguments:
+        if isinstance(each, int | float):
+            given.append(_number_as(repr(each), arrays[-1].dtype))
+        else:
+            given.append(each if (number := fixed_number(each)) is None else number)
+    result = builder.elementwise(row, *given)
+    missing = max(len(array.shape) for array in arrays) - len(result.shape)
+    return broadcast(result, (1,) * missing + result.shape) if missing else result
+
+
+@lru_cache
+def _default_options(op: str) -> dict[str, Any]:
+    parameters, operands = OPS[op].signature.parameters, (*OPS[op].operands, "out")
+    return {name: p.default for name, p in parameters.items() if name not in operands}
+
+
+def call(op: str, *operands: Value | None, **options: Any) -> Value:
+    """Call a built-in op that has one result, with the arguments of its public function."""
+    named = {n: x for n, x in zip(OPS[op].operands, operands, strict=False) if x is not None}
+    (result,) = builder.call(OPS[op], named, _default_options(op) | options)
+    return result
+
+
+def widen(x: Value) -> Value:
+    """Cast a narrow float to float32, and leave anything else as it is."""
+    return builder.cast(x, dtypes.working_dtype(x.dtype))
+
+
+def replace_axis(shape: Shape, axis: int, *extents: int) -> Shape:
+    return (*shape[:axis], *extents, *shape[axis + 1 :])
+
+
+def slice_axes(x: Value, parts: Mapping[int, slice]) -> Value:
+    return builder.index(x, tuple(parts.get(axis, slice(None)) for axis in range(len(x.shape))))
+
+
+def along_axis(x: Value, axis: int, rank: int) -> Value:
+    """Reshape x so that it broadcasts along one axis of an array of this rank."""
+    return reshape(x, (*x.shape, *[1] * (rank - axis - 1)))
+
+
+def pad(x: Value, axis: int, before: int, after: int, fill: Value | None = None) -> Value:
+    """Pad one axis with `fill`, which has no axes, or with zeros."""
+    if not before and not after:
+        return x
+    fill = np.zeros((), x.dtype) if fill is None else fill
+    fill = builder.as_node(fill) if isinstance(x, Node) else fill
+    ends = [broadcast(fill, replace_axis(x.shape, axis, n)) for n in (before, after)]
+    return builder.concatenate([part for part in (ends[0], x, ends[1]) if part.shape[axis]], axis)
+
+
+def repeat_count(indices: np.ndarray, extent: int) -> int:
+    """How often the indices take each element of the axis in turn; 0 if they do anything else."""
+    factor, rest = divmod(len(indices), extent)
+    return 0 if rest or (indices != np.arange(extent).repeat(factor)).any() else factor
+
+
+def take(x: Value, axis: int, indices: np.ndarray) -> Value:
+    """As `np.take`, for indices within the axis. Even steps and repeats need no gather kernel."""
+    count = len(indices)
+    if not count:
+        return slice_axes(x, {axis: slice(0)})
+    first, step = int(indices[0]), int(indices[1] - indices[0]) if count > 1 else 1
+    if step and (np.diff(indices) == step).all():
+        stop = first + count * step
+        return slice_axes(x, {axis: slice(first, stop if stop >= 0 else None, step)})
+    if factor := repeat_count(indices, x.shape[axis]):
+        return repeat(x, {axis: factor})
+    return call("gather", x, indices, axis=axis)
+
+
+def repeat(x: Value, factors: Mapping[int, int]) -> Value:
+    """As `np.repeat`, along several axes at once."""
+    split, spread, joined = [], [], []
+    for axis, extent in enumerate(x.shape):
+        split += [extent, 1] if axis in factors else [extent]
+        spread += [extent, factors[axis]] if axis in factors else [extent]
+        joined.append(extent * factors.get(axis, 1))
+    return reshape(broadcast(reshape(x, split), spread, "repeat"), joined)
