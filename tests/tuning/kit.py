@@ -1,4 +1,4 @@
-"""What the tuner's tests share: a world of their own, and time that they control."""
+"""What the tuner's tests share: an empty store and registry, and a fake clock."""
 
 import ctypes
 import subprocess
@@ -8,7 +8,7 @@ import pytest
 import kernelwise as kw
 from kernelwise.core.arrays import devices
 from kernelwise.tuning.measure import energy, race, validation
-from kernelwise.tuning.select import adaptive, referee, strategies, trust
+from kernelwise.tuning.select import adaptive, referee, strategies, trust, validator
 from kernelwise.tuning.store import machine_limits, record_files
 
 _CACHED = (energy.sensor, machine_limits._copy_rate, machine_limits.peak_flops)
@@ -21,7 +21,7 @@ def forget():
     """As in a new process, with the same files."""
     record_files.forget()
     trust.forget()
-    referee._outputs.clear()
+    validator._outputs.clear()
     for cached in _CACHED:
         cached.cache_clear()
 
@@ -31,7 +31,7 @@ def registry(tmp_path, monkeypatch):
     """An empty store, a registry of the built-in kernels alone, and no energy sensor."""
     monkeypatch.setenv("KERNELWISE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(energy, "POWERCAP", tmp_path / "powercap")
-    monkeypatch.setattr(race, "_quiet_at", 0)
+    monkeypatch.setattr(race, "_threads_idle_at", 0)
     forget()
     kw.reset_stats()
     fresh = kw.builtin_kernels()
@@ -73,11 +73,11 @@ def clock(monkeypatch):
     from kernelwise.dispatch import explain
 
     fake = Clock()
-    for module in (adaptive, devices, explain, race, strategies, validation):
+    for module in (adaptive, devices, explain, race, strategies, validation, validator):
         monkeypatch.setattr(module, "perf_counter", fake.perf_counter)
     for module in (energy, race, referee):
         monkeypatch.setattr(module, "time", fake)
-    spot_check = referee.Referee._spot_check
+    spot_check = validator.Validator._spot_check
 
     def in_no_time(*arguments):
         """The tests' kernels spend the same at any size, where real ones would be quick here."""
@@ -87,7 +87,7 @@ def clock(monkeypatch):
         finally:
             fake.stopped = before
 
-    monkeypatch.setattr(referee.Referee, "_spot_check", in_no_time)
+    monkeypatch.setattr(validator.Validator, "_spot_check", in_no_time)
     return fake
 
 

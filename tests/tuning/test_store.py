@@ -46,7 +46,7 @@ def test_an_unseen_size_goes_by_the_nearest_measured_one(clock):
     add("large", 0.02)
     for size in (16, 1 << 16):
         kw.tune(double, np.ones(size))
-    for power in range(5, 16):  # records with nothing but verdicts must not hide the others
+    for power in range(5, 16):  # records with only validation results must not hide the others
         double(np.ones(1 << power))
     forget()
     assert [chosen(double, np.ones(n)) for n in (2, 500, 2000, 1 << 18)] == ["small"] * 2 + [
@@ -151,9 +151,9 @@ def test_without_a_writable_folder_results_hold_for_the_process(tmp_path, monkey
 def test_many_processes_write_one_record_and_lose_nothing():
     script = f"""
         import os
-        from kernelwise.tuning import store
+        from kernelwise.tuning.store import record_files as store
         from kernelwise.tuning.store.records import Ranking, RecordKey
-        store._LOCK_PATIENCE_SECONDS = 60
+        store._LOCK_TIMEOUT_SECONDS = 60
         for n in range(25):
             assert store.save(store.load({KEY!r}), [Ranking(f"{{os.getpid()}} {{n}}", (), 1.0)])
         with kw.config(strategy="throughput", budget=0.5):

@@ -12,7 +12,7 @@ from kernelwise.core import settings
 from kernelwise.core.kernels.kernel import Generator
 from kernelwise.core.kernels.plan import python_plan
 from kernelwise.tuning.measure import race
-from kernelwise.tuning.select import adaptive, referee, strategies
+from kernelwise.tuning.select import adaptive, referee, strategies, validator
 
 X = np.arange(100.0)
 
@@ -67,7 +67,7 @@ def test_tuning_stays_within_the_budget(clock, budget, on_first_use):
     assert budget / 2 <= clock.now - start <= budget + 0.005 * on_first_use + 1e-9
 
 
-def test_a_contender_too_slow_for_the_budget_does_not_prolong_tuning(clock):
+def test_a_candidate_too_slow_for_the_budget_does_not_prolong_tuning(clock):
     double, add = timed_op(clock, reference=5)
     add("only", 0.01)
     with kw.config(strategy="throughput", budget=1):
@@ -211,7 +211,7 @@ def test_ctrl_c_during_tuning_leaves_all_usable(clock):
     with kw.config(strategy="throughput"):
         with pytest.raises(KeyboardInterrupt):
             double(X)
-        assert not strategies._stopwatch._is_owned()
+        assert not strategies._benchmark_lock._is_owned()
         np.testing.assert_array_equal(double(X), X * 2)
         assert candidate("only", double, X).measured
 
@@ -227,18 +227,18 @@ class Program:
         clock, end, current = self.clock, self.serving + seconds, None
         while self.serving < end:
             task = self.function._describe((X,), ()).task
-            contender = strategies.choose(task, settings.current(), [X])
-            if current != contender.name:
-                supervisor = adaptive.Supervisor([(task, contender)], settings.current(), True)
-                current, wait = contender.name, adaptive.FIRST_REVIEW_SECONDS
+            choice = strategies.choose(task, settings.current(), [X])
+            if current != choice.name:
+                review = adaptive.Supervisor([(task, choice)], settings.current(), True)
+                current, wait = choice.name, adaptive.FIRST_REVIEW_SECONDS
             start = clock.now
-            with kw.config(kernel=contender.key, frozen=True):
+            with kw.config(kernel=choice.key, frozen=True):
                 self.function(X)
             call = clock.now - start
             elapsed = max(wait, call)
             clock.sleep(elapsed - call)
             start = clock.now
-            wait = supervisor(elapsed, call, X)
+            wait = review(elapsed, call, X)
             self.serving, self.tuning = self.serving + elapsed, self.tuning + clock.now - start
             assert self.tuning <= 0.05 * self.serving
 
@@ -294,8 +294,8 @@ def test_the_call_cache_asks_for_reviews_by_itself():
 
 
 @pytest.fixture
-def rivalry(clock, four_cores):
-    """`negative` with one generated kernel of 10 ms, and a library's whose threads linger."""
+def with_library(clock, four_cores):
+    """`negative` with one generated kernel of 10 ms, and a library's whose threads then spin."""
 
     def register(seconds, predicted, generated=0.01):
         registry = kw.Registry()
@@ -316,8 +316,8 @@ def rivalry(clock, four_cores):
     return register
 
 
-def test_a_library_is_one_contender_and_is_not_vectorised(rivalry):
-    with rivalry(0.001, predicted=0.001):
+def test_a_library_is_one_candidate_and_is_not_vectorised(with_library):
+    with with_library(0.001, predicted=0.001):
         listed = [c for c in step(kw.negative, X).candidates if c.kernel.variant == "blas"]
         assert [(c.threads, c.seconds) for c in listed] == [(4, 0.001)]
         kw.negative(X)
@@ -326,37 +326,37 @@ def test_a_library_is_one_contender_and_is_not_vectorised(rivalry):
 
 
 @pytest.mark.parametrize(("seconds", "winner"), [(0.0095, "simd"), (0.0085, "blas")])
-def test_a_library_wins_only_by_a_margin(rivalry, seconds, winner):
-    with rivalry(seconds, predicted=seconds / 4):
+def test_a_library_wins_only_by_a_margin(with_library, seconds, winner):
+    with with_library(seconds, predicted=seconds / 4):
         assert chosen(kw.negative, X) == winner
         assert kw.tune(kw.negative, X).steps[0].kernel.variant == winner
 
 
 @pytest.mark.parametrize(("budget", "stored"), [(3, 0.01), (0.4, 0.015)])
-def test_a_spell_before_a_librarys_turn_does_not_make_it_win(clock, rivalry, budget, stored):
+def test_a_spell_before_a_librarys_turn_does_not_make_it_win(clock, with_library, budget, stored):
     generated = in_a_spell(clock, 0.01, [0], 0.8)
-    with rivalry(0.012, 0.02, generated), kw.config(budget=budget):
+    with with_library(0.012, 0.02, generated), kw.config(budget=budget):
         (tuned,) = kw.tune(kw.negative, X).steps
     assert (tuned.kernel.variant, clock.runs("blas") > 0) == ("simd", True)
     assert tuned.seconds == pytest.approx(stored)
 
 
-def test_nobody_wins_because_the_incumbent_never_got_its_turn(clock, rivalry):
+def test_nobody_wins_because_the_incumbent_never_got_its_turn(clock, with_library):
     stalling = itertools.chain([0.01, 0.01], itertools.repeat(0.2))
-    with rivalry(0.001, 0.001, lambda x: next(stalling)), kw.config(budget=0.25):
+    with with_library(0.001, 0.001, lambda x: next(stalling)), kw.config(budget=0.25):
         assert kw.tune(kw.negative, X).steps[0].kernel.variant == "blas"
     assert (clock.runs("simd"), clock.runs("blas")) == (3, 0)
 
 
-def test_a_library_that_is_faster_unseats_a_generated_kernel(rivalry):
-    with rivalry(0.008, predicted=0.02):
+def test_a_library_that_is_faster_unseats_a_generated_kernel(with_library):
+    with with_library(0.008, predicted=0.02):
         assert kw.tune(kw.negative, X).steps[0].kernel.variant == "blas"
 
 
 @pytest.mark.parametrize("budget", [3, 0.15])
 @pytest.mark.parametrize("predicted", [0.001, 0.005])
-def test_no_rival_is_sampled_while_a_library_lingers(clock, rivalry, predicted, budget):
-    with rivalry(0.005, predicted), kw.config(budget=budget):
+def test_no_rival_is_sampled_while_a_librarys_threads_spin(clock, with_library, predicted, budget):
+    with with_library(0.005, predicted), kw.config(budget=budget):
         for _ in range(2):
             start = clock.now
             assert kw.tune(kw.negative, X).steps[0].measured
@@ -366,25 +366,25 @@ def test_no_rival_is_sampled_while_a_library_lingers(clock, rivalry, predicted, 
     assert budget < 1 or min(clock.runs("blas"), clock.runs("simd")) > 0
 
 
-def test_a_small_problem_wakes_no_library_thread(clock, rivalry):
-    with rivalry(0.005, predicted=1e-5):
+def test_a_small_problem_wakes_no_library_thread(clock, with_library):
+    with with_library(0.005, predicted=1e-5):
         kw.tune(kw.negative, X)
     assert clock.now == pytest.approx(clock.cpu)  # nobody slept
 
 
-def test_adaptive_pays_for_the_settling(clock, rivalry):
-    with rivalry(0.02, predicted=0.002):
+def test_adaptive_pays_for_the_wait_for_idle_threads(clock, with_library):
+    with with_library(0.02, predicted=0.002):
         Program(clock, kw.negative).run(60)
         assert chosen(kw.negative, X) == "simd"
 
 
 def test_nothing_is_prepared_once_the_budget_is_spent(monkeypatch):
-    contests, copies = [], []
-    monkeypatch.setattr(strategies, "Contest", lambda *given: contests.append(given))
+    tables, copies = [], []
+    monkeypatch.setattr(strategies, "Contest", lambda *given: tables.append(given))
     monkeypatch.setattr(referee, "Trial", lambda *given, **named: copies.append(given))
     with kw.config(budget=0):
         report = kw.tune(kw.jit(lambda x: kw.softmax(x) + kw.sum(x)), X)
-        assert (contests, any(each.measured for each in report.steps)) == ([], False)
-        monkeypatch.setattr(strategies, "Contest", referee.Contest)
+        assert (tables, any(each.measured for each in report.steps)) == ([], False)
+        monkeypatch.setattr(strategies, "Contest", validator.Contest)
         kw.tune(kw.op(lambda x: x * 2, name="double"), X)
     assert copies == []

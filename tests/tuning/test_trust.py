@@ -3,14 +3,19 @@
 import json
 import warnings
 from itertools import count, islice
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from tuning.kit import compiled, expects_a_failure, forget, served
 
 import kernelwise as kw
+from kernelwise.core.arrays.devices import DeviceArray
 from kernelwise.testing import check_kernel
-from kernelwise.tuning.measure import validation
+from kernelwise.tuning.measure import spot_checks, trials
+from kernelwise.tuning.measure.call_inputs import CallInputs
+from kernelwise.tuning.select import trust
+from kernelwise.tuning.store import record_files
 
 from support import assert_same, ordinary, run_python
 
@@ -55,7 +60,7 @@ def test_an_edit_in_another_module_is_noticed_by_the_next_process(tmp_path):
 @expects_a_failure
 @pytest.mark.parametrize("options", [{}, {"frozen": True}, {"strategy": "throughput"}])
 @pytest.mark.parametrize("size", [3, 100_000])
-def test_an_imported_verdict_lets_no_wrong_kernel_serve(tmp_path, monkeypatch, options, size):
+def test_an_imported_pass_lets_no_wrong_kernel_serve(tmp_path, monkeypatch, options, size):
     triple, x = kw.op(lambda x: x + x + x, name="triple"), np.arange(1.0, size + 1)
     triple.kernel(lambda x: x * 30, name="wrong", **FREE)
     with monkeypatch.context() as patch:
@@ -92,6 +97,27 @@ def test_a_later_process_checks_only_the_winner_and_only_on_small_inputs():
     assert len(sizes["reference"]) == checked and not sizes["idle"]
     assert 0 < max(sizes["reference"]) <= 1500 and all(n % 2 for n in sizes["reference"])
     assert [n for n in sizes["quick"] if n > 1500] == [x.size] * 2
+
+
+@pytest.mark.parametrize("builtin", [False, True])
+def test_spot_checks_of_a_step_generate_no_full_size_inputs(monkeypatch, builtin):
+    op = kw.softmax if builtin else kw.op(softmax, name="mine")
+    op.kernel(softmax, name="plain", **FREE)
+    x, sizes, generate = ordinary((300, 400)), [], trials.made_up
+    kw.jit(op)(x)
+    record_files.forget()
+    trust.forget()  # the output's shape stays known, as tracing needs a full-size run to learn it
+    monkeypatch.setattr(trials, "made_up", lambda *a: sizes.append(np.prod(a[1])) or generate(*a))
+    kw.jit(op)(x)
+    assert served() == {"plain"} and 0 < max(sizes) <= 1500
+
+
+def test_spot_checks_of_a_builtin_op_download_nothing():
+    x, device = ordinary((300, 400)), Mock()
+    task, small = (kw.negative._describe((each,), ()).task for each in (x, x[:3, :5].copy()))
+    inputs = CallInputs(task, [DeviceArray(device, None, 0, (x.dtype, x.shape, x.strides))])
+    assert inputs.sample(small)[0].shape == (3, 5) and not device.download.called
+    assert inputs.full == inputs.full and device.download.call_count == 1
 
 
 def test_a_kernel_that_ignores_nan_is_found_on_clean_data():
@@ -276,7 +302,7 @@ def newton(x, most=None):
 
 
 def test_a_loop_that_never_ends_on_nan_is_given_up(monkeypatch):
-    monkeypatch.setattr(validation, "_LEAST_PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(spot_checks, "_MIN_TIMEOUT_SECONDS", 0.3)
     x = ordinary(100, "f8")
     endless = kw.op(lambda x: newton(x), name="endless")
     endless.kernel(lambda x: newton(x, 50), name="bounded")
@@ -320,7 +346,7 @@ def test_native_code_that_takes_the_calls_size_as_given_does_no_harm(tmp_path):
     assert served() == {"fixed"}
 
 
-def test_without_a_reference_the_first_kernel_gives_the_answers_for_special_values():
+def test_without_a_reference_the_first_kernel_is_the_baseline_for_special_values():
     @kw.op(name="lowest")
     def lowest(x):
         raise NotImplementedError

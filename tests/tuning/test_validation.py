@@ -102,7 +102,7 @@ def test_the_check_of_a_large_call_is_stored(clock, frozen):
     assert [name for name, _ in clock.log] == ["only"]
 
 
-def test_trials_never_see_the_callers_arrays():
+def test_tuning_runs_never_see_the_callers_arrays():
     x, out, seen = X.copy(), np.zeros_like(X), []
 
     @kw.negative.kernel(**FREE)

@@ -1,1 +1,1 @@
-"""Which kernels may run a problem, which of them are right, and which is fastest."""
+"""The autotuner. Imports point down its layers: select, measure, store, task."""

@@ -1,4 +1,4 @@
-"""The unit that kernels are chosen for, and the contenders for it."""
+"""A task, for which a kernel is chosen, and a candidate, which could run it."""
 
 from functools import cache
 from typing import NamedTuple
@@ -14,7 +14,7 @@ class Task(NamedTuple):
 
     op: Op
     problem: Problem
-    allocates: bool = False  # its own output; else the output is one more operand
+    allocates: bool = False  # whether it allocates its output, or gets it as the last operand
 
 
 class Contender(NamedTuple):
@@ -24,12 +24,12 @@ class Contender(NamedTuple):
     kernel: Kernel | None
     threads: int = 1
     predicted: float | None = None
-    rejected: str | None = None
+    rejected: str | None = None  # why it may not run
     lingers: float = 0  # seconds for which another library's threads spin after it has run
 
     @property
     def name(self) -> tuple[str, int]:
-        """What records know it by."""
+        """Its key in tuning records."""
         return self.key.identifier, self.threads
 
     @property
@@ -39,21 +39,19 @@ class Contender(NamedTuple):
 
     @property
     def compiles(self) -> bool:
-        """Whether it is vector code that is generated here."""
-        return (
-            self.kernel is not None and self.kernel.is_generated and not self.kernel.calls_library
-        )
+        """Whether it is vector code that kernelwise generates, as opposed to a library call."""
+        kernel = self.kernel
+        return kernel is not None and kernel.is_generated and not kernel.calls_library
 
     @property
     def offloads(self) -> bool:
-        """If so it serves only where it has been measured: no model knows a machine's transfers."""
-        return (
-            self.kernel is not None and self.kernel.is_generated and self.kernel.function.offloads
-        )
+        """Whether it takes host arrays to a GPU. No model knows that cost, so it must be timed."""
+        kernel = self.kernel
+        return kernel is not None and kernel.is_generated and kernel.function.offloads
 
     @property
     def handicap(self) -> float:
-        """Another library's threads slow what runs next, which its own time does not show."""
+        """A factor on its time, because a library's spinning threads slow whatever runs next."""
         return 1.1 if self.kernel is not None and self.kernel.calls_library else 1
 
 

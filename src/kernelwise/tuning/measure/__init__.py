@@ -1,1 +1,1 @@
-"""Runs candidates on trial arrays, to validate and to time them."""
+"""Runs candidates on copies of a call's arrays, to validate and to benchmark them."""

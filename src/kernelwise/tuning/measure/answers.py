@@ -1,4 +1,4 @@
-"""Compares results with the right one, within the op's error bound."""
+"""Compares a kernel's result with the expected one, within the op's error bound."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from kernelwise.ops.interpreter import interpret
 from kernelwise.tuning.measure.trials import as_bytes
 from kernelwise.tuning.task import Task
 
-_PIECE = 8192  # elements; widening whole arrays would take far longer than the kernel
+_CHUNK = 8192  # elements; widening whole arrays would take far longer than the kernel
 
 
 class Answer:
-    """The right result for some inputs. All the kernels that it judges share its error bound."""
+    """The expected result for some inputs. Its error bound is computed once for all kernels."""
 
     def __init__(
         self, task: Task, values: Sequence[Any], array: np.ndarray, nan_for_infinity: bool = False
@@ -28,12 +28,12 @@ class Answer:
         self._nan_for_infinity = nan_for_infinity
 
     @cached_property
-    def _allowed_error(self) -> Any:
+    def allowed_error(self) -> Any:
         with np.errstate(all="ignore"):
             return self._task.op.allowed_error(self._task.problem, self._values, self.array)
 
     def differing(self, result: np.ndarray) -> np.ndarray:
-        """Where the result is beyond the bound. NaN matches NaN, and mostly 0 matches -0."""
+        """A mask of wrong elements. NaN matches NaN; 0 matches -0 unless the op promises signs."""
         dtype = self.array.dtype
         if dtype.hasobject:
             return np.asarray(result != self.array)
@@ -46,22 +46,22 @@ class Answer:
             fields = (self._of(self.array[name]).differing(result[name]) for name in dtype.names)
             return np.asarray(np.any([f.reshape(*wrong.shape, -1).any(-1) for f in fields], axis=0))
         if dtypes.is_inexact(dtype):
-            self._excuse_rounding(result, wrong)
+            self._allow_rounding(result, wrong)
         return wrong
 
     def _of(self, array: np.ndarray) -> Answer:
         return Answer(self._task, self._values, array)
 
-    def _excuse_rounding(self, result: np.ndarray, wrong: np.ndarray) -> None:
+    def _allow_rounding(self, result: np.ndarray, wrong: np.ndarray) -> None:
         wide = np.complex128 if self.array.dtype.kind == "c" else np.float64
         signed = self._task.op.promises_zero_signs(self._task.problem)
         pieces = np.nditer(
-            [result, self.array, self._allowed_error, wrong],
+            [result, self.array, self.allowed_error, wrong],
             flags=["external_loop", "buffered"],
             op_flags=[["readonly"], ["readonly"], ["readonly"], ["readwrite"]],
             op_dtypes=[wide, wide, np.float64, np.bool],
             casting="unsafe",
-            buffersize=_PIECE,
+            buffersize=_CHUNK,
         )
         with np.errstate(all="ignore"), pieces:
             for got, right, allowed, marks in pieces:
@@ -74,7 +74,7 @@ class Answer:
                 marks &= ~(close | (np.isnan(got) & np.isnan(right)))
 
     def _differing_codes(self, result: np.ndarray) -> np.ndarray:
-        """For a user's dtype. Where the op is inexact, its result may round to the next code."""
+        """Compares a user's dtype when decoded. An inexact op may round to the adjacent code."""
         decode = terms.decoded(Expr.input(0, self.array.dtype))
         got, right = (np.asarray(interpret(decode, [array])) for array in (result, self.array))
         decoded = self._of(right)
@@ -84,4 +84,4 @@ class Answer:
         with np.errstate(all="ignore"):
             a, b = as_bytes(result), as_bytes(self.array)
             adjacent = (a - b == 1) | (b - a == 1)
-            return np.asarray(wrong & ~((decoded._allowed_error > 0) & adjacent))
+            return np.asarray(wrong & ~((decoded.allowed_error > 0) & adjacent))

@@ -1,7 +1,5 @@
 """Energy sensors: RAPL for the CPU, NVML for a GPU, and CPU time where there is neither."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable
@@ -17,7 +15,7 @@ JOULES, PROXY = "J", "CPU-s (proxy)"
 
 
 class Sensor(NamedTuple):
-    """`read` gives a total that never falls. It is too coarse for spans below `resolution`."""
+    """`read` returns a running total, which is too coarse for under `resolution` seconds."""
 
     read: Callable[[], float]
     unit: str
@@ -42,17 +40,15 @@ class _Counter:
 
 
 def rapl(root: Path) -> Sensor | None:
-    """Every package and its memory. Cores are within their package, and `psys` covers them all."""
+    """Sums the package and DRAM domains. The core and `psys` domains would count energy twice."""
     counters = []
     for folder in sorted(root.glob("intel-rapl:*")):
         with suppress(OSError, ValueError):  # most systems let only root read these
             if (folder / "name").read_text().startswith(("package", "dram")):
                 counters.append(_Counter(folder))
-    return (
-        Sensor(lambda: sum(counter.read() for counter in counters), JOULES, 0.02)
-        if counters
-        else None
-    )
+    if not counters:
+        return None
+    return Sensor(lambda: sum(counter.read() for counter in counters), JOULES, 0.02)
 
 
 def nvml(uuid: bytes) -> Sensor | None:
@@ -80,6 +76,5 @@ def nvml(uuid: bytes) -> Sensor | None:
 
 @cache
 def sensor(device: Device = HOST) -> Sensor:
-    return (rapl(POWERCAP) if device is HOST else nvml(device.uuid)) or Sensor(
-        time.process_time, PROXY, 0.002
-    )
+    found = rapl(POWERCAP) if device is HOST else nvml(device.uuid)
+    return found or Sensor(time.process_time, PROXY, 0.002)

@@ -1,6 +1,8 @@
-"""Makes a contender callable: with the task's inputs, and its output unless it allocates one."""
+"""Makes a runner of a candidate: a function of the inputs, and of `out` unless it allocates."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,8 @@ from kernelwise.core.arrays.dtypes import dtype_name
 from kernelwise.core.kernels.plan import Plan, allocator
 from kernelwise.core.kernels.problem import UNKNOWN, Operand
 from kernelwise.ops.definition import moving_strides
-from kernelwise.tuning import c_kernels, python_kernels
-from kernelwise.tuning.measure.mirrors import Mirror
+from kernelwise.tuning.measure import c_kernels, python_kernels
+from kernelwise.tuning.measure.device_copies import DeviceCopies
 from kernelwise.tuning.task import Contender, Task
 
 Runner = Callable[..., Any]
@@ -23,52 +25,73 @@ class WrongResult(Exception):
     """A kernel's result is not what the op promises. The message says how."""
 
 
-def needs_output(task: Task, contender: Contender) -> bool:
-    """Whether the contender is handed an output, whose shape must then be known."""
-    kernel = contender.kernel
+class _Tuning(threading.local):
+    ops: tuple[str, ...] = ()
+
+
+_tuning = _Tuning()
+
+
+def on_trial(op: str | None = None) -> bool:
+    """Whether this thread is validating or benchmarking a kernel: of this op, or of any."""
+    return op in _tuning.ops if op else bool(_tuning.ops)
+
+
+@contextmanager
+def trials_of(op: str) -> Iterator[None]:
+    """Marks validation and benchmark runs. The ops that they call are left out of profiles."""
+    before = _tuning.ops
+    _tuning.ops = (*before, op)
+    try:
+        with settings.scoped({"profiling": False}):
+            yield
+    finally:
+        _tuning.ops = before
+
+
+def needs_output(task: Task, candidate: Contender) -> bool:
+    """Whether the candidate is handed an output, whose shape must then be known."""
+    kernel = candidate.kernel
     if kernel is None:
         return False
-    return (
-        kernel.is_generated
-        or bool(kernel.address)
-        or "out" in python_kernels.convention(task.op, kernel).taken
-    )
+    is_native = kernel.is_generated or bool(kernel.address)
+    return is_native or "out" in python_kernels.convention(task.op, kernel).taken
 
 
-def native_plan(task: Task, contender: Contender) -> Plan | None:
-    kernel = contender.kernel
+def native_plan(task: Task, candidate: Contender) -> Plan | None:
+    kernel = candidate.kernel
     if kernel is not None and kernel.is_generated:
-        return kernel.function.plan(task.problem, contender.threads, **contender.key.params)  # type: ignore[no-any-return]
+        return kernel.function.plan(task.problem, candidate.threads, **candidate.key.params)  # type: ignore[no-any-return]
     if kernel is not None and kernel.address:
-        return c_kernels.plan(kernel, task.problem, contender.threads)
+        return c_kernels.plan(kernel, task.problem, candidate.threads)
     return None
 
 
-def runner(task: Task, contender: Contender) -> Runner:
-    if (plan := native_plan(task, contender)) is not None:
+def runner(task: Task, candidate: Contender) -> Runner:
+    if (plan := native_plan(task, candidate)) is not None:
         return plan.program(task.problem, task.allocates, task.op.scalar_results)
-    return python_runner(task, contender)
+    return python_runner(task, candidate)
 
 
-def trial_runner(task: Task, contender: Contender) -> Runner:
-    """Takes a trial's arrays, which are on the host, and gives its result there."""
-    run, device = runner(task, contender), task.problem.site
+def host_runner(task: Task, candidate: Contender) -> Runner:
+    """A runner whose operands and result are on the host, wherever the kernel runs."""
+    run, device = runner(task, candidate), task.problem.site
     if not isinstance(device, Accelerator):
         return run
 
-    def mirrored(*operands: Any) -> Any:
-        mirror = Mirror(device, operands)
-        result = run(*mirror.operands)
+    def run_on_device(*operands: Any) -> Any:
+        copies = DeviceCopies(device, operands)
+        result = run(*copies.operands)
         on_the_host = result_on_host(task, result)
-        if task.allocates and contender.kernel and (first := device.adopt(result)):
-            if overlap(device.adopt(run(*Mirror(device, operands).operands)), first):
+        if task.allocates and candidate.kernel and (first := device.adopt(result)):
+            if overlap(device.adopt(run(*DeviceCopies(device, operands).operands)), first):
                 raise WrongResult("it returns the same memory from every call")
-        elif task.allocates and contender.kernel:
-            raise _misplaced(result, device)
-        mirror.bring_back()
+        elif task.allocates and candidate.kernel:
+            raise _wrong_device(result, device)
+        copies.download()
         return on_the_host if task.allocates else operands[-1]
 
-    return mirrored
+    return run_on_device
 
 
 def result_on_host(task: Task, result: Any) -> Any:
@@ -77,11 +100,11 @@ def result_on_host(task: Task, result: Any) -> Any:
     return result if array is None else on_host(array)
 
 
-def _misplaced(result: Any, device: Device) -> WrongResult:
+def _wrong_device(result: Any, device: Device) -> WrongResult:
     return WrongResult(f"it returned {type(result).__name__}, not an array on {device}")
 
 
-def unforced(function: Callable[..., Any]) -> Callable[..., Any]:
+def without_forced_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """The `kernel` option is for the op that was called, not for the ops that its code calls."""
     if settings.current().kernel is None:
         return function
@@ -93,19 +116,18 @@ def unforced(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def require_form(result: Any, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+def require_dtype_and_shape(result: Any, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
     if not isinstance(result, np.ndarray | np.generic | int | float | complex):
         raise WrongResult(f"it returned {type(result).__name__}, not an array")
     # A Python number has no dtype of its own to be wrong about.
-    weak = not isinstance(result, np.ndarray | np.generic) and np.can_cast(
-        type(result), dtype, "same_kind"
-    )
+    is_number = not isinstance(result, np.ndarray | np.generic)
+    weak = is_number and np.can_cast(type(result), dtype, "same_kind")
     array = np.asarray(result, dtype if weak else None)
-    _require_same_form(array, dtype, shape)
+    _require_exactly(array, dtype, shape)
     return array
 
 
-def _require_same_form(array: Any, dtype: np.dtype, shape: tuple[int, ...]) -> None:
+def _require_exactly(array: Any, dtype: np.dtype, shape: tuple[int, ...]) -> None:
     if (array.dtype, array.shape) != (dtype, shape):
         raise WrongResult(
             f"it returned {dtype_name(array.dtype)}{list(array.shape)}, "
@@ -114,37 +136,33 @@ def _require_same_form(array: Any, dtype: np.dtype, shape: tuple[int, ...]) -> N
 
 
 def as_given(task: Task, operands: Sequence[Any]) -> Sequence[Any]:
-    """A graph keeps a float that it computed in an array, which a user's op would promote to."""
+    """Unwraps the floats that a graph keeps in arrays, whose dtype a user's op would promote to."""
     if task.op.builtin:
         return operands
     pairs = zip(task.problem.inputs, operands, strict=False)
-    inputs = [
-        value if operand.scalar is None else float(on_host(value)) for operand, value in pairs
-    ]
+    inputs = [x if operand.scalar is None else float(on_host(x)) for operand, x in pairs]
     return (*inputs, *operands[len(inputs) :])
 
 
-def python_runner(task: Task, contender: Contender) -> Runner:
+def python_runner(task: Task, candidate: Contender) -> Runner:
     op, problem, allocates = task
-    output, count, kernel = problem.output, len(problem.inputs), contender.kernel
+    output, count, kernel = problem.output, len(problem.inputs), candidate.kernel
     if kernel is None:
-        compute = unforced(lambda operands: op.reference(problem, operands[:count]))
+        compute = without_forced_kernel(lambda operands: op.reference(problem, operands[:count]))
     else:
-        compute = unforced(python_kernels.bound(op, kernel, problem))
+        compute = without_forced_kernel(python_kernels.bind(op, kernel, problem))
     if not op.builtin and len(problem.arrays) < count:
         on_floats = compute
         compute = lambda operands: on_floats(as_given(task, operands))  # noqa: E731
     if isinstance(problem.site, Accelerator):
-        return _on_accelerator(task, contender, problem.site, compute)
-    takes_out = needs_output(task, contender)
+        return _on_accelerator(task, candidate, problem.site, compute)
+    takes_out = needs_output(task, candidate)
     if allocates and not op.builtin and not takes_out:
-        return lambda *operands: compute(operands)  # a user's op promises nothing more
+        return lambda *operands: compute(operands)  # a user's op promises no particular strides
     assert output is not UNKNOWN
     allocate = allocator(output) if allocates else None
-    as_scalar, strides = (
-        allocates and op.scalar_results and not output.shape,
-        moving_strides(output),
-    )
+    as_scalar = allocates and op.scalar_results and not output.shape
+    strides = moving_strides(output)
 
     def fill(*operands: Any) -> Any:
         out = allocate() if allocate else operands[-1]
@@ -154,8 +172,8 @@ def python_runner(task: Task, contender: Contender) -> Runner:
     def deliver(*operands: Any) -> Any:
         result = compute(operands[:count])
         if kernel is not None or not op.builtin:
-            result = require_form(result, output.dtype, output.shape)
-        if allocates and _is_fresh(result, output, strides, operands):
+            result = require_dtype_and_shape(result, output.dtype, output.shape)
+        if allocates and _can_be_returned(result, output, strides, operands):
             return result[()] if as_scalar else result
         out = allocate() if allocate else operands[-1]
         np.copyto(out, result, casting="no")
@@ -165,14 +183,14 @@ def python_runner(task: Task, contender: Contender) -> Runner:
 
 
 def _on_accelerator(
-    task: Task, contender: Contender, device: Accelerator, compute: Callable[[Any], Any]
+    task: Task, candidate: Contender, device: Accelerator, compute: Callable[[Any], Any]
 ) -> Runner:
     """Users' code gets its own library's arrays, with their device current."""
     op, problem, allocates = task
-    output, count, takes_out = problem.output, len(problem.inputs), needs_output(task, contender)
+    output, count, takes_out = problem.output, len(problem.inputs), needs_output(task, candidate)
 
     def call(operands: Sequence[Any]) -> Any:
-        if op.builtin and contender.kernel is None:
+        if op.builtin and candidate.kernel is None:
             result = np.broadcast_to(compute([*map(on_host, operands)]), output.shape)
             return for_users(device.upload(result.copy()))
         with device.current():
@@ -191,8 +209,8 @@ def _on_accelerator(
             device.note_written(out)
             return for_users(out)
         if (result := device.adopt(given := call(inputs))) is None:
-            raise _misplaced(given, device)
-        _require_same_form(result, output.dtype, output.shape)
+            raise _wrong_device(given, device)
+        _require_exactly(result, output.dtype, output.shape)
         if any(overlap(operand, result) for operand in operands) or (
             allocates and moving_strides(Operand.of(result)) != strides
         ):
@@ -202,10 +220,10 @@ def _on_accelerator(
     return run
 
 
-def _is_fresh(
+def _can_be_returned(
     result: np.ndarray, output: Operand, strides: tuple[int, ...], operands: tuple[Any, ...]
 ) -> bool:
-    """Whether it can be handed to the caller as it is."""
+    """Whether the result is writable, has the output's strides, and overlaps no operand."""
     return (
         result.shape == output.shape
         and result.flags.writeable

@@ -1,6 +1,4 @@
-"""Stand-ins for a call's arrays, so that no trial ever touches the caller's."""
-
-from __future__ import annotations
+"""Padded copies of a call's arrays, and synthetic data. Tuning never runs on the caller's own."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -15,11 +13,12 @@ from kernelwise.tuning.task import Task
 
 _MARGIN = 512  # bytes on each side, where a kernel that overruns a little does no harm
 CANARY = 0xFF  # NaN as any float, so that reading it shows too
+MAX_SYNTHETIC_INT = 7
 _PATTERN_LENGTH = 4099  # a prime, so that no misplaced tile matches by chance
 
 
 class Fenced:
-    """An array with the operand's strides and alignment, between margins that can be checked."""
+    """An array with the operand's strides and alignment, between margins of canary bytes."""
 
     def __init__(self, operand: Operand, slack: int = 0) -> None:
         """`slack` more bytes follow the last margin. They cost nothing until they are touched."""
@@ -39,8 +38,8 @@ class Fenced:
         return all((margin == CANARY).all() for margin in self._margins)
 
 
-def distinct(array: np.ndarray) -> np.ndarray:
-    """Without the repeats of a broadcast."""
+def unbroadcast(array: np.ndarray) -> np.ndarray:
+    """A view in which each broadcast axis has length one."""
     return array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
 
 
@@ -58,34 +57,33 @@ def _pattern(dtype: np.dtype, seed: int, signed: bool) -> np.ndarray:
         real *= draw.choice([-1, 1], _PATTERN_LENGTH) if signed else 1
         pattern = real + 1j * imaginary if dtype.kind == "c" else real
     elif dtype.kind in "biu":
-        pattern = draw.integers(0, 2 if dtype.kind == "b" else 8, _PATTERN_LENGTH)
+        largest = 1 if dtype.kind == "b" else MAX_SYNTHETIC_INT
+        pattern = draw.integers(0, largest + 1, _PATTERN_LENGTH)
     else:
         pattern = draw.integers(0, 256, _PATTERN_LENGTH * dtype.itemsize, np.uint8).view(dtype)
     return np.asarray(pattern, dtype)
 
 
 def made_up(dtype: np.dtype, shape: tuple[int, ...], seed: int, signed: bool) -> np.ndarray:
-    """Ordinary values: floats around 1 in size, and small integers that are never negative."""
+    """Synthetic data: floats around 1 in magnitude, and small integers that are never negative."""
     return np.resize(_pattern(dtype, seed, signed), shape)
 
 
 def made_up_inputs(task: Task, seed: int = 0, signed: bool = False) -> list[Any]:
-    """For a step of a graph, whose inputs do not exist until it runs."""
+    """Synthetic inputs, as for a step of a graph, whose real ones do not exist until it runs."""
 
     def value(index: int, operand: Operand) -> Any:
         if operand.scalar is not None:
             return operand.scalar
-        shape = tuple(
-            n if stride else min(n, 1)
-            for n, stride in zip(operand.shape, operand.strides, strict=True)
-        )
+        axes = zip(operand.shape, operand.strides, strict=True)
+        shape = tuple(n if stride else min(n, 1) for n, stride in axes)
         return np.broadcast_to(made_up(operand.dtype, shape, seed + index, signed), operand.shape)
 
     return [value(index, operand) for index, operand in enumerate(task.problem.inputs)]
 
 
-def tamed(value: Any, bound: int) -> Any:
-    """Made-up data that more ops take: indices below a bound, and positive definite matrices."""
+def restricted(value: Any, bound: int) -> Any:
+    """Adapts synthetic data for ops that need small indices or positive definite matrices."""
     if not isinstance(value, np.ndarray) or 0 in value.strides:
         return value
     if value.dtype.kind in "iu":
@@ -96,8 +94,8 @@ def tamed(value: Any, bound: int) -> Any:
     return value
 
 
-def varied(task: Task, values: Sequence[Any]) -> Sequence[Any]:
-    """Other data, or `values` itself. Zeros or ones would let many a wrong kernel pass.
+def varied_inputs(task: Task, values: Sequence[Any]) -> Sequence[Any]:
+    """Synthetic inputs, or `values` if none may be replaced. Zeros or ones hide many faults.
 
     A user's op may expect something of its data, so only floats that are all alike are replaced.
     """
@@ -112,30 +110,30 @@ def varied(task: Task, values: Sequence[Any]) -> Sequence[Any]:
         if fresh is not None:
             result[index] = fresh[index]
         elif dtypes.is_inexact(value.dtype) and value.size > 1 and (value == value.flat[0]).all():
-            drawn = made_up(value.dtype, distinct(value).shape, index, False)
+            drawn = made_up(value.dtype, unbroadcast(value).shape, index, False)
             result[index] = np.broadcast_to(drawn, value.shape)
     return values if all(a is b for a, b in zip(result, values, strict=True)) else result
 
 
-def laid_out(task: Task, values: Sequence[Any]) -> Sequence[Any]:
-    """Copies as the problem has them, in which elements that share memory cannot differ."""
+def copied_inputs(task: Task, values: Sequence[Any]) -> Sequence[Any]:
+    """Copies with the problem's strides and aliasing, so elements that share memory are equal."""
     return Trial(task, values, with_output=not task.allocates).inputs
 
 
 class Trial:
-    """Copies of the inputs, laid out as the problem has them, and an output if there is one."""
+    """Padded copies of the inputs, with the problem's strides, and optionally an output."""
 
     def __init__(
         self,
         task: Task,
         values: Sequence[Any],
         with_output: bool,
-        fence: Callable[[Operand], Fenced] = Fenced,
+        allocate: Callable[[Operand], Fenced] = Fenced,
     ) -> None:
         problem = task.problem
         self.originals = values
-        self._fenced = {
-            index: fence(operand)
+        self._padded = {
+            index: allocate(operand)
             for index, operand in enumerate(problem.inputs)
             if isinstance(values[index], np.ndarray) and not operand.dtype.hasobject
         }
@@ -143,21 +141,19 @@ class Trial:
         self._in_place = problem.in_place
         if with_output and problem.output is not UNKNOWN:
             if problem.in_place:
-                self._fenced |= dict.fromkeys(problem.in_place, self._fenced[problem.in_place[0]])
-                self.output = self._fenced[problem.in_place[0]].array.view(problem.output.dtype)
+                self._padded |= dict.fromkeys(problem.in_place, self._padded[problem.in_place[0]])
+                self.output = self._padded[problem.in_place[0]].array.view(problem.output.dtype)
             elif problem.output.dtype.hasobject:
                 self.output = np.empty(problem.output.shape, problem.output.dtype)
             else:
-                self._fenced[-1] = fence(problem.output)
-                self.output = self._fenced[-1].array
-        self.inputs = [
-            self._fenced[index].array.view(value.dtype)
-            if index in self._fenced
-            else value.copy()
-            if isinstance(value, np.ndarray)
-            else value
-            for index, value in enumerate(values)
-        ]
+                self._padded[-1] = allocate(problem.output)
+                self.output = self._padded[-1].array
+        self.inputs = list(values)
+        for index, value in enumerate(values):
+            if index in self._padded:
+                self.inputs[index] = self._padded[index].array.view(value.dtype)
+            elif isinstance(value, np.ndarray):
+                self.inputs[index] = value.copy()
         self._restore(range(len(values)))
 
     @property
@@ -166,21 +162,21 @@ class Trial:
 
     def _restore(self, indices: Sequence[int]) -> None:
         for index in indices:
-            if index in self._fenced:
-                copy = as_bytes(distinct(self.inputs[index]))
+            if index in self._padded:
+                copy = as_bytes(unbroadcast(self.inputs[index]))
                 corner: Any = (*map(slice, copy.shape), ...)
                 copy[...] = as_bytes(self.originals[index])[corner]
 
     def refresh(self) -> None:
-        """Undo what an op that works in place did to its input."""
+        """Restores the input that an in-place op has overwritten."""
         self._restore(self._in_place[:1])
 
     def changed_input(self) -> int | None:
-        for index in sorted(self._fenced.keys() - {-1, *self._in_place}):
+        for index in sorted(self._padded.keys() - {-1, *self._in_place}):
             if (as_bytes(self.inputs[index]) != as_bytes(self.originals[index])).any():
                 return index
         return None
 
     @property
     def intact(self) -> bool:
-        return all(fenced.intact for fenced in self._fenced.values())
+        return all(padded.intact for padded in self._padded.values())

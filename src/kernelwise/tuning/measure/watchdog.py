@@ -1,4 +1,4 @@
-"""Runs users' code on values that it may never have met, on which it may warn or loop for ever."""
+"""A time limit and a warning filter, for users' code that may hang or warn on special values."""
 
 import ctypes
 import threading
@@ -10,24 +10,24 @@ from typing import Any
 _IGNORED = ("ignore", None, RuntimeWarning, None, 0)
 
 
-class Overdue(BaseException):
-    """It is no `Exception`, so that the code which it interrupts does not catch it."""
+class TimeLimitExceeded(BaseException):
+    """It is not an `Exception`, so that the interrupted code does not catch it."""
 
 
 @contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """Raises `Overdue` in Python code that outlasts it. Native code is not interrupted."""
+    """Raises `TimeLimitExceeded` in Python code that overruns. Native code is not interrupted."""
     thread, running, lock = threading.get_ident(), [True], threading.Lock()
 
     def interrupt() -> None:
         with lock:
             if running:
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    ctypes.c_ulong(thread), ctypes.py_object(Overdue)
+                    ctypes.c_ulong(thread), ctypes.py_object(TimeLimitExceeded)
                 )
 
     timer = threading.Timer(seconds, interrupt)
-    with suppress(RuntimeError):  # no more threads may be started
+    with suppress(RuntimeError):  # the process may be unable to start a thread
         timer.start()
     try:
         yield

@@ -1,6 +1,4 @@
-"""Lists a problem's contenders: each kernel at each thread count, with a prediction or a reason."""
-
-from __future__ import annotations
+"""Lists a problem's candidates: each kernel at each thread count, with its cost or rejection."""
 
 import math
 from fnmatch import fnmatchcase
@@ -15,19 +13,19 @@ from kernelwise.core.kernels.problem import Problem
 from kernelwise.core.settings import Settings
 from kernelwise.core.system import hardware
 from kernelwise.ops.definition import Op
-from kernelwise.tuning import c_kernels, python_kernels
+from kernelwise.tuning.measure import c_kernels, python_kernels
 from kernelwise.tuning.store import machine_limits
 from kernelwise.tuning.task import Contender, reference_key
 
-# Handing work to spinning threads and collecting it, with a share of the cost of waking them.
+# The time to hand work to spinning threads and collect it, plus a share of that to wake them.
 _THREADING_SECONDS = 3e-6
 _PER_THREAD_SECONDS = 2e-7
-_LIBRARY_THREADS_FROM_SECONDS = 5e-5  # a library does less than this without waking its threads
-# NumPy: a few calls, a pass for each operation, and one more to deliver the result.
+_LIBRARY_THREADS_FROM_SECONDS = 5e-5  # shorter work does not wake a library's threads
+# A NumPy reference makes a few calls, a pass for each operation, and one to deliver the result.
 _REFERENCE_SECONDS, _REFERENCE_PER_BYTE, _REFERENCE_PER_FLOP = 3e-5, 1 / 2e9, 2e-9
 
 
-def _not_asked_for(key: KernelKey, settings: Settings) -> str | None:
+def _excluded_by_option(key: KernelKey, settings: Settings) -> str | None:
     wanted = settings.kernel
     if wanted is None or key == wanted:
         return None
@@ -40,11 +38,9 @@ def mismatch(op: Op, kernel: Kernel) -> str | None:
     """Why a user's function could never be called for this op."""
     if not hasattr(op, "signature"):
         return f"{op.name} takes only generated kernels"
-    return (
-        python_kernels.mismatch(op, kernel)
-        if kernel.address is None
-        else c_kernels.mismatch(kernel)
-    )
+    if kernel.address is None:
+        return python_kernels.mismatch(op, kernel)
+    return c_kernels.mismatch(kernel)
 
 
 def _uncallable(op: Op, kernel: Kernel, problem: Problem) -> str | None:
@@ -58,7 +54,7 @@ def _uncallable(op: Op, kernel: Kernel, problem: Problem) -> str | None:
         return "an output of Python objects cannot be handed to a kernel"
     if kernel.address is None:
         return python_kernels.ignored_argument(op, kernel, problem)
-    return c_kernels.unfit(kernel, problem)
+    return c_kernels.rejection(kernel, problem)
 
 
 def rejection(op: Op, kernel: Kernel, problem: Problem) -> str | None:
@@ -79,15 +75,16 @@ def rejection(op: Op, kernel: Kernel, problem: Problem) -> str | None:
     ):
         return reason
     if kernel.is_generated:
-        answer = kernel.supports is None or kernel.supports(problem)
+        supported = kernel.supports is None or kernel.supports(problem)
     elif reason := _uncallable(op, kernel, problem):
         return reason
     else:
         try:
-            answer = kernel.supports is None or bool(kernel.supports(problem))
+            supported = kernel.supports is None or bool(kernel.supports(problem))
         except Exception as error:
             return f"its `supports` raised {error!r}"
-    return None if answer else getattr(answer, "reason", "its `supports` declined this problem")
+    declined = "its `supports` declined this problem"
+    return None if supported else getattr(supported, "reason", declined)
 
 
 def _estimate(kernel: Kernel, problem: Problem) -> float | None:
@@ -106,11 +103,9 @@ def thread_counts(limit: int) -> tuple[int, ...]:
 
 
 def threaded_seconds(seconds: float, threads: int) -> float:
-    return (
-        seconds
-        if threads == 1
-        else seconds / threads + _THREADING_SECONDS + _PER_THREAD_SECONDS * threads
-    )
+    if threads == 1:
+        return seconds
+    return seconds / threads + _THREADING_SECONDS + _PER_THREAD_SECONDS * threads
 
 
 def reference_seconds(op: Op, problem: Problem) -> float:
@@ -120,31 +115,21 @@ def reference_seconds(op: Op, problem: Problem) -> float:
 
 def _reference(op: Op, problem: Problem, settings: Settings) -> Contender:
     key = reference_key(op.name)
-    rejected = (
-        _not_asked_for(key, settings)
-        if op.has_reference(problem)
-        else "the op has no reference for this call"
-    )
-    if (
-        op.builtin
-        and problem.site is not HOST
-        and settings.kernel not in (key, key.variant, str(key))
-    ):
+    rejected = _excluded_by_option(key, settings)
+    if not op.has_reference(problem):
+        rejected = "the op has no reference for this call"
+    forced = settings.kernel in (key, key.variant, str(key))
+    if op.builtin and problem.site is not HOST and not forced:
         rejected = rejected or "it would copy the arrays to the host, so it must be asked for"
-    return Contender(
-        key,
-        None,
-        1,
-        reference_seconds(op, problem) if op.builtin and not rejected else None,
-        rejected,
-    )
+    seconds = reference_seconds(op, problem) if op.builtin and not rejected else None
+    return Contender(key, None, 1, seconds, rejected)
 
 
 def _at_each_thread_count(
     op: Op, kernel: Kernel, problem: Problem, settings: Settings
 ) -> list[Contender]:
     key = kernel.key
-    if rejected := _not_asked_for(key, settings) or rejection(op, kernel, problem):
+    if rejected := _excluded_by_option(key, settings) or rejection(op, kernel, problem):
         return [Contender(key, kernel, rejected=rejected)]
     try:
         seconds = _estimate(kernel, problem)
@@ -154,11 +139,10 @@ def _at_each_thread_count(
         return [Contender(key, kernel, rejected=f"its `cost` raised {error!r}")]
     if kernel.calls_library:
         wakes = settings.threads > 1 and (seconds or math.inf) >= _LIBRARY_THREADS_FROM_SECONDS
-        lingers = kernel.function.lingers if wakes else 0
-        return [Contender(key, kernel, settings.threads, seconds, None, lingers)]
-    counts = thread_counts(
-        problem.site.threads(settings.threads) if kernel.is_generated or kernel.address else 1
-    )
+        spin_seconds = kernel.function.lingers if wakes else 0
+        return [Contender(key, kernel, settings.threads, seconds, None, spin_seconds)]
+    is_native = kernel.is_generated or kernel.address
+    counts = thread_counts(problem.site.threads(settings.threads) if is_native else 1)
     return [
         Contender(key, kernel, n, None if seconds is None else threaded_seconds(seconds, n))
         for n in counts
@@ -166,7 +150,7 @@ def _at_each_thread_count(
 
 
 def in_play(kernel: Kernel, settings: Settings) -> bool:
-    """Whether it could run any step of the graph that is being planned."""
+    """Whether the kernel could run any step of the graph that is being planned."""
     offloads = kernel.is_generated and kernel.function.offloads
     return kernel.key.device == settings.site.kind and (settings.offload or not offloads)
 
@@ -179,12 +163,10 @@ def _worth_listing(kernels: tuple[Kernel, ...], device: str) -> list[Kernel]:
 
 def contenders(op: Op, problem: Problem, settings: Settings) -> list[Contender]:
     kernels = _worth_listing(settings.registry.kernels_for(op.name), problem.device)
-    found = [
-        each for kernel in kernels for each in _at_each_thread_count(op, kernel, problem, settings)
-    ]
+    found = [c for kernel in kernels for c in _at_each_thread_count(op, kernel, problem, settings)]
     return [*found, _reference(op, problem, settings)]
 
 
-def no_kernel_error(problem: Problem, field: list[Contender]) -> NoKernelError:
-    reasons = dict.fromkeys(f"\n  {contender.key}: {contender.rejected}" for contender in field)
+def no_kernel_error(problem: Problem, listed: list[Contender]) -> NoKernelError:
+    reasons = dict.fromkeys(f"\n  {candidate.key}: {candidate.rejected}" for candidate in listed)
     return NoKernelError(f"{problem.op}: no kernel can run {problem}{''.join(reasons)}")

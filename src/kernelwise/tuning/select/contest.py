@@ -1,6 +1,4 @@
-"""One problem's contenders, and all that is known of them. Nothing here runs a kernel."""
-
-from __future__ import annotations
+"""Ranks a task's candidates by prediction, measurement and validation. It runs no kernel."""
 
 import math
 from collections import defaultdict
@@ -18,22 +16,22 @@ from kernelwise.ops.definition import Profile
 from kernelwise.tuning.measure import validation
 from kernelwise.tuning.measure.race import MARGIN, metric_of, unit_of
 from kernelwise.tuning.select import candidates, trust
-from kernelwise.tuning.store import record_files
-from kernelwise.tuning.store.records import Measurement, Name, Ranking, Record, RecordKey, Verdict
+from kernelwise.tuning.store import record_files, records
+from kernelwise.tuning.store.records import Measurement, Name, Record, RecordKey, ValidationResult
 from kernelwise.tuning.task import Contender, Task
 
 _PLAUSIBLE_WITHIN = 6  # times the best prediction; the rest are not worth compiling
-_FEWER_THREADS = 1.25  # the lead that they need, where the model expects threads to pay well
-_NEAR = 8  # times the work
+_FEWER_THREADS = 1.25  # the lead that fewer threads need, where the model expects more to pay well
+_NEAR = 8  # a measurement is scaled to sizes with up to this many times more or less work
 # A check is one cold run, so it ranks users' kernels only where the gap is far beyond its noise.
-_LAGS_BY_FACTOR, _LAGS_BY_SECONDS = 4, 2e-3
+_SLOW_FACTOR, _SLOW_SECONDS = 4, 2e-3
 
-_raced = 0  # of the store's generations
+_race_generations = 0  # how much of the store's generation counter is due to races
 
 
 def deliberate_generation() -> int:
-    """Rises with a tuning, an import or a verdict, but not with the duels of adaptive tuning."""
-    return record_files.generation - _raced
+    """Rises with a tuning, an import or a validation, but not with adaptive tuning's races."""
+    return record_files.generation - _race_generations
 
 
 class Figure(NamedTuple):
@@ -42,12 +40,12 @@ class Figure(NamedTuple):
 
 
 class Best(NamedTuple):
-    """The time of the contender that would serve."""
+    """The time of the candidate that would serve."""
 
     figure: Figure  # as reports show it
     expected: float  # at exactly this size, and a guess where nothing is known
     predicted: float | None  # by the cost model alone
-    least_predicted: float | None  # of any that may run, for when measurement chose another
+    least_predicted: float | None  # the lowest of any eligible candidate, even if it lost a race
 
 
 @lru_cache(maxsize=4096)
@@ -56,6 +54,8 @@ def _kind(*traits: Hashable) -> str:
 
 
 class Contest:
+    """The table of a task's candidates, with the record that holds their results."""
+
     def __init__(self, task: Task, settings: Settings, profile: Profile | None = None) -> None:
         self.task, self.settings = task, settings
         op, problem, _ = task
@@ -65,98 +65,100 @@ class Contest:
         hints = repr(settings.data_hints)
         kind = _kind(self.profile.pattern, problem.in_place, problem.device, hints)
         threads = problem.site.threads(settings.threads)
-        self.record = record_files.load(
-            RecordKey(problem.site.fingerprint, op.name, kind, threads, self.profile.bucket)
-        )
+        key = RecordKey(problem.site.fingerprint, op.name, kind, threads, self.profile.bucket)
+        self.record = record_files.load(key)
         self._listed = candidates.contenders(op, problem, settings)
 
-    def relist(self) -> None:
-        """After learning that the op has no reference for this problem."""
+    def refresh_candidates(self) -> None:
+        """Lists the candidates again, once the op has proved to have no reference here."""
         vars(self).pop("_twins", None)
         self._listed = candidates.contenders(self.task.op, self.task.problem, self.settings)
 
     @cached_property
     def case(self) -> str:
-        return validation.case_of(self.task, self.profile)
+        return validation.case_of(self.task)
 
-    def code_of(self, contender: Contender) -> str:
-        return contender.kernel.code if contender.kernel else self.task.op.code
+    def code_of(self, candidate: Contender) -> str:
+        return candidate.kernel.code if candidate.kernel else self.task.op.code
 
-    def version(self, contender: Contender) -> Hashable:
-        """Its name, which an edited kernel does not share."""
-        return contender.name, self.code_of(contender)
+    def version(self, candidate: Contender) -> Hashable:
+        """A key for the candidate that changes when its kernel is edited."""
+        return candidate.name, self.code_of(candidate)
 
-    # Who may run
+    # Eligibility
 
-    def verdict(self, contender: Contender) -> Verdict | None:
-        if contender.trusted:
+    def verdict(self, candidate: Contender) -> ValidationResult | None:
+        if candidate.trusted:
             return None
-        verdict = self.record.verdicts.get((*contender.name, self.case))
-        return verdict if verdict and verdict.code == self.code_of(contender) else None
+        stored = self.record.verdicts.get((*candidate.name, self.case))
+        return stored if stored and stored.code == self.code_of(candidate) else None
 
-    def for_kind(self, contender: Contender) -> Hashable:
-        """Keys what this process knows of the kernel on problems of this kind, at any size."""
+    def kind_key(self, candidate: Contender) -> Hashable:
+        """The key for the kernel's status in this process, on this kind of problem at any size."""
         op, problem, _ = self.task
-        return contender.kernel, op, self.record.key.kind, problem.site, op.variation(problem)
+        return candidate.kernel, op, self.record.key.kind, problem.site, op.variation(problem)
 
-    def for_case(self, contender: Contender) -> Hashable:
-        return self.for_kind(contender), self.record.key, self.case, contender.threads
+    def case_key(self, candidate: Contender) -> Hashable:
+        return self.kind_key(candidate), self.record.key, self.case, candidate.threads
 
-    def cleared(self, contender: Contender) -> bool:
-        """A stored verdict alone never clears a kernel."""
-        return contender.trusted or (
-            bool(trust.passed.get(self.for_case(contender))) and not self.fault(contender)
+    def cleared(self, candidate: Contender) -> bool:
+        """Whether it needs no validation or has passed here. A stored pass is not enough."""
+        return candidate.trusted or (
+            bool(trust.passed.get(self.case_key(candidate))) and not self.fault(candidate)
         )
 
-    def fault(self, contender: Contender) -> str | None:
-        """Why it failed validation, if it has. Wrong on any number of threads is wrong."""
-        if contender.trusted:
+    def fault(self, candidate: Contender) -> str | None:
+        """Why it failed validation, if it has. A fault at one thread count holds for all."""
+        if candidate.trusted:
             return None
-        verdicts = filter(None, map(self.verdict, self._twins[contender.kernel]))
-        stored = next((verdict.fault for verdict in verdicts if verdict.fault), None)
-        return trust.faults.get(self.for_kind(contender)) or stored
+        results = filter(None, map(self.verdict, self._by_kernel[candidate.kernel]))
+        stored = next((result.fault for result in results if result.fault), None)
+        return trust.faults.get(self.kind_key(candidate)) or stored
 
     def failed(self) -> list[Contender]:
-        """Those that nothing but their validation keeps out."""
-        return [c for c in self._listed if not c.rejected and not self._ban(c) and self.fault(c)]
+        """The candidates that are ineligible only because they failed validation."""
+        allowed = (c for c in self._listed if not c.rejected and not self._ban_reason(c))
+        return [candidate for candidate in allowed if self.fault(candidate)]
 
-    def ban(self, contender: Contender, reason: str) -> None:
-        """For this problem, in this process."""
-        trust.faults.put((self.record.key, contender.kernel), reason)
+    def ban(self, candidate: Contender, reason: str) -> None:
+        """Excludes the kernel from this kind and size of problem, in this process."""
+        trust.faults.put((self.record.key, candidate.kernel), reason)
         record_files.reconsider()
 
-    def _ban(self, contender: Contender) -> str | None:
-        kernel = contender.kernel
+    def _ban_reason(self, candidate: Contender) -> str | None:
+        kernel = candidate.kernel
         if kernel is None or not (trust.faults or trust.withdrawn):
             return None
         return trust.withdrawn.get(kernel) or trust.faults.get((self.record.key, kernel))
 
     @cached_property
-    def _twins(self) -> dict[Kernel | None, list[Contender]]:
+    def _by_kernel(self) -> dict[Kernel | None, list[Contender]]:
         """Each kernel at all its thread counts."""
-        twins = defaultdict(list)
-        for contender in self._listed:
-            twins[contender.kernel].append(contender)
-        return twins
+        groups = defaultdict(list)
+        for candidate in self._listed:
+            groups[candidate.kernel].append(candidate)
+        return groups
 
-    def _objection(self, contender: Contender) -> str | None:
-        fault = self.fault(contender)
-        return self._ban(contender) or (fault and f"failed validation: {fault}")
+    def _rejection(self, candidate: Contender) -> str | None:
+        fault = self.fault(candidate)
+        return self._ban_reason(candidate) or (fault and f"failed validation: {fault}")
 
     def field(self) -> list[Contender]:
-        """Everyone, with the reason of each that may not run."""
+        """All candidates, with `rejected` set on each that may not run."""
         return [
-            c if c.rejected or not (reason := self._objection(c)) else c._replace(rejected=reason)
+            c if c.rejected or not (reason := self._rejection(c)) else c._replace(rejected=reason)
             for c in self._listed
         ]
 
-    # Who is best
+    # Ranking
 
-    def measurement(self, contender: Contender) -> Measurement | None:
-        return self._valid(self.record.measurements.get((self.metric, *contender.name)), contender)
+    def measurement(self, candidate: Contender) -> Measurement | None:
+        return self._measurement_in(self.record, candidate)
 
-    def _valid(self, found: Measurement | None, contender: Contender) -> Measurement | None:
-        if found is None or found.code != self.code_of(contender):
+    def _measurement_in(self, record: Record, candidate: Contender) -> Measurement | None:
+        """None also if it was measured with other code or in another unit."""
+        found = record.measurements.get((self.metric, *candidate.name))
+        if found is None or found.code != self.code_of(candidate):
             return None
         return found if found.unit == unit_of(self.metric, self.task.problem.site) else None
 
@@ -166,121 +168,119 @@ class Contest:
         return next(measured, self.record)
 
     @property
-    def _guide(self) -> Record:
+    def _ranking_record(self) -> Record:
         """This size's record if it has a winner, else that of the nearest size that has one."""
         return self.record if self.record.order(self.metric) else self._nearest
 
-    def _guiding(self, contender: Contender) -> Measurement | None:
-        return self._valid(self._guide.measurements.get((self.metric, *contender.name)), contender)
-
-    def _checked_seconds(self, contender: Contender) -> float | None:
+    def _validation_seconds(self, candidate: Contender) -> float | None:
         """How long it took while users' kernels were validated."""
-        if contender.kernel is not None:
-            verdict = self.verdict(contender)
-            return verdict.seconds if verdict and not verdict.fault else None
+        if candidate.kernel is not None:
+            stored = self.verdict(candidate)
+            return stored.seconds if stored and not stored.fault else None
         if self.task.problem.site is not HOST:  # the reference was checked on other arrays
             return None
-        verdicts = filter(None, map(self.verdict, self._listed))
-        return min((v.reference_seconds for v in verdicts if v.reference_seconds), default=None)
+        results = filter(None, map(self.verdict, self._listed))
+        return min((r.reference_seconds for r in results if r.reference_seconds), default=None)
 
-    def known_seconds(self, contender: Contender) -> float | None:
-        """From the best evidence that there is, if there is any."""
-        return self._scaled(contender) or self._checked_seconds(contender) or contender.predicted
+    def known_seconds(self, candidate: Contender) -> float | None:
+        """Its time by a measurement, else by its validation run, else by the cost model."""
+        return self._scaled(candidate) or self._validation_seconds(candidate) or candidate.predicted
 
-    def _scaled(self, contender: Contender) -> float | None:
-        """Time is in proportion to work only nearby: calls have a fixed cost, and caches end."""
-        found = self._guiding(contender)
-        near = found and (self._guide is self.record or 1 / _NEAR < self.work / found.work < _NEAR)
+    def _scaled(self, candidate: Contender) -> float | None:
+        """Scales a time from nearby sizes only: calls have a fixed cost, and caches overflow."""
+        found = self._measurement_in(record := self._ranking_record, candidate)
+        near = found and (record is self.record or 1 / _NEAR < self.work / found.work < _NEAR)
         return found.seconds * self.work / found.work if found and near else None
 
-    def expected_seconds(self, contender: Contender) -> float:
-        return self.known_seconds(contender) or self._predicted(contender)
+    def expected_seconds(self, candidate: Contender) -> float:
+        return self.known_seconds(candidate) or self._predicted(candidate)
 
-    def _predicted(self, contender: Contender) -> float:
+    def _predicted(self, candidate: Contender) -> float:
         """A user's kernel with no `cost` is taken to be a little faster than the reference."""
-        if contender.predicted is not None:
-            return contender.predicted
+        if candidate.predicted is not None:
+            return candidate.predicted
         seconds = candidates.reference_seconds(self.task.op, self.task.problem)
-        if contender.kernel is None:
+        if candidate.kernel is None:
             return seconds
         # Native code does the work of NumPy's several passes in one, so threads pay off later.
-        return 0.99 * 10 * candidates.threaded_seconds(seconds / 10, contender.threads)
+        return 0.99 * 10 * candidates.threaded_seconds(seconds / 10, candidate.threads)
 
-    def _laggards(self, unpriced: list[Contender]) -> set[Name]:
-        if self.settings.frozen:  # whose choice may not depend on a clock
+    def _slow_in_validation(self, without_cost: list[Contender]) -> set[Name]:
+        if self.settings.frozen:  # a frozen choice may not depend on a clock
             return set()
-        times = {c.name: seconds for c in unpriced if (seconds := self._checked_seconds(c))}
-        bound = _LAGS_BY_FACTOR * min(times.values(), default=0) + _LAGS_BY_SECONDS
+        times = {c.name: seconds for c in without_cost if (seconds := self._validation_seconds(c))}
+        bound = _SLOW_FACTOR * min(times.values(), default=0) + _SLOW_SECONDS
         return {name for name, seconds in times.items() if seconds > bound}
 
-    def figure(self, contender: Contender) -> Figure:
-        if found := self.measurement(contender):
+    def figure(self, candidate: Contender) -> Figure:
+        if found := self.measurement(candidate):
             return Figure(found.seconds, found)
-        return Figure(self._scaled(contender) or contender.predicted)
+        return Figure(self._scaled(candidate) or candidate.predicted)
 
-    def _compared(self, contender: Contender) -> bool:
-        """Whether it and a rival have both been measured at this size."""
+    def _compared(self, candidate: Contender) -> bool:
+        """Whether it and another candidate have both been measured at this size."""
         measured = [c for c in self._listed if not c.rejected and self.measurement(c)]
-        return contender in measured and len(measured) > 1
+        return candidate in measured and len(measured) > 1
 
     def ranked(self) -> list[Contender]:
-        """Those who may run, best first: by measurement where there is any, else by prediction."""
-        eligible = [contender for contender in self.field() if not contender.rejected]
-        own = self._guide is self.record
-        places = {name: n for n, name in enumerate(self._guide.order(self.metric))}
-        # The reference of a built-in op has a price, against which a guess can be set.
-        unpriced = [] if self.task.op.builtin else [c for c in eligible if c.predicted is None]
-        laggards = self._laggards(unpriced) if unpriced else ()
+        """The eligible candidates, best first: by measurement if any, else by prediction."""
+        eligible = [candidate for candidate in self.field() if not candidate.rejected]
+        record = self._ranking_record
+        places = {name: n for n, name in enumerate(record.order(self.metric))}
+        # A built-in op's reference has a predicted time, with which a guess can be compared.
+        without_cost = [] if self.task.op.builtin else [c for c in eligible if c.predicted is None]
+        slow = self._slow_in_validation(without_cost) if without_cost else ()
 
-        def standing(contender: Contender) -> tuple[float, ...]:
-            if contender.offloads and not self._compared(contender):
+        def sort_key(candidate: Contender) -> tuple[float, ...]:
+            if candidate.offloads and not self._compared(candidate):
                 return (3,)
-            if places and contender.name in places and self._guiding(contender):
-                return 0, places[contender.name]
-            seconds = self._predicted(contender) * contender.handicap
-            if not self.task.op.builtin and contender.predicted is None:
-                return 2, contender.name in laggards, contender.kernel is None, seconds
+            if places and candidate.name in places and self._measurement_in(record, candidate):
+                return 0, places[candidate.name]
+            seconds = self._predicted(candidate) * candidate.handicap
+            if not self.task.op.builtin and candidate.predicted is None:
+                return 2, candidate.name in slow, candidate.kernel is None, seconds
             return 1, seconds
 
-        ranked = sorted(eligible, key=standing)
+        ranked = sorted(eligible, key=sort_key)
         # Another size's winner says little once the model expects it to be far behind at this one.
-        if not own and ranked and ranked[0] not in (plausible := self.plausible(ranked)):
-            return plausible + [contender for contender in ranked if contender not in plausible]
+        other_size = record is not self.record
+        if other_size and ranked and ranked[0] not in (plausible := self.plausible(ranked)):
+            return plausible + [candidate for candidate in ranked if candidate not in plausible]
         return ranked
 
     def best(self) -> Best | None:
-        """None if nobody may run."""
+        """None if no candidate is eligible."""
         if not (ranked := self.ranked()):
             return None
         first, known = ranked[0], [c.predicted for c in ranked if c.predicted is not None]
         least = min(known, default=None)
         return Best(self.figure(first), self.expected_seconds(first), first.predicted, least)
 
-    def plausible(self, contenders: list[Contender]) -> list[Contender]:
-        """The cost model knows only the built-in kernels well enough to rule any out."""
-        modelled = {c: c.predicted for c in contenders if c.trusted and c.predicted is not None}
+    def plausible(self, among: list[Contender]) -> list[Contender]:
+        """Drops those predicted to be far too slow. The model is trusted only for built-in ones."""
+        modelled = {c: c.predicted for c in among if c.trusted and c.predicted is not None}
         sure = [seconds for c, seconds in modelled.items() if not c.offloads]
         bound = _PLAUSIBLE_WITHIN * min(sure, default=math.inf)
-        return [c for c in contenders if modelled.get(c, 0) <= bound]
+        return [c for c in among if modelled.get(c, 0) <= bound]
 
-    # Who won
+    # Storing results
 
-    def _handicap(self, contender: Contender) -> float:
-        """Fewer threads look as good while another process holds a core, but cost dearly after."""
-        twins = [c.predicted for c in self._listed if c.kernel is contender.kernel and c.predicted]
-        doubtful = contender.compiles and min(twins, default=0) < 0.6 * (contender.predicted or 0)
-        return _FEWER_THREADS if doubtful and self.metric == "throughput" else contender.handicap
+    def _handicap(self, candidate: Contender) -> float:
+        """A factor on its time. Fewer threads may win only while another process holds a core."""
+        times = [c.predicted for c in self._by_kernel[candidate.kernel] if c.predicted]
+        doubtful = candidate.compiles and min(times, default=0) < 0.6 * (candidate.predicted or 0)
+        return _FEWER_THREADS if doubtful and self.metric == "throughput" else candidate.handicap
 
     def enter_results(
         self,
         fresh: list[Measurement],
         incumbent: Contender,
-        doubts: Mapping[Contender, float] | None = None,
+        required_leads: Mapping[Contender, float] | None = None,
     ) -> None:
-        """Store a race's results. The incumbent stays unless beaten by the margin and the doubt."""
+        """Stores a race's results. A challenger must win by `MARGIN` and by its required lead."""
         record, raced = self.record, {(m.kernel, m.threads) for m in fresh}
         record.add(fresh)
-        handicaps = {contender.name: self._handicap(contender) for contender in self._listed}
+        handicaps = {candidate.name: self._handicap(candidate) for candidate in self._listed}
         rates = {
             (m.kernel, m.threads): m.rate * handicaps.get((m.kernel, m.threads), 1)
             for m in list(record.measurements.values())
@@ -290,17 +290,17 @@ class Contest:
         before, winners = record.order(self.metric), [name for name in order if name in raced]
         if self.measurement(incumbent):
             bar = rates[incumbent.name] * (1 - MARGIN)
-            doubted = {contender.name: doubt for contender, doubt in (doubts or {}).items()}
-            winners = [name for name in winners if rates[name] * doubted.get(name, 1) < bar]
+            leads = {c.name: lead for c, lead in (required_leads or {}).items()}
+            winners = [name for name in winners if rates[name] * leads.get(name, 1) < bar]
         winner = winners[0] if winners else incumbent.name
 
-        # A leader that may not run this problem keeps its place, for the others of this size.
-        running = {contender.name for contender in self.field() if not contender.rejected}
+        # A leader that may not run this problem keeps its rank for other problems of this size.
+        running = {candidate.name for candidate in self.field() if not candidate.rejected}
         leaders = takewhile(lambda name: name not in running, before)
         ahead = [name for name in leaders if rates.get(name, math.inf) < rates[winner]]
         order = list(dict.fromkeys([*ahead, winner, *order]))
-        global _raced
-        record_files.save(record, [Ranking(self.metric, tuple(order), record.now())])
-        _raced += 1 + (winner != incumbent.name)
+        global _race_generations
+        record_files.save(record, [records.Ranking(self.metric, tuple(order), record.now())])
+        _race_generations += 1 + (winner != incumbent.name)
         if winner != incumbent.name:
             record_files.reconsider()

@@ -1,4 +1,4 @@
-"""The machine's measured limits, kept with its tuning records so that they stay the same."""
+"""The machine's memory bandwidth and peak flops, measured once and kept with its tuning records."""
 
 import json
 import math
@@ -24,21 +24,21 @@ def fastest(call: Callable[[], object], duration: float = _PROBE_SECONDS) -> flo
     return min(times)
 
 
-def _remembered(name: str, measure: Callable[[], float]) -> float:
+def _stored_or_measured(name: str, measure: Callable[[], float]) -> float:
     path = record_files.folder() / records.fingerprint() / "limits.json"
     known = stored = record_files.read_json(path)
     if not isinstance(known, dict) or known.get("format") != records.FORMAT:
         known = {"format": records.FORMAT}
     if not isinstance(known.get(name), float) or not 0 < known[name] < math.inf:
         known[name] = measure()
-        if not record_files.is_later(stored):
+        if not record_files.has_newer_format(stored):
             write_cache_file(path, json.dumps(known).encode())
     return known[name]  # type: ignore[no-any-return]
 
 
 @cache
 def _copy_rate(footprint: int, threads: int) -> float:
-    return _remembered(
+    return _stored_or_measured(
         f"bytes per second within {footprint} on {threads} threads",
         lambda: footprint / min(map(fastest, probes.copy_probes(footprint // 2, threads))),
     )
@@ -51,22 +51,22 @@ def _largest_footprint() -> int:
 
 
 def bandwidth(footprint: float, threads: int) -> float:
-    """Bytes per second, read and written together, of the best copy within so much memory."""
+    """Bytes per second, read and written together, of the best copy within `footprint` bytes."""
     smallest, largest = _FOOTPRINTS[0], _largest_footprint()
     return _copy_rate(1 << int(min(max(footprint, smallest), largest)).bit_length() - 1, threads)
 
 
 def memory_bandwidth() -> float:
-    """Beyond the caches, on all usable cores."""
+    """The bandwidth of main memory, on all usable cores."""
     return bandwidth(_FOOTPRINTS[1], hardware.usable_cores())
 
 
 @cache
 def peak_flops(threads: int) -> float:
-    """In float32."""
+    """The peak rate of float32 arithmetic."""
 
     def measure() -> float:
         program, flops = probes.fma_probe(threads)
         return flops / fastest(program)
 
-    return _remembered(f"float32 flops on {threads} threads", measure)
+    return _stored_or_measured(f"float32 flops on {threads} threads", measure)

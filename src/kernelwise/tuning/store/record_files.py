@@ -4,8 +4,6 @@ Files are replaced whole, so readers never see half of one. Nothing here raises:
 damaged or cannot be written is a miss, and what was learnt still holds for this process.
 """
 
-from __future__ import annotations
-
 import fcntl
 import json
 import os
@@ -28,13 +26,13 @@ MAX_FILES = 8192  # for each kind of machine
 MAX_BYTES = 64 << 20
 _WRITES_PER_TRIM = 64
 _MAX_FILE_BYTES = 4 << 20
-_LOCK_PATIENCE_SECONDS = 0.2
+_LOCK_TIMEOUT_SECONDS = 0.2
 
 generation = 0
-"""Rises whenever a choice made earlier may no longer be the one that would be made now."""
+"""A counter that rises whenever cached kernel choices may have become stale."""
 
 _records: BoundedCache[RecordKey, Record] = BoundedCache(MAX_FILES)
-_families: BoundedCache[str, dict[tuple[int, ...], None]] = BoundedCache(MAX_FILES)
+_saved_sizes: BoundedCache[str, dict[tuple[int, ...], None]] = BoundedCache(MAX_FILES)
 _listings: dict[str, tuple[int, list[str]]] = {}
 
 
@@ -43,29 +41,29 @@ def folder() -> Path:
 
 
 @lru_cache(maxsize=1024)
-def _family(machine: str, op: str, kind: str, threads: int, rank: int) -> str:
+def _digest_without_size(machine: str, op: str, kind: str, threads: int, rank: int) -> str:
     return digests.of_text(repr((machine, op, kind, threads, rank)))
 
 
 def _prefix(key: RecordKey) -> str:
-    """Of the file names of the records that differ only in size."""
-    return _family(*key[:4], len(key.size)) + "-"
+    """The start of the file name, which records that differ only in size share."""
+    return _digest_without_size(*key[:4], len(key.size)) + "-"
 
 
 @lru_cache(maxsize=16)
-def _machine_folder(machine: str, chosen: str | None) -> str:
-    """`chosen` only keys the cache, which is here because pathlib is slow for the miss path."""
+def _machine_folder(machine: str, cache_dir: str | None) -> str:
+    """Cached, because pathlib would slow a call cache miss. `cache_dir` is only a cache key."""
     return str(folder() / machine)
 
 
-def _place(machine: str) -> str:
+def _folder_of(machine: str) -> str:
     return _machine_folder(machine, os.environ.get("KERNELWISE_CACHE_DIR"))
 
 
 def _path(key: RecordKey) -> str:
     size = "x".join(map(str, key.size))
     name = size if len(size) < 200 else digests.of_text(size)
-    return f"{_place(key.machine)}/{_prefix(key)}{name}.json"
+    return f"{_folder_of(key.machine)}/{_prefix(key)}{name}.json"
 
 
 def read_json(path: Path | str) -> Any:
@@ -76,7 +74,7 @@ def read_json(path: Path | str) -> Any:
         return None
 
 
-def is_later(data: Any) -> bool:
+def has_newer_format(data: Any) -> bool:
     """Whether a later release wrote it, so that it must be left alone."""
     return isinstance(data, dict) and type(data.get("format")) is int and data["format"] > FORMAT
 
@@ -89,7 +87,7 @@ def _parsed(data: Any) -> Record | None:
 
 
 def load(key: RecordKey, reread: bool = False) -> Record:
-    """The record, which is empty if nothing is stored. `reread` looks for other processes' news."""
+    """The record, which is empty if nothing is stored. `reread` merges its file in again."""
     record = _records.get(key)
     if record is None or reread:
         record = record or _records.put(key, Record(key))
@@ -99,7 +97,7 @@ def load(key: RecordKey, reread: bool = False) -> Record:
 
 
 def _listing(machine: str) -> list[str]:
-    place = _place(machine)
+    place = _folder_of(machine)
     try:
         stamp = os.stat(place).st_mtime_ns
         listing = _listings.get(place)
@@ -113,28 +111,24 @@ def _listing(machine: str) -> list[str]:
 def neighbours(key: RecordKey) -> Iterator[Record]:
     """The records of the same kind at other sizes, nearest first."""
     prefix, names = _prefix(key), _listing(key.machine)
-    sizes = set(_families.get(prefix) or ())
+    sizes = set(_saved_sizes.get(prefix) or ())
     for name in names[bisect_left(names, prefix) : bisect_left(names, prefix + "~")]:
         with suppress(ValueError):
             sizes.add(tuple(map(int, name[len(prefix) : -len(".json")].split("x"))))
-    others = [
-        size
-        for size in sizes
-        if size != key.size and len(size) == len(key.size) and min(size, default=0) >= 0
-    ]
+    others = [s for s in sizes - {key.size} if len(s) == len(key.size) and min(s, default=0) >= 0]
     for size in sorted(others, key=lambda size: (distance(size, key.size), size)):
         yield load(key._replace(size=size))
 
 
 @contextmanager
-def _writing(place: Path) -> Iterator[None]:
+def _write_lock(place: Path) -> Iterator[None]:
     """Keeps writers from losing each other's rows where locks work. No reader depends on it."""
     descriptor = None
     with suppress(OSError):
         place.mkdir(mode=0o700, parents=True, exist_ok=True)
         descriptor = os.open(place, os.O_RDONLY)
-        patience = time.monotonic() + _LOCK_PATIENCE_SECONDS
-        while time.monotonic() < patience:
+        deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
+        while time.monotonic() < deadline:
             with suppress(BlockingIOError):
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
@@ -149,14 +143,14 @@ def _writing(place: Path) -> Iterator[None]:
 
 
 def save(record: Record, rows: Iterable[Any]) -> bool:
-    """Add rows to a record, and merge it with its file. False if the file could not be written."""
+    """Adds rows to a record, and merges it with its file. False if that could not be written."""
     global generation
     record.add(rows)
     generation += 1
     key, path = record.key, Path(_path(record.key))
-    (_families.get(_prefix(key)) or _families.put(_prefix(key), {}))[key.size] = None
-    with _writing(path.parent):
-        if is_later(data := read_json(path)):
+    (_saved_sizes.get(_prefix(key)) or _saved_sizes.put(_prefix(key), {}))[key.size] = None
+    with _write_lock(path.parent):
+        if has_newer_format(data := read_json(path)):
             return False
         if (stored := _parsed(data)) and stored.key == key:
             record.add(stored.rows())
@@ -173,7 +167,7 @@ def _files() -> list[Path]:
 
 
 def everything() -> list[Record]:
-    """All records, of every kind of machine, with those that could not be written."""
+    """All records, of every kind of machine, including those that could not be written."""
     found = {record.key: record for path in _files() if (record := _parsed(read_json(path)))}
     for record in _records.values():
         if rows := record.rows():
@@ -182,16 +176,16 @@ def everything() -> list[Record]:
 
 
 def reconsider() -> None:
-    """Have every call choose its kernel again."""
+    """Invalidates cached choices, so that every call chooses its kernel again."""
     global generation
     generation += 1
     _kwnative.invalidate()
 
 
 def forget() -> None:
-    """Drop what is in memory, as a new process would not have it."""
+    """Drops what is in memory, which leaves the state of a new process."""
     _records.clear()
-    _families.clear()
+    _saved_sizes.clear()
     _listings.clear()
     reconsider()
 

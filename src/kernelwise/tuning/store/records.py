@@ -1,6 +1,6 @@
-"""What is known of one kind and size of problem on one kind of machine, and its form as JSON.
+"""A record holds the tuning results for one kind and size of problem on one kind of machine.
 
-docs/tuning.md describes the format. It holds names, digests and numbers: never code, and
+docs/tuning.md describes its JSON. It holds names, digests and numbers: never code, and
 nothing that memory is sized by.
 """
 
@@ -37,11 +37,11 @@ class Measurement(NamedTuple):
     metric: str
     kernel: str
     threads: int
-    code: str
+    code: str  # a digest of the kernel's code
     seconds: float
     score: float
     unit: str  # of the score
-    work: float  # of the problem that was measured, to scale to its neighbours
+    work: float  # of the problem that was measured, to scale the time to other sizes
     problem: str
     time: float
 
@@ -57,24 +57,25 @@ class Ranking(NamedTuple):
     time: float
 
 
-class Verdict(NamedTuple):
+class ValidationResult(NamedTuple):
     kernel: str
     threads: int
-    case: str
+    case: str  # a digest of the class of problems that the check covers
     code: str
     fault: str | None
-    trusted: bool  # it had nothing to be compared with
-    seconds: float  # of one cold run, as is the next: only good for telling what a race will cost
+    trusted: bool  # it was accepted with no expected result to compare with
+    seconds: float  # of one cold run, like the next field, so only good for rough estimates
     reference_seconds: float
     time: float
 
 
-# Each table's rows, and how many of their leading fields identify one.
+# By its key in the JSON, each table's row type and how many leading fields identify a row.
 _TABLES: dict[str, tuple[Any, int]] = {
     "measurements": (Measurement, 3),
     "rankings": (Ranking, 1),
-    "verdicts": (Verdict, 3),
+    "verdicts": (ValidationResult, 3),
 }
+_TABLE_OF = {row: name for name, (row, _) in _TABLES.items()}
 
 
 @dataclass(eq=False)
@@ -82,12 +83,12 @@ class Record:
     key: RecordKey
     measurements: dict[tuple[str, str, int], Measurement] = field(default_factory=dict)
     rankings: dict[tuple[str], Ranking] = field(default_factory=dict)
-    verdicts: dict[tuple[str, int, str], Verdict] = field(default_factory=dict)
+    verdicts: dict[tuple[str, int, str], ValidationResult] = field(default_factory=dict)
 
     def add(self, rows: Iterable[Any]) -> None:
-        """Of two rows about the same thing the newer stays."""
+        """Merges rows in. Of two rows with the same key, the newer stays."""
         for row in rows:
-            name = f"{type(row).__name__.lower()}s"
+            name = _TABLE_OF[type(row)]
             table, key = getattr(self, name), row[: _TABLES[name][1]]
             if key not in table or table[key].time <= row.time:
                 table[key] = row
@@ -98,7 +99,7 @@ class Record:
         return [row for name in _TABLES for row in list(getattr(self, name).values())]
 
     def now(self) -> float:
-        """A time for new rows that beats every old one, even from a clock that was ahead."""
+        """A timestamp later than every row's, even if a row came from a clock that was ahead."""
         latest = max((row.time for row in self.rows()), default=0.0)
         return max(time.time(), math.nextafter(latest, math.inf))
 
@@ -115,9 +116,10 @@ class Record:
     @staticmethod
     def from_json(data: Any) -> Record:
         """Raises ValueError, naming the field, for anything but a whole and well-formed record."""
-        record = Record(_parsed(RecordKey, data))
+        record = Record(_parsed(RecordKey, data, "recordkey"))
         for name, (row, _) in _TABLES.items():
-            record.add(_parsed(row, item) for item in _list(data.get(name), name))
+            items = _list(data.get(name), name)
+            record.add(_parsed(row, item, name.removesuffix("s")) for item in items)
         return record
 
 
@@ -166,20 +168,18 @@ _FIELDS: dict[str, Callable[[Any, str], Any]] = {
     "order": _names,
     "work": lambda value, name: value if _amount(value, name) >= 1 else _fail(name, "at least 1"),
     "fault": lambda value, name: None if value is None else _text(value, name),
-    "trusted": lambda value, name: (
-        value if isinstance(value, bool) else _fail(name, "true or false")
-    ),
+    "trusted": lambda value, name: value if type(value) is bool else _fail(name, "true or false"),
 }
 
 
-def _parsed(row: Any, data: Any) -> Any:
+def _parsed(row: Any, data: Any, label: str) -> Any:
     if not isinstance(data, dict):
-        _fail(row.__name__.lower(), "an object")
+        _fail(label, "an object")
     if missing := [name for name in row._fields if name not in data]:
         raise ValueError(f"`{missing[0]}` is missing")
     return row(*(_FIELDS.get(name, _text)(data[name], name) for name in row._fields))
 
 
 def distance(a: tuple[int, ...], b: tuple[int, ...]) -> float:
-    """Between two sizes, in doublings."""
+    """The distance between two sizes, in doublings."""
     return sum(abs(math.log2((m or 1) / (n or 1))) for m, n in zip(a, b, strict=True))

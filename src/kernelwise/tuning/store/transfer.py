@@ -1,4 +1,4 @@
-"""Carries tuning results between machines in one JSON file."""
+"""Exports and imports tuning records as one JSON file, to carry them between machines."""
 
 import json
 import os
@@ -16,11 +16,7 @@ _MARK = "kernelwise tuning"
 def export_tuning(path: str | os.PathLike[str]) -> int:
     """Write every stored record, other machines' too, to one file. Returns how many."""
     records = record_files.everything()
-    content = {
-        "content": _MARK,
-        "format": FORMAT,
-        "records": [record.to_json() for record in records],
-    }
+    content = {"content": _MARK, "format": FORMAT, "records": [each.to_json() for each in records]}
     with replacing(replaceable(Path(path))) as temporary:
         temporary.write_text(json.dumps(content, indent=1) + "\n")
     return len(records)
@@ -56,9 +52,7 @@ def import_tuning(path: str | os.PathLike[str]) -> int:
     changes nothing.
     """
     records = _read(Path(path))
-    written = [
-        record_files.save(record_files.load(record.key), record.rows()) for record in records
-    ]
+    written = [record_files.save(record_files.load(each.key), each.rows()) for each in records]
     for machine in {record.key.machine for record in records}:
         trim_folder(record_files.folder() / machine, record_files.MAX_FILES, record_files.MAX_BYTES)
     record_files.reconsider()

@@ -16,6 +16,7 @@ _ASSUMED_SECONDS_PER_BYTE = 2e-10
 
 
 def mismatch(kernel: Kernel) -> str | None:
+    """Why the function could never be called as a C kernel."""
     if not kernel.address:
         return "it is a null pointer"
     if kernel.key.device != "cpu":
@@ -29,21 +30,19 @@ def _numbers(kernel: Kernel, problem: Problem) -> dict[str, Any]:
     return {**problem.options, **kernel.key.params}
 
 
-def unfit(kernel: Kernel, problem: Problem) -> str | None:
-    """C code that is given other arrays than it expects crashes, so it gets only the plainest."""
+def rejection(kernel: Kernel, problem: Problem) -> str | None:
+    """Why it may not run this problem. C code crashes on arrays that it does not expect."""
     output = [] if problem.output is UNKNOWN else [problem.output]
     for array in (*problem.inputs, *output):
         if array.scalar is not None:
             return "a C kernel takes no Python scalars that vary from call to call"
-        if not (
-            array.contiguous and array.dtype.isnative and array.alignment >= array.dtype.alignment
-        ):
+        aligned = array.alignment >= array.dtype.alignment
+        if not (array.contiguous and array.dtype.isnative and aligned):
             return "a C kernel takes only C-contiguous, aligned arrays in native byte order"
         if array.dtype.hasobject:
             return "a C kernel cannot take Python objects"
-    if isinstance(problem.detail, Sweep) and any(
-        a.size != problem.output.size for a in problem.inputs
-    ):
+    elementwise = isinstance(problem.detail, Sweep)
+    if elementwise and any(array.size != problem.output.size for array in problem.inputs):
         return "a C kernel of an elementwise op does not broadcast"
     mixed = any(array.dtype != problem.output.dtype for array in problem.inputs[-2:])
     if mixed and problem.detail is not None and "dtype" not in problem.options:
@@ -52,12 +51,12 @@ def unfit(kernel: Kernel, problem: Problem) -> str | None:
         return "it has too many arguments for a C kernel"
     if problem.detail is None:
         for name, value in _numbers(kernel, problem).items():
-            if _cell(value) is None:
+            if _scalar_array(value) is None:
                 return f"a C kernel takes arrays and numbers, and `{name}` is {value!r}"
     return None
 
 
-def _cell(value: Any) -> np.ndarray | None:
+def _scalar_array(value: Any) -> np.ndarray | None:
     if isinstance(value, int | np.integer | np.bool_) and -(2**63) <= int(value) < 2**63:
         return np.array(value, np.int64)
     return np.array(value, np.float64) if isinstance(value, float | np.floating) else None
@@ -65,20 +64,18 @@ def _cell(value: Any) -> np.ndarray | None:
 
 def plan(kernel: Kernel, problem: Problem, threads: int) -> Plan:
     assert kernel.address is not None
-    if reason := unfit(kernel, problem):  # a user's op shows its output only after the listing
+    if reason := rejection(kernel, problem):  # a user op's output was unknown when it was listed
         raise TypeError(reason)
     arrays = (*problem.inputs, problem.output)
     geometry = tuple(n for array in arrays for n in (array.ndim, *array.shape))
-    cells = tuple(
-        cell for cell in map(_cell, _numbers(kernel, problem).values()) if cell is not None
-    )
+    numbers = map(_scalar_array, _numbers(kernel, problem).values())
+    scalars = tuple(array for array in numbers if array is not None)
     grain = problem.output.shape[-1] if problem.output.ndim > 1 else 1
     units = problem.output.size // (grain or 1)
-    chunk, brief = pacing(
-        units, sum(array.nbytes for array in arrays) * _ASSUMED_SECONDS_PER_BYTE, threads
-    )
-    places = tuple((slot, 0) for slot in range(len(arrays) + len(cells)))
-    # The GIL is never kept around threads: the function may be a callback that needs it.
+    seconds = sum(array.nbytes for array in arrays) * _ASSUMED_SECONDS_PER_BYTE
+    chunk, brief = pacing(units, seconds, threads)
+    places = tuple((slot, 0) for slot in range(len(arrays) + len(scalars)))
+    # A threaded launch always releases the GIL, as the function may be a callback that needs it.
     launch = Launch(
         kernel.address,
         places,
@@ -90,4 +87,4 @@ def plan(kernel: Kernel, problem: Problem, threads: int) -> Plan:
         owner=kernel,
         grain=grain,
     )
-    return Plan((launch,) if units else (), cells)
+    return Plan((launch,) if units else (), scalars)

@@ -1,7 +1,5 @@
 """Matches an op's arguments to the parameters of a kernel written in Python."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -19,7 +17,7 @@ class Convention(NamedTuple):
     """How a kernel is called. Names are those of the op's parameters, or `out`."""
 
     positional: tuple[str, ...]
-    keywords: dict[str, str]  # the kernel's name for each
+    keywords: dict[str, str]  # from the op's name for an argument to the kernel's
     unfilled: tuple[str, ...] = ()  # parameters of the kernel that nothing would be passed to
 
     @property
@@ -31,21 +29,16 @@ def _parameters(function: Any) -> list[Parameter]:
     try:
         return list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
-        return [
-            Parameter("args", Parameter.VAR_POSITIONAL),
-            Parameter("kwargs", Parameter.VAR_KEYWORD),
-        ]
+        return _parameters(lambda *args, **kwargs: None)
 
 
 @lru_cache(maxsize=1024)
 def convention(op: Op, kernel: Kernel) -> Convention:
-    """By name where names agree, and else by position. Further defaults are left alone."""
+    """Matches by name where names agree, and else by position. Other parameters keep defaults."""
     wanted = [p for p in op.signature.parameters.values() if p.name != "out"]
     offered = _parameters(kernel.function)
-    kinds, names = (
-        {p.kind for p in offered},
-        {p.name: p for p in offered if p.kind not in _VARIADIC},
-    )
+    kinds = {p.kind for p in offered}
+    names = {p.name: p for p in offered if p.kind not in _VARIADIC}
     reserved = {"out", *kernel.key.params, *(p.name for p in wanted)}
     in_order = [p for p in offered if p.kind < Parameter.VAR_POSITIONAL and p.name != "out"]
 
@@ -53,13 +46,13 @@ def convention(op: Op, kernel: Kernel) -> Convention:
     extra_positional, extra_keywords = [], {}
     for index, parameter in enumerate(wanted):
         by_position = parameter.kind != Parameter.KEYWORD_ONLY
-        twin = in_order[index] if by_position and index < len(in_order) else None
-        required = Parameter.empty in (parameter.default, twin and twin.default)
+        peer = in_order[index] if by_position and index < len(in_order) else None
+        required = Parameter.empty in (parameter.default, peer and peer.default)
         if parameter.name in names:
             matched[parameter.name] = names[parameter.name]
-        elif twin is not None and twin.name not in reserved and required:
-            matched[parameter.name] = twin
-        elif twin is None and by_position and Parameter.VAR_POSITIONAL in kinds:
+        elif peer is not None and peer.name not in reserved and required:
+            matched[parameter.name] = peer
+        elif peer is None and by_position and Parameter.VAR_POSITIONAL in kinds:
             extra_positional.append(parameter.name)
         elif Parameter.VAR_KEYWORD in kinds:
             extra_keywords[parameter.name] = parameter.name
@@ -72,11 +65,8 @@ def convention(op: Op, kernel: Kernel) -> Convention:
             break
         positional.append(source[parameter.name])
     keywords = {name: p.name for name, p in matched.items() if name not in positional}
-    unfilled = [
-        n
-        for n, p in names.items()
-        if p.default is p.empty and n not in (*source, *kernel.key.params)
-    ]
+    filled = {*source, *kernel.key.params}
+    unfilled = [name for name, p in names.items() if p.default is p.empty and name not in filled]
     return Convention((*positional, *extra_positional), keywords | extra_keywords, tuple(unfilled))
 
 
@@ -100,23 +90,19 @@ def ignored_argument(op: Op, kernel: Kernel, problem: Problem) -> str | None:
     """A kernel may leave out an argument only while the call leaves it at its default."""
     # A kernel that is for one layout knows it without being told.
     taken = convention(op, kernel).taken | ({"layout"} if kernel.key.layout else set())
-    parameters, given = op.signature.parameters, [*problem.names]
-    given += [
-        name
-        for name, value in problem.options.items()
-        if not _is_default(value, parameters[name].default)
-    ]
-    return next(
-        (f"it does not take `{name}`, which this call sets" for name in given if name not in taken),
-        None,
-    )
+    parameters, options = op.signature.parameters, problem.options
+    changed = [name for name in options if not _is_default(options[name], parameters[name].default)]
+    for name in (*problem.names, *changed):
+        if name not in taken:
+            return f"it does not take `{name}`, which this call sets"
+    return None
 
 
 def _is_default(value: Any, default: Any) -> bool:
     return value is default or (type(value) is type(default) and (value == default) is True)
 
 
-def bound(op: Op, kernel: Kernel, problem: Problem) -> Callable[[Sequence[Any]], Any]:
+def bind(op: Op, kernel: Kernel, problem: Problem) -> Callable[[Sequence[Any]], Any]:
     """The kernel as a function of the problem's inputs, followed by `out` if it takes that."""
     form, function = convention(op, kernel), kernel.function
     if form.positional == (*problem.names, "out")[: len(form.positional)] and not form.keywords:
