@@ -72,7 +72,8 @@ class CustomFunction(Portable, OpFunction[P, R]):
         given = {name: value for name, value in arguments.items() if name != "out"}
         names = tuple(name for name, value in given.items() if self._is_operand(value))
         options = {name: _kept(value) for name, value in given.items() if name not in names}
-        if floats := [n for n in names if isinstance(given[n], arrays.Traced) and given[n]._weak]:
+        traced = [name for name in names if isinstance(given[name], arrays.Traced)]
+        if floats := [name for name in traced if given[name].is_python_float()]:
             options[FLOATS] = tuple(floats)
         return names, [given[name] for name in names], options
 

@@ -307,7 +307,7 @@ class OpFunction(Function, Generic[P, R]):
             return loan.returned(result) if out is None else out
         for value in values:
             if isinstance(value, arrays.Traced):
-                return value._record(self, self.bind_arguments(values, names) | {"out": out})
+                return value.record_call(self, self.bind_arguments(values, names) | {"out": out})
         converted = self.to_plain_arrays(values, names)
         if converted is None:
             return self._in_numpy(values, names)

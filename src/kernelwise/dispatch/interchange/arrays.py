@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -13,11 +13,20 @@ from kernelwise.core.arrays.dtypes import dtype_name
 from kernelwise.core.errors import ArgumentError, ArgumentTypeError, NoKernelError, ShapeError
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.dispatch.interchange import foreign_arrays
-
-if TYPE_CHECKING:
-    from kernelwise.dispatch.calls.op_function import OpFunction
+from kernelwise.ops.definition import Op
 
 _PLAIN = (np.ndarray, float, int, bool, type(None))
+
+
+class Recordable(Protocol):
+    """What a tracer needs from an op's function in order to record a call to it."""
+
+    @property
+    def op(self) -> Op: ...
+
+    def split_arguments(
+        self, arguments: Mapping[str, Any]
+    ) -> tuple[tuple[str, ...], list[Any], Mapping[str, Any]]: ...
 
 
 class Traced(ABC):
@@ -25,10 +34,17 @@ class Traced(ABC):
 
     __slots__ = ()
 
-    _weak: bool  # it stands for a Python float
+    _weak: bool
 
     @abstractmethod
-    def _record(self, function: OpFunction[..., Any], arguments: Mapping[str, Any]) -> Any: ...
+    def _record(self, function: Recordable, arguments: Mapping[str, Any]) -> Any: ...
+
+    def record_call(self, function: Recordable, arguments: Mapping[str, Any]) -> Any:
+        """Add the call to the trace that this value belongs to, and return its traced result."""
+        return self._record(function, arguments)
+
+    def is_python_float(self) -> bool:
+        return self._weak
 
 
 def is_plain(value: Any) -> bool:
