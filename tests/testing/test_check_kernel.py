@@ -7,7 +7,7 @@ from sampling import sweep
 from tuning.kit import c_loop, compiled
 
 import kernelwise as kw
-from kernelwise.testing import check_kernel, child
+from kernelwise.testing import check_kernel, child_process
 
 ROWS = np.ones((4, 64), "f4")
 C_FAULTS = {
@@ -81,7 +81,7 @@ def test_the_smallest_failing_case_is_reported(double, kernel, report):
 
 
 def test_a_hang_is_reported(double, monkeypatch):
-    monkeypatch.setattr(child, "PATIENCE_SECONDS", 2)
+    monkeypatch.setattr(child_process, "TIMEOUT_SECONDS", 2)
     with pytest.raises(AssertionError, match=r"(?s)did not return.*\[1\]"):
         check_kernel(double.kernel(lambda x: time.sleep(600)), ROWS[0])
 

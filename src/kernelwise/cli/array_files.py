@@ -18,7 +18,7 @@ from kernelwise.core.errors import ArgumentError
 from kernelwise.core.system.files import replaceable, replacing
 
 _ZIP_MAGIC = b"PK"
-_ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError)
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError)
 
 
 class ArrayFile:
@@ -40,7 +40,7 @@ class ArrayFile:
             held = f"its arrays are {self.keys}" if self.archive else "it is not an .npz file"
             raise ArgumentError(f"{self.path} has no array {key!r}: {held}")
 
-    def unpacked(self, member: zipfile.ZipInfo) -> IO[bytes]:
+    def open_member(self, member: zipfile.ZipInfo) -> IO[bytes]:
         assert self.archive is not None
         if member.flag_bits & 1:
             raise ArgumentError(f"{self.path} is encrypted")
@@ -52,12 +52,12 @@ class ArrayFile:
         if self.archive is None:
             size = self._file.seek(0, os.SEEK_END)
             self._file.seek(0)
-            yield StoredArray.opened(self._file, str(self.path), size)
+            yield StoredArray.from_header(self._file, str(self.path), size)
             return
         member = self.members[key]
-        with self.unpacked(member) as file, ExitStack() as stack:
+        with self.open_member(member) as file, ExitStack() as stack:
             source = file if scratch is None else stack.enter_context(_spooled(file, scratch))
-            yield StoredArray.opened(source, f"{key!r} in {self.path}", member.file_size)
+            yield StoredArray.from_header(source, f"{key!r} in {self.path}", member.file_size)
 
     def load(self, key: str) -> np.ndarray:
         with self.array(key) as stored:
@@ -85,7 +85,7 @@ def reading(path: Path) -> Iterator[ArrayFile]:
         elif start.startswith(_ZIP_MAGIC):
             try:
                 yield ArrayFile(path, file, stack.enter_context(zipfile.ZipFile(file)))
-            except _ZIP_FAULTS as error:
+            except _ZIP_ERRORS as error:
                 raise ArgumentError(f"{path} is damaged: {str(error) or 'it ends early'}") from None
         else:
             raise ArgumentError(f"{path} is not a .npy file or an .npz file")

@@ -24,7 +24,7 @@ app = typer.Typer(
 )
 
 
-def _whole_plan(size: tuple[int, ...], modes: str) -> str:
+def _describe_layout_record(size: tuple[int, ...], modes: str) -> str:
     """Its record has the input's extents rounded up, and `read>written` for every step."""
     written = Counter(mode.partition(">")[2] or "as written" for mode in modes.split())
     layouts = ", ".join(f"{count} {layout}" for layout, count in written.most_common())
@@ -37,7 +37,9 @@ def _winners(record: Record) -> list[dict[str, Any]]:
     return [
         {
             "op": key.op,
-            "problem": _whole_plan(key.size, won.problem) if key.op == RECORD_OP else won.problem,
+            "problem": _describe_layout_record(key.size, won.problem)
+            if key.op == RECORD_OP
+            else won.problem,
             "strategy": won.metric,
             "kernel": won.kernel,
             "threads": won.threads,

@@ -14,8 +14,8 @@ from kernelwise.core import settings
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ArgumentError
 
-_BOUND = 1e-4  # of an output's scale
-_NARROW_STEPS = 8  # the bound for float16 and bfloat16, in their eps
+_TOLERANCE = 1e-4  # of an output's scale
+_NARROW_TOLERANCE_EPS = 8  # the bound for float16 and bfloat16, in their eps
 _ROUNDS = 3
 _TURN_SECONDS = 0.15
 _PAUSE_SECONDS = 0.15  # the other's threads go on spinning for about this long
@@ -57,12 +57,12 @@ def difference(ours: np.ndarray, theirs: np.ndarray) -> float | None:
 def agreement(ours: np.ndarray, theirs: np.ndarray) -> dict[str, Any]:
     found = difference(ours, theirs)
     if dtypes.is_float(ours.dtype):
-        bound = max(_BOUND, _NARROW_STEPS * float(dtypes.finfo(ours.dtype).eps))
+        bound = max(_TOLERANCE, _NARROW_TOLERANCE_EPS * float(dtypes.finfo(ours.dtype).eps))
         return {"difference": found, "agrees": found is not None and found <= bound}
     return {"difference": found, "agrees": found is not None and np.array_equal(ours, theirs)}
 
 
-def _turn(call: Callable[[], object]) -> float:
+def _median_seconds(call: Callable[[], object]) -> float:
     time.sleep(_PAUSE_SECONDS)
     times: list[float] = []
     while len(times) < 3 or sum(times) < _TURN_SECONDS:
@@ -74,5 +74,5 @@ def _turn(call: Callable[[], object]) -> float:
 
 def seconds_of(calls: Sequence[Callable[[], object]]) -> list[float]:
     """Each call's median time, taking turns."""
-    rounds = [[_turn(call) for call in calls] for _ in range(_ROUNDS)]
+    rounds = [[_median_seconds(call) for call in calls] for _ in range(_ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]

@@ -15,7 +15,7 @@ import typer
 from kernelwise.cli import array_files
 from kernelwise.cli.array_files import ArrayFile
 from kernelwise.cli.output import doing, printable
-from kernelwise.cli.stored_arrays import Box, StoredArray
+from kernelwise.cli.stored_arrays import StoredArray, Tile
 from kernelwise.core import settings
 from kernelwise.core.arrays.layouts import Layout
 from kernelwise.core.arrays.shapes import Shape
@@ -36,15 +36,14 @@ class _Conversion(NamedTuple):
     def result_shape(self, stored: StoredArray) -> Shape:
         shape = stored.shape[::-1] if stored.fortran else stored.shape
         try:
-            outline = np.ndarray(
-                shape, stored.dtype, bytes(stored.dtype.itemsize), 0, [0] * len(shape)
-            )
-            report = explain(convert_layout, outline, **self._asdict())
+            element = bytes(stored.dtype.itemsize)
+            placeholder = np.ndarray(shape, stored.dtype, element, 0, [0] * len(shape))
+            report = explain(convert_layout, placeholder, **self._asdict())
         except (Error, ValueError) as error:
             raise ArgumentError(f"{stored.name}: {error}") from None
         return report.steps[0].problem.output.shape
 
-    def tiles(self, stored: StoredArray, shape: Shape) -> Iterator[tuple[Box, Box]]:
+    def tiles(self, stored: StoredArray, shape: Shape) -> Iterator[tuple[Tile, Tile]]:
         """The same elements in the source's file and in the result's."""
         read, written = _letters(self.source), _letters(self.target)
         read = read[::-1] if stored.fortran else read
@@ -56,7 +55,7 @@ class _Conversion(NamedTuple):
             prod(n for letter, n in zip(letters, sizes, strict=True) if letter in whole)
             for letters, sizes in ((read, stored.shape), (written, shape))
         )
-        tile = _tile(
+        tile = _tile_extents(
             {letter: n for letter, n in extents.items() if letter not in whole},
             (read, written),
             TILE_BYTES // max(1, depth * stored.dtype.itemsize),
@@ -66,11 +65,11 @@ class _Conversion(NamedTuple):
                 letter: range(start, min(start + n, extents[letter]))
                 for (letter, n), start in zip(tile.items(), corner, strict=True)
             }
-            yield _box(spans, read, stored.shape), _box(spans, written, shape)
+            yield _ranges(spans, read, stored.shape), _ranges(spans, written, shape)
 
     def write(self, stored: StoredArray, file: IO[bytes]) -> str:
         """Gives a description of the result."""
-        result = StoredArray.created(file, stored.dtype, self.result_shape(stored))
+        result = StoredArray.create(file, stored.dtype, self.result_shape(stored))
         for source, target in self.tiles(stored, result.shape) if result.nbytes else ():
             x, out = stored.read(source), np.empty([*map(len, target)], stored.dtype)
             convert_layout(x.T if stored.fortran else x, out=out, **self._asdict())
@@ -82,11 +81,11 @@ def _letters(layout: Layout) -> str:
     return layout.axes + "c" * (layout.block is not None)
 
 
-def _box(spans: dict[str, range], letters: str, shape: Shape) -> Box:
+def _ranges(spans: dict[str, range], letters: str, shape: Shape) -> Tile:
     return tuple(spans.get(letter, range(n)) for letter, n in zip(letters, shape, strict=True))
 
 
-def _tile(extents: dict[str, int], orders: Sequence[str], elements: int) -> dict[str, int]:
+def _tile_extents(extents: dict[str, int], orders: Sequence[str], elements: int) -> dict[str, int]:
     """Doubles each file's innermost unfinished axis in turn, so that both get long runs."""
     tile = dict.fromkeys(extents, 1)
     while tile != extents:
@@ -112,7 +111,7 @@ def _to_archive(
             entry.compress_type = member.compress_type
             key = chosen.get(member.filename)
             with (
-                source.unpacked(member)
+                source.open_member(member)
                 if key is None
                 else tempfile.TemporaryFile(dir=scratch) as content
             ):

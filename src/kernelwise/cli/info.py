@@ -27,11 +27,7 @@ def info(as_json: JsonFlag = False) -> None:
     machine, current, target = hardware.host(), settings.current(), host_target()
     found, why_none = gpus()
     versions = {"kernelwise": __version__} | {name: version(name) for name in ("numpy", "llvmlite")}
-    caches = {
-        "l1_bytes": machine.l1_bytes,
-        "l2_bytes": machine.l2_bytes,
-        "l3_bytes": machine.l3_bytes,
-    }
+    caches = {name: getattr(machine, name) for name in ("l1_bytes", "l2_bytes", "l3_bytes")}
     facts = {
         "versions": versions,
         "cpu": machine.model,
@@ -56,10 +52,8 @@ def info(as_json: JsonFlag = False) -> None:
         "gpus": f"none; {why_none}" if why_none else listed or "none",
         **{name: size_text(size) for name, size in caches.items()},
     }
-    print_table(
-        ["", ""],
-        [(name.removesuffix("_bytes").replace("_", " "), value) for name, value in shown.items()],
-    )
+    rows = [(name.removesuffix("_bytes").replace("_", " "), value) for name, value in shown.items()]
+    print_table(["", ""], rows)
 
     variants: dict[str, dict[str, None]] = {}
     for key in keys:
@@ -68,6 +62,5 @@ def info(as_json: JsonFlag = False) -> None:
     for op, names in variants.items():
         ops.setdefault(", ".join(names), []).append(op)
     print(f"\n{len(keys)} kernels; --json lists each one.\n")
-    print_table(
-        ["kernels", "ops"], [(names, ", ".join(sorted(each))) for names, each in ops.items()]
-    )
+    rows = [(names, ", ".join(sorted(each))) for names, each in ops.items()]
+    print_table(["kernels", "ops"], rows)

@@ -1,4 +1,4 @@
-"""An array in a .npy file, read and written a box at a time, so that it may exceed memory."""
+"""An array in a .npy file, read and written a tile at a time, so that it may exceed memory."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 from kernelwise.core.arrays.shapes import Shape
 from kernelwise.core.errors import ArgumentError
 
-Box: TypeAlias = tuple[range, ...]
+Tile: TypeAlias = tuple[range, ...]
 
 # NumPy's public functions for a header alone stop at version 2.0 of the format. Those that np.load
 # and np.save call take every version, and NumPy 2.3 moved them.
@@ -32,55 +32,55 @@ class StoredArray(NamedTuple):
     fortran: bool = False
 
     @staticmethod
-    def opened(file: IO[bytes], name: str, size: int) -> StoredArray:
+    def from_header(file: IO[bytes], name: str, size: int) -> StoredArray:
         """Only the header is read, and a pickle is refused by it."""
         try:
             with warnings.catch_warnings(action="ignore"):  # that Python 2 wrote it
-                shape, fortran, dtype = _headers._read_array_header(file, npy.read_magic(file))
+                version = npy.read_magic(file)
+                shape, fortran, dtype = _headers._read_array_header(file, version)  # noqa: SLF001
         except Exception:  # a damaged header fails in NumPy's parser in many ways
             raise ArgumentError(f"{name} is damaged or does not hold plain numbers") from None
         if dtype.hasobject or dtype.subdtype or min(shape, default=0) < 0:
             raise ArgumentError(f"{name} does not hold plain numbers, and is never unpickled")
-        stored = StoredArray(
-            file, name, file.tell(), dtype, shape[:: -1 if fortran else 1], fortran
-        )
+        shape_in_file = shape[::-1] if fortran else shape
+        stored = StoredArray(file, name, file.tell(), dtype, shape_in_file, fortran)
         if (missing := stored.start + stored.nbytes - size) > 0:
             raise ArgumentError(f"{name} is damaged: its last {missing} bytes are missing")
         return stored
 
     @staticmethod
-    def created(file: IO[bytes], dtype: np.dtype, shape: Shape) -> StoredArray:
+    def create(file: IO[bytes], dtype: np.dtype, shape: Shape) -> StoredArray:
         header = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
         with warnings.catch_warnings(action="ignore"):  # that a dtype needs a later version
-            _headers._write_array_header(file, header)
+            _headers._write_array_header(file, header)  # noqa: SLF001
         return StoredArray(file, "", file.tell(), dtype, shape)
 
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
 
-    def _runs(self, box: Box, array: np.ndarray) -> Iterator[memoryview]:
-        """The stretches of the box that are unbroken in the file, each once it has been sought."""
+    def _runs(self, tile: Tile, array: np.ndarray) -> Iterator[memoryview]:
+        """The stretches of the tile that are unbroken in the file, each once it has been sought."""
         if not array.nbytes:
             return
-        strides = [prod(self.shape[at + 1 :]) * self.dtype.itemsize for at in range(len(box))]
-        cut = max((at for at, n in enumerate(self.shape) if len(box[at]) < n), default=0)
-        first = self.start + sum(r.start * stride for r, stride in zip(box, strides, strict=True))
-        steps = [range(0, len(box[at]) * strides[at], strides[at]) for at in range(cut)]
+        strides = [prod(self.shape[at + 1 :]) * self.dtype.itemsize for at in range(len(tile))]
+        cut = max((at for at, n in enumerate(self.shape) if len(tile[at]) < n), default=0)
+        first = self.start + sum(r.start * stride for r, stride in zip(tile, strides, strict=True))
+        steps = [range(0, len(tile[at]) * strides[at], strides[at]) for at in range(cut)]
         rows = array.reshape(-1).view(np.uint8).reshape(prod(map(len, steps)), -1)
         for row, offsets in zip(rows, product(*steps), strict=True):
             self.file.seek(first + sum(offsets))
             yield row.data
 
-    def read(self, box: Box) -> np.ndarray:
-        array = np.empty([*map(len, box)], self.dtype)
-        for run in self._runs(box, array):
+    def read(self, tile: Tile) -> np.ndarray:
+        array = np.empty([*map(len, tile)], self.dtype)
+        for run in self._runs(tile, array):
             if self.file.readinto(run) != len(run):  # type: ignore[attr-defined]
                 raise ArgumentError(f"{self.name} is damaged: it ends early")
         return array
 
-    def write(self, box: Box, array: np.ndarray) -> None:
-        for run in self._runs(box, array):
+    def write(self, tile: Tile, array: np.ndarray) -> None:
+        for run in self._runs(tile, array):
             self.file.write(run)
 
     def whole(self) -> np.ndarray:

@@ -62,16 +62,8 @@ def _candidate(contest: Contest, contender: Contender) -> Candidate:
         return Candidate(contender.key, contender.threads, None, False, contender.rejected)
     seconds, found = contest.figure(contender)
     score, unit = (found.score, found.unit) if found else (None, "s")
-    return Candidate(
-        contender.key,
-        contender.threads,
-        seconds,
-        found is not None,
-        None,
-        score,
-        unit,
-        _note(contest, contender),
-    )
+    measured, note = found is not None, _note(contest, contender)
+    return Candidate(contender.key, contender.threads, seconds, measured, None, score, unit, note)
 
 
 def _step(stage: Stage, contest: Contest) -> Step:
@@ -106,7 +98,9 @@ def _totals(contests: Iterable[Contest]) -> tuple[Timing, Timing]:
     return total(evidence), total(model)
 
 
-def _as_written(tasks: Sequence[Task], contests: Sequence[Contest], current: Settings) -> Timing:
+def _time_as_written(
+    tasks: Sequence[Task], contests: Sequence[Contest], current: Settings
+) -> Timing:
     """A measurement is not set against a prediction: the model's ratio is applied to it instead."""
     written, expected = _totals(Contest(task, current) for task in tasks)
     planned, promised = _totals(contests)
@@ -124,7 +118,7 @@ def _report(name: str, outline: Outline) -> Report:
     ]
     written = None
     if outline.as_written and steps:
-        written = _as_written(outline.as_written, contests, current)
+        written = _time_as_written(outline.as_written, contests, current)
     strategy = "frozen " * current.frozen + current.strategy
     return Report(name, steps, tuple(conversions), strategy, outline.notes, written)
 

@@ -1,4 +1,4 @@
-"""One run of a sweep: an outline with dtypes, strides, data, a place in memory and threads."""
+"""One run of a checker: an call with dtypes, strides, data, a place in memory and threads."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from kernelwise.ops.definition import Op
 from kernelwise.ops.epilogue import with_known_weight
 from kernelwise.ops.products import SumOfProducts
 from kernelwise.testing.guard_pages import Placement, placed
-from kernelwise.testing.outlines import Outline
+from kernelwise.testing.sample_calls import SampleCall
 from kernelwise.tuning.measure.trials import Fenced, made_up
 
 _SPECIAL_EVERY = 7  # elements, for the first operand; the others differ, so that all pairs meet
@@ -47,7 +47,7 @@ TRANSPOSES = (Arrangement.TRANSPOSED, Arrangement.OTHERS_TRANSPOSED)
 
 
 class Case(NamedTuple):
-    outline: Outline
+    call: SampleCall
     dtype: np.dtype | None  # of every input; None keeps the example's
     arrangement: Arrangement
     placement: Placement
@@ -63,14 +63,14 @@ class Case(NamedTuple):
         return f"{problem}, {', '.join(details)}"
 
     def _input(self, index: int, name: str) -> Operand:
-        given, shape = self.outline.example.get(name), self.outline.shapes[name]
+        given, shape = self.call.example.get(name), self.call.shapes[name]
         if given is not None and not isinstance(given, np.ndarray):
             return Operand.of(given)
         dtype = np.asarray(given).dtype if self.dtype is None else self.dtype
         strides = self.arrangement.strides(shape, dtype.itemsize, index)
         return placed(dtype, shape, strides, self.placement)
 
-    def twins(self, problem: Problem) -> list[int]:
+    def aliases(self, problem: Problem) -> list[int]:
         """The inputs that are the very same array as the first."""
         if self.arrangement is not Arrangement.ALIASED:
             return []
@@ -79,12 +79,12 @@ class Case(NamedTuple):
 
     def problem(self, op: Op) -> Problem | None:
         """None if the arrangement does not apply. Raises whatever the op does for such a call."""
-        names, options = tuple(self.outline.shapes), self.outline.options
+        names, options = tuple(self.call.shapes), self.call.options
         inputs = tuple(self._input(index, name) for index, name in enumerate(names))
         problem = op.problem(names, inputs, options, None)
         if self.arrangement in TRANSPOSES and all(operand.contiguous for operand in inputs):
             return None
-        if self.arrangement is Arrangement.ALIASED and not self.twins(problem):
+        if self.arrangement is Arrangement.ALIASED and not self.aliases(problem):
             return None
         if problem.output is UNKNOWN:  # a user's op gets only an output that is dense and apart
             moves_output = self.arrangement in (Arrangement.GAPPED_OUT, Arrangement.IN_PLACE)
@@ -109,12 +109,12 @@ class Case(NamedTuple):
 
     def values(self, op: Op, problem: Problem) -> list[Any]:
         values = [self._value(op, problem, index) for index in range(len(problem.inputs))]
-        for index in self.twins(problem):
+        for index in self.aliases(problem):
             values[index] = values[0]
         return values
 
     def _value(self, op: Op, problem: Problem, index: int) -> Any:
-        operand, given = problem.inputs[index], self.outline.example.get(problem.names[index])
+        operand, given = problem.inputs[index], self.call.example.get(problem.names[index])
         if given is not None and not isinstance(given, np.ndarray):
             return given
         # An example's data may mean something to the op, unless it is floats that are all alike.

@@ -1,4 +1,4 @@
-"""`check_kernel`: runs a kernel over a sweep of cases, the smallest first."""
+"""`check_kernel`: runs a kernel over a checker of cases, the smallest first."""
 
 from __future__ import annotations
 
@@ -24,10 +24,11 @@ from kernelwise.dispatch.interchange import foreign_arrays
 from kernelwise.ops.catalogue import OPS
 from kernelwise.ops.definition import NoReference, Op
 from kernelwise.ops.terms import Opaque, Uncovered
-from kernelwise.testing import child, outlines
+from kernelwise.testing import child_process, sample_calls
 from kernelwise.testing.cases import TRANSPOSES, Arrangement, Case
+from kernelwise.testing.child_process import Announce, Finding
 from kernelwise.testing.guard_pages import Guarded, Placement
-from kernelwise.testing.outlines import Outline
+from kernelwise.testing.sample_calls import SampleCall
 from kernelwise.tuning.measure import runners, validation
 from kernelwise.tuning.measure.answers import Answer
 from kernelwise.tuning.measure.runners import WrongResult
@@ -36,22 +37,22 @@ from kernelwise.tuning.select import candidates, referee, trust
 from kernelwise.tuning.task import Contender, Task
 
 _THREADS = 3  # an odd number, which splits few sizes evenly
-_WITNESSES = 8
+_PROBES = 8
 
 
 class ConformanceError(KernelError, AssertionError):
     """A kernel failed `check_kernel`."""
 
 
-class _Sweep:
-    def __init__(self, op: Op, kernel: Kernel, calls: Sequence[Outline], site: Device) -> None:
+class _Checker:
+    def __init__(self, op: Op, kernel: Kernel, calls: Sequence[SampleCall], site: Device) -> None:
         self._op, self._kernel, self._site = op, kernel, site
-        self._outlines = sorted(calls, key=lambda outline: outline.size)
+        self._calls = sorted(calls, key=lambda call: call.size)
         self._refusals: Counter[str] = Counter()
         self._ran = 0
         self._offered = self._dtypes()  # here, so that ml_dtypes is imported once and not per child
 
-    def _eligible(self, case: Case) -> Problem | None:
+    def _accepted_problem(self, case: Case) -> Problem | None:
         try:
             problem = case.problem(self._op)
         except (Error, Opaque, Uncovered) as error:
@@ -70,7 +71,7 @@ class _Sweep:
         return not reason
 
     def _dtypes(self) -> Sequence[np.dtype | None]:
-        if self._outlines and self._outlines[0].example:
+        if self._calls and self._calls[0].example:
             return [None]
         if self._kernel.key.dtypes:
             return [dtypes.as_dtype(name) for name in self._kernel.key.dtypes]
@@ -78,47 +79,45 @@ class _Sweep:
             return [dtypes.float32, dtypes.float64]
         return list(dict.fromkeys([dtypes.float32, *dtypes.reals()]))
 
-    def _usable(self, offered: Sequence[np.dtype | None]) -> list[np.dtype | None]:
+    def _accepted_dtypes(self, offered: Sequence[np.dtype | None]) -> list[np.dtype | None]:
         """The dtypes that it takes, going by a few of the cases that it takes in one of them."""
         for dtype in offered:
             cases = (
-                Case(outline, dtype, arrangement, Placement.START)
+                Case(call, dtype, arrangement, Placement.START)
                 for arrangement in (Arrangement.PLAIN, *TRANSPOSES)
-                for outline in self._outlines
+                for call in self._calls
             )
-            if taken := [case for case in cases if self._eligible(case)]:
-                witnesses = taken[:: -(len(taken) // _WITNESSES + 1)]
-                return [
-                    d
-                    for d in offered
-                    if any(self._eligible(w._replace(dtype=d)) for w in witnesses)
-                ]
+            if taken := [case for case in cases if self._accepted_problem(case)]:
+                probes = taken[:: -(len(taken) // _PROBES + 1)]
+                return [d for d in offered if any(self._accepts_as(case, d) for case in probes)]
         return list(offered)
 
-    def _pairs(self) -> list[tuple[Arrangement, np.dtype | None]]:
+    def _accepts_as(self, case: Case, dtype: np.dtype | None) -> bool:
+        return self._accepted_problem(case._replace(dtype=dtype)) is not None
+
+    def _arrangements_and_dtypes(self) -> list[tuple[Arrangement, np.dtype | None]]:
         """A generated kernel is compiled for each pair, so its dtypes take turns."""
         if not self._kernel.is_generated:
             return list(product(Arrangement, self._offered))
-        usable = self._usable(self._offered)
+        usable = self._accepted_dtypes(self._offered)
         first = zlib.crc32(self._kernel.key.identifier.encode())
         turns = [(a, usable[(first + n) % len(usable)]) for n, a in enumerate(Arrangement)]
         return list(dict.fromkeys([(Arrangement.PLAIN, usable[0]), *turns]))
 
     def _cases(self) -> Iterator[Case]:
         kernel = self._kernel
-        threads = (
-            _THREADS if (kernel.is_generated and not kernel.calls_library) or kernel.address else 1
-        )
-        for outline, (arrangement, dtype) in product(self._outlines, self._pairs()):
-            yield Case(outline, dtype, arrangement, Placement.END)
+        uses_pool = (kernel.is_generated and not kernel.calls_library) or kernel.address
+        threads = _THREADS if uses_pool else 1
+        for call, (arrangement, dtype) in product(self._calls, self._arrangements_and_dtypes()):
+            yield Case(call, dtype, arrangement, Placement.END)
             if kernel.is_generated:
-                yield Case(outline, dtype, arrangement, Placement.END, threads, constant=True)
-            yield Case(outline, dtype, arrangement, Placement.START, threads, special=True)
+                yield Case(call, dtype, arrangement, Placement.END, threads, constant=True)
+            yield Case(call, dtype, arrangement, Placement.START, threads, special=True)
             if arrangement is Arrangement.PLAIN:
-                yield Case(outline, dtype, arrangement, Placement.START, threads)
-                yield Case(outline, dtype, arrangement, Placement.UNALIGNED)
+                yield Case(call, dtype, arrangement, Placement.START, threads)
+                yield Case(call, dtype, arrangement, Placement.UNALIGNED)
 
-    def _try(self, case: Case, problem: Problem, announce: child.Announce) -> None:
+    def _run_case(self, case: Case, problem: Problem, announce: Announce) -> None:
         op, kernel = self._op, self._kernel
         values, expected = case.values(op, problem), None
         try:
@@ -142,23 +141,22 @@ class _Sweep:
         def trial() -> tuple[Trial, Answer | None]:
             fence = partial(Guarded, case.placement) if self._site is HOST else Fenced
             copies = Trial(task, values, fills, fence)
-            for index in case.twins(problem):
+            for index in case.aliases(problem):
                 copies.inputs[index] = copies.inputs[0]
             return copies, answer
 
         announce(case.describe(problem))
         self._ran += 1
-        validation.run_trials(
-            task, contender, [trial() for _ in range(1 if kernel.is_generated else 2)]
-        )
+        trials = [trial() for _ in range(1 if kernel.is_generated else 2)]
+        validation.run_trials(task, contender, trials)
 
-    def run(self, announce: child.Announce) -> str | None:
+    def run(self, announce: Announce) -> str | None:
         """The first fault."""
         with warnings.catch_warnings(action="ignore"), referee.trials_of(self._op.name):
             for case in self._cases():
                 try:
-                    if problem := self._eligible(case):
-                        self._try(case, problem, announce)
+                    if problem := self._accepted_problem(case):
+                        self._run_case(case, problem, announce)
                 except WrongResult as fault:
                     return str(fault)
         if self._ran:
@@ -170,11 +168,11 @@ class _Sweep:
         )
 
 
-def _here(sweep: _Sweep) -> child.Finding:
-    """As `child.run`, in this process: a forked child cannot use its parent's GPU."""
+def _run_in_this_process(check: child_process.Check) -> Finding:
+    """As `child_process.run`, in this process: a forked child cannot use its parent's GPU."""
     cases: list[str | None] = [None]
-    fault = sweep.run(cases.append)
-    return child.Finding(cases[-1], fault)
+    fault = check(cases.append)
+    return Finding(cases[-1], fault)
 
 
 def _site_of(kernel: Kernel, examples: Sequence[Any]) -> Device:
@@ -227,12 +225,13 @@ def check_kernel(kernel: Any, /, *example_args: Any, **example_kwargs: Any) -> N
         op, site = _op_of(each), _site_of(each, [*example_args, *example_kwargs.values()])
         if example_args or example_kwargs:
             named = {name: _on_host(value) for name, value in example_kwargs.items()}
-            calls = outlines.from_example(op, [*map(_on_host, example_args)], named)
+            calls = sample_calls.from_example(op, [*map(_on_host, example_args)], named)
         else:
-            calls = outlines.from_samples(op) if op.builtin else outlines.from_guesses(op)
+            calls = sample_calls.from_samples(op) if op.builtin else sample_calls.from_guesses(op)
         offloads = each.is_generated and each.function.offloads
-        sweep = _Sweep(op, each, list(calls), site)
-        case, fault = child.run(sweep.run) if site is HOST and not offloads else _here(sweep)
+        checker = _Checker(op, each, list(calls), site)
+        run = child_process.run if site is HOST and not offloads else _run_in_this_process
+        case, fault = run(checker.run)
         if fault and case:
             trust.withdraw(each, f"it failed check_kernel: {fault}, on {case}")
         if fault:

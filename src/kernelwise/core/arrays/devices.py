@@ -74,9 +74,8 @@ class _Host(Device):
     def fingerprint(self) -> str:
         machine = hardware.host()
         caches = (machine.l1_bytes, machine.l2_bytes, machine.l3_bytes)
-        return digests.of_text(
-            repr((machine.architecture, machine.model, machine.instruction_features, caches))
-        )
+        traits = (machine.architecture, machine.model, machine.instruction_features, caches)
+        return digests.of_text(repr(traits))
 
     def threads(self, limit: int) -> int:
         return limit

@@ -96,14 +96,10 @@ def register(info: DTypeInfo) -> DTypeInfo:
     with _lock:
         known = dtype_info(info.name) or lookup(dtype)
         if known is not None and known != info:
-            raise DTypeError(
-                f"register_dtype: {known.name} is already registered, as {known.dtype}"
-                + (
-                    ", with another decode or encode"
-                    if (known.name, known.dtype) == (info.name, dtype)
-                    else ""
-                )
-            )
+            message = f"register_dtype: {known.name} is already registered, as {known.dtype}"
+            if (known.name, known.dtype) == (info.name, dtype):
+                message += ", with another decode or encode"
+            raise DTypeError(message)
         try:
             meant = as_dtype(info.name)
         except DTypeError:

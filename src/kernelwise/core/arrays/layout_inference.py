@@ -28,13 +28,9 @@ def infer_layout(shape: Sequence[int], channels: int | None = None) -> Layout | 
         readings = {name: reading for name, reading in readings.items() if reading[0] == known}
     if len(readings) < 2:
         return Layout(*readings) if readings else None
-    evidence = [
-        [name for name, (count, _) in readings.items() if count in _IMAGE_CHANNELS],
-        [
-            name
-            for name, (_, sides) in readings.items()
-            if len(sides) > 1 and sides[-1] == sides[-2]
-        ],
+    by_channels = [name for name, (count, _) in readings.items() if count in _IMAGE_CHANNELS]
+    by_squareness = [
+        name for name, (_, sides) in readings.items() if len(sides) > 1 and sides[-1] == sides[-2]
     ]
-    favoured = {names[0] for names in evidence if len(names) == 1}
+    favoured = {names[0] for names in (by_channels, by_squareness) if len(names) == 1}
     return Layout(*favoured) if len(favoured) == 1 else None

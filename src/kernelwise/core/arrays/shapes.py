@@ -64,9 +64,7 @@ def kept_order(operands: Sequence[Strides]) -> list[int] | None:
     An axis moves inside another only if every input that varies along both agrees.
     """
     rank = len(operands[0])
-    if rank < 2:
-        return None
-    return _kept_order(tuple(operands), rank)
+    return _kept_order(tuple(operands), rank) if rank > 1 else None
 
 
 @lru_cache(maxsize=1024)

@@ -12,10 +12,10 @@ from kernelwise.core.kernels.problem import Problem
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_made: WeakValueDictionary[Hashable, np.ndarray] = WeakValueDictionary()
+_derived_arrays: WeakValueDictionary[Hashable, np.ndarray] = WeakValueDictionary()
 
 
-class _Source:
+class _ConstantKey:
     """Some of a constant's elements. It holds their memory, so the address stays theirs."""
 
     __slots__ = ("_array", "_place")
@@ -28,17 +28,17 @@ class _Source:
         return hash(self._place)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Source) and self._place == other._place
+        return isinstance(other, _ConstantKey) and self._place == other._place
 
 
 def derived(
     constants: Sequence[np.ndarray], recipe: Hashable, make: Callable[[], np.ndarray]
 ) -> np.ndarray:
     """What `make` gives. Nothing may ever change the constants, and `recipe` says all the rest."""
-    key = (recipe, *map(_Source, constants))
-    made = _made.get(key)
+    key = (recipe, *map(_ConstantKey, constants))
+    made = _derived_arrays.get(key)
     if made is None:
-        made = _made[key] = make()
+        made = _derived_arrays[key] = make()
     return made
 
 
@@ -48,7 +48,7 @@ def once_per_problem(
     """For what a kernel's `supports`, `cost` and plan all need. Other arguments must hash."""
 
     @wraps(function)
-    def remembered(problem: Problem, /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def memoised(problem: Problem, /, *args: P.args, **kwargs: P.kwargs) -> T:
         if problem.derived is None:
             problem.derived = {}
         known: dict[Hashable, T] = problem.derived
@@ -57,4 +57,4 @@ def once_per_problem(
             known[key] = function(problem, *args, **kwargs)
         return known[key]
 
-    return remembered
+    return memoised

@@ -62,7 +62,7 @@ class KernelKey:
             identifier += f":{layout}"
         values = _checked_params(params)
         if values:
-            identifier += f"({','.join(f'{name}={_spelt(v)}' for name, v in values.items())})"
+            identifier += f"({','.join(f'{name}={_as_source(v)}' for name, v in values.items())})"
         self._set(device, names, identifier, layout, op, MappingProxyType(values), variant)
 
     def _set(self, *fields: Any) -> None:
@@ -169,9 +169,9 @@ def literal(name: str, value: Any) -> Any:
     return value
 
 
-def _spelt(value: Any) -> str:
+def _as_source(value: Any) -> str:
     if isinstance(value, tuple):
-        return f"({','.join(map(_spelt, value))}{',' * (len(value) == 1)})"
+        return f"({','.join(map(_as_source, value))}{',' * (len(value) == 1)})"
     if isinstance(value, float) and math.isinf(value):
         return "1e999" if value > 0 else "-1e999"  # `inf` is not a literal
     return repr(value)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from kernelwise.core.arrays.devices import HOST, ArraySpec, Device
+from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.kernels.problem import Operand, Problem
 
 # A slot and a byte offset; for a Python step, optionally the array to present there.
@@ -51,9 +52,9 @@ def pacing(units: int, seconds: float, threads: int) -> tuple[int, bool]:
     """A launch's `chunk` and `brief`, given a guess at how long it takes on one thread."""
     shortest, longest = _CHUNK_SECONDS
     wanted = longest if threads == 1 else seconds / (threads * _CHUNKS_PER_THREAD)
-    share = -(-units // threads)
+    share = ceil_div(units, threads)
     chunks = max(1, round(seconds / threads / min(longest, max(shortest, wanted))))
-    return max(1, -(-share // chunks)), seconds < _BRIEF_SECONDS
+    return max(1, ceil_div(share, chunks)), seconds < _BRIEF_SECONDS
 
 
 class Plan(NamedTuple):
@@ -73,20 +74,17 @@ class Plan(NamedTuple):
         """A callable that takes the inputs, and the output too unless it is to `allocate` one."""
         count = len(problem.inputs)
         outputs = (array_spec(problem.output),) if allocate else ()
+        program, operands = problem.site.program, count + (not allocate)
         if not self.extras:
-            return problem.site.program(
-                count + (not allocate), (), outputs, self.launches, count, scalar_result
-            )
+            return program(operands, (), outputs, self.launches, count, scalar_result)
         numbered = list(enumerate(self.extras, start=count + 1))
         constants = {slot: extra for slot, extra in numbered if isinstance(extra, np.ndarray)}
         workspaces = {
             slot: workspace_spec(extra) for slot, extra in numbered if isinstance(extra, int)
         }
-        order = [
-            *range(count),
-            *([*constants, count] if allocate else [count, *constants]),
-            *workspaces,
-        ]
+        # A program's slots are its operands, then its constants, then what it allocates.
+        middle = [*constants, count] if allocate else [count, *constants]
+        order = [*range(count), *middle, *workspaces]
         moved = {old: new for new, old in enumerate(order)} | {-1: -1}
 
         def renumbered(place: Any) -> Any:
@@ -96,15 +94,8 @@ class Plan(NamedTuple):
             launch._replace(places=tuple(map(renumbered, launch.places)))
             for launch in self.launches
         )
-        allocations = (*outputs, *workspaces.values())
-        return problem.site.program(
-            count + (not allocate),
-            (*constants.values(),),
-            allocations,
-            launches,
-            moved[count],
-            scalar_result,
-        )
+        arrays, allocations = tuple(constants.values()), (*outputs, *workspaces.values())
+        return program(operands, arrays, allocations, launches, moved[count], scalar_result)
 
 
 def python_plan(problem: Problem, function: Callable[..., object]) -> Plan:

@@ -180,9 +180,8 @@ class Problem(Generic[Detail]):
     def access(self) -> str:
         """How the inputs are read: `contiguous`, `strided` or `broadcast`."""
         arrays = self.arrays
-        stretched = isinstance(self.detail, Sweep) and any(
-            a.size < self.output.size for a in arrays
-        )
+        elementwise = isinstance(self.detail, Sweep)
+        stretched = elementwise and any(array.size < self.output.size for array in arrays)
         if stretched or any(array.repeats for array in arrays):
             return "broadcast"
         return "contiguous" if all(array.contiguous for array in arrays) else "strided"

@@ -42,7 +42,7 @@ class Registry:
         # Each is called until it answers that it is done.
         self.on_first_use: list[Callable[[Registry], bool]] = []
 
-    def _prepare(self) -> None:
+    def _run_first_use_hook(self) -> None:
         """Called before the lock is taken, because what it runs may import modules."""
         if self.on_first_use:
             try:
@@ -60,7 +60,7 @@ class Registry:
         if not isinstance(kernel, Kernel):
             raise ArgumentTypeError(f"only a Kernel can be registered, not {kernel!r}")
         _check_priority(priority)
-        self._prepare()
+        self._run_first_use_hook()
         with _lock:
             self._claim(_Owner(kernel, priority))
             return self._owners[kernel.key.identifier].kernel is kernel
@@ -74,8 +74,8 @@ class Registry:
             raise ArgumentTypeError(f"only a Registry can be merged, not {other!r}")
         if priority is not None:
             _check_priority(priority)
-        self._prepare()
-        other._prepare()
+        self._run_first_use_hook()
+        other._run_first_use_hook()
         with _lock:
             return sum(
                 self._claim(owner if priority is None else _Owner(owner.kernel, priority))
@@ -84,7 +84,7 @@ class Registry:
 
     def unregister(self, key: KernelKey | str) -> bool:
         """Remove the kernel with this key or identifier. Returns whether there was one."""
-        self._prepare()
+        self._run_first_use_hook()
         with _lock:
             kernel = self.lookup(key)
             if kernel is not None:
@@ -92,7 +92,7 @@ class Registry:
             return kernel is not None
 
     def clear(self) -> None:
-        self._prepare()
+        self._run_first_use_hook()
         with _lock:
             self._owners.clear()
             self._by_variant.clear()
@@ -101,7 +101,7 @@ class Registry:
 
     def lookup(self, key: KernelKey | str) -> Kernel | None:
         """The kernel with this key or identifier, or None."""
-        self._prepare()
+        self._run_first_use_hook()
         owner = self._owners.get(str(key))
         if owner is None and isinstance(key, str):
             try:
@@ -117,16 +117,16 @@ class Registry:
         """The op's kernels, oldest first. The tuple is the same object until they change."""
         kernels = self._by_op.get(op)
         if kernels is None or self.on_first_use:
-            self._prepare()
+            self._run_first_use_hook()
             with _lock:
                 kernels = self._by_op[op] = tuple(kernel for kernel in self if kernel.key.op == op)
         return kernels
 
     def has_user_kernels(self, op: str) -> bool:
-        return _any_users(self.kernels_for(op))
+        return _any_user_kernel(self.kernels_for(op))
 
     def priority_of(self, key: KernelKey) -> Priority | None:
-        self._prepare()
+        self._run_first_use_hook()
         owner = self._owners.get(key.identifier)
         return owner.priority if owner else None
 
@@ -135,7 +135,7 @@ class Registry:
     ) -> None:
         """Register one variant's kernels in place of those of it that they supersede, or none."""
         _check_priority(priority)
-        self._prepare()
+        self._run_first_use_hook()
         with _lock:
             variant = self._by_variant.get((kernels[0].key.op, kernels[0].key.variant), {})
             old = {kernel.key for kernel in variant.values() if supersedes(kernel)}
@@ -185,11 +185,11 @@ class Registry:
         _kwnative.invalidate()
 
     def __len__(self) -> int:
-        self._prepare()
+        self._run_first_use_hook()
         return len(self._owners)
 
     def __iter__(self) -> Iterator[Kernel]:
-        self._prepare()
+        self._run_first_use_hook()
         with _lock:
             return iter([owner.kernel for owner in self._owners.values()])
 
@@ -203,7 +203,7 @@ class Registry:
 
 
 @lru_cache(maxsize=256)
-def _any_users(kernels: tuple[Kernel, ...]) -> bool:
+def _any_user_kernel(kernels: tuple[Kernel, ...]) -> bool:
     return not all(kernel.is_generated for kernel in kernels)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from kernelwise.core.errors import ArgumentError, ArgumentTypeError
 from kernelwise.core.system.hardware import Hardware, architecture_name, feature_name
 
-_LEAST = ("l1_bytes", "l2_bytes", "l3_bytes", "vector_registers")
+_MINIMUM_FIELDS = ("l1_bytes", "l2_bytes", "l3_bytes", "vector_registers")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,15 +33,12 @@ class Requires:
     def __post_init__(self) -> None:
         for field in ("cpu_features", "architectures"):
             given = getattr(self, field)
-            names = (
-                tuple(given)
-                if isinstance(given, Iterable) and not isinstance(given, str)
-                else (given,)
-            )
+            several = isinstance(given, Iterable) and not isinstance(given, str)
+            names = tuple(given) if several else (given,)
             if not all(isinstance(name, str) for name in names):
                 raise ArgumentTypeError(f"Requires: {field} must be names, not {given!r}")
             object.__setattr__(self, field, names)
-        for field in (*_LEAST, "memory_bandwidth"):
+        for field in (*_MINIMUM_FIELDS, "memory_bandwidth"):
             least = getattr(self, field)
             if not isinstance(least, Real) or not float(least) >= 0:
                 raise ArgumentError(f"Requires: {field} must be a number from 0, not {least!r}")
@@ -55,11 +52,10 @@ class Requires:
         allowed = [architecture_name(name) for name in self.architectures]
         if allowed and machine.architecture not in allowed:
             return f"it needs {' or '.join(allowed)}, and this machine is {machine.architecture}"
-        if lacking := [
-            name for name in self.cpu_features if feature_name(name) not in machine.features
-        ]:
+        lacking = [name for name in self.cpu_features if feature_name(name) not in machine.features]
+        if lacking:
             return f"it needs the CPU feature {', '.join(lacking)}, which this machine lacks"
-        for field in _LEAST:
+        for field in _MINIMUM_FIELDS:
             if (present := getattr(machine, field)) < (least := getattr(self, field)):
                 return f"it needs {field} of {least}, and this machine has {present}"
         if self.compute_capability and (capability or (0, 0)) < self.compute_capability:

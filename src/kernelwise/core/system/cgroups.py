@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-_USUAL_PLACE = "sys/fs/cgroup"
+_DEFAULT_MOUNT = "sys/fs/cgroup"
 _VERSION_2 = ""  # its one hierarchy is listed with no controller's name
 
 
@@ -32,8 +32,8 @@ def _mounts(root: Path) -> list[_Mount]:
         _Mount([_VERSION_2] if unified else options.split(","), group, root / place)
         for group, place, unified, options in rows
     ] or [
-        _Mount([_VERSION_2], "/", root / _USUAL_PLACE),
-        *(_Mount(each.name.split(","), "/", each) for each in (root / _USUAL_PLACE).glob("*")),
+        _Mount([_VERSION_2], "/", root / _DEFAULT_MOUNT),
+        *(_Mount(each.name.split(","), "/", each) for each in (root / _DEFAULT_MOUNT).glob("*")),
     ]
 
 

@@ -48,7 +48,7 @@ def of_text(text: str | bytes) -> str:
 
 
 def digest(value: Any) -> str:
-    return of_text("\0".join(_Walk().parts(value)))
+    return of_text("\0".join(_Walker().parts(value)))
 
 
 def _of_file(path: str | bytes) -> str:
@@ -64,7 +64,7 @@ def _library_folders() -> tuple[str, ...]:
     return tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
-def _named(value: Any, module: str | None) -> str:
+def _name_and_version(value: Any, module: str | None) -> str:
     version = getattr(sys.modules.get((module or "").partition(".")[0]), "__version__", "")
     return f"{module}.{getattr(value, '__qualname__', '')} {version}"
 
@@ -102,7 +102,7 @@ def _imported_sources(code: CodeType) -> Iterator[str]:
             yield from _imported_sources(constant)
 
 
-class _Walk:
+class _Walker:
     def __init__(self) -> None:
         self._seen: dict[int, tuple[int, Any]] = {}  # holds each value, so its id stays its own
         self._package: str | None = None
@@ -132,11 +132,8 @@ class _Walk:
         if isinstance(value, dict):
             return list(value.items())
         if isinstance(value, np.ndarray):
-            return [
-                value.dtype,
-                value.shape,
-                value.tolist() if value.dtype.hasobject else of_text(value.tobytes()),
-            ]
+            elements = value.tolist() if value.dtype.hasobject else of_text(value.tobytes())
+            return [value.dtype, value.shape, elements]
         if isinstance(value, CodeType):
             return [value.co_code, value.co_names, value.co_varnames, *value.co_consts]
         if isinstance(value, FunctionType):
@@ -150,14 +147,14 @@ class _Walk:
         if isinstance(value, property):
             return [value.fget]
         if isinstance(value, ModuleType):
-            return [_named(value, value.__name__)]
+            return [_name_and_version(value, value.__name__)]
         if isinstance(value, type):
             return self._class_contents(value)
         return self._object_contents(value)
 
     def _class_contents(self, cls: type) -> list[Any]:
         if self._is_library(cls.__module__):
-            return [_named(cls, cls.__module__)]
+            return [_name_and_version(cls, cls.__module__)]
         members = [
             item
             for item in vars(cls).items()
@@ -169,7 +166,7 @@ class _Walk:
         code, package = function.__code__, (function.__module__ or "").partition(".")[0]
         self._package = self._package or package
         if package != self._package and code.co_filename.startswith(_library_folders()):
-            return [_named(function, function.__module__)]  # its version stands for it
+            return [_name_and_version(function, function.__module__)]  # its version stands for it
         cells = []
         for cell in function.__closure__ or ():
             try:
@@ -198,11 +195,8 @@ class _Walk:
 
     def _object_contents(self, value: Any) -> list[Any]:
         if isinstance(value, ctypes.CDLL):
-            return [
-                _of_file(value._name)
-                if value._name and os.path.exists(value._name)
-                else value._name
-            ]
+            name = value._name  # noqa: SLF001
+            return [_of_file(name) if name and os.path.exists(name) else name]
         for wrapped in ("py_func", "__wrapped__"):  # Numba's functions, and decorated ones
             if isinstance(inner := getattr(value, wrapped, None), FunctionType):
                 return [inner, getattr(value, "targetoptions", None)]
@@ -215,7 +209,7 @@ class _Walk:
             library = c_functions.library_of(address)
             return [_of_file(library[0]), library[1]] if library else [_THIS_PROCESS, address]
         if callable(value) and hasattr(value, "__name__"):  # built in, as a ufunc is
-            return [_named(value, getattr(value, "__module__", None)), value.__name__]
+            return [_name_and_version(value, getattr(value, "__module__", None)), value.__name__]
         try:
             state = value.__getstate__()  # its attributes, slots too
         except Exception:
@@ -233,11 +227,9 @@ def sources(module: str, packages: tuple[str, ...]) -> str:
         if name not in found and name.startswith(packages):
             found.add(name)
             for value in vars(sys.modules[name]).values():
-                waiting.append(
-                    value.__name__
-                    if isinstance(value, ModuleType)
-                    else str(getattr(value, "__module__", ""))
-                )
-    return of_text(
-        b"".join(Path(sys.modules[name].__file__ or "").read_bytes() for name in sorted(found))
-    )
+                if isinstance(value, ModuleType):
+                    waiting.append(value.__name__)
+                else:
+                    waiting.append(str(getattr(value, "__module__", "")))
+    files = [Path(sys.modules[name].__file__ or "") for name in sorted(found)]
+    return of_text(b"".join(file.read_bytes() for file in files))

@@ -117,14 +117,8 @@ def entry(
     ):
         return _kwnative.Entry(target, picks, alignments, tallies, None, 0)
     supervisor = adaptive.Supervisor([service[:2] for service in services], current, eager)
-    return _kwnative.Entry(
-        target,
-        picks,
-        alignments,
-        tallies,
-        supervisor,
-        adaptive.FIRST_REVIEW_SECONDS * len(services),
-    )
+    review_after = adaptive.FIRST_REVIEW_SECONDS * len(services)
+    return _kwnative.Entry(target, picks, alignments, tallies, supervisor, review_after)
 
 
 def split_call(

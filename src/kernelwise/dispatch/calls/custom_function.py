@@ -71,7 +71,7 @@ class CustomFunction(Portable, OpFunction[P, R]):
     ) -> tuple[tuple[str, ...], list[Any], Mapping[str, Any]]:
         given = {name: value for name, value in arguments.items() if name != "out"}
         names = tuple(name for name, value in given.items() if self._is_operand(value))
-        options = {name: _kept(value) for name, value in given.items() if name not in names}
+        options = {name: _copied(value) for name, value in given.items() if name not in names}
         traced = [name for name in names if isinstance(given[name], arrays.Traced)]
         if floats := [name for name in traced if given[name].is_python_float()]:
             options[FLOATS] = tuple(floats)
@@ -80,17 +80,13 @@ class CustomFunction(Portable, OpFunction[P, R]):
     def _describe(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Call:
         op, binding = self.op, self._binding(len(values), names)
         arguments = self.bind_arguments(values, names)
-        given, inputs, options = self.split_arguments(arguments)
+        given, _, options = self.split_arguments(arguments)
         # An array that is a parameter's default is not among the call's values.
-        options = {
-            **options,
-            **{name: arguments[name] for name in given if name not in binding.positions},
-        }
-        given = tuple(name for name in given if name in binding.positions)
-        inputs, picks = (
-            [arguments[name] for name in given],
-            tuple(binding.positions[name] for name in given),
-        )
+        defaults = {name: arguments[name] for name in given if name not in binding.positions}
+        options = {**options, **defaults}
+        given = tuple(name for name in given if name not in defaults)
+        inputs = [arguments[name] for name in given]
+        picks = tuple(binding.positions[name] for name in given)
         task = Task(op, op.problem(given, tuple(map(Operand.of, inputs)), options, None), True)
         task.problem.site = devices.device_of(values)
         if binding.out is None or (out := values[binding.out]) is None:
@@ -111,10 +107,10 @@ class CustomFunction(Portable, OpFunction[P, R]):
         return Call(task._replace(allocates=False), (*picks, binding.out), indirect)
 
 
-def _kept(option: Any) -> Any:
+def _copied(option: Any) -> Any:
     """A plan outlives the call, and the caller may change a list afterwards."""
     if type(option) in (list, tuple):
-        return type(option)(map(_kept, option))
+        return type(option)(map(_copied, option))
     return copy.copy(option) if isinstance(option, dict | set | bytearray) else option
 
 

@@ -71,14 +71,14 @@ class Call(NamedTuple):
     indirect: bool = False  # the task's output is a temporary, to be copied to out
 
 
-def _frozen(option: Any) -> Any:
+def _immutable(option: Any) -> Any:
     """A plan outlives the call, and the caller may change a list afterwards."""
     if isinstance(option, np.ndarray):
         option = option.tolist()
-    return tuple(map(_frozen, option)) if isinstance(option, list | tuple) else option
+    return tuple(map(_immutable, option)) if isinstance(option, list | tuple) else option
 
 
-def _as_given(value: Any) -> Any:
+def _unchanged_input(value: Any) -> Any:
     return value.owner if isinstance(value, devices.DeviceArray) else np.asarray(value)
 
 
@@ -169,7 +169,7 @@ class OpFunction(Function, Generic[P, R]):
             for name, parameter in self.op.signature.parameters.items()
         }
 
-    def _require_operand(self, name: str) -> None:
+    def _refuse_none_if_required(self, name: str) -> None:
         if self.op.signature.parameters[name].default is not None:
             raise ArgumentTypeError(
                 f"{self.op.name}: {name} must be an array or a number, not None"
@@ -182,10 +182,10 @@ class OpFunction(Function, Generic[P, R]):
         operands = self.op.operands
         for name in operands:
             if arguments[name] is None:
-                self._require_operand(name)
+                self._refuse_none_if_required(name)
         names = tuple(name for name in operands if arguments[name] is not None)
         options = {
-            name: _frozen(value)
+            name: _immutable(value)
             for name, value in arguments.items()
             if name not in (*operands, "out")
         }
@@ -196,7 +196,7 @@ class OpFunction(Function, Generic[P, R]):
         given, picks, inputs = [], [], []
         for name, position in binding.operands:
             if values[position] is None:
-                self._require_operand(name)
+                self._refuse_none_if_required(name)
                 continue
             given.append(name)
             picks.append(position)
@@ -204,7 +204,7 @@ class OpFunction(Function, Generic[P, R]):
         options = NOTHING
         if binding.options:
             options = {
-                name: default if at is None else _frozen(values[at])
+                name: default if at is None else _immutable(values[at])
                 for name, at, default in binding.options
             }
         site = devices.device_of(values)
@@ -228,7 +228,7 @@ class OpFunction(Function, Generic[P, R]):
         try:
             task, picks, indirect = self._describe(values, names)
             if task.allocates and self.op.returns_input(task.problem):
-                return _kwnative.Entry(_as_given, picks, (), (), None, 0)
+                return _kwnative.Entry(_unchanged_input, picks, (), (), None, 0)
             inputs = [values[at] for at in picks[: len(task.problem.inputs)]]
             service = serve(with_hints(task, current), current, inputs)
         except Uncovered:
@@ -237,11 +237,9 @@ class OpFunction(Function, Generic[P, R]):
             if not isinstance(error, KernelError):  # which has been counted
                 statistics.count_failure(self.op.name)
             raise
-        target = (
-            through_temporary(service.as_runner(), task.problem.output, task.problem.site)
-            if indirect
-            else service.as_runner()
-        )
+        target = service.as_runner()
+        if indirect:
+            target = through_temporary(target, task.problem.output, task.problem.site)
         return entry(target, values, picks, [service], current, eager=True)
 
     def stages(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[Stage]:
@@ -249,22 +247,11 @@ class OpFunction(Function, Generic[P, R]):
         op, problem, _ = with_hints(task, settings.current())
         inputs = [values[at] for at in picks[: len(problem.inputs)]]
         layouts = (problem.layout, *[None] * (len(inputs) - 1))
-        result_layout = (
-            str(Layout(problem.options["target"]))
-            if op.name == "convert_layout"
-            else problem.layout
-        )
-        return [
-            Stage(
-                task,
-                inputs,
-                op.name,
-                (),
-                layouts,
-                result_layout,
-                op.kind == "conversion" and op.name != "copy",
-            )
-        ]
+        result_layout = problem.layout
+        if op.name == "convert_layout":
+            result_layout = str(Layout(problem.options["target"]))
+        converts = op.kind == "conversion" and op.name != "copy"
+        return [Stage(task, inputs, op.name, (), layouts, result_layout, converts)]
 
     def _in_numpy(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
         arrays.require_host(self.op.name, values)
@@ -283,9 +270,7 @@ class OpFunction(Function, Generic[P, R]):
         self, values: tuple[Any, ...], names: tuple[str, ...]
     ) -> tuple[Any, ...] | None:
         binding, converted = self._binding(len(values), names), list(values)
-        positions = [
-            position for _, position in binding.operands if self._is_operand(values[position])
-        ]
+        positions = [at for _, at in binding.operands if self._is_operand(values[at])]
         if binding.out is not None:
             converted[binding.out] = arrays.unwrapped_out(self.op.name, values[binding.out])
             positions.append(binding.out)

@@ -6,19 +6,16 @@ with pickle and by value with cloudpickle. Any other goes as the parts that it i
 
 from __future__ import annotations
 
-import copyreg
 import os
 import sys
 from functools import reduce
-from types import FunctionType, SimpleNamespace
+from types import FunctionType
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
-from kernelwise.core.kernels.problem import Problem
 from kernelwise.core.system import digests
 from kernelwise.core.system.bounded_cache import BoundedCache
 from kernelwise.core.system.locks import cached_property
-from kernelwise.dispatch.reports.report import Step
 
 MAX_RECEIVED = 16
 
@@ -35,10 +32,11 @@ def _goes_by_value(module: str) -> bool:
 
 
 def _known_or_blank(cls: type[Portable], token: str) -> Portable:
+    """The object that this process already has for the token, or a new one for `__setstate__`."""
     known = _sent_by_name.get(token) or _received.get(token)
     if known is None:
         known = cls.__new__(cls)
-        known._token = token
+        known.pickle_token = token
     return known
 
 
@@ -46,8 +44,10 @@ class Portable:
     """Pickles a function object, with none of its plans or compiled code."""
 
     __qualname__: str
-    _token: str | None = None  # set if it came from a pickle
-    _came_in: FunctionType | None = None  # the carrier, if it had one, in which it is sent on
+    pickle_token: str | None = None  # set if it came from a pickle
+    _received_carrier: FunctionType | None = (
+        None  # the carrier, if it had one, in which it is sent on
+    )
 
     def _parts(self) -> tuple[Any, ...]:
         """What `_assemble` needs."""
@@ -87,8 +87,9 @@ class Portable:
         named = self._is_found_by_name()
         if named and not _goes_by_value(self.__module__):
             return self.__qualname__
-        if self._token is not None:
-            return _known_or_blank, (type(self), self._token), self._came_in or self._parts()
+        if self.pickle_token is not None:
+            state = self._received_carrier or self._parts()
+            return _known_or_blank, (type(self), self.pickle_token), state
         parts = self._parts()
         token = self._serial + self._version(parts)
         if named:
@@ -98,25 +99,13 @@ class Portable:
         return _known_or_blank, (type(self), token), self._carrier if named else parts
 
     def __setstate__(self, state: Any) -> None:
-        if "__name__" not in vars(self) and self._token is not None:
+        if "__name__" not in vars(self) and self.pickle_token is not None:
             self._assemble(*(state if isinstance(state, tuple) else state.parts))
-            self._came_in = None if isinstance(state, tuple) else state
-            _received.put(self._token, self)
+            self._received_carrier = None if isinstance(state, tuple) else state
+            _received.put(self.pickle_token, self)
 
     def __copy__(self) -> Self:
         return self
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
-
-
-def _reduced(step: Step) -> tuple[Any, ...]:
-    """So that a worker can return a report. What only kernels use of the problem stays behind."""
-    own = step.problem
-    problem = Problem(own.op, own.names, own.inputs, own.output, dict(own.options))
-    problem.layout, problem.data_hints = own.layout, dict(own.data_hints)
-    problem.site = SimpleNamespace(kind=own.device)  # type: ignore[assignment]
-    return Step, tuple((vars(step) | {"problem": problem}).values())
-
-
-copyreg.pickle(Step, _reduced)

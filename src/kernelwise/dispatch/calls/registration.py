@@ -46,9 +46,8 @@ def keys_for(
     for dtype in names or ():
         as_dtype(dtype)
     grid = _grid({} if params is None else params)
-    return list(
-        dict.fromkeys(KernelKey(op.name, variant, names, device, layout, point) for point in grid)
-    )
+    keys = [KernelKey(op.name, variant, names, device, layout, point) for point in grid]
+    return list(dict.fromkeys(keys))
 
 
 def _origin(function: Any) -> tuple[Any, Any]:

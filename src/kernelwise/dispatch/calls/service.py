@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -43,7 +44,7 @@ class Service(NamedTuple):
         return python_plan(self.task.problem, self.run) if self.run else self.plan  # type: ignore[return-value]
 
 
-def _failed(task: Task, settings: Settings, contender: Contender, what: str) -> KernelError:
+def _ban_kernel(task: Task, settings: Settings, contender: Contender, what: str) -> KernelError:
     statistics.count_failure(task.op.name, contender.key.identifier)
     Contest(task, settings).ban(contender, f"in an earlier call, {what}")
     return KernelError(
@@ -51,7 +52,9 @@ def _failed(task: Task, settings: Settings, contender: Contender, what: str) -> 
     )
 
 
-def _guarded(run: Runner, task: Task, settings: Settings, contender: Contender) -> Runner:
+def _with_failure_handling(
+    run: Runner, task: Task, settings: Settings, contender: Contender
+) -> Runner:
     def guarded(*operands: Any) -> Any:
         try:
             return run(*operands)
@@ -60,7 +63,7 @@ def _guarded(run: Runner, task: Task, settings: Settings, contender: Contender) 
         except Exception as error:
             if contender.kernel is not None:
                 what = str(error) if isinstance(error, WrongResult) else f"it raised {error!r}"
-                raise _failed(task, settings, contender, what) from error
+                raise _ban_kernel(task, settings, contender, what) from error
             # The reference is the op itself, so what it raises is the op's answer.
             if not isinstance(error, NoReference):
                 statistics.count_failure(task.op.name, contender.key.identifier)
@@ -76,20 +79,16 @@ def _guarded(run: Runner, task: Task, settings: Settings, contender: Contender) 
     return guarded
 
 
-def _validated(run: Runner, task: Task, settings: Settings, contender: Contender) -> Runner:
+def _with_validation(run: Runner, task: Task, settings: Settings, contender: Contender) -> Runner:
     """Compares the result of every call, not of a trial, with the reference's."""
 
     def checked(*operands: Any) -> Any:
         values = runners.as_given(task, operands)[: len(task.problem.inputs)]
         before = Trial(task, [*map(on_host, values)], with_output=False)
-        try:
-            expected = (
-                validation.by_reference(task, before.inputs)
-                if task.op.has_reference(task.problem)
-                else None
-            )
-        except NoReference:
-            expected = None
+        expected = None
+        with suppress(NoReference):
+            if task.op.has_reference(task.problem):
+                expected = validation.by_reference(task, before.inputs)
         answer = None if expected is None else Answer(task, before.inputs, expected)
         result = run(*operands)
         before.originals = [*map(on_host, values)]
@@ -100,7 +99,7 @@ def _validated(run: Runner, task: Task, settings: Settings, contender: Contender
                 task, contender, before.inputs, runners.result_on_host(task, result), answer
             )
         except WrongResult as fault:
-            raise _failed(task, settings, contender, str(fault)) from None
+            raise _ban_kernel(task, settings, contender, str(fault)) from None
         return result
 
     return checked
@@ -144,23 +143,23 @@ def serve(
     except (Error, MemoryError):
         raise
     except Exception as error:
-        raise _failed(task, settings, contender, f"generating it raised {error!r}") from error
+        raise _ban_kernel(task, settings, contender, f"generating it raised {error!r}") from error
     if plan and any(launch.failure for launch in plan.launches):
         plan = _counting_failures(plan, task, contender)
     threaded = bool(contender.lingers or (plan and plan.threaded))
     totals = statistics.tally(op.name, contender.key.identifier, threaded, contender.compiles)
     service = Service(task, contender, (totals, problem.output.size), plan)
     if plan is None:
-        run = _guarded(runners.python_runner(task, contender), task, settings, contender)
-        service = service._replace(
-            run=_counting_elements(run, totals) if problem.output is UNKNOWN else run
+        run = _with_failure_handling(
+            runners.python_runner(task, contender), task, settings, contender
         )
+        if problem.output is UNKNOWN:
+            run = _counting_elements(run, totals)
+        service = service._replace(run=run)
     if settings.profiling:
-        service = service._replace(
-            plan=None, run=profiler.profiled(service.as_runner(), name or op.name, task, contender)
-        )
+        run = profiler.profiled(service.as_runner(), name or op.name, task, contender)
+        service = service._replace(plan=None, run=run)
     if settings.validate and contender.kernel is not None:
-        service = service._replace(
-            plan=None, run=_validated(service.as_runner(), task, settings, contender)
-        )
+        run = _with_validation(service.as_runner(), task, settings, contender)
+        service = service._replace(plan=None, run=run)
     return service

@@ -30,27 +30,27 @@ def _refuse_if_on_gpu(array: Any) -> bool:
     return False
 
 
-class _Kind(NamedTuple):
+class _ArrayKind(NamedTuple):
     package: str
     on_gpu: Callable[[Any], bool]
     host: HostLibrary | None = None  # for its arrays that are not on a GPU
 
 
-_JAX = _Kind("jax", _refuse_if_on_gpu, Jax())
+_JAX = _ArrayKind("jax", _refuse_if_on_gpu, Jax())
 # By the names of their classes, so that no library is imported before a caller has used it.
 _KINDS = {
-    ("cupy", "ndarray"): _Kind("cupy", lambda array: True),
-    ("torch", "Tensor"): _Kind("torch", lambda tensor: tensor.is_cuda, Torch()),
+    ("cupy", "ndarray"): _ArrayKind("cupy", lambda array: True),
+    ("torch", "Tensor"): _ArrayKind("torch", lambda tensor: tensor.is_cuda, Torch()),
     ("jax", "PRNGKeyArray"): _JAX,
     ("jax", "Tracer"): _JAX,
     ("jaxlib", "ArrayImpl"): _JAX,
 }
-_DLPACK = _Kind("", _refuse_if_on_gpu, HostLibrary())
-_UNKNOWN = _Kind("", _refuse_if_on_gpu)
+_DLPACK = _ArrayKind("", _refuse_if_on_gpu, HostLibrary())
+_UNKNOWN = _ArrayKind("", _refuse_if_on_gpu)
 
 
 @lru_cache(maxsize=256)
-def _kind_of(cls: Any) -> _Kind | None:
+def _kind_of(cls: Any) -> _ArrayKind | None:
     for base in cls.__mro__:
         if found := _KINDS.get((base.__module__.partition(".")[0], base.__name__)):
             return found
@@ -81,7 +81,7 @@ def is_known(value: Any) -> bool:
     return kind is not None and (kind.on_gpu(value) or kind.host is not None)
 
 
-def _named(op: str, error: Error) -> Error:
+def _with_op_name(op: str, error: Error) -> Error:
     return type(error)(f"{op}: {error}")
 
 
@@ -91,7 +91,7 @@ def adopted(op: str, value: Any) -> DeviceArray | None:
     try:
         return _cuda()(kind.package, value) if kind and kind.on_gpu(value) else None
     except Error as error:
-        raise _named(op, error) from error.__cause__
+        raise _with_op_name(op, error) from error.__cause__
 
 
 def on_accelerator(
@@ -137,7 +137,7 @@ class Loan:
         self._library: HostLibrary | None = None
         self._like: Any = None
 
-    def _answer_in_kind_of(self, array: Any, library: HostLibrary) -> None:
+    def return_in_library_of(self, array: Any, library: HostLibrary) -> None:
         if (owner := library.owner(array)) is None:
             return
         if self._library is None:
@@ -160,7 +160,7 @@ class Loan:
         try:
             return self._library.wrap(result, self._like) if self._library else result
         except Error as error:
-            raise _named(self._op, error) from None
+            raise _with_op_name(self._op, error) from None
 
 
 def borrowed(
@@ -181,7 +181,7 @@ def borrowed(
             view = library.view_for_writing if position == out else library.view
             loan.views[position] = view(value)
             if not writes:
-                loan._answer_in_kind_of(value, library)
+                loan.return_in_library_of(value, library)
     except Error as error:
-        raise _named(op, error) from None
+        raise _with_op_name(op, error) from None
     return loan

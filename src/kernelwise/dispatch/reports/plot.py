@@ -23,9 +23,8 @@ def plot(reports: Iterable[Report]) -> Any:
         for candidate in step.candidates:
             if candidate.measured and candidate.seconds:
                 line = speeds.setdefault(candidate.kernel.label, {})  # at its best thread count
-                line[step.bytes] = max(
-                    line.get(step.bytes, 0), step.bytes / candidate.seconds / 1e9
-                )
+                speed = step.bytes / candidate.seconds / 1e9
+                line[step.bytes] = max(line.get(step.bytes, 0), speed)
     if not speeds:
         raise ArgumentError("plot: the reports hold no measurement; make them with tune")
     figure = Figure(figsize=(8, 4.5), layout="constrained")

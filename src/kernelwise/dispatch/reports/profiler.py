@@ -88,7 +88,7 @@ class Profile(Tabular):
         )
         return least / row.seconds
 
-    def _record(self, event: _Event, work: Work, threads: int, joules: float | None) -> None:
+    def record(self, event: _Event, work: Work, threads: int, joules: float | None) -> None:
         """`threads` is 0 for work that the host did not do."""
         key = (event.op, event.kernel)
         row = self._rows.setdefault(key, Row(*key))
@@ -157,11 +157,8 @@ def profile() -> Iterator[Profile]:
 
 def profiled(run: Runner, name: str, task: Task, contender: Contender) -> Runner:
     op, problem, _ = task
-    sensor, threads, described = (
-        energy.sensor(problem.site),
-        settings.current().threads if problem.site is HOST and not contender.offloads else 0,
-        repr(problem),
-    )
+    sensor, described = energy.sensor(problem.site), repr(problem)
+    threads = settings.current().threads if problem.site is HOST and not contender.offloads else 0
     sensed, known = sensor.unit == energy.JOULES, op.work(problem)
 
     def timed(*operands: Any) -> Any:
@@ -173,13 +170,11 @@ def profiled(run: Runner, name: str, task: Task, contender: Contender) -> Runner
         seconds = problem.site.seconds_since(mark)
         event = _Event(name, contender.key, described, start, seconds, threading.get_native_id())
         joules = sensor.read() - before if sensed else None
-        work = (
-            known
-            if problem.output is not UNKNOWN
-            else Work(0, op.effort(problem) + getattr(result, "nbytes", 0))
-        )
+        work = known
+        if problem.output is UNKNOWN:
+            work = Work(0, op.effort(problem) + getattr(result, "nbytes", 0))
         for active in _active.get():
-            active._record(event, work, threads, joules)
+            active.record(event, work, threads, joules)
         return result
 
     return timed

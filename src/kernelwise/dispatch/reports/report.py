@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 from kernelwise.core.kernels.keys import KernelKey
 from kernelwise.core.kernels.problem import Problem
-from kernelwise.dispatch.reports import drawings
+from kernelwise.dispatch.reports import diagrams
 from kernelwise.dispatch.reports.tables import Table, Tabular, duration
 
 
@@ -53,6 +54,14 @@ class Step:
     def measured(self) -> bool:
         return self.candidates[0].measured
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles without the parts of the problem that only kernels use, for worker processes."""
+        own = self.problem
+        problem = Problem(own.op, own.names, own.inputs, own.output, dict(own.options))
+        problem.layout, problem.data_hints = own.layout, dict(own.data_hints)
+        problem.site = SimpleNamespace(kind=own.device)  # type: ignore[assignment]
+        return Step, tuple((vars(self) | {"problem": problem}).values())
+
 
 class Timing(NamedTuple):
     seconds: float | None
@@ -75,11 +84,9 @@ def _layouts(step: Step) -> str:
 
 
 def _time(seconds: float | None, measured: bool) -> list[str]:
-    return (
-        ["", "unavailable"]
-        if seconds is None
-        else [duration(seconds), "measured" if measured else "predicted"]
-    )
+    if seconds is None:
+        return ["", "unavailable"]
+    return [duration(seconds), "measured" if measured else "predicted"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -112,16 +119,16 @@ class Report(Tabular):
 
     def to_dot(self) -> str:
         """The steps as a graph in Graphviz's language."""
-        return drawings.dot(self.name, self._boxes())
+        return diagrams.dot(self.name, self._boxes())
 
     def to_mermaid(self) -> str:
         """The steps as a Mermaid flowchart."""
-        return drawings.mermaid(self._boxes())
+        return diagrams.mermaid(self._boxes())
 
-    def _boxes(self) -> list[drawings.Box]:
+    def _boxes(self) -> list[diagrams.Box]:
         converting = set(map(id, self.conversions))
         return [
-            drawings.Box(
+            diagrams.Box(
                 [" + ".join((step.op, *step.fused)), step.kernel.label, str(total([step]))],
                 " ".join(filter(None, [step.layout, repr(step.problem.output)])),
                 step.sources,
@@ -150,11 +157,9 @@ class Report(Tabular):
         def cells(candidate: Candidate) -> list[str]:
             if candidate.rejected:
                 return ["", candidate.kernel.label, "", "", "rejected", candidate.rejected]
-            score = (
-                ""
-                if candidate.unit == "s" or candidate.score is None
-                else f"{candidate.score:.3g} {candidate.unit}"
-            )
+            score = ""
+            if candidate.unit != "s" and candidate.score is not None:
+                score = f"{candidate.score:.3g} {candidate.unit}"
             return [
                 "*" if candidate is step.candidates[0] else "",
                 candidate.kernel.label,
@@ -166,12 +171,8 @@ class Report(Tabular):
         notes = [f"fuses {', '.join((step.op, *step.fused))}"] if step.fused else []
         notes += self.notes if self._as_written is None else self._summary()
         title = f"{step.problem}: {step.kernel.label}, by the {self.strategy} strategy"
-        return Table(
-            title,
-            ["", "kernel", "threads", "time", "", "notes"],
-            [*map(cells, step.candidates)],
-            notes,
-        )
+        headers = ["", "kernel", "threads", "time", "", "notes"]
+        return Table(title, headers, [*map(cells, step.candidates)], notes)
 
     def _overview(self) -> Table:
         rows = [

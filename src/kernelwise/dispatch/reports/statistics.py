@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,17 +18,10 @@ from kernelwise.dispatch.reports import tables
 from kernelwise.tuning.store import record_files
 from kernelwise.tuning.store.records import Record
 
-CALLS, ELEMENTS = 0, 1
+ELEMENTS = 1  # a tally holds the count of calls, then that of elements
 T = TypeVar("T")
 
-
-class _Source(NamedTuple):
-    op: str
-    kernel: str
-    threaded: bool
-    vectorised: bool
-
-
+# The key is an op, a kernel's identifier, and whether it ran threaded and vectorised.
 _tallies: dict[tuple[str, str, bool, bool], np.ndarray] = {}
 _op_failures: Counter[str] = Counter()
 _kernel_failures: Counter[str] = Counter()
@@ -84,9 +78,6 @@ class _ByName(dict[str, T]):
     def __missing__(self, name: str) -> T:
         return self._blank(name)
 
-    def _entry(self, name: str) -> T:
-        return self.setdefault(name, self[name])
-
 
 @dataclass
 class Stats:
@@ -115,20 +106,15 @@ class Stats:
             f"{self.stored_records} stored records; strategy {self.strategy}; "
             f"call cache hit rate {self.cache_hit_rate:.1%}"
         )
-        return tables.Table(
-            summary, ["op", "calls", "elements", "failures", "threaded", "vectorised"], rows
-        ).text()
+        headers = ["op", "calls", "elements", "failures", "threaded", "vectorised"]
+        return tables.Table(summary, headers, rows).text()
 
 
 def _last_measured(records: list[Record]) -> dict[str, float]:
     """Each kernel's latest time, at its best thread count."""
     machines = {device.fingerprint for device in devices.in_use}
-    here = [
-        m
-        for record in records
-        if record.key.machine in machines
-        for m in record.measurements.values()
-    ]
+    ours = [record for record in records if record.key.machine in machines]
+    here = [measurement for record in ours for measurement in record.measurements.values()]
     return {m.kernel: m.seconds for m in sorted(here, key=lambda m: (m.time, -m.seconds))}
 
 
@@ -138,29 +124,25 @@ def stats() -> Stats:
     measured = _last_measured(records)
     ops = _ByName(_unused_op)
     kernels = _ByName(partial(_unused_kernel, measured))
-    for source, totals in [
-        (_Source(*source), totals.tolist()) for source, totals in list(_tallies.items())
-    ]:
-        if calls := totals[CALLS]:
-            op = ops._entry(source.op)
+    for (name, kernel, threaded, vectorised), totals in list(_tallies.items()):
+        calls, elements = totals.tolist()
+        if calls:
+            op = ops.setdefault(name, ops[name])
             op.calls += calls
-            op.elements += totals[ELEMENTS]
-            op.threaded_share += calls * source.threaded
-            op.vectorised_share += calls * source.vectorised
-            kernels._entry(source.kernel).calls += calls
+            op.elements += elements
+            op.threaded_share += calls * threaded
+            op.vectorised_share += calls * vectorised
+            kernels.setdefault(kernel, kernels[kernel]).calls += calls
     for op in ops.values():
         op.threaded_share /= op.calls
         op.vectorised_share /= op.calls
     for name, count in list(_op_failures.items()):
-        ops._entry(name).failures = count
+        ops.setdefault(name, ops[name]).failures = count
     for name, count in list(_kernel_failures.items()):
-        kernels._entry(name).failures = count
+        kernels.setdefault(name, kernels[name]).failures = count
 
     current = settings.current()
-    hits, misses = (
-        now - then
-        for now, then in zip(_kwnative.cache_counts(), _cache_counts_at_reset, strict=True)
-    )
+    hits, misses = map(operator.sub, _kwnative.cache_counts(), _cache_counts_at_reset)
     registered = list(current.registry)
     return Stats(
         ops,

@@ -29,11 +29,8 @@ class Table(NamedTuple):
 
     def html(self) -> str:
         def row(cells: Sequence[str], tag: str) -> str:
-            return (
-                "<tr>"
-                + "".join(f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells)
-                + "</tr>"
-            )
+            tagged = [f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells]
+            return f"<tr>{''.join(tagged)}</tr>"
 
         body = row(self.headers, "th") + "".join(row(cells, "td") for cells in self.rows)
         notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)

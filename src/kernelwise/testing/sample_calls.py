@@ -1,4 +1,4 @@
-"""The calls that a sweep is made from: a built-in op's samples, or an example at many sizes."""
+"""The calls that a checker is made from: a built-in op's samples, or an example at many sizes."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _GUESSES = [((9,), (9,)), ((6, 9), (6, 9)), ((6, 9), (9,)), ((6, 9), (9, 4))]
 _GUESSED_NUMBERS = {"int": 2, "float": 0.5, "bool": True}
 
 
-class Outline(NamedTuple):
+class SampleCall(NamedTuple):
     """A call without its strides and data. Without an `example` it has no dtypes either."""
 
     shapes: Mapping[str, Shape]
@@ -38,45 +38,45 @@ def _defaults(op: Op) -> dict[str, Any]:
     return {p.name: p.default for p in parameters if p.default is not p.empty and p.name != "out"}
 
 
-def from_samples(op: Op) -> Iterator[Outline]:
+def from_samples(op: Op) -> Iterator[SampleCall]:
     defaults = {name: value for name, value in _defaults(op).items() if name not in op.operands}
     for shapes, options in op.samples():
-        yield Outline({n: shapes[n] for n in op.operands if n in shapes}, {**defaults, **options})
+        yield SampleCall(
+            {n: shapes[n] for n in op.operands if n in shapes}, {**defaults, **options}
+        )
 
 
-def _resized(outline: Outline) -> Iterator[Outline]:
+def _resized(call: SampleCall) -> Iterator[SampleCall]:
     """Each extent in turn takes every edge, beside the others as they are and made small.
 
     Equal extents stay equal, and 1 stays 1, so that arrays which fitted together still do.
     """
-    extents = sorted({n for shape in outline.shapes.values() for n in shape if n > 1})
+    extents = sorted({n for shape in call.shapes.values() for n in shape if n > 1})
     small = dict(zip(extents, _SMALL_EXTENTS, strict=False))
     changes = [base | {n: edge} for base in ({}, small) for n in extents for edge in EDGES]
-    seen = {tuple(outline.shapes.values())}
-    yield outline
+    seen = {tuple(call.shapes.values())}
+    yield call
     for change in changes:
-        shapes = {name: tuple(change.get(n, n) for n in s) for name, s in outline.shapes.items()}
-        resized = outline._replace(shapes=shapes)
+        shapes = {name: tuple(change.get(n, n) for n in s) for name, s in call.shapes.items()}
+        resized = call._replace(shapes=shapes)
         if tuple(shapes.values()) not in seen and resized.size <= _MAX_ELEMENTS:
             seen.add(tuple(shapes.values()))
             yield resized
 
 
-def from_example(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Outline]:
+def from_example(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[SampleCall]:
     function = FUNCTIONS.get(op.name)
-    values = (
-        function.to_plain_arrays((*args, *kwargs.values()), tuple(kwargs)) if function else None
-    )
-    if function is None or values is None:
+    values, keywords = (*args, *kwargs.values()), tuple(kwargs)
+    if function is None or (plain := function.to_plain_arrays(values, keywords)) is None:
         raise ArgumentError(f"check_kernel: no kernel of {op.name} can be given this example")
-    names, operands, options = function.split_arguments(
-        function.bind_arguments(values, tuple(kwargs))
-    )
+    names, operands, options = function.split_arguments(function.bind_arguments(plain, keywords))
     example = dict(zip(names, operands, strict=True))
-    return _resized(Outline({name: np.shape(x) for name, x in example.items()}, options, example))
+    return _resized(
+        SampleCall({name: np.shape(x) for name, x in example.items()}, options, example)
+    )
 
 
-def from_guesses(op: Op) -> Iterator[Outline]:
+def from_guesses(op: Op) -> Iterator[SampleCall]:
     """Arguments without a default are arrays, unless they are annotated as numbers."""
     options, arrays = _defaults(op), []
     for name in op.operands:
@@ -88,4 +88,4 @@ def from_guesses(op: Op) -> Iterator[Outline]:
             options.setdefault(name, number)
     guesses = dict.fromkeys((first, *[rest] * (len(arrays) - 1)) for first, rest in _GUESSES)
     for shapes in guesses if arrays else ():
-        yield from _resized(Outline(dict(zip(arrays, shapes, strict=True)), options))
+        yield from _resized(SampleCall(dict(zip(arrays, shapes, strict=True)), options))

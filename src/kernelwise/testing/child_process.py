@@ -14,7 +14,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import NamedTuple, NoReturn
 
-PATIENCE_SECONDS = 60.0  # for one case, which may include compiling
+TIMEOUT_SECONDS = 60.0  # for one case, which may include compiling
 
 Announce = Callable[[str], None]
 Check = Callable[[Announce], str | None]
@@ -26,7 +26,7 @@ class Finding(NamedTuple):
     fault: str | None
 
 
-def _work(check: Check, pipe: Connection) -> NoReturn:
+def _run_in_child(check: Check, pipe: Connection) -> NoReturn:
     try:
         faulthandler.disable()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -37,7 +37,7 @@ def _work(check: Check, pipe: Connection) -> NoReturn:
         os._exit(0)
 
 
-def _death(status: int) -> str:
+def _describe_exit(status: int) -> str:
     code = os.waitstatus_to_exitcode(status)
     if code >= 0:
         return f"it ended the process, with status {code}"
@@ -52,19 +52,19 @@ def run(check: Check) -> Finding:
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         pid = os.fork()
     if not pid:
-        _work(check, writer)
+        _run_in_child(check, writer)
     writer.close()
     case, reaped = None, False
     try:
-        while reader.poll(PATIENCE_SECONDS):
+        while reader.poll(TIMEOUT_SECONDS):
             kind, text = reader.recv()
             if kind == "done":
                 return Finding(case, text)
             case = text
-        return Finding(case, f"it did not return within {PATIENCE_SECONDS:g} seconds")
+        return Finding(case, f"it did not return within {TIMEOUT_SECONDS:g} seconds")
     except EOFError:
         status, reaped = os.waitpid(pid, 0)[1], True
-        return Finding(case, _death(status))
+        return Finding(case, _describe_exit(status))
     finally:
         reader.close()
         if not reaped:

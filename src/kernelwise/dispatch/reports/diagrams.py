@@ -18,17 +18,15 @@ def _escaped(text: str, entity: str) -> str:
 
 def dot(name: str, boxes: Sequence[Box]) -> str:
     def quoted(*lines: str) -> str:
-        return (
-            '"' + "\\n".join(_escaped(line.replace("\\", "\\\\"), "&#{};") for line in lines) + '"'
-        )
+        escaped = [_escaped(line.replace("\\", "\\\\"), "&#{};") for line in lines]
+        return '"' + "\\n".join(escaped) + '"'
 
     lines = [f"digraph {quoted(name)} {{"]
     for number, box in enumerate(boxes):
         shape = "ellipse" if box.rounded else "box"
         lines.append(f"  step{number} [shape={shape}, label={quoted(*box.lines)}];")
-        lines += [
-            f"  step{n} -> step{number} [label={quoted(boxes[n].result)}];" for n in box.sources
-        ]
+        for source in box.sources:
+            lines.append(f"  step{source} -> step{number} [label={quoted(boxes[source].result)}];")
     return "\n".join([*lines, "}"])
 
 
