@@ -1,7 +1,7 @@
-/* Two calls have the same key only if one plan serves both. An array counts by dtype, shape, strides,
- * whether it is aligned and writeable, and how it overlaps out=; never by address. An operand that
- * is a Python float counts only as a float, and an int by which integer types can hold it, so new
- * values reuse the plan. Options count by type and value. */
+/* The call cache's keys. Two calls have the same key only if one plan serves both. An array's key is its
+ * dtype, shape, strides, aligned and writeable flags, and overlap with out=, but never its address. A Python
+ * float operand is keyed only as a float, and an int by which integer types can hold it, so new values reuse
+ * the plan. Options are keyed by type and value. */
 #include "module.h"
 
 enum { NONE = 1, YES, NO, FLOAT, ANY_BOOL, INT_RANGE, ANY_FLOAT, ARRAY, SCALAR, TUPLE, LIST, OBJECT, KEYED };
@@ -10,7 +10,7 @@ enum { DISJOINT, SAME_START, OVERLAPPING };
 #define MAX_NESTING 16
 
 static PyObject *out_name, *key_name;
-static PyTypeObject *keyed_type; /* arrays on another device, which count by their attribute `key` */
+static PyTypeObject *keyed_type; /* the type of arrays on another device, which are keyed by their `key` */
 
 typedef struct {
     CallKey *key;
@@ -82,7 +82,7 @@ static int add_dtype(Builder *builder, PyArray_Descr *dtype) {
     return 0;
 }
 
-/* The bytes from an array's lowest to past its highest. */
+/* Finds the range [low, high) of addresses that an array's elements lie in. */
 static void span(PyArrayObject *array, char **low, char **high) {
     *low = PyArray_BYTES(array);
     *high = *low + PyArray_ITEMSIZE(array);
@@ -112,7 +112,7 @@ static int add_array(Builder *builder, PyArrayObject *array, PyArrayObject *out)
     return add_dtype(builder, PyArray_DESCR(array));
 }
 
-/* Ints in one range fit the same integer types. */
+/* Classifies an int, so that ints of one class fit the same integer types. */
 static uint64_t integer_range(PyObject *value) {
     int overflow;
     long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
@@ -129,7 +129,7 @@ static uint64_t integer_range(PyObject *value) {
     return range << 1 | (number < 0);
 }
 
-/* Anything that could be an array goes to Python, which knows the array protocols. */
+/* Whether the value is certainly no array. Others go to Python, which knows the array protocols. */
 static bool is_signature(PyObject *value) {
     if (value == Py_None || PyLong_Check(value) || PyUnicode_Check(value) || PyTuple_Check(value) ||
         PyType_Check(value) || PyArray_DescrCheck(value))
@@ -201,7 +201,7 @@ KeyOutcome call_key_build(CallKey *key, const Roles *roles, PyObject *const *arg
     PyObject *out = out_index < 0 || args[out_index] == Py_None ? NULL : args[out_index];
     if (out && !PyArray_CheckExact(out)) {
         if (!Py_IS_TYPE(out, keyed_type)) return KEY_FOREIGN;
-        out = NULL; /* the keys say what overlaps it */
+        out = NULL; /* a device array's own key records its overlap with out */
     }
 
     for (Py_ssize_t i = 0; i < count; i++) {

@@ -4,11 +4,11 @@
  * arrays or numbers (_call_foreign). The GIL guards the cache. */
 #include "module.h"
 
-/* Entries live in sets, most recently used first, which bounds the cache with no bookkeeping. */
+/* The cache is set-associative, with each set in LRU order, which bounds it with no bookkeeping. */
 #define SETS 128
 #define WAYS 8
 #define OPERANDS_ON_STACK 16
-/* Reading the clock costs about 50 ns, so only one short call in so many is timed. */
+/* Reading the clock costs about 50 ns, so short calls are timed only at intervals. */
 #define TIMED_EVERY_NS 50000
 #define MAX_UNTIMED 256
 
@@ -19,7 +19,7 @@ static PyObject *resolve_name, *foreign_name;
 
 typedef struct {
     Py_ssize_t index;
-    uint64_t alignment; /* what the plan was chosen for; 0 if any will do */
+    uint64_t alignment; /* the alignment that the plan was chosen for; 0 if any will do */
 } Pick;
 
 typedef struct {
@@ -104,8 +104,8 @@ static void entry_dealloc(Entry *self) {
     Py_TYPE(self)->tp_free(self);
 }
 
-/* Account for a timed call. Once the entry has run for long enough, review(elapsed, fastest,
- * *operands) may spend some time on tuning, and answers after how many seconds to ask again. */
+/* Accounts for a timed call. Once the entry has run for long enough, review(elapsed, fastest, *operands) may
+ * spend some time on tuning, and returns the seconds until the next review. */
 static int record_time(Entry *self, int64_t duration, PyObject **operands) {
     self->elapsed += duration * self->stride;
     if (duration < self->fastest) self->fastest = duration;
@@ -150,7 +150,7 @@ static PyObject *entry_run(Entry *self, PyObject *const *args) {
     return result;
 }
 
-/* 1, 0, or -1 with an exception. Comparing objects can run any Python code. */
+/* Returns 1 for a match, 0 for none, or -1 with an exception. Comparing objects can run any Python code. */
 static int entry_matches(Entry *self, const CallKey *key, PyObject *const *args) {
     if (self->word_count != key->word_count || memcmp(self->words, key->words, key->word_count * sizeof(uint64_t)) ||
         PyTuple_GET_SIZE(self->objects) != key->object_count)
@@ -209,7 +209,7 @@ static int dispatcher_clear(Dispatcher *self) {
     return 0;
 }
 
-/* self.<method>(all argument values, the names of the trailing ones) */
+/* Calls self.<method>(all the arguments' values, the names of the keyword arguments). */
 static PyObject *ask_python(Dispatcher *self, PyObject *method, PyObject *const *args, Py_ssize_t count,
                             PyObject *keywords) {
     PyObject *values = PyTuple_New(count);

@@ -50,7 +50,7 @@ static inline void set_float_mode(FloatMode mode) { fesetround((int)mode); }
 
 #endif
 
-/* Gives the mode that the thread had. */
+/* Sets the thread's mode, and returns the previous one. */
 static inline FloatMode swap_float_mode(FloatMode mode) {
     FloatMode before = float_mode();
     if (mode != before) set_float_mode(mode);

@@ -34,7 +34,7 @@ PyObject *outputs_held(PyObject *module, PyObject *unused);
 extern PyTypeObject ProgramType;
 PyObject *program_run(PyObject *program, PyObject *const *operands, Py_ssize_t count);
 
-/* call_key.c: all that a cached plan may assume of a call, as words and objects to compare */
+/* call_key.c: everything that a cached plan may assume about a call, as words and objects to compare */
 #define MAX_KEY_WORDS 1024
 #define MAX_KEY_OBJECTS 64
 
@@ -42,7 +42,7 @@ enum { VARY_NOTHING, VARY_FLOATS, VARY_NUMBERS };
 
 typedef struct {
     Py_ssize_t operand_positions; /* leading positional arguments that are operands; -1 for all */
-    PyObject *operand_names;      /* a tuple: the keywords that are */
+    PyObject *operand_names;      /* a tuple of the keywords that are operands */
     Py_ssize_t out_position;      /* -1 if out= is only a keyword */
     int run_time;                 /* which operands other than arrays may vary within one plan */
 } Roles;

@@ -43,7 +43,7 @@ static Block *obtain(size_t size) {
     bool mapped = total >= 2 * HUGE_PAGE;
     void *memory;
     if (mapped) {
-        total = (total + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE; /* so that the system aligns it */
+        total = (total + HUGE_PAGE - 1) / HUGE_PAGE * HUGE_PAGE; /* so the system aligns it to a huge page */
         memory = mmap(NULL, total, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         if (memory == MAP_FAILED) return NULL;
 #ifdef MADV_HUGEPAGE
@@ -59,7 +59,7 @@ static Block *obtain(size_t size) {
 }
 
 static void *pool_malloc(void *context, size_t size) {
-    /* Newest first: it is the likeliest to be in cache. */
+    /* The newest block is tried first, because it is the likeliest to be in cache. */
     for (int i = held_count - 1; i >= 0; i--) {
         size_t slack = held[i]->mapped ? HUGE_PAGE + size / 8 : size / 8;
         if (held[i]->capacity >= size && held[i]->capacity - size <= slack) return take(i) + 1;

@@ -1,7 +1,6 @@
-/* The plan runner. A program numbers its buffers in one row of slots: the operands it is called
- * with, its constants, the arrays it allocates, and last a status word (slot -1). It trusts that operands
- * have the geometry it was made for; the call cache sees to that. core/kernels/plan.py documents the tuples
- * that are parsed here. */
+/* The plan runner. A program numbers its buffers as slots: its operands, its constants, the arrays that it
+ * allocates, and last a status word (slot -1). It does not check the operands' shapes and strides, because
+ * the call cache has matched them. core/kernels/plan.py documents the tuples that are parsed here. */
 #include "module.h"
 
 #include <unistd.h>
@@ -172,7 +171,7 @@ static void program_dealloc(Program *self) {
     Py_TYPE(self)->tp_free(self);
 }
 
-/* A Python int travels as int64 where it fits, else as uint64, else as a double. */
+/* A Python int is passed as int64 where it fits, else as uint64, else as a double. */
 static int store_integer(Slot *slot, PyObject *value) {
     int overflow;
     slot->cell.integer = PyLong_AsLongLongAndOverflow(value, &overflow);
@@ -229,11 +228,11 @@ static int call_python(const Step *step, const Slot *slots, PyObject *const *ope
     return result ? 0 : -1;
 }
 
-/* The GIL, from the side of a thread that may have released it. */
+/* Tracks whether the calling thread has released the GIL, and when it must next check for signals. */
 typedef struct {
     PyThreadState *released;
     int64_t next_signal_check;
-    bool shared; /* other threads may hold part of the current launch */
+    bool shared; /* worker threads may be running part of the current launch */
 } Interpreter;
 
 static void enter_python(Interpreter *interpreter) {
@@ -294,7 +293,7 @@ static int run_steps(const Program *self, Slot *slots, PyObject *const *operands
     return 0;
 }
 
-/* The array in a slot, or a tuple of them for a tuple of slots. */
+/* Returns the array in a slot, or a tuple of arrays for a tuple of slots. */
 static PyObject *collect(const Program *self, const Slot *slots, PyObject *wanted) {
     if (PyTuple_Check(wanted)) {
         PyObject *results = PyTuple_New(PyTuple_GET_SIZE(wanted));

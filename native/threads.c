@@ -1,8 +1,8 @@
-/* Each thread owns one share of a job's units, so the same thread meets the same memory from call
- * to call; a thread that finishes early takes chunks from the other shares. The caller works too,
- * and never waits for a worker that has not woken yet. A call that finds the pool busy, from
- * another thread or from inside a kernel, runs inline. Workers take the caller's floating-point
- * mode for each job, so a result does not depend on which thread computed it. */
+/* The thread pool. Each thread owns one share of a job's units, so it touches the same memory from call to
+ * call; a thread that finishes early steals chunks from the other shares. The caller works too, and never
+ * waits for a worker that has not woken yet. A call that finds the pool busy, from another thread or from
+ * inside a kernel, runs inline. Workers take the caller's floating-point mode for each job, so a result does
+ * not depend on which thread computed it. */
 #include "threads.h"
 
 #include "float_mode.h"
@@ -16,10 +16,10 @@
 #include <string.h>
 #include <time.h>
 
-/* Long enough to bridge the Python between two ops, short enough to look idle at once. */
+/* Workers spin long enough to bridge the Python code between two ops, yet soon look idle. */
 #define SPIN_NS 500000
 #define SPINS_PER_YIELD 256
-/* Two cache lines, because processors prefetch lines in pairs. */
+/* Shared fields are two cache lines apart, because processors prefetch lines in pairs. */
 #define OWN_LINES _Alignas(128)
 
 enum { IDLE, INVITED, WORKING };
@@ -58,7 +58,7 @@ int64_t now_ns(void) {
     return time.tv_sec * 1000000000LL + time.tv_nsec;
 }
 
-/* One turn of a busy wait. True now and then, after offering the core to another thread. */
+/* Does one iteration of a busy wait. Now and then it yields the core, and then returns true. */
 static bool spin(unsigned *turns) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
@@ -70,7 +70,7 @@ static bool spin(unsigned *turns) {
     return true;
 }
 
-/* The scratch leaves its thread while in use, so that a nested launch cannot share it. */
+/* Takes the scratch out of thread-local storage while in use, so that a nested launch cannot share it. */
 static Scratch *borrow_scratch(size_t size) {
     Scratch *scratch = pthread_getspecific(scratch_key);
     pthread_setspecific(scratch_key, NULL);
@@ -118,7 +118,7 @@ static void await_invitation(Worker *self) {
         if (!spin(&turns) || (now_ns() < deadline && !atomic_load(&pool.resting))) continue;
         pthread_mutex_lock(&self->mutex);
         atomic_store(&self->asleep, true);
-        /* One wake-up ends the sleep even if its job is over: more calls are likely to follow. */
+        /* A woken worker spins again even if the job is over, because more calls are likely to follow. */
         if (atomic_load(&self->state) != INVITED) pthread_cond_wait(&self->invited, &self->mutex);
         atomic_store(&self->asleep, false);
         pthread_mutex_unlock(&self->mutex);
@@ -140,7 +140,7 @@ static void *serve(void *argument) {
     return NULL;
 }
 
-/* How many of `wanted` threads, the caller included, can be had. */
+/* Starts any missing workers. Returns how many of `wanted` threads exist, the caller included. */
 static int start_workers(int wanted) {
     if (pool.started + 1 >= wanted) return wanted;
     sigset_t all, previous;

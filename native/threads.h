@@ -17,13 +17,13 @@ typedef struct {
     int array_count;
     const int64_t *parameters;
     int64_t units;
-    int64_t chunk;  /* units per call: the grain of both work stealing and interruption */
+    int64_t chunk;  /* units per call; work is stolen and interrupted between chunks */
     int64_t grain;  /* the function sees begin and end multiplied by this */
     int threads;
     size_t scratch; /* bytes per thread, passed as arrays[array_count] */
 } Job;
 
-/* Asked on the calling thread between chunks; nonzero abandons the job. */
+/* The calling thread polls this between chunks. A nonzero result abandons the job. */
 typedef struct {
     int (*requested)(void *context);
     void *context;

@@ -154,6 +154,6 @@ __all__ = [
 ]
 
 registry.merge(builtin_kernels())
-# Finding plug-ins is slow and they import this package, so they wait for the first use.
+# Plug-ins are loaded on first use, because finding them is slow and they import this package.
 registry.on_first_use.append(_plugins.load)
 _thread_limits.register()

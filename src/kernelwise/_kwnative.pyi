@@ -16,7 +16,7 @@ overrides: ContextVar[Any]
 """What `kw.config` has set for this thread or task. It is part of every call's key."""
 
 class Program:
-    """Launches over numbered slots: operands, constants, allocations, then a status word."""
+    """Runs launches over numbered slots: operands, constants, allocations, then a status word."""
 
     def __init__(
         self,
@@ -31,11 +31,12 @@ class Program:
     def __call__(self, *operands: Any) -> Any: ...
 
 class Entry:
-    """A cached call: `target` is called with the arguments at `picks`.
+    """A cached call: `target` is called with the arguments at the positions in `picks`.
 
-    With `alignments`, it serves only arrays aligned exactly so. Each tally is an int64 array that
-    counts calls and elements, with the elements to add. Each time the entry has run for
-    `review_after` seconds (0 is never), `review(elapsed, fastest, *operands)` gives the next wait.
+    With `alignments`, it matches only arrays of exactly those alignments. Each tally pairs an int64
+    array, which counts calls and elements, with the number of elements in one call. After the entry
+    has run for `review_after` seconds (0 is never), `review(elapsed, fastest, *operands)` is
+    called, and returns the next such interval.
     """
 
     def __init__(
@@ -52,8 +53,8 @@ class Entry:
 class Dispatcher:
     """A callable with a cache of at most 1,024 entries.
 
-    A subclass defines `_resolve` and `_call_foreign`. Both get every argument's value, and the
-    names of those at the end that came as keywords.
+    A subclass defines `_resolve` for cache misses, and `_call_foreign` for operands that must be
+    converted first. Both get all the arguments' values, and the names of the trailing keyword ones.
     """
 
     def __init__(
@@ -83,7 +84,7 @@ def cache_counts() -> tuple[int, int]:
     """Hits and misses since the process began."""
 
 def swap_float_mode(mode: int, /) -> int:
-    """Set this thread's floating-point mode, and give the one that it had."""
+    """Set this thread's floating-point mode, and return the previous one."""
 
 def set_pool_capacity(size: int, /) -> None: ...
 def pooled_bytes() -> int: ...

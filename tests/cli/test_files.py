@@ -1,4 +1,4 @@
-"""Files and options as people have them."""
+"""The commands on the files and options that users really have, including damaged ones."""
 
 import io
 import json
@@ -30,7 +30,7 @@ TO_LAST = "--from nchw --to nhwc"
 
 @pytest.fixture
 def command(tmp_path, monkeypatch, capsys):
-    """In this process. One that fails must write nothing, and gives its one line."""
+    """Runs a command in this process. One that fails must write nothing, and returns its error."""
     monkeypatch.chdir(tmp_path)
 
     def run(line, status=0):

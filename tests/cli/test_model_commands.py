@@ -20,7 +20,7 @@ X = normal(2, 3, 8, 21)
 
 @pytest.fixture
 def command(tmp_path, monkeypatch, capsys):
-    """In this process. It gives what was printed, or the message that it exited with."""
+    """Runs a command in this process, and returns its output or the message that it exited with."""
     monkeypatch.chdir(tmp_path)
     onnx.save(small_network(), "m.onnx")
     np.save("x.npy", X)
@@ -138,7 +138,7 @@ def test_what_counts_as_agreeing(ours, theirs, agrees):
 
 def test_tuning_carries_to_a_frozen_machine(command, tmp_path):
     def elsewhere(cache, *lines, **environment):
-        """Each line is a command; the last one's JSON comes back."""
+        """Runs each line as a command, and returns the last one's JSON."""
         script = f"""
             from kernelwise.cli import app
             for line in {lines!r}:

@@ -19,7 +19,7 @@ RELEASES = Path(__file__).with_name("releases")
 
 
 def calls():
-    """Each with its strategy. Calls may be added for a new release, but none changed."""
+    """Each call with its strategy. Calls may be added for a new release, but none changed."""
     weight, x = np.ones((16, 16, 3, 3), "f4"), np.arange(1000, dtype="f4")
     twice = kw.op(lambda x: x + x, name="sample.twice")
     twice.kernel(lambda x, by: x * by, name="scaling", params={"by": [2, 3]})

@@ -1,4 +1,4 @@
-"""Files that release 0.1 wrote. Users have their like, so they are never written again."""
+"""Files that release 0.1 wrote. Users have such files, so these are never regenerated."""
 
 import json
 import shutil
@@ -24,7 +24,7 @@ X = np.arange(1000, dtype="f4")
 
 @pytest.fixture(autouse=True)
 def as_when_written(monkeypatch):
-    """On the samples' kind of machine, with kernels that have not been edited since."""
+    """Pretends that this is the samples' kind of machine, and that no kernel has been edited."""
     rows = [row for r in RECORDS.values() for row in (*r["measurements"], *r["verdicts"])]
     codes = {row["kernel"]: row["code"] for row in rows}
     monkeypatch.setitem(vars(devices.HOST), "fingerprint", RECORDS["sqrt"]["machine"])

@@ -20,7 +20,7 @@ each_release = pytest.mark.parametrize("release", sorted(RELEASES.iterdir()), id
 
 
 def parameters(text):
-    """Each one's name, position, whether it may be named, and default. Then the starred ones."""
+    """Each parameter's position, whether it may be named, and default; then the starred ones."""
     args = ast.parse(f"def f({re.sub('<(.*?)>', lambda m: repr(m[1]), text)}): ...").body[0].args
     ordered = [*args.posonlyargs, *args.args]
     defaults = [None] * (len(ordered) - len(args.defaults)) + args.defaults + args.kw_defaults
@@ -47,7 +47,7 @@ def takes_the_same_calls(old, new):
 
 
 def is_kept(old, new):
-    """Whether what a line of the list promised still holds by the other. Much may be added."""
+    """Whether the new line of public.txt keeps the old line's promise. It may add to it."""
     if old.startswith("$"):
         (words, flags), (new_words, new_flags) = (
             (re.sub(r" -\S+", "", line), set(re.findall(r" (-\S+)", line))) for line in (old, new)
@@ -101,7 +101,7 @@ def records_in(path):
 
 @pytest.fixture(params=["store", "exported file"])
 def records(request, release):
-    """Those of the release, which are now in this process's store by one way or the other."""
+    """The release's records, loaded into this process's store by either route."""
     written = records_in(release / "exported.json")
     if request.param == "store":
         shutil.copytree(release / "store", record_files.folder())
@@ -120,7 +120,7 @@ def test_every_row_of_every_record_opens(records, tmp_path):
 @each_release
 @expects_a_failure
 def test_the_same_calls_still_find_their_records(records, monkeypatch):
-    """On the release's kind of machine, with kernels that have not been edited since."""
+    """Pretends that this is the release's kind of machine, and that no kernel has been edited."""
     codes = {row["kernel"]: row["code"] for record in records for row in record["measurements"]}
     monkeypatch.setitem(vars(devices.HOST), "fingerprint", records[0]["machine"])
     monkeypatch.setattr(Contest, "code_of", lambda _, each: codes.get(each.key.identifier, "new"))

@@ -1,4 +1,4 @@
-"""Arrays of any library that speaks DLPack. tests/peers has PyTorch and JAX."""
+"""Arrays of any library that supports DLPack. tests/peers covers PyTorch and JAX."""
 
 import array_api_strict as xp
 import numpy as np
@@ -12,7 +12,7 @@ X = np.arange(12, dtype="f4").reshape(3, 4)
 
 
 class Exporter:
-    """Speaks DLPack and nothing else."""
+    """An array that supports DLPack and no other protocol."""
 
     def __init__(self, array, device=(1, 0)):
         self._array, self._device = array, device
@@ -106,7 +106,7 @@ class CopiesForNumpyToo(KeepsOneCopy):
 )
 def test_a_producer_that_exports_a_copy_is_read_but_is_no_out(kind):
     cause = f"{kind.__name__}.*cop"
-    if not np.from_dlpack(X).flags.writeable:  # NumPy 2.0 imports every producer's memory so
+    if not np.from_dlpack(X).flags.writeable:  # NumPy 2.0 imports all DLPack memory read-only
         cause += "|read-only"
     for function in (kw.negative, kw.jit(lambda x: -x), kw.op(lambda x: -x, name="minus")):
         assert_same(function(kind(X)), -X)

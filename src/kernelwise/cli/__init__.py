@@ -51,8 +51,8 @@ def _line(message: str) -> str:
 
 
 def main() -> None:
-    """A mistake gets one line, and a status of 2 if it is in the options, or else 1."""
-    # Unwinding removes a half-written output.
+    """Run the command. An error prints one line, and exits with 2 for bad usage or else with 1."""
+    # SIGTERM raises SystemExit, so that a half-written output is removed as the stack unwinds.
     before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         sys.exit(app(prog_name="kernelwise", standalone_mode=False))

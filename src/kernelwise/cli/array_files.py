@@ -48,7 +48,7 @@ class ArrayFile:
 
     @contextmanager
     def array(self, key: str, scratch: Path | None = None) -> Iterator[StoredArray]:
-        """An archive cannot seek, so to be read in boxes an array is unpacked under `scratch`."""
+        """Open one array. An archive cannot seek, so tiled reads unpack it under `scratch`."""
         if self.archive is None:
             size = self._file.seek(0, os.SEEK_END)
             self._file.seek(0)
@@ -74,7 +74,7 @@ def _spooled(file: IO[bytes], folder: Path | None) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def reading(path: Path) -> Iterator[ArrayFile]:
-    """The format is told by the content, whatever the name. It may be a pipe."""
+    """Open a file or a pipe. Its format is detected from the content, not from the name."""
     with ExitStack() as stack:
         file: IO[bytes] = stack.enter_context(path.open("rb"))
         if not file.seekable():
@@ -93,7 +93,7 @@ def reading(path: Path) -> Iterator[ArrayFile]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[IO[bytes]]:
-    """The file takes the place of `path` once it is whole and on the disk."""
+    """Yield a file that replaces `path` once it is complete and synced to disk."""
     path = replaceable(path)
     with replacing(path) as temporary, temporary.open("xb") as file:
         if path.exists():
@@ -104,7 +104,7 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def write_array(file: IO[bytes], array: np.ndarray) -> None:
-    """The format has no bfloat16, and float32 holds every one."""
+    """Write a .npy file. The format has no bfloat16, so that is widened exactly to float32."""
     plain = array.astype(np.float32) if dtypes.is_bfloat16(array.dtype) else array
     np.lib.format.write_array(file, plain, allow_pickle=False)
 
@@ -117,7 +117,7 @@ def _stays_inside(name: str) -> bool:
 
 
 def write_archive(file: IO[bytes], names: Sequence[str], arrays: Sequence[np.ndarray]) -> list[str]:
-    """Gives each array's key: its name, or `output_` and its number if that is not safe."""
+    """Write an .npz file and return its keys. An unsafe or repeated name becomes `output_<n>`."""
     keys: list[str] = []
     with zipfile.ZipFile(file, "w") as archive:
         for index, (key, array) in enumerate(zip(names, arrays, strict=True)):

@@ -1,4 +1,4 @@
-"""`kernelwise bench`."""
+"""`kernelwise bench` times some typical calls against NumPy."""
 
 import statistics
 from collections.abc import Callable, Iterator

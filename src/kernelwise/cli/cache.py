@@ -1,4 +1,4 @@
-"""`kernelwise cache`."""
+"""`kernelwise cache` shows, exports, imports and clears what is stored on disk."""
 
 import shutil
 import warnings
@@ -25,7 +25,7 @@ app = typer.Typer(
 
 
 def _describe_layout_record(size: tuple[int, ...], modes: str) -> str:
-    """Its record has the input's extents rounded up, and `read>written` for every step."""
+    """Summarise a graph's record: its rounded-up input extents, and each step's `read>written`."""
     written = Counter(mode.partition(">")[2] or "as written" for mode in modes.split())
     layouts = ", ".join(f"{count} {layout}" for layout, count in written.most_common())
     return f"{RECORD_OP}(inputs up to {list(size)}; {written.total()} steps: {layouts})"

@@ -14,11 +14,11 @@ from kernelwise.core import settings
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ArgumentError
 
-_TOLERANCE = 1e-4  # of an output's scale
-_NARROW_TOLERANCE_EPS = 8  # the bound for float16 and bfloat16, in their eps
+_TOLERANCE = 1e-4  # relative to an output's largest finite magnitude
+_NARROW_TOLERANCE_EPS = 8  # the tolerance for float16 and bfloat16, in their eps
 _ROUNDS = 3
 _TURN_SECONDS = 0.15
-_PAUSE_SECONDS = 0.15  # the other's threads go on spinning for about this long
+_PAUSE_SECONDS = 0.15  # the other runtime's threads keep spinning for about this long
 
 
 class Peer:
@@ -38,12 +38,12 @@ class Peer:
             session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
             self.run: Callable[[], list[np.ndarray]] = lambda: session.run(None, feed)
             self.outputs = self.run()
-        except Exception as error:  # its errors have no base of their own
+        except Exception as error:  # its errors have no common base class
             raise ArgumentError(f"ONNX Runtime cannot run this model: {str(error)!r}") from None
 
 
 def difference(ours: np.ndarray, theirs: np.ndarray) -> float | None:
-    """The largest, over their largest finite magnitude. None if there is no telling it."""
+    """The largest difference, over the largest finite magnitude of `theirs`; None if undefined."""
     if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
         return None
     differs = (ours != theirs) & ((ours == ours) | (theirs == theirs))
@@ -73,6 +73,6 @@ def _median_seconds(call: Callable[[], object]) -> float:
 
 
 def seconds_of(calls: Sequence[Callable[[], object]]) -> list[float]:
-    """Each call's median time, taking turns."""
+    """Each call's median time. The calls are measured in alternation."""
     rounds = [[_median_seconds(call) for call in calls] for _ in range(_ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]

@@ -44,11 +44,11 @@ class _Conversion(NamedTuple):
         return report.steps[0].problem.output.shape
 
     def tiles(self, stored: StoredArray, shape: Shape) -> Iterator[tuple[Tile, Tile]]:
-        """The same elements in the source's file and in the result's."""
+        """Yield each tile twice: as it lies in the source's file, and in the result's."""
         read, written = _letters(self.source), _letters(self.target)
         read = read[::-1] if stored.fortran else read
         extents = dict(zip(read, stored.shape, strict=True))
-        # Blocks and padding tie the channels together, so a tile then holds them all.
+        # Blocking and padding regroup the channels, so a tile must then hold all of them.
         tied = self.source.block or self.target.block or self.channels is not None
         whole = "Cc" if tied else ""
         depth = max(
@@ -68,7 +68,7 @@ class _Conversion(NamedTuple):
             yield _ranges(spans, read, stored.shape), _ranges(spans, written, shape)
 
     def write(self, stored: StoredArray, file: IO[bytes]) -> str:
-        """Gives a description of the result."""
+        """Convert the array into `file`, and return a description of the result."""
         result = StoredArray.create(file, stored.dtype, self.result_shape(stored))
         for source, target in self.tiles(stored, result.shape) if result.nbytes else ():
             x, out = stored.read(source), np.empty([*map(len, target)], stored.dtype)
@@ -86,7 +86,7 @@ def _ranges(spans: dict[str, range], letters: str, shape: Shape) -> Tile:
 
 
 def _tile_extents(extents: dict[str, int], orders: Sequence[str], elements: int) -> dict[str, int]:
-    """Doubles each file's innermost unfinished axis in turn, so that both get long runs."""
+    """Double each file's innermost incomplete axis in turn, so both get long contiguous runs."""
     tile = dict.fromkeys(extents, 1)
     while tile != extents:
         for order in orders:
@@ -102,7 +102,7 @@ def _tile_extents(extents: dict[str, int], orders: Sequence[str], elements: int)
 def _to_archive(
     source: ArrayFile, keys: Sequence[str], conversion: _Conversion, file: IO[bytes], scratch: Path
 ) -> Iterator[str]:
-    """All else in the source is kept, and so is its compression."""
+    """Write an .npz file. The source's other members and its compression are kept."""
     members = source.archive.infolist() if source.archive else [zipfile.ZipInfo("arr_0.npy")]
     chosen = {f"{key}.npy" if source.archive else "arr_0.npy": key for key in keys}
     with zipfile.ZipFile(file, "w") as archive:
@@ -151,7 +151,7 @@ def convert(
             with given.array(key) as stored:
                 conversion.result_shape(stored)
         with array_files.writing(destination) as file:
-            scratch = Path(file.name).parent  # the temporary folder may be in memory
+            scratch = Path(file.name).parent  # the system's temporary folder may be in memory
             if archived:
                 results = list(_to_archive(given, keys, conversion, file, scratch))
             else:

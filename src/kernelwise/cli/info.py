@@ -1,4 +1,4 @@
-"""`kernelwise info`."""
+"""`kernelwise info` describes the machine and the registered kernels."""
 
 from importlib.metadata import version
 
@@ -13,7 +13,7 @@ from kernelwise.tuning.store.records import fingerprint
 
 
 def gpus() -> tuple[list[dict[str, str]], str | None]:
-    """And why there are none, if CUDA cannot be used. Listing them makes no CUDA context."""
+    """The GPUs, and the reason if CUDA cannot be used. Listing them creates no CUDA context."""
     try:
         from kernelwise.backends.cuda.device import every_gpu
 

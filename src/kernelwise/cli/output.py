@@ -1,4 +1,4 @@
-"""Tables for people, JSON for programs."""
+"""The commands' output: tables for people, and JSON for programs."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,13 +31,13 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 
 def printable(name: str) -> str:
-    """A name from a file, with nothing in it that a terminal would obey."""
+    """Escape a name read from a file, so that it cannot send control codes to the terminal."""
     return name if name.isprintable() else repr(name)
 
 
 @contextmanager
 def doing(what: str) -> Iterator[None]:
-    """Says on a terminal what is going on. No thread redraws it, as one would disturb timings."""
+    """Show a status line on a terminal. No thread redraws it, as one would disturb timings."""
     console = Console(stderr=True)
     if not console.is_terminal:
         yield

@@ -16,13 +16,13 @@ from kernelwise.core.errors import ArgumentError
 
 Tile: TypeAlias = tuple[range, ...]
 
-# NumPy's public functions for a header alone stop at version 2.0 of the format. Those that np.load
-# and np.save call take every version, and NumPy 2.3 moved them.
+# NumPy's public header functions support only versions up to 2.0 of the format. The private ones
+# that np.load and np.save call support every version, and NumPy 2.3 moved them.
 _headers: Any = getattr(np.lib, "_format_impl", npy)
 
 
 class StoredArray(NamedTuple):
-    """`shape` is in the order of the bytes: with `fortran`, the array is its transpose."""
+    """An array in an open file. `shape` is in storage order, so it is reversed if `fortran`."""
 
     file: IO[bytes]
     name: str
@@ -33,9 +33,9 @@ class StoredArray(NamedTuple):
 
     @staticmethod
     def from_header(file: IO[bytes], name: str, size: int) -> StoredArray:
-        """Only the header is read, and a pickle is refused by it."""
+        """Read only the header, which is enough to refuse a pickle or a truncated file."""
         try:
-            with warnings.catch_warnings(action="ignore"):  # that Python 2 wrote it
+            with warnings.catch_warnings(action="ignore"):  # NumPy warns of files from Python 2
                 version = npy.read_magic(file)
                 shape, fortran, dtype = _headers._read_array_header(file, version)  # noqa: SLF001
         except Exception:  # a damaged header fails in NumPy's parser in many ways
@@ -51,7 +51,7 @@ class StoredArray(NamedTuple):
     @staticmethod
     def create(file: IO[bytes], dtype: np.dtype, shape: Shape) -> StoredArray:
         header = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
-        with warnings.catch_warnings(action="ignore"):  # that a dtype needs a later version
+        with warnings.catch_warnings(action="ignore"):  # NumPy warns of a later format version
             _headers._write_array_header(file, header)  # noqa: SLF001
         return StoredArray(file, "", file.tell(), dtype, shape)
 
@@ -60,7 +60,7 @@ class StoredArray(NamedTuple):
         return prod(self.shape) * self.dtype.itemsize
 
     def _runs(self, tile: Tile, array: np.ndarray) -> Iterator[memoryview]:
-        """The stretches of the tile that are unbroken in the file, each once it has been sought."""
+        """Seek to each run of the tile that is contiguous in the file, and yield its buffer."""
         if not array.nbytes:
             return
         strides = [prod(self.shape[at + 1 :]) * self.dtype.itemsize for at in range(len(tile))]

@@ -1,1 +1,1 @@
-"""The vocabulary that every other layer shares. Nothing here generates or chooses a kernel."""
+"""The types that every other layer shares. Nothing here generates or chooses a kernel."""

@@ -1,4 +1,4 @@
-"""Every error derives from `Error`, and from what NumPy raises in the same place."""
+"""The package's errors. Each derives from `Error`, and from what NumPy raises in the same place."""
 
 import inspect
 import os

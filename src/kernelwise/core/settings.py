@@ -1,4 +1,4 @@
-"""Options: `config` outranks `set_config`, which outranks the environment."""
+"""The options. `config` overrides `set_config`, which overrides the environment."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class Settings:
     layout_hints: tuple[LayoutHint, ...] = ()
     offload: bool = False
     profiling: bool = False  # set by `profile`
-    site: Device = HOST  # set while a graph is planned, whose steps have no arrays to tell it
+    site: Device = HOST  # where a graph is being planned for; its steps have no arrays yet
 
 
 def _require(name: str, value: Any, kind: Any, expected: str) -> Any:
@@ -137,7 +137,7 @@ def _from_environment() -> dict[str, Any]:
 
 
 class _Layer:
-    """A set of options. Compared by identity, which the call cache does without Python."""
+    """The options of one scope. Layers compare by identity, so the call cache needs no Python."""
 
     def __init__(self, items: tuple[tuple[str, Any], ...]) -> None:
         self.options = dict(items)
@@ -183,6 +183,7 @@ def config(**options: Unpack[Options]) -> AbstractContextManager[None]:
 
 @contextmanager
 def scoped(options: dict[str, Any]) -> Iterator[None]:
+    """Like `config` without the checks, so it can also set the internal fields of `Settings`."""
     token = _kwnative.overrides.set(_extended(_kwnative.overrides.get(), options))
     try:
         yield
@@ -206,7 +207,7 @@ def _size_output_pool() -> None:
 
 
 def reread_environment() -> None:
-    """Look at the environment and at the usable cores and memory again."""
+    """Read the environment variables, the usable cores and the memory limit again."""
     _size_output_pool()
     hardware.usable_cores.cache_clear()
     _resolve.cache_clear()

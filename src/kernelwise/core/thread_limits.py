@@ -8,8 +8,11 @@ from kernelwise.core import settings
 
 
 class _ThreadCount(int):
-    """threadpoolctl ends a limit by setting the count it read before. This one remembers the cap
-    that was in force, so that ending a limit does not leave the old count behind as a new cap."""
+    """A thread count that remembers the cap in force when it was read.
+
+    threadpoolctl ends a limit by setting the count that it read before, which would otherwise stay
+    behind as a new cap.
+    """
 
     cap: int | None
 

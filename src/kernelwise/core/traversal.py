@@ -1,4 +1,4 @@
-"""Walks anything whose nodes point to their `args`: expressions and graphs."""
+"""Topological sort for nodes that point to their `args`: expressions and graphs."""
 
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, Protocol, TypeVar
@@ -13,7 +13,7 @@ N = TypeVar("N", bound=HasArgs)
 
 
 def in_order(roots: Iterable[N], known: Container[N] = ()) -> list[N]:
-    """Each distinct node that is not `known`, after its arguments. Chains may be of any length."""
+    """Each distinct node that is not `known`, after its arguments. Depth is not limited."""
     ordered: dict[N, None] = {}
     stack: list[tuple[N | None, Iterator[N]]] = [(None, iter(roots))]
     while stack:

@@ -1,4 +1,4 @@
-"""`explain` and `tune`."""
+"""`explain` reports which kernels a call would use, and `tune` measures them first."""
 
 from __future__ import annotations
 
@@ -89,7 +89,7 @@ def _step(stage: Stage, contest: Contest) -> Step:
 
 
 def _totals(contests: Iterable[Contest]) -> tuple[Timing, Timing]:
-    """Their time by the best evidence, and by the cost model alone where that knows it."""
+    """The total time by the best evidence, and by the cost model wherever that has a figure."""
     evidence, model = [], []
     for best in map(Contest.best, contests):
         seconds, found = best.figure if best else (None, None)
@@ -101,7 +101,11 @@ def _totals(contests: Iterable[Contest]) -> tuple[Timing, Timing]:
 def _time_as_written(
     tasks: Sequence[Task], contests: Sequence[Contest], current: Settings
 ) -> Timing:
-    """A measurement is not set against a prediction: the model's ratio is applied to it instead."""
+    """The time that the call would take without layout planning.
+
+    A prediction is not comparable with a measurement. So if this time was not measured, the planned
+    time is scaled by the ratio that the cost model predicts between the two.
+    """
     written, expected = _totals(Contest(task, current) for task in tasks)
     planned, promised = _totals(contests)
     if written.measured or not (expected.seconds and promised.seconds and planned.seconds):
@@ -125,7 +129,7 @@ def _report(name: str, outline: Outline) -> Report:
 
 @in_standard_float_mode
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
-    """Say which kernels a call would run on, and why. It measures nothing and leaves `out`."""
+    """Say which kernels a call would run on, and why, without measuring or writing `out`."""
     call, outline = _Call.of("explain", function, args, kwargs), Outline(())
     with suppress(Uncovered):
         if call.values is not None:
@@ -135,7 +139,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
 
 @contextmanager
 def _progress(name: str) -> Iterator[Callable[[float], None]]:
-    """A bar on a terminal. It is drawn between measurements, never by a thread of its own."""
+    """Show a progress bar on a terminal. It is redrawn between measurements, not by a thread."""
     if sys.stderr is None or not sys.stderr.isatty():
         yield lambda done: None
         return

@@ -1,1 +1,1 @@
-"""The ops' public functions. Each is a signature and a docstring: `ops` has what they mean."""
+"""The ops' public functions. Each is a signature and a docstring; `ops` defines the meaning."""

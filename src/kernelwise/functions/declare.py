@@ -26,8 +26,8 @@ Array: TypeAlias = Any
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-    # Each protocol must leave NumPy's arrays out. Where an argument that has `Any` in its type
-    # fits two overloads, as those arrays would, mypy gives up and answers `Any`.
+    # No protocol may match NumPy's arrays. Their type contains `Any`, and when such an argument
+    # fits two overloads, mypy infers `Any` for the result.
     class _TorchTensor(Protocol):
         def detach(self) -> Any: ...
 
@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     Rest = ParamSpec("Rest")
 
     class BuiltinFunction(OpFunction[P, NDArray[Any]]):
-        """Another library's array in one of the first two places gives the result its type."""
+        """If one of the first two arguments is another library's array, the result has its type."""
 
         @overload  # type: ignore[no-overload-impl]
         def __call__(

@@ -52,7 +52,7 @@ def where(condition: Array, a: Array, b: Array, out: Array = None) -> Array:
 
 @builtin
 def astype(x: Array, dtype: Any, out: Array = None) -> Array:
-    """x in another dtype. A float saturates as an integer, and NaN becomes 0."""
+    """x in another dtype. Converting a float to an integer saturates, and NaN becomes 0."""
 
 
 @builtin
@@ -102,7 +102,7 @@ def rint(x: Array, out: Array = None) -> Array:
 
 @builtin
 def relu(x: Array, out: Array = None) -> Array:
-    """x where it is not negative, else 0. NaN stays."""
+    """x where it is not negative, else 0. NaN stays NaN."""
 
 
 @builtin

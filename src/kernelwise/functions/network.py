@@ -69,7 +69,7 @@ def max_pool(
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
 ) -> Array:
-    """The largest element of each window, or NaN if one is. The stride is by default the size."""
+    """The largest element of each window, or NaN if it has one. `stride` defaults to `size`."""
 
 
 @builtin
@@ -84,7 +84,7 @@ def avg_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Array:
-    """The mean of each window. The stride is by default the size."""
+    """The mean of each window. `stride` defaults to `size`."""
 
 
 @builtin
@@ -99,7 +99,7 @@ def batch_norm(
     layout: str | Layout | None = None,
     eps: float = 1e-5,
 ) -> Array:
-    """(x - mean) / sqrt(var + eps) * weight + bias, with a value of each for each channel."""
+    """(x - mean) / sqrt(var + eps) * weight + bias. The arrays besides x are per channel."""
 
 
 @builtin

@@ -1,4 +1,4 @@
-"""Reductions over any axes, as in NumPy. The bits are the same at any thread count."""
+"""Reductions over any axes, as in NumPy. Results are bit-identical at any thread count."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -20,9 +20,9 @@ def mean(x: Array, axis: Axes = None, out: Array = None, *, keepdims: bool = Fal
 
 @builtin
 def max(x: Array, axis: Axes = None, out: Array = None, *, keepdims: bool = False) -> Array:
-    """The largest element, or NaN if one is."""
+    """The largest element, or NaN if any element is NaN."""
 
 
 @builtin
 def min(x: Array, axis: Axes = None, out: Array = None, *, keepdims: bool = False) -> Array:
-    """The smallest element, or NaN if one is."""
+    """The smallest element, or NaN if any element is NaN."""

@@ -1,4 +1,4 @@
-"""One run of a checker: an call with dtypes, strides, data, a place in memory and threads."""
+"""One test case: a sample call with dtypes, strides, data, memory placement and a thread count."""
 
 from __future__ import annotations
 
@@ -17,10 +17,12 @@ from kernelwise.testing.guard_pages import Placement, placed
 from kernelwise.testing.sample_calls import SampleCall
 from kernelwise.tuning.measure.trials import Fenced, made_up
 
-_SPECIAL_EVERY = 7  # elements, for the first operand; the others differ, so that all pairs meet
+_SPECIAL_EVERY = 7  # the spacing in the first input; others differ, so that all pairs occur
 
 
 class Arrangement(Enum):
+    """How a case's arrays are strided or aliased. The values are the words used in reports."""
+
     PLAIN = "contiguous"
     TRANSPOSED = "the first input transposed"
     OTHERS_TRANSPOSED = "all inputs but the first transposed"
@@ -34,7 +36,7 @@ class Arrangement(Enum):
         return self is (Arrangement.OTHERS_TRANSPOSED if index else Arrangement.TRANSPOSED)
 
     def strides(self, shape: Shape, itemsize: int, index: int) -> Strides:
-        """Of the input at this index, or of the output at -1."""
+        """The strides of the input at this index, or of the output if the index is -1."""
         if index >= 0 and self.transposes(index):
             return dense_strides(shape, itemsize, range(len(shape))[::-1])
         if self is (Arrangement.GAPPED_OUT if index < 0 else Arrangement.STEPPED):
@@ -52,8 +54,8 @@ class Case(NamedTuple):
     arrangement: Arrangement
     placement: Placement
     threads: int = 1
-    special: bool = False  # with NaN and the like in its data
-    constant: bool = False  # its weight is known ahead, as in a graph
+    special: bool = False  # its data includes NaN and other special values
+    constant: bool = False  # its weight is a constant, as in a graph
 
     def describe(self, problem: Problem) -> str:
         details = [self.arrangement.value, self.placement.value]
@@ -78,7 +80,7 @@ class Case(NamedTuple):
         return [index for index, other in enumerate(others, start=1) if other == first]
 
     def problem(self, op: Op) -> Problem | None:
-        """None if the arrangement does not apply. Raises whatever the op does for such a call."""
+        """The problem, or None if the arrangement does not apply. The op's own errors propagate."""
         names, options = tuple(self.call.shapes), self.call.options
         inputs = tuple(self._input(index, name) for index, name in enumerate(names))
         problem = op.problem(names, inputs, options, None)
@@ -86,7 +88,7 @@ class Case(NamedTuple):
             return None
         if self.arrangement is Arrangement.ALIASED and not self.aliases(problem):
             return None
-        if problem.output is UNKNOWN:  # a user's op gets only an output that is dense and apart
+        if problem.output is UNKNOWN:  # a user's op only gets a dense output that aliases no input
             moves_output = self.arrangement in (Arrangement.GAPPED_OUT, Arrangement.IN_PLACE)
             return None if moves_output else problem
         problem = op.problem(names, inputs, options, self.output(problem.output))
@@ -117,7 +119,8 @@ class Case(NamedTuple):
         operand, given = problem.inputs[index], self.call.example.get(problem.names[index])
         if given is not None and not isinstance(given, np.ndarray):
             return given
-        # An example's data may mean something to the op, unless it is floats that are all alike.
+        # An example's data may mean something to the op, so it is kept unless it is one repeated
+        # float.
         if given is not None and given.size and not _is_filler(given):
             value = np.resize(given, operand.shape)
         else:
@@ -133,7 +136,7 @@ def _is_filler(array: np.ndarray) -> bool:
 
 
 def _add_special_values(op: Op, flat: np.ndarray, index: int) -> None:
-    """Where elements are summed, one is enough: more would leave only NaN to compare."""
+    """An op that sums elements gets one special value: more would leave only NaN to compare."""
     if not dtypes.is_inexact(flat.dtype):
         return
     if op.same_bits:

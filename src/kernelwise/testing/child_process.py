@@ -1,6 +1,6 @@
-"""Runs checks in a forked child, so that a crash or a hang is a finding like any other.
+"""Runs a check in a forked child, so that a crash or a hang is reported like any other fault.
 
-Fork, because a kernel is often a closure or a pointer, which no other process could be sent.
+It forks because a kernel is often a closure or a pointer, which cannot be sent to another process.
 """
 
 import faulthandler
@@ -18,7 +18,7 @@ TIMEOUT_SECONDS = 60.0  # for one case, which may include compiling
 
 Announce = Callable[[str], None]
 Check = Callable[[Announce], str | None]
-"""Announces each case before it runs it, and returns at the first fault."""
+"""A check announces each case before running it, and returns the first fault or None."""
 
 
 class Finding(NamedTuple):
@@ -48,7 +48,8 @@ def _describe_exit(status: int) -> str:
 
 def run(check: Check) -> Finding:
     reader, writer = Pipe(duplex=False)
-    # Python warns of fork among threads. Ours survive it, and a hang would be reported.
+    # Python warns about forking with threads. Our pool survives a fork, and a hang would be
+    # reported.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         pid = os.fork()
     if not pid:

@@ -1,4 +1,4 @@
-"""`check_kernel`: runs a kernel over a checker of cases, the smallest first."""
+"""`check_kernel` runs a kernel on many generated cases, the smallest first."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ from kernelwise.tuning.select import candidates, referee, trust
 from kernelwise.tuning.task import Contender, Task
 
 _THREADS = 3  # an odd number, which splits few sizes evenly
-_PROBES = 8
+_PROBES = 8  # at most this many cases are tried to see whether a kernel accepts a dtype
 
 
 class ConformanceError(KernelError, AssertionError):
@@ -45,12 +45,14 @@ class ConformanceError(KernelError, AssertionError):
 
 
 class _Checker:
+    """Generates the cases for one kernel, and compares its results with the reference's."""
+
     def __init__(self, op: Op, kernel: Kernel, calls: Sequence[SampleCall], site: Device) -> None:
         self._op, self._kernel, self._site = op, kernel, site
         self._calls = sorted(calls, key=lambda call: call.size)
         self._refusals: Counter[str] = Counter()
         self._ran = 0
-        self._offered = self._dtypes()  # here, so that ml_dtypes is imported once and not per child
+        self._offered = self._dtypes()  # imports ml_dtypes once, and not in each child
 
     def _accepted_problem(self, case: Case) -> Problem | None:
         try:
@@ -80,7 +82,7 @@ class _Checker:
         return list(dict.fromkeys([dtypes.float32, *dtypes.reals()]))
 
     def _accepted_dtypes(self, offered: Sequence[np.dtype | None]) -> list[np.dtype | None]:
-        """The dtypes that it takes, going by a few of the cases that it takes in one of them."""
+        """The dtypes that the kernel accepts, judged on a few cases that it accepts in one."""
         for dtype in offered:
             cases = (
                 Case(call, dtype, arrangement, Placement.START)
@@ -96,7 +98,7 @@ class _Checker:
         return self._accepted_problem(case._replace(dtype=dtype)) is not None
 
     def _arrangements_and_dtypes(self) -> list[tuple[Arrangement, np.dtype | None]]:
-        """A generated kernel is compiled for each pair, so its dtypes take turns."""
+        """A generated kernel is compiled for each pair, so it gets one dtype per arrangement."""
         if not self._kernel.is_generated:
             return list(product(Arrangement, self._offered))
         usable = self._accepted_dtypes(self._offered)
@@ -151,7 +153,7 @@ class _Checker:
         validation.run_trials(task, contender, trials)
 
     def run(self, announce: Announce) -> str | None:
-        """The first fault."""
+        """Run every case, and return the first fault or None."""
         with warnings.catch_warnings(action="ignore"), referee.trials_of(self._op.name):
             for case in self._cases():
                 try:
@@ -169,14 +171,14 @@ class _Checker:
 
 
 def _run_in_this_process(check: child_process.Check) -> Finding:
-    """As `child_process.run`, in this process: a forked child cannot use its parent's GPU."""
+    """Like `child_process.run` without the fork, because a child cannot use its parent's GPU."""
     cases: list[str | None] = [None]
     fault = check(cases.append)
     return Finding(cases[-1], fault)
 
 
 def _site_of(kernel: Kernel, examples: Sequence[Any]) -> Device:
-    """That of the example's arrays, if they are on a GPU."""
+    """The device to check on. For a GPU kernel it is the example's GPU, or else the current one."""
     if kernel.key.device == HOST.kind:
         return HOST
     site = device_of(foreign_arrays.adopted("check_kernel", value) for value in examples)
@@ -212,13 +214,13 @@ def check_kernel(kernel: Any, /, *example_args: Any, **example_kwargs: Any) -> N
 
     `kernel` is a `Kernel`, its key or identifier, or a registered function, which stands for all
     its candidates. The other arguments are an example of a call, whose extents are then varied;
-    without one, a built-in op supplies the calls and a user's op has them guessed. Arrays lie
-    against unreadable pages, and the kernel runs in a child process. A GPU's kernel runs in this
-    one, on arrays between margins: the example's kind of array, or else CuPy's.
+    without one, a built-in op supplies the calls and a user's op has them guessed. Arrays are
+    placed next to unreadable pages, and the kernel runs in a child process. A GPU kernel runs in
+    this process, on arrays with checked margins, of the example's library or else CuPy.
 
-    Raises an error that is a `KernelError` and an `AssertionError`, with the smallest case that
-    was wrong, crashed or hung. Each candidate that fails serves no more calls in this process. It
-    also raises if the kernel took none of the cases.
+    Raises an error that is a `KernelError` and an `AssertionError`, with the smallest case that was
+    wrong, crashed or hung. Each candidate that fails serves no more calls in this process. It also
+    raises if the kernel accepted none of the cases.
     """
     failures = []
     for each in _kernels(kernel):

@@ -1,4 +1,4 @@
-"""Arrays that lie against a page which can be neither read nor written."""
+"""Arrays placed next to a guard page, so that an access out of bounds crashes at once."""
 
 import ctypes
 import mmap
@@ -21,13 +21,13 @@ class Placement(Enum):
 
 
 def _offset(operand: Operand, placement: Placement) -> int:
-    """Of its first element, from the page boundary that it lies against."""
+    """The offset of the array's first element from the page boundary that it is placed against."""
     low, high = span(operand)
     return -high if placement is Placement.END else (placement is Placement.UNALIGNED) - low
 
 
 def placed(dtype: np.dtype, shape: Shape, strides: Strides, placement: Placement) -> Operand:
-    """With the alignment that `Guarded` will give it."""
+    """An operand with the alignment that `Guarded` will give its array."""
     operand = Operand(dtype, shape, strides)
     address = _offset(operand, placement) | 64
     operand.alignment = address & -address
@@ -49,7 +49,7 @@ class Guarded(Fenced):
 
     @property
     def intact(self) -> bool:
-        """The gaps between a strided array's elements count too."""
+        """Whether all bytes outside the elements are unchanged, the gaps between them included."""
         elements = as_bytes(self.array)
         kept = elements.copy()
         elements[...] = np.full(elements.itemsize, CANARY, np.uint8).view(elements.dtype)[0]

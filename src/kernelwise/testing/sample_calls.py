@@ -1,4 +1,4 @@
-"""The calls that a checker is made from: a built-in op's samples, or an example at many sizes."""
+"""The calls that test cases are made from: a built-in op's samples, or an example at many sizes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from kernelwise.ops.definition import EDGES, Op
 
 _MAX_ELEMENTS = 1 << 20  # of a resized example
 _SMALL_EXTENTS = (3, 5, 2, 7)
-# The first array's shape and the others': elementwise, row by row, and a product of matrices.
+# Each guess is the first array's shape and the others'. They suit elementwise ops, ops on rows, and
+# matrix products.
 _GUESSES = [((9,), (9,)), ((6, 9), (6, 9)), ((6, 9), (9,)), ((6, 9), (9, 4))]
 _GUESSED_NUMBERS = {"int": 2, "float": 0.5, "bool": True}
 
@@ -41,13 +42,12 @@ def _defaults(op: Op) -> dict[str, Any]:
 def from_samples(op: Op) -> Iterator[SampleCall]:
     defaults = {name: value for name, value in _defaults(op).items() if name not in op.operands}
     for shapes, options in op.samples():
-        yield SampleCall(
-            {n: shapes[n] for n in op.operands if n in shapes}, {**defaults, **options}
-        )
+        given = {name: shapes[name] for name in op.operands if name in shapes}
+        yield SampleCall(given, {**defaults, **options})
 
 
 def _resized(call: SampleCall) -> Iterator[SampleCall]:
-    """Each extent in turn takes every edge, beside the others as they are and made small.
+    """Set each extent in turn to every size in `EDGES`, with the others unchanged and then small.
 
     Equal extents stay equal, and 1 stays 1, so that arrays which fitted together still do.
     """
@@ -71,13 +71,12 @@ def from_example(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iter
         raise ArgumentError(f"check_kernel: no kernel of {op.name} can be given this example")
     names, operands, options = function.split_arguments(function.bind_arguments(plain, keywords))
     example = dict(zip(names, operands, strict=True))
-    return _resized(
-        SampleCall({name: np.shape(x) for name, x in example.items()}, options, example)
-    )
+    shapes = {name: np.shape(value) for name, value in example.items()}
+    return _resized(SampleCall(shapes, options, example))
 
 
 def from_guesses(op: Op) -> Iterator[SampleCall]:
-    """Arguments without a default are arrays, unless they are annotated as numbers."""
+    """Guess calls of a user's op. Required arguments are arrays, unless annotated as numbers."""
     options, arrays = _defaults(op), []
     for name in op.operands:
         annotation = op.signature.parameters[name].annotation

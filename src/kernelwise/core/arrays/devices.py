@@ -1,4 +1,4 @@
-"""A device is where arrays live. All that differs between devices is asked of this interface."""
+"""Devices, which are where arrays live, and the arrays of devices other than the host."""
 
 from __future__ import annotations
 
@@ -20,26 +20,28 @@ from kernelwise.core.system.locks import cached_property
 
 ArraySpec: TypeAlias = tuple[np.dtype, Shape, Strides]
 
-SAME_START, OVERLAPPING = 1, 2  # the answers of `overlap`, beside 0
+SAME_START, OVERLAPPING = 1, 2  # what `overlap` returns, besides 0
 
 
 class Device(ABC):
-    kind: str  # as in a kernel's key
+    """Everything that differs between devices goes through this interface."""
+
+    kind: str  # "cpu" or "cuda", as in a kernel's key
     index = 0
     capability: tuple[int, int] | None = None
-    uuid = b""  # a GPU's, or as many of its first bytes as are known
+    uuid = b""  # a GPU's UUID, or as many of its first bytes as are known
 
     @property
     @abstractmethod
     def fingerprint(self) -> str:
-        """The kind of machine, so that results carry over to its twins."""
+        """Identifies the hardware model, so that identical machines can share tuning results."""
 
     @abstractmethod
     def threads(self, limit: int) -> int:
         """How many of the host's threads a kernel may use."""
 
     def can_hold(self, operand: Any) -> bool:
-        """Whether its array library would ever make an array that is laid out so."""
+        """Whether the device's array library can make an array with these strides and alignment."""
         return True
 
     def capturing(self) -> bool:
@@ -47,7 +49,7 @@ class Device(ABC):
         return False
 
     def require_no_capture(self, waits_to: str) -> None:
-        """Before a wait, which would spoil the caller's whole capture."""
+        """Call this before waiting for the device: a wait would invalidate the caller's capture."""
         if self.capturing():
             raise DeviceError(
                 f"a call cannot wait for {self} during CUDA graph capture, and this one waits to "
@@ -56,15 +58,15 @@ class Device(ABC):
 
     @abstractmethod
     def program(self, *description: Any) -> Callable[..., Any]:
-        """What `_kwnative.Program` makes of the same arguments, for this device."""
+        """Build this device's equivalent of `_kwnative.Program`, from the same arguments."""
 
     @abstractmethod
     def mark(self) -> Any:
-        """The moment at which all the work that has been asked for is done."""
+        """A timestamp for the moment at which all the work queued so far has finished."""
 
     @abstractmethod
     def seconds_since(self, mark: Any) -> float:
-        """Waits for the work that has been asked for since."""
+        """Wait for the work queued since the mark, and return how long it took."""
 
 
 class _Host(Device):
@@ -93,7 +95,7 @@ class _Host(Device):
 HOST: Device = _Host()
 
 in_use: list[Device] = [HOST]
-"""The devices that this process has met."""
+"""The devices that this process has used."""
 
 
 class Accelerator(Device):
@@ -110,37 +112,37 @@ class Accelerator(Device):
 
     @abstractmethod
     def current(self) -> AbstractContextManager[Any]:
-        """Within this, the array library works on this device."""
+        """A context manager that makes this the array library's current device."""
 
     @abstractmethod
     def adopt(self, array: Any) -> DeviceArray | None:
-        """None unless it is the library's array, on this device."""
+        """Wrap the library's array without a copy. None if it is not one on this device."""
 
     @abstractmethod
     def note_written(self, array: DeviceArray) -> None:
-        """Tells its library, which may keep track."""
+        """Tell the library that the array was modified, as PyTorch's autograd needs to know."""
 
     @abstractmethod
     def library_array(self, array: DeviceArray) -> Any:
-        """The same memory, as users' code takes it."""
+        """The same memory as an array of the library, to pass to users' code."""
 
     @abstractmethod
     def upload(self, array: np.ndarray, misalignment: int = 0) -> DeviceArray:
-        """A copy with the same strides, whose address leaves this remainder by 64."""
+        """Copy to the device, with the same strides and an address of `misalignment` modulo 64."""
 
     @abstractmethod
     def download(self, array: DeviceArray, into: np.ndarray | None = None) -> np.ndarray:
-        """A copy with the same strides, once the work on the array is done."""
+        """Copy to the host with the same strides, once the array's queued work has finished."""
 
     @abstractmethod
     def copy(self, source: Any, target: Any) -> DeviceArray:
-        """Into the target, which is returned. They have one shape, and do not overlap."""
+        """Copy `source` into `target` and return it. They have one shape and do not overlap."""
 
 
 class DeviceArray:
-    """An array in an accelerator's memory: all of `owner`, an array of its library, or a part.
+    """An array in an accelerator's memory: the library's array `owner`, or a view into it.
 
-    The call cache knows it by `key`, which is set once it is known how it overlaps `out`.
+    The call cache identifies it by `key`, which `set_key` fills in once the call's `out` is known.
     """
 
     __slots__ = ("address", "device", "dtype", "key", "owner", "shape", "strides", "whole")
@@ -175,7 +177,7 @@ _kwnative.set_keyed_type(DeviceArray)
 
 
 def span(array: Any) -> tuple[int, int]:
-    """Where the bytes of an array or operand begin and end, from its first element."""
+    """The byte range of an array or operand, as offsets from its first element."""
     return span_of(array.dtype.itemsize, array.shape, array.strides)
 
 
@@ -205,7 +207,7 @@ def overlap(value: Any, out: Any) -> int:
 
 
 def device_of(values: Any) -> Device:
-    """Of a call's values, which are never on several."""
+    """The device of a call's arrays, which must all be on the same one."""
     for value in values:
         if isinstance(value, DeviceArray):
             return value.device
@@ -217,4 +219,5 @@ def on_host(value: Any) -> Any:
 
 
 def for_users(value: Any) -> Any:
+    """The value as users' code takes it: a `DeviceArray` becomes an array of its library."""
     return value.device.library_array(value) if isinstance(value, DeviceArray) else value

@@ -46,7 +46,7 @@ _lock = fork_safe_lock()
 
 @cache
 def bfloat16() -> np.dtype:
-    """Entered on first use, because importing ml_dtypes can take most of a second."""
+    """It is registered on first use, because importing ml_dtypes can take most of a second."""
     import ml_dtypes
 
     info = DTypeInfo("bfloat16", np.dtype(ml_dtypes.bfloat16), builtin=True)
@@ -67,7 +67,7 @@ def is_float(dtype: np.dtype) -> bool:
 
 
 def is_inexact(dtype: np.dtype) -> bool:
-    """A float or complex number of NumPy's own, or bfloat16, in either byte order."""
+    """Whether it is one of NumPy's float or complex dtypes, or bfloat16, in either byte order."""
     return issubclass(dtype.type, np.inexact) or is_bfloat16(native(dtype))
 
 
@@ -80,7 +80,7 @@ def reals() -> tuple[np.dtype, ...]:
 
 
 def native(dtype: np.dtype) -> np.dtype:
-    """A number's dtype in this machine's byte order."""
+    """The dtype in this machine's byte order. A structured dtype is left as it is."""
     return dtype if dtype.isnative or dtype.fields else dtype.newbyteorder("=")
 
 
@@ -89,7 +89,7 @@ def lookup(dtype: np.dtype) -> DTypeInfo | None:
 
 
 def register(info: DTypeInfo) -> DTypeInfo:
-    """Enter a user's dtype. Entering the same one again changes nothing."""
+    """Register a user's dtype. Registering the same one again changes nothing."""
     dtype = info.dtype
     if dtype.hasobject or dtype.itemsize == 0 or dtype.subdtype:
         raise DTypeError(f"register_dtype: {dtype} is not a fixed number of plain bytes")
@@ -132,13 +132,13 @@ def as_dtype(dtype: Any) -> np.dtype:
 
 
 def dtype_name(dtype: np.dtype) -> str:
-    """The registered name, or NumPy's. Another byte order is another name."""
+    """The registered name, or else NumPy's. The two byte orders have different names."""
     info = _by_dtype.get(dtype)
     return info.name if info else str(dtype)
 
 
 def working_dtype(dtype: np.dtype) -> np.dtype:
-    """What arithmetic on this dtype is carried out in."""
+    """The dtype in which arithmetic on this one is done."""
     return float32 if is_narrow_float(dtype) else dtype
 
 

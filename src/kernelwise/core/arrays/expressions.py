@@ -1,7 +1,7 @@
-"""The one expression type: how an element of the result follows from the inputs' elements.
+"""Expressions, which say how an element of the result is computed from the inputs' elements.
 
-It serves a single op, a fused chain and a copy alike. Equal expressions are the same object, so
-comparing and hashing them costs nothing and repeated work is shared.
+One type serves single ops, fused chains and copies. Expressions are interned: equal ones are the
+same object, so comparing and hashing them is free, and common subexpressions are shared.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ class Expr:
 
     @staticmethod
     def constant(number: Any, dtype: np.dtype) -> Expr:
-        # Bytes, because 0.0 equals -0.0 and NaN equals nothing.
+        # The value is kept as bytes, because 0.0 equals -0.0 and NaN equals nothing.
         return Expr("constant", dtype, value=np.array(number, dtype).tobytes())
 
     @property
@@ -79,7 +79,7 @@ class Expr:
         return _renumbered(self, tuple(numbers))
 
     def __repr__(self) -> str:
-        """Every node once, in order. The same in every process."""
+        """Lists every node once, after its arguments. The text is the same in every process."""
         numbers = {node: number for number, node in enumerate(self.nodes())}
 
         def describe(node: Expr) -> str:
@@ -90,7 +90,7 @@ class Expr:
         return " ".join(f"{node.op}({describe(node)}):{node.dtype}" for node in numbers)
 
 
-# A graph that is traced for a new size does all this again, to the same expressions.
+# These are cached because tracing a graph for a new size repeats them on the same expressions.
 
 
 @lru_cache(maxsize=4096)

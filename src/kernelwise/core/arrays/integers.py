@@ -6,14 +6,19 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def power_of_two_within(n: int) -> int:
+    """The largest power of two that is at most n, and at least 1."""
     return 1 << max(1, n).bit_length() - 1
 
 
 def even_block(extent: int, largest: int, multiple: int = 1) -> int:
-    """The size of the fewest equal blocks of about `largest` at most that cover an extent."""
+    """The block size that splits an extent into the fewest equal blocks of at most `largest`.
+
+    It is then rounded up to `multiple`, so it may exceed `largest`.
+    """
     block = ceil_div(extent, ceil_div(extent, max(1, largest)))
     return min(extent, ceil_div(block, multiple) * multiple)
 
 
 def power_of_two_from(n: int) -> int:
+    """The smallest power of two that is at least n."""
     return 1 << max(0, n - 1).bit_length()

@@ -1,4 +1,4 @@
-"""Tells a batch's layout from its shape, where the shape really does tell."""
+"""Infers a batch's layout from its shape, where the shape is not ambiguous."""
 
 from collections.abc import Sequence
 

@@ -34,7 +34,7 @@ def _padded(shape: Shape, rank: int) -> Shape:
 @lru_cache(maxsize=1024)
 def broadcast_strides(shape: Shape, strides: Strides, target: Shape) -> Strides:
     """The strides that read an array as if it had the shape `target`."""
-    # One element keeps its stride, to share a longer array's code.
+    # A one-element array keeps its stride, so that it uses the same generated code as a longer one.
     if 1 in shape and target != (1,):
         strides = tuple([0 if n == 1 else stride for n, stride in zip(shape, strides, strict=True)])
     return (0,) * (len(target) - len(shape)) + strides
@@ -50,7 +50,7 @@ def dense_strides(shape: Shape, itemsize: int, order: Sequence[int] | None = Non
 
 
 def is_contiguous(shape: Shape, strides: Strides, itemsize: int) -> bool:
-    """C-contiguous, as NumPy's flag has it."""
+    """Whether the array is C-contiguous, by the rules of NumPy's flag."""
     for axis in range(len(shape) - 1, -1, -1):
         if shape[axis] != 1 and strides[axis] != itemsize:
             return 0 in shape
@@ -61,7 +61,8 @@ def is_contiguous(shape: Shape, strides: Strides, itemsize: int) -> bool:
 def kept_order(operands: Sequence[Strides]) -> list[int] | None:
     """The axis order of a ufunc's result, from its inputs' broadcast strides; None for C order.
 
-    An axis moves inside another only if every input that varies along both agrees.
+    This is NumPy's order="K": an axis moves inside another only if every input that varies along
+    both agrees.
     """
     rank = len(operands[0])
     return _kept_order(tuple(operands), rank) if rank > 1 else None
@@ -99,7 +100,7 @@ def reshaped_strides(shape: Shape, strides: Strides, target: Shape) -> Strides |
         return (0,) * len(target)
     axes = [(n, stride) for n, stride in zip(shape, strides, strict=True) if n != 1]
     result: list[int] = []
-    available, step = 1, 0  # the run of evenly spaced elements that is being handed out
+    available, step = 1, 0  # the length and stride of the run of elements not yet assigned
     for extent in reversed(target):
         while available % extent:
             n, stride = axes.pop()
@@ -122,7 +123,7 @@ def as_integer(op: str, name: str, value: Any) -> int:
 
 
 def normalise_axes(op: str, name: str, axes: Any, rank: int) -> tuple[int, ...]:
-    """One axis or several, counted from the front, each at most once."""
+    """One axis or several, as a tuple of non-negative numbers. A repeated axis is an error."""
     several = isinstance(axes, Iterable) and getattr(axes, "ndim", 1) > 0
     given = [as_integer(op, name, axis) for axis in (axes if several else [axes])]
     for axis in given:

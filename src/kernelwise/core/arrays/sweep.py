@@ -12,7 +12,7 @@ class Axis(NamedTuple):
 
 
 def merged(axes: list[Axis]) -> list[Axis]:
-    """Neighbouring axes become one wherever every array runs on from one into the next."""
+    """Merge each pair of neighbouring axes that every array can walk with a single stride."""
     result = axes[:1]
     for axis in axes[1:]:
         extent, strides = axis
@@ -24,16 +24,16 @@ def merged(axes: list[Axis]) -> list[Axis]:
 
 
 def flipped(axis: Axis, offsets: tuple[int, ...]) -> tuple[Axis, tuple[int, ...]]:
-    """The axis walked from its other end, and where the arrays then start."""
+    """Reverse an axis. Returns it with the byte offsets at which the arrays then start."""
     starts = [start + (axis.extent - 1) * s for start, s in zip(offsets, axis.strides, strict=True)]
     return Axis(axis.extent, tuple([-stride for stride in axis.strides])), tuple(starts)
 
 
 class Sweep:
-    """`strides` has an entry for each of the expression's inputs, then one for the output.
+    """An expression over a shape. `strides` has an entry for each input, then one for the output.
 
-    `axes` is the same walk in the fewest loops, outermost first, forward through the output's
-    memory. It starts `offsets` bytes into each array.
+    `axes` is the equivalent loop nest with the fewest loops, outermost first, which moves forward
+    through the output's memory. It starts `offsets` bytes into each array.
     """
 
     __slots__ = ("axes", "expr", "offsets", "shape", "size", "strides")

@@ -1,4 +1,4 @@
-"""What is worked out from a problem, or made from constants, is kept while it is in use."""
+"""Caches for arrays made from constants, such as packed weights, and for analyses of a problem."""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import wraps
@@ -16,7 +16,7 @@ _derived_arrays: WeakValueDictionary[Hashable, np.ndarray] = WeakValueDictionary
 
 
 class _ConstantKey:
-    """Some of a constant's elements. It holds their memory, so the address stays theirs."""
+    """Identifies a view of a constant. It holds the memory, so the address cannot be reused."""
 
     __slots__ = ("_array", "_place")
 
@@ -34,7 +34,10 @@ class _ConstantKey:
 def derived(
     constants: Sequence[np.ndarray], recipe: Hashable, make: Callable[[], np.ndarray]
 ) -> np.ndarray:
-    """What `make` gives. Nothing may ever change the constants, and `recipe` says all the rest."""
+    """The result of `make`, shared by all callers for as long as any of them holds it.
+
+    The constants must never change, and `recipe` must identify all else that the result depends on.
+    """
     key = (recipe, *map(_ConstantKey, constants))
     made = _derived_arrays.get(key)
     if made is None:
@@ -45,7 +48,7 @@ def derived(
 def once_per_problem(
     function: Callable[Concatenate[Problem, P], T],
 ) -> Callable[Concatenate[Problem, P], T]:
-    """For what a kernel's `supports`, `cost` and plan all need. Other arguments must hash."""
+    """Memoise on the problem what `supports`, `cost` and the plan all need. Arguments must hash."""
 
     @wraps(function)
     def memoised(problem: Problem, /, *args: P.args, **kwargs: P.kwargs) -> T:

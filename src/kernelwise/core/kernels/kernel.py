@@ -17,7 +17,7 @@ from kernelwise.core.system.locks import cached_property
 
 @dataclass(frozen=True)
 class Unsupported:
-    """A `supports` answer that is false, and says why."""
+    """A false result of `supports` that carries the reason."""
 
     reason: str
 
@@ -29,10 +29,10 @@ class Unsupported:
 class Generator:
     """The function of a built-in kernel: `plan(problem, threads, **params)`.
 
-    `code` gives a digest of what the plans are made from. A kernel that hands the work to another
-    `library` runs on that library's threads, not on a count of the tuner's choosing. Those threads
-    go on spinning for `lingers` seconds, which slows whatever runs next. One that `offloads`
-    takes the host's arrays to another device and back.
+    `code` returns a digest of the source that generates the plans. `library` marks a kernel that
+    calls another library, and so runs on that library's threads and not on a count that the tuner
+    chooses. Those threads keep spinning for `lingers` seconds, which slows whatever runs next.
+    `offloads` marks a kernel that copies the host's arrays to another device and back.
     """
 
     plan: Callable[..., Plan]
@@ -47,7 +47,7 @@ class Generator:
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """A function under a key.
+    """A function that computes an op, with the key that it is registered under.
 
     `requires` is what it needs of the machine, `supports(problem)` says whether it can run a
     problem, and `cost(problem)` estimates its seconds on one thread. `check(result, *args)`
@@ -84,12 +84,12 @@ class Kernel:
 
     @cached_property
     def address(self) -> int | None:
-        """Where the function is, if it is written in C."""
+        """The function's address if it is written in C, or else None."""
         return c_functions.address_of(self.function)
 
     @cached_property
     def code(self) -> str:
-        """A digest that changes when the kernel is edited. What is stored of it is under this."""
+        """A digest that changes when the kernel is edited, which invalidates its stored results."""
         if isinstance(self.function, Generator):
             return self.function.code()
         return digests.digest((self.function, self.check))

@@ -70,7 +70,7 @@ class KernelKey:
             object.__setattr__(self, name, value)
 
     def with_op(self, op: str) -> KernelKey:
-        """The same but for its op. It is quick, and importing the package makes hundreds."""
+        """This key for another op. It must be fast: importing the package makes hundreds."""
         key = object.__new__(KernelKey)
         identifier = _escaped("op", op) + self.identifier[self.identifier.index("/") :]
         key._set(self.device, self.dtypes, identifier, self.layout, op, self.params, self.variant)
@@ -157,7 +157,7 @@ def _checked_params(params: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def literal(name: str, value: Any) -> Any:
-    """The value in a form that is hashable and that text can hold."""
+    """Convert a value to a hashable form that can be written as a Python literal."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, tuple | list):
@@ -178,7 +178,8 @@ def _as_source(value: Any) -> str:
 
 
 def _parsed_params(text: str) -> dict[str, Any]:
-    # Strings are matched whole so that only real names get quoted, Python's keywords included.
+    # This rewrites `name=value` as a dict display, so that a name may be a Python keyword. String
+    # literals are matched whole, so that an `=` inside one is left alone.
     tokens = r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(\w+)="""
     display = re.sub(tokens, lambda match: match[1] or f"{match[2]!r}:", text[1:-1])
     try:

@@ -1,4 +1,4 @@
-"""A plan is a candidate made ready for a problem: data, which the native core runs."""
+"""A plan is a candidate made ready for a problem. It is data, which the native core runs."""
 
 from __future__ import annotations
 
@@ -11,14 +11,15 @@ from kernelwise.core.arrays.devices import HOST, ArraySpec, Device
 from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.kernels.problem import Operand, Problem
 
-# A slot and a byte offset; for a Python step, optionally the array to present there.
+# Where a launch's argument is: a slot (the index of a buffer) and a byte offset into it. A Python
+# step may add the dtype, shape and strides of the view that it is to get.
 Place: TypeAlias = tuple[int, int] | tuple[int, int, ArraySpec]
 
-STATUS: Place = (-1, 0)
+STATUS: Place = (-1, 0)  # the word that a kernel sets to report a failure
 
-# Handing the GIL over and taking it back can cost more than this.
+# A launch shorter than this keeps the GIL, because releasing and retaking it can cost more.
 _BRIEF_SECONDS = 5e-6
-# Chunks long enough to hide the cost of claiming one, and short enough for a prompt Ctrl-C.
+# A chunk must be long enough to hide the cost of claiming it, and short enough for a prompt Ctrl-C.
 _CHUNK_SECONDS = (4e-6, 2e-3)
 _CHUNKS_PER_THREAD = 8
 
@@ -28,11 +29,11 @@ class DeviceFunction:
 
 
 class Launch(NamedTuple):
-    """One step: a native function's address, or a Python callable that gets arrays.
+    """One call of a function: the address of a native one, or a Python callable that gets arrays.
 
     The native function is `void f(void **arrays, const int64_t *parameters, int64_t begin, int64_t
     end)`. It is called for the `units` of work, `chunk` at a time, from up to `threads` threads.
-    `arrays` holds the address of each place, then that of `scratch` bytes of the thread's own.
+    `arrays` holds the address of each place, then that of `scratch` bytes private to the thread.
     """
 
     function: int | Callable[..., object] | DeviceFunction
@@ -42,14 +43,14 @@ class Launch(NamedTuple):
     chunk: int = 1
     threads: int = 1
     scratch: int = 0
-    brief: bool = False  # keep the GIL
+    brief: bool = False  # too short to release the GIL for
     failure: Callable[[], Exception] | None = None  # raised if the launch sets the status word
     owner: object = None  # keeps the function's code loaded
     grain: int = 1  # the function sees begin and end multiplied by this
 
 
 def pacing(units: int, seconds: float, threads: int) -> tuple[int, bool]:
-    """A launch's `chunk` and `brief`, given a guess at how long it takes on one thread."""
+    """Choose a launch's `chunk` and `brief` from its estimated time on one thread."""
     shortest, longest = _CHUNK_SECONDS
     wanted = longest if threads == 1 else seconds / (threads * _CHUNKS_PER_THREAD)
     share = ceil_div(units, threads)
@@ -58,7 +59,7 @@ def pacing(units: int, seconds: float, threads: int) -> tuple[int, bool]:
 
 
 class Plan(NamedTuple):
-    """Launches over the slots: the problem's inputs, its output, and then the `extras`.
+    """Launches over numbered slots: the problem's inputs, its output, and then the `extras`.
 
     An extra is a constant array, or the size in bytes of a workspace that lasts for one call.
     """
@@ -99,7 +100,7 @@ class Plan(NamedTuple):
 
 
 def python_plan(problem: Problem, function: Callable[..., object]) -> Plan:
-    """One step that calls `function(*inputs, output)`."""
+    """A plan whose only launch calls `function(*inputs, output)`."""
     return Plan((Launch(function, tuple((slot, 0) for slot in range(len(problem.inputs) + 1))),))
 
 
@@ -112,5 +113,5 @@ def array_spec(operand: Operand) -> ArraySpec:
 
 
 def allocator(operand: Operand, device: Device = HOST) -> Callable[[], Any]:
-    """Makes uninitialised arrays with the operand's strides, which must be dense."""
+    """A function that makes uninitialised arrays like the operand, which must be dense."""
     return device.program(0, (), (array_spec(operand),), (), 0, False)

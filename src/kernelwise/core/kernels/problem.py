@@ -19,15 +19,15 @@ from kernelwise.core.errors import ShapeError
 
 NOTHING: Mapping[str, Any] = MappingProxyType({})
 _ALLOCATOR_ALIGNMENT = 16
-# Python ints between the same two of these fit the same dtypes, and share a cached call.
+# Python ints between two neighbouring bounds fit the same dtypes, and so share a cached call.
 _INTEGER_BOUNDS = [-(2**n) for n in (63, 31, 15, 7)] + [0]
 _INTEGER_BOUNDS += [2**n for n in (7, 8, 15, 16, 31, 32, 63, 64)]
 
 
 class Operand:
-    """An array's description. A Python scalar has shape () and keeps its value in `scalar`.
+    """Describes an array. A Python scalar has shape () and keeps its value in `scalar`.
 
-    A plan is reused for other scalars of the same `kind`, so only the kind may shape it.
+    A plan is reused for other scalars of the same `kind`, so it must not depend on the value.
     """
 
     __slots__ = ("alignment", "dtype", "kind", "scalar", "shape", "size", "strides")
@@ -57,7 +57,7 @@ class Operand:
             return Operand(value.dtype, ())
         if isinstance(value, DeviceArray):
             return Operand(value.dtype, value.shape, value.strides, value.alignment)
-        # The dtype is that of the cell in which the plan runner passes the scalar.
+        # A Python scalar gets the dtype in which the plan runner passes it to kernels.
         operand = Operand(dtypes.float64, (), (), 8)
         operand.scalar, operand.kind = value, type(value).__name__
         if isinstance(value, bool):
@@ -66,7 +66,7 @@ class Operand:
             operand.kind = bisect_right(_INTEGER_BOUNDS, value)
             if -(2**63) <= value < 2**64:
                 operand.dtype = dtypes.int64 if value < 2**63 else dtypes.uint64
-        # In a tuple, because NumPy holds float64 equal to `float`.
+        # The tuple keeps this kind from equalling an array's: to NumPy, float64 equals "float".
         operand.kind = (operand.kind,)
         return operand
 
@@ -80,23 +80,23 @@ class Operand:
 
     @property
     def distinct_bytes(self) -> int:
-        """Without the repeats of a broadcast."""
+        """The size in bytes, counting each broadcast element once."""
         extents = [n for n, stride in zip(self.shape, self.strides, strict=True) if stride or not n]
         return prod(extents) * self.dtype.itemsize
 
     @property
     def contiguous(self) -> bool:
-        """C-contiguous."""
+        """Whether the array is C-contiguous."""
         return is_contiguous(self.shape, self.strides, self.dtype.itemsize)
 
     @property
     def repeats(self) -> bool:
-        """Whether a stride of zero shows one element in several places."""
+        """Whether it is broadcast: a stride of zero puts one element in several places."""
         return 0 in self.strides and self.distinct_bytes < self.nbytes
 
     @property
     def may_overlap_itself(self) -> bool:
-        """False if each axis steps over all that the finer ones reach, as in any slice."""
+        """False if each stride clears the span of the axes with smaller ones, as in any slice."""
         reach = self.dtype.itemsize
         for stride, n in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
             if n > 1 and stride < reach:
@@ -119,15 +119,15 @@ else:
     Detail = TypeVar("Detail")
 
 UNKNOWN = Operand(dtypes.boolean, (0,))
-"""The output of a user's op, until something needs it enough to run the op and see."""
+"""Stands for the output of a user's op until the op has been run to find its shape and dtype."""
 
 
 class Problem(Generic[Detail]):
-    """What a kernel's `supports` and `cost` are asked about.
+    """The description of a call, which a kernel's `supports` and `cost` receive.
 
-    `inputs` are the array and scalar arguments that were given, in the op's order, and `names`
-    their parameters. `options` holds the other arguments. `detail` is the op's own digest of all
-    that, for built-in kernels, and `derived` is where they keep what they work out from it.
+    `inputs` are the array and scalar arguments that were given, in the op's order, and `names` are
+    their parameters' names. `options` holds the other arguments. For built-in kernels, `detail` is
+    the op's parsed form of all that, and `derived` is the cache of `once_per_problem`.
     """
 
     __slots__ = (
@@ -164,12 +164,12 @@ class Problem(Generic[Detail]):
         self.site = HOST
         self.layout: str | None = None  # of the first array, if the call states one
         self.data_hints = NOTHING
-        self.in_graph = False  # other steps may follow at once
-        self.in_place: tuple[int, ...] = ()  # the inputs that are the output, element for element
+        self.in_graph = False  # it is a step of a graph, so other steps may follow at once
+        self.in_place: tuple[int, ...] = ()  # the inputs that alias the output exactly
 
     @property
     def device(self) -> str:
-        """The kind of its `site`, which is where the arrays are."""
+        """The kind of device that the arrays are on, such as `cpu`. `site` is the device itself."""
         return self.site.kind
 
     @property

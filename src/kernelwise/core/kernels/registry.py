@@ -1,4 +1,4 @@
-"""Registries of kernels. A key has one owner."""
+"""Registries of kernels. Each key belongs to one kernel, and priority settles a clash."""
 
 from __future__ import annotations
 
@@ -39,11 +39,11 @@ class Registry:
         self._owners: dict[str, _Owner] = {}
         self._by_variant: dict[tuple[str, str], dict[str, Kernel]] = {}
         self._by_op: dict[str, tuple[Kernel, ...]] = {}  # filled on demand
-        # Each is called until it answers that it is done.
+        # A hook that returns False is called again at the next use of the registry.
         self.on_first_use: list[Callable[[Registry], bool]] = []
 
     def _run_first_use_hook(self) -> None:
-        """Called before the lock is taken, because what it runs may import modules."""
+        """Call this before taking the lock, because a hook may import modules."""
         if self.on_first_use:
             try:
                 load = self.on_first_use.pop()
@@ -133,7 +133,10 @@ class Registry:
     def define(
         self, kernels: Sequence[Kernel], priority: Priority, supersedes: Callable[[Kernel], bool]
     ) -> None:
-        """Register one variant's kernels in place of those of it that they supersede, or none."""
+        """Register one variant's kernels, and remove its old ones for which `supersedes` is true.
+
+        A clash at equal priority raises an error and changes nothing.
+        """
         _check_priority(priority)
         self._run_first_use_hook()
         with _lock:

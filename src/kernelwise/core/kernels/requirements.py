@@ -48,7 +48,7 @@ class Requires:
     def unmet_by(
         self, machine: Hardware, bandwidth: Callable[[], float], capability: tuple[int, int] | None
     ) -> str | None:
-        """The first thing that the machine lacks. `bandwidth` is only measured if it matters."""
+        """Describe the first unmet requirement, if any. `bandwidth` is called only if needed."""
         allowed = [architecture_name(name) for name in self.architectures]
         if allowed and machine.architecture not in allowed:
             return f"it needs {' or '.join(allowed)}, and this machine is {machine.architecture}"

@@ -1,4 +1,4 @@
-"""A bounded mapping, for caches whose key is not simply a function's arguments."""
+"""An LRU cache, for uses where the key is not simply a function's arguments."""
 
 from collections import OrderedDict
 from collections.abc import Hashable

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def address_of(function: Any) -> int | None:
-    """None for a Python function."""
+    """The address of a C function, or None for a Python function."""
     if isinstance(function, ctypes._CFuncPtr):  # type: ignore[attr-defined]  # noqa: SLF001
         return ctypes.cast(function, ctypes.c_void_p).value or 0
     if type(function).__name__ == "CFunc" and hasattr(function, "address"):
@@ -40,7 +40,7 @@ class _SymbolInfo(ctypes.Structure):
 
 
 def library_of(address: int) -> tuple[bytes, int] | None:
-    """The file that holds the address and the offset in it; None for code made at run time."""
+    """The library file that holds an address, and the offset in it; None for JIT-compiled code."""
     info = _SymbolInfo()
     found = ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), ctypes.byref(info))
     return (info.file, address - info.base) if found and info.file else None

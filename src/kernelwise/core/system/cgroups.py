@@ -7,17 +7,17 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 _DEFAULT_MOUNT = "sys/fs/cgroup"
-_VERSION_2 = ""  # its one hierarchy is listed with no controller's name
+_VERSION_2 = ""  # version 2 has one hierarchy, which is listed with no controller name
 
 
 class _Mount(NamedTuple):
     controllers: list[str]
-    group: str  # the one that is mounted; a container often sees only its own
+    group: str  # the group at the mount point; a container often sees only its own
     folder: Path
 
 
 def read_text(path: Path) -> str:
-    """A file of /proc or /sys, which is empty if this system lacks it."""
+    """The text of a file in /proc or /sys, or "" if this system lacks the file."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
@@ -25,7 +25,7 @@ def read_text(path: Path) -> str:
 
 
 def _mounts(root: Path) -> list[_Mount]:
-    """Where the mount table does not list any, the folders' names tell the controllers."""
+    """The cgroup mounts. If the mount table lists none, the default folder's names are used."""
     table = read_text(root / "proc/self/mountinfo")
     rows = re.findall(r"^(?:\S+ ){3}(\S+) /(\S*) .* - cgroup(2?) \S+ (\S+)", table, re.MULTILINE)
     return [
@@ -38,7 +38,7 @@ def _mounts(root: Path) -> list[_Mount]:
 
 
 def _folders(root: Path, controller: str) -> Iterator[Path]:
-    """Of this process's group and of those above it, whose limits bind it too."""
+    """The folders of this process's group and of its ancestors, whose limits also apply to it."""
     mounts = _mounts(root)
     for line in read_text(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
@@ -52,7 +52,7 @@ def _folders(root: Path, controller: str) -> Iterator[Path]:
 
 
 def cores(root: Path) -> float:
-    """The tightest CPU quota, which is infinite if there is none."""
+    """The tightest CPU quota in cores, or infinity if there is none."""
     quotas = [math.inf]
     for folder in _folders(root, "cpu"):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
@@ -63,7 +63,7 @@ def cores(root: Path) -> float:
 
 
 def memory_bytes(root: Path) -> float:
-    """The least memory beyond which the process is killed or throttled; infinite if none."""
+    """The lowest limit beyond which the process is killed or throttled, or infinity."""
     names = ("memory.max", "memory.high", "memory.limit_in_bytes")
     texts = (read_text(folder / name) for folder in _folders(root, "memory") for name in names)
     return min((int(text) for text in texts if text.isdecimal()), default=math.inf)

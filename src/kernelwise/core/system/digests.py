@@ -1,8 +1,9 @@
-"""Digests of code and values that are the same in every process until the thing itself changes.
+"""Digests of code and values, which are the same in every process until the code or value changes.
 
-A function counts by its bytecode, defaults and closure, and by the globals that it names. Moving it
-in its file or editing a comment changes nothing. Native code that is in no file, and anything too
-large to walk, counts as new in each process, so that nothing stored is taken for it by mistake.
+A function's digest covers its bytecode, defaults and closure, and the globals that it names. Moving
+it in its file or editing a comment changes nothing. Native code that is in no file, and anything
+too large to walk, gets a new digest in each process, so that no stored result is mistaken for its
+own.
 """
 
 import ctypes
@@ -25,7 +26,7 @@ from kernelwise.core.system import c_functions
 
 _MAX_PARTS = 200_000
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, slice, np.generic, np.dtype)
-# Where these libraries' kernels keep their source. The rest of them is caches, which change.
+# These attributes hold the source of a CuPy or Triton kernel. The others are caches, which change.
 _GPU_SOURCES = {
     "cupy": (
         "code",
@@ -70,9 +71,9 @@ def _name_and_version(value: Any, module: str | None) -> str:
 
 
 def _elements(array: Any) -> list[Any]:
-    """Of another library's array, whose repr leaves most of them out."""
+    """The contents of another library's array. Its repr will not do, as it omits most elements."""
     try:
-        if hasattr(array, "detach"):  # PyTorch's, which may have a dtype that NumPy lacks
+        if hasattr(array, "detach"):  # a PyTorch tensor, which may have a dtype that NumPy lacks
             flat = array.detach().cpu().contiguous().reshape(-1)
             return [str(array.dtype), *array.shape, flat.view(sys.modules["torch"].uint8).numpy()]
         return [np.asarray(array.get() if hasattr(array, "get") else array)]
@@ -88,7 +89,7 @@ def _global_names(code: CodeType) -> Iterator[str]:
 
 
 def _imported_sources(code: CodeType) -> Iterator[str]:
-    """Of the user's own modules that it imports when it runs. They are not imported here."""
+    """Digests of the user's modules that the code imports when it runs, without importing them."""
     for name in (op.argval for op in dis.get_instructions(code) if op.opname == "IMPORT_NAME"):
         spec, parts = None, name.split(".")
         for depth in range(len(parts)):
@@ -103,8 +104,10 @@ def _imported_sources(code: CodeType) -> Iterator[str]:
 
 
 class _Walker:
+    """Flattens a value and everything that it refers to into a sequence of strings."""
+
     def __init__(self) -> None:
-        self._seen: dict[int, tuple[int, Any]] = {}  # holds each value, so its id stays its own
+        self._seen: dict[int, tuple[int, Any]] = {}  # keeps values alive, so ids are not reused
         self._package: str | None = None
 
     def parts(self, root: Any) -> Iterator[str]:
@@ -119,7 +122,7 @@ class _Walker:
             elif id(value) in self._seen and not isinstance(value, tuple | frozenset):
                 yield f"seen {self._seen[id(value)][0]}"
             else:
-                if not isinstance(value, tuple | frozenset):  # which Python shares as it pleases
+                if not isinstance(value, tuple | frozenset):  # Python may or may not share these
                     self._seen[id(value)] = len(self._seen), value
                 waiting += reversed(self._contents(value))
         yield f"{_THIS_PROCESS} {id(root)}"
@@ -166,7 +169,7 @@ class _Walker:
         code, package = function.__code__, (function.__module__ or "").partition(".")[0]
         self._package = self._package or package
         if package != self._package and code.co_filename.startswith(_library_folders()):
-            return [_name_and_version(function, function.__module__)]  # its version stands for it
+            return [_name_and_version(function, function.__module__)]  # a library counts by version
         cells = []
         for cell in function.__closure__ or ():
             try:
@@ -181,7 +184,7 @@ class _Walker:
         return [code, function.__defaults__, function.__kwdefaults__, *cells, *named]
 
     def _members(self, module: ModuleType, names: list[str]) -> list[Any]:
-        """`knobs.FACTOR` names both the module and the member. A library's data has a version."""
+        """The members that code names, as in `module.X`. A library's version covers its data."""
         members = [vars(module)[name] for name in names if name in vars(module)]
         if self._is_library(module.__name__):
             return [member for member in members if isinstance(member, FunctionType)]
@@ -220,7 +223,7 @@ class _Walker:
 
 
 def sources(module: str, packages: tuple[str, ...]) -> str:
-    """A digest of a module's source and of those that it takes names from, within some packages."""
+    """A digest of a module's source and of all that it imports, transitively, from `packages`."""
     found, waiting = set(), [module]
     while waiting:
         name = waiting.pop()

@@ -1,4 +1,4 @@
-"""Where caches live, and how files are replaced without ever being seen half written."""
+"""The cache folder, and atomic replacement of files so that no reader sees one half written."""
 
 import os
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ def cache_folder() -> Path:
 
 
 def replaceable(path: Path) -> Path:
-    """What a rename may replace: the file that a link leads to, and never a device or a pipe."""
+    """The path that a rename should replace. It follows a symlink, and refuses a device or pipe."""
     if path.exists() and not path.is_file():
         raise ArgumentError(f"{path} is not a regular file, so it cannot be written")
     return Path(os.path.realpath(path)) if path.is_symlink() else path
@@ -26,7 +26,7 @@ def replaceable(path: Path) -> Path:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Give a temporary path, which takes the place of `path` if the block succeeds."""
+    """Yield a temporary path, which replaces `path` if the block succeeds."""
     temporary = path.with_name(f".{path.name[:64]}.{os.urandom(8).hex()}.tmp")
     try:
         yield temporary
@@ -41,7 +41,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_cache_file(path: Path, content: bytes) -> bool:
-    """Write a file that only its owner may change. False if the folder does not allow it."""
+    """Write a file that only its owner may change. Returns False if it cannot be written."""
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with replacing(path) as temporary:

@@ -1,7 +1,7 @@
-"""Keeps a caller's floating-point mode out of whatever outlives the call.
+"""Keeps a caller's floating-point mode from affecting anything that outlives the call.
 
-A caller may flush subnormals or round another way for a while, and kernels follow that mode. But
-traces, constants, packed weights and generated code serve later calls in other modes too.
+A caller may flush subnormals or change the rounding for a while, and kernels follow that mode. But
+traces, constants, packed weights and generated code are reused by later calls in other modes.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ R = TypeVar("R")
 
 
 def in_standard_float_mode(function: Callable[P, R]) -> Callable[P, R]:
-    """The function rounds to the nearest and keeps subnormals, whatever its caller does."""
+    """Make a function round to nearest and keep subnormals, whatever its caller's mode is."""
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:

@@ -27,7 +27,8 @@ _INSTRUCTION_SETS = (
     "bf16",
     "i8mm",
 )
-# For systems that do not tell: small enough to hold on any CPU of the last ten years.
+# These are assumed if the system reports no caches. Any CPU of the last ten years has at least
+# these.
 _ASSUMED_CACHES = {1: 32 << 10, 2: 256 << 10, 3: 4 << 20}
 
 
@@ -56,7 +57,7 @@ class Hardware:
 
     @property
     def instruction_features(self) -> list[str]:
-        """Without the flags that differ between twins by their microcode or operating system."""
+        """The instruction sets only. Other flags vary with microcode and OS on identical CPUs."""
         return sorted(name for name in self.features if name.startswith(_INSTRUCTION_SETS))
 
     @property
@@ -85,7 +86,7 @@ def read_hardware(root: Path) -> Hardware:
     with suppress(OSError), (root / "proc/cpuinfo").open(errors="replace") as lines:
         for line in lines:
             if not line.strip():
-                break  # the first core stands for all, and reading a hundred is slow
+                break  # the first core is enough, and reading a hundred is slow
             name, _, value = line.partition(":")
             fields[name.strip()] = value.strip()
     features = (fields.get("flags") or fields.get("Features") or "").split()

@@ -14,7 +14,7 @@ if TYPE_CHECKING or sys.version_info >= (3, 12):
 else:
 
     class cached_property(functools.cached_property):
-        """Without the lock that all instances share before Python 3.12."""
+        """Omits the lock that all instances share before Python 3.12."""
 
         def __init__(self, function):
             super().__init__(function)
@@ -22,10 +22,10 @@ else:
 
 
 def fork_safe_lock() -> threading.RLock:
-    """A re-entrant lock that fork waits for. For module-level locks: it lives for good.
+    """A re-entrant lock that fork waits for. It is never freed, so use it only at module level.
 
-    Fork takes the newest lock first, so a holder may only go on to take older ones. That is the
-    order of imports: a layer's lock is newer than those of the layers below it.
+    Fork acquires the newest lock first, so a thread that holds one may only acquire older ones.
+    Imports give that order: a layer's lock is newer than those of the layers below it.
     """
     lock = threading.RLock()
     os.register_at_fork(

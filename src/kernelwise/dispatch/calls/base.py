@@ -1,4 +1,4 @@
-"""What ops' functions and jit functions have in common."""
+"""The base class of ops' functions and jit functions, and the helpers that both use."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ from kernelwise.tuning.task import Task
 
 
 class Stage(NamedTuple):
-    """A task as reports show it."""
+    """One step of a call, with what a report shows about it."""
 
     task: Task
-    values: Sequence[Any] | None  # of its inputs, if they exist before the call
+    values: Sequence[Any] | None  # its inputs' values, if they exist before the call
     name: str
     fused: tuple[str, ...] = ()
     input_layouts: tuple[str | None, ...] = ()
@@ -37,21 +37,25 @@ class Stage(NamedTuple):
 
 
 class Outline(NamedTuple):
-    """A call as reports show it."""
+    """The steps of a call, from which `explain` and `tune` make a report."""
 
     stages: Sequence[Stage]
-    as_written: Sequence[Task] | None = None  # its tasks with no layout planned, if any was
+    as_written: Sequence[Task] | None = None  # the tasks without layout planning, if it ran
     notes: tuple[str, ...] = ()
 
 
 class Function(_kwnative.Dispatcher):
-    """Its methods get every argument's value, and the names of those that came as keywords."""
+    """A callable with a native call cache.
+
+    Its methods take a call as `values`, which are all the arguments, and `names`, which are the
+    keywords of the last ones.
+    """
 
     __name__: str
     __qualname__: str
 
     def stages(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[Stage]:
-        """What the call would run. Raises `Uncovered` if it would go to NumPy."""
+        """The steps that the call would run. Raises `Uncovered` if it would fall back to NumPy."""
         raise NotImplementedError
 
     def outline(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Outline:
@@ -68,13 +72,13 @@ class Function(_kwnative.Dispatcher):
     def normalise_call(
         self, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Sequence[Any], dict[str, Any]]:
-        """A call's arguments as the call cache and the other methods get them."""
+        """Put a user's arguments in the form that the call cache and the other methods get."""
         return args, kwargs
 
     def to_plain_arrays(
         self, values: tuple[Any, ...], names: tuple[str, ...]
     ) -> tuple[Any, ...] | None:
-        """The values with every array made plain, or None if only NumPy can take them."""
+        """The values with their arrays converted for kernels; None if only NumPy takes them."""
         raise NotImplementedError
 
     def _in_numpy(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
@@ -100,9 +104,10 @@ def entry(
     current: Settings,
     eager: bool,
 ) -> _kwnative.Entry:
+    """The call cache's entry for `target`, supervised by adaptive tuning if the settings allow."""
     alignments: tuple[int, ...] = ()
     if any(current.registry.has_user_kernels(service.task.op.name) for service in services):
-        # A user's `supports` may have looked at the alignment, so it is asked again for another.
+        # A user's `supports` may depend on the alignment, so the entry matches only this one.
         alignments = tuple(
             _kwnative.alignment(values[at]) if isinstance(values[at], np.ndarray) else 0
             for at in picks
@@ -113,7 +118,7 @@ def entry(
         or current.validate
         or current.profiling
         or not current.budget
-        or device_of(values) is not HOST  # a duel would wait for the caller's stream
+        or device_of(values) is not HOST  # timing a rival would wait for the caller's stream
     ):
         return _kwnative.Entry(target, picks, alignments, tallies, None, 0)
     supervisor = adaptive.Supervisor([service[:2] for service in services], current, eager)
@@ -129,6 +134,7 @@ def split_call(
 
 
 def require_no_forced_kernel(op: str) -> None:
+    """Refuse to fall back to NumPy if the `kernel` option excludes the reference."""
     wanted = settings.current().kernel
     glob = wanted.variant if isinstance(wanted, KernelKey) else wanted
     if glob is not None and not fnmatchcase("reference", glob):
@@ -138,7 +144,7 @@ def require_no_forced_kernel(op: str) -> None:
 
 
 def mark_in_place(task: Task, overlaps: list[int]) -> bool:
-    """Note the inputs that are the output. True if one overlaps it in any other way."""
+    """Record which inputs alias the output exactly. Returns True if one overlaps it otherwise."""
     op, problem, _ = task
     shared = tuple([index for index, how in enumerate(overlaps) if how])
     if all(overlaps[index] == SAME_START and op.same_elements(problem, index) for index in shared):

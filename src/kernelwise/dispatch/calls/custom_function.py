@@ -31,7 +31,7 @@ R = TypeVar("R")
 
 
 class CustomFunction(Portable, OpFunction[P, R]):
-    """Its inputs are the arguments that are arrays in a call. All others are options."""
+    """The function of a user's op. A call's arrays are its inputs, and the rest are options."""
 
     op: CustomOp
 
@@ -44,7 +44,7 @@ class CustomFunction(Portable, OpFunction[P, R]):
         def __call__(self, *args: Any, **kwargs: Any) -> R: ...
 
     def _parts(self) -> tuple[Any, ...]:
-        """With its Python kernels. A C function's address means nothing in another process."""
+        """Includes only its Python kernels, as a C address is useless in another process."""
         registry = settings.current().registry
         kernels = [
             ({f.name: getattr(each, f.name) for f in fields(each)}, registry.priority_of(each.key))
@@ -81,7 +81,7 @@ class CustomFunction(Portable, OpFunction[P, R]):
         op, binding = self.op, self._binding(len(values), names)
         arguments = self.bind_arguments(values, names)
         given, _, options = self.split_arguments(arguments)
-        # An array that is a parameter's default is not among the call's values.
+        # A default array is not among the call's values, so it is passed as an option.
         defaults = {name: arguments[name] for name in given if name not in binding.positions}
         options = {**options, **defaults}
         given = tuple(name for name in given if name not in defaults)
@@ -108,13 +108,14 @@ class CustomFunction(Portable, OpFunction[P, R]):
 
 
 def _copied(option: Any) -> Any:
-    """A plan outlives the call, and the caller may change a list afterwards."""
+    """Copy a mutable option, because the plan outlives the call and the caller may change it."""
     if type(option) in (list, tuple):
         return type(option)(map(_copied, option))
     return copy.copy(option) if isinstance(option, dict | set | bytearray) else option
 
 
 def learn_output(task: Task, values: Any) -> None:
+    """Set the problem's output shape and dtype, which only running a user's op reveals."""
     current = settings.current()
     Referee(Contest(with_hints(task, current), current), values).learn_output()
 

@@ -54,17 +54,17 @@ FUNCTIONS: dict[str, OpFunction[..., Any]] = {}
 
 
 class Binding(NamedTuple):
-    """Where one way of calling puts each parameter among the call's values."""
+    """Where each parameter is among a call's values, for one argument count and set of keywords."""
 
     positions: Mapping[str, int]
     operands: tuple[tuple[str, int], ...]
-    options: tuple[tuple[str, int | None, Any], ...]  # with the default
+    options: tuple[tuple[str, int | None, Any], ...]  # name, position and default
     out: int | None
     arrays: tuple[int, ...]  # where the operands and out are
 
 
 class Call(NamedTuple):
-    """A call, checked and described."""
+    """A call whose arguments have been checked and described as a task."""
 
     task: Task
     picks: tuple[int, ...]  # where its inputs, and then its out, are among its values
@@ -72,7 +72,7 @@ class Call(NamedTuple):
 
 
 def _immutable(option: Any) -> Any:
-    """A plan outlives the call, and the caller may change a list afterwards."""
+    """Turn lists into tuples, because the plan outlives the call and the caller may change them."""
     if isinstance(option, np.ndarray):
         option = option.tolist()
     return tuple(map(_immutable, option)) if isinstance(option, list | tuple) else option
@@ -83,7 +83,7 @@ def _unchanged_input(value: Any) -> Any:
 
 
 class OpFunction(Function, Generic[P, R]):
-    """Called like the function whose signature and docstring it was made from."""
+    """An op's function. It takes its signature and docstring from `declaration`."""
 
     def __init__(self, op: Op, declaration: Callable[P, R]) -> None:
         self.op = op
@@ -234,7 +234,7 @@ class OpFunction(Function, Generic[P, R]):
         except Uncovered:
             return self._numpy_entry(len(values), names)
         except Exception as error:
-            if not isinstance(error, KernelError):  # which has been counted
+            if not isinstance(error, KernelError):  # a KernelError has already been counted
                 statistics.count_failure(self.op.name)
             raise
         target = service.as_runner()

@@ -1,4 +1,4 @@
-"""Kernels from other packages, through the entry-point group `kernelwise.kernels`."""
+"""Loads kernels from other packages, through the entry-point group `kernelwise.kernels`."""
 
 import sys
 import warnings
@@ -16,9 +16,9 @@ def _half_imported(module: str) -> bool:
 
 
 def load(registry: Registry) -> bool:
-    """Call each plug-in with the registry. One that fails leaves nothing behind but a warning.
+    """Call each plug-in with the registry. One that fails is rolled back, with a warning.
 
-    False if that has to wait, because the registry's first use is by a plug-in's own module.
+    Returns False, and loads nothing yet, while a plug-in's own module is still being imported.
     """
     from importlib.metadata import entry_points
 

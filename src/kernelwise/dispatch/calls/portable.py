@@ -1,7 +1,8 @@
-"""How jit functions, users' ops and models travel between processes.
+"""Pickling of jit functions, users' ops and models.
 
-Like a plain function, one that its module can supply goes by name. One in `__main__` goes by name
-with pickle and by value with cloudpickle. Any other goes as the parts that it is made from.
+Like a plain function, one that can be imported from its module is pickled by name. One in
+`__main__` is pickled by name with pickle, and by value with cloudpickle. Any other is pickled as
+the parts that it is made from.
 """
 
 from __future__ import annotations
@@ -19,7 +20,8 @@ from kernelwise.core.system.locks import cached_property
 
 MAX_RECEIVED = 16
 
-# Dask and process pools unpickle a function for every task. Kept, it is traced and planned once.
+# Dask and process pools unpickle a function for every task. Caching it avoids tracing and planning
+# it each time.
 _received: BoundedCache[str, Portable] = BoundedCache(MAX_RECEIVED)
 _sent_by_name: WeakValueDictionary[str, Portable] = WeakValueDictionary()
 
@@ -41,16 +43,14 @@ def _known_or_blank(cls: type[Portable], token: str) -> Portable:
 
 
 class Portable:
-    """Pickles a function object, with none of its plans or compiled code."""
+    """A mixin that pickles a function object without its plans or compiled code."""
 
     __qualname__: str
-    pickle_token: str | None = None  # set if it came from a pickle
-    _received_carrier: FunctionType | None = (
-        None  # the carrier, if it had one, in which it is sent on
-    )
+    pickle_token: str | None = None  # identifies the original, if this object was unpickled
+    _received_carrier: FunctionType | None = None  # the `_carrier` it came in, to pickle it again
 
     def _parts(self) -> tuple[Any, ...]:
-        """What `_assemble` needs."""
+        """The arguments from which `_assemble` rebuilds this object."""
         raise NotImplementedError
 
     def _assemble(self, *parts: Any) -> None:
@@ -58,7 +58,7 @@ class Portable:
         raise NotImplementedError
 
     def _version(self, parts: tuple[Any, ...]) -> str:
-        """Changes when a helper or a constant is defined again, as happens in a notebook."""
+        """A digest that changes if a function or constant in use is redefined, as in notebooks."""
         return digests.digest(parts)
 
     @cached_property
@@ -67,9 +67,11 @@ class Portable:
 
     @cached_property
     def _carrier(self) -> FunctionType:
-        """A plain function that holds the parts, and that pickle can find under this one's name.
+        """A plain function that holds the parts, and that pickle can find under this object's name.
 
-        So each pickler chooses for itself between name and value, which `__reduce__` cannot ask.
+        Each pickler applies its own rule for functions to it, and so chooses between name and
+        value. `__reduce__` cannot make that choice, because it does not know which pickler is
+        calling.
         """
         carrier = FunctionType((lambda: None).__code__, {"__name__": self.__module__})
         carrier.__qualname__ = f"{self.__qualname__}._carrier"

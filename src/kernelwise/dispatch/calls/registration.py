@@ -1,4 +1,4 @@
-"""What the `kernel` decorator does: checks a definition, and registers it whole or not at all."""
+"""The `kernel` decorator's work: it checks a definition, then registers all its kernels or none."""
 
 import inspect
 from collections.abc import Iterable, Mapping
@@ -51,7 +51,7 @@ def keys_for(
 
 
 def _origin(function: Any) -> tuple[Any, Any]:
-    """What names a definition, and the code that one run of that definition made."""
+    """A function's identity in the source, and its code object, which is new if it is redefined."""
     inner = inspect.unwrap(getattr(function, "py_func", function))
     code = getattr(inner, "__code__", inner)
     name = getattr(inner, "__qualname__", getattr(inner, "__name__", None)) or type(inner)
@@ -60,9 +60,10 @@ def _origin(function: Any) -> tuple[Any, Any]:
 
 
 def _supersedes(function: Any, keys: frozenset[KernelKey], old: Kernel) -> bool:
-    """A definition that ran again replaces all of itself, whatever it is now for.
+    """Whether registering `function` under `keys` replaces an old kernel.
 
-    One that is used twice, in a loop or under two decorators, replaces only what it claims again.
+    A redefined function replaces all its old kernels, whatever their keys. A function that is
+    registered twice, in a loop or by two decorators, replaces only the keys that it claims again.
     """
     if old.is_generated:
         return False

@@ -1,4 +1,4 @@
-"""Makes the chosen contender ready to serve calls: counted, guarded, and watched if asked."""
+"""Prepares the chosen kernel to run: adds counters, error handling, profiling and validation."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from kernelwise.tuning.task import Contender, Task
 
 
 class Service(NamedTuple):
-    """Exactly one of `plan` and `run` is set."""
+    """The kernel chosen for a task, ready to run. Exactly one of `plan` and `run` is set."""
 
     task: Task
     contender: Contender
@@ -45,6 +45,7 @@ class Service(NamedTuple):
 
 
 def _ban_kernel(task: Task, settings: Settings, contender: Contender, what: str) -> KernelError:
+    """Count the failure, stop using the kernel for this problem, and return the error to raise."""
     statistics.count_failure(task.op.name, contender.key.identifier)
     Contest(task, settings).ban(contender, f"in an earlier call, {what}")
     return KernelError(
@@ -64,7 +65,8 @@ def _with_failure_handling(
             if contender.kernel is not None:
                 what = str(error) if isinstance(error, WrongResult) else f"it raised {error!r}"
                 raise _ban_kernel(task, settings, contender, what) from error
-            # The reference is the op itself, so what it raises is the op's answer.
+            # The reference defines the op, so its errors go to the caller. If it cannot run this
+            # call, another kernel is chosen below.
             if not isinstance(error, NoReference):
                 statistics.count_failure(task.op.name, contender.key.identifier)
                 if isinstance(error, WrongResult):
@@ -80,7 +82,7 @@ def _with_failure_handling(
 
 
 def _with_validation(run: Runner, task: Task, settings: Settings, contender: Contender) -> Runner:
-    """Compares the result of every call, not of a trial, with the reference's."""
+    """Wraps `run` to compare the result of every real call with the reference's."""
 
     def checked(*operands: Any) -> Any:
         values = runners.as_given(task, operands)[: len(task.problem.inputs)]
@@ -106,7 +108,7 @@ def _with_validation(run: Runner, task: Task, settings: Settings, contender: Con
 
 
 def _counting_failures(plan: Plan, task: Task, contender: Contender) -> Plan:
-    """For the errors that native code reports, such as a negative power of an integer."""
+    """Counts the errors that native code reports, such as a negative power of an integer."""
 
     def counted(failure: Callable[[], Exception]) -> Exception:
         statistics.count_failure(task.op.name, contender.key.identifier)
@@ -135,7 +137,7 @@ def serve(
     name: str | None = None,
     deadline: float | None = None,
 ) -> Service:
-    """`name` is what a profile calls the step, if not by its op."""
+    """Choose a kernel and prepare it. `name` labels the step in profiles, in place of its op."""
     op, problem, _ = task
     contender = strategies.choose(task, settings, values, deadline)
     try:

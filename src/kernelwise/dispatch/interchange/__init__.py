@@ -1,1 +1,1 @@
-"""Takes other libraries' arrays in, and gives results back in the same kind."""
+"""Accepts other libraries' arrays, and returns results as arrays of the same library."""

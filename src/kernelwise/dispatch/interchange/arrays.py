@@ -48,11 +48,12 @@ class Traced(ABC):
 
 
 def is_plain(value: Any) -> bool:
+    """Whether the native core takes the value without conversion."""
     return type(value) in _PLAIN or isinstance(value, np.generic)
 
 
 def is_array_like(value: Any) -> bool:
-    """Among arguments that may be anything, those that stand for an array or a float."""
+    """Whether an argument of a jit function or a user's op stands for an array or a float."""
     if isinstance(value, int | str | tuple | type | np.dtype):
         return False
     return (
@@ -63,14 +64,14 @@ def is_array_like(value: Any) -> bool:
 
 
 def belongs_to_numpy(value: Any) -> bool:
-    """Whether the value means more than its elements, as a masked array or a matrix does."""
+    """Whether the value has semantics of its own, like a masked array, that only NumPy respects."""
     if is_plain(value) or isinstance(value, np.memmap) or foreign_arrays.is_known(value):
         return False
     return isinstance(value, complex) or hasattr(type(value), "__array_ufunc__")
 
 
 def plain(op: str, value: Any) -> Any:
-    """On the host. A GPU's array only comes this way as a traced function's constant."""
+    """Convert to a host array. Only a traced function's constants are copied from a GPU here."""
     if is_plain(value):
         return value
     if (array := foreign_arrays.adopted(op, value)) is not None:
@@ -84,7 +85,7 @@ def plain(op: str, value: Any) -> Any:
 
 
 def unwrapped_out(op: str, out: Any) -> Any:
-    """As a ufunc's, `out` may come in a tuple of one."""
+    """Check the type of `out`, and unwrap it if it is in a tuple of one, as ufuncs allow."""
     if isinstance(out, tuple) and len(out) == 1:
         (out,) = out
     if out is None or isinstance(out, np.ndarray | Traced) or foreign_arrays.is_known(out):
@@ -107,7 +108,7 @@ def describe_out(op: str, out: np.ndarray | DeviceArray) -> Operand:
 
 
 def require_host(op: str, values: Sequence[Any]) -> None:
-    """Before NumPy is given a call that no kernel covers."""
+    """Refuse to fall back to NumPy if any of the values is on a GPU."""
     given = [value for value in values if isinstance(value, DeviceArray)]
     if given:
         names = ", ".join(dict.fromkeys(dtype_name(array.dtype) for array in given))

@@ -17,10 +17,10 @@ _NUMBERS = (float, int, np.generic, type(None))
 
 
 def _refuse_if_on_gpu(array: Any) -> bool:
-    """NumPy would copy some of these to the host without a word."""
+    """Raises for an unsupported GPU array, which NumPy might silently copy to the host."""
     try:
         on_gpu = array.__dlpack_device__()[0] in _DLPACK_GPUS
-    except Exception:  # it does not say, or it is spread over several devices
+    except Exception:  # it has no such method, or it is spread over several devices
         on_gpu = hasattr(array, "__cuda_array_interface__")
     if on_gpu:
         raise DeviceError(
@@ -33,11 +33,11 @@ def _refuse_if_on_gpu(array: Any) -> bool:
 class _ArrayKind(NamedTuple):
     package: str
     on_gpu: Callable[[Any], bool]
-    host: HostLibrary | None = None  # for its arrays that are not on a GPU
+    host: HostLibrary | None = None  # handles the library's arrays that are not on a GPU
 
 
 _JAX = _ArrayKind("jax", _refuse_if_on_gpu, Jax())
-# By the names of their classes, so that no library is imported before a caller has used it.
+# The keys are package and class names, so that no library is imported before a caller has used it.
 _KINDS = {
     ("cupy", "ndarray"): _ArrayKind("cupy", lambda array: True),
     ("torch", "Tensor"): _ArrayKind("torch", lambda tensor: tensor.is_cuda, Torch()),
@@ -86,7 +86,7 @@ def _with_op_name(op: str, error: Error) -> Error:
 
 
 def adopted(op: str, value: Any) -> DeviceArray | None:
-    """None unless it is an array on a GPU."""
+    """Wrap a GPU's array as a `DeviceArray`, without a copy. None for any other value."""
     kind = _kind_of(value.__class__)
     try:
         return _cuda()(kind.package, value) if kind and kind.on_gpu(value) else None
@@ -97,9 +97,9 @@ def adopted(op: str, value: Any) -> DeviceArray | None:
 def on_accelerator(
     op: str, values: Sequence[Any], positions: Sequence[int], out: int | None
 ) -> tuple[Any, ...] | None:
-    """The values with the arrays at `positions` adopted, or None if they are all on the host.
+    """The values with those at `positions` wrapped as `DeviceArray`s; None if none is on a GPU.
 
-    Numbers go anywhere. Arrays are never copied from one device to another.
+    Numbers may be mixed with any device's arrays. Arrays are never copied between devices.
     """
     converted, arrays = list(values), []
     for position in positions:
@@ -128,7 +128,7 @@ def on_accelerator(
 
 
 class Loan:
-    """A call whose arrays of another library on the host have been replaced by NumPy views."""
+    """A call's values, with another library's host arrays replaced by NumPy views in `views`."""
 
     __slots__ = ("_given", "_library", "_like", "_op", "views")
 
@@ -149,7 +149,7 @@ class Loan:
             )
 
     def returned(self, result: Any) -> Any:
-        """An array of the caller's kind for one of NumPy's. Anything else is left as it is."""
+        """Convert a NumPy result to the caller's array library. Anything else is left as it is."""
         if type(result) is not np.ndarray:
             if not isinstance(result, np.generic):
                 return result
@@ -166,7 +166,7 @@ class Loan:
 def borrowed(
     op: str, values: Sequence[Any], positions: Sequence[int], out: int | None
 ) -> Loan | None:
-    """None if no other library's array is at `positions`, or if one is on a GPU."""
+    """View other libraries' arrays at `positions`. None if there are none or one is on a GPU."""
     loan, writes = None, out is not None and values[out] is not None
     try:
         for position in positions:

@@ -1,4 +1,4 @@
-"""How other libraries' arrays in the host's memory are seen as NumPy's, and back, with no copy."""
+"""Zero-copy conversion between NumPy's arrays and other libraries' arrays in host memory."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ def _require_builtin(result: np.ndarray, holder: str) -> None:
 
 
 class HostLibrary:
-    """Any producer of DLPack. Results go back through the array API standard's `from_dlpack`."""
+    """Handles any DLPack producer. Results return through the array API's `from_dlpack`."""
 
     def owner(self, array: Any) -> object:
-        """What two arrays of one library have in common. None if it cannot take a result."""
+        """An object that identifies the array's library, or None if that cannot take a result."""
         return array.__array_namespace__() if hasattr(array, "__array_namespace__") else None
 
     def view(self, array: Any) -> np.ndarray:
@@ -39,14 +39,15 @@ class HostLibrary:
                 return np.from_dlpack(array, **options)
             return np.from_dlpack(array)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
-            with suppress(RuntimeError, TypeError, ValueError):  # such as bfloat16, by __array__
+            with suppress(RuntimeError, TypeError, ValueError):  # bfloat16 needs __array__
                 return np.asarray(array, copy=False)
             raise ArgumentError(
                 f"NumPy cannot share the memory of a {type_name(array)}: {error}"
             ) from None
 
     def view_for_writing(self, array: Any) -> np.ndarray:
-        # Not every producer heeds `copy`, but two copies that are both alive lie apart.
+        # Some producers ignore `copy=False`. Exporting twice reveals a copy, as the addresses
+        # differ.
         view, again = self._exported(array, copy=False), self._exported(array, copy=False)
         if view.size and view.ctypes.data != again.ctypes.data:
             raise ArgumentError(
@@ -65,7 +66,7 @@ class HostLibrary:
 
 
 class Torch(HostLibrary):
-    """Through `numpy()`, which is quicker than DLPack."""
+    """Handles PyTorch tensors through `numpy()`, which is faster than DLPack."""
 
     def owner(self, array: Any) -> object:
         return self
@@ -143,6 +144,6 @@ class Jax(HostLibrary):
     def wrap(self, result: np.ndarray, like: Any) -> Any:
         _require_builtin(result, "a JAX array")
         jax = sys.modules["jax"]
-        # Left to itself, JAX would cut a 64-bit result down to 32 bits without a word.
+        # By default JAX would silently truncate a 64-bit result to 32 bits.
         with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(True):
             return jax.device_put(result, like.device)

@@ -1,4 +1,4 @@
-"""A graph of steps as Graphviz's DOT and as Mermaid. Every name stays text in both."""
+"""Draws a graph of steps in Graphviz's DOT or in Mermaid. No name is ever read as markup."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ class Box(NamedTuple):
 
 
 def _escaped(text: str, entity: str) -> str:
-    """Both languages read numbered entities, which leave nothing for markup to hold on to."""
+    """Write special characters as numeric entities, which both languages show as plain text."""
     return "".join(c if c.isalnum() or c in " +,.=_" else entity.format(ord(c)) for c in text)
 
 

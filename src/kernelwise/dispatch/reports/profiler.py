@@ -25,7 +25,7 @@ from kernelwise.tuning.measure.runners import Runner
 from kernelwise.tuning.store import machine_limits
 from kernelwise.tuning.task import Contender, Task
 
-MAX_EVENTS = 1_000_000  # in a trace; the totals go on counting
+MAX_EVENTS = 1_000_000  # the most that a trace keeps; the totals go on counting
 
 _active: ContextVar[tuple[Profile, ...]] = ContextVar("kernelwise.profiles", default=())
 
@@ -41,7 +41,7 @@ class _Event(NamedTuple):
 
 @dataclass
 class Row:
-    """One op's calls on one kernel. Rates count the least work that the op needs."""
+    """Totals for one op's calls on one kernel. Rates are based on the least work the op needs."""
 
     op: str
     kernel: KernelKey
@@ -68,13 +68,13 @@ class Profile(Tabular):
 
     @property
     def rows(self) -> list[Row]:
-        """The slowest first."""
+        """A row for each op and kernel, the slowest first."""
         return sorted(self._rows.values(), key=lambda row: -row.seconds)
 
     def share_of_limit(self, row: Row) -> float | None:
-        """The time that a copy of the bytes or the FMA peak would allow, over the time taken.
+        """The roofline time, from memory bandwidth and peak FMA rate, divided by the time taken.
 
-        Only the host's limits are measured.
+        It is None for work on a GPU, because only the host's limits are measured.
         """
         if (row.op, row.kernel) not in self._work:
             return None
@@ -89,7 +89,7 @@ class Profile(Tabular):
         return least / row.seconds
 
     def record(self, event: _Event, work: Work, threads: int, joules: float | None) -> None:
-        """`threads` is 0 for work that the host did not do."""
+        """Add one call to the totals. `threads` is 0 for work that did not run on the host."""
         key = (event.op, event.kernel)
         row = self._rows.setdefault(key, Row(*key))
         row.calls += 1
@@ -156,6 +156,7 @@ def profile() -> Iterator[Profile]:
 
 
 def profiled(run: Runner, name: str, task: Task, contender: Contender) -> Runner:
+    """Wraps `run` to time each call and add it to the active profiles."""
     op, problem, _ = task
     sensor, described = energy.sensor(problem.site), repr(problem)
     threads = settings.current().threads if problem.site is HOST and not contender.offloads else 0

@@ -1,4 +1,4 @@
-"""What `explain` and `tune` give: each step's kernel, and how every candidate fared."""
+"""The report that `explain` and `tune` return: each step's kernel, and every candidate's time."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Step:
     layout: str | None
     input_layouts: tuple[str | None, ...]
     candidates: tuple[Candidate, ...]  # the chosen one first, and those that may not run last
-    bytes: float  # that any kernel must move
+    bytes: float  # the least that any kernel must read and write
     sources: tuple[int, ...] = ()  # the steps whose results it reads, by index
 
     @property
@@ -72,7 +72,7 @@ class Timing(NamedTuple):
 
 
 def total(parts: Sequence[Step | Timing]) -> Timing:
-    """It counts as measured only if every part was."""
+    """The sum of the times, which counts as measured only if every part was."""
     known = [part.seconds for part in parts if part.seconds is not None]
     whole = len(known) == len(parts)
     return Timing(sum(known) if whole else None, all(part.measured for part in parts))
@@ -91,7 +91,7 @@ def _time(seconds: float | None, measured: bool) -> list[str]:
 
 @dataclass(frozen=True, repr=False)
 class Report(Tabular):
-    """`conversions` are the steps that only change layout. With no steps, NumPy does it all."""
+    """The steps of a call, of which `conversions` only change layout. With none, NumPy runs it."""
 
     name: str
     steps: tuple[Step, ...]
@@ -111,7 +111,7 @@ class Report(Tabular):
 
     @property
     def gain(self) -> float | None:
-        """How many times faster it is than with the layouts as written, by the steps' times."""
+        """The speed-up from layout planning over the layouts as written, by the steps' times."""
         if self._as_written is None:
             return 1.0
         written, planned = self._as_written.seconds, self.seconds

@@ -1,4 +1,4 @@
-"""Counts of what has run. The call cache adds to the tallies without any Python."""
+"""Counts of what has run. The native call cache increments the tallies without calling Python."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class OpStats:
 class KernelStats:
     calls: int = 0
     failures: int = 0
-    seconds: float | None = None  # as last measured, on whichever problem that was
+    seconds: float | None = None  # the latest measured time, on whichever problem that was
 
 
 def _unused_op(name: str) -> OpStats:
@@ -67,7 +67,7 @@ def _unused_kernel(measured: dict[str, float], name: str) -> KernelStats:
 
 
 class _ByName(dict[str, T]):
-    """What has never run reads as zeros."""
+    """A dict in which an op or kernel that has never run has counts of zero."""
 
     def __init__(self, blank: Callable[[str], T]) -> None:
         self._blank = blank

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Table(NamedTuple):
-    """All its strings are text: none is read as markup."""
+    """A table whose strings are all shown literally, never read as markup."""
 
     title: str
     headers: Sequence[str]
@@ -38,7 +38,7 @@ class Table(NamedTuple):
 
 
 class Tabular:
-    """Prints as its tables, in a terminal or a notebook."""
+    """A base class for results that display as tables, in a terminal or a notebook."""
 
     def _tables(self) -> list[Table]:
         raise NotImplementedError
