@@ -100,14 +100,14 @@ def test_a_limit_beyond_the_machines_memory_is_none(tmp_path):
 def test_the_output_pool_and_the_probes_stay_within_a_limit_on_memory(tmp_path):
     script = """
         import tracemalloc
-        from kernelwise.tuning import limits
+        from kernelwise.tuning.store import machine_limits
         kw.core.system.cgroups.memory_bytes = lambda _: 512_000_000
         kw.core.settings.reread_environment()
         x = np.ones(1 << 20)
         results = [kw.negative(x) for _ in range(8)]
         del results
         tracemalloc.start()
-        limits.memory_bandwidth()
+        machine_limits.memory_bandwidth()
         print(kw._kwnative.pooled_bytes(), tracemalloc.get_traced_memory()[1])
     """
     pooled, probed = map(int, run_python(script, KERNELWISE_CACHE_DIR=str(tmp_path)).split())
