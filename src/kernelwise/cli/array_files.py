@@ -18,7 +18,7 @@ from kernelwise.core.errors import ArgumentError
 from kernelwise.core.system.files import replaceable, replacing
 
 _ZIP_MAGIC = b"PK"
-_ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError)
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError)
 
 
 class ArrayFile:
@@ -40,7 +40,7 @@ class ArrayFile:
             held = f"its arrays are {self.keys}" if self.archive else "it is not an .npz file"
             raise ArgumentError(f"{self.path} has no array {key!r}: {held}")
 
-    def unpacked(self, member: zipfile.ZipInfo) -> IO[bytes]:
+    def open_member(self, member: zipfile.ZipInfo) -> IO[bytes]:
         assert self.archive is not None
         if member.flag_bits & 1:
             raise ArgumentError(f"{self.path} is encrypted")
@@ -48,16 +48,16 @@ class ArrayFile:
 
     @contextmanager
     def array(self, key: str, scratch: Path | None = None) -> Iterator[StoredArray]:
-        """An archive cannot seek, so to be read in boxes an array is unpacked under `scratch`."""
+        """Open one array. An archive cannot seek, so tiled reads unpack it under `scratch`."""
         if self.archive is None:
             size = self._file.seek(0, os.SEEK_END)
             self._file.seek(0)
-            yield StoredArray.opened(self._file, str(self.path), size)
+            yield StoredArray.from_header(self._file, str(self.path), size)
             return
         member = self.members[key]
-        with self.unpacked(member) as file, ExitStack() as stack:
+        with self.open_member(member) as file, ExitStack() as stack:
             source = file if scratch is None else stack.enter_context(_spooled(file, scratch))
-            yield StoredArray.opened(source, f"{key!r} in {self.path}", member.file_size)
+            yield StoredArray.from_header(source, f"{key!r} in {self.path}", member.file_size)
 
     def load(self, key: str) -> np.ndarray:
         with self.array(key) as stored:
@@ -74,7 +74,7 @@ def _spooled(file: IO[bytes], folder: Path | None) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def reading(path: Path) -> Iterator[ArrayFile]:
-    """The format is told by the content, whatever the name. It may be a pipe."""
+    """Open a file or a pipe. Its format is detected from the content, not from the name."""
     with ExitStack() as stack:
         file: IO[bytes] = stack.enter_context(path.open("rb"))
         if not file.seekable():
@@ -85,7 +85,7 @@ def reading(path: Path) -> Iterator[ArrayFile]:
         elif start.startswith(_ZIP_MAGIC):
             try:
                 yield ArrayFile(path, file, stack.enter_context(zipfile.ZipFile(file)))
-            except _ZIP_FAULTS as error:
+            except _ZIP_ERRORS as error:
                 raise ArgumentError(f"{path} is damaged: {str(error) or 'it ends early'}") from None
         else:
             raise ArgumentError(f"{path} is not a .npy file or an .npz file")
@@ -93,7 +93,7 @@ def reading(path: Path) -> Iterator[ArrayFile]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[IO[bytes]]:
-    """The file takes the place of `path` once it is whole and on the disk."""
+    """Yield a file that replaces `path` once it is complete and synced to disk."""
     path = replaceable(path)
     with replacing(path) as temporary, temporary.open("xb") as file:
         if path.exists():
@@ -104,7 +104,7 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def write_array(file: IO[bytes], array: np.ndarray) -> None:
-    """The format has no bfloat16, and float32 holds every one."""
+    """Write a .npy file. The format has no bfloat16, so that is widened exactly to float32."""
     plain = array.astype(np.float32) if dtypes.is_bfloat16(array.dtype) else array
     np.lib.format.write_array(file, plain, allow_pickle=False)
 
@@ -117,7 +117,7 @@ def _stays_inside(name: str) -> bool:
 
 
 def write_archive(file: IO[bytes], names: Sequence[str], arrays: Sequence[np.ndarray]) -> list[str]:
-    """Gives each array's key: its name, or `output_` and its number if that is not safe."""
+    """Write an .npz file and return its keys. An unsafe or repeated name becomes `output_<n>`."""
     keys: list[str] = []
     with zipfile.ZipFile(file, "w") as archive:
         for index, (key, array) in enumerate(zip(names, arrays, strict=True)):

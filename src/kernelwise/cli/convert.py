@@ -15,7 +15,7 @@ import typer
 from kernelwise.cli import array_files
 from kernelwise.cli.array_files import ArrayFile
 from kernelwise.cli.output import doing, printable
-from kernelwise.cli.stored_arrays import Box, StoredArray
+from kernelwise.cli.stored_arrays import StoredArray, Tile
 from kernelwise.core import settings
 from kernelwise.core.arrays.layouts import Layout
 from kernelwise.core.arrays.shapes import Shape
@@ -36,27 +36,26 @@ class _Conversion(NamedTuple):
     def result_shape(self, stored: StoredArray) -> Shape:
         shape = stored.shape[::-1] if stored.fortran else stored.shape
         try:
-            outline = np.ndarray(
-                shape, stored.dtype, bytes(stored.dtype.itemsize), 0, [0] * len(shape)
-            )
-            report = explain(convert_layout, outline, **self._asdict())
+            element = bytes(stored.dtype.itemsize)
+            placeholder = np.ndarray(shape, stored.dtype, element, 0, [0] * len(shape))
+            report = explain(convert_layout, placeholder, **self._asdict())
         except (Error, ValueError) as error:
             raise ArgumentError(f"{stored.name}: {error}") from None
         return report.steps[0].problem.output.shape
 
-    def tiles(self, stored: StoredArray, shape: Shape) -> Iterator[tuple[Box, Box]]:
-        """The same elements in the source's file and in the result's."""
+    def tiles(self, stored: StoredArray, shape: Shape) -> Iterator[tuple[Tile, Tile]]:
+        """Yield each tile twice: as it lies in the source's file, and in the result's."""
         read, written = _letters(self.source), _letters(self.target)
         read = read[::-1] if stored.fortran else read
         extents = dict(zip(read, stored.shape, strict=True))
-        # Blocks and padding tie the channels together, so a tile then holds them all.
+        # Blocking and padding regroup the channels, so a tile must then hold all of them.
         tied = self.source.block or self.target.block or self.channels is not None
         whole = "Cc" if tied else ""
         depth = max(
             prod(n for letter, n in zip(letters, sizes, strict=True) if letter in whole)
             for letters, sizes in ((read, stored.shape), (written, shape))
         )
-        tile = _tile(
+        tile = _tile_extents(
             {letter: n for letter, n in extents.items() if letter not in whole},
             (read, written),
             TILE_BYTES // max(1, depth * stored.dtype.itemsize),
@@ -66,11 +65,11 @@ class _Conversion(NamedTuple):
                 letter: range(start, min(start + n, extents[letter]))
                 for (letter, n), start in zip(tile.items(), corner, strict=True)
             }
-            yield _box(spans, read, stored.shape), _box(spans, written, shape)
+            yield _ranges(spans, read, stored.shape), _ranges(spans, written, shape)
 
     def write(self, stored: StoredArray, file: IO[bytes]) -> str:
-        """Gives a description of the result."""
-        result = StoredArray.created(file, stored.dtype, self.result_shape(stored))
+        """Convert the array into `file`, and return a description of the result."""
+        result = StoredArray.create(file, stored.dtype, self.result_shape(stored))
         for source, target in self.tiles(stored, result.shape) if result.nbytes else ():
             x, out = stored.read(source), np.empty([*map(len, target)], stored.dtype)
             convert_layout(x.T if stored.fortran else x, out=out, **self._asdict())
@@ -82,12 +81,12 @@ def _letters(layout: Layout) -> str:
     return layout.axes + "c" * (layout.block is not None)
 
 
-def _box(spans: dict[str, range], letters: str, shape: Shape) -> Box:
+def _ranges(spans: dict[str, range], letters: str, shape: Shape) -> Tile:
     return tuple(spans.get(letter, range(n)) for letter, n in zip(letters, shape, strict=True))
 
 
-def _tile(extents: dict[str, int], orders: Sequence[str], elements: int) -> dict[str, int]:
-    """Doubles each file's innermost unfinished axis in turn, so that both get long runs."""
+def _tile_extents(extents: dict[str, int], orders: Sequence[str], elements: int) -> dict[str, int]:
+    """Double each file's innermost incomplete axis in turn, so both get long contiguous runs."""
     tile = dict.fromkeys(extents, 1)
     while tile != extents:
         for order in orders:
@@ -103,7 +102,7 @@ def _tile(extents: dict[str, int], orders: Sequence[str], elements: int) -> dict
 def _to_archive(
     source: ArrayFile, keys: Sequence[str], conversion: _Conversion, file: IO[bytes], scratch: Path
 ) -> Iterator[str]:
-    """All else in the source is kept, and so is its compression."""
+    """Write an .npz file. The source's other members and its compression are kept."""
     members = source.archive.infolist() if source.archive else [zipfile.ZipInfo("arr_0.npy")]
     chosen = {f"{key}.npy" if source.archive else "arr_0.npy": key for key in keys}
     with zipfile.ZipFile(file, "w") as archive:
@@ -112,7 +111,7 @@ def _to_archive(
             entry.compress_type = member.compress_type
             key = chosen.get(member.filename)
             with (
-                source.unpacked(member)
+                source.open_member(member)
                 if key is None
                 else tempfile.TemporaryFile(dir=scratch) as content
             ):
@@ -152,7 +151,7 @@ def convert(
             with given.array(key) as stored:
                 conversion.result_shape(stored)
         with array_files.writing(destination) as file:
-            scratch = Path(file.name).parent  # the temporary folder may be in memory
+            scratch = Path(file.name).parent  # the system's temporary folder may be in memory
             if archived:
                 results = list(_to_archive(given, keys, conversion, file, scratch))
             else:

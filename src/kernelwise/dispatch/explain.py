@@ -1,4 +1,4 @@
-"""`explain` and `tune`."""
+"""`explain` reports which kernels a call would use, and `tune` measures them first."""
 
 from __future__ import annotations
 
@@ -62,16 +62,8 @@ def _candidate(contest: Contest, contender: Contender) -> Candidate:
         return Candidate(contender.key, contender.threads, None, False, contender.rejected)
     seconds, found = contest.figure(contender)
     score, unit = (found.score, found.unit) if found else (None, "s")
-    return Candidate(
-        contender.key,
-        contender.threads,
-        seconds,
-        found is not None,
-        None,
-        score,
-        unit,
-        _note(contest, contender),
-    )
+    measured, note = found is not None, _note(contest, contender)
+    return Candidate(contender.key, contender.threads, seconds, measured, None, score, unit, note)
 
 
 def _step(stage: Stage, contest: Contest) -> Step:
@@ -97,7 +89,7 @@ def _step(stage: Stage, contest: Contest) -> Step:
 
 
 def _totals(contests: Iterable[Contest]) -> tuple[Timing, Timing]:
-    """Their time by the best evidence, and by the cost model alone where that knows it."""
+    """The total time by the best evidence, and by the cost model wherever that has a figure."""
     evidence, model = [], []
     for best in map(Contest.best, contests):
         seconds, found = best.figure if best else (None, None)
@@ -106,8 +98,14 @@ def _totals(contests: Iterable[Contest]) -> tuple[Timing, Timing]:
     return total(evidence), total(model)
 
 
-def _as_written(tasks: Sequence[Task], contests: Sequence[Contest], current: Settings) -> Timing:
-    """A measurement is not set against a prediction: the model's ratio is applied to it instead."""
+def _time_as_written(
+    tasks: Sequence[Task], contests: Sequence[Contest], current: Settings
+) -> Timing:
+    """The time that the call would take without layout planning.
+
+    A prediction is not comparable with a measurement. So if this time was not measured, the planned
+    time is scaled by the ratio that the cost model predicts between the two.
+    """
     written, expected = _totals(Contest(task, current) for task in tasks)
     planned, promised = _totals(contests)
     if written.measured or not (expected.seconds and promised.seconds and planned.seconds):
@@ -124,14 +122,14 @@ def _report(name: str, outline: Outline) -> Report:
     ]
     written = None
     if outline.as_written and steps:
-        written = _as_written(outline.as_written, contests, current)
+        written = _time_as_written(outline.as_written, contests, current)
     strategy = "frozen " * current.frozen + current.strategy
     return Report(name, steps, tuple(conversions), strategy, outline.notes, written)
 
 
 @in_standard_float_mode
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
-    """Say which kernels a call would run on, and why. It measures nothing and leaves `out`."""
+    """Say which kernels a call would run on, and why, without measuring or writing `out`."""
     call, outline = _Call.of("explain", function, args, kwargs), Outline(())
     with suppress(Uncovered):
         if call.values is not None:
@@ -141,7 +139,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
 
 @contextmanager
 def _progress(name: str) -> Iterator[Callable[[float], None]]:
-    """A bar on a terminal. It is drawn between measurements, never by a thread of its own."""
+    """Show a progress bar on a terminal. It is redrawn between measurements, not by a thread."""
     if sys.stderr is None or not sys.stderr.isatty():
         yield lambda done: None
         return

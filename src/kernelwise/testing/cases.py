@@ -1,4 +1,4 @@
-"""One run of a sweep: an outline with dtypes, strides, data, a place in memory and threads."""
+"""One test case: a sample call with dtypes, strides, data, memory placement and a thread count."""
 
 from __future__ import annotations
 
@@ -13,13 +13,15 @@ from kernelwise.core.kernels.problem import UNKNOWN, Operand, Problem
 from kernelwise.ops.definition import Op
 from kernelwise.ops.products import SumOfProducts
 from kernelwise.testing.guard_pages import Placement, placed
-from kernelwise.testing.outlines import Outline
+from kernelwise.testing.sample_calls import SampleCall
 from kernelwise.tuning.measure.trials import Fenced, made_up
 
-_SPECIAL_EVERY = 7  # elements, for the first operand; the others differ, so that all pairs meet
+_SPECIAL_EVERY = 7  # the spacing in the first input; others differ, so that all pairs occur
 
 
 class Arrangement(Enum):
+    """How a case's arrays are strided or aliased. The values are the words used in reports."""
+
     PLAIN = "contiguous"
     TRANSPOSED = "the first input transposed"
     OTHERS_TRANSPOSED = "all inputs but the first transposed"
@@ -33,7 +35,7 @@ class Arrangement(Enum):
         return self is (Arrangement.OTHERS_TRANSPOSED if index else Arrangement.TRANSPOSED)
 
     def strides(self, shape: Shape, itemsize: int, index: int) -> Strides:
-        """Of the input at this index, or of the output at -1."""
+        """The strides of the input at this index, or of the output if the index is -1."""
         if index >= 0 and self.transposes(index):
             return dense_strides(shape, itemsize, range(len(shape))[::-1])
         if self is (Arrangement.GAPPED_OUT if index < 0 else Arrangement.STEPPED):
@@ -46,13 +48,13 @@ TRANSPOSES = (Arrangement.TRANSPOSED, Arrangement.OTHERS_TRANSPOSED)
 
 
 class Case(NamedTuple):
-    outline: Outline
+    call: SampleCall
     dtype: np.dtype | None  # of every input; None keeps the example's
     arrangement: Arrangement
     placement: Placement
     threads: int = 1
-    special: bool = False  # with NaN and the like in its data
-    constant: bool = False  # its weight is known ahead, as in a graph
+    special: bool = False  # its data includes NaN and other special values
+    constant: bool = False  # its weight is a constant, as in a graph
 
     def describe(self, problem: Problem) -> str:
         details = [self.arrangement.value, self.placement.value]
@@ -62,14 +64,14 @@ class Case(NamedTuple):
         return f"{problem}, {', '.join(details)}"
 
     def _input(self, index: int, name: str) -> Operand:
-        given, shape = self.outline.example.get(name), self.outline.shapes[name]
+        given, shape = self.call.example.get(name), self.call.shapes[name]
         if given is not None and not isinstance(given, np.ndarray):
             return Operand.of(given)
         dtype = np.asarray(given).dtype if self.dtype is None else self.dtype
         strides = self.arrangement.strides(shape, dtype.itemsize, index)
         return placed(dtype, shape, strides, self.placement)
 
-    def twins(self, problem: Problem) -> list[int]:
+    def aliases(self, problem: Problem) -> list[int]:
         """The inputs that are the very same array as the first."""
         if self.arrangement is not Arrangement.ALIASED:
             return []
@@ -77,15 +79,15 @@ class Case(NamedTuple):
         return [index for index, other in enumerate(others, start=1) if other == first]
 
     def problem(self, op: Op) -> Problem | None:
-        """None if the arrangement does not apply. Raises whatever the op does for such a call."""
-        names, options = tuple(self.outline.shapes), self.outline.options
+        """The problem, or None if the arrangement does not apply. The op's own errors propagate."""
+        names, options = tuple(self.call.shapes), self.call.options
         inputs = tuple(self._input(index, name) for index, name in enumerate(names))
         problem = op.problem(names, inputs, options, None)
         if self.arrangement in TRANSPOSES and all(operand.contiguous for operand in inputs):
             return None
-        if self.arrangement is Arrangement.ALIASED and not self.twins(problem):
+        if self.arrangement is Arrangement.ALIASED and not self.aliases(problem):
             return None
-        if problem.output is UNKNOWN:  # a user's op gets only an output that is dense and apart
+        if problem.output is UNKNOWN:  # a user's op only gets a dense output that aliases no input
             moves_output = self.arrangement in (Arrangement.GAPPED_OUT, Arrangement.IN_PLACE)
             return None if moves_output else problem
         problem = op.problem(names, inputs, options, self.output(problem.output))
@@ -108,15 +110,16 @@ class Case(NamedTuple):
 
     def values(self, op: Op, problem: Problem) -> list[Any]:
         values = [self._value(op, problem, index) for index in range(len(problem.inputs))]
-        for index in self.twins(problem):
+        for index in self.aliases(problem):
             values[index] = values[0]
         return values
 
     def _value(self, op: Op, problem: Problem, index: int) -> Any:
-        operand, given = problem.inputs[index], self.outline.example.get(problem.names[index])
+        operand, given = problem.inputs[index], self.call.example.get(problem.names[index])
         if given is not None and not isinstance(given, np.ndarray):
             return given
-        # An example's data may mean something to the op, unless it is floats that are all alike.
+        # An example's data may mean something to the op, so it is kept unless it is one repeated
+        # float.
         if given is not None and given.size and not _is_filler(given):
             value = np.resize(given, operand.shape)
         else:
@@ -132,7 +135,7 @@ def _is_filler(array: np.ndarray) -> bool:
 
 
 def _add_special_values(op: Op, flat: np.ndarray, index: int) -> None:
-    """Where elements are summed, one is enough: more would leave only NaN to compare."""
+    """An op that sums elements gets one special value: more would leave only NaN to compare."""
     if not dtypes.is_inexact(flat.dtype):
         return
     if op.same_bits:

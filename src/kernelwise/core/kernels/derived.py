@@ -1,4 +1,4 @@
-"""What is worked out from a problem, or made from constants, is kept while it is in use."""
+"""Caches for arrays made from constants, such as packed weights, and for analyses of a problem."""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import wraps
@@ -12,11 +12,11 @@ from kernelwise.core.kernels.problem import Problem
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_made: WeakValueDictionary[Hashable, np.ndarray] = WeakValueDictionary()
+_derived_arrays: WeakValueDictionary[Hashable, np.ndarray] = WeakValueDictionary()
 
 
-class _Source:
-    """Some of a constant's elements. It holds their memory, so the address stays theirs."""
+class _ConstantKey:
+    """Identifies a view of a constant. It holds the memory, so the address cannot be reused."""
 
     __slots__ = ("_array", "_place")
 
@@ -28,27 +28,30 @@ class _Source:
         return hash(self._place)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Source) and self._place == other._place
+        return isinstance(other, _ConstantKey) and self._place == other._place
 
 
 def derived(
     constants: Sequence[np.ndarray], recipe: Hashable, make: Callable[[], np.ndarray]
 ) -> np.ndarray:
-    """What `make` gives. Nothing may ever change the constants, and `recipe` says all the rest."""
-    key = (recipe, *map(_Source, constants))
-    made = _made.get(key)
+    """The result of `make`, shared by all callers for as long as any of them holds it.
+
+    The constants must never change, and `recipe` must identify all else that the result depends on.
+    """
+    key = (recipe, *map(_ConstantKey, constants))
+    made = _derived_arrays.get(key)
     if made is None:
-        made = _made[key] = make()
+        made = _derived_arrays[key] = make()
     return made
 
 
 def once_per_problem(
     function: Callable[Concatenate[Problem, P], T],
 ) -> Callable[Concatenate[Problem, P], T]:
-    """For what a kernel's `supports`, `cost` and plan all need. Other arguments must hash."""
+    """Memoise on the problem what `supports`, `cost` and the plan all need. Arguments must hash."""
 
     @wraps(function)
-    def remembered(problem: Problem, /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def memoised(problem: Problem, /, *args: P.args, **kwargs: P.kwargs) -> T:
         if problem.derived is None:
             problem.derived = {}
         known: dict[Hashable, T] = problem.derived
@@ -57,4 +60,4 @@ def once_per_problem(
             known[key] = function(problem, *args, **kwargs)
         return known[key]
 
-    return remembered
+    return memoised

@@ -31,7 +31,7 @@ R = TypeVar("R")
 
 
 class CustomFunction(Portable, OpFunction[P, R]):
-    """Its inputs are the arguments that are arrays in a call. All others are options."""
+    """The function of a user's op. A call's arrays are its inputs, and the rest are options."""
 
     op: CustomOp
 
@@ -44,7 +44,7 @@ class CustomFunction(Portable, OpFunction[P, R]):
         def __call__(self, *args: Any, **kwargs: Any) -> R: ...
 
     def _parts(self) -> tuple[Any, ...]:
-        """With its Python kernels. A C function's address means nothing in another process."""
+        """Includes only its Python kernels, as a C address is useless in another process."""
         registry = settings.current().registry
         kernels = [
             ({f.name: getattr(each, f.name) for f in fields(each)}, registry.priority_of(each.key))
@@ -71,25 +71,22 @@ class CustomFunction(Portable, OpFunction[P, R]):
     ) -> tuple[tuple[str, ...], list[Any], Mapping[str, Any]]:
         given = {name: value for name, value in arguments.items() if name != "out"}
         names = tuple(name for name, value in given.items() if self._is_operand(value))
-        options = {name: _kept(value) for name, value in given.items() if name not in names}
-        if floats := [n for n in names if isinstance(given[n], arrays.Traced) and given[n]._weak]:
+        options = {name: _copied(value) for name, value in given.items() if name not in names}
+        traced = [name for name in names if isinstance(given[name], arrays.Traced)]
+        if floats := [name for name in traced if given[name].is_python_float()]:
             options[FLOATS] = tuple(floats)
         return names, [given[name] for name in names], options
 
     def _describe(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Call:
         op, binding = self.op, self._binding(len(values), names)
         arguments = self.bind_arguments(values, names)
-        given, inputs, options = self.split_arguments(arguments)
-        # An array that is a parameter's default is not among the call's values.
-        options = {
-            **options,
-            **{name: arguments[name] for name in given if name not in binding.positions},
-        }
-        given = tuple(name for name in given if name in binding.positions)
-        inputs, picks = (
-            [arguments[name] for name in given],
-            tuple(binding.positions[name] for name in given),
-        )
+        given, _, options = self.split_arguments(arguments)
+        # A default array is not among the call's values, so it is passed as an option.
+        defaults = {name: arguments[name] for name in given if name not in binding.positions}
+        options = {**options, **defaults}
+        given = tuple(name for name in given if name not in defaults)
+        inputs = [arguments[name] for name in given]
+        picks = tuple(binding.positions[name] for name in given)
         task = Task(op, op.problem(given, tuple(map(Operand.of, inputs)), options, None), True)
         task.problem.site = devices.device_of(values)
         if binding.out is None or (out := values[binding.out]) is None:
@@ -110,14 +107,15 @@ class CustomFunction(Portable, OpFunction[P, R]):
         return Call(task._replace(allocates=False), (*picks, binding.out), indirect)
 
 
-def _kept(option: Any) -> Any:
-    """A plan outlives the call, and the caller may change a list afterwards."""
+def _copied(option: Any) -> Any:
+    """Copy a mutable option, because the plan outlives the call and the caller may change it."""
     if type(option) in (list, tuple):
-        return type(option)(map(_kept, option))
+        return type(option)(map(_copied, option))
     return copy.copy(option) if isinstance(option, dict | set | bytearray) else option
 
 
 def learn_output(task: Task, values: Any) -> None:
+    """Set the problem's output shape and dtype, which only running a user's op reveals."""
     current = settings.current()
     Referee(Contest(with_hints(task, current), current), values).learn_output()
 

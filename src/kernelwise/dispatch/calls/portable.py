@@ -1,28 +1,27 @@
-"""How jit functions, users' ops and models travel between processes.
+"""Pickling of jit functions, users' ops and models.
 
-Like a plain function, one that its module can supply goes by name. One in `__main__` goes by name
-with pickle and by value with cloudpickle. Any other goes as the parts that it is made from.
+Like a plain function, one that can be imported from its module is pickled by name. One in
+`__main__` is pickled by name with pickle, and by value with cloudpickle. Any other is pickled as
+the parts that it is made from.
 """
 
 from __future__ import annotations
 
-import copyreg
 import os
 import sys
 from functools import reduce
-from types import FunctionType, SimpleNamespace
+from types import FunctionType
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
-from kernelwise.core.kernels.problem import Problem
 from kernelwise.core.system import digests
 from kernelwise.core.system.bounded_cache import BoundedCache
 from kernelwise.core.system.locks import cached_property
-from kernelwise.dispatch.reports.report import Step
 
 MAX_RECEIVED = 16
 
-# Dask and process pools unpickle a function for every task. Kept, it is traced and planned once.
+# Dask and process pools unpickle a function for every task. Caching it avoids tracing and planning
+# it each time.
 _received: BoundedCache[str, Portable] = BoundedCache(MAX_RECEIVED)
 _sent_by_name: WeakValueDictionary[str, Portable] = WeakValueDictionary()
 
@@ -35,22 +34,23 @@ def _goes_by_value(module: str) -> bool:
 
 
 def _known_or_blank(cls: type[Portable], token: str) -> Portable:
+    """The object that this process already has for the token, or a new one for `__setstate__`."""
     known = _sent_by_name.get(token) or _received.get(token)
     if known is None:
         known = cls.__new__(cls)
-        known._token = token
+        known.pickle_token = token
     return known
 
 
 class Portable:
-    """Pickles a function object, with none of its plans or compiled code."""
+    """A mixin that pickles a function object without its plans or compiled code."""
 
     __qualname__: str
-    _token: str | None = None  # set if it came from a pickle
-    _came_in: FunctionType | None = None  # the carrier, if it had one, in which it is sent on
+    pickle_token: str | None = None  # identifies the original, if this object was unpickled
+    _received_carrier: FunctionType | None = None  # the `_carrier` it came in, to pickle it again
 
     def _parts(self) -> tuple[Any, ...]:
-        """What `_assemble` needs."""
+        """The arguments from which `_assemble` rebuilds this object."""
         raise NotImplementedError
 
     def _assemble(self, *parts: Any) -> None:
@@ -58,7 +58,7 @@ class Portable:
         raise NotImplementedError
 
     def _version(self, parts: tuple[Any, ...]) -> str:
-        """Changes when a helper or a constant is defined again, as happens in a notebook."""
+        """A digest that changes if a function or constant in use is redefined, as in notebooks."""
         return digests.digest(parts)
 
     @cached_property
@@ -67,9 +67,11 @@ class Portable:
 
     @cached_property
     def _carrier(self) -> FunctionType:
-        """A plain function that holds the parts, and that pickle can find under this one's name.
+        """A plain function that holds the parts, and that pickle can find under this object's name.
 
-        So each pickler chooses for itself between name and value, which `__reduce__` cannot ask.
+        Each pickler applies its own rule for functions to it, and so chooses between name and
+        value. `__reduce__` cannot make that choice, because it does not know which pickler is
+        calling.
         """
         carrier = FunctionType((lambda: None).__code__, {"__name__": self.__module__})
         carrier.__qualname__ = f"{self.__qualname__}._carrier"
@@ -87,8 +89,9 @@ class Portable:
         named = self._is_found_by_name()
         if named and not _goes_by_value(self.__module__):
             return self.__qualname__
-        if self._token is not None:
-            return _known_or_blank, (type(self), self._token), self._came_in or self._parts()
+        if self.pickle_token is not None:
+            state = self._received_carrier or self._parts()
+            return _known_or_blank, (type(self), self.pickle_token), state
         parts = self._parts()
         token = self._serial + self._version(parts)
         if named:
@@ -98,25 +101,13 @@ class Portable:
         return _known_or_blank, (type(self), token), self._carrier if named else parts
 
     def __setstate__(self, state: Any) -> None:
-        if "__name__" not in vars(self) and self._token is not None:
+        if "__name__" not in vars(self) and self.pickle_token is not None:
             self._assemble(*(state if isinstance(state, tuple) else state.parts))
-            self._came_in = None if isinstance(state, tuple) else state
-            _received.put(self._token, self)
+            self._received_carrier = None if isinstance(state, tuple) else state
+            _received.put(self.pickle_token, self)
 
     def __copy__(self) -> Self:
         return self
 
     def __deepcopy__(self, memo: Any) -> Self:
         return self
-
-
-def _reduced(step: Step) -> tuple[Any, ...]:
-    """So that a worker can return a report. What only kernels use of the problem stays behind."""
-    own = step.problem
-    problem = Problem(own.op, own.names, own.inputs, own.output, dict(own.options))
-    problem.layout, problem.data_hints = own.layout, dict(own.data_hints)
-    problem.site = SimpleNamespace(kind=own.device)  # type: ignore[assignment]
-    return Step, tuple((vars(step) | {"problem": problem}).values())
-
-
-copyreg.pickle(Step, _reduced)

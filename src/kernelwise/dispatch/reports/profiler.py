@@ -25,7 +25,7 @@ from kernelwise.tuning.measure.runners import Runner
 from kernelwise.tuning.store import machine_limits
 from kernelwise.tuning.task import Contender, Task
 
-MAX_EVENTS = 1_000_000  # in a trace; the totals go on counting
+MAX_EVENTS = 1_000_000  # the most that a trace keeps; the totals go on counting
 
 _active: ContextVar[tuple[Profile, ...]] = ContextVar("kernelwise.profiles", default=())
 
@@ -41,7 +41,7 @@ class _Event(NamedTuple):
 
 @dataclass
 class Row:
-    """One op's calls on one kernel. Rates count the least work that the op needs."""
+    """Totals for one op's calls on one kernel. Rates are based on the least work the op needs."""
 
     op: str
     kernel: KernelKey
@@ -68,13 +68,13 @@ class Profile(Tabular):
 
     @property
     def rows(self) -> list[Row]:
-        """The slowest first."""
+        """A row for each op and kernel, the slowest first."""
         return sorted(self._rows.values(), key=lambda row: -row.seconds)
 
     def share_of_limit(self, row: Row) -> float | None:
-        """The time that a copy of the bytes or the FMA peak would allow, over the time taken.
+        """The roofline time, from memory bandwidth and peak FMA rate, divided by the time taken.
 
-        Only the host's limits are measured.
+        It is None for work on a GPU, because only the host's limits are measured.
         """
         if (row.op, row.kernel) not in self._work:
             return None
@@ -88,8 +88,8 @@ class Profile(Tabular):
         )
         return least / row.seconds
 
-    def _record(self, event: _Event, work: Work, threads: int, joules: float | None) -> None:
-        """`threads` is 0 for work that the host did not do."""
+    def record(self, event: _Event, work: Work, threads: int, joules: float | None) -> None:
+        """Add one call to the totals. `threads` is 0 for work that did not run on the host."""
         key = (event.op, event.kernel)
         row = self._rows.setdefault(key, Row(*key))
         row.calls += 1
@@ -156,12 +156,10 @@ def profile() -> Iterator[Profile]:
 
 
 def profiled(run: Runner, name: str, task: Task, contender: Contender) -> Runner:
+    """Wraps `run` to time each call and add it to the active profiles."""
     op, problem, _ = task
-    sensor, threads, described = (
-        energy.sensor(problem.site),
-        settings.current().threads if problem.site is HOST and not contender.offloads else 0,
-        repr(problem),
-    )
+    sensor, described = energy.sensor(problem.site), repr(problem)
+    threads = settings.current().threads if problem.site is HOST and not contender.offloads else 0
     sensed, known = sensor.unit == energy.JOULES, op.work(problem)
 
     def timed(*operands: Any) -> Any:
@@ -173,13 +171,11 @@ def profiled(run: Runner, name: str, task: Task, contender: Contender) -> Runner
         seconds = problem.site.seconds_since(mark)
         event = _Event(name, contender.key, described, start, seconds, threading.get_native_id())
         joules = sensor.read() - before if sensed else None
-        work = (
-            known
-            if problem.output is not UNKNOWN
-            else Work(0, op.effort(problem) + getattr(result, "nbytes", 0))
-        )
+        work = known
+        if problem.output is UNKNOWN:
+            work = Work(0, op.effort(problem) + getattr(result, "nbytes", 0))
         for active in _active.get():
-            active._record(event, work, threads, joules)
+            active.record(event, work, threads, joules)
         return result
 
     return timed

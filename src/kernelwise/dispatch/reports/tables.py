@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Table(NamedTuple):
-    """All its strings are text: none is read as markup."""
+    """A table whose strings are all shown literally, never read as markup."""
 
     title: str
     headers: Sequence[str]
@@ -29,11 +29,8 @@ class Table(NamedTuple):
 
     def html(self) -> str:
         def row(cells: Sequence[str], tag: str) -> str:
-            return (
-                "<tr>"
-                + "".join(f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells)
-                + "</tr>"
-            )
+            tagged = [f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells]
+            return f"<tr>{''.join(tagged)}</tr>"
 
         body = row(self.headers, "th") + "".join(row(cells, "td") for cells in self.rows)
         notes = "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
@@ -41,7 +38,7 @@ class Table(NamedTuple):
 
 
 class Tabular:
-    """Prints as its tables, in a terminal or a notebook."""
+    """A base class for results that display as tables, in a terminal or a notebook."""
 
     def _tables(self) -> list[Table]:
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""A graph of steps as Graphviz's DOT and as Mermaid. Every name stays text in both."""
+"""Draws a graph of steps in Graphviz's DOT or in Mermaid. No name is ever read as markup."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,23 +12,21 @@ class Box(NamedTuple):
 
 
 def _escaped(text: str, entity: str) -> str:
-    """Both languages read numbered entities, which leave nothing for markup to hold on to."""
+    """Write special characters as numeric entities, which both languages show as plain text."""
     return "".join(c if c.isalnum() or c in " +,.=_" else entity.format(ord(c)) for c in text)
 
 
 def dot(name: str, boxes: Sequence[Box]) -> str:
     def quoted(*lines: str) -> str:
-        return (
-            '"' + "\\n".join(_escaped(line.replace("\\", "\\\\"), "&#{};") for line in lines) + '"'
-        )
+        escaped = [_escaped(line.replace("\\", "\\\\"), "&#{};") for line in lines]
+        return '"' + "\\n".join(escaped) + '"'
 
     lines = [f"digraph {quoted(name)} {{"]
     for number, box in enumerate(boxes):
         shape = "ellipse" if box.rounded else "box"
         lines.append(f"  step{number} [shape={shape}, label={quoted(*box.lines)}];")
-        lines += [
-            f"  step{n} -> step{number} [label={quoted(boxes[n].result)}];" for n in box.sources
-        ]
+        for source in box.sources:
+            lines.append(f"  step{source} -> step{number} [label={quoted(boxes[source].result)}];")
     return "\n".join([*lines, "}"])
 
 
