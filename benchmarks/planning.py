@@ -51,19 +51,20 @@ def resnet_in_torch(weights, x: np.ndarray, memory_format) -> harness.Call:
 def other_plans(function, x: np.ndarray) -> dict[str, harness.Call]:
     """Each has had its own steps tuned, so that only its layouts can hold it back."""
     planned, calls = function._plan((x,), ()).planned, {}
-    for name in tune_graph.rivals(planned.planner).keys() - {tune_graph.PLANNED}:
-        steps = tune_graph.steps_of(planned.planner, tune_graph.rivals(planned.planner)[name])
-        tune_graph.tune_steps(
-            planned.planner, steps, set(), time.perf_counter() + TUNING_SECONDS / 3
-        )
-        steps = tune_graph.steps_of(planned.planner, tune_graph.rivals(planned.planner)[name])
-        calls[name] = bound(planned.program(steps)[0], x)
+    planner = planned.planner
+
+    def steps_of(name: str) -> list:
+        return tune_graph.steps_of(planner, tune_graph.alternative_plans(planner)[name])
+
+    for name in tune_graph.alternative_plans(planner).keys() - {tune_graph.PLANNED}:
+        steps = steps_of(name)
+        tune_graph.tune_steps(planner, steps, set(), time.perf_counter() + TUNING_SECONDS / 3)
+        calls[name] = bound(planned.program(steps_of(name))[0], x)
     return dict(sorted(calls.items()))
 
 
 def arena_over_peak(function, x: np.ndarray) -> float:
-    placed = function._plan((x,), ()).planned.placed
-    steps = [[view.buffer for view in each.step.views] for each in placed]
+    steps = [[v.buffer for v in step.views] for step in function._plan((x,), ()).planned.steps]
     spans = arena.lifetimes(steps).items()
     live = (sum(b.operand.nbytes for b, span in spans if n in span) for n in range(len(steps)))
     return arena.place(steps)[1] / max(live)
@@ -99,12 +100,11 @@ def solving() -> None:
     for steps in (100, 1000, 10000):
         planner = kw.jit(residual)._plan((x, steps), ()).planned.planner
         start = time.perf_counter()
-        puzzle = planner.puzzle()
+        problem = planner.layout_problem()
         priced = time.perf_counter()
-        assert puzzle.best().exact
-        print(
-            f"| {steps} | {duration(priced - start)} | {duration(time.perf_counter() - priced)} |"
-        )
+        assert problem.best().exact
+        solved = time.perf_counter()
+        print(f"| {steps} | {duration(priced - start)} | {duration(solved - priced)} |")
 
 
 def main(only: str, rounds: int) -> None:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from graph.layout.networks import whole
 from hypothesis import given
 from hypothesis import strategies as st
 from sampling import examples
@@ -10,18 +11,8 @@ import kernelwise as kw
 
 from support import assert_same, ordinary
 
-
-def whole(*shape, seed=0):
-    """Small whole numbers, so that every order of summing gives the same bits."""
-    return np.rint(ordinary(shape, seed=seed))
-
-
-X, W, POINT, MATRIX = (
-    whole(2, 8, 9, 11),
-    whole(8, 8, 3, 3, seed=1),
-    whole(8, 8, 1, 1, seed=2),
-    whole(11, 20),
-)
+X, MATRIX = whole(2, 8, 9, 11), whole(11, 20)
+W, POINT = whole(8, 8, 3, 3, seed=1), whole(8, 8, 1, 1, seed=2)
 
 
 def conv(x, weight=W):

@@ -1,4 +1,4 @@
-"""When a graph is priced, and that tuning allows for it."""
+"""When layouts are searched for, and that tuning allows time for that."""
 
 import numpy as np
 import pytest
@@ -19,7 +19,7 @@ def network(x, layers):
 
 @pytest.fixture
 def slow(monkeypatch, clock):  # noqa: F811
-    """Pricing takes 0.3 s, compiling a step 0.1 s, and tuning steps all the time that it gets."""
+    """A search takes 0.3 s, compiling a step 0.1 s, and tuning steps all the time that it gets."""
 
     def charge(owner, name, seconds):
         original = getattr(owner, name)
@@ -30,7 +30,7 @@ def slow(monkeypatch, clock):  # noqa: F811
     def tune_all(tasks, settings, deadline, progress):
         clock.spend("tune_all", max(0, deadline - clock.now))
 
-    charge(planner.Planner, "puzzle", 0.3)
+    charge(planner.Planner, "layout_problem", 0.3)
     charge(planned_graph, "serve", 0.1)
     monkeypatch.setattr(tune_graph.strategies, "tune_all", tune_all)
     for module in (planner, tune_graph):
@@ -52,11 +52,11 @@ def test_pricing_and_compiling_come_out_of_the_budget(slow, budget, planned_befo
 
 
 def test_a_plan_is_not_handed_on_from_size_to_size_without_end(slow):
-    function, pricings = kw.jit(network), []
+    function, searches = kw.jit(network), []
     for width in (16, 32, 64, 128, 256, 512):
         kw.explain(function, np.ones((1, 32, 8, width), "f4"), 2)
-        pricings.append(slow.runs("puzzle"))
-    assert pricings == [1, 1, 1, 1, 2, 2]
+        searches.append(slow.runs("layout_problem"))
+    assert searches == [1, 1, 1, 1, 2, 2]
 
 
 def test_a_rival_that_only_the_last_pricing_finds_has_its_steps_tuned(monkeypatch):

@@ -95,15 +95,17 @@ def _choosing_at_random(seed, draw, served):
         served[chosen.key.variant] += 1
         return chosen._replace(threads=draw.one(1, 1, 2, 3)) if chosen.compiles else chosen
 
-    def any_modes(puzzle):
-        return puzzle.solved([rank(n) // 7 % len(each) for n, each in enumerate(puzzle._choices)])
+    def any_layouts(problem):
+        return problem.plan_for(
+            [rank(n) // 7 % len(each) for n, each in enumerate(problem._options)]
+        )
 
-    best = any_modes if rank("modes") // 7 % 3 else layout_problem.Puzzle.best
+    best = any_layouts if rank("modes") // 7 % 3 else layout_problem.LayoutProblem.best
     with (
         mock.patch.object(strategies, "choose", choose),
         mock.patch.object(strategies, "is_adaptive", lambda settings: False),
         mock.patch.object(runners, "native_plan", _guarded_plan),
-        mock.patch.object(layout_problem.Puzzle, "best", best),
+        mock.patch.object(layout_problem.LayoutProblem, "best", best),
     ):
         record_files.reconsider()
         try:

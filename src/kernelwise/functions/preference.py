@@ -1,4 +1,4 @@
-"""Which layout suits one call."""
+"""`preferred_layout`: compares the costs of one call in each of the usual layouts."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +10,7 @@ from kernelwise.core.arrays.layouts import Layout
 from kernelwise.core.errors import ArgumentTypeError, NoKernelError
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.dispatch.calls.op_function import OpFunction
-from kernelwise.graph.layout.choices import calibrated, family_layouts, price_of
+from kernelwise.graph.layout.layout_costs import calibrate, cost_of, family_layouts
 from kernelwise.ops import windows
 from kernelwise.ops.catalogue import OPS
 from kernelwise.ops.convolutions import Convolution
@@ -18,7 +18,7 @@ from kernelwise.ops.terms import Uncovered
 from kernelwise.tuning.task import Task
 
 
-def _posed_in(task: Task, layout: Layout) -> Task | None:
+def _in_layout(task: Task, layout: Layout) -> Task | None:
     """None if a block would have padding, which the caller would have to keep track of."""
     op, problem, _ = task
     (x, *others), detail = problem.inputs, problem.detail
@@ -31,10 +31,10 @@ def _posed_in(task: Task, layout: Layout) -> Task | None:
     shape = windows.roles_in(layout).shape(batch, counts[0], extents)
     options = {**problem.options, "layout": str(layout)}
     described = op.problem(problem.names, (Operand(x.dtype, shape), *others), options, None)
-    posed = copy(problem)  # for the device and the hints
+    restated = copy(problem)  # for the device and the hints
     for field in ("inputs", "output", "options", "detail", "derived", "layout"):
-        setattr(posed, field, getattr(described, field))
-    return Task(op, posed, True)
+        setattr(restated, field, getattr(described, field))
+    return Task(op, restated, True)
 
 
 def preferred_layout(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Layout:
@@ -53,8 +53,8 @@ def preferred_layout(function: Callable[..., Any], /, *args: Any, **kwargs: Any)
         task = None if values is None else function.stages(values, tuple(kwargs))[0].task
     if task is None or task.problem.detail is None:
         raise NoKernelError("preferred_layout: only plain arrays of built-in dtypes have a choice")
-    letters = Layout(task.problem.detail.roles.layout).axes
-    tasks = {layout: _posed_in(task, layout) for layout in family_layouts(tuple(letters)).values()}
-    prices = {layout: price_of(own, settings.current()) for layout, own in tasks.items() if own}
-    seconds = dict(zip(prices, calibrated(list(prices.values())), strict=True))
+    axes = Layout(task.problem.detail.roles.layout).axes
+    tasks = {layout: _in_layout(task, layout) for layout in family_layouts(tuple(axes)).values()}
+    costs = {layout: cost_of(own, settings.current()) for layout, own in tasks.items() if own}
+    seconds = dict(zip(costs, calibrate(list(costs.values())), strict=True))
     return min(seconds, key=seconds.__getitem__)

@@ -17,8 +17,7 @@ from kernelwise.core.kernels.problem import Operand
 from kernelwise.core.system.float_mode import in_standard_float_mode
 from kernelwise.dispatch.calls.base import Function, Outline, Stage, entry
 from kernelwise.graph.ir.graph import Graph
-from kernelwise.graph.out_argument import plan_with_out
-from kernelwise.graph.planned_graph import PlannedGraph
+from kernelwise.graph.planned_graph import PlannedGraph, plan_with_out
 from kernelwise.graph.report_steps import stages_of
 from kernelwise.ops.terms import Uncovered
 from kernelwise.tuning.measure.runners import through_temporary
@@ -46,14 +45,14 @@ def _on_their_device(method: Method) -> Method:
     """Runs a method that is given a call's values with the `site` option set by them."""
 
     @wraps(method)
-    def placed(self: Any, values: tuple[Any, ...], *others: Any) -> Any:
+    def on_device(self: Any, values: tuple[Any, ...], *others: Any) -> Any:
         site = devices.device_of(values)
         if site is settings.current().site:
             return method(self, values, *others)
         with settings.scoped({"site": site}):
             return method(self, values, *others)
 
-    return placed  # type: ignore[return-value]
+    return on_device  # type: ignore[return-value]
 
 
 class _PlannedCall(NamedTuple):

@@ -1,4 +1,4 @@
-"""A graph for one call, lowered to steps and with its layouts planned."""
+"""Lowers a graph to steps for one call, and plans their layouts and the writing of `out=`."""
 
 from __future__ import annotations
 
@@ -6,10 +6,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kernelwise.core import settings
-from kernelwise.core.errors import ModelError
+from kernelwise.core.arrays import devices
+from kernelwise.core.errors import ArgumentError, ModelError
 from kernelwise.core.kernels.problem import Operand
+from kernelwise.dispatch.calls.base import mark_in_place, temporary_like
 from kernelwise.dispatch.calls.service import Service, serve
-from kernelwise.graph.ir import limits
+from kernelwise.dispatch.interchange import arrays
+from kernelwise.graph.ir import builder, limits
 from kernelwise.graph.ir.graph import Graph
 from kernelwise.graph.layout import tune_graph
 from kernelwise.graph.layout.planner import Planner
@@ -17,6 +20,7 @@ from kernelwise.graph.lower.fusion import Lowering
 from kernelwise.graph.lower.link import link
 from kernelwise.graph.lower.step_tasks import task_of
 from kernelwise.graph.lower.steps import Step
+from kernelwise.ops.terms import negative_exponents
 from kernelwise.tuning.measure.runners import Runner
 from kernelwise.tuning.measure.trials import Fenced
 from kernelwise.tuning.select.referee import Progress
@@ -34,8 +38,8 @@ class PlannedGraph:
         self.graph, self.results = graph, lowering.results
         self._input_count, self._out = len(inputs), out
         self.planner = Planner(lowering.steps, current)
-        self.placed, self.layout_method = self.planner.plan()
-        self.steps = [each.step for each in self.placed]
+        self.laid_out, self.layout_method = self.planner.plan()
+        self.steps = [each.step for each in self.laid_out]
         self.tasks = [task_of(step, current) for step in self.steps]
 
     def program(
@@ -50,12 +54,9 @@ class PlannedGraph:
             serve(task, current, None, "+".join(step.names), deadline)
             for step, task in zip(steps, tasks or [task_of(s, current) for s in steps], strict=True)
         ]
-        plans, has_out = [service.as_plan() for service in services], self._out is not None
-        several = not self.graph.returns_one_array
-        program = link(
-            steps, plans, self._input_count, self.results, has_out, several, current.site
-        )
-        return program, services
+        plans, several = [each.as_plan() for each in services], not self.graph.returns_one_array
+        count, has_out = self._input_count, self._out is not None
+        return link(steps, plans, count, self.results, has_out, several, current.site), services
 
     def tune(self, operands: Sequence[Any], deadline: float, progress: Progress) -> None:
         """Tuning writes to an array of its own, and never to the caller's `out`."""
@@ -70,3 +71,35 @@ def _require_storable(step: Step) -> None:
             limits.require_size(view.buffer.operand.shape, view.buffer.operand.dtype)
     except ModelError as error:
         raise ModelError(f"the result of {step.names[-1]} must be stored, but {error}") from None
+
+
+def _overwrites_an_input(planned: PlannedGraph, overlaps: list[int]) -> bool:
+    """`out` may be an input only if a single step computes it, element for element."""
+    if not any(overlaps):
+        return False
+    steps = planned.steps
+    if len(steps) != 1 or steps[0].outputs != (planned.results[0].whole,):
+        return True
+    views = steps[0].inputs
+    shared = [overlaps[view.buffer.index] if view.buffer.role == "input" else 0 for view in views]
+    shifted = any(how and view.offset for how, view in zip(shared, views, strict=True))
+    return shifted or mark_in_place(planned.tasks[0], shared)
+
+
+def plan_with_out(
+    name: str, graph: Graph, inputs: Sequence[Any], out: Any
+) -> tuple[PlannedGraph, bool]:
+    """The planned graph, and whether it writes to a temporary that must then be copied to `out`."""
+    if not graph.returns_one_array:
+        raise ArgumentError(
+            f"{name}: out= takes one array, but the function does not return exactly one"
+        )
+    operands, output = [*map(Operand.of, inputs)], arrays.describe_out(name, out)
+    result = builder.write_to_out(name, graph.results[0], output.shape, output.dtype)
+    graph = graph._replace(results=(result,))
+    planned = PlannedGraph(graph, operands, output)
+    # A step that may raise must do so before anything is written.
+    raises_late = any(step.expr and negative_exponents(step.expr) for step in planned.steps[1:])
+    if raises_late or _overwrites_an_input(planned, [devices.overlap(x, out) for x in inputs]):
+        return PlannedGraph(graph, operands, temporary_like(output)), True
+    return planned, False

@@ -8,6 +8,7 @@ from support import assert_same, ordinary
 
 
 def whole(*shape, seed=0):
+    """Small whole numbers, so that every order of summing gives the same bits."""
     return np.rint(ordinary(shape, seed=seed))
 
 
@@ -64,12 +65,9 @@ def check(function, *args):
         expected = function(*args)
     with kw.config(kernel="simd_[!w]*"):  # Winograd rounds otherwise
         results = kw.jit(function)(*args)
-    pairs = (
-        zip(results, expected, strict=True)
-        if isinstance(expected, tuple)
-        else [(results, expected)]
-    )
-    for result, wanted in pairs:
+    if not isinstance(expected, tuple):
+        results, expected = [results], [expected]
+    for result, wanted in zip(results, expected, strict=True):
         assert_same(result, wanted, signed_zeros=False)
         assert result.flags.c_contiguous == wanted.flags.c_contiguous
     for arg, old in zip(args, before, strict=True):

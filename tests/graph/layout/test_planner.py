@@ -10,7 +10,7 @@ from graph.layout.networks import check, layers, random_network, whole
 
 import kernelwise as kw
 from kernelwise.core import settings
-from kernelwise.graph.layout import choices, layout_problem, planner, tune_graph
+from kernelwise.graph.layout import layout_costs, layout_problem, planner, tune_graph
 from kernelwise.graph.layout.planner import Planner
 from kernelwise.graph.lower import arena
 from kernelwise.tuning.measure.race import Sample
@@ -27,13 +27,13 @@ def planner_of(function, *args):
 
 
 @pytest.mark.parametrize(("seed", "rank"), list(enumerate([1, 2, 3, 2] * 3)))
-def test_any_modes_give_the_same_results(monkeypatch, seed, rank):
+def test_any_layouts_give_the_same_results(monkeypatch, seed, rank):
     draw = np.random.default_rng(seed)
 
-    def at_random(puzzle):
-        return puzzle.solved([draw.integers(len(each)) for each in puzzle._choices])
+    def at_random(problem):
+        return problem.plan_for([draw.integers(len(each)) for each in problem._options])
 
-    monkeypatch.setattr(layout_problem.Puzzle, "best", at_random)
+    monkeypatch.setattr(layout_problem.LayoutProblem, "best", at_random)
     check(*random_network(seed, rank))
 
 
@@ -41,27 +41,29 @@ def test_any_modes_give_the_same_results(monkeypatch, seed, rank):
 def test_the_plan_is_the_cheapest_of_all(monkeypatch, seed):
     """Each plan is really laid out, conversions and all, and its steps' random costs are summed."""
 
-    def random_price(pricer, step):
+    def random_cost(cache, step):
         strides = [view.strides for view in step.views]
         number = sum(i * s for i, s in enumerate(sum(strides, ()), seed + 1))
-        return choices.Price(1 + number % 997 / 100, None)
+        return layout_costs.Cost(1 + number % 997 / 100, None)
 
-    monkeypatch.setattr(choices.Pricer, "price", random_price)
-    monkeypatch.setattr(choices, "_CHANGE", 1)
+    monkeypatch.setattr(layout_costs.CostCache, "cost", random_cost)
+    monkeypatch.setattr(layout_costs, "_MIN_GAIN", 1)
     own = planner_of(*random_network(seed, length=3))
-    pricer, draw = choices.Pricer(settings.current()), np.random.default_rng(seed)
-    listed = [pricer.choices(*each, None, ()) for each in zip(own.steps, own.frames, strict=True)]
+    cache, draw = layout_costs.CostCache(settings.current()), np.random.default_rng(seed)
+    listed = [
+        cache.options(*each, None, []) for each in zip(own.steps, own.step_labels, strict=True)
+    ]
     while prod(map(len, listed)) > 300:
         longest = max(range(len(listed)), key=lambda n: len(listed[n]))
         listed[longest] = [listed[longest][n] for n in draw.permutation(len(listed[longest]))[1:]]
 
-    def cost(modes):
-        placed = own.arranged(modes)
-        return sum(pricer.price(each.step).seconds for each in placed)
+    def cost(layouts):
+        laid_out = own.apply(layouts)
+        return sum(cache.cost(each.step).seconds for each in laid_out)
 
-    puzzle = layout_problem.Puzzle(own.steps, listed, pricer)
-    least = min(cost([choice.mode for choice in plan]) for plan in product(*listed))
-    assert cost(puzzle.best().modes) == pytest.approx(least)
+    problem = layout_problem.LayoutProblem(own.steps, listed, cache)
+    least = min(cost([option.pair for option in plan]) for plan in product(*listed))
+    assert cost(problem.best().layouts) == pytest.approx(least)
 
 
 def only_in(layout, seconds):
@@ -155,10 +157,8 @@ def test_the_arena_is_near_the_peak_of_what_is_live():
         (network, whole(1, 8, 40, 40)),
         *(random_network(n, 2, 12) for n in range(9)),
     ]:
-        steps = [
-            [v.buffer for v in each.step.views]
-            for each in kw.jit(function)._plan((x,), ()).planned.placed
-        ]
+        planned = kw.jit(function)._plan((x,), ()).planned
+        steps = [[view.buffer for view in step.views] for step in planned.steps]
         spans = arena.lifetimes(steps).items()
         live = [sum(b.operand.nbytes for b, span in spans if n in span) for n in range(len(steps))]
         assert arena.place(steps)[1] <= 1.3 * max(live) + 256
@@ -170,11 +170,11 @@ def test_a_new_size_is_not_planned_again_and_shares_packed_weights(monkeypatch):
 
     def packed(width):
         lowered = function._plan((np.ones((1, 16, 30, width), "f4"),), ()).planned
-        services = lowered.program([each.step for each in lowered.placed])[1]
+        services = lowered.program(lowered.steps)[1]
         return next(s.plan.extras[0] for s in services if s.task.op.name == "conv")
 
     first = packed(70)
-    monkeypatch.setattr(Planner, "puzzle", None)
+    monkeypatch.setattr(Planner, "layout_problem", None)
     assert packed(90) is first
 
 
@@ -198,7 +198,7 @@ def test_tuning_races_whole_plans_and_the_winner_is_kept(monkeypatch):
     assert timed[winner].score * 0.97 <= min(each.score for each in timed.values())
 
     forget()
-    monkeypatch.setattr(planner.Planner, "puzzle", None)
+    monkeypatch.setattr(planner.Planner, "layout_problem", None)
     again = kw.explain(kw.jit(network), X)
     assert [(s.kernel, s.layout) for s in again.steps] == [
         (s.kernel, s.layout) for s in report.steps

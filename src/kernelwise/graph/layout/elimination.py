@@ -54,7 +54,7 @@ class _Network:
         return list(taken.values())
 
     def scope(self, variable: int) -> list[int]:
-        """Itself, and the variables that share a table with it."""
+        """The variable, and those that share a table with it."""
         shared = (v for factor in self._touching[variable].values() for v in factor.variables)
         return sorted({variable, *shared})
 
@@ -83,9 +83,10 @@ def minimise(
     fallback: Sequence[int],
     max_table: int = MAX_TABLE,
 ) -> Solution:
-    """Where every table would be too large, the best connected variable takes its `fallback`.
+    """Each variable's value, and whether that is the exact minimum.
 
-    So even an answer that is not exact costs no more than the fallback does.
+    Where every table would be too large, the best connected variable takes its `fallback`. So even
+    an answer that is not exact costs no more than the fallback does.
     """
     network, values, exact = _Network(sizes, factors), list(fallback), True
     waiting = set(range(len(sizes)))
@@ -100,11 +101,10 @@ def minimise(
         if variable not in waiting or size != network.table_size(variable):
             continue
         if size > max_table:
-            variable = max(network.scope(variable), key=network.table_size)
+            variable, exact = max(network.scope(variable), key=network.table_size), False
         neighbours = network.scope(variable)
         if size > max_table:
             network.fix(variable, fallback[variable])
-            exact = False
         else:
             choices.append((variable, network.eliminate(variable)))
         waiting.remove(variable)

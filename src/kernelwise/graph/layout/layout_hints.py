@@ -1,6 +1,4 @@
-"""Which hint each step is under, and which hints cannot be followed."""
-
-from __future__ import annotations
+"""Matches the user's `LayoutHint`s to steps, and says why a hint cannot be followed."""
 
 from collections.abc import Sequence
 
@@ -8,9 +6,9 @@ from kernelwise.core.arrays.layout_hint import LayoutHint
 from kernelwise.core.arrays.layouts import Layout
 from kernelwise.core.errors import ArgumentError
 from kernelwise.dispatch.calls.op_function import FUNCTIONS
-from kernelwise.graph.layout import modes
-from kernelwise.graph.layout.frames import Frames
-from kernelwise.graph.layout.modes import Mode
+from kernelwise.graph.layout import step_layouts
+from kernelwise.graph.layout.axis_labels import StepLabels
+from kernelwise.graph.layout.step_layouts import LayoutPair
 from kernelwise.graph.lower.steps import Step
 from kernelwise.ops.catalogue import OPS
 from kernelwise.ops.elementwise_table import ELEMENTWISE
@@ -34,38 +32,41 @@ def require_known_targets(hints: Sequence[LayoutHint]) -> None:
             )
 
 
-def concern_products(hints: Sequence[LayoutHint]) -> bool:
+def target_matmuls(hints: Sequence[LayoutHint]) -> bool:
     targets = (OPS[h.target].kind if h.target in OPS else h.target for h in hints)
     return "fully_connected" in targets
 
 
-def _rank(step: Step, frames: Frames | None) -> int:
-    if frames is None or frames[0] is None:
+def _rank(step: Step, step_labels: StepLabels | None) -> int:
+    if step_labels is None or step_labels[0] is None:
         return len((step.inputs[0] if step.op.kind == "reduction" else step.output).shape)
-    return len(set(frames[0]) - {None}) + frames[0].count(None)
+    return len(set(step_labels[0]) - {None}) + step_labels[0].count(None)
 
 
-def hints_for(step: Step, frames: Frames | None, hints: Sequence[LayoutHint]) -> list[LayoutHint]:
-    """Those that name one of the step's ops, fused or not, the highest priority first."""
+def hints_for(
+    step: Step, step_labels: StepLabels | None, hints: Sequence[LayoutHint]
+) -> list[LayoutHint]:
+    """The hints that name one of the step's ops, fused or not, the highest priority first."""
     kinds = [
         OPS[name].kind if name in OPS else "elementwise"
         for name in step.names
         if name in OPS or name in ELEMENTWISE
     ]
-    targets, rank = {*step.names, *kinds}, _rank(step, frames)
+    targets, rank = {*step.names, *kinds}, _rank(step, step_labels)
     own = [hint for hint in hints if hint.target in targets and len(hint.layout.axes) == rank]
     return sorted(own, key=lambda hint: -hint.priority)
 
 
-def mode_under(step: Step, frames: Frames | None, layout: Layout) -> Mode | str:
-    """Or why there is none."""
-    if frames is None or frames[0] is None:
+def hinted_layout(step: Step, step_labels: StepLabels | None, layout: Layout) -> LayoutPair | str:
+    """The step's layout under a hint, or the reason why it cannot have it."""
+    if step_labels is None or step_labels[0] is None:
         return "no op beside it states a layout, so which axis is which is unknown"
-    own = modes.in_letters(layout, frames[0])
+    own = step_layouts.relabel(layout, step_labels[0])
     if own is None:
         return "its axes are not the layout's"
-    if modes.storages(step, frames, Mode(own, own)) is not None:
-        return Mode(own, own)
-    if own.block and modes.storages(step, frames, Mode(Layout(own.axes), Layout(own.axes))):
+    if step_layouts.orders_for(step, step_labels, LayoutPair(own, own)) is not None:
+        return LayoutPair(own, own)
+    plain = Layout(own.axes)
+    if own.block and step_layouts.orders_for(step, step_labels, LayoutPair(plain, plain)):
         return f"it does not work on whole blocks of {own.block} channels"
     return "its result is written through a view that cannot have that layout"

@@ -1,6 +1,4 @@
-"""The planner of one lowered graph: it recalls a plan that fits, or else finds one."""
-
-from __future__ import annotations
+"""Picks a graph's layouts: a tuned plan, one cached for a similar size, or a newly solved one."""
 
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
@@ -13,12 +11,12 @@ from kernelwise.core.settings import Settings
 from kernelwise.core.system import digests
 from kernelwise.core.system.bounded_cache import BoundedCache
 from kernelwise.core.system.locks import cached_property
-from kernelwise.graph.layout import layout_hints, modes
-from kernelwise.graph.layout.apply_layouts import Placed, arranged
-from kernelwise.graph.layout.choices import Pricer
-from kernelwise.graph.layout.frames import frames_of
-from kernelwise.graph.layout.layout_problem import Puzzle
-from kernelwise.graph.layout.modes import AS_WRITTEN, Mode
+from kernelwise.graph.layout import layout_hints, step_layouts
+from kernelwise.graph.layout.apply_layouts import LaidOutStep, apply_layouts
+from kernelwise.graph.layout.axis_labels import label_axes
+from kernelwise.graph.layout.layout_costs import CostCache
+from kernelwise.graph.layout.layout_problem import LayoutProblem
+from kernelwise.graph.layout.step_layouts import AS_WRITTEN, LayoutPair
 from kernelwise.graph.lower.steps import Step
 from kernelwise.graph.lower.views import Buffer
 from kernelwise.ops.definition import Profile, moving_strides, stride_pattern
@@ -28,17 +26,17 @@ from kernelwise.tuning.select.referee import on_trial
 from kernelwise.tuning.store import record_files
 from kernelwise.tuning.store.records import Record, RecordKey, distance
 
-RECORD_OP = "graph"  # in the store, where a whole plan's `problem` lists its modes
-PLANNED = "planned"  # the plan that is cheapest by its steps' costs, among its rivals
+RECORD_OP = "graph"  # in the store, where a whole plan's `problem` lists its layouts
+PLANNED = "planned"  # the plan that is cheapest by its steps' costs
 _NEAR = 3  # doublings of size, over which a plan is kept
 _MAX_SIZES = 256
 
 
 class Decision(NamedTuple):
-    modes: tuple[Mode, ...]
+    layouts: tuple[LayoutPair, ...]
     method: str
-    size: tuple[int, ...]  # that it was found for
-    pricing_seconds: float = 0
+    size: tuple[int, ...]  # the input size that it was found for
+    search_seconds: float = 0
 
 
 _decisions: BoundedCache[Hashable, dict[tuple[int, ...], Decision]] = BoundedCache(256)
@@ -50,31 +48,28 @@ class Planner:
         self.steps, self.settings = steps, settings
         hints = settings.layout_hints
         layout_hints.require_known_targets(hints)
-        self.frames = frames_of(steps, layout_hints.concern_products(hints))
+        self.step_labels = label_axes(steps, layout_hints.target_matmuls(hints))
         self.unfollowed: list[str] = []
         self._hinted = [self._follow(n, hints) if hints else None for n in range(len(steps))]
-        spatial = any(own and modes.spatial_letters(own[0] or ()) for own in self.frames)
+        spatial = any(own and step_layouts.spatial_labels(own[0] or ()) for own in self.step_labels)
         self.has_choices = settings.auto_layout and (spatial or any(self._hinted))
-        self.pricing_seconds = 0.0  # that finding the plan took, now or earlier; 0 if it was stored
+        self.search_seconds = 0.0  # how long the search for the plan took; 0 if it was stored
 
-    def _follow(self, number: int, hints: Sequence[LayoutHint]) -> Mode | None:
-        step, frames = self.steps[number], self.frames[number]
-        for hint in layout_hints.hints_for(step, frames, hints):
-            mode = (
-                layout_hints.mode_under(step, frames, hint.layout)
-                if self.settings.auto_layout
-                else "auto_layout is off"
-            )
-            if isinstance(mode, Mode):
-                return mode
-            self.unfollowed.append(
-                f"{hint!r} is not followed for {step.names[0]} to {step.output.operand}: {mode}"
-            )
+    def _follow(self, number: int, hints: Sequence[LayoutHint]) -> LayoutPair | None:
+        step, step_labels = self.steps[number], self.step_labels[number]
+        for hint in layout_hints.hints_for(step, step_labels, hints):
+            pair: LayoutPair | str = "auto_layout is off"
+            if self.settings.auto_layout:
+                pair = layout_hints.hinted_layout(step, step_labels, hint.layout)
+            if isinstance(pair, LayoutPair):
+                return pair
+            where = f"{step.names[0]} to {step.output.operand}"
+            self.unfollowed.append(f"{hint!r} is not followed for {where}: {pair}")
         return None
 
     @cached_property
     def _structure(self) -> Hashable:
-        """All but the sizes of the activations. Its repr names the stored record."""
+        """The graph without the sizes of its activations. Its repr names the stored record."""
         numbers: dict[Buffer, int] = {}
 
         def of_step(step: Step) -> Hashable:
@@ -89,14 +84,14 @@ class Planner:
         listed = tuple(map(of_step, self.steps))
         ends = [buffer.operand for buffer in numbers if buffer.role != "temporary"]
         orders = tuple(stride_pattern(moving_strides(end), end.dtype.itemsize) for end in ends)
-        return listed, tuple(self.frames), orders, tuple(self._hinted), self.settings.data_hints
+        labels = tuple(self.step_labels)
+        return listed, labels, orders, tuple(self._hinted), self.settings.data_hints
 
     @cached_property
     def _extents(self) -> tuple[int, ...]:
         buffers = dict.fromkeys(view.buffer for step in self.steps for view in step.inputs)
-        return tuple(
-            n for buffer in buffers if buffer.role == "input" for n in buffer.operand.shape
-        )
+        inputs = [buffer for buffer in buffers if buffer.role == "input"]
+        return tuple(n for buffer in inputs for n in buffer.operand.shape)
 
     @cached_property
     def _kernels(self) -> tuple[Kernel, ...]:
@@ -123,7 +118,7 @@ class Planner:
             won = record.measurements.get((metric, *name))
             with suppress(ValueError):
                 if won and won.code == self.code:
-                    chosen = tuple(map(Mode.parse, won.problem.split()))
+                    chosen = tuple(map(LayoutPair.parse, won.problem.split()))
                     which = "cheapest" if won.kernel == PLANNED else won.kernel
                     method = f"the {which} plan, which won when whole plans were timed"
                     return Decision(chosen, method, record.key.size)
@@ -144,47 +139,41 @@ class Planner:
         near = (r for r in record_files.neighbours(key) if distance(r.key.size, key.size) <= _NEAR)
         return self._winner(self.record) or next(filter(None, map(self._winner, near)), None)
 
-    def puzzle(self) -> Puzzle:
-        """From all that is known of the steps' costs now."""
-        pricer, extra = Pricer(self.settings), [hint.layout for hint in self.settings.layout_hints]
-        choices = [
-            pricer.choices(*arguments, extra)
-            for arguments in zip(self.steps, self.frames, self._hinted, strict=True)
-        ]
-        return Puzzle(self.steps, choices, pricer)
+    def layout_problem(self) -> LayoutProblem:
+        """Builds the cost tables from the latest measurements and predictions."""
+        cache = CostCache(self.settings)
+        extra = [hint.layout for hint in self.settings.layout_hints]
+        each_step = zip(self.steps, self.step_labels, self._hinted, strict=True)
+        return LayoutProblem(self.steps, [cache.options(*each, extra) for each in each_step], cache)
 
-    def arranged(self, chosen: Sequence[Mode]) -> list[Placed] | None:
-        if len(chosen) != len(self.steps):
-            return None
-        return arranged(self.steps, self.frames, chosen)
+    def apply(self, layouts: Sequence[LayoutPair]) -> list[LaidOutStep] | None:
+        return apply_layouts(self.steps, self.step_labels, layouts)
 
-    def _solved(self, size: tuple[int, ...]) -> Decision:
+    def _solve(self, size: tuple[int, ...]) -> Decision:
         start = perf_counter()
-        solved = self.puzzle().best()
-        method = (
-            "the cheapest plan by the steps' costs"
-            if solved.exact
-            else "an approximate plan: the graph is too wide to solve exactly"
-        )
-        return Decision(solved.modes, method, size, perf_counter() - start)
+        plan = self.layout_problem().best()
+        method = "the cheapest plan by the steps' costs"
+        if not plan.exact:
+            method = "an approximate plan: the graph is too wide to solve exactly"
+        return Decision(plan.layouts, method, size, perf_counter() - start)
 
-    def plan(self) -> tuple[list[Placed], str | None]:
+    def plan(self) -> tuple[list[LaidOutStep], str | None]:
         """The steps to run, and how their layouts were found if there was any choice."""
         if not self.has_choices:
-            return self.arranged([AS_WRITTEN] * len(self.steps)) or [], None
+            return self.apply([AS_WRITTEN] * len(self.steps)) or [], None
         key = (self._structure, self.settings, self._kernels, contest.deliberate_generation())
         known = _decisions.get(key) or _decisions.put(key, {})
-        # Frozen bits may not depend on which size came first.
+        # With frozen choices, results must not depend on which size came first.
         frozen = self.settings.frozen
         size = self._extents if frozen else Profile((), self._extents).bucket
         if (decision := known.get(size) or self._stored()) is None and not frozen:
             near = [each for each in list(known.values()) if distance(each.size, size) <= _NEAR]
             decision = min(near, key=lambda each: distance(each.size, size), default=None)
-        placed = decision and self.arranged(decision.modes)
-        if decision is None or placed is None:
-            decision = self._solved(size)
-            placed = self.arranged(decision.modes)
+        laid_out = decision and self.apply(decision.layouts)
+        if decision is None or laid_out is None:
+            decision = self._solve(size)
+            laid_out = self.apply(decision.layouts)
         if len(known) > _MAX_SIZES:
             known.clear()
-        known[size], self.pricing_seconds = decision, decision.pricing_seconds
-        return placed or [], decision.method
+        known[size], self.search_seconds = decision, decision.search_seconds
+        return laid_out or [], decision.method

@@ -3,16 +3,15 @@
 Steps that are timed alone find their weights in the cache, so only a whole plan's time is sure.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from math import inf
 from time import perf_counter
+from types import SimpleNamespace
 from typing import Any
 
-from kernelwise.graph.layout.choices import FAMILIES
-from kernelwise.graph.layout.layout_problem import Solved
+from kernelwise.graph.layout.layout_costs import FAMILIES
+from kernelwise.graph.layout.layout_problem import LayoutPlan
 from kernelwise.graph.layout.planner import PLANNED, Planner
 from kernelwise.graph.lower.step_tasks import task_of
 from kernelwise.graph.lower.steps import Step
@@ -27,45 +26,34 @@ from kernelwise.tuning.task import Task
 
 _PLAUSIBLE_WITHIN = 1.25  # times the best plan's cost; the cost model errs by about as much
 # When each round of tuning steps must end, as a share of the budget. The race has the rest.
-_FIRST_PLAN, _RIVALS, _FINALISTS = 0.55, 0.7, 0.8
+_FIRST_PLAN, _ALTERNATIVES, _FINALISTS = 0.55, 0.7, 0.8
 _LEAST_ROUNDS = 6
-_CLOSING = 1.5  # pricings: the graph is planned once more after tuning, and then reported on
+_SEARCHES_AFTER = 1.5  # time is kept to plan the graph once more after tuning, and to report on it
 
 Linker = Callable[[Sequence[Step], Iterable[Task], float], tuple[Runner, Any]]
 
 
-class _Arguments:
-    """What a race needs of a trial. No plan changes its inputs, so they are not copied."""
-
-    def __init__(self, operands: Sequence[Any]) -> None:
-        self.operands = operands
-
-    def refresh(self) -> None:
-        pass
+def alternative_plans(planner: Planner) -> dict[str, LayoutPlan]:
+    """The plans that may be timed, by their stored names. The cheapest comes first."""
+    problem = planner.layout_problem()
+    singles = {name: problem.single(name) for name in FAMILIES}
+    return {PLANNED: problem.best(), **singles, "greedy": problem.greedy()}
 
 
-def rivals(planner: Planner) -> dict[str, Solved]:
-    """The planned one first."""
-    puzzle = planner.puzzle()
-    return {
-        PLANNED: puzzle.best(),
-        **{name: puzzle.single(name) for name in FAMILIES},
-        "greedy": puzzle.greedy(),
-    }
+def steps_of(planner: Planner, plan: LayoutPlan) -> list[Step]:
+    return [each.step for each in planner.apply(plan.layouts) or ()]
 
 
-def steps_of(planner: Planner, solved: Solved) -> list[Step]:
-    return [placed.step for placed in planner.arranged(solved.modes) or ()]
-
-
-def _plausible(plans: Mapping[str, Solved], within: float = _PLAUSIBLE_WITHIN) -> dict[str, Solved]:
-    """Without twins. The best single layout always stays."""
+def _plausible(
+    plans: Mapping[str, LayoutPlan], within: float = _PLAUSIBLE_WITHIN
+) -> dict[str, LayoutPlan]:
+    """The distinct plans that cost little more than the best. The best single layout stays too."""
     single = min(FAMILIES, key=lambda name: plans[name].seconds)
     bound = within * plans[PLANNED].seconds
     names: dict[object, str] = {}
     for name, plan in plans.items():
         if name == single or plan.seconds <= bound:
-            names.setdefault(plan.modes, name)
+            names.setdefault(plan.layouts, name)
     return {name: plans[name] for name in names.values()}
 
 
@@ -76,7 +64,7 @@ def tune_steps(
     deadline: float,
     progress: Progress = lambda done: None,
 ) -> bool:
-    """Those whose kind and size have not been `seen`, which they then are. False if none is new."""
+    """Tunes the steps whose keys are not in `seen`, and adds those. False if there were none."""
     settings = planner.settings
     tasks = [task_of(step, settings) for step in steps]
     keys = [Contest(task, settings).record.key for task in tasks]
@@ -86,24 +74,21 @@ def tune_steps(
     return bool(fresh)
 
 
-def _listed(plan: Solved) -> str:
-    return " ".join(map(str, plan.modes))
-
-
-def _store(planner: Planner, plans: Mapping[str, Solved], results: Mapping[str, Sample]) -> None:
+def _store(
+    planner: Planner, plans: Mapping[str, LayoutPlan], results: Mapping[str, Sample]
+) -> None:
     settings, record = planner.settings, planner.record
     metric, threads = metric_of(settings.strategy), settings.threads
     unit, now = unit_of(metric, settings.site), record.now()
+    listed = {name: " ".join(map(str, plan.layouts)) for name, plan in plans.items()}
     rows = [
-        Measurement(
-            metric, name, threads, planner.code, *sample, unit, 1.0, _listed(plans[name]), now
-        )
+        Measurement(metric, name, threads, planner.code, *sample, unit, 1.0, listed[name], now)
         for name, sample in results.items()
     ]
-    # A mixed plan is the best of many noisy prices, and so tends to look better than it is.
-    single = min((plans[name] for name in FAMILIES), key=lambda plan: plan.seconds).modes
+    # A mixed plan is the best of many noisy costs, and so tends to look better than it is.
+    single = min((plans[name] for name in FAMILIES), key=lambda plan: plan.seconds).layouts
     scores = {
-        name: sample.score * (1 - MARGIN * (plans[name].modes == single))
+        name: sample.score * (1 - MARGIN * (plans[name].layouts == single))
         for name, sample in results.items()
     }
     order = tuple((name, threads) for name in sorted(scores, key=scores.__getitem__))
@@ -112,7 +97,7 @@ def _store(planner: Planner, plans: Mapping[str, Solved], results: Mapping[str, 
 
 def _race(
     planner: Planner,
-    plans: Mapping[str, Solved],
+    plans: Mapping[str, LayoutPlan],
     link: Linker,
     operands: Sequence[Any],
     deadline: float,
@@ -126,15 +111,17 @@ def _race(
                 raise TimeoutError  # which takes the plan out of the race
             yield task_of(step, settings)
 
-    def compiled(plan: Solved, until: float) -> Runner:
+    def compiled(plan: LayoutPlan, until: float) -> Runner:
         steps = steps_of(planner, plan)
         return link(steps, tasks(steps, until), until)[0]
 
     metric, rounds = metric_of(settings.strategy), 0.0
     with strategies.stopwatch(deadline - perf_counter()), trials_of("graph"):
-        race: Race[str] = Race(_Arguments(operands), metric, settings.site, deadline)  # type: ignore[arg-type]
+        # No plan changes its inputs, so they need no refreshing between runs.
+        trial: Any = SimpleNamespace(operands=operands, refresh=lambda: None)
+        race: Race[str] = Race(trial, metric, settings.site, deadline)
         for name, plan in _plausible(plans).items():
-            # A rival that could not be timed well might win by chance.
+            # A plan that could not be timed well might win by chance.
             rounds += _LEAST_ROUNDS * plan.seconds
             timing = plan.seconds if name == PLANNED else rounds
             if race.has_time_for(timing):
@@ -148,10 +135,10 @@ def tune(
     planner: Planner, link: Linker, operands: Sequence[Any], deadline: float, progress: Progress
 ) -> None:
     """A round for which no time is left is skipped, but never the first."""
-    first = [placed.step for placed in planner.plan()[0]]
-    start, pricing = perf_counter(), planner.pricing_seconds
+    first = [laid_out.step for laid_out in planner.plan()[0]]
+    start, search = perf_counter(), planner.search_seconds
     # Half of the time goes on measuring even so, or a short budget would buy nothing.
-    allowed = max(deadline - start - _CLOSING * pricing, (deadline - start) / 2, 1e-9)
+    allowed = max(deadline - start - _SEARCHES_AFTER * search, (deadline - start) / 2, 1e-9)
     seen: set[RecordKey] = set()
 
     def tuned(steps: Iterable[Step], until: float) -> bool:
@@ -164,21 +151,19 @@ def tune(
             lambda done: progress(min(until, since + done * (until - since))),
         )
 
-    def racing(done: float) -> None:
-        progress(_FINALISTS + done * (1 - _FINALISTS))
-
-    if pricing > (1 - _FIRST_PLAN) * allowed:  # rivals could not even be priced
+    if search > (1 - _FIRST_PLAN) * allowed:  # there is no time to search for other plans
         tuned(first, 1)
     else:
         tuned(first, _FIRST_PLAN)
-        plans = rivals(planner)
+        plans = alternative_plans(planner)
         # The model knows nothing of a user's kernel, which may be for any one layout.
         registry = planner.settings.registry
         users = any(registry.has_user_kernels(step.op.name) for step in planner.steps)
-        contenders = _plausible(plans, inf if users else _PLAUSIBLE_WITHIN).values()
-        if tuned((step for plan in contenders for step in steps_of(planner, plan)), _RIVALS):
-            plans = rivals(planner)
+        plausible = _plausible(plans, inf if users else _PLAUSIBLE_WITHIN).values()
+        if tuned((step for plan in plausible for step in steps_of(planner, plan)), _ALTERNATIVES):
+            plans = alternative_plans(planner)
             for plan in _plausible(plans).values():  # all that will race, the planned one first
                 tuned(steps_of(planner, plan), _FINALISTS)
-        _race(planner, plans, link, operands, start + allowed, racing)
+        end, rest = start + allowed, 1 - _FINALISTS
+        _race(planner, plans, link, operands, end, lambda done: progress(_FINALISTS + done * rest))
     record_files.reconsider()

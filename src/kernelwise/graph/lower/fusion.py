@@ -15,19 +15,8 @@ from kernelwise.core import settings
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.core.traversal import in_order
-from kernelwise.graph.ir.nodes import (
-    Call,
-    Concatenate,
-    Constant,
-    Copy,
-    Input,
-    LaterResult,
-    Map,
-    Node,
-    Operation,
-    Reindex,
-    Reinterpret,
-)
+from kernelwise.graph.ir import nodes as ir
+from kernelwise.graph.ir.nodes import Node
 from kernelwise.graph.lower.eager_order import eager_orders
 from kernelwise.graph.lower.fuse_epilogues import can_be_prologue, fuse_epilogues, must_run_alone
 from kernelwise.graph.lower.readers import readers_of
@@ -52,16 +41,16 @@ class LazyValue(NamedTuple):
 
     expr: Expr
     views: tuple[View, ...]
-    origins: tuple[Operation, ...] = ()  # the named nodes that it covers
+    origins: tuple[ir.Operation, ...] = ()  # the named nodes that it covers
 
     @staticmethod
     def of(view: View) -> LazyValue:
         return LazyValue(Expr.input(0, view.dtype), (view,))
 
 
-def _apply_map(node: Map, args: Sequence[LazyValue]) -> LazyValue:
+def _apply_map(node: ir.Map, args: Sequence[LazyValue]) -> LazyValue:
     views: dict[View, int] = {}
-    exprs, origins = [], list[Operation]()
+    exprs, origins = [], list[ir.Operation]()
     for arg in args:
         numbers = [views.setdefault(view.broadcast(node.shape), len(views)) for view in arg.views]
         exprs.append(arg.expr.renumbered(numbers))
@@ -107,11 +96,11 @@ class Lowering:
         self._result_buffers = dict(zip(results, self.results, strict=True))
         self._readers = readers_of(nodes, results)
         self._concatenations: dict[Node, View] = {}
-        self._later_results = {(n.args[0], n.index): n for n in nodes if isinstance(n, LaterResult)}
+        self._later_results = {(n.args[0], n.index): n for n in nodes if type(n) is ir.LaterResult}
         self._written_parts: set[tuple[Node, int]] = set()
         # The layout planner takes a buffer to be complete before anything reads it.
         self._reads_parts = not settings.current().layout_hints and not any(
-            isinstance(node, Call) and node.op.takes_layout for node in nodes
+            isinstance(node, ir.Call) and node.op.takes_layout for node in nodes
         )
         for node in nodes:
             self._values[node] = self._lower(node)
@@ -130,11 +119,8 @@ class Lowering:
         value = self._values[shared]
         if self._is_reduced_broadcast(shared, value):
             return False
-        if (
-            _follows_a_step(value)
-            or shared in self._result_buffers
-            or shared in self._readers.parts
-        ):
+        has_a_place = shared in self._result_buffers or shared in self._readers.parts
+        if has_a_place or _follows_a_step(value):
             return True
         return prod(shared.shape) > 1 and instruction_count(value.expr) > _CHEAP_INSTRUCTIONS
 
@@ -145,7 +131,11 @@ class Lowering:
         result = self._result_buffers.get(node)
         if result is not None and (order is not None or result.operand.contiguous):
             return result.whole
-        if order is None and isinstance(node, Map) and (part := self._place_in_concatenation(node)):
+        if (
+            order is None
+            and isinstance(node, ir.Map)
+            and (part := self._place_in_concatenation(node))
+        ):
             return part
         return new_buffer("temporary", node.dtype, node.shape, order).whole
 
@@ -170,7 +160,7 @@ class Lowering:
         value = self._values[node]
         if value.expr.op == "input":
             view: View = value.views[value.expr.value]
-            contiguous |= self._keep_copies and isinstance(node, Copy)
+            contiguous |= self._keep_copies and isinstance(node, ir.Copy)
             # A Python float lives in a cell, which only sweeps can read as an array.
             if view.buffer.operand.scalar is None and (not contiguous or view.operand.contiguous):
                 return view
@@ -181,28 +171,28 @@ class Lowering:
 
     def _lower(self, node: Node) -> LazyValue:
         match node:
-            case Input():
+            case ir.Input():
                 return LazyValue.of(self._inputs[node.index].whole)
-            case Constant():
+            case ir.Constant():
                 return LazyValue.of(constant_buffer(node.array).whole)
-            case Map():
+            case ir.Map():
                 return self._lower_map(node)
-            case Reindex():
+            case ir.Reindex():
                 return self._lower_reindex(node)
-            case Reinterpret():
+            case ir.Reinterpret():
                 view = self._materialise(node.args[0], contiguous=True)
                 strides = Operand(node.dtype, node.shape).strides
                 return LazyValue.of(View(view.buffer, view.offset, node.dtype, node.shape, strides))
-            case Copy():
+            case ir.Copy():
                 value = self._values[node.args[0]]
                 return value._replace(origins=(*value.origins, node))
-            case Concatenate():
+            case ir.Concatenate():
                 return self._lower_concatenate(node)
-            case Call():
+            case ir.Call():
                 return self._lower_as_arithmetic(node) or self._lower_call(node)
         return self._values[node]  # a later result, which its call has written
 
-    def _lower_map(self, node: Map) -> LazyValue:
+    def _lower_map(self, node: ir.Map) -> LazyValue:
         value = _apply_map(node, [self._values[arg] for arg in node.args])
         views, instructions = len(value.views), instruction_count(value.expr)
         if (views <= _MAX_VIEWS and instructions <= _MAX_INSTRUCTIONS) or (
@@ -213,7 +203,7 @@ class Lowering:
             return value
         return _apply_map(node, [LazyValue.of(self._materialise(arg)) for arg in node.args])
 
-    def _lower_reindex(self, node: Reindex) -> LazyValue:
+    def _lower_reindex(self, node: ir.Reindex) -> LazyValue:
         value = self._values[node.args[0]]
         views = tuple(filter(None, (view.reindex(node) for view in value.views)))
         if len(views) == len(value.views):
@@ -222,7 +212,7 @@ class Lowering:
         assert view is not None
         return LazyValue.of(view)
 
-    def _lower_concatenate(self, node: Concatenate) -> LazyValue:
+    def _lower_concatenate(self, node: ir.Concatenate) -> LazyValue:
         whole, start = self._concatenation(node), 0
         for number, arg in enumerate(node.args):
             value = self._values[arg]
@@ -232,25 +222,22 @@ class Lowering:
             start += arg.shape[node.axis]
         return LazyValue.of(whole)
 
-    def _lower_call(self, node: Call) -> LazyValue:
+    def _lower_call(self, node: ir.Call) -> LazyValue:
         outputs, first = [self._place_for(node, self._orders[node])], self._values[node.args[0]]
         for index, output in enumerate(node.problem.later_outputs, start=1):
             # A result that nothing reads has no node, but the kernel still writes it.
             later = self._later_results.get((node, index)) or Node(output.shape, output.dtype, ())
             outputs.append(self._place_for(later, None))
             self._values[later] = LazyValue.of(outputs[-1])
-        if (
-            first.expr.op != "input"
-            and self._is_reduced_broadcast(node.args[0], first)
-            and can_be_prologue(first.expr, node.op)
-        ):
+        reduced = first.expr.op != "input" and self._is_reduced_broadcast(node.args[0], first)
+        if reduced and can_be_prologue(first.expr, node.op):
             step = Step(first.views, tuple(outputs), (node, *first.origins), prologue=first.expr)
         else:
             step = Step(tuple(map(self._materialise, node.args)), tuple(outputs), (node,))
         self.steps.append(step)
         return LazyValue.of(outputs[0])
 
-    def _lower_as_arithmetic(self, call: Call) -> LazyValue | None:
+    def _lower_as_arithmetic(self, call: ir.Call) -> LazyValue | None:
         """A per-channel scale that follows another step can join that step's epilogue or sweep."""
         follows = any(view.buffer.role == "temporary" for view in self._values[call.args[0]].views)
         node = as_arithmetic(call) if follows and not must_run_alone(call.op) else None

@@ -7,7 +7,7 @@ import numpy as np
 
 from kernelwise.core.arrays.devices import Device
 from kernelwise.core.arrays.dtypes import uint8
-from kernelwise.core.kernels.plan import STATUS, Launch, Place, Plan, array_spec, workspace_spec
+from kernelwise.core.kernels.plan import STATUS, Place, Plan, array_spec, workspace_spec
 from kernelwise.graph.lower import arena
 from kernelwise.graph.lower.steps import Step
 from kernelwise.graph.lower.views import Buffer, View, constant_buffer, new_buffer
@@ -30,9 +30,8 @@ def link(
 ) -> Callable[..., Any]:
     """The program takes the inputs, then `out` if there is one."""
     # A plan's extras become buffers like any other, which its step alone uses.
-    operands = [
-        (*step.views, *map(_extra, plan.extras)) for step, plan in zip(steps, plans, strict=True)
-    ]
+    extras = [map(_extra, plan.extras) for plan in plans]
+    operands = [(*step.views, *own) for step, own in zip(steps, extras, strict=True)]
     buffers = [[view.buffer for view in views] for views in operands]
     constants = list(dict.fromkeys(b for own in buffers for b in own if b.role == "constant"))
     offsets, arena_bytes = arena.place(buffers)
@@ -50,19 +49,12 @@ def link(
         start = offsets.get(buffer, 0) + view.offset + offset
         return (slot, start, (view.dtype, view.shape, view.strides)) if as_array else (slot, start)
 
-    def relocated(launch: Launch, views: Sequence[View]) -> Launch:
-        as_arrays = callable(launch.function)
-        places = [
-            old if old == STATUS else place(views[old[0]], old[1], as_arrays)
-            for old in launch.places
-        ]
-        return launch._replace(places=tuple(places))
-
-    launches = [
-        relocated(launch, views)
-        for views, plan in zip(operands, plans, strict=True)
-        for launch in plan.launches
-    ]
+    launches = []
+    for views, plan in zip(operands, plans, strict=True):
+        for launch in plan.launches:
+            as_arrays, old = callable(launch.function), launch.places
+            places = [p if p == STATUS else place(views[p[0]], p[1], as_arrays) for p in old]
+            launches.append(launch._replace(places=tuple(places)))
     returned: Any = tuple(slots[buffer] for buffer in results)
     return site.program(
         input_count + has_out,
