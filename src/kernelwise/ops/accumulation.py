@@ -14,6 +14,7 @@ from kernelwise.core.errors import DTypeError
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops import promotion
 from kernelwise.ops.definition import Op, Profile, coarsest, require_out_shape
+from kernelwise.ops.epilogue import Epilogue
 from kernelwise.ops.terms import Opaque, Uncovered
 
 
@@ -29,7 +30,7 @@ def common_dtype(inputs: Sequence[Operand]) -> np.dtype:
 
 
 def float_dtype(op: str, inputs: Sequence[Operand]) -> np.dtype:
-    """For the network ops. Integers alone give float64, as they do in a mean."""
+    """The dtype of a neural-network op. Integers alone give float64, as they do in a mean."""
     dtype = common_dtype(inputs)
     if dtype.kind == "c":
         raise DTypeError(f"{op}: not defined for {dtype}")
@@ -37,7 +38,7 @@ def float_dtype(op: str, inputs: Sequence[Operand]) -> np.dtype:
 
 
 def widened(value: Any, dtype: np.dtype) -> np.ndarray:
-    """In the op's dtype, then in the widest of its kind: what references compute in."""
+    """Cast to the op's dtype, then to the widest of its kind, in which references compute."""
     array = np.asarray(value).astype(dtype, copy=False)
     if not dtypes.is_inexact(dtype):
         return array
@@ -45,34 +46,27 @@ def widened(value: Any, dtype: np.dtype) -> np.ndarray:
 
 
 class AccumulatingOp(Op):
-    """A subclass gives the result's shape, and a `detail` that has the `dtype` it computes in."""
+    """Its `detail` has a `dtype` and an `epilogue`, or is None for a user's dtype."""
 
     @abstractmethod
-    def describe(self, problem: Problem, out: Operand | None) -> None:
-        """Check the call, and set the problem's `output` and then its `detail`.
+    def set_output_and_detail(self, problem: Problem, out: Operand | None) -> None:
+        """Check the call too. It may raise `Opaque` once it has called `set_output_shape`."""
 
-        `place` sets the output. `Opaque` may be raised once the shape has been checked.
-        """
+    @abstractmethod
+    def before_epilogue(self, problem: Problem, inputs: Sequence[Any]) -> Any:
+        """The reference's result before its epilogue, and so before it is rounded."""
 
     @abstractmethod
     def magnitude(self, problem: Problem, inputs: Sequence[Any]) -> Any:
         """The bound on each element's error, in units of the accumulator's eps."""
 
-    def problem(
-        self,
-        names: tuple[str, ...],
-        inputs: tuple[Operand, ...],
-        options: Mapping[str, Any],
-        out: Operand | None,
-    ) -> Problem:
-        problem = Problem(self.name, names, inputs, inputs[0], options)
+    def describe(self, problem: Problem, out: Operand | None) -> None:
         try:
-            self.describe(problem, out)
+            self.set_output_and_detail(problem, out)
         except Opaque as opaque:
             problem.output = out or Operand(opaque.dtype, problem.output.shape)
-        return problem
 
-    def place(self, problem: Problem, shape: Shape, out: Operand | None) -> None:
+    def set_output_shape(self, problem: Problem, shape: Shape, out: Operand | None) -> None:
         """Fix the result's shape; its dtype follows once the inputs' are known to be built in."""
         if out is not None:
             require_out_shape(self.name, shape, out)
@@ -80,6 +74,12 @@ class AccumulatingOp(Op):
 
     def has_reference(self, problem: Problem) -> bool:
         return problem.detail is not None
+
+    def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
+        epilogue: Epilogue = problem.detail.epilogue
+        with np.errstate(all="ignore"):
+            sums = np.asarray(self.before_epilogue(problem, inputs))
+            return epilogue.apply(sums, inputs, problem.output.shape)
 
     def allowed_error(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
         dtype = problem.detail.dtype
@@ -114,4 +114,4 @@ class AccumulatingOp(Op):
         }
         problem = self.problem(tuple(given), tuple(map(Operand.of, arrays)), options, None)
         result = np.asarray(self.reference(problem, arrays), order="C")
-        return self.deliver_unstretched(result, arguments["out"])
+        return self.store_same_shape(result, arguments["out"])

@@ -53,7 +53,7 @@ class Reblocking(NamedTuple):
         )
 
     def pieces(self, x: Operand, output: Operand) -> Iterator[Piece]:
-        """A run of channels within one block of each side is a sweep, over all periods at once."""
+        """One sweep for each run of channels that stays within a block of x and of the output."""
         others = self.target.axes.replace("C", "")
         sides = [_Side.of(self.source, x, others), _Side.of(self.target, output, others)]
         extents = tuple(x.shape[self.source.axes.index(letter)] for letter in others)
@@ -61,22 +61,15 @@ class Reblocking(NamedTuple):
         period = lcm(*blocks)
         periods, rest = divmod(self.channels, period)
         for first, count, length in ((0, periods, period), (periods * period, 1, rest)):
-            cuts = (
-                sorted({length, *(cut for block in blocks for cut in range(0, length, block))})
-                if count
-                else []
-            )
-            for start, stop in pairwise(cuts):
+            cuts = {length, *(cut for block in blocks for cut in range(0, length, block))}
+            for start, stop in pairwise(sorted(cuts) if count else ()):
                 strides = tuple((*side.others, side.offset(period), side.step) for side in sides)
                 sweep = Sweep(self.expr, (*extents, count, stop - start), strides)
                 yield Piece(sweep, tuple(side.offset(first + start) for side in sides))
         if padding := -self.channels % (self.target.block or 1):
             written, zero = sides[1], Expr.constant(0, dtypes.uint8)
-            sweep = Sweep(
-                zero,
-                (*extents, padding, output.dtype.itemsize),
-                ((*written.others, written.step, 1),),
-            )
+            shape = (*extents, padding, output.dtype.itemsize)
+            sweep = Sweep(zero, shape, ((*written.others, written.step, 1),))
             yield Piece(sweep, (written.offset(self.channels),))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 from math import prod
 from typing import Any, NamedTuple
@@ -10,18 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelwise.core.arrays import shapes
+from kernelwise.core.arrays.shapes import Shape
 from kernelwise.core.errors import ArgumentError, ShapeError
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops import windows
 from kernelwise.ops.accumulation import float_dtype
-from kernelwise.ops.definition import AxisRoles, Profile, Sample, WeightScaler
+from kernelwise.ops.definition import AxisRoles, Options, Profile, Sample, WeightScaler
 from kernelwise.ops.epilogue import Epilogue
 from kernelwise.ops.products import SumOfProducts, bias_epilogue, scale_first_axis
 from kernelwise.ops.windows import Roles, Slide, spatial
 
 
 class Convolution(NamedTuple):
-    """If `transposed`, each slide is read backwards: input `i` adds to outputs through the taps."""
+    """If `transposed`, a slide's input and output swap: input `i` adds to an output per tap."""
 
     dtype: np.dtype
     roles: Roles
@@ -41,8 +42,8 @@ class Convolution(NamedTuple):
         )
 
 
-def result_roles(problem: Problem) -> Roles:
-    roles: Roles = problem.detail.roles
+def result_roles(problem: Problem[Convolution]) -> Roles:
+    roles = problem.detail.roles
     return roles._replace(block=problem.output.shape[-1]) if roles.block else roles
 
 
@@ -53,14 +54,12 @@ class Conv(SumOfProducts):
     takes_layout = True
     transposed = False
 
-    def slides(
-        self, extents: list[int], window: tuple[int, ...], options: Any
-    ) -> tuple[Slide, ...]:
+    def slides(self, extents: list[int], window: Shape, options: Options) -> tuple[Slide, ...]:
         return windows.slides(
             self.name, extents, window, options["stride"], options["dilation"], options["padding"]
         )
 
-    def describe(self, problem: Problem, out: Operand | None) -> None:
+    def set_output_and_detail(self, problem: Problem[Convolution], out: Operand | None) -> None:
         (x, weight), options, op = problem.inputs[:2], problem.options, self.name
         if not 3 <= weight.ndim <= 5 or 0 in weight.shape[2:]:
             raise ShapeError(
@@ -89,7 +88,9 @@ class Conv(SumOfProducts):
         problem.layout = roles.layout
         # Only the planner gives the result another block than x has.
         written = roles._replace(block=options.get("result_block", roles.block))
-        self.place(problem, written.shape(batch, outputs * groups, [s.out for s in geometry]), out)
+        self.set_output_shape(
+            problem, written.shape(batch, outputs * groups, [s.out for s in geometry]), out
+        )
         dtype = float_dtype(op, problem.inputs)
         problem.output = out or Operand(dtype, problem.output.shape)
         epilogue = bias_epilogue(op, problem, dtype, outputs * groups, written.per_channel(1))
@@ -97,7 +98,7 @@ class Conv(SumOfProducts):
             dtype, roles, geometry, groups, inputs, outputs, self.transposed, epilogue.into(op, out)
         )
 
-    def axis_roles(self, problem: Problem) -> AxisRoles:
+    def axis_roles(self, problem: Problem[Convolution]) -> AxisRoles:
         return AxisRoles(problem.layout, new_channels=True)
 
     def epilogue_lanes(self, problem: Problem[Convolution]) -> float:
@@ -106,7 +107,7 @@ class Conv(SumOfProducts):
 
     def with_padding(
         self, problem: Problem[Convolution], axis: int, before: int, after: int
-    ) -> Mapping[str, Any] | None:
+    ) -> Options | None:
         detail = problem.detail
         if self.transposed or not detail or axis not in detail.roles.spatial:
             return None
@@ -127,13 +128,13 @@ class Conv(SumOfProducts):
             weight, factors.reshape(detail.groups, detail.outputs).repeat(detail.inputs, axis=0)
         )
 
-    def profile(self, problem: Problem) -> Profile:
+    def profile(self, problem: Problem[Convolution]) -> Profile:
         """Channel counts decide which tiles fit, so they count exactly."""
         pattern, _ = super().profile(problem)
         return Profile((*pattern, problem.inputs[1].shape), problem.inputs[0].shape)
 
-    def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
-        detail: Convolution = problem.detail
+    def reference(self, problem: Problem[Convolution], inputs: Sequence[Any]) -> np.ndarray:
+        detail = problem.detail
         if detail.groups * detail.outputs == result_roles(problem).channels(problem.output.shape):
             return super().reference(problem, inputs)
         # The bias stops short of the last block's padding, so this is done channels first.
@@ -144,14 +145,12 @@ class Conv(SumOfProducts):
         call = self.problem(problem.names, tuple(map(Operand.of, plain)), options, out)
         return detail.roles.from_standard(super().reference(call, plain))
 
-    def sums(self, problem: Problem, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        detail: Convolution = problem.detail
-        standard = self.standard_sums(
-            detail, detail.roles.to_standard(a, detail.groups * detail.inputs), b
-        )
-        return result_roles(problem).from_standard(standard)
+    def sums(self, problem: Problem[Convolution], a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        detail = problem.detail
+        x = detail.roles.to_standard(a, detail.groups * detail.inputs)
+        return result_roles(problem).from_standard(self.channels_first_sums(detail, x, b))
 
-    def standard_sums(self, detail: Convolution, x: np.ndarray, b: np.ndarray) -> np.ndarray:
+    def channels_first_sums(self, detail: Convolution, x: np.ndarray, b: np.ndarray) -> np.ndarray:
         extents = [s.out for s in detail.slides]
         total = np.zeros((len(x), detail.groups, detail.outputs, prod(extents)))
         for tap, seen in windows.taps(x, detail.slides, 0):
@@ -160,18 +159,13 @@ class Conv(SumOfProducts):
         return total.reshape(len(x), detail.groups * detail.outputs, *extents)
 
     def samples(self) -> Iterator[Sample]:
-        for (extents, window, inputs, outputs, groups, options), last in product(
-            _SAMPLES, (False, True)
-        ):
-            letters = "DHW"[-len(extents) :]
-            x = (2, *extents, inputs * groups) if last else (2, inputs * groups, *extents)
+        for case, last in product(_SAMPLES, (False, True)):
+            extents, window, inputs, outputs, groups, options = case
+            x, layout = windows.sample_input(extents, inputs * groups, last)
             channels = (inputs * groups, outputs) if self.transposed else (outputs * groups, inputs)
-            given = {"x": x, "weight": (*channels, *window)} | (
-                {"bias": (outputs * groups,)} if last else {}
-            )
-            yield Sample(
-                given, options | {"groups": groups, "layout": f"N{letters}C" if last else None}
-            )
+            given = {"x": x, "weight": (*channels, *window)}
+            given |= {"bias": (outputs * groups,)} if last else {}
+            yield Sample(given, options | {"groups": groups, "layout": layout})
         for inputs, outputs, groups in ((16, 32, 1), (1, 1, 24), (3, 6, 2)):
             channels = (inputs * groups, outputs) if self.transposed else (outputs * groups, inputs)
             given = {"x": (2, -(-inputs * groups // 8), 6, 7, 8), "weight": (*channels, 3, 3)}
@@ -183,9 +177,7 @@ class ConvTranspose(Conv):
     name = "conv_transpose"
     transposed = True
 
-    def slides(
-        self, extents: list[int], window: tuple[int, ...], options: Any
-    ) -> tuple[Slide, ...]:
+    def slides(self, extents: list[int], window: Shape, options: Options) -> tuple[Slide, ...]:
         op, rank = self.name, len(extents)
         strides, dilations = (
             windows.per_axis(op, name, options[name], rank, 1) for name in ("stride", "dilation")
@@ -213,7 +205,7 @@ class ConvTranspose(Conv):
             result.append(slide._replace(out=out, before=before, after=after))
         return tuple(result)
 
-    def standard_sums(self, detail: Convolution, x: np.ndarray, b: np.ndarray) -> np.ndarray:
+    def channels_first_sums(self, detail: Convolution, x: np.ndarray, b: np.ndarray) -> np.ndarray:
         geometry = detail.slides
         grouped = x.reshape(len(x), detail.groups, detail.inputs, prod(x.shape[2:]))
         channels = detail.groups * detail.outputs
@@ -221,19 +213,14 @@ class ConvTranspose(Conv):
             (len(x), channels, *(max(s.span(s.extent), s.before + s.out) for s in geometry))
         )
         for tap in product(*(range(s.window) for s in geometry)):
-            mix = (
-                b[spatial(tap)].reshape(detail.groups, detail.inputs, detail.outputs).swapaxes(1, 2)
-            )
-            places = [
-                slice(t * s.dilation, t * s.dilation + (s.extent - 1) * s.stride + 1, s.stride)
-                for t, s in zip(tap, geometry, strict=True)
-            ]
+            mix = b[spatial(tap)].reshape(detail.groups, detail.inputs, detail.outputs).mT
+            places = [s.tap_slice(t, s.extent) for t, s in zip(tap, geometry, strict=True)]
             total[spatial(places)] += (mix @ grouped).reshape(len(x), channels, *x.shape[2:])
         return total[spatial(slice(s.before, s.before + s.out) for s in geometry)]  # type: ignore[no-any-return]
 
 
 # extents, window, input and output channels in a group, groups, options
-_SAMPLES: list[tuple[tuple[int, ...], tuple[int, ...], int, int, int, dict[str, Any]]] = [
+_SAMPLES: list[tuple[Shape, Shape, int, int, int, dict[str, Any]]] = [
     ((4,), (3,), 1, 1, 1, {}),
     ((33,), (5,), 3, 17, 2, {"dilation": 2, "padding": ((3, 1),)}),
     ((1, 1), (1, 1), 70, 9, 1, {}),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -11,54 +10,49 @@ import numpy as np
 from kernelwise.core.arrays import shapes
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.layouts import Layout
+from kernelwise.core.arrays.shapes import Shape
 from kernelwise.core.arrays.sweep import Sweep
 from kernelwise.core.errors import LayoutError
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops import terms
 from kernelwise.ops.blocked_layouts import Reblocking, channel_count
-from kernelwise.ops.definition import require_out_shape
+from kernelwise.ops.definition import Options, require_out_shape
 from kernelwise.ops.interpreter import interpret
-from kernelwise.ops.sweeps import SweepOp, movable
+from kernelwise.ops.sweeps import SweepOp, require_copyable
 from kernelwise.ops.terms import Opaque
 
 
 class Copy(SweepOp):
-    """A C-contiguous copy with its axes in another order; here, in the same."""
+    """A C-contiguous copy. Its subclasses put the axes in another order."""
 
     name = "copy"
     kind = "conversion"
     operands = ("x",)
 
-    def axes(self, shape: shapes.Shape, options: Mapping[str, Any]) -> tuple[int, ...]:
+    def axes(self, shape: Shape, options: Options) -> tuple[int, ...]:
         return tuple(range(len(shape)))
 
-    def permutes(self, x: Operand, options: Mapping[str, Any]) -> bool:
+    def permutes(self, x: Operand, options: Options) -> bool:
         """Whether `axes` says all that the call does."""
         return True
 
-    def problem(
-        self,
-        names: tuple[str, ...],
-        inputs: tuple[Operand, ...],
-        options: Mapping[str, Any],
-        out: Operand | None,
-    ) -> Problem:
-        (x,) = inputs
-        axes = self.axes(x.shape, options)
+    def describe(self, problem: Problem, out: Operand | None) -> None:
+        (x,) = problem.inputs
+        axes = self.axes(x.shape, problem.options)
         shape = tuple([x.shape[axis] for axis in axes])
-        expr = movable(Expr.input(0, x.dtype))
-        if out is None:
-            out = Operand(x.dtype, shape)
-        else:
-            require_out_shape(self.name, shape, out)
-            try:
-                expr = terms.into(self.name, expr, out.dtype)
-            except Opaque:
-                return Problem(self.name, names, inputs, out, options)
-        strides = tuple([x.strides[axis] for axis in axes])
-        return Problem(
-            self.name, names, inputs, out, options, Sweep(expr, shape, (strides, out.strides))
-        )
+        if expr := self._set_output(problem, shape, out):
+            strides = tuple([x.strides[axis] for axis in axes])
+            problem.detail = Sweep(expr, shape, (strides, problem.output.strides))
+
+    def _set_output(self, problem: Problem, shape: Shape, out: Operand | None) -> Expr | None:
+        """Returns the cast of x to the output's dtype, or None if a dtype cannot be decoded."""
+        expr = require_copyable(Expr.input(0, problem.inputs[0].dtype))
+        problem.output = out or Operand(expr.dtype, shape)
+        require_out_shape(self.name, shape, problem.output)
+        try:
+            return terms.into(self.name, expr, problem.output.dtype)
+        except Opaque:
+            return None
 
     def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
         x = np.asarray(inputs[0])
@@ -67,16 +61,16 @@ class Copy(SweepOp):
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
         x = np.asanyarray(arguments["x"])
         result = x.transpose(self.axes(x.shape, arguments)).copy(order="C")
-        return self.deliver_unstretched(result, arguments["out"])
+        return self.store_same_shape(result, arguments["out"])
 
 
 class Permute(Copy):
     name = "permute"
 
-    def axes(self, shape: shapes.Shape, options: Mapping[str, Any]) -> tuple[int, ...]:
+    def axes(self, shape: Shape, options: Options) -> tuple[int, ...]:
         return shapes.permutation(self.name, options["axes"], shape)
 
-    def sample_options(self, rank: int) -> list[Mapping[str, Any]]:
+    def sample_options(self, rank: int) -> list[Options]:
         return [{"axes": tuple(np.roll(range(rank), shift).tolist())} for shift in range(rank or 1)]
 
 
@@ -85,10 +79,10 @@ class ConvertLayout(Copy):
 
     name = "convert_layout"
 
-    def axes(self, shape: shapes.Shape, options: Mapping[str, Any]) -> tuple[int, ...]:
+    def axes(self, shape: Shape, options: Options) -> tuple[int, ...]:
         return Layout(options["source"]).permutation_to(options["target"])
 
-    def reblocking(self, x: Operand, options: Mapping[str, Any]) -> Reblocking | None:
+    def reblocking(self, x: Operand, options: Options) -> Reblocking | None:
         source, target = Layout(options["source"]), Layout(options["target"])
         source.require_rank(self.name, x.shape)
         try:
@@ -100,29 +94,16 @@ class ConvertLayout(Copy):
             return None
         return Reblocking(source, target, channels, Expr.input(0, x.dtype))
 
-    def permutes(self, x: Operand, options: Mapping[str, Any]) -> bool:
+    def permutes(self, x: Operand, options: Options) -> bool:
         return self.reblocking(x, options) is None
 
-    def problem(
-        self,
-        names: tuple[str, ...],
-        inputs: tuple[Operand, ...],
-        options: Mapping[str, Any],
-        out: Operand | None,
-    ) -> Problem:
-        (x,) = inputs
-        if (detail := self.reblocking(x, options)) is None:
-            problem = super().problem(names, inputs, options, out)
-        else:
-            shape, expr = detail.shape(x.shape), movable(detail.expr)
-            problem = Problem(self.name, names, inputs, out or Operand(x.dtype, shape), options)
-            require_out_shape(self.name, shape, problem.output)
-            with suppress(Opaque):
-                problem.detail = detail._replace(
-                    expr=terms.into(self.name, expr, problem.output.dtype)
-                )
-        problem.layout = str(Layout(options["source"]))
-        return problem
+    def describe(self, problem: Problem, out: Operand | None) -> None:
+        (x,) = problem.inputs
+        if (detail := self.reblocking(x, problem.options)) is None:
+            super().describe(problem, out)
+        elif expr := self._set_output(problem, detail.shape(x.shape), out):
+            problem.detail = detail._replace(expr=expr)
+        problem.layout = str(Layout(problem.options["source"]))
 
     def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
         if isinstance(problem.detail, Reblocking):
@@ -133,9 +114,9 @@ class ConvertLayout(Copy):
         x = np.asanyarray(arguments["x"])
         if (detail := self.reblocking(Operand.of(x), arguments)) is None:
             return super().numpy(arguments)
-        return self.deliver_unstretched(detail.in_numpy(x).copy(order="C"), arguments["out"])
+        return self.store_same_shape(detail.in_numpy(x).copy(order="C"), arguments["out"])
 
-    def sample_options(self, rank: int) -> list[Mapping[str, Any]]:
+    def sample_options(self, rank: int) -> list[Options]:
         pairs = {
             1: [("C", "C"), ("C", "C8c")],
             2: [("LC", "CL"), ("CL", "CL16c")],

@@ -15,14 +15,13 @@ from kernelwise.core.kernels.problem import UNKNOWN, Operand, Problem
 from kernelwise.core.system import digests
 from kernelwise.core.system.bounded_cache import BoundedCache
 from kernelwise.core.system.locks import cached_property
-from kernelwise.ops.definition import NoReference, Op, Profile, Work, coarsest, deliver
+from kernelwise.ops.definition import NoReference, Op, Profile, Work, coarsest, store_in_out
 
 # Kernels may sum in any order, so about three fifths of the digits must agree.
 _DIGITS_THAT_MUST_AGREE = 0.6
 
-
 FLOATS = "<floats>"
-"""Among a traced call's options: the inputs that stand for Python floats."""
+"""The option of a traced call that names the inputs which stand for Python floats."""
 
 
 class CustomOp(Op):
@@ -56,21 +55,13 @@ class CustomOp(Op):
     def code(self) -> str:  # type: ignore[override]
         return digests.digest(self.body)
 
-    def problem(
-        self,
-        names: tuple[str, ...],
-        inputs: tuple[Operand, ...],
-        options: Mapping[str, Any],
-        out: Operand | None,
-    ) -> Problem:
-        if floats := options.get(FLOATS):
-            options = {name: value for name, value in options.items() if name != FLOATS}
-            pairs = zip(names, inputs, strict=True)
-            inputs = tuple(Operand.of(1.5) if name in floats else each for name, each in pairs)
-        problem = Problem(self.name, names, inputs, out or UNKNOWN, options)
-        if isinstance(layout := options.get("layout"), str | Layout):
+    def describe(self, problem: Problem[None], out: Operand | None) -> None:
+        if floats := problem.options.get(FLOATS):
+            problem.options = {n: value for n, value in problem.options.items() if n != FLOATS}
+            pairs = zip(problem.names, problem.inputs, strict=True)
+            problem.inputs = tuple(Operand.of(1.5) if name in floats else x for name, x in pairs)
+        if isinstance(layout := problem.options.get("layout"), str | Layout):
             problem.layout = str(layout)
-        return problem
 
     def call_body(self, arguments: Mapping[str, Any]) -> Any:
         keywords = {name: arguments[name] for name in self.operands if name not in self._positional}
@@ -98,7 +89,7 @@ class CustomOp(Op):
         return sum(operand.distinct_bytes for operand in problem.inputs)
 
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
-        return deliver(self.call_body(arguments), arguments["out"])
+        return store_in_out(self.call_body(arguments), arguments["out"])
 
     def profile(self, problem: Problem) -> Profile:
         """Without the output, which may not be known, and with options that may be anything."""

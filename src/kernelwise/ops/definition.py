@@ -14,7 +14,7 @@ from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.shapes import Shape, Strides
 from kernelwise.core.errors import ShapeError
-from kernelwise.core.kernels.problem import NOTHING, Operand, Problem
+from kernelwise.core.kernels.problem import NOTHING, UNKNOWN, Operand, Problem
 
 SHORT_AXIS = 8
 EDGES = (
@@ -24,13 +24,14 @@ EDGES = (
 )
 """Extents around the sizes that tiles tend to have."""
 
-
+Names: TypeAlias = tuple[str, ...]
+Options: TypeAlias = Mapping[str, Any]
 WeightScaler: TypeAlias = Callable[[np.ndarray, np.ndarray], np.ndarray]
 """Takes a weight and a factor for each of its outputs, and gives the new weight."""
 
 
 class Work(NamedTuple):
-    """The least that any kernel must do."""
+    """The least arithmetic and memory traffic that any kernel needs."""
 
     flops: float
     bytes: float
@@ -38,7 +39,7 @@ class Work(NamedTuple):
 
 class Sample(NamedTuple):
     shapes: Mapping[str, Shape]  # by operand
-    options: Mapping[str, Any] = NOTHING
+    options: Options = NOTHING
 
 
 class NoReference(Exception):
@@ -46,14 +47,14 @@ class NoReference(Exception):
 
 
 class Profile(NamedTuple):
-    """A problem split into its kind and its size. Kernels rank alike when both are close."""
+    """A problem's pattern and its size. Kernels rank alike for problems close in both."""
 
     pattern: tuple[Hashable, ...]
     extents: tuple[int, ...]
 
     @property
     def bucket(self) -> tuple[int, ...]:
-        """Short axes of an array with several count exactly; other extents by their magnitude."""
+        """The extents rounded up to powers of two. Of several axes, the short ones stay exact."""
         exact = SHORT_AXIS if len(self.extents) > 1 else 0
         return tuple([n if n <= exact else 1 << (n - 1).bit_length() for n in self.extents])
 
@@ -91,15 +92,17 @@ class Op(ABC):
     takes_epilogue = False  # its kernels can apply an expression to the result; see `with_epilogue`
     takes_prologue = False  # its kernels can compute its one input; see `with_prologue`
 
-    @abstractmethod
     def problem(
-        self,
-        names: tuple[str, ...],
-        inputs: tuple[Operand, ...],
-        options: Mapping[str, Any],
-        out: Operand | None,
+        self, names: Names, inputs: tuple[Operand, ...], options: Options, out: Operand | None
     ) -> Problem:
         """Check a call and work out its result. Raises `Uncovered` to leave it to `numpy`."""
+        problem = Problem(self.name, names, inputs, out or UNKNOWN, options)
+        self.describe(problem, out)
+        return problem
+
+    @abstractmethod
+    def describe(self, problem: Problem, out: Operand | None) -> None:
+        """Check the call, and set the problem's `detail` and, without `out`, its `output`."""
 
     @abstractmethod
     def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
@@ -112,11 +115,11 @@ class Op(ABC):
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
         """NumPy's result, for input that no kernel covers."""
 
-    def deliver_unstretched(self, result: Any, out: Any) -> Any:
-        """For `numpy`. Only an elementwise op's result may broadcast to `out`."""
+    def store_same_shape(self, result: Any, out: Any) -> Any:
+        """As `store_in_out`, for the ops whose result may not broadcast to `out`."""
         if out is not None:
             require_out_shape(self.name, np.shape(result), out)
-        return deliver(result, out)
+        return store_in_out(result, out)
 
     @abstractmethod
     def allowed_error(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
@@ -169,7 +172,7 @@ class Op(ABC):
             (problem.names, *walks, *options), tuple([n for a in problem.inputs for n in a.shape])
         )
 
-    # What the passes over a graph ask. The defaults leave a call as it is written.
+    # The passes over a graph call these. The defaults leave a call as it is written.
 
     def axis_roles(self, problem: Problem) -> AxisRoles | None:
         return AxisRoles(problem.layout) if self.takes_layout else None
@@ -194,9 +197,7 @@ class Op(ABC):
         """The call with what kernels may prepare once. `constant(n)` is input n, if it is fixed."""
         return problem
 
-    def with_padding(
-        self, problem: Problem, axis: int, before: int, after: int
-    ) -> Mapping[str, Any] | None:
+    def with_padding(self, problem: Problem, axis: int, before: int, after: int) -> Options | None:
         """The options with which the call itself pads an axis of its input with more zeros."""
         return None
 
@@ -210,6 +211,7 @@ class Op(ABC):
 
 
 def moving_strides(operand: Operand) -> Strides:
+    """The strides, with 0 for each axis that has fewer than two elements."""
     return tuple([s if n > 1 else 0 for n, s in zip(operand.shape, operand.strides, strict=True)])
 
 
@@ -226,7 +228,7 @@ def stride_pattern(strides: Strides, itemsize: int) -> tuple[int, ...]:
 
 
 def coarsest(*given: np.dtype) -> tuple[float, float]:
-    """The largest epsilon and the largest least normal number, of the dtypes that have them."""
+    """The epsilon and the smallest normal number, each the largest among the inexact dtypes."""
     formats = [dtypes.finfo(dtypes.native(d)) for d in given if dtypes.is_inexact(d)]
     return max(float(f.eps) for f in formats), max(float(f.smallest_normal) for f in formats)
 
@@ -236,8 +238,8 @@ def require_out_shape(op: str, shape: Shape, out: Operand) -> None:
         raise ShapeError(f"{op}: the result has shape {shape} but out has shape {out.shape}")
 
 
-def deliver(result: Any, out: Any) -> Any:
-    """NumPy's result, in `out` if there is one."""
+def store_in_out(result: Any, out: Any) -> Any:
+    """Copy NumPy's result into `out` and return that, or return the result if there is none."""
     if out is None:
         return result
     if isinstance(out, np.ma.MaskedArray):

@@ -29,6 +29,8 @@ class Row:
     reference: Callable[..., Any] | None = None  # where `numpy` does not keep our promises
     real_only: bool = False
     ties: bool = False  # it picks one of two equal values, so a zero may have either sign
+    operands: tuple[str, ...] = ()  # its public function's parameters; naming them makes it an op
+    kind: str = "elementwise"  # the op's kind, which layout hints may name
 
 
 def _ufunc(ufunc: np.ufunc, formula: Callable[..., Any], **facts: Any) -> Row:
@@ -39,7 +41,7 @@ def _operator(ufunc: np.ufunc, python: Callable[..., Any], **facts: Any) -> Row:
     return _ufunc(ufunc, lambda m, *values: python(*values), **facts)
 
 
-def _activation(name: str, formula: Callable[..., Any], instructions: float, **facts: Any) -> Row:
+def _real(name: str, formula: Callable[..., Any], instructions: float, **facts: Any) -> Row:
     numpy = getattr(forms, name)
     return Row(name, formula, numpy, promotion.like(np.exp), instructions, real_only=True, **facts)
 
@@ -49,35 +51,43 @@ def _gelu_tanh(m: Any, x: Any) -> Any:
     return x * m.sigmoid(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
 
 
+_BINARY: dict[str, Any] = {"operands": ("a", "b")}
+_UNARY: dict[str, Any] = {"operands": ("x",)}
+_ACTIVATION: dict[str, Any] = _UNARY | {"kind": "activation"}
+
 # fmt: off
 _ROWS = [
-    _ufunc(np.add, lambda m, a, b: m.add(a, b)),
-    _ufunc(np.multiply, lambda m, a, b: m.multiply(a, b)),
-    _operator(np.subtract, operator.sub),
-    _operator(np.divide, operator.truediv, instructions=8),
-    _operator(np.negative, operator.neg),
-    _operator(np.absolute, operator.abs, name="abs"),
+    _ufunc(np.add, lambda m, a, b: m.add(a, b), **_BINARY),
+    _operator(np.subtract, operator.sub, **_BINARY),
+    _ufunc(np.multiply, lambda m, a, b: m.multiply(a, b), **_BINARY),
+    _operator(np.divide, operator.truediv, instructions=8, **_BINARY),
+    _ufunc(np.power, lambda m, a, b: m.power(a, b), instructions=80, ulps=4, reference=forms.power,
+           **_BINARY),
     _ufunc(np.minimum, lambda m, a, b: m.minimum(a, b), instructions=3, reference=forms.minimum,
-           ties=True),
+           ties=True, **_BINARY),
     _ufunc(np.maximum, lambda m, a, b: m.maximum(a, b), instructions=3, reference=forms.maximum,
-           ties=True),
-    _ufunc(np.sqrt, lambda m, x: m.sqrt(x), instructions=10),
-    _ufunc(np.floor, lambda m, x: m.floor(x)),
-    _ufunc(np.rint, lambda m, x: m.rint(x)),
-    _ufunc(np.power, lambda m, a, b: m.power(a, b), instructions=80, ulps=4, reference=forms.power),
+           ties=True, **_BINARY),
+    _operator(np.negative, operator.neg, **_UNARY),
+    _operator(np.absolute, operator.abs, name="abs", **_UNARY),
+    _ufunc(np.sqrt, lambda m, x: m.sqrt(x), instructions=10, **_UNARY),
+    _ufunc(np.exp, lambda m, x: m.exp(x), instructions=22, ulps=4, **_UNARY),
+    _ufunc(np.log, lambda m, x: m.log(x), instructions=32, ulps=4, **_UNARY),
+    _real("erf", lambda m, x: m.erf(x), 48, ulps=4, **_UNARY),
+    _ufunc(np.floor, lambda m, x: m.floor(x), **_UNARY),
+    _ufunc(np.rint, lambda m, x: m.rint(x), **_UNARY),
+    _ufunc(np.tanh, lambda m, x: m.tanh(x), instructions=28, ulps=4, **_ACTIVATION),
+    Row("relu", lambda m, x: m.relu(x), forms.relu, promotion.common, real_only=True, ties=True,
+        **_ACTIVATION),
+    _real("sigmoid", lambda m, x: m.sigmoid(x), 32, ulps=4, **_ACTIVATION),
+    _real("silu", lambda m, x: x * m.sigmoid(x), 33, ulps=8, floor=2**-10, **_ACTIVATION),
+    _real("hardswish", lambda m, x: x * (m.clamp(x + 3, 0, 6) * (1 / 6)), 5, ulps=4, **_ACTIVATION),
+    # The ops of these have classes of their own in `elementwise`.
+    _real("gelu", lambda m, x: x * m.normal_cdf(x), 30, ulps=16, floor=2**-10),
+    _real("gelu_tanh", _gelu_tanh, 38, ulps=16, floor=1),
+    Row("where", lambda m, c, a, b: m.where(c, a, b), np.where, promotion.selection),
+    # `power` becomes this for floats when its exponent is a scalar.
     _ufunc(np.power, lambda m, a, b: m.power_by_scalar(a, b), name="power_by_scalar",
            instructions=20, ulps=4, reference=forms.power),
-    _ufunc(np.exp, lambda m, x: m.exp(x), instructions=22, ulps=4),
-    _ufunc(np.log, lambda m, x: m.log(x), instructions=32, ulps=4),
-    _ufunc(np.tanh, lambda m, x: m.tanh(x), instructions=28, ulps=4),
-    _activation("erf", lambda m, x: m.erf(x), 48, ulps=4),
-    _activation("sigmoid", lambda m, x: m.sigmoid(x), 32, ulps=4),
-    _activation("silu", lambda m, x: x * m.sigmoid(x), 33, ulps=8, floor=2**-10),
-    _activation("gelu", lambda m, x: x * m.normal_cdf(x), 30, ulps=16, floor=2**-10),
-    _activation("gelu_tanh", _gelu_tanh, 38, ulps=16, floor=1),
-    _activation("hardswish", lambda m, x: x * (m.clamp(x + 3, 0, 6) * (1 / 6)), 5, ulps=4),
-    Row("relu", lambda m, x: m.relu(x), forms.relu, promotion.common, real_only=True, ties=True),
-    Row("where", lambda m, c, a, b: m.where(c, a, b), np.where, promotion.selection),
     # These have no function of their own: they are Python's operators inside `jit`.
     _ufunc(np.floor_divide, lambda m, a, b: m.floor_divmod(a, b)[0], instructions=100),
     _ufunc(np.remainder, lambda m, a, b: m.floor_divmod(a, b)[1], instructions=100),

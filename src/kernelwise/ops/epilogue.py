@@ -35,11 +35,8 @@ class Epilogue(NamedTuple):
         accumulator: np.dtype, dtype: np.dtype, index: int, bias: np.dtype, strides: Strides
     ) -> Epilogue:
         """The bias is added before the sum is rounded."""
-        total = Expr(
-            "add",
-            accumulator,
-            (Expr.input(0, accumulator), Expr.input(1, bias).cast(dtype).cast(accumulator)),
-        )
+        addend = Expr.input(1, bias).cast(dtype).cast(accumulator)
+        total = Expr("add", accumulator, (Expr.input(0, accumulator), addend))
         return Epilogue(total.cast(dtype), accumulator, ((index, strides),))
 
     def followed_by(
@@ -56,7 +53,7 @@ class Epilogue(NamedTuple):
         return self if out is None else self._replace(expr=terms.into(op, self.expr, out.dtype))
 
     def apply(self, sums: np.ndarray, inputs: Sequence[Any], shape: Shape) -> np.ndarray:
-        """With NumPy. The inputs must have the strides that the problem states."""
+        """Apply it with NumPy. The inputs must have the strides that the problem states."""
         views = [
             as_strided(np.asarray(inputs[index]), shape, strides)
             for index, strides in self.operands
@@ -66,6 +63,5 @@ class Epilogue(NamedTuple):
 
 def accumulator_for(dtype: np.dtype) -> np.dtype:
     """Narrow floats sum in float32. Integers wrap, so any wider one gives the same low bits."""
-    return (
-        dtypes.int32 if dtype.kind in "biu" and dtype.itemsize < 4 else dtypes.working_dtype(dtype)
-    )
+    narrow_integer = dtype.kind in "biu" and dtype.itemsize < 4
+    return dtypes.int32 if narrow_integer else dtypes.working_dtype(dtype)

@@ -15,16 +15,16 @@ from kernelwise.ops.definition import (
     Op,
     Sample,
     Work,
-    deliver,
     moving_strides,
     require_out_shape,
+    store_in_out,
 )
 
 OUT_OF_BOUNDS = "gather: an index is out of bounds"
 
 
 class Gather(Op):
-    """A negative index is an error, and one past the end picks the last slice.
+    """Its `detail` is the axis. A negative index is an error; one too large picks the last slice.
 
     So the tuner's made-up indices suit every array. A caller marks a bad index by making it
     negative, in the sweep that also turns indices from the end into plain ones.
@@ -35,14 +35,8 @@ class Gather(Op):
     operands = ("x", "indices")
     same_bits = True
 
-    def problem(
-        self,
-        names: tuple[str, ...],
-        inputs: tuple[Operand, ...],
-        options: Mapping[str, Any],
-        out: Operand | None,
-    ) -> Problem:
-        x, indices = inputs
+    def describe(self, problem: Problem[int], out: Operand | None) -> None:
+        (x, indices), options = problem.inputs, problem.options
         (axis,) = shapes.normalise_axes(self.name, "axis", options["axis"], x.ndim)
         if indices.dtype not in dtypes.INTEGERS:
             raise DTypeError(f"gather: indices must be integers, not {indices.dtype}")
@@ -55,22 +49,25 @@ class Gather(Op):
             order = shapes.kept_order([moving_strides(x)])
             out = Operand(x.dtype, shape, shapes.dense_strides(shape, x.dtype.itemsize, order))
         require_out_shape(self.name, shape, out)
-        return Problem(self.name, names, inputs, out, options, axis)
+        problem.output, problem.detail = out, axis
 
-    def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
-        return self.numpy({"x": inputs[0], "indices": inputs[1], "axis": problem.detail})
+    def reference(self, problem: Problem[int], inputs: Sequence[Any]) -> np.ndarray:
+        x, indices = inputs
+        return np.asarray(self.numpy({"x": x, "indices": indices, "axis": problem.detail}))
 
-    def numpy(self, arguments: Mapping[str, Any]) -> np.ndarray:
+    def numpy(self, arguments: Mapping[str, Any]) -> Any:
         x, indices, axis = (arguments[name] for name in ("x", "indices", "axis"))
         if (indices < 0).any():
             raise ArgumentError(OUT_OF_BOUNDS)
         within = np.minimum(indices.astype(np.uint64), max(0, x.shape[axis] - 1)).astype(np.intp)
-        return deliver(np.take(x, within, axis), arguments.get("out"))  # type: ignore[no-any-return]
+        return store_in_out(np.take(x, within, axis), arguments.get("out"))
 
-    def allowed_error(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
+    def allowed_error(
+        self, problem: Problem[int], inputs: Sequence[Any], expected: np.ndarray
+    ) -> Any:
         return 0
 
-    def work(self, problem: Problem) -> Work:
+    def work(self, problem: Problem[int]) -> Work:
         return Work(problem.output.size, 2 * problem.output.nbytes + problem.inputs[1].nbytes)
 
     def samples(self) -> Iterator[Sample]:

@@ -21,6 +21,8 @@ from kernelwise.ops.epilogue import Epilogue
 from kernelwise.ops.reductions import RUN, along_axis_option
 from kernelwise.ops.windows import Roles
 
+Computed = tuple[np.ndarray, Any]  # a result in float64, and its `magnitude`
+
 
 class Normalisation(NamedTuple):
     """The other inputs vary along `axes`, and `strides` reads each input over the shape of x."""
@@ -37,19 +39,17 @@ class Normalise(AccumulatingOp):
     kind = "normalization"
     flops_per_element = 8
 
-    def roles(self, problem: Problem) -> Roles | None:
+    def roles(self, problem: Problem[Normalisation]) -> Roles | None:
         return None
 
-    def axis_roles(self, problem: Problem) -> AxisRoles:
+    def axis_roles(self, problem: Problem[Normalisation]) -> AxisRoles:
         return AxisRoles(problem.layout) if self.takes_layout else along_axis_option(problem)
 
     @abstractmethod
-    def compute(
-        self, detail: Normalisation, x: np.ndarray, **others: np.ndarray
-    ) -> tuple[np.ndarray, Any]:
-        """In float64: the result, and its `magnitude`."""
+    def compute(self, detail: Normalisation, x: np.ndarray, **others: np.ndarray) -> Computed:
+        """`others` are the inputs after x, by name, shaped to broadcast against it."""
 
-    def describe(self, problem: Problem, out: Operand | None) -> None:
+    def set_output_and_detail(self, problem: Problem[Normalisation], out: Operand | None) -> None:
         (x, *others), roles, op = problem.inputs, self.roles(problem), self.name
         if roles is None:
             axes = shapes.normalise_axes(op, "axis", problem.options["axis"], x.ndim)
@@ -69,19 +69,18 @@ class Normalise(AccumulatingOp):
         eps = problem.options.get("eps", 0)
         if not isinstance(eps, Real) or not 0 <= float(eps) < math.inf:
             raise ArgumentError(f"{op}: eps must be a finite number of at least 0, not {eps!r}")
-        self.place(problem, x.shape, out)
+        self.set_output_shape(problem, x.shape, out)
         dtype, own = float_dtype(op, problem.inputs), dtypes.native(x.dtype)
         if dtype == dtypes.float32 and dtypes.is_narrow_float(own):
             dtype = own  # as in PyTorch, float32 parameters do not widen x
         order = None if problem.layout else shapes.kept_order([moving_strides(x)])
-        problem.output = out or Operand(
-            dtype, x.shape, shapes.dense_strides(x.shape, dtype.itemsize, order)
-        )
+        dense = shapes.dense_strides(x.shape, dtype.itemsize, order)
+        problem.output = out or Operand(dtype, x.shape, dense)
         epilogue = Epilogue.rounding(dtypes.working_dtype(dtype), dtype).into(op, out)
         problem.detail = Normalisation(dtype, axes, tuple(strides), float(eps), epilogue, roles)
 
-    def _computed(self, problem: Problem, inputs: Sequence[Any]) -> tuple[np.ndarray, Any]:
-        detail: Normalisation = problem.detail
+    def _computed(self, problem: Problem[Normalisation], inputs: Sequence[Any]) -> Computed:
+        detail = problem.detail
         x, *others = (widened(value, dtypes.working_dtype(detail.dtype)) for value in inputs)
         if not x.size:
             return x, 0
@@ -93,16 +92,13 @@ class Normalise(AccumulatingOp):
         with np.errstate(all="ignore"):
             return self.compute(detail, x, **spread)
 
-    def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
-        detail: Normalisation = problem.detail
-        result = np.asarray(self._computed(problem, inputs)[0])
-        with np.errstate(all="ignore"):
-            return detail.epilogue.apply(result, inputs, problem.output.shape)
+    def before_epilogue(self, problem: Problem[Normalisation], inputs: Sequence[Any]) -> np.ndarray:
+        return self._computed(problem, inputs)[0]
 
-    def magnitude(self, problem: Problem, inputs: Sequence[Any]) -> Any:
+    def magnitude(self, problem: Problem[Normalisation], inputs: Sequence[Any]) -> Any:
         return self._computed(problem, inputs)[1]
 
-    def work(self, problem: Problem) -> Work:
+    def work(self, problem: Problem[Normalisation]) -> Work:
         return super().work(problem)._replace(flops=self.flops_per_element * problem.output.size)
 
     def samples(self) -> Iterator[Sample]:
@@ -110,13 +106,11 @@ class Normalise(AccumulatingOp):
         cases += [((5, 19, 70), 1), ((130, 3, 9), 0), ((4, 9, 11), (1, 2)), ((70, 300), -1)]
         for number, (shape, axis) in enumerate(cases):
             along = tuple(np.take(shape, np.atleast_1d(axis)).tolist())
-            yield Sample(
-                {"x": shape} | dict.fromkeys(self.operands[1:] if number % 2 else (), along),
-                {"axis": axis},
-            )
+            names = self.operands[1:] if number % 2 else ()
+            yield Sample({"x": shape} | dict.fromkeys(names, along), {"axis": axis})
 
 
-def _summing(x: np.ndarray, detail: Normalisation) -> float:
+def _sum_error(x: np.ndarray, detail: Normalisation) -> float:
     """The error of a sum along the axes, in eps, as for `sum`."""
     depth = math.prod(x.shape[axis] for axis in detail.axes)
     return min(depth, RUN) + 8 + (depth / 4 if detail.dtype == dtypes.float64 else 0)
@@ -128,22 +122,18 @@ class Softmax(Normalise):
     operands = ("x",)
     flops_per_element = 20
 
-    def compute(
-        self, detail: Normalisation, x: np.ndarray, **others: np.ndarray
-    ) -> tuple[np.ndarray, Any]:
+    def compute(self, detail: Normalisation, x: np.ndarray, **others: np.ndarray) -> Computed:
         shifted = x - x.max(detail.axes, keepdims=True)
         result = np.exp(shifted) / np.exp(shifted).sum(detail.axes, keepdims=True)
-        return result, result * (_summing(x, detail) + np.nan_to_num(-shifted))
+        return result, result * (_sum_error(x, detail) + np.nan_to_num(-shifted))
 
 
 class LayerNorm(Normalise):
     name = "layer_norm"
     operands = ("x", "weight", "bias")
 
-    def compute(
-        self, detail: Normalisation, x: np.ndarray, **others: np.ndarray
-    ) -> tuple[np.ndarray, Any]:
-        # By a power of two, so that float64's own squares neither overflow nor vanish.
+    def compute(self, detail: Normalisation, x: np.ndarray, **others: np.ndarray) -> Computed:
+        # x is scaled by a power of two, so that float64 squares neither overflow nor vanish.
         exponent = np.frexp(np.abs(x).max(detail.axes, keepdims=True))[1]
         exponent = exponent - exponent.clip(-400 if detail.eps == 0 else None, 400)
         x, eps = np.ldexp(x, -exponent), np.ldexp(detail.eps, -2 * exponent)
@@ -151,7 +141,7 @@ class LayerNorm(Normalise):
         centred -= centred.mean(detail.axes, keepdims=True)
         normal = centred / np.sqrt((centred * centred).mean(detail.axes, keepdims=True) + eps)
         weight, bias = others.get("weight", 1), others.get("bias", 0)
-        return normal * weight + bias, _summing(x, detail) * (np.abs(normal) + 1) * np.abs(weight)
+        return normal * weight + bias, _sum_error(x, detail) * (np.abs(normal) + 1) * np.abs(weight)
 
 
 class BatchNorm(Normalise):
@@ -160,7 +150,9 @@ class BatchNorm(Normalise):
     takes_layout = True
     flops_per_element = 3
 
-    def as_affine(self, problem: Problem, constants: Mapping[str, np.ndarray]) -> Affine | None:
+    def as_affine(
+        self, problem: Problem[Normalisation], constants: Mapping[str, np.ndarray]
+    ) -> Affine | None:
         roles = self.roles(problem)
         with np.errstate(all="ignore"):
             deviation = np.sqrt(constants["var"].astype(np.float64) + problem.options["eps"])
@@ -168,27 +160,23 @@ class BatchNorm(Normalise):
         affine = Affine(roles.channel, constants["mean"], scale, constants.get("bias"))
         return None if roles.block else affine
 
-    def roles(self, problem: Problem) -> Roles:
+    def roles(self, problem: Problem[Normalisation]) -> Roles:
         shape = problem.inputs[0].shape
         return windows.roles_of(self.name, problem.options["layout"], shape, None, least=0)
 
-    def _computed(self, problem: Problem, inputs: Sequence[Any]) -> tuple[np.ndarray, Any]:
+    def _computed(self, problem: Problem[Normalisation], inputs: Sequence[Any]) -> Computed:
         roles = problem.detail.roles
-        if not roles.block or not problem.output.size:
+        if not roles or not roles.block or not problem.output.size:
             return super()._computed(problem, inputs)
-        plain = Problem(
-            self.name, problem.names, (), problem.output, detail=problem.detail._replace(axes=(1,))
-        )
+        detail = problem.detail._replace(axes=(1,))
+        plain: Problem = Problem(self.name, problem.names, (), problem.output, detail=detail)
         x = roles.to_standard(np.asarray(inputs[0]), len(inputs[1]))
         result, magnitude = super()._computed(plain, [x, *inputs[1:]])
         return roles.from_standard(result), roles.from_standard(magnitude)
 
-    def compute(
-        self, detail: Normalisation, x: np.ndarray, **others: np.ndarray
-    ) -> tuple[np.ndarray, Any]:
-        scaled = (x - others["mean"]) * (
-            others.get("weight", 1) / np.sqrt(others["var"] + detail.eps)
-        )
+    def compute(self, detail: Normalisation, x: np.ndarray, **others: np.ndarray) -> Computed:
+        scale = others.get("weight", 1) / np.sqrt(others["var"] + detail.eps)
+        scaled = (x - others["mean"]) * scale
         return scaled + others.get("bias", 0), 4 * np.abs(scaled)
 
     def samples(self) -> Iterator[Sample]:
@@ -199,10 +187,8 @@ class BatchNorm(Normalise):
             ((40, 50, 3), "HWC"),
         ]:
             names = self.operands[1 : 3 if layout is None else None]
-            yield Sample(
-                {"x": shape} | dict.fromkeys(names, (shape[1 if layout is None else -1],)),
-                {"layout": layout},
-            )
+            along = (shape[1 if layout is None else -1],)
+            yield Sample({"x": shape} | dict.fromkeys(names, along), {"layout": layout})
         for channels in (16, 11):
             given = {"x": (2, 2, 5, 7, 8)} | dict.fromkeys(self.operands[1:], (channels,))
             yield Sample(given, {"layout": "NCHW8c"})

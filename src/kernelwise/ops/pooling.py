@@ -45,7 +45,7 @@ class Pool(AccumulatingOp):
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def describe(self, problem: Problem, out: Operand | None) -> None:
+    def set_output_and_detail(self, problem: Problem[Pooling], out: Operand | None) -> None:
         (x,), options, op = problem.inputs, problem.options, self.name
         size = options["size"]
         rank = len(size) if isinstance(size, tuple | list) and len(size) > 1 else None
@@ -64,18 +64,16 @@ class Pool(AccumulatingOp):
                 f"{op}: padding {options['padding']} must be less than the size {window}, "
                 "or a window holds nothing"
             )
-        count_padding = shapes.as_flag(
-            op, "count_include_pad", options.get("count_include_pad", False)
-        )
+        flag = options.get("count_include_pad", False)
+        count_padding = shapes.as_flag(op, "count_include_pad", flag)
         problem.layout = roles.layout
-        self.place(problem, roles.shape(batch, channels, [s.out for s in geometry]), out)
+        self.set_output_shape(problem, roles.shape(batch, channels, [s.out for s in geometry]), out)
         dtype = float_dtype(op, [x]) if op == "avg_pool" else common_dtype([x])
         if dtype.kind == "c":
             raise DTypeError(f"{op}: not defined for {dtype}")
         problem.output = out or Operand(dtype, problem.output.shape)
-        epilogue = Epilogue.rounding(
-            dtypes.uint8 if dtype.kind == "b" else dtypes.working_dtype(dtype), dtype
-        )
+        accumulator = dtypes.uint8 if dtype.kind == "b" else dtypes.working_dtype(dtype)
+        epilogue = Epilogue.rounding(accumulator, dtype)
         problem.detail = Pooling(dtype, roles, geometry, count_padding, epilogue.into(op, out))
 
     def _pooled(self, detail: Pooling, x: np.ndarray) -> np.ndarray:
@@ -91,22 +89,19 @@ class Pool(AccumulatingOp):
             counts.append(np.minimum(starts + s.window, high) - np.maximum(starts, low))
         return detail.roles.from_standard(total / reduce(np.multiply.outer, counts))
 
-    def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
-        detail: Pooling = problem.detail
-        with np.errstate(all="ignore"):
-            return detail.epilogue.apply(
-                self._pooled(detail, widened(inputs[0], detail.dtype)), inputs, problem.output.shape
-            )
+    def before_epilogue(self, problem: Problem[Pooling], inputs: Sequence[Any]) -> np.ndarray:
+        return self._pooled(problem.detail, widened(inputs[0], problem.detail.dtype))
 
-    def allowed_error(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
+    def allowed_error(
+        self, problem: Problem[Pooling], inputs: Sequence[Any], expected: np.ndarray
+    ) -> Any:
         return 0 if self.name == "max_pool" else super().allowed_error(problem, inputs, expected)
 
-    def magnitude(self, problem: Problem, inputs: Sequence[Any]) -> Any:
-        return (problem.detail.depth + 2) * self._pooled(
-            problem.detail, np.abs(widened(inputs[0], problem.detail.dtype))
-        )
+    def magnitude(self, problem: Problem[Pooling], inputs: Sequence[Any]) -> Any:
+        detail = problem.detail
+        return (detail.depth + 2) * self._pooled(detail, np.abs(widened(inputs[0], detail.dtype)))
 
-    def work(self, problem: Problem) -> Work:
+    def work(self, problem: Problem[Pooling]) -> Work:
         depth = problem.detail.depth if problem.detail else 1
         return super().work(problem)._replace(flops=depth * problem.output.size)
 
@@ -119,9 +114,6 @@ class Pool(AccumulatingOp):
             ((4, 5, 7), 9, {"size": (2, 3, 2), "ceil_mode": True}),
         ]
         for (extents, channels, options), last in product(cases, (False, True)):
-            layout = f"N{'DHW'[-len(extents) :]}C" if last else None
-            yield Sample(
-                {"x": (2, *extents, channels) if last else (2, channels, *extents)},
-                options | {"layout": layout},
-            )
+            x, layout = windows.sample_input(extents, channels, last)
+            yield Sample({"x": x}, options | {"layout": layout})
         yield Sample({"x": (2, 3, 7, 9, 8)}, {"size": 3, "padding": 1, "layout": "NCHW8c"})

@@ -11,7 +11,7 @@ import numpy as np
 
 from kernelwise.core.arrays import shapes
 from kernelwise.core.arrays.expressions import Expr
-from kernelwise.core.arrays.shapes import Shape, Strides
+from kernelwise.core.arrays.shapes import Strides
 from kernelwise.core.errors import ShapeError
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops.accumulation import AccumulatingOp, common_dtype, widened
@@ -59,19 +59,13 @@ class SumOfProducts(AccumulatingOp):
 
     @abstractmethod
     def sums(self, problem: Problem, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        """With NumPy, before the epilogue."""
+        """The sums of products of the first two inputs, computed with NumPy."""
 
-    def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            sums = self.sums(
-                problem, *(widened(value, problem.detail.dtype) for value in inputs[:2])
-            )
-            return problem.detail.epilogue.apply(np.asarray(sums), inputs, problem.output.shape)  # type: ignore[no-any-return]
+    def before_epilogue(self, problem: Problem, inputs: Sequence[Any]) -> Any:
+        return self.sums(problem, *(widened(x, problem.detail.dtype) for x in inputs[:2]))
 
     def magnitude(self, problem: Problem, inputs: Sequence[Any]) -> Any:
-        sizes = self.sums(
-            problem, *(np.abs(widened(value, problem.detail.dtype)) for value in inputs[:2])
-        )
+        sizes = self.sums(problem, *(np.abs(widened(x, problem.detail.dtype)) for x in inputs[:2]))
         return (problem.detail.depth + 2) * sizes
 
     def work(self, problem: Problem) -> Work:
@@ -85,7 +79,7 @@ class SumOfProducts(AccumulatingOp):
         fused.names += tuple(f"epilogue{number}" for number, _ in numbered)
         fused.inputs, fused.output = (*problem.inputs, *extra), output
         epilogue = problem.detail.epilogue.followed_by(expr, numbered, output.shape)
-        fused.detail = problem.detail._replace(epilogue=epilogue)
+        fused.detail, fused.derived = problem.detail._replace(epilogue=epilogue), None
         return fused
 
     def with_constants(
@@ -93,15 +87,13 @@ class SumOfProducts(AccumulatingOp):
     ) -> Problem:
         """Kernels pack a constant weight once."""
         known = copy(problem)
+        known.derived = None  # what kernels worked out from the old detail does not hold
         known.detail = problem.detail and problem.detail._replace(weight=constant(1))
         return known
 
 
 def scale_first_axis(weight: np.ndarray, factors: np.ndarray) -> np.ndarray:
-    scaled: np.ndarray = weight * factors.reshape(
-        factors.shape + (1,) * (weight.ndim - factors.ndim)
-    )
-    return scaled
+    return np.asarray(weight * factors.reshape(factors.shape + (1,) * (weight.ndim - factors.ndim)))
 
 
 class Matmul(SumOfProducts):
@@ -110,10 +102,10 @@ class Matmul(SumOfProducts):
     operands: tuple[str, ...] = ("a", "b")
     scalar_results = True
 
-    def axis_roles(self, problem: Problem) -> AxisRoles:
+    def axis_roles(self, problem: Problem[Contraction]) -> AxisRoles:
         return AxisRoles(channels_last=True)
 
-    def matrices(self, problem: Problem) -> tuple[Operand, Operand]:
+    def matrices(self, problem: Problem[Contraction]) -> tuple[Operand, Operand]:
         a, b = problem.inputs[:2]
         if not a.shape or not b.shape:
             raise ShapeError(
@@ -126,7 +118,7 @@ class Matmul(SumOfProducts):
             )
         return a, b
 
-    def describe(self, problem: Problem, out: Operand | None) -> None:
+    def set_output_and_detail(self, problem: Problem[Contraction], out: Operand | None) -> None:
         a, b = self.matrices(problem)
         try:
             batch = shapes.broadcast_shapes(self.name, [a.shape[:-2], b.shape[:-2]])
@@ -135,7 +127,7 @@ class Matmul(SumOfProducts):
                 f"matmul: the batch axes of shapes {a.shape} and {b.shape} do not broadcast"
             ) from None
         rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
-        self.place(problem, batch + rows + columns, out)
+        self.set_output_shape(problem, batch + rows + columns, out)
         dtype = common_dtype(problem.inputs)
         problem.output = out or Operand(dtype, problem.output.shape)
 
@@ -151,32 +143,28 @@ class Matmul(SumOfProducts):
         epilogue = bias_epilogue(self.name, problem, dtype, b.shape[-1], last).into(self.name, out)
         problem.detail = Contraction(dtype, a.shape[-1], (first, second), epilogue)
 
-    def sums(self, problem: Problem, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return np.matmul(a, b)  # type: ignore[no-any-return]
+    def sums(self, problem: Problem[Contraction], a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.asarray(np.matmul(a, b))
 
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
-        return self.deliver_unstretched(np.matmul(arguments["a"], arguments["b"]), arguments["out"])
+        return self.store_same_shape(np.matmul(arguments["a"], arguments["b"]), arguments["out"])
 
     def samples(self) -> Iterator[Sample]:
         for m, k, n in _SAMPLE_SIZES:
             yield Sample({"a": (m, k), "b": (k, n)})
-        pairs: list[tuple[Shape, Shape]] = [
-            ((11,), (11,)),
-            ((70,), (70, 33)),
-            ((33, 70), (70,)),
-            ((3, 1, 5, 4), (2, 4, 7)),
-        ]
-        yield from (Sample({"a": a, "b": b}) for a, b in pairs)
+        for a, b in [((11,), (11,)), ((70,), (70, 33)), ((33, 70), (70,))]:
+            yield Sample({"a": a, "b": b})
+        yield Sample({"a": (3, 1, 5, 4), "b": (2, 4, 7)})
 
 
 class Linear(Matmul):
     name = "linear"
     operands = ("x", "weight", "bias")
 
-    def scale_weight(self, problem: Problem, axis: int) -> WeightScaler | None:
+    def scale_weight(self, problem: Problem[Contraction], axis: int) -> WeightScaler | None:
         return scale_first_axis if axis == problem.output.ndim - 1 else None
 
-    def matrices(self, problem: Problem) -> tuple[Operand, Operand]:
+    def matrices(self, problem: Problem[Contraction]) -> tuple[Operand, Operand]:
         x, weight = problem.inputs[:2]
         if weight.ndim != 2:
             raise ShapeError(
@@ -189,29 +177,20 @@ class Linear(Matmul):
             )
         return x, Operand(weight.dtype, weight.shape[::-1], weight.strides[::-1])
 
-    def sums(self, problem: Problem, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return np.matmul(a, b.T)  # type: ignore[no-any-return]
+    def sums(self, problem: Problem[Contraction], a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.asarray(np.matmul(a, b.T))
 
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
         result = np.asanyarray(arguments["x"]) @ np.transpose(arguments["weight"])
         if arguments["bias"] is not None:
             result = result + arguments["bias"]
-        return self.deliver_unstretched(result, arguments["out"])
+        return self.store_same_shape(result, arguments["out"])
 
     def samples(self) -> Iterator[Sample]:
         for m, k, n in _SAMPLE_SIZES:
             yield Sample({"x": (m, k), "weight": (n, k)} | ({"bias": (n,)} if m % 2 else {}))
 
 
-_SAMPLE_SIZES = [
-    (1, 1, 1),
-    (2, 0, 2),
-    (0, 3, 2),
-    (3, 3, 3),
-    (1, 70, 65),
-    (7, 9, 17),
-    (33, 31, 15),
-    (64, 64, 64),
-    (13, 300, 49),
-    (131, 67, 259),
-]
+# Each is (m, k, n): first the degenerate sizes, then those around the edges of tiles.
+_SAMPLE_SIZES = [(1, 1, 1), (2, 0, 2), (0, 3, 2), (3, 3, 3), (1, 70, 65)]
+_SAMPLE_SIZES += [(7, 9, 17), (33, 31, 15), (64, 64, 64), (13, 300, 49), (131, 67, 259)]

@@ -24,7 +24,7 @@ RUN = 64
 
 
 class Reduction(NamedTuple):
-    """`term` makes what is reduced from the inputs, which `strides` reads over `shape`."""
+    """`term` computes each reduced element from the inputs, read over `shape` by `strides`."""
 
     dtype: np.dtype
     shape: Shape
@@ -60,7 +60,7 @@ class Reduce(AccumulatingOp):
             return dtypes.float64
         return dtypes.uint64 if dtype.kind == "u" else dtypes.int64
 
-    def describe(self, problem: Problem, out: Operand | None) -> None:
+    def set_output_and_detail(self, problem: Problem[Reduction], out: Operand | None) -> None:
         (x,), options, op = problem.inputs, problem.options, self.name
         axes = self.axis_roles(problem).combined or ()
         depth = prod(x.shape[axis] for axis in axes)
@@ -71,20 +71,18 @@ class Reduce(AccumulatingOp):
         keepdims = shapes.as_flag(op, "keepdims", options["keepdims"])
         shown = [axis for axis in range(x.ndim) if keepdims or axis not in axes]
         shape = tuple(1 if axis in axes else x.shape[axis] for axis in shown)
-        self.place(problem, shape, out)
+        self.set_output_shape(problem, shape, out)
         dtype = self._result_dtype(common_dtype([x]))
         order = shapes.kept_order([tuple(moving_strides(x)[axis] for axis in shown)])
-        problem.output = out or Operand(
-            dtype, shape, shapes.dense_strides(shape, dtype.itemsize, order)
-        )
-        total = (
-            dtypes.float64 if self.adds and dtypes.is_float(dtype) else dtypes.working_dtype(dtype)
-        )
+        dense = shapes.dense_strides(shape, dtype.itemsize, order)
+        problem.output = out or Operand(dtype, shape, dense)
+        sums_floats = self.adds and dtypes.is_float(dtype)
+        total = dtypes.float64 if sums_floats else dtypes.working_dtype(dtype)
         term = Expr.input(0, x.dtype).cast(dtype)
         epilogue = Epilogue.rounding(total, dtype).into(op, out)
         problem.detail = Reduction(dtype, x.shape, axes, depth, term, (x.strides,), epilogue)
 
-    def axis_roles(self, problem: Problem) -> AxisRoles:
+    def axis_roles(self, problem: Problem[Reduction]) -> AxisRoles:
         return along_axis_option(problem)
 
     def with_prologue(
@@ -96,45 +94,45 @@ class Reduce(AccumulatingOp):
         fused = detail._replace(term=detail.term.substitute([expr]), strides=strides)
         return Problem(problem.op, names, inputs, problem.output, problem.options, fused)
 
-    def profile(self, problem: Problem) -> Profile:
+    def profile(self, problem: Problem[Reduction]) -> Profile:
         pattern, extents = super().profile(problem)
         return Profile((*pattern, problem.detail and problem.detail.term), extents)
 
-    def _terms(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
-        detail: Reduction = problem.detail
+    def _terms(self, problem: Problem[Reduction], inputs: Sequence[Any]) -> np.ndarray:
+        detail = problem.detail
         return np.broadcast_to(widened(interpret(detail.term, inputs), detail.dtype), detail.shape)
 
-    def _reduced(self, problem: Problem, x: np.ndarray) -> np.ndarray:
-        detail: Reduction = problem.detail
+    def _reduced(self, problem: Problem[Reduction], x: np.ndarray) -> np.ndarray:
+        detail = problem.detail
         # With the reduced axes last and contiguous, NumPy sums in pairs, which is accurate.
         moved = np.moveaxis(x, detail.axes, range(-len(detail.axes), 0)).copy()
         rows = moved.reshape(*problem.output.shape, detail.depth)
         total = getattr(np, "sum" if self.adds else self.name)(rows, axis=-1)
         return np.asarray(total / np.float64(detail.depth) if self.name == "mean" else total)
 
-    def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            reduced = self._reduced(problem, self._terms(problem, inputs))
-            return problem.detail.epilogue.apply(reduced, inputs, problem.output.shape)  # type: ignore[no-any-return]
+    def before_epilogue(self, problem: Problem[Reduction], inputs: Sequence[Any]) -> np.ndarray:
+        return self._reduced(problem, self._terms(problem, inputs))
 
-    def allowed_error(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
+    def allowed_error(
+        self, problem: Problem[Reduction], inputs: Sequence[Any], expected: np.ndarray
+    ) -> Any:
         return super().allowed_error(problem, inputs, expected) if self.adds else 0
 
-    def magnitude(self, problem: Problem, inputs: Sequence[Any]) -> Any:
-        detail: Reduction = problem.detail
-        # float64 has nothing wider to move on to.
+    def magnitude(self, problem: Problem[Reduction], inputs: Sequence[Any]) -> Any:
+        detail = problem.detail
+        # There is no wider dtype in which to add the partial sums of float64.
         later = detail.depth / 4 if detail.dtype.itemsize >= 8 else 0
         sizes = self._reduced(problem, np.abs(self._terms(problem, inputs)))
         return (min(detail.depth, RUN) + 2 + later) * sizes
 
-    def work(self, problem: Problem) -> Work:
+    def work(self, problem: Problem[Reduction]) -> Work:
         each = 1 + (operation_count(problem.detail.term) if problem.detail else 0)
         return super().work(problem)._replace(flops=each * max(x.size for x in problem.inputs))
 
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
         options = {"keepdims": True} if arguments["keepdims"] else {}  # a matrix does not take it
         result = getattr(np, self.name)(arguments["x"], axis=arguments["axis"], **options)
-        return self.deliver_unstretched(result, arguments["out"])
+        return self.store_same_shape(result, arguments["out"])
 
     def samples(self) -> Iterator[Sample]:
         yield from (Sample({"x": (n,)}) for n in EDGES[::3])

@@ -14,23 +14,22 @@ from kernelwise.core.arrays.shapes import Strides
 from kernelwise.core.arrays.sweep import Sweep
 from kernelwise.core.kernels.problem import NOTHING, Operand, Problem
 from kernelwise.ops import terms
-from kernelwise.ops.definition import EDGES, Op, Profile, Sample, Work, coarsest, stride_pattern
+from kernelwise.ops.definition import (
+    EDGES,
+    Op,
+    Options,
+    Profile,
+    Sample,
+    Work,
+    coarsest,
+    stride_pattern,
+)
 from kernelwise.ops.elementwise_table import ELEMENTWISE
 from kernelwise.ops.interpreter import interpret
 from kernelwise.ops.terms import Term, Uncovered
 
-SAMPLE_SHAPES = [
-    (),
-    (0,),
-    *((n,) for n in EDGES),
-    (5, 7),
-    (33, 3),
-    (259, 3),
-    (16, 64),
-    (67, 131),
-    (3, 17, 33),
-    (300, 521),
-]
+SAMPLE_SHAPES: list[shapes.Shape] = [(), (0,), *((n,) for n in EDGES)]
+SAMPLE_SHAPES += [(5, 7), (33, 3), (259, 3), (16, 64), (67, 131), (3, 17, 33), (300, 521)]
 
 
 @lru_cache(maxsize=4096)
@@ -46,7 +45,9 @@ def instruction_count(expr: Expr) -> float:
 
 
 @lru_cache(maxsize=4096)
-def _walks(strides: tuple[Strides, ...], itemsizes: tuple[int, ...]) -> list[tuple[int, ...]]:
+def _stride_patterns(
+    strides: tuple[Strides, ...], itemsizes: tuple[int, ...]
+) -> list[tuple[int, ...]]:
     """Each array's stride pattern, given the strides of each axis."""
     return list(map(stride_pattern, zip(*strides, strict=True), itemsizes))
 
@@ -57,16 +58,17 @@ class SweepOp(Op):
     kind = "elementwise"
     same_bits = True
 
-    def has_reference(self, problem: Problem) -> bool:
+    def has_reference(self, problem: Problem[Sweep]) -> bool:
         return problem.detail is not None
 
-    def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
+    def reference(self, problem: Problem[Sweep], inputs: Sequence[Any]) -> np.ndarray:
         return interpret(problem.detail.expr, inputs)
 
-    def allowed_error(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
-        inexact = [
-            n for n in problem.detail.expr.nodes() if n.op in ELEMENTWISE and ELEMENTWISE[n.op].ulps
-        ]
+    def allowed_error(
+        self, problem: Problem[Sweep], inputs: Sequence[Any], expected: np.ndarray
+    ) -> Any:
+        nodes = problem.detail.expr.nodes()
+        inexact = [n for n in nodes if n.op in ELEMENTWISE and ELEMENTWISE[n.op].ulps]
         if not inexact:
             return 0
         # One more ulp for the reference's own rounding. An `out` may be coarser than the op.
@@ -88,15 +90,13 @@ class SweepOp(Op):
             for options in self.sample_options(len(shape)):
                 yield Sample(dict.fromkeys(self.operands, shape), options)
                 if len(self.operands) > 1 and len(shape) > 1:
-                    yield Sample(
-                        dict.fromkeys(self.operands, shape[-1:]) | {self.operands[0]: shape},
-                        options,
-                    )
+                    rows = dict.fromkeys(self.operands, shape[-1:])
+                    yield Sample(rows | {self.operands[0]: shape}, options)
 
-    def sample_options(self, rank: int) -> list[Mapping[str, Any]]:
+    def sample_options(self, rank: int) -> list[Options]:
         return [NOTHING]
 
-    def work(self, problem: Problem) -> Work:
+    def work(self, problem: Problem[Sweep]) -> Work:
         operations = operation_count(problem.detail.expr) if problem.detail else 1
         return super().work(problem)._replace(flops=problem.output.size * operations)
 
@@ -106,7 +106,7 @@ class SweepOp(Op):
             return super().profile(problem)
         extents, strides = zip(*sweep.axes, strict=True) if sweep.axes else ((), ())
         itemsizes = tuple([operand.dtype.itemsize for operand in (*problem.inputs, problem.output)])
-        return Profile((sweep.expr, *_walks(strides, itemsizes)), extents)
+        return Profile((sweep.expr, *_stride_patterns(strides, itemsizes)), extents)
 
     def same_elements(self, problem: Problem, index: int) -> bool:
         sweep = problem.detail
@@ -117,7 +117,7 @@ class SweepOp(Op):
         )
 
 
-def movable(expr: Expr) -> Expr:
+def require_copyable(expr: Expr) -> Expr:
     """Any dtype can be copied as bytes, unless they are references."""
     if expr.dtype.hasobject:
         raise Uncovered
@@ -125,7 +125,7 @@ def movable(expr: Expr) -> Expr:
 
 
 class Fused(SweepOp):
-    """A chain of the ops above, as `jit` makes it."""
+    """A chain of elementwise ops and copies that `jit` has fused into one sweep."""
 
     name = "fused"
     operands = ("x0", "x1")
@@ -136,19 +136,15 @@ class Fused(SweepOp):
         sweep = Sweep(expr, output.shape, (*strides, output.strides))
         return Problem(self.name, names, inputs, output, detail=sweep)
 
-    def problem(
-        self,
-        names: tuple[str, ...],
-        inputs: tuple[Operand, ...],
-        options: Mapping[str, Any],
-        out: Operand | None,
-    ) -> Problem:
-        """Only samples come this way: max(x0 * x1, x0), or a copy of the one input."""
+    def describe(self, problem: Problem[Sweep], out: Operand | None) -> None:
+        """Only samples are described: max(x0 * x1, x0), or a copy of the one input."""
+        inputs = problem.inputs
         first, *others = (Term.of(index, operand) for index, operand in enumerate(inputs))
         expr = first.expr
         if others:
             expr = terms.apply("maximum", [Term(terms.apply("multiply", [first, *others])), first])
-        return self.chain(expr, inputs, out or Operand(expr.dtype, inputs[0].shape))
+        problem.output = out or Operand(expr.dtype, inputs[0].shape)
+        problem.detail = self.chain(expr, inputs, problem.output).detail
 
     def samples(self) -> Iterator[Sample]:
         yield from super().samples()

@@ -61,7 +61,7 @@ def _info(dtype: np.dtype) -> dtypes.DTypeInfo:
 
 
 def decoded(expr: Expr) -> Expr:
-    """In a built-in dtype."""
+    """The expression in a built-in dtype, decoded if it has a user's."""
     decode = _info(expr.dtype).decode
     return decode.substitute([expr.view(dtypes.UNSIGNED[expr.dtype.itemsize])]) if decode else expr
 
@@ -92,7 +92,7 @@ def _cast(op: str, term: Term, dtype: np.dtype) -> Expr:
     return (expr.cast(float32) if dtypes.is_bfloat16(dtype) else expr).cast(dtype)
 
 
-def _loop(op: str, rule: promotion.LoopRule, terms: Sequence[Term]) -> tuple[np.dtype, ...]:
+def _loop_dtypes(op: str, rule: promotion.LoopRule, terms: Sequence[Term]) -> tuple[np.dtype, ...]:
     try:
         return rule([term.kind for term in terms])
     except TypeError:
@@ -101,17 +101,14 @@ def _loop(op: str, rule: promotion.LoopRule, terms: Sequence[Term]) -> tuple[np.
 
 
 def _compare_integers(op: str, a: Term, b: Term) -> Expr:
-    """Exactly, whatever their types and even if a Python int fits neither."""
+    """Compare exactly, whatever the two types, and even if a Python int fits neither."""
 
     def compare(x: Expr, y: Expr, how: str = op) -> Expr:
         return Expr(how, boolean, (x, y))
 
     def dtype_for(term: Term, other: Term) -> np.dtype:
-        fits = (
-            term.scalar is not None
-            and other.expr.dtype.kind in "iu"
-            and _fits(term.scalar, other.expr.dtype)
-        )
+        number, dtype = term.scalar, other.expr.dtype
+        fits = number is not None and dtype.kind in "iu" and _fits(number, dtype)
         return dtypes.native((other if fits else term).expr.dtype)
 
     first, second = dtype_for(a, b), dtype_for(b, a)
@@ -135,7 +132,7 @@ def _apply_builtin(op: str, terms: Sequence[Term]) -> Expr:
         return _compare_integers(op, *terms)
     if len(terms) == 1:
         terms = [Term(terms[0].expr)]
-    *inputs, result = _loop(op, row.loop, terms)
+    *inputs, result = _loop_dtypes(op, row.loop, terms)
     if row.real_only and result.kind == "c":
         raise DTypeError(f"{op}: not defined for {result}")
     args = tuple(_cast(op, term, dtype) for term, dtype in zip(terms, inputs, strict=True))
@@ -156,12 +153,11 @@ def _clamp_builtin(x: Term, bounds: dict[str, Term]) -> Expr:
             if bound.kind is not int
             or (bound.scalar >= limits.min if name == "lo" else bound.scalar <= limits.max)  # type: ignore[operator]
         }
-    dtype = _loop("clamp", promotion.common, [x, *bounds.values()])[0]
+    dtype = _loop_dtypes("clamp", promotion.common, [x, *bounds.values()])[0]
     expr = x.expr.cast(dtype)
     for name, bound in bounds.items():
-        expr = Expr(
-            "maximum" if name == "lo" else "minimum", dtype, (expr, _cast("clamp", bound, dtype))
-        )
+        row = "maximum" if name == "lo" else "minimum"
+        expr = Expr(row, dtype, (expr, _cast("clamp", bound, dtype)))
     return expr
 
 

@@ -37,7 +37,7 @@ class Roles(NamedTuple):
         return (batch, values[self.channel], *(values[axis] for axis in self.spatial))
 
     def channels(self, shape: Shape, expected: int | None = None) -> int:
-        """As many as `expected`, if the rest can be the padding of a last block."""
+        """The channel count. It is `expected` if the rest can be the padding of a last block."""
         block = self.block or 1
         held = shape[self.channel] * block
         return expected if expected is not None and held - block < expected <= held else held
@@ -122,8 +122,13 @@ class Slide(NamedTuple):
         return max(0, (self.window - 1) * self.dilation + 1)
 
     def span(self, outputs: int) -> int:
-        """How many inputs so many neighbouring outputs see."""
+        """How many input elements this many neighbouring outputs read."""
         return (outputs - 1) * self.stride + self.reach
+
+    def tap_slice(self, tap: int, outputs: int) -> slice:
+        """The elements of the padded input that one tap reads for this many outputs."""
+        start = tap * self.dilation
+        return slice(start, start + (outputs - 1) * self.stride + 1, self.stride)
 
 
 def per_axis(op: str, name: str, value: Any, rank: int, least: int) -> tuple[int, ...]:
@@ -204,12 +209,16 @@ def spatial(picks: Iterable[int | slice]) -> Any:
 def taps(
     x: np.ndarray, geometry: Sequence[Slide], fill: Any
 ) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
-    """Each tap, with what every output sees through it. `x` is in standard order."""
+    """Each tap, with the element that it reads for every output. `x` is channels first."""
     widths = [(s.before, max(0, s.span(s.out) - s.before - s.extent)) for s in geometry]
     padded = np.pad(x, [(0, 0), (0, 0), *widths], constant_values=x.dtype.type(fill))
     for tap in product(*(range(s.window) for s in geometry)):
-        picks = [
-            slice(t * s.dilation, t * s.dilation + (s.out - 1) * s.stride + 1, s.stride)
-            for t, s in zip(tap, geometry, strict=True)
-        ]
+        picks = [s.tap_slice(t, s.out) for t, s in zip(tap, geometry, strict=True)]
         yield tap, padded[spatial(picks)]
+
+
+def sample_input(extents: Shape, channels: int, channels_last: bool) -> tuple[Shape, str | None]:
+    """The shape and the `layout` option of a sample's x, which has a batch of two."""
+    if channels_last:
+        return (2, *extents, channels), f"N{'DHW'[-len(extents) :]}C"
+    return (2, channels, *extents), None

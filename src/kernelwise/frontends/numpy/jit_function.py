@@ -13,17 +13,14 @@ from kernelwise import _kwnative
 from kernelwise.core.errors import ArgumentTypeError, NoKernelError
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.core.system.bounded_cache import BoundedCache
-from kernelwise.dispatch.calls.base import (
-    require_no_forced_kernel,
-    split_call,
-)
+from kernelwise.dispatch.calls.base import require_no_forced_kernel, split_call
 from kernelwise.dispatch.calls.portable import Portable
 from kernelwise.dispatch.interchange import arrays, foreign_arrays
 from kernelwise.frontends.numpy import trace_function
 from kernelwise.frontends.numpy.tracer import Trace, Tracer
 from kernelwise.graph.graph_function import GraphFunction, is_input, without_out
 from kernelwise.graph.ir.graph import Graph, map_leaves
-from kernelwise.ops.definition import deliver
+from kernelwise.ops.definition import store_in_out
 from kernelwise.ops.terms import Opaque, Uncovered
 
 MAX_TRACES = 256
@@ -111,7 +108,7 @@ class JitFunction(Portable, GraphFunction, Generic[P, R]):
         args, kwargs = split_call(values, names)
         out = kwargs.pop("out", None)
         with np.errstate(all="ignore"):
-            return deliver(self._function(*args, **kwargs), out)
+            return store_in_out(self._function(*args, **kwargs), out)
 
     def to_plain_arrays(
         self, values: tuple[Any, ...], names: tuple[str, ...]
