@@ -41,7 +41,7 @@ ShapeOptions = Annotated[
 _BRACKETS = ("[]", "()")
 
 
-def _named(option: str, text: str, names: Sequence[str]) -> tuple[str, str]:
+def _split_option(option: str, text: str, names: Sequence[str]) -> tuple[str, str]:
     """A name may itself hold an equals sign, and so may a path."""
     for name in sorted(names, key=len, reverse=True):
         if found := re.match(rf"\s*{re.escape(name)}\s*=\s*", text):
@@ -54,7 +54,7 @@ def _named(option: str, text: str, names: Sequence[str]) -> tuple[str, str]:
     )
 
 
-def _assigned(option: str, text: str, names: Sequence[str]) -> list[tuple[str, str]]:
+def _inputs_given_by(option: str, text: str, names: Sequence[str]) -> list[tuple[str, str]]:
     """An archive that is given with no name supplies the inputs that it has arrays for."""
     if option == "--input" and names[1:] and os.path.isfile(text):
         with array_files.reading(Path(text)) as source:
@@ -65,7 +65,7 @@ def _assigned(option: str, text: str, names: Sequence[str]) -> list[tuple[str, s
                         "write NAME=FILE for each that it is to supply"
                     )
                 return [(key, text) for key in source.keys]
-    return [_named(option, text, names)]
+    return [_split_option(option, text, names)]
 
 
 def _shape(text: str) -> Shape:
@@ -79,7 +79,7 @@ def _shape(text: str) -> Shape:
     return tuple(map(int, parts))
 
 
-def _made_up(port: Port, shape: Shape) -> np.ndarray:
+def _random_input(port: Port, shape: Shape) -> np.ndarray:
     """Integers are 0 or 1, since they may be indices."""
     port.require_shape(shape)
     draw = np.random.default_rng(0)
@@ -102,16 +102,16 @@ def _read(port: Port, text: str) -> np.ndarray:
 
 
 def feed_for(
-    model: Model, files: Sequence[str] | None, shapes: Sequence[str] | None, makes_up: bool
+    model: Model, files: Sequence[str] | None, shapes: Sequence[str] | None, random_if_fixed: bool
 ) -> tuple[dict[str, np.ndarray], list[str]]:
     """The inputs by name, and the names of those that are made up.
 
-    With `makes_up`, an input whose shape the model fixes needs no option.
+    With `random_if_fixed`, an input whose shape the model fixes needs no option.
     """
     ports, given = model.get_inputs(), {}
     for option, texts in (("--input", files), ("--shape", shapes)):
         for text in texts or ():
-            for name, value in _assigned(option, text, [port.name for port in ports]):
+            for name, value in _inputs_given_by(option, text, [port.name for port in ports]):
                 if name in given:
                     raise ArgumentError(f"input {name!r} is given twice")
                 given[name] = option, value
@@ -122,13 +122,13 @@ def feed_for(
         if option == "--input":
             feed[port.name] = _read(port, value)
             continue
-        if port.name in model.recipe.deciding:
+        if port.name in model.recipe.static_inputs:
             raise ArgumentError(f"the values of input {port.name!r} decide a shape: give --input")
-        shape = _shape(value) if option else port.fixed_shape if makes_up else None
+        shape = _shape(value) if option else port.fixed_shape if random_if_fixed else None
         if shape is None:
             raise ArgumentError(
                 f"input {port.name!r} ({port.dtype}{port.shape}) needs --input or --shape"
             )
-        feed[port.name] = _made_up(port, shape)
+        feed[port.name] = _random_input(port, shape)
         made_up.append(port.name)
     return feed, made_up

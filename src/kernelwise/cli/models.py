@@ -47,7 +47,7 @@ class Drawing(StrEnum):
     MERMAID = "mermaid"
 
 
-def _loaded(path: Path) -> Model:
+def _load(path: Path) -> Model:
     with doing("Loading the model"):
         return load_onnx(path)
 
@@ -115,9 +115,9 @@ def run(
 ) -> None:
     """Run an ONNX model."""
     start = perf_counter()
-    model = _loaded(path)
+    model = _load(path)
     load_seconds, names = perf_counter() - start, [port.name for port in model.recipe.outputs]
-    feed, made_up = feed_for(model, files, shapes, makes_up=compare)
+    feed, made_up = feed_for(model, files, shapes, random_if_fixed=compare)
     with ExitStack() as stack:
         if output is not None:
             suffix = output.suffix.lower()
@@ -190,8 +190,8 @@ def explain(
     """Show an ONNX model's steps, and the kernel that each would run on. It measures nothing."""
     if drawing and as_json:
         raise ArgumentError("--format and --json cannot be used together")
-    model = _loaded(path)
-    feed, _ = feed_for(model, files, shapes, makes_up=True)
+    model = _load(path)
+    feed, _ = feed_for(model, files, shapes, random_if_fixed=True)
     with doing("Planning"):
         report = reporting.explain(model, *feed.values())
     if drawing:
@@ -209,8 +209,8 @@ def tune(
 ) -> None:
     """Measure the kernels for an ONNX model's steps, and store the winners."""
     with settings.config(budget=budget):
-        model = _loaded(path)
-        feed, _ = feed_for(model, files, shapes, makes_up=True)
+        model = _load(path)
+        feed, _ = feed_for(model, files, shapes, random_if_fixed=True)
         if not sys.stderr.isatty():  # where there is no bar
             print(f"Tuning {model.__name__} for up to {budget:g} s.", file=sys.stderr)
         report = reporting.tune(model, *feed.values())

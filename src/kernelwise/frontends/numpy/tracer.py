@@ -24,7 +24,7 @@ from kernelwise.ops.definition import require_out_shape
 from kernelwise.ops.elementwise import Elementwise
 from kernelwise.ops.elementwise_table import ELEMENTWISE
 
-# By a ufunc's name. Where kernelwise has a function, it knows users' dtypes and kernels.
+# The keys are ufuncs' names. kernelwise's functions also know users' dtypes and kernels.
 _ALIASES = {"absolute": "abs"}
 _COMPOSITES: dict[str, Callable[..., Any]] = {
     "square": lambda x: x * x.astype("int8" if x.dtype.kind == "b" else x.dtype, copy=False),
@@ -140,9 +140,8 @@ class Tracer(arrays.Traced):
     def _apply(self, op: str, values: Sequence[Any], out: Any = None) -> Tracer:
         if op in OPS:
             return FUNCTIONS[op](*values, out=out)  # type: ignore[no-any-return]
-        return self.traced_by.result(
-            op, builder.elementwise(op, *map(self.traced_by.argument, values)), out
-        )
+        trace = self.traced_by
+        return trace.result(op, builder.elementwise(op, *map(trace.argument, values)), out)
 
     def _operate(self, op: str, values: Sequence[Any]) -> Tracer:
         """Python's operator, which among Python numbers gives one, and counts bools as ints."""
@@ -181,7 +180,7 @@ class Tracer(arrays.Traced):
             return self._view(lambda _: node)  # an eager call may return x itself
         return trace.result(op.name, node, out, op.scalar_results)
 
-    # What an array has
+    # The attributes and methods of an array
 
     @property
     def shape(self) -> shapes.Shape:
@@ -294,14 +293,11 @@ class Tracer(arrays.Traced):
             ) from None
         return _NUMPY_FUNCTIONS[function](self, *args, **kwargs)
 
-    # What only values could answer
+    # These would need the array's values, so they raise
 
     def _no_value(self, *_: Any, **__: Any) -> NoReturn:
-        what = (
-            "a Python float argument"
-            if self._weak
-            else f"an array ({Operand(self.dtype, self.shape)})"
-        )
+        array = f"an array ({Operand(self.dtype, self.shape)})"
+        what = "a Python float argument" if self._weak else array
         raise TraceError(
             f"the value of {what} is not known while a jit function is traced, so Python cannot "
             "branch on it or convert it; choose between values with kw.where"

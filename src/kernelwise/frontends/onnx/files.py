@@ -27,7 +27,7 @@ def _content(path: Path) -> bytes:
         return file.read()
 
 
-def parsed(source: Any) -> ModelProto:
+def parse(source: Any) -> ModelProto:
     """`source` is a `Path`, the bytes of a file, or a model already."""
     if getattr(type(source), "DESCRIPTOR", None) is ModelProto.DESCRIPTOR:
         model: ModelProto = source

@@ -1,4 +1,4 @@
-"""A model as it is kept after loading: its weights, and rules to follow for each input shape."""
+"""A model after loading: its weights, and the converters that build a graph for given inputs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import Error, ModelError
 from kernelwise.frontends.onnx.declarations import Port
-from kernelwise.frontends.onnx.operators.declare import Operator, Rule
+from kernelwise.frontends.onnx.operators.declare import Converter, Operator
 from kernelwise.graph.ir import builder, composites, limits
 from kernelwise.graph.ir.builder import Value
 from kernelwise.graph.ir.nodes import Call, Concatenate, LaterResult, Node
@@ -24,7 +24,7 @@ class Instruction(NamedTuple):
 
     label: str
     operator: Operator
-    rule: Rule
+    convert: Converter
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     dtypes: tuple[np.dtype, ...]  # of the outputs, as the model declares them
@@ -32,16 +32,16 @@ class Instruction(NamedTuple):
     def _in_working_dtypes(self, arguments: list[Any]) -> list[Any]:
         """Narrow floats are rounded only by a Cast and at the model's outputs."""
         given = {x.dtype for x in arguments if x is not None}
-        if self.operator.moves and dtypes.float32 not in given:
+        if self.operator.moves_data and dtypes.float32 not in given:
             return arguments
         return [None if x is None else composites.widen(x) for x in arguments]
 
-    def follow(self, named: dict[str, Any], budget: limits.FoldingBudget) -> None:
-        """Adds its outputs to the values by name, among which the empty name stands for None."""
+    def build(self, named: dict[str, Any], budget: limits.FoldingBudget) -> None:
+        """Add its outputs to `named`, the values so far, in which the empty name is None."""
         arguments = [named[name] for name in self.inputs]
         try:
-            given = self.rule(*self._in_working_dtypes(arguments))
-            # A rule may leave out the outputs that nothing reads, and a node its last ones.
+            given = self.convert(*self._in_working_dtypes(arguments))
+            # A converter may leave out the outputs that nothing reads, and a node its last ones.
             results = given if isinstance(given, list) else (given,)
             for name, dtype, value in zip(self.outputs, self.dtypes, results, strict=False):
                 if value.dtype != dtype:  # it was computed in a wider one
@@ -60,21 +60,21 @@ class Instruction(NamedTuple):
             raise ModelError(f"{self.label}, on {', '.join(shown)}: {cause}") from None
 
 
-class Recipe(NamedTuple):
+class LoadedGraph(NamedTuple):
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     constants: Mapping[str, np.ndarray]
     widened: Mapping[str, np.dtype]  # the declared dtype of each constant that is held as float32
     instructions: Sequence[Instruction]
-    deciding: frozenset[str]  # the inputs whose values decide a shape
+    static_inputs: frozenset[str]  # the inputs whose values decide a shape
 
-    def follow(self, inputs: Sequence[Value]) -> list[Value]:
+    def build(self, inputs: Sequence[Value]) -> list[Value]:
         named: dict[str, Any] = {"": None, **self.constants}
         named.update(zip((port.name for port in self.inputs), inputs, strict=True))
         budget = limits.FoldingBudget()
         with np.errstate(all="ignore"):
             for instruction in self.instructions:
-                instruction.follow(named, budget)
+                instruction.build(named, budget)
             return [_as_output(port, named[port.name]) for port in self.outputs]
 
 

@@ -1,4 +1,4 @@
-"""A loaded model: a jit function that follows the model's recipe when it is traced."""
+"""`Model`: a jit function whose tracing builds the graph of a loaded ONNX model."""
 
 from __future__ import annotations
 
@@ -20,25 +20,25 @@ from kernelwise.dispatch.calls.op_function import FUNCTIONS
 from kernelwise.dispatch.interchange import arrays, foreign_arrays
 from kernelwise.frontends.numpy.jit_function import JitFunction
 from kernelwise.frontends.numpy.tracer import Trace, Tracer
-from kernelwise.frontends.onnx import declarations, files, reader, skeletons
+from kernelwise.frontends.onnx import declarations, files, reader, stripped_model
 from kernelwise.frontends.onnx.declarations import InputDTypeError, InputShapeError, Metadata, Port
-from kernelwise.frontends.onnx.limits import MAX_DECIDING_VALUES
-from kernelwise.frontends.onnx.recipe import Recipe
+from kernelwise.frontends.onnx.limits import MAX_STATIC_VALUES
+from kernelwise.frontends.onnx.loaded_graph import LoadedGraph
 from kernelwise.graph.ir.builder import Value
 from kernelwise.graph.ir.graph import Graph
 from kernelwise.graph.ir.nodes import Node
 
 
-class _Deciding(NamedTuple):
+class _StaticInput(NamedTuple):
     """An input whose values decide a shape. It is hashable, and so part of the signature."""
 
     shape: tuple[int, ...]
     content: bytes
 
 
-def _bound(recipe: Recipe, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+def _bind_inputs(loaded: LoadedGraph, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """The arguments in the order of the model's inputs."""
-    names = [port.name for port in recipe.inputs]
+    names = [port.name for port in loaded.inputs]
     if len(args) > len(names):
         raise ModelError(f"{len(args)} inputs were given, but the model's are {names}")
     for name in kwargs:
@@ -65,9 +65,9 @@ def _from_python(port: Port, value: Any) -> np.ndarray:
     raise InputDTypeError(f"input {port.name!r} holds values that are not {port.dtype}")
 
 
-def _prepared(port: Port, value: Any, deciding: bool) -> Any:
-    """As the call cache takes it. Shapes are checked later, and only when they are new."""
-    if isinstance(value, _Deciding):
+def _prepare(port: Port, value: Any, is_static: bool) -> Any:
+    """Convert an input to what the call cache takes. Only new shapes are checked, later."""
+    if isinstance(value, _StaticInput):
         return value
     if isinstance(value, np.ma.MaskedArray):
         raise InputDTypeError(f"input {port.name!r} is a masked array, which no model takes")
@@ -78,35 +78,35 @@ def _prepared(port: Port, value: Any, deciding: bool) -> Any:
         value = _from_python(port, value)
     elif not hasattr(value, "shape") and not arrays.is_array_like(value):
         raise InputDTypeError(f"input {port.name!r} must be an array, not {type(value).__name__}")
-    if not deciding:
+    if not is_static:
         return value
     array = np.asarray(arrays.plain(f"input {port.name!r}", value))
     port.require_dtype(array.dtype)
-    if array.size > MAX_DECIDING_VALUES:
+    if array.size > MAX_STATIC_VALUES:
         raise ModelError(
             f"the values of input {port.name!r} decide a shape, so it may have "
-            f"{MAX_DECIDING_VALUES} at most, not {array.size}"
+            f"{MAX_STATIC_VALUES} at most, not {array.size}"
         )
-    return _Deciding(array.shape, array.tobytes())
+    return _StaticInput(array.shape, array.tobytes())
 
 
-def _traced(recipe: Recipe, /, *args: Any, **kwargs: Any) -> Any:
+def _trace(loaded: LoadedGraph, /, *args: Any, **kwargs: Any) -> Any:
     inputs: list[Value] = []
-    given = _bound(recipe, args, kwargs)
-    for port, value in zip(recipe.inputs, given, strict=True):
-        if isinstance(value, _Deciding):
+    given = _bind_inputs(loaded, args, kwargs)
+    for port, value in zip(loaded.inputs, given, strict=True):
+        if isinstance(value, _StaticInput):
             value = np.frombuffer(value.content, port.dtype).reshape(value.shape)
         value = value.traced_by.node(value) if isinstance(value, Tracer) else np.asarray(value)
         port.require_dtype(value.dtype)
         port.require_shape(value.shape)
         inputs.append(value)
-    results: list[Any] = recipe.follow(inputs)
+    results: list[Any] = loaded.build(inputs)
     if trace := Trace.of(given):
         results = [trace.new_array(x) if isinstance(x, Node) else x for x in results]
     return tuple(results) if results[1:] else results[0]
 
 
-def _as_onnx_runtime_gives(result: Any) -> Any:
+def _as_contiguous_array(result: Any) -> Any:
     if isinstance(result, np.generic):
         return np.asarray(result)
     array = foreign_arrays.adopted("run", result) or result
@@ -124,17 +124,16 @@ class Model(JitFunction[..., Any]):
         path = Path(source) if isinstance(source, str | os.PathLike) else None
         name = repr(path.name)[1:-1] if path else "model"
         try:
-            parsed = files.parsed(path or source)
-            recipe = reader.read(parsed, path)
+            parsed = files.parse(path or source)
+            loaded = reader.read(parsed, path)
         except ModelError as error:
             raise ModelError(f"cannot load {name}: {error}") from None
-        self._set_up(
-            name, declarations.metadata(parsed), skeletons.skeleton(parsed, recipe), recipe
-        )
+        stripped = stripped_model.strip_weights(parsed, loaded)
+        self._set_up(name, declarations.metadata(parsed), stripped, loaded)
 
-    def _set_up(self, name: str, metadata: Metadata, skeleton: bytes, recipe: Recipe) -> None:
-        self._metadata, self._skeleton, self.recipe = metadata, skeleton, recipe
-        super().__init__(partial(_traced, recipe))
+    def _set_up(self, name: str, metadata: Metadata, stripped: bytes, loaded: LoadedGraph) -> None:
+        self._metadata, self._stripped, self.recipe = metadata, stripped, loaded
+        super().__init__(partial(_trace, loaded))
         self.__name__ = self.__qualname__ = name
         self.__doc__ = Model.__doc__
 
@@ -142,18 +141,13 @@ class Model(JitFunction[..., Any]):
         return super()._graph(values, names)._replace(limit_stored_sizes=True)
 
     def _parts(self) -> tuple[Any, ...]:
-        return (
-            self.__name__,
-            self._metadata,
-            self._skeleton,
-            self.recipe.constants,
-            self.recipe.widened,
-        )
+        loaded = self.recipe
+        return self.__name__, self._metadata, self._stripped, loaded.constants, loaded.widened
 
     def _assemble(self, *parts: Any) -> None:
-        name, metadata, skeleton, constants, *widened = parts
-        recipe = reader.read(skeletons.with_constants(skeleton, constants), None, *widened)
-        self._set_up(name, metadata, skeleton, recipe)
+        name, metadata, stripped, constants, *widened = parts
+        loaded = reader.read(stripped_model.with_constants(stripped, constants), None, *widened)
+        self._set_up(name, metadata, stripped, loaded)
 
     def _version(self, parts: tuple[Any, ...]) -> str:
         return ""  # a model never changes
@@ -164,14 +158,14 @@ class Model(JitFunction[..., Any]):
     def __repr__(self) -> str:
         return f"<kernelwise model {self.__name__}>"
 
-    def _prepared(self, port: Port, value: Any) -> Any:
-        return _prepared(port, value, port.name in self.recipe.deciding)
+    def _prepare(self, port: Port, value: Any) -> Any:
+        return _prepare(port, value, port.name in self.recipe.static_inputs)
 
     def _run(self, inputs: Sequence[Any], **options: Any) -> Any:
-        return super().__call__(*map(self._prepared, self.recipe.inputs, inputs), **options)
+        return super().__call__(*map(self._prepare, self.recipe.inputs, inputs), **options)
 
     def _outputs(self, inputs: Sequence[Any], finish: Callable[[Any], Any]) -> list[Any]:
-        """Of the inputs' kind, which those that decide a shape lose when they are prepared."""
+        """Run, and return arrays of the inputs' library, which preparing a static input loses."""
         loan = foreign_arrays.borrowed(self.__name__, inputs, range(len(inputs)), None)
         results = self._run(loan.views if loan else inputs)
         outputs = [*map(finish, results if self.recipe.outputs[1:] else [results])]
@@ -183,13 +177,13 @@ class Model(JitFunction[..., Any]):
         """The inputs go in order, so that one that is named `out` is not taken for the option."""
         names_an_input = any(port.name == "out" for port in self.recipe.inputs[len(args) :])
         out = None if names_an_input else kwargs.pop("out", None)
-        return _bound(self.recipe, args, kwargs), {} if out is None else {"out": out}
+        return _bind_inputs(self.recipe, args, kwargs), {} if out is None else {"out": out}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs, options = self.normalise_call(args, kwargs)
         if options:
             return self._run(inputs, **options)
-        if not self.recipe.deciding:
+        if not self.recipe.static_inputs:
             return self._run(inputs)
         outputs = self._outputs(inputs, lambda output: output)
         return tuple(outputs) if outputs[1:] else outputs[0]
@@ -197,7 +191,7 @@ class Model(JitFunction[..., Any]):
     def to_plain_arrays(
         self, values: tuple[Any, ...], names: tuple[str, ...]
     ) -> tuple[Any, ...] | None:
-        prepared = [*map(self._prepared, self.recipe.inputs, values)]
+        prepared = [*map(self._prepare, self.recipe.inputs, values)]
         return super().to_plain_arrays((*prepared, *values[len(prepared) :]), names)
 
     def run(
@@ -217,7 +211,7 @@ class Model(JitFunction[..., Any]):
         for name in output_names or ():
             if name not in names:
                 raise ModelError(f"the model has no output {name!r}; its outputs are {names}")
-        outputs = self._outputs(_bound(self.recipe, (), input_feed), _as_onnx_runtime_gives)
+        outputs = self._outputs(_bind_inputs(self.recipe, (), input_feed), _as_contiguous_array)
         named = dict(zip(names, outputs, strict=True))
         return [named[name] for name in output_names or names]
 
@@ -231,7 +225,7 @@ class Model(JitFunction[..., Any]):
 
     @cached_property
     def _inferred_outputs(self) -> tuple[Port, ...]:
-        return skeletons.inferred_outputs(self._skeleton, self.recipe)
+        return stripped_model.inferred_outputs(self._stripped, self.recipe)
 
     def get_modelmeta(self) -> Metadata:
         """The producer, the descriptions, the version and `custom_metadata_map`."""

@@ -1,4 +1,4 @@
-"""Checks that a graph's nodes are joined up, and puts each after those that it reads."""
+"""Checks that a graph's nodes are connected, and sorts them topologically."""
 
 from collections.abc import Set
 from graphlib import CycleError, TopologicalSorter
@@ -15,7 +15,7 @@ def label(node: NodeProto) -> str:
     return f"{repr(node.op_type).strip(chr(39))} node {name!r}"
 
 
-def ordered(graph: GraphProto, given: Set[str]) -> list[NodeProto]:
+def sort_nodes(graph: GraphProto, given: Set[str]) -> list[NodeProto]:
     """`given` are the names of the inputs and the weights."""
     nodes, makers = list(graph.node), {}
     for index, node in enumerate(nodes):

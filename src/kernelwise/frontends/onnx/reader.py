@@ -1,4 +1,4 @@
-"""Turns a parsed model into a recipe: checks it all, and folds what no input bears on."""
+"""Checks a whole parsed model, folds its constants, and returns it as a `LoadedGraph`."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from kernelwise.core.kernels.problem import NOTHING
 from kernelwise.core.system.float_mode import in_standard_float_mode
 from kernelwise.frontends.onnx import declarations, files, node_order, opsets, schemas
 from kernelwise.frontends.onnx.declarations import Port
-from kernelwise.frontends.onnx.limits import MAX_DECIDING_VALUES
+from kernelwise.frontends.onnx.limits import MAX_STATIC_VALUES
+from kernelwise.frontends.onnx.loaded_graph import Instruction, LoadedGraph
 from kernelwise.frontends.onnx.operators import OPERATORS
-from kernelwise.frontends.onnx.operators.declare import Operator, Rule, Site
+from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, Operator
 from kernelwise.frontends.onnx.protos import ModelProto, NodeProto
-from kernelwise.frontends.onnx.recipe import Instruction, Recipe
 from kernelwise.graph.ir import limits
 from kernelwise.graph.ir.builder import parameter
 from kernelwise.graph.ir.constants import freeze
@@ -52,20 +52,22 @@ class _Faults:
             raise ModelError("\n  ".join(heading + lines))
 
 
-def _rule(operator: Operator, site: Site, schema: schemas.Schema, given: dict[str, Any]) -> Rule:
-    """Where inputs were once attributes, the rule gets them as inputs all the same."""
-    rule, names = operator.read(site), operator.once_attributes
+def _converter(
+    operator: Operator, info: NodeInfo, schema: schemas.Schema, given: dict[str, Any]
+) -> Converter:
+    """Where an old opset has attributes in place of inputs, the converter gets them as inputs."""
+    convert, names = operator.read(info), operator.old_attributes
     if not names or names[0] not in schema.attribute_types:
-        return rule
+        return convert
 
     def as_input(name: str) -> np.ndarray | None:
-        if (value := site.get(name)) is None or name not in given:
+        if (value := info.get(name)) is None or name not in given:
             return None
-        like_data = site.dtypes[0] if isinstance(value, float) else None
+        like_data = info.dtypes[0] if isinstance(value, float) else None
         return freeze(np.array(value, like_data))
 
     moved = [*map(as_input, names)]
-    return lambda x: rule(x, *moved)
+    return lambda x: convert(x, *moved)
 
 
 class _Reader:
@@ -94,31 +96,31 @@ class _Reader:
         operator, inputs = OPERATORS[node.op_type], tuple(node.input)
         schema.require_counts(node)
         given, input_dtypes = schema.attributes(node, self._path), [*map(self._dtypes.get, inputs)]
-        site = Site(
+        info = NodeInfo(
             schema.version,
             {**schema.defaults, **given},
             [*map(self._constants.get, inputs)],
             input_dtypes,
             [name in self._used for name in node.output],
         )
-        rule = _rule(operator, site, schema, given)
-        for name in sorted(given.keys() - site.asked):
-            site.refuse(f"the attribute {name}")
-        for refusal in site.refusals:
+        convert = _converter(operator, info, schema, given)
+        for name in sorted(given.keys() - info.asked):
+            info.refuse(f"the attribute {name}")
+        for refusal in info.refusals:
             self._faults.add(node.op_type, label, refusal)
-        variables = schema.bound(input_dtypes)
+        variables = schema.bind_types(input_dtypes)
         if any(name and name not in self._dtypes for name in inputs):
             return None
         output_dtypes = tuple(
-            site.output_dtypes.get(index) or schema.output_dtype(index, variables) or dtypes.float32
+            info.output_dtypes.get(index) or schema.output_dtype(index, variables) or dtypes.float32
             for index in range(len(node.output))
         )
         self._dtypes.update(
             pair for pair in zip(node.output, output_dtypes, strict=True) if pair[0]
         )
-        if site.refusals:
+        if info.refusals:
             return None
-        return Instruction(label, operator, rule, inputs, tuple(node.output), output_dtypes)
+        return Instruction(label, operator, convert, inputs, tuple(node.output), output_dtypes)
 
     def _widen(self, name: str) -> None:
         """Once, so that all shapes share the float32 weight and the narrow one is freed."""
@@ -132,21 +134,21 @@ class _Reader:
             instruction = self._instruction(node, label)
         if instruction is None or not any(name in self._used for name in instruction.outputs):
             return
-        for name in () if instruction.operator.moves else instruction.inputs:
+        for name in () if instruction.operator.moves_data else instruction.inputs:
             self._widen(name)
         if not all(name in self._constants for name in filter(None, instruction.inputs)):
             self._instructions.append(instruction)
             return
         named: dict[str, Any] = {name: self._constants.get(name) for name in instruction.inputs}
         try:
-            instruction.follow(named, self._budget)
+            instruction.build(named, self._budget)
         except ModelError as error:
             self._faults.add(None, *str(error).rsplit(": ", 1))
             return
         for name in named.keys() & filter(None, instruction.outputs):
             self._constants[name] = freeze(named[name], copy=False)
 
-    def read(self) -> Recipe:
+    def read(self) -> LoadedGraph:
         graph, faults = self._graph, self._faults
         weights = {tensor.name for tensor in graph.initializer}
         for sparse in graph.sparse_initializer:
@@ -160,7 +162,7 @@ class _Reader:
             raise ModelError("its inputs and weights must each have a name of their own")
         if not graph.output:
             raise ModelError("it has no outputs")
-        nodes, inputs = node_order.ordered(graph, given), self._ports("input", fed)
+        nodes, inputs = node_order.sort_nodes(graph, given), self._ports("input", fed)
         for tensor in graph.initializer:
             if tensor.name in self._used:
                 with faults.noted("weight", f"weight {tensor.name!r}"):
@@ -174,52 +176,54 @@ class _Reader:
         typed = [out for out in graph.output if out.name in self._dtypes or out.type.ByteSize()]
         outputs = self._ports("output", typed)
         faults.raise_any()
-        return _pruned(inputs, outputs, self._constants, self._dtypes, self._instructions)
+        return _prune(inputs, outputs, self._constants, self._dtypes, self._instructions)
 
 
-def _pruned(
+def _prune(
     inputs: tuple[Port, ...],
     outputs: tuple[Port, ...],
     constants: dict[str, np.ndarray],
     declared: Mapping[str, np.dtype],
     instructions: list[Instruction],
-) -> Recipe:
+) -> LoadedGraph:
     """Works back from the outputs, to what they need and to the values that decide shapes."""
     needed, kept = {port.name for port in outputs}, []
-    deciders: dict[str, str] = {}  # with the node that needs the value
+    needed_by: dict[str, str] = {}  # with the node that needs the value
     for step in reversed(instructions):
         if not needed.intersection(filter(None, step.outputs)):
             continue
         kept.append(step)
         needed.update(step.inputs)
-        later = next((deciders[name] for name in step.outputs if name in deciders), None)
+        later = next((needed_by[name] for name in step.outputs if name in needed_by), None)
         for index, name in enumerate(step.inputs):
-            if name and index in step.operator.deciding:
-                deciders[name] = step.label
-            elif name and later and index not in step.operator.unread:
-                deciders.setdefault(name, later)
+            if name and index in step.operator.static_inputs:
+                needed_by[name] = step.label
+            elif name and later and index not in step.operator.unread_inputs:
+                needed_by.setdefault(name, later)
     for port in inputs:
         size = np.prod([n for n in port.shape if isinstance(n, int)])
-        if port.name in deciders and size > MAX_DECIDING_VALUES:
+        if port.name in needed_by and size > MAX_STATIC_VALUES:
             raise ModelError(
-                f"{deciders[port.name]}: a shape that depends on the values of input "
-                f"{port.name!r} is not supported beyond {MAX_DECIDING_VALUES} values"
+                f"{needed_by[port.name]}: a shape that depends on the values of input "
+                f"{port.name!r} is not supported beyond {MAX_STATIC_VALUES} values"
             )
     weights = {name: array for name, array in constants.items() if name in needed}
-    deciding = frozenset(port.name for port in inputs if port.name in deciders)
+    static_inputs = frozenset(port.name for port in inputs if port.name in needed_by)
     widened = {name: declared[name] for name in weights if weights[name].dtype != declared[name]}
-    return Recipe(inputs, outputs, weights, widened, kept[::-1], deciding)
+    return LoadedGraph(inputs, outputs, weights, widened, kept[::-1], static_inputs)
 
 
 @in_standard_float_mode
-def read(model: ModelProto, path: Path | None, widened: Mapping[str, np.dtype] = NOTHING) -> Recipe:
-    """`widened` is that of the recipe which the model was made from, if it was."""
+def read(
+    model: ModelProto, path: Path | None, widened: Mapping[str, np.dtype] = NOTHING
+) -> LoadedGraph:
+    """`widened` is given when the model was rebuilt from a loaded graph, and is that graph's."""
     with np.errstate(all="ignore"):
-        recipe = _Reader(model, path, widened).read()
-    shapes = [port.fixed_shape for port in recipe.inputs]
-    if None not in shapes and not recipe.deciding:  # so faults of shape can be found now too
-        pairs = zip(recipe.inputs, shapes, strict=True)
-        results = recipe.follow([parameter(0, shape or (), port.dtype) for port, shape in pairs])
-        outputs = map(Port.with_inferred, recipe.outputs, (result.shape for result in results))
-        recipe = recipe._replace(outputs=tuple(outputs))
-    return recipe
+        loaded = _Reader(model, path, widened).read()
+    shapes = [port.fixed_shape for port in loaded.inputs]
+    if None not in shapes and not loaded.static_inputs:  # so faults of shape can be found now too
+        pairs = zip(loaded.inputs, shapes, strict=True)
+        results = loaded.build([parameter(0, shape or (), port.dtype) for port, shape in pairs])
+        outputs = map(Port.with_inferred, loaded.outputs, (result.shape for result in results))
+        loaded = loaded._replace(outputs=tuple(outputs))
+    return loaded

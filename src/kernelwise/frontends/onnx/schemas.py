@@ -1,4 +1,4 @@
-"""Holds a node to ONNX's own schema for its op: attributes, defaults and element types."""
+"""Checks a node against ONNX's own schema for its op: attributes, defaults and element types."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Schema(NamedTuple):
     defaults: Mapping[str, Any]
 
     def attributes(self, node: NodeProto, path: Path | None) -> dict[str, Any]:
-        """Those that the node gives."""
+        """The attributes that the node gives, checked, by name."""
         given = {}
         for attribute in node.attribute:
             name = attribute.name
@@ -64,7 +64,7 @@ class Schema(NamedTuple):
             if not name and not (parameter := _at(self.inputs, index)).optional:
                 raise ModelError(f"it lacks its input {parameter.name}")
 
-    def bound(self, dtypes: Sequence[np.dtype | None]) -> dict[str, np.dtype]:
+    def bind_types(self, dtypes: Sequence[np.dtype | None]) -> dict[str, np.dtype]:
         """Each type variable's dtype, from those of the inputs that are known."""
         variables: dict[str, np.dtype] = {}
         for index, dtype in enumerate(dtypes):

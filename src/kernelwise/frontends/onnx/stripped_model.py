@@ -1,6 +1,6 @@
-"""A loaded model as ONNX again, for pickling and for ONNX's inference of shapes.
+"""A loaded model as ONNX again, without its weights, for pickling and for shape inference.
 
-It needs neither its file nor a second copy of its weights.
+It needs neither the model's file nor a second copy of its weights.
 """
 
 from __future__ import annotations
@@ -12,15 +12,15 @@ import numpy as np
 
 from kernelwise.frontends.onnx import declarations
 from kernelwise.frontends.onnx.declarations import Port
-from kernelwise.frontends.onnx.limits import MAX_DECIDING_VALUES
+from kernelwise.frontends.onnx.limits import MAX_STATIC_VALUES
+from kernelwise.frontends.onnx.loaded_graph import LoadedGraph
 from kernelwise.frontends.onnx.protos import ModelProto, ValueInfoProto
-from kernelwise.frontends.onnx.recipe import Recipe
 
 
-def skeleton(model: ModelProto, recipe: Recipe) -> bytes:
-    """The nodes that the recipe runs. All else that they read is among the recipe's constants."""
-    run = {instruction.outputs for instruction in recipe.instructions}
-    fed = {port.name for port in recipe.inputs}
+def strip_weights(model: ModelProto, loaded: LoadedGraph) -> bytes:
+    """Serialise the nodes that the loaded graph runs. It has the constants that they read."""
+    run = {instruction.outputs for instruction in loaded.instructions}
+    fed = {port.name for port in loaded.inputs}
     bare = ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
     bare.graph.node.extend(node for node in model.graph.node if tuple(node.output) in run)
     bare.graph.input.extend(value for value in model.graph.input if value.name in fed)
@@ -28,32 +28,32 @@ def skeleton(model: ModelProto, recipe: Recipe) -> bytes:
     return bytes(bare.SerializeToString())
 
 
-def with_constants(skeleton: bytes, constants: Mapping[str, np.ndarray]) -> ModelProto:
+def with_constants(stripped: bytes, constants: Mapping[str, np.ndarray]) -> ModelProto:
     from onnx.numpy_helper import from_array
 
-    model: ModelProto = ModelProto.FromString(skeleton)
+    model: ModelProto = ModelProto.FromString(stripped)
     model.graph.initializer.extend(from_array(array, name) for name, array in constants.items())
     return model
 
 
-def _outline(skeleton: bytes, recipe: Recipe) -> ModelProto:
-    """With the values of only those constants that are small enough to decide a shape."""
+def _for_shape_inference(stripped: bytes, loaded: LoadedGraph) -> ModelProto:
+    """The model with the values of only the constants that are small enough to decide a shape."""
     from onnx import helper
 
-    declared = {name: array.dtype for name, array in recipe.constants.items()} | {**recipe.widened}
+    declared = {name: array.dtype for name, array in loaded.constants.items()} | {**loaded.widened}
     small = {
         name: array.astype(declared[name])
-        for name, array in recipe.constants.items()
-        if array.size <= MAX_DECIDING_VALUES
+        for name, array in loaded.constants.items()
+        if array.size <= MAX_STATIC_VALUES
     }
-    model = with_constants(skeleton, small)
+    model = with_constants(stripped, small)
     model.ir_version = max(model.ir_version, 4)  # before which a weight had to be an input too
-    for name in recipe.constants.keys() - small.keys():
-        code, shape = helper.np_dtype_to_tensor_dtype(declared[name]), recipe.constants[name].shape
+    for name in loaded.constants.keys() - small.keys():
+        code, shape = helper.np_dtype_to_tensor_dtype(declared[name]), loaded.constants[name].shape
         model.graph.input.append(helper.make_tensor_value_info(name, code, shape))
     # Each output is copied to a new one, so that nothing declared of it bears on the inference.
     del model.graph.output[:]
-    for port in recipe.outputs:
+    for port in loaded.outputs:
         name = f"{port.name} {uuid4()}"
         model.graph.node.append(helper.make_node("Identity", [port.name], [name]))
         model.graph.output.add(name=name)
@@ -67,17 +67,19 @@ def _outline(skeleton: bytes, recipe: Recipe) -> ModelProto:
     return model
 
 
-def inferred_outputs(skeleton: bytes, recipe: Recipe) -> tuple[Port, ...]:
+def inferred_outputs(stripped: bytes, loaded: LoadedGraph) -> tuple[Port, ...]:
     """The outputs, with a shape for each that the file leaves without, if one can be inferred."""
-    if all(port.extents is not None for port in recipe.outputs):
-        return recipe.outputs
+    if all(port.extents is not None for port in loaded.outputs):
+        return loaded.outputs
     from onnx import shape_inference
 
     try:
-        graph = shape_inference.infer_shapes(_outline(skeleton, recipe), data_prop=True).graph
+        graph = shape_inference.infer_shapes(
+            _for_shape_inference(stripped, loaded), data_prop=True
+        ).graph
     except shape_inference.InferenceError:
-        return recipe.outputs
-    named = {n for port in recipe.inputs for n in port.shape}
+        return loaded.outputs
+    named = {n for port in loaded.inputs for n in port.shape}
 
     def inferred(port: Port, value: ValueInfoProto) -> Port:
         """ONNX makes up a name for each extent that it does not know."""
@@ -87,4 +89,4 @@ def inferred_outputs(skeleton: bytes, recipe: Recipe) -> tuple[Port, ...]:
             tuple(n if type(n) is int or n in named else None for n in extents)
         )
 
-    return tuple(map(inferred, recipe.outputs, graph.output))
+    return tuple(map(inferred, loaded.outputs, graph.output))

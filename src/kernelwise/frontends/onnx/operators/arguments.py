@@ -6,19 +6,19 @@ import numpy as np
 
 from kernelwise.core.arrays import shapes
 from kernelwise.core.errors import ModelError
-from kernelwise.frontends.onnx.limits import MAX_DECIDING_VALUES
+from kernelwise.frontends.onnx.limits import MAX_STATIC_VALUES
 from kernelwise.graph.ir.builder import Value
 
 
 def known(value: Value) -> np.ndarray:
-    """For an input that the operator has declared as deciding, which is always known."""
+    """The array for one of the operator's `static_inputs`, whose values are always known."""
     assert isinstance(value, np.ndarray)
     return value
 
 
 def integers(value: Value) -> list[int]:
     array = known(value)
-    if array.size > MAX_DECIDING_VALUES:
+    if array.size > MAX_STATIC_VALUES:
         raise ModelError(f"a list of {array.size} extents or axes is too long")
     return [int(n) for n in array.flat]
 

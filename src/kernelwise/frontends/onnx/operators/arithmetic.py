@@ -8,7 +8,7 @@ from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.element_types import dtype_of
 from kernelwise.frontends.onnx.operators.arguments import known
-from kernelwise.frontends.onnx.operators.declare import Rule, Site, operator, plain
+from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator, register
 from kernelwise.graph.ir import builder, composites
 from kernelwise.graph.ir.builder import Value, cast
 from kernelwise.graph.ir.composites import apply
@@ -41,14 +41,14 @@ _ROWS = {
 }
 
 
-def _folded(row: str, *inputs: Value) -> Value:
+def _chain(row: str, *inputs: Value) -> Value:
     return reduce(partial(apply, row), inputs)
 
 
 for _name, _row in _ROWS.items():
-    plain(_name, partial(apply, _row))
+    register(_name, partial(apply, _row))
 for _name, _row in {"Max": "maximum", "Min": "minimum", "Sum": "add"}.items():
-    plain(_name, partial(_folded, _row))
+    register(_name, partial(_chain, _row))
 
 
 def _rounds_down(a: Value, b: Value) -> Value:
@@ -67,7 +67,7 @@ def _divide(a: Value, b: Value) -> Value:
 def _power(x: Value, y: Value) -> Value:
     exponent = composites.fixed_number(y)
     if dtypes.is_float(x.dtype) and exponent in (2, 3) and len(y.shape) <= len(x.shape):
-        return _folded("multiply", *[x] * int(exponent))
+        return _chain("multiply", *[x] * int(exponent))
     if x.dtype != y.dtype:
         whole = x.dtype.kind in "iu" and y.dtype.kind in "iu"
         x, y = (cast(each, dtypes.int64 if whole else dtypes.float64) for each in (x, y))
@@ -91,80 +91,80 @@ def _clip(x: Value, low: Value | None = None, high: Value | None = None) -> Valu
     return clipped if clipped.shape == x.shape else builder.reshape(clipped, x.shape)
 
 
-plain("Ceil", lambda x: apply("negative", apply("floor", apply("negative", x))))
-plain("Clip", _clip, once_attributes=("min", "max"))
-plain("Div", _divide)
-plain("Identity", lambda x: x, moves=True)
-plain("IsNaN", lambda x: apply("not_equal", x, x))
-plain("Pow", _power)
-plain("PRelu", _leaky)
-plain("Reciprocal", lambda x: apply("divide", 1, x))
+register("Ceil", lambda x: apply("negative", apply("floor", apply("negative", x))))
+register("Clip", _clip, old_attributes=("min", "max"))
+register("Div", _divide)
+register("Identity", lambda x: x, moves_data=True)
+register("IsNaN", lambda x: apply("not_equal", x, x))
+register("Pow", _power)
+register("PRelu", _leaky)
+register("Reciprocal", lambda x: apply("divide", 1, x))
 
 
 @operator("Mod")
-def modulo(site: Site) -> Rule:
-    site.choice("fmod", 0)
+def modulo(node: NodeInfo) -> Converter:
+    node.choice("fmod", 0)
     return partial(apply, "remainder")
 
 
 @operator("LeakyRelu")
-def leaky_relu(site: Site) -> Rule:
-    return partial(_leaky, slope=site.get("alpha"))
+def leaky_relu(node: NodeInfo) -> Converter:
+    return partial(_leaky, slope=node.get("alpha"))
 
 
 @operator("HardSigmoid")
-def hard_sigmoid(site: Site) -> Rule:
-    alpha, beta = site.get("alpha"), site.get("beta")
+def hard_sigmoid(node: NodeInfo) -> Converter:
+    alpha, beta = node.get("alpha"), node.get("beta")
     return lambda x: apply("clamp", apply("add", apply("multiply", x, alpha), beta), 0, 1)
 
 
 @operator("Swish")
-def swish(site: Site) -> Rule:
-    alpha = site.get("alpha")
+def swish(node: NodeInfo) -> Converter:
+    alpha = node.get("alpha")
     if alpha == 1:
         return partial(apply, "silu")
     return lambda x: apply("multiply", x, apply("sigmoid", apply("multiply", x, alpha)))
 
 
 @operator("Gelu")
-def gelu(site: Site) -> Rule:
-    exact = site.choice("approximate", "none", "tanh") == "none"
+def gelu(node: NodeInfo) -> Converter:
+    exact = node.choice("approximate", "none", "tanh") == "none"
     return partial(apply, "gelu" if exact else "gelu_tanh")
 
 
-def _cast_rule(site: Site, dtype: np.dtype | None) -> Rule:
+def _cast_converter(node: NodeInfo, dtype: np.dtype | None) -> Converter:
     """It goes by the declared dtypes, because a narrow float may be held as float32."""
-    site.without_effect("saturate", "round_mode")
-    source = site.dtypes[0]  # a dtype is unknown only after a fault
+    node.ignore("saturate", "round_mode")
+    source = node.dtypes[0]  # a dtype is unknown only after a fault
     if dtype is None or source is None or dtype == source:
         return lambda x, *_: x
     return lambda x, *_: cast(x, dtype)
 
 
-@operator("Cast", moves=True)
-def cast_to(site: Site) -> Rule:
-    site.output_dtypes[0] = dtype = dtype_of(site.get("to"))
-    return _cast_rule(site, dtype)
+@operator("Cast", moves_data=True)
+def cast_to(node: NodeInfo) -> Converter:
+    node.output_dtypes[0] = dtype = dtype_of(node.get("to"))
+    return _cast_converter(node, dtype)
 
 
-@operator("CastLike", unread=(1,), moves=True)
-def cast_like(site: Site) -> Rule:
-    return _cast_rule(site, site.dtypes[1])
+@operator("CastLike", unread_inputs=(1,), moves_data=True)
+def cast_like(node: NodeInfo) -> Converter:
+    return _cast_converter(node, node.dtypes[1])
 
 
-@operator("Dropout", deciding=(1, 2), moves=True)
-def dropout(site: Site) -> Rule:
-    site.without_effect("ratio", "seed")
-    with_mask = any(site.used[1:])
+@operator("Dropout", static_inputs=(1, 2), moves_data=True)
+def dropout(node: NodeInfo) -> Converter:
+    node.ignore("ratio", "seed")
+    with_mask = any(node.used[1:])
 
-    def rule(x: Value, ratio: Value | None = None, training: Value | None = None) -> list[Value]:
+    def convert(x: Value, ratio: Value | None = None, training: Value | None = None) -> list[Value]:
         if _drops(ratio, training):
             raise ModelError("dropping values in training_mode is not supported")
         return [x, builder.broadcast(np.array(True), x.shape)] if with_mask else [x]
 
-    if _drops(site.constant(1), site.constant(2)):
-        site.refuse("training_mode")
-    return rule
+    if _drops(node.constant(1), node.constant(2)):
+        node.refuse("training_mode")
+    return convert
 
 
 def _drops(ratio: Value | None, training: Value | None) -> bool:

@@ -16,8 +16,8 @@ import numpy as np
 _HALF = Fraction(1, 2)
 
 
-class Stretch(NamedTuple):
-    """What happens to one axis. `start` and `end` bound the part that is cropped, from 0 to 1."""
+class AxisResize(NamedTuple):
+    """How one axis is resized. `start` and `end` bound the part that is cropped, from 0 to 1."""
 
     axis: int
     extent: int
@@ -27,28 +27,28 @@ class Stretch(NamedTuple):
     end: Fraction
 
     @property
-    def unchanged(self) -> Stretch:
+    def unchanged(self) -> AxisResize:
         return self._replace(out=self.extent, scale=Fraction(1), start=Fraction(0), end=Fraction(1))
 
 
-def meant_by(number: float) -> Fraction:
+def simplest_fraction(number: float) -> Fraction:
     """The simple fraction that a float32 stands for, such as 3/5 for 0.60000002."""
     exact = Fraction(number)
     simple = (exact.limit_denominator(10**digits) for digits in range(7))
     return next((each for each in simple if float(np.float32(float(each))) == number), exact)
 
 
-def _cropped(at: int, s: Stretch) -> Fraction:
+def _cropped(at: int, s: AxisResize) -> Fraction:
     share = _HALF if s.out == 1 else Fraction(at, s.out - 1)
     return (s.start + share * (s.end - s.start)) * (s.extent - 1)
 
 
-def _half_pixel(at: int, s: Stretch) -> Fraction:
+def _half_pixel(at: int, s: AxisResize) -> Fraction:
     return (at + _HALF) / s.scale - _HALF
 
 
 # Each is linear in the output's index.
-TRANSFORMATIONS: dict[str, Callable[[int, Stretch], Fraction]] = {
+TRANSFORMATIONS: dict[str, Callable[[int, AxisResize], Fraction]] = {
     "asymmetric": lambda at, s: at / s.scale,
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": lambda at, s: (s.extent - s.out / s.scale) / 2 + _half_pixel(at, s),
@@ -57,7 +57,7 @@ TRANSFORMATIONS: dict[str, Callable[[int, Stretch], Fraction]] = {
     "align_corners": lambda at, s: Fraction(at * (s.extent - 1), max(1, s.out - 1)),
     "tf_crop_and_resize": _cropped,
 }
-# Of a numerator over a denominator.
+# Each rounds a numerator over a denominator.
 ROUNDINGS: dict[str, Callable[[Any, int], Any]] = {
     "round_prefer_floor": lambda n, d: -((d - 2 * n) // (2 * d)),
     "round_prefer_ceil": lambda n, d: (2 * n + d) // (2 * d),
@@ -66,7 +66,7 @@ ROUNDINGS: dict[str, Callable[[Any, int], Any]] = {
 }
 
 
-class Sources(NamedTuple):
+class SourcePositions(NamedTuple):
     """The position in the input of each output along an axis."""
 
     numerators: np.ndarray
@@ -74,13 +74,13 @@ class Sources(NamedTuple):
     extent: int
 
     @staticmethod
-    def of(transformation: str, s: Stretch) -> Sources:
+    def of(transformation: str, s: AxisResize) -> SourcePositions:
         first, second = (TRANSFORMATIONS[transformation](at, s) for at in (0, 1))
         denominator = lcm(first.denominator, second.denominator)
         start, step = int(first * denominator), int((second - first) * denominator)
         largest = abs(start) + abs(step) * s.out + denominator * (s.extent + 1)
         outputs = np.arange(s.out, dtype=np.int64 if largest < 2**61 else object)
-        return Sources(start + step * outputs, denominator, s.extent)
+        return SourcePositions(start + step * outputs, denominator, s.extent)
 
     def nearest(self, rounding: str) -> np.ndarray:
         rounded = ROUNDINGS[rounding](self.numerators, self.denominator)

@@ -1,7 +1,7 @@
-"""How an ONNX op is declared: a function that reads a node's attributes once, and gives its rule.
+"""An ONNX op is declared by a function that reads a node's attributes and returns a converter.
 
-A rule takes the values of the node's inputs, with None for one that is left out, and gives its
-output or a list of them. It runs again for each new set of input shapes.
+The converter takes the values of the node's inputs, with None for one that is left out, and builds
+its output or a list of them. It runs again for each new set of input shapes.
 """
 
 from __future__ import annotations
@@ -14,11 +14,11 @@ import numpy as np
 
 from kernelwise.graph.ir.builder import Value
 
-Rule: TypeAlias = Callable[..., Value | list[Value]]
+Converter: TypeAlias = Callable[..., Value | list[Value]]
 
 
 @dataclass
-class Site:
+class NodeInfo:
     """One node of a model. An attribute that is given but never asked for is refused."""
 
     version: int  # the opset in which the op last changed
@@ -57,46 +57,38 @@ class Site:
             self.refuse(f"{name}={value}")
         return value
 
-    def without_effect(self, *names: str) -> None:
-        """For attributes that matter only to training, or to element types that are refused."""
+    def ignore(self, *names: str) -> None:
+        """Accept attributes that matter only to training, or to refused element types."""
         self.asked.update(names)
 
     def constant(self, index: int) -> np.ndarray | None:
         return self.constants[index] if index < len(self.constants) else None
 
 
+Reader: TypeAlias = Callable[[NodeInfo], Converter]
+
+
 class Operator(NamedTuple):
-    read: Callable[[Site], Rule]
-    deciding: tuple[int, ...]
-    unread: tuple[int, ...]
-    once_attributes: tuple[str, ...]
-    moves: bool
+    read: Reader
+    static_inputs: tuple[int, ...] = ()  # the inputs whose values must be known to build the graph
+    unread_inputs: tuple[int, ...] = ()  # those of which it needs only the shape or the dtype
+    old_attributes: tuple[str, ...] = ()  # the inputs after the first, as old opsets' attributes
+    moves_data: bool = False  # it only moves or casts elements, so narrow floats stay narrow
 
 
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(
-    *names: str,
-    deciding: tuple[int, ...] = (),
-    unread: tuple[int, ...] = (),
-    once_attributes: tuple[str, ...] = (),
-    moves: bool = False,
-) -> Callable[[Callable[[Site], Rule]], Callable[[Site], Rule]]:
-    """`deciding` are the inputs whose values must be known; of `unread` ones it needs no values.
+def operator(name: str, **facts: Any) -> Callable[[Reader], Reader]:
+    """Declare an op. The keywords are the fields of `Operator`."""
 
-    `once_attributes` names the inputs after the first, for versions in which they were attributes.
-    An op that only `moves` or casts elements is given narrow floats as they are, not as float32.
-    """
-
-    def declare(read: Callable[[Site], Rule]) -> Callable[[Site], Rule]:
-        declared = Operator(read, deciding, unread, once_attributes, moves)
-        OPERATORS.update(dict.fromkeys(names, declared))
+    def declare(read: Reader) -> Reader:
+        OPERATORS[name] = Operator(read, **facts)
         return read
 
     return declare
 
 
-def plain(name: str, rule: Rule, **facts: Any) -> None:
+def register(name: str, convert: Converter, **facts: Any) -> None:
     """Declare an op that has no attributes of its own."""
-    operator(name, **facts)(lambda site: rule)
+    operator(name, **facts)(lambda node: convert)

@@ -8,7 +8,7 @@ import numpy as np
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.operators.arguments import axes_of, axis_of, integers
-from kernelwise.frontends.onnx.operators.declare import Rule, Site, operator, plain
+from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator, register
 from kernelwise.graph.ir import builder, composites, limits
 from kernelwise.graph.ir.builder import Value, reshape
 from kernelwise.graph.ir.composites import apply
@@ -35,17 +35,16 @@ def _slice(
     )
 
 
-plain(
-    "Slice", _slice, deciding=(1, 2, 3, 4), once_attributes=("starts", "ends", "axes"), moves=True
-)
+_SLICE_BOUNDS = ("starts", "ends", "axes")
+register("Slice", _slice, static_inputs=(1, 2, 3, 4), old_attributes=_SLICE_BOUNDS, moves_data=True)
 
 
-@operator("Split", deciding=(1,), once_attributes=("split",), moves=True)
-def split(site: Site) -> Rule:
-    along, count = site.get("axis"), len(site.used)
-    site.choice("num_outputs", count)
+@operator("Split", static_inputs=(1,), old_attributes=("split",), moves_data=True)
+def split(node: NodeInfo) -> Converter:
+    along, count = node.get("axis"), len(node.used)
+    node.choice("num_outputs", count)
 
-    def rule(x: Value, lengths: Value | None = None) -> list[Value]:
+    def convert(x: Value, lengths: Value | None = None) -> list[Value]:
         axis = axis_of(along, x)
         extent, most = x.shape[axis], -(-x.shape[axis] // count)
         sizes = [] if lengths is None else integers(lengths)
@@ -55,27 +54,27 @@ def split(site: Site) -> Rule:
         bounds = pairwise(accumulate(sizes, initial=0))
         return [composites.slice_axes(x, {axis: slice(*pair)}) for pair in bounds]
 
-    return rule
+    return convert
 
 
-@operator("Concat", moves=True)
-def concat(site: Site) -> Rule:
-    axis = site.get("axis")
+@operator("Concat", moves_data=True)
+def concat(node: NodeInfo) -> Converter:
+    axis = node.get("axis")
     return lambda *parts: builder.concatenate(parts, axis)
 
 
 def _checked_at_run_time(indices: Value, extent: int) -> Value:
-    """Counted from the start, and negative where they are out of bounds."""
+    """The indices counted from the start, and negative where they are out of bounds."""
     indices = builder.cast(indices, dtypes.int64)
     counted = apply("where", apply("less", indices, 0), apply("add", indices, extent), indices)
     return apply("where", apply("less", counted, extent), counted, -1)
 
 
-@operator("Gather", moves=True)
-def gather(site: Site) -> Rule:
-    along = site.get("axis")
+@operator("Gather", moves_data=True)
+def gather(node: NodeInfo) -> Converter:
+    along = node.get("axis")
 
-    def rule(x: Value, indices: Value) -> Value:
+    def convert(x: Value, indices: Value) -> Value:
         axis = axis_of(along, x)
         extent, flat = x.shape[axis], reshape(indices, [prod(indices.shape)])
         if isinstance(flat, np.ndarray):
@@ -87,14 +86,16 @@ def gather(site: Site) -> Rule:
             picked = composites.call("gather", x, _checked_at_run_time(flat, extent), axis=axis)
         return reshape(picked, composites.replace_axis(x.shape, axis, *indices.shape))
 
-    return rule
+    return convert
 
 
-@operator("Pad", deciding=(1, 3), once_attributes=("pads", "value"), moves=True)
-def pad(site: Site) -> Rule:
-    mode = site.choice("mode", "constant", "reflect", "edge", "wrap")
+@operator("Pad", static_inputs=(1, 3), old_attributes=("pads", "value"), moves_data=True)
+def pad(node: NodeInfo) -> Converter:
+    mode = node.choice("mode", "constant", "reflect", "edge", "wrap")
 
-    def rule(x: Value, pads: Value, fill: Value | None = None, axes: Value | None = None) -> Value:
+    def convert(
+        x: Value, pads: Value, fill: Value | None = None, axes: Value | None = None
+    ) -> Value:
         rank, widths = len(x.shape), integers(pads)
         chosen = range(rank) if axes is None else axes_of(integers(axes), rank)
         if len(widths) != 2 * len(chosen):
@@ -112,9 +113,8 @@ def pad(site: Site) -> Rule:
                 x = composites.pad(x, axis, before, after, fill)
             elif before or after:
                 limits.require_foldable([total], dtypes.int64)
-                x = composites.take(
-                    x, axis, np.pad(np.arange(x.shape[axis]), (before, after), mode)
-                )
+                indices = np.pad(np.arange(x.shape[axis]), (before, after), mode)
+                x = composites.take(x, axis, indices)
         return x
 
-    return rule
+    return convert

@@ -6,7 +6,7 @@ from math import prod
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.operators.arguments import axis_of
-from kernelwise.frontends.onnx.operators.declare import Rule, Site, operator, plain
+from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator, register
 from kernelwise.frontends.onnx.operators.reductions import mean
 from kernelwise.frontends.onnx.operators.windows import window_sums
 from kernelwise.graph.ir import builder, composites
@@ -15,15 +15,15 @@ from kernelwise.graph.ir.composites import apply, call
 from kernelwise.graph.ir.nodes import Node
 from kernelwise.ops.windows import Slide
 
-plain("MatMul", partial(call, "matmul"))
+register("MatMul", partial(call, "matmul"))
 
 
-def _swapped(x: Value) -> Value:
+def _transpose_matrices(x: Value) -> Value:
     rank = len(x.shape)
     return builder.transpose(x, [*range(rank - 2), rank - 1, rank - 2]) if rank > 1 else x
 
 
-def _onto(op: str, x: Value, other: Value) -> Value:
+def _apply_keeping_shape(op: str, x: Value, other: Value) -> Value:
     """An elementwise op in which only `other` may be broadcast."""
     result = apply(op, x, other)
     if result.shape != x.shape:
@@ -38,83 +38,83 @@ def _scaled(x: Value, factor: float) -> Value:
 
 
 @operator("Gemm")
-def gemm(site: Site) -> Rule:
-    alpha, beta = site.get("alpha"), site.get("beta")
-    swaps_a, swaps_b = site.get("transA") != 0, site.get("transB") != 0
+def gemm(node: NodeInfo) -> Converter:
+    alpha, beta = node.get("alpha"), node.get("beta")
+    swaps_a, swaps_b = node.get("transA") != 0, node.get("transB") != 0
 
-    def rule(a: Value, b: Value, c: Value | None = None) -> Value:
+    def convert(a: Value, b: Value, c: Value | None = None) -> Value:
         if len(b.shape) != 2:
             raise ModelError("its second input must be a matrix")
-        a, c = _swapped(a) if swaps_a else a, c if beta else None
+        a, c = _transpose_matrices(a) if swaps_a else a, c if beta else None
         if swaps_b and dtypes.is_float(a.dtype):
             if alpha == beta == 1 and c is not None and c.shape == b.shape[:1]:
                 return call("linear", a, b, c)
             product = call("linear", a, b)
         else:
-            product = call("matmul", a, _swapped(b) if swaps_b else b)
+            product = call("matmul", a, _transpose_matrices(b) if swaps_b else b)
         product = _scaled(product, alpha)
-        return product if c is None else _onto("add", product, _scaled(c, beta))
+        return product if c is None else _apply_keeping_shape("add", product, _scaled(c, beta))
 
-    return rule
+    return convert
 
 
 @operator("Softmax")
-def softmax(site: Site) -> Rule:
-    first, to_the_end = site.get("axis"), site.version < 13
+def softmax(node: NodeInfo) -> Converter:
+    first, to_the_end = node.get("axis"), node.version < 13
 
-    def rule(x: Value) -> Value:
+    def convert(x: Value) -> Value:
         axis, rank = axis_of(first, x), len(x.shape)
         several = to_the_end and axis < rank - 1
         return call("softmax", x, axis=tuple(range(axis, rank)) if several else axis)
 
-    return rule
+    return convert
 
 
 @operator("BatchNormalization")
-def batch_normalization(site: Site) -> Rule:
-    eps = site.at_least("epsilon", 0)
-    site.without_effect("momentum")
-    site.choice("spatial", 1)
-    if site.flag("training_mode") or any(site.used[1:]):
-        site.refuse("training_mode")
+def batch_normalization(node: NodeInfo) -> Converter:
+    eps = node.at_least("epsilon", 0)
+    node.ignore("momentum")
+    node.choice("spatial", 1)
+    if node.flag("training_mode") or any(node.used[1:]):
+        node.refuse("training_mode")
 
-    def rule(x: Value, scale: Value, bias: Value, average: Value, variance: Value) -> Value:
+    def convert(x: Value, scale: Value, bias: Value, average: Value, variance: Value) -> Value:
         shape = x.shape
         if not 2 <= len(shape) <= 5:
             x = reshape(x, [*shape[:2], prod(shape[2:])])
         return reshape(call("batch_norm", x, average, variance, scale, bias, eps=eps), shape)
 
-    return rule
+    return convert
 
 
 @operator("LayerNormalization")
-def layer_normalization(site: Site) -> Rule:
-    first, eps, with_statistics = site.get("axis"), site.at_least("epsilon", 0), any(site.used[1:])
-    site.choice("stash_type", 1)
-    site.output_dtypes.update({1: dtypes.float32, 2: dtypes.float32})
+def layer_normalization(node: NodeInfo) -> Converter:
+    first, eps, with_statistics = node.get("axis"), node.at_least("epsilon", 0), any(node.used[1:])
+    node.choice("stash_type", 1)
+    node.output_dtypes.update({1: dtypes.float32, 2: dtypes.float32})
 
-    def rule(x: Value, scale: Value, bias: Value | None = None) -> list[Value]:
+    def convert(x: Value, scale: Value, bias: Value | None = None) -> list[Value]:
         axes = tuple(range(axis_of(first, x), len(x.shape)))
         normalise = partial(call, "layer_norm", x, axis=axes if axes[1:] else -1, eps=eps)
         if all(each is None or each.shape == x.shape[first:] for each in (scale, bias)):
             result = normalise(scale, bias)
         else:
-            result = _onto("multiply", normalise(), scale)
-            result = result if bias is None else _onto("add", result, bias)
+            result = _apply_keeping_shape("multiply", normalise(), scale)
+            result = result if bias is None else _apply_keeping_shape("add", result, bias)
         if not with_statistics:
             return [result]
         centred = apply("subtract", x, average := mean(x, axes))
         variance = mean(apply("multiply", centred, centred), axes)
         return [result, average, apply("divide", 1, apply("sqrt", apply("add", variance, eps)))]
 
-    return rule
+    return convert
 
 
 @operator("InstanceNormalization")
-def instance_normalization(site: Site) -> Rule:
-    eps = site.at_least("epsilon", 0)
+def instance_normalization(node: NodeInfo) -> Converter:
+    eps = node.at_least("epsilon", 0)
 
-    def rule(x: Value, *affine: Value) -> Value:
+    def convert(x: Value, *affine: Value) -> Value:
         rank = len(x.shape)
         if rank < 3 or any(each.shape != x.shape[1:2] for each in affine):
             raise ModelError("it needs a spatial axis, and a scale and a bias for each channel")
@@ -125,15 +125,15 @@ def instance_normalization(site: Site) -> Rule:
         normal = call("layer_norm", x, axis=tuple(range(2, rank)), eps=eps)
         return apply("add", apply("multiply", normal, scale), bias)
 
-    return rule
+    return convert
 
 
 @operator("LRN")
-def local_response_normalization(site: Site) -> Rule:
-    size = site.at_least("size", 1)
-    alpha, beta, bias = map(site.get, ("alpha", "beta", "bias"))
+def local_response_normalization(node: NodeInfo) -> Converter:
+    size = node.at_least("size", 1)
+    alpha, beta, bias = map(node.get, ("alpha", "beta", "bias"))
 
-    def rule(x: Value) -> Value:
+    def convert(x: Value) -> Value:
         channels = x.shape[axis_of(1, x)]
         before, after = (min(n, channels) for n in ((size - 1) // 2, size // 2))
         slide = Slide(channels, channels, before + 1 + after, before=before, after=after)
@@ -141,4 +141,4 @@ def local_response_normalization(site: Site) -> Rule:
         base = apply("add", apply("multiply", squares, alpha / size), bias)
         return apply("divide", x, apply("power_by_scalar", base, beta))
 
-    return rule
+    return convert

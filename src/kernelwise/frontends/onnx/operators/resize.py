@@ -11,19 +11,14 @@ import numpy as np
 
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ModelError
+from kernelwise.frontends.onnx.operators import coordinates
 from kernelwise.frontends.onnx.operators.arguments import axes_of, known
-from kernelwise.frontends.onnx.operators.coordinates import (
-    ROUNDINGS,
-    TRANSFORMATIONS,
-    Sources,
-    Stretch,
-    meant_by,
-)
-from kernelwise.frontends.onnx.operators.declare import Rule, Site, operator
+from kernelwise.frontends.onnx.operators.coordinates import AxisResize, SourcePositions
+from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator
 from kernelwise.frontends.onnx.operators.reductions import total
 from kernelwise.graph.ir import builder, composites, limits
 from kernelwise.graph.ir.builder import Value
-from kernelwise.graph.ir.composites import apply
+from kernelwise.graph.ir.composites import along_axis, apply, take
 
 _MAX_FUSED_TAPS = 4  # more are gathered together and reduced
 
@@ -45,21 +40,21 @@ class Resampling(NamedTuple):
     extrapolation: float
 
     @staticmethod
-    def read(site: Site) -> Resampling:
+    def read(node: NodeInfo) -> Resampling:
         return Resampling(
-            site.choice("mode", "nearest", "linear", "cubic"),
-            site.choice("coordinate_transformation_mode", *TRANSFORMATIONS),
-            site.choice("nearest_mode", *ROUNDINGS) if site.version >= 11 else None,
-            site.get("cubic_coeff_a", -0.75),
-            site.flag("exclude_outside"),
-            site.flag("antialias"),
-            site.get("extrapolation_value", 0.0),
+            node.choice("mode", "nearest", "linear", "cubic"),
+            node.choice("coordinate_transformation_mode", *coordinates.TRANSFORMATIONS),
+            node.choice("nearest_mode", *coordinates.ROUNDINGS) if node.version >= 11 else None,
+            node.get("cubic_coeff_a", -0.75),
+            node.flag("exclude_outside"),
+            node.flag("antialias"),
+            node.get("extrapolation_value", 0.0),
         )
 
-    def _nearest(self, sources: Sources, s: Stretch) -> np.ndarray:
+    def _nearest(self, sources: SourcePositions, s: AxisResize) -> np.ndarray:
         return sources.nearest(self.rounding or ("ceil" if s.scale < 1 else "floor"))
 
-    def _taps(self, sources: np.ndarray, s: Stretch) -> tuple[np.ndarray, np.ndarray]:
+    def _taps(self, sources: np.ndarray, s: AxisResize) -> tuple[np.ndarray, np.ndarray]:
         """The indices and their weights, with a row for each tap and a column for each output."""
         narrowing = min(1.0, float(s.scale)) if self.antialias else 1
         reach = ceil((1 if self.mode == "linear" else 2) / narrowing)
@@ -74,30 +69,24 @@ class Resampling(NamedTuple):
         sums = weights.sum(axis=0)
         return indices.clip(0, s.extent - 1), weights / np.where(sums, sums, 1)
 
-    def _interpolated(self, x: Value, sources: np.ndarray, s: Stretch) -> Value:
+    def _interpolated(self, x: Value, sources: np.ndarray, s: AxisResize) -> Value:
         indices, weights = self._taps(sources, s)
         weights, rank = weights.astype(x.dtype), len(x.shape)
         if len(indices) <= _MAX_FUSED_TAPS:
             terms = (
-                apply(
-                    "multiply",
-                    composites.take(x, s.axis, tap),
-                    composites.along_axis(weight, s.axis, rank),
-                )
+                apply("multiply", take(x, s.axis, tap), along_axis(weight, s.axis, rank))
                 for tap, weight in zip(indices, weights, strict=True)
             )
             return reduce(partial(apply, "add"), terms)
-        picked = composites.take(x, s.axis, indices.ravel())
+        picked = take(x, s.axis, indices.ravel())
         taps = builder.reshape(picked, composites.replace_axis(x.shape, s.axis, *indices.shape))
-        sums = total(
-            apply("multiply", taps, composites.along_axis(weights, s.axis, rank)), (s.axis,)
-        )
+        sums = total(apply("multiply", taps, along_axis(weights, s.axis, rank)), (s.axis,))
         return builder.reshape(sums, composites.replace_axis(x.shape, s.axis, s.out))
 
-    def resample(self, x: Value, stretches: list[Stretch]) -> Value:
-        """The stretches are in the order of their axes."""
+    def resample(self, x: Value, resizes: list[AxisResize]) -> Value:
+        """The resizes are in the order of their axes."""
         dtype, shape = x.dtype, list(x.shape)
-        for s in stretches:
+        for s in resizes:
             shape[s.axis] = s.out
             limits.require_foldable([s.out], dtypes.int64)
             if s.out and not s.extent:
@@ -105,30 +94,30 @@ class Resampling(NamedTuple):
         limits.require_shape(shape)
         if 0 in shape:
             return np.empty(shape, dtype)
-        sources = {s: Sources.of(self.transformation, s) for s in stretches}
+        sources = {s: SourcePositions.of(self.transformation, s) for s in resizes}
         if self.mode == "nearest":
-            x = _picked(x, {s.axis: self._nearest(at, s) for s, at in sources.items()})
+            x = _take_along_axes(x, {s.axis: self._nearest(at, s) for s, at in sources.items()})
         else:
             x = x if dtypes.is_float(dtype) else builder.cast(x, dtypes.float64)
             # Picking along the last axis is the slowest, so it is done when there is least to do.
-            shrinking = [s for s in stretches if s.out <= s.extent]
-            for s in shrinking + [s for s in reversed(stretches) if s.out > s.extent]:
+            shrinking = [s for s in resizes if s.out <= s.extent]
+            for s in shrinking + [s for s in reversed(resizes) if s.out > s.extent]:
                 x = self._interpolated(x, sources[s].as_floats(), s)
             x = x if dtypes.is_float(dtype) else apply("rint", x)
         for s, at in sources.items() if self.transformation == "tf_crop_and_resize" else ():
-            inside = composites.along_axis(at.inside(), s.axis, len(shape))
+            inside = along_axis(at.inside(), s.axis, len(shape))
             x = apply("where", inside, x, self.extrapolation)
         return x
 
 
-def _picked(x: Value, indices: dict[int, np.ndarray]) -> Value:
+def _take_along_axes(x: Value, indices: dict[int, np.ndarray]) -> Value:
     """Axes that grow by a whole factor do so together, in one sweep."""
     factors = {}
     for axis, picks in reversed(indices.items()):
         if (factor := composites.repeat_count(picks, x.shape[axis])) > 1:
             factors[axis] = factor
         else:
-            x = composites.take(x, axis, picks)
+            x = take(x, axis, picks)
     return composites.repeat(x, factors) if factors else x
 
 
@@ -151,7 +140,7 @@ def _extents_and_scales(
         if min(scales) <= 0:
             raise ModelError(f"scales {scales} must be above 0")
         outs = [floor(np.float32(s) * n) for s, n in zip(scales, extents, strict=True)]
-        return outs, [*map(meant_by, scales)]
+        return outs, [*map(coordinates.simplest_fraction, scales)]
     ratios = [
         Fraction(size, n) if n else Fraction(1) for size, n in zip(sizes, extents, strict=True)
     ]
@@ -161,27 +150,27 @@ def _extents_and_scales(
     return [floor(scale * n + Fraction(1, 2)) for n in extents], [scale] * len(extents)
 
 
-@operator("Resize", deciding=(1, 2, 3))
-def resize(site: Site) -> Rule:
-    resampling, axes = Resampling.read(site), site.get("axes")
-    policy = site.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
+@operator("Resize", static_inputs=(1, 2, 3))
+def resize(node: NodeInfo) -> Converter:
+    resampling, axes = Resampling.read(node), node.get("axes")
+    policy = node.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     crops = resampling.transformation == "tf_crop_and_resize"
 
-    def rule(
+    def convert(
         x: Value, roi: Value | None = None, scales: Value | None = None, sizes: Value | None = None
     ) -> Value:
         chosen = axes_of(axes or range(len(x.shape)), len(x.shape))
         count, extents = len(chosen), [x.shape[axis] for axis in chosen]
         region = (crops and _listed("roi", roi, 2 * count)) or [0] * count + [1] * count
-        bounds = [*map(meant_by, region)]
+        bounds = [*map(coordinates.simplest_fraction, region)]
         outs, factors = _extents_and_scales(
             extents, _listed("scales", scales, count), _listed("sizes", sizes, count), policy
         )
-        stretches = map(Stretch, chosen, extents, outs, factors, bounds, bounds[count:])
-        changed = [s for s in stretches if s != s.unchanged]
+        resizes = map(AxisResize, chosen, extents, outs, factors, bounds, bounds[count:])
+        changed = [s for s in resizes if s != s.unchanged]
         return resampling.resample(x, sorted(changed))
 
-    return rule if site.version >= 11 else lambda x, scales: rule(x, None, scales)
+    return convert if node.version >= 11 else lambda x, scales: convert(x, None, scales)
 
 
-operator("Upsample", deciding=(1,), once_attributes=("scales",))(resize)
+operator("Upsample", static_inputs=(1,), old_attributes=("scales",))(resize)

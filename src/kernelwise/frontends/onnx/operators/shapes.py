@@ -7,7 +7,7 @@ import numpy as np
 from kernelwise.core.arrays import dtypes, shapes
 from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.operators.arguments import axes_of, integers, known
-from kernelwise.frontends.onnx.operators.declare import Rule, Site, operator, plain
+from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator, register
 from kernelwise.graph.ir import builder, limits
 from kernelwise.graph.ir.builder import Value, reshape
 
@@ -20,32 +20,32 @@ _LITERALS = {
 
 
 @operator("Constant")
-def constant(site: Site) -> Rule:
+def constant(node: NodeInfo) -> Converter:
     given = [
         np.asarray(value, dtype)
         for name, dtype in {"value": None, **_LITERALS}.items()
-        if (value := site.get(name)) is not None
+        if (value := node.get(name)) is not None
     ]
     if len(given) != 1:
         raise ModelError("it needs exactly one value, of dense numbers")
-    site.output_dtypes[0] = given[0].dtype
+    node.output_dtypes[0] = given[0].dtype
     return lambda: given[0]
 
 
-@operator("ConstantOfShape", deciding=(0,))
-def constant_of_shape(site: Site) -> Rule:
-    fill = site.get("value", np.zeros(1, np.float32))
+@operator("ConstantOfShape", static_inputs=(0,))
+def constant_of_shape(node: NodeInfo) -> Converter:
+    fill = node.get("value", np.zeros(1, np.float32))
     if fill.size != 1:
         raise ModelError(f"its value has {fill.size} elements and not one")
-    site.output_dtypes[0] = fill.dtype
+    node.output_dtypes[0] = fill.dtype
     return lambda shape: builder.broadcast(fill.reshape(()), integers(shape))
 
 
-@operator("Range", deciding=(0, 1, 2))
-def range_(site: Site) -> Rule:
-    site.choice("stash_type", 1)
+@operator("Range", static_inputs=(0, 1, 2))
+def range_(node: NodeInfo) -> Converter:
+    node.choice("stash_type", 1)
 
-    def rule(*bounds: Value) -> Value:
+    def convert(*bounds: Value) -> Value:
         start, limit, delta = (known(bound).item() for bound in bounds)
         if not delta:
             raise ModelError("delta is 0")
@@ -54,20 +54,20 @@ def range_(site: Site) -> Rule:
         limits.require_foldable([count], dtypes.int64)
         return np.asarray(start + np.arange(count) * delta)
 
-    return rule
+    return convert
 
 
-@operator("Shape", unread=(0,), moves=True)
-def shape_of(site: Site) -> Rule:
-    part = slice(site.get("start"), site.get("end"))
+@operator("Shape", unread_inputs=(0,), moves_data=True)
+def shape_of(node: NodeInfo) -> Converter:
+    part = slice(node.get("start"), node.get("end"))
     return lambda x: np.array(x.shape[part], np.int64)
 
 
-@operator("Reshape", deciding=(1,), moves=True)
-def reshape_to(site: Site) -> Rule:
-    zero_copies = not site.flag("allowzero")
+@operator("Reshape", static_inputs=(1,), moves_data=True)
+def reshape_to(node: NodeInfo) -> Converter:
+    zero_copies = not node.flag("allowzero")
 
-    def rule(x: Value, shape: Value) -> Value:
+    def convert(x: Value, shape: Value) -> Value:
         extents = integers(shape)
         if min(extents, default=0) < -1 or (zero_copies and 0 in extents[len(x.shape) :]):
             raise ModelError(f"shape {x.shape} cannot become {extents}")
@@ -75,19 +75,19 @@ def reshape_to(site: Site) -> Rule:
             x, [x.shape[axis] if zero_copies and not n else n for axis, n in enumerate(extents)]
         )
 
-    return rule
+    return convert
 
 
-@operator("Flatten", moves=True)
-def flatten(site: Site) -> Rule:
-    axis = site.get("axis")
+@operator("Flatten", moves_data=True)
+def flatten(node: NodeInfo) -> Converter:
+    axis = node.get("axis")
 
-    def rule(x: Value) -> Value:
+    def convert(x: Value) -> Value:
         if abs(axis) > len(x.shape):
             raise ModelError(f"axis {axis} is out of bounds for {len(x.shape)} axes")
         return reshape(x, [prod(x.shape[:axis]), prod(x.shape[axis:])])
 
-    return rule
+    return convert
 
 
 def _squeeze(x: Value, axes: Value | None = None) -> Value:
@@ -120,24 +120,24 @@ def _tile(x: Value, repeats: Value) -> Value:
     return reshape(spread, [*map(prod, pairs)])
 
 
-plain("Expand", _expand, deciding=(1,), moves=True)
-plain("Size", lambda x: np.array(prod(x.shape), np.int64), unread=(0,), moves=True)
-plain("Squeeze", _squeeze, deciding=(1,), once_attributes=("axes",), moves=True)
-plain("Tile", _tile, deciding=(1,), moves=True)
-plain("Unsqueeze", _unsqueeze, deciding=(1,), once_attributes=("axes",), moves=True)
+register("Expand", _expand, static_inputs=(1,), moves_data=True)
+register("Size", lambda x: np.array(prod(x.shape), np.int64), unread_inputs=(0,), moves_data=True)
+register("Squeeze", _squeeze, static_inputs=(1,), old_attributes=("axes",), moves_data=True)
+register("Tile", _tile, static_inputs=(1,), moves_data=True)
+register("Unsqueeze", _unsqueeze, static_inputs=(1,), old_attributes=("axes",), moves_data=True)
 
 
-@operator("Transpose", moves=True)
-def transpose(site: Site) -> Rule:
-    order = site.at_least("perm", 0)
+@operator("Transpose", moves_data=True)
+def transpose(node: NodeInfo) -> Converter:
+    order = node.at_least("perm", 0)
     return lambda x: builder.transpose(x, shapes.permutation("it", order, x.shape))
 
 
-@operator("DepthToSpace", moves=True)
-def depth_to_space(site: Site) -> Rule:
-    block, depth_last = site.at_least("blocksize", 1), site.choice("mode", "DCR", "CRD") == "DCR"
+@operator("DepthToSpace", moves_data=True)
+def depth_to_space(node: NodeInfo) -> Converter:
+    block, depth_last = node.at_least("blocksize", 1), node.choice("mode", "DCR", "CRD") == "DCR"
 
-    def rule(x: Value) -> Value:
+    def convert(x: Value) -> Value:
         if len(x.shape) != 4:
             raise ModelError("its input needs a batch, channels and 2 spatial axes")
         batch, channels, height, width = x.shape
@@ -147,4 +147,4 @@ def depth_to_space(site: Site) -> Rule:
         moved = builder.transpose(reshape(x, (batch, *parts, height, width)), order)
         return reshape(moved, (batch, depth, height * block, width * block))
 
-    return rule
+    return convert

@@ -10,11 +10,11 @@ import numpy as np
 
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ModelError
-from kernelwise.frontends.onnx.limits import MAX_PARTS
-from kernelwise.frontends.onnx.operators.declare import Rule, Site, operator
+from kernelwise.frontends.onnx.limits import MAX_SUMMED_TAPS
+from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator
 from kernelwise.graph.ir import composites, limits
 from kernelwise.graph.ir.builder import Value
-from kernelwise.graph.ir.composites import apply, call
+from kernelwise.graph.ir.composites import along_axis, apply, call
 from kernelwise.ops import windows
 from kernelwise.ops.windows import Slide
 
@@ -32,27 +32,27 @@ class Window(NamedTuple):
     auto_pad: str
 
     @staticmethod
-    def read(site: Site, pools: bool = False) -> Window:
-        lists = {name: site.at_least(name, 1) for name in ("kernel_shape", "strides", "dilations")}
-        lists["pads"] = site.at_least("pads", 0)
+    def read(node: NodeInfo, pools: bool = False) -> Window:
+        lists = {name: node.at_least(name, 1) for name in ("kernel_shape", "strides", "dilations")}
+        lists["pads"] = node.at_least("pads", 0)
         for name, numbers in lists.items():
             if max(numbers or [0]) > _MAX_NUMBER:
-                site.refuse(f"{name}={numbers}, beyond the limit of {_MAX_NUMBER},")
-        auto_pad = site.choice("auto_pad", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", "")
+                node.refuse(f"{name}={numbers}, beyond the limit of {_MAX_NUMBER},")
+        auto_pad = node.choice("auto_pad", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", "")
         size, strides, dilations, pads = (numbers or None for numbers in lists.values())
         window = Window(size, strides, dilations, pads, auto_pad or "NOTSET")
         if window.auto_pad != "NOTSET" and any(window.pads or ()):
             if not pools:
-                site.refuse("pads together with auto_pad")
+                node.refuse("pads together with auto_pad")
             window = window._replace(pads=None)  # as ONNX Runtime has it
-        weight = site.constant(1)
+        weight = node.constant(1)
         rank = len(window.size or ()) if weight is None else weight.ndim - 2
         if rank > _MAX_RANK:
-            site.refuse(f"a window of {rank} axes")
+            node.refuse(f"a window of {rank} axes")
         return window
 
     def slides(self, x: Value, size: Sequence[int]) -> list[Slide]:
-        """With the stated padding, and no output extent yet."""
+        """A slide for each spatial axis, with the stated padding and no output extent yet."""
         rank = len(size)
         if not rank:
             raise ModelError("its window has no axes")
@@ -67,7 +67,7 @@ class Window(NamedTuple):
         fields = zip(x.shape[2:], size, strides, dilations, pads, pads[rank:], strict=False)
         return [Slide(extent, 0, *rest) for extent, *rest in fields]
 
-    def shared_out(self, slide: Slide, total: int) -> Slide:
+    def split_padding(self, slide: Slide, total: int) -> Slide:
         """The slide with this much padding. If that is less than none, it comes off the end."""
         before = max(0, total // 2 if self.auto_pad == "SAME_UPPER" else total - total // 2)
         return slide._replace(before=before, after=total - before)
@@ -76,7 +76,7 @@ class Window(NamedTuple):
         slides = self.slides(x, size)
         if self.auto_pad.startswith("SAME"):
             needed = [s.span(-(-s.extent // s.stride)) - s.extent for s in slides]
-            slides = [self.shared_out(s, max(0, n)) for s, n in zip(slides, needed, strict=True)]
+            slides = [self.split_padding(s, max(0, n)) for s, n in zip(slides, needed, strict=True)]
         # Kernels pad a part of the input at a time, but their references pad all of it.
         limits.require_size([x.shape[1], *(s.before + s.extent + s.after for s in slides)], x.dtype)
         return slides
@@ -91,30 +91,30 @@ def _options(slides: Sequence[Slide]) -> dict[str, Any]:
 
 
 @operator("Conv")
-def conv(site: Site) -> Rule:
-    window, groups = Window.read(site), site.at_least("group", 1)
+def conv(node: NodeInfo) -> Converter:
+    window, groups = Window.read(node), node.at_least("group", 1)
 
-    def rule(x: Value, weight: Value, bias: Value | None = None) -> Value:
+    def convert(x: Value, weight: Value, bias: Value | None = None) -> Value:
         slides = window.padded(x, weight.shape[2:])
         return call("conv", x, weight, bias, groups=groups, **_options(slides))
 
-    return rule
+    return convert
 
 
 @operator("ConvTranspose")
-def conv_transpose(site: Site) -> Rule:
-    window, groups = Window.read(site), site.at_least("group", 1)
-    output_padding, output_shape = (site.at_least(n, 0) for n in ("output_padding", "output_shape"))
+def conv_transpose(node: NodeInfo) -> Converter:
+    window, groups = Window.read(node), node.at_least("group", 1)
+    output_padding, output_shape = (node.at_least(n, 0) for n in ("output_padding", "output_shape"))
 
     def trimmed(slide: Slide, extra: int, wanted: int | None) -> Slide:
         """`after` is negative where the output goes on beyond the last window."""
         if wanted is None and window.auto_pad.startswith("SAME"):
             wanted = slide.extent * slide.stride
         if wanted is not None:
-            slide = window.shared_out(slide, slide.span(slide.extent) + extra - wanted)
+            slide = window.split_padding(slide, slide.span(slide.extent) + extra - wanted)
         return slide._replace(after=slide.after - extra)
 
-    def rule(x: Value, weight: Value, bias: Value | None = None) -> Value:
+    def convert(x: Value, weight: Value, bias: Value | None = None) -> Value:
         slides = window.slides(x, weight.shape[2:])
         rank = len(slides)
         extras, extents = output_padding or [0] * rank, (output_shape or [None] * rank)[-rank:]
@@ -129,28 +129,26 @@ def conv_transpose(site: Site) -> Rule:
         result = transposed()
         for axis, count in enumerate(beyond, start=2):
             result = composites.pad(result, axis, 0, count)
-        return (
-            result
-            if bias is None
-            else apply("add", result, composites.along_axis(bias, 1, rank + 2))
-        )
+        if bias is None:
+            return result
+        return apply("add", result, along_axis(bias, 1, rank + 2))
 
-    return rule
+    return convert
 
 
-def _pooling(site: Site) -> tuple[Window, tuple[int, ...], bool]:
-    window = Window.read(site, pools=True)
+def _pooling(node: NodeInfo) -> tuple[Window, tuple[int, ...], bool]:
+    window = Window.read(node, pools=True)
     # With auto_pad, the two ways of rounding give the same extents.
-    ceil_mode = site.flag("ceil_mode") and window.auto_pad == "NOTSET"
+    ceil_mode = node.flag("ceil_mode") and window.auto_pad == "NOTSET"
     size, pads = tuple(window.size or ()), window.pads or ()
     reaches = [(n - 1) * d + 1 for n, d in zip(size, window.dilations or [1] * 3, strict=False)]
     if any(pad >= reach for pad, reach in zip(pads, reaches * 2, strict=False)):
-        site.refuse(f"pads={pads}, which hold a whole window,")
+        node.refuse(f"pads={pads}, which hold a whole window,")
     return window, size, ceil_mode
 
 
-def _pooled(slides: Sequence[Slide], ceil_mode: bool) -> list[Slide]:
-    """With their output extents.
+def _with_output_extents(slides: Sequence[Slide], ceil_mode: bool) -> list[Slide]:
+    """The slides of a pooling op, with their output extents.
 
     ONNX Runtime's division rounds towards zero. So a window that overhangs the padded input by
     less than a stride gives one output, and by less than two strides none.
@@ -180,60 +178,57 @@ def _empty(x: Value, slides: Sequence[Slide]) -> Value:
 
 
 @operator("MaxPool")
-def max_pool(site: Site) -> Rule:
-    window, size, ceil_mode = _pooling(site)
-    site.without_effect("storage_order")  # of the indices
-    if any(site.used[1:]):
-        site.refuse("the output Indices")
+def max_pool(node: NodeInfo) -> Converter:
+    window, size, ceil_mode = _pooling(node)
+    node.ignore("storage_order")  # of the indices
+    if any(node.used[1:]):
+        node.refuse("the output Indices")
 
-    def rule(x: Value) -> Value:
-        slides = _pooled(window.padded(x, size), ceil_mode)
+    def convert(x: Value) -> Value:
+        slides = _with_output_extents(window.padded(x, size), ceil_mode)
         if not all(s.out for s in slides):
             return _empty(x, slides)
         options = _options([*map(_padded_to_fit, slides)])
         return call("max_pool", x, size=size, ceil_mode=ceil_mode, **options)
 
-    return rule
+    return convert
 
 
 def window_sums(x: Value, axis: int, slide: Slide) -> Value:
-    """Along one axis, as a sum of slices that fuses into one sweep. Padding counts as 0."""
-    if slide.window > MAX_PARTS:
-        raise ModelError(f"a window of {slide.window} is beyond the limit of {MAX_PARTS}")
+    """Sum each window along one axis, as slices that fuse into one sweep. Padding is 0."""
+    if slide.window > MAX_SUMMED_TAPS:
+        raise ModelError(f"a window of {slide.window} is beyond the limit of {MAX_SUMMED_TAPS}")
     after = max(0, slide.span(slide.out) - slide.before - slide.extent)
-    x, length = composites.pad(x, axis, slide.before, after), (slide.out - 1) * slide.stride + 1
-    starts = range(0, slide.reach, slide.dilation)
-    taps = (composites.slice_axes(x, {axis: slice(at, at + length, slide.stride)}) for at in starts)
+    x = composites.pad(x, axis, slide.before, after)
+    parts = (slide.tap_slice(tap, slide.out) for tap in range(slide.window))
+    taps = (composites.slice_axes(x, {axis: part}) for part in parts)
     return reduce(partial(apply, "add"), taps)
 
 
 def _average_of_slices(x: Value, slides: Sequence[Slide], count_padding: bool) -> Value:
     for axis, s in enumerate(slides, start=2):
         limits.require_foldable([s.out, s.window], dtypes.int64)
-        seen = (
-            np.add.outer(np.arange(s.out) * s.stride, np.arange(s.window) * s.dilation) - s.before
-        )
+        starts = np.arange(s.out) * s.stride - s.before
+        seen = np.add.outer(starts, np.arange(s.window) * s.dilation)
         low, high = (-s.before, s.extent + s.after) if count_padding else (0, s.extent)
         counts = np.maximum(1, ((seen >= low) & (seen < high)).sum(axis=1)).astype(x.dtype)
-        x = apply(
-            "divide", window_sums(x, axis, s), composites.along_axis(counts, axis, len(x.shape))
-        )
+        x = apply("divide", window_sums(x, axis, s), along_axis(counts, axis, len(x.shape)))
     return x
 
 
 @operator("AveragePool")
-def average_pool(site: Site) -> Rule:
-    window, size, ceil_mode = _pooling(site)
-    count_padding = site.flag("count_include_pad")
+def average_pool(node: NodeInfo) -> Converter:
+    window, size, ceil_mode = _pooling(node)
+    count_padding = node.flag("count_include_pad")
     if count_padding and ceil_mode and max(window.dilations or [1]) > 1:
         # ONNX's cases count the part of a last window beyond the padding; ONNX Runtime does not.
-        site.refuse("dilations together with count_include_pad and ceil_mode")
+        node.refuse("dilations together with count_include_pad and ceil_mode")
 
     # Only here does ONNX Runtime count the part of a window that overhangs the padding.
-    counts_overhang = count_padding and not ceil_mode and site.version < 19
+    counts_overhang = count_padding and not ceil_mode and node.version < 19
 
-    def rule(x: Value) -> Value:
-        slides = _pooled(window.padded(x, size), ceil_mode)
+    def convert(x: Value) -> Value:
+        slides = _with_output_extents(window.padded(x, size), ceil_mode)
         if not all(s.out for s in slides):
             return _empty(x, slides)
         if counts_overhang or not count_padding:
@@ -245,4 +240,4 @@ def average_pool(site: Site) -> Rule:
         del options["dilation"]
         return call("avg_pool", x, size=size, **options)
 
-    return rule
+    return convert
