@@ -400,3 +400,10 @@ def test_other_ops_keep_their_memory_order_too(simd):
     x = np.ones((4, 5, 6), "f4").T
     for function in (kw.softmax, lambda x: kw.sum(x, 1)):
         assert check(lambda x, function=function: function(x), x).strides == function(x).strides
+
+
+def test_an_int_is_not_taken_for_an_equal_float_that_was_traced_before():
+    x = np.ones(3, np.int8)
+    assert kw.jit(lambda x: x // 2.0**70)(x).dtype == np.float64
+    with pytest.raises(OverflowError):
+        kw.jit(lambda x: x // 2**70)(x)

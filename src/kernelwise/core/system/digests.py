@@ -198,7 +198,7 @@ class _Walker:
 
     def _object_contents(self, value: Any) -> list[Any]:
         if isinstance(value, ctypes.CDLL):
-            name = value._name  # noqa: SLF001
+            name = value._name
             return [_of_file(name) if name and os.path.exists(name) else name]
         for wrapped in ("py_func", "__wrapped__"):  # Numba's functions, and decorated ones
             if isinstance(inner := getattr(value, wrapped, None), FunctionType):

@@ -97,13 +97,14 @@ def _map(
 
 
 @lru_cache(maxsize=4096)
-def _row_expression(row: str, given: tuple[Term, ...]) -> Expr:
+def _row_expression(row: str, given: tuple[Term, ...], *_: type) -> Expr:
+    """The numbers' types are part of the key, because `2**70` equals `2.0**70`."""
     return terms.apply(row, given, ("x", "lo", "hi"))
 
 
 def elementwise(row: str, *arguments: Argument) -> Value:
     """Apply a row of the elementwise table, or `clamp` with both of its bounds."""
-    return _map(row, lambda given: _row_expression(row, given), arguments)
+    return _map(row, lambda given: _row_expression(row, given, *map(type, arguments)), arguments)
 
 
 def cast(x: Value, dtype: np.dtype) -> Value:
