@@ -58,7 +58,7 @@ class Result(NamedTuple):
 
 
 def cut(scale: int, *shape: int) -> tuple[int, ...]:
-    """Short axes stay, because they decide which kernel serves."""
+    """Shrinks a shape. Short axes stay as they are, because they decide which kernel runs."""
     return tuple(max(min(extent, 8), extent // scale) for extent in shape)
 
 
@@ -232,14 +232,14 @@ def measure(case: Case, rounds: int, turn: float) -> Result:
 
 
 class Tables:
-    """A case that fails or finds no time left costs only its own row. None stands for it."""
+    """Prints the results. A case that fails or runs out of time gives None, and the rest go on."""
 
     def __init__(self, arguments: argparse.Namespace) -> None:
-        self.bind_arguments, self._deadline = arguments, time.monotonic() + arguments.seconds
+        self._arguments, self._deadline = arguments, time.monotonic() + arguments.seconds
         self.complete = True
 
     def _row(self, names: list[str], figures: list[str]) -> None:
-        shown = ["emulated"] * len(figures) if self.bind_arguments.emulated else figures
+        shown = ["emulated"] * len(figures) if self._arguments.emulated else figures
         print(f"| {' | '.join(names + shown)} |", flush=True)
 
     def _missing(self, case: Case, reason: str) -> None:
@@ -250,8 +250,8 @@ class Tables:
         if time.monotonic() > self._deadline:
             return self._missing(case, "no time was left")
         try:
-            turn = 0 if self.bind_arguments.emulated else TURN_SECONDS
-            result = measure(case, self.bind_arguments.rounds, turn)
+            turn = 0 if self._arguments.emulated else TURN_SECONDS
+            result = measure(case, self._arguments.rounds, turn)
         except Exception as error:
             traceback.print_exc()
             return self._missing(case, f"failed with {type(error).__name__}")
@@ -267,11 +267,8 @@ class Tables:
             f"\n### {title}\n\n| Case | Kernel | {OURS} | Of a copy's speed | Best peer | Ratio |"
         )
         print("|---|---|--:|--:|--:|--:|")
-        return [
-            *map(
-                self._measured, islice(cases(self.bind_arguments.shrink), self.bind_arguments.first)
-            )
-        ]
+        chosen = islice(cases(self._arguments.shrink), self._arguments.first)
+        return [*map(self._measured, chosen)]
 
     def verdict(self, what: str, results: list[Result | None], figure: str, target: float) -> None:
         names = [what, f"{target:.2f}"]
