@@ -34,7 +34,7 @@ def _copy(target, source, size, kind, stream):
 
 
 def to_gpu(value, offset=0):
-    """With the same strides, in an allocation that fits it but for `offset` bytes before."""
+    """Copies an array with its strides, into an allocation with only `offset` spare bytes first."""
     if not isinstance(value, np.ndarray):
         return value
     low, high = byte_bounds(value) if value.size else (value.ctypes.data,) * 2
@@ -47,7 +47,7 @@ def to_gpu(value, offset=0):
 
 
 def view_of(array, take):
-    """`take(array)`, for a function that makes a view of a NumPy array."""
+    """Returns `take(array)`, where `take` makes a view of a NumPy array."""
     like = np.lib.stride_tricks.as_strided(np.empty(1, array.dtype), array.shape, array.strides)
     part = take(like)
     start = array.data.ptr - array.data.mem.ptr + part.ctypes.data - like.ctypes.data
@@ -66,7 +66,7 @@ def _fetched(address, dtype, shape, strides, stream):
 
 
 def to_host(array):
-    """After the work on its library's current stream, and no other."""
+    """Downloads an array. It waits for its library's current stream, and for no other."""
     if isinstance(array, cupy.ndarray):
         with cupy.cuda.Device(array.data.device_id):
             stream = cupy.cuda.get_current_stream()
@@ -87,7 +87,7 @@ def _torch_stream(index):
 
 
 def to_torch(array, index=0):
-    """Of a dense array."""
+    """The array must be dense."""
     import torch
 
     strides = [stride // array.itemsize for stride in array.strides]
@@ -104,7 +104,7 @@ def op_name(function):
 
 
 def forced(kernel, function, *args, **kwargs):
-    """The call's result on the host, with its NumPy arrays moved to the GPU and a kernel forced."""
+    """Moves a call's NumPy arrays to the GPU, forces a kernel, and downloads the result."""
     moved = [*map(to_gpu, args)], {name: to_gpu(value) for name, value in kwargs.items()}
     with kw.config(kernel=kernel):
         result = function(*moved[0], **moved[1])
@@ -115,7 +115,7 @@ def forced(kernel, function, *args, **kwargs):
 
 
 def on_gpu(function, *args, **kwargs):
-    """By whichever CUDA kernel is thought best."""
+    """Like `forced`, with whichever CUDA kernel is predicted fastest."""
     return forced("cuda*", function, *args, **kwargs)
 
 
@@ -139,13 +139,13 @@ def every_kernel(function, *args, **kwargs):
 
 @cache
 def _ptxas():
-    """From NVIDIA's wheel."""
+    """Finds ptxas in NVIDIA's wheel, or else leaves it to PATH."""
     found = (Path(folder, "nvidia/cuda_nvcc/bin/ptxas") for folder in sys.path)
     return next((path for path in found if path.exists()), "ptxas")
 
 
 def assemble(ptx):
-    """For the GPU that it names. Nothing may spill. Gives the registers that a thread uses."""
+    """Assembles PTX for its own target, checks for spills, and returns a thread's registers."""
     target = re.search(r"\.target (sm_\d+)", ptx)[1]
     command = [_ptxas(), "-v", f"-arch={target}", "-o", "/dev/null", "-"]
     done = subprocess.run(command, input=ptx, capture_output=True, text=True)

@@ -7,7 +7,7 @@ import pytest
 from gpu_kit import assemble, cuda_keys, op_name, to_gpu
 
 import kernelwise as kw
-from kernelwise.backends.cuda.launches import KernelCall
+from kernelwise.backends.cuda.common.launches import KernelCall
 from kernelwise.codegen.llvm import compiler
 from kernelwise.codegen.targets import gpu_target
 from kernelwise.functions.internal import gather
@@ -69,7 +69,7 @@ def sources(key, function, *args):
 
 
 def candidates():
-    """Each candidate with one of its family's calls, and each call with a candidate."""
+    """Pairs a family's candidates with its calls, so that each appears at least once."""
     for variant, calls in CALLS.items():
         keys = cuda_keys(op_name(calls[-1][0]), variant)
         for number in range(max(len(keys), len(calls))):

@@ -10,7 +10,7 @@ SCRIPT = Path(__file__).parents[2] / "tools/check_on_gpu.sh"
 
 
 def check(results, *arguments, **environment):
-    """Its exit status, how each stage ended, and the text of each file that it left."""
+    """Returns the exit status, how each stage ended, and the text of each file that it left."""
     command = [SCRIPT, *arguments, results]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     files = {path.name: path.read_text() for path in results.iterdir()}

@@ -9,7 +9,9 @@ from gpu_kit import cuda_keys, forced, machine, on_gpu, to_gpu
 
 import kernelwise as kw
 from kernelwise import _kwnative
-from kernelwise.backends.cuda import device, launches, sweep_code
+from kernelwise.backends.cuda import device
+from kernelwise.backends.cuda.common import launches
+from kernelwise.backends.cuda.sweep import emit
 from kernelwise.codegen.language.gpu import GpuBuilder
 
 from support import assert_same, ordinary, sample
@@ -74,17 +76,14 @@ def test_a_barrier_that_only_guards_the_next_write_is_missed_too(plant):
 
 
 def test_an_index_that_is_one_too_large_is_caught(plant):
-    kernel = sweep_code.rows_kernel
-    plant(
-        "kernelwise.backends.cuda.sweep_kernels.rows_kernel",
-        lambda k, rows: kernel(k, rows._replace(size=rows.size + 1)),
-    )
+    kernel = emit.rows_kernel
+    plant(emit, "rows_kernel", lambda k, p: kernel(k, p._replace(size=p.size + 1)))
     with pytest.raises(RuntimeError, match="a load out of bounds"):
         on_gpu(kw.negative, X[0])
 
 
 def test_a_tile_that_is_too_narrow_is_caught(plant):
-    plant(sweep_code, "pitch", lambda rows, itemsize: (rows - 1) * itemsize)
+    plant(emit, "pitch", lambda rows, itemsize: (rows - 1) * itemsize)
     with pytest.raises(RuntimeError, match=r"out of bounds|race for shared"):
         COOPERATING["tiles"]()
 

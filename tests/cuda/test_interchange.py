@@ -64,7 +64,7 @@ def test_a_cached_call_is_not_reused_at_another_alignment():
 
 
 def fill_slowly(array):
-    """With ones, by work that is still pending when this returns."""
+    """Fills it with ones, by work that is still pending when this returns."""
     if EMULATED:
         is_cupy = isinstance(array, cupy.ndarray)
         address = array.data.ptr if is_cupy else array.data_ptr()

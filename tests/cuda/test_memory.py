@@ -41,7 +41,7 @@ def over(memory, size, offset=0, stride=4):
 
 
 def assert_refused(bad, move, message):
-    """Wherever it stands, and though a call just like it has been cached."""
+    """The array is refused in any position, even after a similar call has been cached."""
     good, out, twice = move(X), move(X), kw.jit(lambda x: x + x)
     kw.add(good, good, out=out), twice(good)
     for call in [

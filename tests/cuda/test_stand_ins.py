@@ -27,7 +27,7 @@ for name, number in names.items():
 
 
 def public_names(holder, library, prefix=""):
-    """With the value of each constant."""
+    """Lists the stand-in's names, with the value of each constant."""
     for name, value in vars(holder).items():
         own = getattr(value, "__module__", None) == library or isinstance(value, SimpleNamespace)
         if name[0] != "_" and (own or prefix):

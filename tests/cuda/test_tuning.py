@@ -78,7 +78,7 @@ class Meters(dict):
 @pytest.mark.emulated
 @pytest.mark.parametrize("index", [0, 1])
 def test_energy_is_read_from_the_arrays_gpu_whatever_number_nvml_gives_it(index, monkeypatch):
-    """As under CUDA_VISIBLE_DEVICES. The other visible GPU has no sensor."""
+    """GPUs are renumbered, as by CUDA_VISIBLE_DEVICES. The other visible GPU has no sensor."""
     hidden = {f"GPU-{number:08x}-1111-4111-8111-111111111111": 1 for number in range(3)}
     meters = Meters(hidden | {f"GPU-{machine.UUIDS[index]}": 7000})
     monkeypatch.setitem(sys.modules, "pynvml", nvml_over(meters))

@@ -118,7 +118,7 @@ for _index in range(len(GPUS)):
 
 
 class Allocation:
-    """Exactly so many bytes, at first all ones. As in a pool, it is freed in its stream's order."""
+    """Memory of an exact size, filled with ones. Like a pool's, it is freed in stream order."""
 
     def __init__(self, size, queue):
         self.device_id, self.ptr, self.size, self._queue = queue.device, 0, size, queue

@@ -28,7 +28,7 @@ _WITHOUT_EFFECT = {"rn", "lo", "uni", "sync", "bfly", "clamp", "nc"}
 
 
 class Fault(RuntimeError):
-    """What a GPU would stop at, or might get wrong."""
+    """An error that would stop a GPU, or behaviour that a GPU might get wrong."""
 
 
 class _Launch(ctypes.Structure):

@@ -1,10 +1,8 @@
 """The CUDA kernels, as a table. None of their modules is imported until a GPU is in play.
 
-A kernel is a function `(problem, **params)` that gives a `Draft` of a plan, or raises a
-`NoKernelError` that says why it cannot.
+A kernel is a function `(problem, **params)` that returns a `CostedPlan`, or raises a
+`NoKernelError` that says why it cannot run the problem.
 """
-
-from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
@@ -26,34 +24,34 @@ _PRODUCTS = ("matmul", "linear", "conv", "conv_transpose")
 _POOLS = ("max_pool", "avg_pool")
 
 
-def _each(names: str, *values: tuple[Any, ...]) -> list[Mapping[str, Any]]:
+def _params(names: str, *values: tuple[Any, ...]) -> list[Mapping[str, Any]]:
     return [dict(zip(names.split(), row, strict=True)) for row in values]
 
 
-# The kernel, its module, its ops and its candidates. Of equal predictions the first wins.
+# A row gives a kernel, its module, its ops and its candidates. The first wins a tied prediction.
 # fmt: off
 _TABLE: list[tuple[str, str, Sequence[str], Sequence[Mapping[str, Any]]]] = [
-    ("cuda_rows", "sweep_kernels", _SWEEPS,
-     _each("block pack_bytes unroll", (128, 16, 2), (256, 16, 1), (256, 8, 4))),
-    ("cuda_tiles", "sweep_kernels", _SWEEPS, _each("block side", (256, 64), (128, 32))),
-    ("cuda_blocks", "sweep_kernels", ("convert_layout",), [{}]),
-    ("cuda_gather", "gather_kernels", ("gather",), [{}]),
-    ("cuda_reduce", "fold_kernels", ("sum", "mean", "max", "min"), [{}]),
-    ("cuda_direct", "fold_kernels", _POOLS + _PRODUCTS,
-     _each("block pack_bytes", (256, 16), (128, 4))),
-    ("cuda_lines", "normalisation_kernels", ("softmax", "layer_norm"),
-     _each("block pack_bytes", (256, 16), (512, 16), (128, 4))),
-    ("cuda_scale", "normalisation_kernels", ("batch_norm",), [{}]),
-    ("cuda_blas", "blas", ("matmul", "linear"), [{}]),
-    ("cuda_gemm", "product_kernels", _PRODUCTS,
-     _each("rows columns", (128, 128), (128, 64), (64, 128), (64, 64), (32, 32))),
+    ("cuda_rows", "sweep.plan", _SWEEPS,
+     _params("block pack_bytes unroll", (128, 16, 2), (256, 16, 1), (256, 8, 4))),
+    ("cuda_tiles", "sweep.plan", _SWEEPS, _params("block side", (256, 64), (128, 32))),
+    ("cuda_blocks", "sweep.plan", ("convert_layout",), [{}]),
+    ("cuda_gather", "index.gather", ("gather",), [{}]),
+    ("cuda_reduce", "reduce.plan", ("sum", "mean", "max", "min"), [{}]),
+    ("cuda_direct", "direct.plan", _POOLS + _PRODUCTS,
+     _params("block pack_bytes", (256, 16), (128, 4))),
+    ("cuda_lines", "norm.plan", ("softmax", "layer_norm"),
+     _params("block pack_bytes", (256, 16), (512, 16), (128, 4))),
+    ("cuda_scale", "norm.plan", ("batch_norm",), [{}]),
+    ("cuda_blas", "gemm.blas", ("matmul", "linear"), [{}]),
+    ("cuda_gemm", "gemm.plan", _PRODUCTS,
+     _params("rows columns", (128, 128), (128, 64), (64, 128), (64, 64), (32, 32))),
 ]
 # fmt: on
 
 
 @once_per_problem
-def _draft(problem: Problem, /, module: str, variant: str, **params: Any) -> Any:
-    """A `Draft`, or `Unsupported`."""
+def _costed_plan(problem: Problem, /, module: str, variant: str, **params: Any) -> Any:
+    """Returns a `CostedPlan`, or `Unsupported`."""
     if problem.detail is None:
         return Unsupported("a registered dtype needs a kernel of its own for this op")
     kernel = getattr(import_module(f"{__name__}.{module}"), variant)
@@ -64,28 +62,28 @@ def _draft(problem: Problem, /, module: str, variant: str, **params: Any) -> Any
 
 
 @cache
-def _code(module: str) -> str:
+def _source_digest(module: str) -> str:
     import_module(f"{__name__}.{module}")
     return digests.sources(f"{__name__}.{module}", (f"{__name__}.", "kernelwise.codegen"))
 
 
-def _declared(
+def _declare(
     variant: str, module: str, ops: Sequence[str], candidates: Sequence[Mapping[str, Any]]
 ) -> list[Kernel]:
-    def draft(problem: Problem, **params: Any) -> Any:
-        return _draft(problem, module, variant, **params)
+    def costed(problem: Problem, **params: Any) -> Any:
+        return _costed_plan(problem, module, variant, **params)
 
     def plan(problem: Problem, threads: int, **params: Any) -> Plan:
-        return draft(problem, **params).plan  # type: ignore[no-any-return]
+        return costed(problem, **params).plan  # type: ignore[no-any-return]
 
     def cost(problem: Problem, **params: Any) -> float:
-        return draft(problem, **params).seconds  # type: ignore[no-any-return]
+        return costed(problem, **params).seconds  # type: ignore[no-any-return]
 
-    generator, kernels = Generator(plan, partial(_code, module)), []
+    generator, kernels = Generator(plan, partial(_source_digest, module)), []
     for params in candidates:
         key = KernelKey(ops[0], variant, device="cuda", params=params)
-        asked, priced = partial(draft, **key.params), partial(cost, **key.params)
-        kernels += [Kernel(key.with_op(op), generator, supports=asked, cost=priced) for op in ops]
+        check, predict = partial(costed, **key.params), partial(cost, **key.params)
+        kernels += [Kernel(key.with_op(op), generator, supports=check, cost=predict) for op in ops]
     return kernels
 
 
@@ -99,7 +97,7 @@ def _may_offload(problem: Problem) -> object:
     return _offload().supports(problem, _ON_GPU)
 
 
-_ON_GPU = [kernel for row in _TABLE for kernel in _declared(*row)]
+_ON_GPU = [kernel for row in _TABLE for kernel in _declare(*row)]
 _OFFLOADING = Generator(
     lambda problem, threads: _offload().plan(problem, _ON_GPU),
     lambda: _offload().code(_ON_GPU),

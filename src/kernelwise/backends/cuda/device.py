@@ -1,19 +1,18 @@
 """A GPU, as one array library uses it. Importing this raises a `DeviceError` without CuPy."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from kernelwise.backends.cuda import driver, sweep_kernels
-from kernelwise.backends.cuda.launches import Buffer
-from kernelwise.backends.cuda.libraries import Library
+from kernelwise.backends.cuda import driver
+from kernelwise.backends.cuda.array_library import Library
+from kernelwise.backends.cuda.common.launches import Buffer
 from kernelwise.backends.cuda.program import Program
+from kernelwise.backends.cuda.sweep.plan import best_sweep
 from kernelwise.backends.cuda.torch_tensors import TorchTensors
 from kernelwise.codegen.language.gpu import Source
 from kernelwise.codegen.llvm import compiler
@@ -27,13 +26,13 @@ from kernelwise.core.kernels.problem import Operand
 from kernelwise.core.system import digests
 from kernelwise.ops import terms
 
-_ALIGNMENT = 64  # both libraries' allocations have more
+_ALIGNMENT = 64  # Both libraries align their allocations to more than this.
 
 
 @lru_cache(maxsize=compiler.MAX_LOADED)
-def _function(index: int, source: Source, target: Target) -> Any:
+def _function(index: int, target: Target, source: Source) -> Any:
     with driver.using(index):
-        return driver.loaded(compiler.ptx(source, target))
+        return driver.load_kernel(compiler.ptx(source, target))
 
 
 class Gpu(Accelerator):
@@ -47,7 +46,7 @@ class Gpu(Accelerator):
             raise DeviceError(
                 f"{self.model} has compute capability {self.capability}; the kernels need (7, 0)"
             )
-        self._target = target
+        self._load_kernel = partial(_function, index, target)
         super().__init__()
 
     def __repr__(self) -> str:
@@ -58,8 +57,8 @@ class Gpu(Accelerator):
         return digests.of_text(repr((self.model, self.capability, self.processors)))
 
     def can_hold(self, operand: Operand) -> bool:
-        backwards = min(operand.strides, default=0) < 0 and not self.library.reverses
-        return operand.alignment >= operand.dtype.alignment and not backwards
+        strides_fit = self.library.allows_negative_strides or min(operand.strides, default=0) >= 0
+        return operand.alignment >= operand.dtype.alignment and strides_fit
 
     def current(self) -> AbstractContextManager[Any]:
         return driver.using(self.index)
@@ -71,12 +70,9 @@ class Gpu(Accelerator):
         with self.current():
             return driver.is_capturing(self.stream())
 
-    def function(self, source: Source) -> Any:
-        return _function(self.index, source, self._target)
-
     def program(self, *description: Any) -> Callable[..., Any]:
         with self.current():
-            return Program(self, *description)
+            return Program(self, self.library, self._load_kernel, *description)
 
     def mark(self) -> Any:
         self.require_no_capture("time a kernel")
@@ -101,7 +97,7 @@ class Gpu(Accelerator):
             return self.library.view(array)
 
     def empty_like(self, array: np.ndarray, misalignment: int = 0) -> DeviceArray:
-        """With the same strides, gaps and all."""
+        """Allocates an array with the same strides, including any gaps between its elements."""
         low, high = span(array)
         lead = (misalignment + low) % _ALIGNMENT
         with self.current():
@@ -116,7 +112,7 @@ class Gpu(Accelerator):
         copy, (low, high) = self.empty_like(array, misalignment), span(array)
         with self.current():
             target, source = copy.address + low, array.ctypes.data + low
-            driver.transfer(target, source, high - low, self.stream(), upward=True)
+            driver.transfer(target, source, high - low, self.stream(), to_gpu=True)
         return copy
 
     def download(self, array: DeviceArray, into: np.ndarray | None = None) -> np.ndarray:
@@ -129,7 +125,7 @@ class Gpu(Accelerator):
             into = np.ndarray(array.shape, array.dtype, memory, -low, array.strides)
         with self.current():
             target, source = into.ctypes.data + low, array.address + low
-            driver.transfer(target, source, high - low, self.stream(), upward=False)
+            driver.transfer(target, source, high - low, self.stream(), to_gpu=False)
         return into
 
     def copy(self, source: DeviceArray, target: DeviceArray) -> DeviceArray:
@@ -143,7 +139,7 @@ def _copier(gpu: Gpu, *forms: tuple[ArraySpec, int]) -> Callable[..., Any]:
     (source, shape, read), (target, _, written) = (spec for spec, _ in forms)
     sweep = Sweep(terms.converted(Expr.input(0, source), target), shape, (read, written))
     buffers = [Buffer(slot, spec[0], alignment) for slot, (spec, alignment) in enumerate(forms)]
-    return gpu.program(2, (), (), sweep_kernels.best_sweep(sweep, buffers).launches, 1, False)
+    return gpu.program(2, (), (), best_sweep(sweep, buffers).launches, 1, False)
 
 
 @cache
@@ -157,15 +153,15 @@ _gpus: dict[tuple[str, int | None], Gpu] = {}
 
 
 def gpu(package: str, index: Any) -> Gpu:
-    """Always the same object, whichever thread asks first."""
+    """Returns the same object every time, even if threads race to make it."""
     found = _gpus.get((package, index))
     return found or _gpus.setdefault((package, index), Gpu(library_of(package), index))
 
 
 def adopt(package: str, array: Any) -> DeviceArray:
-    """A GPU array of CuPy's or PyTorch's."""
+    """Wraps a GPU array of CuPy's or PyTorch's."""
     library = library_of(package)
-    described = library.describe(array)  # first, since a tensor without memory may name no GPU
+    described = library.describe(array)  # It goes first: a tensor without memory may have no GPU.
     return DeviceArray(gpu(package, library.index_of(array)), array, *described)
 
 

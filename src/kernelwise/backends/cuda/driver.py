@@ -1,9 +1,7 @@
 """The only module that imports CuPy: devices, streams, memory, module loading and cuBLAS.
 
-Whatever takes no device index works on the current device.
+A function that takes no device index works on the current device.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -13,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.backends.cuda.launches import BlasCall
-from kernelwise.backends.cuda.libraries import Library, require_within
+from kernelwise.backends.cuda.array_library import Library, require_within
+from kernelwise.backends.cuda.common.launches import BlasCall
 from kernelwise.codegen.language.builder import SYMBOL
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.devices import ArraySpec, DeviceArray, span
@@ -63,7 +61,7 @@ def device_count() -> int:
 
 
 def properties(index: int) -> Properties:
-    """It makes no context."""
+    """Queries a GPU without creating a CUDA context."""
     device_count()
     found = _runtime.getDeviceProperties(index)
     capability = (found["major"], found["minor"])
@@ -110,15 +108,15 @@ def seconds_between(first: Any, last: Any) -> float:
     return float(cupy.cuda.get_elapsed_time(first, last)) * 1e-3
 
 
-def transfer(target: int, source: int, size: int, stream: Any, upward: bool) -> None:
-    """After the stream's earlier work. It returns once the copy is done."""
+def transfer(target: int, source: int, size: int, stream: Any, to_gpu: bool) -> None:
+    """Copies after the stream's earlier work, and waits until the copy is done."""
     if size:
-        kind = _runtime.memcpyHostToDevice if upward else _runtime.memcpyDeviceToHost
+        kind = _runtime.memcpyHostToDevice if to_gpu else _runtime.memcpyDeviceToHost
         _runtime.memcpyAsync(target, source, size, kind, stream.ptr)
         stream.synchronize()
 
 
-def loaded(ptx: bytes) -> Any:
+def load_kernel(ptx: bytes) -> Any:
     """The driver compiles the PTX, and keeps the result in a cache of its own."""
     module = cupy.cuda.Module()
     module.load(ptx)
@@ -126,7 +124,7 @@ def loaded(ptx: bytes) -> Any:
 
 
 def launcher(function: Any, blocks: int, threads: int, size: int) -> Callable[[bytes, Any], None]:
-    """Takes the `size` bytes of the kernel's one parameter, and a stream."""
+    """The returned function takes the `size` bytes of the kernel's one argument, and a stream."""
     grid, block, parameter = (blocks,), (threads,), np.dtype(f"V{size}")
 
     def launch(words: bytes, stream: Any) -> None:
@@ -137,21 +135,21 @@ def launcher(function: Any, blocks: int, threads: int, size: int) -> Callable[[b
 
 
 @cache
-def blas_fault() -> str | None:
+def blas_load_error() -> str | None:
     try:
-        cupy.cuda.cublas  # noqa: B018  (CuPy loads it now)
+        cupy.cuda.cublas  # noqa: B018  (this access makes CuPy load it)
     except ImportError:
         return f"cuBLAS cannot be loaded: {_INSTALL}"
     return None
 
 
 def start_blas() -> None:
-    """It is slow the first time in each thread, and then allocates, which a capture may forbid."""
+    """Creates the thread's cuBLAS handle: a slow step that allocates, as a capture may forbid."""
     cupy.cuda.get_cublas_handle()
 
 
-def multiplier(call: BlasCall) -> Callable[[int, int, int, Any], None]:
-    """Takes the addresses of a, b and c, and a stream.
+def gemm_launcher(call: BlasCall) -> Callable[[int, int, int, Any], None]:
+    """The returned function takes the addresses of a, b and c, and a stream.
 
     `cupy.matmul` would copy transposed operands, round sums to float16, and obey CUPY_TF32.
     """
@@ -159,7 +157,7 @@ def multiplier(call: BlasCall) -> Callable[[int, int, int, Any], None]:
     names = {"float16": "R_16F", "bfloat16": "R_16BF", "float32": "R_32F", "float64": "R_64F"}
     a_type, b_type, c_type = (getattr(_runtime, f"CUDA_{names[m.dtype.name]}") for m in (a, b, c))
     compute = blas.CUBLAS_COMPUTE_64F if c.dtype == dtypes.float64 else blas.CUBLAS_COMPUTE_32F
-    forms = [blas.CUBLAS_OP_T if m.transposed else blas.CUBLAS_OP_N for m in (a, b)]
+    transposes = [blas.CUBLAS_OP_T if m.transposed else blas.CUBLAS_OP_N for m in (a, b)]
     factors = np.array([1, 0], c.dtype)
 
     def multiply(a_address: int, b_address: int, c_address: int, stream: Any) -> None:
@@ -169,11 +167,11 @@ def multiplier(call: BlasCall) -> Callable[[int, int, int, Any], None]:
         try:
             blas.gemmStridedBatchedEx(
                 cupy.cuda.get_cublas_handle(),
-                *(*forms, *call.sizes, one),
-                *(a_address, a_type, a.leading, a.apart),
-                *(b_address, b_type, b.leading, b.apart),
+                *(*transposes, *call.sizes, one),
+                *(a_address, a_type, a.leading, a.batch_stride),
+                *(b_address, b_type, b.leading, b.batch_stride),
                 one + factors.itemsize,
-                *(c_address, c_type, c.leading, c.apart),
+                *(c_address, c_type, c.leading, c.batch_stride),
                 *(call.batch, compute, blas.CUBLAS_GEMM_DEFAULT),
             )
         finally:
@@ -209,7 +207,7 @@ class CupyArrays(Library):
     def allocator(self, index: int, spec: ArraySpec) -> Callable[[], Any]:
         dtype, shape, strides = spec
         size = prod(shape) * dtype.itemsize
-        # Given its memory, an array may have any dtype.
+        # CuPy accepts any dtype for an array whose memory it is given.
         return lambda: cupy.ndarray(shape, dtype, cupy.cuda.alloc(size), strides)
 
     def view(self, array: DeviceArray) -> Any:

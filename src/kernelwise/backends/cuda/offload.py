@@ -1,4 +1,4 @@
-"""A candidate for host arrays: upload them, run the likeliest CUDA kernel, and download."""
+"""A candidate for host arrays: upload them, run the best predicted CUDA kernel, and download."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kernelwise.backends.cuda import speeds
+from kernelwise.backends.cuda.common import speeds
 from kernelwise.core.arrays.devices import span
 from kernelwise.core.errors import DeviceError
 from kernelwise.core.kernels.kernel import Kernel, Unsupported
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from kernelwise.backends.cuda.device import Gpu
 
 _TRANSFER_SECONDS = 2e-5  # for each array, however small
-_MAX_SPREAD = 4  # an array is moved with the gaps between its elements
+_MAX_SPREAD = 4  # An array is copied with its gaps, so its span may be at most this multiple.
 
 
 def _gpu() -> Gpu:
@@ -29,48 +29,49 @@ def _gpu() -> Gpu:
     return current_gpu()
 
 
-def _reach(operand: Operand) -> int:
+def _span_bytes(operand: Operand) -> int:
     low, high = span(operand)
     return high - low
 
 
 def _aligned(operand: Operand) -> Operand:
-    """As its copy on the GPU will be."""
+    """Returns the operand with the alignment that its copy on the GPU will have."""
     moved = copy.copy(operand)
     moved.alignment = 64
     return moved
 
 
-def _choice(problem: Problem, kernels: Sequence[Kernel]) -> tuple[Problem, Kernel | None]:
-    there = copy.copy(problem)
-    there.site, there.derived = _gpu(), None
-    there.inputs, there.output = tuple(map(_aligned, problem.inputs)), _aligned(problem.output)
-    fitting = [k for k in kernels if k.key.op == problem.op and k.supports and k.supports(there)]
-    return there, min(fitting, key=lambda k: k.cost(there) if k.cost else 0, default=None)
+def _choose_kernel(problem: Problem, kernels: Sequence[Kernel]) -> tuple[Problem, Kernel | None]:
+    on_gpu = copy.copy(problem)
+    on_gpu.site, on_gpu.derived = _gpu(), None
+    on_gpu.inputs, on_gpu.output = tuple(map(_aligned, problem.inputs)), _aligned(problem.output)
+    fitting = [k for k in kernels if k.key.op == problem.op and k.supports and k.supports(on_gpu)]
+    return on_gpu, min(fitting, key=lambda k: k.cost(on_gpu) if k.cost else 0, default=None)
 
 
 def supports(problem: Problem, kernels: Sequence[Kernel]) -> object:
     if not problem.output.size:
         return Unsupported("there is nothing to compute")
-    if any(_reach(a) > _MAX_SPREAD * a.distinct_bytes for a in (*problem.arrays, problem.output)):
+    arrays = (*problem.arrays, problem.output)
+    if any(_span_bytes(array) > _MAX_SPREAD * array.distinct_bytes for array in arrays):
         return Unsupported("an array's elements lie too far apart to be moved")
     try:
-        return bool(_choice(problem, kernels)[1]) or Unsupported("no CUDA kernel takes it")
+        return bool(_choose_kernel(problem, kernels)[1]) or Unsupported("no CUDA kernel takes it")
     except DeviceError as error:
         return Unsupported(str(error))
 
 
 def seconds(problem: Problem, kernels: Sequence[Kernel]) -> float:
-    there, kernel = _choice(problem, kernels)
+    on_gpu, kernel = _choose_kernel(problem, kernels)
     assert kernel is not None and kernel.cost is not None
-    moved = map(_reach, (*problem.arrays, problem.output))
-    return kernel.cost(there) + sum(
+    moved = map(_span_bytes, (*problem.arrays, problem.output))
+    return kernel.cost(on_gpu) + sum(
         _TRANSFER_SECONDS + size / speeds.TRANSFER_BYTES_PER_SECOND for size in moved
     )
 
 
 def code(kernels: Sequence[Kernel]) -> str:
-    """Its records are the host's, so the GPU must be part of what they are valid for."""
+    """Its tuning records are stored under the host, so this digest must identify the GPU too."""
     try:
         return digests.digest((_gpu().fingerprint, sorted({kernel.code for kernel in kernels})))
     except DeviceError:
@@ -78,12 +79,12 @@ def code(kernels: Sequence[Kernel]) -> str:
 
 
 def plan(problem: Problem, kernels: Sequence[Kernel]) -> Plan:
-    there, kernel = _choice(problem, kernels)
+    on_gpu, kernel = _choose_kernel(problem, kernels)
     assert kernel is not None
     gpu, output = _gpu(), problem.output
-    inner = kernel.function.plan(there, 1, **kernel.key.params)
+    inner = kernel.function.plan(on_gpu, 1, **kernel.key.params)
     read = {place[0] for launch in inner.launches for place in launch.places}
-    program = inner.program(there, allocate=False, scalar_result=False)
+    program = inner.program(on_gpu, allocate=False, scalar_result=False)
 
     def run(*operands: Any) -> None:
         *inputs, out = operands
@@ -93,7 +94,7 @@ def plan(problem: Problem, kernels: Sequence[Kernel]) -> Plan:
         ]
         result = gpu.empty_like(out)
         program(*moved, result)
-        if _reach(output) == output.nbytes:
+        if _span_bytes(output) == output.nbytes:
             gpu.download(result, out)
         else:
             np.copyto(out, gpu.download(result))

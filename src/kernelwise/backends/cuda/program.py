@@ -7,30 +7,30 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.backends.cuda import blas, driver
-from kernelwise.backends.cuda.launches import BlasCall, KernelCall
-from kernelwise.core.arrays.devices import ArraySpec, DeviceArray, in_use
+from kernelwise.backends.cuda import driver
+from kernelwise.backends.cuda.array_library import Library
+from kernelwise.backends.cuda.common.launches import BlasCall, KernelCall
+from kernelwise.backends.cuda.gemm import blas
+from kernelwise.codegen.language.gpu import Source
+from kernelwise.core.arrays.devices import Accelerator, ArraySpec, DeviceArray, in_use
 from kernelwise.core.arrays.dtypes import int64
 from kernelwise.core.kernels.plan import STATUS, Launch, workspace_spec
 from kernelwise.core.kernels.problem import Operand
 
-if TYPE_CHECKING:
-    from kernelwise.backends.cuda.device import Gpu
-
 _STATUS_WORD: ArraySpec = (int64, (), ())
 
-_constants: dict[tuple[Gpu, int], DeviceArray] = {}
-_unwanted: dict[int, list[DeviceArray]] = {}  # by GPU, the constants that are still to be freed
-# A CUDA graph holds the addresses of their constants and code, and nothing tells us of its end.
+_constants: dict[tuple[Accelerator, int], DeviceArray] = {}
+_to_free: dict[int, list[DeviceArray]] = {}  # by GPU, the constants that are still to be freed
+# Captured programs live for ever: a CUDA graph holds their addresses, and never reports its end.
 _captured: set[Program] = set()
 
 
-def _resident(gpu: Gpu, constant: np.ndarray) -> DeviceArray:
-    """Uploaded once, for as long as the host's array lives: plans come and go more often."""
+def _upload_once(gpu: Accelerator, constant: np.ndarray) -> DeviceArray:
+    """Uploads a constant once, and keeps it while the host's array lives, which outlasts plans."""
     key = (gpu, id(constant))
     if key not in _constants:
         _constants.setdefault(key, gpu.upload(constant))
@@ -38,24 +38,24 @@ def _resident(gpu: Gpu, constant: np.ndarray) -> DeviceArray:
     return _constants[key]
 
 
-def _release(key: tuple[Gpu, int]) -> None:
-    """The collector may call this in the middle of a capture, which then must not be spoilt."""
+def _release(key: tuple[Accelerator, int]) -> None:
+    """The garbage collector may call this during a capture, which must not be invalidated."""
     if (constant := _constants.pop(key, None)) is not None:
-        _unwanted.setdefault(key[0].index, []).append(constant)
-        _free_unwanted(key[0])
+        _to_free.setdefault(key[0].index, []).append(constant)
+        _free_constants(key[0])
 
 
-def _free_unwanted(gpu: Gpu) -> None:
-    # The pool would reuse the memory in the order of one stream, and any may still be reading it.
-    with suppress(RuntimeError), gpu.current():  # a forked child has no context
+def _free_constants(gpu: Accelerator) -> None:
+    # The pool orders reuse on one stream only, but any stream may still be reading the memory.
+    with suppress(RuntimeError), gpu.current():  # A forked child has no context.
         if not any(each.capturing() for each in in_use if each.index == gpu.index):
-            constants = _unwanted.pop(gpu.index, [])
+            constants = _to_free.pop(gpu.index, [])
             driver.finish_all_work()
             constants.clear()
 
 
 class _Frame(NamedTuple):
-    """One call's slots. That of a number from the host has no address."""
+    """One call's slots. A slot that holds a number from the host has no address."""
 
     values: list[Any]
     addresses: list[int | None]
@@ -76,11 +76,13 @@ def _bits(number: Any) -> int:
 
 
 class Program:
-    """Takes the arguments of `_kwnative.Program`. Results with no axes stay arrays."""
+    """After the first three, its arguments are `_kwnative.Program`'s. 0-d results stay arrays."""
 
     def __init__(
         self,
-        gpu: Gpu,
+        gpu: Accelerator,
+        library: Library,
+        load_kernel: Callable[[Source], Any],
         operand_count: int,
         constants: Sequence[np.ndarray],
         allocations: Sequence[ArraySpec],
@@ -88,44 +90,45 @@ class Program:
         results: int | tuple[Any, ...],
         scalar_results: bool,
     ) -> None:
-        self._gpu, self._results, self._host_constants = gpu, results, constants
+        self._gpu, self._library, self._load_kernel = gpu, library, load_kernel
+        self._results, self._host_constants = results, constants
         self._out = results if isinstance(results, int) and results < operand_count else None
         used = {place[0] for launch in launches for place in launch.places}
         self._constants = [
-            _resident(gpu, constant) if slot in used else None
+            _upload_once(gpu, constant) if slot in used else None
             for slot, constant in enumerate(constants, operand_count)
         ]
         self._checks_values = STATUS[0] in used
         specs = [*allocations, *[_STATUS_WORD] * self._checks_values]
-        self._allocators = [(gpu.library.allocator(gpu.index, spec), spec) for spec in specs]
+        self._allocators = [(library.allocator(gpu.index, spec), spec) for spec in specs]
         self._steps = [self._step(launch) for launch in launches]
 
     def __call__(self, *operands: Any) -> Any:
         gpu = self._gpu
         with gpu.current():
-            stream = gpu.stream()
+            stream = self._library.stream(gpu.index)
             if capturing := driver.is_capturing(stream):
                 if self._checks_values:
                     gpu.require_no_capture("check the sign of integer exponents or indices")
                 _captured.add(self)
-            elif gpu.index in _unwanted:
-                _free_unwanted(gpu)
+            elif gpu.index in _to_free:
+                _free_constants(gpu)
             values = [*operands, *self._constants]
             for allocate, spec in self._allocators:
                 array = allocate()
-                values.append(DeviceArray(gpu, array, gpu.library.address(array), spec))
+                values.append(DeviceArray(gpu, array, self._library.address(array), spec))
             addresses = [v.address if type(v) is DeviceArray else None for v in values]
             frame = _Frame(values, addresses, stream, capturing)
             for step in self._steps:
                 step(frame)
         if self._out is not None:
             gpu.note_written(operands[self._out])
-        return self._collected(values, self._results)
+        return self._collect(values, self._results)
 
-    def _collected(self, values: list[Any], wanted: int | tuple[Any, ...]) -> Any:
+    def _collect(self, values: list[Any], wanted: int | tuple[Any, ...]) -> Any:
         if isinstance(wanted, int):
             return self._gpu.library_array(values[wanted])
-        return tuple([self._collected(values, each) for each in wanted])
+        return tuple([self._collect(values, each) for each in wanted])
 
     def _step(self, launch: Launch) -> _Step:
         if isinstance(launch.function, KernelCall):
@@ -138,10 +141,10 @@ class Program:
 
     def _kernel_step(self, launch: Launch, call: KernelCall) -> _Step:
         gpu, places = self._gpu, [place[:2] for place in launch.places]
-        late = np.array(launch.parameters, int64).tobytes()
+        parameters = np.array(launch.parameters, int64).tobytes()
         head = struct.Struct(f"{len(places) + 1}q")
-        function, threads = gpu.function(call.source), call.source.threads
-        start = driver.launcher(function, launch.units, threads, head.size + len(late))
+        function, threads = self._load_kernel(call.source), call.source.threads
+        start = driver.launcher(function, launch.units, threads, head.size + len(parameters))
 
         def step(frame: _Frame) -> None:
             words, by_value = [], 0
@@ -154,12 +157,12 @@ class Program:
                 else:
                     frame.values.append(uploaded := gpu.upload(_as_array(frame.values[slot])))
                     words.append(uploaded.address + offset)
-            start(head.pack(*words, by_value) + late, frame.stream)
+            start(head.pack(*words, by_value) + parameters, frame.stream)
 
         return step
 
     def _checked(self, step: _Step, failure: Callable[[], Exception]) -> _Step:
-        """The one kind of launch that is waited for, because its error must come first."""
+        """Waits for a launch that checks values, so that it raises before later steps run."""
 
         def checked(frame: _Frame) -> None:
             step(frame)
@@ -170,7 +173,7 @@ class Program:
 
     def _blas_step(self, launch: Launch, call: BlasCall) -> _Step:
         """CuPy refuses to call cuBLAS during a capture, which may begin after the plan is made."""
-        gpu, multiply, places = self._gpu, driver.multiplier(call), launch.places
+        gpu, multiply, places = self._gpu, driver.gemm_launcher(call), launch.places
         if not gpu.capturing():
             driver.start_blas()
 

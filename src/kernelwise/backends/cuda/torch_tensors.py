@@ -1,4 +1,4 @@
-"""PyTorch's CUDA tensors. PyTorch itself is never imported: a caller has done so."""
+"""The `Library` for PyTorch's CUDA tensors. It never imports PyTorch: the caller has done so."""
 
 from collections.abc import Callable
 from functools import cache
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelwise.backends.cuda.libraries import Library, require_within
+from kernelwise.backends.cuda.array_library import Library, require_within
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.devices import ArraySpec, DeviceArray
 from kernelwise.core.errors import ArgumentError, DeviceError, DTypeError
@@ -20,12 +20,12 @@ def _numpy_dtype(dtype: Any) -> np.dtype:
     return info.dtype
 
 
-def _memory(tensor: Any) -> tuple[int, int]:
-    """Where its storage starts, and its size. A view's own pointer is not null even with none."""
+def _storage(tensor: Any) -> tuple[int, int]:
+    """Returns its storage's address and size. A view's pointer may be non-null with no storage."""
     try:
         storage = tensor.untyped_storage()
-        start = 0 if storage.device.type == "meta" else storage.data_ptr()  # as a fake one's is
-    except RuntimeError:  # how a wrapper says that it has no storage
+        start = 0 if storage.device.type == "meta" else storage.data_ptr()  # Fakes are on meta.
+    except RuntimeError:  # A wrapper subclass raises this when it has no storage.
         start = 0
     if not start:
         raise ArgumentError(
@@ -37,7 +37,7 @@ def _memory(tensor: Any) -> tuple[int, int]:
 
 class TorchTensors(Library):
     name = "PyTorch"
-    reverses = False
+    allows_negative_strides = False
 
     def __init__(self, torch: Any, foreign_stream: Callable[[int], Any]) -> None:
         self._torch, self._foreign_stream = torch, foreign_stream
@@ -62,19 +62,19 @@ class TorchTensors(Library):
         spec = (dtype, tuple(array.shape), strides)
         if 0 in spec[1]:
             return 0, spec
-        (start, room), offset = _memory(array), size * array.storage_offset()
+        (start, room), offset = _storage(array), size * array.storage_offset()
         require_within(room, offset, spec)
         return start + offset, spec
 
     def address(self, array: Any) -> int:
         # Under FakeTensorMode a new tensor is fake, even if the arguments are real.
-        return 0 if 0 in array.shape else _memory(array)[0]
+        return 0 if 0 in array.shape else _storage(array)[0]
 
     def stream(self, index: int) -> Any:
         return self._foreign_stream(self._torch.cuda.current_stream(index).cuda_stream)
 
-    def _form(self, spec: ArraySpec) -> tuple[Any, tuple[int, ...]]:
-        """The dtype and the strides, as PyTorch has them."""
+    def _torch_spec(self, spec: ArraySpec) -> tuple[Any, tuple[int, ...]]:
+        """Returns PyTorch's dtype, and the strides in elements."""
         dtype, _, strides = spec
         info = dtypes.lookup(dtype)
         if info is None or not info.builtin or not dtype.isnative:
@@ -84,16 +84,16 @@ class TorchTensors(Library):
         return getattr(self._torch, info.name), tuple(s // dtype.itemsize for s in strides)
 
     def allocator(self, index: int, spec: ArraySpec) -> Callable[[], Any]:
-        (dtype, strides), device = self._form(spec), self._torch.device("cuda", index)
+        (dtype, strides), device = self._torch_spec(spec), self._torch.device("cuda", index)
         return lambda: self._torch.empty_strided(spec[1], strides, dtype=dtype, device=device)
 
     def view(self, array: DeviceArray) -> Any:
-        dtype, strides = self._form((array.dtype, array.shape, array.strides))
+        dtype, strides = self._torch_spec((array.dtype, array.shape, array.strides))
         storage = array.owner.untyped_storage()
         first = (array.address - storage.data_ptr()) // array.dtype.itemsize if array.size else 0
         blank = self._torch.empty_strided((0,), (1,), dtype=dtype, device=array.owner.device)
         return blank.set_(storage, first, array.shape, strides)
 
     def note_written(self, array: Any) -> None:
-        """So that autograd notices if it had saved the tensor."""
+        """Raises the tensor's version, so that autograd notices if it had saved the tensor."""
         self._torch.autograd.graph.increment_version(array)

@@ -1,18 +1,16 @@
 """The kernel language for one thread of a CUDA block.
 
-Values have one lane: only loads and stores are vectors. A kernel's arguments are nested tuples,
-fixed when it is generated except for the `Late` numbers in them, which it gets as values. It has
-one parameter, a row of 64-bit words: the address of each array, a bit for each whose word holds
-its one element instead, and then the late numbers.
+Values are scalars: only loads and stores are vectorised. A kernel's parameters follow
+`runtime.parameters`. Its one PTX argument is a row of 64-bit words: the address of each array, a
+mask of the arrays whose word holds their single element instead, and then the parameters' words.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from enum import Enum
 from functools import reduce
 from operator import or_
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,70 +18,33 @@ from kernelwise.codegen.language.builder import SYMBOL, KernelBuilder
 from kernelwise.codegen.language.values import Index, Value, type_text
 from kernelwise.codegen.targets import PTX
 from kernelwise.core.arrays.dtypes import UNSIGNED, boolean, int32, int64, uint8, uint32, uint64
+from kernelwise.runtime.parameters import Number, bind
 
 WARP = 32
 WIDEST_ACCESS = 16  # bytes
 MAX_SHARED_BYTES = 48 << 10
 MAX_WORDS = 512
 
-_ALWAYS_FITS = 256  # threads in a block, however many registers each takes
+_ALWAYS_FITS = 256  # A block of this many threads can launch, however many registers each uses.
 _GLOBAL, _SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
-
-
-class Late(int):
-    """A number that may change from launch to launch of one kernel."""
-
-
-class LateDivisor(Late):
-    """One that the kernel only gives to `divmod`."""
 
 
 class Divisor(NamedTuple):
     """n // value is (the high half of n * multiplier, plus n) >> shift, for any n below 2**31."""
 
-    value: Value
-    multiplier: Value
-    shift: Value
-
-
-class _Gap(Enum):
-    NUMBER = 1
-    DIVISOR = 2
+    value: Number
+    multiplier: Number
+    shift: Number
 
 
 class Source(NamedTuple):
-    """All that a kernel's code depends on."""
+    """Everything that a kernel's code depends on."""
 
     kernel: Callable[..., None]
     threads: int  # in a block
     arrays: int
     wide: bool  # indices and offsets need 64 bits
-    arguments: Hashable
-
-
-def _mapped(tree: Any, change: Callable[[Any], Any]) -> Any:
-    if not isinstance(tree, tuple):
-        return change(tree)
-    items = [_mapped(item, change) for item in tree]
-    return tree._make(items) if hasattr(tree, "_make") else tuple(items)
-
-
-def separated(arguments: Any) -> tuple[Hashable, tuple[int, ...]]:
-    """The arguments with gaps for their late numbers, and the words that fill those."""
-    words: list[int] = []
-
-    def taken_out(item: Any) -> Any:
-        if not isinstance(item, Late):
-            return item
-        words.append(int(item))
-        if not isinstance(item, LateDivisor):
-            return _Gap.NUMBER
-        shift = (item - 1).bit_length()
-        multiplier = (((1 << shift) - item) << 32) // item + 1
-        words.extend((multiplier - (multiplier >> 31 << 32), shift))  # its bits, as an int32
-        return _Gap.DIVISOR
-
-    return _mapped(arguments, taken_out), tuple(words)
+    signature: Hashable  # of its parameters
 
 
 class Memory:
@@ -99,12 +60,14 @@ class Memory:
         return Memory(self._k, self._space, self._k.instruction(step))
 
     def load(self, dtype: np.dtype, count: int, alignment: int) -> list[Value]:
-        """Neighbouring elements, in as few accesses as the alignment allows."""
+        """Loads consecutive elements, in as few accesses as the alignment allows."""
         k, stored, values = self._k, uint8 if dtype == boolean else dtype, []
         word, lanes, per_word = _access(stored, count, alignment)
         for start in range(0, count, lanes * per_word):
-            place = self.at(start * stored.itemsize)._place(min(alignment, lanes * word.itemsize))
-            loaded = k.emit(word, lanes, f"load {type_text(word, lanes)}, {place}")
+            pointer = self.at(start * stored.itemsize)._pointer(
+                min(alignment, lanes * word.itemsize)
+            )
+            loaded = k.emit(word, lanes, f"load {type_text(word, lanes)}, {pointer}")
             for each in map(loaded.lane, range(lanes)):
                 shifts = range(0, 8 * word.itemsize, 8 * stored.itemsize)
                 values += [(each >> bits if bits else each).convert(stored) for bits in shifts]
@@ -122,15 +85,15 @@ class Memory:
                 reduce(or_, shifted[i : i + per_word]) for i in range(0, len(values), per_word)
             ]
         for start in range(0, len(values), lanes):
-            place = self.at(start * word.itemsize)._place(min(alignment, lanes * word.itemsize))
-            k.statement(f"store {k.join(values[start : start + lanes]).typed}, {place}")
+            pointer = self.at(start * word.itemsize)._pointer(min(alignment, lanes * word.itemsize))
+            k.statement(f"store {k.join(values[start : start + lanes]).typed}, {pointer}")
 
-    def _place(self, alignment: int) -> str:
+    def _pointer(self, alignment: int) -> str:
         return f"{self._space} {self._text}, align {alignment}"
 
 
 def _access(dtype: np.dtype, count: int, alignment: int) -> tuple[np.dtype, int, int]:
-    """The word that is moved, how many at once, and the elements in each. PTX has few vectors."""
+    """Returns a word dtype, words per access and elements per word. PTX has few vector types."""
     size = max(dtype.itemsize, min(count * dtype.itemsize, alignment, WIDEST_ACCESS))
     word = dtype if dtype.itemsize >= min(size, 4) else UNSIGNED[min(size, 4)]
     return word, size // word.itemsize, word.itemsize // dtype.itemsize
@@ -158,24 +121,17 @@ class GpuBuilder(KernelBuilder):
     def _word(self, number: int) -> Value:
         return self.emit(int64, 1, f"extractvalue %Words %words, {number}")
 
-    def filled(self, arguments: Hashable) -> Any:
-        def number() -> Value:
-            self._words += 1
-            return self._word(self._words - 1).convert(self._index_dtype)
-
-        def fill(item: Any) -> Any:
-            if item is _Gap.DIVISOR:
-                return Divisor(number(), number(), number())
-            return number() if item is _Gap.NUMBER else item
-
-        return _mapped(arguments, fill)
+    def parameter(self, position: int) -> Value:
+        number = self._arrays + 1 + position
+        self._words = max(self._words, number + 1)
+        return self._word(number).convert(self._index_dtype)
 
     def memory(self, array: int) -> Memory:
         pointer = self.instruction(f"inttoptr {self._word(array).typed} to {_GLOBAL}")
         return Memory(self, _GLOBAL, pointer)
 
-    def only_element(self, array: int, dtype: np.dtype, alignment: int) -> Value:
-        """Of an array that may have been passed by value, as a number from the host is."""
+    def load_scalar(self, array: int, dtype: np.dtype, alignment: int) -> Value:
+        """Reads a one-element array, which is passed by value if it is a number from the host."""
         return self.choose(
             (self._word(self._arrays) >> array & 1) != 0,
             lambda: self._word(array).convert(UNSIGNED[dtype.itemsize]).view(dtype),
@@ -183,7 +139,7 @@ class GpuBuilder(KernelBuilder):
         )
 
     def divmod(self, number: Index, divisor: int | Divisor) -> tuple[Index, Index]:
-        """Of an index that is not negative."""
+        """The number must not be negative."""
         if isinstance(divisor, int):
             if isinstance(number, int):
                 return divmod(number, divisor)
@@ -198,7 +154,7 @@ class GpuBuilder(KernelBuilder):
             quotient = ((high + number.bits) >> divisor.shift.bits).view(int32)
         return quotient, number - quotient * divisor.value
 
-    # Working together. Every thread of the block must reach each of these.
+    # Cooperation between threads. Every thread of the block must reach each of these calls.
 
     def shared(self, size: int) -> Memory:
         name = f"@shared{len(self._shared)}"
@@ -208,18 +164,18 @@ class GpuBuilder(KernelBuilder):
     def barrier(self) -> None:
         self.statement(self.call("void", "llvm.nvvm.barrier0", []))
 
-    def exchanged(self, value: Value, flip: int) -> Value:
-        """The value of the warp's thread whose number differs from this one's by these bits."""
+    def shuffle_xor(self, value: Value, mask: int) -> Value:
+        """Returns `value` as the warp's thread number `thread ^ mask` holds it."""
         bits = value.view(UNSIGNED[value.dtype.itemsize])
         if bits.dtype == uint64:
-            low, high = (self.exchanged(b.convert(uint32), flip) for b in (bits, bits >> 32))
+            low, high = (self.shuffle_xor(b.convert(uint32), mask) for b in (bits, bits >> 32))
             return (low.convert(uint64) | high.convert(uint64) << 32).view(value.dtype)
-        arguments = ["i32 -1", bits.convert(uint32).typed, f"i32 {flip}", f"i32 {WARP - 1}"]
+        arguments = ["i32 -1", bits.convert(uint32).typed, f"i32 {mask}", f"i32 {WARP - 1}"]
         theirs = self.emit(uint32, 1, self.call("i32", "llvm.nvvm.shfl.sync.bfly.i32", arguments))
         return theirs.convert(bits.dtype).view(value.dtype)
 
     def module(self) -> str:
-        # Told only a block's size, ptxas spills registers so that more blocks run at once.
+        # Given only a block's size, ptxas spills registers so that more blocks run at once.
         limits = [
             "!nvvm.annotations = !{!0}",
             f'!0 = !{{ptr @{SYMBOL}, !"maxntidx", i32 {self.threads}, !"minctasm", i32 1}}',
@@ -239,7 +195,7 @@ class GpuBuilder(KernelBuilder):
 
 
 def generate(source: Source) -> str:
-    """The IR of `kernel(k, arguments)`."""
+    """Returns the LLVM IR of `kernel(k, parameters)`."""
     k = GpuBuilder(source)
-    source.kernel(k, k.filled(source.arguments))
+    source.kernel(k, bind(source.signature, k.parameter))
     return k.module()

@@ -1,4 +1,4 @@
-"""What is asked of an array library whose arrays are on a GPU."""
+"""The interface to an array library whose arrays are on a GPU, such as CuPy or PyTorch."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -9,9 +9,9 @@ from kernelwise.core.errors import ArgumentError
 
 
 def require_within(size: int, offset: int, spec: ArraySpec) -> None:
-    """Of an array whose first element is `offset` bytes into memory of that `size`.
+    """Checks that an array that starts `offset` bytes into `size` bytes of memory stays inside.
 
-    A kernel that strays writes over other arrays, or ends the process's use of the GPU.
+    An access out of bounds would overwrite other arrays, or end the process's use of the GPU.
     """
     dtype, shape, strides = spec
     low, high = span_of(dtype.itemsize, shape, strides)
@@ -24,23 +24,23 @@ def require_within(size: int, offset: int, spec: ArraySpec) -> None:
 
 class Library(ABC):
     name: str
-    reverses = True  # its arrays may have negative strides
+    allows_negative_strides = True
 
     @abstractmethod
     def index_of(self, array: Any) -> int | None:
-        """The GPU that it is on, or None if it is not one of the library's GPU arrays."""
+        """Returns the array's GPU, or None if it is not one of the library's GPU arrays."""
 
     @abstractmethod
     def describe(self, array: Any) -> tuple[int, ArraySpec]:
-        """With the address of its first element. Raises for one that kernels cannot take."""
+        """Returns the first element's address and the spec. Raises if kernels cannot take it."""
 
     @abstractmethod
     def address(self, array: Any) -> int:
-        """Of an array that an `allocator` has just made."""
+        """Returns the address of an array that an `allocator` has just made."""
 
     @abstractmethod
     def stream(self, index: int) -> Any:
-        """The library's current stream on that GPU, as a CuPy stream."""
+        """Returns the library's current stream on that GPU, as a CuPy stream."""
 
     @abstractmethod
     def allocator(self, index: int, spec: ArraySpec) -> Callable[[], Any]:
@@ -48,7 +48,7 @@ class Library(ABC):
 
     @abstractmethod
     def view(self, array: DeviceArray) -> Any:
-        """An array of the library over part of the owner's memory."""
+        """Returns an array of the library over part of the owner's memory."""
 
     def note_written(self, array: Any) -> None:  # noqa: B027
-        """The array has been an `out`."""
+        """Tells the library that a kernel has written to the array."""

@@ -3,12 +3,13 @@
 LAUNCH_SECONDS = 8e-6
 BYTES_PER_SECOND = 1.5e12
 INSTRUCTIONS_PER_SECOND = 1e13  # of all threads together
-THREADS_TO_FILL = 1 << 16  # with fewer, a large GPU waits for its memory
+THREADS_TO_FILL = 1 << 16  # With fewer threads, a large GPU waits for its memory.
 PROCESSORS = 108
-SECTOR_BYTES = 32  # the least that a read moves
+SECTOR_BYTES = 32  # the smallest read from global memory
 TRANSFER_BYTES_PER_SECOND = 1.2e10  # to or from pageable host memory
 
 
 def roofline(moved: float, instructions: float, threads: float = THREADS_TO_FILL) -> float:
+    """Predicts the seconds of one launch that moves `moved` bytes."""
     busy = max(moved / BYTES_PER_SECOND, instructions / INSTRUCTIONS_PER_SECOND)
     return LAUNCH_SECONDS + busy * max(1, THREADS_TO_FILL / max(threads, 1))

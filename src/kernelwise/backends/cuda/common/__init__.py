@@ -1,0 +1,1 @@
+"""What the CUDA kernel families share: addressing, launches and the cost model's rates."""

@@ -1,0 +1,203 @@
+"""Planning that all CUDA kernels share: buffers, loops, accesses and the launch itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from math import gcd, inf, prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelwise.backends.cuda.common.addressing import Access, Loop
+from kernelwise.codegen.language import gpu
+from kernelwise.codegen.language.gpu import WIDEST_ACCESS, Divisor, Source
+from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.layouts import Layout
+from kernelwise.core.arrays.sweep import Axis, merged
+from kernelwise.core.errors import NoKernelError
+from kernelwise.core.kernels.plan import DeviceFunction, Launch, Plan
+from kernelwise.core.kernels.problem import Problem
+from kernelwise.ops.definition import SHORT_AXIS
+from kernelwise.runtime.parameters import Static, split
+
+# Threads count up to a block's worth past the last element, and that must fit 32 bits too.
+_NARROW_BELOW = 2**31 - 2**20
+_MAX_BLOCKS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class KernelCall(DeviceFunction):
+    """A generated kernel. A unit is a block. The arrays in `by_value` may be host numbers."""
+
+    source: Source
+    by_value: frozenset[int]
+
+
+class Matrices(NamedTuple):
+    """A batch of column-major matrices, as cuBLAS takes it. The strides are in elements."""
+
+    dtype: np.dtype
+    transposed: bool
+    leading: int
+    batch_stride: int
+
+
+@dataclass(frozen=True)
+class BlasCall(DeviceFunction):
+    """A cuBLAS call that computes c = a @ b. The `sizes` are (m, n, k)."""
+
+    a: Matrices
+    b: Matrices
+    c: Matrices
+    sizes: tuple[int, int, int]
+    batch: int
+
+
+@dataclass(frozen=True)
+class CostedPlan:
+    """A plan that is not compiled yet, with its predicted time. `a + b` runs a and then b.
+
+    A constant among the extras is a function that makes it, since most of these never run.
+    """
+
+    launches: tuple[Launch, ...] = ()
+    seconds: float = 0
+    extras: tuple[Callable[[], np.ndarray] | int, ...] = ()
+
+    def __add__(self, later: CostedPlan) -> CostedPlan:
+        launches, extras = self.launches + later.launches, self.extras + later.extras
+        return CostedPlan(launches, self.seconds + later.seconds, extras)
+
+    def spare_slot(self, problem: Problem) -> int:
+        """Returns the slot that the next extra would take."""
+        return len(problem.inputs) + 1 + len(self.extras)
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(self.launches, tuple(e if isinstance(e, int) else e() for e in self.extras))
+
+
+class Buffer(NamedTuple):
+    """An array of a launch. It starts `offset` bytes after an address that has the `alignment`."""
+
+    slot: int
+    dtype: np.dtype
+    alignment: int = WIDEST_ACCESS
+    offset: int = 0
+
+    def advanced(self, distance: int) -> Buffer:
+        return self._replace(offset=self.offset + distance)
+
+
+def buffers_of(problem: Problem) -> list[Buffer]:
+    """Returns a buffer for each input, then one for the output."""
+    operands = (*problem.inputs, problem.output)
+    return [Buffer(slot, each.dtype, each.alignment) for slot, each in enumerate(operands)]
+
+
+def require_real(*exprs: Expr) -> None:
+    if any(node.dtype.kind == "c" for expr in exprs for node in expr.nodes()):
+        raise NoKernelError("no CUDA kernel computes with complex numbers")
+
+
+def require_plain_layout(problem: Problem) -> None:
+    if (problem.layout and Layout(problem.layout).block) or problem.options.get("result_block"):
+        raise NoKernelError("the channels are in blocks")
+
+
+def count(axes: Iterable[Axis]) -> int:
+    return prod(axis.extent for axis in axes)
+
+
+def merge_axes(axes: Iterable[Axis], lead: int | None = None) -> list[Axis]:
+    """Merges what axes it can, after sorting them into the `lead` array's memory order if given."""
+    moving = [axis for axis in axes if axis.extent != 1]
+    if lead is not None:
+        moving.sort(key=lambda axis: -abs(axis.strides[lead]))
+    return merged(moving)
+
+
+def distinct_elements(axes: Iterable[Axis], array: int) -> int:
+    return count(axis for axis in axes if axis.strides[array])
+
+
+def innermost_stride(axes: Sequence[Axis], array: int) -> float:
+    """Returns the size of the array's stride along the last axis, or infinity if it has none."""
+    return (abs(axes[-1].strides[array]) if axes else 0) or inf
+
+
+def divisor(value: int) -> Divisor:
+    """Prepares a kernel's division by `value` as a multiplication and a shift."""
+    shift = (value - 1).bit_length()
+    multiplier = (((1 << shift) - value) << 32) // value + 1
+    return Divisor(value, multiplier - (multiplier >> 31 << 32), shift)  # the same bits as an int32
+
+
+def specialise_strides(strides: Sequence[int], buffers: Sequence[Buffer]) -> tuple[Any, ...]:
+    """Compiles in broadcast and contiguous strides, and the coordinates' steps that follow them."""
+    pairs = zip(strides, buffers, strict=False)
+    of_arrays = [Static(s) if s in (0, buffer.dtype.itemsize) else s for s, buffer in pairs]
+    return (*of_arrays, *map(Static, strides[len(buffers) :]))
+
+
+def loops(axes: Sequence[Axis], buffers: Sequence[Buffer], fixed: bool = False) -> tuple[Loop, ...]:
+    """Compiles in short extents, or all if they are `fixed`. No kernel needs the outermost."""
+
+    def extent(axis: Axis) -> Static | Divisor:
+        return Static(axis.extent) if fixed or axis.extent <= SHORT_AXIS else divisor(axis.extent)
+
+    return tuple(
+        Loop(extent(axis) if depth else Static(0), specialise_strides(axis.strides, buffers))
+        for depth, axis in enumerate(axes)
+    )
+
+
+def in_packs(axis: Axis, lanes: int) -> Axis:
+    """Returns the axis counted in packs of `lanes` elements."""
+    return Axis(axis.extent // lanes, tuple(lanes * stride for stride in axis.strides))
+
+
+def access(buffer: Buffer, strides: Iterable[int], step: int | None) -> Access:
+    """A pack's start moves by multiples of the `strides`, and its lanes are `step` bytes apart."""
+    strides, size = [*strides], buffer.dtype.itemsize
+    alignment = gcd(WIDEST_ACCESS, buffer.alignment, buffer.offset, *strides)
+    if step != size:
+        alignment = gcd(alignment, size, step or 0)
+    uniform = not step and not any(strides)
+    return Access(buffer.dtype, alignment, Static(step) if step in (0, size) else step, uniform)
+
+
+def accesses(
+    buffers: Sequence[Buffer], axes: Sequence[Axis], steps: Sequence[int | None]
+) -> tuple[Access, ...]:
+    return tuple(
+        access(buffer, [axis.strides[index] for axis in axes if axis.extent > 1], steps[index])
+        for index, buffer in enumerate(buffers)
+    )
+
+
+def needs_wide_indices(*nests: Sequence[Axis]) -> bool:
+    """One index counts through each loop nest, and an array's offset sums over all the nests."""
+    axes = [axis for nest in nests for axis in nest]
+    reaches = zip(*([axis.extent * abs(s) for s in axis.strides] for axis in axes), strict=True)
+    return max([*map(count, nests), *map(sum, reaches)]) >= _NARROW_BELOW
+
+
+def launch(
+    kernel: Callable[..., None],
+    parameters: Any,
+    buffers: Sequence[Buffer],
+    blocks: int,
+    threads: int,
+    wide: bool,
+) -> Launch:
+    """The `parameters` must have a field `accesses`, with an entry for each buffer."""
+    signature, words = split(parameters)
+    if len(buffers) + len(words) >= gpu.MAX_WORDS or blocks > _MAX_BLOCKS:
+        raise NoKernelError("the arrays have too many axes or elements for one CUDA launch")
+    # A window's border may lie far beyond every offset that the loops reach.
+    wide = wide or not -(2**31) <= min(words) <= max(words) < 2**31
+    by_value = frozenset(i for i, each in enumerate(parameters.accesses[:-1]) if each.uniform)
+    call = KernelCall(Source(kernel, threads, len(buffers), wide, signature), by_value)
+    return Launch(call, tuple((b.slot, b.offset) for b in buffers), words, blocks)

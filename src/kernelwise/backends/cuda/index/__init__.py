@@ -1,0 +1,1 @@
+"""Kernels that pick elements by index."""

@@ -1,0 +1,1 @@
+"""Kernels for softmax and the normalisations."""

@@ -1,0 +1,112 @@
+"""Kernel code for softmax and layer_norm. A line stays in registers if it fits them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelwise.backends.cuda.common.addressing import Access, store_epilogue
+from kernelwise.backends.cuda.reduce.emit_lines import COMBINE, LinePack, Lines, Results, TeamMember
+from kernelwise.codegen.language.gpu import GpuBuilder
+from kernelwise.codegen.language.values import Value
+from kernelwise.codegen.maths import casts, vector_maths
+from kernelwise.core.arrays.dtypes import float64
+from kernelwise.core.arrays.expressions import Expr
+from kernelwise.runtime.parameters import Number
+
+
+class NormParameters(NamedTuple):
+    op: str
+    names: tuple[str, ...]  # of the inputs
+    dtype: np.dtype  # of the arithmetic
+    epilogue: Expr
+    accesses: tuple[Access, ...]
+    lines: Lines
+    line_elements: Number
+    eps: float
+
+
+class _Elements:
+    """The thread's elements of x. A formula takes one, and which of the thread's lines it is in."""
+
+    def __init__(self, k: GpuBuilder, p: NormParameters) -> None:
+        self._p, self._member = p, TeamMember(k, p.lines, p.accesses)
+        items = [] if p.lines.team.unroll is None else self._member.unrolled_packs()
+        self._in_registers = [self._read(item, "x") for item in items]
+
+    def _read(self, item: LinePack, name: str) -> list[Value]:
+        index, p = self._p.names.index(name), self._p
+        values = self._member.arrays[index].load(item.pack)
+        return [casts.cast(value, p.accesses[index].dtype, p.dtype) for value in values]
+
+    def _apply(self, item: LinePack, formula: Callable[[Value, int], Any]) -> list[Any]:
+        values = self._read(item, "x") if item.number is None else self._in_registers[item.number]
+        return [formula(value, lane % self._member.line_count) for lane, value in enumerate(values)]
+
+    def reduce(self, op: str, terms: Callable[[Value, int], Any], count: int = 1) -> Results:
+        def accumulate(item: LinePack, results: Results) -> Results:
+            new = zip(*self._apply(item, terms), strict=True)
+            return [[*map(COMBINE[op], *pair)] for pair in zip(results, new, strict=True)]
+
+        return self._member.reduce(op, self._p.dtype, accumulate, count)
+
+    def write(self, formula: Callable[[Value, int], Value]) -> None:
+        member, names = self._member, self._p.names
+
+        def store(item: LinePack) -> None:
+            values = self._apply(item, formula)
+            if "weight" in names:
+                values = [*map(vector_maths.multiply, values, self._read(item, "weight"))]
+            if "bias" in names:
+                values = [*map(vector_maths.add, values, self._read(item, "bias"))]
+            store_epilogue(member.k, self._p.epilogue, values, member.arrays[-1:], item.pack)
+
+        member.for_each_pack(store)
+
+
+def _softmax(k: GpuBuilder, elements: _Elements, p: NormParameters) -> None:
+    (peaks,) = elements.reduce("max", lambda x, line: [x])
+
+    def exponential(x: Value, line: int) -> Value:
+        return vector_maths.exp_of_nonpositive(x - peaks[line])
+
+    (totals,) = elements.reduce("sum", lambda x, line: [exponential(x, line)])
+    scales = [1 / total.convert(p.dtype) for total in totals]
+    elements.write(lambda x, line: exponential(x, line) * scales[line])
+
+
+def _layer_norm(k: GpuBuilder, elements: _Elements, p: NormParameters) -> None:
+    dtype, limits = p.dtype, np.finfo(p.dtype)
+    step, inverse_count = 2.0 ** (limits.maxexp * 5 // 8), 1 / p.line_elements.convert(float64)
+
+    def factor_for(peak: Value) -> Value:
+        """Returns a power of two that scales x so that no square overflows or underflows."""
+        factor = k.where(peak > 2.0 ** (limits.maxexp * 3 // 8), k.constant(1 / step, dtype), 1)
+        if p.eps >= limits.tiny / limits.eps:  # Then eps outweighs any squares that underflow.
+            return factor
+        return k.where(peak < 2.0 ** -(limits.maxexp // 4), step, factor)
+
+    (peaks,) = elements.reduce("max", lambda x, line: [abs(x)])
+    factors = [*map(factor_for, peaks)]
+    (totals,) = elements.reduce("sum", lambda x, line: [x * factors[line]])
+    means = [(total.convert(float64) * inverse_count).convert(dtype) for total in totals]
+
+    def powers(x: Value, line: int) -> list[Value]:
+        centred = x * factors[line] - means[line]
+        return [centred, centred * centred]
+
+    shifts, scales = [], []
+    for factor, *sums in zip(factors, *elements.reduce("sum", powers, count=2), strict=True):
+        # The residue is the rounding error of the mean.
+        residue, squares = (each.convert(float64) * inverse_count for each in sums)
+        wide = factor.convert(float64)
+        variance = k.max(0, squares - residue * residue) + p.eps * wide * wide
+        if p.eps:
+            variance = k.max(float(limits.tiny), variance)
+        shifts.append(residue.convert(dtype))
+        scales.append((1 / vector_maths.sqrt(variance)).convert(dtype))
+    elements.write(lambda x, line: (powers(x, line)[0] - shifts[line]) * scales[line])
+
+
+def norm_kernel(k: GpuBuilder, p: NormParameters) -> None:
+    (_softmax if p.op == "softmax" else _layer_norm)(k, _Elements(k, p), p)

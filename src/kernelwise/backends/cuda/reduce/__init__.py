@@ -1,0 +1,1 @@
+"""Kernels for reductions, and the loop nests and thread teams that other families use too."""

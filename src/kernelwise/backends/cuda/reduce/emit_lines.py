@@ -1,0 +1,198 @@
+"""Kernel code in which a team of threads reduces a line. Reductions and norms share it.
+
+A line is the elements that combine into one result, such as a row of a softmax.
+
+Float sums are accurate at any length, because few terms meet in one accumulator before it is
+added to a float64 total. The order of a sum depends on the problem alone.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernelwise.backends.cuda.common.addressing import Access, Loop, Pack, arrays_of, offsets_at
+from kernelwise.codegen.language.gpu import WARP, Divisor, GpuBuilder
+from kernelwise.codegen.language.values import Index, Value
+from kernelwise.codegen.maths import vector_maths
+from kernelwise.core.arrays.dtypes import float64
+from kernelwise.ops.pooling import lowest
+from kernelwise.ops.reductions import RUN
+from kernelwise.runtime.parameters import Number
+
+MAX_PACKS = RUN // 2  # in one accumulator; the rest of the bound is for merging the threads
+_IN_FLIGHT = 4  # packs that a thread loads together in a loop
+
+COMBINE: dict[str, Callable[[Value, Value], Value]] = {
+    "sum": vector_maths.add,
+    "max": vector_maths.maximum,
+    "min": vector_maths.minimum,
+}
+
+
+def identity(op: str, dtype: np.dtype) -> Any:
+    if op == "min":
+        return np.iinfo(dtype).max if dtype.kind in "iu" else True if dtype.kind == "b" else np.inf
+    return 0 if op == "sum" else lowest(dtype)
+
+
+class Team(NamedTuple):
+    """The threads that share a line.
+
+    If `along`, its members are consecutive threads, and a pack's lanes lie along the line.
+    Otherwise each lane belongs to a different line.
+    """
+
+    size: int
+    along: bool
+    lanes: int
+    unroll: int | None  # the most packs a member has (exact for a team of one); None to loop
+
+
+class Lines(NamedTuple):
+    """The loops over lines and within a line. They, the `count` and the lengths are in packs."""
+
+    team: Team
+    kept: tuple[Loop, ...]
+    reduced: tuple[Loop, ...]
+    count: Number
+    length: Number
+    span: Number  # the threads that a team is spread over; if static, ptxas would unroll the merge
+    part_length: Number = None  # set if each line is split into parts, which different blocks take
+    part_blocks: Divisor | None = None  # the blocks for each part
+
+
+class LinePack(NamedTuple):
+    pack: Pack
+    in_bounds: Value | None  # None if it always is
+    number: int | None  # among the thread's packs, in unrolled code
+
+
+Results = list[list[Value]]  # for each of several reductions, a value for each lane
+Accumulate = Callable[[LinePack, Results], Results]  # adds a pack's terms to the running results
+
+
+class TeamMember:
+    """One thread's work on a line. A team past the last line repeats it, and is not `active`."""
+
+    def __init__(
+        self, k: GpuBuilder, lines: Lines, accesses: Sequence[Access], starts: Sequence[Index] = ()
+    ) -> None:
+        self.k, self._lines, self.team = k, lines, lines.team
+        self.arrays, teams = arrays_of(k, accesses), k.threads // self.team.size
+        if self.team.along:
+            team, rank = k.divmod(k.thread, self.team.size)
+        else:
+            rank, team = k.divmod(k.thread, teams)
+        self.rank = k.index(rank)
+        blocks = lines.part_blocks
+        self.part, block = (0, k.block) if blocks is None else k.divmod(k.block, blocks)
+        index = k.index(block) * teams + team
+        self.active = index < lines.count
+        origin = [*[0] * len(accesses), *starts]
+        self.offsets = offsets_at(k, lines.kept, k.min(index, lines.count - 1), origin)
+        self.line_count = 1 if self.team.along else self.team.lanes
+        # These are the bits of the thread number in which a team's members differ.
+        lowest_bit = 1 if self.team.along else teams
+        self._masks = [lowest_bit << bit for bit in range(self.team.size.bit_length() - 1)]
+        spans_warps = max(self._masks, default=0) >= WARP
+        self._shared = k.shared(8 * k.threads * self.line_count) if spans_warps else None
+
+    def _pack(self, index: Index, stop: Any, number: int | None) -> LinePack:
+        k, in_bounds = self.k, None
+        if not isinstance(index, int):
+            in_bounds = index < stop
+            index = k.where(in_bounds, index, 0)
+        offsets = offsets_at(k, self._lines.reduced, index, self.offsets)
+        return LinePack(Pack.at(offsets, self.team.lanes), in_bounds, number)
+
+    def unrolled_packs(self) -> list[LinePack]:
+        team, length = self.team, self._lines.length
+        assert team.unroll is not None
+        first = self.rank if team.size > 1 else 0
+        return [self._pack(first + n * team.size, length, n) for n in range(team.unroll)]
+
+    def _bounds(self) -> tuple[Value, Any]:
+        lines = self._lines
+        if lines.part_length is None:
+            return self.rank, lines.length
+        first = self.part * lines.part_length
+        return first + self.rank, self.k.min(first + lines.part_length, lines.length)
+
+    def for_each_pack(self, visit: Callable[[LinePack], None]) -> None:
+        """Visits each of the thread's packs that is in bounds, if the thread is active."""
+        k = self.k
+        with k.when(self.active):
+            if self.team.unroll is None:
+                first, stop = self._bounds()
+                for index in k.range(first, stop, self.team.size):
+                    visit(self._pack(index, stop, None))
+                return
+            for item in self.unrolled_packs():
+                with k.when(self.active if item.in_bounds is None else item.in_bounds):
+                    visit(item)
+
+    def reduce(self, op: str, dtype: np.dtype, add: Accumulate, count: int = 1) -> Results:
+        """Runs `count` reductions at once. Every member gets each one's result for its lines."""
+        k, team, combine = self.k, self.team, COMBINE[op]
+        start = [[k.constant(identity(op, dtype), dtype)] * team.lanes] * count
+
+        def accumulate(results: Results, items: Sequence[LinePack]) -> Results:
+            for item in items:
+                new = add(item, results)
+                if item.in_bounds is not None:
+                    new = [
+                        [k.where(item.in_bounds, *pair) for pair in zip(*each, strict=True)]
+                        for each in zip(new, results, strict=True)
+                    ]
+                results = new
+            return results
+
+        if team.unroll is not None:
+            results = accumulate(start, self.unrolled_packs())
+        else:
+            results = self._reduce_in_loop(op, start, accumulate)
+        if team.along:
+            results = [[reduce(combine, lanes)] for lanes in results]
+        return [self._merge_team(lanes, combine) for lanes in results]
+
+    def _reduce_in_loop(self, op: str, start: Results, accumulate: Callable[..., Any]) -> Results:
+        k, size, (first, stop) = self.k, self.team.size, self._bounds()
+        dtype = start[0][0].dtype
+        wide = float64 if op == "sum" and dtype.kind == "f" else dtype
+        totals = [[k.variable(value.convert(wide)) for value in lanes] for lanes in start]
+        for run_start in k.range(first, stop, size * MAX_PACKS):
+            runs = [[k.variable(value) for value in lanes] for lanes in start]
+            run_stop = k.min(run_start + size * MAX_PACKS, stop)
+            for index in k.range(run_start, run_stop, size * _IN_FLIGHT):
+                items = [self._pack(index + size * n, stop, None) for n in range(_IN_FLIGHT)]
+                results = accumulate([[run.value for run in lanes] for lanes in runs], items)
+                for lanes, values in zip(runs, results, strict=True):
+                    for run, value in zip(lanes, values, strict=True):
+                        run.value = value
+            for lanes, finished in zip(totals, runs, strict=True):
+                for total, run in zip(lanes, finished, strict=True):
+                    total.value = COMBINE[op](total.value, run.value.convert(wide))
+        return [[total.value for total in lanes] for lanes in totals]
+
+    def _merge_team(self, values: list[Value], combine: Callable[..., Value]) -> list[Value]:
+        """Combines the members' values: by shuffles in a warp, then through shared memory."""
+        k = self.k
+        for mask in (mask for mask in self._masks if mask < WARP):
+            values = [combine(value, k.shuffle_xor(value, mask)) for value in values]
+        if self._shared is None:
+            return values
+        dtype, far = values[0].dtype, [mask for mask in self._masks if mask >= WARP]
+        size = dtype.itemsize * len(values)
+        self._shared.at(k.thread * size).store(values, size)
+        k.barrier()
+        lowest_partner = self._shared.at((k.thread & ~sum(far)) * size)
+        merged = [*map(k.variable, lowest_partner.load(dtype, len(values), size))]
+        # This is a loop because all the partners' values at once would not fit the registers.
+        for partner in k.range(far[0], self._lines.span, far[0]):
+            theirs = lowest_partner.at(partner * size).load(dtype, len(values), size)
+            for total, value in zip(merged, theirs, strict=True):
+                total.value = combine(total.value, value)
+        k.barrier()  # The next reduction overwrites the shared memory.
+        return [total.value for total in merged]

@@ -1,0 +1,1 @@
+"""Kernels for elementwise ops, casts, copies, permutations and fused chains."""
