@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from kernelwise.codegen.language.builder import KernelBuilder
-from kernelwise.codegen.language.values import Value
+from kernelwise.codegen.language.values import Builder, Value
 from kernelwise.codegen.maths import casts, vector_maths
 from kernelwise.core.arrays.dtypes import UNSIGNED, float32, float64
 from kernelwise.core.arrays.expressions import Expr
@@ -13,14 +12,14 @@ from kernelwise.core.traversal import in_order
 from kernelwise.ops.elementwise_table import ELEMENTWISE
 
 
-def _constant(k: KernelBuilder, node: Expr) -> Value:
+def _constant(k: Builder, node: Expr) -> Value:
     if node.dtype in (float32, float64) and np.isfinite(node.number):
         return k.constant(node.number, node.dtype)
     bits = np.frombuffer(node.value, UNSIGNED[node.dtype.itemsize])[0]
     return k.constant(bits, bits.dtype).view(casts.carrier(node.dtype))
 
 
-def _apply(k: KernelBuilder, node: Expr, args: list[Value]) -> Value:
+def _apply(k: Builder, node: Expr, args: list[Value]) -> Value:
     if node.op == "constant":
         return _constant(k, node)
     if node.op == "view":
@@ -32,7 +31,7 @@ def _apply(k: KernelBuilder, node: Expr, args: list[Value]) -> Value:
 
 
 def evaluate(
-    k: KernelBuilder,
+    k: Builder,
     expr: Expr,
     read: Callable[[int], Value],
     known: Mapping[Expr, Value] | None = None,
@@ -45,7 +44,7 @@ def evaluate(
     return values[expr]
 
 
-def hoist(k: KernelBuilder, expr: Expr, fixed: Mapping[int, Value]) -> dict[Expr, Value]:
+def hoist(k: Builder, expr: Expr, fixed: Mapping[int, Value]) -> dict[Expr, Value]:
     """The nodes that depend only on the `fixed` inputs, for computing ahead of a loop."""
     values: dict[Expr, Value] = {}
     for node in expr.nodes():

@@ -8,8 +8,7 @@ AVX-512 also permutes two whole registers at once; bytes only with its VBMI exte
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from kernelwise.codegen.language.builder import KernelBuilder
-from kernelwise.codegen.language.values import Pointer, Value
+from kernelwise.codegen.language.values import Builder, Pointer, Value
 from kernelwise.core.system import hardware
 
 SEGMENT_BYTES = 16
@@ -76,7 +75,7 @@ class Run(NamedTuple):
 class Gatherer:
     """Builds vectors from elements at offsets known when generating, sharing loads among them."""
 
-    def __init__(self, k: KernelBuilder, runs: dict[Hashable, Run]) -> None:
+    def __init__(self, k: Builder, runs: dict[Hashable, Run]) -> None:
         self._k = k
         self._runs = runs
         self._loaded: dict[Hashable, Value] = {}

@@ -1,50 +1,33 @@
-"""Values and pointers of the kernel language.
+"""The kernel language's values and pointers, and the builder `k` that each of them carries.
 
-A value is a number of lanes of one dtype, and its operators mean what NumPy's do on arrays, with
-two differences: dtypes never mix silently, and `//`, `%`, `<<` and `>>` are the bare machine
-operations (see `maths` for NumPy's). A one-lane value or a Python number spreads to all lanes.
+A value is a vector of one dtype, and its operators mean what NumPy's do on arrays, with two
+differences: dtypes never mix silently, and `//`, `%`, `<<` and `>>` are the bare machine
+operations (see `maths` for NumPy's). A scalar or a Python number is broadcast to all lanes.
 Floating-point operations round as written: nothing is contracted or reordered.
 """
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from kernelwise.core.arrays.dtypes import UNSIGNED, boolean, float16, float32, float64, int64, uint8
-
-if TYPE_CHECKING:
-    from kernelwise.codegen.language.builder import KernelBuilder
+from kernelwise.codegen.language.ir import IrWriter, conversion, literal_text, overload
+from kernelwise.codegen.language.ir import type_text as type_text
+from kernelwise.core.arrays.dtypes import UNSIGNED, boolean, int32, int64, uint8
 
 Number: TypeAlias = "Value | float"
 Index: TypeAlias = "Value | int"
-
+Body: TypeAlias = "Callable[[], Value]"
 _Method: TypeAlias = "Callable[[Value, Any], Value]"
-
-_FLOAT_TYPES: dict[np.dtype, str] = {float16: "half", float32: "float", float64: "double"}
-
-
-def type_text(dtype: np.dtype, lanes: int = 1) -> str:
-    element = "i1" if dtype == boolean else _FLOAT_TYPES.get(dtype) or f"i{8 * dtype.itemsize}"
-    return element if lanes == 1 else f"<{lanes} x {element}>"
-
-
-def literal_text(number: Any, dtype: np.dtype) -> str:
-    if dtype.kind == "f":
-        return "0x" + struct.pack(">d", float(dtype.type(number))).hex().upper()
-    if dtype == boolean:
-        return "true" if number else "false"
-    half = 1 << (8 * dtype.itemsize - 1)
-    return str((int(number) + half) % (2 * half) - half)
 
 
 def _operator(
     signed: str, unsigned: str | None = None, floating: str | None = None
 ) -> tuple[_Method, _Method]:
-    """The method for a binary operator, and the one for when the value stands on its right."""
+    """A binary operator's method and its reflected method, from each dtype kind's LLVM opcode."""
 
     def forward(self: Value, other: Number) -> Value:
         a, b = self.k.match(self, other)
@@ -65,7 +48,7 @@ class Value:
     __array_ufunc__ = None  # a NumPy scalar on the left defers to the operators below
 
     def __init__(
-        self, k: KernelBuilder, dtype: np.dtype, lanes: int, text: str, known: Any = None
+        self, k: Builder, dtype: np.dtype, lanes: int, text: str, known: Any = None
     ) -> None:
         self.k = k
         self.dtype = dtype
@@ -120,37 +103,22 @@ class Value:
         raise TypeError("a kernel's value is known only at run time: use k.when or k.where")
 
     def convert(self, dtype: np.dtype) -> Value:
-        """The machine's conversion: a float must be in an integer's range. See `casts.cast`."""
-        source = self.dtype
-        if dtype == source:
+        """The bare conversion: a float must fit the integer dtype. `casts.cast` saturates."""
+        if dtype == self.dtype:
             return self
         if dtype == boolean:
             return self != 0
-        widening = source == boolean or dtype.itemsize > source.itemsize
-        if source.kind == "f" and dtype.kind == "f":
-            name = "fpext" if widening else "fptrunc"
-        elif source.kind == "f":
-            name = "fptosi" if dtype.kind == "i" else "fptoui"
-        elif dtype.kind == "f":
-            name = "sitofp" if source.kind == "i" else "uitofp"
-        elif widening:
-            name = "sext" if source.kind == "i" else "zext"
-        else:
-            name = "trunc" if dtype.itemsize < source.itemsize else "bitcast"
-        return self.k.emit(
-            dtype, self.lanes, f"{name} {self.typed} to {type_text(dtype, self.lanes)}"
-        )
+        text = f"{conversion(self.dtype, dtype)} {self.typed} to {type_text(dtype, self.lanes)}"
+        return self.k.emit(dtype, self.lanes, text)
 
     def view(self, dtype: np.dtype) -> Value:
         """The same bits as another dtype; the number of lanes follows from the sizes."""
         if dtype == self.dtype:
             return self
-        if boolean in (dtype, self.dtype):
-            return (
-                self.convert(uint8).view(dtype)
-                if dtype != boolean
-                else self.view(uint8).convert(dtype)
-            )
+        if self.dtype == boolean:
+            return self.convert(uint8).view(dtype)
+        if dtype == boolean:
+            return self.view(uint8).convert(dtype)
         lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
         return self.k.emit(dtype, lanes, f"bitcast {self.typed} to {type_text(dtype, lanes)}")
 
@@ -159,7 +127,7 @@ class Value:
         return self.view(UNSIGNED[self.dtype.itemsize])
 
     def spread(self, lanes: int) -> Value:
-        """A one-lane value in every one of `lanes`."""
+        """Broadcast a one-lane value to `lanes` lanes."""
         if lanes == self.lanes:
             return self
         if self.known is not None:
@@ -170,7 +138,7 @@ class Value:
         return self.k.emit(self.dtype, 2, pair).shuffle([0] * lanes)
 
     def shuffle(self, picks: Sequence[int | None], other: Value | None = None) -> Value:
-        """Lanes by number; those of `other` follow this value's. None leaves a lane undefined."""
+        """Pick lanes by index, from this value and then `other`. None leaves a lane undefined."""
         if other is None and list(picks) == list(range(self.lanes)):
             return self
         if len(picks) == 1:
@@ -185,8 +153,8 @@ class Value:
         return self.k.emit(self.dtype, len(picks), text)
 
     def pinned(self) -> Value:
-        """The same value, held in a register as it is: LLVM may not rearrange how it was made."""
-        # Only wide x86 registers have segments to mix up, and a bool vector is in none.
+        """An optimisation barrier: LLVM may not merge later shuffles into this value's loads."""
+        # Only x86 registers of several 16-byte segments need it, and bool vectors use none.
         wide = self.dtype != boolean and self.lanes * self.dtype.itemsize >= 32
         if self.k.isa.architecture != "x86_64" or not wide:
             return self
@@ -208,40 +176,189 @@ class Value:
         return self.k.emit(boolean, 1, f"icmp ne i{self.lanes} {packed}, 0")
 
 
+class Variable:
+    """A value that loops and branches may change. It lives in registers."""
+
+    def __init__(self, k: Builder, initial: Value) -> None:
+        self._like = initial
+        self._place = k.allocate(initial.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        like = self._like
+        return like.k.emit(like.dtype, like.lanes, f"load {like.type}, ptr {self._place}")
+
+    @value.setter
+    def value(self, new: Number) -> None:
+        like, matched = self._like.k.match(self._like, new)
+        if like.lanes != self._like.lanes:
+            raise TypeError(f"a variable of {self._like.lanes} lanes cannot take {like.lanes}")
+        like.k.statement(f"store {matched.typed}, ptr {self._place}")
+
+
+class Builder(IrWriter):
+    """What kernels on every device share: constants, operations on values, and control flow."""
+
+    def emit(self, dtype: np.dtype, lanes: int, text: str) -> Value:
+        return Value(self, dtype, lanes, self.instruction(text))
+
+    def intrinsic(self, name: str, *numbers: Number) -> Value:
+        """Call an LLVM intrinsic whose arguments and result have one type."""
+        values = self.match(*numbers)
+        first = values[0]
+        function = f"llvm.{name}.{overload(first.dtype, first.lanes)}"
+        return self.emit(
+            first.dtype, first.lanes, self.call(first.type, function, [v.typed for v in values])
+        )
+
+    def lanes(self, dtype: np.dtype) -> int:
+        """How many of this dtype fill a vector register."""
+        return self.isa.vector_bytes // dtype.itemsize
+
+    def constant(self, number: Any, dtype: np.dtype, lanes: int = 1) -> Value:
+        text = literal_text(number, dtype)
+        if lanes > 1:
+            text = f"splat ({type_text(dtype)} {text})"
+        return Value(self, dtype, lanes, text, known=number)
+
+    def index(self, number: Index) -> Value:
+        return number if isinstance(number, Value) else self.constant(number, int64)
+
+    def vector(self, numbers: Sequence[Any], dtype: np.dtype) -> Value:
+        if len(numbers) == 1:
+            return self.constant(numbers[0], dtype)
+        items = ", ".join(f"{type_text(dtype)} {literal_text(n, dtype)}" for n in numbers)
+        return Value(self, dtype, len(numbers), f"<{items}>")
+
+    def first_lanes(self, active: Index, lanes: int) -> Value:
+        """The mask of the first `active` lanes. `active` may be negative or exceed `lanes`."""
+        bounded = self.min(self.max(self.index(active), 0), lanes).convert(int32)
+        return self.vector(range(lanes), int32) < bounded
+
+    def match(self, *numbers: Number) -> list[Value]:
+        """Bring the operands to one lane count, and Python numbers to the values' dtype."""
+        values = [number for number in numbers if isinstance(number, Value)]
+        dtype = values[0].dtype if values else int64
+        lanes = max([value.lanes for value in values], default=1)
+        if any(value.dtype != dtype for value in values):
+            raise TypeError(f"cannot mix {' and '.join(str(value.dtype) for value in values)}")
+        return [
+            n.spread(lanes) if isinstance(n, Value) else self.constant(n, dtype, lanes)
+            for n in numbers
+        ]
+
+    def where(self, condition: Value, a: Number, b: Number) -> Value:
+        a, b = self.match(a, b)
+        lanes = max(condition.lanes, a.lanes)
+        text = f"select {condition.typed}, {a.spread(lanes).typed}, {b.spread(lanes).typed}"
+        return self.emit(a.dtype, lanes, text)
+
+    def min(self, a: Number, b: Number) -> Value:
+        """One instruction. It gives `b` if either is NaN; see `maths.minimum`."""
+        a, b = self.match(a, b)
+        return self.where(a < b, a, b)
+
+    def max(self, a: Number, b: Number) -> Value:
+        """One instruction. It gives `b` if either is NaN; see `maths.maximum`."""
+        a, b = self.match(a, b)
+        return self.where(a > b, a, b)
+
+    def fma(self, a: Number, b: Number, c: Number) -> Value:
+        """a * b + c, rounded once where the target has the instruction."""
+        a, b, c = self.match(a, b, c)
+        return self.intrinsic("fma", a, b, c) if a.is_float and self.isa.fma else a * b + c
+
+    def join(self, parts: Sequence[Value]) -> Value:
+        """Concatenate values that have equally many lanes."""
+        first = parts[0]
+        if len(parts) == 1:
+            return first
+        if first.lanes == 1:
+            result = Value(self, first.dtype, len(parts), "poison")
+            for lane, part in enumerate(parts):
+                text = f"insertelement {result.typed}, {part.typed}, i32 {lane}"
+                result = self.emit(first.dtype, len(parts), text)
+            return result
+        half = (len(parts) + 1) // 2
+        low, high = self.join(parts[:half]), self.join(parts[half:])
+        padded = high.shuffle([*range(high.lanes), *[None] * (low.lanes - high.lanes)])
+        return low.shuffle(range(low.lanes + high.lanes), padded)
+
+    def variable(self, initial: Index) -> Variable:
+        return Variable(self, self.index(initial))
+
+    def loop_while(self, condition: Body) -> Iterator[None]:
+        """`for _ in k.loop_while(lambda: ...)`. The Python body runs once, and must not break."""
+        test, body, done = self._labels(3)
+        self._jump(test, then=test)
+        self._branch(condition().typed, body, done)
+        yield
+        self._jump(test, then=done)
+
+    def range(self, start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Value]:
+        """`for i in k.range(...)`, as Python's `range` with a positive step."""
+        first, limit = (0, start) if stop is None else (start, stop)
+        known = isinstance(first, int) and isinstance(limit, int) and isinstance(step, int)
+        if known and limit - first <= step:  # at most one iteration needs no loop
+            yield from map(self.index, [first] if first < limit else [])
+            return
+        counter = self.variable(first)
+        body, done = self._labels(2)
+        self._branch((counter.value < limit).typed, body, done)
+        index = counter.value
+        yield index
+        counter.value = following = index + step
+        self._branch((following < limit).typed, body, done, then=done)
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        body, done = self._labels(2)
+        self._branch(condition.typed, body, done)
+        yield
+        self._jump(done, then=done)
+
+    def choose(self, condition: Value, if_true: Body, if_false: Body) -> Value:
+        """Like `where`, but a branch: only one side is computed."""
+        yes, no, done = self._labels(3)
+        self._branch(condition.typed, yes, no)
+        result = Variable(self, if_true())
+        self._jump(done, then=no)
+        result.value = if_false()
+        self._jump(done, then=done)
+        return result.value
+
+
 class Pointer:
     """The address of elements of one dtype. Indices count elements; no alignment is assumed."""
 
     __slots__ = ("dtype", "k", "text")
 
-    def __init__(self, k: KernelBuilder, dtype: np.dtype, text: str) -> None:
+    def __init__(self, k: Builder, dtype: np.dtype, text: str) -> None:
         self.k = k
         self.dtype = dtype
         self.text = text
 
     @staticmethod
     def at(address: Value) -> Pointer:
-        """Of bytes."""
+        """A pointer to bytes, from an integer address."""
         return Pointer(address.k, uint8, address.k.instruction(f"inttoptr {address.typed} to ptr"))
 
     @property
     def _stored(self) -> np.dtype:
         return uint8 if self.dtype == boolean else self.dtype
 
-    def _advanced(self, unit: str, count: Index) -> Pointer:
+    def _plus(self, unit: str, count: Index) -> Pointer:
         if isinstance(count, int) and count == 0:
             return self
-        offset = self.k.index(count).typed
-        return Pointer(
-            self.k,
-            self.dtype,
-            self.k.instruction(f"getelementptr {unit}, ptr {self.text}, {offset}"),
-        )
+        text = f"getelementptr {unit}, ptr {self.text}, {self.k.index(count).typed}"
+        return Pointer(self.k, self.dtype, self.k.instruction(text))
 
     def __add__(self, elements: Index) -> Pointer:
-        return self._advanced(type_text(self._stored), elements)
+        return self._plus(type_text(self._stored), elements)
 
     def plus_bytes(self, count: Index) -> Pointer:
-        return self._advanced("i8", count)
+        return self._plus("i8", count)
 
     def view(self, dtype: np.dtype) -> Pointer:
         return Pointer(self.k, dtype, self.text)
@@ -251,7 +368,7 @@ class Pointer:
         return self.k.emit(int64, 1, f"ptrtoint ptr {self.text} to i64")
 
     def load(self, index: Index = 0, lanes: int | None = None, mask: Value | None = None) -> Value:
-        """By default a full vector. Lanes outside `mask` are zero, and their memory is not read."""
+        """Load a full vector by default. Lanes outside `mask` are zero, and are not read."""
         k, stored = self.k, self._stored
         lanes = lanes or (k.lanes(stored) if mask is None else mask.lanes)
         place, kind = (self + index).text, type_text(stored, lanes)
@@ -278,14 +395,14 @@ class Pointer:
         )
 
     def stream(self, index: Index, value: Value) -> None:
-        """Store past the caches, at an address that is a multiple of the vector's size."""
+        """A non-temporal store. The address must be a multiple of the vector's size."""
         place, value = (self + index).text, self._storable(value)
         alignment = min(value.lanes * value.dtype.itemsize, self.k.isa.vector_bytes)
         self.k.statement(f"store {value.typed}, ptr {place}, align {alignment}, !nontemporal !0")
         self.k.streamed = True
 
     def prefetch(self, index: Index = 0, write: bool = False) -> None:
-        """A hint, which may point outside the array."""
+        """The address may lie outside the array, since a prefetch cannot fault."""
         arguments = [f"ptr {(self + index).text}", f"i32 {int(write)}", "i32 3", "i32 1"]
         self.k.statement(self.k.call("void", "llvm.prefetch.p0", arguments))
 
@@ -293,9 +410,3 @@ class Pointer:
         if value.dtype != self.dtype:
             raise TypeError(f"cannot store {value.dtype} through a pointer to {self.dtype}")
         return value.convert(self._stored)
-
-
-def overload(dtype: np.dtype, lanes: int) -> str:
-    """The suffix that names an intrinsic's type."""
-    element = f"f{8 * dtype.itemsize}" if dtype.kind == "f" else type_text(dtype)
-    return element if lanes == 1 else f"v{lanes}{element}"

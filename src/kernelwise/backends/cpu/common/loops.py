@@ -5,7 +5,7 @@ from itertools import repeat
 from typing import Any
 
 from kernelwise.codegen.language.builder import KernelBuilder
-from kernelwise.codegen.language.values import Index, Pointer, Value
+from kernelwise.codegen.language.values import Builder, Index, Pointer, Value
 from kernelwise.core.arrays.sweep import Axis
 
 
@@ -24,14 +24,14 @@ def unravelled(number: Value, extents: Sequence[Index]) -> list[Value]:
     return [rest.view(number.dtype), *reversed(place)]
 
 
-def overlapping(k: KernelBuilder, extent: Index, width: Index) -> Iterator[Value]:
+def overlapping(k: Builder, extent: Index, width: Index) -> Iterator[Value]:
     """The starts of whole tiles that cover an extent of at least one: the last may overlap."""
     for start in k.range(0, extent, width):
         exact = isinstance(extent, int) and isinstance(width, int) and extent % width == 0
         yield start if exact else k.min(start, k.index(extent) - width)
 
 
-def offset(k: KernelBuilder, place: Sequence[Index], strides: Sequence[Index]) -> Value:
+def offset(k: Builder, place: Sequence[Index], strides: Sequence[Index]) -> Value:
     pairs = zip(place, strides, strict=True)
     terms = (k.index(at) * stride for at, stride in pairs if isinstance(stride, Value) or stride)
     return sum(terms, start=k.index(0))
@@ -52,7 +52,7 @@ def along(axes: Sequence[Axis]) -> Iterable[Sequence[Any]]:
     return zip(*(axis.strides for axis in axes), strict=True) if axes else repeat(())
 
 
-def grid(k: KernelBuilder, extents: Sequence[Index]) -> Iterator[list[Value]]:
+def grid(k: Builder, extents: Sequence[Index]) -> Iterator[list[Value]]:
     """Nested loops, as one."""
     if not extents:
         yield []

@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelwise.codegen.language.builder import KernelBuilder
-from kernelwise.codegen.language.values import Index, Value
+from kernelwise.codegen.language.values import Builder, Index, Value
 from kernelwise.codegen.maths import vector_maths
 from kernelwise.core.arrays.dtypes import float64, int32
 from kernelwise.ops.pooling import lowest
@@ -48,9 +47,7 @@ def over_lanes(how: str, value: Value) -> Value:
 class Totals:
     """Running results, one for each value that `terms` gives."""
 
-    def __init__(
-        self, k: KernelBuilder, how: str, dtype: np.dtype, lanes: int, count: int = 1
-    ) -> None:
+    def __init__(self, k: Builder, how: str, dtype: np.dtype, lanes: int, count: int = 1) -> None:
         self._k, self._how, self._lanes = k, how, lanes
         self._start = k.constant(identity(how, dtype), dtype, lanes)
         self._totals = [
