@@ -1,4 +1,4 @@
-"""The kernel language, vector maths, targets and the object cache.
+"""The kernel language, vector maths, targets and the compiler.
 
-Importing this package does not load LLVM: `llvm.py` does, when a kernel is first needed.
+Importing this package does not load LLVM: `llvm.compiler` does, when a kernel is first needed.
 """

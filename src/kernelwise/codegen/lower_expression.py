@@ -36,7 +36,10 @@ def evaluate(
     read: Callable[[int], Value],
     known: Mapping[Expr, Value] | None = None,
 ) -> Value:
-    """The expression's carried value. `read(i)` gives input `i`; `known` nodes are not redone."""
+    """Emit the expression. `read(i)` gives input `i`, and `known` nodes are not emitted again.
+
+    The inputs and the result have their `casts.carrier` dtypes.
+    """
     values = dict(known or {})
     for node in in_order([expr], values):
         args = [values[arg] for arg in node.args]
@@ -45,7 +48,7 @@ def evaluate(
 
 
 def hoist(k: Builder, expr: Expr, fixed: Mapping[int, Value]) -> dict[Expr, Value]:
-    """The nodes that depend only on the `fixed` inputs, for computing ahead of a loop."""
+    """Emit, ahead of a loop, the nodes that depend only on the loop-invariant `fixed` inputs."""
     values: dict[Expr, Value] = {}
     for node in expr.nodes():
         if node.op == "input":

@@ -60,7 +60,7 @@ def _missing(isa: InstructionSet, machine: hardware.Hardware) -> list[str]:
 
 
 def select_target(cpu: str | None, machine: hardware.Hardware) -> Target | None:
-    """The target for a CPU name, or the widest that the machine runs, if it runs any."""
+    """The target for a CPU name. Without a name, the widest that the machine runs, or None."""
     if not cpu:
         return next((Target(isa) for isa in _NAMED_CPUS if not _missing(isa, machine)), None)
     if cpu not in CPUS:
@@ -84,12 +84,12 @@ _CAPABILITIES = ((9, 0), (8, 0), (7, 5), (7, 0))
 
 
 def gpu_target(capability: tuple[int, int]) -> Target | None:
-    """None for a GPU from before Volta."""
+    """The newest target that a GPU of this compute capability runs, or None before Volta."""
     usable = (known for known in _CAPABILITIES if known <= capability)
     return next((Target(PTX, f"sm_{major}{minor}") for major, minor in usable), None)
 
 
 def channel_block() -> int:
-    """The block of the blocked layouts that the planner tries: a vector of float32, at least 8."""
+    """Channels per block in the layouts that the planner tries: a float32 vector, at least 8."""
     found = host_target()
     return max(8, found.isa.vector_bytes // 4 if found else 0)

@@ -1,7 +1,6 @@
-"""Compiled kernels on disk. An entry that is missing, damaged or someone else's is a miss.
+"""Caches compiled kernels on disk. An entry that is missing, damaged or another user's is a miss.
 
-A file is named by the digest of its key, and holds a SHA-256 over that name and the code, then the
-code.
+A file's name is the digest of its key. It holds a SHA-256 of that name and the code, then the code.
 """
 
 import hashlib
@@ -43,6 +42,6 @@ def read(name: str) -> bytes | None:
 
 def write(name: str, code: bytes) -> None:
     written = write_cache_file(folder() / name, _checksum(name, code) + code)
-    # Listing a full folder is slow, so it is done at random: short processes then share the chore.
+    # Listing a full folder is slow. Trimming at random lets short-lived processes trim it too.
     if written and os.urandom(1)[0] % _WRITES_PER_TRIM == 0:
         trim_folder(folder(), MAX_FILES, MAX_BYTES)

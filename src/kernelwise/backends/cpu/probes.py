@@ -1,4 +1,4 @@
-"""Programs that do nothing but reach the machine's limits, for others to time."""
+"""Microbenchmarks for peak FMA throughput and copy bandwidth. The caller times them."""
 
 from collections.abc import Callable
 
@@ -14,7 +14,7 @@ from kernelwise.core.kernels.problem import NOTHING, Operand
 from kernelwise.ops.catalogue import OPS
 
 _CHAINS = 12  # enough independent sums to hide the latency of an FMA on two or three ports
-_TURNS = 20_000
+_ITERATIONS = 20_000
 
 
 def _fma_chains(k: KernelBuilder, *_: object) -> None:
@@ -22,20 +22,23 @@ def _fma_chains(k: KernelBuilder, *_: object) -> None:
     factor, sums = data.load(), k.accumulators(1, _CHAINS, float32)
     for place in sums:
         sums[place] = data.load(place[1])
-    for _turn in k.range(k.begin * _TURNS, k.end * _TURNS):
+    for _iteration in k.range(k.begin * _ITERATIONS, k.end * _ITERATIONS):
         for place in sums:
             sums[place] = k.fma(sums[place], factor, factor)
     total = sum((sums[place] for place in sums), start=factor)
-    with k.when((total != 0).any()):  # never, but the work must seem to matter
+    with k.when((total != 0).any()):  # never true, but it stops LLVM from removing the loop
         data.store(0, total)
 
 
 def fma_probe(threads: int) -> tuple[Callable[[], object], float]:
-    """A program, and the float32 operations that it does."""
+    """A program, and the number of float32 operations that it does."""
     units = 16 * threads
     launch = make_launch(_fma_chains, None, (), [(0, 0)], units, 1, threads)._replace(chunk=1)
     program = _kwnative.Program(0, (np.zeros(64, float32),), (), (launch,), (), False)
-    return program, 2.0 * units * _TURNS * _CHAINS * target().isa.vector_bytes / float32.itemsize
+    return (
+        program,
+        2.0 * units * _ITERATIONS * _CHAINS * target().isa.vector_bytes / float32.itemsize,
+    )
 
 
 def copy_probes(size: int, threads: int) -> list[Callable[[], object]]:

@@ -1,8 +1,8 @@
-"""Moving elements between memory order and lane order.
+"""Transposes and strided loads, built from contiguous loads and register shuffles.
 
-x86 shuffles cheaply only within 16-byte segments of a register, but loads a segment into any place
-of one for free. So segments are put where they belong by loads, and only then shuffled.
-AVX-512 also permutes two whole registers at once; bytes only with its VBMI extension.
+x86 shuffles cheaply only within a 16-byte segment of a register, but loads into any segment for
+free. So loads put each segment in its place, and shuffles then work within the segments.
+AVX-512 also permutes two whole registers at once; for bytes, that needs its VBMI extension.
 """
 
 from collections.abc import Hashable, Sequence
@@ -20,10 +20,8 @@ def transpose_segments(vectors: Sequence[Value]) -> list[Value]:
     half = side // 2
 
     def interleaved(offset: int) -> list[int]:
-        starts = range(0, lanes, side)
-        return [
-            s + offset + i + source for s in starts for i in range(half) for source in (0, lanes)
-        ]
+        picks = [start + offset + i for start in range(0, lanes, side) for i in range(half)]
+        return [pick + source for pick in picks for source in (0, lanes)]
 
     for _ in range(side.bit_length() - 1):
         pairs = zip(vectors[:half], vectors[half:], strict=True)
@@ -32,7 +30,10 @@ def transpose_segments(vectors: Sequence[Value]) -> list[Value]:
 
 
 def load_transposed(lines: Sequence[Pointer], side: int) -> list[Value]:
-    """Vector `i` holds element `i` of every line, for `side` elements. `side` divides the lines."""
+    """Load `side` vectors, of which number `i` holds element `i` of every line.
+
+    The number of lines must be a multiple of `side`.
+    """
     k = lines[0].k
     return transpose_segments(
         [k.join([line.load(0, side) for line in lines[i::side]]) for i in range(side)]
@@ -40,14 +41,14 @@ def load_transposed(lines: Sequence[Pointer], side: int) -> list[Value]:
 
 
 def every_other(lanes: int, itemsize: int) -> list[int]:
-    """The even lanes of two vectors, in an order that takes none out of its segment."""
+    """A shuffle mask for the even lanes of two vectors, which keeps each lane in its segment."""
     segment = max(2, min(lanes, SEGMENT_BYTES // itemsize))
     starts = [first + second for first in range(0, lanes, segment) for second in (0, lanes)]
     return [start + lane for start in starts for lane in range(0, segment, 2)]
 
 
 def select_lanes(sources: Sequence[Value], picks: Sequence[tuple[int, int]]) -> Value:
-    """The vector whose lanes are the given (source, lane) of equally wide sources."""
+    """Build a vector from (source, lane) pairs. The sources have equally many lanes."""
     width = sources[0].lanes
     used = sorted({source for source, _ in picks})
     if len(used) <= 2:
@@ -64,7 +65,7 @@ def select_lanes(sources: Sequence[Value], picks: Sequence[tuple[int, int]]) -> 
     return result
 
 
-class Run(NamedTuple):
+class Span(NamedTuple):
     """Memory that may be read: the elements `first` to `last` from a pointer."""
 
     pointer: Pointer
@@ -72,69 +73,70 @@ class Run(NamedTuple):
     last: int
 
 
-class Gatherer:
-    """Builds vectors from elements at offsets known when generating, sharing loads among them."""
+class VectorLoader:
+    """Loads vectors whose elements lie at compile-time offsets, and shares loads among them."""
 
-    def __init__(self, k: Builder, runs: dict[Hashable, Run]) -> None:
+    def __init__(self, k: Builder, spans: dict[Hashable, Span]) -> None:
         self._k = k
-        self._runs = runs
+        self._spans = spans
         self._loaded: dict[Hashable, Value] = {}
-        itemsize = next(iter(runs.values())).pointer.dtype.itemsize
+        itemsize = next(iter(spans.values())).pointer.dtype.itemsize
         self._segment = SEGMENT_BYTES // itemsize
         self._across_segments = k.isa.vector_bytes == 64 and (
             itemsize > 1 or "avx512vbmi" in hardware.host().features
         )
 
     def gather(self, elements: Sequence[tuple[Hashable, int]]) -> Value:
-        """The vector of the given (run, offset); one lane if they are all the same."""
-        run, start = elements[0]
+        """Load one (span, offset) into each lane. If they are all the same, give a scalar."""
+        span, start = elements[0]
         if len(set(elements)) == 1:
-            return self._load(run, start, 1)
-        if list(elements) == [(run, start + i) for i in range(len(elements))]:
-            return self._load(run, start, len(elements))
-        register = self._k.lanes(self._runs[run].pointer.dtype)
+            return self._load(span, start, 1)
+        if list(elements) == [(span, start + i) for i in range(len(elements))]:
+            return self._load(span, start, len(elements))
+        register = self._k.lanes(self._spans[span].pointer.dtype)
         if len(elements) > register:
             parts = [elements[i : i + register] for i in range(0, len(elements), register)]
             return self._k.join([self.gather(part).spread(register) for part in parts])
-        shortest = min(self._runs[run].last - self._runs[run].first + 1 for run, _ in elements)
+        shortest = min(self._spans[span].last - self._spans[span].first + 1 for span, _ in elements)
         if len(elements) == register <= shortest and self._across_segments:
             return self._from_windows(elements, register, register)
         window = min(self._segment, 1 << shortest.bit_length() - 1)
         if window == 1 or (window < self._segment and len(elements) > self._segment):
-            return self._k.join([self._load(run, offset, 1) for run, offset in elements])
+            return self._k.join([self._load(span, offset, 1) for span, offset in elements])
         return self._from_windows(elements, window, self._segment)
 
-    def _load(self, run: Hashable, offset: int, lanes: int) -> Value:
-        key = (run, offset, lanes)
+    def _load(self, span: Hashable, offset: int, lanes: int) -> Value:
+        key = (span, offset, lanes)
         if key not in self._loaded:
-            self._loaded[key] = self._runs[run].pointer.load(offset, lanes)
+            self._loaded[key] = self._spans[span].pointer.load(offset, lanes)
         return self._loaded[key]
 
-    def _window_start(self, run: Hashable, offset: int, window: int) -> int:
-        _, first, last = self._runs[run]
+    def _window_start(self, span: Hashable, offset: int, window: int) -> int:
+        _, first, last = self._spans[span]
         return min(offset - (offset - first) % window, last + 1 - window)
 
     def _from_windows(
         self, elements: Sequence[tuple[Hashable, int]], window: int, segment: int
     ) -> Value:
-        """Source `n` holds, in each segment, the `n`th window of memory that the segment needs."""
+        """Load contiguous windows of `window` elements, and shuffle the lanes out of them.
+
+        Each segment of source vector `n` holds the `n`th window that this segment needs.
+        """
         needed: list[list[tuple[Hashable, int]]] = []
         picks = []
-        for lane, (run, offset) in enumerate(elements):
+        for lane, (span, offset) in enumerate(elements):
             if lane % segment == 0:
                 needed.append([])
-            start = self._window_start(run, offset, window)
-            if (run, start) not in needed[-1]:
-                needed[-1].append((run, start))
-            picks.append(
-                (needed[-1].index((run, start)), (len(needed) - 1) * window + offset - start)
-            )
+            start = self._window_start(span, offset, window)
+            if (span, start) not in needed[-1]:
+                needed[-1].append((span, start))
+            segment_start = (len(needed) - 1) * window
+            picks.append((needed[-1].index((span, start)), segment_start + offset - start))
         sources = []
         for n in range(max(map(len, needed))):
             key = tuple(windows[min(n, len(windows) - 1)] for windows in needed)
             if key not in self._loaded:
-                self._loaded[key] = self._k.join(
-                    [self._load(run, start, window) for run, start in key]
-                ).pinned()
+                loads = [self._load(span, start, window) for span, start in key]
+                self._loaded[key] = self._k.join(loads).pinned()
             sources.append(self._loaded[key])
         return select_lanes(sources, picks)

@@ -1,4 +1,4 @@
-"""The only module that imports llvmlite: IR in, object code out, and object code into memory."""
+"""The only module that imports llvmlite: it compiles IR to object code, and loads that code."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from kernelwise.core.system import hardware
 
 VERSION = ".".join(map(str, binding.llvm_version_info))
 
-# A linker keeps about 9 KiB for every kernel that it has ever loaded, so each serves only a few,
-# and goes with the last of them.
+# A linker keeps about 9 KiB for every kernel that it has ever loaded, so each linker loads only
+# a few kernels, and is freed when the last of them is unloaded.
 LOADS_PER_LINKER = 32
 
 _library_numbers = count()

@@ -1,4 +1,4 @@
-"""From a kernel-language function to an address, through the caches in memory and on disk."""
+"""Compiles and loads a kernel-language function, with a cache in memory and one on disk."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -27,7 +27,7 @@ class Code(NamedTuple):
     owner: object  # the code is unloaded when this is no longer referenced
 
 
-def _translated(ir: str, target: Target) -> bytes:
+def _compile_or_read(ir: str, target: Target) -> bytes:
     """Object code, or for a GPU the text of its PTX."""
     with _lock:
         from kernelwise.codegen.llvm import bindings
@@ -36,12 +36,10 @@ def _translated(ir: str, target: Target) -> bytes:
         code = object_cache.read(name)
         counts["read" if code else "compiled"] += 1
         if not code:
-            as_text = target.isa is PTX
-            code = (
-                bindings.assembly(ir, target).encode()
-                if as_text
-                else bindings.object_code(ir, target)
-            )
+            if target.isa is PTX:
+                code = bindings.assembly(ir, target).encode()
+            else:
+                code = bindings.object_code(ir, target)
             object_cache.write(name, code)
         return code
 
@@ -49,7 +47,7 @@ def _translated(ir: str, target: Target) -> bytes:
 @lru_cache(maxsize=MAX_LOADED)
 def compiled(kernel: Callable[..., None], target: Target, *arguments: Hashable) -> Code:
     """The machine code of `kernel(k, *arguments)`."""
-    code = _translated(generate(kernel, target.isa, *arguments), target)
+    code = _compile_or_read(generate(kernel, target.isa, *arguments), target)
     with _lock:
         from kernelwise.codegen.llvm import bindings
 
@@ -59,4 +57,4 @@ def compiled(kernel: Callable[..., None], target: Target, *arguments: Hashable) 
 def ptx(source: "Source", target: Target) -> bytes:
     from kernelwise.codegen.language import gpu
 
-    return _translated(gpu.generate(source), target)
+    return _compile_or_read(gpu.generate(source), target)

@@ -1,4 +1,4 @@
-"""Exact operations with NumPy's meaning, for every value that the machine's would get wrong."""
+"""Exact arithmetic that follows NumPy where the bare instruction differs: NaN, bools, shifts."""
 
 from kernelwise.codegen.language.values import Number, Value
 from kernelwise.core.arrays.dtypes import boolean
@@ -16,28 +16,28 @@ def multiply(a: Value, b: Value) -> Value:
     return a & b if a.dtype == boolean else a * b
 
 
-def _is_a_number(b: Number) -> bool:
-    """Whether it is known not to be NaN, so that the bare instruction passes on the other's."""
+def _never_nan(b: Number) -> bool:
+    """Whether `b` is a constant other than NaN. The bare instruction then propagates `a`'s NaN."""
     known = b.known if isinstance(b, Value) else b
     return known is not None and bool(known == known)
 
 
 def minimum(a: Value, b: Number) -> Value:
-    """NaN if either is; on a tie `b`, unless that is a constant."""
-    if not a.is_float or _is_a_number(b):
+    """The result is NaN if either operand is. A tie gives `b`, unless `b` is a constant."""
+    if not a.is_float or _never_nan(b):
         return a.k.min(b, a)
     return where(a != a, a, a.k.min(a, b))
 
 
 def maximum(a: Value, b: Number) -> Value:
-    """NaN if either is; on a tie `b`, unless that is a constant."""
-    if not a.is_float or _is_a_number(b):
+    """The result is NaN if either operand is. A tie gives `b`, unless `b` is a constant."""
+    if not a.is_float or _never_nan(b):
         return a.k.max(b, a)
     return where(a != a, a, a.k.max(a, b))
 
 
 def clamp(x: Value, low: float, high: float) -> Value:
-    """Between bounds that are not NaN. NaN stays."""
+    """The bounds must not be NaN. A NaN in `x` stays NaN."""
     return x.k.min(high, x.k.max(low, x))
 
 
@@ -76,7 +76,7 @@ def right_shift(a: Value, count: Value) -> Value:
 
 
 def integer_power(base: Value, exponent: Value) -> Value:
-    """By squaring, wrapping on overflow. The exponent must not be negative."""
+    """Exponentiation by squaring, which wraps on overflow. The exponent must not be negative."""
     k = base.k
     lanes = max(base.lanes, exponent.lanes)
     result = k.variable(k.constant(1, base.dtype, lanes))

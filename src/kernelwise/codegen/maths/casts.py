@@ -1,8 +1,8 @@
-"""Conversions between dtypes, with NumPy's bits, except that a float saturates as an integer.
+"""Conversions between dtypes. They give NumPy's bits, except that float to integer saturates.
 
-float16 and bfloat16 travel as their bits, and are widened to float32 for arithmetic. They are
-rounded with integer operations wherever the target has no exact instruction: LLVM's own lowering
-calls library functions, and the bfloat16 instructions flush subnormals.
+float16 and bfloat16 are held as unsigned integers, and are widened to float32 for arithmetic. They
+are rounded with integer operations wherever the target has no exact instruction: LLVM's own
+lowering calls library functions, and the bfloat16 instructions flush subnormals.
 """
 
 import numpy as np
@@ -15,12 +15,12 @@ _IN_REGISTERS = (dtypes.boolean, *dtypes.INTEGERS, float32, float64)
 
 
 def carrier(dtype: np.dtype) -> np.dtype:
-    """The dtype of the values that stand for `dtype`: itself, or its bits."""
+    """The dtype in which kernels hold `dtype`: itself, or an unsigned integer for its bits."""
     return dtype if dtype in _IN_REGISTERS else dtypes.UNSIGNED[dtype.itemsize]
 
 
 def widen(x: Value, dtype: np.dtype) -> Value:
-    """A carried value, ready for arithmetic."""
+    """Turn the bits of a float16 or bfloat16 into a float32. Other dtypes pass through."""
     if dtypes.is_bfloat16(dtype):
         return (x.convert(uint32) << 16).view(float32)
     if dtype != float16:
@@ -31,13 +31,12 @@ def widen(x: Value, dtype: np.dtype) -> Value:
     magnitude = bits & 0x7FFF
     normal = (magnitude << 13) + k.where(magnitude >= 0x7C00, 224 << 23, 112 << 23).convert(uint32)
     subnormal = magnitude.view(int32).convert(float32) * 2.0**-24
-    return (k.where(magnitude < 0x400, subnormal.bits, normal) | (bits & 0x8000) << 16).view(
-        float32
-    )
+    unsigned = k.where(magnitude < 0x400, subnormal.bits, normal)
+    return (unsigned | (bits & 0x8000) << 16).view(float32)
 
 
 def narrow(x: Value, dtype: np.dtype) -> Value:
-    """The result of arithmetic, rounded to nearest even and ready to be carried."""
+    """The inverse of `widen`. It rounds to nearest even."""
     k = x.k
     if dtypes.is_bfloat16(dtype):
         bits = x.bits
@@ -81,7 +80,7 @@ def _byteswapped(x: Value) -> Value:
 
 
 def cast(x: Value, source: np.dtype, target: np.dtype) -> Value:
-    """Convert a carried value."""
+    """Convert from `source` to `target`. Both values have their `carrier` dtypes."""
     if source == target:
         return x
     if not source.isnative:

@@ -76,7 +76,7 @@ def _power_of_two(offset_exponent: Value) -> Value:
     return ((offset_exponent.bits + form.bias) << form.fraction_bits).view(offset_exponent.dtype)
 
 
-def _scaled(x: Value, offset_exponent: Value) -> Value:
+def _ldexp(x: Value, offset_exponent: Value) -> Value:
     """x * 2**n in two steps, so that the result may overflow or be subnormal."""
     offset = x.k.constant(_rounding_offset(x.dtype), x.dtype)
     half = ((offset_exponent.bits >> 1) + (offset.bits >> 1)).view(x.dtype)
@@ -85,43 +85,42 @@ def _scaled(x: Value, offset_exponent: Value) -> Value:
 
 
 def _reduced_exp(x: Value, correction: Value | None = None) -> tuple[Value, Value]:
-    """q and the offset n for which exp(x + correction) = (1 + q) * 2**n."""
+    """Give q, and n plus the rounding offset, where exp(x + correction) = (1 + q) * 2**n."""
     k, form, offset = x.k, _FORMATS[x.dtype], _rounding_offset(x.dtype)
     offset_exponent = k.fma(x, 1 / math.log(2), offset)
     n = offset_exponent - offset
     r = k.fma(n, -form.ln2_high, x)
-    r = (
-        k.fma(n, -form.ln2_low, r)
-        if correction is None
-        else r + k.fma(n, -form.ln2_low, correction)
-    )
+    if correction is None:
+        r = k.fma(n, -form.ln2_low, r)
+    else:
+        r += k.fma(n, -form.ln2_low, correction)
     return k.fma(r * r, _polynomial(r, polynomials.EXP[x.dtype]), r), offset_exponent
 
 
 def exp(x: Value) -> Value:
     q, offset_exponent = _reduced_exp(clamp(x, *_FORMATS[x.dtype].exp_range))
-    return _scaled(q + 1, offset_exponent)
+    return _ldexp(q + 1, offset_exponent)
 
 
-def _scaled_down(x: Value, offset_exponent: Value) -> Value:
-    """As `_scaled`, but cheaper, for an n that is not positive."""
+def _ldexp_nonpositive(x: Value, offset_exponent: Value) -> Value:
+    """As `_ldexp`, but cheaper, for an n that is not positive."""
     lift = _FORMATS[x.dtype].bias // 2
     return x * _power_of_two(offset_exponent + lift) * 2.0**-lift
 
 
 def exp_of_nonpositive(x: Value) -> Value:
     q, offset_exponent = _reduced_exp(x.k.max(_FORMATS[x.dtype].exp_range[0], x))
-    return _scaled_down(q + 1, offset_exponent)
+    return _ldexp_nonpositive(q + 1, offset_exponent)
 
 
 def _split_exponent(x: Value) -> tuple[Value, Value]:
-    """m within a factor sqrt(2) of 1, and e, for which a positive x = m * 2**e."""
+    """Give m and e, where a positive x = m * 2**e and m is within a factor sqrt(2) of 1."""
     k, form = x.k, _FORMATS[x.dtype]
     subnormal = x < np.finfo(x.dtype).smallest_normal
     bits = where(subnormal, x * 2.0**64, x).view(SIGNED[x.dtype.itemsize])
     above = bits - k.constant(math.sqrt(0.5), x.dtype).view(bits.dtype)
     m = (bits - (above & -(1 << form.fraction_bits))).view(x.dtype)
-    # Through 32 bits, which hold the exponent: AVX2 can neither shift nor convert signed 64.
+    # The top 32 bits hold the exponent, and AVX2 can neither shift nor convert a signed int64.
     top = above if x.dtype == float32 else (above.bits >> 32).convert(int32)
     e = (top >> form.fraction_bits % 32).convert(x.dtype)
     return m, where(subnormal, e - 64, e)
@@ -139,7 +138,7 @@ def log(x: Value) -> Value:
 
 
 def _positive_power_float32(x: Value, y: Value) -> Value:
-    """In float64: y log2(x) needs 32 good bits, and a power such as 10**2 should be exact."""
+    """This works in float64, since y log2(x) needs 32 good bits and 10**2 should be exact."""
     k = x.k
     m, e = (part.convert(float64) for part in _split_exponent(x))
     s = (m - 1) / (m + 1)
@@ -183,7 +182,7 @@ def _positive_power_float64(x: Value, y: Value) -> Value:
     r, r_low = _exact_sum(k.fma(n, -form.ln2_high, bounded), k.fma(n, -form.ln2_low, correction))
     one_plus_r, rest = _exact_sum(k.constant(1, float64), r)
     rest = k.fma(r * r, _polynomial(r, polynomials.EXP[float64]), k.fma(r_low, one_plus_r, rest))
-    return _scaled(one_plus_r + rest, offset_exponent)
+    return _ldexp(one_plus_r + rest, offset_exponent)
 
 
 def _general_power(x: Value, y: Value) -> Value:
@@ -210,7 +209,7 @@ def power(x: Value, y: Value) -> Value:
 
 
 def power_by_scalar(x: Value, y: Value) -> Value:
-    """One exponent for all lanes is usually one of a few that need no logarithm."""
+    """A scalar exponent is usually 2, 0.5, 3 or -1, and those need no logarithm."""
     y = y.lane(0)
     shortcuts = {
         2: lambda: x * x,
@@ -256,7 +255,7 @@ def erf(x: Value) -> Value:
 
 
 def _normal_tail_float32(size: Value) -> Value:
-    """One polynomial for the logarithm. It is 0 from where GELU's tail is under 2**-33."""
+    """One polynomial gives the tail's logarithm. The result is 0 once GELU's is under 2**-33."""
     k, offset, end = size.k, _rounding_offset(float32), 6.75
     slope = _polynomial(size, polynomials.NORMAL_TAIL)
     offset_exponent = k.fma(size, slope, offset - 1)
@@ -267,11 +266,11 @@ def _normal_tail_float32(size: Value) -> Value:
 
 
 def normal_cdf(x: Value) -> Value:
-    """Relatively accurate in the lower tail too, where (1 + erf) / 2 cancels."""
+    """The relative error stays small in the lower tail too, where (1 + erf) / 2 cancels."""
     if x.dtype == float32 and x.k.isa.fma:
         tail = _normal_tail_float32(abs(x))
         return where(x < 0, tail, 1 - tail)
     size = x.k.min(_FORMATS[x.dtype].erfc_underflows * math.sqrt(2), abs(x))
     q, offset_exponent = _reduced_exp(*_exact_product(size, size * -0.5))
-    tail = _scaled_down((q + 1) * 0.5 * _scaled_erfc(size * math.sqrt(0.5)), offset_exponent)
+    tail = _ldexp_nonpositive((q + 1) * 0.5 * _scaled_erfc(size * math.sqrt(0.5)), offset_exponent)
     return where(x < 0, tail, 1 - tail)

@@ -1,7 +1,7 @@
-"""Cuts a nest into blocks of rows and columns, which are the units that threads share.
+"""Cuts a loop nest into blocks of rows and columns, which are the units that threads share.
 
-Both halves of one agreement are here: `Blocking` gives a launch's parameters, and `each_block` is
-the kernel code that reads them. Extents, strides and even the rank are run-time values.
+`Blocking` gives a launch's parameters, and `each_block` is the kernel code that reads them.
+Extents, strides and even the rank are run-time values.
 """
 
 from __future__ import annotations
@@ -18,33 +18,33 @@ from kernelwise.core.arrays.sweep import Axis
 from kernelwise.runtime.parameters import Dynamic, Number, Table
 
 
-class Side(NamedTuple):
+class BlockedAxis(NamedTuple):
     """The rows or the columns that are cut into blocks."""
 
     extent: Number
     block: Number
-    least: Number  # a shorter remainder joins the last block
+    least: Number  # a remainder shorter than this joins the last block
     strides: Dynamic[tuple[Any, ...]]  # of each array
 
 
 class BlockLoop(NamedTuple):
-    """A loop over blocks or over an outer axis, and how far each of its turns moves."""
+    """A loop over blocks or over an outer axis, and how far each of its iterations advances."""
 
-    turns: Number
+    iterations: Number
     rows: Number
     columns: Number
     strides: Dynamic[tuple[Any, ...]]
 
 
 class BlockGrid(NamedTuple):
-    rows: Side
-    columns: Side
+    rows: BlockedAxis
+    columns: BlockedAxis
     inner_strides: Dynamic[tuple[Any, ...]]
     loops: Any  # a table of `BlockLoop`, the innermost first
 
 
 class Blocking(NamedTuple):
-    """A remainder of under `least` rows or columns, by default a block's, joins the last block."""
+    """A loop nest, and the size and order of the blocks that its rows and columns are cut into."""
 
     outer: Sequence[Axis]  # outermost first
     rows: Axis
@@ -54,6 +54,7 @@ class Blocking(NamedTuple):
     block_columns: int
     inside: int = 0  # how many of the last outer axes run inside the loops over blocks
     rows_first: bool = False  # whether consecutive blocks go down rather than across
+    # A remainder of fewer (rows, columns) than this joins the last block. The default is a block.
     least: tuple[int, int] | None = None
 
     @property
@@ -83,56 +84,58 @@ class Blocking(NamedTuple):
         others = [BlockLoop(extent, 0, 0, strides) for extent, strides in reversed(outer)]
         loops = others[:inside] + loops + others[inside:] or [BlockLoop(1, 0, 0, rows.strides)]
         grid = BlockGrid(
-            Side(rows.extent, block_rows, least_rows, rows.strides),
-            Side(columns.extent, block_columns, least_columns, columns.strides),
+            BlockedAxis(rows.extent, block_rows, least_rows, rows.strides),
+            BlockedAxis(columns.extent, block_columns, least_columns, columns.strides),
             inner.strides,
             Table(tuple(loops)),
         )
-        return grid, prod([loop.turns for loop in loops])
+        return grid, prod([loop.iterations for loop in loops])
 
 
 class Plane(NamedTuple):
-    """One array within a block. Strides are in bytes."""
+    """One array's part of a block. Strides are in bytes."""
 
     start: Pointer
     row_stride: Value
     column_stride: Value
     inner_stride: Value
-    following: Value  # from the start to that of the next block, as a rule
+    next_block: Value  # the offset of the next block's start, unless the innermost loop ends here
 
     def row(self, index: Value) -> Plane:
         return self._replace(start=self.start.plus_bytes(index * self.row_stride))
 
 
 class Block(NamedTuple):
+    """One block as the kernel sees it."""
+
     planes: list[Plane]  # each input, then the output
     rows: Value
     columns: Value
 
 
 def each_block(k: KernelBuilder, grid: BlockGrid, dtypes: Sequence[np.dtype]) -> Iterator[Block]:
-    """Loop over the launch's units."""
+    """Loop over the launch's blocks, from `k.begin` to `k.end`."""
     innermost = grid.loops.row(0)
 
-    def extent(side: Side, start: Value) -> Value:
-        remaining = side.extent - start
-        return k.where(remaining < side.block + side.least, remaining, side.block)
+    def extent(axis: BlockedAxis, start: Value) -> Value:
+        remaining = axis.extent - start
+        return k.where(remaining < axis.block + axis.least, remaining, axis.block)
 
     def moves(loop: BlockLoop) -> tuple[Value, ...]:
         return loop.rows, loop.columns, *loop.strides
 
     unit = k.variable(k.begin)
     for _ in k.loop_while(lambda: unit.value < k.end):
-        # Division finds a unit's place, once for each run of the innermost loop.
+        # Dividing is slow, so a unit's position is found once per pass of the innermost loop.
         places = [k.variable(0) for _ in moves(innermost)]
         rest = k.variable(unit.value.bits)
         for depth in k.range(grid.loops.length):
             loop = grid.loops.row(depth)
-            turn = (rest.value % loop.turns.bits).view(depth.dtype)
-            rest.value //= loop.turns.bits
+            at = (rest.value % loop.iterations.bits).view(depth.dtype)
+            rest.value //= loop.iterations.bits
             for place, move in zip(places, moves(loop), strict=True):
-                place.value += turn * move
-        run = k.min(innermost.turns - unit.value % innermost.turns, k.end - unit.value)
+                place.value += at * move
+        run = k.min(innermost.iterations - unit.value % innermost.iterations, k.end - unit.value)
         for _ in k.range(run):
             row, column, *offsets = (place.value for place in places)
             strides = grid.rows.strides, grid.columns.strides, grid.inner_strides, innermost.strides

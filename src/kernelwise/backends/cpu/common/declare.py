@@ -17,13 +17,13 @@ Planner = TypeVar("Planner", bound=Callable[..., Plan])
 
 
 def target() -> Target:
-    """The host's target. Only kernels that `supports` has let through ask, so there is one."""
+    """The host's target. There is one, because `supports` refuses every problem otherwise."""
     found = host_target()
     assert found is not None
     return found
 
 
-def _with_target(
+def _supported_on_host(
     supports: Callable[..., object], params: Mapping[str, Any], problem: Problem
 ) -> object:
     if host_target() is None:
@@ -32,8 +32,8 @@ def _with_target(
 
 
 @cache
-def _code(module: str) -> str:
-    """Only a kernel's own sources count, so an upgrade keeps the other kernels' records."""
+def _source_digest(module: str) -> str:
+    """Digest only this kernel's sources, so that an upgrade keeps other kernels' measurements."""
     return digests.digest(
         (digests.sources(module, ("kernelwise.backends", "kernelwise.codegen")), target().name)
     )
@@ -49,23 +49,29 @@ def cpu_kernel(
 ) -> Callable[[Planner], Planner]:
     """Declare `plan(problem, threads, **params)` under its name, once per set of params.
 
-    `supports` and `cost` are given the problem and the same params.
+    `supports` and `cost` are given the problem and the same params. A kernel that calls a library
+    gives `lingers`: the seconds for which the library's threads spin after a call.
     """
 
     def declare(plan: Planner) -> Planner:
-        generator = Generator(plan, partial(_code, plan.__module__), bool(lingers), lingers)
+        generator = Generator(
+            plan, partial(_source_digest, plan.__module__), bool(lingers), lingers
+        )
         for params in candidates:
-            asked, priced = partial(_with_target, supports, params), partial(cost, **params)
+            accepts, seconds = (
+                partial(_supported_on_host, supports, params),
+                partial(cost, **params),
+            )
             key = KernelKey(ops[0], plan.__name__, params=params)
             for op in ops:
-                KERNELS.append(Kernel(key.with_op(op), generator, supports=asked, cost=priced))
+                KERNELS.append(Kernel(key.with_op(op), generator, supports=accepts, cost=seconds))
         return plan
 
     return declare
 
 
 def generated_dtypes(problem: Problem) -> object:
-    """Whether the kernel language has the problem's dtypes; a `supports` answer."""
+    """A `supports` function that accepts the dtypes that the kernel language can compute with."""
     if problem.detail is None:
         return Unsupported("a registered dtype needs a kernel of its own for this op")
     complex_ = any(operand.dtype.kind == "c" for operand in (*problem.inputs, problem.output))

@@ -16,7 +16,7 @@ def each_unit(k: KernelBuilder, counts: Sequence[Value]) -> Iterator[list[Value]
 
 
 def unravelled(number: Value, extents: Sequence[Index]) -> list[Value]:
-    """Its coordinates in a grid, given all the grid's extents but the first."""
+    """A flat index as coordinates in a grid, given all the grid's extents but the first."""
     k, place, rest = number.k, [], number.bits
     for extent in reversed(extents):
         place.append((rest % k.index(extent).bits).view(number.dtype))
@@ -25,13 +25,14 @@ def unravelled(number: Value, extents: Sequence[Index]) -> list[Value]:
 
 
 def overlapping(k: Builder, extent: Index, width: Index) -> Iterator[Value]:
-    """The starts of whole tiles that cover an extent of at least one: the last may overlap."""
+    """Loop over tile starts. The last tile is moved back to fit, so `extent` must be >= `width`."""
     for start in k.range(0, extent, width):
         exact = isinstance(extent, int) and isinstance(width, int) and extent % width == 0
         yield start if exact else k.min(start, k.index(extent) - width)
 
 
 def offset(k: Builder, place: Sequence[Index], strides: Sequence[Index]) -> Value:
+    """The dot product of coordinates and strides."""
     pairs = zip(place, strides, strict=True)
     terms = (k.index(at) * stride for at, stride in pairs if isinstance(stride, Value) or stride)
     return sum(terms, start=k.index(0))
@@ -48,12 +49,12 @@ def moved(
 
 
 def along(axes: Sequence[Axis]) -> Iterable[Sequence[Any]]:
-    """Each array's strides along the axes, for `moved`."""
+    """Regroup the axes' strides by array, as `moved` takes them."""
     return zip(*(axis.strides for axis in axes), strict=True) if axes else repeat(())
 
 
 def grid(k: Builder, extents: Sequence[Index]) -> Iterator[list[Value]]:
-    """Nested loops, as one."""
+    """Emit one nested loop per extent, and yield their indices."""
     if not extents:
         yield []
         return

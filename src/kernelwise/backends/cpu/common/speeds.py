@@ -1,4 +1,4 @@
-"""The cost model's picture of one core. It only has to rank candidates until they are measured.
+"""A cost model of one core. It only has to rank candidates until they are measured.
 
 The figures are rounded from a Zen 3 server core.
 """
@@ -9,9 +9,9 @@ from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.system.hardware import host
 from kernelwise.ops.elementwise_table import ELEMENTWISE
 
-CYCLE = 1 / 3.0e9
+CYCLE = 1 / 3.0e9  # seconds
 INSTRUCTIONS_PER_CYCLE = 2.5
-CALL = 3e-7
+CALL = 3e-7  # seconds that any call takes
 SUMS_IN_FLIGHT = 8  # an FMA's latency times the ports that run it
 _FETCHED_BYTES_PER_SECOND = 12e9
 
@@ -21,12 +21,12 @@ def beyond_caches(footprint: float) -> bool:
 
 
 def last_cache_is_near() -> bool:
-    """Zen's serves a core nearly as fast as L2 does. A Xeon's is little faster than memory."""
+    """Zen's last-level cache is nearly as fast as L2. A Xeon's is little faster than memory."""
     return "AMD" in host().model
 
 
 def crowding(reused: float) -> float:
-    """How much slower tiles get that read so many bytes again and again, as those outgrow L2."""
+    """The slowdown of a kernel that keeps rereading `reused` bytes, as those outgrow L2."""
     return 1 if last_cache_is_near() else 1 + min(1, max(0, reused / host().l2_bytes - 0.25))
 
 
@@ -40,19 +40,21 @@ def transfer_seconds(moved: float, footprint: float) -> float:
     return moved / (25e9 if beyond_caches(footprint) else 55e9)
 
 
-def roofline(cycles: float, moved: float) -> float:
-    """Arithmetic and memory overlap, but not perfectly."""
-    compute, memory = cycles * CYCLE, transfer_seconds(moved, moved)
+def call_seconds(compute: float, memory: float) -> float:
+    """The time of a call whose arithmetic and memory traffic overlap, but not perfectly."""
     return CALL + max(compute, memory) + min(compute, memory) / 4
+
+
+def roofline(cycles: float, moved: float) -> float:
+    return call_seconds(cycles * CYCLE, transfer_seconds(moved, moved))
 
 
 def streaming(cycles: float, weights: float) -> float:
-    """With weights that come from main memory, as a model's do."""
-    compute, memory = cycles * CYCLE, weights / _FETCHED_BYTES_PER_SECOND
-    return CALL + max(compute, memory) + min(compute, memory) / 4
+    """Like `roofline`, for bytes of weights that come from main memory, as a model's do."""
+    return call_seconds(cycles * CYCLE, weights / _FETCHED_BYTES_PER_SECOND)
 
 
 @lru_cache(maxsize=1024)
 def epilogue_cycles(expr: Expr) -> float:
-    """For one vector. Its steps are independent of the next vector's, so they fill all ports."""
+    """Cycles per vector. The vectors are independent of each other, so they fill all ports."""
     return sum(ELEMENTWISE[n.op].instructions for n in expr.nodes() if n.op in ELEMENTWISE) / 4

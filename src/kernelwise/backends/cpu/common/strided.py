@@ -1,4 +1,4 @@
-"""Kernel code that reads and writes vectors along an axis with any stride, and copies blocks."""
+"""Kernel code for arrays of any stride: vector loads and stores, epilogues, and packing."""
 
 from __future__ import annotations
 
@@ -10,34 +10,34 @@ import numpy as np
 
 from kernelwise.backends.cpu.common.loops import overlapping
 from kernelwise.codegen import lower_expression
+from kernelwise.codegen.language import shuffles
 from kernelwise.codegen.language.builder import KernelBuilder
-from kernelwise.codegen.language.shuffles import (
-    SEGMENT_BYTES,
-    Gatherer,
-    Run,
-    load_transposed,
-    transpose_segments,
-)
 from kernelwise.codegen.language.values import Index, Pointer, Value
 from kernelwise.codegen.maths import casts
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.integers import power_of_two_within
 
-_MAX_SHUFFLED_STEP = 4
+MAX_SHUFFLED_STRIDE = 4  # in elements; beyond this, loading them one by one is as fast
+
+
+def element_stride(stride: int, itemsize: int, limit: int = MAX_SHUFFLED_STRIDE) -> int | None:
+    """A byte stride in elements, or None if it is fractional or too large to compile in."""
+    elements, remainder = divmod(stride, itemsize)
+    return None if remainder or abs(elements) > limit else elements
 
 
 class Block(NamedTuple):
-    """Runs of `size` channels, each `stride` bytes from the one before."""
+    """A blocked layout's block: `size` channels that lie `stride` bytes apart."""
 
     size: int
     stride: int
 
 
 class Access(NamedTuple):
-    """An array's dtype, and its stride in elements along the vectors; None if only known later.
+    """How vectors are loaded from an array and stored to it.
 
-    With a `block`, the stride that its methods are given leads from one block to the next. A
-    vector must then lie within one block.
+    `step` is the stride between lanes in elements. If it is None, the methods use the run-time byte
+    `stride`. With a `block`, `stride` leads to the next block, and a vector must lie within one.
     """
 
     dtype: np.dtype
@@ -46,8 +46,9 @@ class Access(NamedTuple):
 
     @staticmethod
     def of(dtype: np.dtype, stride: int, block: Block | None = None) -> Access:
-        step, remainder = divmod(block.stride if block else stride, dtype.itemsize)
-        return Access(dtype, None if remainder or abs(step) > _MAX_SHUFFLED_STEP else step, block)
+        return Access(
+            dtype, element_stride(block.stride if block else stride, dtype.itemsize), block
+        )
 
     def array(self, k: KernelBuilder, index: int) -> Pointer:
         return k.array(index, casts.carrier(self.dtype))
@@ -59,14 +60,13 @@ class Access(NamedTuple):
         return start.plus_bytes(stride * lanes) if self.step is None else start + lanes * self.step
 
     def load(self, start: Pointer, stride: Index, lanes: int) -> Value:
-        """Carried, and in one lane if all would be the same."""
+        """The vector has the `casts.carrier` dtype. A broadcast array gives a single lane."""
         stride = self.block.stride if self.block else stride
         if self.step is None:
             return start.k.join([start.plus_bytes(stride * lane).scalar() for lane in range(lanes)])
         offsets = [lane * self.step for lane in range(lanes)]
-        return Gatherer(start.k, {0: Run(start, min(offsets), max(offsets))}).gather(
-            [(0, at) for at in offsets]
-        )
+        span = shuffles.Span(start, min(offsets), max(offsets))
+        return shuffles.VectorLoader(start.k, {0: span}).gather([(0, at) for at in offsets])
 
     def store(self, start: Pointer, stride: Index, value: Value) -> None:
         if self.step == 1:
@@ -85,7 +85,7 @@ def converted(value: Value, *dtypes: np.dtype) -> Value:
 
 
 class Ending(NamedTuple):
-    """An epilogue as code. `arrays` are its operands, and then the output."""
+    """Applies an epilogue and stores the result. `arrays` are its operands, then the output."""
 
     expr: Expr
     arrays: tuple[Access, ...]
@@ -93,7 +93,7 @@ class Ending(NamedTuple):
     def advanced(
         self, places: Sequence[Pointer], strides: Sequence[Index], lanes: Index
     ) -> list[Pointer]:
-        """The places so many lanes further on."""
+        """Each array's pointer, advanced by `lanes` elements."""
         return [
             access.advanced(place, stride, lanes)
             for access, place, stride in zip(self.arrays, places, strides, strict=True)
@@ -101,11 +101,9 @@ class Ending(NamedTuple):
 
     def value(self, total: Value, places: Sequence[Pointer], strides: Sequence[Index]) -> Value:
         def read(index: int) -> Value:
-            return (
-                self.arrays[index - 1].load(places[index - 1], strides[index - 1], total.lanes)
-                if index
-                else total
-            )
+            if index == 0:
+                return total
+            return self.arrays[index - 1].load(places[index - 1], strides[index - 1], total.lanes)
 
         return lower_expression.evaluate(total.k, self.expr, read).spread(total.lanes)
 
@@ -119,32 +117,30 @@ class Ending(NamedTuple):
         strides: Sequence[Index],
         adjacent: bool,
     ) -> None:
-        """A vector for each row. If the output's rows are `adjacent`, they are transposed."""
+        """Store a vector per row. Rows that are `adjacent` in memory are stored transposed."""
         values = [
             self.value(total, row, strides) for total, row in zip(totals, places, strict=True)
         ]
-        side = min(
-            SEGMENT_BYTES // values[0].dtype.itemsize,
-            values[0].lanes,
-            power_of_two_within(len(values)),
-        )
-        if not adjacent or side == 1 or self.arrays[-1].step == 1 or self.arrays[-1].block:
+        output, stride = self.arrays[-1], strides[-1]
+        segment_lanes = shuffles.SEGMENT_BYTES // values[0].dtype.itemsize
+        side = min(segment_lanes, values[0].lanes, power_of_two_within(len(values)))
+        if not adjacent or side == 1 or output.step == 1 or output.block:
             for value, row in zip(values, places, strict=True):
-                self.arrays[-1].store(row[-1], strides[-1], value)
+                output.store(row[-1], stride, value)
             return
         for first in sorted({min(row, len(values) - side) for row in range(0, len(values), side)}):
-            for lane, vector in enumerate(transpose_segments(values[first : first + side])):
+            for lane, vector in enumerate(
+                shuffles.transpose_segments(values[first : first + side])
+            ):
                 for segment, run in enumerate(vector.split(side)):
-                    places[first][-1].plus_bytes(strides[-1] * (segment * side + lane)).store(
-                        0, run
-                    )
+                    places[first][-1].plus_bytes(stride * (segment * side + lane)).store(0, run)
 
 
 class Copying(NamedTuple):
-    """How a block is copied into rows of `lanes`-wide vectors, cast through `dtypes`."""
+    """Packs a strided matrix into contiguous rows, `lanes` at a time, cast through `dtypes`."""
 
     dtypes: tuple[np.dtype, ...]
-    step: int | None  # of the source, along a row
+    step: int | None  # the source's stride along a row, as in `Access`
     transposed: bool  # the source is contiguous down the rows instead
     lanes: int
 
@@ -153,9 +149,8 @@ class Copying(NamedTuple):
         dtypes: tuple[np.dtype, ...], row_stride: int, column_stride: int, lanes: int
     ) -> Copying:
         step = Access.of(dtypes[0], column_stride).step
-        return Copying(
-            dtypes, step, step is None and row_stride == dtypes[0].itemsize and lanes > 1, lanes
-        )
+        transposed = step is None and row_stride == dtypes[0].itemsize and lanes > 1
+        return Copying(dtypes, step, transposed, lanes)
 
     def copy(
         self,
@@ -168,17 +163,16 @@ class Copying(NamedTuple):
     ) -> None:
         """`strides` are in bytes and `pitch` in elements. It needs at least `lanes` columns."""
         k, (down, across) = source.k, strides
-        side = min(SEGMENT_BYTES // self.dtypes[0].itemsize, self.lanes)
+        side = min(shuffles.SEGMENT_BYTES // self.dtypes[0].itemsize, self.lanes)
         done = k.where(rows < side, 0, rows) if self.transposed else k.index(0)
         if self.transposed:
             for column in overlapping(k, columns, self.lanes):
                 for row in overlapping(k, done, side):
                     first = (source + row).plus_bytes(column * across)
                     lines = [first.plus_bytes(k.index(across) * lane) for lane in range(self.lanes)]
-                    for number, vector in enumerate(load_transposed(lines, side)):
-                        destination.store(
-                            (row + number) * pitch + column, converted(vector, *self.dtypes)
-                        )
+                    for number, vector in enumerate(shuffles.load_transposed(lines, side)):
+                        at = (row + number) * pitch + column
+                        destination.store(at, converted(vector, *self.dtypes))
         access = Access(self.dtypes[0], self.step)
         for row in k.range(done, rows):
             for column in overlapping(k, columns, self.lanes):

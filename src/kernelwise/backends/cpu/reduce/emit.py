@@ -1,4 +1,4 @@
-"""Kernel code that folds an expression over some axes, for a block of results."""
+"""Kernel code that reduces an expression over some axes, for a block of results at a time."""
 
 from __future__ import annotations
 
@@ -10,7 +10,13 @@ import numpy as np
 
 from kernelwise.backends.cpu.common.loops import along, each_unit, grid, moved, overlapping
 from kernelwise.backends.cpu.common.strided import Access, Ending
-from kernelwise.backends.cpu.reduce.totals import COMBINE, Totals, identity, over_lanes, total_dtype
+from kernelwise.backends.cpu.reduce.totals import (
+    COMBINE,
+    Totals,
+    identity,
+    reduce_lanes,
+    total_dtype,
+)
 from kernelwise.codegen import lower_expression
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Index, Pointer, Value
@@ -18,30 +24,31 @@ from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.sweep import Axis
 from kernelwise.runtime.parameters import Dynamic, Number
 
-ROWS_TOGETHER = 8  # streams that the hardware prefetches well
+ROWS_TOGETHER = 8  # the hardware prefetches this many streams well
 
 
 class FoldStyle(NamedTuple):
+    """What is compiled into the code. `Fold` explains the fields that both have."""
+
     how: str
     term: Expr
     reads: tuple[Access, ...]
-    ending: Ending
+    epilogue: Ending
     accumulator: np.dtype
     lanes: int
-    along: bool
+    horizontal: bool
     divides: bool
-    lines: int  # that are folded together, `along` them
-    depth: int  # if all of a result's terms are so few that they are unrolled; else 0
-    brief: bool  # the term is short enough for its loops to be unrolled
+    lines: int  # how many results a horizontal fold computes at once
+    unrolled_terms: int  # a result's number of terms, if they are few enough to unroll; else 0
+    short_term: bool  # the term has few enough instructions to unroll loops over it
 
 
 class FoldSizes(NamedTuple):
-    """The kept axes start with the parts, each of which has `part` of the first reduced axis."""
-
+    parts: Dynamic[Any]  # an `Axis` over the parts into which the first reduced axis is split
     kept: Dynamic[tuple[Any, ...]]
     reduced: Dynamic[tuple[Any, ...]]
-    part: Number
-    block: Number  # of the last kept axis
+    part_length: Number
+    block: Number  # how many results along the last kept axis one unit computes
     blocks: Number
     divisor: Number
 
@@ -56,50 +63,52 @@ def _term(style: FoldStyle, places: Sequence[Pointer], axis: Axis, at: Value) ->
     return lower_expression.evaluate(at.k, style.term, read).spread(style.lanes)
 
 
-def _finish(
+def _store_result(
     style: FoldStyle, sizes: FoldSizes, total: Value, corner: Sequence[Pointer], column: Value
 ) -> None:
     inputs, columns = len(style.reads), sizes.kept[-1]
     if style.divides:
         total /= sizes.divisor.convert(total.dtype)
     places = moved(corner, [column], along([columns]))
-    style.ending.store(total.convert(style.accumulator), places[inputs:], columns.strides[inputs:])
+    style.epilogue.store(
+        total.convert(style.accumulator), places[inputs:], columns.strides[inputs:]
+    )
 
 
-def _fold_along(
+def _fold_horizontally(
     k: KernelBuilder,
     style: FoldStyle,
     sizes: FoldSizes,
-    corner: Sequence[Pointer],
-    extents: Sequence[Value],
+    corner: list[Pointer],
+    extents: list[Value],
 ) -> None:
-    """A few results at a time, with vectors along their terms."""
+    """Compute a few results at a time, with vectors along the reduced axis."""
     *outer, inner = sizes.reduced
 
     def terms(lines: Sequence[Sequence[Pointer]], at: Value) -> list[Value]:
         return [_term(style, line, inner, at) for line in lines]
 
-    chains = (4 if style.lines < 3 else 2) if style.brief else 1
-    # The lines lie far apart, so that each goes on where its forerunner ended.
+    chains = (4 if style.lines < 3 else 2) if style.short_term else 1
+    # The lines lie far apart, so each stream continues where its previous line ended.
     apart = (sizes.block + (style.lines - 1)) // style.lines
     for first in k.range(apart):
         columns = [k.min(first + n * apart, sizes.block - 1) for n in range(style.lines)]
         totals = Totals(k, style.how, style.term.dtype, style.lanes, style.lines)
         for at in grid(k, extents[:-1]):
             lines = [moved(corner, [c, *at], along([sizes.kept[-1], *outer])) for c in columns]
-            totals.along(extents[-1], partial(terms, lines), chains)
+            totals.horizontal(extents[-1], partial(terms, lines), chains)
         for column, total in zip(columns, totals.values, strict=True):
-            _finish(style, sizes, over_lanes(style.how, total), corner, column)
+            _store_result(style, sizes, reduce_lanes(style.how, total), corner, column)
 
 
-def _fold_across(
+def _fold_vertically(
     k: KernelBuilder,
     style: FoldStyle,
     sizes: FoldSizes,
-    corner: Sequence[Pointer],
-    extents: Sequence[Value],
+    corner: list[Pointer],
+    extents: list[Value],
 ) -> None:
-    """A few rows at a time into totals in scratch, with vectors across the results."""
+    """Add a few rows at a time to totals in scratch, with one result in each lane."""
     lanes, combine, dtype = style.lanes, COMBINE[style.how], style.term.dtype
     totals = k.array(len(corner), total_dtype(style.how, dtype))
     start = k.constant(identity(style.how, dtype), totals.dtype, lanes)
@@ -112,36 +121,36 @@ def _fold_across(
 
     def add_rows(at: Sequence[Value], top: Value, count: int) -> None:
         run = rows(at, top, count)
-        for nominal in k.range(0, sizes.block, lanes):
-            column = k.min(nominal, sizes.block - lanes)
-            totals.store(nominal, combine(totals.load(nominal, lanes), run(column)))
+        for slot in k.range(0, sizes.block, lanes):
+            column = k.min(slot, sizes.block - lanes)
+            totals.store(slot, combine(totals.load(slot, lanes), run(column)))
 
-    if style.depth:
-        run = rows([], 0, style.depth)
+    if style.unrolled_terms:
+        run = rows([], 0, style.unrolled_terms)
         for column in overlapping(k, sizes.block, lanes):
-            _finish(style, sizes, combine(start, run(column)), corner, column)
+            _store_result(style, sizes, combine(start, run(column)), corner, column)
         return
-    for nominal in k.range(0, sizes.block, lanes):
-        totals.store(nominal, start)
+    for slot in k.range(0, sizes.block, lanes):
+        totals.store(slot, start)
     for at in grid(k, extents[:-1]):
-        whole = extents[-1] & -ROWS_TOGETHER if style.brief else 0
-        for top in k.range(0, whole, ROWS_TOGETHER) if style.brief else ():
+        whole = extents[-1] & -ROWS_TOGETHER if style.short_term else 0
+        for top in k.range(0, whole, ROWS_TOGETHER) if style.short_term else ():
             add_rows(at, top, ROWS_TOGETHER)
         for top in k.range(whole, extents[-1]):
             add_rows(at, top, 1)
-    for nominal in k.range(0, sizes.block, lanes):
-        _finish(
-            style, sizes, totals.load(nominal, lanes), corner, k.min(nominal, sizes.block - lanes)
-        )
+    for slot in k.range(0, sizes.block, lanes):
+        total = totals.load(slot, lanes)
+        _store_result(style, sizes, total, corner, k.min(slot, sizes.block - lanes))
 
 
 def fold_kernel(k: KernelBuilder, style: FoldStyle, sizes: FoldSizes) -> None:
-    arrays = [access.array(k, i) for i, access in enumerate((*style.reads, *style.ending.arrays))]
-    *outer, columns = sizes.kept
-    for *place, block in each_unit(k, [*(axis.extent for axis in outer), sizes.blocks]):
+    arrays = [access.array(k, i) for i, access in enumerate((*style.reads, *style.epilogue.arrays))]
+    fold = _fold_horizontally if style.horizontal else _fold_vertically
+    *outer, columns = axes = (sizes.parts, *sizes.kept)
+    for part, *place, block in each_unit(k, [*(axis.extent for axis in outer), sizes.blocks]):
         first = k.min(block * sizes.block, columns.extent - sizes.block)
-        corner = moved(arrays, [*place, first], along(sizes.kept))
+        corner = moved(arrays, [part, *place, first], along(axes))
         extents = [axis.extent for axis in sizes.reduced]
-        last = place[0] == outer[0].extent - 1  # the last part takes the remainder
-        extents[0] = k.where(last, extents[0] - place[0] * sizes.part, sizes.part)
-        (_fold_along if style.along else _fold_across)(k, style, sizes, corner, extents)
+        last = part == sizes.parts.extent - 1  # the last part takes the remainder
+        extents[0] = k.where(last, extents[0] - part * sizes.part_length, sizes.part_length)
+        fold(k, style, sizes, corner, extents)

@@ -13,7 +13,7 @@ from kernelwise.ops.blocked_layouts import Reblocking
 
 
 def clearing(problem: Problem, axis: int, channels: int) -> list[Launch]:
-    """Zeroes the padding of the output's last block, if its layout is blocked and there is any."""
+    """The launch that zeroes the padding in a blocked output's last block, if it has any."""
     output = problem.output
     blocks, rest = divmod(channels, output.shape[-1] if problem.detail.roles.block else 1)
     if not rest:
@@ -36,7 +36,7 @@ def _seconds(problem: Problem) -> float:
 
 
 @cpu_kernel(("convert_layout",), supports=_fits, cost=_seconds)
-def simd_blocks(problem: Problem, threads: int) -> Plan:
+def simd_blocks(problem: Problem[Reblocking], threads: int) -> Plan:
     launches = [
         sweep_launch(sweep, list(enumerate(starts, start=2 - len(starts))), threads)
         for sweep, starts in problem.detail.pieces(problem.inputs[0], problem.output)

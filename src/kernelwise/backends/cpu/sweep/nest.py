@@ -1,4 +1,4 @@
-"""A sweep as the CPU's loops see it: its axes, and what they need to know of its expression."""
+"""Describes a sweep as a loop nest, with the facts about its expression that schedules need."""
 
 from __future__ import annotations
 
@@ -15,32 +15,31 @@ from kernelwise.ops.elementwise_table import ELEMENTWISE
 
 
 @dataclass(frozen=True, eq=False)
-class Arithmetic:
+class ExprSummary:
     expr: Expr
     used: tuple[int, ...]  # the inputs that it reads
     dtypes: tuple[np.dtype, ...]  # of each input and then the output
     itemsizes: tuple[int, ...]
     widest: int  # the largest element computed with, in bytes
-    instructions: float
+    instructions: float  # per vector
     generated: bool  # whether the kernel language has all its dtypes
 
 
 class Nest(NamedTuple):
-    arithmetic: Arithmetic
+    summary: ExprSummary
     axes: list[Axis]  # outermost first; at least one
     offsets: tuple[int, ...]  # of each array's first element, in bytes
     size: int
 
 
 @lru_cache(maxsize=4096)
-def arithmetic_of(expr: Expr, scalars: tuple[bool, ...]) -> Arithmetic:
-    """Work on `scalars`, the inputs that have one value throughout, is done once and is free."""
+def _summarise(expr: Expr, scalars: tuple[bool, ...]) -> ExprSummary:
+    """`scalars` marks the inputs with one value throughout. Work on them alone is not counted."""
     read = {node.value: node.dtype for node in expr.inputs()}
     varying: dict[Expr, None] = {}
     for node in expr.nodes():
-        if any(arg in varying for arg in node.args) or (
-            node.op == "input" and not scalars[node.value]
-        ):
+        is_array = node.op == "input" and not scalars[node.value]
+        if is_array or any(arg in varying for arg in node.args):
             varying[node] = None
 
     def instructions(node: Expr) -> float:
@@ -54,7 +53,7 @@ def arithmetic_of(expr: Expr, scalars: tuple[bool, ...]) -> Arithmetic:
     widths = [
         dtypes.working_dtype(n.dtype).itemsize for node in computed for n in (node, *node.args)
     ]
-    return Arithmetic(
+    return ExprSummary(
         expr,
         tuple(read),
         array_dtypes,
@@ -66,30 +65,29 @@ def arithmetic_of(expr: Expr, scalars: tuple[bool, ...]) -> Arithmetic:
 
 
 @lru_cache(maxsize=64)
-def _copy_of(itemsize: int) -> Arithmetic:
-    return arithmetic_of(Expr.input(0, dtypes.UNSIGNED[itemsize]), (False,))
+def _copy_summary(itemsize: int) -> ExprSummary:
+    return _summarise(Expr.input(0, dtypes.UNSIGNED[itemsize]), (False,))
 
 
 def nest_of(sweep: Sweep) -> Nest:
     expr, axes, offsets = sweep.expr, sweep.axes, sweep.offsets
     if expr.op == "input" and len(offsets) == 2:
         return _nest_of_copy(axes, offsets, sweep.size, expr.dtype.itemsize)
-    arithmetic = arithmetic_of(expr, tuple([not any(s) for s in sweep.strides[:-1]]))
-    if not axes:  # one element, in the code that a longer array would use
+    summary = _summarise(expr, tuple([not any(s) for s in sweep.strides[:-1]]))
+    if not axes:  # a single element shares the code of a longer array
         along = [
-            size if any(s) else 0
-            for size, s in zip(arithmetic.itemsizes, sweep.strides, strict=True)
+            size if any(s) else 0 for size, s in zip(summary.itemsizes, sweep.strides, strict=True)
         ]
         axes = [Axis(1, (*along[:-1], expr.dtype.itemsize))]
-    return Nest(arithmetic, axes, offsets, sweep.size)
+    return Nest(summary, axes, offsets, sweep.size)
 
 
 def _nest_of_copy(axes: list[Axis], offsets: tuple[int, ...], size: int, itemsize: int) -> Nest:
-    """A copy moves bytes, in the widest words that its contiguous runs are made of."""
+    """A copy ignores the dtype, and moves the widest words that divide its contiguous runs."""
     *outer, (run, _) = merged([*axes, Axis(itemsize, (1, 1))])
     word = min(8, run & -run) if outer and run else 1
     if run > 64:
         word = 1  # a long run is moved by the vector anyway, and bytes suit every length
     if run != word or not outer:
         outer.append(Axis(run // word, (word, word)))
-    return Nest(_copy_of(word), outer, offsets, size * itemsize // word)
+    return Nest(_copy_summary(word), outer, offsets, size * itemsize // word)

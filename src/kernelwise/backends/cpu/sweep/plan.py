@@ -1,17 +1,19 @@
 """The kernels for elementwise ops, casts, copies, permutations and fused chains."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from math import prod
 
-from kernelwise.backends.cpu.common.declare import cpu_kernel, target
+from kernelwise.backends.cpu.common.declare import cpu_kernel
 from kernelwise.backends.cpu.common.launch import make_launch
 from kernelwise.backends.cpu.sweep import schedules
 from kernelwise.backends.cpu.sweep.cost import predicted_seconds, rough_seconds
 from kernelwise.backends.cpu.sweep.emit_rows import CACHE_LINE, SweepSizes
+from kernelwise.backends.cpu.sweep.emit_tiles import staged_kernel
 from kernelwise.backends.cpu.sweep.nest import Nest, nest_of
 from kernelwise.backends.cpu.sweep.schedules import Schedule
 from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.arrays.sweep import Sweep
 from kernelwise.core.errors import ArgumentError
 from kernelwise.core.kernels.derived import once_per_problem
@@ -23,38 +25,40 @@ from kernelwise.ops.catalogue import SWEEP_OPS
 
 OPS = [op.name for op in SWEEP_OPS]
 _MAX_UNROLLED_INSTRUCTIONS = 400  # over all channels; compiling more would take too long
-_STREAM_FROM_BYTES = 256  # of a row; a shorter one is mostly edges
+_STREAM_FROM_BYTES = 256  # a shorter row is mostly its unaligned head and tail
 _THREADS_FROM_SECONDS = 5e-6
 
 _negative_exponents = lru_cache(maxsize=4096)(terms.negative_exponents)
 
 
 @once_per_problem
-def _nest(problem: Problem) -> Nest:
+def _nest(problem: Problem[Sweep]) -> Nest:
     return nest_of(problem.detail)
 
 
 def _launch(nest: Nest, schedule: Schedule, threads: int, in_place: bool = False) -> Launch:
-    grid, units = schedule.blocking.grid()
-    sizes = SweepSizes(grid, in_place, schedule.pitch, schedule.tiles)
-    seconds, places = rough_seconds(nest, target().isa.vector_bytes), [*enumerate(schedule.offsets)]
-    return make_launch(
-        schedule.kernel, schedule.style, sizes, places, units, seconds, threads, schedule.scratch
-    )
+    kernel, style, blocking, offsets = schedule
+    pitch = scratch = 0
+    if kernel is staged_kernel:
+        rows, columns = blocking.largest_block
+        row_bytes = columns * max(nest.summary.itemsizes[tile.input] for tile in style.tiles)
+        # An odd number of cache lines spreads a column of scratch over all cache sets.
+        pitch = (ceil_div(row_bytes, CACHE_LINE) // 2 * 2 + 1) * CACHE_LINE
+        scratch = pitch * rows * len(style.tiles)
+    grid, units = blocking.grid()
+    sizes, places = SweepSizes(grid, in_place, pitch), [*enumerate(offsets)]
+    return make_launch(kernel, style, sizes, places, units, rough_seconds(nest), threads, scratch)
 
 
 def _cheapest(nest: Nest, threads: int) -> tuple[float, Schedule]:
-    vector_bytes, arithmetic = target().isa.vector_bytes, nest.arithmetic
-    options = [schedules.by_rows(nest, vector_bytes, threads, stream=False)]
+    options = [schedules.by_rows(nest, threads)]
     if schedules.channel_axis(nest) is not None:
-        options.append(schedules.by_channels(nest, vector_bytes, threads, stream=False))
+        options.append(schedules.by_channels(nest, threads))
     if schedules.transposed_axis(nest) is not None:
-        options.append(
-            schedules.by_tiles(nest, vector_bytes, threads, _is_plain_copy(nest), stream=False)
-        )
+        options.append(schedules.by_tiles(nest, threads, direct=_is_plain_copy(nest)))
     footprint = sum(
         itemsize * prod(axis.extent for axis in nest.axes if axis.strides[array])
-        for array, itemsize in enumerate(arithmetic.itemsizes)
+        for array, itemsize in enumerate(nest.summary.itemsizes)
     )
     priced = [(predicted_seconds(nest, option, footprint), option) for option in options]
     return min(priced, key=lambda pair: pair[0])
@@ -65,51 +69,48 @@ def sweep_seconds(sweep: Sweep) -> float:
 
 
 def sweep_launch(sweep: Sweep, places: Sequence[tuple[int, int]], threads: int) -> Launch:
-    """For other kernels' passes over memory: the schedule that the cost model expects most of."""
+    """Launch a sweep as part of another kernel's plan, with the schedule predicted fastest."""
     nest = nest_of(sweep)
-    threads = (
-        threads if rough_seconds(nest, target().isa.vector_bytes) > _THREADS_FROM_SECONDS else 1
-    )
-    launch = _launch(nest, _cheapest(nest, threads)[1], threads, places[-1] in places[:-1])
-    moved = [
-        (slot, start + own[1]) for (slot, start), own in zip(places, launch.places, strict=True)
-    ]
-    return launch._replace(places=tuple(moved))
+    threads = threads if rough_seconds(nest) > _THREADS_FROM_SECONDS else 1
+    schedule = _cheapest(nest, threads)[1]
+    launch = _launch(nest, schedule, threads, in_place=places[-1] in places[:-1])
+    pairs = zip(places, schedule.offsets, strict=True)
+    return launch._replace(places=tuple((slot, start + offset) for (slot, start), offset in pairs))
 
 
 def _is_plain_copy(nest: Nest) -> bool:
-    """Of one array, into contiguous rows."""
-    contiguous = nest.axes[-1].strides[-1] == nest.arithmetic.itemsizes[-1]
-    return nest.arithmetic.expr.op == "input" and len(nest.offsets) == 2 and contiguous
+    """Whether the sweep only copies one array into contiguous rows."""
+    contiguous = nest.axes[-1].strides[-1] == nest.summary.itemsizes[-1]
+    return nest.summary.expr.op == "input" and len(nest.offsets) == 2 and contiguous
 
 
 def _exponent_check(sweep: Sweep, negative: Expr, threads: int) -> Launch:
-    """A pass of its own, so that the error comes before anything is written."""
+    """Look for negative integer exponents first, so that the error comes before any write."""
     inputs, read = len(sweep.strides) - 1, {node.value for node in negative.inputs()}
     nowhere = (0,) * len(sweep.shape)
     strides = [sweep.strides[index] if index in read else nowhere for index in range(inputs + 1)]
     shape = tuple(n if any(s[axis] for s in strides) else 1 for axis, n in enumerate(sweep.shape))
     nest = nest_of(Sweep(negative, shape, tuple(strides)))
-    schedule = schedules.by_rows(nest, target().isa.vector_bytes, threads, stream=False)
-    launch = _launch(nest, schedule._replace(style=schedule.style._replace(flag=True)), threads)
-    return launch._replace(
-        places=(*launch.places[:-1], STATUS), failure=partial(ArgumentError, terms.NEGATIVE_POWER)
-    )
+    schedule = schedules.by_rows(nest, threads)
+    style = schedule.style._replace(only_checks=True)
+    launch = _launch(nest, schedule._replace(style=style), threads)
+    failure = partial(ArgumentError, terms.NEGATIVE_POWER)
+    return launch._replace(places=(*launch.places[:-1], STATUS), failure=failure)
 
 
-def _plan(problem: Problem, schedule: Schedule, threads: int) -> Plan:
+def _plan(problem: Problem[Sweep], schedule: Schedule, threads: int) -> Plan:
     nest = _nest(problem)
     if not nest.size:
         return Plan(())
     launch = _launch(nest, schedule, threads, bool(problem.in_place))
-    if negative := _negative_exponents(nest.arithmetic.expr):
+    if negative := _negative_exponents(nest.summary.expr):
         return Plan((_exponent_check(problem.detail, negative, threads), launch))
     return Plan((launch,))
 
 
-def _cost(problem: Problem, schedule: Schedule) -> float:
+def _cost(choose: Callable[..., Schedule], problem: Problem[Sweep], **params: bool) -> float:
     footprint = problem.output.nbytes + sum(operand.distinct_bytes for operand in problem.inputs)
-    return predicted_seconds(_nest(problem), schedule, footprint)
+    return predicted_seconds(_nest(problem), choose(_nest(problem), 1, **params), footprint)
 
 
 def _sweepable(problem: Problem) -> object:
@@ -117,107 +118,92 @@ def _sweepable(problem: Problem) -> object:
         return Unsupported("the dtype has no decode and encode")
     if not isinstance(problem.detail, Sweep):
         return Unsupported("the channels are blocked anew, which takes several sweeps")
-    return _nest(problem).arithmetic.generated or Unsupported("complex numbers are left to NumPy")
+    return _nest(problem).summary.generated or Unsupported("complex numbers are left to NumPy")
 
 
-def _streamable(problem: Problem, schedule: Schedule) -> object:
+def _streamable(problem: Problem[Sweep], schedule: Schedule) -> object:
     style = schedule.style
     if problem.in_place:
         return Unsupported("the output is an input, so it is in the cache already")
-    if style.steps[-1].column is None:
+    if style.strides[-1].column is None:
         return Unsupported("the output is not contiguous")
-    vector_bytes = style.lanes * style.arithmetic.itemsizes[-1]
-    row_bytes = schedule.blocking.columns.extent * style.arithmetic.itemsizes[-1]
-    return (row_bytes >= _STREAM_FROM_BYTES and vector_bytes >= 16) or Unsupported(
-        "the rows are too short to stream"
-    )
+    vector_bytes = style.lanes * style.summary.itemsizes[-1]
+    row_bytes = schedule.blocking.columns.extent * style.summary.itemsizes[-1]
+    long_enough = row_bytes >= _STREAM_FROM_BYTES and vector_bytes >= 16
+    return long_enough or Unsupported("the rows are too short to stream")
 
 
-def _rows(problem: Problem, threads: int, stream: bool) -> Schedule:
-    return schedules.by_rows(_nest(problem), target().isa.vector_bytes, threads, stream)
-
-
-def _rows_fit(problem: Problem, stream: bool) -> object:
-    return _sweepable(problem) and (not stream or _streamable(problem, _rows(problem, 1, stream)))
+def _rows_fit(problem: Problem[Sweep], stream: bool) -> object:
+    if not (answer := _sweepable(problem)):
+        return answer
+    return not stream or _streamable(problem, schedules.by_rows(_nest(problem), 1, stream))
 
 
 @cpu_kernel(
     OPS,
     supports=_rows_fit,
-    cost=lambda problem, stream: _cost(problem, _rows(problem, 1, stream)),
+    cost=partial(_cost, schedules.by_rows),
     candidates=[{"stream": False}, {"stream": True}],
 )
-def simd_rows(problem: Problem, threads: int, stream: bool) -> Plan:
-    """Vectors along the output's innermost axis. It runs any sweep."""
-    return _plan(problem, _rows(problem, threads, stream), threads)
+def simd_rows(problem: Problem[Sweep], threads: int, stream: bool) -> Plan:
+    """Vectorises the output's innermost axis. It runs any sweep."""
+    return _plan(problem, schedules.by_rows(_nest(problem), threads, stream), threads)
 
 
-def _channels(problem: Problem, threads: int, stream: bool) -> Schedule:
-    return schedules.by_channels(_nest(problem), target().isa.vector_bytes, threads, stream)
-
-
-def _channels_fit(problem: Problem, stream: bool) -> object:
+def _channels_fit(problem: Problem[Sweep], stream: bool) -> object:
     if not (answer := _sweepable(problem)):
         return answer
     nest = _nest(problem)
     axis = schedules.channel_axis(nest)
     if axis is None:
         return Unsupported(f"no array interleaves 2 to {schedules.MAX_CHANNELS} channels")
-    if nest.axes[axis].extent * nest.arithmetic.instructions > _MAX_UNROLLED_INSTRUCTIONS:
+    if nest.axes[axis].extent * nest.summary.instructions > _MAX_UNROLLED_INSTRUCTIONS:
         return Unsupported("the expression is too long to unroll over the channels")
-    return not stream or _streamable(problem, _channels(problem, 1, stream))
+    return not stream or _streamable(problem, schedules.by_channels(nest, 1, stream))
 
 
 @cpu_kernel(
     OPS,
     supports=_channels_fit,
-    cost=lambda problem, stream: _cost(problem, _channels(problem, 1, stream)),
+    cost=partial(_cost, schedules.by_channels),
     candidates=[{"stream": False}, {"stream": True}],
 )
-def simd_channels(problem: Problem, threads: int, stream: bool) -> Plan:
-    """A short axis, such as an image's colours, unrolled and interleaved in registers."""
-    return _plan(problem, _channels(problem, threads, stream), threads)
+def simd_channels(problem: Problem[Sweep], threads: int, stream: bool) -> Plan:
+    """Unrolls a short axis, such as an image's colours, and interleaves it in registers."""
+    return _plan(problem, schedules.by_channels(_nest(problem), threads, stream), threads)
 
 
-def _tiles(problem: Problem, threads: int, direct: bool, stream: bool) -> Schedule:
-    return schedules.by_tiles(_nest(problem), target().isa.vector_bytes, threads, direct, stream)
-
-
-def _tiles_fit(problem: Problem, direct: bool, stream: bool) -> object:
+def _tiles_fit(problem: Problem[Sweep], direct: bool, stream: bool) -> object:
     if not (answer := _sweepable(problem)):
         return answer
     nest = _nest(problem)
     if schedules.transposed_axis(nest) is None:
         return Unsupported("no input is contiguous across the output's rows")
-    itemsize = nest.arithmetic.itemsizes[-1]
+    itemsize = nest.summary.itemsizes[-1]
     if direct and not _is_plain_copy(nest):
         return Unsupported("only a copy into contiguous rows needs no scratch")
     if not stream:
         return True
-    schedule = _tiles(problem, 1, direct, stream)
+    schedule = schedules.by_tiles(nest, 1, direct, stream)
     if not direct:
         return _streamable(problem, schedule)
-    whole_lines = schedule.tiles[0].columns * itemsize == CACHE_LINE
+    whole_lines = schedule.style.tiles[0].columns * itemsize == CACHE_LINE
     aligned = not any(axis.strides[-1] % CACHE_LINE for axis in nest.axes[:-1])
     return (whole_lines and aligned) or Unsupported("the tiles do not fill whole cache lines")
-
-
-def _tiles_cost(problem: Problem, direct: bool, stream: bool) -> float:
-    return _cost(problem, _tiles(problem, 1, direct, stream))
 
 
 @cpu_kernel(
     ("copy", "permute", "convert_layout", "astype", "fused"),
     supports=_tiles_fit,
-    cost=_tiles_cost,
+    cost=partial(_cost, schedules.by_tiles),
     candidates=[{"direct": True, "stream": stream} for stream in (False, True)],
 )
 @cpu_kernel(
     OPS,
     supports=_tiles_fit,
-    cost=_tiles_cost,
+    cost=partial(_cost, schedules.by_tiles),
     candidates=[{"direct": False, "stream": stream} for stream in (False, True)],
 )
-def simd_tiles(problem: Problem, threads: int, direct: bool, stream: bool) -> Plan:
-    """Transposed inputs, through register tiles within cache blocks."""
-    return _plan(problem, _tiles(problem, threads, direct, stream), threads)
+def simd_tiles(problem: Problem[Sweep], threads: int, direct: bool, stream: bool) -> Plan:
+    """Transposes inputs in register tiles, one cache block at a time."""
+    return _plan(problem, schedules.by_tiles(_nest(problem), threads, direct, stream), threads)

@@ -1,4 +1,4 @@
-"""Decides how a nest is walked: which axes are rows, columns and channels, and in what blocks."""
+"""Chooses how a nest is walked: its row, column and channel axes, vector width and block sizes."""
 
 from __future__ import annotations
 
@@ -8,160 +8,137 @@ from typing import NamedTuple
 
 from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.blocks import Blocking
-from kernelwise.backends.cpu.sweep import emit_tiles
-from kernelwise.backends.cpu.sweep.emit_rows import CACHE_LINE, RowStyle, Steps, rows_kernel
-from kernelwise.backends.cpu.sweep.emit_tiles import Tile
-from kernelwise.backends.cpu.sweep.nest import Arithmetic, Nest
+from kernelwise.backends.cpu.common.declare import target
+from kernelwise.backends.cpu.common.strided import MAX_SHUFFLED_STRIDE, element_stride
+from kernelwise.backends.cpu.sweep.emit_rows import (
+    CACHE_LINE,
+    ElementStrides,
+    SweepStyle,
+    Tile,
+    rows_kernel,
+)
+from kernelwise.backends.cpu.sweep.emit_tiles import direct_kernel, staged_kernel
+from kernelwise.backends.cpu.sweep.nest import ExprSummary, Nest
 from kernelwise.codegen.language.shuffles import SEGMENT_BYTES
 from kernelwise.core.arrays.integers import power_of_two_within
 from kernelwise.core.arrays.sweep import Axis, flipped
 from kernelwise.core.system.hardware import host
 
 MAX_CHANNELS = 8
-_MAX_SHUFFLED_STEP = 4  # beyond this, loading single elements is as fast
-_CHEAP = 12  # instructions per vector up to which the loop's own overhead shows
-_INTERLEAVED = 100  # and up to which two vectors are computed side by side
+_CHEAP = 12  # up to this many instructions per vector, the loop's own overhead shows
+_TWO_AT_ONCE = 100  # up to this many, two vectors are computed side by side
 _SPECIALISE_FROM = 4096  # elements; a smaller problem is not worth code of its own
-_UNIT_ELEMENTS = (2048, 1 << 18)
+_MIN_UNIT_ELEMENTS, _MAX_UNIT_ELEMENTS = 2048, 1 << 18
 _UNITS_PER_THREAD = 8
-# Of an input's line and of the output's that a block covers, by whether its tiles are direct.
-_BLOCK_BYTES = {True: (1024, 4096), False: (256, 2048)}
-_BLOCKS_PER_THREAD, _LEAST_BLOCK_BYTES = 4, 256
-_FAR_SHARE = 4  # prefetching an output paid from this part of the last cache, and cost 10% below
+# The contiguous bytes of the input and of the output that a transposed block covers.
+_DIRECT_BLOCK_BYTES, _STAGED_BLOCK_BYTES = (1024, 4096), (256, 2048)
+_BLOCKS_PER_THREAD, _MIN_BLOCK_BYTES = 4, 256
+_MAX_TILE_VECTORS = 16
+_PREFETCH_FROM_SHARE = 4  # prefetching paid for outputs over 1/4 of the last cache; below, cost 10%
 _SCATTERED_BYTES = 256  # between rows; on a Xeon, prefetching such rows gained up to 5 times
-_RUN_BYTES = 2048  # contiguous bytes from which memory streams at nearly full speed
+_RUN_BYTES = 2048  # from this many contiguous bytes, memory streams at nearly full speed
 
 
 class Schedule(NamedTuple):
     kernel: Callable[..., None]
-    style: RowStyle
+    style: SweepStyle
     blocking: Blocking
-    offsets: tuple[int, ...]
-    tiles: tuple[Tile, ...] = ()
-    pitch: int = 0
-    scratch: int = 0
+    offsets: tuple[int, ...]  # of each array's first element, in bytes
 
 
 @lru_cache(maxsize=4096)
-def _style(
-    arithmetic: Arithmetic,
-    steps: tuple[Steps, ...],
+def _vectorise(
+    summary: ExprSummary,
+    strides: tuple[ElementStrides, ...],
     vector_bytes: int,
     max_lanes: int,
     channels: int,
     stream: bool,
-) -> RowStyle:
-    cheap = arithmetic.instructions <= _CHEAP
-    moving = [i for i in (*arithmetic.used, -1) if steps[i].column != 0] or [-1]
-    gathers = any(steps[i].column is None for i in moving)
-    # Narrow inputs fill a register if the wide values made of them take only a few.
-    # Two at a time also hide the latency of a polynomial.
-    registers = (
-        1
-        if gathers
-        else 4
-        if cheap
-        else 2
-        if arithmetic.instructions * channels <= _INTERLEAVED
-        else 1
-    )
-    narrowest = min(arithmetic.itemsizes[i] for i in moving)
-    fill = vector_bytes // narrowest if cheap else max_lanes
-    lanes = min(fill, registers * vector_bytes // arithmetic.widest, max_lanes)
+) -> SweepStyle:
+    cheap, itemsizes = summary.instructions <= _CHEAP, summary.itemsizes
+    varying = [i for i in (*summary.used, -1) if strides[i].column != 0] or [-1]
+    gathers = any(strides[i].column is None for i in varying)
     if gathers:
-        lanes = min(lanes, 16 if channels == 1 else 8)
-    plain = cheap and channels == 1 and all(steps[i].column == 1 for i in moving)
-    unroll = (
-        max(1, 4 * vector_bytes // (lanes * arithmetic.widest))
-        if plain and lanes < max_lanes
-        else 1
-    )
+        registers, max_lanes = 1, min(max_lanes, 16 if channels == 1 else 8)
+    elif cheap:  # narrow inputs fill a register if their widened values take only a few
+        registers = 4
+    else:  # two vectors at a time hide the latency of a polynomial
+        registers = 2 if summary.instructions * channels <= _TWO_AT_ONCE else 1
+    fill = vector_bytes // min(itemsizes[i] for i in varying) if cheap else max_lanes
+    lanes, unroll = min(fill, registers * vector_bytes // summary.widest, max_lanes), 1
+    contiguous = channels == 1 and all(strides[i].column == 1 for i in varying)
+    if cheap and contiguous and lanes < max_lanes:
+        unroll = max(1, 4 * vector_bytes // (lanes * summary.widest))
     if stream:
-        unroll = max(unroll, CACHE_LINE // (lanes * arithmetic.itemsizes[-1]))
-    style = RowStyle(arithmetic, steps, lanes, unroll, channels, stream)
-    itemsize = arithmetic.itemsizes[-1]
-    planes = all(steps[i].column == 1 and arithmetic.itemsizes[i] == itemsize for i in moving[:-1])
-    if style.interleaved and planes and not stream:
-        return style._replace(segment=max(1, SEGMENT_BYTES // itemsize))
+        unroll = max(unroll, CACHE_LINE // (lanes * itemsizes[-1]))
+    style = SweepStyle(summary, strides, lanes, unroll, channels, stream)
+    planar = all(strides[i].column == 1 and itemsizes[i] == itemsizes[-1] for i in varying[:-1])
+    if style.interleaved and planar and not stream:
+        return style._replace(segment=max(1, SEGMENT_BYTES // itemsizes[-1]))
     return style
 
 
-def _max_lanes(nest: Nest, columns: Axis) -> int:
-    """Rows shorter than a vector get narrower ones, where there are enough of them to matter."""
-    if columns.extent >= 128 or nest.size < _SPECIALISE_FROM:
-        return 128
-    return power_of_two_within(columns.extent)
-
-
-def _step(stride: int, itemsize: int, limit: int) -> int | None:
-    step, remainder = divmod(stride, itemsize)
-    return None if remainder or abs(step) > limit else step
+def _style(
+    nest: Nest, strides: tuple[ElementStrides, ...], columns: Axis, channels: int, stream: bool
+) -> SweepStyle:
+    """Rows shorter than a vector get narrower vectors, if the problem is large enough to matter."""
+    narrow = columns.extent < 128 and nest.size >= _SPECIALISE_FROM
+    max_lanes = power_of_two_within(columns.extent) if narrow else 128
+    return _vectorise(nest.summary, strides, target().isa.vector_bytes, max_lanes, channels, stream)
 
 
 @lru_cache(maxsize=4096)
-def _column_steps(strides: tuple[int, ...], itemsizes: tuple[int, ...]) -> tuple[Steps, ...]:
-    inputs = [
-        Steps(_step(s, size, _MAX_SHUFFLED_STEP))
-        for s, size in zip(strides[:-1], itemsizes, strict=False)
-    ]
-    return (*inputs, Steps(_step(strides[-1], itemsizes[-1], 1)))
+def _column_strides(
+    strides: tuple[int, ...], itemsizes: tuple[int, ...]
+) -> tuple[ElementStrides, ...]:
+    inputs = map(element_stride, strides[:-1], itemsizes)
+    return tuple(map(ElementStrides, (*inputs, element_stride(strides[-1], itemsizes[-1], 1))))
 
 
 def _unit_axis(nest: Nest) -> Axis:
     return Axis(1, (0,) * len(nest.offsets))
 
 
-def _nearest(axes: list[Axis], array: int) -> int | None:
-    """The axis along which an array's elements are closest, leaving out those it repeats along."""
-    moving = [index for index, axis in enumerate(axes) if axis.strides[array]]
-    return min(moving, key=lambda index: abs(axes[index].strides[array]), default=None)
+def _smallest_stride(axes: list[Axis], array: int) -> int | None:
+    """The index of the axis with the array's smallest stride other than 0."""
+    varying = [index for index, axis in enumerate(axes) if axis.strides[array]]
+    return min(varying, key=lambda index: abs(axes[index].strides[array]), default=None)
 
 
-def _blocking(
+def _row_blocking(
     nest: Nest, outer: list[Axis], columns: Axis, channels: Axis, threads: int
 ) -> Blocking:
-    """In the output's order, with detours for an input that runs another way."""
-    smallest, largest = _UNIT_ELEMENTS
-    unit = (
-        largest
-        if threads == 1
-        else min(largest, max(smallest, nest.size // (threads * _UNITS_PER_THREAD)))
-    )
+    """Blocks follow the output's memory order, unless an input's order is very different."""
+    unit = _MAX_UNIT_ELEMENTS
+    if threads > 1:
+        unit = min(unit, max(_MIN_UNIT_ELEMENTS, nest.size // (threads * _UNITS_PER_THREAD)))
     block_columns = max(256, unit // channels.extent & -256)
     if not outer:
         return Blocking((), _unit_axis(nest), columns, channels, 1, block_columns)
-    block_rows = max(1, unit // (columns.extent * channels.extent))
-    for array in nest.arithmetic.used:
-        near = _nearest(outer, array)
+    for array in nest.summary.used:
+        near = _smallest_stride(outer, array)
         if near is None:
             continue
         across = abs(columns.strides[array])
         if across >= CACHE_LINE // 2 and abs(outer[near].strides[array]) < across:
-            rows = outer.pop(near)  # a transposed input: use its cache lines up while they last
+            # This input is transposed. Square blocks use all of a cache line before it is evicted.
+            rows = outer.pop(near)
             return Blocking(outer, rows, columns, channels, 64, 64)
         run = columns.extent * across
         if near < len(outer) - 1 and 0 < run < _RUN_BYTES and outer[-1].strides[array]:
-            rows = outer.pop()  # short rows in another order: lengthen the runs of both arrays
+            # This input has short rows in another order. Blocks lengthen both arrays' runs.
+            rows, block_rows = outer.pop(), min(32, 2 * _RUN_BYTES // run)
             outer.append(outer.pop(near))
-            return Blocking(
-                outer,
-                rows,
-                columns,
-                channels,
-                min(32, 2 * _RUN_BYTES // run),
-                block_columns,
-                inside=1,
-            )
+            return Blocking(outer, rows, columns, channels, block_rows, block_columns, inside=1)
+    block_rows = max(1, unit // (columns.extent * channels.extent))
     return Blocking(outer[:-1], outer[-1], columns, channels, block_rows, block_columns)
 
 
-def by_rows(nest: Nest, vector_bytes: int, threads: int, stream: bool) -> Schedule:
+def by_rows(nest: Nest, threads: int, stream: bool = False) -> Schedule:
     *outer, columns = nest.axes
-    steps = _column_steps(columns.strides, nest.arithmetic.itemsizes)
-    style = _style(nest.arithmetic, steps, vector_bytes, _max_lanes(nest, columns), 1, stream)
-    return Schedule(
-        rows_kernel, style, _blocking(nest, outer, columns, _unit_axis(nest), threads), nest.offsets
-    )
+    strides = _column_strides(columns.strides, nest.summary.itemsizes)
+    blocking = _row_blocking(nest, outer, columns, _unit_axis(nest), threads)
+    return Schedule(rows_kernel, _style(nest, strides, columns, 1, stream), blocking, nest.offsets)
 
 
 def channel_axis(nest: Nest) -> int | None:
@@ -169,49 +146,44 @@ def channel_axis(nest: Nest) -> int | None:
     axes = nest.axes
     if len(axes) > 1 and axes[-1].extent <= MAX_CHANNELS and axes[-2].extent > axes[-1].extent:
         return len(axes) - 1
-    for array in nest.arithmetic.used:
-        itemsize = nest.arithmetic.itemsizes[array]
+    for array in nest.summary.used:
+        itemsize = nest.summary.itemsizes[array]
         across = abs(axes[-1].strides[array])
         for index, axis in enumerate(axes[:-1]):
-            if (
-                abs(axis.strides[array]) == itemsize
-                and axis.extent * itemsize <= across <= MAX_CHANNELS * itemsize
-            ):
+            contiguous = abs(axis.strides[array]) == itemsize
+            if contiguous and axis.extent * itemsize <= across <= MAX_CHANNELS * itemsize:
                 return index
     return None
 
 
 @lru_cache(maxsize=4096)
-def _channel_steps(
-    strides: tuple[int, ...], channels: Axis, itemsizes: tuple[int, ...]
-) -> tuple[Steps, ...]:
-    steps = []
-    for along, across, size in zip(strides, channels.strides, itemsizes, strict=True):
-        channel = _step(across, size, 1)
-        steps.append(
-            Steps(_step(along, size, MAX_CHANNELS if channel else _MAX_SHUFFLED_STEP), channel)
-        )
-    if steps[-1].column != 1 and steps[-1] != (channels.extent, 1):
-        steps[-1] = Steps(None, steps[-1].channel)
-    return tuple(steps)
+def _channel_strides(
+    columns: tuple[int, ...], channels: Axis, itemsizes: tuple[int, ...]
+) -> tuple[ElementStrides, ...]:
+    strides = []
+    for per_column, per_channel, size in zip(columns, channels.strides, itemsizes, strict=True):
+        channel = element_stride(per_channel, size, 1)
+        limit = MAX_CHANNELS if channel else MAX_SHUFFLED_STRIDE
+        strides.append(ElementStrides(element_stride(per_column, size, limit), channel))
+    if strides[-1].column != 1 and strides[-1] != (channels.extent, 1):
+        strides[-1] = ElementStrides(None, strides[-1].channel)
+    return tuple(strides)
 
 
-def by_channels(nest: Nest, vector_bytes: int, threads: int, stream: bool) -> Schedule:
+def by_channels(nest: Nest, threads: int, stream: bool = False) -> Schedule:
     outer, index = list(nest.axes), channel_axis(nest)
     assert index is not None
     channels, columns = outer.pop(index), outer.pop()
-    steps = _channel_steps(columns.strides, channels, nest.arithmetic.itemsizes)
-    lanes = _max_lanes(nest, columns)
-    style = _style(nest.arithmetic, steps, vector_bytes, lanes, channels.extent, stream)
-    return Schedule(
-        rows_kernel, style, _blocking(nest, outer, columns, channels, threads), nest.offsets
-    )
+    strides = _channel_strides(columns.strides, channels, nest.summary.itemsizes)
+    style = _style(nest, strides, columns, channels.extent, stream)
+    blocking = _row_blocking(nest, outer, columns, channels, threads)
+    return Schedule(rows_kernel, style, blocking, nest.offsets)
 
 
 def transposed_axis(nest: Nest) -> int | None:
-    """An outer axis along which some input is contiguous, while it jumps along the innermost."""
-    for array in nest.arithmetic.used:
-        itemsize = nest.arithmetic.itemsizes[array]
+    """An outer axis along which an input is contiguous, if it is strided along the innermost."""
+    for array in nest.summary.used:
+        itemsize = nest.summary.itemsizes[array]
         if abs(nest.axes[-1].strides[array]) > itemsize:
             for index, axis in enumerate(nest.axes[:-1]):
                 if abs(axis.strides[array]) == itemsize:
@@ -219,82 +191,62 @@ def transposed_axis(nest: Nest) -> int | None:
     return None
 
 
-def _is_far(output_bytes: int, row_bytes: int) -> bool:
-    """Whether tiles would wait for their output's lines, unless they fetched them ahead."""
-    if speeds.beyond_caches(_FAR_SHARE * output_bytes):
+def _output_needs_prefetch(output_bytes: int, row_bytes: int) -> bool:
+    """Whether a transpose would otherwise wait for its output's cache lines."""
+    if speeds.beyond_caches(_PREFETCH_FROM_SHARE * output_bytes):
         return True
     scattered = row_bytes >= _SCATTERED_BYTES and 2 * output_bytes > host().l2_bytes
     return scattered and not speeds.last_cache_is_near()
 
 
-def by_tiles(nest: Nest, vector_bytes: int, threads: int, direct: bool, stream: bool) -> Schedule:
-    arithmetic, index = nest.arithmetic, transposed_axis(nest)
+def _largest_tile(index: int, itemsize: int, rows: int, columns: int) -> Tile:
+    """Tiles are a cache line wide if they can be: writing whole lines gained 1.2 to 1.5 times."""
+    width = min(CACHE_LINE // itemsize, power_of_two_within(columns))
+    lanes = min(target().isa.vector_bytes // itemsize, width)
+    height = min(SEGMENT_BYTES // itemsize, lanes, power_of_two_within(rows))
+    return Tile(index, height, lanes, min(width // lanes, _MAX_TILE_VECTORS // height))
+
+
+def by_tiles(nest: Nest, threads: int, direct: bool, stream: bool = False) -> Schedule:
+    summary, index = nest.summary, transposed_axis(nest)
     assert index is not None
-    outer, offsets, itemsizes = list(nest.axes), nest.offsets, arithmetic.itemsizes
+    outer, offsets, itemsizes = list(nest.axes), nest.offsets, summary.itemsizes
     columns, rows = outer.pop(), outer.pop(index)
-
-    def transposed() -> list[int]:
-        return [
-            i for i in arithmetic.used if rows.strides[i] == itemsizes[i] < abs(columns.strides[i])
-        ]
-
-    if not transposed():
+    strided = [i for i in summary.used if itemsizes[i] < abs(columns.strides[i])]
+    if not any(rows.strides[i] == itemsizes[i] for i in strided):
         rows, offsets = flipped(rows, offsets)
-    staged = transposed()
-    widest = max(itemsizes[i] for i in staged)
-    smallest = vector_bytes // min(itemsizes)
-    block_rows, block_columns = (max(size // widest, smallest) for size in _BLOCK_BYTES[direct])
+    transposed = [i for i in strided if rows.strides[i] == itemsizes[i]]
+
+    widest = max(itemsizes[i] for i in transposed)
+    smallest = target().isa.vector_bytes // min(itemsizes)
+    block_bytes = _DIRECT_BLOCK_BYTES if direct else _STAGED_BLOCK_BYTES
+    block_rows, block_columns = (max(size // widest, smallest) for size in block_bytes)
     share, height = nest.size // (threads * _BLOCKS_PER_THREAD), min(block_rows, rows.extent)
     if threads > 1 and height * min(block_columns, columns.extent) > share:
-        narrowest = max(_LEAST_BLOCK_BYTES // widest, CACHE_LINE)  # a tile of bytes is that wide
+        narrowest = max(_MIN_BLOCK_BYTES // widest, CACHE_LINE)  # a tile of bytes is that wide
         block_columns = max(narrowest, power_of_two_within(share // max(1, height)))
 
-    # Where a block's lines are short, its neighbours along both arrays come next.
-    moved = 0
-    for array, line in ((-1, columns), (staged[0], rows)):
-        following = _nearest(outer[: len(outer) - moved], array)
-        if following is not None and line.extent * itemsizes[array] * 4 < _RUN_BYTES:
-            outer.insert(len(outer) - 1 - moved, outer.pop(following))
-            moved += 1
-    # Joined to the last block, a large remainder could double one thread's work.
+    # If an array's contiguous runs are short, the axis that continues them becomes an inner loop.
+    inside = 0
+    for array, run in ((-1, columns), (transposed[0], rows)):
+        following = _smallest_stride(outer[: len(outer) - inside], array)
+        if following is not None and run.extent * itemsizes[array] * 4 < _RUN_BYTES:
+            outer.insert(len(outer) - 1 - inside, outer.pop(following))
+            inside += 1
+    # A large remainder gets its own block. Joining the last one could double a thread's work.
     down, across = (min(n, max(n // 4, CACHE_LINE)) for n in (block_rows, block_columns))
-    blocking = Blocking(
-        outer,
-        rows,
-        columns,
-        _unit_axis(nest),
-        block_rows,
-        block_columns,
-        moved,
-        rows_first=True,
-        least=(down, across),
-    )
+    blocking = Blocking(outer, rows, columns, _unit_axis(nest), block_rows, block_columns, inside)
+    blocking = blocking._replace(rows_first=True, least=(down, across))
 
-    strides = tuple(itemsizes[i] if i in staged else s for i, s in enumerate(columns.strides))
-    steps = _column_steps(strides, itemsizes)
-    shapes = tuple(
-        emit_tiles.tile_for(i, itemsizes[i], vector_bytes, rows.extent, columns.extent)
-        for i in staged
-    )
+    staged = tuple(itemsizes[i] if i in transposed else s for i, s in enumerate(columns.strides))
+    strides = _column_strides(staged, itemsizes)
+    tiles = tuple(_largest_tile(i, itemsizes[i], rows.extent, columns.extent) for i in transposed)
     if direct:
-        far = not stream and _is_far(nest.size * itemsizes[-1], abs(rows.strides[-1]))
-        shapes = (shapes[0]._replace(far=far),)
-        return Schedule(
-            emit_tiles.direct_kernel,
-            RowStyle(arithmetic, steps, 1, stream=stream),
-            blocking,
-            offsets,
-            shapes,
+        output_bytes, row_bytes = nest.size * itemsizes[-1], abs(rows.strides[-1])
+        prefetch = not stream and _output_needs_prefetch(output_bytes, row_bytes)
+        style = SweepStyle(
+            summary, strides, 1, stream=stream, tiles=tiles, prefetch_output=prefetch
         )
-    style = _style(arithmetic, steps, vector_bytes, _max_lanes(nest, columns), 1, stream)
-    most_rows, most_columns = blocking.largest_block
-    pitch = emit_tiles.scratch_pitch(most_columns * widest)
-    return Schedule(
-        emit_tiles.staged_kernel,
-        style,
-        blocking,
-        offsets,
-        shapes,
-        pitch,
-        pitch * most_rows * len(staged),
-    )
+        return Schedule(direct_kernel, style, blocking, offsets)
+    style = _style(nest, strides, columns, 1, stream)._replace(tiles=tiles)
+    return Schedule(staged_kernel, style, blocking, offsets)
