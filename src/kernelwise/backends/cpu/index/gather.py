@@ -22,54 +22,57 @@ from kernelwise.ops.gather import OUT_OF_BOUNDS
 from kernelwise.runtime.parameters import Dynamic, Number
 
 
-class Style(NamedTuple):
+class GatherStyle(NamedTuple):
     word: np.dtype  # as wide as an element
     index_dtype: np.dtype
     lanes: int  # more than 1 if a line is contiguous on both sides
-    picks_in_line: bool  # the indices run along the line, rather than choosing one
+    indices_in_line: bool  # each element of a line has its own index, rather than the whole line
 
 
-class Sizes(NamedTuple):
-    """Each axis has strides for x, the indices and the output. The picked axis has 0 for x."""
+class GatherSizes(NamedTuple):
+    """Each axis has strides for x, the indices and the output. The indexed axis has 0 for x."""
 
     outer: Dynamic[tuple[Axis, ...]]
     line: Dynamic[Axis]
-    last: Number  # the highest index
-    step: Number  # in x, from one index to the next
+    last_index: Number  # larger indices are clamped to this
+    index_stride: Number  # the bytes in x from one index to the next
 
 
-def _gather_lines(k: KernelBuilder, style: Style, sizes: Sizes) -> None:
+class _CheckSizes(NamedTuple):
+    stride: Number  # of the indices
+
+
+def _gather_lines(k: KernelBuilder, style: GatherStyle, sizes: GatherSizes) -> None:
     arrays = [k.array(0, style.word), k.array(1, style.index_dtype), k.array(2, style.word)]
     line, lanes = sizes.line, style.lanes
 
-    def distance(index: Value) -> Value:
-        bounded = k.min(index.convert(dtypes.uint64), k.index(sizes.last).bits)
-        return bounded.view(dtypes.int64) * k.index(sizes.step)
+    def offset_of(index: Value) -> Value:
+        bounded = k.min(index.convert(dtypes.uint64), sizes.last_index.bits)
+        return bounded.view(dtypes.int64) * k.index(sizes.index_stride)
 
     for at in loops.each_unit(k, [k.index(axis.extent) for axis in sizes.outer]):
         x, indices, out = loops.moved(arrays, at, loops.along(sizes.outer))
-        if not style.picks_in_line:
-            x = x.plus_bytes(distance(indices.scalar()))
+        if not style.indices_in_line:
+            x = x.plus_bytes(offset_of(indices.scalar()))
         for start in loops.overlapping(k, line.extent, lanes):
             source, index, place = loops.moved([x, indices, out], [start], loops.along([line]))
-            if style.picks_in_line:
-                source = source.plus_bytes(distance(index.scalar()))
+            if style.indices_in_line:
+                source = source.plus_bytes(offset_of(index.scalar()))
             place.store(0, source.load(0, lanes))
 
 
-def _flag_negatives(k: KernelBuilder, dtype: np.dtype, strides: tuple[int]) -> None:
+def _flag_negatives(k: KernelBuilder, dtype: np.dtype, sizes: _CheckSizes) -> None:
     indices, status = k.array(0, dtype), k.array(1, dtypes.uint8)
     for at in k.range(k.begin, k.end):
-        with k.when(indices.plus_bytes(at * strides[0]).scalar() < 0):
+        with k.when(indices.plus_bytes(at * sizes.stride).scalar() < 0):
             status.store(0, k.constant(1, dtypes.uint8))
 
 
 def _bounds_check(indices: Operand) -> Launch:
-    """A pass of its own, so that the error comes before anything is written."""
+    """Look for negative indices first, so that the error comes before anything is written."""
     places, seconds = [(1, 0), STATUS], indices.size * speeds.CYCLE
-    launch = make_launch(
-        _flag_negatives, indices.dtype, indices.strides, places, indices.size, seconds, 1
-    )
+    sizes = _CheckSizes(indices.strides[0])
+    launch = make_launch(_flag_negatives, indices.dtype, sizes, places, indices.size, seconds, 1)
     return launch._replace(failure=partial(ArgumentError, OUT_OF_BOUNDS))
 
 
@@ -83,17 +86,16 @@ def _seconds(problem: Problem) -> float:
 
 
 @cpu_kernel(("gather",), supports=_fits, cost=_seconds)
-def simd_gather(problem: Problem, threads: int) -> Plan:
-    """One line of the output at a time, in the order of its memory."""
+def simd_gather(problem: Problem[int], threads: int) -> Plan:
+    """Copies one innermost line at a time, in the output's memory order."""
     (x, indices), output, picked = problem.inputs, problem.output, problem.detail
     check = (_bounds_check(indices),) if indices.size else ()
     if not output.size:
         return Plan(check)
+    walk = enumerate(zip(output.shape, x.strides, output.strides, strict=True))
     axes = [
         Axis(n, (0, indices.strides[0], written) if axis == picked else (read, 0, written))
-        for axis, (n, read, written) in enumerate(
-            zip(output.shape, x.strides, output.strides, strict=True)
-        )
+        for axis, (n, read, written) in walk
         if n > 1
     ]
     once = Axis(1, (0, 0, 0))
@@ -101,8 +103,8 @@ def simd_gather(problem: Problem, threads: int) -> Plan:
     size = output.dtype.itemsize
     widest = target().isa.vector_bytes // size if line.strides == (size, 0, size) else 1
     lanes = min(widest, power_of_two_within(line.extent))
-    style = Style(dtypes.UNSIGNED[size], indices.dtype, lanes, line.strides[1] != 0)
-    sizes = Sizes(tuple(outer or [once]), line, x.shape[picked] - 1, x.strides[picked])
+    style = GatherStyle(dtypes.UNSIGNED[size], indices.dtype, lanes, line.strides[1] != 0)
+    sizes = GatherSizes(tuple(outer or [once]), line, x.shape[picked] - 1, x.strides[picked])
     places, units = [(slot, 0) for slot in range(3)], prod(axis.extent for axis in outer)
     copy = make_launch(_gather_lines, style, sizes, places, units, _seconds(problem), threads)
     return Plan((*check, copy))
