@@ -1,7 +1,8 @@
 """The schema of a kernel's parameters, on every device.
 
 Parameters are a tree of named tuples. A field that is annotated `Dynamic` holds a number, or tuples
-of numbers, that the kernel reads at run time. Every other field is compiled into the code.
+of numbers, that the kernel reads at run time. Every other field is compiled into the code, and so
+is None. `Dynamic` must be the outermost annotation: write `Dynamic[int | None]`.
 
 `split` turns the planner's tree into a signature and a row of 64-bit words. The code depends on
 the signature alone, and each launch carries its own words. `bind` gives the kernel the same tree
@@ -13,8 +14,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from enum import Enum
-from functools import cache
-from itertools import count, repeat
+from functools import cache, partial
+from itertools import accumulate, repeat
 from typing import Annotated, Any, Generic, TypeAlias, TypeVar, get_type_hints
 
 T = TypeVar("T")
@@ -47,6 +48,16 @@ class Table(Generic[T]):
 
 
 @dataclass(frozen=True, slots=True)
+class Deferred:
+    """Parameters that the kernel loads where it needs them, by calling this field.
+
+    All others are loaded on entry, and so compete for registers throughout the kernel.
+    """
+
+    parameters: tuple[Any, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class _TableSignature:
     row: Hashable
     width: int  # words in a row
@@ -61,25 +72,33 @@ class BoundTable(Generic[T]):
 
 
 @cache
-def _dynamic_fields(record: type) -> tuple[bool, ...]:
-    hints = get_type_hints(record, include_extras=True).values()
-    return tuple(_Placeholder.WORD in getattr(hint, "__metadata__", ()) for hint in hints)
+def _dynamic_fields(record: Any) -> tuple[bool, ...]:
+    hints = get_type_hints(record, include_extras=True)
+    marks = (getattr(hints.get(name), "__metadata__", ()) for name in record._fields)
+    return tuple(_Placeholder.WORD in own for own in marks)
 
 
-def _signature(tree: tuple[Any, ...], dynamic: bool, words: list[int], tail: list[int]) -> Any:
+def _signature(
+    tree: tuple[Any, ...], dynamic: bool, words: list[int], table_words: list[int]
+) -> Any:
     kind = type(tree)
     items: list[Any] = []
     fields = repeat(dynamic) if dynamic or kind is tuple else _dynamic_fields(kind)
     for item, is_dynamic in zip(tree, fields, strict=False):
         if isinstance(item, tuple):
-            item = _signature(item, is_dynamic, words, tail)
+            item = _signature(item, is_dynamic, words, table_words)
         elif type(item) is Static:
             item = item.value
+        elif type(item) is Deferred:
+            item = Deferred(_signature(item.parameters, is_dynamic, words, table_words))
         elif type(item) is Table:
-            assert not tail, "a kernel's parameters can hold only one table"
-            (row,) = {_signature(row, is_dynamic, tail, tail) for row in item.rows}
+            assert not table_words and words is not table_words, (
+                "a kernel's parameters can hold only one table"
+            )
+            forms = {_signature(row, is_dynamic, table_words, table_words) for row in item.rows}
+            assert len(forms) == 1, "a table needs rows, and all must compile to the same code"
             words.append(len(item.rows))
-            item = _TableSignature(row, len(tail) // len(item.rows))
+            item = _TableSignature(forms.pop(), len(table_words) // len(item.rows))
         elif is_dynamic and item is not None:
             words.append(item)
             item = _Placeholder.WORD
@@ -95,7 +114,9 @@ def split(parameters: tuple[Any, ...]) -> tuple[Hashable, tuple[int, ...]]:
 
 
 def _word_count(signature: Any) -> int:
-    """Without a table's rows."""
+    """A table counts as one word, its length, since its rows come after all other words."""
+    if isinstance(signature, Deferred):
+        return _word_count(signature.parameters)
     if isinstance(signature, tuple):
         return sum(map(_word_count, signature))
     return signature is _Placeholder.WORD or isinstance(signature, _TableSignature)
@@ -103,17 +124,18 @@ def _word_count(signature: Any) -> int:
 
 def bind(signature: Hashable, read: Callable[[Any], Any], start: Any = 0) -> Any:
     """The parameters as a kernel sees them. `read(position)` loads one of the launch's words."""
-    positions = count()
 
-    def bound(item: Any) -> Any:
+    def bound(item: Any, position: int) -> Any:
         if isinstance(item, tuple):
-            return tuple.__new__(type(item), map(bound, item))
+            positions = accumulate(map(_word_count, item), initial=position)
+            return tuple.__new__(type(item), map(bound, item, positions))
+        if isinstance(item, Deferred):
+            return partial(bound, item.parameters, position)
         if isinstance(item, _TableSignature):
             first = _word_count(signature)
             return BoundTable(
-                read(next(positions)),
-                lambda index: bind(item.row, read, first + index * item.width),
+                read(position), lambda i: bind(item.row, read, first + i * item.width)
             )
-        return read(start + next(positions)) if item is _Placeholder.WORD else item
+        return read(start + position) if item is _Placeholder.WORD else item
 
-    return bound(signature)
+    return bound(signature, 0)

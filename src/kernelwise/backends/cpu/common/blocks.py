@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelwise.codegen.language.builder import KernelBuilder
-from kernelwise.codegen.language.values import Pointer, Value
+from kernelwise.codegen.language.values import Index, Pointer, Value, Variable
 from kernelwise.core.arrays.sweep import Axis
-from kernelwise.runtime.parameters import Dynamic, Number, Table
+from kernelwise.runtime.parameters import Deferred, Dynamic, Number, Table
 
 
 class BlockedAxis(NamedTuple):
@@ -36,10 +36,14 @@ class BlockLoop(NamedTuple):
     strides: Dynamic[tuple[Any, ...]]
 
 
-class BlockGrid(NamedTuple):
+class BlockAxes(NamedTuple):
     rows: BlockedAxis
     columns: BlockedAxis
     inner_strides: Dynamic[tuple[Any, ...]]
+
+
+class BlockGrid(NamedTuple):
+    axes: Any  # `BlockAxes`, deferred: if they are loaded on entry, the row loop spills its strides
     loops: Any  # a table of `BlockLoop`, the innermost first
 
 
@@ -83,12 +87,12 @@ class Blocking(NamedTuple):
             loops.reverse()
         others = [BlockLoop(extent, 0, 0, strides) for extent, strides in reversed(outer)]
         loops = others[:inside] + loops + others[inside:] or [BlockLoop(1, 0, 0, rows.strides)]
-        grid = BlockGrid(
+        axes = BlockAxes(
             BlockedAxis(rows.extent, block_rows, least_rows, rows.strides),
             BlockedAxis(columns.extent, block_columns, least_columns, columns.strides),
             inner.strides,
-            Table(tuple(loops)),
         )
+        grid = BlockGrid(Deferred(axes), Table(tuple(loops)))
         return grid, prod([loop.iterations for loop in loops])
 
 
@@ -115,37 +119,33 @@ class Block(NamedTuple):
 
 def each_block(k: KernelBuilder, grid: BlockGrid, dtypes: Sequence[np.dtype]) -> Iterator[Block]:
     """Loop over the launch's blocks, from `k.begin` to `k.end`."""
-    innermost = grid.loops.row(0)
 
     def extent(axis: BlockedAxis, start: Value) -> Value:
         remaining = axis.extent - start
         return k.where(remaining < axis.block + axis.least, remaining, axis.block)
 
-    def moves(loop: BlockLoop) -> tuple[Value, ...]:
-        return loop.rows, loop.columns, *loop.strides
+    def advance(places: list[Variable], loop: BlockLoop, times: Index = 1) -> None:
+        for place, move in zip(places, (loop.rows, loop.columns, *loop.strides), strict=True):
+            place.value += times * move
 
     unit = k.variable(k.begin)
     for _ in k.loop_while(lambda: unit.value < k.end):
         # Dividing is slow, so a unit's position is found once per pass of the innermost loop.
-        places = [k.variable(0) for _ in moves(innermost)]
+        row, column, *offsets = places = [k.variable(0) for _ in range(2 + len(dtypes))]
         rest = k.variable(unit.value.bits)
         for depth in k.range(grid.loops.length):
             loop = grid.loops.row(depth)
-            at = (rest.value % loop.iterations.bits).view(depth.dtype)
+            advance(places, loop, (rest.value % loop.iterations.bits).view(depth.dtype))
             rest.value //= loop.iterations.bits
-            for place, move in zip(places, moves(loop), strict=True):
-                place.value += at * move
-        run = k.min(innermost.iterations - unit.value % innermost.iterations, k.end - unit.value)
+        iterations = grid.loops.row(0).iterations
+        run = k.min(iterations - unit.value % iterations, k.end - unit.value)
         for _ in k.range(run):
-            row, column, *offsets = (place.value for place in places)
-            strides = grid.rows.strides, grid.columns.strides, grid.inner_strides, innermost.strides
+            rows, columns, inner_strides = grid.axes()
+            strides = rows.strides, columns.strides, inner_strides, grid.loops.row(0).strides
             planes = [
-                Plane(k.array(index, dtype).plus_bytes(offset), *own)
-                for index, (dtype, offset, *own) in enumerate(
-                    zip(dtypes, offsets, *strides, strict=True)
-                )
+                Plane(k.array(i, dtype).plus_bytes(offsets[i].value), *(own[i] for own in strides))
+                for i, dtype in enumerate(dtypes)
             ]
-            yield Block(planes, extent(grid.rows, row), extent(grid.columns, column))
-            for place, move in zip(places, moves(innermost), strict=True):
-                place.value += move
+            yield Block(planes, extent(rows, row.value), extent(columns, column.value))
+            advance(places, grid.loops.row(0))
         unit.value += run
