@@ -11,10 +11,10 @@ from kernelwise.core.kernels.plan import Launch
 from support import against_unreadable_page
 
 
-def run(kernel, arrays, geometry=(), *arguments):
+def run(kernel, arrays, parameters=(), *arguments):
     code = compiled(kernel, host_target(), *arguments)
     places = tuple((slot, 0) for slot in range(len(arrays)))
-    _kwnative.Program(len(arrays), (), (), (Launch(code.address, places, geometry),), (), False)(
+    _kwnative.Program(len(arrays), (), (), (Launch(code.address, places, parameters),), (), False)(
         *arrays
     )
 

@@ -18,7 +18,7 @@ nan, inf = np.nan, np.inf
 
 
 def definitions(m, erfc):
-    """Each function in the terms of `m`, its bound in ulps, and the floor of that bound in eps."""
+    """Each function written with module `m`, its bound in ulps, and an absolute bound in eps."""
 
     def sigmoid(x):
         return 1 / (1 + m.exp(-x))
@@ -59,7 +59,7 @@ def assert_within(result, exact, ulps, floor=0, exact_low=0.0):
 
 
 def in_mpmath(function, *arrays):
-    """The exact values, as float64 and the remainder."""
+    """The exact values, each as a float64 and its rounding error."""
     values = [
         function(*map(mpmath.mpf, point))
         for point in zip(*(a.tolist() for a in arrays), strict=True)

@@ -1,4 +1,4 @@
-"""Kernels compiled for CPUs that this machine is not. The NEON ones also run, under QEMU."""
+"""Kernels compiled for CPUs other than the host. The NEON ones also run, under QEMU."""
 
 import io
 import os
@@ -77,7 +77,7 @@ CALLS = {
 
 @pytest.fixture
 def generate_for(monkeypatch):
-    """Plans then carry object code as their owner, and nothing is loaded."""
+    """Sets the target. Nothing is loaded: each launch's `owner` is its object code."""
 
     def choose(target):
         monkeypatch.setattr(declare, "host_target", lambda: target)
@@ -111,7 +111,7 @@ def undefined_symbols(plan):
 
 
 def every_formula_and_cast():
-    """Many to a kernel, which is quicker to compile and shows the same symbols."""
+    """Many casts share a kernel, which is quicker to compile and shows the same symbols."""
     for dtype in DTYPES:
         x = np.ones(40, dtype)
         yield (

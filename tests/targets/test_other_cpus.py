@@ -15,7 +15,7 @@ from kernelwise.core.system import hardware
 
 TESTS = Path(__file__).parent.parent
 _SHARE = 1 / 12
-# In full they run in parts of about equal time, which workers can share.
+# With --full, the tests run in groups of about equal time, which workers can share.
 _APART = {
     "elementwise": ["backends/cpu/test_elementwise.py"],
     "windows": ["backends/cpu/test_windows.py", "backends/cpu/test_winograd.py"],

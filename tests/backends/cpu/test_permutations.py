@@ -11,8 +11,8 @@ from support import against_unreadable_page, assert_same, every_kernel, sample, 
 pytestmark = pytest.mark.usefixtures("simd")
 
 
-def numbered(shape, dtype):
-    """Random bytes, so that any misplaced one shows."""
+def random_bytes(shape, dtype):
+    """Any misplaced byte shows in such an array."""
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     return np.frombuffer(np.random.default_rng(0).bytes(size), dtype).reshape(shape)
 
@@ -39,15 +39,15 @@ def test_transposes_of_every_item_size_around_the_tile_edges(dtype):
         (128, 64),
         (1100, 530),
     ]:
-        check(numbered((rows, columns), dtype), (1, 0))
+        check(random_bytes((rows, columns), dtype), (1, 0))
 
 
 @pytest.mark.parametrize("channels", [2, 3, 4, 7])
 @pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8"])
 def test_interleaving_few_channels(channels, dtype):
     for pixels in (11, 32, 333, 64 * 1024):
-        assert "simd_channels" in check(numbered((2, pixels, channels), dtype), (0, 2, 1))
-        assert "simd_channels" in check(numbered((2, channels, pixels), dtype), (0, 2, 1))
+        assert "simd_channels" in check(random_bytes((2, pixels, channels), dtype), (0, 2, 1))
+        assert "simd_channels" in check(random_bytes((2, channels, pixels), dtype), (0, 2, 1))
 
 
 @examples(100)
@@ -67,11 +67,11 @@ def test_any_permutation_of_any_view(data, shape, dtype):
     "axes", [(2, 0, 3, 1, 4), (4, 3, 2, 1, 0), (1, 4, 0, 3, 2), (3, 2, 4, 1, 0)]
 )
 def test_large_permutations_of_short_axes(axes):
-    check(numbered((13, 9, 21, 17, 11), "u4"), axes)
+    check(random_bytes((13, 9, 21, 17, 11), "u4"), axes)
 
 
 def test_image_views():
-    frame = numbered((120, 200, 4), "u1")
+    frame = random_bytes((120, 200, 4), "u1")
     for view in (
         frame[5:100, 7:190, 2::-1],
         frame[..., :3],
@@ -88,7 +88,7 @@ def test_image_views():
 @pytest.mark.parametrize("shape", [(3, 77), (77, 3), (35, 67), (5, 19)])
 @pytest.mark.parametrize("at_end", [True, False])
 def test_nothing_beyond_an_array_is_touched(dtype, shape, at_end):
-    x = against_unreadable_page(numbered(shape, dtype), at_end)
+    x = against_unreadable_page(random_bytes(shape, dtype), at_end)
     out = against_unreadable_page(np.zeros(shape[::-1], dtype), at_end)
     for _ in every_kernel(kw.permute, x, (1, 0), out=out):
         np.testing.assert_array_equal(out, x.T)
@@ -99,14 +99,14 @@ def test_nothing_beyond_an_array_is_touched(dtype, shape, at_end):
     ("source", "target"), [("NCL", "NLC"), ("NCHW", "NHWC"), ("NDHWC", "NCDHW"), ("TZYX", "XTYZ")]
 )
 def test_convert_layout_is_the_transpose_its_letters_spell(source, target):
-    x = numbered((2, 5, 6, 7, 9)[: len(source)], "u4")
+    x = random_bytes((2, 5, 6, 7, 9)[: len(source)], "u4")
     result = kw.convert_layout(x, source, kw.Layout(target))
     assert result.flags.c_contiguous
     np.testing.assert_array_equal(result, np.einsum(f"{source}->{target}", x))
 
 
 def test_convert_layout_returns_x_only_if_it_is_already_the_answer():
-    x = numbered((2, 3, 4), "u2")
+    x = random_bytes((2, 3, 4), "u2")
     assert kw.convert_layout(x, "NCL", "NCL") is x
     copied = kw.convert_layout(x[:, ::-1], "NCL", "NCL")
     assert copied.flags.c_contiguous
@@ -121,7 +121,7 @@ def test_a_transpose_onto_itself():
 
 
 def test_a_copy_casts_into_out():
-    x, out = numbered((40, 50), "u1"), np.empty((50, 40), "f4")
+    x, out = random_bytes((40, 50), "u1"), np.empty((50, 40), "f4")
     np.testing.assert_array_equal(kw.permute(x, (-1, 0), out=out), x.T)
 
 

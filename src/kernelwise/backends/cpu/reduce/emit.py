@@ -70,9 +70,8 @@ def _store_result(
     if style.divides:
         total /= sizes.divisor.convert(total.dtype)
     places = moved(corner, [column], along([columns]))
-    style.epilogue.store(
-        total.convert(style.accumulator), places[inputs:], columns.strides[inputs:]
-    )
+    result = total.convert(style.accumulator)
+    style.epilogue.store(result, places[inputs:], columns.strides[inputs:])
 
 
 def _fold_horizontally(

@@ -134,9 +134,7 @@ class _Row:
     def __init__(self, k: KernelBuilder, style: SweepStyle, planes: Sequence[Plane]) -> None:
         self.k, self.style, self.planes = k, style, planes
         self._expr = style.summary.expr
-        self._invariant = [
-            index for index in style.summary.used if style.strides[index].column == 0
-        ]
+        self._invariant = [i for i in style.summary.used if style.strides[i].column == 0]
         self._hoisted: dict[Hashable, dict[Expr, Value]] = {}
         for vector in style.vectors(style.lanes) + style.vectors(1):
             if (key := self._channels_in(vector)) not in self._hoisted:
@@ -152,9 +150,7 @@ class _Row:
 
     def _slices(self, column: Index, vectors: Sequence[Elements]) -> dict[int, _ArraySlice]:
         elements = tuple(chain(*vectors))
-        varying = [
-            index for index in (*self.style.summary.used, -1) if index not in self._invariant
-        ]
+        varying = [i for i in (*self.style.summary.used, -1) if i not in self._invariant]
         return {i: self._slice(i, column, elements) for i in varying}
 
     def _evaluate(self, slices: dict[int, _ArraySlice], vector: Elements) -> Value:
