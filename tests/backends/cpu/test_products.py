@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from sampling import examples
 
 import kernelwise as kw
-from kernelwise.backends.cpu.gemm import plan
+from kernelwise.backends.cpu.gemm import blocking
 
 from support import (
     FLOATS,
@@ -86,9 +86,9 @@ def test_a_narrower_last_panel_after_whole_blocks_and_slabs(four_cores, n):
 
 @pytest.fixture
 def cuts(monkeypatch):
-    """Fails a test in which no sum was cut."""
-    found, cut = [], plan.in_parts
-    monkeypatch.setattr(plan, "in_parts", lambda *a: found.append(cut(*a)) or found[-1])
+    """Fails a test that never uses split-K."""
+    found, cut = [], blocking.split_depth
+    monkeypatch.setattr(blocking, "split_depth", lambda *a: found.append(cut(*a)) or found[-1])
     yield
     assert any(found)
 

@@ -9,9 +9,9 @@ __all__ = ["KERNELS"]
 # Of two candidates with equal predictions, the one that is declared first wins.
 _MODULES = (
     *("sweep.plan", "gemm.blas", "sweep.blocked_layouts", "conv.plan", "gemm.plan"),
-    *("gemm.dot_products", "index.gather", "conv.indirect", "conv.narrow", "reduce.kernels"),
-    *("norm.plan", "window.plan", "window.planes", "gemm.short_products", "window.sliding"),
-    "winograd.plan",
+    *("gemm.dot_products", "index.gather", "conv.plan_indirect", "conv.plan_narrow"),
+    *("reduce.kernels", "norm.plan", "window.plan", "window.plan_planes", "gemm.short_products"),
+    *("window.plan_sliding", "winograd.plan"),
 )
 for _module in _MODULES:
     import_module(f"{__name__}.{_module}")

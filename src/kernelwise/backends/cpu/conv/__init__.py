@@ -1,1 +1,1 @@
-"""Kernels for direct and indirect convolution."""
+"""Kernels for direct, indirect and narrow convolution, and the geometry that pooling shares."""

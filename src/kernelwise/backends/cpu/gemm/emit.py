@@ -1,14 +1,11 @@
 """Kernel code for a block of a matrix product.
 
-The sum is taken a slab at a time. A slab of b is packed into panels that stay in the L2 cache; a
-few rows of a then meet every panel. Between slabs the sums wait in scratch, and after the last
-they go through the epilogue straight from the registers.
+The depth is cut into slices (a GEMM's KC). Each slice of B is packed into panels that stay in the
+L2 cache, and a few rows of A at a time are multiplied by every panel. Partial sums are kept in
+scratch between slices. After the last, they go through the epilogue straight from the registers.
 """
 
-from __future__ import annotations
-
-from collections.abc import Iterator, Sequence
-from itertools import cycle, product
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -16,12 +13,8 @@ import numpy as np
 from kernelwise.backends.cpu.common.blocks import Block, BlockGrid, Plane, each_block
 from kernelwise.backends.cpu.common.loops import moved
 from kernelwise.backends.cpu.common.strided import Copying, Ending, converted
-from kernelwise.backends.cpu.gemm.microkernel import (
-    CROWDED,
-    RegisterTile,
-    fetch_panel,
-    multiply_step,
-)
+from kernelwise.backends.cpu.gemm.microkernel import Panel, along_depth, each_panel, multiply_tile
+from kernelwise.backends.cpu.gemm.tiles import MANY_ACCUMULATORS, UNROLL, RegisterTile
 from kernelwise.backends.cpu.sweep.emit_rows import CACHE_LINE
 from kernelwise.codegen.language.builder import Accumulators, KernelBuilder
 from kernelwise.codegen.language.values import Index, Pointer, Value
@@ -29,12 +22,14 @@ from kernelwise.codegen.maths.casts import carrier
 from kernelwise.core.arrays.dtypes import boolean
 from kernelwise.runtime.parameters import Number
 
-BAND_TILES = 8  # of a's rows that are packed together, so that its cache lines are used whole
-_PACKED_TOGETHER = 16  # rows of b, likewise
-_UNROLL = 4
+A_TILES_PACKED = 8  # at once, so that A's cache lines are used whole
+_B_ROWS_PACKED = 16  # at once, for the same reason
+SHORT_DEPTH = 8  # A depth up to this is compiled in and fully unrolled.
 
 ASource = Literal["rows", "columns", "packed"]
-"""a is read where it lies if its rows or its columns are contiguous."""
+"""A is read in place if its rows or its columns are contiguous."""
+BSource = Literal["in place", "packed", "prepacked"]
+"""The kernel packs B itself, unless B is a constant that was packed with the plan."""
 
 
 class ProductSizes(NamedTuple):
@@ -44,230 +39,165 @@ class ProductSizes(NamedTuple):
 
 class ProductStyle(NamedTuple):
     tile: RegisterTile
-    tail: int  # vectors of a last panel that is worth a narrower tile; else 0
-    paired: bool  # there are just two panels, which fit one vector side by side
+    tail: int  # vectors in the last panel, if it gets a narrower tile; else 0
     accumulator: np.dtype
-    a: Copying
-    b: Copying
+    copy_a: Copying
+    copy_b: Copying
     a_source: ASource
-    b_source: Literal["direct", "packed", "ahead"]
-    ending: Ending
-    slab: int  # steps of the sum; 0 if it is taken in one
-    depth: int | None  # of the sum, if it is so short that it is unrolled
-    band: int  # elements of scratch for a; then come b's panels, and the waiting sums
+    b_source: BSource
+    epilogue: Ending
+    slice_depth: int  # 0 if the depth is not cut
+    short_depth: int | None
+    a_scratch: int  # elements. B's panels follow in scratch, and then the partial sums.
 
 
-class _Slab(NamedTuple):
+class _Slice(NamedTuple):
     start: Value
     depth: Index
-    first: Value
-    last: Value
-    whole_depth: Value
+    is_first: Value
+    is_last: Value
+    total_depth: Value
 
 
-def _slabs(k: KernelBuilder, style: ProductStyle, depth: Value) -> Iterator[_Slab]:
-    if not style.slab:
-        always = k.constant(True, boolean)
-        yield _Slab(
-            k.index(0), depth if style.depth is None else style.depth, always, always, depth
-        )
+def _slices(k: KernelBuilder, style: ProductStyle, depth: Value) -> Iterator[_Slice]:
+    if not (size := style.slice_depth):
+        always, short = k.constant(True, boolean), style.short_depth
+        yield _Slice(k.index(0), depth if short is None else short, always, always, depth)
         return
-    for start in k.range(0, depth, style.slab):
-        yield _Slab(
-            start, k.min(depth - start, style.slab), start == 0, start + style.slab >= depth, depth
-        )
+    for start in k.range(0, depth, size):
+        yield _Slice(start, k.min(depth - start, size), start == 0, start + size >= depth, depth)
 
 
 def _pack(
-    k: KernelBuilder,
     copying: Copying,
     source: Pointer,
     strides: tuple[Value, Value],
-    slab: _Slab,
-    extent: Value,
+    part: _Slice,
+    lines: Value,
     width: int,
     panels: Pointer,
+    halves: bool = False,
 ) -> None:
-    """Into panels that hold `width` lines, step after step. `strides` are a step's and a line's."""
-    depth = k.index(slab.depth)
-    together = depth if copying.transposed else k.index(_PACKED_TOGETHER)
-    for step in k.range(0, depth, together):
-        count = k.min(together, depth - step)
-        for line in k.range(0, extent, width):
-            (start,) = moved([source], [slab.start + step, k.min(line, extent - width)], [strides])
-            if not copying.transposed:  # short runs far apart, which the hardware does not foresee
+    """Pack `lines` (A's rows or B's columns) into panels of `width`, which is the innermost axis.
+
+    `strides` lead along the depth and from line to line. With `halves` there is only one panel.
+    """
+    k, run = source.k, width // 2 if halves else width
+    depth = k.index(part.depth)
+    together = depth if copying.transposed else k.index(_B_ROWS_PACKED)
+    for first in k.range(0, depth, together):
+        count = k.min(together, depth - first)
+        for line in k.range(0, lines, run):
+            (start,) = moved([source], [part.start + first, k.min(line, lines - run)], [strides])
+            if not copying.transposed:  # The hardware does not prefetch short runs far apart.
                 for ahead in k.range(count, count + count):
-                    for at in range(0, width * source.dtype.itemsize, CACHE_LINE):
+                    for at in range(0, run * source.dtype.itemsize, CACHE_LINE):
                         start.plus_bytes(ahead * strides[0] + at).prefetch()
-            copying.copy(
-                start, strides, panels + (line * depth + step * width), width, count, width
-            )
+            place = panels + ((line if halves else line * depth) + first * width)
+            copying.copy(start, strides, place, width, count, run)
 
 
 class _Rows(NamedTuple):
-    """A tile's rows of a. `first` is below `nominal` where it overlaps the tile before."""
+    """A tile's rows of A. `first` is less than `nominal` where it overlaps the tile before."""
 
     nominal: Value
     first: Value
     starts: list[Pointer]
-    step: Index  # in bytes
+    stride: Index  # bytes along the depth
 
 
 def _row_tiles(
-    k: KernelBuilder, style: ProductStyle, block: Block, slab: _Slab, band: Pointer
+    k: KernelBuilder, style: ProductStyle, block: Block, part: _Slice, scratch: Pointer
 ) -> Iterator[_Rows]:
     a, rows, itemsize = block.planes[0], style.tile.rows, style.accumulator.itemsize
     if style.a_source != "packed":
-        start = a.start.plus_bytes(slab.start * a.inner_stride)
+        start = a.start.plus_bytes(part.start * a.inner_stride)
         by_rows = style.a_source == "rows"
-        down, step = (a.row_stride, itemsize) if by_rows else (itemsize, a.inner_stride)
+        down, along = (a.row_stride, itemsize) if by_rows else (itemsize, a.inner_stride)
         for nominal in k.range(0, block.rows, rows):
             row = k.min(nominal, block.rows - rows)
             starts = [start.plus_bytes((row + i) * down) for i in range(rows)]
-            yield _Rows(nominal, row, starts, step)
+            yield _Rows(nominal, row, starts, along)
         return
-    for top in k.range(0, block.rows, BAND_TILES * rows):
+    for top in k.range(0, block.rows, A_TILES_PACKED * rows):
         first = k.min(top, block.rows - rows)
-        count = k.min(block.rows - first, BAND_TILES * rows)
-        _pack(
-            k,
-            style.a,
-            a.row(first).start,
-            (a.inner_stride, a.row_stride),
-            slab,
-            count,
-            rows,
-            band,
-        )
+        count = k.min(block.rows - first, A_TILES_PACKED * rows)
+        strides = a.inner_stride, a.row_stride
+        _pack(style.copy_a, a.row(first).start, strides, part, count, rows, scratch)
         for nominal in k.range(0, count, rows):
-            panel, row = band + nominal * slab.depth, first + k.min(nominal, count - rows)
+            panel, row = scratch + nominal * part.depth, first + k.min(nominal, count - rows)
             yield _Rows(top + nominal, row, [panel + i for i in range(rows)], rows * itemsize)
 
 
-def _steps(k: KernelBuilder, tile: RegisterTile, depth: Index) -> Iterator[Value]:
-    """Loop over a sum, a few steps a turn: six rows' addresses cost as much as a step's loads."""
-    if isinstance(depth, int):
-        yield from map(k.index, range(depth))
-        return
-    unroll = _UNROLL if tile.rows * tile.vectors < CROWDED else _UNROLL // 2
-    for first in k.range(0, depth & -unroll, unroll):
-        yield from (first + step for step in range(unroll))
-    yield from k.range(depth & -unroll, depth)
+def _multiply(
+    style: ProductStyle, rows: _Rows, b: Plane, packed: Pointer, part: _Slice, panel: Panel
+) -> Accumulators:
+    k, tile, width, dtype = packed.k, panel.tile, style.tile.width, style.accumulator
 
-
-def _panel(
-    style: ProductStyle, block: Block, slab: _Slab, nominal: Value, column: Value, packed: Pointer
-) -> tuple[Pointer, Index]:
-    """Where a tile's part of b starts, and its step in bytes."""
-    b, width = block.planes[1], style.tile.width
-    if style.b_source == "direct":
-        return (b.start + column).plus_bytes(slab.start * b.inner_stride), b.inner_stride
-    if style.b_source == "ahead":
-        return b.start + (
-            nominal * slab.whole_depth + slab.start * width
-        ), width * style.accumulator.itemsize
-    return packed + nominal * slab.depth, width * style.accumulator.itemsize
-
-
-def _multiply_tiles(
-    k: KernelBuilder,
-    style: ProductStyle,
-    tile: RegisterTile,
-    rows: _Rows,
-    panels: Sequence[tuple[Pointer, Index]],
-    depth: Index,
-) -> list[Accumulators]:
-    """The sums for each of the panels, which share vectors while they are taken."""
-    dtype, skipped = style.accumulator, style.tile.width - tile.width
-    chains = [
-        k.accumulators(tile.rows, tile.vectors, dtype, tile.lanes * len(panels))
-        for _ in range(1 if style.depth is not None else tile.chains)
-    ]
-    for step, sums in zip(_steps(k, tile, depth), cycle(chains)):
-        lines = [panel.plus_bytes(step * b_step) + skipped for panel, b_step in panels]
-        if style.b_source != "direct":
-            fetch_panel(tile, lines[0])
-        vectors = [
-            k.join([line.load(v * tile.lanes, tile.lanes) for line in lines])
-            for v in range(tile.vectors)
+    def load_in_place(row: Pointer) -> list[Value]:
+        runs = [row.load(at, tile.run) for at in panel.offsets]
+        return [
+            converted(v, *style.copy_b.dtypes) for v in ([k.join(runs)] if tile.halves else runs)
         ]
-        if style.b_source == "direct":
-            vectors = [converted(vector, *style.b.dtypes) for vector in vectors]
-        multiply_step(k, sums, [a.plus_bytes(step * rows.step) for a in rows.starts], vectors)
-    sums, *others = chains
-    for other, place in product(others, sums):
-        sums[place] += other[place]
-    if not style.paired:
-        return [sums]
-    halves = [k.accumulators(tile.rows, tile.vectors, dtype, tile.lanes) for _ in panels]
-    for place in sums:
-        for half, value in zip(halves, sums[place].split(tile.lanes), strict=True):
-            half[place] = value
-    return halves
+
+    stride: Index = width * dtype.itemsize
+    if in_place := style.b_source == "in place":
+        stride = b.inner_stride
+        start = (b.start + panel.column).plus_bytes(part.start * stride)
+    elif style.b_source == "prepacked":
+        start = b.start + ((panel.number * part.total_depth + part.start) * width + panel.skipped)
+    else:
+        start = packed + (panel.number * width * part.depth + panel.skipped)
+    unroll, chains = SHORT_DEPTH, 1
+    if style.short_depth is None:
+        unroll = UNROLL if tile.rows * tile.vectors < MANY_ACCUMULATORS else UNROLL // 2
+        chains = tile.chains
+    loop = along_depth(rows.starts, rows.stride, start, stride, part.depth, unroll)
+    load_b = load_in_place if in_place else None
+    return multiply_tile(k, tile, dtype, loop, load_b, prefetch=not in_place, chains=chains)
 
 
-def _panel_groups(
-    k: KernelBuilder, style: ProductStyle, block: Block
-) -> Iterator[tuple[list[Value], RegisterTile]]:
-    """The nominal columns of the panels that are multiplied together, and their tile."""
-    tile = style.tile
-    if style.paired:
-        yield [k.index(0), k.index(tile.width)], tile
-        return
-    stop = block.columns - (tile.width - 1) if style.tail else block.columns
-    yield from (([nominal], tile) for nominal in k.range(0, stop, tile.width))
-    if style.tail:
-        rest = block.columns % tile.width
-        with k.when(rest != 0):
-            yield [block.columns - rest], tile._replace(vectors=style.tail)
-
-
-def _carry(k: KernelBuilder, sums: Accumulators, waiting: Pointer, slab: _Slab, lanes: int) -> None:
-    """Add the sums of the slabs before, and leave the total for those after."""
-    with k.when(~slab.first):
+def _add_partial_sums(sums: Accumulators, saved: Pointer, part: _Slice, lanes: int) -> None:
+    """Add the sums of the earlier slices, and save the total for the later ones."""
+    with saved.k.when(~part.is_first):
         for number, place in enumerate(sums):
-            sums[place] += waiting.load(number * lanes, lanes)
-    with k.when(~slab.last):
+            sums[place] += saved.load(number * lanes, lanes)
+    with saved.k.when(~part.is_last):
         for number, place in enumerate(sums):
-            waiting.store(number * lanes, sums[place])
+            saved.store(number * lanes, sums[place])
 
 
-def _finish(
-    style: ProductStyle, sums: Accumulators, results: list[Plane], row: Value, column: Value
+def _store(
+    epilogue: Ending, sums: Accumulators, results: list[Plane], row: Value, panel: Panel
 ) -> None:
     strides = [plane.column_stride for plane in results]
-    corners = [plane.row(row).start.plus_bytes(column * plane.column_stride) for plane in results]
-    for i, v in sums:
+    corners = [p.row(row).start.plus_bytes(panel.column * p.column_stride) for p in results]
+    for i in range(panel.tile.rows):
         places = moved(corners, [i], [[plane.row_stride] for plane in results])
-        style.ending.store(
-            sums[i, v], style.ending.advanced(places, strides, v * style.tile.lanes), strides
-        )
+        for at, run in zip(panel.offsets, panel.runs(sums, i), strict=True):
+            epilogue.store(run, epilogue.advanced(places, strides, at), strides)
 
 
 def product_kernel(k: KernelBuilder, style: ProductStyle, sizes: ProductSizes) -> None:
-    tile, packs = style.tile, style.b_source == "packed"
-    b_dtype = style.accumulator if style.b_source == "ahead" else style.b.dtypes[0]
-    dtypes = [style.a.dtypes[0], b_dtype, *(array.dtype for array in style.ending.arrays)]
-    band = k.array(len(dtypes), style.accumulator)
-    packed = band + style.band
+    tile, packs_b = style.tile, style.b_source == "packed"
+    b_dtype = style.accumulator if style.b_source == "prepacked" else style.copy_b.dtypes[0]
+    dtypes = [style.copy_a.dtypes[0], b_dtype, *(array.dtype for array in style.epilogue.arrays)]
+    packed_a = k.array(len(dtypes), style.accumulator)
+    packed_b = packed_a + style.a_scratch
 
     for block in each_block(k, sizes.grid, [carrier(dtype) for dtype in dtypes]):
-        padded = (block.columns + (tile.width - 1)) // tile.width * tile.width
-        waiting = packed + padded * (style.slab * packs)
-        for slab in _slabs(k, style, sizes.depth):
-            if packs:
-                b = block.planes[1]
-                strides = (b.inner_stride, b.column_stride)
-                _pack(k, style.b, b.start, strides, slab, block.columns, tile.width, packed)
-            for rows in _row_tiles(k, style, block, slab, band):
-                for group, own in _panel_groups(k, style, block):
-                    starts = [(n, k.min(n, block.columns - tile.width)) for n in group]
-                    panels = [_panel(style, block, slab, *start, packed) for start in starts]
-                    tiles = _multiply_tiles(k, style, own, rows, panels, slab.depth)
-                    for (nominal, column), sums in zip(starts, tiles, strict=True):
-                        if style.slab:
-                            place = waiting + (rows.nominal * padded + nominal * tile.rows)
-                            _carry(k, sums, place, slab, tile.lanes)
-                        with k.when(slab.last):
-                            start = column + (tile.width - own.width)
-                            _finish(style, sums, block.planes[2:], rows.first, start)
+        (_, b, *results), columns = block.planes, block.columns
+        panels = (columns + (tile.width - 1)) // tile.width
+        partial_sums = packed_b + panels * (tile.width * style.slice_depth * packs_b)
+        for part in _slices(k, style, sizes.depth):
+            if packs_b:
+                strides, width = (b.inner_stride, b.column_stride), tile.width
+                _pack(style.copy_b, b.start, strides, part, columns, width, packed_b, tile.halves)
+            for rows in _row_tiles(k, style, block, part, packed_a):
+                for panel in each_panel(tile, style.tail, 0, panels, columns):
+                    sums = _multiply(style, rows, b, packed_b, part, panel)
+                    if style.slice_depth:
+                        at = (rows.nominal * panels + panel.number * tile.rows) * tile.width
+                        _add_partial_sums(sums, partial_sums + at, part, tile.lanes)
+                    with k.when(part.is_last):
+                        _store(style.epilogue, sums, results, rows.first, panel)

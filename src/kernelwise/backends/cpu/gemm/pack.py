@@ -1,8 +1,9 @@
-"""Packs weights into the panels that a register tile reads, on each call or once ahead."""
+"""Packs weights into the panels that the microkernel reads: on each call, or once if constant."""
 
 from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,28 +16,38 @@ from kernelwise.core.arrays.sweep import Sweep
 from kernelwise.core.kernels.derived import derived
 from kernelwise.core.kernels.plan import Launch, workspace_spec
 
-Extent = tuple[int, int]  # with the stride, in bytes
+
+class WeightAxis(NamedTuple):
+    extent: int = 1
+    stride: int = 0  # bytes
+
+
+class Weights(NamedTuple):
+    """An array of weights, seen as one B matrix for each group."""
+
+    columns: WeightAxis
+    depth: tuple[WeightAxis, ...]
+    groups: WeightAxis = WeightAxis()
+    start: int = 0  # bytes into the array
+
+
+class Packing(NamedTuple):
+    """Launches that read weights from slot 0, and fill `size` bytes of slot 1."""
+
+    launches: Sequence[Launch] = ()
+    size: int = 0
 
 
 @lru_cache(maxsize=1024)
-def packing(
-    read: Expr,
-    start: int,
-    groups: Extent,
-    columns: Extent,
-    depth: tuple[Extent, ...],
-    width: int,
-    at: int,
-    threads: int,
-) -> tuple[Sequence[Launch], int]:
-    """Launches from slot 0 to `at` bytes into slot 1, and the bytes that they fill.
+def pack_panels(read: Expr, weights: Weights, width: int, at: int, threads: int) -> Packing:
+    """Packs from byte `at` on, in the order group, panel, depth, column.
 
-    The order is group, panel, depth, column. The last panel overlaps the one before, if need be.
-    If there are fewer columns than `width`, the one panel has two overlapping halves.
+    The last panel overlaps the one before, if need be. If there are fewer columns than `width`,
+    the one panel has two overlapping halves.
     """
-    count, stride = columns
-    shape = (groups[0], ceil_div(count, width), *(extent for extent, _ in depth), width)
-    strides = (groups[1], stride * width, *(step for _, step in depth), stride)
+    (count, stride), depth, groups, start = weights
+    shape = (groups.extent, ceil_div(count, width), *(axis.extent for axis in depth), width)
+    strides = (groups.stride, stride * width, *(axis.stride for axis in depth), stride)
     runs = [(count // width, 0, 0), (int(bool(count % width)), count - width, count // width)]
     if count < width:
         shape, runs = (*shape[:-1], 2, width // 2), [(1, 0, 0)]
@@ -45,33 +56,22 @@ def packing(
     for panels, first_column, first_panel in runs:
         if panels and prod(shape):
             sweep = Sweep(read, (shape[0], panels, *shape[2:]), (strides, packed))
-            launches.append(
-                sweep_launch(
-                    sweep,
-                    [(0, start + first_column * stride), (1, at + first_panel * packed[1])],
-                    threads,
-                )
-            )
-    return launches, prod(shape) * read.dtype.itemsize
+            places = [(0, start + first_column * stride), (1, at + first_panel * packed[1])]
+            launches.append(sweep_launch(sweep, places, threads))
+    return Packing(launches, prod(shape) * read.dtype.itemsize)
 
 
 def supply(
     launches: Sequence[Launch], size: int, weight: np.ndarray | None, slot: int
 ) -> tuple[tuple[Launch, ...], np.ndarray | int]:
-    """The launches to put first in a plan, and its extra for `slot`, given those of `packing`."""
+    """Turns a `Packing` into the launches that open a plan, and the plan's extra for `slot`.
+
+    A constant `weight` is packed at once. Any other is packed into a workspace on each call.
+    """
     if weight is not None:
-        # The code's owner is part of the recipe, so that its address cannot become another's.
-        recipe = (
-            size,
-            *(
-                (step.function, step.places, step.parameters, step.units, step.owner)
-                for step in launches
-            ),
-        )
+        # The code's owner is part of the key, so that no other code can reuse its address.
+        key = size, *((s.function, s.places, s.parameters, s.units, s.owner) for s in launches)
         program = 1, (), (workspace_spec(size),), tuple(launches), 1, False
-        return (), derived([weight], recipe, lambda: _kwnative.Program(*program)(weight))
-    moved = [
-        step._replace(places=((1, step.places[0][1]), (slot, step.places[1][1])))
-        for step in launches
-    ]
+        return (), derived([weight], key, lambda: _kwnative.Program(*program)(weight))
+    moved = [s._replace(places=((1, s.places[0][1]), (slot, s.places[1][1]))) for s in launches]
     return tuple(moved), size

@@ -1,6 +1,4 @@
-"""Sees a matmul, a linear layer or a pointwise convolution as a batch of matrix products."""
-
-from __future__ import annotations
+"""Describes a matmul, a linear layer or a pointwise convolution as a batch of matrix products."""
 
 from math import prod
 from operator import eq
@@ -8,20 +6,28 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kernelwise.backends.cpu.common.declare import generated_dtypes
+from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.sweep import Axis, merged
+from kernelwise.core.kernels.derived import once_per_problem
+from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.convolutions import Convolution
 from kernelwise.ops.epilogue import Epilogue
+from kernelwise.ops.products import Contraction
 
-# Vectors leave the output's innermost axis for a far longer one that a factor is contiguous along,
-# if the sum is long enough to pay for storing them lane by lane.
+OPS = ("matmul", "linear", "conv", "conv_transpose")
+# Vectors normally run along the output's innermost axis. They take a far longer axis, along which a
+# factor is contiguous, if the depth is long enough to pay for storing them lane by lane.
 _LONG, _FAR_LONGER = 32, 4
+
+ProductProblem = Problem[Contraction | Convolution]
 
 
 class Product(NamedTuple):
-    """Strides are those of a, b, the epilogue's operands and the output: the arrays in `slots`.
+    """`slots`, `dtypes` and each axis's strides list A, B, the epilogue's operands and the output.
 
-    The columns are normally the output's innermost axis, so a and b may have changed places.
+    The columns are normally the output's innermost axis, so A may be the problem's second input.
     """
 
     batch: list[Axis]
@@ -37,9 +43,14 @@ class Product(NamedTuple):
     def matrices(self) -> int:
         return prod(axis.extent for axis in self.batch)
 
+    def read(self, factor: int, number: int) -> Expr:
+        """Factor 0 (A) or 1 (B) as input `number` of an expression, in the accumulator's dtype."""
+        value = Expr.input(number, self.dtypes[factor])
+        return value.cast(self.dtype).cast(self.epilogue.accumulator)
 
-def is_pointwise(detail: Convolution) -> bool:
-    """Whether each output sees one pixel, as it also does if transposed windows just tile it."""
+
+def _is_pointwise(detail: Convolution) -> bool:
+    """Whether each output reads one pixel. It does if transposed windows tile the output."""
     tiling = all(
         s.out == s.extent * s.window and s.window == s.stride and 1 in (s.window, s.dilation)
         if detail.transposed
@@ -50,43 +61,47 @@ def is_pointwise(detail: Convolution) -> bool:
     return tiling and not padded and not detail.roles.block
 
 
+def is_product(problem: ProductProblem) -> object:
+    if not (answer := generated_dtypes(problem)):
+        return answer
+    if isinstance(problem.detail, Convolution) and not _is_pointwise(problem.detail):
+        return Unsupported("the convolution is not pointwise, or its channels are in blocks")
+    return True
+
+
 def _pointwise_axes(
-    problem: Problem, results: list[tuple[int, ...]]
+    problem: ProductProblem, detail: Convolution, results: list[tuple[int, ...]]
 ) -> tuple[list[Axis], int, tuple[int, int]]:
-    detail: Convolution = problem.detail
+    """The output's axes, the depth, and the two inputs' strides along the depth."""
     (x, weight), roles = problem.inputs[:2], detail.roles
     channel, along = x.strides[roles.channel], results[roles.channel]
     per_output, per_input = weight.strides[1::-1] if detail.transposed else weight.strides[:2]
     per_group = weight.strides[0] * (weight.shape[0] // detail.groups)
-    axes = [
-        Axis(x.shape[at], (x.strides[at], 0, *results[at]))
-        for at in [roles.batch]
-        if at is not None
-    ]
+    at = roles.batch
+    axes = [] if at is None else [Axis(x.shape[at], (x.strides[at], 0, *results[at]))]
     for at, slide, per_tap in zip(roles.spatial, detail.slides, weight.strides[2:], strict=True):
         if detail.transposed:
-            axes.append(
-                Axis(slide.extent, (x.strides[at], 0, *(s * slide.window for s in results[at])))
-            )
+            per_window = (stride * slide.window for stride in results[at])
+            axes.append(Axis(slide.extent, (x.strides[at], 0, *per_window)))
             axes.append(Axis(slide.window, (0, per_tap, *results[at])))
         else:
             axes.append(Axis(slide.out, (x.strides[at] * slide.stride, 0, *results[at])))
-    axes.append(
-        Axis(
-            detail.groups,
-            (channel * detail.inputs, per_group, *(s * detail.outputs for s in along)),
-        )
-    )
-    axes.append(Axis(detail.outputs, (0, per_output, *along)))
+    group_strides = (channel * detail.inputs, per_group, *(s * detail.outputs for s in along))
+    axes += [Axis(detail.groups, group_strides), Axis(detail.outputs, (0, per_output, *along))]
     return axes, detail.inputs, (channel, per_input)
 
 
-def product_of(problem: Problem) -> Product:
+def _swap_factors(axis: Axis) -> Axis:
+    return Axis(axis.extent, (*axis.strides[1::-1], *axis.strides[2:]))
+
+
+@once_per_problem
+def product_of(problem: ProductProblem) -> Product:
     detail, output = problem.detail, problem.output
     operands = detail.epilogue.operands
     results = list(zip(*(strides for _, strides in operands), output.strides, strict=True))
     if isinstance(detail, Convolution):
-        axes, depth, steps = _pointwise_axes(problem, results)
+        axes, depth, steps = _pointwise_axes(problem, detail, results)
     else:
         (a, b), depth = detail.factors, detail.depth
         axes = [
@@ -94,41 +109,20 @@ def product_of(problem: Problem) -> Product:
         ]
         steps = (a.step, b.step)
     slots = [0, 1, *(index for index, _ in operands), len(problem.inputs)]
-    axes = merged(
-        sorted((axis for axis in axes if axis.extent > 1), key=lambda axis: -abs(axis.strides[-1]))
-    )
+    axes = merged(sorted((x for x in axes if x.extent > 1), key=lambda x: -abs(x.strides[-1])))
     along = Axis(depth, (*steps, *[0] * (len(slots) - 2)))
     unit = Axis(1, (0,) * len(slots))
 
     free = [axis for axis in reversed(axes) if 0 in axis.strides[:2]]
     columns, itemsizes = free[0] if free else unit, [x.dtype.itemsize for x in problem.inputs[:2]]
     if depth >= (long := max(_LONG, _FAR_LONGER * columns.extent)):
-        lying = (axis for axis in free if any(map(eq, axis.strides, itemsizes)))
-        columns = next((axis for axis in lying if axis.extent >= long), columns)
+        contiguous = (axis for axis in free if any(map(eq, axis.strides, itemsizes)))
+        columns = next((axis for axis in contiguous if axis.extent >= long), columns)
     batch = [axis for axis in axes if axis is not columns]
     if columns.strides[0]:
-
-        def swapped(axis: Axis) -> Axis:
-            return Axis(axis.extent, (*axis.strides[1::-1], *axis.strides[2:]))
-
-        batch, columns, along, slots[:2] = (
-            [*map(swapped, batch)],
-            swapped(columns),
-            swapped(along),
-            [1, 0],
-        )
-    rows = max(
-        (axis for axis in batch if not axis.strides[1]), key=lambda axis: axis.extent, default=unit
-    )
-    arrays = (*problem.inputs, output)
-    dtypes = tuple(arrays[slot].dtype for slot in slots)
-    return Product(
-        [axis for axis in batch if axis is not rows],
-        rows,
-        columns,
-        along,
-        tuple(slots),
-        dtypes,
-        detail.dtype,
-        detail.epilogue,
-    )
+        columns, along, *batch = map(_swap_factors, (columns, along, *batch))
+        slots[:2] = 1, 0
+    rows = max((x for x in batch if not x.strides[1]), key=lambda x: x.extent, default=unit)
+    batch = [axis for axis in batch if axis is not rows]
+    dtypes = tuple((*problem.inputs, output)[slot].dtype for slot in slots)
+    return Product(batch, rows, columns, along, tuple(slots), dtypes, detail.dtype, detail.epilogue)

@@ -1,33 +1,26 @@
-"""The kernel for very short sums, as in a colour transform or an outer product: one sweep."""
-
-from __future__ import annotations
+"""The kernel for a tiny depth, as in a colour transform or an outer product. It is one sweep."""
 
 from functools import reduce
 
 from kernelwise.backends.cpu.common.declare import cpu_kernel
-from kernelwise.backends.cpu.gemm.plan import is_product, product_in
+from kernelwise.backends.cpu.gemm.shapes import ProductProblem, is_product, product_of
 from kernelwise.backends.cpu.sweep.plan import sweep_launch, sweep_seconds
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.sweep import Sweep
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Plan
-from kernelwise.core.kernels.problem import Problem
 
 _MAX_DEPTH = 4
 
 
-def _sweep(problem: Problem) -> tuple[Sweep, list[tuple[int, int]]]:
-    """Each term's two factors are inputs of their own. Also gives every array's place."""
-    product = product_in(problem)
+def _sweep(problem: ProductProblem) -> tuple[Sweep, list[tuple[int, int]]]:
+    """The sweep and its arrays' places. Each term's two factors are inputs of their own."""
+    product = product_of(problem)
     depth, accumulator = product.depth, product.epilogue.accumulator
     factors = [(side, step) for step in range(depth.extent) for side in (0, 1)]
-    reads = [
-        Expr.input(number, product.dtypes[side]).cast(product.dtype).cast(accumulator)
-        for number, (side, _) in enumerate(factors)
-    ]
-    terms = [
-        Expr("multiply", accumulator, pair) for pair in zip(reads[::2], reads[1::2], strict=True)
-    ]
+    reads = [product.read(side, number) for number, (side, _) in enumerate(factors)]
+    pairs = zip(reads[::2], reads[1::2], strict=True)
+    terms = [Expr("multiply", accumulator, pair) for pair in pairs]
     total = reduce(lambda a, b: Expr("add", accumulator, (a, b)), terms)
     extra = [Expr.input(len(factors) + n, dtype) for n, dtype in enumerate(product.dtypes[2:-1])]
     arrays = [*factors, *((array, 0) for array in range(2, len(product.slots)))]
@@ -40,15 +33,13 @@ def _sweep(problem: Problem) -> tuple[Sweep, list[tuple[int, int]]]:
     return sweep, [(product.slots[array], step * depth.strides[array]) for array, step in arrays]
 
 
-def _fits(problem: Problem) -> object:
+def _supports(problem: ProductProblem) -> object:
     if not (answer := is_product(problem)):
         return answer
-    short = 0 < product_in(problem).depth.extent <= _MAX_DEPTH
+    short = 0 < product_of(problem).depth.extent <= _MAX_DEPTH
     return (short and problem.output.size) or Unsupported("the sum is not short")
 
 
-@cpu_kernel(
-    ("matmul", "linear"), supports=_fits, cost=lambda problem: sweep_seconds(_sweep(problem)[0])
-)
-def simd_terms(problem: Problem, threads: int) -> Plan:
+@cpu_kernel(("matmul", "linear"), supports=_supports, cost=lambda p: sweep_seconds(_sweep(p)[0]))
+def simd_terms(problem: ProductProblem, threads: int) -> Plan:
     return Plan((sweep_launch(*_sweep(problem), threads),))

@@ -1,10 +1,8 @@
-"""Cuts a long sum with a small result into parts, so that threads share no reading or packing.
+"""Split-K: cuts the depth of a product with a small result, so threads share no reads or packing.
 
-The parts are a batch of products into a workspace, and a fold adds them up. The cut never depends
-on the threads, so neither do the bits.
+The parts are a batch of products into a workspace, and a reduction adds them up. The split never
+depends on the number of threads, so neither do the result's bits.
 """
-
-from __future__ import annotations
 
 from typing import NamedTuple
 
@@ -16,30 +14,31 @@ from kernelwise.core.arrays.shapes import dense_strides
 from kernelwise.core.arrays.sweep import Axis
 from kernelwise.ops.epilogue import Epilogue
 
-_SHORTEST = 1024  # steps, beside which adding a part to the others is under 1%
-_FEWEST, _MOST = 4, 32
-_MOST_ROWS = 256  # more are shared out well, and parts would only read them in shorter runs
+_MIN_DEPTH = 1024  # At this depth, adding a part to the others costs under 1% of computing it.
+_MIN_PARTS, _MAX_PARTS = 4, 32
+_MAX_ROWS = 256  # More rows divide well among threads, and parts would only shorten the reads.
 _WORKSPACE_BYTES = 1 << 20
 
 
-class Parts(NamedTuple):
-    """`product` has the equal parts as its first batch axis. `rest` steps follow them."""
+class SplitK(NamedTuple):
+    """`product` has the equal parts as its first batch axis. `remainder` is the depth left over."""
 
     product: Product
-    rest: int
+    remainder: int
     total: Fold
     workspace_bytes: int
 
 
-def in_parts(product: Product, workspace: int) -> Parts | None:
-    """None if the sum is too short or the result too large. `workspace` is a slot."""
+def split_depth(product: Product, workspace: int) -> SplitK | None:
+    """None if the depth is too short or the result too large. `workspace` is a slot's number."""
     depth, accumulator = product.depth, product.epilogue.accumulator
     axes = [*product.batch, product.rows, product.columns]
-    size, *strides = dense_strides((_MOST, *(axis.extent for axis in axes)), accumulator.itemsize)
-    count = power_of_two_within(min(_MOST, depth.extent // _SHORTEST, _WORKSPACE_BYTES // size))
-    if count < _FEWEST or product.rows.extent > _MOST_ROWS:
+    size, *strides = dense_strides((_MAX_PARTS, *(x.extent for x in axes)), accumulator.itemsize)
+    most = min(_MAX_PARTS, depth.extent // _MIN_DEPTH, _WORKSPACE_BYTES // size)
+    count = power_of_two_within(most)
+    if count < _MIN_PARTS or product.rows.extent > _MAX_ROWS:
         return None
-    length, rest = divmod(depth.extent, count)
+    length, remainder = divmod(depth.extent, count)
     pairs = list(zip(axes, strides, strict=True))
     *batch, rows, columns = (Axis(axis.extent, (*axis.strides[:2], own)) for axis, own in pairs)
     partial = Product(
@@ -52,7 +51,7 @@ def in_parts(product: Product, workspace: int) -> Parts | None:
         product.dtype,
         Epilogue.rounding(accumulator, accumulator),
     )
-    count += bool(rest)
+    count += bool(remainder)
     total = Fold(
         "sum",
         Expr.input(0, accumulator),
@@ -64,4 +63,4 @@ def in_parts(product: Product, workspace: int) -> Parts | None:
         product.epilogue,
         along=False,
     )
-    return Parts(partial, rest, total, count * size)
+    return SplitK(partial, remainder, total, count * size)

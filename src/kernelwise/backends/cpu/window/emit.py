@@ -1,14 +1,19 @@
-"""Kernel code for windows over each channel alone: depthwise convolution and pooling."""
+"""Kernel code for depthwise convolution and pooling over a staged box: the stencil kernel.
 
-from __future__ import annotations
+It also holds the arithmetic and the parameters that the two indirect window kernels share.
+"""
 
 from collections.abc import Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from kernelwise.backends.cpu.common.loops import each_unit, moved, offset, overlapping
 from kernelwise.backends.cpu.common.strided import Access, Ending
-from kernelwise.backends.cpu.conv.boxes import Boxes, Staging, Window
+from kernelwise.backends.cpu.conv.boxes import Boxes
+from kernelwise.backends.cpu.conv.geometry import Window
+from kernelwise.backends.cpu.conv.staging import Staging
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Pointer, Value
 from kernelwise.codegen.maths import vector_maths
@@ -16,113 +21,102 @@ from kernelwise.codegen.maths.casts import carrier
 from kernelwise.core.arrays.dtypes import int32, int64
 from kernelwise.runtime.parameters import Number
 
+Divisor = Literal["window", "padded", "inside"]
+"""An average divides by all the window's taps, those within the padded x, or those within x."""
+
 
 class WindowStyle(NamedTuple):
     op: str  # "conv", "max_pool" or "avg_pool"
-    staging: Staging
-    ending: Ending
+    dtype: np.dtype
+    windows: tuple[Window, ...]
     lanes: int
-    together: int  # vectors in a tile
-    by_width: bool
-    adjacent: bool  # a row's pixels follow each other in the output
-    counts: str  # what an average divides by: "window", "padded" or "inside"
+    vectors: int  # in a tile
+    by_width: bool  # Vectors run along the width, and a tile's are in consecutive rows.
+    padding: Any
+    divisor: Divisor
+    epilogue: Ending
 
     @property
-    def tile(self) -> list[tuple[int, int]]:
-        """Where its vectors are, down and across: in several rows, or at several pixels of one."""
-        return [(i, 0) if self.by_width else (0, i) for i in range(self.together)]
+    def inputs_read(self) -> list[int]:
+        """The rows that a tile reads if `by_width`, and else the columns, from its first."""
+        return self.windows[1 if self.by_width else 2].inputs_read(self.vectors)
+
+    def accumulate(self, total: Value, value: Value, weight: Value | None) -> Value:
+        if weight is not None:
+            return total.k.fma(value, weight, total)
+        return vector_maths.maximum(total, value) if self.op == "max_pool" else total + value
+
+    def finish(self, total: Value, boxes: Boxes, place: Sequence[Value]) -> Value:
+        """Divides an average's total. `place` is the output pixel of the first lane."""
+        if self.op != "avg_pool":
+            return total
+        if self.divisor == "window":
+            return total / prod(window.size for window in self.windows)
+        k, count = total.k, total.k.constant(1, total.dtype)
+        for axis, (at, window) in enumerate(zip(place, self.windows, strict=True)):
+            if self.by_width and axis == 2:
+                at += k.vector(range(total.lanes), int64)
+            start = at * window.stride - boxes.pad_before[axis]
+            low, high = k.max(start, 0), boxes.input_size[axis]
+            if self.divisor == "padded":
+                low, high = start, high + boxes.pad_after[axis]
+            count *= (k.min(start + window.size, high) - low).convert(int32).convert(total.dtype)
+        return total / count
 
 
 class WindowSizes(NamedTuple):
     boxes: Boxes
     channels: Number
-    blocks: Number
+    blocks: Number = None  # of channels that are staged together
 
 
-def folded(op: str, total: Value, value: Value, weight: Value | None) -> Value:
-    if weight is not None:
-        return total.k.fma(value, weight, total)
-    return vector_maths.maximum(total, value) if op == "max_pool" else total + value
+class StencilStyle(NamedTuple):
+    window: WindowStyle
+    staging: Staging
+    adjacent: bool  # A row's pixels follow each other in the output.
 
 
-def _fold_windows(
-    k: KernelBuilder, style: WindowStyle, sizes: WindowSizes, start: Pointer, filters: Pointer
-) -> list[Value]:
-    staging, lanes, itemsize = style.staging, style.lanes, start.dtype.itemsize
-    steps = staging.output_steps(sizes.boxes)
-    stride = (steps[1] if style.by_width else 1) * itemsize
-    totals = [k.variable(k.constant(staging.padding, start.dtype, lanes)) for _ in style.tile]
-    for tap, distance in staging.taps(k, sizes.boxes, len(totals)):
-        places = [start + distance + offset(k, at, steps) for at in style.tile]
-        values = [Access.of(start.dtype, stride).load(place, stride, lanes) for place in places]
-        convolves, width = style.op == "conv", 1 if style.by_width else lanes
-        weight = filters.load(tap * sizes.channels, width) if convolves else None
-        for total, value in zip(totals, values, strict=True):
-            total.value = folded(style.op, total.value, value, weight)
-    return [total.value for total in totals]
-
-
-def average(
-    total: Value,
-    windows: Sequence[Window],
-    counts: str,
-    boxes: Boxes,
-    place: Sequence[Value],
-    by_width: bool = False,
-) -> Value:
-    k = total.k
-    if counts == "window":
-        return total / prod(window.size for window in windows)
-    count = k.constant(1, total.dtype)
-    for axis, window in enumerate(windows):
-        at = place[axis]
-        if by_width and axis == 2:
-            at += k.vector(range(total.lanes), int64)
-        start = at * window.stride - boxes.befores[axis]
-        low, high = k.max(start, 0), boxes.extents[axis]
-        if counts == "padded":
-            low, high = start, high + boxes.afters[axis]
-        count *= (k.min(start + window.size, high) - low).convert(int32).convert(total.dtype)
-    return total / count
-
-
-def window_kernel(k: KernelBuilder, style: WindowStyle, sizes: WindowSizes) -> None:
-    staging, boxes, dtype = style.staging, sizes.boxes, style.staging.copying.dtypes[-1]
+def stencil_kernel(k: KernelBuilder, stencil: StencilStyle, sizes: WindowSizes) -> None:
+    (style, staging, adjacent), boxes = stencil, sizes.boxes
+    dtype, lanes, by_width, epilogue = style.dtype, style.lanes, style.by_width, style.epilogue
     x = k.array(0, carrier(staging.copying.dtypes[0]))
-    results = [access.array(k, 1 + i) for i, access in enumerate(style.ending.arrays)]
+    results = [access.array(k, 1 + i) for i, access in enumerate(epilogue.arrays)]
     filters = k.array(1 + len(results), dtype)
     staged = k.array(2 + len(results), dtype) if style.op == "conv" else filters
-    x_strides, *strides = boxes.strides
-    lane_strides = [each[4 if style.by_width else 1] for each in strides]
-    down, across, deep = (
-        (style.together, style.lanes, 1) if style.by_width else (1, style.together, style.lanes)
-    )
+    lane_strides = [each.column if by_width else each.channel for each in boxes.results]
+    pixel_strides = [(each.row, each.column) for each in boxes.results]
+    down, across, deep = (style.vectors, lanes, 1) if by_width else (1, style.vectors, lanes)
+    tile = [(i, 0) if by_width else (0, i) for i in range(style.vectors)]
+
+    def reduce_windows(start: Pointer, weights: Pointer) -> list[Value]:
+        strides = staging.window_strides(boxes)
+        stride = (strides[1] if by_width else 1) * dtype.itemsize
+        totals = [k.variable(k.constant(style.padding, dtype, lanes)) for _ in tile]
+        for tap, distance in staging.each_tap(k, boxes, len(totals)):
+            places = [start + distance + offset(k, at, strides) for at in tile]
+            values = [Access.of(dtype, stride).load(place, stride, lanes) for place in places]
+            weight = weights.load(tap * sizes.channels, deep) if style.op == "conv" else None
+            for total, value in zip(totals, values, strict=True):
+                total.value = style.accumulate(total.value, value, weight)
+        return [total.value for total in totals]
 
     for image, *place, block in each_unit(k, [boxes.batch, *boxes.counts, sizes.blocks]):
         plane, row, column = origin = boxes.origin(k, place)
         first = k.min(block * staging.channels, sizes.channels - staging.channels)
-        staging.stage(x.plus_bytes(image * x_strides[0]), first, staged, boxes, origin)
+        staging.stage(x.plus_bytes(image * boxes.x.image), first, staged, boxes, origin)
         for top in overlapping(k, boxes.box[1], down):
             for channel in overlapping(k, staging.channels, deep):
-                at = [image, first if style.by_width else 0, plane, row + top, column]
-                corners = moved(results, at, strides)
-                if not style.by_width:
-                    corners = style.ending.advanced(corners, lane_strides, first + channel)
+                at = [image, first if by_width else 0, plane, row + top, column]
+                corners = moved(results, at, boxes.results)
+                if not by_width:
+                    corners = epilogue.advanced(corners, lane_strides, first + channel)
                 for left in overlapping(k, boxes.box[2], across):
-                    start = staged + (offset(k, [top, left], staging.output_steps(boxes)) + channel)
-                    totals = _fold_windows(k, style, sizes, start, filters + (first + channel))
-                    spots = [(k.index(i), left + j) for i, j in style.tile]
-                    if style.op == "avg_pool":
-                        totals = [
-                            average(
-                                total,
-                                staging.windows,
-                                style.counts,
-                                boxes,
-                                [plane, row + top + i, column + j],
-                                style.by_width,
-                            )
-                            for total, (i, j) in zip(totals, spots, strict=True)
-                        ]
-                    places = [moved(corners, at, [each[3:] for each in strides]) for at in spots]
-                    style.ending.store_rows(totals, places, lane_strides, style.adjacent)
+                    start = offset(k, [top, left], staging.window_strides(boxes)) + channel
+                    totals = reduce_windows(staged + start, filters + (first + channel))
+                    pixels = [(k.index(i), left + j) for i, j in tile]
+                    totals = [
+                        style.finish(total, boxes, [plane, row + top + i, column + j])
+                        for total, (i, j) in zip(totals, pixels, strict=True)
+                    ]
+                    places = [moved(corners, at, pixel_strides) for at in pixels]
+                    epilogue.store_rows(totals, places, lane_strides, adjacent)

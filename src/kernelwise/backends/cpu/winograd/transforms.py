@@ -13,7 +13,7 @@ import numpy as np
 from kernelwise.codegen.language.values import Value
 
 RADII = {2: (1.0,), 4: (11 / 16, 23 / 16)}
-"""By the outputs along a tile's side. The usual 1 and 2 gave five times the largest error."""
+"""Keyed by the outputs along a side. The usual radii, 1 and 2, gave five times the worst error."""
 
 
 class Transforms(NamedTuple):
@@ -39,35 +39,34 @@ def transforms(side: int) -> Transforms:
     return made
 
 
-def combined(factors: Sequence[float] | np.ndarray, values: Sequence[Value]) -> Value:
+def weighted_sum(factors: Sequence[float] | np.ndarray, values: Sequence[Value]) -> Value:
     terms = [(float(f), value) for f, value in zip(factors, values, strict=True) if f]
     (factor, total), *others = sorted(terms, key=lambda term: term[0] != 1)
     total = total if factor == 1 else total * factor
     for factor, value in others:
-        unit = abs(factor) == 1
-        total = (
-            (total + value if factor > 0 else total - value)
-            if unit
-            else value.k.fma(value, factor, total)
-        )
+        if abs(factor) == 1:
+            total = total + value if factor > 0 else total - value
+        else:
+            total = value.k.fma(value, factor, total)
     return total
 
 
-def transformed_inputs(values: Sequence[Value]) -> list[Value]:
+def transform_inputs(values: Sequence[Value]) -> list[Value]:
     side = len(values) - 2
     matrix, pairs = transforms(side).input, []
     for number, radius in enumerate(RADII[side]):
         row = matrix[1 + 2 * number]
-        even, odd = combined(row[::2], values[::2]), combined(row[1::2] / radius, values[1::2])
-        pairs += [combined([1, sign * radius], [even, odd]) for sign in (1, -1)]
-    return [combined(matrix[0], values), *pairs, combined(matrix[-1], values)]
+        even = weighted_sum(row[::2], values[::2])
+        odd = weighted_sum(row[1::2] / radius, values[1::2])
+        pairs += [weighted_sum([1, sign * radius], [even, odd]) for sign in (1, -1)]
+    return [weighted_sum(matrix[0], values), *pairs, weighted_sum(matrix[-1], values)]
 
 
-def outputs_from(products: Sequence[Value]) -> list[Value]:
+def transform_products(products: Sequence[Value]) -> list[Value]:
     first, *paired, last = products
     pairs = list(zip(paired[::2], paired[1::2], strict=True))
     by_parity = [a + b for a, b in pairs], [a - b for a, b in pairs]
     return [
-        combined([row[0], *row[1:-1:2], row[-1]], [first, *by_parity[number % 2], last])
+        weighted_sum([row[0], *row[1:-1:2], row[-1]], [first, *by_parity[number % 2], last])
         for number, row in enumerate(transforms(len(products) - 2).output)
     ]

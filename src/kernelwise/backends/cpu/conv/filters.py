@@ -1,0 +1,78 @@
+"""How convolution kernels treat filters: tile them, share them out, and pack them within a plan."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from kernelwise.backends.cpu.common.declare import generated_dtypes, target
+from kernelwise.backends.cpu.conv.phases import Phase, phases
+from kernelwise.backends.cpu.gemm import pack, tiles
+from kernelwise.backends.cpu.sweep.blocked_layouts import clearing
+from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.integers import ceil_div
+from kernelwise.core.kernels.kernel import Unsupported
+from kernelwise.core.kernels.plan import Launch, Plan
+from kernelwise.core.kernels.problem import Problem
+from kernelwise.ops.convolutions import Convolution
+
+OPS = ("conv", "conv_transpose")
+TILE_CANDIDATES = [{"vectors": count} for count in tiles.VECTOR_COUNTS]
+_FEW_PIXELS = 64  # for each thread. Fewer waste more in tiles than uneven shares of filters do.
+
+PhaseLaunches = tuple[Launch, pack.Packing]
+
+
+def tile_fits(problem: Problem[Convolution], vectors: int) -> object:
+    if not (answer := generated_dtypes(problem)) or vectors == tiles.VECTOR_COUNTS[0]:
+        return answer
+    if tiles.most_rows(target().isa, vectors) < 3:
+        return Unsupported("the tile does not fit the registers")
+    lanes = target().isa.vector_bytes // problem.detail.epilogue.accumulator.itemsize
+    fills = problem.detail.outputs >= vectors * lanes
+    return fills or Unsupported("the tile is wider than a group's channels")
+
+
+def choose_tile(
+    detail: Convolution, vectors: int, pixels: int, most_lanes: int | None = None
+) -> tiles.RegisterTile:
+    isa, dtype = target().isa, detail.epilogue.accumulator
+    tile = tiles.choose_tile(isa, dtype, vectors, pixels, detail.outputs, most_lanes)
+    return tile if most_lanes else tiles.join_halves(tile, isa, dtype, detail.outputs)
+
+
+def threads_split_filters(detail: Convolution, pixels: int, width: int, threads: int) -> bool:
+    """Threads divide the filters if those outweigh the inputs, and otherwise the pixels."""
+    panels = ceil_div(detail.outputs, width)
+    even = panels >= 0.9 * threads * ceil_div(panels, threads) or pixels < _FEW_PIXELS * threads
+    return detail.outputs * detail.depth > pixels * detail.inputs and panels >= threads and even
+
+
+def pack_filters(
+    problem: Problem[Convolution], weights: pack.Weights, width: int, at: int, threads: int
+) -> pack.Packing:
+    read = Expr.input(0, problem.inputs[1].dtype).cast(problem.detail.dtype)
+    read = read.cast(problem.detail.epilogue.accumulator)
+    return pack.pack_panels(read, weights, width, at, threads)
+
+
+def plan_phases(
+    problem: Problem[Convolution],
+    make: Callable[[Phase, tuple[int, int]], PhaseLaunches],
+    *constants: np.ndarray,
+) -> Plan:
+    """`make(phase, place)` gives a phase's launch, and the packing of its filters into `place`.
+
+    The packed filters take the slot after the output, and the `constants` those that follow.
+    """
+    if not problem.output.size:
+        return Plan(())
+    detail, slot, size, launches = problem.detail, len(problem.inputs) + 1, 0, []
+    packers: list[Launch] = []
+    for phase in phases(problem):
+        launch, packing = make(phase, (slot, size))
+        launches.append(launch)
+        packers += packing.launches
+        size += ceil_div(packing.size, 64) * 64
+    first, packed = pack.supply(packers, size, detail.weight, slot)
+    padding = clearing(problem, detail.roles.channel, detail.groups * detail.outputs)
+    return Plan((*first, *launches, *padding), (packed, *constants))

@@ -1,0 +1,139 @@
+"""The indirect convolution kernel: how it divides filters and pixels, and its launch."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelwise.backends.cpu.common.declare import cpu_kernel
+from kernelwise.backends.cpu.common.launch import make_launch
+from kernelwise.backends.cpu.conv import cost, filters
+from kernelwise.backends.cpu.conv import emit_indirect as emit
+from kernelwise.backends.cpu.conv.boxes import l2_share
+from kernelwise.backends.cpu.conv.emit import Panels
+from kernelwise.backends.cpu.conv.geometry import Geometry
+from kernelwise.backends.cpu.conv.phases import Phase, phases
+from kernelwise.backends.cpu.conv.staging import channel_parameter
+from kernelwise.core.arrays.integers import ceil_div
+from kernelwise.core.arrays.shapes import reshaped_strides
+from kernelwise.core.kernels.kernel import Unsupported
+from kernelwise.core.kernels.plan import Plan
+from kernelwise.core.kernels.problem import Problem
+from kernelwise.ops.convolutions import Convolution
+from kernelwise.runtime.parameters import Static
+
+_UNITS_PER_THREAD = 4  # so that other threads can take over from one that is held up
+_CACHED_PIXELS_WEIGHT = 16  # MobileNetV2 gained 4% at 2 and 8% from 16 on.
+
+
+class _Choice(NamedTuple):
+    style: emit.IndirectStyle
+    whole_batch: bool  # The pixels of all the images are one axis.
+    filter_shares: int
+    resident: int
+    span: int
+
+
+@lru_cache(maxsize=1024)
+def _flat_strides(geometry: Geometry, whole_batch: bool) -> Sequence[emit.FlatStrides | None]:
+    """For x and each result. It is None for one whose pixels are not evenly spaced."""
+    shape = (geometry.batch if whole_batch else 1, *(slide.out for slide in geometry.slides))
+    found = []
+    for own in geometry.strides:
+        flat = reshaped_strides(shape, (own.image, *own.spatial), (prod(shape),))
+        found.append(emit.FlatStrides(*own[:2], flat[0] or Static(0)) if flat else None)
+    return found
+
+
+def _images_and_pixels(geometry: Geometry, whole_batch: bool) -> tuple[int, int]:
+    batch, pixels = geometry.batch, geometry.pixels
+    return (1, batch * pixels) if whole_batch else (batch, pixels)
+
+
+def _choose(detail: Convolution, geometry: Geometry, vectors: int, threads: int) -> _Choice:
+    dtype, room = detail.epilogue.accumulator, l2_share(3)
+    whole_batch = all(_flat_strides(geometry, True)[1:])
+    images, pixels = _images_and_pixels(geometry, whole_batch)
+    pointwise = all(
+        s.window == 1 == s.stride and not s.before and s.out <= s.extent for s in geometry.slides
+    )
+    windows = () if pointwise and _flat_strides(geometry, whole_batch)[0] else geometry.windows
+    tile = filters.choose_tile(detail, vectors, pixels)
+    epilogue = geometry.epilogue_store(detail.epilogue.expr)
+    style = emit.IndirectStyle(tile, tile.tail(detail.outputs), dtype, windows, epilogue)
+
+    panels, tiles = ceil_div(detail.outputs, tile.width), ceil_div(pixels, tile.rows)
+    by_filters = filters.threads_split_filters(detail, images * pixels, tile.width, threads)
+    if detail.weight is not None and tiles >= _UNITS_PER_THREAD * threads:
+        # In a graph, a thread that keeps its pixels finds what the step before left in its cache.
+        activations = images * pixels * (detail.inputs + detail.outputs)
+        by_filters &= detail.outputs * detail.depth * threads > _CACHED_PIXELS_WEIGHT * activations
+    shares = 1 if threads == 1 else ceil_div(threads * _UNITS_PER_THREAD, images * detail.groups)
+    resident = max(1, room // (detail.depth * tile.width * dtype.itemsize))
+    # If the filters do not fit the cache, each span fetches them all again.
+    spans = ceil_div(tiles, max(room // (detail.inputs * dtype.itemsize * tile.rows), 16))
+    if not by_filters:
+        spans = max(ceil_div(spans, threads) * threads, shares if resident >= panels else 1)
+    span = ceil_div(tiles, spans) * tile.rows
+    return _Choice(style, whole_batch, shares if by_filters else 1, resident, span)
+
+
+def _bind(detail: Convolution, geometry: Geometry, choice: _Choice) -> emit.IndirectSizes:
+    x, (flat_x, *results) = geometry.strides[0], _flat_strides(geometry, choice.whole_batch)
+    images, pixels = _images_and_pixels(geometry, choice.whole_batch)
+    extents, outs, _, _, _, pads, _ = zip(*geometry.slides, strict=True)
+    table = emit.TableSizes(x.spatial, extents, outs, pads) if choice.style.windows else None
+    return emit.IndirectSizes(
+        detail.groups,
+        detail.inputs * x.channel,
+        channel_parameter(detail.inputs, geometry),
+        Panels.of(detail.outputs, choice.style.tile.width, choice.filter_shares),
+        choice.resident,
+        images,
+        pixels,
+        ceil_div(pixels, choice.span),
+        choice.span,
+        x.image,
+        flat_x.pixel if flat_x and not table else None,
+        table,
+        tuple(filter(None, results)),
+    )
+
+
+def _seconds(problem: Problem[Convolution], vectors: int) -> float:
+    detail, geometry = problem.detail, phases(problem)[0].geometry
+    choice = _choose(detail, geometry, vectors, 1)
+    return cost.indirect_seconds(detail, choice.style, _bind(detail, geometry, choice))
+
+
+def _supports(problem: Problem[Convolution], vectors: int) -> object:
+    if not (answer := filters.tile_fits(problem, vectors)):
+        return answer
+    if not problem.output.size or not problem.detail.inputs:
+        return Unsupported("there is nothing to sum")
+    detail, geometry = problem.detail, phases(problem)[0].geometry
+    if not geometry.has_contiguous_channels(detail.inputs, detail.epilogue.accumulator):
+        return Unsupported("x does not have adjacent channels of the dtype that is summed")
+    even = not any(geometry.blocks) and all(_flat_strides(geometry, False)[1:])
+    return even or Unsupported("the result's pixels are not evenly spaced")
+
+
+@cpu_kernel(("conv",), supports=_supports, cost=_seconds, candidates=filters.TILE_CANDIDATES)
+def simd_indirect(problem: Problem[Convolution], threads: int, vectors: int) -> Plan:
+    detail = problem.detail
+
+    def make(phase: Phase, packed: tuple[int, int]) -> filters.PhaseLaunches:
+        choice = _choose(detail, phase.geometry, vectors, threads)
+        style, sizes = choice.style, _bind(detail, phase.geometry, choice)
+        units = sizes.groups * sizes.panels.parts * sizes.images * sizes.spans
+        places = [*phase.geometry.places, packed, (packed[0] + 1, 0)]
+        table = style.tile.rows * detail.depth // detail.inputs * 8 if style.windows else 0
+        kernel, seconds = emit.indirect_kernel, cost.indirect_seconds(detail, style, sizes)
+        launch = make_launch(kernel, style, sizes, places, units, seconds, threads, table)
+        channels, *window = phase.weights.depth
+        weights = phase.weights._replace(depth=(*window, channels))
+        return launch, filters.pack_filters(problem, weights, style.tile.width, packed[1], threads)
+
+    return filters.plan_phases(problem, make, np.zeros(detail.inputs, detail.epilogue.accumulator))

@@ -1,0 +1,108 @@
+"""Chooses how a product is run: its register tile, its cache blocks, and what is packed."""
+
+from typing import NamedTuple
+
+from kernelwise.backends.cpu.common import speeds
+from kernelwise.backends.cpu.common.declare import target
+from kernelwise.backends.cpu.gemm.emit import ASource, BSource
+from kernelwise.backends.cpu.gemm.shapes import Product, ProductProblem, product_of
+from kernelwise.backends.cpu.gemm.split_k import SplitK, split_depth
+from kernelwise.backends.cpu.gemm.tiles import RegisterTile, choose_tile, join_halves
+from kernelwise.core.arrays.integers import ceil_div
+from kernelwise.core.kernels.derived import once_per_problem
+from kernelwise.core.system import hardware
+
+SLICE_BYTES = 384 * 4  # of each row of A, so that a tile's rows take a third of L1
+_THIN_SLICE_BYTES, _WIDER_FOR_PACKED_A = 256 * 4, 4
+_STREAMED_ROWS = 8  # of an unpacked B at once; 16 exceed the ways of L1 and were 1.5 times slower
+_STREAMED_RUN_BYTES = 32768  # of each such row; less if many rows of partial sums need the cache
+_BLOCK_ROWS = 512  # enough to pay for packing B
+_FEW_PANELS = 8  # With more, a narrower last one saves too little to be worth its own code.
+_NEAR_BYTES = 512  # between the columns of an A that is read in place; at 1,024, packing is faster
+
+
+class Tiling(NamedTuple):
+    product: Product  # what the tiles compute: with split-K, the partial products
+    tile: RegisterTile
+    tail: int
+    a_source: ASource
+    b_source: BSource
+    slice_depth: int
+    block_rows: int
+    block_columns: int
+
+
+def _can_prepack(problem: ProductProblem) -> bool:
+    product = product_of(problem)
+    one_matrix = not any(axis.strides[1] for axis in product.batch)
+    return problem.detail.weight is not None and product.slots[1] == 1 and one_matrix
+
+
+@once_per_problem
+def choose_split(problem: ProductProblem) -> SplitK | None:
+    whole = _can_prepack(problem) or not problem.output.size
+    return None if whole else split_depth(product_of(problem), len(problem.inputs) + 1)
+
+
+def _a_source(product: Product) -> ASource:
+    size = product.epilogue.accumulator.itemsize
+    if product.dtypes[0] == product.epilogue.accumulator:
+        if product.depth.strides[0] == size or product.depth.extent < 2:
+            return "rows"
+        near = abs(product.depth.strides[0]) <= _NEAR_BYTES
+        if near and (product.rows.strides[0] == size or product.rows.extent == 1):
+            return "columns"
+    return "packed"
+
+
+def _block_size(extent: int, count: int, tile: int) -> int:
+    """Whole tiles, for at most `count` blocks. The last block also takes a remainder of a tile."""
+    return ceil_div(extent // tile, count) * tile if count > 1 else extent
+
+
+def _cache_blocks(
+    product: Product, tile: RegisterTile, packs_a: bool, packs_b: bool, threads: int
+) -> tuple[int, int, int]:
+    """The depth of a slice, and the rows and columns of a block."""
+    rows, columns, depth = product.rows.extent, product.columns.extent, product.depth.extent
+    itemsize = product.epilogue.accumulator.itemsize
+    room = hardware.host().l2_bytes // 2 // itemsize
+    streams = not packs_b and depth * columns > room and columns > 2 * tile.width
+    # A is repacked for each block of columns, so those are made wider: they reach into L3 if that
+    # is fast, and otherwise their slices are thinner.
+    repacks, near = not streams and packs_a, speeds.last_cache_is_near()
+    slice_bytes = _THIN_SLICE_BYTES if repacks and not near else SLICE_BYTES
+    sliced = _STREAMED_ROWS if streams else slice_bytes // itemsize
+    if depth <= sliced:
+        sliced = 0
+    run = _STREAMED_RUN_BYTES // min(4, ceil_div(rows, 8))
+    widest = run // itemsize if streams else room // (sliced or depth or 1)
+    if repacks and near:
+        widest *= _WIDER_FOR_PACKED_A
+    tallest = _BLOCK_ROWS // 8 if streams else _BLOCK_ROWS if sliced or packs_b else 8 * _BLOCK_ROWS
+    down, across = ceil_div(rows, tallest), ceil_div(columns, max(widest, tile.width))
+    # Blocks are split further until the threads have equal shares. Splitting columns repacks A;
+    # splitting rows repacks B.
+    aspect = 2 if packs_a else 4
+    narrowest = tile.width * (1 + (rows > 4 * tile.rows))
+    while (units := down * across * product.matrices) % threads and units < 6 * threads:
+        if columns // (across + 1) >= max(narrowest, rows // down // aspect):
+            across += 1
+        elif rows // (down + 1) >= tile.rows:
+            down += 1
+        else:
+            break
+    return sliced, _block_size(rows, down, tile.rows), _block_size(columns, across, tile.width)
+
+
+def choose_tiling(problem: ProductProblem, vectors: int, packed: bool, threads: int) -> Tiling:
+    product = split.product if (split := choose_split(problem)) else product_of(problem)
+    isa, dtype, columns = target().isa, product.epilogue.accumulator, product.columns.extent
+    tile = choose_tile(isa, dtype, vectors, product.rows.extent, columns)
+    tile = join_halves(tile, isa, dtype, columns)
+    a_source, constant = _a_source(product), _can_prepack(problem)
+    b_source: BSource = "in place" if not packed else "prepacked" if constant else "packed"
+    # Each tail is new code, so in a graph only a constant B gets one: other sizes vary.
+    has_tail = columns < _FEW_PANELS * tile.width and (constant or not problem.in_graph)
+    blocks = _cache_blocks(product, tile, a_source == "packed", packed, threads)
+    return Tiling(product, tile, tile.tail(columns) if has_tail else 0, a_source, b_source, *blocks)

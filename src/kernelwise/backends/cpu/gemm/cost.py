@@ -1,0 +1,44 @@
+"""Predicts how long the register-tile kernel takes over a product, on one thread."""
+
+from kernelwise.backends.cpu.common import speeds
+from kernelwise.backends.cpu.gemm.blocking import choose_tiling
+from kernelwise.backends.cpu.gemm.emit import SHORT_DEPTH
+from kernelwise.backends.cpu.gemm.shapes import ProductProblem
+from kernelwise.core.arrays.integers import ceil_div
+from kernelwise.core.system import hardware
+
+_TILE_CYCLES = 25  # to start and store one
+_SAME_SET_BYTES = 4096  # Rows of A that far apart share their sets of L1, and evict B.
+
+
+def product_seconds(problem: ProductProblem, vectors: int, packed: bool) -> float:
+    if not problem.output.size:
+        return speeds.CALL
+    tiling = choose_tiling(problem, vectors, packed, 1)
+    product, tile = tiling.product, tiling.tile
+    rows, columns, depth = product.rows.extent, product.columns.extent, product.depth.extent
+    cycles = tile.cycles(rows, columns, tiling.tail)
+    cycles *= depth * (1 if product.epilogue.accumulator.kind == "f" else 2)
+    cycles /= tile.chains if depth > SHORT_DEPTH else 1
+    cycles *= 1.1 if tile.halves else 1
+    stores = tile.tiles_down(rows) * ceil_div(columns, tile.vectors * tile.run)
+    slices = ceil_div(depth, tiling.slice_depth) if tiling.slice_depth else 1
+    cycles += stores * (_TILE_CYCLES + tile.rows * tile.vectors) * slices
+    cycles += stores * tile.rows * tile.vectors * speeds.epilogue_cycles(product.epilogue.expr)
+    if tiling.b_source == "packed":
+        contiguous = product.columns.strides[1] == product.dtypes[1].itemsize
+        packings = ceil_div(rows - tile.rows + 1, tiling.block_rows)
+        cycles += packings * depth * columns * (2 if contiguous else 4) / tile.run
+    elif not packed and depth * abs(product.depth.strides[1]) > hardware.host().l1_bytes:
+        cycles *= 1.05 if rows <= 2 * tile.rows else 1.2  # B's rows compete for the same cache sets
+    if tiling.a_source == "packed":
+        cycles += (
+            depth * rows * max(1, ceil_div(columns - tile.width + 1, tiling.block_columns)) / 2
+        )
+    elif product.rows.strides[0] % _SAME_SET_BYTES == 0:
+        cycles *= 1 + 0.02 * max(0, tile.rows - 4)
+    moved: float = problem.output.nbytes + sum(operand.distinct_bytes for operand in problem.inputs)
+    if packed:  # Packing reads short runs, which main memory serves far worse than the caches do.
+        b_bytes = problem.inputs[product.slots[1]].distinct_bytes
+        moved += b_bytes * (2 if speeds.beyond_caches(b_bytes) else 0.5)
+    return speeds.roofline((cycles + 2 * _TILE_CYCLES) * product.matrices, moved)

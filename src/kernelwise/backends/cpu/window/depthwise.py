@@ -1,0 +1,104 @@
+"""Lets the window kernels plan pooling and depthwise convolution as one kind of problem."""
+
+from collections.abc import Callable
+from typing import cast
+
+import numpy as np
+
+from kernelwise.backends.cpu.common import speeds
+from kernelwise.backends.cpu.common.declare import generated_dtypes, target
+from kernelwise.backends.cpu.conv.boxes import Boxes
+from kernelwise.backends.cpu.conv.filters import PhaseLaunches, pack_filters, plan_phases
+from kernelwise.backends.cpu.conv.geometry import Geometry, WindowProblem, geometry_of
+from kernelwise.backends.cpu.conv.phases import Phase, phases
+from kernelwise.backends.cpu.gemm.pack import Weights
+from kernelwise.backends.cpu.window.emit import Divisor, WindowSizes, WindowStyle
+from kernelwise.core.arrays.integers import even_block, power_of_two_within
+from kernelwise.core.kernels.kernel import Unsupported
+from kernelwise.core.kernels.plan import Launch, Plan
+from kernelwise.core.kernels.problem import Problem
+from kernelwise.ops.convolutions import Convolution
+from kernelwise.ops.pooling import Pooling, lowest
+
+OPS = ("conv", "max_pool", "avg_pool")
+
+
+def is_depthwise(problem: WindowProblem) -> object:
+    detail = problem.detail
+    if not (answer := generated_dtypes(problem)) or isinstance(detail, Pooling):
+        return answer
+    return detail.inputs == detail.outputs == 1 or Unsupported("a group has more than one channel")
+
+
+def channels_of(problem: WindowProblem) -> int:
+    if isinstance(problem.detail, Convolution):
+        return problem.detail.groups
+    return problem.detail.roles.channels(problem.output.shape)
+
+
+def geometries(problem: WindowProblem) -> list[Geometry]:
+    """Only a transposed convolution has more than one."""
+    if isinstance(problem.detail, Pooling):
+        return [geometry_of(problem)]
+    return [phase.geometry for phase in phases(problem)]
+
+
+def lanes_within(problem: WindowProblem, extent: int) -> int:
+    full = target().isa.vector_bytes // problem.detail.epilogue.accumulator.itemsize
+    return min(full, power_of_two_within(extent))
+
+
+def tile_length(extent: int, other_registers: int) -> int:
+    """How many neighbouring outputs a tile holds. A short extent is cut evenly."""
+    most = max(2, min(speeds.SUMS_IN_FLIGHT, target().isa.registers - other_registers))
+    return most if extent > 4 * most else even_block(extent, most)
+
+
+def _divisor(problem: WindowProblem, geometry: Geometry) -> Divisor:
+    padded = isinstance(problem.detail, Pooling) and problem.detail.count_padding
+    clipped = problem.op == "avg_pool" and any(
+        s.span(s.out) - s.before > s.extent + s.after * padded or (s.before and not padded)
+        for s in geometry.slides
+    )
+    return "window" if not clipped else "padded" if padded else "inside"
+
+
+def window_style(
+    problem: WindowProblem, geometry: Geometry, lanes: int, vectors: int, by_width: bool
+) -> WindowStyle:
+    op, dtype = problem.op.removesuffix("_transpose"), problem.detail.epilogue.accumulator
+    padding, divisor = lowest(dtype) if op == "max_pool" else 0, _divisor(problem, geometry)
+    store = geometry.epilogue_store(problem.detail.epilogue.expr, by_width)
+    return WindowStyle(
+        op, dtype, geometry.windows, lanes, vectors, by_width, padding, divisor, store
+    )
+
+
+def bind_sizes(problem: WindowProblem, box: tuple[int, ...]) -> WindowSizes:
+    """For a kernel that reads x in place."""
+    return WindowSizes(Boxes.of(geometries(problem)[0], box), channels_of(problem))
+
+
+def plan_windows(
+    problem: WindowProblem,
+    launch: Callable[[Geometry, list[tuple[int, int]]], Launch],
+    threads: int,
+    *constants: np.ndarray,
+) -> Plan:
+    """`launch` gets a geometry and its places, then those of the `constants` and of any weights."""
+    pools = isinstance(problem.detail, Pooling)
+    first_slot = len(problem.inputs) + (1 if pools else 2)
+    extras = [(first_slot + number, 0) for number in range(len(constants))]
+    if pools and problem.output.size:
+        geometry = geometry_of(problem)
+        return Plan((launch(geometry, [*geometry.places, *extras]),), constants)
+    convolution = cast(Problem[Convolution], problem)
+
+    def make(phase: Phase, packed: tuple[int, int]) -> PhaseLaunches:
+        made = launch(phase.geometry, [*phase.geometry.places, *extras, packed])
+        # One panel is as wide as all the channels, so each tap has a weight for each channel.
+        _, depth, channels, start = phase.weights
+        weights = Weights(channels, depth, start=start)
+        return made, pack_filters(convolution, weights, channels.extent, packed[1], threads)
+
+    return plan_phases(convolution, make, *constants)
