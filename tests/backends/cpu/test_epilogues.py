@@ -1,4 +1,4 @@
-"""What graphs will ask of every matmul and convolution kernel: an epilogue, and packed weights."""
+"""Every matmul and convolution kernel must take an epilogue and constant weights, for graphs."""
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ from support import ordinary
 
 
 def whole_numbers(*shape, seed=0):
-    """So that every order of summing gives the same result."""
+    """With these, every order of summing gives the same result."""
     return np.rint(ordinary(shape, seed=seed) * 2)
 
 

@@ -6,6 +6,10 @@ from sampling import examples
 
 import kernelwise as kw
 from kernelwise.backends.cpu.gemm import blocking
+from kernelwise.backends.cpu.gemm.microkernel import multiply_tile
+from kernelwise.backends.cpu.gemm.tiles import RegisterTile
+from kernelwise.codegen.language.builder import generate
+from kernelwise.codegen.targets import NEON
 
 from support import (
     FLOATS,
@@ -23,7 +27,7 @@ PACKED = kw.KernelKey("matmul", "simd_product", params={"packed": True, "vectors
 
 
 def check(a, b, dtype=None):
-    """Gives the variants that ran."""
+    """Checks every kernel, and returns the variants that ran."""
     dtype, variants = np.dtype(dtype or a.dtype), set()
     for key, result in every_kernel(kw.matmul, a, b):
         if dtype.kind in "biu":
@@ -73,19 +77,28 @@ def test_every_dtype_with_a_long_sum(dtype):
 
 
 def whole(shape, dtype="f4", seed=0):
-    """Odd, so that no term can go missing unseen, as it could within a long sum's error bound."""
+    """Odd integers sum exactly, so a missing term cannot hide within a long sum's error bound."""
     return np.random.default_rng(seed).choice([-3, -1, 1, 3], shape).astype(dtype)
 
 
 @pytest.mark.parametrize("n", [67, 100, 200])
-def test_a_narrower_last_panel_after_whole_blocks_and_slabs(four_cores, n):
+def test_a_narrower_last_panel_after_whole_blocks_and_slices(four_cores, n):
     a, b = whole((16, 500)), against_unreadable_page(whole((500, n), seed=1), True)
     for _, result in every_kernel(kw.matmul, a, b):
         assert_same(result, (a.astype("i8") @ b.astype("i8")).astype("f4"))
 
 
+@pytest.mark.parametrize(
+    ("tile", "message"),
+    [((8, 4, 4), "the registers"), ((4, 2, 8), "one register"), ((4, 2, 4, True), "two halves")],
+)
+def test_the_microkernel_refuses_a_tile_that_it_cannot_hold(tile, message):
+    with pytest.raises(AssertionError, match=message):
+        generate(multiply_tile, NEON, RegisterTile(*tile), np.dtype("f4"), [])
+
+
 @pytest.fixture
-def cuts(monkeypatch):
+def split_k(monkeypatch):
     """Fails a test that never uses split-K."""
     found, cut = [], blocking.split_depth
     monkeypatch.setattr(blocking, "split_depth", lambda *a: found.append(cut(*a)) or found[-1])
@@ -98,7 +111,7 @@ def cuts(monkeypatch):
     [((), 3, 4096, 3), ((), 1, 4099, 40), ((), 17, 9001, 70), ((3,), 7, 33_023, 9)],
 )
 @pytest.mark.parametrize("transposed", ["", "a", "b"])
-def test_a_long_sum_in_parts(four_cores, cuts, batch, m, k, n, transposed):
+def test_a_long_sum_in_parts(four_cores, split_k, batch, m, k, n, transposed):
     a, b = (
         against_unreadable_page(whole((*batch, *shape[::-1]), seed=seed), True).mT
         if name == transposed
@@ -110,14 +123,14 @@ def test_a_long_sum_in_parts(four_cores, cuts, batch, m, k, n, transposed):
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, "i1", "u2", "i8", "?"], ids=str)
-def test_parts_are_rounded_only_in_their_total(cuts, dtype):
+def test_parts_are_rounded_only_in_their_total(split_k, dtype):
     x = whole((4101, 5), dtype)
     exact = x.T.astype("i8") @ x.astype("i8")
     with kw.config(kernel="simd_product"):
         assert_same(kw.matmul(x.T, x), exact.astype(dtype))
 
 
-def test_an_epilogue_follows_the_total_of_the_parts(cuts):
+def test_an_epilogue_follows_the_total_of_the_parts(split_k):
     x, weight, bias = whole((5, 5003)), whole((11, 5003), seed=1), whole(11, seed=2)
     layer = kw.jit(lambda x, weight, bias: kw.relu(kw.linear(x, weight, bias)) + bias)
     out = np.zeros((11, 10), "f8").T[::2]
@@ -126,7 +139,7 @@ def test_an_epilogue_follows_the_total_of_the_parts(cuts):
         assert_same(layer(x, weight, bias), np.maximum(x @ weight.T + bias, 0) + bias)
 
 
-def test_the_parts_do_not_depend_on_the_threads(four_cores, cuts):
+def test_the_parts_do_not_depend_on_the_threads(four_cores, split_k):
     x, results = ordinary((50_001, 20)), set()
     for threads in (1, 3, 4):
         with kw.config(kernel=PACKED, threads=threads):

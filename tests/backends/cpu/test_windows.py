@@ -153,9 +153,7 @@ def test_outputs_that_fill_most_of_one_vector(outputs, last):
     ],
 )
 @sweep(1 / 3)
-def test_channels_first_rows_are_read_where_they_lie(
-    four_cores, shape, window, padding, stride, at_end
-):
+def test_channels_first_rows_are_read_in_place(four_cores, shape, window, padding, stride, at_end):
     x, rank = against_unreadable_page(ordinary(shape), at_end), len(shape) - 2
     size, weight = [window] * rank, ordinary((shape[1], 1, *[window] * rank), seed=1)
     options = {"stride": [stride] * rank, "padding": [(padding,) * 2] * rank}
@@ -332,7 +330,7 @@ def in_blocks(x, block, padding=0):
 )
 @sweep(1 / 3)
 def test_blocked_layouts(extents, block, inputs, outputs, groups):
-    """What lies in the padding of x is never used, and that of the result is zero."""
+    """The padding channels of x are never used, and those of the result are zero."""
     rank, layout = len(extents), f"NC{'DHW'[-len(extents) :]}{block}c"
     x, bias = (np.rint(ordinary(s)) for s in ((2, inputs * groups, *extents), outputs * groups))
     spread, blocked = (-1, *[1] * rank), in_blocks(x, block, np.nan)

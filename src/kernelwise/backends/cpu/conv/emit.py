@@ -35,6 +35,12 @@ class Panels(NamedTuple):
     def bounds(self, part: Value) -> tuple[Value, Value]:
         return part * self.per_part, part.k.min((part + 1) * self.per_part, self.total)
 
+    def each_block(self, part: Value, resident: Value, width: int) -> Iterator[tuple[Value, Value]]:
+        """Loop over a part, `resident` panels at a time. Gives their first and end channel."""
+        (begin, end), size = (n * width for n in self.bounds(part)), resident * width
+        for first in part.k.range(begin, end, size):
+            yield first, part.k.min(first + size, end)
+
 
 class DirectStyle(NamedTuple):
     tile: RegisterTile
@@ -45,8 +51,8 @@ class DirectStyle(NamedTuple):
     packing: Copying | None  # of the weights into scratch; None if they come packed
 
     @property
-    def panel_size(self) -> Any:
-        return self.staging.channels * (self.staging.taps * self.tile.width)
+    def depth(self) -> Any:
+        return self.staging.channels * self.staging.taps
 
 
 class UnpackedWeights(NamedTuple):
@@ -84,8 +90,8 @@ def _depth_loop(
     for channel in k.range(staging.channels):
         starts = [start + channel * staging.channel_stride(boxes) for start in windows]
         for tap, distance in staging.each_tap(k, boxes, panel.tile.rows * panel.tile.vectors):
-            weights = filters + ((channel * staging.taps + tap) * style.tile.width + panel.skipped)
-            yield [start + distance for start in starts], weights
+            at = (channel * staging.taps + tap) * style.tile.width + panel.skipped
+            yield (start + distance for start in starts), filters + at
 
 
 def store_tile(
@@ -98,9 +104,9 @@ def store_tile(
     adjacent: bool = False,
 ) -> None:
     """`first_channel` is the group's. `rows` has each pixel's place in each of the results."""
-    runs = zip(*(panel.runs(sums, row) for row in range(len(rows))), strict=True)
-    for at, values in zip(panel.offsets, runs, strict=True):
-        channel = first_channel + panel.column + at
+    column, offsets = panel.locate()
+    for at, values in zip(offsets, panel.runs(sums), strict=True):
+        channel = first_channel + column + at
         places = [epilogue.advanced(row, strides, channel) for row in rows]
         epilogue.store_rows(values, places, strides, adjacent)
 
@@ -114,18 +120,17 @@ def _resident_panels(
     first: Value,
     stop: Value,
 ) -> Pointer:
-    """Where panels `first` to `stop` start. They are packed here unless they came packed."""
+    """Where the panels of channels `first` to `stop` start. It packs them if need be."""
     k, width, unpacked = weight.k, style.tile.width, sizes.unpacked
     if not (style.packing and unpacked):
-        return weight + k.index((group * sizes.panels.total + first) * style.panel_size)
+        return weight + k.index((group * sizes.panels.total * width + first) * style.depth)
     panels = scratch.plus_bytes(unpacked.scratch_offset)
-    depth = k.index(style.staging.channels * style.staging.taps)
     strides = unpacked.depth_stride, unpacked.output_stride
-    for panel in k.range(first, stop):
-        output = k.min(panel * width, sizes.panels.channels - width)
+    for nominal in k.range(first, stop, width):
+        output = k.min(nominal, sizes.panels.channels - width)
         source = weight.plus_bytes(group * unpacked.group_stride + output * unpacked.output_stride)
-        place = panels + (panel - first) * style.panel_size
-        style.packing.copy(source, strides, place, width, depth, width)
+        place = panels + (nominal - first) * style.depth
+        style.packing.copy(source, strides, place, width, k.index(style.depth), width)
     return panels
 
 
@@ -146,16 +151,14 @@ def direct_kernel(k: KernelBuilder, style: DirectStyle, sizes: DirectSizes) -> N
         source = x.plus_bytes(image * boxes.x.image)
         staging.stage(source, group * staging.channels, staged, boxes, origin)
         corners = moved(results, [image, 0, *origin], boxes.results)
-        begin, end = sizes.panels.bounds(part)
-        for first in k.range(begin, end, sizes.resident):
-            stop = k.min(first + sizes.resident, end)
+        for first, stop in sizes.panels.each_block(part, sizes.resident, tile.width):
             resident = _resident_panels(style, sizes, weight, staged, group, first, stop)
             for pixel in overlapping(k, height * width, tile.rows):
                 pixels = _pixels(k, pixel, tile.rows, width)
                 windows = [staged + offset(k, at, staging.window_strides(boxes)) for at in pixels]
                 rows = [moved(corners, at, pixel_strides) for at in pixels]
-                for panel in each_panel(tile, style.tail, first, stop, outputs):
-                    filters = resident + (panel.number - first) * style.panel_size
+                for panel in each_panel(tile, style.tail, outputs, first, stop):
+                    filters = resident + (panel.nominal - first) * style.depth
                     loop = _depth_loop(style, boxes, windows, filters, panel)
                     sums = multiply_tile(k, panel.tile, dtype, loop)
                     store_tile(epilogue, sums, panel, group * outputs, rows, across, style.adjacent)

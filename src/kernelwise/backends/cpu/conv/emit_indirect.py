@@ -93,7 +93,7 @@ def indirect_kernel(k: KernelBuilder, style: IndirectStyle, sizes: IndirectSizes
     filters, zeros = (k.array(len(results) + i, dtype) for i in (1, 2))
     table = k.array(len(results) + 3, int64)
     taps, rows = prod(window.size for window in style.windows), range(tile.rows)
-    panel_size, outputs = sizes.inputs * (taps * tile.width), sizes.panels.channels
+    depth, outputs = sizes.inputs * taps, sizes.panels.channels
     across = [each.channel for each in sizes.results]
 
     def depth_loop(
@@ -107,21 +107,21 @@ def indirect_kernel(k: KernelBuilder, style: IndirectStyle, sizes: IndirectSizes
     units = [sizes.groups, sizes.panels.parts, sizes.images, sizes.spans]
     for group, part, image, span in each_unit(k, units):
         start = image * sizes.image_stride + group * sizes.group_stride
-        begin, (first_panel, end_panel) = span * sizes.span, sizes.panels.bounds(part)
-        end, earlier = k.min(begin + sizes.span, sizes.pixels), group * sizes.panels.total
+        begin = span * sizes.span
+        end = k.min(begin + sizes.span, sizes.pixels)
+        group_filters = filters + group * sizes.panels.total * tile.width * depth
         tiles = (end - begin + (tile.rows - 1)) // tile.rows
         prefetcher = microkernel.WeightPrefetcher(tile, dtype, tiles)
-        for first in k.range(first_panel, end_panel, sizes.resident):
-            stop = k.min(first + sizes.resident, end_panel)
-            prefetcher.restart(filters + (earlier + stop) * panel_size)
+        for first, stop in sizes.panels.each_block(part, sizes.resident, tile.width):
+            prefetcher.restart(group_filters + stop * depth)
             for nominal in k.range(begin, end, tile.rows):
                 pixel, pixels = k.min(nominal, sizes.pixels - tile.rows), []
                 if style.windows:
                     _fill_table(style, sizes, table, pixel, start, zeros.address - x.address)
                 else:
                     pixels = [start + (pixel + row) * sizes.pixel_stride for row in rows]
-                for panel in microkernel.each_panel(tile, style.tail, first, stop, outputs):
-                    weights = filters + ((earlier + panel.number) * panel_size + panel.skipped)
+                for panel in microkernel.each_panel(tile, style.tail, outputs, first, stop):
+                    weights = group_filters + (panel.nominal * depth + panel.skipped)
                     loop = depth_loop(pixels, weights, prefetcher)
                     sums = microkernel.multiply_tile(k, panel.tile, dtype, loop, prefetch=True)
                     places = [moved(results, [image, 0, pixel + i], sizes.results) for i in rows]

@@ -74,7 +74,7 @@ def _bind(detail: Convolution, phase: Phase, choice: _Choice) -> tuple[emit.Dire
     if style.packing:
         strides = weights.groups.stride, weights.columns.stride, _depth_stride(phase)
         unpacked = emit.UnpackedWeights(*strides, scratch)
-        scratch += resident * style.panel_size * style.staging.dtype.itemsize
+        scratch += resident * style.tile.width * style.depth * style.staging.dtype.itemsize
     boxes, inputs = Boxes.of(geometry, box), staging.channel_parameter(detail.inputs, geometry)
     panels = emit.Panels.of(detail.outputs, style.tile.width, shares)
     return emit.DirectSizes(boxes, detail.groups, inputs, panels, resident, unpacked), scratch

@@ -13,7 +13,13 @@ import numpy as np
 from kernelwise.backends.cpu.common.blocks import Block, BlockGrid, Plane, each_block
 from kernelwise.backends.cpu.common.loops import moved
 from kernelwise.backends.cpu.common.strided import Copying, Ending, converted
-from kernelwise.backends.cpu.gemm.microkernel import Panel, along_depth, each_panel, multiply_tile
+from kernelwise.backends.cpu.gemm.microkernel import (
+    Location,
+    Panel,
+    along_depth,
+    each_panel,
+    multiply_tile,
+)
 from kernelwise.backends.cpu.gemm.tiles import MANY_ACCUMULATORS, UNROLL, RegisterTile
 from kernelwise.backends.cpu.sweep.emit_rows import CACHE_LINE
 from kernelwise.codegen.language.builder import Accumulators, KernelBuilder
@@ -130,24 +136,29 @@ def _row_tiles(
 
 
 def _multiply(
-    style: ProductStyle, rows: _Rows, b: Plane, packed: Pointer, part: _Slice, panel: Panel
+    style: ProductStyle,
+    rows: _Rows,
+    b: Plane,
+    packed: Pointer,
+    part: _Slice,
+    panel: Panel,
+    at: Location,
 ) -> Accumulators:
     k, tile, width, dtype = packed.k, panel.tile, style.tile.width, style.accumulator
 
     def load_in_place(row: Pointer) -> list[Value]:
-        runs = [row.load(at, tile.run) for at in panel.offsets]
-        return [
-            converted(v, *style.copy_b.dtypes) for v in ([k.join(runs)] if tile.halves else runs)
-        ]
+        runs = [row.load(offset, tile.run) for offset in at.offsets]
+        vectors = [k.join(runs)] if tile.halves else runs
+        return [converted(vector, *style.copy_b.dtypes) for vector in vectors]
 
     stride: Index = width * dtype.itemsize
     if in_place := style.b_source == "in place":
         stride = b.inner_stride
-        start = (b.start + panel.column).plus_bytes(part.start * stride)
+        start = (b.start + at.column).plus_bytes(part.start * stride)
     elif style.b_source == "prepacked":
-        start = b.start + ((panel.number * part.total_depth + part.start) * width + panel.skipped)
+        start = b.start + (panel.nominal * part.total_depth + part.start * width) + panel.skipped
     else:
-        start = packed + (panel.number * width * part.depth + panel.skipped)
+        start = packed + panel.nominal * part.depth + panel.skipped
     unroll, chains = SHORT_DEPTH, 1
     if style.short_depth is None:
         unroll = UNROLL if tile.rows * tile.vectors < MANY_ACCUMULATORS else UNROLL // 2
@@ -168,14 +179,22 @@ def _add_partial_sums(sums: Accumulators, saved: Pointer, part: _Slice, lanes: i
 
 
 def _store(
-    epilogue: Ending, sums: Accumulators, results: list[Plane], row: Value, panel: Panel
+    epilogue: Ending,
+    sums: Accumulators,
+    results: list[Plane],
+    row: Value,
+    panel: Panel,
+    at: Location,
 ) -> None:
-    strides = [plane.column_stride for plane in results]
-    corners = [p.row(row).start.plus_bytes(panel.column * p.column_stride) for p in results]
-    for i in range(panel.tile.rows):
+    (column, offsets), strides = at, [plane.column_stride for plane in results]
+    corners = [p.row(row).start.plus_bytes(column * p.column_stride) for p in results]
+    runs = panel.runs(sums)
+    order = [(i, n) for i in range(panel.tile.rows) for n in range(len(runs))]
+    if panel.tile.halves:  # Interleaving the halves' stores makes LLVM spill on AVX2.
+        order.sort(key=lambda place: place[1])
+    for i, n in order:
         places = moved(corners, [i], [[plane.row_stride] for plane in results])
-        for at, run in zip(panel.offsets, panel.runs(sums, i), strict=True):
-            epilogue.store(run, epilogue.advanced(places, strides, at), strides)
+        epilogue.store(runs[n][i], epilogue.advanced(places, strides, offsets[n]), strides)
 
 
 def product_kernel(k: KernelBuilder, style: ProductStyle, sizes: ProductSizes) -> None:
@@ -187,17 +206,18 @@ def product_kernel(k: KernelBuilder, style: ProductStyle, sizes: ProductSizes) -
 
     for block in each_block(k, sizes.grid, [carrier(dtype) for dtype in dtypes]):
         (_, b, *results), columns = block.planes, block.columns
-        panels = (columns + (tile.width - 1)) // tile.width
-        partial_sums = packed_b + panels * (tile.width * style.slice_depth * packs_b)
+        padded = (columns + (tile.width - 1)) // tile.width * tile.width
+        partial_sums = packed_b + padded * (style.slice_depth * packs_b)
         for part in _slices(k, style, sizes.depth):
             if packs_b:
                 strides, width = (b.inner_stride, b.column_stride), tile.width
                 _pack(style.copy_b, b.start, strides, part, columns, width, packed_b, tile.halves)
             for rows in _row_tiles(k, style, block, part, packed_a):
-                for panel in each_panel(tile, style.tail, 0, panels, columns):
-                    sums = _multiply(style, rows, b, packed_b, part, panel)
+                for panel in each_panel(tile, style.tail, columns):
+                    at = panel.locate()  # If this follows the depth loop, LLVM spills in the loop.
+                    sums = _multiply(style, rows, b, packed_b, part, panel, at)
                     if style.slice_depth:
-                        at = (rows.nominal * panels + panel.number * tile.rows) * tile.width
-                        _add_partial_sums(sums, partial_sums + at, part, tile.lanes)
+                        saved = partial_sums + (rows.nominal * padded + panel.nominal * tile.rows)
+                        _add_partial_sums(sums, saved, part, tile.lanes)
                     with k.when(part.is_last):
-                        _store(style.epilogue, sums, results, rows.first, panel)
+                        _store(style.epilogue, sums, results, rows.first, panel, at)

@@ -20,8 +20,11 @@ from kernelwise.codegen.language.values import Index, Pointer, Value
 _PANEL_PREFETCH_BYTES = 512
 _WEIGHT_PREFETCH_LINES = 2  # in each turn of the unrolled loop
 
-Operands = tuple[Sequence[Pointer], Pointer]
-"""At one index of the depth: an element of A for each of the tile's rows, and the row of B."""
+Operands = tuple[Iterable[Pointer], Pointer]
+"""At one index of the depth: an element of A for each of the tile's rows, and the row of B.
+
+LLVM largely keeps the order of the code, so A's addresses come lazily, after B has been loaded.
+"""
 
 
 def multiply_tile(
@@ -48,8 +51,8 @@ def multiply_tile(
         for start in starts if prefetch else ():
             b.plus_bytes(_PANEL_PREFETCH_BYTES + start * dtype.itemsize).prefetch()
         vectors = load_b(b) if load_b else [b.load(start, tile.lanes) for start in starts]
-        for row in range(tile.rows):
-            scale = a[row].broadcast(0, tile.lanes)
+        for row, element in enumerate(list(a)):
+            scale = element.broadcast(0, tile.lanes)
             for v in range(tile.vectors):
                 sums[row, v] = k.fma(scale, vectors[v], sums[row, v])
     sums, *others = partial
@@ -93,15 +96,21 @@ def along_depth(
     k, known = b.k, isinstance(depth, int)
     whole = depth if divisible and not known else depth & -unroll
 
-    def operands(index: Index) -> Operands:
-        return [row.plus_bytes(index * a_stride) for row in a], b.plus_bytes(index * b_stride)
+    def advance(start: Pointer, stride: Index, first: Index, index: int) -> Pointer:
+        if isinstance(stride, int):  # Then `index` becomes a displacement in the instruction.
+            return start.plus_bytes(first * stride).plus_bytes(index * stride)
+        return start.plus_bytes((first + index) * stride)
+
+    def operands(first: Index, index: int = 0) -> Operands:
+        elements = (advance(row, a_stride, first, index) for row in a)
+        return elements, advance(b, b_stride, first, index)
 
     for first in k.range(0, whole, unroll):
         if prefetcher:
             prefetcher.prefetch()
-        yield from (operands(first + index) for index in range(unroll))
+        yield from (operands(first, index) for index in range(unroll))
     if isinstance(depth, int):
-        yield from map(operands, range(depth & -unroll, depth))
+        yield from (operands(whole, index) for index in range(depth % unroll))
     elif not divisible:
         yield from map(operands, k.range(whole, depth))
 
@@ -114,42 +123,48 @@ def along_channels(
     return along_depth(a, size, b, width * size, channels, UNROLL, prefetcher, divisible=True)
 
 
+class Location(NamedTuple):
+    column: Value  # a panel's first
+    offsets: Sequence[Index]  # from there to each run of adjacent columns that is computed
+
+
 class Panel(NamedTuple):
     """The columns that one call of the microkernel computes."""
 
-    number: Value
     tile: RegisterTile  # It has fewer vectors in a tail.
-    skipped: int  # columns at the start of the packed panel that a tail leaves out
-    column: Value  # the first that is computed
-    offsets: Sequence[Index]  # from `column` to each run of `tile.run` adjacent columns
+    skipped: int  # columns at the panel's start that a tail leaves out
+    nominal: Value  # the panel's first column, if it did not overlap the one before
+    columns: Value  # of the whole matrix
 
-    def runs(self, sums: Accumulators, row: int) -> list[Value]:
-        """One row of the result, as a vector for each of the `offsets`."""
-        vectors = (sums[row, v] for v in range(self.tile.vectors))
-        return [run for vector in vectors for run in vector.split(self.tile.run)]
+    def locate(self) -> Location:
+        k, width = self.columns.k, self.skipped + self.tile.width
+        column = k.min(self.nominal, self.columns - width)
+        if self.tile.halves:  # The panel is wider than the matrix, so `column` is negative.
+            return Location(k.index(0), [0, column + self.tile.run])
+        return Location(column, range(self.skipped, width, self.tile.lanes))
+
+    def runs(self, sums: Accumulators) -> list[list[Value]]:
+        """For each run of adjacent columns, the result's vector in each row."""
+        rows, vectors = range(self.tile.rows), range(self.tile.vectors)
+        split = [[run for v in vectors for run in sums[i, v].split(self.tile.run)] for i in rows]
+        return [*map(list, zip(*split, strict=True))]
 
 
 def each_panel(
-    tile: RegisterTile, tail: int, first: Index, stop: Value, columns: Value
+    tile: RegisterTile, tail: int, columns: Value, start: Index = 0, stop: Value | None = None
 ) -> Iterator[Panel]:
-    """Loop over panels `first` to `stop` of a matrix with so many `columns`.
+    """Loop over the panels of a matrix with so many `columns`, or those from `start` to `stop`.
 
     The matrix's last panel overlaps the one before. With a `tail`, only that many of its vectors
     are computed.
     """
-    k = stop.k
-
-    def panel(number: Value, own: RegisterTile) -> Panel:
-        skipped = tile.width - own.width
-        column = k.min(number * tile.width + skipped, columns - own.width)
-        return Panel(number, own, skipped, column, range(0, own.width, own.lanes))
-
-    if tile.halves:
-        yield Panel(k.index(0), tile, 0, k.index(0), [0, columns - tile.run])
-        return
-    whole = columns // tile.width
-    for number in k.range(first, k.min(stop, whole) if tail else stop):
-        yield panel(number, tile)
+    k, width = columns.k, tile.width
+    end = 1 if tile.halves else columns - (width - 1) if tail else columns
+    if stop is not None:
+        end = k.min(stop, end) if tail else stop
+    for nominal in k.range(start, end, width):
+        yield Panel(tile, 0, nominal, columns)
     if tail:
-        with k.when(stop > whole):
-            yield panel(whole, tile._replace(vectors=tail))
+        rest, narrower = columns % width, tile._replace(vectors=tail)
+        with k.when(rest != 0 if stop is None else stop > columns):
+            yield Panel(narrower, width - narrower.width, columns - rest, columns)

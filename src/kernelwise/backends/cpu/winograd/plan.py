@@ -107,19 +107,15 @@ def simd_winograd(problem: Problem[Convolution], threads: int, side: int) -> Pla
     detail, weight, geometry = problem.detail, problem.inputs[1], geometry_of(problem)
     choice, dtype = _choose(detail, geometry, side, threads), detail.epilogue.accumulator
     style, sizes = choice.style, _bind(detail, geometry, choice)
-    tile, positions = style.tile, style.span**2
+    tile, positions, itemsize = style.tile, style.span**2, dtype.itemsize
 
     def make(_: Phase, packed: tuple[int, int]) -> PhaseLaunches:
         spare = positions * max(style.staging.pitch, tile.lanes) + staging.SLACK
-        scratch = positions * (sizes.inputs_stride + sizes.products_stride) + spare
+        scratch = (positions * (sizes.inputs_stride + sizes.products_stride) + spare) * itemsize
         units, places = sizes.panels.parts * sizes.bands, [*geometry.places, packed]
-        kernel, seconds, scratch = (
-            emit.winograd_kernel,
-            _seconds(problem, side),
-            scratch * dtype.itemsize,
-        )
+        kernel, seconds = emit.winograd_kernel, _seconds(problem, side)
         launch = make_launch(kernel, style, sizes, places, units, seconds, threads, scratch)
-        size = sizes.panels.total * positions * detail.inputs * tile.width * dtype.itemsize
+        size = sizes.panels.total * positions * detail.inputs * tile.width * itemsize
         packer = make_launch(
             emit.weight_kernel,
             emit.WeightStyle(side, tile._replace(rows=1), (weight.dtype, detail.dtype, dtype)),
