@@ -270,7 +270,9 @@ class Tables:
         chosen = islice(cases(self._arguments.shrink), self._arguments.first)
         return [*map(self._measured, chosen)]
 
-    def verdict(self, what: str, results: list[Result | None], figure: str, target: float) -> None:
+    def validation_result(
+        self, what: str, results: list[Result | None], figure: str, target: float
+    ) -> None:
         names = [what, f"{target:.2f}"]
         if None in results:
             self._row([*names, "unavailable", "unavailable", "cases are missing"], [])
@@ -308,10 +310,12 @@ def main() -> None:
     convolved = tables.run("Convolution", convolutions)
     tables.run("Others", others)
     print("\n### Targets\n\n| | Target | Geometric mean | Worst | |\n|---|--:|--:|--:|---|")
-    tables.verdict("Contiguous elementwise, of a copy", plain, "share_of_copy", 0.9)
-    tables.verdict("NCHW and NHWC, of a copy", layouts, "share_of_copy", 0.8)
-    tables.verdict("Strided, fused and layout, of the better peer", layouts + mixed, "ratio", 1.3)
-    tables.verdict("Convolution, of PyTorch", convolved, "ratio", 0.5)
+    tables.validation_result("Contiguous elementwise, of a copy", plain, "share_of_copy", 0.9)
+    tables.validation_result("NCHW and NHWC, of a copy", layouts, "share_of_copy", 0.8)
+    tables.validation_result(
+        "Strided, fused and layout, of the better peer", layouts + mixed, "ratio", 1.3
+    )
+    tables.validation_result("Convolution, of PyTorch", convolved, "ratio", 0.5)
     sys.exit(not tables.complete)
 
 

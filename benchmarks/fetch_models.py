@@ -19,7 +19,7 @@ from unittest.mock import MagicMock
 from model_inputs import photographs
 from platformdirs import user_cache_path
 
-from kernelwise.core.system.files import replacing
+from kernelwise.core.system.files import atomic_replace
 
 _TORCHVISION = [
     "",
@@ -107,7 +107,7 @@ def fetch(
     path = (folder or default_folder()) / f"{name}.onnx"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as temporary:
+        with atomic_replace(path) as temporary:
             (make or WORKLOADS[name])(temporary)
     return path
 

@@ -18,7 +18,7 @@ import numpy as np
 
 import kernelwise as kw
 from kernelwise.core import settings
-from kernelwise.tuning.measure import runners, trials
+from kernelwise.tuning.measure import runners, tuning_arrays
 from kernelwise.tuning.measure.race import MARGIN
 from kernelwise.tuning.select import candidates
 from kernelwise.tuning.store import record_files
@@ -100,9 +100,11 @@ class Yardstick:
     def __init__(self, case: Case) -> None:
         (stage,) = case.function.stages(case.arguments, ())
         task = stage.task
-        values = stage.values or trials.made_up_inputs(task)
-        self._operands = trials.Trial(task, values, with_output=not task.allocates).operands
-        field = candidates.contenders(task.op, task.problem, settings.current())
+        values = stage.values or tuning_arrays.synthetic_inputs(task)
+        self._operands = tuning_arrays.OperandCopies(
+            task, values, with_output=not task.allocates
+        ).operands
+        field = candidates.list_candidates(task.op, task.problem, settings.current())
         self._runners = {c.name: runners.runner(task, c) for c in field if not c.rejected}
         self._rounds: list[dict[Name, float]] = []
         self._order = random.Random(0)

@@ -9,7 +9,7 @@ from onnx_graphs import assert_agrees, model_of, node, normal, one_node, small_n
 
 import kernelwise as kw
 from kernelwise import cli
-from kernelwise.cli import cache, comparing
+from kernelwise.cli import cache, compare_onnxruntime
 from kernelwise.tuning.store import record_files
 from kernelwise.tuning.store.records import Measurement, Ranking, RecordKey
 
@@ -133,7 +133,7 @@ def test_a_mistake_gets_one_line_and_writes_nothing(
     ],
 )
 def test_what_counts_as_agreeing(ours, theirs, agrees):
-    assert comparing.agreement(np.array(ours), np.array(theirs))["agrees"] == agrees
+    assert compare_onnxruntime.agreement(np.array(ours), np.array(theirs))["agrees"] == agrees
 
 
 def test_tuning_carries_to_a_frozen_machine(command, tmp_path):

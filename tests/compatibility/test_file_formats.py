@@ -11,7 +11,7 @@ import kernelwise as kw
 from kernelwise.core.arrays import devices
 from kernelwise.graph.layout.planner import Planner
 from kernelwise.ops.custom import CustomOp
-from kernelwise.tuning.select.contest import Contest
+from kernelwise.tuning.select.candidate_table import CandidateTable
 from kernelwise.tuning.store import record_files
 
 from support import assert_same
@@ -28,7 +28,9 @@ def as_when_written(monkeypatch):
     rows = [row for r in RECORDS.values() for row in (*r["measurements"], *r["verdicts"])]
     codes = {row["kernel"]: row["code"] for row in rows}
     monkeypatch.setitem(vars(devices.HOST), "fingerprint", RECORDS["sqrt"]["machine"])
-    monkeypatch.setattr(Contest, "code_of", lambda _, each: codes.get(each.key.identifier, "new"))
+    monkeypatch.setattr(
+        CandidateTable, "code_of", lambda _, each: codes.get(each.key.identifier, "new")
+    )
     monkeypatch.setattr(CustomOp, "code", codes["sample.twice/reference@cpu"])
     monkeypatch.setattr(Planner, "code", codes["planned"])
     with kw.config(threads=1, frozen=True):

@@ -17,7 +17,7 @@ from kernelwise.core.arrays import dtypes
 from kernelwise.core.kernels import problem
 from kernelwise.dispatch.calls.base import Function
 from kernelwise.dispatch.calls.op_function import OpFunction
-from kernelwise.dispatch.calls.portable import Portable
+from kernelwise.dispatch.calls.pickling import PicklableFunction
 from kernelwise.dispatch.reports import profiler, report, statistics
 from kernelwise.frontends.onnx import declarations
 
@@ -43,10 +43,10 @@ INTERNAL = {
     kw.KernelKey: "with_op",
     kw.Registry: "define has_user_kernels kernels_for on_first_use priority_of transaction",
     kw.Requires: "unmet_by",
-    kernelwise.onnx.Model: "recipe",
+    kernelwise.onnx.Model: "loaded",
     declarations.Port: "extents fixed_shape require_dtype require_shape with_inferred",
     Function: "normalise_call outline stages to_plain_arrays tune_call",
-    Portable: "pickle_token",
+    PicklableFunction: "pickle_token",
     profiler.Profile: "record",
     OpFunction: "bind_arguments op split_arguments",
 }

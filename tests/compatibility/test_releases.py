@@ -13,8 +13,9 @@ from tuning.kit import expects_a_failure
 import kernelwise as kw
 from kernelwise.core.arrays import devices
 from kernelwise.graph.layout.planner import Planner
-from kernelwise.tuning.select.contest import Contest
-from kernelwise.tuning.store import machine_limits, record_files
+from kernelwise.tuning.measure import machine_limits
+from kernelwise.tuning.select.candidate_table import CandidateTable
+from kernelwise.tuning.store import record_files
 
 each_release = pytest.mark.parametrize("release", sorted(RELEASES.iterdir()), ids=lambda p: p.name)
 
@@ -123,7 +124,9 @@ def test_the_same_calls_still_find_their_records(records, monkeypatch):
     """Pretends that this is the release's kind of machine, and that no kernel has been edited."""
     codes = {row["kernel"]: row["code"] for record in records for row in record["measurements"]}
     monkeypatch.setitem(vars(devices.HOST), "fingerprint", records[0]["machine"])
-    monkeypatch.setattr(Contest, "code_of", lambda _, each: codes.get(each.key.identifier, "new"))
+    monkeypatch.setattr(
+        CandidateTable, "code_of", lambda _, each: codes.get(each.key.identifier, "new")
+    )
     monkeypatch.setattr(Planner, "code", codes["planned"])
     for strategy, *call in calls():
         with kw.config(strategy=strategy, threads=1, frozen=True):

@@ -100,7 +100,7 @@ def test_a_limit_beyond_the_machines_memory_is_none(tmp_path):
 def test_the_output_pool_and_the_probes_stay_within_a_limit_on_memory(tmp_path):
     script = """
         import tracemalloc
-        from kernelwise.tuning.store import machine_limits
+        from kernelwise.tuning.measure import machine_limits
         kw.core.system.cgroups.memory_bytes = lambda _: 512_000_000
         kw.core.settings.reread_environment()
         x = np.ones(1 << 20)

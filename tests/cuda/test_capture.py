@@ -125,7 +125,7 @@ def test_a_graph_that_has_run_once_is_captured(graph, make, planned_again, cubla
     function, x = make(), graph.move(A)
     function(x)
     if planned_again:
-        record_files.reconsider()  # as the tuning of any other op does
+        record_files.invalidate_choices()  # as the tuning of any other op does
     assert_replays(graph, function, x)
 
 
@@ -133,7 +133,7 @@ def test_packed_weights_are_not_uploaded_again_for_a_new_plan(graph):
     weight = B.T.reshape(24, 24, 1)
     convolve = kw.jit(lambda x: kw.conv(x[:, :, None], weight)[:, :, 0])
     convolve(x := graph.move(A))
-    record_files.reconsider()
+    record_files.invalidate_choices()
     assert_replays(graph, convolve, x)
 
 

@@ -16,7 +16,7 @@ from onnx_graphs import model_of, node, normal, one_node, small_network
 
 import kernelwise as kw
 from kernelwise.core import errors
-from kernelwise.dispatch.calls import portable
+from kernelwise.dispatch.calls import pickling
 from kernelwise.dispatch.calls.op_function import OpFunction
 
 from support import assert_same, bfloat16, run_python
@@ -155,9 +155,9 @@ def test_a_function_that_arrives_with_every_task_is_planned_once():
 
 
 def test_only_so_many_received_functions_are_kept():
-    for n in range(3 * portable.MAX_RECEIVED):
+    for n in range(3 * pickling.MAX_RECEIVED):
         pickle.loads(cloudpickle.dumps(kw.jit(lambda x, n=n: x + n)))
-    assert len(portable._received) == portable.MAX_RECEIVED
+    assert len(pickling._received) == pickling.MAX_RECEIVED
 
 
 def test_pickle_refuses_a_lambda_as_it_does_a_plain_one():

@@ -11,7 +11,8 @@ import pytest
 from tuning.kit import timed_op
 
 import kernelwise as kw
-from kernelwise.tuning.store import machine_limits, record_files
+from kernelwise.tuning.measure import machine_limits
+from kernelwise.tuning.store import record_files
 
 X = np.arange(1000, dtype="f4")
 
@@ -22,7 +23,7 @@ def test_explain_runs_nothing_and_labels_each_figure(clock):
     add("unpriced", 0.01)
     add("unfit", 0.01, dtypes=["int8"])
     report = kw.explain(double, X)
-    assert (clock.log, record_files.everything()) == ([], [])
+    assert (clock.log, record_files.all_records()) == ([], [])
     listed = [(c.kernel.variant, c.seconds, c.measured) for c in report.steps[0].candidates]
     assert listed == [("priced", 0.5, False)] + [
         (n, None, False) for n in ("unpriced", "reference", "unfit")

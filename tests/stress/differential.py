@@ -81,7 +81,7 @@ def _choosing_at_random(seed, draw, served):
 
     def choose(task, settings, values, deadline=None):
         op, problem, _ = task
-        listed = candidates.contenders(op, problem, settings)
+        listed = candidates.list_candidates(op, problem, settings)
         eligible = [each for each in listed if each.kernel and not each.rejected]
         if problem.inputs[0].dtype.itemsize < 4:  # Winograd's error would decide ties in rounding
             eligible = [each for each in eligible if each.key.variant != "simd_winograd"]
@@ -107,11 +107,11 @@ def _choosing_at_random(seed, draw, served):
         mock.patch.object(runners, "native_plan", _guarded_plan),
         mock.patch.object(layout_problem.LayoutProblem, "best", best),
     ):
-        record_files.reconsider()
+        record_files.invalidate_choices()
         try:
             yield
         finally:
-            record_files.reconsider()
+            record_files.invalidate_choices()
 
 
 def _settings(pattern):
@@ -156,7 +156,7 @@ def _check(case, draw, out_seed):
         _compare(each, expected, case.error)
     for x, old in zip(arrays, before, strict=True):
         assert old in (None, x.tobytes()), "an input was changed"
-    assert all(each.intact for each in guarded), "memory beside an array was written"
+    assert all(each.margins_intact for each in guarded), "memory beside an array was written"
 
 
 def run_seed(seed, cases, served):

@@ -50,7 +50,7 @@ def kills(scale):
         assert object_cache.read("killed.o") == code
         assert record_files.read_json(exported)["records"]
     write_all(1)
-    assert [record.key for record in record_files.everything()].count(_KEY) == 1
+    assert [record.key for record in record_files.all_records()].count(_KEY) == 1
     print(f"{times} writers were killed, {len(_unfinished())} in mid-file; no file was damaged")
 
 
@@ -90,7 +90,7 @@ def full_disk(scale):
         assert exported.read_bytes() == content
         assert _unfinished() <= litter
         record_files.forget()
-        assert not record_files.everything()
+        assert not record_files.all_records()
     kw.import_tuning(exported)
     record_files.forget()
     assert kw.explain(kw.add, x, x).steps[0].measured

@@ -93,10 +93,10 @@ def read_tuning(data):
     try:
         kw.import_tuning(path)
     except kw.Error:
-        assert not record_files.everything()
+        assert not record_files.all_records()
         return False
     kw.export_tuning(path)
-    assert kw.import_tuning(path) == len(record_files.everything())
+    assert kw.import_tuning(path) == len(record_files.all_records())
     for (function, x), right in zip(_tuned_calls(), (-1, 1, 2), strict=True):
         assert (function(x) == right).all()
         assert kw.explain(function, x).steps

@@ -19,7 +19,7 @@ from kernelwise.codegen import targets
 from kernelwise.codegen.llvm import bindings, compiler
 from kernelwise.dispatch.calls.op_function import FUNCTIONS
 from kernelwise.ops.elementwise_table import ELEMENTWISE
-from kernelwise.tuning.measure.answers import Answer
+from kernelwise.tuning.measure.expected_results import ExpectedResult
 from kernelwise.tuning.select import candidates
 
 from support import DTYPES, FLOATS, bfloat16, sample
@@ -206,7 +206,9 @@ def test_neon_kernels_under_qemu(generate_for, tmp_path, name):
         expected = function(*args)
     generate_for(NEON)
     wrong = [
-        Answer(stage.task, stage.values, expected).differing(emulate(stage, plan, tmp_path)).sum()
+        ExpectedResult(stage.task, stage.values, expected)
+        .mismatches(emulate(stage, plan, tmp_path))
+        .sum()
         for stage, plan, _ in plans(function, *args)
     ]
     assert wrong and not any(wrong)

@@ -7,9 +7,9 @@ import pytest
 
 import kernelwise as kw
 from kernelwise.core.arrays import devices
-from kernelwise.tuning.measure import energy, race, validation
-from kernelwise.tuning.select import adaptive, referee, strategies, trust, validator
-from kernelwise.tuning.store import machine_limits, record_files
+from kernelwise.tuning.measure import energy, machine_limits, race, validation
+from kernelwise.tuning.select import adaptive, kernel_status, strategies, tuner, validator
+from kernelwise.tuning.store import record_files
 
 _CACHED = (energy.sensor, machine_limits._copy_rate, machine_limits.peak_flops)
 
@@ -20,7 +20,7 @@ expects_a_failure = pytest.mark.filterwarnings("ignore:the kernel .* failed vali
 def forget():
     """As in a new process, with the same files."""
     record_files.forget()
-    trust.forget()
+    kernel_status.forget()
     validator._outputs.clear()
     for cached in _CACHED:
         cached.cache_clear()
@@ -75,7 +75,7 @@ def clock(monkeypatch):
     fake = Clock()
     for module in (adaptive, devices, explain, race, strategies, validation, validator):
         monkeypatch.setattr(module, "perf_counter", fake.perf_counter)
-    for module in (energy, race, referee):
+    for module in (energy, race, tuner):
         monkeypatch.setattr(module, "time", fake)
     spot_check = validator.Validator._spot_check
 

@@ -4,8 +4,8 @@ from tuning.kit import candidate, chosen, served, timed_op
 
 import kernelwise as kw
 from kernelwise.core.kernels.problem import Operand
+from kernelwise.tuning.measure import machine_limits
 from kernelwise.tuning.select import candidates
-from kernelwise.tuning.store import machine_limits
 
 X = np.arange(64, dtype="f4")
 

@@ -9,7 +9,8 @@ from tuning.kit import candidate, chosen, expects_a_failure, forget, step, timed
 
 import kernelwise as kw
 from kernelwise.core.arrays import devices
-from kernelwise.tuning.store import machine_limits, record_files
+from kernelwise.tuning.measure import machine_limits
+from kernelwise.tuning.store import record_files
 from kernelwise.tuning.store.records import MAX_ROWS, Ranking, Record, RecordKey
 
 from support import run_python
@@ -274,7 +275,7 @@ def test_a_bad_import_file_changes_nothing(tmp_path, text, reason):
     with pytest.raises(ValueError, match=rf"bad\.json.*{reason}") as caught:
         kw.import_tuning(tmp_path / "bad.json")
     assert isinstance(caught.value, kw.Error)
-    assert not record_files.everything()
+    assert not record_files.all_records()
     assert os.listdir(tmp_path) == ["bad.json"]
 
 

@@ -12,7 +12,7 @@ from kernelwise.core import settings
 from kernelwise.core.kernels.kernel import Generator
 from kernelwise.core.kernels.plan import python_plan
 from kernelwise.tuning.measure import race
-from kernelwise.tuning.select import adaptive, referee, strategies, validator
+from kernelwise.tuning.select import adaptive, strategies, tuner, validator
 
 X = np.arange(100.0)
 
@@ -229,7 +229,7 @@ class Program:
             task = self.function._describe((X,), ()).task
             choice = strategies.choose(task, settings.current(), [X])
             if current != choice.name:
-                review = adaptive.Supervisor([(task, choice)], settings.current(), True)
+                review = adaptive.AdaptiveTuner([(task, choice)], settings.current(), True)
                 current, wait = choice.name, adaptive.FIRST_REVIEW_SECONDS
             start = clock.now
             with kw.config(kernel=choice.key, frozen=True):
@@ -381,7 +381,7 @@ def test_adaptive_pays_for_the_wait_for_idle_threads(clock, with_library):
 def test_nothing_is_prepared_once_the_budget_is_spent(monkeypatch):
     tables, copies = [], []
     monkeypatch.setattr(strategies, "Contest", lambda *given: tables.append(given))
-    monkeypatch.setattr(referee, "Trial", lambda *given, **named: copies.append(given))
+    monkeypatch.setattr(tuner, "Trial", lambda *given, **named: copies.append(given))
     with kw.config(budget=0):
         report = kw.tune(kw.jit(lambda x: kw.softmax(x) + kw.sum(x)), X)
         assert (tables, any(each.measured for each in report.steps)) == ([], False)

@@ -12,9 +12,9 @@ from tuning.kit import compiled, expects_a_failure, forget, served
 import kernelwise as kw
 from kernelwise.core.arrays.devices import DeviceArray
 from kernelwise.testing import check_kernel
-from kernelwise.tuning.measure import spot_checks, trials
+from kernelwise.tuning.measure import spot_checks, tuning_arrays
 from kernelwise.tuning.measure.call_inputs import CallInputs
-from kernelwise.tuning.select import trust
+from kernelwise.tuning.select import kernel_status
 from kernelwise.tuning.store import record_files
 
 from support import assert_same, ordinary, run_python
@@ -64,7 +64,7 @@ def test_an_imported_pass_lets_no_wrong_kernel_serve(tmp_path, monkeypatch, opti
     triple, x = kw.op(lambda x: x + x + x, name="triple"), np.arange(1.0, size + 1)
     triple.kernel(lambda x: x * 30, name="wrong", **FREE)
     with monkeypatch.context() as patch:
-        patch.setattr("kernelwise.tuning.measure.validation.judge", lambda *_: None)
+        patch.setattr("kernelwise.tuning.measure.validation.check_result", lambda *_: None)
         with kw.config(budget=0.1):
             kw.tune(triple, x)
     kw.export_tuning(tmp_path / "false.json")
@@ -103,11 +103,14 @@ def test_a_later_process_checks_only_the_winner_and_only_on_small_inputs():
 def test_spot_checks_of_a_step_generate_no_full_size_inputs(monkeypatch, builtin):
     op = kw.softmax if builtin else kw.op(softmax, name="mine")
     op.kernel(softmax, name="plain", **FREE)
-    x, sizes, generate = ordinary((300, 400)), [], trials.made_up
+    x, sizes, generate = ordinary((300, 400)), [], tuning_arrays.synthetic_array
     kw.jit(op)(x)
     record_files.forget()
-    trust.forget()  # the output's shape stays known, as tracing needs a full-size run to learn it
-    monkeypatch.setattr(trials, "made_up", lambda *a: sizes.append(np.prod(a[1])) or generate(*a))
+    # The output's shape stays known, as tracing needs a full-size run to learn it.
+    kernel_status.forget()
+    monkeypatch.setattr(
+        tuning_arrays, "synthetic_array", lambda *a: sizes.append(np.prod(a[1])) or generate(*a)
+    )
     kw.jit(op)(x)
     assert served() == {"plain"} and 0 < max(sizes) <= 1500
 

@@ -15,7 +15,7 @@ import numpy as np
 from kernelwise.cli.stored_arrays import StoredArray
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ArgumentError
-from kernelwise.core.system.files import replaceable, replacing
+from kernelwise.core.system.files import atomic_replace, replaceable
 
 _ZIP_MAGIC = b"PK"
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError)
@@ -95,7 +95,7 @@ def reading(path: Path) -> Iterator[ArrayFile]:
 def writing(path: Path) -> Iterator[IO[bytes]]:
     """Yield a file that replaces `path` once it is complete and synced to disk."""
     path = replaceable(path)
-    with replacing(path) as temporary, temporary.open("xb") as file:
+    with atomic_replace(path) as temporary, temporary.open("xb") as file:
         if path.exists():
             shutil.copymode(path, temporary)
         yield file

@@ -13,7 +13,7 @@ from kernelwise.dispatch.explain import explain
 from kernelwise.dispatch.reports.tables import duration
 from kernelwise.frontends.numpy.jit_function import jit
 from kernelwise.functions import elementwise, layout
-from kernelwise.tuning.store.machine_limits import fastest
+from kernelwise.tuning.measure.machine_limits import fastest
 
 _ROUNDS = 3
 _MEAN, _STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)

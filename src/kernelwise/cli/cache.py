@@ -52,7 +52,7 @@ def _winners(record: Record) -> list[dict[str, Any]]:
 @app.command()
 def show(as_json: JsonFlag = False) -> None:
     """Show the stored winners for this kind of machine, and what else the cache holds."""
-    records, sizes = record_files.everything(), []
+    records, sizes = record_files.all_records(), []
     with suppress(OSError):
         sizes = [path.stat().st_size for path in object_cache.folder().glob("*.o")]
     here = {fingerprint(), *(gpu["fingerprint"] for gpu in gpus()[0])}

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 import typer
 
-from kernelwise.cli import array_files, comparing
+from kernelwise.cli import array_files, compare_onnxruntime
 from kernelwise.cli.model_inputs import InputOptions, ShapeOptions, feed_for
 from kernelwise.cli.output import JsonFlag, doing, print_json, print_table, printable
 from kernelwise.core import settings
@@ -83,10 +83,10 @@ def _compare(
     path: Path, model: Model, feed: dict[str, np.ndarray], results: list[Any], facts: dict[str, Any]
 ) -> None:
     with doing("Timing against ONNX Runtime"):
-        peer = comparing.Peer(path, feed)
-        ours, theirs = comparing.seconds_of([lambda: model.run(None, feed), peer.run])
+        peer = compare_onnxruntime.Peer(path, feed)
+        ours, theirs = compare_onnxruntime.seconds_of([lambda: model.run(None, feed), peer.run])
     for output, pair in zip(facts["outputs"], zip(results, peer.outputs, strict=True), strict=True):
-        output.update(comparing.agreement(*pair))
+        output.update(compare_onnxruntime.agreement(*pair))
     facts["comparison"] = {
         "onnxruntime_version": peer.version,
         "threads": settings.current().threads,
@@ -116,7 +116,7 @@ def run(
     """Run an ONNX model."""
     start = perf_counter()
     model = _load(path)
-    load_seconds, names = perf_counter() - start, [port.name for port in model.recipe.outputs]
+    load_seconds, names = perf_counter() - start, [port.name for port in model.loaded.outputs]
     feed, made_up = feed_for(model, files, shapes, random_if_fixed=compare)
     with ExitStack() as stack:
         if output is not None:

@@ -8,7 +8,7 @@ from kernelwise.codegen.language.values import Builder, Value
 from kernelwise.codegen.maths import casts, vector_maths
 from kernelwise.core.arrays.dtypes import UNSIGNED, float32, float64
 from kernelwise.core.arrays.expressions import Expr
-from kernelwise.core.traversal import in_order
+from kernelwise.core.traversal import topological_order
 from kernelwise.ops.elementwise_table import ELEMENTWISE
 
 
@@ -41,7 +41,7 @@ def evaluate(
     The inputs and the result have their `casts.carrier` dtypes.
     """
     values = dict(known or {})
-    for node in in_order([expr], values):
+    for node in topological_order([expr], values):
         args = [values[arg] for arg in node.args]
         values[node] = read(node.value) if node.op == "input" else _apply(k, node, args)
     return values[expr]

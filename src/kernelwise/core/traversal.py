@@ -12,7 +12,7 @@ class HasArgs(Protocol):
 N = TypeVar("N", bound=HasArgs)
 
 
-def in_order(roots: Iterable[N], known: Container[N] = ()) -> list[N]:
+def topological_order(roots: Iterable[N], known: Container[N] = ()) -> list[N]:
     """Each distinct node that is not `known`, after its arguments. Depth is not limited."""
     ordered: dict[N, None] = {}
     stack: list[tuple[N | None, Iterator[N]]] = [(None, iter(roots))]

@@ -12,12 +12,13 @@ from kernelwise.core import settings
 from kernelwise.core.errors import ArgumentTypeError
 from kernelwise.core.settings import Settings
 from kernelwise.core.system.float_mode import in_standard_float_mode
-from kernelwise.dispatch.calls.base import Function, Outline, Stage
-from kernelwise.dispatch.reports.report import Candidate, Report, Step, Timing, total
-from kernelwise.ops.terms import Uncovered
+from kernelwise.dispatch.calls.base import CallStep, CallSteps, Function
+from kernelwise.dispatch.reports.report import Candidate as CandidateRow
+from kernelwise.dispatch.reports.report import Report, Step, Timing, total
+from kernelwise.ops.terms import NeedsNumPy
 from kernelwise.tuning.select import candidates
-from kernelwise.tuning.select.contest import Contest
-from kernelwise.tuning.task import Contender, Task
+from kernelwise.tuning.select.candidate_table import CandidateTable
+from kernelwise.tuning.task import Candidate, Task
 
 
 class _Call(NamedTuple):
@@ -38,41 +39,45 @@ class _Call(NamedTuple):
         return _Call(function, function.to_plain_arrays(values, names), names)
 
 
-def _note(contest: Contest, contender: Contender) -> str | None:
-    verdict, measurement = contest.verdict(contender), contest.measurement(contender)
-    op, problem, _ = contest.task
+def _note(table: CandidateTable, candidate: Candidate) -> str | None:
+    verdict, measurement = table.validation_result(candidate), table.measurement(candidate)
+    op, problem, _ = table.task
     notes = []
     if verdict is not None:
         trusted = verdict.trusted
     else:
-        first = next(c for c in contest.field() if not c.rejected).kernel
-        unchecked = first is not None and first is contender.kernel and not first.check
-        trusted = unchecked and not contender.trusted and not op.has_reference(problem)
+        first = next(c for c in table.all_candidates() if not c.rejected).kernel
+        unchecked = first is not None and first is candidate.kernel and not first.check
+        trusted = unchecked and not candidate.skips_validation and not op.has_reference(problem)
     if trusted:
         notes.append("trusted without a check: the op has no reference for this call")
-    elif not contest.cleared(contender):
+    elif not table.is_validated(candidate):
         notes.append("serves only once it has passed validation")
-    if measurement and measurement.work != contest.work:
+    if measurement and measurement.work != table.work:
         notes.append(f"measured on {measurement.problem}")
     return "; ".join(notes) or None
 
 
-def _candidate(contest: Contest, contender: Contender) -> Candidate:
-    if contender.rejected:
-        return Candidate(contender.key, contender.threads, None, False, contender.rejected)
-    seconds, found = contest.figure(contender)
+def _candidate(table: CandidateTable, candidate: Candidate) -> CandidateRow:
+    if candidate.rejected:
+        return CandidateRow(candidate.key, candidate.threads, None, False, candidate.rejected)
+    seconds, found = table.reported_time(candidate)
     score, unit = (found.score, found.unit) if found else (None, "s")
-    measured, note = found is not None, _note(contest, contender)
-    return Candidate(contender.key, contender.threads, seconds, measured, None, score, unit, note)
+    measured, note = found is not None, _note(table, candidate)
+    return CandidateRow(
+        candidate.key, candidate.threads, seconds, measured, None, score, unit, note
+    )
 
 
-def _step(stage: Stage, contest: Contest) -> Step:
+def _step(stage: CallStep, table: CandidateTable) -> Step:
     op, problem, _ = stage.task
-    ranked = contest.ranked()
+    ranked = table.ranked()
     if not ranked:
-        raise candidates.no_kernel_error(problem, contest.field())
-    rejected = {contender.key: contender for contender in contest.field() if contender.rejected}
-    listed = tuple(_candidate(contest, contender) for contender in (*ranked, *rejected.values()))
+        raise candidates.no_kernel_error(problem, table.all_candidates())
+    rejected = {
+        candidate.key: candidate for candidate in table.all_candidates() if candidate.rejected
+    }
+    listed = tuple(_candidate(table, candidate) for candidate in (*ranked, *rejected.values()))
     best = ranked[0]
     return Step(
         stage.name,
@@ -88,10 +93,10 @@ def _step(stage: Stage, contest: Contest) -> Step:
     )
 
 
-def _totals(contests: Iterable[Contest]) -> tuple[Timing, Timing]:
+def _totals(tables: Iterable[CandidateTable]) -> tuple[Timing, Timing]:
     """The total time by the best evidence, and by the cost model wherever that has a figure."""
     evidence, model = [], []
-    for best in map(Contest.best, contests):
+    for best in map(CandidateTable.best, tables):
         seconds, found = best.figure if best else (None, None)
         evidence.append(Timing(seconds, found is not None))
         model.append(Timing((best and best.least_predicted) or seconds, False))
@@ -99,30 +104,30 @@ def _totals(contests: Iterable[Contest]) -> tuple[Timing, Timing]:
 
 
 def _time_as_written(
-    tasks: Sequence[Task], contests: Sequence[Contest], current: Settings
+    tasks: Sequence[Task], tables: Sequence[CandidateTable], current: Settings
 ) -> Timing:
     """The time that the call would take without layout planning.
 
     A prediction is not comparable with a measurement. So if this time was not measured, the planned
     time is scaled by the ratio that the cost model predicts between the two.
     """
-    written, expected = _totals(Contest(task, current) for task in tasks)
-    planned, promised = _totals(contests)
+    written, expected = _totals(CandidateTable(task, current) for task in tasks)
+    planned, promised = _totals(tables)
     if written.measured or not (expected.seconds and promised.seconds and planned.seconds):
         return written
     return Timing(planned.seconds * expected.seconds / promised.seconds, False)
 
 
-def _report(name: str, outline: Outline) -> Report:
+def _report(name: str, outline: CallSteps) -> Report:
     current = settings.current()
-    contests = [Contest(stage.task, current) for stage in outline.stages]
-    steps = tuple(map(_step, outline.stages, contests))
+    tables = [CandidateTable(stage.task, current) for stage in outline.stages]
+    steps = tuple(map(_step, outline.stages, tables))
     conversions = [
         step for step, stage in zip(steps, outline.stages, strict=True) if stage.converts
     ]
     written = None
     if outline.as_written and steps:
-        written = _time_as_written(outline.as_written, contests, current)
+        written = _time_as_written(outline.as_written, tables, current)
     strategy = "frozen " * current.frozen + current.strategy
     return Report(name, steps, tuple(conversions), strategy, outline.notes, written)
 
@@ -130,8 +135,8 @@ def _report(name: str, outline: Outline) -> Report:
 @in_standard_float_mode
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Say which kernels a call would run on, and why, without measuring or writing `out`."""
-    call, outline = _Call.of("explain", function, args, kwargs), Outline(())
-    with suppress(Uncovered):
+    call, outline = _Call.of("explain", function, args, kwargs), CallSteps(())
+    with suppress(NeedsNumPy):
         if call.values is not None:
             outline = call.function.outline(call.values, call.names)
     return _report(function.__name__, outline)
@@ -159,8 +164,8 @@ def tune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     It works on copies, and never writes `out`. It measures even when `frozen` is set.
     """
     deadline = perf_counter() + settings.current().budget
-    call, outline = _Call.of("tune", function, args, kwargs), Outline(())
-    with _progress(function.__name__) as show, suppress(Uncovered):
+    call, outline = _Call.of("tune", function, args, kwargs), CallSteps(())
+    with _progress(function.__name__) as show, suppress(NeedsNumPy):
         if call.values is not None:
             outline = call.function.tune_call(call.values, call.names, deadline, show)
     return _report(function.__name__, outline)

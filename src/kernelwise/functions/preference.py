@@ -14,7 +14,7 @@ from kernelwise.graph.layout.layout_costs import calibrate, cost_of, family_layo
 from kernelwise.ops import windows
 from kernelwise.ops.catalogue import OPS
 from kernelwise.ops.convolutions import Convolution
-from kernelwise.ops.terms import Uncovered
+from kernelwise.ops.terms import NeedsNumPy
 from kernelwise.tuning.task import Task
 
 
@@ -49,7 +49,7 @@ def preferred_layout(function: Callable[..., Any], /, *args: Any, **kwargs: Any)
         )
     values = function.to_plain_arrays((*args, *kwargs.values()), tuple(kwargs))
     task = None
-    with suppress(Uncovered):
+    with suppress(NeedsNumPy):
         task = None if values is None else function.stages(values, tuple(kwargs))[0].task
     if task is None or task.problem.detail is None:
         raise NoKernelError("preferred_layout: only plain arrays of built-in dtypes have a choice")

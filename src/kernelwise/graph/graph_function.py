@@ -15,13 +15,13 @@ from kernelwise.core.arrays import devices
 from kernelwise.core.errors import warn
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.core.system.float_mode import in_standard_float_mode
-from kernelwise.dispatch.calls.base import Function, Outline, Stage, entry
+from kernelwise.dispatch.calls.base import CallStep, CallSteps, Function, cache_entry
 from kernelwise.graph.ir.graph import Graph
 from kernelwise.graph.planned_graph import PlannedGraph, plan_with_out
 from kernelwise.graph.report_steps import stages_of
-from kernelwise.ops.terms import Uncovered
+from kernelwise.ops.terms import NeedsNumPy
 from kernelwise.tuning.measure.runners import through_temporary
-from kernelwise.tuning.select.referee import Progress
+from kernelwise.tuning.select.tuner import Progress
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -85,7 +85,7 @@ class GraphFunction(Function):
         deadline = perf_counter() + current.budget
         try:
             planned, picks, indirect = self._plan(values, names)
-        except Uncovered:
+        except NeedsNumPy:
             return self._numpy_entry(len(values), names)
         if planned.planner.wants_tuning():
             planned.tune([values[at] for at in picks], deadline, lambda done: None)
@@ -99,26 +99,26 @@ class GraphFunction(Function):
             target = through_temporary(program, planned.results[0].operand, current.site)
         elif not graph.returns_one_array and not graph.returns_flat_tuple:
             target = lambda *operands: graph.unflatten(program(*operands))  # noqa: E731
-        return entry(target, values, picks, services, current, eager=False)
+        return cache_entry(target, values, picks, services, current, eager=False)
 
     @_on_their_device
-    def stages(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[Stage]:
+    def stages(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[CallStep]:
         return stages_of(self._plan(values, names).planned)
 
     @_on_their_device
-    def outline(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Outline:
+    def outline(self, values: tuple[Any, ...], names: tuple[str, ...]) -> CallSteps:
         planned, as_written = self._plan(values, names).planned, None
         notes = [f"{message}." for message in planned.planner.unfollowed]
         if planned.layout_method:
             notes.insert(0, f"Layouts: {planned.layout_method}.")
             with settings.scoped({"auto_layout": False}):
                 as_written = self._plan(values, names).planned.tasks
-        return Outline(stages_of(planned), as_written, tuple(notes))
+        return CallSteps(stages_of(planned), as_written, tuple(notes))
 
     @_on_their_device
     def tune_call(
         self, values: tuple[Any, ...], names: tuple[str, ...], deadline: float, progress: Progress
-    ) -> Outline:
+    ) -> CallSteps:
         planned, picks, _ = self._plan(values, names)
         if not planned.planner.has_choices:
             return super().tune_call(values, names, deadline, progress)

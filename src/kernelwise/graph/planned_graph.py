@@ -10,7 +10,7 @@ from kernelwise.core.arrays import devices
 from kernelwise.core.errors import ArgumentError, ModelError
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.dispatch.calls.base import mark_in_place, temporary_like
-from kernelwise.dispatch.calls.service import Service, serve
+from kernelwise.dispatch.calls.prepared_kernel import PreparedKernel, prepare_kernel
 from kernelwise.dispatch.interchange import arrays
 from kernelwise.graph.ir import builder, limits
 from kernelwise.graph.ir.graph import Graph
@@ -22,8 +22,8 @@ from kernelwise.graph.lower.step_tasks import task_of
 from kernelwise.graph.lower.steps import Step
 from kernelwise.ops.terms import negative_exponents
 from kernelwise.tuning.measure.runners import Runner
-from kernelwise.tuning.measure.trials import Fenced
-from kernelwise.tuning.select.referee import Progress
+from kernelwise.tuning.measure.tuning_arrays import PaddedArray
+from kernelwise.tuning.select.tuner import Progress
 from kernelwise.tuning.task import Task
 
 
@@ -47,11 +47,11 @@ class PlannedGraph:
         steps: Sequence[Step],
         tasks: Iterable[Task] | None = None,
         deadline: float | None = None,
-    ) -> tuple[Runner, list[Service]]:
+    ) -> tuple[Runner, list[PreparedKernel]]:
         """Choose and link kernels for the steps, which may be in other layouts than planned."""
         current = settings.current()
         services = [
-            serve(task, current, None, "+".join(step.names), deadline)
+            prepare_kernel(task, current, None, "+".join(step.names), deadline)
             for step, task in zip(steps, tasks or [task_of(s, current) for s in steps], strict=True)
         ]
         plans, several = [each.as_plan() for each in services], not self.graph.returns_one_array
@@ -61,7 +61,7 @@ class PlannedGraph:
     def tune(self, operands: Sequence[Any], deadline: float, progress: Progress) -> None:
         """Tuning writes to an array of its own, and never to the caller's `out`."""
         if self._out is not None:
-            operands = [*operands[:-1], Fenced(self._out).array]
+            operands = [*operands[:-1], PaddedArray(self._out).array]
         tune_graph.tune(self.planner, self.program, operands, deadline, progress)
 
 

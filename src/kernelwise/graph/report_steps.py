@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from kernelwise.dispatch.calls.base import Stage
+from kernelwise.dispatch.calls.base import CallStep
 from kernelwise.graph.ir.nodes import Call, Copy
 from kernelwise.graph.layout.apply_layouts import LaidOutStep
 from kernelwise.graph.layout.step_layouts import layout_name
@@ -27,7 +27,7 @@ def _only_converts_layout(step: Step) -> bool:
     return moves and any(name in ("convert_layout", "permute") for name in step.names)
 
 
-def stages_of(planned: PlannedGraph) -> list[Stage]:
+def stages_of(planned: PlannedGraph) -> list[CallStep]:
     writers: dict[Buffer, list[int]] = defaultdict(list)
     stages = []
     for number, (laid_out, task) in enumerate(zip(planned.laid_out, planned.tasks, strict=True)):
@@ -35,7 +35,7 @@ def stages_of(planned: PlannedGraph) -> list[Stage]:
         name, *fused = step.names
         sources = tuple(dict.fromkeys(n for view in step.inputs for n in writers[view.buffer]))
         converts = _only_converts_layout(step)
-        stages.append(Stage(task, None, name, (*fused,), (*read,), written, converts, sources))
+        stages.append(CallStep(task, None, name, (*fused,), (*read,), written, converts, sources))
         for view in step.outputs:
             writers[view.buffer].append(number)
     return stages

@@ -13,19 +13,19 @@ from kernelwise.core.arrays.shapes import Shape
 from kernelwise.core.errors import DTypeError
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops import promotion
-from kernelwise.ops.definition import Op, Profile, coarsest, require_out_shape
+from kernelwise.ops.definition import Op, ProblemKey, coarsest, require_out_shape
 from kernelwise.ops.epilogue import Epilogue
-from kernelwise.ops.terms import Opaque, Uncovered
+from kernelwise.ops.terms import NeedsNumPy, UndecodableDType
 
 
 def common_dtype(inputs: Sequence[Operand]) -> np.dtype:
-    """Raises `Opaque` for a user's dtype, which only its own kernels take."""
+    """Raises `UndecodableDType` for a user's dtype, which only its own kernels take."""
     for operand in inputs:
         info = dtypes.lookup(operand.dtype)
         if info is None:
-            raise Uncovered
+            raise NeedsNumPy
         if not info.builtin:
-            raise Opaque(operand.dtype)
+            raise UndecodableDType(operand.dtype)
     return promotion.common([dtypes.native(operand.dtype) for operand in inputs])[0]
 
 
@@ -50,7 +50,7 @@ class AccumulatingOp(Op):
 
     @abstractmethod
     def set_output_and_detail(self, problem: Problem, out: Operand | None) -> None:
-        """Check the call too. It may raise `Opaque` once it has called `set_output_shape`."""
+        """Check the call too. It may raise `UndecodableDType` after `set_output_shape`."""
 
     @abstractmethod
     def before_epilogue(self, problem: Problem, inputs: Sequence[Any]) -> Any:
@@ -63,7 +63,7 @@ class AccumulatingOp(Op):
     def describe(self, problem: Problem, out: Operand | None) -> None:
         try:
             self.set_output_and_detail(problem, out)
-        except Opaque as opaque:
+        except UndecodableDType as opaque:
             problem.output = out or Operand(opaque.dtype, problem.output.shape)
 
     def set_output_shape(self, problem: Problem, shape: Shape, out: Operand | None) -> None:
@@ -91,11 +91,11 @@ class AccumulatingOp(Op):
         summing_eps = float(dtypes.finfo(dtypes.working_dtype(dtype)).eps)
         return summing_eps * self.magnitude(problem, inputs) + storing
 
-    def profile(self, problem: Problem) -> Profile:
+    def profile(self, problem: Problem) -> ProblemKey:
         pattern, extents = super().profile(problem)
         epilogue = getattr(problem.detail, "epilogue", None)
         weight_varies = getattr(problem.detail, "weight", None) is None
-        return Profile((*pattern, epilogue and epilogue.expr, weight_varies), extents)
+        return ProblemKey((*pattern, epilogue and epilogue.expr, weight_varies), extents)
 
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
         """NumPy has no network ops. So a subclass counts as a plain array, unless it is masked."""

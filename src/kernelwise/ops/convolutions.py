@@ -15,18 +15,18 @@ from kernelwise.core.errors import ArgumentError, ShapeError
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops import windows
 from kernelwise.ops.accumulation import float_dtype
-from kernelwise.ops.definition import AxisRoles, Options, Profile, Sample, WeightScaler
+from kernelwise.ops.definition import AxisRoles, Options, ProblemKey, Sample, WeightScaler
 from kernelwise.ops.epilogue import Epilogue
 from kernelwise.ops.products import SumOfProducts, bias_epilogue, scale_first_axis
-from kernelwise.ops.windows import Roles, Slide, spatial
+from kernelwise.ops.windows import LayoutAxes, WindowAxis, spatial
 
 
 class Convolution(NamedTuple):
     """If `transposed`, a slide's input and output swap: input `i` adds to an output per tap."""
 
     dtype: np.dtype
-    roles: Roles
-    slides: tuple[Slide, ...]
+    roles: LayoutAxes
+    slides: tuple[WindowAxis, ...]
     groups: int
     inputs: int  # channels in each group
     outputs: int
@@ -42,7 +42,7 @@ class Convolution(NamedTuple):
         )
 
 
-def result_roles(problem: Problem[Convolution]) -> Roles:
+def result_roles(problem: Problem[Convolution]) -> LayoutAxes:
     roles = problem.detail.roles
     return roles._replace(block=problem.output.shape[-1]) if roles.block else roles
 
@@ -54,7 +54,7 @@ class Conv(SumOfProducts):
     takes_layout = True
     transposed = False
 
-    def slides(self, extents: list[int], window: Shape, options: Options) -> tuple[Slide, ...]:
+    def slides(self, extents: list[int], window: Shape, options: Options) -> tuple[WindowAxis, ...]:
         return windows.slides(
             self.name, extents, window, options["stride"], options["dilation"], options["padding"]
         )
@@ -66,7 +66,7 @@ class Conv(SumOfProducts):
                 f"{op}: weight has shape {weight.shape} but needs two channel axes and a "
                 "window of 1 to 3 axes"
             )
-        roles = windows.roles_of(op, options["layout"], x.shape, weight.ndim - 2)
+        roles = windows.layout_axes(op, options["layout"], x.shape, weight.ndim - 2)
         batch, _, *extents = roles.standard(x.shape, 1)
         groups = shapes.as_integer(op, "groups", options["groups"])
         channels = roles.channels(
@@ -128,10 +128,10 @@ class Conv(SumOfProducts):
             weight, factors.reshape(detail.groups, detail.outputs).repeat(detail.inputs, axis=0)
         )
 
-    def profile(self, problem: Problem[Convolution]) -> Profile:
+    def profile(self, problem: Problem[Convolution]) -> ProblemKey:
         """Channel counts decide which tiles fit, so they count exactly."""
         pattern, _ = super().profile(problem)
-        return Profile((*pattern, problem.inputs[1].shape), problem.inputs[0].shape)
+        return ProblemKey((*pattern, problem.inputs[1].shape), problem.inputs[0].shape)
 
     def reference(self, problem: Problem[Convolution], inputs: Sequence[Any]) -> np.ndarray:
         detail = problem.detail
@@ -177,7 +177,7 @@ class ConvTranspose(Conv):
     name = "conv_transpose"
     transposed = True
 
-    def slides(self, extents: list[int], window: Shape, options: Options) -> tuple[Slide, ...]:
+    def slides(self, extents: list[int], window: Shape, options: Options) -> tuple[WindowAxis, ...]:
         op, rank = self.name, len(extents)
         strides, dilations = (
             windows.per_axis(op, name, options[name], rank, 1) for name in ("stride", "dilation")
@@ -186,7 +186,7 @@ class ConvTranspose(Conv):
         if 0 in extents:
             raise ShapeError(f"{op}: x has no elements along a spatial axis of {tuple(extents)}")
         fields = zip(extents, window, strides, dilations, strict=True)
-        bare = [Slide(extent, 0, *rest) for extent, *rest in fields]
+        bare = [WindowAxis(extent, 0, *rest) for extent, *rest in fields]
         same = [max(0, s.reach - s.stride) for s in bare]  # for `stride` times the input
         paddings, result = windows.paddings(op, options["padding"], same), []
         for slide, (before, after), extra in zip(bare, paddings, extras, strict=True):

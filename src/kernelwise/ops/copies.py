@@ -19,7 +19,7 @@ from kernelwise.ops.blocked_layouts import Reblocking, channel_count
 from kernelwise.ops.definition import Options, require_out_shape
 from kernelwise.ops.interpreter import interpret
 from kernelwise.ops.sweeps import SweepOp, require_copyable
-from kernelwise.ops.terms import Opaque
+from kernelwise.ops.terms import UndecodableDType
 
 
 class Copy(SweepOp):
@@ -50,8 +50,8 @@ class Copy(SweepOp):
         problem.output = out or Operand(expr.dtype, shape)
         require_out_shape(self.name, shape, problem.output)
         try:
-            return terms.into(self.name, expr, problem.output.dtype)
-        except Opaque:
+            return terms.cast_to_out(self.name, expr, problem.output.dtype)
+        except UndecodableDType:
             return None
 
     def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:

@@ -15,7 +15,7 @@ from kernelwise.core.kernels.problem import UNKNOWN, Operand, Problem
 from kernelwise.core.system import digests
 from kernelwise.core.system.bounded_cache import BoundedCache
 from kernelwise.core.system.locks import cached_property
-from kernelwise.ops.definition import NoReference, Op, Profile, Work, coarsest, store_in_out
+from kernelwise.ops.definition import NoReference, Op, ProblemKey, Work, coarsest, store_in_out
 
 # Kernels may sum in any order, so about three fifths of the digits must agree.
 _DIGITS_THAT_MUST_AGREE = 0.6
@@ -41,7 +41,7 @@ class CustomOp(Op):
         self.operands = tuple(p.name for p in parameters)  # any of them may be given an array
         self._positional = [p.name for p in parameters if p.kind == p.POSITIONAL_ONLY]
         # A body may decline for an option or a shape, so that says nothing about other calls.
-        self._declined: BoundedCache[Profile, bool] = BoundedCache(1024)
+        self._declined: BoundedCache[ProblemKey, bool] = BoundedCache(1024)
         out = self.signature.parameters.get("out")
         if out is None:
             out = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None)
@@ -91,7 +91,7 @@ class CustomOp(Op):
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
         return store_in_out(self.call_body(arguments), arguments["out"])
 
-    def profile(self, problem: Problem) -> Profile:
+    def profile(self, problem: Problem) -> ProblemKey:
         """Without the output, which may not be known, and with options that may be anything."""
         options = {
             n: digests.digest(v) for n, v in problem.options.items() if not isinstance(v, float)

@@ -17,7 +17,7 @@ from kernelwise.core.errors import ShapeError
 from kernelwise.core.kernels.problem import NOTHING, UNKNOWN, Operand, Problem
 
 SHORT_AXIS = 8
-EDGES = (
+EDGE_EXTENTS = (
     *range(1, 11),
     *(n + step for n in (16, 32, 64, 128, 256, 1024) for step in (-1, 0, 1)),
     4099,
@@ -46,7 +46,7 @@ class NoReference(Exception):
     """The op's reference turned out not to be defined for this problem."""
 
 
-class Profile(NamedTuple):
+class ProblemKey(NamedTuple):
     """A problem's pattern and its size. Kernels rank alike for problems close in both."""
 
     pattern: tuple[Hashable, ...]
@@ -162,13 +162,13 @@ class Op(ABC):
         """Whether an input that starts where `out` does may be overwritten as it is read."""
         return False
 
-    def profile(self, problem: Problem) -> Profile:
+    def profile(self, problem: Problem) -> ProblemKey:
         operands = (*problem.inputs, problem.output)
         walks = [(a.kind, stride_pattern(moving_strides(a), a.dtype.itemsize)) for a in operands]
         options = [
             (name, value) for name, value in problem.options.items() if not isinstance(value, float)
         ]
-        return Profile(
+        return ProblemKey(
             (problem.names, *walks, *options), tuple([n for a in problem.inputs for n in a.shape])
         )
 

@@ -19,7 +19,7 @@ from kernelwise.ops import numpy_forms, terms
 from kernelwise.ops.definition import Options, require_out_shape, store_in_out
 from kernelwise.ops.elementwise_table import ELEMENTWISE
 from kernelwise.ops.sweeps import SweepOp, require_copyable
-from kernelwise.ops.terms import Opaque, Term
+from kernelwise.ops.terms import Term, UndecodableDType
 
 
 class Elementwise(SweepOp):
@@ -45,7 +45,7 @@ class Elementwise(SweepOp):
 
     def order(self, inputs: Sequence[Operand], strides: Sequence[Strides]) -> list[int] | None:
         """The result's axes, outermost first, given the inputs' broadcast strides."""
-        return shapes.kept_order(strides)
+        return shapes.ufunc_result_order(strides)
 
     def describe(self, problem: Problem[Sweep], out: Operand | None) -> None:
         problem.options = options = self.options(problem.options)
@@ -57,7 +57,7 @@ class Elementwise(SweepOp):
         try:
             expr = self._cached_expression(problem, out)
             dtype = expr.dtype
-        except Opaque as opaque:
+        except UndecodableDType as opaque:
             expr, dtype = None, options.get("dtype", opaque.dtype)
         strides = [shapes.broadcast_strides(a.shape, a.strides, shape) for a in inputs]
         if out is None:
@@ -73,7 +73,7 @@ class Elementwise(SweepOp):
         if expr is None:
             arguments = [Term.of(index, operand) for index, operand in enumerate(inputs)]
             expr = self.expression(names, arguments, options)
-            expr = terms.into(self.name, expr, out.dtype) if out else expr
+            expr = terms.cast_to_out(self.name, expr, out.dtype) if out else expr
             expr = self._expressions.put(key, expr)
         return expr
 

@@ -50,7 +50,9 @@ class Epilogue(NamedTuple):
         return Epilogue(expr.substitute([self.expr, *reads]), self.accumulator, operands)
 
     def into(self, op: str, out: Operand | None) -> Epilogue:
-        return self if out is None else self._replace(expr=terms.into(op, self.expr, out.dtype))
+        return (
+            self if out is None else self._replace(expr=terms.cast_to_out(op, self.expr, out.dtype))
+        )
 
     def apply(self, sums: np.ndarray, inputs: Sequence[Any], shape: Shape) -> np.ndarray:
         """Apply it with NumPy. The inputs must have the strides that the problem states."""

@@ -11,7 +11,7 @@ from kernelwise.core.arrays import dtypes, shapes
 from kernelwise.core.errors import ArgumentError, DTypeError, ShapeError
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops.definition import (
-    EDGES,
+    EDGE_EXTENTS,
     Op,
     Sample,
     Work,
@@ -46,7 +46,7 @@ class Gather(Op):
             raise ShapeError(f"gather: {indices} cannot index axis {axis} of shape {x.shape}")
         shape = (*x.shape[:axis], indices.size, *x.shape[axis + 1 :])
         if out is None:
-            order = shapes.kept_order([moving_strides(x)])
+            order = shapes.ufunc_result_order([moving_strides(x)])
             out = Operand(x.dtype, shape, shapes.dense_strides(shape, x.dtype.itemsize, order))
         require_out_shape(self.name, shape, out)
         problem.output, problem.detail = out, axis
@@ -71,6 +71,6 @@ class Gather(Op):
         return Work(problem.output.size, 2 * problem.output.nbytes + problem.inputs[1].nbytes)
 
     def samples(self) -> Iterator[Sample]:
-        yield from (Sample({"x": (5, n), "indices": (3,)}, {"axis": 0}) for n in EDGES[::5])
+        yield from (Sample({"x": (5, n), "indices": (3,)}, {"axis": 0}) for n in EDGE_EXTENTS[::5])
         for axis in range(3):
             yield Sample({"x": (9, 6, 35), "indices": (11,)}, {"axis": axis})

@@ -16,10 +16,10 @@ from kernelwise.core.errors import ArgumentError, ShapeError
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops import windows
 from kernelwise.ops.accumulation import AccumulatingOp, float_dtype, widened
-from kernelwise.ops.definition import EDGES, Affine, AxisRoles, Sample, Work, moving_strides
+from kernelwise.ops.definition import EDGE_EXTENTS, Affine, AxisRoles, Sample, Work, moving_strides
 from kernelwise.ops.epilogue import Epilogue
-from kernelwise.ops.reductions import RUN, along_axis_option
-from kernelwise.ops.windows import Roles
+from kernelwise.ops.reductions import MAX_PARTIAL_SUM_TERMS, along_axis_option
+from kernelwise.ops.windows import LayoutAxes
 
 Computed = tuple[np.ndarray, Any]  # a result in float64, and its `magnitude`
 
@@ -32,14 +32,14 @@ class Normalisation(NamedTuple):
     strides: tuple[Strides, ...]
     eps: float
     epilogue: Epilogue
-    roles: Roles | None = None  # of a batch norm
+    roles: LayoutAxes | None = None  # of a batch norm
 
 
 class Normalise(AccumulatingOp):
     kind = "normalization"
     flops_per_element = 8
 
-    def roles(self, problem: Problem[Normalisation]) -> Roles | None:
+    def roles(self, problem: Problem[Normalisation]) -> LayoutAxes | None:
         return None
 
     def axis_roles(self, problem: Problem[Normalisation]) -> AxisRoles:
@@ -73,7 +73,7 @@ class Normalise(AccumulatingOp):
         dtype, own = float_dtype(op, problem.inputs), dtypes.native(x.dtype)
         if dtype == dtypes.float32 and dtypes.is_narrow_float(own):
             dtype = own  # as in PyTorch, float32 parameters do not widen x
-        order = None if problem.layout else shapes.kept_order([moving_strides(x)])
+        order = None if problem.layout else shapes.ufunc_result_order([moving_strides(x)])
         dense = shapes.dense_strides(x.shape, dtype.itemsize, order)
         problem.output = out or Operand(dtype, x.shape, dense)
         epilogue = Epilogue.rounding(dtypes.working_dtype(dtype), dtype).into(op, out)
@@ -102,7 +102,7 @@ class Normalise(AccumulatingOp):
         return super().work(problem)._replace(flops=self.flops_per_element * problem.output.size)
 
     def samples(self) -> Iterator[Sample]:
-        cases: list[tuple[tuple[int, ...], Any]] = [((3, n), -1) for n in EDGES[::3]]
+        cases: list[tuple[tuple[int, ...], Any]] = [((3, n), -1) for n in EDGE_EXTENTS[::3]]
         cases += [((5, 19, 70), 1), ((130, 3, 9), 0), ((4, 9, 11), (1, 2)), ((70, 300), -1)]
         for number, (shape, axis) in enumerate(cases):
             along = tuple(np.take(shape, np.atleast_1d(axis)).tolist())
@@ -113,7 +113,9 @@ class Normalise(AccumulatingOp):
 def _sum_error(x: np.ndarray, detail: Normalisation) -> float:
     """The error of a sum along the axes, in eps, as for `sum`."""
     depth = math.prod(x.shape[axis] for axis in detail.axes)
-    return min(depth, RUN) + 8 + (depth / 4 if detail.dtype == dtypes.float64 else 0)
+    return (
+        min(depth, MAX_PARTIAL_SUM_TERMS) + 8 + (depth / 4 if detail.dtype == dtypes.float64 else 0)
+    )
 
 
 class Softmax(Normalise):
@@ -160,9 +162,9 @@ class BatchNorm(Normalise):
         affine = Affine(roles.channel, constants["mean"], scale, constants.get("bias"))
         return None if roles.block else affine
 
-    def roles(self, problem: Problem[Normalisation]) -> Roles:
+    def roles(self, problem: Problem[Normalisation]) -> LayoutAxes:
         shape = problem.inputs[0].shape
-        return windows.roles_of(self.name, problem.options["layout"], shape, None, least=0)
+        return windows.layout_axes(self.name, problem.options["layout"], shape, None, least=0)
 
     def _computed(self, problem: Problem[Normalisation], inputs: Sequence[Any]) -> Computed:
         roles = problem.detail.roles

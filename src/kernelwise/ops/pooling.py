@@ -17,13 +17,13 @@ from kernelwise.ops import windows
 from kernelwise.ops.accumulation import AccumulatingOp, common_dtype, float_dtype, widened
 from kernelwise.ops.definition import Sample, Work
 from kernelwise.ops.epilogue import Epilogue
-from kernelwise.ops.windows import Roles, Slide
+from kernelwise.ops.windows import LayoutAxes, WindowAxis
 
 
 class Pooling(NamedTuple):
     dtype: np.dtype
-    roles: Roles
-    slides: tuple[Slide, ...]
+    roles: LayoutAxes
+    slides: tuple[WindowAxis, ...]
     count_padding: bool  # in an average
     epilogue: Epilogue
 
@@ -49,7 +49,7 @@ class Pool(AccumulatingOp):
         (x,), options, op = problem.inputs, problem.options, self.name
         size = options["size"]
         rank = len(size) if isinstance(size, tuple | list) and len(size) > 1 else None
-        roles = windows.roles_of(op, options["layout"], x.shape, rank)
+        roles = windows.layout_axes(op, options["layout"], x.shape, rank)
         (batch, _, *extents), channels = roles.standard(x.shape, 1), roles.channels(x.shape)
         window = windows.per_axis(op, "size", size, len(extents), 1)
         stride = window if options["stride"] is None else options["stride"]

@@ -14,12 +14,19 @@ from kernelwise.core.arrays.shapes import Shape, Strides
 from kernelwise.core.errors import ShapeError
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops.accumulation import AccumulatingOp, common_dtype, widened
-from kernelwise.ops.definition import EDGES, AxisRoles, Profile, Sample, Work, moving_strides
+from kernelwise.ops.definition import (
+    EDGE_EXTENTS,
+    AxisRoles,
+    ProblemKey,
+    Sample,
+    Work,
+    moving_strides,
+)
 from kernelwise.ops.epilogue import Epilogue
 from kernelwise.ops.interpreter import interpret
 from kernelwise.ops.sweeps import operation_count
 
-RUN = 64
+MAX_PARTIAL_SUM_TERMS = 64
 """The most terms that a kernel adds in the accumulator's dtype before moving on to float64."""
 
 
@@ -73,7 +80,7 @@ class Reduce(AccumulatingOp):
         shape = tuple(1 if axis in axes else x.shape[axis] for axis in shown)
         self.set_output_shape(problem, shape, out)
         dtype = self._result_dtype(common_dtype([x]))
-        order = shapes.kept_order([tuple(moving_strides(x)[axis] for axis in shown)])
+        order = shapes.ufunc_result_order([tuple(moving_strides(x)[axis] for axis in shown)])
         dense = shapes.dense_strides(shape, dtype.itemsize, order)
         problem.output = out or Operand(dtype, shape, dense)
         sums_floats = self.adds and dtypes.is_float(dtype)
@@ -94,9 +101,9 @@ class Reduce(AccumulatingOp):
         fused = detail._replace(term=detail.term.substitute([expr]), strides=strides)
         return Problem(problem.op, names, inputs, problem.output, problem.options, fused)
 
-    def profile(self, problem: Problem[Reduction]) -> Profile:
+    def profile(self, problem: Problem[Reduction]) -> ProblemKey:
         pattern, extents = super().profile(problem)
-        return Profile((*pattern, problem.detail and problem.detail.term), extents)
+        return ProblemKey((*pattern, problem.detail and problem.detail.term), extents)
 
     def _terms(self, problem: Problem[Reduction], inputs: Sequence[Any]) -> np.ndarray:
         detail = problem.detail
@@ -123,7 +130,7 @@ class Reduce(AccumulatingOp):
         # There is no wider dtype in which to add the partial sums of float64.
         later = detail.depth / 4 if detail.dtype.itemsize >= 8 else 0
         sizes = self._reduced(problem, np.abs(self._terms(problem, inputs)))
-        return (min(detail.depth, RUN) + 2 + later) * sizes
+        return (min(detail.depth, MAX_PARTIAL_SUM_TERMS) + 2 + later) * sizes
 
     def work(self, problem: Problem[Reduction]) -> Work:
         each = 1 + (operation_count(problem.detail.term) if problem.detail else 0)
@@ -135,6 +142,6 @@ class Reduce(AccumulatingOp):
         return self.store_same_shape(result, arguments["out"])
 
     def samples(self) -> Iterator[Sample]:
-        yield from (Sample({"x": (n,)}) for n in EDGES[::3])
+        yield from (Sample({"x": (n,)}) for n in EDGE_EXTENTS[::3])
         for shape in [(3, 5, 7), (17, 70, 33), (300, 2, 259)]:
             yield from (Sample({"x": shape}, {"axis": axis}) for axis in (0, 1, -1, (0, 2)))

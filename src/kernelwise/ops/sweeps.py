@@ -15,10 +15,10 @@ from kernelwise.core.arrays.sweep import Sweep
 from kernelwise.core.kernels.problem import NOTHING, Operand, Problem
 from kernelwise.ops import terms
 from kernelwise.ops.definition import (
-    EDGES,
+    EDGE_EXTENTS,
     Op,
     Options,
-    Profile,
+    ProblemKey,
     Sample,
     Work,
     coarsest,
@@ -26,9 +26,9 @@ from kernelwise.ops.definition import (
 )
 from kernelwise.ops.elementwise_table import ELEMENTWISE
 from kernelwise.ops.interpreter import interpret
-from kernelwise.ops.terms import Term, Uncovered
+from kernelwise.ops.terms import NeedsNumPy, Term
 
-SAMPLE_SHAPES: list[shapes.Shape] = [(), (0,), *((n,) for n in EDGES)]
+SAMPLE_SHAPES: list[shapes.Shape] = [(), (0,), *((n,) for n in EDGE_EXTENTS)]
 SAMPLE_SHAPES += [(5, 7), (33, 3), (259, 3), (16, 64), (67, 131), (3, 17, 33), (300, 521)]
 
 
@@ -100,13 +100,13 @@ class SweepOp(Op):
         operations = operation_count(problem.detail.expr) if problem.detail else 1
         return super().work(problem)._replace(flops=problem.output.size * operations)
 
-    def profile(self, problem: Problem) -> Profile:
+    def profile(self, problem: Problem) -> ProblemKey:
         sweep = problem.detail
         if not isinstance(sweep, Sweep):
             return super().profile(problem)
         extents, strides = zip(*sweep.axes, strict=True) if sweep.axes else ((), ())
         itemsizes = tuple([operand.dtype.itemsize for operand in (*problem.inputs, problem.output)])
-        return Profile((sweep.expr, *_stride_patterns(strides, itemsizes)), extents)
+        return ProblemKey((sweep.expr, *_stride_patterns(strides, itemsizes)), extents)
 
     def same_elements(self, problem: Problem, index: int) -> bool:
         sweep = problem.detail
@@ -120,7 +120,7 @@ class SweepOp(Op):
 def require_copyable(expr: Expr) -> Expr:
     """Any dtype can be copied as bytes, unless they are references."""
     if expr.dtype.hasobject:
-        raise Uncovered
+        raise NeedsNumPy
     return expr
 
 

@@ -19,11 +19,11 @@ from kernelwise.ops.elementwise_table import COMPARISONS, ELEMENTWISE
 NEGATIVE_POWER = "power: integers to negative integer powers are not allowed"
 
 
-class Uncovered(Exception):
+class NeedsNumPy(Exception):
     """A dtype that kernelwise leaves to NumPy."""
 
 
-class Opaque(Exception):
+class UndecodableDType(Exception):
     """A registered dtype with no `decode`: only its own kernels can compute with it."""
 
     def __init__(self, dtype: np.dtype) -> None:
@@ -54,9 +54,9 @@ class Term(NamedTuple):
 def _info(dtype: np.dtype) -> dtypes.DTypeInfo:
     info = dtypes.lookup(dtype)
     if info is None:
-        raise Uncovered
+        raise NeedsNumPy
     if not info.builtin and info.decode is None:
-        raise Opaque(dtype)
+        raise UndecodableDType(dtype)
     return info
 
 
@@ -178,7 +178,7 @@ def apply(op: str, terms: Sequence[Term], names: Sequence[str] = ()) -> Expr:
     return expr
 
 
-def into(op: str, expr: Expr, dtype: np.dtype) -> Expr:
+def cast_to_out(op: str, expr: Expr, dtype: np.dtype) -> Expr:
     """Cast to the dtype of `out`, if NumPy's `same_kind` rule allows it."""
 
     def stand_in(dtype: np.dtype) -> np.dtype:

@@ -19,7 +19,7 @@ _MAX_BITS = 48  # of a stride, padding or dilation, so that no coordinate overfl
 SPATIAL = {0: "", 1: "L", 2: "HW", 3: "DHW"}
 
 
-class Roles(NamedTuple):
+class LayoutAxes(NamedTuple):
     """Where a layout has its batch, its channels and its spatial axes.
 
     With a `block`, the `channel` axis counts blocks, and one more axis at the end runs within them.
@@ -75,14 +75,14 @@ class Roles(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def roles_in(layout: Layout) -> Roles:
+def roles_in(layout: Layout) -> LayoutAxes:
     axes = layout.axes
     spatial = tuple(i for i, letter in enumerate(axes) if letter not in "NC")
     batch = axes.index("N") if "N" in axes else None
-    return Roles(str(layout), batch, axes.index("C"), spatial, layout.block)
+    return LayoutAxes(str(layout), batch, axes.index("C"), spatial, layout.block)
 
 
-def roles_of(op: str, layout: Any, shape: Shape, rank: int | None, least: int = 1) -> Roles:
+def layout_axes(op: str, layout: Any, shape: Shape, rank: int | None, least: int = 1) -> LayoutAxes:
     """`rank` is the number of spatial axes, if another argument has told it."""
     if layout is None:
         batched = rank is None or len(shape) != rank + 1
@@ -106,7 +106,7 @@ def roles_of(op: str, layout: Any, shape: Shape, rank: int | None, least: int = 
     return roles
 
 
-class Slide(NamedTuple):
+class WindowAxis(NamedTuple):
     """Along one axis, output `i` sees input `i * stride + tap * dilation - before` for each tap."""
 
     extent: int = 1
@@ -175,14 +175,16 @@ def slides(
     dilation: Any,
     padding: Any,
     ceil_mode: bool = False,
-) -> tuple[Slide, ...]:
+) -> tuple[WindowAxis, ...]:
     rank = len(extents)
     steps = zip(
         per_axis(op, "stride", stride, rank, 1),
         per_axis(op, "dilation", dilation, rank, 1),
         strict=True,
     )
-    bare = [Slide(n, 0, size, *step) for n, size, step in zip(extents, window, steps, strict=True)]
+    bare = [
+        WindowAxis(n, 0, size, *step) for n, size, step in zip(extents, window, steps, strict=True)
+    ]
     same = [max(0, s.span(-(-s.extent // s.stride)) - s.extent) for s in bare]
     result = []
     for slide, (before, after) in zip(bare, paddings(op, padding, same), strict=True):
@@ -207,7 +209,7 @@ def spatial(picks: Iterable[int | slice]) -> Any:
 
 
 def taps(
-    x: np.ndarray, geometry: Sequence[Slide], fill: Any
+    x: np.ndarray, geometry: Sequence[WindowAxis], fill: Any
 ) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
     """Each tap, with the element that it reads for every output. `x` is channels first."""
     widths = [(s.before, max(0, s.span(s.out) - s.before - s.extent)) for s in geometry]

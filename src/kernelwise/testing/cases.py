@@ -14,7 +14,7 @@ from kernelwise.ops.definition import Op
 from kernelwise.ops.products import SumOfProducts
 from kernelwise.testing.guard_pages import Placement, placed
 from kernelwise.testing.sample_calls import SampleCall
-from kernelwise.tuning.measure.trials import Fenced, made_up
+from kernelwise.tuning.measure.tuning_arrays import PaddedArray, synthetic_array
 
 _SPECIAL_EVERY = 7  # the spacing in the first input; others differ, so that all pairs occur
 
@@ -94,7 +94,7 @@ class Case(NamedTuple):
         if self.constant:
             if not isinstance(op, SumOfProducts) or not problem.detail or not inputs[1].size:
                 return None
-            weight = Fenced(inputs[1]).array
+            weight = PaddedArray(inputs[1]).array
             weight[...] = self.values(op, problem)[1]
             problem = op.with_constants(problem, {1: weight}.get)
         if self.arrangement is Arrangement.IN_PLACE:
@@ -124,7 +124,7 @@ class Case(NamedTuple):
             value = np.resize(given, operand.shape)
         else:
             signed = op.same_bits or (index == 0 and given is None)  # the others may be variances
-            value = made_up(operand.dtype, operand.shape, index, signed)
+            value = synthetic_array(operand.dtype, operand.shape, index, signed)
         if self.special and value.size:
             _add_special_values(op, value.reshape(-1), index)
         return value

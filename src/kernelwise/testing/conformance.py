@@ -23,18 +23,18 @@ from kernelwise.dispatch.calls.op_function import FUNCTIONS
 from kernelwise.dispatch.interchange import foreign_arrays
 from kernelwise.ops.catalogue import OPS
 from kernelwise.ops.definition import NoReference, Op
-from kernelwise.ops.terms import Opaque, Uncovered
+from kernelwise.ops.terms import NeedsNumPy, UndecodableDType
 from kernelwise.testing import child_process, sample_calls
 from kernelwise.testing.cases import TRANSPOSES, Arrangement, Case
 from kernelwise.testing.child_process import Announce, Finding
 from kernelwise.testing.guard_pages import Guarded, Placement
 from kernelwise.testing.sample_calls import SampleCall
 from kernelwise.tuning.measure import runners, validation
-from kernelwise.tuning.measure.answers import Answer
-from kernelwise.tuning.measure.runners import WrongResult
-from kernelwise.tuning.measure.trials import Fenced, Trial
-from kernelwise.tuning.select import candidates, referee, trust
-from kernelwise.tuning.task import Contender, Task
+from kernelwise.tuning.measure.expected_results import ExpectedResult
+from kernelwise.tuning.measure.runners import WrongResult, tuning_runs
+from kernelwise.tuning.measure.tuning_arrays import OperandCopies, PaddedArray
+from kernelwise.tuning.select import candidates, kernel_status
+from kernelwise.tuning.task import Candidate, Task
 
 _THREADS = 3  # an odd number, which splits few sizes evenly
 _PROBES = 8  # at most this many cases are tried to see whether a kernel accepts a dtype
@@ -57,7 +57,7 @@ class _Checker:
     def _accepted_problem(self, case: Case) -> Problem | None:
         try:
             problem = case.problem(self._op)
-        except (Error, Opaque, Uncovered) as error:
+        except (Error, UndecodableDType, NeedsNumPy) as error:
             self._refusals[f"the op refused it with {type(error).__name__}"] += 1
             return None
         if problem is None:
@@ -124,37 +124,37 @@ class _Checker:
         values, expected = case.values(op, problem), None
         try:
             if op.has_reference(problem):
-                expected = validation.by_reference(Task(op, problem), values)
+                expected = validation.run_reference(Task(op, problem), values)
         except NoReference:
             pass
         except Exception as error:
             self._refusals[f"the reference raised {type(error).__name__}"] += 1
             return
         threads = settings.current().threads if kernel.calls_library else case.threads
-        contender = Contender(kernel.key, kernel, threads)
-        fills = op.builtin or runners.needs_output(Task(op, problem), contender)
+        candidate = Candidate(kernel.key, kernel, threads)
+        fills = op.builtin or runners.needs_output(Task(op, problem), candidate)
         if problem.output is UNKNOWN:
             problem.output = case.output(problem.inputs[0] if expected is None else expected)
             if not self._accepts(problem):
                 return
         task = Task(op, problem, allocates=not fills)
-        answer = None if expected is None else Answer(task, values, expected)
+        answer = None if expected is None else ExpectedResult(task, values, expected)
 
-        def trial() -> tuple[Trial, Answer | None]:
-            fence = partial(Guarded, case.placement) if self._site is HOST else Fenced
-            copies = Trial(task, values, fills, fence)
+        def fresh_run() -> tuple[OperandCopies, ExpectedResult | None]:
+            allocate = partial(Guarded, case.placement) if self._site is HOST else PaddedArray
+            copies = OperandCopies(task, values, fills, allocate)
             for index in case.aliases(problem):
                 copies.inputs[index] = copies.inputs[0]
             return copies, answer
 
         announce(case.describe(problem))
         self._ran += 1
-        trials = [trial() for _ in range(1 if kernel.is_generated else 2)]
-        validation.run_trials(task, contender, trials)
+        runs = [fresh_run() for _ in range(1 if kernel.is_generated else 2)]
+        validation.run_and_check(task, candidate, runs)
 
     def run(self, announce: Announce) -> str | None:
         """Run every case, and return the first fault or None."""
-        with warnings.catch_warnings(action="ignore"), referee.trials_of(self._op.name):
+        with warnings.catch_warnings(action="ignore"), tuning_runs(self._op.name):
             for case in self._cases():
                 try:
                     if problem := self._accepted_problem(case):
@@ -181,12 +181,12 @@ def _site_of(kernel: Kernel, examples: Sequence[Any]) -> Device:
     """The device to check on. For a GPU kernel it is the example's GPU, or else the current one."""
     if kernel.key.device == HOST.kind:
         return HOST
-    site = device_of(foreign_arrays.adopted("check_kernel", value) for value in examples)
+    site = device_of(foreign_arrays.as_device_array("check_kernel", value) for value in examples)
     return foreign_arrays.current_gpu() if site is HOST else site
 
 
 def _on_host(value: Any) -> Any:
-    return on_host(foreign_arrays.adopted("check_kernel", value) or value)
+    return on_host(foreign_arrays.as_device_array("check_kernel", value) or value)
 
 
 def _kernels(given: Any) -> list[Kernel]:
@@ -235,7 +235,7 @@ def check_kernel(kernel: Any, /, *example_args: Any, **example_kwargs: Any) -> N
         run = child_process.run if site is HOST and not offloads else _run_in_this_process
         case, fault = run(checker.run)
         if fault and case:
-            trust.withdraw(each, f"it failed check_kernel: {fault}, on {case}")
+            kernel_status.withdraw(each, f"it failed check_kernel: {fault}, on {case}")
         if fault:
             failures.append(f"{each.key}: {fault}" + (f"\n  on {case}" if case else ""))
     if failures:

@@ -6,10 +6,10 @@ from enum import Enum
 
 import numpy as np
 
-from kernelwise.core.arrays.devices import span
+from kernelwise.core.arrays.devices import byte_span
 from kernelwise.core.arrays.shapes import Shape, Strides
 from kernelwise.core.kernels.problem import Operand
-from kernelwise.tuning.measure.trials import CANARY, Fenced, as_bytes
+from kernelwise.tuning.measure.tuning_arrays import CANARY, PaddedArray, as_bytes
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 
@@ -22,7 +22,7 @@ class Placement(Enum):
 
 def _offset(operand: Operand, placement: Placement) -> int:
     """The offset of the array's first element from the page boundary that it is placed against."""
-    low, high = span(operand)
+    low, high = byte_span(operand)
     return -high if placement is Placement.END else (placement is Placement.UNALIGNED) - low
 
 
@@ -34,9 +34,9 @@ def placed(dtype: np.dtype, shape: Shape, strides: Strides, placement: Placement
     return operand
 
 
-class Guarded(Fenced):
+class Guarded(PaddedArray):
     def __init__(self, placement: Placement, operand: Operand) -> None:
-        (low, high), page = span(operand), mmap.PAGESIZE
+        (low, high), page = byte_span(operand), mmap.PAGESIZE
         length = ((high - low) // page + 1) * page
         whole = np.frombuffer(mmap.mmap(-1, length + 2 * page, mmap.MAP_PRIVATE), np.uint8)
         for guard in (0, page + length):
@@ -48,7 +48,7 @@ class Guarded(Fenced):
         self.array = np.ndarray(operand.shape, operand.dtype, self._memory, start, operand.strides)
 
     @property
-    def intact(self) -> bool:
+    def margins_intact(self) -> bool:
         """Whether all bytes outside the elements are unchanged, the gaps between them included."""
         elements = as_bytes(self.array)
         kept = elements.copy()

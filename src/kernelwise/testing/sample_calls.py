@@ -12,7 +12,7 @@ from kernelwise.core.arrays.shapes import Shape
 from kernelwise.core.errors import ArgumentError
 from kernelwise.core.kernels.problem import NOTHING
 from kernelwise.dispatch.calls.op_function import FUNCTIONS
-from kernelwise.ops.definition import EDGES, Op
+from kernelwise.ops.definition import EDGE_EXTENTS, Op
 
 _MAX_ELEMENTS = 1 << 20  # of a resized example
 _SMALL_EXTENTS = (3, 5, 2, 7)
@@ -47,13 +47,13 @@ def from_samples(op: Op) -> Iterator[SampleCall]:
 
 
 def _resized(call: SampleCall) -> Iterator[SampleCall]:
-    """Set each extent in turn to every size in `EDGES`, with the others unchanged and then small.
+    """Set each extent in turn to all `EDGE_EXTENTS`, with the others unchanged and then small.
 
     Equal extents stay equal, and 1 stays 1, so that arrays which fitted together still do.
     """
     extents = sorted({n for shape in call.shapes.values() for n in shape if n > 1})
     small = dict(zip(extents, _SMALL_EXTENTS, strict=False))
-    changes = [base | {n: edge} for base in ({}, small) for n in extents for edge in EDGES]
+    changes = [base | {n: edge} for base in ({}, small) for n in extents for edge in EDGE_EXTENTS]
     seen = {tuple(call.shapes.values())}
     yield call
     for change in changes:

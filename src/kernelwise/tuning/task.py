@@ -17,7 +17,7 @@ class Task(NamedTuple):
     allocates: bool = False  # whether it allocates its output, or gets it as the last operand
 
 
-class Contender(NamedTuple):
+class Candidate(NamedTuple):
     """A kernel at a thread count. `kernel` is None for the op's reference."""
 
     key: KernelKey
@@ -25,7 +25,7 @@ class Contender(NamedTuple):
     threads: int = 1
     predicted: float | None = None
     rejected: str | None = None  # why it may not run
-    lingers: float = 0  # seconds for which another library's threads spin after it has run
+    spin_seconds: float = 0  # seconds for which another library's threads spin after it has run
 
     @property
     def name(self) -> tuple[str, int]:
@@ -33,7 +33,7 @@ class Contender(NamedTuple):
         return self.key.identifier, self.threads
 
     @property
-    def trusted(self) -> bool:
+    def skips_validation(self) -> bool:
         """The reference and the built-in kernels need no validation on the user's machine."""
         return self.kernel is None or self.kernel.is_generated
 

@@ -12,7 +12,7 @@ from onnx_graphs import assert_agrees, declared, model_of, node, normal, one_nod
 
 import kernelwise as kw
 from kernelwise.codegen.llvm import compiler
-from kernelwise.core.traversal import in_order
+from kernelwise.core.traversal import topological_order
 from kernelwise.frontends.numpy import jit_function
 from kernelwise.frontends.onnx.operators import OPERATORS
 from kernelwise.graph.ir.nodes import Constant
@@ -95,7 +95,9 @@ def test_new_widths_share_code_and_weights_within_a_bound(monkeypatch):
             assert_agrees(model(x), *by_reference(proto, x=x))
     assert not code
     graphs = model._graphs.values()
-    weights = {id(n.array) for g in graphs for n in in_order(g.results) if isinstance(n, Constant)}
+    weights = {
+        id(n.array) for g in graphs for n in topological_order(g.results) if isinstance(n, Constant)
+    }
     assert len(graphs) == 4 and len(weights) <= 3
 
 
@@ -112,7 +114,7 @@ def test_the_parsed_file_is_let_go_and_later_changes_to_it_do_nothing():
     model = kw.load_onnx(proto)
     proto.graph.initializer[0].raw_data = bytes(8)
     assert model(x).tolist() == [11, 22]
-    weight = weakref.ref(model.recipe.constants["w0"])
+    weight = weakref.ref(model.loaded.constants["w0"])
     del model
     gc.collect()
     assert weight() is None

@@ -88,7 +88,7 @@ def test_weights_are_widened_once_and_a_table_that_is_only_gathered_never():
     table, w = normal(50, 16).astype("f2"), normal(16, 8, seed=1).astype("f2")
     proto = model_of(nodes, {"x": ("int64", ["n"])}, {"table": table, "w": w})
     model, x = kw.load_onnx(proto), np.array([3, 49, 0])
-    held = {name: array.dtype for name, array in model.recipe.constants.items()}
+    held = {name: array.dtype for name, array in model.loaded.constants.items()}
     assert held == {"table": np.float16, "w": np.float32}
     assert np.float16 == model.get_outputs()[0].dtype == model(x).dtype
     np.testing.assert_allclose(model(x), table[x].astype("f8") @ w, rtol=2**-10)

@@ -14,8 +14,8 @@ from kernelwise.graph.layout import layout_costs, layout_problem, planner, tune_
 from kernelwise.graph.layout.planner import Planner
 from kernelwise.graph.lower import arena
 from kernelwise.tuning.measure.race import Sample
-from kernelwise.tuning.select.contest import Contest
-from kernelwise.tuning.select.referee import Referee
+from kernelwise.tuning.select.candidate_table import CandidateTable
+from kernelwise.tuning.select.tuner import Tuner
 
 from support import assert_same, ordinary
 
@@ -260,8 +260,8 @@ def test_a_graph_leaves_out_blas_whose_threads_would_slow_its_other_steps(four_c
 def test_one_thread_must_clearly_beat_two_that_should_have_paid(four_cores, alone, threads):
     with kw.config(threads=2, kernel="simd_sliding"):
         (stage,) = kw.max_pool.stages((np.ones((1, 99, 99, 64), "f4"), 3, "NHWC"), ("layout",))
-        contest = Contest(stage.task, settings.current())
+        contest = CandidateTable(stage.task, settings.current())
         two, one = contest.ranked()
         samples = {two: Sample(1, 1), one: Sample(alone, alone)}
-        contest.enter_results(Referee(contest, None)._measurements(samples), two)
+        contest.store_results(Tuner(contest, None)._measurements(samples), two)
         assert contest.ranked()[0].threads == threads

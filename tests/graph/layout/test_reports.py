@@ -6,7 +6,7 @@ import pytest
 from graph.layout.networks import whole
 
 import kernelwise as kw
-from kernelwise.tuning.select.contest import Contest, Figure
+from kernelwise.tuning.select.candidate_table import CandidateTable, ReportedTime
 
 X, W = whole(1, 16, 9, 9), whole(16, 16, 3, 3, seed=1)
 
@@ -50,13 +50,13 @@ def test_drawings_have_every_step_and_arrow_and_keep_names_as_text(report):
 def test_measuring_the_plan_alone_does_not_change_its_gain(monkeypatch):
     function = kw.jit(lambda x: kw.max_pool(kw.conv(x, W), 2))
     with kw.config(layout_hints=[kw.LayoutHint("conv", "NHWC"), kw.LayoutHint("pooling", "NHWC")]):
-        before, figure = kw.explain(function, X), Contest.figure
+        before, figure = kw.explain(function, X), CandidateTable.reported_time
 
         def slower_channels_last(contest, contender):
             seconds = figure(contest, contender).seconds
-            return Figure(seconds * (3 if contest.task.problem.layout == "NHWC" else 1))
+            return ReportedTime(seconds * (3 if contest.task.problem.layout == "NHWC" else 1))
 
-        monkeypatch.setattr(Contest, "figure", slower_channels_last)
+        monkeypatch.setattr(CandidateTable, "reported_time", slower_channels_last)
         after = kw.explain(function, X)
     assert after.seconds > 1.5 * before.seconds
     assert after.gain == pytest.approx(before.gain)

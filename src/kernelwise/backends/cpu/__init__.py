@@ -10,7 +10,7 @@ __all__ = ["KERNELS"]
 _MODULES = (
     *("sweep.plan", "gemm.blas", "sweep.blocked_layouts", "conv.plan", "gemm.plan"),
     *("gemm.dot_products", "index.gather", "conv.plan_indirect", "conv.plan_narrow"),
-    *("reduce.kernels", "norm.plan", "window.plan", "window.plan_planes", "gemm.short_products"),
+    *("reduce.plan", "norm.plan", "window.plan", "window.plan_planes", "gemm.short_products"),
     *("window.plan_sliding", "winograd.plan"),
 )
 for _module in _MODULES:

@@ -11,9 +11,9 @@ from typing import Any
 
 from kernelwise.core import settings
 from kernelwise.core.errors import NoKernelError
-from kernelwise.core.kernels.derived import once_per_problem
 from kernelwise.core.kernels.kernel import Generator, Kernel, Unsupported
 from kernelwise.core.kernels.keys import KernelKey
+from kernelwise.core.kernels.memoise import once_per_problem
 from kernelwise.core.kernels.plan import Plan
 from kernelwise.core.kernels.problem import Problem
 from kernelwise.core.system import digests
@@ -64,7 +64,9 @@ def _costed_plan(problem: Problem, /, module: str, variant: str, **params: Any) 
 @cache
 def _source_digest(module: str) -> str:
     import_module(f"{__name__}.{module}")
-    return digests.sources(f"{__name__}.{module}", (f"{__name__}.", "kernelwise.codegen"))
+    return digests.of_sources(
+        f"{__name__}.{module}", (f"{__name__}.", "kernelwise.codegen", "kernelwise.runtime")
+    )
 
 
 def _declare(

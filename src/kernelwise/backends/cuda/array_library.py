@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from kernelwise.core.arrays.devices import ArraySpec, DeviceArray, span_of
+from kernelwise.core.arrays.devices import ArraySpec, DeviceArray, byte_span_of
 from kernelwise.core.errors import ArgumentError
 
 
@@ -14,7 +14,7 @@ def require_within(size: int, offset: int, spec: ArraySpec) -> None:
     An access out of bounds would overwrite other arrays, or end the process's use of the GPU.
     """
     dtype, shape, strides = spec
-    low, high = span_of(dtype.itemsize, shape, strides)
+    low, high = byte_span_of(dtype.itemsize, shape, strides)
     if offset + low < 0 or offset + high > size:
         raise ArgumentError(
             f"an array of shape {shape} lies from byte {offset + low} to {offset + high} of its "

@@ -17,7 +17,7 @@ from kernelwise.backends.cuda.torch_tensors import TorchTensors
 from kernelwise.codegen.language.gpu import Source
 from kernelwise.codegen.llvm import compiler
 from kernelwise.codegen.targets import Target, gpu_target
-from kernelwise.core.arrays.devices import Accelerator, ArraySpec, DeviceArray, span
+from kernelwise.core.arrays.devices import Accelerator, ArraySpec, DeviceArray, byte_span
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.sweep import Sweep
 from kernelwise.core.errors import DeviceError
@@ -98,7 +98,7 @@ class Gpu(Accelerator):
 
     def empty_like(self, array: np.ndarray, misalignment: int = 0) -> DeviceArray:
         """Allocates an array with the same strides, including any gaps between its elements."""
-        low, high = span(array)
+        low, high = byte_span(array)
         lead = (misalignment + low) % _ALIGNMENT
         with self.current():
             owner = self.library.allocator(self.index, workspace_spec(lead + high - low))()
@@ -109,7 +109,7 @@ class Gpu(Accelerator):
         self.require_no_capture(
             "upload an array; if that is a constant, make the same call once before the capture"
         )
-        copy, (low, high) = self.empty_like(array, misalignment), span(array)
+        copy, (low, high) = self.empty_like(array, misalignment), byte_span(array)
         with self.current():
             target, source = copy.address + low, array.ctypes.data + low
             driver.transfer(target, source, high - low, self.stream(), to_gpu=True)
@@ -119,7 +119,7 @@ class Gpu(Accelerator):
         self.require_no_capture(
             "read an array; if only a first call does that, make it before the capture"
         )
-        low, high = span(array)
+        low, high = byte_span(array)
         if into is None:
             memory = np.empty(high - low, np.uint8)
             into = np.ndarray(array.shape, array.dtype, memory, -low, array.strides)

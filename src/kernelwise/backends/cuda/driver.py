@@ -15,7 +15,7 @@ from kernelwise.backends.cuda.array_library import Library, require_within
 from kernelwise.backends.cuda.common.launches import BlasCall
 from kernelwise.codegen.language.builder import SYMBOL
 from kernelwise.core.arrays import dtypes
-from kernelwise.core.arrays.devices import ArraySpec, DeviceArray, span
+from kernelwise.core.arrays.devices import ArraySpec, DeviceArray, byte_span
 from kernelwise.core.errors import ArgumentError, DeviceError
 
 _INSTALL = (
@@ -211,7 +211,7 @@ class CupyArrays(Library):
         return lambda: cupy.ndarray(shape, dtype, cupy.cuda.alloc(size), strides)
 
     def view(self, array: DeviceArray) -> Any:
-        low, high = span(array)
+        low, high = byte_span(array)
         if low == high:
             return self.allocator(array.device.index, (array.dtype, array.shape, array.strides))()
         memory = cupy.cuda.UnownedMemory(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kernelwise.backends.cuda.common import speeds
-from kernelwise.core.arrays.devices import span
+from kernelwise.core.arrays.devices import byte_span
 from kernelwise.core.errors import DeviceError
 from kernelwise.core.kernels.kernel import Kernel, Unsupported
 from kernelwise.core.kernels.plan import Plan, python_plan
@@ -30,7 +30,7 @@ def _gpu() -> Gpu:
 
 
 def _span_bytes(operand: Operand) -> int:
-    low, high = span(operand)
+    low, high = byte_span(operand)
     return high - low
 
 

@@ -18,8 +18,6 @@ from kernelwise.codegen.language.values import Builder, Index, Number, Pointer, 
 from kernelwise.codegen.targets import InstructionSet
 from kernelwise.core.arrays.dtypes import int64
 
-__all__ = ["SYMBOL", "Accumulators", "KernelBuilder", "Variable", "generate"]
-
 SYMBOL = "kernel"
 
 

@@ -15,7 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelwise.codegen.language.builder import SYMBOL, KernelBuilder
-from kernelwise.codegen.language.values import Index, Value, type_text
+from kernelwise.codegen.language.ir import type_text
+from kernelwise.codegen.language.values import Index, Value
 from kernelwise.codegen.targets import PTX
 from kernelwise.core.arrays.dtypes import UNSIGNED, boolean, int32, int64, uint8, uint32, uint64
 from kernelwise.runtime.parameters import Number, bind

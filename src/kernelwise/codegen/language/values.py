@@ -14,8 +14,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from kernelwise.codegen.language.ir import IrWriter, conversion, literal_text, overload
-from kernelwise.codegen.language.ir import type_text as type_text
+from kernelwise.codegen.language.ir import IrWriter, conversion, literal_text, overload, type_text
 from kernelwise.core.arrays.dtypes import UNSIGNED, boolean, int32, int64, uint8
 
 Number: TypeAlias = "Value | float"

@@ -176,13 +176,13 @@ class DeviceArray:
 _kwnative.set_keyed_type(DeviceArray)
 
 
-def span(array: Any) -> tuple[int, int]:
+def byte_span(array: Any) -> tuple[int, int]:
     """The byte range of an array or operand, as offsets from its first element."""
-    return span_of(array.dtype.itemsize, array.shape, array.strides)
+    return byte_span_of(array.dtype.itemsize, array.shape, array.strides)
 
 
 @lru_cache(maxsize=1024)
-def span_of(itemsize: int, shape: Shape, strides: Strides) -> tuple[int, int]:
+def byte_span_of(itemsize: int, shape: Shape, strides: Strides) -> tuple[int, int]:
     low, high = 0, itemsize
     for extent, stride in zip(shape, strides, strict=True):
         if not extent:
@@ -200,7 +200,11 @@ def overlap(value: Any, out: Any) -> int:
         return _kwnative.overlap(value, out)
     if not isinstance(value, DeviceArray):
         return 0
-    (low, high), (out_low, out_high), gap = span(value), span(out), out.address - value.address
+    (low, high), (out_low, out_high), gap = (
+        byte_span(value),
+        byte_span(out),
+        out.address - value.address,
+    )
     if max(low, gap + out_low) >= min(high, gap + out_high):
         return 0
     return OVERLAPPING if gap else SAME_START
@@ -218,6 +222,6 @@ def on_host(value: Any) -> Any:
     return value.device.download(value) if isinstance(value, DeviceArray) else value
 
 
-def for_users(value: Any) -> Any:
+def to_library_array(value: Any) -> Any:
     """The value as users' code takes it: a `DeviceArray` becomes an array of its library."""
     return value.device.library_array(value) if isinstance(value, DeviceArray) else value

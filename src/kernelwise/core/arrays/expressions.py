@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from kernelwise.core.traversal import in_order
+from kernelwise.core.traversal import topological_order
 
 
 class Expr:
@@ -95,7 +95,7 @@ class Expr:
 
 @lru_cache(maxsize=4096)
 def _nodes(expr: Expr) -> tuple[Expr, ...]:
-    return tuple(in_order([expr]))
+    return tuple(topological_order([expr]))
 
 
 @lru_cache(maxsize=8192)

@@ -5,7 +5,7 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def power_of_two_within(n: int) -> int:
+def floor_power_of_two(n: int) -> int:
     """The largest power of two that is at most n, and at least 1."""
     return 1 << max(1, n).bit_length() - 1
 
@@ -19,6 +19,6 @@ def even_block(extent: int, largest: int, multiple: int = 1) -> int:
     return min(extent, ceil_div(block, multiple) * multiple)
 
 
-def power_of_two_from(n: int) -> int:
+def ceil_power_of_two(n: int) -> int:
     """The smallest power of two that is at least n."""
     return 1 << max(0, n - 1).bit_length()

@@ -58,7 +58,7 @@ def is_contiguous(shape: Shape, strides: Strides, itemsize: int) -> bool:
     return True
 
 
-def kept_order(operands: Sequence[Strides]) -> list[int] | None:
+def ufunc_result_order(operands: Sequence[Strides]) -> list[int] | None:
     """The axis order of a ufunc's result, from its inputs' broadcast strides; None for C order.
 
     This is NumPy's order="K": an axis moves inside another only if every input that varies along

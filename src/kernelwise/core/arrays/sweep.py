@@ -11,7 +11,7 @@ class Axis(NamedTuple):
     strides: tuple[int, ...]  # in bytes, for each input and then the output
 
 
-def merged(axes: list[Axis]) -> list[Axis]:
+def merge_axes(axes: list[Axis]) -> list[Axis]:
     """Merge each pair of neighbouring axes that every array can walk with a single stride."""
     result = axes[:1]
     for axis in axes[1:]:
@@ -23,7 +23,7 @@ def merged(axes: list[Axis]) -> list[Axis]:
     return result
 
 
-def flipped(axis: Axis, offsets: tuple[int, ...]) -> tuple[Axis, tuple[int, ...]]:
+def reverse_axis(axis: Axis, offsets: tuple[int, ...]) -> tuple[Axis, tuple[int, ...]]:
     """Reverse an axis. Returns it with the byte offsets at which the arrays then start."""
     starts = [start + (axis.extent - 1) * s for start, s in zip(offsets, axis.strides, strict=True)]
     return Axis(axis.extent, tuple([-stride for stride in axis.strides])), tuple(starts)
@@ -48,9 +48,9 @@ class Sweep:
             if extent > 1:
                 axis = Axis(extent, along)
                 if along[-1] < 0:
-                    axis, self.offsets = flipped(axis, self.offsets)
+                    axis, self.offsets = reverse_axis(axis, self.offsets)
                 axes.append(axis)
-        self.axes = merged(sorted(axes, key=_outermost_first)) if len(axes) > 1 else axes
+        self.axes = merge_axes(sorted(axes, key=_outermost_first)) if len(axes) > 1 else axes
 
 
 def _outermost_first(axis: Axis) -> int:

@@ -31,14 +31,14 @@ class Generator:
 
     `code` returns a digest of the source that generates the plans. `library` marks a kernel that
     calls another library, and so runs on that library's threads and not on a count that the tuner
-    chooses. Those threads keep spinning for `lingers` seconds, which slows whatever runs next.
+    chooses. Those threads keep spinning for `spin_seconds` seconds, which slows whatever runs next.
     `offloads` marks a kernel that copies the host's arrays to another device and back.
     """
 
     plan: Callable[..., Plan]
     code: Callable[[], str]
     library: bool = False
-    lingers: float = 0
+    spin_seconds: float = 0
     offloads: bool = False
 
     def __call__(self, problem: Problem, threads: int, **params: Any) -> Plan:

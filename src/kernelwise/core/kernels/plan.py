@@ -49,7 +49,7 @@ class Launch(NamedTuple):
     grain: int = 1  # the function sees begin and end multiplied by this
 
 
-def pacing(units: int, seconds: float, threads: int) -> tuple[int, bool]:
+def choose_chunk(units: int, seconds: float, threads: int) -> tuple[int, bool]:
     """Choose a launch's `chunk` and `brief` from its estimated time on one thread."""
     shortest, longest = _CHUNK_SECONDS
     wanted = longest if threads == 1 else seconds / (threads * _CHUNKS_PER_THREAD)

@@ -222,7 +222,7 @@ class _Walker:
         return [type(value), state]
 
 
-def sources(module: str, packages: tuple[str, ...]) -> str:
+def of_sources(module: str, packages: tuple[str, ...]) -> str:
     """A digest of a module's source and of all that it imports, transitively, from `packages`."""
     found, waiting = set(), [module]
     while waiting:

@@ -25,7 +25,7 @@ def replaceable(path: Path) -> Path:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_replace(path: Path) -> Iterator[Path]:
     """Yield a temporary path, which replaces `path` if the block succeeds."""
     temporary = path.with_name(f".{path.name[:64]}.{os.urandom(8).hex()}.tmp")
     try:
@@ -44,7 +44,7 @@ def write_cache_file(path: Path, content: bytes) -> bool:
     """Write a file that only its owner may change. Returns False if it cannot be written."""
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with replacing(path) as temporary:
+        with atomic_replace(path) as temporary:
             temporary.touch(mode=0o644)
             temporary.write_bytes(content)
     except OSError:

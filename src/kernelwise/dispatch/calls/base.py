@@ -16,14 +16,14 @@ from kernelwise.core.errors import NoKernelError
 from kernelwise.core.kernels.keys import KernelKey
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.core.settings import Settings
-from kernelwise.dispatch.calls.service import Service
+from kernelwise.dispatch.calls.prepared_kernel import PreparedKernel
 from kernelwise.tuning.measure.runners import Runner
 from kernelwise.tuning.select import adaptive, strategies
-from kernelwise.tuning.select.referee import Progress
+from kernelwise.tuning.select.tuner import Progress
 from kernelwise.tuning.task import Task
 
 
-class Stage(NamedTuple):
+class CallStep(NamedTuple):
     """One step of a call, with what a report shows about it."""
 
     task: Task
@@ -36,10 +36,10 @@ class Stage(NamedTuple):
     sources: tuple[int, ...] = ()  # the stages whose results it reads
 
 
-class Outline(NamedTuple):
+class CallSteps(NamedTuple):
     """The steps of a call, from which `explain` and `tune` make a report."""
 
-    stages: Sequence[Stage]
+    stages: Sequence[CallStep]
     as_written: Sequence[Task] | None = None  # the tasks without layout planning, if it ran
     notes: tuple[str, ...] = ()
 
@@ -54,16 +54,16 @@ class Function(_kwnative.Dispatcher):
     __name__: str
     __qualname__: str
 
-    def stages(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[Stage]:
+    def stages(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[CallStep]:
         """The steps that the call would run. Raises `Uncovered` if it would fall back to NumPy."""
         raise NotImplementedError
 
-    def outline(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Outline:
-        return Outline(self.stages(values, names))
+    def outline(self, values: tuple[Any, ...], names: tuple[str, ...]) -> CallSteps:
+        return CallSteps(self.stages(values, names))
 
     def tune_call(
         self, values: tuple[Any, ...], names: tuple[str, ...], deadline: float, progress: Progress
-    ) -> Outline:
+    ) -> CallSteps:
         outline = self.outline(values, names)
         tasks = [(stage.task, stage.values) for stage in outline.stages]
         strategies.tune_all(tasks, settings.current(), deadline, progress)
@@ -96,23 +96,23 @@ class Function(_kwnative.Dispatcher):
         )
 
 
-def entry(
+def cache_entry(
     target: Runner,
     values: Sequence[Any],
     picks: tuple[int, ...],
-    services: Sequence[Service],
+    services: Sequence[PreparedKernel],
     current: Settings,
     eager: bool,
 ) -> _kwnative.Entry:
     """The call cache's entry for `target`, supervised by adaptive tuning if the settings allow."""
     alignments: tuple[int, ...] = ()
-    if any(current.registry.has_user_kernels(service.task.op.name) for service in services):
+    if any(current.registry.has_user_kernels(prepared.task.op.name) for prepared in services):
         # A user's `supports` may depend on the alignment, so the entry matches only this one.
         alignments = tuple(
             _kwnative.alignment(values[at]) if isinstance(values[at], np.ndarray) else 0
             for at in picks
         )
-    tallies = tuple([service.tally for service in services])
+    tallies = tuple([prepared.tally for prepared in services])
     if (
         not strategies.is_adaptive(current)
         or current.validate
@@ -121,9 +121,9 @@ def entry(
         or device_of(values) is not HOST  # timing a rival would wait for the caller's stream
     ):
         return _kwnative.Entry(target, picks, alignments, tallies, None, 0)
-    supervisor = adaptive.Supervisor([service[:2] for service in services], current, eager)
+    adaptive_tuner = adaptive.AdaptiveTuner([prepared[:2] for prepared in services], current, eager)
     review_after = adaptive.FIRST_REVIEW_SECONDS * len(services)
-    return _kwnative.Entry(target, picks, alignments, tallies, supervisor, review_after)
+    return _kwnative.Entry(target, picks, alignments, tallies, adaptive_tuner, review_after)
 
 
 def split_call(

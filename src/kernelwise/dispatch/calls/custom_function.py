@@ -17,20 +17,20 @@ from kernelwise.core.kernels.kernel import Kernel
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.dispatch.calls.base import with_hints
 from kernelwise.dispatch.calls.op_function import Call, OpFunction
-from kernelwise.dispatch.calls.portable import Portable
+from kernelwise.dispatch.calls.pickling import PicklableFunction
 from kernelwise.dispatch.interchange import arrays
 from kernelwise.ops.catalogue import OPS
 from kernelwise.ops.custom import FLOATS, CustomOp
 from kernelwise.ops.definition import require_out_shape
-from kernelwise.tuning.select.contest import Contest
-from kernelwise.tuning.select.referee import Referee
+from kernelwise.tuning.select.candidate_table import CandidateTable
+from kernelwise.tuning.select.tuner import Tuner
 from kernelwise.tuning.task import Task
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class CustomFunction(Portable, OpFunction[P, R]):
+class CustomFunction(PicklableFunction, OpFunction[P, R]):
     """The function of a user's op. A call's arrays are its inputs, and the rest are options."""
 
     op: CustomOp
@@ -117,7 +117,7 @@ def _copied(option: Any) -> Any:
 def learn_output(task: Task, values: Any) -> None:
     """Set the problem's output shape and dtype, which only running a user's op reveals."""
     current = settings.current()
-    Referee(Contest(with_hints(task, current), current), values).learn_output()
+    Tuner(CandidateTable(with_hints(task, current), current), values).learn_output()
 
 
 class _OpDecorator(Protocol):

@@ -19,20 +19,20 @@ from kernelwise.core.kernels.requirements import Requires
 from kernelwise.core.system.float_mode import in_standard_float_mode
 from kernelwise.dispatch.calls import registration
 from kernelwise.dispatch.calls.base import (
+    CallStep,
     Function,
-    Stage,
-    entry,
+    cache_entry,
     mark_in_place,
     require_no_forced_kernel,
     split_call,
     temporary_like,
     with_hints,
 )
-from kernelwise.dispatch.calls.service import serve
+from kernelwise.dispatch.calls.prepared_kernel import prepare_kernel
 from kernelwise.dispatch.interchange import arrays, foreign_arrays
 from kernelwise.dispatch.reports import statistics
 from kernelwise.ops.definition import Op
-from kernelwise.ops.terms import Uncovered
+from kernelwise.ops.terms import NeedsNumPy
 from kernelwise.tuning.measure.runners import through_temporary
 from kernelwise.tuning.task import Task, reference_key
 
@@ -230,19 +230,19 @@ class OpFunction(Function, Generic[P, R]):
             if task.allocates and self.op.returns_input(task.problem):
                 return _kwnative.Entry(_unchanged_input, picks, (), (), None, 0)
             inputs = [values[at] for at in picks[: len(task.problem.inputs)]]
-            service = serve(with_hints(task, current), current, inputs)
-        except Uncovered:
+            prepared = prepare_kernel(with_hints(task, current), current, inputs)
+        except NeedsNumPy:
             return self._numpy_entry(len(values), names)
         except Exception as error:
             if not isinstance(error, KernelError):  # a KernelError has already been counted
                 statistics.count_failure(self.op.name)
             raise
-        target = service.as_runner()
+        target = prepared.as_runner()
         if indirect:
             target = through_temporary(target, task.problem.output, task.problem.site)
-        return entry(target, values, picks, [service], current, eager=True)
+        return cache_entry(target, values, picks, [prepared], current, eager=True)
 
-    def stages(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[Stage]:
+    def stages(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[CallStep]:
         task, picks, _ = self._describe(values, names)
         op, problem, _ = with_hints(task, settings.current())
         inputs = [values[at] for at in picks[: len(problem.inputs)]]
@@ -251,7 +251,7 @@ class OpFunction(Function, Generic[P, R]):
         if op.name == "convert_layout":
             result_layout = str(Layout(problem.options["target"]))
         converts = op.kind == "conversion" and op.name != "copy"
-        return [Stage(task, inputs, op.name, (), layouts, result_layout, converts)]
+        return [CallStep(task, inputs, op.name, (), layouts, result_layout, converts)]
 
     def _in_numpy(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
         arrays.require_host(self.op.name, values)
@@ -279,7 +279,7 @@ class OpFunction(Function, Generic[P, R]):
         if any(arrays.belongs_to_numpy(converted[position]) for position in positions):
             return None
         for position in positions:
-            converted[position] = arrays.plain(self.op.name, converted[position])
+            converted[position] = arrays.to_host_array(self.op.name, converted[position])
         return tuple(converted)
 
     def _call_foreign(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
@@ -287,7 +287,7 @@ class OpFunction(Function, Generic[P, R]):
         if (at := binding.out) is not None:
             out = arrays.unwrapped_out(op, values[at])
             values = (*values[:at], out, *values[at + 1 :])
-        if loan := foreign_arrays.borrowed(op, values, binding.arrays, at):
+        if loan := foreign_arrays.as_numpy_views(op, values, binding.arrays, at):
             result = self._call_with(loan.views, names)
             return loan.returned(result) if out is None else out
         for value in values:

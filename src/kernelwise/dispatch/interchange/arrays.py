@@ -70,13 +70,13 @@ def belongs_to_numpy(value: Any) -> bool:
     return isinstance(value, complex) or hasattr(type(value), "__array_ufunc__")
 
 
-def plain(op: str, value: Any) -> Any:
+def to_host_array(op: str, value: Any) -> Any:
     """Convert to a host array. Only a traced function's constants are copied from a GPU here."""
     if is_plain(value):
         return value
-    if (array := foreign_arrays.adopted(op, value)) is not None:
+    if (array := foreign_arrays.as_device_array(op, value)) is not None:
         return on_host(array)
-    if loan := foreign_arrays.borrowed(op, (value,), (0,), None):
+    if loan := foreign_arrays.as_numpy_views(op, (value,), (0,), None):
         return loan.views[0]
     try:
         return np.asarray(value)

@@ -85,7 +85,7 @@ def _with_op_name(op: str, error: Error) -> Error:
     return type(error)(f"{op}: {error}")
 
 
-def adopted(op: str, value: Any) -> DeviceArray | None:
+def as_device_array(op: str, value: Any) -> DeviceArray | None:
     """Wrap a GPU's array as a `DeviceArray`, without a copy. None for any other value."""
     kind = _kind_of(value.__class__)
     try:
@@ -104,7 +104,7 @@ def on_accelerator(
     converted, arrays = list(values), []
     for position in positions:
         value = values[position]
-        if _kind_of(value.__class__) and (array := adopted(op, value)):
+        if _kind_of(value.__class__) and (array := as_device_array(op, value)):
             converted[position] = array
             arrays.append(array)
     if not arrays:
@@ -127,7 +127,7 @@ def on_accelerator(
     return tuple(converted)
 
 
-class Loan:
+class NumpyViews:
     """A call's values, with another library's host arrays replaced by NumPy views in `views`."""
 
     __slots__ = ("_given", "_library", "_like", "_op", "views")
@@ -163,9 +163,9 @@ class Loan:
             raise _with_op_name(self._op, error) from None
 
 
-def borrowed(
+def as_numpy_views(
     op: str, values: Sequence[Any], positions: Sequence[int], out: int | None
-) -> Loan | None:
+) -> NumpyViews | None:
     """View other libraries' arrays at `positions`. None if there are none or one is on a GPU."""
     loan, writes = None, out is not None and values[out] is not None
     try:
@@ -177,7 +177,7 @@ def borrowed(
                 return None
             if (library := kind.host) is None:
                 continue
-            loan = loan or Loan(op, values)
+            loan = loan or NumpyViews(op, values)
             view = library.view_for_writing if position == out else library.view
             loan.views[position] = view(value)
             if not writes:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kernelwise.core.arrays import dtypes
-from kernelwise.core.arrays.devices import span
+from kernelwise.core.arrays.devices import byte_span
 from kernelwise.core.errors import ArgumentError, ArgumentTypeError, DeviceError, DTypeError
 
 
@@ -86,7 +86,7 @@ class Torch(HostLibrary):
         except (RuntimeError, TypeError) as error:
             raise self._refusal(torch, array, error) from None
         # Sharded training frees a tensor's storage and keeps its shape, which `numpy()` allows.
-        reach, held = span(view)[1], array.untyped_storage().nbytes()
+        reach, held = byte_span(view)[1], array.untyped_storage().nbytes()
         if reach and array.storage_offset() * view.itemsize + reach > held:
             raise ArgumentError(f"a tensor's storage has been freed or cut down to {held} bytes")
         return view

@@ -17,13 +17,12 @@ from kernelwise.core import settings
 from kernelwise.core.arrays.devices import HOST
 from kernelwise.core.kernels.keys import KernelKey
 from kernelwise.core.kernels.problem import UNKNOWN
-from kernelwise.core.system.files import replaceable, replacing
+from kernelwise.core.system.files import atomic_replace, replaceable
 from kernelwise.dispatch.reports.tables import Table, Tabular, duration
 from kernelwise.ops.definition import Work
-from kernelwise.tuning.measure import energy
+from kernelwise.tuning.measure import energy, machine_limits
 from kernelwise.tuning.measure.runners import Runner
-from kernelwise.tuning.store import machine_limits
-from kernelwise.tuning.task import Contender, Task
+from kernelwise.tuning.task import Candidate, Task
 
 MAX_EVENTS = 1_000_000  # the most that a trace keeps; the totals go on counting
 
@@ -139,7 +138,7 @@ class Profile(Tabular):
             }
             for event in self._events
         ]
-        with replacing(replaceable(Path(path))) as temporary:
+        with atomic_replace(replaceable(Path(path))) as temporary:
             temporary.write_text(json.dumps({"traceEvents": events}))
 
 
@@ -155,11 +154,11 @@ def profile() -> Iterator[Profile]:
         _active.reset(token)
 
 
-def profiled(run: Runner, name: str, task: Task, contender: Contender) -> Runner:
+def profiled(run: Runner, name: str, task: Task, candidate: Candidate) -> Runner:
     """Wraps `run` to time each call and add it to the active profiles."""
     op, problem, _ = task
     sensor, described = energy.sensor(problem.site), repr(problem)
-    threads = settings.current().threads if problem.site is HOST and not contender.offloads else 0
+    threads = settings.current().threads if problem.site is HOST and not candidate.offloads else 0
     sensed, known = sensor.unit == energy.JOULES, op.work(problem)
 
     def timed(*operands: Any) -> Any:
@@ -169,7 +168,7 @@ def profiled(run: Runner, name: str, task: Task, contender: Contender) -> Runner
         start, mark = perf_counter(), problem.site.mark()
         result = run(*operands)
         seconds = problem.site.seconds_since(mark)
-        event = _Event(name, contender.key, described, start, seconds, threading.get_native_id())
+        event = _Event(name, candidate.key, described, start, seconds, threading.get_native_id())
         joules = sensor.read() - before if sensed else None
         work = known
         if problem.output is UNKNOWN:

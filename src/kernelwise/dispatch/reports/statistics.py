@@ -120,7 +120,7 @@ def _last_measured(records: list[Record]) -> dict[str, float]:
 
 def stats() -> Stats:
     """What has run in this process since it began, or since `reset_stats`."""
-    records = record_files.everything()
+    records = record_files.all_records()
     measured = _last_measured(records)
     ops = _ByName(_unused_op)
     kernels = _ByName(partial(_unused_kernel, measured))

@@ -11,7 +11,7 @@ from kernelwise.core.arrays.dtypes import DTypeInfo
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.errors import ArgumentError, ArgumentTypeError, DTypeError
 from kernelwise.core.system.float_mode import in_standard_float_mode
-from kernelwise.core.traversal import in_order
+from kernelwise.core.traversal import topological_order
 from kernelwise.frontends.numpy import trace_function
 from kernelwise.graph.ir.nodes import Constant, Input, Map, Node
 
@@ -22,7 +22,7 @@ def _expression(role: str, function: Callable[[Any], Any], dtype: np.dtype) -> E
         raise ArgumentTypeError(f"register_dtype: {role} must be a function, not {function!r}")
     graph = trace_function.trace(function, (np.zeros(2, dtype),), ())
     expressions: dict[Node, Expr] = {}
-    for node in in_order(graph.results):
+    for node in topological_order(graph.results):
         if isinstance(node, Input):
             expressions[node] = Expr.input(0, dtype)
         elif isinstance(node, Constant) and not node.shape:

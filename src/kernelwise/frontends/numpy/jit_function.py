@@ -14,14 +14,14 @@ from kernelwise.core.errors import ArgumentTypeError, NoKernelError
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.core.system.bounded_cache import BoundedCache
 from kernelwise.dispatch.calls.base import require_no_forced_kernel, split_call
-from kernelwise.dispatch.calls.portable import Portable
+from kernelwise.dispatch.calls.pickling import PicklableFunction
 from kernelwise.dispatch.interchange import arrays, foreign_arrays
 from kernelwise.frontends.numpy import trace_function
 from kernelwise.frontends.numpy.tracer import Trace, Tracer
 from kernelwise.graph.graph_function import GraphFunction, is_input, without_out
 from kernelwise.graph.ir.graph import Graph, map_leaves
 from kernelwise.ops.definition import store_in_out
-from kernelwise.ops.terms import Opaque, Uncovered
+from kernelwise.ops.terms import NeedsNumPy, UndecodableDType
 
 MAX_TRACES = 256
 
@@ -44,7 +44,7 @@ def _static(value: Any) -> Any:
     return type(value), repr(value) if isinstance(value, float | complex | np.generic) else value
 
 
-class JitFunction(Portable, GraphFunction, Generic[P, R]):
+class JitFunction(PicklableFunction, GraphFunction, Generic[P, R]):
     """Called like the function that it was made from, with `out=` as one more keyword."""
 
     def __init__(self, function: Callable[P, R]) -> None:
@@ -92,10 +92,10 @@ class JitFunction(Portable, GraphFunction, Generic[P, R]):
         if (graph := self._graphs.get(key)) is not None:
             return graph
         if any(isinstance(value, np.ndarray) and value.dtype.hasobject for value in values):
-            raise Uncovered
+            raise NeedsNumPy
         try:
             return self._graphs.put(key, trace_function.trace(self._function, values, names))
-        except Opaque as opaque:
+        except UndecodableDType as opaque:
             raise NoKernelError(
                 f"{self.__name__}: this operator needs a dtype with decode and encode, not "
                 f"{opaque.dtype}"
@@ -120,7 +120,7 @@ class JitFunction(Portable, GraphFunction, Generic[P, R]):
         if any(arrays.is_array_like(value) and arrays.belongs_to_numpy(value) for value in values):
             return None
         return tuple(
-            arrays.plain(self.__name__, value) if arrays.is_array_like(value) else value
+            arrays.to_host_array(self.__name__, value) if arrays.is_array_like(value) else value
             for value in values
         )
 
@@ -130,7 +130,7 @@ class JitFunction(Portable, GraphFunction, Generic[P, R]):
         """Called from another jit function, it still takes lists as arrays and gives new ones."""
 
         def taken(value: Any) -> Any:
-            return arrays.plain(self.__name__, value) if isinstance(value, list) else value
+            return arrays.to_host_array(self.__name__, value) if isinstance(value, list) else value
 
         def given(leaf: Any) -> Any:
             if isinstance(leaf, Tracer):
@@ -148,7 +148,7 @@ class JitFunction(Portable, GraphFunction, Generic[P, R]):
         if trace := Trace.of((*values, out)):
             return self._inlined(trace, args, kwargs, out)
         values, names = (*args, *kwargs.values(), out), (*kwargs, "out")
-        if loan := foreign_arrays.borrowed(
+        if loan := foreign_arrays.as_numpy_views(
             self.__name__, values, range(len(values)), len(values) - 1
         ):
             result = self._call_with(loan.views, names)

@@ -51,8 +51,8 @@ class Trace:
     def node(self, value: Any) -> Node:
         if not isinstance(value, Tracer):
             if arrays.belongs_to_numpy(value) and not isinstance(value, complex):
-                raise terms.Uncovered
-            return self._constant(np.asarray(arrays.plain("jit", value)))
+                raise terms.NeedsNumPy
+            return self._constant(np.asarray(arrays.to_host_array("jit", value)))
         if value.traced_by is not self or self.finished:
             raise TraceError("a traced array was kept and used outside the jit call that made it")
         return value.node
@@ -74,7 +74,7 @@ class Trace:
     def argument(self, value: Any) -> Argument:
         """The value as an argument of an elementwise op."""
         if isinstance(value, complex) and not isinstance(value, np.generic):
-            raise terms.Uncovered
+            raise terms.NeedsNumPy
         if type(value) in (bool, int, float) or isinstance(value, np.generic):
             return value  # type: ignore[no-any-return]
         node = self.node(value)

@@ -80,7 +80,7 @@ def _prepare(port: Port, value: Any, is_static: bool) -> Any:
         raise InputDTypeError(f"input {port.name!r} must be an array, not {type(value).__name__}")
     if not is_static:
         return value
-    array = np.asarray(arrays.plain(f"input {port.name!r}", value))
+    array = np.asarray(arrays.to_host_array(f"input {port.name!r}", value))
     port.require_dtype(array.dtype)
     if array.size > MAX_STATIC_VALUES:
         raise ModelError(
@@ -109,7 +109,7 @@ def _trace(loaded: LoadedGraph, /, *args: Any, **kwargs: Any) -> Any:
 def _as_contiguous_array(result: Any) -> Any:
     if isinstance(result, np.generic):
         return np.asarray(result)
-    array = foreign_arrays.adopted("run", result) or result
+    array = foreign_arrays.as_device_array("run", result) or result
     strided = isinstance(array, np.ndarray | DeviceArray) and not Operand.of(array).contiguous
     return FUNCTIONS["copy"](result) if strided else result
 
@@ -132,7 +132,7 @@ class Model(JitFunction[..., Any]):
         self._set_up(name, declarations.metadata(parsed), stripped, loaded)
 
     def _set_up(self, name: str, metadata: Metadata, stripped: bytes, loaded: LoadedGraph) -> None:
-        self._metadata, self._stripped, self.recipe = metadata, stripped, loaded
+        self._metadata, self._stripped, self.loaded = metadata, stripped, loaded
         super().__init__(partial(_trace, loaded))
         self.__name__ = self.__qualname__ = name
         self.__doc__ = Model.__doc__
@@ -141,7 +141,7 @@ class Model(JitFunction[..., Any]):
         return super()._graph(values, names)._replace(limit_stored_sizes=True)
 
     def _parts(self) -> tuple[Any, ...]:
-        loaded = self.recipe
+        loaded = self.loaded
         return self.__name__, self._metadata, self._stripped, loaded.constants, loaded.widened
 
     def _assemble(self, *parts: Any) -> None:
@@ -159,31 +159,31 @@ class Model(JitFunction[..., Any]):
         return f"<kernelwise model {self.__name__}>"
 
     def _prepare(self, port: Port, value: Any) -> Any:
-        return _prepare(port, value, port.name in self.recipe.static_inputs)
+        return _prepare(port, value, port.name in self.loaded.static_inputs)
 
     def _run(self, inputs: Sequence[Any], **options: Any) -> Any:
-        return super().__call__(*map(self._prepare, self.recipe.inputs, inputs), **options)
+        return super().__call__(*map(self._prepare, self.loaded.inputs, inputs), **options)
 
     def _outputs(self, inputs: Sequence[Any], finish: Callable[[Any], Any]) -> list[Any]:
         """Run, and return arrays of the inputs' library, which preparing a static input loses."""
-        loan = foreign_arrays.borrowed(self.__name__, inputs, range(len(inputs)), None)
+        loan = foreign_arrays.as_numpy_views(self.__name__, inputs, range(len(inputs)), None)
         results = self._run(loan.views if loan else inputs)
-        outputs = [*map(finish, results if self.recipe.outputs[1:] else [results])]
+        outputs = [*map(finish, results if self.loaded.outputs[1:] else [results])]
         return [*map(loan.returned, outputs)] if loan else outputs
 
     def normalise_call(
         self, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Sequence[Any], dict[str, Any]]:
         """The inputs go in order, so that one that is named `out` is not taken for the option."""
-        names_an_input = any(port.name == "out" for port in self.recipe.inputs[len(args) :])
+        names_an_input = any(port.name == "out" for port in self.loaded.inputs[len(args) :])
         out = None if names_an_input else kwargs.pop("out", None)
-        return _bind_inputs(self.recipe, args, kwargs), {} if out is None else {"out": out}
+        return _bind_inputs(self.loaded, args, kwargs), {} if out is None else {"out": out}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs, options = self.normalise_call(args, kwargs)
         if options:
             return self._run(inputs, **options)
-        if not self.recipe.static_inputs:
+        if not self.loaded.static_inputs:
             return self._run(inputs)
         outputs = self._outputs(inputs, lambda output: output)
         return tuple(outputs) if outputs[1:] else outputs[0]
@@ -191,7 +191,7 @@ class Model(JitFunction[..., Any]):
     def to_plain_arrays(
         self, values: tuple[Any, ...], names: tuple[str, ...]
     ) -> tuple[Any, ...] | None:
-        prepared = [*map(self._prepare, self.recipe.inputs, values)]
+        prepared = [*map(self._prepare, self.loaded.inputs, values)]
         return super().to_plain_arrays((*prepared, *values[len(prepared) :]), names)
 
     def run(
@@ -207,17 +207,17 @@ class Model(JitFunction[..., Any]):
             raise ArgumentTypeError(
                 "run takes a list of output names or None, then a dict of inputs"
             )
-        names = [port.name for port in self.recipe.outputs]
+        names = [port.name for port in self.loaded.outputs]
         for name in output_names or ():
             if name not in names:
                 raise ModelError(f"the model has no output {name!r}; its outputs are {names}")
-        outputs = self._outputs(_bind_inputs(self.recipe, (), input_feed), _as_contiguous_array)
+        outputs = self._outputs(_bind_inputs(self.loaded, (), input_feed), _as_contiguous_array)
         named = dict(zip(names, outputs, strict=True))
         return [named[name] for name in output_names or names]
 
     def get_inputs(self) -> list[Port]:
         """Each has a `name`, a `type`, a `shape` and a `dtype`. Weights are not among them."""
-        return list(self.recipe.inputs)
+        return list(self.loaded.inputs)
 
     def get_outputs(self) -> list[Port]:
         """As `get_inputs`. A shape is the one that the file declares, or else is inferred."""
@@ -225,7 +225,7 @@ class Model(JitFunction[..., Any]):
 
     @cached_property
     def _inferred_outputs(self) -> tuple[Port, ...]:
-        return stripped_model.inferred_outputs(self._stripped, self.recipe)
+        return stripped_model.inferred_outputs(self._stripped, self.loaded)
 
     def get_modelmeta(self) -> Metadata:
         """The producer, the descriptions, the version and `custom_metadata_map`."""

@@ -28,7 +28,7 @@ from kernelwise.ops import copies, promotion, terms
 from kernelwise.ops.definition import Op
 from kernelwise.ops.elementwise import Astype, Elementwise
 from kernelwise.ops.interpreter import interpret
-from kernelwise.ops.terms import Opaque, Term
+from kernelwise.ops.terms import Term, UndecodableDType
 from kernelwise.tuning.task import Task
 
 Value: TypeAlias = Node | np.ndarray
@@ -54,7 +54,7 @@ def as_node(value: Value) -> Node:
         return value
     array = constants.freeze(value)
     if array.dtype.hasobject:
-        raise terms.Uncovered
+        raise terms.NeedsNumPy
     return nodes.Constant(array.shape, array.dtype, (), array)
 
 
@@ -135,7 +135,7 @@ def write_to_out(op: str, x: Node, shape: Shape, dtype: np.dtype) -> Node:
         raise ShapeError(f"{op}: the result has shape {x.shape} but out has shape {shape}")
     if (x.shape, x.dtype) == (shape, dtype):
         return x
-    return nodes.Map(shape, dtype, (x,), None, terms.into(op, Expr.input(0, x.dtype), dtype))
+    return nodes.Map(shape, dtype, (x,), None, terms.cast_to_out(op, Expr.input(0, x.dtype), dtype))
 
 
 # Views and concatenation
@@ -254,7 +254,7 @@ def call_elementwise(
 
     try:
         return _map(op.name, build, [*operands.values()], isinstance(op, Astype))
-    except Opaque:
+    except UndecodableDType:
         return None
 
 

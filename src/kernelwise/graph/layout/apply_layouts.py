@@ -11,7 +11,7 @@ import numpy as np
 
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.layouts import Layout
-from kernelwise.core.kernels.derived import derived
+from kernelwise.core.kernels.memoise import cached_from_constants
 from kernelwise.graph.ir.nodes import Copy
 from kernelwise.graph.layout import memory_order, step_layouts
 from kernelwise.graph.layout.axis_labels import StepLabels
@@ -79,7 +79,7 @@ def _reorder_constant(buffer: Buffer, wanted: MemoryOrder) -> Buffer:
         copy[...] = source.constant_values()
         return copy
 
-    return constant_buffer(derived([array], wanted, make))
+    return constant_buffer(cached_from_constants([array], wanted, make))
 
 
 class _Rewriter:

@@ -19,7 +19,7 @@ from kernelwise.graph.layout.step_layouts import AS_WRITTEN, LayoutPair, Orders
 from kernelwise.graph.lower.step_tasks import task_of
 from kernelwise.graph.lower.steps import Step
 from kernelwise.graph.lower.views import View
-from kernelwise.tuning.select.contest import Contest
+from kernelwise.tuning.select.candidate_table import CandidateTable
 from kernelwise.tuning.task import Task
 
 FAMILIES = ("channels first", "channels last", "blocked")
@@ -61,7 +61,7 @@ def family_layouts(labels: Labels) -> dict[str, Layout]:
 
 
 def cost_of(task: Task, settings: Settings) -> Cost:
-    if not (best := Contest(task, settings).best()):
+    if not (best := CandidateTable(task, settings).best()):
         return Cost(NO_KERNEL_SECONDS, None)
     return Cost(best.expected, None if best.expected == best.predicted else best.predicted)
 

@@ -19,10 +19,10 @@ from kernelwise.graph.layout.layout_problem import LayoutProblem
 from kernelwise.graph.layout.step_layouts import AS_WRITTEN, LayoutPair
 from kernelwise.graph.lower.steps import Step
 from kernelwise.graph.lower.views import Buffer
-from kernelwise.ops.definition import Profile, moving_strides, stride_pattern
+from kernelwise.ops.definition import ProblemKey, moving_strides, stride_pattern
 from kernelwise.tuning.measure.race import metric_of
-from kernelwise.tuning.select import candidates, contest
-from kernelwise.tuning.select.referee import on_trial
+from kernelwise.tuning.measure.runners import in_tuning_run
+from kernelwise.tuning.select import candidate_table, candidates
 from kernelwise.tuning.store import record_files
 from kernelwise.tuning.store.records import Record, RecordKey, distance
 
@@ -97,7 +97,9 @@ class Planner:
     def _kernels(self) -> tuple[Kernel, ...]:
         ops = sorted({step.op.name for step in self.steps})
         listed = (kernel for op in ops for kernel in self.settings.registry.kernels_for(op))
-        return tuple(kernel for kernel in listed if candidates.in_play(kernel, self.settings))
+        return tuple(
+            kernel for kernel in listed if candidates.usable_in_graph(kernel, self.settings)
+        )
 
     @cached_property
     def code(self) -> str:
@@ -107,7 +109,7 @@ class Planner:
 
     @cached_property
     def record(self) -> Record:
-        kind, size = digests.of_text(repr(self._structure)), Profile((), self._extents).bucket
+        kind, size = digests.of_text(repr(self._structure)), ProblemKey((), self._extents).bucket
         site = self.settings.site
         threads = site.threads(self.settings.threads)
         return record_files.load(RecordKey(site.fingerprint, RECORD_OP, kind, threads, size))
@@ -127,7 +129,12 @@ class Planner:
     def wants_tuning(self) -> bool:
         """True once, under a strategy that measures on first use, if no whole plan is on record."""
         settings = self.settings
-        if not self.has_choices or settings.frozen or settings.strategy == "adaptive" or on_trial():
+        if (
+            not self.has_choices
+            or settings.frozen
+            or settings.strategy == "adaptive"
+            or in_tuning_run()
+        ):
             return False
         attempt = self.record, self.code, settings.strategy, settings.budget
         if self._winner(self.record) or _attempted.get(attempt) or settings.site.capturing():
@@ -161,11 +168,16 @@ class Planner:
         """The steps to run, and how their layouts were found if there was any choice."""
         if not self.has_choices:
             return self.apply([AS_WRITTEN] * len(self.steps)) or [], None
-        key = (self._structure, self.settings, self._kernels, contest.deliberate_generation())
+        key = (
+            self._structure,
+            self.settings,
+            self._kernels,
+            candidate_table.generation_without_races(),
+        )
         known = _decisions.get(key) or _decisions.put(key, {})
         # With frozen choices, results must not depend on which size came first.
         frozen = self.settings.frozen
-        size = self._extents if frozen else Profile((), self._extents).bucket
+        size = self._extents if frozen else ProblemKey((), self._extents).bucket
         if (decision := known.get(size) or self._stored()) is None and not frozen:
             near = [each for each in list(known.values()) if distance(each.size, size) <= _NEAR]
             decision = min(near, key=lambda each: distance(each.size, size), default=None)

@@ -16,10 +16,10 @@ from kernelwise.graph.layout.planner import PLANNED, Planner
 from kernelwise.graph.lower.step_tasks import task_of
 from kernelwise.graph.lower.steps import Step
 from kernelwise.tuning.measure.race import MARGIN, Race, Sample, metric_of, unit_of
-from kernelwise.tuning.measure.runners import Runner
+from kernelwise.tuning.measure.runners import Runner, tuning_runs
 from kernelwise.tuning.select import strategies
-from kernelwise.tuning.select.contest import Contest
-from kernelwise.tuning.select.referee import Progress, trials_of
+from kernelwise.tuning.select.candidate_table import CandidateTable
+from kernelwise.tuning.select.tuner import Progress
 from kernelwise.tuning.store import record_files
 from kernelwise.tuning.store.records import Measurement, Ranking, RecordKey
 from kernelwise.tuning.task import Task
@@ -67,7 +67,7 @@ def tune_steps(
     """Tunes the steps whose keys are not in `seen`, and adds those. False if there were none."""
     settings = planner.settings
     tasks = [task_of(step, settings) for step in steps]
-    keys = [Contest(task, settings).record.key for task in tasks]
+    keys = [CandidateTable(task, settings).record.key for task in tasks]
     fresh = [(task, None) for task, key in zip(tasks, keys, strict=True) if key not in seen]
     seen.update(keys)
     strategies.tune_all(fresh, settings, deadline, progress)
@@ -116,10 +116,10 @@ def _race(
         return link(steps, tasks(steps, until), until)[0]
 
     metric, rounds = metric_of(settings.strategy), 0.0
-    with strategies.stopwatch(deadline - perf_counter()), trials_of("graph"):
+    with strategies.benchmark_lock(deadline - perf_counter()), tuning_runs("graph"):
         # No plan changes its inputs, so they need no refreshing between runs.
-        trial: Any = SimpleNamespace(operands=operands, refresh=lambda: None)
-        race: Race[str] = Race(trial, metric, settings.site, deadline)
+        copies: Any = SimpleNamespace(operands=operands, refresh=lambda: None)
+        race: Race[str] = Race(copies, metric, settings.site, deadline)
         for name, plan in _plausible(plans).items():
             # A plan that could not be timed well might win by chance.
             rounds += _LEAST_ROUNDS * plan.seconds
@@ -166,4 +166,4 @@ def tune(
                 tuned(steps_of(planner, plan), _FINALISTS)
         end, rest = start + allowed, 1 - _FINALISTS
         _race(planner, plans, link, operands, end, lambda done: progress(_FINALISTS + done * rest))
-    record_files.reconsider()
+    record_files.invalidate_choices()

@@ -12,9 +12,9 @@ def _order_of(node: Node, args: list[View]) -> list[int] | None:
     if isinstance(node, Map) and node.is_cast and args:
         return shapes.order_by_stride(args[0].shape, args[0].strides, args[0].dtype.itemsize)
     if isinstance(node, Map) and args:
-        return shapes.kept_order([arg.broadcast(node.shape).strides for arg in args])
+        return shapes.ufunc_result_order([arg.broadcast(node.shape).strides for arg in args])
     if isinstance(node, Concatenate):
-        return shapes.kept_order([arg.broadcast(arg.shape).strides for arg in args])
+        return shapes.ufunc_result_order([arg.broadcast(arg.shape).strides for arg in args])
     if isinstance(node, Call) and node.op.builtin:
         inputs = tuple(Operand(arg.dtype, arg.shape, arg.strides) for arg in args)
         output = node.op.problem(node.problem.names, inputs, node.options, None).output

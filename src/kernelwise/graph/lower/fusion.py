@@ -14,7 +14,7 @@ from typing import NamedTuple
 from kernelwise.core import settings
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.kernels.problem import Operand
-from kernelwise.core.traversal import in_order
+from kernelwise.core.traversal import topological_order
 from kernelwise.graph.ir import nodes as ir
 from kernelwise.graph.ir.nodes import Node
 from kernelwise.graph.lower.eager_order import eager_orders
@@ -84,7 +84,7 @@ class Lowering:
         self.steps: list[Step] = []
         self._inputs = [Buffer("input", operand, index) for index, operand in enumerate(inputs)]
         self._values: dict[Node, LazyValue] = {}
-        nodes = in_order(results)
+        nodes = topological_order(results)
         self._orders = eager_orders(nodes, inputs)
         self.results = [
             Buffer("result", out)

@@ -11,7 +11,7 @@ import numpy as np
 
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.expressions import Expr
-from kernelwise.core.kernels.derived import derived
+from kernelwise.core.kernels.memoise import cached_from_constants
 from kernelwise.graph.ir import builder, constants
 from kernelwise.graph.ir.nodes import Call, Constant, Map, Node
 from kernelwise.ops.definition import Affine
@@ -53,7 +53,7 @@ def _derived_constant(
             raise _NotFinite
         return constants.freeze(array, copy=False)
 
-    return builder.as_node(derived(sources, (key, dtype), checked))
+    return builder.as_node(cached_from_constants(sources, (key, dtype), checked))
 
 
 def fold_into_weight(call: Call) -> Node | None:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from kernelwise.core.traversal import in_order
+from kernelwise.core.traversal import topological_order
 from kernelwise.graph.ir.nodes import Call, Constant, Node
 from kernelwise.graph.passes.fold_affine import fold_into_weight
 from kernelwise.graph.passes.fold_padding import fold_padding
@@ -22,7 +22,7 @@ def _identity(node: Node) -> object:
 def _rewrite(results: Sequence[Node], rule: Callable[[Node, Node], Node]) -> tuple[Node, ...]:
     """The rule takes each node, and that node over its new arguments. It gives the replacement."""
     new: dict[Node, Node] = {}
-    for old in in_order(results):
+    for old in topological_order(results):
         new[old] = rule(old, old.with_args(tuple([new[arg] for arg in old.args])))
     return tuple(new[node] for node in results)
 
@@ -36,7 +36,9 @@ def simplify(results: Sequence[Node]) -> tuple[Node, ...]:
 
     # Readers can be counted only after duplicates are merged.
     results = _rewrite(results, merge_duplicates)
-    readers = Counter([*results, *(arg for node in in_order(results) for arg in node.args)])
+    readers = Counter(
+        [*results, *(arg for node in topological_order(results) for arg in node.args)]
+    )
     concatenations = Concatenations()
 
     def fold(old: Node, node: Node) -> Node:

@@ -7,7 +7,7 @@ import numpy as np
 from kernelwise import _kwnative
 from kernelwise.core.arrays.sweep import Sweep
 from kernelwise.core.kernels.kernel import Kernel
-from kernelwise.core.kernels.plan import Launch, Plan, pacing
+from kernelwise.core.kernels.plan import Launch, Plan, choose_chunk
 from kernelwise.core.kernels.problem import UNKNOWN, Problem
 from kernelwise.core.system import c_functions
 
@@ -73,7 +73,7 @@ def plan(kernel: Kernel, problem: Problem, threads: int) -> Plan:
     grain = problem.output.shape[-1] if problem.output.ndim > 1 else 1
     units = problem.output.size // (grain or 1)
     seconds = sum(array.nbytes for array in arrays) * _ASSUMED_SECONDS_PER_BYTE
-    chunk, brief = pacing(units, seconds, threads)
+    chunk, brief = choose_chunk(units, seconds, threads)
     places = tuple((slot, 0) for slot in range(len(arrays) + len(scalars)))
     # A threaded launch always releases the GIL, as the function may be a callback that needs it.
     launch = Launch(

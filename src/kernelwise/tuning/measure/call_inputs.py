@@ -10,7 +10,7 @@ from kernelwise.core.arrays.devices import DeviceArray, on_host
 from kernelwise.core.arrays.shapes import Shape
 from kernelwise.core.system.locks import cached_property
 from kernelwise.ops.definition import NoReference
-from kernelwise.tuning.measure import runners, trials, validation
+from kernelwise.tuning.measure import runners, tuning_arrays, validation
 from kernelwise.tuning.task import Task
 
 
@@ -38,27 +38,33 @@ class CallInputs:
         if not small.op.builtin:
             return [*map(_even_sample, self.full, shapes)]
         # A built-in op takes any data, so its arrays need not be downloaded.
-        pairs = zip(self._given, trials.made_up_inputs(small), strict=True)
+        pairs = zip(self._given, tuning_arrays.synthetic_inputs(small), strict=True)
         values = [new if isinstance(old, DeviceArray) else old for old, new in pairs]
         return [*map(_even_sample, values, shapes)]
 
     def largest_index(self) -> int:
         """The largest magnitude in any array of 32- or 64-bit integers, which may be indices."""
         if self._given is None:
-            return trials.MAX_SYNTHETIC_INT * any(map(_may_be_indices, self._task.problem.arrays))
+            return tuning_arrays.MAX_SYNTHETIC_INT * any(
+                map(_may_be_indices, self._task.problem.arrays)
+            )
         arrays = (x for x in self.full if isinstance(x, np.ndarray) and _may_be_indices(x))
         return max((max(int(x.max()), -int(x.min())) for x in arrays), default=0)
 
     def _synthetic(self, task: Task) -> tuple[Sequence[Any], Exception | None]:
         """Restricts the data until a user's op takes it. The error is the op's if it never does."""
-        ordinary = trials.made_up_inputs(task)
+        ordinary = tuning_arrays.synthetic_inputs(task)
         if task.op.builtin or not task.op.has_reference(self._task.problem):
             return ordinary, None
         for bound in (None, 2, 1):
-            values = [trials.restricted(value, bound) for value in ordinary] if bound else ordinary
+            values = (
+                [tuning_arrays.restricted(value, bound) for value in ordinary]
+                if bound
+                else ordinary
+            )
             try:
-                with runners.trials_of(task.op.name), suppress(NoReference):
-                    validation.by_reference(task, values)
+                with runners.tuning_runs(task.op.name), suppress(NoReference):
+                    validation.run_reference(task, values)
                 return values, None
             except Exception as error:
                 refusal = error

@@ -17,7 +17,7 @@ from kernelwise import _kwnative
 from kernelwise.core.arrays.devices import Device
 from kernelwise.tuning.measure import device_copies, energy
 from kernelwise.tuning.measure.runners import Runner
-from kernelwise.tuning.measure.trials import Trial
+from kernelwise.tuning.measure.tuning_arrays import OperandCopies
 
 MARGIN = 0.03  # by which a challenger must beat the incumbent
 MAX_ROUNDS = 1000
@@ -128,7 +128,7 @@ def _fastest_decile(scores: list[float]) -> float:
 class Race(Generic[K]):
     """Candidates enter one at a time, because preparing one may mean compiling it."""
 
-    def __init__(self, copies: Trial, metric: str, device: Device, deadline: float) -> None:
+    def __init__(self, copies: OperandCopies, metric: str, device: Device, deadline: float) -> None:
         self._copies, self._device, self._deadline = copies, device, deadline
         self._operands = device_copies.copied_to(device, copies.operands)
         self._sampler = _SAMPLERS[metric]

@@ -9,14 +9,21 @@ import numpy as np
 
 from kernelwise import _kwnative
 from kernelwise.core import settings
-from kernelwise.core.arrays.devices import HOST, Accelerator, Device, for_users, on_host, overlap
+from kernelwise.core.arrays.devices import (
+    HOST,
+    Accelerator,
+    Device,
+    on_host,
+    overlap,
+    to_library_array,
+)
 from kernelwise.core.arrays.dtypes import dtype_name
 from kernelwise.core.kernels.plan import Plan, allocator
 from kernelwise.core.kernels.problem import UNKNOWN, Operand
 from kernelwise.ops.definition import moving_strides
 from kernelwise.tuning.measure import c_kernels, python_kernels
 from kernelwise.tuning.measure.device_copies import DeviceCopies
-from kernelwise.tuning.task import Contender, Task
+from kernelwise.tuning.task import Candidate, Task
 
 Runner = Callable[..., Any]
 
@@ -32,13 +39,13 @@ class _Tuning(threading.local):
 _tuning = _Tuning()
 
 
-def on_trial(op: str | None = None) -> bool:
+def in_tuning_run(op: str | None = None) -> bool:
     """Whether this thread is validating or benchmarking a kernel: of this op, or of any."""
     return op in _tuning.ops if op else bool(_tuning.ops)
 
 
 @contextmanager
-def trials_of(op: str) -> Iterator[None]:
+def tuning_runs(op: str) -> Iterator[None]:
     """Marks validation and benchmark runs. The ops that they call are left out of profiles."""
     before = _tuning.ops
     _tuning.ops = (*before, op)
@@ -49,7 +56,7 @@ def trials_of(op: str) -> Iterator[None]:
         _tuning.ops = before
 
 
-def needs_output(task: Task, candidate: Contender) -> bool:
+def needs_output(task: Task, candidate: Candidate) -> bool:
     """Whether the candidate is handed an output, whose shape must then be known."""
     kernel = candidate.kernel
     if kernel is None:
@@ -58,7 +65,7 @@ def needs_output(task: Task, candidate: Contender) -> bool:
     return is_native or "out" in python_kernels.convention(task.op, kernel).taken
 
 
-def native_plan(task: Task, candidate: Contender) -> Plan | None:
+def native_plan(task: Task, candidate: Candidate) -> Plan | None:
     kernel = candidate.kernel
     if kernel is not None and kernel.is_generated:
         return kernel.function.plan(task.problem, candidate.threads, **candidate.key.params)  # type: ignore[no-any-return]
@@ -67,13 +74,13 @@ def native_plan(task: Task, candidate: Contender) -> Plan | None:
     return None
 
 
-def runner(task: Task, candidate: Contender) -> Runner:
+def runner(task: Task, candidate: Candidate) -> Runner:
     if (plan := native_plan(task, candidate)) is not None:
         return plan.program(task.problem, task.allocates, task.op.scalar_results)
     return python_runner(task, candidate)
 
 
-def host_runner(task: Task, candidate: Contender) -> Runner:
+def host_runner(task: Task, candidate: Candidate) -> Runner:
     """A runner whose operands and result are on the host, wherever the kernel runs."""
     run, device = runner(task, candidate), task.problem.site
     if not isinstance(device, Accelerator):
@@ -135,7 +142,7 @@ def _require_exactly(array: Any, dtype: np.dtype, shape: tuple[int, ...]) -> Non
         )
 
 
-def as_given(task: Task, operands: Sequence[Any]) -> Sequence[Any]:
+def unwrap_floats(task: Task, operands: Sequence[Any]) -> Sequence[Any]:
     """Unwraps the floats that a graph keeps in arrays, whose dtype a user's op would promote to."""
     if task.op.builtin:
         return operands
@@ -144,7 +151,7 @@ def as_given(task: Task, operands: Sequence[Any]) -> Sequence[Any]:
     return (*inputs, *operands[len(inputs) :])
 
 
-def python_runner(task: Task, candidate: Contender) -> Runner:
+def python_runner(task: Task, candidate: Candidate) -> Runner:
     op, problem, allocates = task
     output, count, kernel = problem.output, len(problem.inputs), candidate.kernel
     if kernel is None:
@@ -153,7 +160,7 @@ def python_runner(task: Task, candidate: Contender) -> Runner:
         compute = without_forced_kernel(python_kernels.bind(op, kernel, problem))
     if not op.builtin and len(problem.arrays) < count:
         on_floats = compute
-        compute = lambda operands: on_floats(as_given(task, operands))  # noqa: E731
+        compute = lambda operands: on_floats(unwrap_floats(task, operands))  # noqa: E731
     if isinstance(problem.site, Accelerator):
         return _on_accelerator(task, candidate, problem.site, compute)
     takes_out = needs_output(task, candidate)
@@ -183,7 +190,7 @@ def python_runner(task: Task, candidate: Contender) -> Runner:
 
 
 def _on_accelerator(
-    task: Task, candidate: Contender, device: Accelerator, compute: Callable[[Any], Any]
+    task: Task, candidate: Candidate, device: Accelerator, compute: Callable[[Any], Any]
 ) -> Runner:
     """Users' code gets its own library's arrays, with their device current."""
     op, problem, allocates = task
@@ -192,9 +199,9 @@ def _on_accelerator(
     def call(operands: Sequence[Any]) -> Any:
         if op.builtin and candidate.kernel is None:
             result = np.broadcast_to(compute([*map(on_host, operands)]), output.shape)
-            return for_users(device.upload(result.copy()))
+            return to_library_array(device.upload(result.copy()))
         with device.current():
-            return compute([*map(for_users, as_given(task, operands))])
+            return compute([*map(to_library_array, unwrap_floats(task, operands))])
 
     if allocates and not op.builtin and not takes_out:
         return lambda *operands: call(operands)
@@ -207,7 +214,7 @@ def _on_accelerator(
             out: Any = device.adopt(allocate()) if allocates else operands[-1]
             call((*inputs, out))
             device.note_written(out)
-            return for_users(out)
+            return to_library_array(out)
         if (result := device.adopt(given := call(inputs))) is None:
             raise _wrong_device(given, device)
         _require_exactly(result, output.dtype, output.shape)
@@ -215,7 +222,7 @@ def _on_accelerator(
             allocates and moving_strides(Operand.of(result)) != strides
         ):
             result = device.copy(result, device.adopt(allocate()))
-        return for_users(result if allocates else device.copy(result, operands[-1]))
+        return to_library_array(result if allocates else device.copy(result, operands[-1]))
 
     return run
 
@@ -245,6 +252,6 @@ def through_temporary(run: Runner, temporary: Operand, device: Device = HOST) ->
             return operands[-1]
         result = device.adopt(allocate())
         run(*operands[:-1], result)
-        return for_users(device.copy(result, operands[-1]))
+        return to_library_array(device.copy(result, operands[-1]))
 
     return run_and_copy

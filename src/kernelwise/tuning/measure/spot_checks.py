@@ -16,17 +16,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelwise.core.arrays import dtypes
-from kernelwise.core.arrays.devices import HOST, span
+from kernelwise.core.arrays.devices import HOST, byte_span
 from kernelwise.core.arrays.shapes import Shape
 from kernelwise.core.errors import Error
 from kernelwise.core.kernels.problem import UNKNOWN, Operand
 from kernelwise.ops.definition import SHORT_AXIS
-from kernelwise.ops.terms import Uncovered
-from kernelwise.tuning.measure import runners, trials, validation, watchdog
-from kernelwise.tuning.measure.answers import Answer
+from kernelwise.ops.terms import NeedsNumPy
+from kernelwise.tuning.measure import runners, tuning_arrays, validation, watchdog
 from kernelwise.tuning.measure.call_inputs import CallInputs
+from kernelwise.tuning.measure.expected_results import ExpectedResult
 from kernelwise.tuning.measure.runners import WrongResult
-from kernelwise.tuning.task import Contender, Task
+from kernelwise.tuning.task import Candidate, Task
 
 SMALL_ELEMENTS = 1 << 14  # a call with no more input elements is quick to check at full size
 _ELEMENTS = 1500  # of an input with a long row, which is to span several of any vector or tile
@@ -123,7 +123,7 @@ def _resized_task(task: Task, resize: Resize) -> Task | None:
                 return None
             out = _with_shape(problem.output, small.output.shape)
             small = op.problem(problem.names, inputs, problem.options, out)
-    except (Error, Uncovered):
+    except (Error, NeedsNumPy):
         return None
     small.site, small.in_graph, small.in_place = problem.site, problem.in_graph, problem.in_place
     if not all(op.same_elements(small, index) for index in small.in_place):
@@ -154,14 +154,14 @@ def _slack(task: Task) -> int:
     """Spare bytes after each small array, for native code that assumes the call's full size."""
     problem = task.problem
     arrays = [*problem.arrays, *[problem.output] * (problem.output is not UNKNOWN)]
-    return max(high - low for low, high in map(span, arrays)) if problem.site is HOST else 0
+    return max(high - low for low, high in map(byte_span, arrays)) if problem.site is HOST else 0
 
 
 def _with_special(special: Sequence[float], last: bool, value: Any, index: int) -> Any:
     """Inserts only a few special values, or every sum would be NaN. Each input has other places."""
     if not isinstance(value, np.ndarray) or not dtypes.is_inexact(value.dtype) or not value.size:
         return value
-    changed = trials.unbroadcast(value).copy()
+    changed = tuning_arrays.unbroadcast(value).copy()
     start = changed.size - len(special) - index if last else changed.size // 2 + index
     changed.flat[np.arange(start, start + len(special)) % changed.size] = special
     return np.broadcast_to(changed, value.shape)
@@ -180,8 +180,8 @@ _ALL_AT_ONCE = (("special values", [np.nan, 1, np.inf, 1, -np.inf, 0.0, -0.0], F
 
 def _checks_of(small: Task, values: Sequence[Any]) -> Iterator[SpotCheck]:
     """A check with NaN or infinity says so in its data hints, so that `supports` can decline it."""
-    ordinary = trials.varied_inputs(small, values)
-    yield SpotCheck(small, trials.copied_inputs(small, ordinary))
+    ordinary = tuning_arrays.varied_inputs(small, values)
+    yield SpotCheck(small, tuning_arrays.copied_inputs(small, ordinary))
     hinted = small._replace(problem=copy(small.problem))
     hinted.problem.data_hints = _NOT_FINITE
     quick = sum(array.size for array in small.problem.arrays) <= SMALL_ELEMENTS
@@ -189,7 +189,7 @@ def _checks_of(small: Task, values: Sequence[Any]) -> Iterator[SpotCheck]:
         changed = [_with_special(special, last, x, index) for index, x in enumerate(ordinary)]
         if any(new is not old for new, old in zip(changed, ordinary, strict=True)):
             task = small if np.isfinite(special).all() else hinted
-            yield SpotCheck(task, trials.copied_inputs(small, changed), special, name)
+            yield SpotCheck(task, tuning_arrays.copied_inputs(small, changed), special, name)
 
 
 class SpotChecker:
@@ -197,12 +197,12 @@ class SpotChecker:
 
     def __init__(self, task: Task, inputs: CallInputs, oracle: validation.Oracle) -> None:
         self._inputs, self._oracle = inputs, oracle
-        self._allocate = partial(trials.Fenced, slack=_slack(task))
+        self._allocate = partial(tuning_arrays.PaddedArray, slack=_slack(task))
         self._checks: dict[Hashable, list[SpotCheck]] = {}
-        self._expected: dict[int, Answer | None] = {}  # by the id of a check
+        self._expected: dict[int, ExpectedResult | None] = {}  # by the id of a check
         self._oracle_hangs = False  # on special values
 
-    def _ask_oracle(self, check: SpotCheck) -> Answer | None:
+    def _ask_oracle(self, check: SpotCheck) -> ExpectedResult | None:
         """None if the op does not take these inputs."""
         op, problem, _ = check.task
         try:
@@ -215,9 +215,9 @@ class SpotChecker:
             return None
         # In another order of operations, two infinities may meet and give NaN.
         loose = not op.builtin and bool(np.isinf(check.special).any())
-        return Answer(check.task, check.values, expected, nan_for_infinity=loose)
+        return ExpectedResult(check.task, check.values, expected, nan_for_infinity=loose)
 
-    def _expected_result(self, check: SpotCheck, timeout: float) -> Answer | None:
+    def _expected_result(self, check: SpotCheck, timeout: float) -> ExpectedResult | None:
         if id(check) not in self._expected:
             self._expected[id(check)] = None
             if not (check.special and self._oracle_hangs):
@@ -229,7 +229,7 @@ class SpotChecker:
         return self._expected[id(check)]
 
     def _try(
-        self, candidate: Contender, check: SpotCheck, expected: Answer, timeout: float
+        self, candidate: Candidate, check: SpotCheck, expected: ExpectedResult, timeout: float
     ) -> bool:
         """Skips the check, returning False, if the kernel's `check` refuses the expected result."""
         task, own = check.task, candidate.kernel and candidate.kernel.check
@@ -238,15 +238,17 @@ class SpotChecker:
             with _time_limit(check, timeout):
                 if own and not _is_accepted(own, check, expected):
                     return False
-                copies = trials.Trial(task, check.values, with_output, self._allocate)
-                validation.run_trials(task, candidate, [(copies, expected)])
+                copies = tuning_arrays.OperandCopies(
+                    task, check.values, with_output, self._allocate
+                )
+                validation.run_and_check(task, candidate, [(copies, expected)])
         except (WrongResult, watchdog.TimeLimitExceeded) as fault:
             advice = "; `supports` or `check` can rule such values out" * bool(check.special)
             what = str(fault) or "it did not return"
             raise WrongResult(f"{what}, on {task.problem} with {check.data}{advice}") from None
         return True
 
-    def run(self, candidate: Contender, small: Task, accepts: Callable[[Task], bool]) -> int:
+    def run(self, candidate: Candidate, small: Task, accepts: Callable[[Task], bool]) -> int:
         """How many checks the kernel passed. Raises `WrongResult` at the first that it fails."""
         if (shapes := shapes_of(small)) not in self._checks:
             self._checks[shapes] = list(_checks_of(small, self._inputs.sample(small)))
@@ -268,8 +270,8 @@ def _time_limit(check: SpotCheck, timeout: float) -> AbstractContextManager[None
     return watchdog.time_limit(timeout) if check.special else nullcontext()
 
 
-def _is_accepted(own: Callable[..., object], check: SpotCheck, expected: Answer) -> bool:
-    values = trials.copied_inputs(check.task, check.values)
+def _is_accepted(own: Callable[..., object], check: SpotCheck, expected: ExpectedResult) -> bool:
+    values = tuning_arrays.copied_inputs(check.task, check.values)
     with suppress(WrongResult), np.errstate(all="ignore"):
         return validation.passes_own_check(check.task, own, expected.array.copy(), values)
     return False

@@ -14,11 +14,11 @@ from kernelwise.core.errors import ArgumentTypeError
 from kernelwise.core.kernels.problem import UNKNOWN, Operand
 from kernelwise.core.system import digests
 from kernelwise.ops.definition import SHORT_AXIS, NoReference
-from kernelwise.tuning.measure import runners, trials
-from kernelwise.tuning.measure.answers import Answer
+from kernelwise.tuning.measure import runners, tuning_arrays
+from kernelwise.tuning.measure.expected_results import ExpectedResult
 from kernelwise.tuning.measure.runners import WrongResult
-from kernelwise.tuning.measure.trials import Trial
-from kernelwise.tuning.task import Contender, Task, reference_key
+from kernelwise.tuning.measure.tuning_arrays import OperandCopies
+from kernelwise.tuning.task import Candidate, Task, reference_key
 
 _POISONS = (0xA5, 0xFF)  # bytes that make an improbable float, and NaN
 _TILE_SIZES = 2**10 * 3 * 5 * 7  # an extent counts by which of this number's divisors divide it
@@ -59,12 +59,14 @@ def as_result(op: str, result: Any) -> np.ndarray:
     return np.asarray(result)
 
 
-def by_reference(task: Task, values: Sequence[Any]) -> np.ndarray:
+def run_reference(task: Task, values: Sequence[Any]) -> np.ndarray:
     op, problem, _ = task
     # A built-in reference may rely on the problem's strides, and a user's may change its inputs.
     pairs = zip(values, problem.inputs, strict=True)
     usable = all(getattr(value, "strides", ()) == operand.strides for value, operand in pairs)
-    inputs = values if op.builtin and usable else Trial(task, values, with_output=False).inputs
+    inputs = (
+        values if op.builtin and usable else OperandCopies(task, values, with_output=False).inputs
+    )
     reference = runners.without_forced_kernel(op.reference)
     with np.errstate(all="ignore"):
         try:
@@ -73,9 +75,9 @@ def by_reference(task: Task, values: Sequence[Any]) -> np.ndarray:
             if op.builtin or problem.site is HOST or isinstance(error, NoReference):
                 raise
             # A user's body may take only the arrays of the device's library.
-            body = Contender(reference_key(op.name), None)
+            body = Candidate(reference_key(op.name), None)
             run = runners.host_runner(task._replace(allocates=True), body)
-            result = as_result(op.name, run(*Trial(task, values, with_output=False).inputs))
+            result = as_result(op.name, run(*OperandCopies(task, values, with_output=False).inputs))
     return np.broadcast_to(result, problem.output.shape) if op.builtin else result
 
 
@@ -102,12 +104,12 @@ def passes_own_check(
     return passed is None or bool(np.all(passed))
 
 
-def judge(
+def check_result(
     task: Task,
-    candidate: Contender,
+    candidate: Candidate,
     values: Sequence[Any],
     result: Any,
-    expected: Answer | None,
+    expected: ExpectedResult | None,
     poisoned: Any = False,
 ) -> None:
     """Raises `WrongResult` unless the result is right for these inputs."""
@@ -119,7 +121,7 @@ def judge(
     if check:
         if not passes_own_check(task, check, result, values):
             raise WrongResult("its result failed its own `check`")
-    elif expected and (wrong := expected.differing(result)).any():
+    elif expected and (wrong := expected.mismatches(result)).any():
         if (wrong & poisoned).any():
             raise _unwritten(wrong & poisoned)
         at = _first(wrong)
@@ -143,12 +145,16 @@ class _Run(NamedTuple):
 
 
 def _checked_run(
-    task: Task, candidate: Contender, copies: Trial, expected: Answer | None, poison: int
+    task: Task,
+    candidate: Candidate,
+    copies: OperandCopies,
+    expected: ExpectedResult | None,
+    poison: int,
 ) -> _Run:
     output, in_place = copies.output, task.problem.in_place
     bits = pattern = None
     if output is not None and not in_place and not output.dtype.hasobject:
-        bits = trials.as_bytes(output)
+        bits = tuning_arrays.as_bytes(output)
         bits[...] = pattern = np.full(output.itemsize, poison, np.uint8).view(bits.dtype)[0]
     try:
         with np.errstate(all="ignore"):
@@ -160,18 +166,18 @@ def _checked_run(
         raise
     except Exception as error:
         raise WrongResult(f"it raised {error!r}") from error
-    if not copies.intact:
+    if not copies.margins_intact:
         raise WrongResult("it wrote outside its arrays")
     if (changed := copies.changed_input()) is not None:
         raise WrongResult(f"it changed its input `{task.problem.names[changed]}`")
     poisoned = False if bits is None else np.asarray(bits == pattern)
     inputs = copies.originals if in_place else copies.inputs
-    judge(task, candidate, inputs, result, expected, poisoned)
+    check_result(task, candidate, inputs, result, expected, poisoned)
     return _Run(result, poisoned, seconds)
 
 
-def run_trials(
-    task: Task, candidate: Contender, cases: Iterable[tuple[Trial, Answer | None]]
+def run_and_check(
+    task: Task, candidate: Candidate, cases: Iterable[tuple[OperandCopies, ExpectedResult | None]]
 ) -> float:
     """Runs one or two cases, and returns the shorter time. Raises `WrongResult` at a fault.
 
@@ -196,10 +202,10 @@ class FullChecker:
 
     def __init__(self, task: Task, values: Sequence[Any], oracle: Oracle) -> None:
         self._task, self._values, self._oracle = task, values, oracle
-        self._cases: list[tuple[Sequence[Any], Answer | None]] = []
+        self._cases: list[tuple[Sequence[Any], ExpectedResult | None]] = []
         self.oracle_seconds = 0.0
 
-    def cases(self) -> list[tuple[Sequence[Any], Answer | None]]:
+    def cases(self) -> list[tuple[Sequence[Any], ExpectedResult | None]]:
         """Two sets of inputs with their expected results. An error in the reference propagates."""
         if not self._cases:
             start = perf_counter()
@@ -209,30 +215,32 @@ class FullChecker:
             if expected is not None:
                 if self._task.problem.output is UNKNOWN:
                     self._task.problem.output = Operand(expected.dtype, expected.shape)
-                first = (self._values, Answer(self._task, self._values, expected))
+                first = (self._values, ExpectedResult(self._task, self._values, expected))
                 self._cases = [first, self._other_case(expected) or first]
         return self._cases
 
-    def _other_case(self, like: np.ndarray) -> tuple[Sequence[Any], Answer] | None:
-        if (values := trials.varied_inputs(self._task, self._values)) is self._values:
+    def _other_case(self, like: np.ndarray) -> tuple[Sequence[Any], ExpectedResult] | None:
+        if (values := tuning_arrays.varied_inputs(self._task, self._values)) is self._values:
             return None
-        values = trials.copied_inputs(self._task, values)
+        values = tuning_arrays.copied_inputs(self._task, values)
         try:
             expected = self._oracle(self._task, values)
         except Exception:  # the op does not take synthetic data
             return None
         if expected is None or expected.shape != like.shape:
             return None
-        return values, Answer(self._task, values, expected)
+        return values, ExpectedResult(self._task, values, expected)
 
-    def run(self, candidate: Contender) -> tuple[str | None, float]:
+    def run(self, candidate: Candidate) -> tuple[str | None, float]:
         """The candidate's fault or None, and the seconds that a run took if it passed."""
         cases, task = self.cases(), self._task
         if candidate.kernel and candidate.kernel.check:
             cases = [cases[0]] * 2
         with_output = not task.allocates or runners.needs_output(task, candidate)
-        copies = ((Trial(task, values, with_output), expected) for values, expected in cases)
+        copies = (
+            (OperandCopies(task, values, with_output), expected) for values, expected in cases
+        )
         try:
-            return None, run_trials(task, candidate, copies)
+            return None, run_and_check(task, candidate, copies)
         except WrongResult as fault:
             return str(fault), 0

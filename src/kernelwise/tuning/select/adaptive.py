@@ -16,11 +16,11 @@ from kernelwise.core.system.float_mode import in_standard_float_mode
 from kernelwise.tuning.measure import runners
 from kernelwise.tuning.measure.race import SAMPLE_SECONDS, note_spinning_threads
 from kernelwise.tuning.select import strategies
-from kernelwise.tuning.select.contest import Contest
-from kernelwise.tuning.select.referee import Referee
+from kernelwise.tuning.select.candidate_table import CandidateTable
+from kernelwise.tuning.select.tuner import Tuner
 from kernelwise.tuning.store import record_files
 from kernelwise.tuning.store.records import Name, Record
-from kernelwise.tuning.task import Contender, Task
+from kernelwise.tuning.task import Candidate, Task
 
 SHARE = 0.04  # the promise is 5%, and estimates of what a race will cost can be low
 FIRST_REVIEW_SECONDS = 0.02  # for each step, to pay for listing its candidates
@@ -46,14 +46,14 @@ _accounts: BoundedCache[Record, _Account] = BoundedCache(record_files.MAX_FILES)
 class _TaskState:
     """One task under review."""
 
-    def __init__(self, task: Task, settings: Settings, serving: Contender) -> None:
-        self.table = table = Contest(task, settings)
+    def __init__(self, task: Task, settings: Settings, serving: Candidate) -> None:
+        self.table = table = CandidateTable(task, settings)
         self.serving = serving
         self.account = _accounts.get(table.record) or _accounts.put(table.record, _Account())
         self.seconds = table.expected_seconds(serving)
         self.settled = False
 
-    def challenger(self) -> Contender | None:
+    def challenger(self) -> Candidate | None:
         table, account = self.table, self.account
         for candidate in [] if self.settled else table.plausible(table.ranked()):
             wanted = candidate.name in account.stale or not (
@@ -64,7 +64,7 @@ class _TaskState:
         self.settled = True
         return None
 
-    def race_seconds(self, challenger: Contender, spin_seconds: float) -> float:
+    def race_seconds(self, challenger: Candidate, spin_seconds: float) -> float:
         """The most seconds that a race should take, copies of the inputs included."""
         table = self.table
         theirs = table.known_seconds(challenger) or 0
@@ -78,14 +78,14 @@ class _TaskState:
             + copies
             + (_RACE_ROUNDS + 2) * sum(samples)
             + _COMPILE_SECONDS * compiles
-            + 2.1 * max(spin_seconds, challenger.lingers)  # a race may wait for half its time
+            + 2.1 * max(spin_seconds, challenger.spin_seconds)  # a race may wait for half its time
         )
 
-    def race(self, challenger: Contender, values: Sequence[Any] | None, allowance: float) -> None:
-        tuner, account = Referee(self.table, values), self.account
+    def race(self, challenger: Candidate, values: Sequence[Any] | None, allowance: float) -> None:
+        tuner, account = Tuner(self.table, values), self.account
         account.tried.add(self.table.version(challenger))
         account.stale.discard(challenger.name)
-        if not self.table.cleared(challenger) and not tuner.validate(challenger):
+        if not self.table.is_validated(challenger) and not tuner.validate(challenger):
             return
         if challenger.offloads:  # like validation, the GPU's context and compile are not charged
             runners.native_plan(self.table.task, challenger)
@@ -97,13 +97,13 @@ class _TaskState:
             account.credit -= perf_counter() - start
 
 
-class Supervisor:
+class AdaptiveTuner:
     """Tunes one cached call: an eager op, whose operands each review gets, or a whole graph."""
 
     __slots__ = ("_eager", "_served", "_settings", "_slow_reviews", "_states", "_usual")
 
     def __init__(
-        self, served: Sequence[tuple[Task, Contender]], settings: Settings, eager: bool
+        self, served: Sequence[tuple[Task, Candidate]], settings: Settings, eager: bool
     ) -> None:
         self._served, self._settings, self._eager = served, settings, eager
         self._states: list[_TaskState] | None = None
@@ -112,8 +112,8 @@ class Supervisor:
 
     def __call__(self, elapsed: float, fastest: float, *operands: Any) -> float:
         """The run time until the next review. The call has succeeded, so this never raises."""
-        if not runners.on_trial():
-            with suppress(Exception), strategies.stopwatch(0) as held:
+        if not runners.in_tuning_run():
+            with suppress(Exception), strategies.benchmark_lock(0) as held:
                 if held:
                     return self._review(elapsed, fastest, operands)
         return _REVIEW_SECONDS
@@ -135,7 +135,7 @@ class Supervisor:
         for state in sorted(self._states, key=lambda state: -state.seconds):
             if (challenger := state.challenger()) is None:
                 continue
-            spin_seconds = max(serving.lingers for _, serving in self._served)
+            spin_seconds = max(serving.spin_seconds for _, serving in self._served)
             account = state.account
             cost = min(state.race_seconds(challenger, spin_seconds), self._settings.budget)
             account.credit += SHARE * elapsed - (perf_counter() - start)

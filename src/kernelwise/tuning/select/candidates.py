@@ -13,9 +13,8 @@ from kernelwise.core.kernels.problem import Problem
 from kernelwise.core.settings import Settings
 from kernelwise.core.system import hardware
 from kernelwise.ops.definition import Op
-from kernelwise.tuning.measure import c_kernels, python_kernels
-from kernelwise.tuning.store import machine_limits
-from kernelwise.tuning.task import Contender, reference_key
+from kernelwise.tuning.measure import c_kernels, machine_limits, python_kernels
+from kernelwise.tuning.task import Candidate, reference_key
 
 # The time to hand work to spinning threads and collect it, plus a share of that to wake them.
 _THREADING_SECONDS = 3e-6
@@ -113,7 +112,7 @@ def reference_seconds(op: Op, problem: Problem) -> float:
     return _REFERENCE_SECONDS + work.bytes * _REFERENCE_PER_BYTE + work.flops * _REFERENCE_PER_FLOP
 
 
-def _reference(op: Op, problem: Problem, settings: Settings) -> Contender:
+def _reference(op: Op, problem: Problem, settings: Settings) -> Candidate:
     key = reference_key(op.name)
     rejected = _excluded_by_option(key, settings)
     if not op.has_reference(problem):
@@ -122,34 +121,34 @@ def _reference(op: Op, problem: Problem, settings: Settings) -> Contender:
     if op.builtin and problem.site is not HOST and not forced:
         rejected = rejected or "it would copy the arrays to the host, so it must be asked for"
     seconds = reference_seconds(op, problem) if op.builtin and not rejected else None
-    return Contender(key, None, 1, seconds, rejected)
+    return Candidate(key, None, 1, seconds, rejected)
 
 
 def _at_each_thread_count(
     op: Op, kernel: Kernel, problem: Problem, settings: Settings
-) -> list[Contender]:
+) -> list[Candidate]:
     key = kernel.key
     if rejected := _excluded_by_option(key, settings) or rejection(op, kernel, problem):
-        return [Contender(key, kernel, rejected=rejected)]
+        return [Candidate(key, kernel, rejected=rejected)]
     try:
         seconds = _estimate(kernel, problem)
     except Exception as error:
         if kernel.is_generated:
             raise
-        return [Contender(key, kernel, rejected=f"its `cost` raised {error!r}")]
+        return [Candidate(key, kernel, rejected=f"its `cost` raised {error!r}")]
     if kernel.calls_library:
         wakes = settings.threads > 1 and (seconds or math.inf) >= _LIBRARY_THREADS_FROM_SECONDS
-        spin_seconds = kernel.function.lingers if wakes else 0
-        return [Contender(key, kernel, settings.threads, seconds, None, spin_seconds)]
+        spin_seconds = kernel.function.spin_seconds if wakes else 0
+        return [Candidate(key, kernel, settings.threads, seconds, None, spin_seconds)]
     is_native = kernel.is_generated or kernel.address
     counts = thread_counts(problem.site.threads(settings.threads) if is_native else 1)
     return [
-        Contender(key, kernel, n, None if seconds is None else threaded_seconds(seconds, n))
+        Candidate(key, kernel, n, None if seconds is None else threaded_seconds(seconds, n))
         for n in counts
     ]
 
 
-def in_play(kernel: Kernel, settings: Settings) -> bool:
+def usable_in_graph(kernel: Kernel, settings: Settings) -> bool:
     """Whether the kernel could run any step of the graph that is being planned."""
     offloads = kernel.is_generated and kernel.function.offloads
     return kernel.key.device == settings.site.kind and (settings.offload or not offloads)
@@ -161,12 +160,12 @@ def _worth_listing(kernels: tuple[Kernel, ...], device: str) -> list[Kernel]:
     return [kernel for kernel in kernels if kernel.key.device == device or not kernel.is_generated]
 
 
-def contenders(op: Op, problem: Problem, settings: Settings) -> list[Contender]:
+def list_candidates(op: Op, problem: Problem, settings: Settings) -> list[Candidate]:
     kernels = _worth_listing(settings.registry.kernels_for(op.name), problem.device)
     found = [c for kernel in kernels for c in _at_each_thread_count(op, kernel, problem, settings)]
     return [*found, _reference(op, problem, settings)]
 
 
-def no_kernel_error(problem: Problem, listed: list[Contender]) -> NoKernelError:
+def no_kernel_error(problem: Problem, listed: list[Candidate]) -> NoKernelError:
     reasons = dict.fromkeys(f"\n  {candidate.key}: {candidate.rejected}" for candidate in listed)
     return NoKernelError(f"{problem.op}: no kernel can run {problem}{''.join(reasons)}")

@@ -14,10 +14,10 @@ from kernelwise.core.system.bounded_cache import BoundedCache
 from kernelwise.ops.definition import Op
 from kernelwise.tuning.measure import runners
 from kernelwise.tuning.select import candidates
-from kernelwise.tuning.select.contest import Contest
-from kernelwise.tuning.select.referee import Progress, Referee
+from kernelwise.tuning.select.candidate_table import CandidateTable
+from kernelwise.tuning.select.tuner import Progress, Tuner
 from kernelwise.tuning.store import record_files
-from kernelwise.tuning.task import Contender, Task
+from kernelwise.tuning.task import Candidate, Task
 
 # The first call also validates the kernels that will not serve it, so that later calls need not.
 _FIRST_CALL_CHECKS_SECONDS = 0.25
@@ -26,7 +26,7 @@ _MIN_SHARE_SECONDS = 0.2
 
 
 class _CachedChoice(NamedTuple):
-    candidate: Contender
+    candidate: Candidate
     generation: int
 
 
@@ -45,7 +45,7 @@ os.register_at_fork(after_in_child=_renew_benchmark_lock)
 
 
 @contextmanager
-def stopwatch(timeout: float) -> Iterator[bool]:
+def benchmark_lock(timeout: float) -> Iterator[bool]:
     """Yields whether it got the benchmark lock. Concurrent benchmarks would slow each other."""
     lock = _benchmark_lock
     held = lock.acquire(timeout=min(max(timeout, 0), threading.TIMEOUT_MAX))
@@ -64,27 +64,27 @@ def _has_user_code(op: Op, settings: Settings) -> bool:
     return not op.builtin or settings.registry.has_user_kernels(op.name)
 
 
-def _attempt_key(table: Contest, candidate: Contender) -> Hashable:
+def _attempt_key(table: CandidateTable, candidate: Candidate) -> Hashable:
     return table.record, table.metric, table.settings.budget, table.version(candidate)
 
 
-def unmeasured(table: Contest) -> list[Contender]:
+def unmeasured(table: CandidateTable) -> list[Candidate]:
     """The candidates that could win and have no measurement yet, best first."""
     plausible = table.plausible(table.ranked())
     missing = [c for c in plausible if not table.measurement(c)] if len(plausible) > 1 else []
     return [c for c in missing if not _attempted.get(_attempt_key(table, c))]
 
 
-def _tune_what_is_missing(tuner: Referee, deadline: float) -> None:
+def _tune_what_is_missing(tuner: Tuner, deadline: float) -> None:
     table = tuner.table
-    with stopwatch(deadline - perf_counter()) as held:
+    with benchmark_lock(deadline - perf_counter()) as held:
         record_files.load(table.record.key, reread=True)
         if not held or not (to_measure := unmeasured(table)):
             return
         incumbent = tuner.choice()
         known = table.measurement(incumbent)
         # Only a kernel that a user has added or edited is compared with a stored time.
-        if not known or known.work != table.work or any(c.trusted for c in to_measure):
+        if not known or known.work != table.work or any(c.skips_validation for c in to_measure):
             to_measure = list(dict.fromkeys([incumbent, *to_measure]))
         tuner.race(to_measure, deadline)
         for candidate in to_measure:
@@ -99,17 +99,17 @@ def _tune(
     progress: Progress,
 ) -> None:
     """Validates the failed candidates again, then benchmarks every eligible one."""
-    table = Contest(task, settings)
+    table = CandidateTable(task, settings)
     record_files.load(table.record.key, reread=True)
-    tuner = Referee(table, values)
+    tuner = Tuner(table, values)
     for candidate in table.failed():
         tuner.validate(candidate)
     incumbent = tuner.choice()
-    with stopwatch(deadline - perf_counter()):
+    with benchmark_lock(deadline - perf_counter()):
         ranked = table.ranked()
         to_measure = dict.fromkeys([incumbent, *table.plausible(ranked), *ranked])
         tuner.race(list(to_measure), deadline, progress=progress)
-    record_files.reconsider()
+    record_files.invalidate_choices()
 
 
 def _report_part(progress: Progress, start: float, length: float, done: float) -> None:
@@ -132,7 +132,7 @@ def tune_all(
     for task, values in tasks:
         if not wanted(task):
             continue
-        table = Contest(task, settings)
+        table = CandidateTable(task, settings)
         seconds = (best.expected if (best := table.best()) else 0) + 1e-9
         key = table.record.key
         weighed[key] = seconds + weighed.get(key, (0,))[0], task, values
@@ -150,7 +150,7 @@ def tune_all(
 
 def choose(
     task: Task, settings: Settings, values: Sequence[Any] | None, deadline: float | None = None
-) -> Contender:
+) -> Candidate:
     """The candidate that is to serve. A graph's steps share one `deadline`."""
     op, problem, _ = task
     kernels, profile = settings.registry.kernels_for(op.name), op.profile(problem)
@@ -161,15 +161,15 @@ def choose(
         if kernel is not None and candidates.rejection(op, kernel, problem) is None:
             return known.candidate
 
-    table = Contest(task, settings, profile)
-    tuner = Referee(table, values)
+    table = CandidateTable(task, settings, profile)
+    tuner = Tuner(table, values)
     chosen = tuner.choice()
     users = _has_user_code(op, settings)
     if problem.site.capturing():
         if not settings.frozen and settings.strategy != "adaptive" and unmeasured(table):
             # A call after the capture then comes here again, and measures.
-            record_files.reconsider()
-    elif not settings.frozen and not runners.on_trial(op.name):
+            record_files.invalidate_choices()
+    elif not settings.frozen and not runners.in_tuning_run(op.name):
         start = perf_counter()
         if settings.strategy != "adaptive" and unmeasured(table):
             _tune_what_is_missing(tuner, deadline or start + settings.budget)

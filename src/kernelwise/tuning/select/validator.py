@@ -17,60 +17,64 @@ from kernelwise.core.kernels.problem import UNKNOWN, Operand
 from kernelwise.core.system import digests
 from kernelwise.core.system.bounded_cache import BoundedCache
 from kernelwise.ops.definition import NoReference
-from kernelwise.tuning.measure import runners, spot_checks, trials, validation
+from kernelwise.tuning.measure import runners, spot_checks, tuning_arrays, validation
 from kernelwise.tuning.measure.call_inputs import CallInputs
-from kernelwise.tuning.select import candidates, trust
-from kernelwise.tuning.select.contest import Contest
+from kernelwise.tuning.select import candidates, kernel_status
+from kernelwise.tuning.select.candidate_table import CandidateTable
 from kernelwise.tuning.store import record_files
 from kernelwise.tuning.store.records import ValidationResult
-from kernelwise.tuning.task import Contender, Task
+from kernelwise.tuning.task import Candidate, Task
 
 # The outputs of users' ops are never stored, because a file could give a kernel a wrong size.
 _outputs: BoundedCache[Hashable, Operand] = BoundedCache(4096)
 
 
 class Validator:
-    def __init__(self, table: Contest, values: Sequence[Any] | None) -> None:
+    def __init__(self, table: CandidateTable, values: Sequence[Any] | None) -> None:
         self.table, self.task = table, table.task
         self.inputs = CallInputs(table.task, values)
         self._full_checker: validation.FullChecker | None = None
         self._spot_checker: spot_checks.SpotChecker | None = None
-        self._baseline: Contender | None = None
+        self._baseline: Candidate | None = None
 
-    def choice(self) -> Contender:
+    def choice(self) -> Candidate:
         """The best-ranked candidate that passes validation, which is run as needed."""
         self._warn_of_failures()
         while ranked := self.table.ranked():
-            if runners.on_trial(self.task.op.name):  # the kernel being tuned calls its own op
-                return next((candidate for candidate in ranked if candidate.trusted), ranked[0])
-            if self.table.cleared(ranked[0]):
+            if runners.in_tuning_run(self.task.op.name):  # the kernel being tuned calls its own op
+                return next(
+                    (candidate for candidate in ranked if candidate.skips_validation), ranked[0]
+                )
+            if self.table.is_validated(ranked[0]):
                 return ranked[0]
             self.validate(ranked[0])
-        raise candidates.no_kernel_error(self.task.problem, self.table.field())
+        raise candidates.no_kernel_error(self.task.problem, self.table.all_candidates())
 
-    def may_run(self, candidate: Contender) -> bool:
+    def may_run(self, candidate: Candidate) -> bool:
         """Whether it has passed validation, which is run if it has neither passed nor failed."""
         table = self.table
-        return table.cleared(candidate) or (not table.fault(candidate) and self.validate(candidate))
+        return table.is_validated(candidate) or (
+            not table.fault(candidate) and self.validate(candidate)
+        )
 
     def validate_unchecked(self, deadline: float) -> None:
         """To speed up start-up, a candidate with a stored result waits until it is wanted."""
         for candidate in self.table.ranked():
-            if perf_counter() < deadline and not self.table.verdict(candidate):
+            if perf_counter() < deadline and not self.table.validation_result(candidate):
                 self.may_run(candidate)
 
-    def validate(self, candidate: Contender) -> bool:
+    def validate(self, candidate: Candidate) -> bool:
         """Checks a user's kernel on this call and small versions of it, even if it has failed."""
         table, site = self.table, self.task.problem.site
         site.require_no_capture(f"validate {candidate.key}; call it before the capture")
-        trust.faults.discard(table.kind_key(candidate))
-        with runners.trials_of(self.task.op.name):
+        kernel_status.faults.discard(table.kind_key(candidate))
+        with runners.tuning_runs(self.task.op.name):
             if self._may_skip_full_check(candidate) and self._spot_check(candidate):
-                trust.passed.put(table.case_key(candidate), True)
-            elif not trust.faults.get(table.kind_key(candidate)):
+                kernel_status.passed.put(table.case_key(candidate), True)
+            elif not kernel_status.faults.get(table.kind_key(candidate)):
                 self._full_check(candidate)
         self._warn_of_failures()
-        return table.cleared(candidate)
+        return table.is_validated(candidate)
 
     def learn_output(self) -> None:
         """Sets the output's shape and dtype, for which a user's op runs once in each process."""
@@ -80,7 +84,7 @@ class Validator:
         if known := _outputs.get(key := self._output_key()):
             problem.output = known
             return
-        with runners.trials_of(self.task.op.name):
+        with runners.tuning_runs(self.task.op.name):
             result = self._oracle(self.task, self.inputs.full)
             if result is None:
                 allocating = (c for c in self._kernels() if not runners.needs_output(self.task, c))
@@ -95,11 +99,11 @@ class Validator:
         shapes = spot_checks.shapes_of(self.task)
         return op.code, self.table.record.key, shapes, digests.digest(dict(problem.options))
 
-    def _kernels(self) -> list[Contender]:
+    def _kernels(self) -> list[Candidate]:
         """The eligible candidates but the reference, in the order of registration."""
-        return [c for c in self.table.field() if not c.rejected and c.kernel]
+        return [c for c in self.table.all_candidates() if not c.rejected and c.kernel]
 
-    def _accepts(self, candidate: Contender, task: Task) -> bool:
+    def _accepts(self, candidate: Candidate, task: Task) -> bool:
         """It accepts the call, for which it was listed. A small task must be checked anew."""
         assert candidate.kernel is not None
         is_the_call = task.problem is self.task.problem
@@ -110,7 +114,7 @@ class Validator:
         (op, problem, _), full, baseline = task, self.task.problem, self._baseline
         if op.has_reference(full):
             with suppress(NoReference):
-                return validation.by_reference(task, values)
+                return validation.run_reference(task, values)
             self.table.refresh_candidates()
         if baseline is None or not self._accepts(baseline, task):
             return None
@@ -119,30 +123,30 @@ class Validator:
             if full.output.shape != full.inputs[0].shape:
                 return None
             problem.output = Operand(full.output.dtype, problem.inputs[0].shape)
-        copies = trials.Trial(task, values, with_output)
+        copies = tuning_arrays.OperandCopies(task, values, with_output)
         run = runners.host_runner(task._replace(allocates=copies.output is None), baseline)
         return validation.as_result(op.name, run(*copies.operands))
 
-    def _may_skip_full_check(self, candidate: Contender) -> bool:
+    def _may_skip_full_check(self, candidate: Candidate) -> bool:
         """A stored pass replaces the full check, unless the call is small enough to repeat it."""
-        stored = self.table.verdict(candidate)
+        stored = self.table.validation_result(candidate)
         size = sum(array.size for array in self.task.problem.arrays)
         return stored is not None and stored.fault is None and size > spot_checks.SMALL_ELEMENTS
 
-    def _spot_check(self, candidate: Contender) -> bool:
+    def _spot_check(self, candidate: Candidate) -> bool:
         """Whether it passed on small inputs. It has not if it accepts none of them."""
         kind, accepts = self.table.kind_key(candidate), partial(self._accepts, candidate)
         for group in spot_checks.small_tasks(self.task, self.inputs, accepts):
-            if trust.passed.get(key := (kind, *map(spot_checks.shapes_of, group))):
+            if kernel_status.passed.get(key := (kind, *map(spot_checks.shapes_of, group))):
                 return True
             if self._spot_checker is None:
                 self._spot_checker = spot_checks.SpotChecker(self.task, self.inputs, self._oracle)
             try:
                 if sum(self._spot_checker.run(candidate, small, accepts) for small in group):
-                    return trust.passed.put(key, True)
+                    return kernel_status.passed.put(key, True)
             except runners.WrongResult as fault:
-                trust.faults.put(kind, str(fault))
-                record_files.reconsider()  # it may be serving other sizes
+                kernel_status.faults.put(kind, str(fault))
+                record_files.invalidate_choices()  # it may be serving other sizes
                 break
         return False
 
@@ -156,7 +160,7 @@ class Validator:
                 _outputs.put(self._output_key(), self.task.problem.output)
         return self._full_checker
 
-    def _full_check(self, candidate: Contender) -> None:
+    def _full_check(self, candidate: Candidate) -> None:
         """Compares it with the reference or an earlier kernel, or else tries it as the baseline."""
         self._prepare_full_checker()  # only running the reference shows whether there is one
         possible_baselines = []
@@ -169,30 +173,32 @@ class Validator:
         else:
             self._check_and_store(candidate, trusted=False)
 
-    def _pick_baseline(self, among: Iterable[Contender]) -> None:
+    def _pick_baseline(self, among: Iterable[Candidate]) -> None:
         for candidate in among:
-            if self.table.cleared(candidate) or self._check_and_store(candidate, trusted=True):
+            if self.table.is_validated(candidate) or self._check_and_store(candidate, trusted=True):
                 self._baseline, self._full_checker, self._spot_checker = candidate, None, None
                 break
 
-    def _check_and_store(self, candidate: Contender, trusted: bool) -> bool:
+    def _check_and_store(self, candidate: Candidate, trusted: bool) -> bool:
         table, checker = self.table, self._prepare_full_checker()
         kind, (fault, seconds) = table.kind_key(candidate), checker.run(candidate)
         if not trusted:
             self._spot_check(candidate)
         # A spot check's fault is not stored, as it would outlast a fix that no digest detects.
-        if spot_fault := trust.faults.get(kind):
-            trust.faults.put(kind, f"{fault}, on {self.task.problem}" if fault else spot_fault)
+        if spot_fault := kernel_status.faults.get(kind):
+            kernel_status.faults.put(
+                kind, f"{fault}, on {self.task.problem}" if fault else spot_fault
+            )
             return False
         trusted = trusted and not (candidate.kernel and candidate.kernel.check)
-        stored = table.verdict(candidate)
+        stored = table.validation_result(candidate)
         if stored is None or (stored.fault, stored.trusted) != (fault, trusted):
             subject = (*candidate.name, table.case, table.code_of(candidate))
             timings = (seconds, checker.oracle_seconds, table.record.now())
             record_files.save(table.record, [ValidationResult(*subject, fault, trusted, *timings)])
-        return trust.passed.put(table.case_key(candidate), fault is None)
+        return kernel_status.passed.put(table.case_key(candidate), fault is None)
 
     def _warn_of_failures(self) -> None:
         for candidate in self.table.failed():
             assert candidate.kernel is not None
-            trust.warn_once(candidate.kernel, self.table.fault(candidate) or "")
+            kernel_status.warn_once(candidate.kernel, self.table.fault(candidate) or "")

@@ -166,7 +166,7 @@ def _files() -> list[Path]:
     return []
 
 
-def everything() -> list[Record]:
+def all_records() -> list[Record]:
     """All records, of every kind of machine, including those that could not be written."""
     found = {record.key: record for path in _files() if (record := _parsed(read_json(path)))}
     for record in _records.values():
@@ -175,7 +175,7 @@ def everything() -> list[Record]:
     return list(found.values())
 
 
-def reconsider() -> None:
+def invalidate_choices() -> None:
     """Invalidates cached choices, so that every call chooses its kernel again."""
     global generation
     generation += 1
@@ -187,7 +187,7 @@ def forget() -> None:
     _records.clear()
     _saved_sizes.clear()
     _listings.clear()
-    reconsider()
+    invalidate_choices()
 
 
 def clear() -> None:

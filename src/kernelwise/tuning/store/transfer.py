@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 
 from kernelwise.core.errors import ArgumentError
-from kernelwise.core.system.files import replaceable, replacing, trim_folder
+from kernelwise.core.system.files import atomic_replace, replaceable, trim_folder
 from kernelwise.tuning.store import record_files
 from kernelwise.tuning.store.records import FORMAT, Record
 
@@ -15,9 +15,9 @@ _MARK = "kernelwise tuning"
 
 def export_tuning(path: str | os.PathLike[str]) -> int:
     """Write every stored record, other machines' too, to one file. Returns how many."""
-    records = record_files.everything()
+    records = record_files.all_records()
     content = {"content": _MARK, "format": FORMAT, "records": [each.to_json() for each in records]}
-    with replacing(replaceable(Path(path))) as temporary:
+    with atomic_replace(replaceable(Path(path))) as temporary:
         temporary.write_text(json.dumps(content, indent=1) + "\n")
     return len(records)
 
@@ -55,7 +55,7 @@ def import_tuning(path: str | os.PathLike[str]) -> int:
     written = [record_files.save(record_files.load(each.key), each.rows()) for each in records]
     for machine in {record.key.machine for record in records}:
         trim_folder(record_files.folder() / machine, record_files.MAX_FILES, record_files.MAX_BYTES)
-    record_files.reconsider()
+    record_files.invalidate_choices()
     if not all(written):
         warnings.warn(
             f"{record_files.folder()} cannot be written, so the import holds for this process only",

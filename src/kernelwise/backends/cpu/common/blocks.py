@@ -96,7 +96,7 @@ class Blocking(NamedTuple):
         return grid, prod([loop.iterations for loop in loops])
 
 
-class Plane(NamedTuple):
+class BlockOperand(NamedTuple):
     """One array's part of a block. Strides are in bytes."""
 
     start: Pointer
@@ -105,19 +105,21 @@ class Plane(NamedTuple):
     inner_stride: Value
     next_block: Value  # the offset of the next block's start, unless the innermost loop ends here
 
-    def row(self, index: Value) -> Plane:
+    def row(self, index: Value) -> BlockOperand:
         return self._replace(start=self.start.plus_bytes(index * self.row_stride))
 
 
-class Block(NamedTuple):
+class MatrixBlock(NamedTuple):
     """One block as the kernel sees it."""
 
-    planes: list[Plane]  # each input, then the output
+    planes: list[BlockOperand]  # each input, then the output
     rows: Value
     columns: Value
 
 
-def each_block(k: KernelBuilder, grid: BlockGrid, dtypes: Sequence[np.dtype]) -> Iterator[Block]:
+def each_block(
+    k: KernelBuilder, grid: BlockGrid, dtypes: Sequence[np.dtype]
+) -> Iterator[MatrixBlock]:
     """Loop over the launch's blocks, from `k.begin` to `k.end`."""
 
     def extent(axis: BlockedAxis, start: Value) -> Value:
@@ -143,9 +145,11 @@ def each_block(k: KernelBuilder, grid: BlockGrid, dtypes: Sequence[np.dtype]) ->
             rows, columns, inner_strides = grid.axes()
             strides = rows.strides, columns.strides, inner_strides, grid.loops.row(0).strides
             planes = [
-                Plane(k.array(i, dtype).plus_bytes(offsets[i].value), *(own[i] for own in strides))
+                BlockOperand(
+                    k.array(i, dtype).plus_bytes(offsets[i].value), *(own[i] for own in strides)
+                )
                 for i, dtype in enumerate(dtypes)
             ]
-            yield Block(planes, extent(rows, row.value), extent(columns, column.value))
+            yield MatrixBlock(planes, extent(rows, row.value), extent(columns, column.value))
             advance(places, grid.loops.row(0))
         unit.value += run

@@ -35,7 +35,12 @@ def _supported_on_host(
 def _source_digest(module: str) -> str:
     """Digest only this kernel's sources, so that an upgrade keeps other kernels' measurements."""
     return digests.digest(
-        (digests.sources(module, ("kernelwise.backends", "kernelwise.codegen")), target().name)
+        (
+            digests.of_sources(
+                module, ("kernelwise.backends", "kernelwise.codegen", "kernelwise.runtime")
+            ),
+            target().name,
+        )
     )
 
 
@@ -44,18 +49,18 @@ def cpu_kernel(
     *,
     supports: Callable[..., object],
     cost: Callable[..., float],
-    lingers: float = 0,
+    spin_seconds: float = 0,
     candidates: Sequence[Mapping[str, Any]] = ({},),
 ) -> Callable[[Planner], Planner]:
     """Declare `plan(problem, threads, **params)` under its name, once per set of params.
 
     `supports` and `cost` are given the problem and the same params. A kernel that calls a library
-    gives `lingers`: the seconds for which the library's threads spin after a call.
+    gives `spin_seconds`: the seconds for which the library's threads spin after a call.
     """
 
     def declare(plan: Planner) -> Planner:
         generator = Generator(
-            plan, partial(_source_digest, plan.__module__), bool(lingers), lingers
+            plan, partial(_source_digest, plan.__module__), bool(spin_seconds), spin_seconds
         )
         for params in candidates:
             accepts, seconds = (
@@ -70,7 +75,7 @@ def cpu_kernel(
     return declare
 
 
-def generated_dtypes(problem: Problem) -> object:
+def supports_dtypes(problem: Problem) -> object:
     """A `supports` function that accepts the dtypes that the kernel language can compute with."""
     if problem.detail is None:
         return Unsupported("a registered dtype needs a kernel of its own for this op")

@@ -6,7 +6,7 @@ from typing import Any
 from kernelwise.backends.cpu.common.declare import target
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.llvm.compiler import compiled
-from kernelwise.core.kernels.plan import Launch, Place, pacing
+from kernelwise.core.kernels.plan import Launch, Place, choose_chunk
 from kernelwise.runtime.parameters import bind, split
 
 
@@ -33,7 +33,7 @@ def make_launch(
     """
     signature, words = split(parameters)
     code = compiled(_emit, target(), kernel, style, signature)
-    chunk, brief = pacing(units, seconds, threads)
+    chunk, brief = choose_chunk(units, seconds, threads)
     return Launch(
         code.address, tuple(places), words, units, chunk, threads, scratch, brief, None, code.owner
     )

@@ -12,10 +12,10 @@ from kernelwise.core.arrays.sweep import Axis
 def each_unit(k: KernelBuilder, counts: Sequence[Value]) -> Iterator[list[Value]]:
     """Loop over the launch's units, as coordinates in a grid. The last varies fastest."""
     for unit in k.range(k.begin, k.end):
-        yield unravelled(unit, counts[1:])
+        yield unravel_index(unit, counts[1:])
 
 
-def unravelled(number: Value, extents: Sequence[Index]) -> list[Value]:
+def unravel_index(number: Value, extents: Sequence[Index]) -> list[Value]:
     """A flat index as coordinates in a grid, given all the grid's extents but the first."""
     k, place, rest = number.k, [], number.bits
     for extent in reversed(extents):
@@ -24,40 +24,40 @@ def unravelled(number: Value, extents: Sequence[Index]) -> list[Value]:
     return [rest.view(number.dtype), *reversed(place)]
 
 
-def overlapping(k: Builder, extent: Index, width: Index) -> Iterator[Value]:
+def tile_starts(k: Builder, extent: Index, width: Index) -> Iterator[Value]:
     """Loop over tile starts. The last tile is moved back to fit, so `extent` must be >= `width`."""
     for start in k.range(0, extent, width):
         exact = isinstance(extent, int) and isinstance(width, int) and extent % width == 0
         yield start if exact else k.min(start, k.index(extent) - width)
 
 
-def offset(k: Builder, place: Sequence[Index], strides: Sequence[Index]) -> Value:
+def strided_offset(k: Builder, place: Sequence[Index], strides: Sequence[Index]) -> Value:
     """The dot product of coordinates and strides."""
     pairs = zip(place, strides, strict=True)
     terms = (k.index(at) * stride for at, stride in pairs if isinstance(stride, Value) or stride)
     return sum(terms, start=k.index(0))
 
 
-def moved(
+def pointers_at(
     places: Sequence[Pointer], at: Sequence[Index], strides: Iterable[Sequence[Index]]
 ) -> list[Pointer]:
     """Each array's pointer at these coordinates, given each array's strides in bytes."""
     return [
-        place.plus_bytes(offset(place.k, at, own))
+        place.plus_bytes(strided_offset(place.k, at, own))
         for place, own in zip(places, strides, strict=False)
     ]
 
 
-def along(axes: Sequence[Axis]) -> Iterable[Sequence[Any]]:
+def strides_by_array(axes: Sequence[Axis]) -> Iterable[Sequence[Any]]:
     """Regroup the axes' strides by array, as `moved` takes them."""
     return zip(*(axis.strides for axis in axes), strict=True) if axes else repeat(())
 
 
-def grid(k: Builder, extents: Sequence[Index]) -> Iterator[list[Value]]:
+def nested_loops(k: Builder, extents: Sequence[Index]) -> Iterator[list[Value]]:
     """Emit one nested loop per extent, and yield their indices."""
     if not extents:
         yield []
         return
     for index in k.range(extents[0]):
-        for rest in grid(k, extents[1:]):
+        for rest in nested_loops(k, extents[1:]):
             yield [index, *rest]

@@ -9,6 +9,7 @@ from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.system.hardware import host
 from kernelwise.ops.elementwise_table import ELEMENTWISE
 
+CACHE_LINE = 64  # bytes
 CYCLE = 1 / 3.0e9  # seconds
 INSTRUCTIONS_PER_CYCLE = 2.5
 CALL = 3e-7  # seconds that any call takes
@@ -20,14 +21,14 @@ def beyond_caches(footprint: float) -> bool:
     return footprint > host().last_cache_bytes
 
 
-def last_cache_is_near() -> bool:
+def last_cache_is_fast() -> bool:
     """Zen's last-level cache is nearly as fast as L2. A Xeon's is little faster than memory."""
     return "AMD" in host().model
 
 
-def crowding(reused: float) -> float:
+def l2_overflow_penalty(reused: float) -> float:
     """The slowdown of a kernel that keeps rereading `reused` bytes, as those outgrow L2."""
-    return 1 if last_cache_is_near() else 1 + min(1, max(0, reused / host().l2_bytes - 0.25))
+    return 1 if last_cache_is_fast() else 1 + min(1, max(0, reused / host().l2_bytes - 0.25))
 
 
 def transfer_seconds(moved: float, footprint: float) -> float:
@@ -49,7 +50,7 @@ def roofline(cycles: float, moved: float) -> float:
     return call_seconds(cycles * CYCLE, transfer_seconds(moved, moved))
 
 
-def streaming(cycles: float, weights: float) -> float:
+def roofline_from_memory(cycles: float, weights: float) -> float:
     """Like `roofline`, for bytes of weights that come from main memory, as a model's do."""
     return call_seconds(cycles * CYCLE, weights / _FETCHED_BYTES_PER_SECOND)
 

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelwise.backends.cpu.common.loops import overlapping
+from kernelwise.backends.cpu.common.loops import tile_starts
 from kernelwise.codegen import lower_expression
 from kernelwise.codegen.language import shuffles
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Index, Pointer, Value
 from kernelwise.codegen.maths import casts
 from kernelwise.core.arrays.expressions import Expr
-from kernelwise.core.arrays.integers import power_of_two_within
+from kernelwise.core.arrays.integers import floor_power_of_two
 
 MAX_SHUFFLED_STRIDE = 4  # in elements; beyond this, loading them one by one is as fast
 
@@ -26,14 +26,14 @@ def element_stride(stride: int, itemsize: int, limit: int = MAX_SHUFFLED_STRIDE)
     return None if remainder or abs(elements) > limit else elements
 
 
-class Block(NamedTuple):
+class ChannelBlock(NamedTuple):
     """A blocked layout's block: `size` channels that lie `stride` bytes apart."""
 
     size: int
     stride: int
 
 
-class Access(NamedTuple):
+class VectorAccess(NamedTuple):
     """How vectors are loaded from an array and stored to it.
 
     `step` is the stride between lanes in elements. If it is None, the methods use the run-time byte
@@ -42,18 +42,18 @@ class Access(NamedTuple):
 
     dtype: np.dtype
     step: int | None
-    block: Block | None = None
+    block: ChannelBlock | None = None
 
     @staticmethod
-    def of(dtype: np.dtype, stride: int, block: Block | None = None) -> Access:
-        return Access(
+    def of(dtype: np.dtype, stride: int, block: ChannelBlock | None = None) -> VectorAccess:
+        return VectorAccess(
             dtype, element_stride(block.stride if block else stride, dtype.itemsize), block
         )
 
     def array(self, k: KernelBuilder, index: int) -> Pointer:
         return k.array(index, casts.carrier(self.dtype))
 
-    def advanced(self, start: Pointer, stride: Index, lanes: Index) -> Pointer:
+    def advance(self, start: Pointer, stride: Index, lanes: Index) -> Pointer:
         if self.block:
             size, within = self.block
             return start.plus_bytes(lanes // size * stride + lanes % size * within)
@@ -77,25 +77,25 @@ class Access(NamedTuple):
             start.plus_bytes(stride * lane).store(0, value.lane(lane))
 
 
-def converted(value: Value, *dtypes: np.dtype) -> Value:
+def cast_through(value: Value, *dtypes: np.dtype) -> Value:
     """Cast from the first dtype through each of the others."""
     for source, target in pairwise(dtypes):
         value = casts.cast(value, source, target)
     return value
 
 
-class Ending(NamedTuple):
+class EpilogueStore(NamedTuple):
     """Applies an epilogue and stores the result. `arrays` are its operands, then the output."""
 
     expr: Expr
-    arrays: tuple[Access, ...]
+    arrays: tuple[VectorAccess, ...]
 
-    def advanced(
+    def advance(
         self, places: Sequence[Pointer], strides: Sequence[Index], lanes: Index
     ) -> list[Pointer]:
         """Each array's pointer, advanced by `lanes` elements."""
         return [
-            access.advanced(place, stride, lanes)
+            access.advance(place, stride, lanes)
             for access, place, stride in zip(self.arrays, places, strides, strict=True)
         ]
 
@@ -123,7 +123,7 @@ class Ending(NamedTuple):
         ]
         output, stride = self.arrays[-1], strides[-1]
         segment_lanes = shuffles.SEGMENT_BYTES // values[0].dtype.itemsize
-        side = min(segment_lanes, values[0].lanes, power_of_two_within(len(values)))
+        side = min(segment_lanes, values[0].lanes, floor_power_of_two(len(values)))
         if not adjacent or side == 1 or output.step == 1 or output.block:
             for value, row in zip(values, places, strict=True):
                 output.store(row[-1], stride, value)
@@ -136,21 +136,19 @@ class Ending(NamedTuple):
                     places[first][-1].plus_bytes(stride * (segment * side + lane)).store(0, run)
 
 
-class Copying(NamedTuple):
+class Packer(NamedTuple):
     """Packs a strided matrix into contiguous rows, `lanes` at a time, cast through `dtypes`."""
 
     dtypes: tuple[np.dtype, ...]
-    step: int | None  # the source's stride along a row, as in `Access`
+    step: int | None  # the source's stride along a row, as in `VectorAccess`
     transposed: bool  # the source is contiguous down the rows instead
     lanes: int
 
     @staticmethod
-    def of(
-        dtypes: tuple[np.dtype, ...], row_stride: int, column_stride: int, lanes: int
-    ) -> Copying:
-        step = Access.of(dtypes[0], column_stride).step
+    def of(dtypes: tuple[np.dtype, ...], row_stride: int, column_stride: int, lanes: int) -> Packer:
+        step = VectorAccess.of(dtypes[0], column_stride).step
         transposed = step is None and row_stride == dtypes[0].itemsize and lanes > 1
-        return Copying(dtypes, step, transposed, lanes)
+        return Packer(dtypes, step, transposed, lanes)
 
     def copy(
         self,
@@ -166,16 +164,16 @@ class Copying(NamedTuple):
         side = min(shuffles.SEGMENT_BYTES // self.dtypes[0].itemsize, self.lanes)
         done = k.where(rows < side, 0, rows) if self.transposed else k.index(0)
         if self.transposed:
-            for column in overlapping(k, columns, self.lanes):
-                for row in overlapping(k, done, side):
+            for column in tile_starts(k, columns, self.lanes):
+                for row in tile_starts(k, done, side):
                     first = (source + row).plus_bytes(column * across)
                     lines = [first.plus_bytes(k.index(across) * lane) for lane in range(self.lanes)]
                     for number, vector in enumerate(shuffles.load_transposed(lines, side)):
                         at = (row + number) * pitch + column
-                        destination.store(at, converted(vector, *self.dtypes))
-        access = Access(self.dtypes[0], self.step)
+                        destination.store(at, cast_through(vector, *self.dtypes))
+        access = VectorAccess(self.dtypes[0], self.step)
         for row in k.range(done, rows):
-            for column in overlapping(k, columns, self.lanes):
-                start = access.advanced(source.plus_bytes(row * down), across, column)
-                vector = converted(access.load(start, across, self.lanes), *self.dtypes)
+            for column in tile_starts(k, columns, self.lanes):
+                start = access.advance(source.plus_bytes(row * down), across, column)
+                vector = cast_through(access.load(start, across, self.lanes), *self.dtypes)
                 destination.store(row * pitch + column, vector.spread(self.lanes))

@@ -3,7 +3,7 @@
 from math import prod
 
 from kernelwise.backends.cpu.common import speeds
-from kernelwise.backends.cpu.common.strided import Access, Ending
+from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess
 from kernelwise.backends.cpu.conv.emit import DirectSizes, DirectStyle
 from kernelwise.backends.cpu.conv.emit_indirect import IndirectSizes, IndirectStyle
 from kernelwise.backends.cpu.conv.emit_narrow import NarrowSizes, NarrowStyle
@@ -15,7 +15,7 @@ _TILE_CYCLES = 45  # for the direct kernel to find a tile's pixels and store it
 _STALL_CYCLES = 0.06  # for each byte of a model's weights that is not prefetched
 
 
-def store_cycles(tile: RegisterTile, epilogue: Ending, transposes: bool = False) -> float:
+def store_cycles(tile: RegisterTile, epilogue: EpilogueStore, transposes: bool = False) -> float:
     """For a tile's epilogue. Strided vectors are stored lane by lane, unless it `transposes`."""
     *reads, write = (access.step in (0, 1) for access in epilogue.arrays)
     moves = reads.count(False) * tile.lanes + (1 if write else 5 if transposes else 2 * tile.lanes)
@@ -40,7 +40,7 @@ def direct_seconds(detail: Convolution, style: DirectStyle, sizes: DirectSizes) 
     storing = _TILE_CYCLES + store_cycles(tile, style.epilogue, style.adjacent)
     cycles = tile.cycles(pixels, detail.outputs, style.tail, _l2_wait(tile)) * depth
     cycles += tile.tiles_down(pixels) * sizes.panels.total * storing
-    cycles *= speeds.crowding(depth * tile.width * itemsize + staged / 2)
+    cycles *= speeds.l2_overflow_penalty(depth * tile.width * itemsize + staged / 2)
     reading = 4 if copying.transposed else 2 if copying.step is not None else 1.5 * copying.lanes
     cycles += staged / 4 * reading / copying.lanes + 100
     packing = _packing_cycles(detail, depth, in_scratch=bool(style.packing))
@@ -53,7 +53,7 @@ def indirect_seconds(detail: Convolution, style: IndirectStyle, sizes: IndirectS
     tile, depth, panels = style.tile, detail.depth, sizes.panels.total
     tiles, taps = tile.tiles_down(sizes.pixels), depth // detail.inputs
     cycles = tile.cycles(sizes.pixels, detail.outputs, style.tail, _l2_wait(tile)) * depth
-    cycles *= speeds.crowding(depth * tile.width * style.dtype.itemsize)
+    cycles *= speeds.l2_overflow_penalty(depth * tile.width * style.dtype.itemsize)
     cycles += tiles * panels * (8 + 5 * taps + store_cycles(tile, style.epilogue))
     if style.windows:
         cycles += tiles * ceil_div(panels, sizes.resident) * tile.rows * (30 + 4 * taps)
@@ -64,7 +64,7 @@ def indirect_seconds(detail: Convolution, style: IndirectStyle, sizes: IndirectS
 def narrow_seconds(detail: Convolution, style: NarrowStyle, sizes: NarrowSizes) -> float:
     (tile, staging, epilogue), (_, height, width) = style, sizes.boxes.box
     copying, dtype = staging.copying, staging.dtype
-    stride = Access.of(dtype, staging.windows[2].stride * dtype.itemsize).step
+    stride = VectorAccess.of(dtype, staging.windows[2].stride * dtype.itemsize).step
     loads = tile.vectors * (1 if stride == 1 else 2 * stride if stride else 1.5 * tile.lanes)
     summing = max(tile.cycles(tile.rows, 1), loads + tile.rows / 2) * detail.inputs * staging.taps
     storing = 15 + store_cycles(tile, epilogue)

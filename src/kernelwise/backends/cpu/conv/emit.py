@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from kernelwise.backends.cpu.common.loops import each_unit, moved, offset, overlapping
-from kernelwise.backends.cpu.common.strided import Copying, Ending
+from kernelwise.backends.cpu.common.loops import each_unit, pointers_at, strided_offset, tile_starts
+from kernelwise.backends.cpu.common.strided import EpilogueStore, Packer
 from kernelwise.backends.cpu.conv.boxes import Boxes
 from kernelwise.backends.cpu.conv.staging import Staging
 from kernelwise.backends.cpu.gemm.microkernel import Operands, Panel, each_panel, multiply_tile
@@ -46,9 +46,9 @@ class DirectStyle(NamedTuple):
     tile: RegisterTile
     tail: int
     staging: Staging
-    epilogue: Ending
+    epilogue: EpilogueStore
     adjacent: bool  # A box's pixels follow each other in the output.
-    packing: Copying | None  # of the weights into scratch; None if they come packed
+    packing: Packer | None  # of the weights into scratch; None if they come packed
 
     @property
     def depth(self) -> Any:
@@ -95,7 +95,7 @@ def _depth_loop(
 
 
 def store_tile(
-    epilogue: Ending,
+    epilogue: EpilogueStore,
     sums: Accumulators,
     panel: Panel,
     first_channel: Value,
@@ -107,7 +107,7 @@ def store_tile(
     column, offsets = panel.locate()
     for at, values in zip(offsets, panel.runs(sums), strict=True):
         channel = first_channel + column + at
-        places = [epilogue.advanced(row, strides, channel) for row in rows]
+        places = [epilogue.advance(row, strides, channel) for row in rows]
         epilogue.store_rows(values, places, strides, adjacent)
 
 
@@ -150,13 +150,15 @@ def direct_kernel(k: KernelBuilder, style: DirectStyle, sizes: DirectSizes) -> N
         origin = boxes.origin(k, place)
         source = x.plus_bytes(image * boxes.x.image)
         staging.stage(source, group * staging.channels, staged, boxes, origin)
-        corners = moved(results, [image, 0, *origin], boxes.results)
+        corners = pointers_at(results, [image, 0, *origin], boxes.results)
         for first, stop in sizes.panels.each_block(part, sizes.resident, tile.width):
             resident = _resident_panels(style, sizes, weight, staged, group, first, stop)
-            for pixel in overlapping(k, height * width, tile.rows):
+            for pixel in tile_starts(k, height * width, tile.rows):
                 pixels = _pixels(k, pixel, tile.rows, width)
-                windows = [staged + offset(k, at, staging.window_strides(boxes)) for at in pixels]
-                rows = [moved(corners, at, pixel_strides) for at in pixels]
+                windows = [
+                    staged + strided_offset(k, at, staging.window_strides(boxes)) for at in pixels
+                ]
+                rows = [pointers_at(corners, at, pixel_strides) for at in pixels]
                 for panel in each_panel(tile, style.tail, outputs, first, stop):
                     filters = resident + (panel.nominal - first) * style.depth
                     loop = _depth_loop(style, boxes, windows, filters, panel)

@@ -10,8 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.backends.cpu.common.loops import each_unit, grid, moved, offset, unravelled
-from kernelwise.backends.cpu.common.strided import Ending
+from kernelwise.backends.cpu.common.loops import (
+    each_unit,
+    nested_loops,
+    pointers_at,
+    strided_offset,
+    unravel_index,
+)
+from kernelwise.backends.cpu.common.strided import EpilogueStore
 from kernelwise.backends.cpu.conv.boxes import Spatial
 from kernelwise.backends.cpu.conv.emit import Panels, store_tile
 from kernelwise.backends.cpu.conv.geometry import Window
@@ -28,7 +34,7 @@ class IndirectStyle(NamedTuple):
     tail: int
     dtype: np.dtype
     windows: tuple[Window, ...]  # Empty if each output reads just the pixel of the same number.
-    epilogue: Ending
+    epilogue: EpilogueStore
 
 
 class FlatStrides(NamedTuple):
@@ -76,13 +82,13 @@ def _fill_table(
     assert sizes.table
     k, windows, (strides, extents, outs, pads) = table.k, style.windows, sizes.table
     for row in k.range(style.tile.rows):
-        image, *place = unravelled(pixel + row, outs)
+        image, *place = unravel_index(pixel + row, outs)
         corner = [at * w.stride - pad for at, w, pad in zip(place, windows, pads, strict=True)]
         number = k.variable(row)
-        for tap in grid(k, [window.size for window in windows]):
+        for tap in nested_loops(k, [window.size for window in windows]):
             read = [at + t * w.dilation for at, t, w in zip(corner, tap, windows, strict=True)]
             first, second, third = (at.bits < n.bits for at, n in zip(read, extents, strict=True))
-            there = start + offset(k, [image, *read], [sizes.image_stride, *strides])
+            there = start + strided_offset(k, [image, *read], [sizes.image_stride, *strides])
             table.store(number.value, k.where(first & second & third, there, zeros))
             number.value += style.tile.rows
 
@@ -124,5 +130,7 @@ def indirect_kernel(k: KernelBuilder, style: IndirectStyle, sizes: IndirectSizes
                     weights = group_filters + (panel.nominal * depth + panel.skipped)
                     loop = depth_loop(pixels, weights, prefetcher)
                     sums = microkernel.multiply_tile(k, panel.tile, dtype, loop, prefetch=True)
-                    places = [moved(results, [image, 0, pixel + i], sizes.results) for i in rows]
+                    places = [
+                        pointers_at(results, [image, 0, pixel + i], sizes.results) for i in rows
+                    ]
                     store_tile(style.epilogue, sums, panel, group * outputs, places, across)

@@ -7,8 +7,8 @@ pixels. The box is staged with each channel's pixels together.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kernelwise.backends.cpu.common.loops import each_unit, moved, offset, overlapping
-from kernelwise.backends.cpu.common.strided import Access, Ending
+from kernelwise.backends.cpu.common.loops import each_unit, pointers_at, strided_offset, tile_starts
+from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess
 from kernelwise.backends.cpu.conv.boxes import Boxes
 from kernelwise.backends.cpu.conv.staging import Staging
 from kernelwise.backends.cpu.gemm.microkernel import Operands, multiply_tile
@@ -22,7 +22,7 @@ from kernelwise.runtime.parameters import Number
 class NarrowStyle(NamedTuple):
     tile: RegisterTile
     staging: Staging
-    epilogue: Ending
+    epilogue: EpilogueStore
 
 
 class NarrowSizes(NamedTuple):
@@ -50,22 +50,24 @@ def narrow_kernel(k: KernelBuilder, style: NarrowStyle, sizes: NarrowSizes) -> N
     def load_pixels(first: Pointer) -> list[Value]:
         stride = staging.windows[2].stride * dtype.itemsize
         starts = (first.plus_bytes(at * stride) for at in range(0, tile.width, tile.lanes))
-        return [Access.of(dtype, stride).load(start, stride, tile.lanes) for start in starts]
+        return [VectorAccess.of(dtype, stride).load(start, stride, tile.lanes) for start in starts]
 
     for image, *place, group in each_unit(k, [boxes.batch, *boxes.counts, sizes.groups]):
         plane, top, first = origin = boxes.origin(k, place)
         source = x.plus_bytes(image * boxes.x.image)
         staging.stage(source, group * staging.channels, staged, boxes, origin)
         for row in k.range(boxes.box[1]):
-            for left in overlapping(k, boxes.box[2], tile.width):
-                corner = staged + offset(k, [row, left], staging.window_strides(boxes))
+            for left in tile_starts(k, boxes.box[2], tile.width):
+                corner = staged + strided_offset(k, [row, left], staging.window_strides(boxes))
                 for panel in k.range(sizes.panels):
                     loop = depth_loop(corner, filters + (group * sizes.panels + panel) * panel_size)
                     sums = multiply_tile(k, tile, dtype, loop, load_pixels)
                     channel = k.min(panel * tile.rows, sizes.outputs - tile.rows)
                     at = [image, group * sizes.outputs + channel, plane, top + row, first + left]
-                    corners = moved(results, at, boxes.results)
+                    corners = pointers_at(results, at, boxes.results)
                     for i, v in sums:
-                        places = moved(corners, [i], [[each.channel] for each in boxes.results])
-                        places = epilogue.advanced(places, across, v * tile.lanes)
+                        places = pointers_at(
+                            corners, [i], [[each.channel] for each in boxes.results]
+                        )
+                        places = epilogue.advance(places, across, v * tile.lanes)
                         epilogue.store(sums[i, v], places, across)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from kernelwise.backends.cpu.common.declare import generated_dtypes, target
+from kernelwise.backends.cpu.common.declare import supports_dtypes, target
 from kernelwise.backends.cpu.conv.phases import Phase, phases
 from kernelwise.backends.cpu.gemm import pack, tiles
-from kernelwise.backends.cpu.sweep.blocked_layouts import clearing
+from kernelwise.backends.cpu.sweep.blocked_layouts import zero_padding_launches
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.kernels.kernel import Unsupported
@@ -23,7 +23,7 @@ PhaseLaunches = tuple[Launch, pack.Packing]
 
 
 def tile_fits(problem: Problem[Convolution], vectors: int) -> object:
-    if not (answer := generated_dtypes(problem)) or vectors == tiles.VECTOR_COUNTS[0]:
+    if not (answer := supports_dtypes(problem)) or vectors == tiles.VECTOR_COUNTS[0]:
         return answer
     if tiles.most_rows(target().isa, vectors) < 3:
         return Unsupported("the tile does not fit the registers")
@@ -74,5 +74,5 @@ def plan_phases(
         packers += packing.launches
         size += ceil_div(packing.size, 64) * 64
     first, packed = pack.supply(packers, size, detail.weight, slot)
-    padding = clearing(problem, detail.roles.channel, detail.groups * detail.outputs)
+    padding = zero_padding_launches(problem, detail.roles.channel, detail.groups * detail.outputs)
     return Plan((*first, *launches, *padding), (packed, *constants))

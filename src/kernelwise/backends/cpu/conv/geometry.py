@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.backends.cpu.common.strided import Access, Block, Ending
+from kernelwise.backends.cpu.common.strided import ChannelBlock, EpilogueStore, VectorAccess
 from kernelwise.codegen.language.values import Index
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.shapes import Shape, Strides
 from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.convolutions import Convolution
 from kernelwise.ops.pooling import Pooling
-from kernelwise.ops.windows import Slide
+from kernelwise.ops.windows import WindowAxis
 
 _SPARSE_DILATION = 16  # From here on, the gaps between taps outweigh a small box.
 
@@ -21,7 +21,7 @@ WindowProblem = Problem[Convolution | Pooling]
 
 
 class Window(NamedTuple):
-    """The part of a `Slide` that is compiled into the code. A tap is one position in a window."""
+    """The part of a `WindowAxis` that is compiled in. A tap is one position in a window."""
 
     size: int
     stride: int
@@ -82,12 +82,12 @@ class Geometry(NamedTuple):
     """
 
     batch: int
-    slides: tuple[Slide, ...]
+    slides: tuple[WindowAxis, ...]
     strides: tuple[ImageStrides, ...]
     starts: tuple[int, ...]
     slots: tuple[int, ...]
     dtypes: tuple[np.dtype, ...]
-    blocks: tuple[Block | None, ...]
+    blocks: tuple[ChannelBlock | None, ...]
 
     @property
     def places(self) -> list[tuple[int, int]]:
@@ -101,11 +101,13 @@ class Geometry(NamedTuple):
     def windows(self) -> tuple[Window, ...]:
         return tuple(Window(slide.window, slide.stride, slide.dilation) for slide in self.slides)
 
-    def epilogue_store(self, expr: Expr, along_width: bool = False) -> Ending:
+    def epilogue_store(self, expr: Expr, along_width: bool = False) -> EpilogueStore:
         """For vectors that run along the channels, or else along the width."""
         strides = [own.column if along_width else own.channel for own in self.strides]
         blocks = [None if along_width else block for block in self.blocks]
-        return Ending(expr, tuple(map(Access.of, self.dtypes[1:], strides[1:], blocks[1:])))
+        return EpilogueStore(
+            expr, tuple(map(VectorAccess.of, self.dtypes[1:], strides[1:], blocks[1:]))
+        )
 
     def has_contiguous_channels(self, channels: int, dtype: np.dtype) -> bool:
         """Whether runs of so many channels of x can be read in place as `dtype`."""
@@ -122,12 +124,12 @@ def geometry_of(problem: Problem[Convolution] | WindowProblem) -> Geometry:
     detail, x, output = problem.detail, problem.inputs[0], problem.output
     roles, missing = detail.roles, 3 - len(detail.slides)
 
-    def standard(strides: Strides, shape: Shape) -> tuple[ImageStrides, Block | None]:
+    def standard(strides: Strides, shape: Shape) -> tuple[ImageStrides, ChannelBlock | None]:
         (batch, channel, *spatial), block = roles.standard(strides, 0), None
         if roles.block and (shape[roles.channel] == 1 or channel == shape[-1] * strides[-1]):
             channel = strides[-1]
         elif roles.block:
-            block = Block(shape[-1], strides[-1])
+            block = ChannelBlock(shape[-1], strides[-1])
         return ImageStrides(batch, channel, *[0] * missing, *spatial), block
 
     slots = (0, *(index for index, _ in detail.epilogue.operands), len(problem.inputs))
@@ -135,5 +137,5 @@ def geometry_of(problem: Problem[Convolution] | WindowProblem) -> Geometry:
     arrays = standard(x.strides, x.shape), *(standard(each, output.shape) for each in results)
     strides, blocks = zip(*arrays, strict=True)
     dtypes = tuple([(*problem.inputs, output)[slot].dtype for slot in slots])
-    slides, batch = (*[Slide()] * missing, *detail.slides), roles.standard(x.shape, 1)[0]
+    slides, batch = (*[WindowAxis()] * missing, *detail.slides), roles.standard(x.shape, 1)[0]
     return Geometry(batch, slides, strides, (0,) * len(slots), slots, dtypes, blocks)

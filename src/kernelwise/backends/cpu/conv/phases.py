@@ -12,10 +12,10 @@ from typing import NamedTuple
 from kernelwise.backends.cpu.conv.geometry import Geometry, ImageStrides, geometry_of
 from kernelwise.backends.cpu.gemm.pack import WeightAxis, Weights
 from kernelwise.core.arrays.integers import ceil_div
-from kernelwise.core.kernels.derived import once_per_problem
+from kernelwise.core.kernels.memoise import once_per_problem
 from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.convolutions import Convolution
-from kernelwise.ops.windows import Slide
+from kernelwise.ops.windows import WindowAxis
 
 
 class Phase(NamedTuple):
@@ -23,18 +23,22 @@ class Phase(NamedTuple):
     weights: Weights  # Its depth is the input channels, and then the window.
 
 
-def _offsets_with_taps(slide: Slide) -> list[int]:
+def _offsets_with_taps(slide: WindowAxis) -> list[int]:
     reached = {(tap * slide.dilation - slide.before) % slide.stride for tap in range(slide.window)}
     return sorted(at for at in reached if at < slide.out)
 
 
-def _phase_along(slide: Slide, at: int) -> tuple[Slide, int, int]:
+def _phase_along(slide: WindowAxis, at: int) -> tuple[WindowAxis, int, int]:
     """The convolution for every `stride`th output from `at`, its first tap, and its tap stride."""
     extent, out, window, stride, dilation, before, _ = slide
     taps = [tap for tap in range(window) if (at + before - tap * dilation) % stride == 0]
     out, shared = ceil_div(out - at, stride), gcd(stride, dilation)
     before = (taps[-1] * dilation - at - before) // stride
-    return Slide(extent, out, len(taps), 1, dilation // shared, before), taps[-1], -stride // shared
+    return (
+        WindowAxis(extent, out, len(taps), 1, dilation // shared, before),
+        taps[-1],
+        -stride // shared,
+    )
 
 
 def _skip_unread_inputs(geometry: Geometry) -> Geometry:
@@ -63,7 +67,7 @@ def phases(problem: Problem[Convolution]) -> list[Phase]:
     found, offsets = [], [_offsets_with_taps(slide) for slide in whole.slides]
     if any(len(each) < min(s.stride, s.out) for each, s in zip(offsets, whole.slides, strict=True)):
         # Some outputs read no input. A first phase gives every output the epilogue of an empty sum.
-        empty = whole._replace(slides=tuple(Slide(s.extent, s.out, 0) for s in whole.slides))
+        empty = whole._replace(slides=tuple(WindowAxis(s.extent, s.out, 0) for s in whole.slides))
         found.append(Phase(empty, Weights(outputs, (WeightAxis(0),), groups)))
     (x, *results), spacing = whole.strides, [slide.stride for slide in whole.slides]
     spread = [ImageStrides(s.image, s.channel, *map(mul, s.spatial, spacing)) for s in results]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.declare import cpu_kernel, target
 from kernelwise.backends.cpu.common.launch import make_launch
-from kernelwise.backends.cpu.common.strided import Copying
+from kernelwise.backends.cpu.common.strided import Packer
 from kernelwise.backends.cpu.conv import cost, emit, filters, staging
 from kernelwise.backends.cpu.conv.boxes import Boxes, choose_box, l2_share
 from kernelwise.backends.cpu.conv.filters import OPS, TILE_CANDIDATES
@@ -60,7 +60,7 @@ def _choose(problem: Problem[Convolution], phase: Phase, vectors: int, threads: 
     once = detail.weight is None and prod(box) == pixels and not tile.halves
     if once and 0 < panel_bytes <= room and (along := _depth_stride(phase)) is not None:
         across = phase.weights.columns.stride
-        packing = Copying.of((problem.inputs[1].dtype, *casts), along, across, tile.lanes)
+        packing = Packer.of((problem.inputs[1].dtype, *casts), along, across, tile.lanes)
     epilogue = geometry.epilogue_store(detail.epilogue.expr)
     style = emit.DirectStyle(tile, tile.tail(detail.outputs), stager, epilogue, adjacent, packing)
     resident = max(1, l2_share(3) // max(1, panel_bytes))

@@ -1,6 +1,6 @@
 """The convolution kernel for few output channels: its choice of tile and box, and its launches."""
 
-from kernelwise.backends.cpu.common.declare import cpu_kernel, generated_dtypes, target
+from kernelwise.backends.cpu.common.declare import cpu_kernel, supports_dtypes, target
 from kernelwise.backends.cpu.common.launch import make_launch
 from kernelwise.backends.cpu.conv import cost, filters
 from kernelwise.backends.cpu.conv.boxes import Boxes, choose_box, l2_share
@@ -47,7 +47,7 @@ def _seconds(problem: Problem[Convolution]) -> float:
 
 
 def _supports(problem: Problem[Convolution]) -> object:
-    if not (answer := generated_dtypes(problem)):
+    if not (answer := supports_dtypes(problem)):
         return answer
     detail = problem.detail
     if detail.outputs * detail.epilogue.accumulator.itemsize >= 2 * target().isa.vector_bytes:

@@ -12,14 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.backends.cpu.common.loops import grid, offset
-from kernelwise.backends.cpu.common.strided import Access, Block, Copying
+from kernelwise.backends.cpu.common.loops import nested_loops, strided_offset
+from kernelwise.backends.cpu.common.strided import ChannelBlock, Packer, VectorAccess
 from kernelwise.backends.cpu.conv.boxes import Boxes
 from kernelwise.backends.cpu.conv.geometry import Geometry, Window
 from kernelwise.backends.cpu.gemm.tiles import MANY_ACCUMULATORS, UNROLL
-from kernelwise.codegen.language.builder import KernelBuilder
-from kernelwise.codegen.language.values import Index, Pointer, Value
-from kernelwise.core.arrays.integers import ceil_div, power_of_two_within
+from kernelwise.codegen.language.values import Builder, Index, Pointer, Value
+from kernelwise.core.arrays.integers import ceil_div, floor_power_of_two
 from kernelwise.runtime.parameters import Static
 
 _MAX_UNROLLED_TAPS = 9
@@ -34,9 +33,9 @@ class Staging(NamedTuple):
     windows: tuple[Window, ...]
     channels: Any  # In a kernel's code it may be a run-time value.
     pitch: int
-    copying: Copying
+    copying: Packer
     padding: Any
-    block: Block | None = None
+    block: ChannelBlock | None = None
     planar: bool = False  # A staged row holds all the pixels of one channel, then of the next.
     dense: bool = False  # A row's pixels follow each other without gaps, both in x and staged.
 
@@ -57,12 +56,12 @@ class Staging(NamedTuple):
         dense = not (block or planar) and 1 < pitch == channels and per_pixel == pitch * per_channel
         per_channel = block.stride if block else per_channel
         if dense:
-            copying = Copying.of(casts, 0, per_channel, lanes)
+            copying = Packer.of(casts, 0, per_channel, lanes)
         elif pitch == 1 or planar:
-            copying = Copying.of(casts, per_channel * (run > 1), per_pixel, lanes)
+            copying = Packer.of(casts, per_channel * (run > 1), per_pixel, lanes)
         else:
-            lanes = min(lanes, power_of_two_within(run))
-            copying = Copying.of(casts, per_pixel, per_channel, lanes)
+            lanes = min(lanes, floor_power_of_two(run))
+            copying = Packer.of(casts, per_pixel, per_channel, lanes)
         return Staging(geometry.windows, channels, pitch, copying, padding, block, planar, dense)
 
     @property
@@ -102,13 +101,13 @@ class Staging(NamedTuple):
         """`x` points at the box's image, and `channel` is the first to stage."""
         k = x.k
         lengths, strides = list(map(Window.run, self.windows, boxes.box)), self.strides(boxes)
-        for runs in grid(k, [window.runs for window in self.windows]):
+        for runs in nested_loops(k, [window.runs for window in self.windows]):
             axes = zip(origin, self.windows, runs, boxes.pad_before, strict=True)
             firsts = [at * w.stride + run * w.dilation - before for at, w, run, before in axes]
             skipped = [run * length for run, length in zip(runs, lengths, strict=True)]
-            corner = staged + offset(k, skipped, strides)
-            for plane, row in grid(k, lengths[:2]):
-                line = corner + offset(k, [plane, row], strides[:2])
+            corner = staged + strided_offset(k, skipped, strides)
+            for plane, row in nested_loops(k, lengths[:2]):
+                line = corner + strided_offset(k, [plane, row], strides[:2])
                 place = [firsts[0] + plane, firsts[1] + row, firsts[2]]
                 self._stage_row(x, channel, line, boxes, place, lengths[2])
 
@@ -119,7 +118,7 @@ class Staging(NamedTuple):
         inside = (plane.bits < planes.bits) & (row.bits < rows.bits)
         left = k.where(inside, k.min(k.max(-first, 0), count), count)
         right = k.max(k.min(columns - first, count), left)
-        source = x.plus_bytes(offset(k, [plane, row, first + left], boxes.x.spatial))
+        source = x.plus_bytes(strided_offset(k, [plane, row, first + left], boxes.x.spatial))
         pitch = 1 if self.planar else self.pitch
         for part in k.range(self.channels if self.planar else 1):
             own = line + part * self.channel_stride(boxes)
@@ -131,10 +130,10 @@ class Staging(NamedTuple):
         self, source: Pointer, channel: Value, start: Pointer, boxes: Boxes, count: Value
     ) -> None:
         k, per_channel, per_pixel = source.k, boxes.x.channel, boxes.x.column
-        along, apart = Access(source.dtype, None, self.block), self.channel_stride(boxes)
+        along, apart = VectorAccess(source.dtype, None, self.block), self.channel_stride(boxes)
         within = self.block.stride if self.block else per_channel
         for done in k.range(0, self.channels, max(1, self.run)) if self.block else [k.index(0)]:
-            run, place = along.advanced(source, per_channel, channel + done), start + done * apart
+            run, place = along.advance(source, per_channel, channel + done), start + done * apart
             if self.dense:
                 self._copy_rows(run, (0, within), place, 0, 1, count * self.channels)
             elif self.planar or self.pitch == 1:
@@ -142,7 +141,7 @@ class Staging(NamedTuple):
             else:
                 self.copying.copy(run, (per_pixel, within), place, self.pitch, count, self.run)
 
-    def _pad(self, k: KernelBuilder, line: Pointer, elements: Value) -> None:
+    def _pad(self, k: Builder, line: Pointer, elements: Value) -> None:
         """A whole vector may overwrite what is staged next, but not another tap's finished run."""
         lanes = 1 if any(window.sparse for window in self.windows) else k.lanes(line.dtype)
         for at in k.range(0, elements, lanes):
@@ -164,7 +163,7 @@ class Staging(NamedTuple):
             with k.when(applies):
                 copying.copy(source, strides, line, pitch, k.index(rows), count)
 
-    def each_tap(self, k: KernelBuilder, boxes: Boxes, sums: int) -> Iterator[tuple[Value, Value]]:
+    def each_tap(self, k: Builder, boxes: Boxes, sums: int) -> Iterator[tuple[Value, Value]]:
         """Loop over a window, for a tile of `sums`. Gives each tap's number and staged offset."""
         sizes = [window.size for window in self.windows]
         unrolled = _MAX_UNROLLED_TAPS if sums < MANY_ACCUMULATORS else _MAX_UNROLLED_FMAS // sums
@@ -172,9 +171,12 @@ class Staging(NamedTuple):
         axes = zip(self.strides(boxes), self.windows, boxes.box, strict=True)
         strides = [stride * (w.run(size) if w.sparse else w.dilation) for stride, w, size in axes]
         numbering = [prod(sizes[n + 1 :]) for n in range(3)]
-        for outer in grid(k, sizes[:looped]):
+        for outer in nested_loops(k, sizes[:looped]):
             for inner in np.ndindex(*sizes[looped:]):
-                yield offset(k, [*outer, *inner], numbering), offset(k, [*outer, *inner], strides)
+                yield (
+                    strided_offset(k, [*outer, *inner], numbering),
+                    strided_offset(k, [*outer, *inner], strides),
+                )
 
 
 def padded_pitch(channels: int, itemsize: int) -> int:
@@ -192,5 +194,5 @@ def channel_capacity(channels: int, geometry: Geometry) -> int:
     """A staged pixel's room is compiled in, so a run-time count is rounded up to 2ⁿ or 3·2ⁿ."""
     if isinstance(channel_parameter(channels, geometry), Static):
         return channels
-    multiple = power_of_two_within(channels) // 2
+    multiple = floor_power_of_two(channels) // 2
     return ceil_div(channels, multiple) * multiple

@@ -7,7 +7,7 @@ import numpy as np
 import threadpoolctl
 
 from kernelwise.backends.cpu.common import speeds
-from kernelwise.backends.cpu.common.declare import cpu_kernel, generated_dtypes, target
+from kernelwise.backends.cpu.common.declare import cpu_kernel, supports_dtypes, target
 from kernelwise.backends.cpu.sweep.plan import sweep_launch
 from kernelwise.core import settings
 from kernelwise.core.arrays import dtypes
@@ -34,12 +34,12 @@ def _libraries() -> Any:
 
 def _supports(problem: Problem[Contraction]) -> object:
     if problem.detail is None:
-        return generated_dtypes(problem)
+        return supports_dtypes(problem)
     dtype = problem.output.dtype
     mixed = any(x.dtype != dtype for x in problem.inputs[:2])
     if mixed or dtype not in (dtypes.float32, dtypes.float64, *dtypes.COMPLEX):
         return Unsupported("BLAS takes float32, float64 or complex numbers throughout")
-    if problem.detail.epilogue.expr.op != "input" and not (answer := generated_dtypes(problem)):
+    if problem.detail.epilogue.expr.op != "input" and not (answer := supports_dtypes(problem)):
         return answer
     limit, forced = settings.current().threads, settings.current().kernel is not None
     if problem.in_graph and limit > 1 and dtype.kind != "c" and not forced:
@@ -61,7 +61,7 @@ def _seconds(problem: Problem[Contraction]) -> float:
     return _CALL_SECONDS + seconds + per_matrix * matrices + output.size * _PER_ELEMENT_SECONDS
 
 
-@cpu_kernel(("matmul", "linear"), supports=_supports, cost=_seconds, lingers=_SPIN_SECONDS)
+@cpu_kernel(("matmul", "linear"), supports=_supports, cost=_seconds, spin_seconds=_SPIN_SECONDS)
 def blas(problem: Problem[Contraction], threads: int) -> Plan:
     """The epilogue, if there is one, is a sweep over the result."""
     transposes = problem.op == "linear"

@@ -9,7 +9,7 @@ from kernelwise.backends.cpu.gemm.shapes import Product, ProductProblem, product
 from kernelwise.backends.cpu.gemm.split_k import SplitK, split_depth
 from kernelwise.backends.cpu.gemm.tiles import RegisterTile, choose_tile, join_halves
 from kernelwise.core.arrays.integers import ceil_div
-from kernelwise.core.kernels.derived import once_per_problem
+from kernelwise.core.kernels.memoise import once_per_problem
 from kernelwise.core.system import hardware
 
 SLICE_BYTES = 384 * 4  # of each row of A, so that a tile's rows take a third of L1
@@ -70,7 +70,7 @@ def _cache_blocks(
     streams = not packs_b and depth * columns > room and columns > 2 * tile.width
     # A is repacked for each block of columns, so those are made wider: they reach into L3 if that
     # is fast, and otherwise their slices are thinner.
-    repacks, near = not streams and packs_a, speeds.last_cache_is_near()
+    repacks, near = not streams and packs_a, speeds.last_cache_is_fast()
     slice_bytes = _THIN_SLICE_BYTES if repacks and not near else SLICE_BYTES
     sliced = _STREAMED_ROWS if streams else slice_bytes // itemsize
     if depth <= sliced:

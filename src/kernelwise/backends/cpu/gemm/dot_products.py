@@ -2,7 +2,9 @@
 
 from kernelwise.backends.cpu.common.declare import cpu_kernel
 from kernelwise.backends.cpu.gemm.shapes import OPS, ProductProblem, is_product, product_of
-from kernelwise.backends.cpu.reduce.plan import Fold, fold_plan, fold_seconds
+from kernelwise.backends.cpu.reduce.cost import fold_seconds
+from kernelwise.backends.cpu.reduce.fold import Fold
+from kernelwise.backends.cpu.reduce.launch import fold_plan
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Plan

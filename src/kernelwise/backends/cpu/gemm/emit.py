@@ -10,9 +10,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from kernelwise.backends.cpu.common.blocks import Block, BlockGrid, Plane, each_block
-from kernelwise.backends.cpu.common.loops import moved
-from kernelwise.backends.cpu.common.strided import Copying, Ending, converted
+from kernelwise.backends.cpu.common.blocks import BlockGrid, BlockOperand, MatrixBlock, each_block
+from kernelwise.backends.cpu.common.loops import pointers_at
+from kernelwise.backends.cpu.common.speeds import CACHE_LINE
+from kernelwise.backends.cpu.common.strided import EpilogueStore, Packer, cast_through
 from kernelwise.backends.cpu.gemm.microkernel import (
     Location,
     Panel,
@@ -21,7 +22,6 @@ from kernelwise.backends.cpu.gemm.microkernel import (
     multiply_tile,
 )
 from kernelwise.backends.cpu.gemm.tiles import MANY_ACCUMULATORS, UNROLL, RegisterTile
-from kernelwise.backends.cpu.sweep.emit_rows import CACHE_LINE
 from kernelwise.codegen.language.builder import Accumulators, KernelBuilder
 from kernelwise.codegen.language.values import Index, Pointer, Value
 from kernelwise.codegen.maths.casts import carrier
@@ -47,11 +47,11 @@ class ProductStyle(NamedTuple):
     tile: RegisterTile
     tail: int  # vectors in the last panel, if it gets a narrower tile; else 0
     accumulator: np.dtype
-    copy_a: Copying
-    copy_b: Copying
+    copy_a: Packer
+    copy_b: Packer
     a_source: ASource
     b_source: BSource
-    epilogue: Ending
+    epilogue: EpilogueStore
     slice_depth: int  # 0 if the depth is not cut
     short_depth: int | None
     a_scratch: int  # elements. B's panels follow in scratch, and then the partial sums.
@@ -75,7 +75,7 @@ def _slices(k: KernelBuilder, style: ProductStyle, depth: Value) -> Iterator[_Sl
 
 
 def _pack(
-    copying: Copying,
+    copying: Packer,
     source: Pointer,
     strides: tuple[Value, Value],
     part: _Slice,
@@ -94,7 +94,9 @@ def _pack(
     for first in k.range(0, depth, together):
         count = k.min(together, depth - first)
         for line in k.range(0, lines, run):
-            (start,) = moved([source], [part.start + first, k.min(line, lines - run)], [strides])
+            (start,) = pointers_at(
+                [source], [part.start + first, k.min(line, lines - run)], [strides]
+            )
             if not copying.transposed:  # The hardware does not prefetch short runs far apart.
                 for ahead in k.range(count, count + count):
                     for at in range(0, run * source.dtype.itemsize, CACHE_LINE):
@@ -113,7 +115,7 @@ class _Rows(NamedTuple):
 
 
 def _row_tiles(
-    k: KernelBuilder, style: ProductStyle, block: Block, part: _Slice, scratch: Pointer
+    k: KernelBuilder, style: ProductStyle, block: MatrixBlock, part: _Slice, scratch: Pointer
 ) -> Iterator[_Rows]:
     a, rows, itemsize = block.planes[0], style.tile.rows, style.accumulator.itemsize
     if style.a_source != "packed":
@@ -136,20 +138,21 @@ def _row_tiles(
 
 
 def _multiply(
+    k: KernelBuilder,
     style: ProductStyle,
     rows: _Rows,
-    b: Plane,
+    b: BlockOperand,
     packed: Pointer,
     part: _Slice,
     panel: Panel,
     at: Location,
 ) -> Accumulators:
-    k, tile, width, dtype = packed.k, panel.tile, style.tile.width, style.accumulator
+    tile, width, dtype = panel.tile, style.tile.width, style.accumulator
 
     def load_in_place(row: Pointer) -> list[Value]:
         runs = [row.load(offset, tile.run) for offset in at.offsets]
         vectors = [k.join(runs)] if tile.halves else runs
-        return [converted(vector, *style.copy_b.dtypes) for vector in vectors]
+        return [cast_through(vector, *style.copy_b.dtypes) for vector in vectors]
 
     stride: Index = width * dtype.itemsize
     if in_place := style.b_source == "in place":
@@ -179,9 +182,9 @@ def _add_partial_sums(sums: Accumulators, saved: Pointer, part: _Slice, lanes: i
 
 
 def _store(
-    epilogue: Ending,
+    epilogue: EpilogueStore,
     sums: Accumulators,
-    results: list[Plane],
+    results: list[BlockOperand],
     row: Value,
     panel: Panel,
     at: Location,
@@ -193,8 +196,8 @@ def _store(
     if panel.tile.halves:  # Interleaving the halves' stores makes LLVM spill on AVX2.
         order.sort(key=lambda place: place[1])
     for i, n in order:
-        places = moved(corners, [i], [[plane.row_stride] for plane in results])
-        epilogue.store(runs[n][i], epilogue.advanced(places, strides, offsets[n]), strides)
+        places = pointers_at(corners, [i], [[plane.row_stride] for plane in results])
+        epilogue.store(runs[n][i], epilogue.advance(places, strides, offsets[n]), strides)
 
 
 def product_kernel(k: KernelBuilder, style: ProductStyle, sizes: ProductSizes) -> None:
@@ -215,7 +218,7 @@ def product_kernel(k: KernelBuilder, style: ProductStyle, sizes: ProductSizes) -
             for rows in _row_tiles(k, style, block, part, packed_a):
                 for panel in each_panel(tile, style.tail, columns):
                     at = panel.locate()  # If this follows the depth loop, LLVM spills in the loop.
-                    sums = _multiply(style, rows, b, packed_b, part, panel, at)
+                    sums = _multiply(k, style, rows, b, packed_b, part, panel, at)
                     if style.slice_depth:
                         saved = partial_sums + (rows.nominal * padded + panel.nominal * tile.rows)
                         _add_partial_sums(sums, saved, part, tile.lanes)

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kernelwise.backends.cpu.common.speeds import CACHE_LINE
 from kernelwise.backends.cpu.gemm.tiles import UNROLL, RegisterTile, most_rows
-from kernelwise.backends.cpu.sweep.emit_rows import CACHE_LINE
 from kernelwise.codegen.language.builder import Accumulators, KernelBuilder
 from kernelwise.codegen.language.values import Index, Pointer, Value
 

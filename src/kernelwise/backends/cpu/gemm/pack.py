@@ -13,7 +13,7 @@ from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.arrays.shapes import dense_strides
 from kernelwise.core.arrays.sweep import Sweep
-from kernelwise.core.kernels.derived import derived
+from kernelwise.core.kernels.memoise import cached_from_constants
 from kernelwise.core.kernels.plan import Launch, workspace_spec
 
 
@@ -72,6 +72,6 @@ def supply(
         # The code's owner is part of the key, so that no other code can reuse its address.
         key = size, *((s.function, s.places, s.parameters, s.units, s.owner) for s in launches)
         program = 1, (), (workspace_spec(size),), tuple(launches), 1, False
-        return (), derived([weight], key, lambda: _kwnative.Program(*program)(weight))
+        return (), cached_from_constants([weight], key, lambda: _kwnative.Program(*program)(weight))
     moved = [s._replace(places=((1, s.places[0][1]), (slot, s.places[1][1]))) for s in launches]
     return tuple(moved), size

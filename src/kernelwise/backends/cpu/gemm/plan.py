@@ -5,15 +5,15 @@ from typing import Any
 from kernelwise.backends.cpu.common.blocks import Blocking
 from kernelwise.backends.cpu.common.declare import cpu_kernel, target
 from kernelwise.backends.cpu.common.launch import make_launch
-from kernelwise.backends.cpu.common.strided import Access, Copying, Ending
+from kernelwise.backends.cpu.common.strided import EpilogueStore, Packer, VectorAccess
 from kernelwise.backends.cpu.gemm import emit, pack
 from kernelwise.backends.cpu.gemm.blocking import SLICE_BYTES, Tiling, choose_split, choose_tiling
 from kernelwise.backends.cpu.gemm.cost import product_seconds
 from kernelwise.backends.cpu.gemm.emit import ProductSizes, ProductStyle, product_kernel
 from kernelwise.backends.cpu.gemm.shapes import OPS, ProductProblem, is_product, product_of
 from kernelwise.backends.cpu.gemm.tiles import VECTOR_COUNTS, most_rows
-from kernelwise.backends.cpu.reduce.plan import fold_plan
-from kernelwise.core.arrays.integers import ceil_div, power_of_two_within
+from kernelwise.backends.cpu.reduce.launch import fold_plan
+from kernelwise.core.arrays.integers import ceil_div, floor_power_of_two
 from kernelwise.core.arrays.sweep import Axis
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Plan
@@ -37,17 +37,17 @@ def _style(tiling: Tiling) -> ProductStyle:
     product, tile, dtype = tiling.product, tiling.tile, tiling.product.epilogue.accumulator
     _, rows, columns, depth = product[:4]
     a_casts, b_casts = ((own, product.dtype, dtype) for own in product.dtypes[:2])
-    a_lanes = min(target().isa.vector_bytes // dtype.itemsize, power_of_two_within(tile.rows))
-    results = tuple(map(Access.of, product.dtypes[2:], columns.strides[2:]))
+    a_lanes = min(target().isa.vector_bytes // dtype.itemsize, floor_power_of_two(tile.rows))
+    results = tuple(map(VectorAccess.of, product.dtypes[2:], columns.strides[2:]))
     return ProductStyle(
         tile,
         tiling.tail,
         dtype,
-        Copying.of(a_casts, depth.strides[0], rows.strides[0], a_lanes),
-        Copying.of(b_casts, depth.strides[1], columns.strides[1], tile.run),
+        Packer.of(a_casts, depth.strides[0], rows.strides[0], a_lanes),
+        Packer.of(b_casts, depth.strides[1], columns.strides[1], tile.run),
         tiling.a_source,
         tiling.b_source,
-        Ending(product.epilogue.expr, results),
+        EpilogueStore(product.epilogue.expr, results),
         tiling.slice_depth,
         depth.extent if depth.extent <= emit.SHORT_DEPTH else None,
         SLICE_BYTES // dtype.itemsize * emit.A_TILES_PACKED * tile.rows,

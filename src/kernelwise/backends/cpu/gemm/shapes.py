@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelwise.backends.cpu.common.declare import generated_dtypes
+from kernelwise.backends.cpu.common.declare import supports_dtypes
 from kernelwise.core.arrays.expressions import Expr
-from kernelwise.core.arrays.sweep import Axis, merged
-from kernelwise.core.kernels.derived import once_per_problem
+from kernelwise.core.arrays.sweep import Axis, merge_axes
 from kernelwise.core.kernels.kernel import Unsupported
+from kernelwise.core.kernels.memoise import once_per_problem
 from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.convolutions import Convolution
 from kernelwise.ops.epilogue import Epilogue
@@ -62,7 +62,7 @@ def _is_pointwise(detail: Convolution) -> bool:
 
 
 def is_product(problem: ProductProblem) -> object:
-    if not (answer := generated_dtypes(problem)):
+    if not (answer := supports_dtypes(problem)):
         return answer
     if isinstance(problem.detail, Convolution) and not _is_pointwise(problem.detail):
         return Unsupported("the convolution is not pointwise, or its channels are in blocks")
@@ -109,7 +109,7 @@ def product_of(problem: ProductProblem) -> Product:
         ]
         steps = (a.step, b.step)
     slots = [0, 1, *(index for index, _ in operands), len(problem.inputs)]
-    axes = merged(sorted((x for x in axes if x.extent > 1), key=lambda x: -abs(x.strides[-1])))
+    axes = merge_axes(sorted((x for x in axes if x.extent > 1), key=lambda x: -abs(x.strides[-1])))
     along = Axis(depth, (*steps, *[0] * (len(slots) - 2)))
     unit = Axis(1, (0,) * len(slots))
 

@@ -7,9 +7,9 @@ depends on the number of threads, so neither do the result's bits.
 from typing import NamedTuple
 
 from kernelwise.backends.cpu.gemm.shapes import Product
-from kernelwise.backends.cpu.reduce.plan import Fold
+from kernelwise.backends.cpu.reduce.fold import Fold
 from kernelwise.core.arrays.expressions import Expr
-from kernelwise.core.arrays.integers import power_of_two_within
+from kernelwise.core.arrays.integers import floor_power_of_two
 from kernelwise.core.arrays.shapes import dense_strides
 from kernelwise.core.arrays.sweep import Axis
 from kernelwise.ops.epilogue import Epilogue
@@ -35,7 +35,7 @@ def split_depth(product: Product, workspace: int) -> SplitK | None:
     axes = [*product.batch, product.rows, product.columns]
     size, *strides = dense_strides((_MAX_PARTS, *(x.extent for x in axes)), accumulator.itemsize)
     most = min(_MAX_PARTS, depth.extent // _MIN_DEPTH, _WORKSPACE_BYTES // size)
-    count = power_of_two_within(most)
+    count = floor_power_of_two(most)
     if count < _MIN_PARTS or product.rows.extent > _MAX_ROWS:
         return None
     length, remainder = divmod(depth.extent, count)

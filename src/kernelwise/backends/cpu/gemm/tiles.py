@@ -10,7 +10,7 @@ import numpy as np
 
 from kernelwise.backends.cpu.common.speeds import SUMS_IN_FLIGHT
 from kernelwise.codegen.targets import InstructionSet
-from kernelwise.core.arrays.integers import ceil_div, power_of_two_within
+from kernelwise.core.arrays.integers import ceil_div, floor_power_of_two
 
 VECTOR_COUNTS = (2, 3, 4)
 UNROLL = 4  # iterations of the loop over the depth
@@ -39,7 +39,7 @@ class RegisterTile(NamedTuple):
     @property
     def chains(self) -> int:
         """How many sets of accumulators must take turns to hide the latency of an FMA."""
-        return min(UNROLL, power_of_two_within(SUMS_IN_FLIGHT // (self.rows * self.vectors)))
+        return min(UNROLL, floor_power_of_two(SUMS_IN_FLIGHT // (self.rows * self.vectors)))
 
     def tiles_down(self, rows: int) -> float:
         """Tall matrices get a fractional count, so that similar sizes choose the same kernel."""
@@ -75,7 +75,7 @@ def choose_tile(
     most_lanes: int | None = None,
 ) -> RegisterTile:
     """A tile no larger than the matrix, so that tiles at its edges can overlap and stay whole."""
-    lanes = min(isa.vector_bytes // dtype.itemsize, power_of_two_within(most_lanes or columns))
+    lanes = min(isa.vector_bytes // dtype.itemsize, floor_power_of_two(most_lanes or columns))
     vectors = min(vectors, columns // lanes)
     most = min(rows, most_rows(isa, vectors))
     tiles = [RegisterTile(n, vectors, lanes) for n in range(most, (most - 1) // 2, -1)]

@@ -12,8 +12,8 @@ from kernelwise.backends.cpu.common.launch import make_launch
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Value
 from kernelwise.core.arrays import dtypes
-from kernelwise.core.arrays.integers import power_of_two_within
-from kernelwise.core.arrays.sweep import Axis, merged
+from kernelwise.core.arrays.integers import floor_power_of_two
+from kernelwise.core.arrays.sweep import Axis, merge_axes
 from kernelwise.core.errors import ArgumentError
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import STATUS, Launch, Plan
@@ -51,11 +51,13 @@ def _gather_lines(k: KernelBuilder, style: GatherStyle, sizes: GatherSizes) -> N
         return bounded.view(dtypes.int64) * k.index(sizes.index_stride)
 
     for at in loops.each_unit(k, [k.index(axis.extent) for axis in sizes.outer]):
-        x, indices, out = loops.moved(arrays, at, loops.along(sizes.outer))
+        x, indices, out = loops.pointers_at(arrays, at, loops.strides_by_array(sizes.outer))
         if not style.indices_in_line:
             x = x.plus_bytes(offset_of(indices.scalar()))
-        for start in loops.overlapping(k, line.extent, lanes):
-            source, index, place = loops.moved([x, indices, out], [start], loops.along([line]))
+        for start in loops.tile_starts(k, line.extent, lanes):
+            source, index, place = loops.pointers_at(
+                [x, indices, out], [start], loops.strides_by_array([line])
+            )
             if style.indices_in_line:
                 source = source.plus_bytes(offset_of(index.scalar()))
             place.store(0, source.load(0, lanes))
@@ -99,10 +101,10 @@ def simd_gather(problem: Problem[int], threads: int) -> Plan:
         if n > 1
     ]
     once = Axis(1, (0, 0, 0))
-    *outer, line = merged(sorted(axes, key=lambda axis: -abs(axis.strides[-1]))) or [once]
+    *outer, line = merge_axes(sorted(axes, key=lambda axis: -abs(axis.strides[-1]))) or [once]
     size = output.dtype.itemsize
     widest = target().isa.vector_bytes // size if line.strides == (size, 0, size) else 1
-    lanes = min(widest, power_of_two_within(line.extent))
+    lanes = min(widest, floor_power_of_two(line.extent))
     style = GatherStyle(dtypes.UNSIGNED[size], indices.dtype, lanes, line.strides[1] != 0)
     sizes = GatherSizes(tuple(outer or [once]), line, x.shape[picked] - 1, x.strides[picked])
     places, units = [(slot, 0) for slot in range(3)], prod(axis.extent for axis in outer)

@@ -12,8 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.backends.cpu.common.loops import along, each_unit, grid, moved, overlapping
-from kernelwise.backends.cpu.common.strided import Access, Ending, converted
+from kernelwise.backends.cpu.common.loops import (
+    each_unit,
+    nested_loops,
+    pointers_at,
+    strides_by_array,
+    tile_starts,
+)
+from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess, cast_through
 from kernelwise.backends.cpu.reduce.totals import Totals, reduce_lanes
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Pointer, Value
@@ -25,8 +31,8 @@ from kernelwise.runtime.parameters import Dynamic, Number
 class LineStyle(NamedTuple):
     op: str
     names: tuple[str, ...]  # of the inputs
-    reads: tuple[Access, ...]
-    epilogue: Ending
+    reads: tuple[VectorAccess, ...]
+    epilogue: EpilogueStore
     dtype: np.dtype  # that is computed with
     lanes: int
     horizontal: bool
@@ -61,15 +67,15 @@ class _Line:
     def _outer_loops(self) -> Iterator[Callable[[Value], _Cursor]]:
         """Loop over all reduced axes but the last, and yield the cursor for an index along it."""
         outer = self._axes[:-1]
-        for at in grid(self.k, [axis.extent for axis in outer]):
-            yield partial(self._cursor, moved(self._starts, at, along(outer)))
+        for at in nested_loops(self.k, [axis.extent for axis in outer]):
+            yield partial(self._cursor, pointers_at(self._starts, at, strides_by_array(outer)))
 
     def _cursor(self, starts: list[Pointer], index: Value) -> _Cursor:
         style, strides = self._style, self._axes[-1].strides
         arrays = zip((*style.reads, *style.epilogue.arrays), starts, strides, strict=True)
         if style.horizontal:
             return _Cursor(
-                [access.advanced(p, stride, index) for access, p, stride in arrays], index
+                [access.advance(p, stride, index) for access, p, stride in arrays], index
             )
         return _Cursor(
             [p.plus_bytes(index * stride) for _, p, stride in arrays], index * style.lanes
@@ -78,7 +84,7 @@ class _Line:
     def read(self, at: _Cursor, name: str = "x") -> Value:
         i, style = self._style.names.index(name), self._style
         value = style.reads[i].load(at.places[i], self._strides[i], style.lanes)
-        return converted(value, style.reads[i].dtype, style.dtype).spread(style.lanes)
+        return cast_through(value, style.reads[i].dtype, style.dtype).spread(style.lanes)
 
     def fold(
         self, how: str, terms: Callable[[_Cursor], Sequence[Value]], count: int = 1, chains: int = 4
@@ -93,7 +99,7 @@ class _Line:
     def write(self, value: Callable[[_Cursor], Value]) -> None:
         k, style, extent = self.k, self._style, self._axes[-1].extent
         for cursor in self._outer_loops():
-            indices = overlapping(k, extent, style.lanes) if style.horizontal else k.range(extent)
+            indices = tile_starts(k, extent, style.lanes) if style.horizontal else k.range(extent)
             for at in map(cursor, indices):
                 style.epilogue.store(value(at), at.places[-1:], self._strides[-1:])
 
@@ -164,6 +170,6 @@ def lines_kernel(k: KernelBuilder, style: LineStyle, sizes: LineSizes) -> None:
     arrays = [access.array(k, i) for i, access in enumerate((*style.reads, *style.epilogue.arrays))]
     for *place, block in each_unit(k, [*(axis.extent for axis in outer), sizes.blocks]):
         first = k.min(block * sizes.block, columns.extent - sizes.block)
-        for column in overlapping(k, sizes.block, 1 if style.horizontal else style.lanes):
-            starts = moved(arrays, [*place, first + column], along(sizes.kept))
+        for column in tile_starts(k, sizes.block, 1 if style.horizontal else style.lanes):
+            starts = pointers_at(arrays, [*place, first + column], strides_by_array(sizes.kept))
             normalise(_Line(k, style, sizes, starts), style, sizes)

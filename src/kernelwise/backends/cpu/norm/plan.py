@@ -4,18 +4,18 @@ from math import prod
 
 import numpy as np
 
-from kernelwise.backends.cpu.common.declare import cpu_kernel, generated_dtypes, target
+from kernelwise.backends.cpu.common.declare import cpu_kernel, supports_dtypes, target
 from kernelwise.backends.cpu.common.launch import make_launch
-from kernelwise.backends.cpu.common.strided import Access, Ending
+from kernelwise.backends.cpu.common.speeds import CACHE_LINE
+from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess
 from kernelwise.backends.cpu.norm.cost import norm_seconds
 from kernelwise.backends.cpu.norm.emit import LineSizes, LineStyle, lines_kernel
 from kernelwise.backends.cpu.reduce.fold import split_axes
-from kernelwise.backends.cpu.sweep.blocked_layouts import clearing
-from kernelwise.backends.cpu.sweep.emit_rows import CACHE_LINE
+from kernelwise.backends.cpu.sweep.blocked_layouts import zero_padding_launches
 from kernelwise.backends.cpu.sweep.plan import sweep_launch
 from kernelwise.core.arrays.dtypes import int64
 from kernelwise.core.arrays.expressions import Expr
-from kernelwise.core.arrays.integers import ceil_div, even_block, power_of_two_within
+from kernelwise.core.arrays.integers import ceil_div, even_block, floor_power_of_two
 from kernelwise.core.arrays.sweep import Axis, Sweep
 from kernelwise.core.kernels.plan import Plan
 from kernelwise.core.kernels.problem import Problem
@@ -37,20 +37,20 @@ def _choose_lines(
     axis, dtype = (reduced if horizontal else kept)[-1], epilogue.accumulator
     # A vertical kernel takes whole cache lines at a time.
     vector_bytes = target().isa.vector_bytes if horizontal else CACHE_LINE
-    lanes = min(vector_bytes // dtype.itemsize, power_of_two_within(axis.extent))
+    lanes = min(vector_bytes // dtype.itemsize, floor_power_of_two(axis.extent))
     together = 1 if horizontal else lanes
     fits = len(reduced) == 1 and length * together * dtype.itemsize <= _MAX_CACHED_BYTES
     caches = problem.op == "softmax" and fits
     accesses = tuple(
-        map(Access.of, [x.dtype for x in (*problem.inputs, problem.output)], axis.strides)
+        map(VectorAccess.of, [x.dtype for x in (*problem.inputs, problem.output)], axis.strides)
     )
-    reads, store = accesses[:-1], Ending(epilogue.expr, accesses[-1:])
+    reads, store = accesses[:-1], EpilogueStore(epilogue.expr, accesses[-1:])
     style = LineStyle(problem.op, problem.names, reads, store, dtype, lanes, horizontal, caches)
     wanted = max(_UNIT_ELEMENTS // length, _FEW_LINES * few)
     return style, even_block(kept[-1].extent, wanted, together)
 
 
-@cpu_kernel(("softmax", "layer_norm"), supports=generated_dtypes, cost=norm_seconds)
+@cpu_kernel(("softmax", "layer_norm"), supports=supports_dtypes, cost=norm_seconds)
 def simd_lines(problem: Problem[Normalisation], threads: int) -> Plan:
     detail, output = problem.detail, problem.output
     if not output.size:
@@ -69,7 +69,7 @@ def simd_lines(problem: Problem[Normalisation], threads: int) -> Plan:
     return Plan((launch,))
 
 
-@cpu_kernel(("batch_norm",), supports=generated_dtypes, cost=norm_seconds)
+@cpu_kernel(("batch_norm",), supports=supports_dtypes, cost=norm_seconds)
 def simd_scale(problem: Problem[Normalisation], threads: int) -> Plan:
     """Writes each channel's scale to a workspace, then sweeps (x - mean) * scale + bias."""
     detail, inputs, output = problem.detail, problem.inputs, problem.output
@@ -106,4 +106,7 @@ def simd_scale(problem: Problem[Normalisation], threads: int) -> Plan:
         if all(shape):
             places = [(slot, start * own[channel]) for slot, own in strides.items()]
             launches.append(sweep_launch(Sweep(expr, shape, (*strides.values(),)), places, threads))
-    return Plan((*launches, *clearing(problem, channel, channels)), (channels * dtype.itemsize,))
+    return Plan(
+        (*launches, *zero_padding_launches(problem, channel, channels)),
+        (channels * dtype.itemsize,),
+    )

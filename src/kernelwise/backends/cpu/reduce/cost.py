@@ -1,9 +1,9 @@
 """Predicts how long a fold takes on one thread."""
 
 from kernelwise.backends.cpu.common import speeds
-from kernelwise.backends.cpu.common.strided import Access
+from kernelwise.backends.cpu.common.strided import VectorAccess
 from kernelwise.backends.cpu.reduce.fold import LINES_TOGETHER, Fold
-from kernelwise.core.arrays.integers import power_of_two_within
+from kernelwise.core.arrays.integers import floor_power_of_two
 from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.sweeps import instruction_count, operation_count
 
@@ -12,8 +12,8 @@ def fold_seconds(problem: Problem, fold: Fold) -> float:
     outputs, depth, axis = fold.outputs, fold.depth, fold.vector_axis
     if not outputs:
         return speeds.CALL
-    lanes = min(32 // fold.term.dtype.itemsize, power_of_two_within(axis.extent))
-    strides = [Access.of(fold.dtypes[i], axis.strides[i]).step for i in range(fold.inputs)]
+    lanes = min(32 // fold.term.dtype.itemsize, floor_power_of_two(axis.extent))
+    strides = [VectorAccess.of(fold.dtypes[i], axis.strides[i]).step for i in range(fold.inputs)]
     terms = outputs * depth * sum(0.7 / lanes if stride in (0, 1) else 1 for stride in strides)
     if operation_count(fold.term) > 1:  # one operation hides behind the loads
         terms += outputs * depth * instruction_count(fold.term) / (2 * lanes)

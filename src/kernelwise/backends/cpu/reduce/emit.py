@@ -8,8 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.backends.cpu.common.loops import along, each_unit, grid, moved, overlapping
-from kernelwise.backends.cpu.common.strided import Access, Ending
+from kernelwise.backends.cpu.common.loops import (
+    each_unit,
+    nested_loops,
+    pointers_at,
+    strides_by_array,
+    tile_starts,
+)
+from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess
 from kernelwise.backends.cpu.reduce.totals import (
     COMBINE,
     Totals,
@@ -32,8 +38,8 @@ class FoldStyle(NamedTuple):
 
     how: str
     term: Expr
-    reads: tuple[Access, ...]
-    epilogue: Ending
+    reads: tuple[VectorAccess, ...]
+    epilogue: EpilogueStore
     accumulator: np.dtype
     lanes: int
     horizontal: bool
@@ -58,7 +64,7 @@ def _term(style: FoldStyle, places: Sequence[Pointer], axis: Axis, at: Value) ->
 
     def read(index: int) -> Value:
         access, stride = style.reads[index], axis.strides[index]
-        return access.load(access.advanced(places[index], stride, at), stride, style.lanes)
+        return access.load(access.advance(places[index], stride, at), stride, style.lanes)
 
     return lower_expression.evaluate(at.k, style.term, read).spread(style.lanes)
 
@@ -69,7 +75,7 @@ def _store_result(
     inputs, columns = len(style.reads), sizes.kept[-1]
     if style.divides:
         total /= sizes.divisor.convert(total.dtype)
-    places = moved(corner, [column], along([columns]))
+    places = pointers_at(corner, [column], strides_by_array([columns]))
     result = total.convert(style.accumulator)
     style.epilogue.store(result, places[inputs:], columns.strides[inputs:])
 
@@ -93,8 +99,11 @@ def _fold_horizontally(
     for first in k.range(apart):
         columns = [k.min(first + n * apart, sizes.block - 1) for n in range(style.lines)]
         totals = Totals(k, style.how, style.term.dtype, style.lanes, style.lines)
-        for at in grid(k, extents[:-1]):
-            lines = [moved(corner, [c, *at], along([sizes.kept[-1], *outer])) for c in columns]
+        for at in nested_loops(k, extents[:-1]):
+            lines = [
+                pointers_at(corner, [c, *at], strides_by_array([sizes.kept[-1], *outer]))
+                for c in columns
+            ]
             totals.horizontal(extents[-1], partial(terms, lines), chains)
         for column, total in zip(columns, totals.values, strict=True):
             _store_result(style, sizes, reduce_lanes(style.how, total), corner, column)
@@ -113,7 +122,10 @@ def _fold_vertically(
     start = k.constant(identity(style.how, dtype), totals.dtype, lanes)
 
     def rows(at: Sequence[Value], top: Index, count: int) -> Callable[[Value], Value]:
-        lines = [moved(corner, [*at, top + row], along(sizes.reduced)) for row in range(count)]
+        lines = [
+            pointers_at(corner, [*at, top + row], strides_by_array(sizes.reduced))
+            for row in range(count)
+        ]
         return lambda column: reduce(
             combine, (_term(style, line, sizes.kept[-1], column) for line in lines)
         ).convert(totals.dtype)
@@ -126,12 +138,12 @@ def _fold_vertically(
 
     if style.unrolled_terms:
         run = rows([], 0, style.unrolled_terms)
-        for column in overlapping(k, sizes.block, lanes):
+        for column in tile_starts(k, sizes.block, lanes):
             _store_result(style, sizes, combine(start, run(column)), corner, column)
         return
     for slot in k.range(0, sizes.block, lanes):
         totals.store(slot, start)
-    for at in grid(k, extents[:-1]):
+    for at in nested_loops(k, extents[:-1]):
         whole = extents[-1] & -ROWS_TOGETHER if style.short_term else 0
         for top in k.range(0, whole, ROWS_TOGETHER) if style.short_term else ():
             add_rows(at, top, ROWS_TOGETHER)
@@ -148,7 +160,7 @@ def fold_kernel(k: KernelBuilder, style: FoldStyle, sizes: FoldSizes) -> None:
     *outer, columns = axes = (sizes.parts, *sizes.kept)
     for part, *place, block in each_unit(k, [*(axis.extent for axis in outer), sizes.blocks]):
         first = k.min(block * sizes.block, columns.extent - sizes.block)
-        corner = moved(arrays, [part, *place, first], along(axes))
+        corner = pointers_at(arrays, [part, *place, first], strides_by_array(axes))
         extents = [axis.extent for axis in sizes.reduced]
         last = part == sizes.parts.extent - 1  # the last part takes the remainder
         extents[0] = k.where(last, extents[0] - part * sizes.part_length, sizes.part_length)

@@ -8,7 +8,7 @@ import numpy as np
 
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.shapes import Shape, Strides
-from kernelwise.core.arrays.sweep import Axis, merged
+from kernelwise.core.arrays.sweep import Axis, merge_axes
 from kernelwise.ops.epilogue import Epilogue
 
 LINES_TOGETHER = 4  # main memory serves several streams faster than one
@@ -54,7 +54,7 @@ def split_axes(
         chosen = [i for i, n in enumerate(shape) if n != 1 and (i in reduced_axes) == reducing]
         chosen.sort(key=lambda i: -abs(strides[lead][i]))
         axes = [Axis(shape[i], tuple(own[i] for own in strides)) for i in chosen]
-        return merged(axes) or [Axis(1, (0,) * len(strides))]
+        return merge_axes(axes) or [Axis(1, (0,) * len(strides))]
 
     kept, reduced = loops(False), loops(True)
     line, other = reduced[-1], kept[-1]

@@ -1,7 +1,7 @@
 """Kernel code that accumulates sums, maxima and minima, for reductions and normalisations.
 
-Float sums are accurate at any length, because an accumulator takes at most `RUN` terms before it
-is added to a float64 total.
+Float sums are accurate at any length, because an accumulator takes at most `MAX_PARTIAL_SUM_TERMS`
+terms before it is added to a float64 total.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from kernelwise.codegen.language.values import Builder, Index, Value, Variable
 from kernelwise.codegen.maths import vector_maths
 from kernelwise.core.arrays.dtypes import float64, int32
 from kernelwise.ops.pooling import lowest
-from kernelwise.ops.reductions import RUN
+from kernelwise.ops.reductions import MAX_PARTIAL_SUM_TERMS
 
 _CHAINS = 4  # independent accumulators, to hide the latency of combining
 
@@ -69,9 +69,9 @@ class Totals:
     def vertical(self, extent: Index, terms: Callable[[Value], Sequence[Value]]) -> None:
         """Each lane reduces a line of its own. `terms(i)` gives term `i` of every lane."""
         k = self._k
-        for start in k.range(0, extent, RUN):
+        for start in k.range(0, extent, MAX_PARTIAL_SUM_TERMS):
             run = self._accumulators()
-            for index in k.range(start, k.min(start + RUN, extent)):
+            for index in k.range(start, k.min(start + MAX_PARTIAL_SUM_TERMS, extent)):
                 self._accumulate(run, terms(index))
             self._accumulate(self._totals, [accumulator.value for accumulator in run])
 
@@ -81,8 +81,8 @@ class Totals:
         """The lanes share a line of at least `lanes` terms. `terms(i)` gives those from `i` on."""
         k, lanes = self._k, self._lanes
         stride = chains * lanes
-        for start in k.range(0, extent, RUN // _CHAINS * stride):
-            stop = k.min(start + RUN // _CHAINS * stride, extent)
+        for start in k.range(0, extent, MAX_PARTIAL_SUM_TERMS // _CHAINS * stride):
+            stop = k.min(start + MAX_PARTIAL_SUM_TERMS // _CHAINS * stride, extent)
             whole = stop - ((stop - start) & (stride - 1))
             runs = [self._accumulators() for _ in range(chains)]
             for index in k.range(start, whole, stride):

@@ -1,7 +1,7 @@
 """The kernel that converts to and from layouts with blocks of channels."""
 
 from kernelwise.backends.cpu.common import speeds
-from kernelwise.backends.cpu.common.declare import cpu_kernel, generated_dtypes
+from kernelwise.backends.cpu.common.declare import cpu_kernel, supports_dtypes
 from kernelwise.backends.cpu.sweep.plan import sweep_launch
 from kernelwise.core.arrays.dtypes import uint8
 from kernelwise.core.arrays.expressions import Expr
@@ -12,7 +12,7 @@ from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.blocked_layouts import Reblocking
 
 
-def clearing(problem: Problem, axis: int, channels: int) -> list[Launch]:
+def zero_padding_launches(problem: Problem, axis: int, channels: int) -> list[Launch]:
     """The launch that zeroes the padding in a blocked output's last block, if it has any."""
     output = problem.output
     blocks, rest = divmod(channels, output.shape[-1] if problem.detail.roles.block else 1)
@@ -27,7 +27,7 @@ def clearing(problem: Problem, axis: int, channels: int) -> list[Launch]:
 def _fits(problem: Problem) -> object:
     if not isinstance(problem.detail, Reblocking):
         return Unsupported("the blocks of channels stay as they are")
-    return problem.detail.expr.op == "input" or generated_dtypes(problem)
+    return problem.detail.expr.op == "input" or supports_dtypes(problem)
 
 
 def _seconds(problem: Problem) -> float:

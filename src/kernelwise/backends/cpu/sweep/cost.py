@@ -2,7 +2,8 @@
 
 from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.declare import target
-from kernelwise.backends.cpu.sweep.emit_rows import CACHE_LINE, SweepStyle
+from kernelwise.backends.cpu.common.speeds import CACHE_LINE
+from kernelwise.backends.cpu.sweep.emit_rows import SweepStyle
 from kernelwise.backends.cpu.sweep.emit_tiles import direct_kernel, staged_kernel
 from kernelwise.backends.cpu.sweep.nest import Nest
 from kernelwise.backends.cpu.sweep.schedules import Schedule
@@ -81,7 +82,7 @@ def _memory_seconds(nest: Nest, schedule: Schedule, footprint: int) -> float:
         row_bytes = columns * style.channels * itemsizes[-1]
         edges = min(1, 4 * CACHE_LINE * _rows_unaligned(schedule) / row_bytes)
         apart = abs(blocking.rows.strides[-1]) >= _FAR_BYTES
-        if schedule.kernel is direct_kernel and apart and speeds.last_cache_is_near():
+        if schedule.kernel is direct_kernel and apart and speeds.last_cache_is_fast():
             edges = 0.75  # on Zen, single lines that far apart wait for each other in memory
         moved += written * (2 * edges if speeds.beyond_caches(footprint) else 4)
     elif speeds.beyond_caches(footprint):

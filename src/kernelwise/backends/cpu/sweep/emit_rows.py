@@ -13,7 +13,8 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from kernelwise.backends.cpu.common.blocks import BlockGrid, Plane, each_block
+from kernelwise.backends.cpu.common.blocks import BlockGrid, BlockOperand, each_block
+from kernelwise.backends.cpu.common.speeds import CACHE_LINE
 from kernelwise.backends.cpu.sweep.nest import ExprSummary
 from kernelwise.codegen import lower_expression
 from kernelwise.codegen.language.builder import KernelBuilder
@@ -23,8 +24,6 @@ from kernelwise.codegen.maths.casts import carrier
 from kernelwise.core.arrays.dtypes import int64
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.runtime.parameters import Number
-
-CACHE_LINE = 64
 
 Elements: TypeAlias = tuple[tuple[int, int], ...]  # the (column, channel) in each lane
 
@@ -95,7 +94,7 @@ class _ArraySlice:
     """Loads and addresses one array's elements in a few neighbouring columns."""
 
     def __init__(
-        self, plane: Plane, strides: ElementStrides, column: Index, elements: Elements
+        self, plane: BlockOperand, strides: ElementStrides, column: Index, elements: Elements
     ) -> None:
         self._strides = strides
         if strides.column is None:
@@ -131,7 +130,7 @@ class _ArraySlice:
 class _Row:
     """Computes one row. What depends only on inputs that are constant along it is hoisted."""
 
-    def __init__(self, k: KernelBuilder, style: SweepStyle, planes: Sequence[Plane]) -> None:
+    def __init__(self, k: KernelBuilder, style: SweepStyle, planes: Sequence[BlockOperand]) -> None:
         self.k, self.style, self.planes = k, style, planes
         self._expr = style.summary.expr
         self._invariant = [i for i in style.summary.used if style.strides[i].column == 0]
@@ -200,7 +199,11 @@ class _Row:
 
 
 def compute_row(
-    k: KernelBuilder, style: SweepStyle, planes: Sequence[Plane], columns: Value, in_place: Value
+    k: KernelBuilder,
+    style: SweepStyle,
+    planes: Sequence[BlockOperand],
+    columns: Value,
+    in_place: Value,
 ) -> None:
     row, lanes = _Row(k, style, planes), style.lanes
 

@@ -6,15 +6,10 @@ computes the rows as usual. `direct_kernel`, for a plain copy, transposes straig
 
 from collections.abc import Iterator
 
-from kernelwise.backends.cpu.common.blocks import Block, Plane, each_block
-from kernelwise.backends.cpu.common.loops import overlapping
-from kernelwise.backends.cpu.sweep.emit_rows import (
-    CACHE_LINE,
-    SweepSizes,
-    SweepStyle,
-    Tile,
-    compute_row,
-)
+from kernelwise.backends.cpu.common.blocks import BlockOperand, MatrixBlock, each_block
+from kernelwise.backends.cpu.common.loops import tile_starts
+from kernelwise.backends.cpu.common.speeds import CACHE_LINE
+from kernelwise.backends.cpu.sweep.emit_rows import SweepSizes, SweepStyle, Tile, compute_row
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.shuffles import load_transposed
 from kernelwise.codegen.language.values import Pointer, Value
@@ -23,12 +18,16 @@ _ROWS_AHEAD = 3
 
 
 def _transposed_tiles(
-    k: KernelBuilder, tile: Tile, source: Plane, destination: Plane, block: Block
+    k: KernelBuilder,
+    tile: Tile,
+    source: BlockOperand,
+    destination: BlockOperand,
+    block: MatrixBlock,
 ) -> Iterator[list[tuple[Pointer, Value]]]:
     """Loop over a block's tiles, and yield (destination, vector) pairs. Edge tiles overlap."""
-    for column in overlapping(k, block.columns, tile.columns):
+    for column in tile_starts(k, block.columns, tile.columns):
         first_line = source.start.plus_bytes(column * source.column_stride)
-        for row in overlapping(k, block.rows, tile.rows):
+        for row in tile_starts(k, block.rows, tile.rows):
             lines = [
                 (first_line + row).plus_bytes(source.column_stride * i) for i in range(tile.columns)
             ]
@@ -88,7 +87,7 @@ def staged_kernel(k: KernelBuilder, style: SweepStyle, sizes: SweepSizes) -> Non
 
 
 def _prefetch_next_block(
-    k: KernelBuilder, block: Block, tiles: tuple[Tile, ...], row: Value
+    k: KernelBuilder, block: MatrixBlock, tiles: tuple[Tile, ...], row: Value
 ) -> None:
     """Prefetch one row's share of the next block's inputs, so that reads overlap the writes."""
     share = (block.columns + block.rows - 1) // block.rows

@@ -10,7 +10,7 @@ import numpy as np
 
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.expressions import Expr
-from kernelwise.core.arrays.sweep import Axis, Sweep, merged
+from kernelwise.core.arrays.sweep import Axis, Sweep, merge_axes
 from kernelwise.ops.elementwise_table import ELEMENTWISE
 
 
@@ -84,7 +84,7 @@ def nest_of(sweep: Sweep) -> Nest:
 
 def _nest_of_copy(axes: list[Axis], offsets: tuple[int, ...], size: int, itemsize: int) -> Nest:
     """A copy ignores the dtype, and moves the widest words that divide its contiguous runs."""
-    *outer, (run, _) = merged([*axes, Axis(itemsize, (1, 1))])
+    *outer, (run, _) = merge_axes([*axes, Axis(itemsize, (1, 1))])
     word = min(8, run & -run) if outer and run else 1
     if run > 64:
         word = 1  # a long run is moved by the vector anyway, and bytes suit every length

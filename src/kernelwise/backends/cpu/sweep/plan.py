@@ -6,9 +6,10 @@ from math import prod
 
 from kernelwise.backends.cpu.common.declare import cpu_kernel
 from kernelwise.backends.cpu.common.launch import make_launch
+from kernelwise.backends.cpu.common.speeds import CACHE_LINE
 from kernelwise.backends.cpu.sweep import schedules
 from kernelwise.backends.cpu.sweep.cost import predicted_seconds, rough_seconds
-from kernelwise.backends.cpu.sweep.emit_rows import CACHE_LINE, SweepSizes
+from kernelwise.backends.cpu.sweep.emit_rows import SweepSizes
 from kernelwise.backends.cpu.sweep.emit_tiles import staged_kernel
 from kernelwise.backends.cpu.sweep.nest import Nest, nest_of
 from kernelwise.backends.cpu.sweep.schedules import Schedule
@@ -16,8 +17,8 @@ from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.arrays.sweep import Sweep
 from kernelwise.core.errors import ArgumentError
-from kernelwise.core.kernels.derived import once_per_problem
 from kernelwise.core.kernels.kernel import Unsupported
+from kernelwise.core.kernels.memoise import once_per_problem
 from kernelwise.core.kernels.plan import STATUS, Launch, Plan
 from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops import terms

@@ -9,19 +9,14 @@ from typing import NamedTuple
 from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.blocks import Blocking
 from kernelwise.backends.cpu.common.declare import target
+from kernelwise.backends.cpu.common.speeds import CACHE_LINE
 from kernelwise.backends.cpu.common.strided import MAX_SHUFFLED_STRIDE, element_stride
-from kernelwise.backends.cpu.sweep.emit_rows import (
-    CACHE_LINE,
-    ElementStrides,
-    SweepStyle,
-    Tile,
-    rows_kernel,
-)
+from kernelwise.backends.cpu.sweep.emit_rows import ElementStrides, SweepStyle, Tile, rows_kernel
 from kernelwise.backends.cpu.sweep.emit_tiles import direct_kernel, staged_kernel
 from kernelwise.backends.cpu.sweep.nest import ExprSummary, Nest
 from kernelwise.codegen.language.shuffles import SEGMENT_BYTES
-from kernelwise.core.arrays.integers import power_of_two_within
-from kernelwise.core.arrays.sweep import Axis, flipped
+from kernelwise.core.arrays.integers import floor_power_of_two
+from kernelwise.core.arrays.sweep import Axis, reverse_axis
 from kernelwise.core.system.hardware import host
 
 MAX_CHANNELS = 8
@@ -83,7 +78,7 @@ def _style(
 ) -> SweepStyle:
     """Rows shorter than a vector get narrower vectors, if the problem is large enough to matter."""
     narrow = columns.extent < 128 and nest.size >= _SPECIALISE_FROM
-    max_lanes = power_of_two_within(columns.extent) if narrow else 128
+    max_lanes = floor_power_of_two(columns.extent) if narrow else 128
     return _vectorise(nest.summary, strides, target().isa.vector_bytes, max_lanes, channels, stream)
 
 
@@ -196,14 +191,14 @@ def _output_needs_prefetch(output_bytes: int, row_bytes: int) -> bool:
     if speeds.beyond_caches(_PREFETCH_FROM_SHARE * output_bytes):
         return True
     scattered = row_bytes >= _SCATTERED_BYTES and 2 * output_bytes > host().l2_bytes
-    return scattered and not speeds.last_cache_is_near()
+    return scattered and not speeds.last_cache_is_fast()
 
 
 def _largest_tile(index: int, itemsize: int, rows: int, columns: int) -> Tile:
     """Tiles are a cache line wide if they can be: writing whole lines gained 1.2 to 1.5 times."""
-    width = min(CACHE_LINE // itemsize, power_of_two_within(columns))
+    width = min(CACHE_LINE // itemsize, floor_power_of_two(columns))
     lanes = min(target().isa.vector_bytes // itemsize, width)
-    height = min(SEGMENT_BYTES // itemsize, lanes, power_of_two_within(rows))
+    height = min(SEGMENT_BYTES // itemsize, lanes, floor_power_of_two(rows))
     return Tile(index, height, lanes, min(width // lanes, _MAX_TILE_VECTORS // height))
 
 
@@ -214,7 +209,7 @@ def by_tiles(nest: Nest, threads: int, direct: bool, stream: bool = False) -> Sc
     columns, rows = outer.pop(), outer.pop(index)
     strided = [i for i in summary.used if itemsizes[i] < abs(columns.strides[i])]
     if not any(rows.strides[i] == itemsizes[i] for i in strided):
-        rows, offsets = flipped(rows, offsets)
+        rows, offsets = reverse_axis(rows, offsets)
     transposed = [i for i in strided if rows.strides[i] == itemsizes[i]]
 
     widest = max(itemsizes[i] for i in transposed)
@@ -224,7 +219,7 @@ def by_tiles(nest: Nest, threads: int, direct: bool, stream: bool = False) -> Sc
     share, height = nest.size // (threads * _BLOCKS_PER_THREAD), min(block_rows, rows.extent)
     if threads > 1 and height * min(block_columns, columns.extent) > share:
         narrowest = max(_MIN_BLOCK_BYTES // widest, CACHE_LINE)  # a tile of bytes is that wide
-        block_columns = max(narrowest, power_of_two_within(share // max(1, height)))
+        block_columns = max(narrowest, floor_power_of_two(share // max(1, height)))
 
     # If an array's contiguous runs are short, the axis that continues them becomes an inner loop.
     inside = 0

@@ -6,14 +6,14 @@ from typing import cast
 import numpy as np
 
 from kernelwise.backends.cpu.common import speeds
-from kernelwise.backends.cpu.common.declare import generated_dtypes, target
+from kernelwise.backends.cpu.common.declare import supports_dtypes, target
 from kernelwise.backends.cpu.conv.boxes import Boxes
 from kernelwise.backends.cpu.conv.filters import PhaseLaunches, pack_filters, plan_phases
 from kernelwise.backends.cpu.conv.geometry import Geometry, WindowProblem, geometry_of
 from kernelwise.backends.cpu.conv.phases import Phase, phases
 from kernelwise.backends.cpu.gemm.pack import Weights
 from kernelwise.backends.cpu.window.emit import Divisor, WindowSizes, WindowStyle
-from kernelwise.core.arrays.integers import even_block, power_of_two_within
+from kernelwise.core.arrays.integers import even_block, floor_power_of_two
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Launch, Plan
 from kernelwise.core.kernels.problem import Problem
@@ -25,7 +25,7 @@ OPS = ("conv", "max_pool", "avg_pool")
 
 def is_depthwise(problem: WindowProblem) -> object:
     detail = problem.detail
-    if not (answer := generated_dtypes(problem)) or isinstance(detail, Pooling):
+    if not (answer := supports_dtypes(problem)) or isinstance(detail, Pooling):
         return answer
     return detail.inputs == detail.outputs == 1 or Unsupported("a group has more than one channel")
 
@@ -45,7 +45,7 @@ def geometries(problem: WindowProblem) -> list[Geometry]:
 
 def lanes_within(problem: WindowProblem, extent: int) -> int:
     full = target().isa.vector_bytes // problem.detail.epilogue.accumulator.itemsize
-    return min(full, power_of_two_within(extent))
+    return min(full, floor_power_of_two(extent))
 
 
 def tile_length(extent: int, other_registers: int) -> int:

@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from kernelwise.backends.cpu.common.loops import each_unit, moved, offset, overlapping
-from kernelwise.backends.cpu.common.strided import Access, Ending
+from kernelwise.backends.cpu.common.loops import each_unit, pointers_at, strided_offset, tile_starts
+from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess
 from kernelwise.backends.cpu.conv.boxes import Boxes
 from kernelwise.backends.cpu.conv.geometry import Window
 from kernelwise.backends.cpu.conv.staging import Staging
@@ -34,7 +34,7 @@ class WindowStyle(NamedTuple):
     by_width: bool  # Vectors run along the width, and a tile's are in consecutive rows.
     padding: Any
     divisor: Divisor
-    epilogue: Ending
+    epilogue: EpilogueStore
 
     @property
     def inputs_read(self) -> list[int]:
@@ -93,8 +93,8 @@ def stencil_kernel(k: KernelBuilder, stencil: StencilStyle, sizes: WindowSizes) 
         stride = (strides[1] if by_width else 1) * dtype.itemsize
         totals = [k.variable(k.constant(style.padding, dtype, lanes)) for _ in tile]
         for tap, distance in staging.each_tap(k, boxes, len(totals)):
-            places = [start + distance + offset(k, at, strides) for at in tile]
-            values = [Access.of(dtype, stride).load(place, stride, lanes) for place in places]
+            places = [start + distance + strided_offset(k, at, strides) for at in tile]
+            values = [VectorAccess.of(dtype, stride).load(place, stride, lanes) for place in places]
             weight = weights.load(tap * sizes.channels, deep) if style.op == "conv" else None
             for total, value in zip(totals, values, strict=True):
                 total.value = style.accumulate(total.value, value, weight)
@@ -104,19 +104,19 @@ def stencil_kernel(k: KernelBuilder, stencil: StencilStyle, sizes: WindowSizes) 
         plane, row, column = origin = boxes.origin(k, place)
         first = k.min(block * staging.channels, sizes.channels - staging.channels)
         staging.stage(x.plus_bytes(image * boxes.x.image), first, staged, boxes, origin)
-        for top in overlapping(k, boxes.box[1], down):
-            for channel in overlapping(k, staging.channels, deep):
+        for top in tile_starts(k, boxes.box[1], down):
+            for channel in tile_starts(k, staging.channels, deep):
                 at = [image, first if by_width else 0, plane, row + top, column]
-                corners = moved(results, at, boxes.results)
+                corners = pointers_at(results, at, boxes.results)
                 if not by_width:
-                    corners = epilogue.advanced(corners, lane_strides, first + channel)
-                for left in overlapping(k, boxes.box[2], across):
-                    start = offset(k, [top, left], staging.window_strides(boxes)) + channel
+                    corners = epilogue.advance(corners, lane_strides, first + channel)
+                for left in tile_starts(k, boxes.box[2], across):
+                    start = strided_offset(k, [top, left], staging.window_strides(boxes)) + channel
                     totals = reduce_windows(staged + start, filters + (first + channel))
                     pixels = [(k.index(i), left + j) for i, j in tile]
                     totals = [
                         style.finish(total, boxes, [plane, row + top + i, column + j])
                         for total, (i, j) in zip(totals, pixels, strict=True)
                     ]
-                    places = [moved(corners, at, pixel_strides) for at in pixels]
+                    places = [pointers_at(corners, at, pixel_strides) for at in pixels]
                     epilogue.store_rows(totals, places, lane_strides, adjacent)

@@ -5,7 +5,13 @@ of each row that it reads, or that of a row of padding, and masks leave out the 
 sides. Each row is loaded once for all the windows of the tile that contain it.
 """
 
-from kernelwise.backends.cpu.common.loops import each_unit, grid, moved, offset, overlapping
+from kernelwise.backends.cpu.common.loops import (
+    each_unit,
+    nested_loops,
+    pointers_at,
+    strided_offset,
+    tile_starts,
+)
 from kernelwise.backends.cpu.conv.boxes import Boxes
 from kernelwise.backends.cpu.window.emit import WindowSizes, WindowStyle
 from kernelwise.codegen.language.builder import KernelBuilder
@@ -52,7 +58,7 @@ def _reduce_windows(
     k, (deep, down, across), lanes, read = x.k, style.windows, style.lanes, style.inputs_read
     totals = [k.variable(k.constant(style.padding, x.dtype, lanes)) for _ in range(style.vectors)]
     first, width = at * across.stride - sizes.boxes.pad_before[2], sizes.boxes.input_size[2]
-    for plane, side in grid(k, [deep.size, across.size]):
+    for plane, side in nested_loops(k, [deep.size, across.size]):
         column, convolves = first + side * across.dilation, style.op == "conv"
         taps = ((plane * down.size + tap) * across.size + side for tap in range(down.size))
         weights = [
@@ -82,16 +88,16 @@ def planes_kernel(k: KernelBuilder, style: WindowStyle, sizes: WindowSizes) -> N
 
     for image, channel, *place in each_unit(k, [boxes.batch, sizes.channels, *boxes.counts]):
         plane, top, first = boxes.origin(k, place)
-        start = offset(k, [image, channel], [boxes.x.image, boxes.x.channel])
-        for down in overlapping(k, boxes.box[1], style.vectors):
+        start = strided_offset(k, [image, channel], [boxes.x.image, boxes.x.channel])
+        for down in tile_starts(k, boxes.box[1], style.vectors):
             row = top + down
             _fill_table(style, boxes, table, start, [plane, row], padding.address - x.address)
-            corners = moved(results, [image, channel, plane, row, 0], boxes.results)
-            for across in overlapping(k, boxes.box[2], style.lanes):
+            corners = pointers_at(results, [image, channel, plane, row, 0], boxes.results)
+            for across in tile_starts(k, boxes.box[2], style.lanes):
                 left = first + across
-                places = epilogue.advanced(corners, lane_strides, left)
+                places = epilogue.advance(corners, lane_strides, left)
                 totals = _reduce_windows(style, sizes, x, table, filters + channel, left)
                 for n, total in enumerate(totals):
                     total = style.finish(total, boxes, [plane, row + n, left])
                     epilogue.store(total, places, lane_strides)
-                    places = moved(places, [1], [[each.row] for each in boxes.results])
+                    places = pointers_at(places, [1], [[each.row] for each in boxes.results])

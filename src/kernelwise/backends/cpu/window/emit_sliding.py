@@ -5,7 +5,13 @@ that it reads, or that of a pixel of padding, and serves all the channels. Each 
 for all the windows of the tile that contain it.
 """
 
-from kernelwise.backends.cpu.common.loops import each_unit, grid, moved, offset, overlapping
+from kernelwise.backends.cpu.common.loops import (
+    each_unit,
+    nested_loops,
+    pointers_at,
+    strided_offset,
+    tile_starts,
+)
 from kernelwise.backends.cpu.conv.boxes import Boxes
 from kernelwise.backends.cpu.window.emit import WindowSizes, WindowStyle
 from kernelwise.codegen.language.builder import KernelBuilder
@@ -19,10 +25,10 @@ def _fill_table(
     k, windows, (planes, rows, columns) = table.k, style.windows, boxes.input_size
     corner = [n * w.stride - pad for n, w, pad in zip(at, windows, boxes.pad_before, strict=True)]
     number = k.variable(0)
-    for tap in grid(k, [window.size for window in windows[:2]]):
+    for tap in nested_loops(k, [window.size for window in windows[:2]]):
         plane, row = (n + t * w.dilation for n, t, w in zip(corner, tap, windows, strict=False))
         width = k.where((plane.bits < planes.bits) & (row.bits < rows.bits), columns, 0)
-        start = image * boxes.x.image + offset(k, [plane, row, corner[2]], boxes.x.spatial)
+        start = image * boxes.x.image + strided_offset(k, [plane, row, corner[2]], boxes.x.spatial)
         read = k.vector(style.inputs_read, int64)
         there = start + read * boxes.x.column
         table.store(number.value, k.where((corner[2] + read).bits < width.bits, there, padding))
@@ -54,15 +60,15 @@ def sliding_kernel(k: KernelBuilder, style: WindowStyle, sizes: WindowSizes) -> 
 
     for image, *place in each_unit(k, [boxes.batch, *boxes.counts]):
         plane, row, first = boxes.origin(k, place)
-        for left in overlapping(k, boxes.box[2], style.vectors):
+        for left in tile_starts(k, boxes.box[2], style.vectors):
             at = [plane, row, column := first + left]
             _fill_table(style, boxes, table, image, at, padding.address - x.address)
-            corners = moved(results, [image, 0, *at], boxes.results)
-            for channel in overlapping(k, sizes.channels, style.lanes):
+            corners = pointers_at(results, [image, 0, *at], boxes.results)
+            for channel in tile_starts(k, sizes.channels, style.lanes):
                 sums = _reduce_windows(style, x + channel, table, filters + channel, sizes.channels)
                 sums = [
                     style.finish(s, boxes, [plane, row, column + n]) for n, s in enumerate(sums)
                 ]
-                start = epilogue.advanced(corners, lane_strides, channel)
-                places = [moved(start, [n], pixel_strides) for n in range(style.vectors)]
+                start = epilogue.advance(corners, lane_strides, channel)
+                places = [pointers_at(start, [n], pixel_strides) for n in range(style.vectors)]
                 epilogue.store_rows(sums, places, lane_strides, False)

@@ -13,7 +13,7 @@ from kernelwise.backends.cpu.conv.geometry import Geometry, WindowProblem
 from kernelwise.backends.cpu.conv.staging import Staging
 from kernelwise.backends.cpu.window import cost, depthwise
 from kernelwise.backends.cpu.window.emit import StencilStyle, WindowSizes, stencil_kernel
-from kernelwise.core.arrays.integers import ceil_div, even_block, power_of_two_within
+from kernelwise.core.arrays.integers import ceil_div, even_block, floor_power_of_two
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Launch, Plan
 
@@ -30,13 +30,13 @@ def _choose(
     block = 1 if by_width else even_block(run, _CHANNEL_BYTES // dtype.itemsize, lanes)
     if any(geometry.blocks):  # A unit must not straddle the blocks of a layout.
         block = gcd(block, run)
-        lanes = min(lanes, power_of_two_within(block))
+        lanes = min(lanes, floor_power_of_two(block))
     blocks = ceil_div(channels, block)
     wanted = 1 if blocks * geometry.batch >= 4 * threads or blocks % threads == 0 else threads
     box = choose_box(
         geometry, block * dtype.itemsize, l2_share(4), wanted, lanes if by_width else 1
     )
-    vectors = min(_TILE_VECTORS, power_of_two_within(box[1 if by_width else 2]))
+    vectors = min(_TILE_VECTORS, floor_power_of_two(box[1 if by_width else 2]))
     style = depthwise.window_style(problem, geometry, lanes, vectors, by_width)
     copied = depthwise.lanes_within(problem, across.extent) if block == 1 else lanes
     staging = Staging.of(

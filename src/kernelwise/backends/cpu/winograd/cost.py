@@ -17,4 +17,4 @@ def winograd_seconds(detail: Convolution, style: WinogradStyle, sizes: WinogradS
     storing = style.side**2 * store_cycles(tile._replace(rows=1), style.epilogue)
     cycles += patches * panels * (50 + tile.vectors * positions * 2.5 + 2 * storing)
     weights = positions * detail.inputs * detail.outputs * detail.epilogue.accumulator.itemsize
-    return speeds.streaming(cycles, weights)
+    return speeds.roofline_from_memory(cycles, weights)

@@ -10,8 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelwise.backends.cpu.common.loops import each_unit, moved, offset, overlapping, unravelled
-from kernelwise.backends.cpu.common.strided import Access, Ending, converted
+from kernelwise.backends.cpu.common.loops import (
+    each_unit,
+    pointers_at,
+    strided_offset,
+    tile_starts,
+    unravel_index,
+)
+from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess, cast_through
 from kernelwise.backends.cpu.conv.boxes import Boxes
 from kernelwise.backends.cpu.conv.emit import Panels
 from kernelwise.backends.cpu.conv.staging import Staging
@@ -32,7 +38,7 @@ class WinogradStyle(NamedTuple):
     in_place: bool  # x is read in place, and only patches that have padding are staged.
     lanes: int  # of x's channels
     pitch: int  # elements from one transformed patch to the next
-    epilogue: Ending
+    epilogue: EpilogueStore
 
     @property
     def span(self) -> int:
@@ -52,7 +58,7 @@ class WinogradSizes(NamedTuple):
 
 def _corner(style: WinogradStyle, sizes: WinogradSizes, patch: Value) -> list[Value]:
     """The image, plane, row and column of a patch's first output."""
-    image, plane, row, column = unravelled(patch, sizes.boxes.counts)
+    image, plane, row, column = unravel_index(patch, sizes.boxes.counts)
     return [image, plane, row * style.side, column * style.side]
 
 
@@ -75,7 +81,7 @@ def _transform_patch(
         inside = rows & columns & (first[0].bits < boxes.input_size[0].bits)
         with k.when(~inside):
             staging.stage(source, k.index(0), staged, boxes, origin)
-        there = source.address + offset(k, first, boxes.x.spatial) - staged.address
+        there = source.address + strided_offset(k, first, boxes.x.spatial) - staged.address
         start = staged.plus_bytes(k.where(inside, there, 0))
         down, across = k.where(inside, boxes.x.row, down), k.where(inside, boxes.x.column, across)
     else:
@@ -85,7 +91,7 @@ def _transform_patch(
         places = ((start + channel).plus_bytes(across * j + down * i) for i in range(span))
         return [place.load(0, style.lanes) for place in places]
 
-    for channel in overlapping(k, staging.channels, style.lanes):
+    for channel in tile_starts(k, staging.channels, style.lanes):
         place, loaded = to + channel, (load_column(channel, j) for j in range(span))
         for row in zip(*map(transforms.transform_inputs, loaded), strict=True):
             for value in transforms.transform_inputs(row):
@@ -105,7 +111,7 @@ def _store_patch(
     """Outputs past the edge are skipped. Overlapping patches would race to store two roundings."""
     k, strides, span, lanes = patch.k, sizes.boxes.results, style.span, style.tile.lanes
     (image, plane, top, left), across = _corner(style, sizes, patch), [s.channel for s in strides]
-    corners = moved(results, [image, 0, plane, top, left], strides)
+    corners = pointers_at(results, [image, 0, plane, top, left], strides)
     width = sizes.boxes.output_size[2] - left
     for lane in k.range(0, style.tile.width, lanes):
         for j in range(span):
@@ -113,12 +119,12 @@ def _store_patch(
             column = [products.load(at, lanes) for at in places]
             for i, value in enumerate(transforms.transform_products(column)):
                 halfway.store((i * span + j) * lanes, value)
-        start = style.epilogue.advanced(corners, across, channel + lane)
+        start = style.epilogue.advance(corners, across, channel + lane)
         for down in k.range(k.min(sizes.boxes.output_size[1] - top, style.side)):
             row = [halfway.load((down * span + j) * lanes, lanes) for j in range(span)]
             for j, value in enumerate(transforms.transform_products(row)):
                 with k.when(width > j):
-                    pixel = moved(start, [down, j], [(s.row, s.column) for s in strides])
+                    pixel = pointers_at(start, [down, j], [(s.row, s.column) for s in strides])
                     style.epilogue.store(value, pixel, across)
 
 
@@ -175,15 +181,17 @@ class WeightSizes(NamedTuple):
 
 def weight_kernel(k: KernelBuilder, style: WeightStyle, sizes: WeightSizes) -> None:
     """Transforms and packs a panel in each unit. It uses float64, to round each weight once."""
-    access, tile = Access(style.dtypes[0], None), style.tile
+    access, tile = VectorAccess(style.dtypes[0], None), style.tile
     matrix = transforms.transforms(style.side).weight
     weight, packed = access.array(k, 0), k.array(1, style.dtypes[-1])
     strides = sizes.output_stride, sizes.input_stride, sizes.row_stride, sizes.column_stride
     panel_size = sizes.inputs * tile.width
 
     def load(*at: Value | int) -> Value:
-        taps = access.load(weight.plus_bytes(offset(k, at, strides)), strides[0], tile.lanes)
-        return converted(taps, *style.dtypes, float64)
+        taps = access.load(
+            weight.plus_bytes(strided_offset(k, at, strides)), strides[0], tile.lanes
+        )
+        return cast_through(taps, *style.dtypes, float64)
 
     def transform(taps: Sequence[Value]) -> list[Value]:
         return [transforms.weighted_sum(row, taps) for row in matrix]

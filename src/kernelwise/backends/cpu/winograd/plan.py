@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from kernelwise.backends.cpu.common import speeds
-from kernelwise.backends.cpu.common.declare import cpu_kernel, generated_dtypes, target
+from kernelwise.backends.cpu.common.declare import cpu_kernel, supports_dtypes, target
 from kernelwise.backends.cpu.common.launch import make_launch
 from kernelwise.backends.cpu.conv import staging
 from kernelwise.backends.cpu.conv.boxes import Boxes, l2_share
@@ -16,7 +16,7 @@ from kernelwise.backends.cpu.gemm.tiles import VECTOR_COUNTS, choose_tile
 from kernelwise.backends.cpu.winograd import cost, emit
 from kernelwise.backends.cpu.winograd.transforms import RADII
 from kernelwise.core import settings
-from kernelwise.core.arrays.integers import ceil_div, power_of_two_within
+from kernelwise.core.arrays.integers import ceil_div, floor_power_of_two
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Plan
 from kernelwise.core.kernels.problem import Problem
@@ -48,7 +48,7 @@ def _choose(detail: Convolution, geometry: Geometry, side: int, threads: int) ->
     vectors = min(tiles, key=lambda tile: tile.cycles(24, detail.outputs)).vectors
     tile = choose_tile(isa, dtype, vectors, band, detail.outputs, most_lanes)
     band = ceil_div(band, tile.rows) * tile.rows
-    lanes = min(isa.vector_bytes // dtype.itemsize, power_of_two_within(detail.inputs))
+    lanes = min(isa.vector_bytes // dtype.itemsize, floor_power_of_two(detail.inputs))
     staged_pitch = staging.padded_pitch(capacity, dtype.itemsize)
     stager = staging.Staging.of(geometry, (detail.dtype, dtype), detail.inputs, staged_pitch, lanes)
     stager = stager._replace(channels=None)  # They are among the sizes, so that layers share code.
@@ -85,7 +85,7 @@ def _seconds(problem: Problem[Convolution], side: int) -> float:
 
 
 def _supports(problem: Problem[Convolution], side: int) -> object:
-    if not (answer := generated_dtypes(problem)):
+    if not (answer := supports_dtypes(problem)):
         return answer
     detail = problem.detail
     windows = [(s.window, s.stride, s.dilation) for s in detail.slides]

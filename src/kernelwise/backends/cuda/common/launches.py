@@ -14,7 +14,7 @@ from kernelwise.codegen.language import gpu
 from kernelwise.codegen.language.gpu import WIDEST_ACCESS, Divisor, Source
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.layouts import Layout
-from kernelwise.core.arrays.sweep import Axis, merged
+from kernelwise.core.arrays.sweep import Axis, merge_axes
 from kernelwise.core.errors import NoKernelError
 from kernelwise.core.kernels.plan import DeviceFunction, Launch, Plan
 from kernelwise.core.kernels.problem import Problem
@@ -110,12 +110,12 @@ def count(axes: Iterable[Axis]) -> int:
     return prod(axis.extent for axis in axes)
 
 
-def merge_axes(axes: Iterable[Axis], lead: int | None = None) -> list[Axis]:
+def loop_axes(axes: Iterable[Axis], lead: int | None = None) -> list[Axis]:
     """Merges what axes it can, after sorting them into the `lead` array's memory order if given."""
     moving = [axis for axis in axes if axis.extent != 1]
     if lead is not None:
         moving.sort(key=lambda axis: -abs(axis.strides[lead]))
-    return merged(moving)
+    return merge_axes(moving)
 
 
 def distinct_elements(axes: Iterable[Axis], array: int) -> int:

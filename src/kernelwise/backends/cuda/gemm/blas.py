@@ -15,7 +15,7 @@ from kernelwise.backends.cuda.sweep.plan import best_sweep
 from kernelwise.core.arrays import dtypes, shapes
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.shapes import Strides
-from kernelwise.core.arrays.sweep import Axis, Sweep, merged
+from kernelwise.core.arrays.sweep import Axis, Sweep, merge_axes
 from kernelwise.core.errors import NoKernelError
 from kernelwise.core.kernels.plan import Launch
 from kernelwise.core.kernels.problem import Problem
@@ -29,7 +29,7 @@ def _as_matrices(
 ) -> Matrices | None:
     """Describes array `index` of the axes to cuBLAS, or returns None if it must be copied."""
     size = dtype.itemsize
-    outer = merged([Axis(extent, (strides[index],)) for extent, strides in batch])
+    outer = merge_axes([Axis(extent, (strides[index],)) for extent, strides in batch])
     batch_stride = outer[0].strides[0] if outer else 0
     regular_batch = len(outer) <= 1 and batch_stride >= 0 and batch_stride % size == 0
     if buffer.dtype != dtype or buffer.alignment < size or not regular_batch:
@@ -71,8 +71,8 @@ def without_cublas(call: BlasCall) -> CostedPlan:
         2,
         Expr.input(0, call.c.dtype),
         tuple(Buffer(slot, each.dtype, each.dtype.itemsize) for slot, each in enumerate(matrices)),
-        launches.merge_axes(kept, -1),
-        launches.merge_axes([Axis(k, (a[1], b[0], 0))]),
+        launches.loop_axes(kept, -1),
+        launches.loop_axes([Axis(k, (a[1], b[0], 0))]),
     )
     return best_product(nest, len(matrices))
 

@@ -14,7 +14,7 @@ from kernelwise.backends.cuda.sweep.plan import best_sweep
 from kernelwise.core.arrays import shapes
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.sweep import Axis, Sweep
-from kernelwise.core.kernels.derived import derived
+from kernelwise.core.kernels.memoise import cached_from_constants
 from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.convolutions import Convolution
 
@@ -38,7 +38,9 @@ def product_nests(problem: Problem) -> tuple[CostedPlan, Iterable[ReduceNest]]:
     packed = Buffer(len(buffers), weight.dtype)
     if detail.weight is not None:
         make = partial(np.ascontiguousarray, detail.weight.transpose(order))
-        packing = CostedPlan(extras=(partial(derived, [detail.weight], ("cuda", *order), make),))
+        packing = CostedPlan(
+            extras=(partial(cached_from_constants, [detail.weight], ("cuda", *order), make),)
+        )
     else:
         copy = Sweep(Expr.input(0, weight.dtype), weight.shape, (weight.strides, strides))
         packing = best_sweep(copy, [buffers[1], packed]) + CostedPlan(extras=(weight.nbytes,))

@@ -58,7 +58,7 @@ def cuda_gather(problem: Problem[int]) -> CostedPlan:
 
     strides = [(read, 0, written) for read, written in zip(x.strides, output.strides, strict=True)]
     strides[axis] = (0, indices.strides[0], output.strides[axis])
-    axes = launches.merge_axes(map(Axis, output.shape, strides), -1)
+    axes = launches.loop_axes(map(Axis, output.shape, strides), -1)
     indexed = Axis(x.shape[axis], (x.strides[axis], 0, 0))
     accesses = launches.accesses(buffers, [*axes, indexed], [None] * 3)
     loops = launches.loops(axes, buffers)

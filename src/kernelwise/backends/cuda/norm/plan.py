@@ -1,7 +1,7 @@
 """Plans `cuda_lines` for softmax and layer_norm, and `cuda_scale` for batch_norm."""
 
 from kernelwise.backends.cuda.common import launches
-from kernelwise.backends.cuda.common.launches import Buffer, CostedPlan, count, merge_axes
+from kernelwise.backends.cuda.common.launches import Buffer, CostedPlan, count, loop_axes
 from kernelwise.backends.cuda.norm import cost
 from kernelwise.backends.cuda.norm.emit import NormParameters, norm_kernel
 from kernelwise.backends.cuda.reduce.teams import LineAxes, bind_lines, choose_team
@@ -21,8 +21,8 @@ def cuda_lines(problem: Problem[Normalisation], block: int, pack_bytes: int) -> 
     if not output.size:
         return CostedPlan()
     every = [*map(Axis, output.shape, zip(*detail.strides, output.strides, strict=True))]
-    kept = merge_axes((axis for n, axis in enumerate(every) if n not in detail.axes), 0)
-    axes = LineAxes(kept, merge_axes((every[n] for n in detail.axes), 0), buffers)
+    kept = loop_axes((axis for n, axis in enumerate(every) if n not in detail.axes), 0)
+    axes = LineAxes(kept, loop_axes((every[n] for n in detail.axes), 0), buffers)
     # Numbers of 8 bytes take twice the registers, and each line has several of its own.
     words = dtype.itemsize // 4
     max_lines = min(4, _LINE_WORDS_IN_A_BLOCK // block) // words

@@ -18,10 +18,12 @@ from kernelwise.codegen.language.values import Index, Value
 from kernelwise.codegen.maths import vector_maths
 from kernelwise.core.arrays.dtypes import float64
 from kernelwise.ops.pooling import lowest
-from kernelwise.ops.reductions import RUN
+from kernelwise.ops.reductions import MAX_PARTIAL_SUM_TERMS
 from kernelwise.runtime.parameters import Number
 
-MAX_PACKS = RUN // 2  # in one accumulator; the rest of the bound is for merging the threads
+MAX_PACKS = (
+    MAX_PARTIAL_SUM_TERMS // 2
+)  # in one accumulator; the rest of the bound is for merging the threads
 _IN_FLIGHT = 4  # packs that a thread loads together in a loop
 
 COMBINE: dict[str, Callable[[Value, Value], Value]] = {

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelwise.backends.cuda.common import launches
-from kernelwise.backends.cuda.common.launches import Buffer, merge_axes
+from kernelwise.backends.cuda.common.launches import Buffer, loop_axes
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.shapes import Strides
@@ -24,7 +24,7 @@ from kernelwise.ops.convolutions import Convolution
 from kernelwise.ops.pooling import Pooling
 from kernelwise.ops.products import Contraction
 from kernelwise.ops.reductions import Reduction
-from kernelwise.ops.windows import Slide
+from kernelwise.ops.windows import WindowAxis
 from kernelwise.runtime.parameters import Number
 
 
@@ -85,7 +85,7 @@ def _factors(problem: Problem, count: int) -> tuple[Expr, ...]:
 def _sum_of_products(
     problem: Problem, buffers: tuple[Buffer, ...], kept: Iterable[Axis], reduced: Iterable[Axis]
 ) -> ReduceNest:
-    axes = merge_axes(kept, len(buffers) - 1), merge_axes(reduced)
+    axes = loop_axes(kept, len(buffers) - 1), loop_axes(reduced)
     return ReduceNest("sum", _factors(problem, 2), 2, problem.detail.epilogue.expr, buffers, *axes)
 
 
@@ -108,8 +108,8 @@ def reduction_nest(problem: Problem[Reduction]) -> ReduceNest:
         inputs,
         detail.epilogue.expr,
         _buffers(problem, inputs),
-        merge_axes(kept, lead),
-        merge_axes(reduced, lead),
+        loop_axes(kept, lead),
+        loop_axes(reduced, lead),
         divisor=detail.depth if problem.op == "mean" else None,
     )
 
@@ -139,7 +139,7 @@ class _Window(NamedTuple):
     tap_step: int = 1
 
     @staticmethod
-    def of(s: Slide) -> _Window:
+    def of(s: WindowAxis) -> _Window:
         return _Window(s.extent, s.out, s.window, -s.before, s.stride, s.dilation)
 
     @property
@@ -148,7 +148,7 @@ class _Window(NamedTuple):
         return self.start + min(0, reach) < 0 or self.start + last + max(0, reach) >= self.extent
 
 
-def _phases(s: Slide) -> Iterator[_Window]:
+def _phases(s: WindowAxis) -> Iterator[_Window]:
     """Splits a transposed convolution into a plain one for each output index modulo the stride."""
     common = gcd(s.stride, s.dilation)
     for phase in range(min(s.stride, s.out)):
@@ -219,8 +219,8 @@ def pooling_nest(problem: Problem[Pooling]) -> ReduceNest:
         1,
         detail.epilogue.expr,
         axes.buffers,
-        merge_axes([*axes.outputs, channels], len(axes.buffers) - 1),
-        merge_axes(axes.taps),
+        loop_axes([*axes.outputs, channels], len(axes.buffers) - 1),
+        loop_axes(axes.taps),
         borders,
         detail.depth // prod(s.window for s in slides) if averages else None,
     )

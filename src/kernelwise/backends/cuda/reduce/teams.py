@@ -9,7 +9,7 @@ from kernelwise.backends.cuda.common.addressing import Access
 from kernelwise.backends.cuda.common.launches import Buffer, count, innermost_stride
 from kernelwise.backends.cuda.reduce.emit_lines import MAX_PACKS, Lines, Team
 from kernelwise.codegen.language.gpu import WARP
-from kernelwise.core.arrays.integers import ceil_div, power_of_two_from
+from kernelwise.core.arrays.integers import ceil_div, ceil_power_of_two
 from kernelwise.core.arrays.sweep import Axis
 
 _SHORT_LINE = 16  # One thread takes a shorter line alone, whatever its strides.
@@ -54,13 +54,13 @@ def choose_team(
             lanes = gcd(extent, _MAX_LANES if along else max_lines, max(1, pack_bytes // itemsize))
     if along:
         length //= lanes
-        size = min(power_of_two_from(ceil_div(length, _PACKS_PER_MEMBER)), threads)
+        size = min(ceil_power_of_two(ceil_div(length, _PACKS_PER_MEMBER)), threads)
     else:
         lines = count(kept) // lanes
-        to_fill = power_of_two_from(ceil_div(speeds.THREADS_TO_FILL, lines))
-        min_teams = min(WARP, power_of_two_from(lines))
-        size = min(to_fill, power_of_two_from(length // _SHORT_LINE), threads // min_teams)
-    unroll = length if size == 1 else power_of_two_from(ceil_div(length, size))
+        to_fill = ceil_power_of_two(ceil_div(speeds.THREADS_TO_FILL, lines))
+        min_teams = min(WARP, ceil_power_of_two(lines))
+        size = min(to_fill, ceil_power_of_two(length // _SHORT_LINE), threads // min_teams)
+    unroll = length if size == 1 else ceil_power_of_two(ceil_div(length, size))
     max_packs = MAX_PACKS if size == 1 else _MAX_TEAM_UNROLL
     fits = unroll <= min(max_packs, _MAX_UNROLLED_INSTRUCTIONS / (lanes * instructions))
     return Team(size, along, lanes, unroll if fits else None)

@@ -8,7 +8,7 @@ from kernelwise.backends.cuda.common import launches
 from kernelwise.backends.cuda.common.launches import Buffer
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.expressions import Expr
-from kernelwise.core.arrays.sweep import Axis, Sweep, merged
+from kernelwise.core.arrays.sweep import Axis, Sweep, merge_axes
 
 
 class SweepNest(NamedTuple):
@@ -51,7 +51,7 @@ def sweep_nest(sweep: Sweep, given: Sequence[Buffer]) -> SweepNest:
 def _copy_nest(source: Buffer, target: Buffer, axes: list[Axis], index: int) -> SweepNest:
     """A copy moves bytes, in the widest words that its contiguous runs and addresses allow."""
     axes = [Axis(extent, (strides[index], strides[-1])) for extent, strides in axes]
-    *outer, (run, _) = merged([*axes, Axis(source.dtype.itemsize, (1, 1))])
+    *outer, (run, _) = merge_axes([*axes, Axis(source.dtype.itemsize, (1, 1))])
     addresses = [n for b in (source, target) for n in (b.alignment, b.offset)]
     word = gcd(8, run, *addresses, *(stride for axis in outer for stride in axis.strides))
     if run != word or not outer:

@@ -15,8 +15,8 @@ from kernelwise.backends.cuda.sweep.nest import SweepNest, sweep_nest
 from kernelwise.codegen.language.gpu import MAX_SHARED_BYTES, WIDEST_ACCESS
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.expressions import Expr
-from kernelwise.core.arrays.integers import ceil_div, power_of_two_from
-from kernelwise.core.arrays.sweep import Axis, Sweep, merged
+from kernelwise.core.arrays.integers import ceil_div, ceil_power_of_two
+from kernelwise.core.arrays.sweep import Axis, Sweep, merge_axes
 from kernelwise.core.errors import ArgumentError, NoKernelError
 from kernelwise.core.kernels.plan import STATUS
 from kernelwise.core.kernels.problem import Problem
@@ -34,7 +34,7 @@ _MAX_TILE_LANES = 8  # More would cause bank conflicts in shared memory.
 
 def _is_linear(nest: SweepNest, index: int) -> bool:
     """Whether the array is contiguous in the order of the loops."""
-    axes = merged([Axis(extent, (strides[index],)) for extent, strides in nest.axes])
+    axes = merge_axes([Axis(extent, (strides[index],)) for extent, strides in nest.axes])
     return len(axes) == 1 and axes[0].strides == (nest.itemsize(index),)
 
 
@@ -97,10 +97,10 @@ def _choose_tile(
     """A short axis is taken whole, and the tile's other side grows to keep its area."""
 
     def fitted(extent: int, most: int) -> int:
-        return extent if extent <= SHORT_AXIS else min(power_of_two_from(extent), most)
+        return extent if extent <= SHORT_AXIS else min(ceil_power_of_two(extent), most)
 
     def rest(length: int) -> int:
-        return side * side // power_of_two_from(length)
+        return side * side // ceil_power_of_two(length)
 
     down = fitted(rows.extent, rest(fitted(nest.axes[-1].extent, side)))
     across = fitted(nest.axes[-1].extent, rest(down))

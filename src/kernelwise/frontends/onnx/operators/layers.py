@@ -13,7 +13,7 @@ from kernelwise.graph.ir import builder, composites
 from kernelwise.graph.ir.builder import Value, cast, reshape
 from kernelwise.graph.ir.composites import apply, call
 from kernelwise.graph.ir.nodes import Node
-from kernelwise.ops.windows import Slide
+from kernelwise.ops.windows import WindowAxis
 
 register("MatMul", partial(call, "matmul"))
 
@@ -136,7 +136,7 @@ def local_response_normalization(node: NodeInfo) -> Converter:
     def convert(x: Value) -> Value:
         channels = x.shape[axis_of(1, x)]
         before, after = (min(n, channels) for n in ((size - 1) // 2, size // 2))
-        slide = Slide(channels, channels, before + 1 + after, before=before, after=after)
+        slide = WindowAxis(channels, channels, before + 1 + after, before=before, after=after)
         squares = window_sums(apply("multiply", x, x), 1, slide)
         base = apply("add", apply("multiply", squares, alpha / size), bias)
         return apply("divide", x, apply("power_by_scalar", base, beta))

@@ -16,7 +16,7 @@ from kernelwise.graph.ir import composites, limits
 from kernelwise.graph.ir.builder import Value
 from kernelwise.graph.ir.composites import along_axis, apply, call
 from kernelwise.ops import windows
-from kernelwise.ops.windows import Slide
+from kernelwise.ops.windows import WindowAxis
 
 _MAX_RANK = 3
 _MAX_NUMBER = 2**31 - 1  # in a window's geometry, so that no product of two overflows
@@ -51,7 +51,7 @@ class Window(NamedTuple):
             node.refuse(f"a window of {rank} axes")
         return window
 
-    def slides(self, x: Value, size: Sequence[int]) -> list[Slide]:
+    def slides(self, x: Value, size: Sequence[int]) -> list[WindowAxis]:
         """A slide for each spatial axis, with the stated padding and no output extent yet."""
         rank = len(size)
         if not rank:
@@ -65,14 +65,14 @@ class Window(NamedTuple):
         if not len(strides) == len(dilations) == rank or len(pads) != 2 * rank:
             raise ModelError(f"strides, dilations or pads do not suit {rank} spatial axes")
         fields = zip(x.shape[2:], size, strides, dilations, pads, pads[rank:], strict=False)
-        return [Slide(extent, 0, *rest) for extent, *rest in fields]
+        return [WindowAxis(extent, 0, *rest) for extent, *rest in fields]
 
-    def split_padding(self, slide: Slide, total: int) -> Slide:
+    def split_padding(self, slide: WindowAxis, total: int) -> WindowAxis:
         """The slide with this much padding. If that is less than none, it comes off the end."""
         before = max(0, total // 2 if self.auto_pad == "SAME_UPPER" else total - total // 2)
         return slide._replace(before=before, after=total - before)
 
-    def padded(self, x: Value, size: Sequence[int]) -> list[Slide]:
+    def padded(self, x: Value, size: Sequence[int]) -> list[WindowAxis]:
         slides = self.slides(x, size)
         if self.auto_pad.startswith("SAME"):
             needed = [s.span(-(-s.extent // s.stride)) - s.extent for s in slides]
@@ -82,7 +82,7 @@ class Window(NamedTuple):
         return slides
 
 
-def _options(slides: Sequence[Slide]) -> dict[str, Any]:
+def _options(slides: Sequence[WindowAxis]) -> dict[str, Any]:
     return {
         "stride": tuple(s.stride for s in slides),
         "padding": tuple((s.before, s.after) for s in slides),
@@ -106,7 +106,7 @@ def conv_transpose(node: NodeInfo) -> Converter:
     window, groups = Window.read(node), node.at_least("group", 1)
     output_padding, output_shape = (node.at_least(n, 0) for n in ("output_padding", "output_shape"))
 
-    def trimmed(slide: Slide, extra: int, wanted: int | None) -> Slide:
+    def trimmed(slide: WindowAxis, extra: int, wanted: int | None) -> WindowAxis:
         """`after` is negative where the output goes on beyond the last window."""
         if wanted is None and window.auto_pad.startswith("SAME"):
             wanted = slide.extent * slide.stride
@@ -147,7 +147,7 @@ def _pooling(node: NodeInfo) -> tuple[Window, tuple[int, ...], bool]:
     return window, size, ceil_mode
 
 
-def _with_output_extents(slides: Sequence[Slide], ceil_mode: bool) -> list[Slide]:
+def _with_output_extents(slides: Sequence[WindowAxis], ceil_mode: bool) -> list[WindowAxis]:
     """The slides of a pooling op, with their output extents.
 
     ONNX Runtime's division rounds towards zero. So a window that overhangs the padded input by
@@ -169,11 +169,11 @@ def _with_output_extents(slides: Sequence[Slide], ceil_mode: bool) -> list[Slide
     return result
 
 
-def _padded_to_fit(s: Slide) -> Slide:
+def _padded_to_fit(s: WindowAxis) -> WindowAxis:
     return s._replace(after=max(s.after, s.reach - s.before - s.extent))
 
 
-def _empty(x: Value, slides: Sequence[Slide]) -> Value:
+def _empty(x: Value, slides: Sequence[WindowAxis]) -> Value:
     return np.empty((*x.shape[:2], *(s.out for s in slides)), x.dtype)
 
 
@@ -194,7 +194,7 @@ def max_pool(node: NodeInfo) -> Converter:
     return convert
 
 
-def window_sums(x: Value, axis: int, slide: Slide) -> Value:
+def window_sums(x: Value, axis: int, slide: WindowAxis) -> Value:
     """Sum each window along one axis, as slices that fuse into one sweep. Padding is 0."""
     if slide.window > MAX_SUMMED_TAPS:
         raise ModelError(f"a window of {slide.window} is beyond the limit of {MAX_SUMMED_TAPS}")
@@ -205,7 +205,7 @@ def window_sums(x: Value, axis: int, slide: Slide) -> Value:
     return reduce(partial(apply, "add"), taps)
 
 
-def _average_of_slices(x: Value, slides: Sequence[Slide], count_padding: bool) -> Value:
+def _average_of_slices(x: Value, slides: Sequence[WindowAxis], count_padding: bool) -> Value:
     for axis, s in enumerate(slides, start=2):
         limits.require_foldable([s.out, s.window], dtypes.int64)
         starts = np.arange(s.out) * s.stride - s.before

@@ -12,13 +12,13 @@ from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.system.locks import cached_property
 from kernelwise.ops import terms
 from kernelwise.ops.interpreter import interpret
-from kernelwise.tuning.measure.trials import as_bytes
+from kernelwise.tuning.measure.tuning_arrays import as_bytes
 from kernelwise.tuning.task import Task
 
 _CHUNK = 8192  # elements; widening whole arrays would take far longer than the kernel
 
 
-class Answer:
+class ExpectedResult:
     """The expected result for some inputs. Its error bound is computed once for all kernels."""
 
     def __init__(
@@ -32,7 +32,7 @@ class Answer:
         with np.errstate(all="ignore"):
             return self._task.op.allowed_error(self._task.problem, self._values, self.array)
 
-    def differing(self, result: np.ndarray) -> np.ndarray:
+    def mismatches(self, result: np.ndarray) -> np.ndarray:
         """A mask of wrong elements. NaN matches NaN; 0 matches -0 unless the op promises signs."""
         dtype = self.array.dtype
         if dtype.hasobject:
@@ -41,16 +41,16 @@ class Answer:
         if not wrong.any():
             return wrong
         if (info := dtypes.lookup(dtype)) and info.decode:
-            return self._differing_codes(result)
+            return self._mismatched_codes(result)
         if dtype.names:  # the padding between fields may hold anything
-            fields = (self._of(self.array[name]).differing(result[name]) for name in dtype.names)
+            fields = (self._of(self.array[name]).mismatches(result[name]) for name in dtype.names)
             return np.asarray(np.any([f.reshape(*wrong.shape, -1).any(-1) for f in fields], axis=0))
         if dtypes.is_inexact(dtype):
             self._allow_rounding(result, wrong)
         return wrong
 
-    def _of(self, array: np.ndarray) -> Answer:
-        return Answer(self._task, self._values, array)
+    def _of(self, array: np.ndarray) -> ExpectedResult:
+        return ExpectedResult(self._task, self._values, array)
 
     def _allow_rounding(self, result: np.ndarray, wrong: np.ndarray) -> None:
         wide = np.complex128 if self.array.dtype.kind == "c" else np.float64
@@ -73,12 +73,12 @@ class Answer:
                     close |= (np.isnan(got) & np.isinf(right)) | (np.isinf(got) & np.isnan(right))
                 marks &= ~(close | (np.isnan(got) & np.isnan(right)))
 
-    def _differing_codes(self, result: np.ndarray) -> np.ndarray:
+    def _mismatched_codes(self, result: np.ndarray) -> np.ndarray:
         """Compares a user's dtype when decoded. An inexact op may round to the adjacent code."""
         decode = terms.decoded(Expr.input(0, self.array.dtype))
         got, right = (np.asarray(interpret(decode, [array])) for array in (result, self.array))
         decoded = self._of(right)
-        wrong = decoded.differing(got)
+        wrong = decoded.mismatches(got)
         if not dtypes.is_inexact(right.dtype):
             return wrong
         with np.errstate(all="ignore"):

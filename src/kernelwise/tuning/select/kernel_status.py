@@ -24,7 +24,7 @@ _warned: BoundedCache[Hashable, object] = BoundedCache(_MAX_ENTRIES)
 def withdraw(kernel: Kernel, reason: str) -> None:
     """Stops the kernel from serving any call."""
     withdrawn[kernel] = reason
-    record_files.reconsider()
+    record_files.invalidate_choices()
 
 
 def warn_once(kernel: Kernel, fault: str) -> None:

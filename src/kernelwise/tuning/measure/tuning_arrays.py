@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kernelwise.core.arrays import dtypes
-from kernelwise.core.arrays.devices import span
+from kernelwise.core.arrays.devices import byte_span
 from kernelwise.core.kernels.problem import UNKNOWN, Operand
 from kernelwise.tuning.task import Task
 
@@ -17,12 +17,12 @@ MAX_SYNTHETIC_INT = 7
 _PATTERN_LENGTH = 4099  # a prime, so that no misplaced tile matches by chance
 
 
-class Fenced:
+class PaddedArray:
     """An array with the operand's strides and alignment, between margins of canary bytes."""
 
     def __init__(self, operand: Operand, slack: int = 0) -> None:
         """`slack` more bytes follow the last margin. They cost nothing until they are touched."""
-        low, high = span(operand)
+        low, high = byte_span(operand)
         memory = np.empty(high - low + 2 * _MARGIN + 128 + slack, np.uint8)
         start = _MARGIN - low
         start += (operand.alignment - memory.ctypes.data - start) % 128
@@ -34,7 +34,7 @@ class Fenced:
         )
 
     @property
-    def intact(self) -> bool:
+    def margins_intact(self) -> bool:
         return all((margin == CANARY).all() for margin in self._margins)
 
 
@@ -64,12 +64,12 @@ def _pattern(dtype: np.dtype, seed: int, signed: bool) -> np.ndarray:
     return np.asarray(pattern, dtype)
 
 
-def made_up(dtype: np.dtype, shape: tuple[int, ...], seed: int, signed: bool) -> np.ndarray:
+def synthetic_array(dtype: np.dtype, shape: tuple[int, ...], seed: int, signed: bool) -> np.ndarray:
     """Synthetic data: floats around 1 in magnitude, and small integers that are never negative."""
     return np.resize(_pattern(dtype, seed, signed), shape)
 
 
-def made_up_inputs(task: Task, seed: int = 0, signed: bool = False) -> list[Any]:
+def synthetic_inputs(task: Task, seed: int = 0, signed: bool = False) -> list[Any]:
     """Synthetic inputs, as for a step of a graph, whose real ones do not exist until it runs."""
 
     def value(index: int, operand: Operand) -> Any:
@@ -77,7 +77,9 @@ def made_up_inputs(task: Task, seed: int = 0, signed: bool = False) -> list[Any]
             return operand.scalar
         axes = zip(operand.shape, operand.strides, strict=True)
         shape = tuple(n if stride else min(n, 1) for n, stride in axes)
-        return np.broadcast_to(made_up(operand.dtype, shape, seed + index, signed), operand.shape)
+        return np.broadcast_to(
+            synthetic_array(operand.dtype, shape, seed + index, signed), operand.shape
+        )
 
     return [value(index, operand) for index, operand in enumerate(task.problem.inputs)]
 
@@ -102,7 +104,7 @@ def varied_inputs(task: Task, values: Sequence[Any]) -> Sequence[Any]:
     op, problem, _ = task
     if problem.data_hints:
         return values
-    fresh = made_up_inputs(task, signed=True) if op.builtin else None
+    fresh = synthetic_inputs(task, signed=True) if op.builtin else None
     result = list(values)
     for index, value in enumerate(values):
         if not isinstance(value, np.ndarray) or value.dtype.hasobject:
@@ -110,17 +112,17 @@ def varied_inputs(task: Task, values: Sequence[Any]) -> Sequence[Any]:
         if fresh is not None:
             result[index] = fresh[index]
         elif dtypes.is_inexact(value.dtype) and value.size > 1 and (value == value.flat[0]).all():
-            drawn = made_up(value.dtype, unbroadcast(value).shape, index, False)
+            drawn = synthetic_array(value.dtype, unbroadcast(value).shape, index, False)
             result[index] = np.broadcast_to(drawn, value.shape)
     return values if all(a is b for a, b in zip(result, values, strict=True)) else result
 
 
 def copied_inputs(task: Task, values: Sequence[Any]) -> Sequence[Any]:
     """Copies with the problem's strides and aliasing, so elements that share memory are equal."""
-    return Trial(task, values, with_output=not task.allocates).inputs
+    return OperandCopies(task, values, with_output=not task.allocates).inputs
 
 
-class Trial:
+class OperandCopies:
     """Padded copies of the inputs, with the problem's strides, and optionally an output."""
 
     def __init__(
@@ -128,7 +130,7 @@ class Trial:
         task: Task,
         values: Sequence[Any],
         with_output: bool,
-        allocate: Callable[[Operand], Fenced] = Fenced,
+        allocate: Callable[[Operand], PaddedArray] = PaddedArray,
     ) -> None:
         problem = task.problem
         self.originals = values
@@ -178,5 +180,5 @@ class Trial:
         return None
 
     @property
-    def intact(self) -> bool:
-        return all(padded.intact for padded in self._padded.values())
+    def margins_intact(self) -> bool:
+        return all(padded.margins_intact for padded in self._padded.values())

@@ -31,7 +31,7 @@ class _ConstantKey:
         return isinstance(other, _ConstantKey) and self._place == other._place
 
 
-def derived(
+def cached_from_constants(
     constants: Sequence[np.ndarray], recipe: Hashable, make: Callable[[], np.ndarray]
 ) -> np.ndarray:
     """The result of `make`, shared by all callers for as long as any of them holds it.

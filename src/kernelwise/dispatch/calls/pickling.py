@@ -22,8 +22,8 @@ MAX_RECEIVED = 16
 
 # Dask and process pools unpickle a function for every task. Caching it avoids tracing and planning
 # it each time.
-_received: BoundedCache[str, Portable] = BoundedCache(MAX_RECEIVED)
-_sent_by_name: WeakValueDictionary[str, Portable] = WeakValueDictionary()
+_received: BoundedCache[str, PicklableFunction] = BoundedCache(MAX_RECEIVED)
+_sent_by_name: WeakValueDictionary[str, PicklableFunction] = WeakValueDictionary()
 
 
 def _goes_by_value(module: str) -> bool:
@@ -33,7 +33,7 @@ def _goes_by_value(module: str) -> bool:
     return any(f"{module}.".startswith(f"{name}.") for name in ("__main__", "__mp_main__", *chosen))
 
 
-def _known_or_blank(cls: type[Portable], token: str) -> Portable:
+def _known_or_blank(cls: type[PicklableFunction], token: str) -> PicklableFunction:
     """The object that this process already has for the token, or a new one for `__setstate__`."""
     known = _sent_by_name.get(token) or _received.get(token)
     if known is None:
@@ -42,7 +42,7 @@ def _known_or_blank(cls: type[Portable], token: str) -> Portable:
     return known
 
 
-class Portable:
+class PicklableFunction:
     """A mixin that pickles a function object without its plans or compiled code."""
 
     __qualname__: str

@@ -18,20 +18,20 @@ from kernelwise.core.settings import Settings
 from kernelwise.dispatch.reports import profiler, statistics
 from kernelwise.ops.definition import NoReference
 from kernelwise.tuning.measure import runners, validation
-from kernelwise.tuning.measure.answers import Answer
+from kernelwise.tuning.measure.expected_results import ExpectedResult
 from kernelwise.tuning.measure.runners import Runner, WrongResult
-from kernelwise.tuning.measure.trials import Trial
+from kernelwise.tuning.measure.tuning_arrays import OperandCopies
 from kernelwise.tuning.select import strategies
-from kernelwise.tuning.select.contest import Contest
+from kernelwise.tuning.select.candidate_table import CandidateTable
 from kernelwise.tuning.store import record_files
-from kernelwise.tuning.task import Contender, Task
+from kernelwise.tuning.task import Candidate, Task
 
 
-class Service(NamedTuple):
+class PreparedKernel(NamedTuple):
     """The kernel chosen for a task, ready to run. Exactly one of `plan` and `run` is set."""
 
     task: Task
-    contender: Contender
+    candidate: Candidate
     tally: tuple[np.ndarray, int]
     plan: Plan | None = None
     run: Runner | None = None
@@ -44,17 +44,17 @@ class Service(NamedTuple):
         return python_plan(self.task.problem, self.run) if self.run else self.plan  # type: ignore[return-value]
 
 
-def _ban_kernel(task: Task, settings: Settings, contender: Contender, what: str) -> KernelError:
+def _ban_kernel(task: Task, settings: Settings, candidate: Candidate, what: str) -> KernelError:
     """Count the failure, stop using the kernel for this problem, and return the error to raise."""
-    statistics.count_failure(task.op.name, contender.key.identifier)
-    Contest(task, settings).ban(contender, f"in an earlier call, {what}")
+    statistics.count_failure(task.op.name, candidate.key.identifier)
+    CandidateTable(task, settings).ban(candidate, f"in an earlier call, {what}")
     return KernelError(
-        f"{task.op.name}: the kernel {contender.key} failed on {task.problem}: {what}"
+        f"{task.op.name}: the kernel {candidate.key} failed on {task.problem}: {what}"
     )
 
 
 def _with_failure_handling(
-    run: Runner, task: Task, settings: Settings, contender: Contender
+    run: Runner, task: Task, settings: Settings, candidate: Candidate
 ) -> Runner:
     def guarded(*operands: Any) -> Any:
         try:
@@ -62,56 +62,58 @@ def _with_failure_handling(
         except MemoryError:
             raise
         except Exception as error:
-            if contender.kernel is not None:
+            if candidate.kernel is not None:
                 what = str(error) if isinstance(error, WrongResult) else f"it raised {error!r}"
-                raise _ban_kernel(task, settings, contender, what) from error
+                raise _ban_kernel(task, settings, candidate, what) from error
             # The reference defines the op, so its errors go to the caller. If it cannot run this
             # call, another kernel is chosen below.
             if not isinstance(error, NoReference):
-                statistics.count_failure(task.op.name, contender.key.identifier)
+                statistics.count_failure(task.op.name, candidate.key.identifier)
                 if isinstance(error, WrongResult):
                     raise KernelError(
                         f"{task.op.name}: its result's shape and dtype must not depend on "
                         f"the values: {error}"
                     ) from None
                 raise
-        record_files.reconsider()
-        return serve(task, settings, operands[: len(task.problem.inputs)]).as_runner()(*operands)
+        record_files.invalidate_choices()
+        return prepare_kernel(task, settings, operands[: len(task.problem.inputs)]).as_runner()(
+            *operands
+        )
 
     return guarded
 
 
-def _with_validation(run: Runner, task: Task, settings: Settings, contender: Contender) -> Runner:
+def _with_validation(run: Runner, task: Task, settings: Settings, candidate: Candidate) -> Runner:
     """Wraps `run` to compare the result of every real call with the reference's."""
 
     def checked(*operands: Any) -> Any:
-        values = runners.as_given(task, operands)[: len(task.problem.inputs)]
-        before = Trial(task, [*map(on_host, values)], with_output=False)
+        values = runners.unwrap_floats(task, operands)[: len(task.problem.inputs)]
+        before = OperandCopies(task, [*map(on_host, values)], with_output=False)
         expected = None
         with suppress(NoReference):
             if task.op.has_reference(task.problem):
-                expected = validation.by_reference(task, before.inputs)
-        answer = None if expected is None else Answer(task, before.inputs, expected)
+                expected = validation.run_reference(task, before.inputs)
+        answer = None if expected is None else ExpectedResult(task, before.inputs, expected)
         result = run(*operands)
         before.originals = [*map(on_host, values)]
         try:
             if (changed := before.changed_input()) is not None:
                 raise WrongResult(f"it changed its input `{task.problem.names[changed]}`")
-            validation.judge(
-                task, contender, before.inputs, runners.result_on_host(task, result), answer
+            validation.check_result(
+                task, candidate, before.inputs, runners.result_on_host(task, result), answer
             )
         except WrongResult as fault:
-            raise _ban_kernel(task, settings, contender, str(fault)) from None
+            raise _ban_kernel(task, settings, candidate, str(fault)) from None
         return result
 
     return checked
 
 
-def _counting_failures(plan: Plan, task: Task, contender: Contender) -> Plan:
+def _counting_failures(plan: Plan, task: Task, candidate: Candidate) -> Plan:
     """Counts the errors that native code reports, such as a negative power of an integer."""
 
     def counted(failure: Callable[[], Exception]) -> Exception:
-        statistics.count_failure(task.op.name, contender.key.identifier)
+        statistics.count_failure(task.op.name, candidate.key.identifier)
         return failure()
 
     launches = [
@@ -130,38 +132,38 @@ def _counting_elements(run: Runner, totals: np.ndarray) -> Runner:
     return counted
 
 
-def serve(
+def prepare_kernel(
     task: Task,
     settings: Settings,
     values: Sequence[Any] | None,
     name: str | None = None,
     deadline: float | None = None,
-) -> Service:
+) -> PreparedKernel:
     """Choose a kernel and prepare it. `name` labels the step in profiles, in place of its op."""
     op, problem, _ = task
-    contender = strategies.choose(task, settings, values, deadline)
+    candidate = strategies.choose(task, settings, values, deadline)
     try:
-        plan = runners.native_plan(task, contender)
+        plan = runners.native_plan(task, candidate)
     except (Error, MemoryError):
         raise
     except Exception as error:
-        raise _ban_kernel(task, settings, contender, f"generating it raised {error!r}") from error
+        raise _ban_kernel(task, settings, candidate, f"generating it raised {error!r}") from error
     if plan and any(launch.failure for launch in plan.launches):
-        plan = _counting_failures(plan, task, contender)
-    threaded = bool(contender.lingers or (plan and plan.threaded))
-    totals = statistics.tally(op.name, contender.key.identifier, threaded, contender.compiles)
-    service = Service(task, contender, (totals, problem.output.size), plan)
+        plan = _counting_failures(plan, task, candidate)
+    threaded = bool(candidate.spin_seconds or (plan and plan.threaded))
+    totals = statistics.tally(op.name, candidate.key.identifier, threaded, candidate.compiles)
+    prepared = PreparedKernel(task, candidate, (totals, problem.output.size), plan)
     if plan is None:
         run = _with_failure_handling(
-            runners.python_runner(task, contender), task, settings, contender
+            runners.python_runner(task, candidate), task, settings, candidate
         )
         if problem.output is UNKNOWN:
             run = _counting_elements(run, totals)
-        service = service._replace(run=run)
+        prepared = prepared._replace(run=run)
     if settings.profiling:
-        run = profiler.profiled(service.as_runner(), name or op.name, task, contender)
-        service = service._replace(plan=None, run=run)
-    if settings.validate and contender.kernel is not None:
-        run = _with_validation(service.as_runner(), task, settings, contender)
-        service = service._replace(plan=None, run=run)
-    return service
+        run = profiler.profiled(prepared.as_runner(), name or op.name, task, candidate)
+        prepared = prepared._replace(plan=None, run=run)
+    if settings.validate and candidate.kernel is not None:
+        run = _with_validation(prepared.as_runner(), task, settings, candidate)
+        prepared = prepared._replace(plan=None, run=run)
+    return prepared

@@ -11,26 +11,24 @@ from kernelwise.core.errors import Error
 from kernelwise.ops.definition import NoReference
 from kernelwise.tuning.measure import race, runners
 from kernelwise.tuning.measure.race import MARGIN, MAX_ROUNDS, Race, Sample
-from kernelwise.tuning.measure.runners import on_trial, trials_of
-from kernelwise.tuning.measure.trials import Trial
+from kernelwise.tuning.measure.runners import tuning_runs
+from kernelwise.tuning.measure.tuning_arrays import OperandCopies
 from kernelwise.tuning.select.validator import Validator
 from kernelwise.tuning.store.records import Measurement
-from kernelwise.tuning.task import Contender
-
-__all__ = ["Progress", "Referee", "on_trial", "trials_of"]
+from kernelwise.tuning.task import Candidate
 
 _LIBRARY_SHARE = 0.2  # of a race's time
 
 Progress = Callable[[float], None]
-Results = dict[Contender, Sample]
+Results = dict[Candidate, Sample]
 
 
-class Referee(Validator):
+class Tuner(Validator):
     """The tuner of one task. It validates each candidate before it benchmarks it."""
 
     def race(
         self,
-        to_measure: Sequence[Contender],
+        to_measure: Sequence[Candidate],
         deadline: float,
         rounds: int = MAX_ROUNDS,
         progress: Progress | None = None,
@@ -42,16 +40,16 @@ class Referee(Validator):
         if not task.allocates or any(runners.needs_output(task, c) for c in to_measure):
             self.learn_output()
         # A library's spinning threads would slow the other candidates, so it runs alone after them.
-        others = [c for c in to_measure if not c.lingers]
-        libraries = [c for c in to_measure if c.lingers]
+        others = [c for c in to_measure if not c.spin_seconds]
+        libraries = [c for c in to_measure if c.spin_seconds]
         allowance = deadline - time.perf_counter()
-        if others and allowance < 2 * max((c.lingers for c in libraries), default=0):
-            others, libraries = ([], libraries) if incumbent.lingers else (others, [])
+        if others and allowance < 2 * max((c.spin_seconds for c in libraries), default=0):
+            others, libraries = ([], libraries) if incumbent.spin_seconds else (others, [])
         copies = self._fresh_copies()
         results: Results = {}
-        leads: dict[Contender, float] = {}
+        leads: dict[Candidate, float] = {}
         if others:
-            race.note_spinning_threads(incumbent.lingers)
+            race.note_spinning_threads(incumbent.spin_seconds)
             race.wait_for_idle_threads(allowance / 2)
             ends = deadline - (_LIBRARY_SHARE * allowance if libraries else 0)
             main = self._run_race(others, copies, ends, rounds, progress, incumbent)
@@ -70,12 +68,12 @@ class Referee(Validator):
         if incumbent not in results:
             results = self._ahead_of_untimed(incumbent, results)
         if results:
-            self.table.enter_results(self._measurements(results), incumbent, leads)
+            self.table.store_results(self._measurements(results), incumbent, leads)
 
-    def _fresh_copies(self) -> Trial:
-        return Trial(self.task, self.inputs.full, with_output=not self.task.allocates)
+    def _fresh_copies(self) -> OperandCopies:
+        return OperandCopies(self.task, self.inputs.full, with_output=not self.task.allocates)
 
-    def _ahead_of_untimed(self, incumbent: Contender, results: Results) -> Results:
+    def _ahead_of_untimed(self, incumbent: Candidate, results: Results) -> Results:
         """Any stored result outranks an untimed incumbent, so only clear wins over it are kept."""
         if self.table.measurement(incumbent) or incumbent not in self.table.ranked():
             return results
@@ -83,7 +81,12 @@ class Referee(Validator):
         return {c: sample for c, sample in results.items() if sample.seconds < bar}
 
     def _slowdown(
-        self, incumbent: Contender, score: float, rival: float, copies: Trial, deadline: float
+        self,
+        incumbent: Candidate,
+        score: float,
+        rival: float,
+        copies: OperandCopies,
+        deadline: float,
     ) -> float | None:
         """How much a slow spell slowed the incumbent, found by waiting and timing it again.
 
@@ -97,7 +100,7 @@ class Referee(Validator):
         return max(1, score / again.score) if again and again.score else None
 
     def _confirm_wins(
-        self, first: Results, incumbent: Contender, deadline: float, rounds: int
+        self, first: Results, incumbent: Candidate, deadline: float, rounds: int
     ) -> Results:
         """A candidate that lost earlier must win again on fresh arrays, as placement matters."""
         if incumbent not in first:
@@ -116,18 +119,18 @@ class Referee(Validator):
 
     def _run_race(
         self,
-        to_measure: Sequence[Contender],
-        copies: Trial,
+        to_measure: Sequence[Candidate],
+        copies: OperandCopies,
         deadline: float,
         rounds: int = MAX_ROUNDS,
         progress: Progress | None = None,
-        incumbent: Contender | None = None,
-    ) -> Race[Contender]:
+        incumbent: Candidate | None = None,
+    ) -> Race[Candidate]:
         table, task = self.table, self.task
         show = progress or (lambda done: None)
         # Half the time is left for the rounds, without which the first samples mean little.
         entry_deadline = (time.perf_counter() + deadline) / 2
-        current: Race[Contender] = Race(copies, table.metric, task.problem.site, deadline)
+        current: Race[Candidate] = Race(copies, table.metric, task.problem.site, deadline)
         with np.errstate(all="ignore"):
             for number, candidate in enumerate(to_measure):
                 if number > 1 and time.perf_counter() > entry_deadline:
@@ -135,22 +138,22 @@ class Referee(Validator):
                 if current.has_time_for(0) and self.may_run(candidate):
                     if not current.has_time_for(2 * (table.known_seconds(candidate) or 0)):
                         continue
-                    with trials_of(task.op.name):
+                    with tuning_runs(task.op.name):
                         current.enter(candidate, partial(runners.runner, task, candidate))
                 show((number + 1) / len(to_measure) / 2)
-            with trials_of(task.op.name):
+            with tuning_runs(task.op.name):
                 current.run(rounds, lambda done: show(0.5 + done / 2), incumbent)
-        race.note_spinning_threads(max(candidate.lingers for candidate in to_measure))
+        race.note_spinning_threads(max(candidate.spin_seconds for candidate in to_measure))
         for candidate, error in current.failures.items():
             # Built-in kernels raise an `Error` for values that the op itself refuses.
-            refused = candidate.trusted and isinstance(error, Error)
+            refused = candidate.skips_validation and isinstance(error, Error)
             if isinstance(error, NoReference):
                 table.refresh_candidates()
             elif candidate.kernel is not None and not (refused or isinstance(error, MemoryError)):
                 table.ban(candidate, f"it raised {error!r} while it was measured")
         return current
 
-    def _measurements(self, results: Mapping[Contender, Sample]) -> list[Measurement]:
+    def _measurements(self, results: Mapping[Candidate, Sample]) -> list[Measurement]:
         table, problem = self.table, self.task.problem
         unit = race.unit_of(table.metric, problem.site)
         shared = (unit, table.work, repr(problem), table.record.now())
