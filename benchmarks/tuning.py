@@ -98,7 +98,7 @@ class Yardstick:
     """Times every candidate, in a new order each round, on arrays of its own."""
 
     def __init__(self, case: Case) -> None:
-        (stage,) = case.function.stages(case.arguments, ())
+        (stage,) = case.function.steps(case.arguments, ())
         task = stage.task
         values = stage.values or tuning_arrays.synthetic_inputs(task)
         self._operands = tuning_arrays.OperandCopies(

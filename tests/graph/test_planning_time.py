@@ -31,7 +31,7 @@ def slow(monkeypatch, clock):  # noqa: F811
         clock.spend("tune_all", max(0, deadline - clock.now))
 
     charge(planner.Planner, "layout_problem", 0.3)
-    charge(planned_graph, "serve", 0.1)
+    charge(planned_graph, "prepare_kernel", 0.1)
     monkeypatch.setattr(tune_graph.strategies, "tune_all", tune_all)
     for module in (planner, tune_graph):
         monkeypatch.setattr(module, "perf_counter", clock.perf_counter)

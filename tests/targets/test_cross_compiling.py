@@ -92,7 +92,7 @@ def generate_for(monkeypatch):
 
 def plans(function, *args):
     options = getattr(function, "keywords", {})
-    (stage,) = getattr(function, "func", function).stages((*args, *options.values()), (*options,))
+    (stage,) = getattr(function, "func", function).steps((*args, *options.values()), (*options,))
     op, given, _ = stage.task
     for kernel in kw.builtin_kernels().filter(
         lambda k: k.key.op == op.name and k.key.variant.startswith("simd")

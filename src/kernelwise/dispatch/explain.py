@@ -69,8 +69,8 @@ def _candidate(table: CandidateTable, candidate: Candidate) -> CandidateRow:
     )
 
 
-def _step(stage: CallStep, table: CandidateTable) -> Step:
-    op, problem, _ = stage.task
+def _step(call_step: CallStep, table: CandidateTable) -> Step:
+    op, problem, _ = call_step.task
     ranked = table.ranked()
     if not ranked:
         raise candidates.no_kernel_error(problem, table.all_candidates())
@@ -80,16 +80,16 @@ def _step(stage: CallStep, table: CandidateTable) -> Step:
     listed = tuple(_candidate(table, candidate) for candidate in (*ranked, *rejected.values()))
     best = ranked[0]
     return Step(
-        stage.name,
-        stage.fused,
+        call_step.name,
+        call_step.fused,
         problem,
         best.key,
         best.threads,
-        stage.layout,
-        stage.input_layouts,
+        call_step.layout,
+        call_step.input_layouts,
         listed,
         op.work(problem).bytes,
-        stage.sources,
+        call_step.sources,
     )
 
 
@@ -97,7 +97,7 @@ def _totals(tables: Iterable[CandidateTable]) -> tuple[Timing, Timing]:
     """The total time by the best evidence, and by the cost model wherever that has a figure."""
     evidence, model = [], []
     for best in map(CandidateTable.best, tables):
-        seconds, found = best.figure if best else (None, None)
+        seconds, found = best.reported if best else (None, None)
         evidence.append(Timing(seconds, found is not None))
         model.append(Timing((best and best.least_predicted) or seconds, False))
     return total(evidence), total(model)
@@ -120,10 +120,10 @@ def _time_as_written(
 
 def _report(name: str, outline: CallSteps) -> Report:
     current = settings.current()
-    tables = [CandidateTable(stage.task, current) for stage in outline.stages]
-    steps = tuple(map(_step, outline.stages, tables))
+    tables = [CandidateTable(call_step.task, current) for call_step in outline.steps]
+    steps = tuple(map(_step, outline.steps, tables))
     conversions = [
-        step for step, stage in zip(steps, outline.stages, strict=True) if stage.converts
+        step for step, call_step in zip(steps, outline.steps, strict=True) if call_step.converts
     ]
     written = None
     if outline.as_written and steps:

@@ -50,7 +50,7 @@ def preferred_layout(function: Callable[..., Any], /, *args: Any, **kwargs: Any)
     values = function.to_plain_arrays((*args, *kwargs.values()), tuple(kwargs))
     task = None
     with suppress(NeedsNumPy):
-        task = None if values is None else function.stages(values, tuple(kwargs))[0].task
+        task = None if values is None else function.steps(values, tuple(kwargs))[0].task
     if task is None or task.problem.detail is None:
         raise NoKernelError("preferred_layout: only plain arrays of built-in dtypes have a choice")
     axes = Layout(task.problem.detail.roles.layout).axes

@@ -18,7 +18,7 @@ from kernelwise.core.system.float_mode import in_standard_float_mode
 from kernelwise.dispatch.calls.base import CallStep, CallSteps, Function, cache_entry
 from kernelwise.graph.ir.graph import Graph
 from kernelwise.graph.planned_graph import PlannedGraph, plan_with_out
-from kernelwise.graph.report_steps import stages_of
+from kernelwise.graph.report_steps import report_steps
 from kernelwise.ops.terms import NeedsNumPy
 from kernelwise.tuning.measure.runners import through_temporary
 from kernelwise.tuning.select.tuner import Progress
@@ -90,30 +90,30 @@ class GraphFunction(Function):
         if planned.planner.wants_tuning():
             planned.tune([values[at] for at in picks], deadline, lambda done: None)
             planned, picks, indirect = self._plan(values, names)
-        for message in planned.planner.unfollowed if current.auto_layout else ():
+        for message in planned.planner.ignored_hints if current.auto_layout else ():
             warn(f"{self.__name__}: {message}")
-        program, services = planned.program(planned.steps, planned.tasks, deadline)
+        program, prepared_steps = planned.program(planned.steps, planned.tasks, deadline)
         graph, self._latest_program = planned.graph, program
         target: Callable[..., Any] = program
         if indirect:
             target = through_temporary(program, planned.results[0].operand, current.site)
         elif not graph.returns_one_array and not graph.returns_flat_tuple:
             target = lambda *operands: graph.unflatten(program(*operands))  # noqa: E731
-        return cache_entry(target, values, picks, services, current, eager=False)
+        return cache_entry(target, values, picks, prepared_steps, current, eager=False)
 
     @_on_their_device
-    def stages(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[CallStep]:
-        return stages_of(self._plan(values, names).planned)
+    def steps(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[CallStep]:
+        return report_steps(self._plan(values, names).planned)
 
     @_on_their_device
     def outline(self, values: tuple[Any, ...], names: tuple[str, ...]) -> CallSteps:
         planned, as_written = self._plan(values, names).planned, None
-        notes = [f"{message}." for message in planned.planner.unfollowed]
+        notes = [f"{message}." for message in planned.planner.ignored_hints]
         if planned.layout_method:
             notes.insert(0, f"Layouts: {planned.layout_method}.")
             with settings.scoped({"auto_layout": False}):
                 as_written = self._plan(values, names).planned.tasks
-        return CallSteps(stages_of(planned), as_written, tuple(notes))
+        return CallSteps(report_steps(planned), as_written, tuple(notes))
 
     @_on_their_device
     def tune_call(

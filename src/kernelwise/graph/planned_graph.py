@@ -50,13 +50,18 @@ class PlannedGraph:
     ) -> tuple[Runner, list[PreparedKernel]]:
         """Choose and link kernels for the steps, which may be in other layouts than planned."""
         current = settings.current()
-        services = [
+        prepared_steps = [
             prepare_kernel(task, current, None, "+".join(step.names), deadline)
             for step, task in zip(steps, tasks or [task_of(s, current) for s in steps], strict=True)
         ]
-        plans, several = [each.as_plan() for each in services], not self.graph.returns_one_array
+        plans, several = (
+            [each.as_plan() for each in prepared_steps],
+            not self.graph.returns_one_array,
+        )
         count, has_out = self._input_count, self._out is not None
-        return link(steps, plans, count, self.results, has_out, several, current.site), services
+        return link(
+            steps, plans, count, self.results, has_out, several, current.site
+        ), prepared_steps
 
     def tune(self, operands: Sequence[Any], deadline: float, progress: Progress) -> None:
         """Tuning writes to an array of its own, and never to the caller's `out`."""

@@ -27,15 +27,15 @@ def _only_converts_layout(step: Step) -> bool:
     return moves and any(name in ("convert_layout", "permute") for name in step.names)
 
 
-def stages_of(planned: PlannedGraph) -> list[CallStep]:
+def report_steps(planned: PlannedGraph) -> list[CallStep]:
     writers: dict[Buffer, list[int]] = defaultdict(list)
-    stages = []
+    reported = []
     for number, (laid_out, task) in enumerate(zip(planned.laid_out, planned.tasks, strict=True)):
         step, (*read, written) = laid_out.step, _layouts(laid_out, task)
         name, *fused = step.names
         sources = tuple(dict.fromkeys(n for view in step.inputs for n in writers[view.buffer]))
         converts = _only_converts_layout(step)
-        stages.append(CallStep(task, None, name, (*fused,), (*read,), written, converts, sources))
+        reported.append(CallStep(task, None, name, (*fused,), (*read,), written, converts, sources))
         for view in step.outputs:
             writers[view.buffer].append(number)
-    return stages
+    return reported

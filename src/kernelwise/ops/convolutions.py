@@ -26,7 +26,7 @@ class Convolution(NamedTuple):
 
     dtype: np.dtype
     roles: LayoutAxes
-    slides: tuple[WindowAxis, ...]
+    window_axes: tuple[WindowAxis, ...]
     groups: int
     inputs: int  # channels in each group
     outputs: int
@@ -38,7 +38,7 @@ class Convolution(NamedTuple):
     def depth(self) -> int:
         """The products in each sum; for a transposed convolution, on average."""
         return self.inputs * prod(
-            -(-s.window // s.stride) if self.transposed else s.window for s in self.slides
+            -(-s.window // s.stride) if self.transposed else s.window for s in self.window_axes
         )
 
 
@@ -54,8 +54,10 @@ class Conv(SumOfProducts):
     takes_layout = True
     transposed = False
 
-    def slides(self, extents: list[int], window: Shape, options: Options) -> tuple[WindowAxis, ...]:
-        return windows.slides(
+    def window_axes(
+        self, extents: list[int], window: Shape, options: Options
+    ) -> tuple[WindowAxis, ...]:
+        return windows.window_axes(
             self.name, extents, window, options["stride"], options["dilation"], options["padding"]
         )
 
@@ -84,7 +86,7 @@ class Conv(SumOfProducts):
                 f"{op}: x has {channels} channels (shape {x.shape}, layout {roles.layout}) "
                 f"but weight expects {inputs * groups}"
             )
-        geometry = self.slides(extents, weight.shape[2:], options)
+        geometry = self.window_axes(extents, weight.shape[2:], options)
         problem.layout = roles.layout
         # Only the planner gives the result another block than x has.
         written = roles._replace(block=options.get("result_block", roles.block))
@@ -113,7 +115,7 @@ class Conv(SumOfProducts):
             return None
         padding = tuple(
             (s.before + before, s.after + after) if own == axis else (s.before, s.after)
-            for own, s in zip(detail.roles.spatial, detail.slides, strict=True)
+            for own, s in zip(detail.roles.spatial, detail.window_axes, strict=True)
         )
         return {**problem.options, "padding": padding}
 
@@ -140,7 +142,7 @@ class Conv(SumOfProducts):
         # The bias stops short of the last block's padding, so this is done channels first.
         x = detail.roles.to_standard(np.asarray(inputs[0]), detail.groups * detail.inputs)
         plain, options = [x, *inputs[1:]], {**problem.options, "layout": None}
-        shape = (len(x), detail.groups * detail.outputs, *(s.out for s in detail.slides))
+        shape = (len(x), detail.groups * detail.outputs, *(s.out for s in detail.window_axes))
         out = Operand(problem.output.dtype, shape)
         call = self.problem(problem.names, tuple(map(Operand.of, plain)), options, out)
         return detail.roles.from_standard(super().reference(call, plain))
@@ -151,9 +153,9 @@ class Conv(SumOfProducts):
         return result_roles(problem).from_standard(self.channels_first_sums(detail, x, b))
 
     def channels_first_sums(self, detail: Convolution, x: np.ndarray, b: np.ndarray) -> np.ndarray:
-        extents = [s.out for s in detail.slides]
+        extents = [s.out for s in detail.window_axes]
         total = np.zeros((len(x), detail.groups, detail.outputs, prod(extents)))
-        for tap, seen in windows.taps(x, detail.slides, 0):
+        for tap, seen in windows.taps(x, detail.window_axes, 0):
             mix = b[spatial(tap)].reshape(detail.groups, detail.outputs, detail.inputs)
             total += mix @ seen.reshape(len(x), detail.groups, detail.inputs, prod(extents))
         return total.reshape(len(x), detail.groups * detail.outputs, *extents)
@@ -177,7 +179,9 @@ class ConvTranspose(Conv):
     name = "conv_transpose"
     transposed = True
 
-    def slides(self, extents: list[int], window: Shape, options: Options) -> tuple[WindowAxis, ...]:
+    def window_axes(
+        self, extents: list[int], window: Shape, options: Options
+    ) -> tuple[WindowAxis, ...]:
         op, rank = self.name, len(extents)
         strides, dilations = (
             windows.per_axis(op, name, options[name], rank, 1) for name in ("stride", "dilation")
@@ -206,7 +210,7 @@ class ConvTranspose(Conv):
         return tuple(result)
 
     def channels_first_sums(self, detail: Convolution, x: np.ndarray, b: np.ndarray) -> np.ndarray:
-        geometry = detail.slides
+        geometry = detail.window_axes
         grouped = x.reshape(len(x), detail.groups, detail.inputs, prod(x.shape[2:]))
         channels = detail.groups * detail.outputs
         total = np.zeros(

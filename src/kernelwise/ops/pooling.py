@@ -23,13 +23,13 @@ from kernelwise.ops.windows import LayoutAxes, WindowAxis
 class Pooling(NamedTuple):
     dtype: np.dtype
     roles: LayoutAxes
-    slides: tuple[WindowAxis, ...]
+    window_axes: tuple[WindowAxis, ...]
     count_padding: bool  # in an average
     epilogue: Epilogue
 
     @property
     def depth(self) -> int:
-        return prod(slide.window for slide in self.slides)
+        return prod(slide.window for slide in self.window_axes)
 
 
 def lowest(dtype: np.dtype) -> Any:
@@ -54,7 +54,7 @@ class Pool(AccumulatingOp):
         window = windows.per_axis(op, "size", size, len(extents), 1)
         stride = window if options["stride"] is None else options["stride"]
         ceil_mode = shapes.as_flag(op, "ceil_mode", options["ceil_mode"])
-        geometry = windows.slides(
+        geometry = windows.window_axes(
             op, extents, window, stride, options.get("dilation", 1), options["padding"], ceil_mode
         )
         if 0 in extents:
@@ -79,11 +79,11 @@ class Pool(AccumulatingOp):
     def _pooled(self, detail: Pooling, x: np.ndarray) -> np.ndarray:
         x = detail.roles.to_standard(x)
         if self.name == "max_pool":
-            seen = (view for _, view in windows.taps(x, detail.slides, lowest(x.dtype)))
+            seen = (view for _, view in windows.taps(x, detail.window_axes, lowest(x.dtype)))
             return detail.roles.from_standard(reduce(np.maximum, seen))
-        total = sum(view for _, view in windows.taps(x, detail.slides, 0))
+        total = sum(view for _, view in windows.taps(x, detail.window_axes, 0))
         counts = []
-        for s in detail.slides:
+        for s in detail.window_axes:
             low, high = (-s.before, s.extent + s.after) if detail.count_padding else (0, s.extent)
             starts = np.arange(s.out) * s.stride - s.before
             counts.append(np.minimum(starts + s.window, high) - np.maximum(starts, low))

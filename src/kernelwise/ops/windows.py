@@ -167,7 +167,7 @@ def paddings(op: str, padding: Any, same: Sequence[int]) -> list[tuple[int, int]
     return [(before, after) for before, after in pairs] * (rank // len(pairs))
 
 
-def slides(
+def window_axes(
     op: str,
     extents: Sequence[int],
     window: Sequence[int],

@@ -1,8 +1,9 @@
 """The schema of a kernel's parameters, on every device.
 
 Parameters are a tree of named tuples. A field that is annotated `Dynamic` holds a number, or tuples
-of numbers, that the kernel reads at run time. Every other field is compiled into the code, and so
-is None. `Dynamic` must be the outermost annotation: write `Dynamic[int | None]`.
+of numbers, that the kernel reads at run time. Every other field is compiled into the code. A
+None is compiled in too, even in a `Dynamic` field. `Dynamic` must be the outermost annotation:
+write `Dynamic[int | None]`.
 
 `split` turns the planner's tree into a signature and a row of 64-bit words. The code depends on
 the signature alone, and each launch carries its own words. `bind` gives the kernel the same tree

@@ -43,7 +43,7 @@ def test_bias_residual_and_activation(name, ahead):
     residual = whole_numbers(*plain.shape, seed=3)
     result, added = (terms.Term(Expr.input(index, plain.dtype)) for index in range(2))
     expr = terms.apply("relu", [terms.Term(terms.apply("add", [result, added]))])
-    (stage,) = function.stages((*arrays, *options.values()), tuple(options))
+    (stage,) = function.steps((*arrays, *options.values()), tuple(options))
     problem = function.op.with_epilogue(
         stage.task.problem, expr, [Operand.of(residual)], Operand.of(plain)
     )

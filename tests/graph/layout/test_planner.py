@@ -259,7 +259,7 @@ def test_a_graph_leaves_out_blas_whose_threads_would_slow_its_other_steps(four_c
 @pytest.mark.parametrize(("alone", "threads"), [(0.9, 2), (0.7, 1)])
 def test_one_thread_must_clearly_beat_two_that_should_have_paid(four_cores, alone, threads):
     with kw.config(threads=2, kernel="simd_sliding"):
-        (stage,) = kw.max_pool.stages((np.ones((1, 99, 99, 64), "f4"), 3, "NHWC"), ("layout",))
+        (stage,) = kw.max_pool.steps((np.ones((1, 99, 99, 64), "f4"), 3, "NHWC"), ("layout",))
         contest = CandidateTable(stage.task, settings.current())
         two, one = contest.ranked()
         samples = {two: Sample(1, 1), one: Sample(alone, alone)}

@@ -59,7 +59,7 @@ def choose_chunk(units: int, seconds: float, threads: int) -> tuple[int, bool]:
 
 
 class Plan(NamedTuple):
-    """Launches over numbered slots: the problem's inputs, its output, and then the `extras`.
+    """Launches over numbered slots: the problem's inputs, its outputs, and then the `extras`.
 
     An extra is a constant array, or the size in bytes of a workspace that lasts for one call.
     """
@@ -72,19 +72,18 @@ class Plan(NamedTuple):
         return any(launch.threads > 1 and launch.units > 1 for launch in self.launches)
 
     def program(self, problem: Problem, allocate: bool, scalar_result: bool) -> Callable[..., Any]:
-        """A callable that takes the inputs, and the output too unless it is to `allocate` one."""
+        """A callable that takes the inputs, and the outputs too unless it is to `allocate` them."""
         count = len(problem.inputs)
-        outputs = (array_spec(problem.output),) if allocate else ()
-        program, operands = problem.site.program, count + (not allocate)
-        if not self.extras:
-            return program(operands, (), outputs, self.launches, count, scalar_result)
-        numbered = list(enumerate(self.extras, start=count + 1))
+        written = range(count, count + len(problem.outputs))
+        numbered = list(enumerate(self.extras, start=written.stop))
         constants = {slot: extra for slot, extra in numbered if isinstance(extra, np.ndarray)}
         workspaces = {
-            slot: workspace_spec(extra) for slot, extra in numbered if isinstance(extra, int)
+            slot: workspace_spec(extra)
+            for slot, extra in numbered
+            if not isinstance(extra, np.ndarray)
         }
         # A program's slots are its operands, then its constants, then what it allocates.
-        middle = [*constants, count] if allocate else [count, *constants]
+        middle = [*constants, *written] if allocate else [*written, *constants]
         order = [*range(count), *middle, *workspaces]
         moved = {old: new for new, old in enumerate(order)} | {-1: -1}
 
@@ -95,13 +94,21 @@ class Plan(NamedTuple):
             launch._replace(places=tuple(map(renumbered, launch.places)))
             for launch in self.launches
         )
-        arrays, allocations = tuple(constants.values()), (*outputs, *workspaces.values())
-        return program(operands, arrays, allocations, launches, moved[count], scalar_result)
+        outputs = map(array_spec, problem.outputs if allocate else ())
+        return problem.site.program(
+            count if allocate else written.stop,
+            tuple(constants.values()),
+            (*outputs, *workspaces.values()),
+            launches,
+            tuple(moved[slot] for slot in written) if problem.later_outputs else moved[count],
+            scalar_result,
+        )
 
 
 def python_plan(problem: Problem, function: Callable[..., object]) -> Plan:
-    """A plan whose only launch calls `function(*inputs, output)`."""
-    return Plan((Launch(function, tuple((slot, 0) for slot in range(len(problem.inputs) + 1))),))
+    """A plan whose only launch calls `function(*inputs, *outputs)`."""
+    slots = range(len(problem.inputs) + len(problem.outputs))
+    return Plan((Launch(function, tuple((slot, 0) for slot in slots)),))
 
 
 def workspace_spec(size: int) -> ArraySpec:

@@ -33,13 +33,13 @@ class CallStep(NamedTuple):
     input_layouts: tuple[str | None, ...] = ()
     layout: str | None = None
     converts: bool = False  # it only changes a layout
-    sources: tuple[int, ...] = ()  # the stages whose results it reads
+    sources: tuple[int, ...] = ()  # the steps whose results it reads
 
 
 class CallSteps(NamedTuple):
     """The steps of a call, from which `explain` and `tune` make a report."""
 
-    stages: Sequence[CallStep]
+    steps: Sequence[CallStep]
     as_written: Sequence[Task] | None = None  # the tasks without layout planning, if it ran
     notes: tuple[str, ...] = ()
 
@@ -54,18 +54,18 @@ class Function(_kwnative.Dispatcher):
     __name__: str
     __qualname__: str
 
-    def stages(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[CallStep]:
+    def steps(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[CallStep]:
         """The steps that the call would run. Raises `Uncovered` if it would fall back to NumPy."""
         raise NotImplementedError
 
     def outline(self, values: tuple[Any, ...], names: tuple[str, ...]) -> CallSteps:
-        return CallSteps(self.stages(values, names))
+        return CallSteps(self.steps(values, names))
 
     def tune_call(
         self, values: tuple[Any, ...], names: tuple[str, ...], deadline: float, progress: Progress
     ) -> CallSteps:
         outline = self.outline(values, names)
-        tasks = [(stage.task, stage.values) for stage in outline.stages]
+        tasks = [(step.task, step.values) for step in outline.steps]
         strategies.tune_all(tasks, settings.current(), deadline, progress)
         return outline
 
@@ -100,19 +100,22 @@ def cache_entry(
     target: Runner,
     values: Sequence[Any],
     picks: tuple[int, ...],
-    services: Sequence[PreparedKernel],
+    kernels: Sequence[PreparedKernel],
     current: Settings,
     eager: bool,
 ) -> _kwnative.Entry:
-    """The call cache's entry for `target`, supervised by adaptive tuning if the settings allow."""
+    """The call cache's entry for `target`, supervised by adaptive tuning if the settings allow.
+
+    `picks` are the positions of the `values` that `target` takes. `eager` is False for a graph.
+    """
     alignments: tuple[int, ...] = ()
-    if any(current.registry.has_user_kernels(prepared.task.op.name) for prepared in services):
+    if any(current.registry.has_user_kernels(prepared.task.op.name) for prepared in kernels):
         # A user's `supports` may depend on the alignment, so the entry matches only this one.
         alignments = tuple(
             _kwnative.alignment(values[at]) if isinstance(values[at], np.ndarray) else 0
             for at in picks
         )
-    tallies = tuple([prepared.tally for prepared in services])
+    tallies = tuple([prepared.tally for prepared in kernels])
     if (
         not strategies.is_adaptive(current)
         or current.validate
@@ -121,8 +124,8 @@ def cache_entry(
         or device_of(values) is not HOST  # timing a rival would wait for the caller's stream
     ):
         return _kwnative.Entry(target, picks, alignments, tallies, None, 0)
-    adaptive_tuner = adaptive.AdaptiveTuner([prepared[:2] for prepared in services], current, eager)
-    review_after = adaptive.FIRST_REVIEW_SECONDS * len(services)
+    adaptive_tuner = adaptive.AdaptiveTuner([prepared[:2] for prepared in kernels], current, eager)
+    review_after = adaptive.FIRST_REVIEW_SECONDS * len(kernels)
     return _kwnative.Entry(target, picks, alignments, tallies, adaptive_tuner, review_after)
 
 
@@ -144,7 +147,10 @@ def require_no_forced_kernel(op: str) -> None:
 
 
 def mark_in_place(task: Task, overlaps: list[int]) -> bool:
-    """Record which inputs alias the output exactly. Returns True if one overlaps it otherwise."""
+    """Record which inputs alias the output exactly, given `devices.overlap` for each input.
+
+    Returns True, and records nothing, if another kind of overlap means that a temporary is needed.
+    """
     op, problem, _ = task
     shared = tuple([index for index, how in enumerate(overlaps) if how])
     if all(overlaps[index] == SAME_START and op.same_elements(problem, index) for index in shared):

@@ -242,7 +242,7 @@ class OpFunction(Function, Generic[P, R]):
             target = through_temporary(target, task.problem.output, task.problem.site)
         return cache_entry(target, values, picks, [prepared], current, eager=True)
 
-    def stages(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[CallStep]:
+    def steps(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[CallStep]:
         task, picks, _ = self._describe(values, names)
         op, problem, _ = with_hints(task, settings.current())
         inputs = [values[at] for at in picks[: len(problem.inputs)]]

@@ -1,8 +1,9 @@
 """Chooses the layouts of all steps together, by minimising a sum of cost tables.
 
 Each step is a variable over its layout options. Each buffer is a variable too: the memory order
-that it is written in, and the set that it is converted to. A reader may take any in the set, so a
-conversion is charged once however many steps share it, and no table has more than two variables.
+that it is written in, and the set of orders that it is converted to. A reader may take any of them,
+so a conversion is charged once however many steps share it, and no table has more than two
+variables. The order None is the one that the buffer had before planning.
 """
 
 from collections import defaultdict
@@ -26,10 +27,10 @@ from kernelwise.graph.lower.views import Buffer
 class LayoutPlan(NamedTuple):
     layouts: tuple[LayoutPair, ...]
     seconds: float  # leaves out the steps that have only one option
-    exact: bool
+    exact: bool  # False if the graph was too wide for the solver to find the true minimum
 
 
-class _State(NamedTuple):
+class _BufferState(NamedTuple):
     primary: MemoryOrder | None  # the order that the buffer is written in
     copies: frozenset[MemoryOrder | None]
 
@@ -58,9 +59,12 @@ class LayoutProblem:
             for position, view in enumerate(step.inputs):
                 if view.buffer.role != "constant":  # which is converted once, ahead
                     uses[view.buffer].readers[number].append(position)
-        self._buffers = [(buffer, own, self._add(buffer, own)) for buffer, own in uses.items()]
+        self._buffers = [
+            (buffer, own, self._add_buffer(buffer, own)) for buffer, own in uses.items()
+        ]
 
-    def _add(self, buffer: Buffer, uses: _Uses) -> dict[_State, int]:
+    def _add_buffer(self, buffer: Buffer, uses: _Uses) -> dict[_BufferState, int]:
+        """Adds a buffer's variable and its cost tables. Returns the index of each state."""
         written = [[option.orders[at] for option in self._options[n]] for n, at in uses.writers]
         read = [
             [frozenset([option.orders[at] for at in positions]) for option in self._options[n]]
@@ -71,7 +75,7 @@ class LayoutProblem:
         most = len(required) + sum(map(len, uses.readers.values()))
         primaries = {own: self._primary(uses, own) for own in (written[0] if written else [None])}
         states = [
-            _State(primary, frozenset(copies))
+            _BufferState(primary, frozenset(copies))
             for primary in dict.fromkeys(primaries.values())
             for count in range(min(most, len(wanted)) + 1)
             for copies in combinations([s for s in wanted if s != primary], count)
@@ -110,7 +114,7 @@ class LayoutProblem:
             primary = self._primary(uses, next((taken[n][at] for n, at in uses.writers), None))
             copies = {taken[n][at] for n, positions in uses.readers.items() for at in positions}
             copies |= {None} if buffer.role == "result" else set()
-            values.append(states[_State(primary, frozenset(copies - {primary}))])
+            values.append(states[_BufferState(primary, frozenset(copies - {primary}))])
         return values
 
     def plan_for(self, picks: Sequence[int], exact: bool = True) -> LayoutPlan:

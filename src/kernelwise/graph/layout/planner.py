@@ -26,9 +26,11 @@ from kernelwise.tuning.select import candidate_table, candidates
 from kernelwise.tuning.store import record_files
 from kernelwise.tuning.store.records import Record, RecordKey, distance
 
-RECORD_OP = "graph"  # in the store, where a whole plan's `problem` lists its layouts
+# Timings of whole plans are stored under this op name. In each `Measurement`, `kernel` holds the
+# plan's name and `problem` lists its layouts.
+RECORD_OP = "graph"
 PLANNED = "planned"  # the plan that is cheapest by its steps' costs
-_NEAR = 3  # doublings of size, over which a plan is kept
+_NEAR = 3  # A plan is reused for input sizes within this many doublings of its own.
 _MAX_SIZES = 256
 
 
@@ -49,13 +51,13 @@ class Planner:
         hints = settings.layout_hints
         layout_hints.require_known_targets(hints)
         self.step_labels = label_axes(steps, layout_hints.target_matmuls(hints))
-        self.unfollowed: list[str] = []
-        self._hinted = [self._follow(n, hints) if hints else None for n in range(len(steps))]
+        self.ignored_hints: list[str] = []
+        self._hinted = [self._hinted_layout(n, hints) if hints else None for n in range(len(steps))]
         spatial = any(own and step_layouts.spatial_labels(own[0] or ()) for own in self.step_labels)
         self.has_choices = settings.auto_layout and (spatial or any(self._hinted))
         self.search_seconds = 0.0  # how long the search for the plan took; 0 if it was stored
 
-    def _follow(self, number: int, hints: Sequence[LayoutHint]) -> LayoutPair | None:
+    def _hinted_layout(self, number: int, hints: Sequence[LayoutHint]) -> LayoutPair | None:
         step, step_labels = self.steps[number], self.step_labels[number]
         for hint in layout_hints.hints_for(step, step_labels, hints):
             pair: LayoutPair | str = "auto_layout is off"
@@ -64,7 +66,7 @@ class Planner:
             if isinstance(pair, LayoutPair):
                 return pair
             where = f"{step.names[0]} to {step.output.operand}"
-            self.unfollowed.append(f"{hint!r} is not followed for {where}: {pair}")
+            self.ignored_hints.append(f"{hint!r} is not followed for {where}: {pair}")
         return None
 
     @cached_property
@@ -103,7 +105,7 @@ class Planner:
 
     @cached_property
     def code(self) -> str:
-        """A stored plan holds while the kernels that it was timed on are the same."""
+        """A digest of the usable kernels. A stored plan is valid only while this is unchanged."""
         versions = [(kernel.key.identifier, kernel.code) for kernel in self._kernels]
         return digests.of_text(repr((versions, self.settings.kernel)))
 
@@ -127,7 +129,10 @@ class Planner:
         return None
 
     def wants_tuning(self) -> bool:
-        """True once, under a strategy that measures on first use, if no whole plan is on record."""
+        """Whether to tune now: the strategy measures on first use, and no timed plan is stored.
+
+        It notes the attempt, so asking again returns False.
+        """
         settings = self.settings
         if (
             not self.has_choices

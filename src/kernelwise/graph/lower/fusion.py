@@ -41,7 +41,7 @@ class LazyValue(NamedTuple):
 
     expr: Expr
     views: tuple[View, ...]
-    origins: tuple[ir.Operation, ...] = ()  # the named nodes that it covers
+    origins: tuple[ir.Operation, ...] = ()  # the nodes that it computes, for reports to name
 
     @staticmethod
     def of(view: View) -> LazyValue:
@@ -67,7 +67,7 @@ def _is_broadcast(value: LazyValue, node: Node) -> bool:
 
 
 def _follows_a_step(value: LazyValue) -> bool:
-    """Storing such a value is free, since that step can store it in place of its own result."""
+    """Whether it is computed from a step's result. Storing it as that step's epilogue is free."""
     return value.expr.op != "input" and any(v.buffer.role == "temporary" for v in value.views)
 
 
@@ -79,7 +79,7 @@ class Lowering:
         out: Operand | None,
         keep_copies: bool,
     ) -> None:
-        """With `keep_copies`, a copy before a call is made even if the call needs none."""
+        """With `keep_copies`, a `Copy` makes a call's input contiguous even if it need not be."""
         self._keep_copies = keep_copies
         self.steps: list[Step] = []
         self._inputs = [Buffer("input", operand, index) for index, operand in enumerate(inputs)]
@@ -98,8 +98,9 @@ class Lowering:
         self._concatenations: dict[Node, View] = {}
         self._later_results = {(n.args[0], n.index): n for n in nodes if type(n) is ir.LaterResult}
         self._written_parts: set[tuple[Node, int]] = set()
-        # The layout planner takes a buffer to be complete before anything reads it.
-        self._reads_parts = not settings.current().layout_hints and not any(
+        # Whether a value may be stored in its part of a concatenation, and read from there before
+        # the other parts are written. The layout planner assumes that this never happens.
+        self._may_store_in_parts = not settings.current().layout_hints and not any(
             isinstance(node, ir.Call) and node.op.takes_layout for node in nodes
         )
         for node in nodes:
@@ -146,7 +147,7 @@ class Lowering:
 
     def _place_in_concatenation(self, node: Node) -> View | None:
         """The value's place in a concatenation, if its other readers can read it there."""
-        if not self._reads_parts or node not in self._readers.parts:
+        if not self._may_store_in_parts or node not in self._readers.parts:
             return None
         whole, number, start = self._readers.parts[node]
         extent = whole.args[number].shape[whole.axis]
@@ -161,7 +162,7 @@ class Lowering:
         if value.expr.op == "input":
             view: View = value.views[value.expr.value]
             contiguous |= self._keep_copies and isinstance(node, ir.Copy)
-            # A Python float lives in a cell, which only sweeps can read as an array.
+            # Only sweeps can read a Python scalar as an array, so it is copied to a buffer.
             if view.buffer.operand.scalar is None and (not contiguous or view.operand.contiguous):
                 return view
         view = self._place_for(node, None if contiguous else self._orders[node])
@@ -190,7 +191,7 @@ class Lowering:
                 return self._lower_concatenate(node)
             case ir.Call():
                 return self._lower_as_arithmetic(node) or self._lower_call(node)
-        return self._values[node]  # a later result, which its call has written
+        return self._values[node]  # a call's second or later output, set by `_lower_call`
 
     def _lower_map(self, node: ir.Map) -> LazyValue:
         value = _apply_map(node, [self._values[arg] for arg in node.args])

@@ -11,7 +11,7 @@ from kernelwise.graph.ir.nodes import Call, Concatenate, Copy, Map, Node, Reinde
 _REPEATS = 4
 # or if its slices together read this many times its size.
 _OVERLAP = 1.5
-# A slice that is this many times smaller than a value is computed apart from it.
+# A slice this many times smaller than a value recomputes its elements, so the value is not stored.
 _THIN = 4
 
 
@@ -30,7 +30,9 @@ class Readers(NamedTuple):
 
 
 def _shared(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
-    passes: dict[Node, set[Hashable]] = defaultdict(set)  # the passes that compute each
+    # The passes over memory that would compute each node, each named by what it stores. None
+    # counts as one more pass, and is added to make a value shared.
+    passes: dict[Node, set[Hashable]] = defaultdict(set)
     for number, node in enumerate(results):
         passes[node].add(number)
     sliced = Counter[Node]()  # how many of its elements are read through slices
@@ -46,7 +48,8 @@ def _shared(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
             else:
                 read_whole.add(arg)
             repeated = isinstance(node, Map) and size >= _REPEATS * prod(arg.shape)
-            # What a call reads is stored anyway, and an epilogue cannot follow these views.
+            # A reshape or slice that only calls read must be stored anyway. Its argument is stored
+            # instead, because an epilogue cannot be fused through such a view.
             viewed = isinstance(node, Reshape | Slice) and all(
                 isinstance(each, Reindex) for each in passes[node]
             )
@@ -60,13 +63,13 @@ def _shared(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
 
 
 def _only_reduced(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
-    kept = set(results)
+    read_otherwise = set(results)
     for node in reversed(nodes):
-        fuses = isinstance(node, Map | Copy | Reindex) and node not in kept
+        fuses = isinstance(node, Map | Copy | Reindex) and node not in read_otherwise
         thin = isinstance(node, Slice) and _THIN * prod(node.shape) <= prod(node.args[0].shape)
         if not (fuses or thin or (isinstance(node, Call) and node.op.takes_prologue)):
-            kept.update(node.args)
-    return set(nodes) - kept
+            read_otherwise.update(node.args)
+    return set(nodes) - read_otherwise
 
 
 def _parts(nodes: Sequence[Node]) -> dict[Node, Part]:

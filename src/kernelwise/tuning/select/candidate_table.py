@@ -21,9 +21,10 @@ from kernelwise.tuning.store.records import Measurement, Name, Record, RecordKey
 from kernelwise.tuning.task import Candidate, Task
 
 _PLAUSIBLE_WITHIN = 6  # times the best prediction; the rest are not worth compiling
-_FEWER_THREADS = 1.25  # the lead that fewer threads need, where the model expects more to pay well
+# If the model expects a kernel to be much faster on more threads, fewer must win by this factor.
+_FEWER_THREADS = 1.25
 _NEAR = 8  # a measurement is scaled to sizes with up to this many times more or less work
-# A check is one cold run, so it ranks users' kernels only where the gap is far beyond its noise.
+# Validation times one cold run, so it ranks users' kernels only where the gap far exceeds noise.
 _SLOW_FACTOR, _SLOW_SECONDS = 4, 2e-3
 
 _race_generations = 0  # how much of the store's generation counter is due to races
@@ -42,7 +43,7 @@ class ReportedTime(NamedTuple):
 class Best(NamedTuple):
     """The time of the candidate that would serve."""
 
-    figure: ReportedTime  # as reports show it
+    reported: ReportedTime  # as reports show it
     expected: float  # at exactly this size, and a guess where nothing is known
     predicted: float | None  # by the cost model alone
     least_predicted: float | None  # the lowest of any eligible candidate, even if it lost a race
@@ -71,7 +72,7 @@ class CandidateTable:
 
     def refresh_candidates(self) -> None:
         """Lists the candidates again, once the op has proved to have no reference here."""
-        vars(self).pop("_twins", None)
+        vars(self).pop("_by_kernel", None)
         self._listed = candidates.list_candidates(self.task.op, self.task.problem, self.settings)
 
     @cached_property
@@ -229,11 +230,12 @@ class CandidateTable:
         eligible = [candidate for candidate in self.all_candidates() if not candidate.rejected]
         record = self._ranking_record
         places = {name: n for n, name in enumerate(record.order(self.metric))}
-        # A built-in op's reference has a predicted time, with which a guess can be compared.
+        # For a built-in op, a kernel with no `cost` is ranked by the guess of `_predicted` instead.
         without_cost = [] if self.task.op.builtin else [c for c in eligible if c.predicted is None]
         slow = self._slow_in_validation(without_cost) if without_cost else ()
 
         def sort_key(candidate: Candidate) -> tuple[float, ...]:
+            """Tiers: 0 measured, 1 predicted, 2 without a cost, 3 GPU offloads not yet raced."""
             if candidate.offloads and not self._compared(candidate):
                 return (3,)
             if places and candidate.name in places and self._measurement_in(record, candidate):
@@ -268,7 +270,7 @@ class CandidateTable:
     # Storing results
 
     def _handicap(self, candidate: Candidate) -> float:
-        """A factor on its time. Fewer threads may win only while another process holds a core."""
+        """A factor on its time. Fewer threads can seem best just because a core was busy."""
         times = [c.predicted for c in self._by_kernel[candidate.kernel] if c.predicted]
         doubtful = candidate.compiles and min(times, default=0) < 0.6 * (candidate.predicted or 0)
         return _FEWER_THREADS if doubtful and self.metric == "throughput" else candidate.handicap

@@ -43,7 +43,9 @@ class BlockAxes(NamedTuple):
 
 
 class BlockGrid(NamedTuple):
-    axes: Any  # `BlockAxes`, deferred: if they are loaded on entry, the row loop spills its strides
+    # The axes are loaded for each block. Held in registers from entry, they would make the loop
+    # over rows spill its strides.
+    axes: Any  # a `Deferred` of `BlockAxes`
     loops: Any  # a table of `BlockLoop`, the innermost first
 
 
@@ -112,7 +114,7 @@ class BlockOperand(NamedTuple):
 class MatrixBlock(NamedTuple):
     """One block as the kernel sees it."""
 
-    planes: list[BlockOperand]  # each input, then the output
+    operands: list[BlockOperand]  # each input, then the output
     rows: Value
     columns: Value
 
@@ -144,12 +146,12 @@ def each_block(
         for _ in k.range(run):
             rows, columns, inner_strides = grid.axes()
             strides = rows.strides, columns.strides, inner_strides, grid.loops.row(0).strides
-            planes = [
+            operands = [
                 BlockOperand(
                     k.array(i, dtype).plus_bytes(offsets[i].value), *(own[i] for own in strides)
                 )
                 for i, dtype in enumerate(dtypes)
             ]
-            yield MatrixBlock(planes, extent(rows, row.value), extent(columns, column.value))
+            yield MatrixBlock(operands, extent(rows, row.value), extent(columns, column.value))
             advance(places, grid.loops.row(0))
         unit.value += run

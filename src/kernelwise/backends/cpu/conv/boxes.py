@@ -31,13 +31,13 @@ class Boxes(NamedTuple):
     box: Spatial
     counts: Spatial
     x: Dynamic[ImageStrides]
-    results: Dynamic[tuple[ImageStrides, ...]]
+    results: Dynamic[tuple[ImageStrides, ...]]  # of the epilogue's operands, then of the output
 
     @staticmethod
     def of(geometry: Geometry, box: tuple[int, ...]) -> Boxes:
-        extents, outs, _, _, _, before, after = zip(*geometry.slides, strict=True)
+        extents, outs, _, _, _, before, after = zip(*geometry.window_axes, strict=True)
         counts, (x, *operands, output) = tuple(map(ceil_div, outs, box)), geometry.strides
-        # If an operand is the same for all pixels, that is compiled in, so a tile reads it once.
+        # An epilogue operand such as a bias gets compiled-in zero strides, so a tile reads it once.
         zeros = (Static(0),) * 3
         operands = [s if any(s.spatial) else ImageStrides(*s[:2], *zeros) for s in operands]
         return Boxes(
@@ -62,7 +62,7 @@ def choose_box(
     geometry: Geometry, pixel_bytes: int, room: int, wanted: int, least_width: int = 1
 ) -> tuple[int, int, int]:
     """The largest box whose inputs fit `room` bytes, and that gives at least `wanted` boxes."""
-    planes, rows, columns = (slide.out for slide in geometry.slides)
+    planes, rows, columns = (slide.out for slide in geometry.window_axes)
     deep, down, across = geometry.windows
     pixels = room // (pixel_bytes * max(1, deep.span(1)))
     widest = across.outputs_within(pixels // max(1, down.span(min(rows, 4))))

@@ -15,7 +15,9 @@ from kernelwise.ops.convolutions import Convolution
 from kernelwise.ops.pooling import Pooling
 from kernelwise.ops.windows import WindowAxis
 
-_SPARSE_DILATION = 16  # From here on, the gaps between taps outweigh a small box.
+# To stage a box of outputs is to copy the inputs that it reads into scratch. From this dilation
+# on, most of a small box's copy would be the gaps between taps.
+_SPARSE_DILATION = 16
 
 WindowProblem = Problem[Convolution | Pooling]
 
@@ -62,7 +64,7 @@ class Window(NamedTuple):
 
 
 class ImageStrides(NamedTuple):
-    """One array's strides in bytes. If its channels are in blocks, `channel` leads to the next."""
+    """One array's strides in bytes. In a blocked layout, `channel` is the stride between blocks."""
 
     image: Any
     channel: Any
@@ -82,10 +84,10 @@ class Geometry(NamedTuple):
     """
 
     batch: int
-    slides: tuple[WindowAxis, ...]
+    window_axes: tuple[WindowAxis, ...]
     strides: tuple[ImageStrides, ...]
-    starts: tuple[int, ...]
-    slots: tuple[int, ...]
+    starts: tuple[int, ...]  # byte offsets, which are 0 except in a transposed convolution's phases
+    slots: tuple[int, ...]  # positions among the problem's inputs, which the output follows
     dtypes: tuple[np.dtype, ...]
     blocks: tuple[ChannelBlock | None, ...]
 
@@ -95,11 +97,13 @@ class Geometry(NamedTuple):
 
     @property
     def pixels(self) -> int:
-        return prod(slide.out for slide in self.slides)
+        return prod(slide.out for slide in self.window_axes)
 
     @property
     def windows(self) -> tuple[Window, ...]:
-        return tuple(Window(slide.window, slide.stride, slide.dilation) for slide in self.slides)
+        return tuple(
+            Window(slide.window, slide.stride, slide.dilation) for slide in self.window_axes
+        )
 
     def epilogue_store(self, expr: Expr, along_width: bool = False) -> EpilogueStore:
         """For vectors that run along the channels, or else along the width."""
@@ -115,14 +119,14 @@ class Geometry(NamedTuple):
         return self.dtypes[0] == dtype and adjacent and not self.blocks[0]
 
     def lanes_within_blocks(self, channels: int) -> int | None:
-        """The widest vector that never straddles a result's blocks, in groups of `channels`."""
+        """The widest vector that straddles no block of a result, if each group has `channels`."""
         sizes = [block.size for block in self.blocks[1:] if block]
         return gcd(channels, *sizes, 1 << 10) if sizes else None
 
 
 def geometry_of(problem: Problem[Convolution] | WindowProblem) -> Geometry:
     detail, x, output = problem.detail, problem.inputs[0], problem.output
-    roles, missing = detail.roles, 3 - len(detail.slides)
+    roles, missing = detail.roles, 3 - len(detail.window_axes)
 
     def standard(strides: Strides, shape: Shape) -> tuple[ImageStrides, ChannelBlock | None]:
         (batch, channel, *spatial), block = roles.standard(strides, 0), None
@@ -137,5 +141,8 @@ def geometry_of(problem: Problem[Convolution] | WindowProblem) -> Geometry:
     arrays = standard(x.strides, x.shape), *(standard(each, output.shape) for each in results)
     strides, blocks = zip(*arrays, strict=True)
     dtypes = tuple([(*problem.inputs, output)[slot].dtype for slot in slots])
-    slides, batch = (*[WindowAxis()] * missing, *detail.slides), roles.standard(x.shape, 1)[0]
-    return Geometry(batch, slides, strides, (0,) * len(slots), slots, dtypes, blocks)
+    window_axes, batch = (
+        (*[WindowAxis()] * missing, *detail.window_axes),
+        roles.standard(x.shape, 1)[0],
+    )
+    return Geometry(batch, window_axes, strides, (0,) * len(slots), slots, dtypes, blocks)

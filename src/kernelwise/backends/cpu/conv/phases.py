@@ -43,14 +43,16 @@ def _phase_along(slide: WindowAxis, at: int) -> tuple[WindowAxis, int, int]:
 
 def _skip_unread_inputs(geometry: Geometry) -> Geometry:
     """Where the window is one wide, its stride moves into x's, so that less is staged."""
-    slides, (x, *results) = list(geometry.slides), geometry.strides
+    window_axes, (x, *results) = list(geometry.window_axes), geometry.strides
     spatial = list(x.spatial)
-    for axis, slide in enumerate(slides):
+    for axis, slide in enumerate(window_axes):
         if slide.window == 1 and not slide.before:
-            slides[axis] = slide._replace(extent=ceil_div(slide.extent, slide.stride), stride=1)
+            window_axes[axis] = slide._replace(
+                extent=ceil_div(slide.extent, slide.stride), stride=1
+            )
             spatial[axis] *= slide.stride
     x = ImageStrides(x.image, x.channel, *spatial)
-    return geometry._replace(slides=tuple(slides), strides=(x, *results))
+    return geometry._replace(window_axes=tuple(window_axes), strides=(x, *results))
 
 
 @once_per_problem
@@ -62,20 +64,28 @@ def phases(problem: Problem[Convolution]) -> list[Phase]:
     inputs = WeightAxis(detail.inputs, first if detail.transposed else second)
     outputs = WeightAxis(detail.outputs, second if detail.transposed else first)
     if not detail.transposed:
-        window = map(WeightAxis, (slide.window for slide in whole.slides), per_tap)
+        window = map(WeightAxis, (slide.window for slide in whole.window_axes), per_tap)
         return [Phase(_skip_unread_inputs(whole), Weights(outputs, (inputs, *window), groups))]
-    found, offsets = [], [_offsets_with_taps(slide) for slide in whole.slides]
-    if any(len(each) < min(s.stride, s.out) for each, s in zip(offsets, whole.slides, strict=True)):
+    found, offsets = [], [_offsets_with_taps(slide) for slide in whole.window_axes]
+    if any(
+        len(each) < min(s.stride, s.out) for each, s in zip(offsets, whole.window_axes, strict=True)
+    ):
         # Some outputs read no input. A first phase gives every output the epilogue of an empty sum.
-        empty = whole._replace(slides=tuple(WindowAxis(s.extent, s.out, 0) for s in whole.slides))
+        empty = whole._replace(
+            window_axes=tuple(WindowAxis(s.extent, s.out, 0) for s in whole.window_axes)
+        )
         found.append(Phase(empty, Weights(outputs, (WeightAxis(0),), groups)))
-    (x, *results), spacing = whole.strides, [slide.stride for slide in whole.slides]
+    (x, *results), spacing = whole.strides, [slide.stride for slide in whole.window_axes]
     spread = [ImageStrides(s.image, s.channel, *map(mul, s.spatial, spacing)) for s in results]
     for place in product(*offsets):
-        slides, first_taps, tap_strides = zip(*map(_phase_along, whole.slides, place), strict=True)
+        window_axes, first_taps, tap_strides = zip(
+            *map(_phase_along, whole.window_axes, place), strict=True
+        )
         starts = [sum(map(mul, place, s.spatial)) for s in results]
-        part = whole._replace(slides=slides, strides=(x, *spread), starts=(0, *starts))
-        window = map(WeightAxis, (slide.window for slide in slides), map(mul, tap_strides, per_tap))
+        part = whole._replace(window_axes=window_axes, strides=(x, *spread), starts=(0, *starts))
+        window = map(
+            WeightAxis, (slide.window for slide in window_axes), map(mul, tap_strides, per_tap)
+        )
         start = sum(map(mul, first_taps, per_tap))
         found.append(Phase(part, Weights(outputs, (inputs, *window), groups, start)))
     return found

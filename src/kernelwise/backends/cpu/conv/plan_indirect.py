@@ -39,7 +39,7 @@ class _Choice(NamedTuple):
 @lru_cache(maxsize=1024)
 def _flat_strides(geometry: Geometry, whole_batch: bool) -> Sequence[emit.FlatStrides | None]:
     """For x and each result. It is None for one whose pixels are not evenly spaced."""
-    shape = (geometry.batch if whole_batch else 1, *(slide.out for slide in geometry.slides))
+    shape = (geometry.batch if whole_batch else 1, *(slide.out for slide in geometry.window_axes))
     found = []
     for own in geometry.strides:
         flat = reshaped_strides(shape, (own.image, *own.spatial), (prod(shape),))
@@ -57,7 +57,8 @@ def _choose(detail: Convolution, geometry: Geometry, vectors: int, threads: int)
     whole_batch = all(_flat_strides(geometry, True)[1:])
     images, pixels = _images_and_pixels(geometry, whole_batch)
     pointwise = all(
-        s.window == 1 == s.stride and not s.before and s.out <= s.extent for s in geometry.slides
+        s.window == 1 == s.stride and not s.before and s.out <= s.extent
+        for s in geometry.window_axes
     )
     windows = () if pointwise and _flat_strides(geometry, whole_batch)[0] else geometry.windows
     tile = filters.choose_tile(detail, vectors, pixels)
@@ -83,7 +84,7 @@ def _choose(detail: Convolution, geometry: Geometry, vectors: int, threads: int)
 def _bind(detail: Convolution, geometry: Geometry, choice: _Choice) -> emit.IndirectSizes:
     x, (flat_x, *results) = geometry.strides[0], _flat_strides(geometry, choice.whole_batch)
     images, pixels = _images_and_pixels(geometry, choice.whole_batch)
-    extents, outs, _, _, _, pads, _ = zip(*geometry.slides, strict=True)
+    extents, outs, _, _, _, pads, _ = zip(*geometry.window_axes, strict=True)
     table = emit.TableSizes(x.spatial, extents, outs, pads) if choice.style.windows else None
     return emit.IndirectSizes(
         detail.groups,

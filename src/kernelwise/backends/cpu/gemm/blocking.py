@@ -14,7 +14,9 @@ from kernelwise.core.system import hardware
 
 SLICE_BYTES = 384 * 4  # of each row of A, so that a tile's rows take a third of L1
 _THIN_SLICE_BYTES, _WIDER_FOR_PACKED_A = 256 * 4, 4
-_STREAMED_ROWS = 8  # of an unpacked B at once; 16 exceed the ways of L1 and were 1.5 times slower
+# An unpacked B that is too large for L2 is streamed, this many rows at a time. 16 rows exceed the
+# ways of L1, and were 1.5 times slower.
+_STREAMED_ROWS = 8
 _STREAMED_RUN_BYTES = 32768  # of each such row; less if many rows of partial sums need the cache
 _BLOCK_ROWS = 512  # enough to pay for packing B
 _FEW_PANELS = 8  # With more, a narrower last one saves too little to be worth its own code.
@@ -56,30 +58,32 @@ def _a_source(product: Product) -> ASource:
 
 
 def _block_size(extent: int, count: int, tile: int) -> int:
-    """Whole tiles, for at most `count` blocks. The last block also takes a remainder of a tile."""
+    """A size in whole tiles that gives at most `count` blocks. A partial tile joins the last."""
     return ceil_div(extent // tile, count) * tile if count > 1 else extent
 
 
 def _cache_blocks(
     product: Product, tile: RegisterTile, packs_a: bool, packs_b: bool, threads: int
 ) -> tuple[int, int, int]:
-    """The depth of a slice, and the rows and columns of a block."""
+    """The depth of a slice (0 if the depth is not cut), and the rows and columns of a block."""
     rows, columns, depth = product.rows.extent, product.columns.extent, product.depth.extent
     itemsize = product.epilogue.accumulator.itemsize
     room = hardware.host().l2_bytes // 2 // itemsize
     streams = not packs_b and depth * columns > room and columns > 2 * tile.width
     # A is repacked for each block of columns, so those are made wider: they reach into L3 if that
     # is fast, and otherwise their slices are thinner.
-    repacks, near = not streams and packs_a, speeds.last_cache_is_fast()
-    slice_bytes = _THIN_SLICE_BYTES if repacks and not near else SLICE_BYTES
-    sliced = _STREAMED_ROWS if streams else slice_bytes // itemsize
-    if depth <= sliced:
-        sliced = 0
+    repacks, fast_l3 = not streams and packs_a, speeds.last_cache_is_fast()
+    slice_bytes = _THIN_SLICE_BYTES if repacks and not fast_l3 else SLICE_BYTES
+    slice_depth = _STREAMED_ROWS if streams else slice_bytes // itemsize
+    if depth <= slice_depth:
+        slice_depth = 0
     run = _STREAMED_RUN_BYTES // min(4, ceil_div(rows, 8))
-    widest = run // itemsize if streams else room // (sliced or depth or 1)
-    if repacks and near:
+    widest = run // itemsize if streams else room // (slice_depth or depth or 1)
+    if repacks and fast_l3:
         widest *= _WIDER_FOR_PACKED_A
-    tallest = _BLOCK_ROWS // 8 if streams else _BLOCK_ROWS if sliced or packs_b else 8 * _BLOCK_ROWS
+    tallest = (
+        _BLOCK_ROWS // 8 if streams else _BLOCK_ROWS if slice_depth or packs_b else 8 * _BLOCK_ROWS
+    )
     down, across = ceil_div(rows, tallest), ceil_div(columns, max(widest, tile.width))
     # Blocks are split further until the threads have equal shares. Splitting columns repacks A;
     # splitting rows repacks B.
@@ -92,7 +96,7 @@ def _cache_blocks(
             down += 1
         else:
             break
-    return sliced, _block_size(rows, down, tile.rows), _block_size(columns, across, tile.width)
+    return slice_depth, _block_size(rows, down, tile.rows), _block_size(columns, across, tile.width)
 
 
 def choose_tiling(problem: ProductProblem, vectors: int, packed: bool, threads: int) -> Tiling:
@@ -102,7 +106,8 @@ def choose_tiling(problem: ProductProblem, vectors: int, packed: bool, threads: 
     tile = join_halves(tile, isa, dtype, columns)
     a_source, constant = _a_source(product), _can_prepack(problem)
     b_source: BSource = "in place" if not packed else "prepacked" if constant else "packed"
-    # Each tail is new code, so in a graph only a constant B gets one: other sizes vary.
+    # A tail is a narrower last panel, and each tail width compiles another kernel. So in a graph
+    # only a constant B gets one, since the width of any other B may vary from call to call.
     has_tail = columns < _FEW_PANELS * tile.width and (constant or not problem.in_graph)
     blocks = _cache_blocks(product, tile, a_source == "packed", packed, threads)
     return Tiling(product, tile, tile.tail(columns) if has_tail else 0, a_source, b_source, *blocks)

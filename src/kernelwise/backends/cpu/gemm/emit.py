@@ -117,7 +117,7 @@ class _Rows(NamedTuple):
 def _row_tiles(
     k: KernelBuilder, style: ProductStyle, block: MatrixBlock, part: _Slice, scratch: Pointer
 ) -> Iterator[_Rows]:
-    a, rows, itemsize = block.planes[0], style.tile.rows, style.accumulator.itemsize
+    a, rows, itemsize = block.operands[0], style.tile.rows, style.accumulator.itemsize
     if style.a_source != "packed":
         start = a.start.plus_bytes(part.start * a.inner_stride)
         by_rows = style.a_source == "rows"
@@ -208,7 +208,7 @@ def product_kernel(k: KernelBuilder, style: ProductStyle, sizes: ProductSizes) -
     packed_b = packed_a + style.a_scratch
 
     for block in each_block(k, sizes.grid, [carrier(dtype) for dtype in dtypes]):
-        (_, b, *results), columns = block.planes, block.columns
+        (_, b, *results), columns = block.operands, block.columns
         padded = (columns + (tile.width - 1)) // tile.width * tile.width
         partial_sums = packed_b + padded * (style.slice_depth * packs_b)
         for part in _slices(k, style, sizes.depth):

@@ -65,9 +65,11 @@ class WeightPrefetcher:
     """Prefetches the next weights, spread evenly over the `tiles` that use the current ones."""
 
     def __init__(self, tile: RegisterTile, dtype: np.dtype, tiles: Value) -> None:
-        k, used = tiles.k, UNROLL * tile.width * dtype.itemsize
+        k, bytes_per_turn = tiles.k, UNROLL * tile.width * dtype.itemsize
         self._address = k.variable(0)
-        self._advance = k.min((tiles + (used - 1)) // tiles, _WEIGHT_PREFETCH_LINES * CACHE_LINE)
+        self._advance = k.min(
+            (tiles + (bytes_per_turn - 1)) // tiles, _WEIGHT_PREFETCH_LINES * CACHE_LINE
+        )
 
     def restart(self, weights: Pointer) -> None:
         self._address.value = weights.address
@@ -124,7 +126,7 @@ def along_channels(
 
 
 class Location(NamedTuple):
-    column: Value  # a panel's first
+    column: Value  # the panel's first column
     offsets: Sequence[Index]  # from there to each run of adjacent columns that is computed
 
 
@@ -156,7 +158,7 @@ def each_panel(
     """Loop over the panels of a matrix with so many `columns`, or those from `start` to `stop`.
 
     The matrix's last panel overlaps the one before. With a `tail`, only that many of its vectors
-    are computed.
+    are computed. `stop` is a multiple of the width, so it may lie past the last column.
     """
     k, width = columns.k, tile.width
     end = 1 if tile.halves else columns - (width - 1) if tail else columns

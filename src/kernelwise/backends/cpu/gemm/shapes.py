@@ -55,9 +55,9 @@ def _is_pointwise(detail: Convolution) -> bool:
         s.out == s.extent * s.window and s.window == s.stride and 1 in (s.window, s.dilation)
         if detail.transposed
         else s.window == 1
-        for s in detail.slides
+        for s in detail.window_axes
     )
-    padded = any(s.before or s.after for s in detail.slides)
+    padded = any(s.before or s.after for s in detail.window_axes)
     return tiling and not padded and not detail.roles.block
 
 
@@ -79,7 +79,9 @@ def _pointwise_axes(
     per_group = weight.strides[0] * (weight.shape[0] // detail.groups)
     at = roles.batch
     axes = [] if at is None else [Axis(x.shape[at], (x.strides[at], 0, *results[at]))]
-    for at, slide, per_tap in zip(roles.spatial, detail.slides, weight.strides[2:], strict=True):
+    for at, slide, per_tap in zip(
+        roles.spatial, detail.window_axes, weight.strides[2:], strict=True
+    ):
         if detail.transposed:
             per_window = (stride * slide.window for stride in results[at])
             axes.append(Axis(slide.extent, (x.strides[at], 0, *per_window)))

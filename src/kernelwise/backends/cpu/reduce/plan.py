@@ -44,19 +44,20 @@ def simd_reduce(problem: Problem, threads: int) -> Plan:
 def _windows_fit(problem: Problem[Pooling]) -> object:
     if not (answer := supports_dtypes(problem)):
         return answer
-    inside = all(not s.before and s.span(s.out) <= s.extent for s in problem.detail.slides)
+    inside = all(not s.before and s.span(s.out) <= s.extent for s in problem.detail.window_axes)
     return inside or Unsupported("a window reaches past the input")
 
 
 def _pooling_fold(problem: Problem[Pooling]) -> Fold:
     detail = problem.detail
     (x,), output, spatial = problem.inputs, problem.output, detail.roles.spatial
-    slides = dict(zip(spatial, detail.slides, strict=True))
+    window_axes = dict(zip(spatial, detail.window_axes, strict=True))
     moving = tuple(
-        stride * (slides[i].stride if i in slides else 1) for i, stride in enumerate(x.strides)
+        stride * (window_axes[i].stride if i in window_axes else 1)
+        for i, stride in enumerate(x.strides)
     )
-    taps = tuple(x.strides[axis] * slides[axis].dilation for axis in spatial)
-    shape = (*output.shape, *(slide.window for slide in detail.slides))
+    taps = tuple(x.strides[axis] * window_axes[axis].dilation for axis in spatial)
+    shape = (*output.shape, *(slide.window for slide in detail.window_axes))
     strides = [moving + taps, output.strides + (0,) * len(taps)]
     kept, reduced, horizontal = split_axes(shape, strides, range(output.ndim, len(shape)))
     term = Expr.input(0, x.dtype).cast(detail.dtype).cast(detail.epilogue.accumulator)

@@ -237,5 +237,5 @@ def compute_row(
 def rows_kernel(k: KernelBuilder, style: SweepStyle, sizes: SweepSizes) -> None:
     for block in each_block(k, sizes.grid, style.carriers):
         for row in k.range(block.rows):
-            planes = [plane.row(row) for plane in block.planes]
+            planes = [plane.row(row) for plane in block.operands]
             compute_row(k, style, planes, block.columns, sizes.in_place)

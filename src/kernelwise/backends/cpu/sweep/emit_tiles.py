@@ -51,7 +51,7 @@ def _store(vectors: list[tuple[Pointer, Value]]) -> None:
 def direct_kernel(k: KernelBuilder, style: SweepStyle, sizes: SweepSizes) -> None:
     (tile,) = style.tiles
     for block in each_block(k, sizes.grid, style.carriers):
-        source, output = block.planes
+        source, output = block.operands
         for vectors in _transposed_tiles(k, tile, source, output, block):
             if style.stream:
                 aligned = ((vectors[0][0].address | output.row_stride) & (CACHE_LINE - 1)) == 0
@@ -70,7 +70,7 @@ def direct_kernel(k: KernelBuilder, style: SweepStyle, sizes: SweepSizes) -> Non
 
 def staged_kernel(k: KernelBuilder, style: SweepStyle, sizes: SweepSizes) -> None:
     for block in each_block(k, sizes.grid, style.carriers):
-        planes = list(block.planes)
+        planes = list(block.operands)
         for number, tile in enumerate(style.tiles):
             source = planes[tile.input]
             scratch = k.array(len(planes), source.start.dtype).plus_bytes(
@@ -92,12 +92,12 @@ def _prefetch_next_block(
     """Prefetch one row's share of the next block's inputs, so that reads overlap the writes."""
     share = (block.columns + block.rows - 1) // block.rows
     for column in k.range(row * share, k.min((row + 1) * share, block.columns)):
-        for source in (block.planes[tile.input] for tile in tiles):
+        for source in (block.operands[tile.input] for tile in tiles):
             line = source.start.plus_bytes(source.next_block + column * source.column_stride)
             reach = block.rows * source.start.dtype.itemsize + (CACHE_LINE - 1)
             for at in k.range(0, reach, CACHE_LINE):
                 line.plus_bytes(at).prefetch()
-    later = block.planes[-1].row(row + _ROWS_AHEAD).start
+    later = block.operands[-1].row(row + _ROWS_AHEAD).start
     for edge in (later, later + block.columns):  # a partly written cache line must be read first
         with k.when((edge.address & (CACHE_LINE - 1)) != 0):
             edge.prefetch(write=True)

@@ -28,7 +28,7 @@ def stencil_seconds(
     epilogue = speeds.epilogue_cycles(style.epilogue.expr)
     cycles = height * per_row * (staging.taps * per_tap + storing + epilogue)
     copies = staged / style.dtype.itemsize / copying.lanes
-    cycles += copies * reading + 15 * geometry.slides[1].span(height) + 60
+    cycles += copies * reading + 15 * geometry.window_axes[1].span(height) + 60
     cycles += staged / 8 * (staged > l2_share(1))  # The staged box overflows the cache.
     return _seconds(problem, cycles * (sizes.boxes.total * sizes.blocks))
 

@@ -58,7 +58,7 @@ def _divisor(problem: WindowProblem, geometry: Geometry) -> Divisor:
     padded = isinstance(problem.detail, Pooling) and problem.detail.count_padding
     clipped = problem.op == "avg_pool" and any(
         s.span(s.out) - s.before > s.extent + s.after * padded or (s.before and not padded)
-        for s in geometry.slides
+        for s in geometry.window_axes
     )
     return "window" if not clipped else "padded" if padded else "inside"
 

@@ -25,7 +25,7 @@ def _choose(
     problem: WindowProblem, geometry: Geometry, by_width: bool, threads: int
 ) -> tuple[StencilStyle, tuple[int, ...]]:
     dtype, channels = problem.detail.epilogue.accumulator, depthwise.channels_of(problem)
-    run, across = gcd(channels, *(b.size for b in geometry.blocks if b)), geometry.slides[2]
+    run, across = gcd(channels, *(b.size for b in geometry.blocks if b)), geometry.window_axes[2]
     lanes = depthwise.lanes_within(problem, across.out if by_width else run)
     block = 1 if by_width else even_block(run, _CHANNEL_BYTES // dtype.itemsize, lanes)
     if any(geometry.blocks):  # A unit must not straddle the blocks of a layout.

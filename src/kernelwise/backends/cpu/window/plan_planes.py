@@ -21,11 +21,13 @@ def _choose(problem: WindowProblem, threads: int) -> tuple[WindowStyle, tuple[in
         depthwise.geometries(problem),
         problem.detail.epilogue.accumulator.itemsize,
     )
-    lanes = depthwise.lanes_within(problem, geometry.slides[2].out)
+    lanes = depthwise.lanes_within(problem, geometry.window_axes[2].out)
     planes = geometry.batch * depthwise.channels_of(problem)
     wanted = 1 if planes >= 4 * threads or planes % threads == 0 else threads
     box = choose_box(geometry, itemsize, l2_share(1), wanted, lanes)
-    rows = depthwise.tile_length(box[1], geometry.slides[1].window + 4)  # weights, masks, inputs
+    rows = depthwise.tile_length(
+        box[1], geometry.window_axes[1].window + 4
+    )  # weights, masks, inputs
     return depthwise.window_style(problem, geometry, lanes, rows, by_width=True), box
 
 
@@ -43,7 +45,7 @@ def _supports(problem: WindowProblem) -> object:
     if not problem.output.size:
         return Unsupported("the result is empty")
     (geometry,) = depthwise.geometries(problem)
-    (_, down, across), x = geometry.slides, geometry.strides[0]
+    (_, down, across), x = geometry.window_axes, geometry.strides[0]
     if geometry.dtypes[0] != dtype or x.column != dtype.itemsize or any(geometry.blocks):
         return Unsupported("x does not have contiguous rows of the dtype that is computed in")
     if across.stride > 2:
@@ -56,11 +58,14 @@ def _supports(problem: WindowProblem) -> object:
 @cpu_kernel(depthwise.OPS, supports=_supports, cost=_seconds)
 def simd_planes(problem: WindowProblem, threads: int) -> Plan:
     style, box = _choose(problem, threads)
-    sizes, slides = depthwise.bind_sizes(problem, box), depthwise.geometries(problem)[0].slides
+    sizes, window_axes = (
+        depthwise.bind_sizes(problem, box),
+        depthwise.geometries(problem)[0].window_axes,
+    )
     units, seconds = sizes.channels * sizes.boxes.total, cost.planes_seconds(problem, style, sizes)
     table = style.windows[0].size * len(style.inputs_read) * 8
-    padded = any(s.before or s.span(s.out) > s.extent for s in slides[:2])
-    padding = np.full(slides[2].extent * padded, style.padding, style.dtype)
+    padded = any(s.before or s.span(s.out) > s.extent for s in window_axes[:2])
+    padding = np.full(window_axes[2].extent * padded, style.padding, style.dtype)
 
     def launch(_: Geometry, places: list[tuple[int, int]]) -> Launch:
         return make_launch(planes_kernel, style, sizes, places, units, seconds, threads, table)

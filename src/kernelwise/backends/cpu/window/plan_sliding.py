@@ -18,7 +18,7 @@ _MAX_WIDTH = 11  # of a window, because the loop across it is unrolled
 def _choose(problem: WindowProblem, threads: int) -> tuple[WindowStyle, tuple[int, ...]]:
     """A box is one row of the output, or a part of one."""
     (geometry,) = depthwise.geometries(problem)
-    deep, down, across = geometry.slides
+    deep, down, across = geometry.window_axes
     lanes = depthwise.lanes_within(problem, depthwise.channels_of(problem))
     pixels = depthwise.tile_length(across.out, across.window + 2)  # weights and inputs
     rows = geometry.batch * deep.out * down.out
@@ -35,7 +35,7 @@ def _seconds(problem: WindowProblem) -> float:
 def _supports(problem: WindowProblem) -> object:
     if not (answer := depthwise.is_depthwise(problem)):
         return answer
-    if not problem.output.size or problem.detail.slides[-1].window > _MAX_WIDTH:
+    if not problem.output.size or problem.detail.window_axes[-1].window > _MAX_WIDTH:
         return Unsupported("the result is empty, or the window too wide")
     (geometry,), dtype = depthwise.geometries(problem), problem.detail.epilogue.accumulator
     contiguous = geometry.has_contiguous_channels(depthwise.channels_of(problem), dtype)

@@ -88,7 +88,7 @@ def _supports(problem: Problem[Convolution], side: int) -> object:
     if not (answer := supports_dtypes(problem)):
         return answer
     detail = problem.detail
-    windows = [(s.window, s.stride, s.dilation) for s in detail.slides]
+    windows = [(s.window, s.stride, s.dilation) for s in detail.window_axes]
     if windows not in ([(3, 1, 1)] * 2, [(1, 1, 1), (3, 1, 1), (3, 1, 1)]) or detail.groups > 1:
         return Unsupported("it takes 3×3 windows with no stride, dilation or groups")
     if min(detail.inputs, detail.outputs) < _MIN_CHANNELS or not problem.output.size:

@@ -204,13 +204,13 @@ class _WindowAxes:
 
 def pooling_nest(problem: Problem[Pooling]) -> ReduceNest:
     detail = problem.detail
-    axes = _WindowAxes(problem, [*map(_Window.of, detail.slides)])
+    axes = _WindowAxes(problem, [*map(_Window.of, detail.window_axes)])
     channels = axes.axis(problem.output.shape[detail.roles.channel], 1, 1, out=1)
-    slides = [detail.slides[number] for number in axes.bordered]
+    window_axes = [detail.window_axes[number] for number in axes.bordered]
     padding = detail.count_padding
     borders = tuple(
         Border(-s.before, s.extent, s.window, -s.before * padding, s.extent + s.after * padding)
-        for s in slides
+        for s in window_axes
     )
     averages = problem.op == "avg_pool"
     return ReduceNest(
@@ -222,7 +222,7 @@ def pooling_nest(problem: Problem[Pooling]) -> ReduceNest:
         loop_axes([*axes.outputs, channels], len(axes.buffers) - 1),
         loop_axes(axes.taps),
         borders,
-        detail.depth // prod(s.window for s in slides) if averages else None,
+        detail.depth // prod(s.window for s in window_axes) if averages else None,
     )
 
 
@@ -240,7 +240,7 @@ def convolution_nests(
     inputs, outputs = detail.inputs, detail.outputs
     in_axis, out_axis = (0, 1) if detail.transposed else (1, 0)
     per_group, last = inputs if detail.transposed else outputs, channels_are_innermost(problem)
-    per_axis = [[*_phases(s)] if detail.transposed else [_Window.of(s)] for s in detail.slides]
+    per_axis = [[*_phases(s)] if detail.transposed else [_Window.of(s)] for s in detail.window_axes]
     for windows in product(*per_axis):
         axes = _WindowAxes(problem, windows, (weight, strides))
         groups = axes.axis(detail.groups, 1, inputs, (0, per_group), outputs)

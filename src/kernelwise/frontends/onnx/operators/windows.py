@@ -51,7 +51,7 @@ class Window(NamedTuple):
             node.refuse(f"a window of {rank} axes")
         return window
 
-    def slides(self, x: Value, size: Sequence[int]) -> list[WindowAxis]:
+    def window_axes(self, x: Value, size: Sequence[int]) -> list[WindowAxis]:
         """A slide for each spatial axis, with the stated padding and no output extent yet."""
         rank = len(size)
         if not rank:
@@ -73,20 +73,24 @@ class Window(NamedTuple):
         return slide._replace(before=before, after=total - before)
 
     def padded(self, x: Value, size: Sequence[int]) -> list[WindowAxis]:
-        slides = self.slides(x, size)
+        window_axes = self.window_axes(x, size)
         if self.auto_pad.startswith("SAME"):
-            needed = [s.span(-(-s.extent // s.stride)) - s.extent for s in slides]
-            slides = [self.split_padding(s, max(0, n)) for s, n in zip(slides, needed, strict=True)]
+            needed = [s.span(-(-s.extent // s.stride)) - s.extent for s in window_axes]
+            window_axes = [
+                self.split_padding(s, max(0, n)) for s, n in zip(window_axes, needed, strict=True)
+            ]
         # Kernels pad a part of the input at a time, but their references pad all of it.
-        limits.require_size([x.shape[1], *(s.before + s.extent + s.after for s in slides)], x.dtype)
-        return slides
+        limits.require_size(
+            [x.shape[1], *(s.before + s.extent + s.after for s in window_axes)], x.dtype
+        )
+        return window_axes
 
 
-def _options(slides: Sequence[WindowAxis]) -> dict[str, Any]:
+def _options(window_axes: Sequence[WindowAxis]) -> dict[str, Any]:
     return {
-        "stride": tuple(s.stride for s in slides),
-        "padding": tuple((s.before, s.after) for s in slides),
-        "dilation": tuple(s.dilation for s in slides),
+        "stride": tuple(s.stride for s in window_axes),
+        "padding": tuple((s.before, s.after) for s in window_axes),
+        "dilation": tuple(s.dilation for s in window_axes),
     }
 
 
@@ -95,8 +99,8 @@ def conv(node: NodeInfo) -> Converter:
     window, groups = Window.read(node), node.at_least("group", 1)
 
     def convert(x: Value, weight: Value, bias: Value | None = None) -> Value:
-        slides = window.padded(x, weight.shape[2:])
-        return call("conv", x, weight, bias, groups=groups, **_options(slides))
+        window_axes = window.padded(x, weight.shape[2:])
+        return call("conv", x, weight, bias, groups=groups, **_options(window_axes))
 
     return convert
 
@@ -115,16 +119,16 @@ def conv_transpose(node: NodeInfo) -> Converter:
         return slide._replace(after=slide.after - extra)
 
     def convert(x: Value, weight: Value, bias: Value | None = None) -> Value:
-        slides = window.slides(x, weight.shape[2:])
-        rank = len(slides)
+        window_axes = window.window_axes(x, weight.shape[2:])
+        rank = len(window_axes)
         extras, extents = output_padding or [0] * rank, (output_shape or [None] * rank)[-rank:]
         if not len(extras) == len(extents) == rank:
             raise ModelError(f"output_padding or output_shape does not suit {rank} spatial axes")
-        slides = list(map(trimmed, slides, extras, extents))
-        beyond = tuple(max(0, -s.after) for s in slides)
-        options = _options([s._replace(after=max(0, s.after)) for s in slides])
+        window_axes = list(map(trimmed, window_axes, extras, extents))
+        beyond = tuple(max(0, -s.after) for s in window_axes)
+        options = _options([s._replace(after=max(0, s.after)) for s in window_axes])
         transposed = partial(call, "conv_transpose", x, weight, groups=groups, **options)
-        if all(n < max(s.stride, s.dilation) for n, s in zip(beyond, slides, strict=True)):
+        if all(n < max(s.stride, s.dilation) for n, s in zip(beyond, window_axes, strict=True)):
             return transposed(bias, output_padding=beyond)
         result = transposed()
         for axis, count in enumerate(beyond, start=2):
@@ -147,14 +151,14 @@ def _pooling(node: NodeInfo) -> tuple[Window, tuple[int, ...], bool]:
     return window, size, ceil_mode
 
 
-def _with_output_extents(slides: Sequence[WindowAxis], ceil_mode: bool) -> list[WindowAxis]:
-    """The slides of a pooling op, with their output extents.
+def _with_output_extents(window_axes: Sequence[WindowAxis], ceil_mode: bool) -> list[WindowAxis]:
+    """The window axes of a pooling op, with their output extents.
 
     ONNX Runtime's division rounds towards zero. So a window that overhangs the padded input by
     less than a stride gives one output, and by less than two strides none.
     """
     result = []
-    for s in slides:
+    for s in window_axes:
         if (overhang := s.reach - s.before - s.extent - s.after) >= 2 * s.stride or not s.extent:
             raise ModelError(
                 f"a window that reaches over {s.reach} does not fit an axis of {s.extent}"
@@ -163,7 +167,7 @@ def _with_output_extents(slides: Sequence[WindowAxis], ceil_mode: bool) -> list[
             result.append(s._replace(out=1 - overhang // s.stride))
         else:
             padding = [(s.before, s.after)]
-            result += windows.slides(
+            result += windows.window_axes(
                 "it", [s.extent], [s.window], s.stride, s.dilation, padding, ceil_mode
             )
     return result
@@ -173,8 +177,8 @@ def _padded_to_fit(s: WindowAxis) -> WindowAxis:
     return s._replace(after=max(s.after, s.reach - s.before - s.extent))
 
 
-def _empty(x: Value, slides: Sequence[WindowAxis]) -> Value:
-    return np.empty((*x.shape[:2], *(s.out for s in slides)), x.dtype)
+def _empty(x: Value, window_axes: Sequence[WindowAxis]) -> Value:
+    return np.empty((*x.shape[:2], *(s.out for s in window_axes)), x.dtype)
 
 
 @operator("MaxPool")
@@ -185,10 +189,10 @@ def max_pool(node: NodeInfo) -> Converter:
         node.refuse("the output Indices")
 
     def convert(x: Value) -> Value:
-        slides = _with_output_extents(window.padded(x, size), ceil_mode)
-        if not all(s.out for s in slides):
-            return _empty(x, slides)
-        options = _options([*map(_padded_to_fit, slides)])
+        window_axes = _with_output_extents(window.padded(x, size), ceil_mode)
+        if not all(s.out for s in window_axes):
+            return _empty(x, window_axes)
+        options = _options([*map(_padded_to_fit, window_axes)])
         return call("max_pool", x, size=size, ceil_mode=ceil_mode, **options)
 
     return convert
@@ -205,8 +209,8 @@ def window_sums(x: Value, axis: int, slide: WindowAxis) -> Value:
     return reduce(partial(apply, "add"), taps)
 
 
-def _average_of_slices(x: Value, slides: Sequence[WindowAxis], count_padding: bool) -> Value:
-    for axis, s in enumerate(slides, start=2):
+def _average_of_slices(x: Value, window_axes: Sequence[WindowAxis], count_padding: bool) -> Value:
+    for axis, s in enumerate(window_axes, start=2):
         limits.require_foldable([s.out, s.window], dtypes.int64)
         starts = np.arange(s.out) * s.stride - s.before
         seen = np.add.outer(starts, np.arange(s.window) * s.dilation)
@@ -228,14 +232,14 @@ def average_pool(node: NodeInfo) -> Converter:
     counts_overhang = count_padding and not ceil_mode and node.version < 19
 
     def convert(x: Value) -> Value:
-        slides = _with_output_extents(window.padded(x, size), ceil_mode)
-        if not all(s.out for s in slides):
-            return _empty(x, slides)
+        window_axes = _with_output_extents(window.padded(x, size), ceil_mode)
+        if not all(s.out for s in window_axes):
+            return _empty(x, window_axes)
         if counts_overhang or not count_padding:
-            slides = [*map(_padded_to_fit, slides)]
-        if any(s.dilation > 1 or s != _padded_to_fit(s) for s in slides):
-            return _average_of_slices(x, slides, count_padding)
-        options = _options(slides)
+            window_axes = [*map(_padded_to_fit, window_axes)]
+        if any(s.dilation > 1 or s != _padded_to_fit(s) for s in window_axes):
+            return _average_of_slices(x, window_axes, count_padding)
+        options = _options(window_axes)
         options |= {"ceil_mode": ceil_mode, "count_include_pad": count_padding}
         del options["dilation"]
         return call("avg_pool", x, size=size, **options)
