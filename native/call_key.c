@@ -4,7 +4,7 @@
  * the plan. Options are keyed by type and value. */
 #include "module.h"
 
-enum { NONE = 1, YES, NO, FLOAT, ANY_BOOL, INT_RANGE, ANY_FLOAT, ARRAY, SCALAR, TUPLE, LIST, OBJECT, KEYED };
+enum { NONE = 1, YES, NO, FLOAT, ANY_BOOL, INT_RANGE, ANY_FLOAT, ARRAY, SCALAR, TUPLE, LIST, OBJECT, KEYED, ANY_INT };
 enum { DISJOINT, SAME_START, OVERLAPPING };
 
 #define MAX_NESTING 16
@@ -17,6 +17,10 @@ typedef struct {
     bool uncacheable;
 } Builder;
 
+static inline uint64_t mix(uint64_t hash, uint64_t word) {
+    return ((hash << 5 | hash >> 59) ^ word) * 0x9E3779B97F4A7C15u;
+}
+
 static inline void add_word(Builder *builder, uint64_t word) {
     CallKey *key = builder->key;
     if (key->word_count == MAX_KEY_WORDS) {
@@ -24,7 +28,17 @@ static inline void add_word(Builder *builder, uint64_t word) {
         return;
     }
     key->words[key->word_count++] = word;
-    key->hash = ((key->hash << 5 | key->hash >> 59) ^ word) * 0x9E3779B97F4A7C15u;
+    key->kind_hash = mix(key->kind_hash, word);
+}
+
+static inline void add_size(Builder *builder, uint64_t size) {
+    CallKey *key = builder->key;
+    if (key->size_count == MAX_KEY_WORDS) {
+        builder->uncacheable = true;
+        return;
+    }
+    key->sizes[key->size_count++] = size;
+    key->hash = mix(key->hash, size);
 }
 
 static int add_object(Builder *builder, PyObject *object) {
@@ -106,8 +120,8 @@ static int add_array(Builder *builder, PyArrayObject *array, PyArrayObject *out)
     uint64_t flags = PyArray_FLAGS(array) & (NPY_ARRAY_ALIGNED | NPY_ARRAY_WRITEABLE);
     add_word(builder, ARRAY | rank << 8 | (out ? overlap(array, out) : DISJOINT) << 16 | flags << 24);
     for (int axis = 0; axis < rank; axis++) {
-        add_word(builder, PyArray_DIM(array, axis));
-        add_word(builder, PyArray_STRIDE(array, axis));
+        add_size(builder, PyArray_DIM(array, axis));
+        add_size(builder, PyArray_STRIDE(array, axis));
     }
     return add_dtype(builder, PyArray_DESCR(array));
 }
@@ -138,6 +152,12 @@ static bool is_signature(PyObject *value) {
            !PyObject_HasAttrString(value, "__dlpack__");
 }
 
+static bool is_int64(PyObject *value) {
+    int overflow = 1;
+    if (PyLong_CheckExact(value)) PyLong_AsLongLongAndOverflow(value, &overflow);
+    return !overflow;
+}
+
 static KeyOutcome add_operand(Builder *builder, PyObject *value, PyArrayObject *out, int run_time) {
     int status = 0;
     if (PyArray_CheckExact(value)) {
@@ -160,6 +180,9 @@ static KeyOutcome add_operand(Builder *builder, PyObject *value, PyArrayObject *
         add_word(builder, SCALAR);
         status = dtype ? add_dtype(builder, dtype) : -1;
         Py_XDECREF(dtype);
+    } else if (run_time == VARY_FLOATS && is_int64(value)) {
+        add_word(builder, ANY_INT);
+        add_size(builder, PyLong_AsLongLong(value));
     } else if (run_time == VARY_FLOATS) {
         if (!is_signature(value)) return KEY_FOREIGN;
         status = add_option(builder, value, 0);
@@ -187,8 +210,8 @@ KeyOutcome call_key_build(CallKey *key, const Roles *roles, PyObject *const *arg
                           PyObject *keywords, PyObject *overrides) {
     Py_ssize_t count = positional + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
     Builder builder = {key, false};
-    key->word_count = key->object_count = 0;
-    key->hash = 0;
+    key->word_count = key->size_count = key->object_count = 0;
+    key->kind_hash = key->hash = 0;
     add_word(&builder, positional | count << 32);
     if (overrides != Py_None && add_object(&builder, overrides) < 0) return KEY_FAILED;
 
@@ -214,6 +237,7 @@ KeyOutcome call_key_build(CallKey *key, const Roles *roles, PyObject *const *arg
             return KEY_FAILED;
         }
     }
+    key->hash = mix(key->hash, key->kind_hash);
     return builder.uncacheable ? KEY_UNCACHEABLE : KEY_BUILT;
 }
 

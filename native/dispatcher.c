@@ -1,12 +1,16 @@
 /* The call cache. A dispatcher is the callable behind one op or jit function: it looks the call's
  * key up among its entries and runs the entry with no Python in between. On a miss it asks its
  * Python subclass for an entry (_resolve), and hands over calls with operands that are not plain
- * arrays or numbers (_call_foreign). The GIL guards the cache. */
+ * arrays or numbers (_call_foreign). The GIL guards the cache.
+ *
+ * An exact entry serves one key. A general entry serves every call of one kind, which is the key
+ * without its sizes, for which its target's guards hold. */
 #include "module.h"
 
 /* The cache is set-associative, with each set in LRU order, which bounds it with no bookkeeping. */
 #define SETS 128
 #define WAYS 8
+#define MAX_GENERAL 256
 #define OPERANDS_ON_STACK 16
 /* Reading the clock costs about 50 ns, so short calls are timed only at intervals. */
 #define TIMED_EVERY_NS 50000
@@ -36,7 +40,9 @@ typedef struct {
     Py_ssize_t pick_count, tally_count;
 
     uint64_t hash, *words;
-    Py_ssize_t word_count;
+    Py_ssize_t word_count, size_count; /* the key's sizes follow its words */
+    int general;
+    bool choose_again; /* a review has asked for another entry for the call at hand */
     PyObject *objects;
 
     int64_t review_after, elapsed, fastest, untimed, stride; /* review_after 0: never */
@@ -48,13 +54,21 @@ typedef struct {
     Roles roles;
     uint64_t epoch;
     Entry **table;
+    PyObject *general; /* a list of entries, the newest last */
 } Dispatcher;
+
+int64_t *tally_parse(PyObject *tally, PyObject **amount) {
+    PyArrayObject *totals;
+    if (!PyArg_ParseTuple(tally, "O!O", &PyArray_Type, &totals, amount)) return NULL;
+    if (PyArray_NBYTES(totals) >= 2 * (npy_intp)sizeof(int64_t)) return PyArray_DATA(totals);
+    return (int64_t *)PyErr_Format(PyExc_ValueError, "a tally is two int64");
+}
 
 static int parse_entry(Entry *self, PyObject *args) {
     PyObject *picks, *alignments, *tallies;
     double review_after;
-    if (!PyArg_ParseTuple(args, "OO!O!O!Od", &self->target, &PyTuple_Type, &picks, &PyTuple_Type, &alignments,
-                          &PyTuple_Type, &tallies, &self->review, &review_after))
+    if (!PyArg_ParseTuple(args, "OO!O!O!Od|p", &self->target, &PyTuple_Type, &picks, &PyTuple_Type, &alignments,
+                          &PyTuple_Type, &tallies, &self->review, &review_after, &self->general))
         return -1;
     self->review_after = (int64_t)(review_after * 1e9);
     self->pick_count = PyTuple_GET_SIZE(picks);
@@ -68,12 +82,9 @@ static int parse_entry(Entry *self, PyObject *args) {
             self->picks[i].alignment = PyLong_AsSize_t(PyTuple_GET_ITEM(alignments, i));
     }
     for (Py_ssize_t i = 0; i < self->tally_count && !PyErr_Occurred(); i++) {
-        PyArrayObject *totals;
-        long long elements;
-        if (!PyArg_ParseTuple(PyTuple_GET_ITEM(tallies, i), "O!L", &PyArray_Type, &totals, &elements)) return -1;
-        if (PyArray_NBYTES(totals) < 2 * (npy_intp)sizeof(int64_t))
-            PyErr_SetString(PyExc_ValueError, "a tally is two int64");
-        self->tallies[i] = (Tally){PyArray_DATA(totals), elements};
+        PyObject *elements;
+        int64_t *totals = tally_parse(PyTuple_GET_ITEM(tallies, i), &elements);
+        if (totals) self->tallies[i] = (Tally){totals, PyLong_AsLongLong(elements)};
     }
     return PyErr_Occurred() ? -1 : 0;
 }
@@ -122,7 +133,8 @@ static int record_time(Entry *self, int64_t duration, PyObject **operands) {
         elapsed && fastest ? PyObject_Vectorcall(self->review, operands - 2, self->pick_count + 2, NULL) : NULL;
     Py_XDECREF(elapsed);
     Py_XDECREF(fastest);
-    self->review_after = answer ? (int64_t)(PyFloat_AsDouble(answer) * 1e9) : interval;
+    self->choose_again = answer == Py_None;
+    self->review_after = answer && answer != Py_None ? (int64_t)(PyFloat_AsDouble(answer) * 1e9) : interval;
     self->elapsed = 0;
     self->fastest = INT64_MAX;
     Py_XDECREF(answer);
@@ -141,11 +153,12 @@ static PyObject *entry_run(Entry *self, PyObject *const *args) {
     PyObject *result = Py_IS_TYPE(self->target, &ProgramType)
                            ? program_run(self->target, operands, self->pick_count)
                            : PyObject_Vectorcall(self->target, operands, self->pick_count, NULL);
-    for (Py_ssize_t i = 0; result && i < self->tally_count; i++) {
+    bool served = result && result != Py_NotImplemented;
+    for (Py_ssize_t i = 0; served && i < self->tally_count; i++) {
         self->tallies[i].totals[0]++;
         self->tallies[i].totals[1] += self->tallies[i].elements;
     }
-    if (result && timed && record_time(self, now_ns() - start, operands) < 0) Py_CLEAR(result);
+    if (served && timed && record_time(self, now_ns() - start, operands) < 0) Py_CLEAR(result);
     if (buffer != on_stack) PyMem_Free(buffer);
     return result;
 }
@@ -154,6 +167,9 @@ static PyObject *entry_run(Entry *self, PyObject *const *args) {
 static int entry_matches(Entry *self, const CallKey *key, PyObject *const *args) {
     if (self->word_count != key->word_count || memcmp(self->words, key->words, key->word_count * sizeof(uint64_t)) ||
         PyTuple_GET_SIZE(self->objects) != key->object_count)
+        return 0;
+    if (!self->general && (self->size_count != key->size_count ||
+                           memcmp(self->words + key->word_count, key->sizes, key->size_count * sizeof(uint64_t))))
         return 0;
     for (const Pick *pick = self->picks; pick < self->picks + self->pick_count; pick++)
         if (pick->alignment && PyArray_Check(args[pick->index]) &&
@@ -188,14 +204,31 @@ static Entry *find(Dispatcher *self, const CallKey *key, PyObject *const *args) 
     return NULL;
 }
 
+/* The newest general entry before position `*end` that is of the call's kind. Its position becomes `*end`. */
+static Entry *find_general(Dispatcher *self, const CallKey *key, PyObject *const *args, Py_ssize_t *end) {
+    while (!PyErr_Occurred() && (*end = Py_MIN(*end, PyList_GET_SIZE(self->general)) - 1) >= 0) {
+        Entry *entry = (Entry *)PyList_GET_ITEM(self->general, *end);
+        if (entry->hash != key->kind_hash) continue;
+        Py_INCREF(entry);
+        if (entry_matches(entry, key, args) > 0) return entry;
+        Py_DECREF(entry);
+    }
+    return NULL;
+}
+
 static int insert(Dispatcher *self, Entry *entry, const CallKey *key) {
     if (entry->words) return PyErr_Format(PyExc_ValueError, "an entry serves one key"), -1;
-    if (!(entry->words = PyMem_New(uint64_t, key->word_count))) return PyErr_NoMemory(), -1;
+    if (!(entry->words = PyMem_New(uint64_t, key->word_count + key->size_count))) return PyErr_NoMemory(), -1;
     if (!(entry->objects = PyTuple_New(key->object_count))) return -1;
     for (Py_ssize_t i = 0; i < key->object_count; i++) PyTuple_SET_ITEM(entry->objects, i, Py_NewRef(key->objects[i]));
     memcpy(entry->words, key->words, key->word_count * sizeof(uint64_t));
-    entry->word_count = key->word_count;
-    entry->hash = key->hash;
+    memcpy(entry->words + key->word_count, key->sizes, key->size_count * sizeof(uint64_t));
+    entry->word_count = key->word_count, entry->size_count = key->size_count;
+    entry->hash = entry->general ? key->kind_hash : key->hash;
+    if (entry->general) {
+        if (PyList_GET_SIZE(self->general) == MAX_GENERAL && PySequence_DelItem(self->general, 0) < 0) return -1;
+        return PyList_Append(self->general, (PyObject *)entry);
+    }
     Entry **set = set_of(self, key->hash);
     Entry *evicted = set[WAYS - 1];
     memmove(set + 1, set, (WAYS - 1) * sizeof(Entry *));
@@ -206,7 +239,7 @@ static int insert(Dispatcher *self, Entry *entry, const CallKey *key) {
 
 static int dispatcher_clear(Dispatcher *self) {
     for (int i = 0; self->table && i < SETS * WAYS; i++) Py_CLEAR(self->table[i]);
-    return 0;
+    return self->general ? PyList_SetSlice(self->general, 0, PY_SSIZE_T_MAX, NULL) : 0;
 }
 
 /* Calls self.<method>(all the arguments' values, the names of the keyword arguments). */
@@ -238,6 +271,36 @@ static Entry *resolve(Dispatcher *self, const CallKey *key, PyObject *const *arg
     return entry;
 }
 
+static PyObject *run_and_release(Dispatcher *self, Entry *entry, const CallKey *key, PyObject *const *args,
+                                 Py_ssize_t count, PyObject *keywords) {
+    PyObject *result = entry_run(entry, args);
+    if (result && entry->choose_again) {
+        entry->choose_again = false;
+        Py_XDECREF(resolve(self, key, args, count, keywords));
+        /* The call has succeeded, and the entry that served it can serve the next one too. */
+        if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
+        if (PyErr_Occurred()) Py_CLEAR(result);
+    }
+    Py_DECREF(entry);
+    return result;
+}
+
+/* `key` is NULL for a call that cannot be cached. */
+static PyObject *serve(Dispatcher *self, const CallKey *key, PyObject *const *args, Py_ssize_t count,
+                       PyObject *keywords) {
+    Entry *entry = key ? find(self, key, args) : NULL;
+    Py_ssize_t end = PY_SSIZE_T_MAX;
+    while (key && (entry || (entry = find_general(self, key, args, &end)))) {
+        bool general = entry->general;
+        PyObject *result = run_and_release(self, entry, key, args, count, keywords);
+        if (!general || result != Py_NotImplemented) return cache_hits++, result;
+        Py_DECREF(result);
+        entry = NULL;
+    }
+    entry = PyErr_Occurred() ? NULL : resolve(self, key, args, count, keywords);
+    return entry ? run_and_release(self, entry, key, args, count, keywords) : NULL;
+}
+
 static PyObject *dispatcher_call(PyObject *callable, PyObject *const *args, size_t flags, PyObject *keywords) {
     Dispatcher *self = (Dispatcher *)callable;
     Py_ssize_t positional = PyVectorcall_NARGS(flags);
@@ -254,16 +317,12 @@ static PyObject *dispatcher_call(PyObject *callable, PyObject *const *args, size
     KeyOutcome outcome = call_key_build(&key, &self->roles, args, positional, keywords, overrides);
     Py_DECREF(overrides);
 
-    Entry *entry = outcome == KEY_BUILT ? find(self, &key, args) : NULL;
-    if (entry)
-        cache_hits++;
-    else if (outcome != KEY_FOREIGN && !PyErr_Occurred())
-        entry = resolve(self, outcome == KEY_BUILT ? &key : NULL, args, count, keywords);
+    PyObject *result = NULL;
+    if (outcome == KEY_FOREIGN)
+        result = ask_python(self, foreign_name, args, count, keywords);
+    else if (outcome != KEY_FAILED)
+        result = serve(self, outcome == KEY_BUILT ? &key : NULL, args, count, keywords);
     call_key_release(&key);
-    if (outcome == KEY_FOREIGN) return ask_python(self, foreign_name, args, count, keywords);
-    if (!entry) return NULL;
-    PyObject *result = entry_run(entry, args);
-    Py_DECREF(entry);
     return result;
 }
 
@@ -282,11 +341,13 @@ static int dispatcher_configure(Dispatcher *self, PyObject *args, PyObject *kwar
                           &self->roles.out_position, &self->roles.run_time))
         return -1;
     Py_XSETREF(self->roles.operand_names, Py_NewRef(names));
+    if (!(self->general = PyList_New(0))) return -1;
     return (self->table = PyMem_Calloc(SETS * WAYS, sizeof(Entry *))) ? 0 : (PyErr_NoMemory(), -1);
 }
 
 static int dispatcher_traverse(Dispatcher *self, visitproc visit, void *arg) {
     for (int i = 0; self->table && i < SETS * WAYS; i++) Py_VISIT(self->table[i]);
+    Py_VISIT(self->general);
     return 0;
 }
 
@@ -294,15 +355,30 @@ static void dispatcher_dealloc(Dispatcher *self) {
     PyObject_GC_UnTrack(self);
     dispatcher_clear(self);
     PyMem_Free(self->table);
+    Py_XDECREF(self->general);
     Py_XDECREF(self->roles.operand_names);
     Py_TYPE(self)->tp_free(self);
 }
 
 static PyObject *dispatcher_entry_count(Dispatcher *self, PyObject *unused) {
-    long count = 0;
+    long count = self->table && self->epoch == current_epoch ? PyList_GET_SIZE(self->general) : 0;
     for (int i = 0; self->table && self->epoch == current_epoch && i < SETS * WAYS; i++)
         count += self->table[i] != NULL;
     return PyLong_FromLong(count);
+}
+
+static PyObject *dispatcher_kind(Dispatcher *self, PyObject *args) {
+    PyObject *values, *names, *overrides;
+    if (!PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &values, &PyTuple_Type, &names)) return NULL;
+    Py_ssize_t positional = PyTuple_GET_SIZE(values) - PyTuple_GET_SIZE(names);
+    if (!self->table || positional < 0) return PyErr_Format(PyExc_ValueError, "that is not a call");
+    if (PyContextVar_Get(overrides_variable, Py_None, &overrides) < 0) return NULL;
+    CallKey key;
+    KeyOutcome outcome = call_key_build(&key, &self->roles, PySequence_Fast_ITEMS(values), positional, names, overrides);
+    call_key_release(&key);
+    Py_DECREF(overrides);
+    if (outcome == KEY_FAILED) return NULL;
+    return outcome == KEY_BUILT ? PyLong_FromUnsignedLongLong(key.kind_hash) : Py_NewRef(Py_None);
 }
 
 PyObject *dispatcher_invalidate(PyObject *module, PyObject *unused) {
@@ -320,7 +396,7 @@ int dispatcher_init(void) {
 PyTypeObject EntryType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "kernelwise._kwnative.Entry",
-    .tp_doc = "Entry(target, picks, alignments, tallies, review, review_after)",
+    .tp_doc = "Entry(target, picks, alignments, tallies, review, review_after, general)",
     .tp_basicsize = sizeof(Entry),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
     .tp_new = entry_new,
@@ -330,6 +406,7 @@ PyTypeObject EntryType = {
 
 static PyMethodDef dispatcher_methods[] = {
     {"_entry_count", (PyCFunction)dispatcher_entry_count, METH_NOARGS, "How many calls are cached."},
+    {"_kind", (PyCFunction)dispatcher_kind, METH_VARARGS, "A hash of all that a call has but its sizes."},
     {NULL},
 };
 

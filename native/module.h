@@ -18,20 +18,23 @@
 #include "threads.h"
 
 /* outputs.c: the output pool */
-typedef struct {
-    PyArray_Descr *dtype;
-    int rank;
-    npy_intp *shape, *strides;
-    npy_intp bytes;
-} ArraySpec;
-
 int outputs_init(void);
-PyObject *outputs_allocate(const ArraySpec *spec);
+PyObject *outputs_allocate(PyArray_Descr *dtype, int rank, const npy_intp *shape_and_strides, bool temporary);
 PyObject *outputs_set_capacity(PyObject *module, PyObject *bytes);
 PyObject *outputs_held(PyObject *module, PyObject *unused);
 
+/* formulas.c: the formula evaluator */
+typedef struct {
+    int64_t opcode, a, b;
+} Instruction;
+
+bool formulas_are_valid(const Instruction *code, Py_ssize_t length, Py_ssize_t operand_count);
+/* False if a guard fails or a number overflows. */
+bool formulas_evaluate(const Instruction *code, Py_ssize_t length, PyObject *const *operands, int64_t *registers);
+
 /* program.c: the plan runner */
 extern PyTypeObject ProgramType;
+/* It gives NotImplemented, and runs nothing, if the operands fail its guards. */
 PyObject *program_run(PyObject *program, PyObject *const *operands, Py_ssize_t count);
 
 /* call_key.c: everything that a cached plan may assume about a call, as words and objects to compare */
@@ -48,9 +51,10 @@ typedef struct {
 } Roles;
 
 typedef struct {
-    Py_ssize_t word_count, object_count;
-    uint64_t hash;
+    Py_ssize_t word_count, size_count, object_count;
+    uint64_t kind_hash, hash; /* without the sizes, and with them */
     uint64_t words[MAX_KEY_WORDS];
+    uint64_t sizes[MAX_KEY_WORDS];      /* extents, strides, and the ints that a jit function takes */
     PyObject *objects[MAX_KEY_OBJECTS]; /* owned */
 } CallKey;
 
@@ -74,6 +78,8 @@ uint64_t array_alignment(PyArrayObject *array);
 extern PyTypeObject DispatcherType, EntryType;
 extern PyObject *overrides_variable;
 extern int64_t cache_hits, cache_misses;
+/* The two counters of a tally, which is a pair of their array and the amount to add. */
+int64_t *tally_parse(PyObject *tally, PyObject **amount);
 int dispatcher_init(void);
 PyObject *dispatcher_invalidate(PyObject *module, PyObject *unused);
 

@@ -9,14 +9,20 @@
 #define POOLED_FROM ((size_t)32 << 10) /* below this, swapping handlers costs more than it gains */
 #define HUGE_PAGE ((size_t)2 << 20)
 #define MAX_HELD 64
+#define IDLE_ALLOCATIONS 32
+#define IDLE_NS 50000000
+#define FAULT_BYTES_PER_NS 8
 
 typedef struct {
     _Alignas(64) size_t capacity;
     bool mapped;
+    int64_t freed_at_count, freed_at_ns;
 } Block; /* the data follows */
 
 static Block *held[MAX_HELD]; /* oldest first */
+static bool for_one_call; /* the block that is being asked for comes back when the call ends */
 static int held_count;
+static int64_t allocation_count;
 static size_t held_bytes, pool_capacity;
 static PyObject *handler_capsule;
 
@@ -61,7 +67,7 @@ static Block *obtain(size_t size) {
 static void *pool_malloc(void *context, size_t size) {
     /* The newest block is tried first, because it is the likeliest to be in cache. */
     for (int i = held_count - 1; i >= 0; i--) {
-        size_t slack = held[i]->mapped ? HUGE_PAGE + size / 8 : size / 8;
+        size_t slack = (held[i]->mapped ? HUGE_PAGE : 0) + (for_one_call ? 3 * size : size / 8);
         if (held[i]->capacity >= size && held[i]->capacity - size <= slack) return take(i) + 1;
     }
     Block *block = obtain(size);
@@ -80,6 +86,7 @@ static void pool_free(void *context, void *data, size_t size) {
         return;
     }
     shrink_to(pool_capacity - block->capacity, MAX_HELD - 1);
+    block->freed_at_count = allocation_count, block->freed_at_ns = now_ns();
     held[held_count++] = block;
     held_bytes += block->capacity;
 }
@@ -102,17 +109,33 @@ static void *pool_realloc(void *context, void *data, size_t size) {
 static PyDataMem_Handler handler = {
     "kernelwise", 1, {NULL, pool_malloc, pool_calloc, pool_realloc, pool_free}};
 
-static PyObject *new_array(const ArraySpec *spec) {
-    Py_INCREF(spec->dtype);
-    return PyArray_NewFromDescr(&PyArray_Type, spec->dtype, spec->rank, spec->shape, spec->strides, NULL, 0,
-                                NULL);
+/* A block goes back to the system once it has lain unused for longer than faulting it in again would
+ * take. So one huge request does not keep its memory while small ones follow. */
+static void release_idle_blocks(void) {
+    int64_t now = now_ns();
+    for (int i = held_count - 1; i >= 0; i--) {
+        Block *block = held[i];
+        bool passed_over = allocation_count - block->freed_at_count >= IDLE_ALLOCATIONS;
+        if (passed_over && now - block->freed_at_ns > IDLE_NS + (int64_t)(block->capacity / FAULT_BYTES_PER_NS))
+            release(take(i));
+    }
 }
 
-PyObject *outputs_allocate(const ArraySpec *spec) {
-    if ((size_t)spec->bytes < POOLED_FROM) return new_array(spec);
+static PyObject *new_array(PyArray_Descr *dtype, int rank, const npy_intp *shape) {
+    Py_INCREF(dtype);
+    return PyArray_NewFromDescr(&PyArray_Type, dtype, rank, shape, shape + rank, NULL, 0, NULL);
+}
+
+PyObject *outputs_allocate(PyArray_Descr *dtype, int rank, const npy_intp *shape, bool temporary) {
+    size_t bytes = PyDataType_ELSIZE(dtype);
+    for (int axis = 0; axis < rank; axis++) bytes *= shape[axis]; /* NumPy reports an overflow */
+    if (++allocation_count % (bytes < POOLED_FROM ? 256 : 4) == 0 && held_count) release_idle_blocks();
+    if (bytes < POOLED_FROM) return new_array(dtype, rank, shape);
     PyObject *previous = PyDataMem_SetHandler(handler_capsule);
     if (!previous) return NULL;
-    PyObject *array = new_array(spec);
+    for_one_call = temporary;
+    PyObject *array = new_array(dtype, rank, shape);
+    for_one_call = false;
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
     Py_XDECREF(PyDataMem_SetHandler(previous));

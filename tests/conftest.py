@@ -24,6 +24,7 @@ def pytest_addoption(parser):
         "--wide-vectors", action="store_true", help="generate as for AVX-512, and run on this CPU"
     )
     parser.addoption("--full", action="store_true", help="run every case of the long sweeps")
+    parser.addoption("--general", action="store_true", help="make every size symbolic at once")
     parser.addoption("--share", type=float, default=1, help="run this share of each file's tests")
 
 
@@ -47,6 +48,10 @@ def pytest_configure(config):
     sampling.full, sampling.overall = config.getoption("--full"), config.getoption("--share")
     if config.getoption("--wide-vectors"):
         generate_in_the_shape_of_avx512()
+    if config.getoption("--general"):
+        from size_streams import make_sizes_symbolic
+
+        make_sizes_symbolic(pytest.MonkeyPatch())
     for name in ("KERNELWISE_NUM_THREADS", "OMP_NUM_THREADS"):
         os.environ.pop(name, None)
 

@@ -21,11 +21,13 @@ class Program:
     def __init__(
         self,
         operand_count: int,
-        constants: tuple[np.ndarray, ...],
+        constants: tuple[np.ndarray | tuple[int, ...], ...],
         allocations: tuple[tuple[np.dtype, tuple[int, ...], tuple[int, ...]], ...],
         launches: tuple[tuple[Any, ...], ...],
         results: int | tuple[Any, ...],
         scalar_results: bool,
+        formulas: Any = None,
+        tallies: tuple[tuple[np.ndarray, tuple[int, int]], ...] = (),
         /,
     ) -> None: ...
     def __call__(self, *operands: Any) -> Any: ...
@@ -45,8 +47,9 @@ class Entry:
         picks: tuple[int, ...],
         alignments: tuple[int, ...],
         tallies: tuple[tuple[np.ndarray, int], ...],
-        review: Callable[..., float] | None,
+        review: Callable[..., float | None] | None,
         review_after: float,
+        general: bool = False,
         /,
     ) -> None: ...
 
@@ -66,6 +69,7 @@ class Dispatcher:
         /,
     ) -> None: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def _kind(self, values: tuple[Any, ...], names: tuple[str, ...], /) -> int | None: ...
     def _entry_count(self) -> int: ...
 
 def alignment(array: np.ndarray, /) -> int:

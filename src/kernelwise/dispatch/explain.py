@@ -139,6 +139,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
     with suppress(NeedsNumPy):
         if call.values is not None:
             outline = call.function.outline(call.values, call.names)
+            sizes = call.function.size_notes(call.values, call.names)
+            outline = outline._replace(notes=(*outline.notes, *sizes))
     return _report(function.__name__, outline)
 
 
@@ -167,5 +169,6 @@ def tune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     call, outline = _Call.of("tune", function, args, kwargs), CallSteps(())
     with _progress(function.__name__) as show, suppress(NeedsNumPy):
         if call.values is not None:
+            call.function.keep_exact(call.values, call.names)
             outline = call.function.tune_call(call.values, call.names, deadline, show)
     return _report(function.__name__, outline)

@@ -14,13 +14,14 @@ from kernelwise.core import settings
 from kernelwise.core.arrays import devices
 from kernelwise.core.errors import warn
 from kernelwise.core.kernels.problem import Operand
-from kernelwise.core.system.float_mode import in_standard_float_mode
 from kernelwise.dispatch.calls.base import CallStep, CallSteps, Function, cache_entry
+from kernelwise.dispatch.calls.call_symbols import is_size_argument
+from kernelwise.dispatch.calls.general_program import GeneralProgram, NeedsExactSizes
 from kernelwise.graph.ir.graph import Graph
 from kernelwise.graph.planned_graph import PlannedGraph, plan_with_out
 from kernelwise.graph.report_steps import report_steps
 from kernelwise.ops.terms import NeedsNumPy
-from kernelwise.tuning.measure.runners import through_temporary
+from kernelwise.tuning.measure.runners import Runner, through_temporary
 from kernelwise.tuning.select.tuner import Progress
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -28,7 +29,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 def is_input(value: Any) -> bool:
     """Whether an argument is an input of the graph. Any other is compiled into it."""
-    return isinstance(value, np.ndarray | devices.DeviceArray | np.generic | float)
+    return isinstance(value, np.ndarray | devices.DeviceArray | np.generic | float | Operand)
 
 
 def without_out(
@@ -55,6 +56,19 @@ def _on_their_device(method: Method) -> Method:
     return on_device  # type: ignore[return-value]
 
 
+def _structured(graph: Graph, program: Runner) -> Runner:
+    """The program with its results in the structure that the function returns."""
+    if graph.returns_one_array or graph.returns_flat_tuple:
+        return program
+    structure = graph._replace(results=())  # the nodes need not outlive the planning
+
+    def run(*operands: Any) -> Any:
+        results = program(*operands)
+        return results if results is NotImplemented else structure.unflatten(results)
+
+    return run
+
+
 class _PlannedCall(NamedTuple):
     planned: PlannedGraph
     picks: tuple[int, ...]  # the positions of the inputs, and then of out, among the call's values
@@ -62,25 +76,51 @@ class _PlannedCall(NamedTuple):
 
 
 class GraphFunction(Function):
+    _takes_sizes = True
     _latest_program: object = None  # keeps the packed weights alive while kernels are chosen again
 
     def _graph(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Graph:
         """The graph for a call without `out`. Its inputs are the values that are `is_input`."""
         raise NotImplementedError
 
-    def _plan(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _PlannedCall:
+    def _general_graph(
+        self, values: tuple[Any, ...], names: tuple[str, ...], symbolic: tuple[Any, ...]
+    ) -> Graph:
+        """As `_graph`. `symbolic` has the values with symbolic sizes, and arrays as `Operand`s."""
+        raise NeedsExactSizes
+
+    def _plan(
+        self, values: tuple[Any, ...], names: tuple[str, ...], symbolic: tuple[Any, ...] = ()
+    ) -> _PlannedCall:
         arguments, keywords, at = without_out(values, names)
-        graph = self._graph(arguments, keywords)
+        if symbolic:
+            graph = self._general_graph(arguments, keywords, without_out(symbolic, names)[0])
+        else:
+            graph = self._graph(arguments, keywords)
         picks = tuple(n for n, value in enumerate(values) if n != at and is_input(value))
-        inputs = [values[n] for n in picks]
+        described, general = symbolic or values, bool(symbolic)
+        inputs = [described[n] for n in picks]
         if at is None or values[at] is None:
-            return _PlannedCall(PlannedGraph(graph, [*map(Operand.of, inputs)], None), picks)
-        planned, indirect = plan_with_out(self.__name__, graph, inputs, values[at])
+            planned = PlannedGraph(graph, [*map(Operand.of, inputs)], None, general)
+            return _PlannedCall(planned, picks)
+        overlaps, name = [devices.overlap(values[n], values[at]) for n in picks], self.__name__
+        planned, indirect = plan_with_out(name, graph, inputs, described[at], overlaps, general)
         return _PlannedCall(planned, (*picks, at), indirect)
 
-    @in_standard_float_mode
+    def _general_target(
+        self, values: tuple[Any, ...], names: tuple[str, ...], program: GeneralProgram
+    ) -> tuple[Runner, tuple[int, ...]]:
+        planned, picks, indirect = self._plan(values, names, program.symbols.values)
+        if indirect or planned.planner.ignored_hints:
+            raise NeedsExactSizes
+        count = len(picks) - planned.has_out
+        ints = (at for at, value in enumerate(values) if is_size_argument(value))
+        picks = (*picks[:count], *ints, *picks[count:])
+        self._latest_program = run = planned.general_program(program, picks)
+        return _structured(planned.graph, run), picks
+
     @_on_their_device
-    def _resolve(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:
+    def _exact_entry(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:
         current = settings.current()
         deadline = perf_counter() + current.budget
         try:
@@ -93,12 +133,9 @@ class GraphFunction(Function):
         for message in planned.planner.ignored_hints if current.auto_layout else ():
             warn(f"{self.__name__}: {message}")
         program, prepared_steps = planned.program(planned.steps, planned.tasks, deadline)
-        graph, self._latest_program = planned.graph, program
-        target: Callable[..., Any] = program
+        self._latest_program, target = program, _structured(planned.graph, program)
         if indirect:
             target = through_temporary(program, planned.results[0].operand, current.site)
-        elif not graph.returns_one_array and not graph.returns_flat_tuple:
-            target = lambda *operands: graph.unflatten(program(*operands))  # noqa: E731
         return cache_entry(target, values, picks, prepared_steps, current, eager=False)
 
     @_on_their_device

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from kernelwise.core import settings
-from kernelwise.core.arrays import devices
 from kernelwise.core.errors import ArgumentError, ModelError
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.dispatch.calls.base import mark_in_place, temporary_like
+from kernelwise.dispatch.calls.general_program import GeneralProgram, NeedsExactSizes
 from kernelwise.dispatch.calls.prepared_kernel import PreparedKernel, prepare_kernel
 from kernelwise.dispatch.interchange import arrays
 from kernelwise.graph.ir import builder, limits
 from kernelwise.graph.ir.graph import Graph
 from kernelwise.graph.layout import tune_graph
+from kernelwise.graph.layout.apply_layouts import apply_layouts
 from kernelwise.graph.layout.planner import Planner
+from kernelwise.graph.lower.example_steps import example_steps
 from kernelwise.graph.lower.fusion import Lowering
 from kernelwise.graph.lower.link import link
 from kernelwise.graph.lower.step_tasks import task_of
@@ -30,15 +33,24 @@ from kernelwise.tuning.task import Task
 class PlannedGraph:
     """Only the kernels are still to be chosen. `tasks` has a task for each of the `steps`."""
 
-    def __init__(self, graph: Graph, inputs: Sequence[Operand], out: Operand | None) -> None:
+    def __init__(
+        self, graph: Graph, inputs: Sequence[Operand], out: Operand | None, symbolic: bool = False
+    ) -> None:
         current = settings.current()
         lowering = Lowering(graph.results, inputs, out, keep_copies=not current.auto_layout)
         for step in lowering.steps if graph.limit_stored_sizes else ():
             _require_storable(step)
         self.graph, self.results = graph, lowering.results
-        self._input_count, self._out = len(inputs), out
-        self.planner = Planner(lowering.steps, current)
+        self._input_count, self._out, self.has_out = len(inputs), out, out is not None
+        self.planner = Planner(
+            example_steps(lowering.steps) if symbolic else lowering.steps, current
+        )
         self.laid_out, self.layout_method = self.planner.plan()
+        if symbolic:
+            laid_out = apply_layouts(lowering.steps, self.planner.step_labels, self.planner.layouts)
+            if laid_out is None:
+                raise NeedsExactSizes
+            self.laid_out = laid_out
         self.steps = [each.step for each in self.laid_out]
         self.tasks = [task_of(step, current) for step in self.steps]
 
@@ -58,10 +70,21 @@ class PlannedGraph:
             [each.as_plan() for each in prepared_steps],
             not self.graph.returns_one_array,
         )
-        count, has_out = self._input_count, self._out is not None
+        count, has_out = self._input_count, self.has_out
         return link(
             steps, plans, count, self.results, has_out, several, current.site
         ), prepared_steps
+
+    def general_program(self, program: GeneralProgram, picks: Sequence[int]) -> Runner:
+        """`picks` may name int arguments after the inputs, which only the formulas read."""
+        current, has_out = settings.current(), self.has_out
+        if current.frozen and not all(step.expr for step in self.steps):
+            raise NeedsExactSizes  # what is fused could depend on which size was the example
+        examples = [task_of(step, current) for step in example_steps(self.steps)]
+        plans = [*map(program.add_step, self.tasks, examples)]
+        count, several = len(picks) - has_out, not self.graph.returns_one_array
+        finish = partial(program.finish, picks)
+        return link(self.steps, plans, count, self.results, has_out, several, current.site, finish)
 
     def tune(self, operands: Sequence[Any], deadline: float, progress: Progress) -> None:
         """Tuning writes to an array of its own, and never to the caller's `out`."""
@@ -92,7 +115,7 @@ def _overwrites_an_input(planned: PlannedGraph, overlaps: list[int]) -> bool:
 
 
 def plan_with_out(
-    name: str, graph: Graph, inputs: Sequence[Any], out: Any
+    name: str, graph: Graph, inputs: Sequence[Any], out: Any, overlaps: list[int], symbolic: bool
 ) -> tuple[PlannedGraph, bool]:
     """The planned graph, and whether it writes to a temporary that must then be copied to `out`."""
     if not graph.returns_one_array:
@@ -102,9 +125,9 @@ def plan_with_out(
     operands, output = [*map(Operand.of, inputs)], arrays.describe_out(name, out)
     result = builder.write_to_out(name, graph.results[0], output.shape, output.dtype)
     graph = graph._replace(results=(result,))
-    planned = PlannedGraph(graph, operands, output)
+    planned = PlannedGraph(graph, operands, output, symbolic)
     # A step that may raise must do so before anything is written.
     raises_late = any(step.expr and negative_exponents(step.expr) for step in planned.steps[1:])
-    if raises_late or _overwrites_an_input(planned, [devices.overlap(x, out) for x in inputs]):
-        return PlannedGraph(graph, operands, temporary_like(output)), True
+    if raises_late or _overwrites_an_input(planned, overlaps):
+        return PlannedGraph(graph, operands, temporary_like(output), symbolic), True
     return planned, False

@@ -11,6 +11,7 @@ import numpy as np
 from kernelwise.core.arrays import dtypes, shapes
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.shapes import Shape, Strides
+from kernelwise.core.arrays.sizes import maximum
 from kernelwise.core.errors import ShapeError
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops.accumulation import AccumulatingOp, common_dtype, widened
@@ -134,7 +135,9 @@ class Reduce(AccumulatingOp):
 
     def work(self, problem: Problem[Reduction]) -> Work:
         each = 1 + (operation_count(problem.detail.term) if problem.detail else 0)
-        return super().work(problem)._replace(flops=each * max(x.size for x in problem.inputs))
+        return (
+            super().work(problem)._replace(flops=each * maximum(*(x.size for x in problem.inputs)))
+        )
 
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
         options = {"keepdims": True} if arguments["keepdims"] else {}  # a matrix does not take it

@@ -19,6 +19,8 @@ from functools import cache, partial
 from itertools import accumulate, repeat
 from typing import Annotated, Any, Generic, TypeAlias, TypeVar, get_type_hints
 
+from kernelwise.core.arrays.sizes import Size, pin
+
 T = TypeVar("T")
 
 
@@ -89,7 +91,7 @@ def _signature(
         if isinstance(item, tuple):
             item = _signature(item, is_dynamic, words, table_words)
         elif type(item) is Static:
-            item = item.value
+            item = pin(item.value)
         elif type(item) is Deferred:
             item = Deferred(_signature(item.parameters, is_dynamic, words, table_words))
         elif type(item) is Table:
@@ -103,6 +105,8 @@ def _signature(
         elif is_dynamic and item is not None:
             words.append(item)
             item = _Placeholder.WORD
+        elif type(item) is Size:
+            item = pin(item)
         items.append(item)
     return tuple.__new__(kind, items)
 

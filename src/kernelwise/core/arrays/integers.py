@@ -1,5 +1,7 @@
 """Integer arithmetic for sizing tiles and blocks."""
 
+from kernelwise.core.arrays.sizes import maximum, minimum
+
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
@@ -15,8 +17,8 @@ def even_block(extent: int, largest: int, multiple: int = 1) -> int:
 
     It is then rounded up to `multiple`, so it may exceed `largest`.
     """
-    block = ceil_div(extent, ceil_div(extent, max(1, largest)))
-    return min(extent, ceil_div(block, multiple) * multiple)
+    block = ceil_div(extent, ceil_div(extent, maximum(1, largest)))
+    return minimum(extent, ceil_div(block, multiple) * multiple)
 
 
 def ceil_power_of_two(n: int) -> int:

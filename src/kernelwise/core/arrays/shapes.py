@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from kernelwise.core.arrays.sizes import Size, same
 from kernelwise.core.errors import ArgumentTypeError, AxisError, ShapeError
 
 Shape: TypeAlias = tuple[int, ...]
@@ -52,7 +53,7 @@ def dense_strides(shape: Shape, itemsize: int, order: Sequence[int] | None = Non
 def is_contiguous(shape: Shape, strides: Strides, itemsize: int) -> bool:
     """Whether the array is C-contiguous, by the rules of NumPy's flag."""
     for axis in range(len(shape) - 1, -1, -1):
-        if shape[axis] != 1 and strides[axis] != itemsize:
+        if not same(strides[axis], itemsize) and shape[axis] != 1:
             return 0 in shape
         itemsize *= shape[axis]
     return True
@@ -98,26 +99,29 @@ def reshaped_strides(shape: Shape, strides: Strides, target: Shape) -> Strides |
     """The strides of a C-order reshape, or None if it needs a copy."""
     if 0 in shape:
         return (0,) * len(target)
-    axes = [(n, stride) for n, stride in zip(shape, strides, strict=True) if n != 1]
+    runs: list[tuple[int, int]] = []  # of evenly spaced elements, as their count and stride
+    for n, stride in zip(shape, strides, strict=True):
+        if runs and n != 1 and same(runs[-1][1], n * stride):
+            runs[-1] = runs[-1][0] * n, stride
+        elif n != 1:
+            runs.append((n, stride))
     result: list[int] = []
-    available, step = 1, 0  # the length and stride of the run of elements not yet assigned
+    available, step = 1, 0  # what is left of the run that is being handed out
     for extent in reversed(target):
-        while available % extent:
-            n, stride = axes.pop()
-            if available == 1:
-                step = stride
-            elif stride != step * available:
-                return None
-            available *= n
+        if extent != 1 and runs and available == 1:
+            available, step = runs.pop()
+        # The last run holds all the elements that are left, so it needs no test.
+        if runs and available % extent:
+            return None
         result.append(step if extent > 1 else 0)
-        available //= extent
-        step *= extent
+        available, step = available // extent if runs else 0, step * extent
     return tuple(reversed(result))
 
 
 def as_integer(op: str, name: str, value: Any) -> int:
+    """A symbolic size stays as it is."""
     try:
-        return operator.index(value)
+        return value if type(value) is Size else operator.index(value)  # type: ignore[return-value]
     except TypeError:
         raise ArgumentTypeError(f"{op}: {name} must be made of integers, not {value!r}") from None
 
@@ -125,7 +129,7 @@ def as_integer(op: str, name: str, value: Any) -> int:
 def normalise_axes(op: str, name: str, axes: Any, rank: int) -> tuple[int, ...]:
     """One axis or several, as a tuple of non-negative numbers. A repeated axis is an error."""
     several = isinstance(axes, Iterable) and getattr(axes, "ndim", 1) > 0
-    given = [as_integer(op, name, axis) for axis in (axes if several else [axes])]
+    given = [int(as_integer(op, name, axis)) for axis in (axes if several else [axes])]
     for axis in given:
         if not -rank <= axis < rank:
             raise AxisError(f"{op}: {name} names axis {axis} but x has {rank} axes")

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.shapes import Shape, Strides
+from kernelwise.core.arrays.sizes import example, same
 
 
 class Axis(NamedTuple):
@@ -16,7 +17,7 @@ def merge_axes(axes: list[Axis]) -> list[Axis]:
     result = axes[:1]
     for axis in axes[1:]:
         extent, strides = axis
-        if result[-1].strides == tuple([extent * stride for stride in strides]):
+        if same(result[-1].strides, tuple([extent * stride for stride in strides])):
             result[-1] = Axis(result[-1].extent * extent, strides)
         else:
             result.append(axis)
@@ -54,4 +55,4 @@ class Sweep:
 
 
 def _outermost_first(axis: Axis) -> int:
-    return -axis.strides[-1]
+    return -example(axis.strides[-1])

@@ -9,6 +9,7 @@ import numpy as np
 
 from kernelwise.core.arrays.devices import HOST, ArraySpec, Device
 from kernelwise.core.arrays.integers import ceil_div
+from kernelwise.core.arrays.sizes import at_least, example, maximum, minimum, where
 from kernelwise.core.kernels.problem import Operand, Problem
 
 # Where a launch's argument is: a slot (the index of a buffer) and a byte offset into it. A Python
@@ -22,6 +23,8 @@ _BRIEF_SECONDS = 5e-6
 # A chunk must be long enough to hide the cost of claiming it, and short enough for a prompt Ctrl-C.
 _CHUNK_SECONDS = (4e-6, 2e-3)
 _CHUNKS_PER_THREAD = 8
+# Handing work to other threads and collecting it takes about half of this.
+_THREADS_FROM_SECONDS = 7e-6
 
 
 class DeviceFunction:
@@ -43,19 +46,34 @@ class Launch(NamedTuple):
     chunk: int = 1
     threads: int = 1
     scratch: int = 0
-    brief: bool = False  # too short to release the GIL for
+    brief: int = False  # too short to release the GIL for
     failure: Callable[[], Exception] | None = None  # raised if the launch sets the status word
     owner: object = None  # keeps the function's code loaded
     grain: int = 1  # the function sees begin and end multiplied by this
+    seconds: float = 0  # its estimated time on one thread, at the example of any symbolic size
 
 
 def choose_chunk(units: int, seconds: float, threads: int) -> tuple[int, bool]:
     """Choose a launch's `chunk` and `brief` from its estimated time on one thread."""
     shortest, longest = _CHUNK_SECONDS
     wanted = longest if threads == 1 else seconds / (threads * _CHUNKS_PER_THREAD)
-    share = ceil_div(units, threads)
+    share = ceil_div(example(units), threads)
     chunks = max(1, round(seconds / threads / min(longest, max(shortest, wanted))))
     return max(1, ceil_div(share, chunks)), seconds < _BRIEF_SECONDS
+
+
+def pace_by_work(launch: Launch, work: int) -> Launch:
+    """Make the launch's threads and pacing formulas of its problem's `work`, a symbolic size."""
+    per_work = launch.seconds * 1e9 / max(1, example(work))
+    ns = work * round(per_work) if per_work >= 1 else work // round(1 / (per_work or 1))
+    brief, threaded, shortest, longest = (
+        round(seconds * 1e9) for seconds in (_BRIEF_SECONDS, _THREADS_FROM_SECONDS, *_CHUNK_SECONDS)
+    )
+    threads = where(at_least(ns, threaded), launch.threads, 1)
+    chunks = minimum(ns // shortest, _CHUNKS_PER_THREAD * launch.threads) * (launch.threads > 1)
+    chunks = threads * maximum(1, maximum(chunks, ns // longest) // launch.threads)
+    chunk = maximum(1, ceil_div(launch.units, chunks))
+    return launch._replace(threads=threads, chunk=chunk, brief=at_least(brief, ns))
 
 
 class Plan(NamedTuple):
@@ -69,10 +87,17 @@ class Plan(NamedTuple):
 
     @property
     def threaded(self) -> bool:
-        return any(launch.threads > 1 and launch.units > 1 for launch in self.launches)
+        return any(
+            example(launch.threads) > 1 and example(launch.units) > 1 for launch in self.launches
+        )
 
-    def program(self, problem: Problem, allocate: bool, scalar_result: bool) -> Callable[..., Any]:
-        """A callable that takes the inputs, and the outputs too unless it is to `allocate` them."""
+    def program(
+        self, problem: Problem, allocate: bool, scalar_result: bool, *general: Any
+    ) -> Callable[..., Any]:
+        """A callable that takes the inputs, and the outputs too unless it is to `allocate` them.
+
+        For a symbolic problem, `general` are the program's formulas and tallies.
+        """
         count = len(problem.inputs)
         written = range(count, count + len(problem.outputs))
         numbered = list(enumerate(self.extras, start=written.stop))
@@ -102,6 +127,7 @@ class Plan(NamedTuple):
             launches,
             tuple(moved[slot] for slot in written) if problem.later_outputs else moved[count],
             scalar_result,
+            *general,
         )
 
 

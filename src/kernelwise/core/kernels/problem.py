@@ -14,6 +14,7 @@ from kernelwise import _kwnative
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.devices import HOST, DeviceArray
 from kernelwise.core.arrays.shapes import Shape, Strides, dense_strides, is_contiguous
+from kernelwise.core.arrays.sizes import example, is_symbolic
 from kernelwise.core.arrays.sweep import Sweep
 from kernelwise.core.errors import ShapeError
 
@@ -44,7 +45,7 @@ class Operand:
         self.strides = dense_strides(shape, dtype.itemsize) if strides is None else strides
         self.alignment = alignment
         self.size = prod(shape)
-        if self.size * dtype.itemsize >> 63:
+        if example(self.size) * dtype.itemsize >> 63:
             raise ShapeError(f"a result of shape {shape} is too large for any array")
         self.scalar: float | None = None
         self.kind: Hashable = dtype
@@ -53,6 +54,8 @@ class Operand:
     def of(value: Any) -> Operand:
         if isinstance(value, np.ndarray):
             return Operand(value.dtype, value.shape, value.strides, _kwnative.alignment(value))
+        if isinstance(value, Operand):  # an array whose sizes are symbolic
+            return value
         if isinstance(value, np.generic):
             return Operand(value.dtype, ())
         if isinstance(value, DeviceArray):
@@ -69,6 +72,12 @@ class Operand:
         # The tuple keeps this kind from equalling an array's: to NumPy, float64 equals "float".
         operand.kind = (operand.kind,)
         return operand
+
+    def at_example(self) -> Operand:
+        """The operand with each symbolic size as its example."""
+        if not is_symbolic(self.shape, self.strides):
+            return self
+        return Operand(self.dtype, example(self.shape), example(self.strides), self.alignment)
 
     @property
     def ndim(self) -> int:
@@ -177,6 +186,12 @@ class Problem(Generic[Detail]):
     @property
     def outputs(self) -> tuple[Operand, ...]:
         return self.output, *self.later_outputs
+
+    @property
+    def is_symbolic(self) -> bool:
+        """Whether its plan must serve many sizes."""
+        arrays = [(each.shape, each.strides) for each in (*self.inputs, *self.outputs)]
+        return is_symbolic(*arrays, *self.options.values())
 
     @property
     def arrays(self) -> list[Operand]:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import inspect
+import logging
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -16,11 +19,21 @@ from kernelwise.core.errors import NoKernelError
 from kernelwise.core.kernels.keys import KernelKey
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.core.settings import Settings
+from kernelwise.core.system.bounded_cache import BoundedCache
+from kernelwise.core.system.float_mode import in_standard_float_mode
+from kernelwise.core.system.locks import cached_property
+from kernelwise.dispatch.calls.call_symbols import CallSymbols, SizeName, sizes_of
+from kernelwise.dispatch.calls.general_program import BandReview, GeneralProgram, NeedsExactSizes
 from kernelwise.dispatch.calls.prepared_kernel import PreparedKernel
+from kernelwise.dispatch.calls.size_history import SizeHistory
+from kernelwise.dispatch.reports import statistics
 from kernelwise.tuning.measure.runners import Runner
 from kernelwise.tuning.select import adaptive, strategies
 from kernelwise.tuning.select.tuner import Progress
 from kernelwise.tuning.task import Task
+
+_MAX_KINDS = 256
+_log = logging.getLogger("kernelwise")
 
 
 class CallStep(NamedTuple):
@@ -53,9 +66,83 @@ class Function(_kwnative.Dispatcher):
 
     __name__: str
     __qualname__: str
+    _takes_sizes = False  # whether an int argument may be symbolic
+
+    @cached_property
+    def _histories(self) -> BoundedCache[int, SizeHistory]:
+        return BoundedCache(_MAX_KINDS)
+
+    def _history(self, values: tuple[Any, ...], names: tuple[str, ...]) -> SizeHistory | None:
+        """None if the call's program must be exact, because each size is measured or checked."""
+        current = settings.current()
+        exact = current.strategy != "adaptive" or current.validate or current.profiling
+        if exact or device_of(values) is not HOST or (kind := self._kind(values, names)) is None:
+            return None
+        return self._histories.get(kind) or self._histories.put(
+            kind, SizeHistory(sizes_of(values, self._takes_sizes), self._declared_sizes(values))
+        )
+
+    @in_standard_float_mode
+    def _resolve(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:
+        """The call cache's entry for a call that none of its entries serves."""
+        history, sizes = self._history(values, names), sizes_of(values, self._takes_sizes)
+        found = None
+        if history and (varying := history.varying(sizes)):
+            symbols = CallSymbols(values, self._labels(values, names), varying, self._takes_sizes)
+            history.guard_band(sizes, symbols)
+            program = GeneralProgram(symbols, history, settings.current())
+            try:
+                target, picks = self._general_target(values, names, program)
+            except Exception as error:
+                # The exact program raises the error again if it is the call's, and names the sizes.
+                _log.debug("%s gets no general program", self.__name__, exc_info=error)
+            else:
+                if program.formulas and program.formulas.accepts(values):
+                    history.programs.appendleft(program)
+                    review = BandReview(history, sizes, picks, program.choosing_seconds)
+                    found = _kwnative.Entry(target, picks, (), (), review, review.interval, True)
+        entry = found or self._exact_entry(values, names)
+        if history and varying:
+            history.note_attempt(pinned=not found or symbols.has_pins)
+        statistics.count_program()
+        return entry
+
+    def _exact_entry(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:
+        raise NotImplementedError
+
+    def _general_target(
+        self, values: tuple[Any, ...], names: tuple[str, ...], program: GeneralProgram
+    ) -> tuple[Runner, tuple[int, ...]]:
+        """The callable for `program.symbols`, and where its operands are among the values."""
+        raise NeedsExactSizes
+
+    def _declared_sizes(self, values: tuple[Any, ...]) -> Collection[SizeName]:
+        """The sizes that are known to vary before they are seen to."""
+        return ()
+
+    def _labels(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[str]:
+        """What reports call each argument."""
+        count, parameters = len(values) - len(names), list[str]()
+        with suppress(TypeError, ValueError):
+            listed = inspect.signature(self).parameters.values()
+            parameters = [p.name for p in listed if p.kind < p.VAR_POSITIONAL]
+        return [*parameters[:count], *(f"args[{n}]" for n in range(len(parameters), count)), *names]
+
+    def keep_exact(self, values: tuple[Any, ...], names: tuple[str, ...]) -> None:
+        """Give the call a program of its own from now on, as it has been tuned."""
+        if history := self._history(values, names):
+            history.keep_exact(sizes_of(values, self._takes_sizes))
+
+    def size_notes(self, values: tuple[Any, ...], names: tuple[str, ...]) -> tuple[str, ...]:
+        """The symbols and guards of the general program that takes the call, if one does."""
+        history = self._histories.get(self._kind(values, names) or 0)
+        for program in list(history.programs) if history else ():
+            if program.formulas.accepts(values):
+                return program.notes()  # type: ignore[no-any-return]
+        return ()
 
     def steps(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[CallStep]:
-        """The steps that the call would run. Raises `Uncovered` if it would fall back to NumPy."""
+        """The steps that the call would run. Raises `NeedsNumPy` if it would fall back to NumPy."""
         raise NotImplementedError
 
     def outline(self, values: tuple[Any, ...], names: tuple[str, ...]) -> CallSteps:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, overload
 
@@ -77,7 +77,9 @@ class CustomFunction(PicklableFunction, OpFunction[P, R]):
             options[FLOATS] = tuple(floats)
         return names, [given[name] for name in names], options
 
-    def _describe(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Call:
+    def _describe(
+        self, values: tuple[Any, ...], names: tuple[str, ...], symbolic: Sequence[Any] = ()
+    ) -> Call:
         op, binding = self.op, self._binding(len(values), names)
         arguments = self.bind_arguments(values, names)
         given, _, options = self.split_arguments(arguments)

@@ -16,7 +16,6 @@ from kernelwise.core.errors import ArgumentTypeError, KernelError
 from kernelwise.core.kernels.problem import NOTHING, Operand, Problem
 from kernelwise.core.kernels.registry import Priority, Registry
 from kernelwise.core.kernels.requirements import Requires
-from kernelwise.core.system.float_mode import in_standard_float_mode
 from kernelwise.dispatch.calls import registration
 from kernelwise.dispatch.calls.base import (
     CallStep,
@@ -28,12 +27,13 @@ from kernelwise.dispatch.calls.base import (
     temporary_like,
     with_hints,
 )
+from kernelwise.dispatch.calls.general_program import GeneralProgram, NeedsExactSizes
 from kernelwise.dispatch.calls.prepared_kernel import prepare_kernel
 from kernelwise.dispatch.interchange import arrays, foreign_arrays
 from kernelwise.dispatch.reports import statistics
 from kernelwise.ops.definition import Op
 from kernelwise.ops.terms import NeedsNumPy
-from kernelwise.tuning.measure.runners import through_temporary
+from kernelwise.tuning.measure.runners import Runner, through_temporary
 from kernelwise.tuning.task import Task, reference_key
 
 P = ParamSpec("P")
@@ -191,7 +191,11 @@ class OpFunction(Function, Generic[P, R]):
         }
         return names, [arguments[name] for name in names], options
 
-    def _describe(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Call:
+    def _describe(
+        self, values: tuple[Any, ...], names: tuple[str, ...], symbolic: Sequence[Any] = ()
+    ) -> Call:
+        """`symbolic` are the values with symbolic sizes, for a general program."""
+        described = symbolic or values
         op, binding = self.op, self._binding(len(values), names)
         given, picks, inputs = [], [], []
         for name, position in binding.operands:
@@ -200,7 +204,7 @@ class OpFunction(Function, Generic[P, R]):
                 continue
             given.append(name)
             picks.append(position)
-            inputs.append(Operand.of(values[position]))
+            inputs.append(Operand.of(described[position]))
         options = NOTHING
         if binding.options:
             options = {
@@ -216,14 +220,27 @@ class OpFunction(Function, Generic[P, R]):
 
         if binding.out is None or (out := values[binding.out]) is None:
             return Call(task_for(None), tuple(picks))
-        task = task_for(arrays.describe_out(op.name, out))
+        task = task_for(arrays.describe_out(op.name, described[binding.out]))
         indirect = mark_in_place(task, [devices.overlap(values[at], out) for at in picks])
         if indirect:
             task = task_for(temporary_like(task.problem.output))
         return Call(task, (*picks, binding.out), indirect)
 
-    @in_standard_float_mode
-    def _resolve(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:
+    def _general_target(
+        self, values: tuple[Any, ...], names: tuple[str, ...], program: GeneralProgram
+    ) -> tuple[Runner, tuple[int, ...]]:
+        if not self.op.builtin:
+            raise NeedsExactSizes
+        at_example = with_hints(self._describe(values, names).task, settings.current())
+        task, picks, indirect = self._describe(values, names, program.symbols.values)
+        if indirect or (task.allocates and self.op.returns_input(task.problem)):
+            raise NeedsExactSizes
+        plan, scalar = program.add_step(task, at_example), self.op.scalar_results
+        if any(callable(launch.function) for launch in plan.launches):
+            raise NeedsExactSizes
+        return plan.program(task.problem, task.allocates, scalar, *program.finish(picks)), picks
+
+    def _exact_entry(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:
         current = settings.current()
         try:
             task, picks, indirect = self._describe(values, names)

@@ -109,7 +109,7 @@ def _with_validation(run: Runner, task: Task, settings: Settings, candidate: Can
     return checked
 
 
-def _counting_failures(plan: Plan, task: Task, candidate: Candidate) -> Plan:
+def counting_failures(plan: Plan, task: Task, candidate: Candidate) -> Plan:
     """Counts the errors that native code reports, such as a negative power of an integer."""
 
     def counted(failure: Callable[[], Exception]) -> Exception:
@@ -149,7 +149,7 @@ def prepare_kernel(
     except Exception as error:
         raise _ban_kernel(task, settings, candidate, f"generating it raised {error!r}") from error
     if plan and any(launch.failure for launch in plan.launches):
-        plan = _counting_failures(plan, task, candidate)
+        plan = counting_failures(plan, task, candidate)
     threaded = bool(candidate.spin_seconds or (plan and plan.threaded))
     totals = statistics.tally(op.name, candidate.key.identifier, threaded, candidate.compiles)
     prepared = PreparedKernel(task, candidate, (totals, problem.output.size), plan)

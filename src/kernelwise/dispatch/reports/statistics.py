@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from kernelwise import _kwnative
+from kernelwise.codegen.llvm import compiler
 from kernelwise.core import settings
 from kernelwise.core.arrays import devices
 from kernelwise.dispatch.reports import tables
@@ -26,12 +27,17 @@ _tallies: dict[tuple[str, str, bool, bool], np.ndarray] = {}
 _op_failures: Counter[str] = Counter()
 _kernel_failures: Counter[str] = Counter()
 _cache_counts_at_reset = (0, 0)
+_programs: Counter[str] = Counter()
 
 
 def tally(op: str, kernel: str, threaded: bool, vectorised: bool) -> np.ndarray:
     source = (op, kernel, threaded, vectorised)
     found = _tallies.get(source)
     return _tallies.setdefault(source, np.zeros(2, np.int64)) if found is None else found
+
+
+def count_program() -> None:
+    _programs["chosen"] += 1
 
 
 def count_failure(op: str, kernel: str | None = None) -> None:
@@ -88,6 +94,8 @@ class Stats:
     stored_records: int
     strategy: str
     cache_hit_rate: float  # of the native call cache; 0.0 before any call
+    programs_chosen: int = 0  # a general program counts once, however many sizes it serves
+    kernels_compiled: int = 0  # without those that were read from the disk cache
 
     def __str__(self) -> str:
         rows = [
@@ -104,7 +112,8 @@ class Stats:
         summary = (
             f"{self.registered_kernels} kernels for {self.registered_ops} ops; "
             f"{self.stored_records} stored records; strategy {self.strategy}; "
-            f"call cache hit rate {self.cache_hit_rate:.1%}"
+            f"call cache hit rate {self.cache_hit_rate:.1%}; "
+            f"{self.programs_chosen} programs chosen; {self.kernels_compiled} kernels compiled"
         )
         headers = ["op", "calls", "elements", "failures", "threaded", "vectorised"]
         return tables.Table(summary, headers, rows).text()
@@ -152,6 +161,8 @@ def stats() -> Stats:
         len(records),
         current.strategy,
         hits / (hits + misses or 1),
+        _programs["chosen"],
+        compiler.counts["compiled"] - _programs["compiled at reset"],
     )
 
 
@@ -160,6 +171,7 @@ def reset_stats() -> None:
     global _cache_counts_at_reset
     for totals in list(_tallies.values()):
         totals[...] = 0
+    _programs["chosen"], _programs["compiled at reset"] = 0, compiler.counts["compiled"]
     _op_failures.clear()
     _kernel_failures.clear()
     _cache_counts_at_reset = _kwnative.cache_counts()

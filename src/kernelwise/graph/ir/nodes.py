@@ -41,6 +41,13 @@ class Constant(Node):
 
 
 @dataclass(eq=False, repr=False)
+class SizeArray(Node):
+    """An int64 array of symbolic sizes, in C order. The program computes them in each call."""
+
+    sizes: tuple[int, ...]
+
+
+@dataclass(eq=False, repr=False)
 class Operation(Node):
     """A node that reports list under its `name`, if it has one."""
 

@@ -55,6 +55,7 @@ class Planner:
         self._hinted = [self._hinted_layout(n, hints) if hints else None for n in range(len(steps))]
         spatial = any(own and step_layouts.spatial_labels(own[0] or ()) for own in self.step_labels)
         self.has_choices = settings.auto_layout and (spatial or any(self._hinted))
+        self.layouts: Sequence[LayoutPair] = [AS_WRITTEN] * len(steps)  # as last planned
         self.search_seconds = 0.0  # how long the search for the plan took; 0 if it was stored
 
     def _hinted_layout(self, number: int, hints: Sequence[LayoutHint]) -> LayoutPair | None:
@@ -172,7 +173,7 @@ class Planner:
     def plan(self) -> tuple[list[LaidOutStep], str | None]:
         """The steps to run, and how their layouts were found if there was any choice."""
         if not self.has_choices:
-            return self.apply([AS_WRITTEN] * len(self.steps)) or [], None
+            return self.apply(self.layouts) or [], None
         key = (
             self._structure,
             self.settings,
@@ -193,4 +194,5 @@ class Planner:
         if len(known) > _MAX_SIZES:
             known.clear()
         known[size], self.search_seconds = decision, decision.search_seconds
+        self.layouts = decision.layouts
         return laid_out or [], decision.method

@@ -4,6 +4,8 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from kernelwise.core.arrays.integers import ceil_div
+from kernelwise.core.arrays.sizes import example, is_symbolic, maximum
 from kernelwise.graph.lower.views import Buffer
 
 _ALIGNMENT = 64
@@ -39,17 +41,21 @@ def _take(edges: list[int], start: int, end: int) -> None:
     edges[first:last] = (start, end)[first % 2 : 2 - last % 2]
 
 
-def place(steps: Sequence[Sequence[Buffer]]) -> tuple[dict[Buffer, int], int]:
-    """Each temporary's offset, and the arena's size: largest first, each in the lowest gap."""
-    spans = lifetimes(steps)
+def _is_free(edges: list[int], start: int, end: int) -> bool:
+    after = bisect_right(edges, start)
+    return after % 2 == 0 and (after == len(edges) or edges[after] >= end)
+
+
+def _packed(spans: dict[Buffer, range], sizes: dict[Buffer, int]) -> tuple[dict[Buffer, int], int]:
+    """Place the largest first, each in the lowest gap."""
     periods = {buffer: list(_periods(span)) for buffer, span in spans.items()}
     lengths = {length for own in periods.values() for length, _ in own} - {1}
     # What is taken at some time in each period, and what is taken for all of it.
     sometime: dict[Period, list[int]] = defaultdict(list)
     throughout: dict[Period, list[int]] = defaultdict(list)
     offsets, total = {}, 0
-    for buffer in sorted(spans, key=lambda buffer: -buffer.operand.nbytes):
-        size, span = -(-buffer.operand.nbytes // _ALIGNMENT) * _ALIGNMENT, spans[buffer]
+    for buffer in sorted(spans, key=lambda buffer: -sizes[buffer]):
+        size, span = sizes[buffer], spans[buffer]
         around = [(length, time // length) for length in lengths for time in (span[0], span[-1])]
         lists = [sometime[period] for period in periods[buffer]]
         taken = lists + [throughout[period] for period in around]
@@ -65,3 +71,34 @@ def place(steps: Sequence[Sequence[Buffer]]) -> tuple[dict[Buffer, int], int]:
             _take(edges, offset, offset + size)
         offsets[buffer], total = offset, max(total, offset + size)
     return offsets, total
+
+
+def _in_slots(
+    spans: dict[Buffer, range], sizes: dict[Buffer, int]
+) -> tuple[dict[Buffer, int], int]:
+    """Place buffers of symbolic size. Each takes a whole slot, as long as its longest tenant.
+
+    Gaps that fit at the example may not fit other sizes, but slots never overlap.
+    """
+    tenants: list[list[Buffer]] = []
+    taken: list[list[int]] = []  # the steps during which each slot is in use
+    for buffer in sorted(spans, key=lambda buffer: -example(sizes[buffer])):
+        start, stop = spans[buffer].start, spans[buffer].stop
+        free = (n for n, edges in enumerate(taken) if _is_free(edges, start, stop))
+        if (slot := next(free, len(taken))) == len(taken):
+            tenants.append([])
+            taken.append([])
+        tenants[slot].append(buffer)
+        _take(taken[slot], start, stop)
+    offsets, total = dict[Buffer, int](), 0
+    for own in tenants:
+        offsets |= dict.fromkeys(own, total)
+        total += maximum(*(sizes[buffer] for buffer in own))
+    return offsets, total
+
+
+def place(steps: Sequence[Sequence[Buffer]]) -> tuple[dict[Buffer, int], int]:
+    """Each temporary's offset, and the arena's size."""
+    spans = lifetimes(steps)
+    sizes = {buffer: ceil_div(buffer.operand.nbytes, _ALIGNMENT) * _ALIGNMENT for buffer in spans}
+    return (_in_slots if is_symbolic(*sizes.values()) else _packed)(spans, sizes)

@@ -7,6 +7,7 @@ from functools import lru_cache
 from kernelwise.core import settings
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.sizes import same
 from kernelwise.graph.lower.steps import Step
 from kernelwise.graph.lower.views import Buffer, View
 from kernelwise.ops import terms
@@ -58,16 +59,22 @@ def _is_plain_call(step: Step) -> bool:
 
 def _matching_axes(read: View, written: View) -> list[int | None] | None:
     """The axis of `read` for each of `written`, if they differ only in their axis order."""
-    axes = {
-        (n, stride): axis
-        for axis, (n, stride) in enumerate(zip(read.shape, read.strides, strict=True))
-        if n != 1
+    if read.dtype != written.dtype or not same(read.offset, written.offset) or 0 in read.shape:
+        return None
+    unmatched = {
+        axis: pair
+        for axis, pair in enumerate(zip(read.shape, read.strides, strict=True))
+        if pair[0] != 1
     }
-    found = [axes.get(pair) for pair in zip(written.shape, written.strides, strict=True)]
-    lengths = [sorted(n for n in view.shape if n != 1) for view in (read, written)]
-    matched = all(axis is not None or n == 1 for axis, n in zip(found, written.shape, strict=True))
-    same = (read.offset, read.dtype) == (written.offset, written.dtype) and 0 not in read.shape
-    return found if same and matched and lengths[0] == lengths[1] else None
+    found: list[int | None] = []
+    for pair in zip(written.shape, written.strides, strict=True):
+        axis = next((axis for axis, other in unmatched.items() if same(pair, other)), None)
+        if axis is not None:
+            del unmatched[axis]
+        elif pair[0] != 1:
+            return None
+        found.append(axis)
+    return None if unmatched else found
 
 
 def _with_epilogue(call: Step, sweep: Step) -> Step | None:

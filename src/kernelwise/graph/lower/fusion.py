@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from kernelwise.core import settings
 from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.sizes import example
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.core.traversal import topological_order
 from kernelwise.graph.ir import nodes as ir
@@ -62,8 +63,8 @@ def _apply_map(node: ir.Map, args: Sequence[LazyValue]) -> LazyValue:
 
 def _is_broadcast(value: LazyValue, node: Node) -> bool:
     """Whether it is at least twice as large as each array that it is made from."""
-    sizes = (view.operand.distinct_bytes // view.dtype.itemsize for view in value.views)
-    return 0 < 2 * max(sizes, default=0) <= prod(node.shape)
+    sizes = (example(view.operand.distinct_bytes) // view.dtype.itemsize for view in value.views)
+    return 0 < 2 * max(sizes, default=0) <= prod(example(node.shape))
 
 
 def _follows_a_step(value: LazyValue) -> bool:
@@ -123,7 +124,9 @@ class Lowering:
         has_a_place = shared in self._result_buffers or shared in self._readers.parts
         if has_a_place or _follows_a_step(value):
             return True
-        return prod(shared.shape) > 1 and instruction_count(value.expr) > _CHEAP_INSTRUCTIONS
+        return (
+            prod(example(shared.shape)) > 1 and instruction_count(value.expr) > _CHEAP_INSTRUCTIONS
+        )
 
     def _write(self, value: LazyValue, output: View) -> None:
         self.steps.append(Step(value.views, (output,), value.origins, value.expr))
@@ -176,6 +179,9 @@ class Lowering:
                 return LazyValue.of(self._inputs[node.index].whole)
             case ir.Constant():
                 return LazyValue.of(constant_buffer(node.array).whole)
+            case ir.SizeArray():
+                operand = Operand(node.dtype, node.shape)
+                return LazyValue.of(Buffer("sizes", operand, sizes=node.sizes).whole)
             case ir.Map():
                 return self._lower_map(node)
             case ir.Reindex():

@@ -14,7 +14,7 @@ from kernelwise.graph.lower.views import Buffer, View, constant_buffer, new_buff
 
 
 def _extra(extra: np.ndarray | int) -> View:
-    if isinstance(extra, int):
+    if not isinstance(extra, np.ndarray):
         return new_buffer("temporary", uint8, (extra,)).whole
     return constant_buffer(extra).whole
 
@@ -27,13 +27,19 @@ def link(
     has_out: bool,
     returns_tuple: bool,
     site: Device,
+    finish: Callable[[], tuple[Any, ...]] = tuple,
 ) -> Callable[..., Any]:
-    """The program takes the inputs, then `out` if there is one."""
+    """The program takes the inputs, then `out` if there is one.
+
+    For symbolic sizes, `finish` gives its formulas and tallies once all guards have been recorded.
+    """
     # A plan's extras become buffers like any other, which its step alone uses.
     extras = [map(_extra, plan.extras) for plan in plans]
     operands = [(*step.views, *own) for step, own in zip(steps, extras, strict=True)]
     buffers = [[view.buffer for view in views] for views in operands]
-    constants = list(dict.fromkeys(b for own in buffers for b in own if b.role == "constant"))
+    constants = list(
+        dict.fromkeys(b for own in buffers for b in own if b.role in ("constant", "sizes"))
+    )
     offsets, arena_bytes = arena.place(buffers)
 
     in_slots = [*results, *constants] if has_out else [*constants, *results]
@@ -58,9 +64,10 @@ def link(
     returned: Any = tuple(slots[buffer] for buffer in results)
     return site.program(
         input_count + has_out,
-        tuple(buffer.array for buffer in constants if buffer.array is not None),
+        tuple(buffer.sizes if buffer.array is None else buffer.array for buffer in constants),
         tuple(allocations),
         tuple(launches),
         returned if returns_tuple else returned[0],
         True,
+        *finish(),
     )

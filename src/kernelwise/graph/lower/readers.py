@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from math import prod
 from typing import NamedTuple
 
+from kernelwise.core.arrays.sizes import typical
 from kernelwise.graph.ir.nodes import Call, Concatenate, Copy, Map, Node, Reindex, Reshape, Slice
 
 # A value counts as shared if a broadcast repeats it this often,
@@ -13,6 +14,7 @@ _REPEATS = 4
 _OVERLAP = 1.5
 # A slice this many times smaller than a value recomputes its elements, so the value is not stored.
 _THIN = 4
+_TYPICAL_EXTENT = 8
 
 
 class Part(NamedTuple):
@@ -29,6 +31,10 @@ class Readers(NamedTuple):
     parts: dict[Node, Part]  # the values that a concatenation holds, perhaps reshaped
 
 
+def _size(node: Node) -> int:
+    return prod(typical(extent, _TYPICAL_EXTENT) for extent in node.shape)
+
+
 def _shared(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
     # The passes over memory that would compute each node, each named by what it stores. None
     # counts as one more pass, and is added to make a value shared.
@@ -38,7 +44,7 @@ def _shared(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
     sliced = Counter[Node]()  # how many of its elements are read through slices
     read_whole, shared = set[Node](), set[Node]()
     for node in reversed(nodes):
-        size = prod(node.shape)
+        size = _size(node)
         overlaps = sliced[node] + size * (node in read_whole) >= _OVERLAP * size > 0
         if isinstance(node, Map) and (len(passes[node]) > 1 or overlaps):
             shared.add(node)
@@ -47,7 +53,7 @@ def _shared(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
                 sliced[arg] += size
             else:
                 read_whole.add(arg)
-            repeated = isinstance(node, Map) and size >= _REPEATS * prod(arg.shape)
+            repeated = isinstance(node, Map) and size >= _REPEATS * _size(arg)
             # A reshape or slice that only calls read must be stored anyway. Its argument is stored
             # instead, because an epilogue cannot be fused through such a view.
             viewed = isinstance(node, Reshape | Slice) and all(
@@ -66,7 +72,7 @@ def _only_reduced(nodes: Sequence[Node], results: Sequence[Node]) -> set[Node]:
     read_otherwise = set(results)
     for node in reversed(nodes):
         fuses = isinstance(node, Map | Copy | Reindex) and node not in read_otherwise
-        thin = isinstance(node, Slice) and _THIN * prod(node.shape) <= prod(node.args[0].shape)
+        thin = isinstance(node, Slice) and _THIN * _size(node) <= _size(node.args[0])
         if not (fuses or thin or (isinstance(node, Call) and node.op.takes_prologue)):
             read_otherwise.update(node.args)
     return set(nodes) - read_otherwise

@@ -16,7 +16,7 @@ from kernelwise.core.arrays.shapes import Shape, Strides
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.graph.ir.nodes import Reindex, Slice, Transpose
 
-Role: TypeAlias = Literal["input", "constant", "result", "temporary"]
+Role: TypeAlias = Literal["input", "constant", "sizes", "result", "temporary"]
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +27,7 @@ class Buffer:
     operand: Operand
     index: int = 0  # of an input
     array: np.ndarray | None = None  # of a constant
+    sizes: tuple[int, ...] = ()  # of a `SizeArray`
 
     @property
     def whole(self) -> View:

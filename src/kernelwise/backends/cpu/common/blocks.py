@@ -14,6 +14,7 @@ import numpy as np
 
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Index, Pointer, Value, Variable
+from kernelwise.core.arrays.sizes import at_least, is_symbolic, maximum, minimum, where
 from kernelwise.core.arrays.sweep import Axis
 from kernelwise.runtime.parameters import Deferred, Dynamic, Number, Table
 
@@ -66,7 +67,9 @@ class Blocking(NamedTuple):
     @property
     def largest_block(self) -> tuple[int, int]:
         def largest(extent: int, block: int, least: int) -> int:
-            return min(extent, block + (extent % block if extent % block < least else 0))
+            return minimum(
+                extent, block + where(at_least(extent % block, least), 0, extent % block)
+            )
 
         rows, columns = self.least or (self.block_rows, self.block_columns)
         return (
@@ -79,10 +82,10 @@ class Blocking(NamedTuple):
         outer, rows, columns, inner, block_rows, block_columns, inside, rows_first, least = self
         least_rows, least_columns = least or (block_rows, block_columns)
         loops = []
-        if more := max(0, columns.extent - least_columns) // block_columns:
+        if is_symbolic(more := maximum(0, columns.extent - least_columns) // block_columns) or more:
             steps = tuple([stride * block_columns for stride in columns.strides])
             loops.append(BlockLoop(1 + more, 0, block_columns, steps))
-        if more := max(0, rows.extent - least_rows) // block_rows:
+        if is_symbolic(more := maximum(0, rows.extent - least_rows) // block_rows) or more:
             steps = tuple([stride * block_rows for stride in rows.strides])
             loops.append(BlockLoop(1 + more, block_rows, 0, steps))
         if rows_first:

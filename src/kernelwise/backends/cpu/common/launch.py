@@ -6,6 +6,7 @@ from typing import Any
 from kernelwise.backends.cpu.common.declare import target
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.llvm.compiler import compiled
+from kernelwise.core.arrays.sizes import pin
 from kernelwise.core.kernels.plan import Launch, Place, choose_chunk
 from kernelwise.runtime.parameters import bind, split
 
@@ -29,11 +30,10 @@ def make_launch(
     """A launch of `kernel(k, style, parameters)`.
 
     `style` is compiled into the code, and `parameters` follow the schema of `runtime.parameters`.
-    `seconds` is a guess at how long the launch takes on one thread.
+    `seconds` is a guess at how long the launch takes on one thread, at the example sizes.
     """
     signature, words = split(parameters)
-    code = compiled(_emit, target(), kernel, style, signature)
+    code = compiled(_emit, target(), kernel, pin(style), signature)
     chunk, brief = choose_chunk(units, seconds, threads)
-    return Launch(
-        code.address, tuple(places), words, units, chunk, threads, scratch, brief, None, code.owner
-    )
+    launch = Launch(code.address, tuple(places), words, units, chunk, threads, scratch, brief)
+    return launch._replace(owner=code.owner, seconds=seconds)

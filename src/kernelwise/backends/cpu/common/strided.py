@@ -16,12 +16,15 @@ from kernelwise.codegen.language.values import Index, Pointer, Value
 from kernelwise.codegen.maths import casts
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.integers import floor_power_of_two
+from kernelwise.core.arrays.sizes import is_symbolic, same
 
 MAX_SHUFFLED_STRIDE = 4  # in elements; beyond this, loading them one by one is as fast
 
 
 def element_stride(stride: int, itemsize: int, limit: int = MAX_SHUFFLED_STRIDE) -> int | None:
-    """A byte stride in elements, or None if it is fractional or too large to compile in."""
+    """A byte stride in elements, or None if it is fractional, too large or symbolic."""
+    if is_symbolic(stride):
+        return None
     elements, remainder = divmod(stride, itemsize)
     return None if remainder or abs(elements) > limit else elements
 
@@ -147,7 +150,7 @@ class Packer(NamedTuple):
     @staticmethod
     def of(dtypes: tuple[np.dtype, ...], row_stride: int, column_stride: int, lanes: int) -> Packer:
         step = VectorAccess.of(dtypes[0], column_stride).step
-        transposed = step is None and row_stride == dtypes[0].itemsize and lanes > 1
+        transposed = step is None and same(row_stride, dtypes[0].itemsize) and lanes > 1
         return Packer(dtypes, step, transposed, lanes)
 
     def copy(

@@ -7,6 +7,7 @@ from kernelwise.backends.cpu.sweep.emit_rows import SweepStyle
 from kernelwise.backends.cpu.sweep.emit_tiles import direct_kernel, staged_kernel
 from kernelwise.backends.cpu.sweep.nest import Nest
 from kernelwise.backends.cpu.sweep.schedules import Schedule
+from kernelwise.core.arrays.sizes import example
 
 _ROW_CYCLES = 12
 _BLOCK_CYCLES = 40
@@ -19,7 +20,7 @@ def rough_seconds(nest: Nest) -> float:
     summary = nest.summary
     instructions = (summary.instructions + 2) * summary.widest / target().isa.vector_bytes
     per_element = instructions / speeds.INSTRUCTIONS_PER_CYCLE * speeds.CYCLE
-    return nest.size * max(per_element, sum(summary.itemsizes) / 50e9)
+    return example(nest.size) * max(per_element, sum(summary.itemsizes) / 50e9)
 
 
 def _access_instructions(stride: int | None, style: SweepStyle) -> float:

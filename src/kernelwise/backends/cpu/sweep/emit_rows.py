@@ -42,6 +42,7 @@ class Tile(NamedTuple):
     rows: int
     lanes: int
     vectors: int
+    any_size: bool  # a block may be smaller than the tile, and is then moved element by element
 
     @property
     def columns(self) -> int:

@@ -25,7 +25,15 @@ def _transposed_tiles(
     block: MatrixBlock,
 ) -> Iterator[list[tuple[Pointer, Value]]]:
     """Loop over a block's tiles, and yield (destination, vector) pairs. Edge tiles overlap."""
-    for column in tile_starts(k, block.columns, tile.columns):
+    columns = block.columns
+    if tile.any_size:
+        fits = (block.rows >= tile.rows) & (columns >= tile.columns)
+        for row in k.range(k.where(fits, 0, block.rows)):
+            for column in k.range(columns):
+                element = (source.start + row).plus_bytes(column * source.column_stride).scalar()
+                destination.row(row).start.store(column, element)
+        columns = k.where(fits, columns, 0)
+    for column in tile_starts(k, columns, tile.columns):
         first_line = source.start.plus_bytes(column * source.column_stride)
         for row in tile_starts(k, block.rows, tile.rows):
             lines = [

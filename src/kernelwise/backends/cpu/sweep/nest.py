@@ -10,6 +10,7 @@ import numpy as np
 
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.sizes import example, is_symbolic
 from kernelwise.core.arrays.sweep import Axis, Sweep, merge_axes
 from kernelwise.ops.elementwise_table import ELEMENTWISE
 
@@ -30,6 +31,9 @@ class Nest(NamedTuple):
     axes: list[Axis]  # outermost first; at least one
     offsets: tuple[int, ...]  # of each array's first element, in bytes
     size: int
+
+    def at_example(self) -> Nest:
+        return self._replace(axes=[*map(example, self.axes)], size=example(self.size))
 
 
 @lru_cache(maxsize=4096)
@@ -85,9 +89,8 @@ def nest_of(sweep: Sweep) -> Nest:
 def _nest_of_copy(axes: list[Axis], offsets: tuple[int, ...], size: int, itemsize: int) -> Nest:
     """A copy ignores the dtype, and moves the widest words that divide its contiguous runs."""
     *outer, (run, _) = merge_axes([*axes, Axis(itemsize, (1, 1))])
-    word = min(8, run & -run) if outer and run else 1
-    if run > 64:
-        word = 1  # a long run is moved by the vector anyway, and bytes suit every length
-    if run != word or not outer:
+    # A long run is moved by the vector anyway, and bytes suit every length.
+    word = 1 if is_symbolic(run) or not (outer and 0 < run <= 64) else min(8, run & -run)
+    if is_symbolic(run) or run != word or not outer:
         outer.append(Axis(run // word, (word, word)))
     return Nest(_copy_summary(word), outer, offsets, size * itemsize // word)

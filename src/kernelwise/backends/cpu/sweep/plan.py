@@ -15,6 +15,7 @@ from kernelwise.backends.cpu.sweep.nest import Nest, nest_of
 from kernelwise.backends.cpu.sweep.schedules import Schedule
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.integers import ceil_div
+from kernelwise.core.arrays.sizes import example, is_symbolic
 from kernelwise.core.arrays.sweep import Sweep
 from kernelwise.core.errors import ArgumentError
 from kernelwise.core.kernels.kernel import Unsupported
@@ -52,17 +53,18 @@ def _launch(nest: Nest, schedule: Schedule, threads: int, in_place: bool = False
 
 
 def _cheapest(nest: Nest, threads: int) -> tuple[float, Schedule]:
-    options = [schedules.by_rows(nest, threads)]
+    options: list[Callable[[Nest, int], Schedule]] = [schedules.by_rows]
     if schedules.channel_axis(nest) is not None:
-        options.append(schedules.by_channels(nest, threads))
+        options.append(schedules.by_channels)
     if schedules.transposed_axis(nest) is not None:
-        options.append(schedules.by_tiles(nest, threads, direct=_is_plain_copy(nest)))
+        options.append(partial(schedules.by_tiles, direct=_is_plain_copy(nest)))
+    sample = nest.at_example()
     footprint = sum(
-        itemsize * prod(axis.extent for axis in nest.axes if axis.strides[array])
+        itemsize * prod(axis.extent for axis in sample.axes if axis.strides[array])
         for array, itemsize in enumerate(nest.summary.itemsizes)
     )
-    priced = [(predicted_seconds(nest, option, footprint), option) for option in options]
-    return min(priced, key=lambda pair: pair[0])
+    prices = [predicted_seconds(sample, each(sample, threads), footprint) for each in options]
+    return min(prices), options[prices.index(min(prices))](nest, threads)
 
 
 def sweep_seconds(sweep: Sweep) -> float:
@@ -72,7 +74,8 @@ def sweep_seconds(sweep: Sweep) -> float:
 def sweep_launch(sweep: Sweep, places: Sequence[tuple[int, int]], threads: int) -> Launch:
     """Launch a sweep as part of another kernel's plan, with the schedule predicted fastest."""
     nest = nest_of(sweep)
-    threads = threads if rough_seconds(nest) > _THREADS_FROM_SECONDS else 1
+    if not is_symbolic(nest.size) and rough_seconds(nest) <= _THREADS_FROM_SECONDS:
+        threads = 1
     schedule = _cheapest(nest, threads)[1]
     launch = _launch(nest, schedule, threads, in_place=places[-1] in places[:-1])
     pairs = zip(places, schedule.offsets, strict=True)
@@ -129,7 +132,7 @@ def _streamable(problem: Problem[Sweep], schedule: Schedule) -> object:
     if style.strides[-1].column is None:
         return Unsupported("the output is not contiguous")
     vector_bytes = style.lanes * style.summary.itemsizes[-1]
-    row_bytes = schedule.blocking.columns.extent * style.summary.itemsizes[-1]
+    row_bytes = example(schedule.blocking.columns.extent) * style.summary.itemsizes[-1]
     long_enough = row_bytes >= _STREAM_FROM_BYTES and vector_bytes >= 16
     return long_enough or Unsupported("the rows are too short to stream")
 
@@ -189,7 +192,7 @@ def _tiles_fit(problem: Problem[Sweep], direct: bool, stream: bool) -> object:
     if not direct:
         return _streamable(problem, schedule)
     whole_lines = schedule.style.tiles[0].columns * itemsize == CACHE_LINE
-    aligned = not any(axis.strides[-1] % CACHE_LINE for axis in nest.axes[:-1])
+    aligned = not any(example(axis.strides[-1]) % CACHE_LINE for axis in nest.axes[:-1])
     return (whole_lines and aligned) or Unsupported("the tiles do not fill whole cache lines")
 
 

@@ -16,10 +16,12 @@ from kernelwise.backends.cpu.sweep.emit_tiles import direct_kernel, staged_kerne
 from kernelwise.backends.cpu.sweep.nest import ExprSummary, Nest
 from kernelwise.codegen.language.shuffles import SEGMENT_BYTES
 from kernelwise.core.arrays.integers import floor_power_of_two
+from kernelwise.core.arrays.sizes import example, is_symbolic, maximum, minimum, same, typical
 from kernelwise.core.arrays.sweep import Axis, reverse_axis
 from kernelwise.core.system.hardware import host
 
 MAX_CHANNELS = 8
+_MAX_LANES = 128
 _CHEAP = 12  # up to this many instructions per vector, the loop's own overhead shows
 _TWO_AT_ONCE = 100  # up to this many, two vectors are computed side by side
 _SPECIALISE_FROM = 4096  # elements; a smaller problem is not worth code of its own
@@ -77,8 +79,9 @@ def _style(
     nest: Nest, strides: tuple[ElementStrides, ...], columns: Axis, channels: int, stream: bool
 ) -> SweepStyle:
     """Rows shorter than a vector get narrower vectors, if the problem is large enough to matter."""
-    narrow = columns.extent < 128 and nest.size >= _SPECIALISE_FROM
-    max_lanes = floor_power_of_two(columns.extent) if narrow else 128
+    width, size = typical(columns.extent, _MAX_LANES), typical(nest.size, _SPECIALISE_FROM)
+    narrow = width < _MAX_LANES and size >= _SPECIALISE_FROM
+    max_lanes = floor_power_of_two(width) if narrow else _MAX_LANES
     return _vectorise(nest.summary, strides, target().isa.vector_bytes, max_lanes, channels, stream)
 
 
@@ -97,7 +100,7 @@ def _unit_axis(nest: Nest) -> Axis:
 def _smallest_stride(axes: list[Axis], array: int) -> int | None:
     """The index of the axis with the array's smallest stride other than 0."""
     varying = [index for index, axis in enumerate(axes) if axis.strides[array]]
-    return min(varying, key=lambda index: abs(axes[index].strides[array]), default=None)
+    return min(varying, key=lambda index: abs(example(axes[index].strides[array])), default=None)
 
 
 def _row_blocking(
@@ -106,26 +109,28 @@ def _row_blocking(
     """Blocks follow the output's memory order, unless an input's order is very different."""
     unit = _MAX_UNIT_ELEMENTS
     if threads > 1:
-        unit = min(unit, max(_MIN_UNIT_ELEMENTS, nest.size // (threads * _UNITS_PER_THREAD)))
-    block_columns = max(256, unit // channels.extent & -256)
+        unit = minimum(
+            unit, maximum(_MIN_UNIT_ELEMENTS, nest.size // (threads * _UNITS_PER_THREAD))
+        )
+    block_columns = maximum(1, unit // (channels.extent * 256)) * 256
     if not outer:
         return Blocking((), _unit_axis(nest), columns, channels, 1, block_columns)
     for array in nest.summary.used:
         near = _smallest_stride(outer, array)
         if near is None:
             continue
-        across = abs(columns.strides[array])
-        if across >= CACHE_LINE // 2 and abs(outer[near].strides[array]) < across:
+        across = abs(example(columns.strides[array]))
+        if across >= CACHE_LINE // 2 and abs(example(outer[near].strides[array])) < across:
             # This input is transposed. Square blocks use all of a cache line before it is evicted.
             rows = outer.pop(near)
             return Blocking(outer, rows, columns, channels, 64, 64)
-        run = columns.extent * across
+        run = example(columns.extent) * across
         if near < len(outer) - 1 and 0 < run < _RUN_BYTES and outer[-1].strides[array]:
             # This input has short rows in another order. Blocks lengthen both arrays' runs.
             rows, block_rows = outer.pop(), min(32, 2 * _RUN_BYTES // run)
             outer.append(outer.pop(near))
             return Blocking(outer, rows, columns, channels, block_rows, block_columns, inside=1)
-    block_rows = max(1, unit // (columns.extent * channels.extent))
+    block_rows = maximum(1, unit // (columns.extent * channels.extent))
     return Blocking(outer[:-1], outer[-1], columns, channels, block_rows, block_columns)
 
 
@@ -137,15 +142,16 @@ def by_rows(nest: Nest, threads: int, stream: bool = False) -> Schedule:
 
 
 def channel_axis(nest: Nest) -> int | None:
-    """A short axis that the output or an input interleaves with the next."""
+    """A short axis that the output or an input interleaves with the next. It is compiled in."""
     axes = nest.axes
-    if len(axes) > 1 and axes[-1].extent <= MAX_CHANNELS and axes[-2].extent > axes[-1].extent:
+    short = [not is_symbolic(axis.extent) and axis.extent <= MAX_CHANNELS for axis in axes]
+    if len(axes) > 1 and short[-1] and typical(axes[-2].extent, _MAX_LANES) > axes[-1].extent:
         return len(axes) - 1
     for array in nest.summary.used:
         itemsize = nest.summary.itemsizes[array]
-        across = abs(axes[-1].strides[array])
+        across = abs(example(axes[-1].strides[array]))
         for index, axis in enumerate(axes[:-1]):
-            contiguous = abs(axis.strides[array]) == itemsize
+            contiguous = short[index] and abs(example(axis.strides[array])) == itemsize
             if contiguous and axis.extent * itemsize <= across <= MAX_CHANNELS * itemsize:
                 return index
     return None
@@ -179,9 +185,9 @@ def transposed_axis(nest: Nest) -> int | None:
     """An outer axis along which an input is contiguous, if it is strided along the innermost."""
     for array in nest.summary.used:
         itemsize = nest.summary.itemsizes[array]
-        if abs(nest.axes[-1].strides[array]) > itemsize:
+        if abs(example(nest.axes[-1].strides[array])) > itemsize:
             for index, axis in enumerate(nest.axes[:-1]):
-                if abs(axis.strides[array]) == itemsize:
+                if same(axis.strides[array], itemsize) or same(axis.strides[array], -itemsize):
                     return index
     return None
 
@@ -194,12 +200,12 @@ def _output_needs_prefetch(output_bytes: int, row_bytes: int) -> bool:
     return scattered and not speeds.last_cache_is_fast()
 
 
-def _largest_tile(index: int, itemsize: int, rows: int, columns: int) -> Tile:
+def _largest_tile(index: int, itemsize: int, rows: int, columns: int, any_size: bool) -> Tile:
     """Tiles are a cache line wide if they can be: writing whole lines gained 1.2 to 1.5 times."""
     width = min(CACHE_LINE // itemsize, floor_power_of_two(columns))
     lanes = min(target().isa.vector_bytes // itemsize, width)
     height = min(SEGMENT_BYTES // itemsize, lanes, floor_power_of_two(rows))
-    return Tile(index, height, lanes, min(width // lanes, _MAX_TILE_VECTORS // height))
+    return Tile(index, height, lanes, min(width // lanes, _MAX_TILE_VECTORS // height), any_size)
 
 
 def by_tiles(nest: Nest, threads: int, direct: bool, stream: bool = False) -> Schedule:
@@ -207,17 +213,18 @@ def by_tiles(nest: Nest, threads: int, direct: bool, stream: bool = False) -> Sc
     assert index is not None
     outer, offsets, itemsizes = list(nest.axes), nest.offsets, summary.itemsizes
     columns, rows = outer.pop(), outer.pop(index)
-    strided = [i for i in summary.used if itemsizes[i] < abs(columns.strides[i])]
-    if not any(rows.strides[i] == itemsizes[i] for i in strided):
+    strided = [i for i in summary.used if itemsizes[i] < abs(example(columns.strides[i]))]
+    if not any(same(rows.strides[i], itemsizes[i]) for i in strided):
         rows, offsets = reverse_axis(rows, offsets)
-    transposed = [i for i in strided if rows.strides[i] == itemsizes[i]]
+    transposed = [i for i in strided if same(rows.strides[i], itemsizes[i])]
 
     widest = max(itemsizes[i] for i in transposed)
     smallest = target().isa.vector_bytes // min(itemsizes)
     block_bytes = _DIRECT_BLOCK_BYTES if direct else _STAGED_BLOCK_BYTES
     block_rows, block_columns = (max(size // widest, smallest) for size in block_bytes)
-    share, height = nest.size // (threads * _BLOCKS_PER_THREAD), min(block_rows, rows.extent)
-    if threads > 1 and height * min(block_columns, columns.extent) > share:
+    tall, wide = typical(rows.extent, _MAX_LANES), typical(columns.extent, _MAX_LANES)
+    share, height = example(nest.size) // (threads * _BLOCKS_PER_THREAD), min(block_rows, tall)
+    if threads > 1 and height * min(block_columns, wide) > share:
         narrowest = max(_MIN_BLOCK_BYTES // widest, CACHE_LINE)  # a tile of bytes is that wide
         block_columns = max(narrowest, floor_power_of_two(share // max(1, height)))
 
@@ -225,7 +232,7 @@ def by_tiles(nest: Nest, threads: int, direct: bool, stream: bool = False) -> Sc
     inside = 0
     for array, run in ((-1, columns), (transposed[0], rows)):
         following = _smallest_stride(outer[: len(outer) - inside], array)
-        if following is not None and run.extent * itemsizes[array] * 4 < _RUN_BYTES:
+        if following is not None and example(run.extent) * itemsizes[array] * 4 < _RUN_BYTES:
             outer.insert(len(outer) - 1 - inside, outer.pop(following))
             inside += 1
     # A large remainder gets its own block. Joining the last one could double a thread's work.
@@ -235,9 +242,10 @@ def by_tiles(nest: Nest, threads: int, direct: bool, stream: bool = False) -> Sc
 
     staged = tuple(itemsizes[i] if i in transposed else s for i, s in enumerate(columns.strides))
     strides = _column_strides(staged, itemsizes)
-    tiles = tuple(_largest_tile(i, itemsizes[i], rows.extent, columns.extent) for i in transposed)
+    any_size = is_symbolic(rows.extent, columns.extent)
+    tiles = tuple(_largest_tile(i, itemsizes[i], tall, wide, any_size) for i in transposed)
     if direct:
-        output_bytes, row_bytes = nest.size * itemsizes[-1], abs(rows.strides[-1])
+        output_bytes, row_bytes = example(nest.size) * itemsizes[-1], abs(example(rows.strides[-1]))
         prefetch = not stream and _output_needs_prefetch(output_bytes, row_bytes)
         style = SweepStyle(
             summary, strides, 1, stream=stream, tiles=tiles, prefetch_output=prefetch

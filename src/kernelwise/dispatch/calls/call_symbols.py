@@ -1,0 +1,87 @@
+"""Describes a call's arguments with symbols in place of the sizes that vary from call to call."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from kernelwise.core.arrays.sizes import Symbols, Variable, example
+from kernelwise.core.kernels.problem import Operand
+
+_LONGEST_STEP = 8  # elements; code may be specialised on a shorter stride, as in `x[::2]`
+
+SizeName: TypeAlias = tuple[int, int | None]
+"""The position of an argument, and one of its axes. An int argument has no axis."""
+
+
+def is_size_argument(value: Any) -> bool:
+    return type(value) is int and -(2**63) <= value < 2**63
+
+
+def sizes_of(values: Sequence[Any], with_ints: bool) -> dict[SizeName, int]:
+    """The extents of a call's arrays, and `with_ints` its int arguments too."""
+    sizes: dict[SizeName, int] = {}
+    for position, value in enumerate(values):
+        if isinstance(value, np.ndarray):
+            sizes.update({(position, axis): n for axis, n in enumerate(value.shape)})
+        elif with_ints and is_size_argument(value):
+            sizes[position, None] = value
+    return sizes
+
+
+class CallSymbols(Symbols):
+    """The symbols of one call. Every other extent, stride and int is guarded to stay as it is."""
+
+    def __init__(
+        self,
+        values: Sequence[Any],
+        labels: Sequence[str],
+        varying: Collection[SizeName],
+        with_ints: bool,
+    ) -> None:
+        """`labels` are what reports call the arguments."""
+        super().__init__()
+        self.sizes: dict[SizeName, int] = {}  # the symbols
+        described = list(values)
+        for position, (value, label) in enumerate(zip(values, labels, strict=True)):
+            if isinstance(value, np.ndarray):
+                described[position] = self._array(position, label, value, varying)
+            elif with_ints and is_size_argument(value):
+                size = self.symbol(Variable("integer", position, 0), label, value)
+                if (position, None) in varying:
+                    described[position] = self.sizes[position, None] = size
+                self.require_equal(size, described[position])
+        self.form = {guard for guard in self.guards if guard.relation == "=="}
+        self.values = tuple(described)
+        """The call's values, with an `Operand` for each array and a `Size` for a varying int."""
+
+    def _array(
+        self, position: int, label: str, array: np.ndarray, varying: Collection[SizeName]
+    ) -> Operand:
+        shape = list(array.shape)
+        for axis, extent in enumerate(array.shape):
+            size = self.symbol(Variable("extent", position, axis), f"{label}.shape[{axis}]", extent)
+            # An axis of 1 broadcasts and an empty one leaves no work, so each is another program.
+            if (position, axis) in varying and extent > 1:
+                self.require(size - 2, ">=")
+                shape[axis] = self.sizes[position, axis] = size
+            else:
+                self.require_equal(size, extent)
+        strides, dense = list(array.strides), array.itemsize
+        is_general = any(name[0] == position for name in varying)
+        for axis in sorted(range(array.ndim), key=lambda axis: (abs(array.strides[axis]), -axis)):
+            stride, name = strides[axis], f"{label}.strides[{axis}]"
+            size = self.symbol(Variable("stride", position, axis), name, stride)
+            if array.shape[axis] == 1 or not array.size:
+                strides[axis] = dense if stride == example(dense) else stride
+                continue  # the stride is never used, so it may be anything
+            if abs(stride) == example(dense):
+                strides[axis] = dense if stride > 0 else -dense
+            elif (
+                is_general and abs(stride) > _LONGEST_STEP * array.itemsize and array.flags.aligned
+            ):
+                # It is the pitch of a larger array, and may vary as that array's width does.
+                strides[axis] = size // array.dtype.alignment * array.dtype.alignment
+            self.require_equal(size, strides[axis])
+            dense = abs(strides[axis]) * shape[axis] if stride else dense
+        return Operand(array.dtype, tuple(shape), tuple(strides), Operand.of(array).alignment)

@@ -1,0 +1,142 @@
+"""Makes a general program: kernels chosen at the example sizes, and bound to symbolic ones."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+
+from kernelwise.core.arrays.sizes import at_least, example, maximum, minimum, pin
+from kernelwise.core.kernels.plan import Plan, pace_by_work
+from kernelwise.core.settings import Settings
+from kernelwise.dispatch.calls.call_symbols import CallSymbols
+from kernelwise.dispatch.calls.prepared_kernel import (
+    PreparedKernel,
+    counting_failures,
+    prepare_kernel,
+)
+from kernelwise.dispatch.calls.size_history import SECONDS_PER_STEP, SizeHistory, Sizes
+from kernelwise.dispatch.reports import statistics
+from kernelwise.runtime.formulas import Formulas, guard_text
+from kernelwise.tuning.measure import runners
+from kernelwise.tuning.select import candidates, strategies
+from kernelwise.tuning.select.candidate_table import CandidateTable
+from kernelwise.tuning.task import Candidate, Task
+
+_SHOWN_GUARDS = 12
+# A call that is predicted to take this many times as long as choosing again gets its own program.
+_LONG_CALL = 4
+
+
+class NeedsExactSizes(Exception):
+    """The call's program cannot have symbolic sizes."""
+
+
+def _general_candidate(task: Task, at_example: Task, settings: Settings) -> Candidate | None:
+    """The best generated kernel at the example that also takes the symbolic problem."""
+    if not task.op.builtin or settings.registry.has_user_kernels(task.op.name):
+        return None
+
+    def takes_it(candidate: Candidate) -> bool:
+        kernel = candidate.kernel if candidate.compiles else None
+        return kernel is not None and not candidates.rejection(task.op, kernel, task.problem)
+
+    best = strategies.choose(at_example, settings, None)
+    return (
+        best
+        if takes_it(best)
+        else next(filter(takes_it, CandidateTable(at_example, settings).ranked()), None)
+    )
+
+
+class GeneralProgram:
+    """Collects the steps of one call, whose sizes are `symbols`."""
+
+    def __init__(self, symbols: CallSymbols, history: SizeHistory, settings: Settings) -> None:
+        self.symbols, self.prepared_steps = symbols, list[PreparedKernel]()
+        self.formulas: Formulas | None = None
+        self._settings = settings
+        self._tallies: list[tuple[np.ndarray, tuple[int, int]]] = [(history.tally, (1, 0))]
+        self._work, self._seconds = 0, 0.0
+
+    def add_step(self, task: Task, at_example: Task) -> Plan:
+        """The step's plan. A step that no generated kernel takes pins its sizes."""
+        op, problem, _ = task
+        if self._settings.frozen and not op.same_bits:
+            raise NeedsExactSizes  # the bits would depend on which size was the example
+        symbolic = problem.is_symbolic
+        candidate = _general_candidate(task, at_example, self._settings) if symbolic else None
+        if candidate is None:
+            arrays = [(each.shape, each.strides) for each in (*problem.inputs, *problem.outputs)]
+            pin((*arrays, *problem.options.values()))
+            self.prepared_steps.append(prepared := prepare_kernel(at_example, self._settings, None))
+            self._tallies.append((prepared.tally[0], (1, prepared.tally[1])))
+            return prepared.as_plan()
+
+        # Each launch decides at run time whether its work is worth more than one thread.
+        candidate = candidate._replace(threads=self._settings.threads)
+        plan, work = runners.native_plan(task, candidate), cast(int, sum(op.work(problem)))
+        assert plan is not None
+        self._work += work
+        self._seconds += sum(launch.seconds for launch in plan.launches)
+        launches = tuple(pace_by_work(launch, work) for launch in plan.launches)
+        plan = counting_failures(plan._replace(launches=launches), task, candidate)
+        threaded = at_least(maximum(0, *(minimum(x.threads, x.units) for x in launches)), 2)
+        for flag, calls in ((True, threaded), (False, 1 - threaded)):
+            totals = statistics.tally(op.name, candidate.key.identifier, flag, True)
+            self._tallies.append((totals, (calls, calls * problem.output.size)))
+        self.prepared_steps.append(PreparedKernel(at_example, candidate, (totals, 0), plan))
+        return plan
+
+    @property
+    def choosing_seconds(self) -> float:
+        return SECONDS_PER_STEP * max(1, len(self.prepared_steps))
+
+    def finish(self, picks: Sequence[int]) -> tuple[Formulas, tuple[Any, ...]]:
+        """What a native program needs beside its launches. No guard may be recorded afterwards."""
+        if self._seconds:
+            growth = max(4.0, _LONG_CALL * self.choosing_seconds / self._seconds)
+            limit = min(round(growth * example(self._work)), 2**62)
+            self.symbols.require(limit - self._work, ">=")
+        self.formulas = Formulas(self.symbols, picks)
+        return self.formulas, tuple(self._tallies)
+
+    def notes(self) -> tuple[str, ...]:
+        """What `explain` says of the program."""
+        named = ", ".join(f"{size} = {example(size)}" for size in self.symbols.sizes.values())
+        # The guards that only say that the arrays keep their form would hide the others.
+        guards = [
+            guard_text(guard) for guard in self.symbols.guards if guard not in self.symbols.form
+        ]
+        guards.sort(key=len)
+        more = f"; and {len(guards) - _SHOWN_GUARDS} more" * (len(guards) > _SHOWN_GUARDS)
+        kernels = dict.fromkeys(prepared.candidate.key.label for prepared in self.prepared_steps)
+        return (
+            f"Symbols, with the sizes that the program was chosen for: {named}.",
+            f"Guards: {'; '.join(guards[:_SHOWN_GUARDS]) or 'none'}{more}.",
+            f"Until this size has a program of its own, it runs on {', '.join(kernels)}.",
+        )
+
+
+@dataclass(frozen=True)
+class BandReview:
+    """The call cache calls this now and then with the time that a general program has run."""
+
+    history: SizeHistory
+    example: Sizes
+    picks: tuple[int, ...]
+    cost: float  # of choosing again
+
+    @property
+    def interval(self) -> float:
+        return self.cost / 4
+
+    def __call__(self, elapsed: float, fastest: float, *operands: Any) -> float | None:
+        """All the time counts for the call at hand. None has the call choose its program again."""
+        given = dict(zip(self.picks, operands, strict=True))
+        sizes = {
+            (at, axis): given[at] if axis is None else given[at].shape[axis]
+            for at, axis in self.example
+        }
+        earned = self.history.earns_own_program(sizes, self.example, elapsed, self.cost)
+        return None if earned else self.interval
