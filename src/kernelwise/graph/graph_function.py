@@ -12,11 +12,12 @@ import numpy as np
 from kernelwise import _kwnative
 from kernelwise.core import settings
 from kernelwise.core.arrays import devices
+from kernelwise.core.arrays.sizes import NeedsExactSizes
 from kernelwise.core.errors import warn
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.dispatch.calls.base import CallStep, CallSteps, Function, cache_entry
 from kernelwise.dispatch.calls.call_symbols import is_size_argument
-from kernelwise.dispatch.calls.general_program import GeneralProgram, NeedsExactSizes
+from kernelwise.dispatch.calls.general_program import GeneralProgram
 from kernelwise.graph.ir.graph import Graph
 from kernelwise.graph.planned_graph import PlannedGraph, plan_with_out
 from kernelwise.graph.report_steps import report_steps

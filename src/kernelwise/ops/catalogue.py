@@ -1,5 +1,6 @@
 """The built-in ops by name."""
 
+from kernelwise.ops.add_index import AddIndex
 from kernelwise.ops.convolutions import Conv, ConvTranspose
 from kernelwise.ops.copies import ConvertLayout, Copy, Permute
 from kernelwise.ops.definition import Op
@@ -17,6 +18,6 @@ _OPS: tuple[Op, ...] = (
     *(Matmul(), Linear(), Conv(), ConvTranspose()),
     *(Pool("max_pool"), Pool("avg_pool"), BatchNorm(), LayerNorm(), Softmax()),
     *map(Reduce, ("sum", "mean", "max", "min")),
-    Gather(),
+    *(Gather(), AddIndex()),
 )
 OPS: dict[str, Op] = {op.name: op for op in _OPS}

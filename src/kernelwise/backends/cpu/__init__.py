@@ -11,7 +11,7 @@ _MODULES = (
     *("sweep.plan", "gemm.blas", "sweep.blocked_layouts", "conv.plan", "gemm.plan"),
     *("gemm.dot_products", "index.gather", "conv.plan_indirect", "conv.plan_narrow"),
     *("reduce.plan", "norm.plan", "window.plan", "window.plan_planes", "gemm.short_products"),
-    *("window.plan_sliding", "winograd.plan"),
+    *("window.plan_sliding", "winograd.plan", "index.add_index"),
 )
 for _module in _MODULES:
     import_module(f"{__name__}.{_module}")

@@ -51,6 +51,10 @@ class KernelBuilder(Builder):
         entry = self.instruction(f"getelementptr ptr, ptr %arrays, {self.index(index).typed}")
         return Pointer(self, dtype, self.instruction(f"load ptr, ptr {entry}"))
 
+    def on_stack(self, dtype: np.dtype, count: int) -> Pointer:
+        """A small uninitialised array that lasts until the kernel returns."""
+        return Pointer(self, dtype, self.allocate(f"[{count * dtype.itemsize} x i8], align 64"))
+
     def accumulators(
         self, rows: int, vectors: int, dtype: np.dtype, lanes: int | None = None
     ) -> Accumulators:

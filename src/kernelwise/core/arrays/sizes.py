@@ -33,6 +33,10 @@ Relation = Literal["==", "!=", ">="]
 _MAX_TERMS = 16  # a longer product is not multiplied out
 
 
+class NeedsExactSizes(Exception):
+    """The call's program cannot have symbolic sizes."""
+
+
 class Variable(NamedTuple):
     """A variable of the polynomials: a symbol, or an operation that they cannot express."""
 
@@ -300,6 +304,11 @@ def typical(size: int, least: int) -> int:
     if not isinstance(size, Size) or size.symbols.stays_near_example:
         return example(size)
     return max(size.example, least)
+
+
+def known_factor(size: int) -> int:
+    """A number that the size is always a multiple of. An int is itself."""
+    return gcd(*size.terms.values()) if isinstance(size, Size) else size
 
 
 def pin(value: T) -> T:

@@ -140,6 +140,7 @@ class Problem(Generic[Detail]):
     """
 
     __slots__ = (
+        "_at_example",
         "data_hints",
         "derived",
         "detail",
@@ -172,6 +173,7 @@ class Problem(Generic[Detail]):
         self.options = options
         self.detail: Detail = detail
         self.derived: Any = None
+        self._at_example: Problem[Detail] | None = None
         self.site = HOST
         self.layout: str | None = None  # of the first array, if the call states one
         self.data_hints = NOTHING
@@ -192,6 +194,15 @@ class Problem(Generic[Detail]):
         """Whether its plan must serve many sizes."""
         arrays = [(each.shape, each.strides) for each in (*self.inputs, *self.outputs)]
         return is_symbolic(*arrays, *self.options.values())
+
+    @property
+    def at_example(self) -> Problem[Detail]:
+        """The problem with each symbolic size as its example, which is what a cost is asked for."""
+        return self._at_example or self
+
+    @at_example.setter
+    def at_example(self, problem: Problem[Detail]) -> None:
+        self._at_example = problem
 
     @property
     def arrays(self) -> list[Operand]:

@@ -15,6 +15,7 @@ from kernelwise import _kwnative
 from kernelwise.core import settings
 from kernelwise.core.arrays import shapes
 from kernelwise.core.arrays.devices import HOST, SAME_START, device_of
+from kernelwise.core.arrays.sizes import NeedsExactSizes
 from kernelwise.core.errors import NoKernelError
 from kernelwise.core.kernels.keys import KernelKey
 from kernelwise.core.kernels.problem import Operand
@@ -23,7 +24,7 @@ from kernelwise.core.system.bounded_cache import BoundedCache
 from kernelwise.core.system.float_mode import in_standard_float_mode
 from kernelwise.core.system.locks import cached_property
 from kernelwise.dispatch.calls.call_symbols import CallSymbols, SizeName, sizes_of
-from kernelwise.dispatch.calls.general_program import BandReview, GeneralProgram, NeedsExactSizes
+from kernelwise.dispatch.calls.general_program import BandReview, GeneralProgram
 from kernelwise.dispatch.calls.prepared_kernel import PreparedKernel
 from kernelwise.dispatch.calls.size_history import SizeHistory
 from kernelwise.dispatch.reports import statistics
@@ -85,26 +86,35 @@ class Function(_kwnative.Dispatcher):
     @in_standard_float_mode
     def _resolve(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:
         """The call cache's entry for a call that none of its entries serves."""
-        history, sizes = self._history(values, names), sizes_of(values, self._takes_sizes)
-        found = None
-        if history and (varying := history.varying(sizes)):
-            symbols = CallSymbols(values, self._labels(values, names), varying, self._takes_sizes)
-            history.guard_band(sizes, symbols)
-            program = GeneralProgram(symbols, history, settings.current())
-            try:
-                target, picks = self._general_target(values, names, program)
-            except Exception as error:
-                # The exact program raises the error again if it is the call's, and names the sizes.
-                _log.debug("%s gets no general program", self.__name__, exc_info=error)
-            else:
-                if program.formulas and program.formulas.accepts(values):
-                    history.programs.appendleft(program)
-                    review = BandReview(history, sizes, picks, program.choosing_seconds)
-                    found = _kwnative.Entry(target, picks, (), (), review, review.interval, True)
-        entry = found or self._exact_entry(values, names)
-        if history and varying:
-            history.note_attempt(pinned=not found or symbols.has_pins)
+        history = self._history(values, names)
+        entry = history and self._general_entry(values, names, history)
+        entry = entry or self._exact_entry(values, names)
         statistics.count_program()
+        return entry
+
+    def _general_entry(
+        self, values: tuple[Any, ...], names: tuple[str, ...], history: SizeHistory
+    ) -> _kwnative.Entry | None:
+        """None if the call should have an exact program."""
+        sizes = sizes_of(values, self._takes_sizes)
+        if not (varying := history.varying(sizes)):
+            return None
+        symbols = CallSymbols(values, self._labels(values, names), varying, self._takes_sizes)
+        if not symbols.sizes:
+            return None
+        history.guard_band(sizes, symbols)
+        program, entry = GeneralProgram(symbols, history, settings.current()), None
+        try:
+            target, picks = self._general_target(values, names, program)
+        except Exception as error:
+            # The exact program raises the error again if it is the call's, and names the sizes.
+            _log.debug("%s gets no general program", self.__name__, exc_info=error)
+        else:
+            if program.formulas and program.formulas.accepts(values):
+                history.programs.appendleft(program)
+                review = BandReview(history, sizes, picks, program.choosing_seconds)
+                entry = _kwnative.Entry(target, picks, (), (), review, review.interval, True)
+        history.note_attempt(pinned=not entry or symbols.has_pins)
         return entry
 
     def _exact_entry(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from kernelwise.core.arrays.sizes import at_least, example, maximum, minimum, pin
+from kernelwise.core.arrays.sizes import NeedsExactSizes, at_least, example, maximum, minimum, pin
 from kernelwise.core.kernels.plan import Plan, pace_by_work
 from kernelwise.core.settings import Settings
 from kernelwise.dispatch.calls.call_symbols import CallSymbols
@@ -26,10 +26,6 @@ from kernelwise.tuning.task import Candidate, Task
 _SHOWN_GUARDS = 12
 # A call that is predicted to take this many times as long as choosing again gets its own program.
 _LONG_CALL = 4
-
-
-class NeedsExactSizes(Exception):
-    """The call's program cannot have symbolic sizes."""
 
 
 def _general_candidate(task: Task, at_example: Task, settings: Settings) -> Candidate | None:
@@ -64,7 +60,7 @@ class GeneralProgram:
         op, problem, _ = task
         if self._settings.frozen and not op.same_bits:
             raise NeedsExactSizes  # the bits would depend on which size was the example
-        symbolic = problem.is_symbolic
+        symbolic, problem.at_example = problem.is_symbolic, at_example.problem
         candidate = _general_candidate(task, at_example, self._settings) if symbolic else None
         if candidate is None:
             arrays = [(each.shape, each.strides) for each in (*problem.inputs, *problem.outputs)]

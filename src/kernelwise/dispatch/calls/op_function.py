@@ -12,6 +12,7 @@ from kernelwise import _kwnative
 from kernelwise.core import settings
 from kernelwise.core.arrays import devices
 from kernelwise.core.arrays.layouts import Layout
+from kernelwise.core.arrays.sizes import NeedsExactSizes
 from kernelwise.core.errors import ArgumentTypeError, KernelError
 from kernelwise.core.kernels.problem import NOTHING, Operand, Problem
 from kernelwise.core.kernels.registry import Priority, Registry
@@ -27,7 +28,7 @@ from kernelwise.dispatch.calls.base import (
     temporary_like,
     with_hints,
 )
-from kernelwise.dispatch.calls.general_program import GeneralProgram, NeedsExactSizes
+from kernelwise.dispatch.calls.general_program import GeneralProgram
 from kernelwise.dispatch.calls.prepared_kernel import prepare_kernel
 from kernelwise.dispatch.interchange import arrays, foreign_arrays
 from kernelwise.dispatch.reports import statistics

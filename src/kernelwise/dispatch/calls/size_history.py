@@ -1,8 +1,8 @@
 """Decides which sizes a call's program serves, from the sizes that calls of its kind have had.
 
-The first size gets an exact program. From the second on, the sizes that have changed are symbols,
-and one general program serves them all. A size, or a band of sizes, gets a program of its own only
-after it has run for many times as long as choosing one takes.
+The first size gets an exact program, unless some sizes are declared to vary. From the second on,
+the sizes that have changed are symbols, and one general program serves them all. A size, or a band
+of sizes, gets a program of its own only after it has run for many times as long as choosing takes.
 """
 
 from collections import Counter, deque
@@ -45,7 +45,8 @@ class SizeHistory:
         self._band_seconds = Counter[Hashable]()
         self.tally = np.zeros(2, np.int64)  # general programs count their calls here
         self.programs: deque[Any] = deque(maxlen=_FREE_PROGRAMS)  # the latest, for reports
-        self.keep_exact(first)
+        if not varying:
+            self.keep_exact(first)
 
     def keep_exact(self, sizes: Sizes) -> None:
         self._own_program.put(("size", *sizes.values()), True)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from kernelwise.core.arrays.devices import DeviceArray
 from kernelwise.core.errors import ArgumentTypeError, ModelError
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.core.system.locks import cached_property
+from kernelwise.dispatch.calls.call_symbols import SizeName
 from kernelwise.dispatch.calls.op_function import FUNCTIONS
 from kernelwise.dispatch.interchange import arrays, foreign_arrays
 from kernelwise.frontends.numpy.jit_function import JitFunction
@@ -24,9 +26,12 @@ from kernelwise.frontends.onnx import declarations, files, reader, stripped_mode
 from kernelwise.frontends.onnx.declarations import InputDTypeError, InputShapeError, Metadata, Port
 from kernelwise.frontends.onnx.limits import MAX_STATIC_VALUES
 from kernelwise.frontends.onnx.loaded_graph import LoadedGraph
+from kernelwise.graph.graph_function import is_input
+from kernelwise.graph.ir import builder
 from kernelwise.graph.ir.builder import Value
-from kernelwise.graph.ir.graph import Graph
+from kernelwise.graph.ir.graph import RESULT, Graph
 from kernelwise.graph.ir.nodes import Node
+from kernelwise.graph.passes.simplify import simplify
 
 
 class _StaticInput(NamedTuple):
@@ -90,17 +95,23 @@ def _prepare(port: Port, value: Any, is_static: bool) -> Any:
     return _StaticInput(array.shape, array.tobytes())
 
 
-def _trace(loaded: LoadedGraph, /, *args: Any, **kwargs: Any) -> Any:
+def _build(loaded: LoadedGraph, given: Sequence[Any]) -> list[Value]:
+    """The outputs, for inputs that are nodes, arrays or static."""
     inputs: list[Value] = []
-    given = _bind_inputs(loaded, args, kwargs)
     for port, value in zip(loaded.inputs, given, strict=True):
         if isinstance(value, _StaticInput):
             value = np.frombuffer(value.content, port.dtype).reshape(value.shape)
-        value = value.traced_by.node(value) if isinstance(value, Tracer) else np.asarray(value)
-        port.require_dtype(value.dtype)
-        port.require_shape(value.shape)
-        inputs.append(value)
-    results: list[Any] = loaded.build(inputs)
+        inputs.append(value if isinstance(value, Node) else np.asarray(value))
+        port.require_dtype(inputs[-1].dtype)
+        port.require_shape(inputs[-1].shape)
+    return loaded.build(inputs)
+
+
+def _trace(loaded: LoadedGraph, /, *args: Any, **kwargs: Any) -> Any:
+    """The model as a function, for a jit function that calls it."""
+    given = _bind_inputs(loaded, args, kwargs)
+    nodes = [x.traced_by.node(x) if isinstance(x, Tracer) else x for x in given]
+    results: list[Any] = _build(loaded, nodes)
     if trace := Trace.of(given):
         results = [trace.new_array(x) if isinstance(x, Node) else x for x in results]
     return tuple(results) if results[1:] else results[0]
@@ -139,6 +150,27 @@ class Model(JitFunction[..., Any]):
 
     def _graph(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Graph:
         return super()._graph(values, names)._replace(limit_stored_sizes=True)
+
+    def _general_graph(
+        self, values: tuple[Any, ...], names: tuple[str, ...], symbolic: tuple[Any, ...]
+    ) -> Graph:
+        numbers, given = count(), list(symbolic)
+        for at, value in enumerate(symbolic):
+            if is_input(value):
+                given[at] = builder.parameter(next(numbers), value.shape, value.dtype)
+        results = simplify([*map(builder.as_node, _build(self.loaded, given))])
+        return Graph(results, (RESULT,) * len(results) if results[1:] else RESULT, True)
+
+    def _declared_sizes(self, values: tuple[Any, ...]) -> Collection[SizeName]:
+        return [
+            (at, axis)
+            for at, port in enumerate(self.loaded.inputs)
+            for axis, extent in enumerate(port.shape)
+            if not isinstance(extent, int)
+        ]
+
+    def _labels(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[str]:
+        return [*(port.name for port in self.loaded.inputs), *names]
 
     def _parts(self) -> tuple[Any, ...]:
         loaded = self.loaded

@@ -3,11 +3,13 @@
 A value is a node, or a NumPy array if its elements are known already. An operation on arrays alone
 is computed at once, which is how a model's shape arithmetic and constants fold away. Errors are
 those that the eager op would raise.
+
+An extent may be a symbolic size. An array whose shape would be symbolic becomes a node, and
+`size_arrays` folds the arithmetic on the sizes themselves.
 """
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from math import prod
@@ -17,12 +19,21 @@ import numpy as np
 
 from kernelwise.core.arrays import dtypes, shapes
 from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.arrays.layouts import Layout
 from kernelwise.core.arrays.shapes import Shape
-from kernelwise.core.errors import AxisError, DTypeError, ModelError, ShapeError, TraceError
+from kernelwise.core.arrays.sizes import Size, is_symbolic, same
+from kernelwise.core.errors import (
+    ArgumentError,
+    AxisError,
+    DTypeError,
+    ModelError,
+    ShapeError,
+    TraceError,
+)
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.dispatch.calls.custom_function import learn_output
-from kernelwise.graph.ir import constants, limits, nodes
+from kernelwise.graph.ir import constants, limits, nodes, size_arrays
 from kernelwise.graph.ir.nodes import Node
 from kernelwise.ops import copies, promotion, terms
 from kernelwise.ops.definition import Op
@@ -104,13 +115,15 @@ def _row_expression(row: str, given: tuple[Term, ...], *_: type) -> Expr:
 
 def elementwise(row: str, *arguments: Argument) -> Value:
     """Apply a row of the elementwise table, or `clamp` with both of its bounds."""
-    return _map(row, lambda given: _row_expression(row, given, *map(type, arguments)), arguments)
+    x = _map(row, lambda given: _row_expression(row, given, *map(type, arguments)), arguments)
+    return size_arrays.fold_row(row, arguments, x) if isinstance(x, Node) else x
 
 
 def cast(x: Value, dtype: np.dtype) -> Value:
     if dtype == x.dtype:
         return x
-    return _map("astype", lambda given: terms.converted(given[0].expr, dtype), [x], True)
+    result = _map("astype", lambda given: terms.converted(given[0].expr, dtype), [x], True)
+    return size_arrays.fold(np.asarray, [x], result) if isinstance(result, Node) else result
 
 
 def broadcast(x: Value, shape: Sequence[int], name: str | None = None) -> Value:
@@ -118,9 +131,11 @@ def broadcast(x: Value, shape: Sequence[int], name: str | None = None) -> Value:
     limits.require_shape(shape)
     if shapes.broadcast_shapes("it", [x.shape, shape]) != shape:
         raise ModelError(f"shape {x.shape} does not broadcast to {shape}")
-    if isinstance(x, Node):
-        expr = Expr.input(0, x.dtype)
-        return x if shape == x.shape else nodes.Map(shape, x.dtype, (x,), name, expr)
+    if isinstance(x, Node) or is_symbolic(shape):
+        if same(shape, x.shape):
+            return x
+        result = nodes.Map(shape, x.dtype, (as_node(x),), name, Expr.input(0, x.dtype))
+        return size_arrays.fold(lambda sizes: np.broadcast_to(sizes, shape), [x], result)
     limits.require_foldable(shape, x.dtype)
     return x if shape == x.shape else np.broadcast_to(x, shape)
 
@@ -162,7 +177,8 @@ def transpose(x: Value, axes: Sequence[int]) -> Value:
         return x.transpose(axes)
     if list(axes) == list(range(len(axes))):
         return x
-    return nodes.Transpose(tuple(x.shape[axis] for axis in axes), x.dtype, (x,), tuple(axes))
+    result = nodes.Transpose(tuple(x.shape[axis] for axis in axes), x.dtype, (x,), tuple(axes))
+    return size_arrays.fold(lambda sizes: sizes.transpose(axes), [x], result)
 
 
 def reshape(x: Value, requested: Sequence[Any]) -> Value:
@@ -173,28 +189,51 @@ def reshape(x: Value, requested: Sequence[Any]) -> Value:
         shape = tuple(size // rest if n == -1 else n for n in shape)
     if prod(shape) != size or any(n < 0 for n in shape):
         raise ShapeError(f"reshape: shape {x.shape} cannot become {tuple(requested)}")
-    if shape == x.shape:
+    if same(shape, x.shape):
         return x
-    return x.reshape(shape) if isinstance(x, np.ndarray) else nodes.Reshape(shape, x.dtype, (x,))
+    if isinstance(x, np.ndarray):
+        return x.reshape(shape)
+    return size_arrays.fold(np.asarray, [x], nodes.Reshape(shape, x.dtype, (x,)))
+
+
+def _slice_bounds(item: slice, extent: int) -> tuple[int, int, int]:
+    """The start, step and length of `range(extent)[item]`, where any of them may be symbolic."""
+    step = 1 if item.step is None else int(shapes.as_integer("index", "a slice", item.step))
+    if not step:
+        raise ArgumentError("index: a slice's step cannot be zero")
+    low, high = (0, extent) if step > 0 else (-1, extent - 1)
+
+    def bound(given: Any, default: int) -> int:
+        if given is None:
+            return default
+        position = shapes.as_integer("index", "a slice", given)
+        return max(position + extent, low) if position < 0 else min(position, high)
+
+    start, stop = map(bound, (item.start, item.stop), (low, high) if step > 0 else (high, low))
+    length = ceil_div(stop - start, step)
+    return (start, step, length) if length > 0 else (0, step, 0)
 
 
 def index(x: Value, key: Any) -> Value:
     """NumPy's basic indexing: integers, slices, None and an ellipsis."""
     items = list(key) if isinstance(key, tuple) else [key]
     for item in items:
-        basic = item is None or item is ... or isinstance(item, slice | int | np.integer)
+        basic = item is None or item is ... or isinstance(item, slice | int | np.integer | Size)
         if not basic or isinstance(item, bool):
             raise TraceError(
                 "inside jit only integers, slices, None and ... can index, not "
                 f"{type(item).__name__}"
             )
+    ellipses = [at for at, item in enumerate(items) if item is ...]
     spare = len(x.shape) - sum(item is not None and item is not ... for item in items)
-    if spare < 0 or items.count(...) > 1:
+    if spare < 0 or len(ellipses) > 1:
         raise AxisError(f"the index {key} has too many parts for shape {x.shape}")
-    at = items.index(...) if ... in items else len(items)
+    at = ellipses[0] if ellipses else len(items)
     items[at : at + 1] = [slice(None)] * spare
-    if isinstance(x, np.ndarray):
+    bounds = [(i.start, i.stop, i.step) if isinstance(i, slice) else i for i in items]
+    if isinstance(x, np.ndarray) and not is_symbolic(*bounds):
         return x[(*items, ...)]
+    source = as_node(x)
 
     extents = iter(x.shape)
     picked, shape = [], []
@@ -202,20 +241,22 @@ def index(x: Value, key: Any) -> Value:
         if item is None:
             shape.append(1)
         elif isinstance(item, slice):
-            picked.append(range(next(extents))[item])
-            shape.append(len(picked[-1]))
+            picked.append(_slice_bounds(item, next(extents)))
+            shape.append(picked[-1][2])
         else:
-            extent, position = next(extents), operator.index(item)
+            extent, position = next(extents), shapes.as_integer("index", "an index", item)
             if not -extent <= position < extent:
                 raise AxisError(
                     f"index {position} is out of bounds for an axis of {extent} in shape {x.shape}"
                 )
-            picked.append(range(position % extent, position % extent + 1))
-    if picked != [range(extent) for extent in x.shape]:
-        starts = tuple(part.start if part else 0 for part in picked)
-        steps = tuple(part.step for part in picked)
-        x = nodes.Slice(tuple(map(len, picked)), x.dtype, (x,), starts, steps)
-    return reshape(x, shape)
+            picked.append((position + extent if position < 0 else position, 1, 1))
+    starts, steps, lengths = zip(*picked, strict=True) if picked else ((), (), ())
+    if same(lengths, x.shape) and all(step > 0 or n < 2 for _, step, n in picked):
+        return reshape(x, shape)
+    part: Value = nodes.Slice(lengths, x.dtype, (source,), starts, steps)
+    if isinstance(source, nodes.SizeArray) and not is_symbolic(*bounds):
+        part = size_arrays.fold(lambda sizes: sizes[(*items, ...)], [source], as_node(part))
+    return reshape(part, shape)
 
 
 def concatenate(parts: Sequence[Value], axis: int | None) -> Value:
@@ -238,7 +279,8 @@ def concatenate(parts: Sequence[Value], axis: int | None) -> Value:
         limits.require_foldable([prod(shape)], dtype)
         return np.concatenate(arrays, axis)
     args = tuple(as_node(cast(as_node(part), dtype)) for part in parts)
-    return nodes.Concatenate(shape, dtype, args, "concatenate", axis)
+    whole = nodes.Concatenate(shape, dtype, args, "concatenate", axis)
+    return size_arrays.fold(lambda *sizes: np.concatenate(sizes, axis), parts, whole)
 
 
 # Calls of ops
@@ -262,7 +304,7 @@ def call(op: Op, operands: Mapping[str, Value], options: Mapping[str, Any]) -> l
     """Each result of the op. `options` has a value for all of its options."""
     names, given = tuple(operands), [*operands.values()]
     arrays = [x for x in given if isinstance(x, np.ndarray)]
-    if len(arrays) == len(given):
+    if len(arrays) == len(given) and not is_symbolic(*options.values()):
         problem = op.problem(names, tuple(map(Operand.of, arrays)), options, None)
         for output in problem.outputs:
             limits.require_foldable(output.shape, output.dtype)

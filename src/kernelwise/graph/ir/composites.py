@@ -10,7 +10,8 @@ import numpy as np
 
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.shapes import Shape
-from kernelwise.graph.ir import builder, constants
+from kernelwise.core.arrays.sizes import Size, is_symbolic
+from kernelwise.graph.ir import builder, constants, limits, size_arrays
 from kernelwise.graph.ir.builder import Value, broadcast, reshape
 from kernelwise.graph.ir.nodes import Node
 from kernelwise.ops import numpy_forms
@@ -36,10 +37,12 @@ def apply(row: str, *arguments: Value | float) -> Value:
     A `fixed_number` is compiled into the code. One that follows from a shape stays an array, so
     that a new size compiles nothing.
     """
-    arrays = [each for each in arguments if not isinstance(each, int | float)]
+    arrays = [each for each in arguments if not isinstance(each, int | float | Size)]
     given: list[builder.Argument] = []
     for each in arguments:
-        if isinstance(each, int | float):
+        if isinstance(each, Size):
+            given.append(builder.cast(size_arrays.from_formulas(each), arrays[-1].dtype))
+        elif isinstance(each, int | float):
             given.append(_number_as(repr(each), arrays[-1].dtype))
         else:
             given.append(each if (number := fixed_number(each)) is None else number)
@@ -59,6 +62,19 @@ def call(op: str, *operands: Value | None, **options: Any) -> Value:
     named = {n: x for n, x in zip(OPS[op].operands, operands, strict=False) if x is not None}
     (result,) = builder.call(OPS[op], named, _default_options(op) | options)
     return result
+
+
+def arange(count: int, start: int = 0, step: int = 1) -> Value:
+    """`count` evenly spaced int64s. Where a number is symbolic, they are computed at run time."""
+    limits.require_foldable([count], dtypes.int64)
+    if is_symbolic(count):
+        positions = call("add_index", broadcast(np.zeros((), np.int64), [count]))
+    else:
+        positions = np.arange(count)
+    if not is_symbolic(start, step) and (start, step) == (0, 1):
+        return positions
+    step_value, start_value = map(size_arrays.from_formulas, (step, start))
+    return apply("add", apply("multiply", positions, step_value), start_value)
 
 
 def widen(x: Value) -> Value:
@@ -89,14 +105,18 @@ def pad(x: Value, axis: int, before: int, after: int, fill: Value | None = None)
     return builder.concatenate([part for part in (ends[0], x, ends[1]) if part.shape[axis]], axis)
 
 
-def repeat_count(indices: np.ndarray, extent: int) -> int:
+def repeat_count(indices: Value, extent: int) -> int:
     """How often the indices take each element of the axis in turn; 0 if they do anything else."""
+    if isinstance(indices, Node) or is_symbolic(extent):
+        return 0
     factor, rest = divmod(len(indices), extent)
     return 0 if rest or (indices != np.arange(extent).repeat(factor)).any() else factor
 
 
-def take(x: Value, axis: int, indices: np.ndarray) -> Value:
+def take(x: Value, axis: int, indices: Value) -> Value:
     """As `np.take`, for indices within the axis. Even steps and repeats need no gather kernel."""
+    if isinstance(indices, Node):
+        return call("gather", x, indices, axis=axis)
     count = len(indices)
     if not count:
         return slice_axes(x, {axis: slice(0)})
@@ -104,6 +124,8 @@ def take(x: Value, axis: int, indices: np.ndarray) -> Value:
     if step and (np.diff(indices) == step).all():
         stop = first + count * step
         return slice_axes(x, {axis: slice(first, stop if stop >= 0 else None, step)})
+    if (sizes := size_arrays.formulas(x)) is not None and isinstance(x, Node):
+        return size_arrays.from_formulas(sizes.take(indices, axis), x.dtype)
     if factor := repeat_count(indices, x.shape[axis]):
         return repeat(x, {axis: factor})
     return call("gather", x, indices, axis=axis)

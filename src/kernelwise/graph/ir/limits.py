@@ -18,7 +18,7 @@ def require_shape(shape: Sequence[int]) -> None:
     """Check any tensor, even one that is never stored."""
     if len(shape) > MAX_RANK:
         raise ModelError(f"a tensor of {len(shape)} axes is beyond the limit of {MAX_RANK}")
-    if shape and min(shape) < 0:
+    if any(extent < 0 for extent in shape):
         raise ModelError(f"the shape {list(shape)} has a negative extent")
     # An empty tensor counts by its other axes, whose strides could overflow.
     if prod(filter(None, shape)) > MAX_ELEMENTS:

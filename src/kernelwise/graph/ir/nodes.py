@@ -42,7 +42,7 @@ class Constant(Node):
 
 @dataclass(eq=False, repr=False)
 class SizeArray(Node):
-    """An int64 array of symbolic sizes, in C order. The program computes them in each call."""
+    """An array of symbolic sizes, in C order. The program computes them in each call."""
 
     sizes: tuple[int, ...]
 

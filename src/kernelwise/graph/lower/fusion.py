@@ -12,6 +12,7 @@ from math import prod
 from typing import NamedTuple
 
 from kernelwise.core import settings
+from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.sizes import example
 from kernelwise.core.kernels.problem import Operand
@@ -180,8 +181,8 @@ class Lowering:
             case ir.Constant():
                 return LazyValue.of(constant_buffer(node.array).whole)
             case ir.SizeArray():
-                operand = Operand(node.dtype, node.shape)
-                return LazyValue.of(Buffer("sizes", operand, sizes=node.sizes).whole)
+                words = Buffer("sizes", Operand(dtypes.int64, node.shape), sizes=node.sizes)
+                return LazyValue(Expr.input(0, dtypes.int64).cast(node.dtype), (words.whole,))
             case ir.Map():
                 return self._lower_map(node)
             case ir.Reindex():

@@ -13,6 +13,7 @@ import numpy as np
 from kernelwise.core.arrays import shapes
 from kernelwise.core.arrays.devices import HOST, Device
 from kernelwise.core.arrays.shapes import Shape, Strides
+from kernelwise.core.arrays.sizes import is_symbolic, known_factor
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.graph.ir.nodes import Reindex, Slice, Transpose
 
@@ -51,13 +52,13 @@ class View(NamedTuple):
         if base.scalar is not None:
             return base
         known = base.dtype.alignment if site is HOST else base.alignment
-        start = self.offset | (64 if self.buffer.role == "temporary" else known)
+        start = known_factor(self.offset) | (64 if self.buffer.role == "temporary" else known)
         return Operand(self.dtype, self.shape, self.strides, start & -start)
 
     def constant_values(self) -> np.ndarray | None:
         """The elements, if the buffer is a constant."""
         array = self.buffer.array
-        if array is None or not array.size:
+        if array is None or not array.size or is_symbolic(self.offset, self.shape, self.strides):
             return None
         memory = array.ravel("K").view(np.uint8)
         return np.ndarray(self.shape, self.dtype, memory, self.offset, self.strides)

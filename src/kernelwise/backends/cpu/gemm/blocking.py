@@ -5,10 +5,11 @@ from typing import NamedTuple
 from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.declare import target
 from kernelwise.backends.cpu.gemm.emit import ASource, BSource
-from kernelwise.backends.cpu.gemm.shapes import Product, ProductProblem, product_of
+from kernelwise.backends.cpu.gemm.shapes import TYPICAL_EXTENT, Product, ProductProblem, product_of
 from kernelwise.backends.cpu.gemm.split_k import SplitK, split_depth
 from kernelwise.backends.cpu.gemm.tiles import RegisterTile, choose_tile, join_halves
 from kernelwise.core.arrays.integers import ceil_div
+from kernelwise.core.arrays.sizes import example, is_symbolic, known_factor, maximum, same, typical
 from kernelwise.core.kernels.memoise import once_per_problem
 from kernelwise.core.system import hardware
 
@@ -34,7 +35,7 @@ class Tiling(NamedTuple):
     block_columns: int
 
 
-def _can_prepack(problem: ProductProblem) -> bool:
+def can_prepack(problem: ProductProblem) -> bool:
     product = product_of(problem)
     one_matrix = not any(axis.strides[1] for axis in product.batch)
     return problem.detail.weight is not None and product.slots[1] == 1 and one_matrix
@@ -42,31 +43,35 @@ def _can_prepack(problem: ProductProblem) -> bool:
 
 @once_per_problem
 def choose_split(problem: ProductProblem) -> SplitK | None:
-    whole = _can_prepack(problem) or not problem.output.size
+    whole = can_prepack(problem) or not problem.output.size
     return None if whole else split_depth(product_of(problem), len(problem.inputs) + 1)
 
 
 def _a_source(product: Product) -> ASource:
     size = product.epilogue.accumulator.itemsize
     if product.dtypes[0] == product.epilogue.accumulator:
-        if product.depth.strides[0] == size or product.depth.extent < 2:
+        if same(product.depth.strides[0], size) or product.depth.extent < 2:
             return "rows"
-        near = abs(product.depth.strides[0]) <= _NEAR_BYTES
-        if near and (product.rows.strides[0] == size or product.rows.extent == 1):
+        near = abs(example(product.depth.strides[0])) <= _NEAR_BYTES
+        if near and (same(product.rows.strides[0], size) or same(product.rows.extent, 1)):
             return "columns"
     return "packed"
 
 
 def _block_size(extent: int, count: int, tile: int) -> int:
     """A size in whole tiles that gives at most `count` blocks. A partial tile joins the last."""
-    return ceil_div(extent // tile, count) * tile if count > 1 else extent
+    return (
+        extent
+        if not is_symbolic(count) and count == 1
+        else maximum(1, ceil_div(extent // tile, count)) * tile
+    )
 
 
 def _cache_blocks(
     product: Product, tile: RegisterTile, packs_a: bool, packs_b: bool, threads: int
 ) -> tuple[int, int, int]:
     """The depth of a slice (0 if the depth is not cut), and the rows and columns of a block."""
-    rows, columns, depth = product.rows.extent, product.columns.extent, product.depth.extent
+    rows, columns, depth = (typical(axis.extent, TYPICAL_EXTENT) for axis in product[1:4])
     itemsize = product.epilogue.accumulator.itemsize
     room = hardware.host().l2_bytes // 2 // itemsize
     streams = not packs_b and depth * columns > room and columns > 2 * tile.width
@@ -75,7 +80,7 @@ def _cache_blocks(
     repacks, fast_l3 = not streams and packs_a, speeds.last_cache_is_fast()
     slice_bytes = _THIN_SLICE_BYTES if repacks and not fast_l3 else SLICE_BYTES
     slice_depth = _STREAMED_ROWS if streams else slice_bytes // itemsize
-    if depth <= slice_depth:
+    if depth <= slice_depth and not is_symbolic(product.depth.extent):
         slice_depth = 0
     run = _STREAMED_RUN_BYTES // min(4, ceil_div(rows, 8))
     widest = run // itemsize if streams else room // (slice_depth or depth or 1)
@@ -84,30 +89,40 @@ def _cache_blocks(
     tallest = (
         _BLOCK_ROWS // 8 if streams else _BLOCK_ROWS if slice_depth or packs_b else 8 * _BLOCK_ROWS
     )
-    down, across = ceil_div(rows, tallest), ceil_div(columns, max(widest, tile.width))
+    widest = max(widest, tile.width)
+    # A symbolic extent is planned as one block, and is then cut into a multiple of that count.
+    rows = min(rows, tallest) if is_symbolic(product.rows.extent) else rows
+    columns = min(columns, widest) if is_symbolic(product.columns.extent) else columns
+    down, across = ceil_div(rows, tallest), ceil_div(columns, widest)
     # Blocks are split further until the threads have equal shares. Splitting columns repacks A;
     # splitting rows repacks B.
     aspect = 2 if packs_a else 4
     narrowest = tile.width * (1 + (rows > 4 * tile.rows))
-    while (units := down * across * product.matrices) % threads and units < 6 * threads:
+    while (
+        units := down * across * known_factor(product.matrices)
+    ) % threads and units < 6 * threads:
         if columns // (across + 1) >= max(narrowest, rows // down // aspect):
             across += 1
         elif rows // (down + 1) >= tile.rows:
             down += 1
         else:
             break
+    rows, columns = product.rows.extent, product.columns.extent
+    down *= ceil_div(rows, down * tallest)
+    across *= ceil_div(columns, across * widest)
     return slice_depth, _block_size(rows, down, tile.rows), _block_size(columns, across, tile.width)
 
 
 def choose_tiling(problem: ProductProblem, vectors: int, packed: bool, threads: int) -> Tiling:
     product = split.product if (split := choose_split(problem)) else product_of(problem)
     isa, dtype, columns = target().isa, product.epilogue.accumulator, product.columns.extent
-    tile = choose_tile(isa, dtype, vectors, product.rows.extent, columns)
-    tile = join_halves(tile, isa, dtype, columns)
-    a_source, constant = _a_source(product), _can_prepack(problem)
+    extents = (typical(axis.extent, TYPICAL_EXTENT) for axis in product[1:3])
+    tile, fixed = choose_tile(isa, dtype, vectors, *extents), not is_symbolic(columns)
+    tile = join_halves(tile, isa, dtype, columns) if fixed else tile
+    a_source, constant = _a_source(product), can_prepack(problem)
     b_source: BSource = "in place" if not packed else "prepacked" if constant else "packed"
     # A tail is a narrower last panel, and each tail width compiles another kernel. So in a graph
     # only a constant B gets one, since the width of any other B may vary from call to call.
-    has_tail = columns < _FEW_PANELS * tile.width and (constant or not problem.in_graph)
+    has_tail = fixed and columns < _FEW_PANELS * tile.width and (constant or not problem.in_graph)
     blocks = _cache_blocks(product, tile, a_source == "packed", packed, threads)
     return Tiling(product, tile, tile.tail(columns) if has_tail else 0, a_source, b_source, *blocks)

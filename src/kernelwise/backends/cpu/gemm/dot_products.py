@@ -1,11 +1,18 @@
 """The kernel for a matrix times a few vectors. It computes each dot product as a reduction."""
 
 from kernelwise.backends.cpu.common.declare import cpu_kernel
-from kernelwise.backends.cpu.gemm.shapes import OPS, ProductProblem, is_product, product_of
+from kernelwise.backends.cpu.gemm.shapes import (
+    OPS,
+    TYPICAL_EXTENT,
+    ProductProblem,
+    is_product,
+    product_of,
+)
 from kernelwise.backends.cpu.reduce.cost import fold_seconds
 from kernelwise.backends.cpu.reduce.fold import Fold
 from kernelwise.backends.cpu.reduce.launch import fold_plan
 from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.sizes import same, typical
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Plan
 
@@ -17,16 +24,19 @@ def _supports(problem: ProductProblem) -> object:
         return answer
     product = product_of(problem)
     itemsizes = tuple(dtype.itemsize for dtype in product.dtypes[:2])
-    if product.depth.strides[:2] != itemsizes or not problem.detail.depth:
+    if not same(product.depth.strides[:2], itemsizes) or not problem.detail.depth:
         return Unsupported("the factors are not both contiguous along the sum")
-    few = min(product.rows.extent, product.columns.extent) <= _FEW_VECTORS
+    few = min(typical(axis.extent, TYPICAL_EXTENT) for axis in product[1:3]) <= _FEW_VECTORS
     return few or Unsupported("neither factor is a few vectors")
 
 
 def _fold(problem: ProductProblem) -> Fold:
     batch, rows, columns, depth, slots, dtypes, _, epilogue = product = product_of(problem)
     # The shorter side is the inner loop, so that each long vector is read from memory once.
-    kept = [*batch, *sorted((rows, columns), key=lambda axis: -axis.extent)]
+    kept = [
+        *batch,
+        *sorted((rows, columns), key=lambda axis: -typical(axis.extent, TYPICAL_EXTENT)),
+    ]
     kept = [axis for axis in kept if axis.extent != 1] or kept[-1:]
     term = Expr("multiply", epilogue.accumulator, (product.read(0, 0), product.read(1, 1)))
     return Fold("sum", term, 2, kept, [depth], slots, dtypes, epilogue, along=True)

@@ -5,13 +5,14 @@ L2 cache, and a few rows of A at a time are multiplied by every panel. Partial s
 scratch between slices. After the last, they go through the epilogue straight from the registers.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from kernelwise.backends.cpu.common.blocks import BlockGrid, BlockOperand, MatrixBlock, each_block
-from kernelwise.backends.cpu.common.loops import pointers_at
+from kernelwise.backends.cpu.common.loops import pointers_at, tile_starts
 from kernelwise.backends.cpu.common.speeds import CACHE_LINE
 from kernelwise.backends.cpu.common.strided import EpilogueStore, Packer, cast_through
 from kernelwise.backends.cpu.gemm.microkernel import (
@@ -55,6 +56,9 @@ class ProductStyle(NamedTuple):
     slice_depth: int  # 0 if the depth is not cut
     short_depth: int | None
     a_scratch: int  # elements. B's panels follow in scratch, and then the partial sums.
+    # A matrix that may be smaller than the tile takes more code, so only symbolic sizes get it.
+    any_rows: bool
+    any_columns: bool
 
 
 class _Slice(NamedTuple):
@@ -75,7 +79,7 @@ def _slices(k: KernelBuilder, style: ProductStyle, depth: Value) -> Iterator[_Sl
 
 
 def _pack(
-    copying: Packer,
+    packer: Packer,
     source: Pointer,
     strides: tuple[Value, Value],
     part: _Slice,
@@ -90,19 +94,53 @@ def _pack(
     """
     k, run = source.k, width // 2 if halves else width
     depth = k.index(part.depth)
-    together = depth if copying.transposed else k.index(_B_ROWS_PACKED)
+    together = depth if packer.transposed else k.index(_B_ROWS_PACKED)
     for first in k.range(0, depth, together):
         count = k.min(together, depth - first)
         for line in k.range(0, lines, run):
             (start,) = pointers_at(
                 [source], [part.start + first, k.min(line, lines - run)], [strides]
             )
-            if not copying.transposed:  # The hardware does not prefetch short runs far apart.
+            if not packer.transposed:  # The hardware does not prefetch short runs far apart.
                 for ahead in k.range(count, count + count):
                     for at in range(0, run * source.dtype.itemsize, CACHE_LINE):
                         start.plus_bytes(ahead * strides[0] + at).prefetch()
             place = panels + ((line if halves else line * depth) + first * width)
-            copying.copy(start, strides, place, width, count, run)
+            packer.copy(start, strides, place, width, count, run)
+
+
+def _pack_narrow(
+    packer: Packer,
+    source: Pointer,
+    strides: tuple[Value, Value],
+    part: _Slice,
+    lines: Value,
+    width: int,
+    panel: Pointer,
+) -> None:
+    """Pack fewer than `width` lines into one panel. Zeros fill it, as stale bits could be slow."""
+    k, depth, lanes = source.k, source.k.index(part.depth), packer.lanes
+    start = source.plus_bytes(part.start * strides[0])
+    for at in tile_starts(k, depth * width, lanes):
+        panel.store(at, k.constant(0, panel.dtype, lanes))
+    with k.when(lines >= lanes):
+        packer.copy(start, strides, panel, width, depth, lines)
+    with k.when(lines < lanes):
+        Packer(packer.dtypes, None, False, 1).copy(start, strides, panel, width, depth, lines)
+
+
+def _pack_any(
+    packer: Packer,
+    source: Pointer,
+    strides: tuple[Value, Value],
+    part: _Slice,
+    lines: Value,
+    width: int,
+    panels: Pointer,
+) -> None:
+    for pack, wanted in ((_pack, lines >= width), (_pack_narrow, lines < width)):
+        with source.k.when(wanted):
+            pack(packer, source, strides, part, lines, width, panels)
 
 
 class _Rows(NamedTuple):
@@ -110,6 +148,7 @@ class _Rows(NamedTuple):
 
     nominal: Value
     first: Value
+    offsets: Sequence[Index]  # of each row from the first. A short matrix repeats its last row.
     starts: list[Pointer]
     stride: Index  # bytes along the depth
 
@@ -118,23 +157,27 @@ def _row_tiles(
     k: KernelBuilder, style: ProductStyle, block: MatrixBlock, part: _Slice, scratch: Pointer
 ) -> Iterator[_Rows]:
     a, rows, itemsize = block.operands[0], style.tile.rows, style.accumulator.itemsize
+    offsets = [k.min(block.rows - 1, i) if style.any_rows and i else i for i in range(rows)]
+    height = k.max(block.rows, rows) if style.any_rows else block.rows
     if style.a_source != "packed":
         start = a.start.plus_bytes(part.start * a.inner_stride)
         by_rows = style.a_source == "rows"
         down, along = (a.row_stride, itemsize) if by_rows else (itemsize, a.inner_stride)
         for nominal in k.range(0, block.rows, rows):
-            row = k.min(nominal, block.rows - rows)
-            starts = [start.plus_bytes((row + i) * down) for i in range(rows)]
-            yield _Rows(nominal, row, starts, along)
+            row = k.min(nominal, height - rows)
+            starts = [start.plus_bytes((row + i) * down) for i in offsets]
+            yield _Rows(nominal, row, offsets, starts, along)
         return
     for top in k.range(0, block.rows, A_TILES_PACKED * rows):
-        first = k.min(top, block.rows - rows)
+        first = k.min(top, height - rows)
         count = k.min(block.rows - first, A_TILES_PACKED * rows)
         strides = a.inner_stride, a.row_stride
-        _pack(style.copy_a, a.row(first).start, strides, part, count, rows, scratch)
+        pack = _pack_any if style.any_rows else _pack
+        pack(style.copy_a, a.row(first).start, strides, part, count, rows, scratch)
         for nominal in k.range(0, count, rows):
-            panel, row = scratch + nominal * part.depth, first + k.min(nominal, count - rows)
-            yield _Rows(top + nominal, row, [panel + i for i in range(rows)], rows * itemsize)
+            last = k.max(count - rows, 0) if style.any_rows else count - rows
+            panel, row = scratch + nominal * part.depth, first + k.min(nominal, last)
+            yield _Rows(top + nominal, row, offsets, [panel + i for i in offsets], rows * itemsize)
 
 
 def _multiply(
@@ -158,6 +201,10 @@ def _multiply(
     if in_place := style.b_source == "in place":
         stride = b.inner_stride
         start = (b.start + at.column).plus_bytes(part.start * stride)
+        if style.any_columns:
+            narrow = panel.columns < width
+            start = Pointer.at(k.where(narrow, packed.address, start.address)).view(start.dtype)
+            stride = k.where(narrow, width * start.dtype.itemsize, stride)
     elif style.b_source == "prepacked":
         start = b.start + (panel.nominal * part.total_depth + part.start * width) + panel.skipped
     else:
@@ -185,19 +232,54 @@ def _store(
     epilogue: EpilogueStore,
     sums: Accumulators,
     results: list[BlockOperand],
-    row: Value,
+    rows: _Rows,
     panel: Panel,
     at: Location,
 ) -> None:
     (column, offsets), strides = at, [plane.column_stride for plane in results]
-    corners = [p.row(row).start.plus_bytes(column * p.column_stride) for p in results]
+    corners = [p.row(rows.first).start.plus_bytes(column * p.column_stride) for p in results]
     runs = panel.runs(sums)
     order = [(i, n) for i in range(panel.tile.rows) for n in range(len(runs))]
     if panel.tile.halves:  # Interleaving the halves' stores makes LLVM spill on AVX2.
         order.sort(key=lambda place: place[1])
     for i, n in order:
-        places = pointers_at(corners, [i], [[plane.row_stride] for plane in results])
+        places = pointers_at(corners, [rows.offsets[i]], [[plane.row_stride] for plane in results])
         epilogue.store(runs[n][i], epilogue.advance(places, strides, offsets[n]), strides)
+
+
+def _store_narrow(
+    k: KernelBuilder, style: ProductStyle, sums: Accumulators, block: MatrixBlock, first: Value
+) -> None:
+    """Store a tile that is wider than the matrix. The sums go through memory, to be looped over."""
+    tile, epilogue, results = style.tile, style.epilogue, block.operands[2:]
+    spilled = k.on_stack(style.accumulator, tile.rows * tile.width)
+    for row, vector in sums:
+        spilled.store(row * tile.width + vector * tile.lanes, sums[row, vector])
+    strides = [result.column_stride for result in results]
+    # Each width of vector serves the matrices that are too narrow for the one before.
+    widths = sorted({tile.width, tile.lanes, max(1, tile.lanes // 4), 1}, reverse=True)
+    for wider, lanes in pairwise(widths):
+        with k.when((block.columns >= lanes) & (block.columns < wider)):
+            for row in k.range(k.min(block.rows, tile.rows)):
+                starts = [result.row(first + row).start for result in results]
+                for column in tile_starts(k, block.columns, lanes):
+                    total = spilled.load(row * tile.width + column, lanes)
+                    epilogue.store(total, epilogue.advance(starts, strides, column), strides)
+
+
+def _pack_b(style: ProductStyle, block: MatrixBlock, part: _Slice, panels: Pointer) -> None:
+    b, columns, width = block.operands[1], block.columns, style.tile.width
+    strides = b.inner_stride, b.column_stride
+    if style.b_source == "packed" and style.any_columns:
+        _pack_any(style.copy_b, b.start, strides, part, columns, width, panels)
+    elif style.b_source == "packed":
+        _pack(style.copy_b, b.start, strides, part, columns, width, panels, style.tile.halves)
+    elif style.any_columns:  # A whole tile cannot be read in place from a narrow matrix.
+        unconverted = style.copy_b._replace(dtypes=style.copy_b.dtypes[:1])
+        with panels.k.when(columns < width):
+            _pack_narrow(
+                unconverted, b.start, strides, part, columns, width, panels.view(b.start.dtype)
+            )
 
 
 def product_kernel(k: KernelBuilder, style: ProductStyle, sizes: ProductSizes) -> None:
@@ -210,11 +292,10 @@ def product_kernel(k: KernelBuilder, style: ProductStyle, sizes: ProductSizes) -
     for block in each_block(k, sizes.grid, [carrier(dtype) for dtype in dtypes]):
         (_, b, *results), columns = block.operands, block.columns
         padded = (columns + (tile.width - 1)) // tile.width * tile.width
-        partial_sums = packed_b + padded * (style.slice_depth * packs_b)
+        staged = padded if packs_b else tile.width * style.any_columns
+        partial_sums = packed_b + staged * style.slice_depth
         for part in _slices(k, style, sizes.depth):
-            if packs_b:
-                strides, width = (b.inner_stride, b.column_stride), tile.width
-                _pack(style.copy_b, b.start, strides, part, columns, width, packed_b, tile.halves)
+            _pack_b(style, block, part, packed_b)
             for rows in _row_tiles(k, style, block, part, packed_a):
                 for panel in each_panel(tile, style.tail, columns):
                     at = panel.locate()  # If this follows the depth loop, LLVM spills in the loop.
@@ -222,5 +303,10 @@ def product_kernel(k: KernelBuilder, style: ProductStyle, sizes: ProductSizes) -
                     if style.slice_depth:
                         saved = partial_sums + (rows.nominal * padded + panel.nominal * tile.rows)
                         _add_partial_sums(sums, saved, part, tile.lanes)
-                    with k.when(part.is_last):
-                        _store(style.epilogue, sums, results, rows.first, panel, at)
+                    is_last = part.is_last
+                    if style.any_columns:
+                        with k.when(is_last & (columns < tile.width)):
+                            _store_narrow(k, style, sums, block, rows.first)
+                        is_last &= columns >= tile.width
+                    with k.when(is_last):
+                        _store(style.epilogue, sums, results, rows, panel, at)

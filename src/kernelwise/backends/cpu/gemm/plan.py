@@ -7,13 +7,26 @@ from kernelwise.backends.cpu.common.declare import cpu_kernel, target
 from kernelwise.backends.cpu.common.launch import make_launch
 from kernelwise.backends.cpu.common.strided import EpilogueStore, Packer, VectorAccess
 from kernelwise.backends.cpu.gemm import emit, pack
-from kernelwise.backends.cpu.gemm.blocking import SLICE_BYTES, Tiling, choose_split, choose_tiling
+from kernelwise.backends.cpu.gemm.blocking import (
+    SLICE_BYTES,
+    Tiling,
+    can_prepack,
+    choose_split,
+    choose_tiling,
+)
 from kernelwise.backends.cpu.gemm.cost import product_seconds
 from kernelwise.backends.cpu.gemm.emit import ProductSizes, ProductStyle, product_kernel
-from kernelwise.backends.cpu.gemm.shapes import OPS, ProductProblem, is_product, product_of
+from kernelwise.backends.cpu.gemm.shapes import (
+    OPS,
+    TYPICAL_EXTENT,
+    ProductProblem,
+    is_product,
+    product_of,
+)
 from kernelwise.backends.cpu.gemm.tiles import VECTOR_COUNTS, most_rows
 from kernelwise.backends.cpu.reduce.launch import fold_plan
 from kernelwise.core.arrays.integers import ceil_div, floor_power_of_two
+from kernelwise.core.arrays.sizes import example, is_symbolic, same, typical
 from kernelwise.core.arrays.sweep import Axis
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Plan
@@ -23,13 +36,15 @@ def _supports(problem: ProductProblem, packed: bool, vectors: int) -> object:
     if not (answer := is_product(problem)):
         return answer
     product, isa = product_of(problem), target().isa
-    rows, columns = product.rows, product.columns
+    rows, columns = (typical(axis.extent, TYPICAL_EXTENT) for axis in product[1:3])
     if vectors > VECTOR_COUNTS[0]:
-        if most_rows(isa, vectors) < 3 and rows.extent > 2:
+        if most_rows(isa, vectors) < 3 and rows > 2:
             return Unsupported("the tile does not fit the registers")
-        if columns.extent * product.epilogue.accumulator.itemsize < vectors * isa.vector_bytes:
+        if columns * product.epilogue.accumulator.itemsize < vectors * isa.vector_bytes:
             return Unsupported("the tile is wider than the result")
-    contiguous = columns.strides[1] == product.dtypes[1].itemsize or columns.extent == 1
+    if not packed and is_symbolic(product.rows.extent) and can_prepack(problem):
+        return Unsupported("packing a constant once pays for any number of rows but the fewest")
+    contiguous = same(product.columns.strides[1], product.dtypes[1].itemsize) or columns == 1
     return packed or contiguous or Unsupported("the second factor's rows are not contiguous")
 
 
@@ -49,8 +64,10 @@ def _style(tiling: Tiling) -> ProductStyle:
         tiling.b_source,
         EpilogueStore(product.epilogue.expr, results),
         tiling.slice_depth,
-        depth.extent if depth.extent <= emit.SHORT_DEPTH else None,
+        None if is_symbolic(depth.extent) or depth.extent > emit.SHORT_DEPTH else depth.extent,
         SLICE_BYTES // dtype.itemsize * emit.A_TILES_PACKED * tile.rows,
+        is_symbolic(rows.extent),
+        is_symbolic(columns.extent),
     )
 
 
@@ -60,9 +77,10 @@ def _scratch_bytes(style: ProductStyle, blocks: Blocking) -> int:
         ceil_div(rows, tile.rows) * tile.rows,
         ceil_div(columns, tile.width) * tile.width,
     )
-    panels = (style.slice_depth or blocks.inner.extent) * columns * (style.b_source == "packed")
+    staged = columns if style.b_source == "packed" else tile.width * style.any_columns
+    panels = (style.slice_depth or blocks.inner.extent) * staged
     partial_sums = rows * columns * bool(style.slice_depth)
-    needed = panels or partial_sums or style.a_source == "packed"
+    needed = example(panels) or style.slice_depth or style.a_source == "packed"
     return (style.a_scratch + panels + partial_sums) * style.accumulator.itemsize if needed else 0
 
 
@@ -92,10 +110,13 @@ def simd_product(problem: ProductProblem, threads: int, packed: bool, vectors: i
     size, least = (tiling.block_rows, tiling.block_columns), (tile.rows, tile.width)
     blocks = Blocking(batch, rows, columns, depth, *size, least=least)
     (grid, units), scratch = blocks.grid(), _scratch_bytes(style, blocks)
-    sizes, seconds = ProductSizes(grid, depth.extent), product_seconds(problem, vectors, packed)
+    sizes, seconds = (
+        ProductSizes(grid, depth.extent),
+        product_seconds(problem.at_example, vectors, packed),
+    )
     launches = [make_launch(product_kernel, style, sizes, places, units, seconds, threads, scratch)]
     if split := choose_split(problem):
-        if split.remainder:
+        if is_symbolic(split.remainder) or split.remainder:
             count, strides = batch[0]
             places = [(slot, count * n) for slot, n in zip(product.slots, strides, strict=True)]
             grid, units = blocks._replace(outer=batch[1:]).grid()

@@ -1,13 +1,13 @@
 """Describes a matmul, a linear layer or a pointwise convolution as a batch of matrix products."""
 
 from math import prod
-from operator import eq
 from typing import NamedTuple
 
 import numpy as np
 
 from kernelwise.backends.cpu.common.declare import supports_dtypes
 from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.sizes import example, same, typical
 from kernelwise.core.arrays.sweep import Axis, merge_axes
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.memoise import once_per_problem
@@ -20,6 +20,7 @@ OPS = ("matmul", "linear", "conv", "conv_transpose")
 # Vectors normally run along the output's innermost axis. They take a far longer axis, along which a
 # factor is contiguous, if the depth is long enough to pay for storing them lane by lane.
 _LONG, _FAR_LONGER = 32, 4
+TYPICAL_EXTENT = 64  # A symbolic extent gets the tiles of at least this one, the widest tile's.
 
 ProductProblem = Problem[Contraction | Convolution]
 
@@ -52,7 +53,7 @@ class Product(NamedTuple):
 def _is_pointwise(detail: Convolution) -> bool:
     """Whether each output reads one pixel. It does if transposed windows tile the output."""
     tiling = all(
-        s.out == s.extent * s.window and s.window == s.stride and 1 in (s.window, s.dilation)
+        s.window == s.stride and 1 in (s.window, s.dilation) and s.out == s.extent * s.window
         if detail.transposed
         else s.window == 1
         for s in detail.window_axes
@@ -97,6 +98,14 @@ def _swap_factors(axis: Axis) -> Axis:
     return Axis(axis.extent, (*axis.strides[1::-1], *axis.strides[2:]))
 
 
+def _typical_extent(axis: Axis) -> int:
+    return typical(axis.extent, TYPICAL_EXTENT)
+
+
+def _outermost_first(axis: Axis) -> int:
+    return -abs(example(axis.strides[-1]))
+
+
 @once_per_problem
 def product_of(problem: ProductProblem) -> Product:
     detail, output = problem.detail, problem.output
@@ -111,20 +120,20 @@ def product_of(problem: ProductProblem) -> Product:
         ]
         steps = (a.step, b.step)
     slots = [0, 1, *(index for index, _ in operands), len(problem.inputs)]
-    axes = merge_axes(sorted((x for x in axes if x.extent > 1), key=lambda x: -abs(x.strides[-1])))
+    axes = merge_axes(sorted((x for x in axes if x.extent > 1), key=_outermost_first))
     along = Axis(depth, (*steps, *[0] * (len(slots) - 2)))
     unit = Axis(1, (0,) * len(slots))
 
     free = [axis for axis in reversed(axes) if 0 in axis.strides[:2]]
     columns, itemsizes = free[0] if free else unit, [x.dtype.itemsize for x in problem.inputs[:2]]
-    if depth >= (long := max(_LONG, _FAR_LONGER * columns.extent)):
-        contiguous = (axis for axis in free if any(map(eq, axis.strides, itemsizes)))
-        columns = next((axis for axis in contiguous if axis.extent >= long), columns)
+    if example(depth) >= (long := max(_LONG, _FAR_LONGER * _typical_extent(columns))):
+        contiguous = (axis for axis in free if any(map(same, axis.strides, itemsizes)))
+        columns = next((axis for axis in contiguous if _typical_extent(axis) >= long), columns)
     batch = [axis for axis in axes if axis is not columns]
     if columns.strides[0]:
         columns, along, *batch = map(_swap_factors, (columns, along, *batch))
         slots[:2] = 1, 0
-    rows = max((x for x in batch if not x.strides[1]), key=lambda x: x.extent, default=unit)
+    rows = max((x for x in batch if not x.strides[1]), key=_typical_extent, default=unit)
     batch = [axis for axis in batch if axis is not rows]
     dtypes = tuple((*problem.inputs, output)[slot].dtype for slot in slots)
     return Product(batch, rows, columns, along, tuple(slots), dtypes, detail.dtype, detail.epilogue)

@@ -6,6 +6,7 @@ from kernelwise.backends.cpu.common.declare import cpu_kernel
 from kernelwise.backends.cpu.gemm.shapes import ProductProblem, is_product, product_of
 from kernelwise.backends.cpu.sweep.plan import sweep_launch, sweep_seconds
 from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.sizes import is_symbolic
 from kernelwise.core.arrays.sweep import Sweep
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Plan
@@ -36,7 +37,8 @@ def _sweep(problem: ProductProblem) -> tuple[Sweep, list[tuple[int, int]]]:
 def _supports(problem: ProductProblem) -> object:
     if not (answer := is_product(problem)):
         return answer
-    short = 0 < product_of(problem).depth.extent <= _MAX_DEPTH
+    depth = product_of(problem).depth.extent
+    short = not is_symbolic(depth) and 0 < depth <= _MAX_DEPTH
     return (short and problem.output.size) or Unsupported("the sum is not short")
 
 

@@ -11,6 +11,7 @@ from kernelwise.backends.cpu.reduce.fold import Fold
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.integers import floor_power_of_two
 from kernelwise.core.arrays.shapes import dense_strides
+from kernelwise.core.arrays.sizes import example, is_symbolic
 from kernelwise.core.arrays.sweep import Axis
 from kernelwise.ops.epilogue import Epilogue
 
@@ -34,11 +35,15 @@ def split_depth(product: Product, workspace: int) -> SplitK | None:
     depth, accumulator = product.depth, product.epilogue.accumulator
     axes = [*product.batch, product.rows, product.columns]
     size, *strides = dense_strides((_MAX_PARTS, *(x.extent for x in axes)), accumulator.itemsize)
-    most = min(_MAX_PARTS, depth.extent // _MIN_DEPTH, _WORKSPACE_BYTES // size)
+    most = min(_MAX_PARTS, example(depth.extent) // _MIN_DEPTH, _WORKSPACE_BYTES // example(size))
     count = floor_power_of_two(most)
-    if count < _MIN_PARTS or product.rows.extent > _MAX_ROWS:
+    if count < _MIN_PARTS or example(product.rows.extent) > _MAX_ROWS:
         return None
-    length, remainder = divmod(depth.extent, count)
+    # A symbolic depth always leaves a remainder, so that one list of launches serves all depths.
+    length = (depth.extent - is_symbolic(depth.extent)) // count
+    remainder = depth.extent - count * length
+    if length < 1 or count * size > _MAX_PARTS * _WORKSPACE_BYTES:  # only other sizes come here
+        return None
     pairs = list(zip(axes, strides, strict=True))
     *batch, rows, columns = (Axis(axis.extent, (*axis.strides[:2], own)) for axis, own in pairs)
     partial = Product(
@@ -51,7 +56,7 @@ def split_depth(product: Product, workspace: int) -> SplitK | None:
         product.dtype,
         Epilogue.rounding(accumulator, accumulator),
     )
-    count += bool(remainder)
+    count += is_symbolic(remainder) or bool(remainder)
     total = Fold(
         "sum",
         Expr.input(0, accumulator),

@@ -9,7 +9,7 @@ from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.element_types import dtype_of
 from kernelwise.frontends.onnx.operators.arguments import known
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator, register
-from kernelwise.graph.ir import builder, composites
+from kernelwise.graph.ir import builder, composites, size_arrays
 from kernelwise.graph.ir.builder import Value, cast
 from kernelwise.graph.ir.composites import apply
 
@@ -61,7 +61,10 @@ def _divide(a: Value, b: Value) -> Value:
     if dtypes.is_float(a.dtype):
         return apply("divide", a, b)
     floored = apply("floor_divide", a, b)
-    return floored if a.dtype.kind == "u" else apply("add", floored, _rounds_down(a, b))
+    sizes = size_arrays.formulas(floored)  # a quotient that is not negative was rounded towards 0
+    if a.dtype.kind == "u" or (sizes is not None and all(n >= 0 for n in sizes.flat)):
+        return floored
+    return apply("add", floored, _rounds_down(a, b))
 
 
 def _power(x: Value, y: Value) -> Value:

@@ -8,12 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from fractions import Fraction
-from math import lcm
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-_HALF = Fraction(1, 2)
+from kernelwise.core.arrays import dtypes
+from kernelwise.core.arrays.sizes import maximum, pin, same
+from kernelwise.graph.ir import builder, composites, size_arrays
+from kernelwise.graph.ir.builder import Value
+from kernelwise.graph.ir.composites import apply
+
+Line: TypeAlias = tuple[int, int, int]
+"""Output `i` lies at `(first + i * step) / denominator`. Any of the three may be symbolic."""
 
 
 class AxisResize(NamedTuple):
@@ -22,13 +28,15 @@ class AxisResize(NamedTuple):
     axis: int
     extent: int
     out: int
-    scale: Fraction
+    up: int  # the scale is up / down
+    down: int
     start: Fraction
     end: Fraction
 
     @property
-    def unchanged(self) -> AxisResize:
-        return self._replace(out=self.extent, scale=Fraction(1), start=Fraction(0), end=Fraction(1))
+    def changes_nothing(self) -> bool:
+        whole = self.start == 0 and self.end == 1
+        return whole and same((self.up, self.out), (self.down, self.extent))
 
 
 def simplest_fraction(number: float) -> Fraction:
@@ -38,57 +46,69 @@ def simplest_fraction(number: float) -> Fraction:
     return next((each for each in simple if float(np.float32(float(each))) == number), exact)
 
 
-def _cropped(at: int, s: AxisResize) -> Fraction:
-    share = _HALF if s.out == 1 else Fraction(at, s.out - 1)
-    return (s.start + share * (s.end - s.start)) * (s.extent - 1)
+def _cropped(s: AxisResize) -> Line:
+    unit, last = s.start.denominator * s.end.denominator, s.extent - 1
+    start, end = int(s.start * unit) * last, int(s.end * unit) * last
+    if s.out == 1:
+        return start + end, 0, 2 * unit
+    return start * (s.out - 1), end - start, unit * (s.out - 1)
 
 
-def _half_pixel(at: int, s: AxisResize) -> Fraction:
-    return (at + _HALF) / s.scale - _HALF
+def _half_pixel(s: AxisResize, shift: int = 0) -> Line:
+    return s.down - s.up + shift, 2 * s.down, 2 * s.up
 
 
-# Each is linear in the output's index.
-TRANSFORMATIONS: dict[str, Callable[[int, AxisResize], Fraction]] = {
-    "asymmetric": lambda at, s: at / s.scale,
+TRANSFORMATIONS: dict[str, Callable[[AxisResize], Line]] = {
+    "asymmetric": lambda s: (0, s.down, s.up),
     "half_pixel": _half_pixel,
-    "half_pixel_symmetric": lambda at, s: (s.extent - s.out / s.scale) / 2 + _half_pixel(at, s),
-    "pytorch_half_pixel": lambda at, s: _half_pixel(at, s) if s.out > 1 else Fraction(0),
-    "tf_half_pixel_for_nn": lambda at, s: (at + _HALF) / s.scale,
-    "align_corners": lambda at, s: Fraction(at * (s.extent - 1), max(1, s.out - 1)),
+    "half_pixel_symmetric": lambda s: _half_pixel(s, s.extent * s.up - s.out * s.down),
+    "pytorch_half_pixel": lambda s: _half_pixel(s) if s.out > 1 else (0, 0, 1),
+    "tf_half_pixel_for_nn": lambda s: (s.down, 2 * s.down, 2 * s.up),
+    "align_corners": lambda s: (0, s.extent - 1, maximum(1, s.out - 1)),
     "tf_crop_and_resize": _cropped,
 }
-# Each rounds a numerator over a denominator.
-ROUNDINGS: dict[str, Callable[[Any, int], Any]] = {
-    "round_prefer_floor": lambda n, d: -((d - 2 * n) // (2 * d)),
-    "round_prefer_ceil": lambda n, d: (2 * n + d) // (2 * d),
-    "floor": lambda n, d: n // d,
-    "ceil": lambda n, d: -(-n // d),
+PERIODIC = TRANSFORMATIONS.keys() - {"align_corners", "tf_crop_and_resize"}
+# Each rounds up where this comparison holds for the fraction.
+ROUNDINGS = {
+    "round_prefer_floor": ("greater", 0.5),
+    "round_prefer_ceil": ("greater_equal", 0.5),
+    "floor": ("greater", 1.0),
+    "ceil": ("greater", 0.0),
 }
 
 
 class SourcePositions(NamedTuple):
     """The position in the input of each output along an axis."""
 
-    numerators: np.ndarray
-    denominator: int
-    extent: int
+    whole: Value  # int64
+    fraction: Value  # float64. It is 0 or one half only if it is exactly that.
+    last: Value  # the input's last index
 
     @staticmethod
     def of(transformation: str, s: AxisResize) -> SourcePositions:
-        first, second = (TRANSFORMATIONS[transformation](at, s) for at in (0, 1))
-        denominator = lcm(first.denominator, second.denominator)
-        start, step = int(first * denominator), int((second - first) * denominator)
-        largest = abs(start) + abs(step) * s.out + denominator * (s.extent + 1)
-        outputs = np.arange(s.out, dtype=np.int64 if largest < 2**61 else object)
-        return SourcePositions(start + step * outputs, denominator, s.extent)
+        first, step, denominator = line = TRANSFORMATIONS[transformation](s)
+        last = size_arrays.from_formulas(s.extent - 1)
+        if abs(first) + abs(step) * s.out + denominator >= 2**53:
+            first, step, denominator = pin(line)
+            exact = first + step * np.arange(s.out, dtype=object)
+            whole = (exact // denominator).clip(-(2**62), 2**62).astype(np.int64)
+            return SourcePositions(whole, (exact % denominator / denominator).astype(float), last)
+        numerators, divisor = (
+            composites.arange(s.out, first, step),
+            size_arrays.from_formulas(denominator),
+        )
+        rest = builder.cast(apply("remainder", numerators, divisor), dtypes.float64)
+        fraction = apply("divide", rest, builder.cast(divisor, dtypes.float64))
+        return SourcePositions(apply("floor_divide", numerators, divisor), fraction, last)
 
-    def nearest(self, rounding: str) -> np.ndarray:
-        rounded = ROUNDINGS[rounding](self.numerators, self.denominator)
-        return np.asarray(rounded.clip(0, self.extent - 1), np.int64)
+    def clipped(self, indices: Value) -> Value:
+        return apply("clamp", indices, 0, self.last)
 
-    def as_floats(self) -> np.ndarray:
-        return np.asarray(self.numerators / self.denominator, np.float64)
+    def nearest(self, rounding: str) -> Value:
+        comparison, bound = ROUNDINGS[rounding]
+        return self.clipped(apply("add", apply(comparison, self.fraction, bound), self.whole))
 
-    def inside(self) -> np.ndarray:
-        last = (self.extent - 1) * self.denominator
-        return np.asarray((self.numerators >= 0) & (self.numerators <= last), bool)
+    def inside(self) -> Value:
+        ceiling = apply("add", apply("greater", self.fraction, 0), self.whole)
+        ends = apply("greater_equal", self.whole, 0), apply("less_equal", ceiling, self.last)
+        return apply("bitwise_and", *ends)

@@ -6,12 +6,14 @@ from math import prod
 import numpy as np
 
 from kernelwise.core.arrays import dtypes
+from kernelwise.core.arrays.sizes import maximum
 from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.operators.arguments import axes_of, axis_of, integers
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator, register
-from kernelwise.graph.ir import builder, composites, limits
+from kernelwise.graph.ir import builder, composites, limits, size_arrays
 from kernelwise.graph.ir.builder import Value, reshape
 from kernelwise.graph.ir.composites import apply
+from kernelwise.graph.ir.nodes import SizeArray
 
 
 def _within(start: int, stop: int, step: int, extent: int) -> slice:
@@ -49,7 +51,7 @@ def split(node: NodeInfo) -> Converter:
         extent, most = x.shape[axis], -(-x.shape[axis] // count)
         sizes = [] if lengths is None else integers(lengths)
         sizes = sizes or [*[most] * (count - 1), extent - most * (count - 1)]
-        if len(sizes) != count or sum(sizes) != extent or min(sizes) < 0:
+        if len(sizes) != count or sum(sizes) != extent or any(n < 0 for n in sizes):
             raise ModelError(f"an axis of {extent} cannot be split into {count} parts as {sizes}")
         bounds = pairwise(accumulate(sizes, initial=0))
         return [composites.slice_axes(x, {axis: slice(*pair)}) for pair in bounds]
@@ -70,6 +72,12 @@ def _checked_at_run_time(indices: Value, extent: int) -> Value:
     return apply("where", apply("less", counted, extent), counted, -1)
 
 
+def _require_within(extent: int, *indices: int) -> None:
+    for index in indices:
+        if not -extent <= index < extent:
+            raise ModelError(f"index {index} is out of bounds for an axis of {extent}")
+
+
 @operator("Gather", moves_data=True)
 def gather(node: NodeInfo) -> Converter:
     along = node.get("axis")
@@ -77,16 +85,34 @@ def gather(node: NodeInfo) -> Converter:
     def convert(x: Value, indices: Value) -> Value:
         axis = axis_of(along, x)
         extent, flat = x.shape[axis], reshape(indices, [prod(indices.shape)])
-        if isinstance(flat, np.ndarray):
+        if isinstance(flat, np.ndarray | SizeArray) and flat.shape == (1,):
+            (index,) = integers(flat)
+            _require_within(extent, index)
+            picked = builder.index(x, (*[slice(None)] * axis, index))
+        elif isinstance(flat, np.ndarray):
             flat = flat.astype(np.int64)
-            if (outside := flat[(flat < -extent) | (flat >= extent)]).size:
-                raise ModelError(f"index {outside[0]} is out of bounds for an axis of {extent}")
-            picked = composites.take(x, axis, flat % max(1, extent))
+            _require_within(extent, *([flat.min().item(), flat.max().item()] if flat.size else []))
+            if (from_end := flat < 0).any():
+                flat = apply("add", flat, apply("multiply", from_end.astype(np.int64), extent))
+            picked = composites.take(x, axis, flat)
         else:
             picked = composites.call("gather", x, _checked_at_run_time(flat, extent), axis=axis)
         return reshape(picked, composites.replace_axis(x.shape, axis, *indices.shape))
 
     return convert
+
+
+def _padded_indices(positions: Value, extent: int, mode: str) -> Value:
+    """The element that the padding mode puts at each position, inside the axis or beyond it."""
+    if not extent:
+        raise ModelError(f"an empty axis cannot be padded in the mode {mode!r}")
+    last, period = map(size_arrays.from_formulas, (extent - 1, maximum(1, 2 * extent - 2)))
+    if mode == "edge":
+        return apply("clamp", positions, 0, last)
+    if mode == "wrap":
+        return apply("remainder", positions, size_arrays.from_formulas(extent))
+    phase = apply("remainder", positions, period)
+    return apply("minimum", phase, apply("subtract", period, phase))
 
 
 @operator("Pad", static_inputs=(1, 3), old_attributes=("pads", "value"), moves_data=True)
@@ -112,9 +138,8 @@ def pad(node: NodeInfo) -> Converter:
             if mode == "constant":
                 x = composites.pad(x, axis, before, after, fill)
             elif before or after:
-                limits.require_foldable([total], dtypes.int64)
-                indices = np.pad(np.arange(x.shape[axis]), (before, after), mode)
-                x = composites.take(x, axis, indices)
+                positions = composites.arange(total, -before)
+                x = composites.take(x, axis, _padded_indices(positions, x.shape[axis], mode))
         return x
 
     return convert

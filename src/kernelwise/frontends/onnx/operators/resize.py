@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from fractions import Fraction
 from functools import partial, reduce
-from math import ceil, floor, isfinite
+from math import ceil, floor, isfinite, prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from kernelwise.core.arrays import dtypes
+from kernelwise.core.arrays.sizes import example, is_symbolic, pin, same
 from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.operators import coordinates
-from kernelwise.frontends.onnx.operators.arguments import axes_of, known
+from kernelwise.frontends.onnx.operators.arguments import axes_of, numbers
 from kernelwise.frontends.onnx.operators.coordinates import AxisResize, SourcePositions
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator
 from kernelwise.frontends.onnx.operators.reductions import total
@@ -21,13 +21,23 @@ from kernelwise.graph.ir.builder import Value
 from kernelwise.graph.ir.composites import along_axis, apply, take
 
 _MAX_FUSED_TAPS = 4  # more are gathered together and reduced
+_FEW_BITS = 1024
 
 
-def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
-    """Keys's cubic convolution filter."""
-    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-    far = a * (distance - 1) * (distance - 2) ** 2
-    return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
+def _horner(x: Value, leading: float, *others: float) -> Value:
+    total = apply("multiply", x, leading)
+    for coefficient in others[:-1]:
+        total = apply("multiply", apply("add", total, coefficient), x)
+    return apply("add", total, others[-1])
+
+
+def _cubic(distance: Value, a: float) -> Value:
+    """Keys's cubic convolution filter. Its factors are exactly 0 at whole distances."""
+    edge = apply("subtract", distance, 1)
+    near = apply("multiply", edge, _horner(distance, a + 2, -1, -1))
+    beyond = apply("minimum", apply("subtract", distance, 2), 0)
+    far = apply("multiply", apply("multiply", edge, a), apply("multiply", beyond, beyond))
+    return apply("where", apply("less_equal", distance, 1), near, far)
 
 
 class Resampling(NamedTuple):
@@ -51,34 +61,54 @@ class Resampling(NamedTuple):
             node.get("extrapolation_value", 0.0),
         )
 
-    def _nearest(self, sources: SourcePositions, s: AxisResize) -> np.ndarray:
-        return sources.nearest(self.rounding or ("ceil" if s.scale < 1 else "floor"))
+    def _nearest(self, s: AxisResize) -> Value:
+        rounding = self.rounding or ("ceil" if s.up < s.down else "floor")
+        return SourcePositions.of(self.transformation, s).nearest(rounding)
 
-    def _taps(self, sources: np.ndarray, s: AxisResize) -> tuple[np.ndarray, np.ndarray]:
+    def _repeat_count(self, s: AxisResize) -> int:
+        """The whole factor by which a nearest resize repeats each element, or 0 if it does not."""
+        factor = example(s.out) // example(s.extent)
+        if not factor or not same(s.out, factor * s.extent):
+            return 0
+        # These positions are the same within each element, so a short axis shows what all do.
+        if self.transformation in coordinates.PERIODIC and same(s.up, factor * s.down):
+            s = s._replace(extent=3, out=3 * factor, up=factor, down=1)
+        return composites.repeat_count(self._nearest(s), s.extent)
+
+    def _taps(self, s: AxisResize) -> tuple[Value, Value]:
         """The indices and their weights, with a row for each tap and a column for each output."""
-        narrowing = min(1.0, float(s.scale)) if self.antialias else 1
+        narrowing = s.up / s.down if self.antialias and s.up < s.down else 1
         reach = ceil((1 if self.mode == "linear" else 2) / narrowing)
         limits.require_foldable([2 * reach, s.out], dtypes.float64)
-        sources = sources.clip(-reach, s.extent + reach)
-        indices = np.floor(sources).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
-        distance = np.abs(indices - sources) * narrowing
-        linear = self.mode == "linear"
-        weights = np.maximum(0, 1 - distance) if linear else _cubic(distance, self.cubic_a)
+        sources = SourcePositions.of(self.transformation, s)
+        offsets = np.arange(1 - reach, reach + 1)[:, None]
+        indices = apply("add", sources.whole, offsets)
+        distance = apply("abs", apply("subtract", offsets.astype(np.float64), sources.fraction))
+        distance = apply("multiply", distance, narrowing)
+        if self.mode == "linear":
+            weights = apply("maximum", apply("subtract", 1, distance), 0)
+        else:
+            weights = _cubic(distance, self.cubic_a)
         if self.excludes_outside:
-            weights *= (indices >= 0) & (indices < s.extent)
-        sums = weights.sum(axis=0)
-        return indices.clip(0, s.extent - 1), weights / np.where(sums, sums, 1)
+            weights = apply("where", apply("equal", indices, sources.clipped(indices)), weights, 0)
+        sums = total(weights, (0,))
+        sums = apply("where", apply("equal", sums, 0), 1, sums)
+        return sources.clipped(indices), apply("divide", weights, sums)
 
-    def _interpolated(self, x: Value, sources: np.ndarray, s: AxisResize) -> Value:
-        indices, weights = self._taps(sources, s)
-        weights, rank = weights.astype(x.dtype), len(x.shape)
-        if len(indices) <= _MAX_FUSED_TAPS:
+    def _interpolated(self, x: Value, s: AxisResize) -> Value:
+        indices, weights = self._taps(s)
+        weights, rank = builder.cast(weights, x.dtype), len(x.shape)
+        if indices.shape[0] <= _MAX_FUSED_TAPS:
+            rows = [
+                [builder.index(each, n) for each in (indices, weights)]
+                for n in range(indices.shape[0])
+            ]
             terms = (
                 apply("multiply", take(x, s.axis, tap), along_axis(weight, s.axis, rank))
-                for tap, weight in zip(indices, weights, strict=True)
+                for tap, weight in rows
             )
             return reduce(partial(apply, "add"), terms)
-        picked = take(x, s.axis, indices.ravel())
+        picked = take(x, s.axis, builder.reshape(indices, [-1]))
         taps = builder.reshape(picked, composites.replace_axis(x.shape, s.axis, *indices.shape))
         sums = total(apply("multiply", taps, along_axis(weights, s.axis, rank)), (s.axis,))
         return builder.reshape(sums, composites.replace_axis(x.shape, s.axis, s.out))
@@ -93,61 +123,67 @@ class Resampling(NamedTuple):
                 raise ModelError(f"axis {s.axis} has no elements to resize")
         limits.require_shape(shape)
         if 0 in shape:
-            return np.empty(shape, dtype)
-        sources = {s: SourcePositions.of(self.transformation, s) for s in resizes}
+            return builder.broadcast(np.zeros((), dtype), shape)
         if self.mode == "nearest":
-            x = _take_along_axes(x, {s.axis: self._nearest(at, s) for s, at in sources.items()})
+            # Axes that grow by a whole factor do so together, in one sweep.
+            factors = {s.axis: n for s in resizes if (n := self._repeat_count(s))}
+            for s in reversed(resizes):
+                x = x if s.axis in factors else take(x, s.axis, self._nearest(s))
+            x = composites.repeat(x, factors) if factors else x
         else:
             x = x if dtypes.is_float(dtype) else builder.cast(x, dtypes.float64)
             # Picking along the last axis is the slowest, so it is done when there is least to do.
-            shrinking = [s for s in resizes if s.out <= s.extent]
-            for s in shrinking + [s for s in reversed(resizes) if s.out > s.extent]:
-                x = self._interpolated(x, sources[s].as_floats(), s)
+            shrinking = [s for s in resizes if example(s.out) <= example(s.extent)]
+            for s in shrinking + [
+                s for s in reversed(resizes) if example(s.out) > example(s.extent)
+            ]:
+                x = self._interpolated(x, s)
             x = x if dtypes.is_float(dtype) else apply("rint", x)
-        for s, at in sources.items() if self.transformation == "tf_crop_and_resize" else ():
-            inside = along_axis(at.inside(), s.axis, len(shape))
-            x = apply("where", inside, x, self.extrapolation)
+        for s in resizes if self.transformation == "tf_crop_and_resize" else ():
+            inside = SourcePositions.of(self.transformation, s).inside()
+            x = apply("where", along_axis(inside, s.axis, len(shape)), x, self.extrapolation)
         return x
-
-
-def _take_along_axes(x: Value, indices: dict[int, np.ndarray]) -> Value:
-    """Axes that grow by a whole factor do so together, in one sweep."""
-    factors = {}
-    for axis, picks in reversed(indices.items()):
-        if (factor := composites.repeat_count(picks, x.shape[axis])) > 1:
-            factors[axis] = factor
-        else:
-            x = take(x, axis, picks)
-    return composites.repeat(x, factors) if factors else x
 
 
 def _listed(name: str, value: Value | None, count: int) -> list[Any]:
     """An empty tensor stands for an input that is left out."""
-    if value is None or not known(value).size:
+    if value is None or 0 in value.shape:
         return []
-    numbers: list[Any] = known(value).ravel()[: count + 1].tolist()
-    if len(numbers) != count or not all(map(isfinite, numbers)):
+    listed = numbers(value) if prod(value.shape) == count else []
+    if not listed or not all(is_symbolic(n) or isfinite(n) for n in listed):
         raise ModelError(f"{name} must be {count} finite numbers")
-    return numbers
+    return listed
+
+
+def _scaled_extent(extent: int, scale: float) -> int:
+    """ONNX Runtime multiplies in float32. While that is exact, a symbolic extent stays so."""
+    up, down = float(scale).as_integer_ratio()
+    if up < _FEW_BITS and up * extent < 2**24:
+        return up * extent // down
+    return floor(np.float32(scale) * pin(extent))
 
 
 def _extents_and_scales(
     extents: list[int], scales: list[float], sizes: list[int], policy: str
-) -> tuple[list[int], list[Fraction]]:
+) -> list[tuple[int, int, int]]:
+    """Each axis's new extent, and its scale's numerator and denominator."""
     if bool(scales) == bool(sizes):
         raise ModelError("it needs either scales or sizes")
     if scales:
         if min(scales) <= 0:
             raise ModelError(f"scales {scales} must be above 0")
-        outs = [floor(np.float32(s) * n) for s, n in zip(scales, extents, strict=True)]
-        return outs, [*map(coordinates.simplest_fraction, scales)]
-    ratios = [
-        Fraction(size, n) if n else Fraction(1) for size, n in zip(sizes, extents, strict=True)
-    ]
+        return [
+            (_scaled_extent(n, scale), *coordinates.simplest_fraction(scale).as_integer_ratio())
+            for n, scale in zip(extents, scales, strict=True)
+        ]
+    ratios = [(size, n) if n else (1, 1) for size, n in zip(sizes, extents, strict=True)]
     if policy == "stretch":
-        return sizes, ratios
-    scale = (min if policy == "not_larger" else max)(ratios)
-    return [floor(scale * n + Fraction(1, 2)) for n in extents], [scale] * len(extents)
+        return [(size, *ratio) for size, ratio in zip(sizes, ratios, strict=True)]
+    up, down = ratios[0]
+    for size, n in ratios[1:]:
+        if (size * down < up * n) == (policy == "not_larger"):
+            up, down = size, n
+    return [((2 * up * n + down) // (2 * down), up, down) for n in extents]
 
 
 @operator("Resize", static_inputs=(1, 2, 3))
@@ -162,13 +198,18 @@ def resize(node: NodeInfo) -> Converter:
         chosen = axes_of(axes or range(len(x.shape)), len(x.shape))
         count, extents = len(chosen), [x.shape[axis] for axis in chosen]
         region = (crops and _listed("roi", roi, 2 * count)) or [0] * count + [1] * count
-        bounds = [*map(coordinates.simplest_fraction, region)]
-        outs, factors = _extents_and_scales(
-            extents, _listed("scales", scales, count), _listed("sizes", sizes, count), policy
+        bounds = [*map(coordinates.simplest_fraction, pin((*region,)))]
+        scaled = _extents_and_scales(
+            extents,
+            [*pin((*_listed("scales", scales, count),))],
+            _listed("sizes", sizes, count),
+            policy,
         )
-        resizes = map(AxisResize, chosen, extents, outs, factors, bounds, bounds[count:])
-        changed = [s for s in resizes if s != s.unchanged]
-        return resampling.resample(x, sorted(changed))
+        resizes = [
+            AxisResize(axis, extents[n], *scaled[n], bounds[n], bounds[count + n])
+            for n, axis in sorted(enumerate(chosen), key=lambda pair: pair[1])
+        ]
+        return resampling.resample(x, [s for s in resizes if not s.changes_nothing])
 
     return convert if node.version >= 11 else lambda x, scales: convert(x, None, scales)
 

@@ -5,10 +5,11 @@ from math import ceil, prod
 import numpy as np
 
 from kernelwise.core.arrays import dtypes, shapes
+from kernelwise.core.arrays.sizes import is_symbolic
 from kernelwise.core.errors import ModelError
-from kernelwise.frontends.onnx.operators.arguments import axes_of, integers, known
+from kernelwise.frontends.onnx.operators.arguments import axes_of, integers, numbers
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator, register
-from kernelwise.graph.ir import builder, limits
+from kernelwise.graph.ir import builder, composites, limits, size_arrays
 from kernelwise.graph.ir.builder import Value, reshape
 
 _LITERALS = {
@@ -46,11 +47,13 @@ def range_(node: NodeInfo) -> Converter:
     node.choice("stash_type", 1)
 
     def convert(*bounds: Value) -> Value:
-        start, limit, delta = (known(bound).item() for bound in bounds)
+        (start,), (limit,), (delta,) = given = [*map(numbers, bounds)]
         if not delta:
             raise ModelError("delta is 0")
-        whole = isinstance(delta, int)
-        count = max(0, -((start - limit) // delta) if whole else ceil((limit - start) / delta))
+        if all(is_symbolic(n) or (n % 1 == 0 and abs(n) < 2**63) for (n,) in given):
+            start, limit, delta = (integers(bound)[0] for bound in bounds)
+            return composites.arange(max(0, -((start - limit) // delta)), start, delta)
+        count = max(0, ceil((limit - start) / delta))
         limits.require_foldable([count], dtypes.int64)
         return np.asarray(start + np.arange(count) * delta)
 
@@ -60,7 +63,7 @@ def range_(node: NodeInfo) -> Converter:
 @operator("Shape", unread_inputs=(0,), moves_data=True)
 def shape_of(node: NodeInfo) -> Converter:
     part = slice(node.get("start"), node.get("end"))
-    return lambda x: np.array(x.shape[part], np.int64)
+    return lambda x: size_arrays.from_formulas(x.shape[part])
 
 
 @operator("Reshape", static_inputs=(1,), moves_data=True)
@@ -69,7 +72,7 @@ def reshape_to(node: NodeInfo) -> Converter:
 
     def convert(x: Value, shape: Value) -> Value:
         extents = integers(shape)
-        if min(extents, default=0) < -1 or (zero_copies and 0 in extents[len(x.shape) :]):
+        if any(n < -1 for n in extents) or (zero_copies and 0 in extents[len(x.shape) :]):
             raise ModelError(f"shape {x.shape} cannot become {extents}")
         return reshape(
             x, [x.shape[axis] if zero_copies and not n else n for axis, n in enumerate(extents)]
@@ -91,10 +94,9 @@ def flatten(node: NodeInfo) -> Converter:
 
 
 def _squeeze(x: Value, axes: Value | None = None) -> Value:
-    ones = [axis for axis, n in enumerate(x.shape) if n == 1]
-    listed = [] if axes is None else integers(axes)
-    dropped = axes_of(listed, len(x.shape)) if listed else ones
-    if not set(dropped) <= set(ones):
+    listed, rank = [] if axes is None else integers(axes), len(x.shape)
+    dropped = axes_of(listed or [axis for axis in range(rank) if x.shape[axis] == 1], rank)
+    if any(x.shape[axis] != 1 for axis in dropped):
         raise ModelError(f"axes {listed} of shape {x.shape} are not all of extent 1")
     return reshape(x, [n for axis, n in enumerate(x.shape) if axis not in dropped])
 
@@ -121,7 +123,9 @@ def _tile(x: Value, repeats: Value) -> Value:
 
 
 register("Expand", _expand, static_inputs=(1,), moves_data=True)
-register("Size", lambda x: np.array(prod(x.shape), np.int64), unread_inputs=(0,), moves_data=True)
+register(
+    "Size", lambda x: size_arrays.from_formulas(prod(x.shape)), unread_inputs=(0,), moves_data=True
+)
 register("Squeeze", _squeeze, static_inputs=(1,), old_attributes=("axes",), moves_data=True)
 register("Tile", _tile, static_inputs=(1,), moves_data=True)
 register("Unsqueeze", _unsqueeze, static_inputs=(1,), old_attributes=("axes",), moves_data=True)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.core.arrays import dtypes
+from kernelwise.core.arrays.sizes import maximum
 from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.limits import MAX_SUMMED_TAPS
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator
-from kernelwise.graph.ir import composites, limits
+from kernelwise.graph.ir import builder, composites, limits
 from kernelwise.graph.ir.builder import Value
 from kernelwise.graph.ir.composites import along_axis, apply, call
 from kernelwise.ops import windows
@@ -69,7 +69,7 @@ class Window(NamedTuple):
 
     def split_padding(self, slide: WindowAxis, total: int) -> WindowAxis:
         """The slide with this much padding. If that is less than none, it comes off the end."""
-        before = max(0, total // 2 if self.auto_pad == "SAME_UPPER" else total - total // 2)
+        before = maximum(0, total // 2 if self.auto_pad == "SAME_UPPER" else total - total // 2)
         return slide._replace(before=before, after=total - before)
 
     def padded(self, x: Value, size: Sequence[int]) -> list[WindowAxis]:
@@ -77,7 +77,8 @@ class Window(NamedTuple):
         if self.auto_pad.startswith("SAME"):
             needed = [s.span(-(-s.extent // s.stride)) - s.extent for s in window_axes]
             window_axes = [
-                self.split_padding(s, max(0, n)) for s, n in zip(window_axes, needed, strict=True)
+                self.split_padding(s, maximum(0, n))
+                for s, n in zip(window_axes, needed, strict=True)
             ]
         # Kernels pad a part of the input at a time, but their references pad all of it.
         limits.require_size(
@@ -178,7 +179,7 @@ def _padded_to_fit(s: WindowAxis) -> WindowAxis:
 
 
 def _empty(x: Value, window_axes: Sequence[WindowAxis]) -> Value:
-    return np.empty((*x.shape[:2], *(s.out for s in window_axes)), x.dtype)
+    return builder.broadcast(np.zeros((), x.dtype), (*x.shape[:2], *(s.out for s in window_axes)))
 
 
 @operator("MaxPool")
@@ -209,13 +210,17 @@ def window_sums(x: Value, axis: int, slide: WindowAxis) -> Value:
     return reduce(partial(apply, "add"), taps)
 
 
+def _taps_before(position: int, s: WindowAxis) -> Value:
+    """For each window, how many of its taps lie before this position of the input."""
+    distances = composites.arange(s.out, position + s.before + s.dilation - 1, -s.stride)
+    return apply("clamp", apply("floor_divide", distances, s.dilation), 0, s.window)
+
+
 def _average_of_slices(x: Value, window_axes: Sequence[WindowAxis], count_padding: bool) -> Value:
     for axis, s in enumerate(window_axes, start=2):
-        limits.require_foldable([s.out, s.window], dtypes.int64)
-        starts = np.arange(s.out) * s.stride - s.before
-        seen = np.add.outer(starts, np.arange(s.window) * s.dilation)
         low, high = (-s.before, s.extent + s.after) if count_padding else (0, s.extent)
-        counts = np.maximum(1, ((seen >= low) & (seen < high)).sum(axis=1)).astype(x.dtype)
+        taps = apply("subtract", _taps_before(high, s), _taps_before(low, s))
+        counts = builder.cast(apply("maximum", taps, 1), x.dtype)
         x = apply("divide", window_sums(x, axis, s), along_axis(counts, axis, len(x.shape)))
     return x
 
