@@ -1,4 +1,5 @@
 from decimal import Decimal
+from itertools import pairwise
 from types import ModuleType, SimpleNamespace
 
 import array_api_strict as xp
@@ -120,3 +121,34 @@ def test_a_module_that_is_imported_within_the_function_counts(tmp_path, monkeypa
         path.write_text(f"FACTOR = {factor}")
         digests.append(digest_of(f"def kernel(x):\n from {module} import FACTOR"))
     assert digests[0] == digests[2] != digests[1]
+
+
+RING = """
+class Node:
+    def __init__(self, weight): self.weight = weight
+nodes = [Node(weight) for weight in (1, 2, 3, 4)]
+for n, node in enumerate(nodes):
+    node.neighbours = set([nodes[n - 1], nodes[n - 3]])
+kernel = lambda x, start=nodes[0]: x
+"""
+
+
+@pytest.mark.parametrize("kind", ["set", "frozenset"])
+def test_a_cycle_through_sets_has_a_digest_that_follows_its_contents(kind):
+    ring = RING.replace("set(", f"{kind}(")
+    assert digest_of(ring) == digest_of(ring)
+    assert digest_of(ring) != digest_of(ring.replace("2, 3, 4", "2, 5, 4"))
+    assert digest_of(ring) != digest_of(ring.replace("n - 3", "n - 2"))
+
+
+def test_sets_too_deep_or_too_tangled_to_walk_still_get_their_own_digests():
+    class Node:
+        pass
+
+    chain, clique = [Node() for _ in range(2000)], [Node() for _ in range(30)]
+    for node, following in pairwise(chain):
+        node.neighbours = {following}
+    for node in clique:
+        node.neighbours = set(clique)
+    assert digest(chain[0]) == digest(chain[0])
+    assert len({digest(chain[0]), digest(chain[1]), digest(clique[0])}) == 3

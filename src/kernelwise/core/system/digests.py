@@ -25,6 +25,7 @@ import numpy as np
 from kernelwise.core.system import c_functions
 
 _MAX_PARTS = 200_000
+_MAX_NESTED_SETS = 32  # each is walked by recursion
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, slice, np.generic, np.dtype)
 # These attributes hold the source of a CuPy or Triton kernel. The others are caches, which change.
 _GPU_SOURCES = {
@@ -49,7 +50,7 @@ def of_text(text: str | bytes) -> str:
 
 
 def digest(value: Any) -> str:
-    return of_text("\0".join(_Walker().parts(value)))
+    return of_text("\0".join(_Walker(iter(range(_MAX_PARTS))).parts(value)))
 
 
 def _of_file(path: str | bytes) -> str:
@@ -106,13 +107,14 @@ def _imported_sources(code: CodeType) -> Iterator[str]:
 class _Walker:
     """Flattens a value and everything that it refers to into a sequence of strings."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget: Iterator[int], enclosing_sets: tuple[int, ...] = ()) -> None:
+        self._budget, self._enclosing_sets = budget, enclosing_sets
         self._seen: dict[int, tuple[int, Any]] = {}  # keeps values alive, so ids are not reused
         self._package: str | None = None
 
     def parts(self, root: Any) -> Iterator[str]:
         waiting = [root]
-        for _ in range(_MAX_PARTS):
+        for _ in self._budget if len(self._enclosing_sets) <= _MAX_NESTED_SETS else ():
             if not waiting:
                 return
             value = waiting.pop()
@@ -131,7 +133,11 @@ class _Walker:
         if isinstance(value, tuple | list):
             return [len(value), *value]
         if isinstance(value, set | frozenset):
-            return sorted(map(digest, value))
+            if id(value) in self._enclosing_sets:  # one of its own members leads back to it
+                return [self._enclosing_sets.index(id(value))]
+            # A set's order varies, so each member is walked alone, and the digests are sorted.
+            walker = partial(_Walker, self._budget, (*self._enclosing_sets, id(value)))
+            return sorted(of_text("\0".join(walker().parts(member))) for member in value)
         if isinstance(value, dict):
             return list(value.items())
         if isinstance(value, np.ndarray):
@@ -198,7 +204,7 @@ class _Walker:
 
     def _object_contents(self, value: Any) -> list[Any]:
         if isinstance(value, ctypes.CDLL):
-            name = value._name
+            name = value._name  # noqa: SLF001 (ctypes documents it)
             return [_of_file(name) if name and os.path.exists(name) else name]
         for wrapped in ("py_func", "__wrapped__"):  # Numba's functions, and decorated ones
             if isinstance(inner := getattr(value, wrapped, None), FunctionType):
