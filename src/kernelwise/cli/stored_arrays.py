@@ -37,7 +37,7 @@ class StoredArray(NamedTuple):
         try:
             with warnings.catch_warnings(action="ignore"):  # NumPy warns of files from Python 2
                 version = npy.read_magic(file)
-                shape, fortran, dtype = _headers._read_array_header(file, version)
+                shape, fortran, dtype = _headers._read_array_header(file, version)  # noqa: SLF001 (see _headers)
         except Exception:  # a damaged header fails in NumPy's parser in many ways
             raise ArgumentError(f"{name} is damaged or does not hold plain numbers") from None
         if dtype.hasobject or dtype.subdtype or min(shape, default=0) < 0:
@@ -52,7 +52,7 @@ class StoredArray(NamedTuple):
     def create(file: IO[bytes], dtype: np.dtype, shape: Shape) -> StoredArray:
         header = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
         with warnings.catch_warnings(action="ignore"):  # NumPy warns of a later format version
-            _headers._write_array_header(file, header)
+            _headers._write_array_header(file, header)  # noqa: SLF001 (see _headers)
         return StoredArray(file, "", file.tell(), dtype, shape)
 
     @property

@@ -7,7 +7,7 @@ from typing import Any
 
 def address_of(function: Any) -> int | None:
     """The address of a C function, or None for a Python function."""
-    if isinstance(function, ctypes._CFuncPtr):  # type: ignore[attr-defined]
+    if isinstance(function, ctypes._CFuncPtr):  # type: ignore[attr-defined]  # noqa: SLF001 (ctypes documents it)
         return ctypes.cast(function, ctypes.c_void_p).value or 0
     if type(function).__name__ == "CFunc" and hasattr(function, "address"):
         return int(function.address)
