@@ -91,6 +91,9 @@ class Case(NamedTuple):
             moves_output = self.arrangement in (Arrangement.GAPPED_OUT, Arrangement.IN_PLACE)
             return None if moves_output else problem
         problem = op.problem(names, inputs, options, self.output(problem.output))
+        problem.later_outputs = tuple(
+            placed(x.dtype, x.shape, x.strides, self.placement) for x in problem.later_outputs
+        )
         if self.constant:
             if not isinstance(op, SumOfProducts) or not problem.detail or not inputs[1].size:
                 return None

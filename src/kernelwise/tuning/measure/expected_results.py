@@ -22,9 +22,11 @@ class ExpectedResult:
     """The expected result for some inputs. Its error bound is computed once for all kernels."""
 
     def __init__(
-        self, task: Task, values: Sequence[Any], array: np.ndarray, nan_for_infinity: bool = False
+        self, task: Task, values: Sequence[Any], result: Any, nan_for_infinity: bool = False
     ) -> None:
-        self._task, self._values, self.array = task, values, array
+        self._task, self._values = task, values
+        self.array, *later = result if isinstance(result, tuple) else [result]
+        self.later = [*map(self._of, later)]  # of an op with several results
         self._nan_for_infinity = nan_for_infinity
 
     @cached_property

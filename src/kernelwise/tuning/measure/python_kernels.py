@@ -25,18 +25,18 @@ class Convention(NamedTuple):
         return {*self.positional, *self.keywords}
 
 
-def _parameters(function: Any) -> list[Parameter]:
+def parameters_of(function: Any) -> list[Parameter]:
     try:
         return list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
-        return _parameters(lambda *args, **kwargs: None)
+        return parameters_of(lambda *args, **kwargs: None)
 
 
 @lru_cache(maxsize=1024)
 def convention(op: Op, kernel: Kernel) -> Convention:
     """Matches by name where names agree, and else by position. Other parameters keep defaults."""
     wanted = [p for p in op.signature.parameters.values() if p.name != "out"]
-    offered = _parameters(kernel.function)
+    offered = parameters_of(kernel.function)
     kinds = {p.kind for p in offered}
     names = {p.name: p for p in offered if p.kind not in _VARIADIC}
     reserved = {"out", *kernel.key.params, *(p.name for p in wanted)}
@@ -72,7 +72,7 @@ def convention(op: Op, kernel: Kernel) -> Convention:
 
 def mismatch(op: Op, kernel: Kernel) -> str | None:
     """Why the function could never be called for this op."""
-    form, offered = convention(op, kernel), _parameters(kernel.function)
+    form, offered = convention(op, kernel), parameters_of(kernel.function)
     for name in kernel.key.params.keys() & op.signature.parameters.keys():
         return f"its param `{name}` is an argument of the op"
     if form.unfilled:

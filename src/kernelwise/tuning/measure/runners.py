@@ -1,8 +1,9 @@
-"""Makes a runner of a candidate: a function of the inputs, and of `out` unless it allocates."""
+"""Makes a runner of a candidate: a function of the inputs, then any outputs it does not make."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from kernelwise.core.arrays.devices import (
 )
 from kernelwise.core.arrays.dtypes import dtype_name
 from kernelwise.core.kernels.plan import Plan, allocator
-from kernelwise.core.kernels.problem import UNKNOWN, Operand
+from kernelwise.core.kernels.problem import UNKNOWN, Operand, Problem
 from kernelwise.ops.definition import moving_strides
 from kernelwise.tuning.measure import c_kernels, python_kernels
 from kernelwise.tuning.measure.device_copies import DeviceCopies
@@ -96,7 +97,8 @@ def host_runner(task: Task, candidate: Candidate) -> Runner:
         elif task.allocates and candidate.kernel:
             raise _wrong_device(result, device)
         copies.download()
-        return on_the_host if task.allocates else operands[-1]
+        outputs = operands[len(task.problem.inputs) :]
+        return on_the_host if task.allocates else outputs if outputs[1:] else outputs[0]
 
     return run_on_device
 
@@ -158,6 +160,8 @@ def python_runner(task: Task, candidate: Candidate) -> Runner:
         compute = without_forced_kernel(lambda operands: op.reference(problem, operands[:count]))
     else:
         compute = without_forced_kernel(python_kernels.bind(op, kernel, problem))
+    if problem.later_outputs:
+        return partial(_store_results, problem, compute)
     if not op.builtin and len(problem.arrays) < count:
         on_floats = compute
         compute = lambda operands: on_floats(unwrap_floats(task, operands))  # noqa: E731
@@ -187,6 +191,14 @@ def python_runner(task: Task, candidate: Candidate) -> Runner:
         return out[()] if as_scalar else out
 
     return fill if takes_out else deliver
+
+
+def _store_results(problem: Problem, reference: Runner, *operands: Any) -> tuple[Any, ...]:
+    """Runs the reference of an op with several results. It takes no user's kernel."""
+    outputs = operands[len(problem.inputs) :] or tuple(allocator(x)() for x in problem.outputs)
+    for out, result in zip(outputs, reference(operands), strict=True):
+        np.copyto(out, result, casting="no")
+    return outputs
 
 
 def _on_accelerator(

@@ -123,7 +123,7 @@ def copied_inputs(task: Task, values: Sequence[Any]) -> Sequence[Any]:
 
 
 class OperandCopies:
-    """Padded copies of the inputs, with the problem's strides, and optionally an output."""
+    """Padded copies of the inputs, with the problem's strides, and optionally the outputs."""
 
     def __init__(
         self,
@@ -150,6 +150,7 @@ class OperandCopies:
             else:
                 self._padded[-1] = allocate(problem.output)
                 self.output = self._padded[-1].array
+        self._later = [allocate(operand) for operand in problem.later_outputs if with_output]
         self.inputs = list(values)
         for index, value in enumerate(values):
             if index in self._padded:
@@ -160,7 +161,8 @@ class OperandCopies:
 
     @property
     def operands(self) -> list[Any]:
-        return self.inputs if self.output is None else [*self.inputs, self.output]
+        later = (padded.array for padded in self._later)
+        return self.inputs if self.output is None else [*self.inputs, self.output, *later]
 
     def _restore(self, indices: Sequence[int]) -> None:
         for index in indices:
@@ -181,4 +183,4 @@ class OperandCopies:
 
     @property
     def margins_intact(self) -> bool:
-        return all(padded.margins_intact for padded in self._padded.values())
+        return all(padded.margins_intact for padded in (*self._padded.values(), *self._later))

@@ -14,7 +14,7 @@ from kernelwise.core.errors import ArgumentTypeError
 from kernelwise.core.kernels.problem import UNKNOWN, Operand
 from kernelwise.core.system import digests
 from kernelwise.ops.definition import SHORT_AXIS, NoReference
-from kernelwise.tuning.measure import runners, tuning_arrays
+from kernelwise.tuning.measure import python_kernels, runners, tuning_arrays
 from kernelwise.tuning.measure.expected_results import ExpectedResult
 from kernelwise.tuning.measure.runners import WrongResult
 from kernelwise.tuning.measure.tuning_arrays import OperandCopies
@@ -59,7 +59,7 @@ def as_result(op: str, result: Any) -> np.ndarray:
     return np.asarray(result)
 
 
-def run_reference(task: Task, values: Sequence[Any]) -> np.ndarray:
+def run_reference(task: Task, values: Sequence[Any]) -> Any:
     op, problem, _ = task
     # A built-in reference may rely on the problem's strides, and a user's may change its inputs.
     pairs = zip(values, problem.inputs, strict=True)
@@ -69,6 +69,9 @@ def run_reference(task: Task, values: Sequence[Any]) -> np.ndarray:
     )
     reference = runners.without_forced_kernel(op.reference)
     with np.errstate(all="ignore"):
+        if problem.later_outputs:
+            shapes = (output.shape for output in problem.outputs)
+            return tuple(map(np.broadcast_to, reference(problem, inputs), shapes))
         try:
             result = as_result(op.name, reference(problem, inputs))
         except Exception as error:
@@ -91,10 +94,7 @@ def passes_own_check(
     """The check gets as many of the op's arguments as it takes. Returning None is passing."""
     given = {**task.problem.options, **dict(zip(task.problem.names, values, strict=True))}
     arguments = [given.get(name) for name in task.op.signature.parameters if name != "out"]
-    try:
-        taken = [p.kind for p in inspect.signature(check).parameters.values()]
-    except (TypeError, ValueError):
-        taken = [inspect.Parameter.VAR_POSITIONAL]
+    taken = [parameter.kind for parameter in python_kernels.parameters_of(check)]
     if inspect.Parameter.VAR_POSITIONAL not in taken:
         arguments = arguments[: sum(kind < inspect.Parameter.VAR_POSITIONAL for kind in taken) - 1]
     try:
@@ -114,6 +114,10 @@ def check_result(
 ) -> None:
     """Raises `WrongResult` unless the result is right for these inputs."""
     check = candidate.kernel and candidate.kernel.check
+    if expected and expected.later:
+        result, *later = result
+        for got, right in zip(later, expected.later, strict=True):
+            check_result(task, candidate, values, got, right)
     if expected:
         result = runners.require_dtype_and_shape(result, expected.array.dtype, expected.array.shape)
     elif result is None:

@@ -45,6 +45,8 @@ def mismatch(op: Op, kernel: Kernel) -> str | None:
 def _uncallable(op: Op, kernel: Kernel, problem: Problem) -> str | None:
     if not problem.arrays:
         return "the call has no array"
+    if problem.later_outputs:
+        return "the op has several results, which only built-in kernels give"
     if reason := mismatch(op, kernel):
         return reason
     if internal := problem.options.keys() - op.signature.parameters.keys():
@@ -120,6 +122,8 @@ def _reference(op: Op, problem: Problem, settings: Settings) -> Candidate:
     forced = settings.kernel in (key, key.variant, str(key))
     if op.builtin and problem.site is not HOST and not forced:
         rejected = rejected or "it would copy the arrays to the host, so it must be asked for"
+    if problem.later_outputs and problem.site is not HOST:
+        rejected = "a reference with several results runs only on host arrays"
     seconds = reference_seconds(op, problem) if op.builtin and not rejected else None
     return Candidate(key, None, 1, seconds, rejected)
 

@@ -114,7 +114,7 @@ class Validator:
         (op, problem, _), full, baseline = task, self.task.problem, self._baseline
         if op.has_reference(full):
             with suppress(NoReference):
-                return validation.run_reference(task, values)
+                return np.asarray(validation.run_reference(task, values))
             self.table.refresh_candidates()
         if baseline is None or not self._accepts(baseline, task):
             return None
