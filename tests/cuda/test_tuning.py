@@ -12,9 +12,9 @@ from tuning.fake_nvml import nvml_over
 from tuning.kit import forget, registry  # noqa: F401
 
 import kernelwise as kw
+from kernelwise.core.arrays.devices import HOST
 from kernelwise.core.system import digests
 from kernelwise.testing import check_kernel
-from kernelwise.tuning.store.records import fingerprint
 
 from support import assert_same, ordinary
 
@@ -40,7 +40,7 @@ def test_candidates_are_measured_and_stored_under_the_gpus_fingerprint(tmp_path)
 
     kw.export_tuning(tmp_path / "tuning.json")
     (record,) = json.loads((tmp_path / "tuning.json").read_text())["records"]
-    assert record["machine"] != fingerprint()
+    assert record["machine"] != HOST.fingerprint
     forget()
     with kw.config(threads=1):
         again = step(kw.add, to_torch(X), to_torch(np.asfortranarray(X)))

@@ -61,7 +61,8 @@ class ArrayFile:
 
     def load(self, key: str) -> np.ndarray:
         with self.array(key) as stored:
-            return stored.whole()
+            array = stored.read(tuple(map(range, stored.shape)))
+        return array.T if stored.fortran else array
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from kernelwise.dispatch.explain import explain
 from kernelwise.dispatch.reports.tables import duration
 from kernelwise.frontends.numpy.jit_function import jit
 from kernelwise.functions import elementwise, layout
-from kernelwise.tuning.measure.machine_limits import fastest
+from kernelwise.tuning.measure.machine_limits import call_times
 
 _ROUNDS = 3
 _MEAN, _STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
@@ -53,10 +53,8 @@ def _measure(
 ) -> dict[str, Any]:
     if not np.allclose(ours(*arguments), theirs(*arguments), rtol=1e-4, atol=0):
         raise KernelError(f"{name}: the result differs from NumPy's")
-    rounds = [
-        [fastest(partial(function, *arguments)) for function in (ours, theirs)]
-        for _ in range(_ROUNDS)
-    ]
+    calls = partial(ours, *arguments), partial(theirs, *arguments)
+    rounds = [[min(call_times(call)) for call in calls] for _ in range(_ROUNDS)]
     seconds, numpy_seconds = map(statistics.median, zip(*rounds, strict=True))
     kernel = explain(ours, *arguments).steps[0].kernel
     return {

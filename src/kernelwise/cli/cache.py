@@ -11,22 +11,23 @@ import typer
 
 from kernelwise.cli.info import gpus
 from kernelwise.cli.output import JsonFlag, print_json, print_table, printable, size_text
+from kernelwise.core.arrays.devices import HOST
 from kernelwise.core.errors import ArgumentError
 from kernelwise.core.system.files import cache_folder
 from kernelwise.dispatch.reports.tables import duration
 from kernelwise.graph.layout.planner import RECORD_OP
 from kernelwise.runtime import object_cache
 from kernelwise.tuning.store import record_files, transfer
-from kernelwise.tuning.store.records import Record, fingerprint
+from kernelwise.tuning.store.records import Record
 
 app = typer.Typer(
     help="Show, move or clear tuning results and compiled kernels.", no_args_is_help=True
 )
 
 
-def _describe_layout_record(size: tuple[int, ...], modes: str) -> str:
+def _describe_layout_record(size: tuple[int, ...], steps: str) -> str:
     """Summarise a graph's record: its rounded-up input extents, and each step's `read>written`."""
-    written = Counter(mode.partition(">")[2] or "as written" for mode in modes.split())
+    written = Counter(step.partition(">")[2] or "as written" for step in steps.split())
     layouts = ", ".join(f"{count} {layout}" for layout, count in written.most_common())
     return f"{RECORD_OP}(inputs up to {list(size)}; {written.total()} steps: {layouts})"
 
@@ -55,7 +56,7 @@ def show(as_json: JsonFlag = False) -> None:
     records, sizes = record_files.all_records(), []
     with suppress(OSError):
         sizes = [path.stat().st_size for path in object_cache.folder().glob("*.o")]
-    here = {fingerprint(), *(gpu["fingerprint"] for gpu in gpus()[0])}
+    here = {HOST.fingerprint, *(gpu["fingerprint"] for gpu in gpus()[0])}
     ours = [record for record in records if record.key.machine in here]
     winners = sorted(
         (winner for record in ours for winner in _winners(record)), key=lambda w: w["problem"]

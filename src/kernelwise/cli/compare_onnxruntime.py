@@ -13,6 +13,7 @@ import numpy as np
 from kernelwise.core import settings
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ArgumentError
+from kernelwise.tuning.measure.machine_limits import call_times
 
 _TOLERANCE = 1e-4  # relative to an output's largest finite magnitude
 _NARROW_TOLERANCE_EPS = 8  # the tolerance for float16 and bfloat16, in their eps
@@ -64,12 +65,7 @@ def agreement(ours: np.ndarray, theirs: np.ndarray) -> dict[str, Any]:
 
 def _median_seconds(call: Callable[[], object]) -> float:
     time.sleep(_PAUSE_SECONDS)
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < _TURN_SECONDS:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return statistics.median(call_times(call, _TURN_SECONDS))
 
 
 def seconds_of(calls: Sequence[Callable[[], object]]) -> list[float]:

@@ -6,10 +6,10 @@ from kernelwise import __version__
 from kernelwise.cli.output import JsonFlag, print_json, print_table, size_text
 from kernelwise.codegen.targets import host_target
 from kernelwise.core import settings
+from kernelwise.core.arrays.devices import HOST
 from kernelwise.core.errors import DeviceError
 from kernelwise.core.system import hardware
 from kernelwise.core.system.files import cache_folder
-from kernelwise.tuning.store.records import fingerprint
 
 
 def gpus() -> tuple[list[dict[str, str]], str | None]:
@@ -37,7 +37,7 @@ def info(as_json: JsonFlag = False) -> None:
         "target": target.name if target else None,
         "threads": current.threads,
         "frozen": current.frozen,
-        "fingerprint": fingerprint(),
+        "fingerprint": HOST.fingerprint,
         "gpus": found,
         "cache_folder": str(cache_folder()),
     }

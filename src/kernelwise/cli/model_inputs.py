@@ -34,11 +34,9 @@ ShapeOptions = Annotated[
     typer.Option(
         "--shape",
         metavar="NAME=SHAPE",
-        help="An input of made-up values, in a shape such as 1,3,224,224.",
+        help="An input of random values, in a shape such as 1,3,224,224.",
     ),
 ]
-
-_BRACKETS = ("[]", "()")
 
 
 def _split_option(option: str, text: str, names: Sequence[str]) -> tuple[str, str]:
@@ -70,7 +68,7 @@ def _inputs_given_by(option: str, text: str, names: Sequence[str]) -> list[tuple
 
 def _shape(text: str) -> Shape:
     inner = text.strip()
-    inner = inner[1:-1] if inner[:1] + inner[-1:] in _BRACKETS else inner
+    inner = inner[1:-1] if inner[:1] + inner[-1:] in ("[]", "()") else inner
     parts = re.split(r"\s*[,xX×]\s*|\s+", inner.strip().removesuffix(","))
     if parts == [""] and text.strip():
         return ()

@@ -5,11 +5,9 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import fields
-from enum import StrEnum
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 import typer
@@ -20,7 +18,7 @@ from kernelwise.cli.output import JsonFlag, doing, print_json, print_table, prin
 from kernelwise.core import settings
 from kernelwise.core.errors import ArgumentError
 from kernelwise.dispatch import explain as reporting
-from kernelwise.dispatch.reports.report import Candidate, Report, Step
+from kernelwise.dispatch.reports.report import Report, Step
 from kernelwise.dispatch.reports.tables import duration
 from kernelwise.onnx import load_onnx
 
@@ -30,21 +28,6 @@ if TYPE_CHECKING:
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="The .onnx file.")]
 
 _REPORT_FIELDS = ("seconds", "conversion_seconds", "gain", "notes")
-_STEP_FIELDS = (
-    "op",
-    "fused",
-    "threads",
-    "seconds",
-    "measured",
-    "layout",
-    "input_layouts",
-    "sources",
-)
-
-
-class Drawing(StrEnum):
-    DOT = "dot"
-    MERMAID = "mermaid"
 
 
 def _load(path: Path) -> Model:
@@ -150,16 +133,13 @@ def run(
         sys.exit("kernelwise: the outputs differ from ONNX Runtime's")
 
 
-def _candidate_facts(candidate: Candidate) -> dict[str, Any]:
-    facts = {field.name: getattr(candidate, field.name) for field in fields(candidate)}
-    return facts | {"kernel": candidate.kernel.identifier}
-
-
 def _step_facts(step: Step) -> dict[str, Any]:
-    return {name: getattr(step, name) for name in _STEP_FIELDS} | {
+    return {name: value for name, value in vars(step).items() if name != "bytes"} | {
+        "seconds": step.seconds,
+        "measured": step.measured,
         "problem": str(step.problem),
         "kernel": step.kernel.identifier,
-        "candidates": [*map(_candidate_facts, step.candidates)],
+        "candidates": [vars(c) | {"kernel": c.kernel.identifier} for c in step.candidates],
     }
 
 
@@ -182,7 +162,7 @@ def explain(
     files: InputOptions = None,
     shapes: ShapeOptions = None,
     drawing: Annotated[
-        Drawing | None,
+        Literal["dot", "mermaid"] | None,
         typer.Option("--format", help="Print the steps as a graph.", case_sensitive=False),
     ] = None,
     as_json: JsonFlag = False,
@@ -195,7 +175,7 @@ def explain(
     with doing("Planning"):
         report = reporting.explain(model, *feed.values())
     if drawing:
-        print(report.to_dot() if drawing is Drawing.DOT else report.to_mermaid())
+        print(report.to_dot() if drawing == "dot" else report.to_mermaid())
     else:
         _print_report(report, as_json)
 

@@ -82,7 +82,3 @@ class StoredArray(NamedTuple):
     def write(self, tile: Tile, array: np.ndarray) -> None:
         for run in self._runs(tile, array):
             self.file.write(run)
-
-    def whole(self) -> np.ndarray:
-        array = self.read(tuple(map(range, self.shape)))
-        return array.T if self.fortran else array

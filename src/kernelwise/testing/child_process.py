@@ -12,18 +12,15 @@ import warnings
 from collections.abc import Callable
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 TIMEOUT_SECONDS = 60.0  # for one case, which may include compiling
 
 Announce = Callable[[str], None]
 Check = Callable[[Announce], str | None]
 """A check announces each case before running it, and returns the first fault or None."""
-
-
-class Finding(NamedTuple):
-    case: str | None  # the last that was announced
-    fault: str | None
+Finding = tuple[str | None, str | None]
+"""The last case that was announced, and the fault."""
 
 
 def _run_in_child(check: Check, pipe: Connection) -> NoReturn:
@@ -60,12 +57,12 @@ def run(check: Check) -> Finding:
         while reader.poll(TIMEOUT_SECONDS):
             kind, text = reader.recv()
             if kind == "done":
-                return Finding(case, text)
+                return case, text
             case = text
-        return Finding(case, f"it did not return within {TIMEOUT_SECONDS:g} seconds")
+        return case, f"it did not return within {TIMEOUT_SECONDS:g} seconds"
     except EOFError:
         status, reaped = os.waitpid(pid, 0)[1], True
-        return Finding(case, _describe_exit(status))
+        return case, _describe_exit(status)
     finally:
         reader.close()
         if not reaped:

@@ -81,9 +81,9 @@ class _Checker:
             return [dtypes.float32, dtypes.float64]
         return list(dict.fromkeys([dtypes.float32, *dtypes.reals()]))
 
-    def _accepted_dtypes(self, offered: Sequence[np.dtype | None]) -> list[np.dtype | None]:
+    def _accepted_dtypes(self) -> Sequence[np.dtype | None]:
         """The dtypes that the kernel accepts, judged on a few cases that it accepts in one."""
-        for dtype in offered:
+        for dtype in self._offered:
             cases = (
                 Case(call, dtype, arrangement, Placement.START)
                 for arrangement in (Arrangement.PLAIN, *TRANSPOSES)
@@ -91,8 +91,8 @@ class _Checker:
             )
             if taken := [case for case in cases if self._accepted_problem(case)]:
                 probes = taken[:: -(len(taken) // _PROBES + 1)]
-                return [d for d in offered if any(self._accepts_as(case, d) for case in probes)]
-        return list(offered)
+                return [d for d in self._offered if any(self._accepts_as(c, d) for c in probes)]
+        return self._offered
 
     def _accepts_as(self, case: Case, dtype: np.dtype | None) -> bool:
         return self._accepted_problem(case._replace(dtype=dtype)) is not None
@@ -101,7 +101,7 @@ class _Checker:
         """A generated kernel is compiled for each pair, so it gets one dtype per arrangement."""
         if not self._kernel.is_generated:
             return list(product(Arrangement, self._offered))
-        usable = self._accepted_dtypes(self._offered)
+        usable = self._accepted_dtypes()
         first = zlib.crc32(self._kernel.key.identifier.encode())
         turns = [(a, usable[(first + n) % len(usable)]) for n, a in enumerate(Arrangement)]
         return list(dict.fromkeys([(Arrangement.PLAIN, usable[0]), *turns]))
@@ -174,7 +174,7 @@ def _run_in_this_process(check: child_process.Check) -> Finding:
     """Like `child_process.run` without the fork, because a child cannot use its parent's GPU."""
     cases: list[str | None] = [None]
     fault = check(cases.append)
-    return Finding(cases[-1], fault)
+    return cases[-1], fault
 
 
 def _site_of(kernel: Kernel, examples: Sequence[Any]) -> Device:

@@ -25,7 +25,7 @@ class CallInputs:
             return [*map(on_host, self._given)]
         values, refusal = self._synthetic(self._task)
         if refusal is not None:
-            refusal.add_note(f"Within jit, {self._task.op.name} is first run on made-up data.")
+            refusal.add_note(f"Within jit, {self._task.op.name} is first run on synthetic data.")
             raise refusal
         return values
 

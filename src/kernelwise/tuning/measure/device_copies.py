@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelwise.core.arrays.devices import Accelerator, Device, DeviceArray
+from kernelwise.core.arrays.devices import Accelerator, DeviceArray
 
 
 def _base_array(array: np.ndarray) -> np.ndarray:
@@ -32,7 +32,3 @@ class DeviceCopies:
     def download(self) -> None:
         for memory, copy in self._copies.values():
             self._device.download(copy, memory)
-
-
-def copied_to(device: Device, operands: Sequence[Any]) -> Sequence[Any]:
-    return DeviceCopies(device, operands).operands if isinstance(device, Accelerator) else operands

@@ -7,6 +7,7 @@ from functools import cache
 from time import perf_counter
 
 from kernelwise.backends.cpu import probes
+from kernelwise.core.arrays.devices import HOST
 from kernelwise.core.system import hardware
 from kernelwise.core.system.files import write_cache_file
 from kernelwise.tuning.store import record_files, records
@@ -15,17 +16,18 @@ _PROBE_SECONDS = 0.03
 _FOOTPRINTS = (64 << 10, 256 << 20)
 
 
-def fastest(call: Callable[[], object], duration: float = _PROBE_SECONDS) -> float:
+def call_times(call: Callable[[], object], duration: float = _PROBE_SECONDS) -> list[float]:
+    """Times at least three calls, and more until they have taken `duration` seconds."""
     times: list[float] = []
     while len(times) < 3 or sum(times) < duration:
         start = perf_counter()
         call()
         times.append(perf_counter() - start)
-    return min(times)
+    return times
 
 
 def _stored_or_measured(name: str, measure: Callable[[], float]) -> float:
-    path = record_files.folder() / records.fingerprint() / "limits.json"
+    path = record_files.folder() / HOST.fingerprint / "limits.json"
     known = stored = record_files.read_json(path)
     if not isinstance(known, dict) or known.get("format") != records.FORMAT:
         known = {"format": records.FORMAT}
@@ -38,10 +40,11 @@ def _stored_or_measured(name: str, measure: Callable[[], float]) -> float:
 
 @cache
 def _copy_rate(footprint: int, threads: int) -> float:
-    return _stored_or_measured(
-        f"bytes per second within {footprint} on {threads} threads",
-        lambda: footprint / min(map(fastest, probes.copy_probes(footprint // 2, threads))),
-    )
+    def measure() -> float:
+        copies = probes.copy_probes(footprint // 2, threads)
+        return footprint / min(min(call_times(copy)) for copy in copies)
+
+    return _stored_or_measured(f"bytes per second within {footprint} on {threads} threads", measure)
 
 
 @cache
@@ -67,6 +70,6 @@ def peak_flops(threads: int) -> float:
 
     def measure() -> float:
         program, flops = probes.fma_probe(threads)
-        return flops / fastest(program)
+        return flops / min(call_times(program))
 
     return _stored_or_measured(f"float32 flops on {threads} threads", measure)

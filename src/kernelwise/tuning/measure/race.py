@@ -14,8 +14,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from kernelwise import _kwnative
-from kernelwise.core.arrays.devices import Device
-from kernelwise.tuning.measure import device_copies, energy
+from kernelwise.core.arrays.devices import Accelerator, Device
+from kernelwise.tuning.measure import energy
+from kernelwise.tuning.measure.device_copies import DeviceCopies
 from kernelwise.tuning.measure.runners import Runner
 from kernelwise.tuning.measure.tuning_arrays import OperandCopies
 
@@ -130,7 +131,9 @@ class Race(Generic[K]):
 
     def __init__(self, copies: OperandCopies, metric: str, device: Device, deadline: float) -> None:
         self._copies, self._device, self._deadline = copies, device, deadline
-        self._operands = device_copies.copied_to(device, copies.operands)
+        self._operands = copies.operands
+        if isinstance(device, Accelerator):
+            self._operands = DeviceCopies(device, copies.operands).operands
         self._sampler = _SAMPLERS[metric]
         self._runners: dict[K, Runner] = {}
         self._samples: dict[K, list[Sample]] = {}

@@ -71,7 +71,7 @@ class CandidateTable:
 
     def refresh_candidates(self) -> None:
         """Lists the candidates again, once the op has proved to have no reference here."""
-        vars(self).pop("_twins", None)
+        vars(self).pop("_by_kernel", None)
         self._listed = candidates.list_candidates(self.task.op, self.task.problem, self.settings)
 
     @cached_property

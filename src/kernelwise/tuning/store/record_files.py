@@ -13,6 +13,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
+from glob import glob
 from pathlib import Path
 from typing import Any
 
@@ -160,15 +161,10 @@ def save(record: Record, rows: Iterable[Any]) -> bool:
     return written
 
 
-def _files() -> list[Path]:
-    with suppress(OSError):
-        return sorted(folder().glob("*/*-*.json"))
-    return []
-
-
 def all_records() -> list[Record]:
     """All records, of every kind of machine, including those that could not be written."""
-    found = {record.key: record for path in _files() if (record := _parsed(read_json(path)))}
+    paths = sorted(glob("*/*-*.json", root_dir=folder()))
+    found = {r.key: r for path in paths if (r := _parsed(read_json(folder() / path)))}
     for record in _records.values():
         if rows := record.rows():
             found.setdefault(record.key, Record(record.key)).add(rows)

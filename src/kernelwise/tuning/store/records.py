@@ -13,16 +13,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from kernelwise.core.arrays.devices import HOST
-
 FORMAT = 1
 MAX_ROWS = 512  # of each table in a record; the oldest go first
 
 Name: TypeAlias = tuple[str, int]  # a kernel's identifier and a thread count
-
-
-def fingerprint() -> str:
-    return HOST.fingerprint
 
 
 class RecordKey(NamedTuple):
