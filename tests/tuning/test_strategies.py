@@ -381,7 +381,7 @@ def test_adaptive_pays_for_the_wait_for_idle_threads(clock, with_library):
 def test_nothing_is_prepared_once_the_budget_is_spent(monkeypatch):
     tables, copies = [], []
     monkeypatch.setattr(strategies, "CandidateTable", lambda *given: tables.append(given))
-    monkeypatch.setattr(tuner, "Trial", lambda *given, **named: copies.append(given))
+    monkeypatch.setattr(tuner, "OperandCopies", lambda *given, **named: copies.append(given))
     with kw.config(budget=0):
         report = kw.tune(kw.jit(lambda x: kw.softmax(x) + kw.sum(x)), X)
         assert (tables, any(each.measured for each in report.steps)) == ([], False)

@@ -28,6 +28,16 @@ if TYPE_CHECKING:
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="The .onnx file.")]
 
 _REPORT_FIELDS = ("seconds", "conversion_seconds", "gain", "notes")
+_STEP_FIELDS = (
+    "op",
+    "fused",
+    "threads",
+    "seconds",
+    "measured",
+    "layout",
+    "input_layouts",
+    "sources",
+)
 
 
 def _load(path: Path) -> Model:
@@ -134,9 +144,7 @@ def run(
 
 
 def _step_facts(step: Step) -> dict[str, Any]:
-    return {name: value for name, value in vars(step).items() if name != "bytes"} | {
-        "seconds": step.seconds,
-        "measured": step.measured,
+    return {name: getattr(step, name) for name in _STEP_FIELDS} | {
         "problem": str(step.problem),
         "kernel": step.kernel.identifier,
         "candidates": [vars(c) | {"kernel": c.kernel.identifier} for c in step.candidates],
