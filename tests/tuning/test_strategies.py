@@ -385,6 +385,6 @@ def test_nothing_is_prepared_once_the_budget_is_spent(monkeypatch):
     with kw.config(budget=0):
         report = kw.tune(kw.jit(lambda x: kw.softmax(x) + kw.sum(x)), X)
         assert (tables, any(each.measured for each in report.steps)) == ([], False)
-        monkeypatch.setattr(strategies, "CandidateTable", validator.Contest)
+        monkeypatch.setattr(strategies, "CandidateTable", validator.CandidateTable)
         kw.tune(kw.op(lambda x: x * 2, name="double"), X)
     assert copies == []
