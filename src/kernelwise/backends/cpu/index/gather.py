@@ -9,10 +9,12 @@ import numpy as np
 from kernelwise.backends.cpu.common import loops, speeds
 from kernelwise.backends.cpu.common.declare import cpu_kernel, target
 from kernelwise.backends.cpu.common.launch import make_launch
+from kernelwise.backends.cpu.reduce.partial_vectors import by_length, has_masks, may_be_below
 from kernelwise.codegen.language.builder import KernelBuilder
-from kernelwise.codegen.language.values import Value
+from kernelwise.codegen.language.values import Pointer, Value
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.integers import floor_power_of_two
+from kernelwise.core.arrays.sizes import example, same, typical
 from kernelwise.core.arrays.sweep import Axis, merge_axes
 from kernelwise.core.errors import ArgumentError
 from kernelwise.core.kernels.kernel import Unsupported
@@ -27,6 +29,7 @@ class GatherStyle(NamedTuple):
     index_dtype: np.dtype
     lanes: int  # more than 1 if a line is contiguous on both sides
     indices_in_line: bool  # each element of a line has its own index, rather than the whole line
+    may_be_short: bool  # a line may have fewer elements than lanes
 
 
 class GatherSizes(NamedTuple):
@@ -44,23 +47,31 @@ class _CheckSizes(NamedTuple):
 
 def _gather_lines(k: KernelBuilder, style: GatherStyle, sizes: GatherSizes) -> None:
     arrays = [k.array(0, style.word), k.array(1, style.index_dtype), k.array(2, style.word)]
-    line, lanes = sizes.line, style.lanes
+    line = sizes.line
 
     def offset_of(index: Value) -> Value:
         bounded = k.min(index.convert(dtypes.uint64), sizes.last_index.bits)
         return bounded.view(dtypes.int64) * k.index(sizes.index_stride)
 
-    for at in loops.each_unit(k, [k.index(axis.extent) for axis in sizes.outer]):
-        x, indices, out = loops.pointers_at(arrays, at, loops.strides_by_array(sizes.outer))
-        if not style.indices_in_line:
-            x = x.plus_bytes(offset_of(indices.scalar()))
+    def copy_line(places: list[Pointer], lanes: int) -> None:
         for start in loops.tile_starts(k, line.extent, lanes):
             source, index, place = loops.pointers_at(
-                [x, indices, out], [start], loops.strides_by_array([line])
+                places, [start], loops.strides_by_array([line])
             )
             if style.indices_in_line:
                 source = source.plus_bytes(offset_of(index.scalar()))
             place.store(0, source.load(0, lanes))
+
+    for at in loops.each_unit(k, [k.index(axis.extent) for axis in sizes.outer]):
+        x, indices, out = loops.pointers_at(arrays, at, loops.strides_by_array(sizes.outer))
+        if not style.indices_in_line:
+            x = x.plus_bytes(offset_of(indices.scalar()))
+        for count in by_length(k, k.index(line.extent), style.lanes, style.may_be_short):
+            if count is not None and has_masks(k.isa, style.word):
+                mask = k.first_lanes(count, style.lanes)
+                out.store(0, x.load(0, mask=mask), mask)
+            else:
+                copy_line([x, indices, out], style.lanes if count is None else 1)
 
 
 def _flag_negatives(k: KernelBuilder, dtype: np.dtype, sizes: _CheckSizes) -> None:
@@ -72,7 +83,7 @@ def _flag_negatives(k: KernelBuilder, dtype: np.dtype, sizes: _CheckSizes) -> No
 
 def _bounds_check(indices: Operand) -> Launch:
     """Look for negative indices first, so that the error comes before anything is written."""
-    places, seconds = [(1, 0), STATUS], indices.size * speeds.CYCLE
+    places, seconds = [(1, 0), STATUS], example(indices.size) * speeds.CYCLE
     sizes = _CheckSizes(indices.strides[0])
     launch = make_launch(_flag_negatives, indices.dtype, sizes, places, indices.size, seconds, 1)
     return launch._replace(failure=partial(ArgumentError, OUT_OF_BOUNDS))
@@ -84,7 +95,8 @@ def _fits(problem: Problem) -> object:
 
 
 def _seconds(problem: Problem) -> float:
-    return speeds.roofline(problem.output.size / 2, 2 * problem.output.nbytes)
+    output = problem.output.at_example()
+    return speeds.roofline(output.size / 2, 2 * output.nbytes)
 
 
 @cpu_kernel(("gather",), supports=_fits, cost=_seconds)
@@ -98,15 +110,18 @@ def simd_gather(problem: Problem[int], threads: int) -> Plan:
     axes = [
         Axis(n, (0, indices.strides[0], written) if axis == picked else (read, 0, written))
         for axis, (n, read, written) in walk
-        if n > 1
+        if typical(n, 2) > 1
     ]
     once = Axis(1, (0, 0, 0))
-    *outer, line = merge_axes(sorted(axes, key=lambda axis: -abs(axis.strides[-1]))) or [once]
+    axes.sort(key=lambda axis: -abs(example(axis.strides[-1])))
+    *outer, line = merge_axes(axes) or [once]
     size = output.dtype.itemsize
-    widest = target().isa.vector_bytes // size if line.strides == (size, 0, size) else 1
-    lanes = min(widest, floor_power_of_two(line.extent))
-    style = GatherStyle(dtypes.UNSIGNED[size], indices.dtype, lanes, line.strides[1] != 0)
+    widest = target().isa.vector_bytes // size if same(line.strides, (size, 0, size)) else 1
+    lanes = min(widest, floor_power_of_two(typical(line.extent, widest)))
+    in_line, short = not same(line.strides[1], 0), may_be_below(line.extent, lanes)
+    style = GatherStyle(dtypes.UNSIGNED[size], indices.dtype, lanes, in_line, short)
     sizes = GatherSizes(tuple(outer or [once]), line, x.shape[picked] - 1, x.strides[picked])
     places, units = [(slot, 0) for slot in range(3)], prod(axis.extent for axis in outer)
-    copy = make_launch(_gather_lines, style, sizes, places, units, _seconds(problem), threads)
+    seconds = _seconds(problem) - speeds.CALL
+    copy = make_launch(_gather_lines, style, sizes, places, units, seconds, threads)
     return Plan((*check, copy))

@@ -1,11 +1,12 @@
 """Predicts how long a normalisation takes on one thread."""
 
 from kernelwise.backends.cpu.common import speeds
+from kernelwise.core.arrays.sizes import example
 from kernelwise.core.kernels.problem import Problem
 
 _CYCLES_PER_32_BYTES = {"softmax": 16, "layer_norm": 6, "batch_norm": 2}
 
 
 def norm_seconds(problem: Problem) -> float:
-    written = problem.output.nbytes
+    written = example(problem.output.nbytes)
     return speeds.roofline(written / 32 * _CYCLES_PER_32_BYTES[problem.op], 2 * written)

@@ -20,6 +20,11 @@ from kernelwise.backends.cpu.common.loops import (
     tile_starts,
 )
 from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess, cast_through
+from kernelwise.backends.cpu.reduce.partial_vectors import (
+    by_length,
+    partial_accesses,
+    partial_epilogue,
+)
 from kernelwise.backends.cpu.reduce.totals import Totals, reduce_lanes
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Pointer, Value
@@ -36,7 +41,10 @@ class LineStyle(NamedTuple):
     dtype: np.dtype  # that is computed with
     lanes: int
     horizontal: bool
-    caches_exp: bool  # softmax keeps its exponentials in scratch, and computes them only once
+    # Softmax keeps its exponentials in scratch, and computes them only once. With None it does so
+    # if the line is no longer than `LineSizes.max_cached`.
+    caches_exp: bool | None
+    may_be_short: bool  # the axis that the vectors run along may have fewer elements than lanes
 
 
 class LineSizes(NamedTuple):
@@ -46,6 +54,7 @@ class LineSizes(NamedTuple):
     blocks: Number
     length: Number  # of a line
     eps_bits: Number  # of a float64
+    max_cached: Number
 
 
 class _Cursor(NamedTuple):
@@ -56,11 +65,23 @@ class _Cursor(NamedTuple):
 
 
 class _Line:
-    """Emits passes over a line."""
+    """Emits passes over a line. With a `count`, only so many lanes lie in the arrays."""
 
     def __init__(
-        self, k: KernelBuilder, style: LineStyle, sizes: LineSizes, starts: Sequence[Pointer]
+        self,
+        k: KernelBuilder,
+        style: LineStyle,
+        sizes: LineSizes,
+        starts: Sequence[Pointer],
+        count: Value | None,
     ) -> None:
+        if count is not None:
+            style = style._replace(
+                reads=partial_accesses(style.reads, count),
+                epilogue=partial_epilogue(style.epilogue, count),
+            )
+        self._count = count
+        self.is_one_vector = count is not None and style.horizontal and len(sizes.reduced) == 1
         self.k, self._style, self._axes, self._starts = k, style, sizes.reduced, starts
         self._strides = (sizes.reduced if style.horizontal else sizes.kept)[-1].strides
 
@@ -86,6 +107,12 @@ class _Line:
         value = style.reads[i].load(at.places[i], self._strides[i], style.lanes)
         return cast_through(value, style.reads[i].dtype, style.dtype).spread(style.lanes)
 
+    def without_unused_lanes(self, value: Value) -> Value:
+        """Zeroes them, since arithmetic on arbitrary values may meet slow subnormals."""
+        if self._count is None:
+            return value
+        return self.k.where(self.k.first_lanes(self._count, value.lanes), value, 0)
+
     def fold(
         self, how: str, terms: Callable[[_Cursor], Sequence[Value]], count: int = 1, chains: int = 4
     ) -> list[Value]:
@@ -93,33 +120,53 @@ class _Line:
         totals = Totals(self.k, how, style.dtype, style.lanes, count)
         add = partial(totals.horizontal, chains=chains) if style.horizontal else totals.vertical
         for cursor in self._outer_loops():
-            add(extent, lambda index: terms(cursor(index)))  # noqa: B023
+            if style.horizontal and self._count is not None:
+                totals.add_first(self._count, terms(cursor(self.k.index(0))))
+            else:
+                add(extent, lambda index: terms(cursor(index)))  # noqa: B023
         return [reduce_lanes(how, total) if style.horizontal else total for total in totals.values]
 
     def write(self, value: Callable[[_Cursor], Value]) -> None:
         k, style, extent = self.k, self._style, self._axes[-1].extent
+        covered = extent if self._count is None else style.lanes
         for cursor in self._outer_loops():
-            indices = tile_starts(k, extent, style.lanes) if style.horizontal else k.range(extent)
+            indices = tile_starts(k, covered, style.lanes) if style.horizontal else k.range(extent)
             for at in map(cursor, indices):
                 style.epilogue.store(value(at), at.places[-1:], self._strides[-1:])
 
 
 def _softmax(line: _Line, style: LineStyle, sizes: LineSizes) -> None:
-    cached = line.k.array(len(style.reads) + 1, style.dtype)
+    k, cached = line.k, line.k.array(len(style.reads) + 1, style.dtype)
+    caches = True if line.is_one_vector else style.caches_exp
     (peak,) = line.fold("nanmax", lambda at: [line.read(at)])
 
     def exponential(at: _Cursor) -> Value:
-        value = vector_maths.exp_of_nonpositive(line.read(at) - peak)
-        if style.caches_exp:
+        return vector_maths.exp_of_nonpositive(line.without_unused_lanes(line.read(at) - peak))
+
+    def kept_exponential(at: _Cursor) -> Value:
+        value = exponential(at)
+        if caches is None:  # a line that is too long overwrites the first vector of scratch
+            cached.store(k.where(sizes.length <= sizes.max_cached, at.position, 0), value)
+        elif caches:
             cached.store(at.position, value)
         return value
 
-    (total,) = line.fold("sum", lambda at: [exponential(at)], chains=2)
+    (total,) = line.fold("sum", lambda at: [kept_exponential(at)], chains=2)
     scale = (1 / total).convert(style.dtype)
-    if style.caches_exp:
-        line.write(lambda at: scale * cached.load(at.position, style.lanes))
-    else:
-        line.write(lambda at: scale * exponential(at))
+
+    def write(from_cache: bool) -> None:
+        if from_cache:
+            line.write(lambda at: scale * cached.load(at.position, style.lanes))
+        else:
+            line.write(lambda at: scale * exponential(at))
+
+    if caches is not None:
+        write(caches)
+        return
+    with k.when(sizes.length <= sizes.max_cached):
+        write(True)
+    with k.when(sizes.length > sizes.max_cached):
+        write(False)
 
 
 def _moments(
@@ -166,10 +213,13 @@ def _layer_norm(line: _Line, style: LineStyle, sizes: LineSizes) -> None:
 
 def lines_kernel(k: KernelBuilder, style: LineStyle, sizes: LineSizes) -> None:
     *outer, columns = sizes.kept
+    extent = (sizes.reduced[-1] if style.horizontal else columns).extent
     normalise = _softmax if style.op == "softmax" else _layer_norm
     arrays = [access.array(k, i) for i, access in enumerate((*style.reads, *style.epilogue.arrays))]
     for *place, block in each_unit(k, [*(axis.extent for axis in outer), sizes.blocks]):
         first = k.min(block * sizes.block, columns.extent - sizes.block)
-        for column in tile_starts(k, sizes.block, 1 if style.horizontal else style.lanes):
-            starts = pointers_at(arrays, [*place, first + column], strides_by_array(sizes.kept))
-            normalise(_Line(k, style, sizes, starts), style, sizes)
+        for count in by_length(k, extent, style.lanes, style.may_be_short):
+            block_lines = sizes.block if style.horizontal or count is None else style.lanes
+            for column in tile_starts(k, block_lines, 1 if style.horizontal else style.lanes):
+                starts = pointers_at(arrays, [*place, first + column], strides_by_array(sizes.kept))
+                normalise(_Line(k, style, sizes, starts, count), style, sizes)

@@ -6,16 +6,18 @@ import numpy as np
 
 from kernelwise.backends.cpu.common.declare import cpu_kernel, supports_dtypes, target
 from kernelwise.backends.cpu.common.launch import make_launch
-from kernelwise.backends.cpu.common.speeds import CACHE_LINE
+from kernelwise.backends.cpu.common.speeds import CACHE_LINE, CALL
 from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess
 from kernelwise.backends.cpu.norm.cost import norm_seconds
 from kernelwise.backends.cpu.norm.emit import LineSizes, LineStyle, lines_kernel
 from kernelwise.backends.cpu.reduce.fold import split_axes
+from kernelwise.backends.cpu.reduce.partial_vectors import may_be_below
 from kernelwise.backends.cpu.sweep.blocked_layouts import zero_padding_launches
 from kernelwise.backends.cpu.sweep.plan import sweep_launch
 from kernelwise.core.arrays.dtypes import int64
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.integers import ceil_div, even_block, floor_power_of_two
+from kernelwise.core.arrays.sizes import at_least, is_symbolic, maximum, minimum, typical
 from kernelwise.core.arrays.sweep import Axis, Sweep
 from kernelwise.core.kernels.plan import Plan
 from kernelwise.core.kernels.problem import Problem
@@ -28,26 +30,30 @@ _MAX_CACHED_BYTES = 256 << 10  # of exponentials; a longer line computes them tw
 
 def _choose_lines(
     problem: Problem[Normalisation], kept: list[Axis], reduced: list[Axis], horizontal: bool
-) -> tuple[LineStyle, int]:
-    """The style, and how many lines one unit normalises."""
+) -> tuple[LineStyle, int, int]:
+    """The style, how many lines one unit normalises, and the longest line that scratch holds."""
     epilogue, length = problem.detail.epilogue, prod(axis.extent for axis in reduced)
+    lines, line = (typical(axes[-1].extent, _LONG_LINE) for axes in (kept, reduced))
     # A few interleaved lines cannot fill vectors. They stay in one unit, as they share cache lines.
-    few = not horizontal and kept[-1].extent <= _FEW_LINES and reduced[-1].extent >= _LONG_LINE
+    few = not horizontal and lines <= _FEW_LINES and line >= _LONG_LINE
     horizontal |= few
     axis, dtype = (reduced if horizontal else kept)[-1], epilogue.accumulator
     # A vertical kernel takes whole cache lines at a time.
     vector_bytes = target().isa.vector_bytes if horizontal else CACHE_LINE
-    lanes = min(vector_bytes // dtype.itemsize, floor_power_of_two(axis.extent))
+    lanes = min(vector_bytes // dtype.itemsize, floor_power_of_two(line if horizontal else lines))
     together = 1 if horizontal else lanes
-    fits = len(reduced) == 1 and length * together * dtype.itemsize <= _MAX_CACHED_BYTES
-    caches = problem.op == "softmax" and fits
+    max_cached = _MAX_CACHED_BYTES // (together * dtype.itemsize)
+    fits = problem.op == "softmax" and len(reduced) == 1 and at_least(max_cached, length)
+    caches, short = None if is_symbolic(fits) else bool(fits), may_be_below(axis.extent, lanes)
     accesses = tuple(
         map(VectorAccess.of, [x.dtype for x in (*problem.inputs, problem.output)], axis.strides)
     )
     reads, store = accesses[:-1], EpilogueStore(epilogue.expr, accesses[-1:])
-    style = LineStyle(problem.op, problem.names, reads, store, dtype, lanes, horizontal, caches)
-    wanted = max(_UNIT_ELEMENTS // length, _FEW_LINES * few)
-    return style, even_block(kept[-1].extent, wanted, together)
+    style = LineStyle(
+        problem.op, problem.names, reads, store, dtype, lanes, horizontal, caches, short
+    )
+    wanted = maximum(_UNIT_ELEMENTS // length, _FEW_LINES * few)
+    return style, even_block(kept[-1].extent, wanted, together), max_cached
 
 
 @cpu_kernel(("softmax", "layer_norm"), supports=supports_dtypes, cost=norm_seconds)
@@ -57,14 +63,15 @@ def simd_lines(problem: Problem[Normalisation], threads: int) -> Plan:
         return Plan(())
     strides = [*detail.strides, output.strides]
     kept, reduced, horizontal = split_axes(output.shape, strides, detail.axes)
-    style, block = _choose_lines(problem, kept, reduced, horizontal)
+    style, block, max_cached = _choose_lines(problem, kept, reduced, bool(horizontal))
 
     length, blocks = prod(axis.extent for axis in reduced), ceil_div(kept[-1].extent, block)
     eps_bits = int(np.array(detail.eps).view(int64))
-    sizes = LineSizes(tuple(kept), tuple(reduced), block, blocks, length, eps_bits)
-    units, seconds = prod(axis.extent for axis in kept[:-1]) * blocks, norm_seconds(problem)
-    line_bytes = length * style.dtype.itemsize * (1 if style.horizontal else style.lanes)
-    places, scratch = [(slot, 0) for slot in range(len(strides))], line_bytes * style.caches_exp
+    sizes = LineSizes(tuple(kept), tuple(reduced), block, blocks, length, eps_bits, max_cached)
+    units, seconds = prod(axis.extent for axis in kept[:-1]) * blocks, norm_seconds(problem) - CALL
+    cached = minimum(length, max_cached) * (1 if style.horizontal else style.lanes)
+    scratch = maximum(cached, style.lanes) * style.dtype.itemsize * (style.caches_exp is not False)
+    places = [(slot, 0) for slot in range(len(strides))]
     launch = make_launch(lines_kernel, style, sizes, places, units, seconds, threads, scratch)
     return Plan((launch,))
 

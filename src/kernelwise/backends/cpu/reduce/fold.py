@@ -1,6 +1,7 @@
 """A fold describes a reduction for the CPU's loops: what is combined, and over which axes."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.shapes import Shape, Strides
+from kernelwise.core.arrays.sizes import at_least, example, minimum, typical
 from kernelwise.core.arrays.sweep import Axis, merge_axes
 from kernelwise.ops.epilogue import Epilogue
 
@@ -26,7 +28,9 @@ class Fold(NamedTuple):
     slots: tuple[int, ...]
     dtypes: tuple[np.dtype, ...]
     epilogue: Epilogue
-    along: bool  # horizontal: vectors run along the last reduced axis, not the last kept one
+    # Horizontal: vectors run along the last reduced axis, not the last kept one. It is a formula
+    # that gives 0 or 1 if that is decided at run time.
+    along: int
     divisor: int | None = None  # of a mean
 
     @property
@@ -43,21 +47,37 @@ class Fold(NamedTuple):
 
 
 def split_axes(
-    shape: Shape, strides: Sequence[Strides], reduced_axes: Sequence[int], lead: int = 0
-) -> tuple[list[Axis], list[Axis], bool]:
+    shape: Shape,
+    strides: Sequence[Strides],
+    reduced_axes: Sequence[int],
+    lead: int = 0,
+    same_bits: bool = False,
+) -> tuple[list[Axis], list[Axis], int]:
     """The kept axes, the reduced axes, and whether a horizontal reduction suits them.
 
-    Both lists are merged, and sorted into the memory order of array number `lead`.
+    Both lists are merged, and sorted into the memory order of array number `lead`. With
+    `same_bits`, symbolic sizes give the loops and the direction that their values would.
     """
 
+    def distance(stride: int) -> int:
+        return abs(stride if same_bits else example(stride))
+
     def loops(reducing: bool) -> list[Axis]:
-        chosen = [i for i, n in enumerate(shape) if n != 1 and (i in reduced_axes) == reducing]
-        chosen.sort(key=lambda i: -abs(strides[lead][i]))
-        axes = [Axis(shape[i], tuple(own[i] for own in strides)) for i in chosen]
-        return merge_axes(axes) or [Axis(1, (0,) * len(strides))]
+        chosen = [i for i, n in enumerate(shape) if (i in reduced_axes) == reducing]
+        chosen = [i for i in chosen if (shape[i] if same_bits else typical(shape[i], 2)) != 1]
+        chosen.sort(key=lambda i: -distance(strides[lead][i]))
+        axes = merge_axes([Axis(shape[i], tuple(own[i] for own in strides)) for i in chosen])
+        for outer, inner in pairwise(axes if same_bits else ()):
+            # The comparison records the guard that these two cannot be merged.
+            _ = outer.strides == tuple(inner.extent * stride for stride in inner.strides)
+        return axes or [Axis(1, (0,) * len(strides))]
 
     kept, reduced = loops(False), loops(True)
-    line, other = reduced[-1], kept[-1]
-    closer = abs(line.strides[lead]) < abs(other.strides[lead])
-    long_enough = line.extent >= min(_SHORT_LINE, other.extent)
-    return kept, reduced, line.extent > 1 and (other.extent == 1 or (closer and long_enough))
+    line, other = (
+        axes[-1].extent if same_bits else typical(axes[-1].extent, _SHORT_LINE)
+        for axes in (reduced, kept)
+    )
+    if line <= 1 or other == 1:
+        return kept, reduced, line > 1
+    closer = distance(reduced[-1].strides[lead]) < distance(kept[-1].strides[lead])
+    return kept, reduced, closer and at_least(line, minimum(_SHORT_LINE, other))

@@ -69,7 +69,7 @@ def _choose_style(fold: Fold, block: int, may_unroll: bool) -> FoldStyle:
         epilogue=EpilogueStore(fold.epilogue.expr, accesses[fold.inputs :]),
         accumulator=fold.epilogue.accumulator,
         lanes=min(vector_bytes // fold.term.dtype.itemsize, floor_power_of_two(axis.extent)),
-        horizontal=fold.along,
+        horizontal=bool(fold.along),
         divides=fold.divisor is not None,
         lines=min(block, LINES_TOGETHER) if fold.along and short else 1,
         unrolled_terms=fold.depth if may_unroll and short and few_terms else 0,

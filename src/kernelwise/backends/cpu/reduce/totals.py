@@ -66,6 +66,11 @@ class Totals:
                 accumulator.value, term.spread(self._lanes).convert(accumulator.value.dtype)
             )
 
+    def add_first(self, count: Value, terms: Sequence[Value]) -> None:
+        """Add the first `count` lanes of one vector to each total."""
+        active = self._k.first_lanes(count, self._lanes)
+        self._accumulate(self._totals, [self._k.where(active, t, self._identity) for t in terms])
+
     def vertical(self, extent: Index, terms: Callable[[Value], Sequence[Value]]) -> None:
         """Each lane reduces a line of its own. `terms(i)` gives term `i` of every lane."""
         k = self._k
