@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -16,6 +16,11 @@ from kernelwise.backends.cpu.common.loops import (
     tile_starts,
 )
 from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess
+from kernelwise.backends.cpu.reduce.partial_vectors import (
+    by_length,
+    partial_accesses,
+    partial_epilogue,
+)
 from kernelwise.backends.cpu.reduce.totals import (
     COMBINE,
     Totals,
@@ -47,6 +52,17 @@ class FoldStyle(NamedTuple):
     lines: int  # how many results a horizontal fold computes at once
     unrolled_terms: int  # a result's number of terms, if they are few enough to unroll; else 0
     short_term: bool  # the term has few enough instructions to unroll loops over it
+    may_be_short: bool  # the axis that the vectors run along may have fewer elements than lanes
+    # One more array after the output, if there may be several parts. It then gets their totals.
+    partials: tuple[VectorAccess, ...]
+
+    def first_lanes(self, count: Value) -> FoldStyle:
+        """The style for vectors of which only so many lanes lie in the arrays."""
+        return self._replace(
+            reads=partial_accesses(self.reads, count),
+            epilogue=partial_epilogue(self.epilogue, count),
+            partials=partial_accesses(self.partials, count),
+        )
 
 
 class FoldSizes(NamedTuple):
@@ -72,12 +88,23 @@ def _term(style: FoldStyle, places: Sequence[Pointer], axis: Axis, at: Value) ->
 def _store_result(
     style: FoldStyle, sizes: FoldSizes, total: Value, corner: Sequence[Pointer], column: Value
 ) -> None:
-    inputs, columns = len(style.reads), sizes.kept[-1]
-    if style.divides:
-        total /= sizes.divisor.convert(total.dtype)
+    k, columns = total.k, sizes.kept[-1]
     places = pointers_at(corner, [column], strides_by_array([columns]))
-    result = total.convert(style.accumulator)
-    style.epilogue.store(result, places[inputs:], columns.strides[inputs:])
+    written = slice(len(style.reads), len(places) - len(style.partials))
+
+    def finish() -> None:
+        result = total / sizes.divisor.convert(total.dtype) if style.divides else total
+        style.epilogue.store(
+            result.convert(style.accumulator), places[written], columns.strides[written]
+        )
+
+    if not style.partials:
+        finish()
+        return
+    with k.when(sizes.parts.extent == 1):
+        finish()
+    with k.when(sizes.parts.extent > 1):
+        style.partials[0].store(places[-1], columns.strides[-1], total)
 
 
 def _fold_horizontally(
@@ -93,7 +120,10 @@ def _fold_horizontally(
     def terms(lines: Sequence[Sequence[Pointer]], at: Value) -> list[Value]:
         return [_term(style, line, inner, at) for line in lines]
 
-    chains = (4 if style.lines < 3 else 2) if style.short_term else 1
+    def first_terms(lines: Sequence[Sequence[Pointer]], at: Value, count: Value) -> list[Value]:
+        return [_term(style.first_lanes(count), line, inner, at) for line in lines]
+
+    chains = (4 if style.lines == 1 else 2) if style.short_term else 1
     # The lines lie far apart, so each stream continues where its previous line ended.
     apart = (sizes.block + (style.lines - 1)) // style.lines
     for first in k.range(apart):
@@ -104,9 +134,62 @@ def _fold_horizontally(
                 pointers_at(corner, [c, *at], strides_by_array([sizes.kept[-1], *outer]))
                 for c in columns
             ]
-            totals.horizontal(extents[-1], partial(terms, lines), chains)
+            for count in by_length(k, extents[-1], style.lanes, style.may_be_short):
+                if count is None:
+                    totals.horizontal(extents[-1], partial(terms, lines), chains)
+                else:
+                    totals.short_horizontal(count, partial(first_terms, lines))
         for column, total in zip(columns, totals.values, strict=True):
             _store_result(style, sizes, reduce_lanes(style.how, total), corner, column)
+
+
+def _row_groups(
+    k: KernelBuilder, style: FoldStyle, start: Index, stop: Value
+) -> Iterator[tuple[Value, Value]]:
+    """Loop over the ranges of rows that are combined in the term's dtype."""
+    together = ROWS_TOGETHER if style.short_term else 1
+    for top in k.range(start, stop, together):
+        yield top, k.min(top + together, stop)
+
+
+def _sum_of_rows(
+    style: FoldStyle,
+    sizes: FoldSizes,
+    corner: Sequence[Pointer],
+    at: Sequence[Value],
+    top: Value,
+    stop: Value,
+    column: Value,
+) -> Value:
+    """Combine a run-time number of rows, in the same order as when they are unrolled."""
+
+    def term(row: Value) -> Value:
+        line = pointers_at(corner, [*at, row], strides_by_array(sizes.reduced))
+        return _term(style, line, sizes.kept[-1], column)
+
+    run = top.k.variable(term(top))
+    for row in top.k.range(top + 1, stop) if style.short_term else ():
+        run.value = COMBINE[style.how](run.value, term(row))
+    return run.value.convert(total_dtype(style.how, style.term.dtype))
+
+
+def _fold_one_vector(
+    k: KernelBuilder,
+    style: FoldStyle,
+    sizes: FoldSizes,
+    corner: list[Pointer],
+    extents: list[Value],
+) -> None:
+    """A vertical fold of fewer results than lanes, whose totals stay in registers."""
+    dtype, column = style.term.dtype, k.index(0)
+    total = k.variable(
+        k.constant(identity(style.how, dtype), total_dtype(style.how, dtype), style.lanes)
+    )
+    for at in nested_loops(k, extents[:-1]):
+        for top, stop in _row_groups(k, style, 0, extents[-1]):
+            run = _sum_of_rows(style, sizes, corner, at, top, stop, column)
+            total.value = COMBINE[style.how](total.value, run)
+    _store_result(style, sizes, total.value, corner, column)
 
 
 def _fold_vertically(
@@ -130,8 +213,7 @@ def _fold_vertically(
             combine, (_term(style, line, sizes.kept[-1], column) for line in lines)
         ).convert(totals.dtype)
 
-    def add_rows(at: Sequence[Value], top: Value, count: int) -> None:
-        run = rows(at, top, count)
+    def add(run: Callable[[Value], Value]) -> None:
         for slot in k.range(0, sizes.block, lanes):
             column = k.min(slot, sizes.block - lanes)
             totals.store(slot, combine(totals.load(slot, lanes), run(column)))
@@ -146,17 +228,17 @@ def _fold_vertically(
     for at in nested_loops(k, extents[:-1]):
         whole = extents[-1] & -ROWS_TOGETHER if style.short_term else 0
         for top in k.range(0, whole, ROWS_TOGETHER) if style.short_term else ():
-            add_rows(at, top, ROWS_TOGETHER)
-        for top in k.range(whole, extents[-1]):
-            add_rows(at, top, 1)
+            add(rows(at, top, ROWS_TOGETHER))
+        for top, stop in _row_groups(k, style, whole, extents[-1]):
+            add(partial(_sum_of_rows, style, sizes, corner, at, top, stop))
     for slot in k.range(0, sizes.block, lanes):
         total = totals.load(slot, lanes)
         _store_result(style, sizes, total, corner, k.min(slot, sizes.block - lanes))
 
 
 def fold_kernel(k: KernelBuilder, style: FoldStyle, sizes: FoldSizes) -> None:
-    arrays = [access.array(k, i) for i, access in enumerate((*style.reads, *style.epilogue.arrays))]
-    fold = _fold_horizontally if style.horizontal else _fold_vertically
+    accesses = (*style.reads, *style.epilogue.arrays, *style.partials)
+    arrays = [access.array(k, i) for i, access in enumerate(accesses)]
     *outer, columns = axes = (sizes.parts, *sizes.kept)
     for part, *place, block in each_unit(k, [*(axis.extent for axis in outer), sizes.blocks]):
         first = k.min(block * sizes.block, columns.extent - sizes.block)
@@ -164,4 +246,11 @@ def fold_kernel(k: KernelBuilder, style: FoldStyle, sizes: FoldSizes) -> None:
         extents = [axis.extent for axis in sizes.reduced]
         last = part == sizes.parts.extent - 1  # the last part takes the remainder
         extents[0] = k.where(last, extents[0] - part * sizes.part_length, sizes.part_length)
-        fold(k, style, sizes, corner, extents)
+        if style.horizontal:
+            _fold_horizontally(k, style, sizes, corner, extents)
+            continue
+        for count in by_length(k, sizes.block, style.lanes, style.may_be_short):
+            if count is None:
+                _fold_vertically(k, style, sizes, corner, extents)
+            else:
+                _fold_one_vector(k, style.first_lanes(count), sizes, corner, extents)

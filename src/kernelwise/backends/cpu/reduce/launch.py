@@ -1,6 +1,7 @@
 """Turns a `Fold` into launches, for the reductions and for other families' sums.
 
 How the terms are grouped never depends on the number of threads, so neither do the result's bits.
+Whatever decides the grouping is a formula, so a general program has the bits of an exact one.
 """
 
 from __future__ import annotations
@@ -11,17 +12,25 @@ from typing import NamedTuple
 from kernelwise.backends.cpu.common.declare import target
 from kernelwise.backends.cpu.common.launch import make_launch
 from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess
-from kernelwise.backends.cpu.reduce.cost import fold_seconds
+from kernelwise.backends.cpu.reduce.cost import work_seconds
 from kernelwise.backends.cpu.reduce.emit import ROWS_TOGETHER, FoldSizes, FoldStyle, fold_kernel
 from kernelwise.backends.cpu.reduce.fold import LINES_TOGETHER, Fold
+from kernelwise.backends.cpu.reduce.partial_vectors import may_be_below
 from kernelwise.backends.cpu.reduce.totals import total_dtype
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.integers import ceil_div, even_block, floor_power_of_two
 from kernelwise.core.arrays.shapes import dense_strides
+from kernelwise.core.arrays.sizes import (
+    at_least,
+    is_symbolic,
+    maximum,
+    minimum,
+    typical,
+    where,
+)
 from kernelwise.core.arrays.sweep import Axis
 from kernelwise.core.kernels.plan import Launch, Plan
 from kernelwise.core.kernels.problem import Problem
-from kernelwise.ops.epilogue import Epilogue
 from kernelwise.ops.sweeps import instruction_count
 
 _UNIT_TERMS = 1 << 15
@@ -40,40 +49,56 @@ class _Partition(NamedTuple):
     parts: int
 
 
+def _splits(parts: int) -> bool:
+    return is_symbolic(parts) or parts > 1
+
+
 def _choose_partition(fold: Fold) -> _Partition:
     columns, first, depth = fold.kept[-1].extent, fold.reduced[0].extent, fold.depth
     if fold.along:
-        block = even_block(columns, max(LINES_TOGETHER, _UNIT_TERMS // max(1, depth)))
+        largest = maximum(LINES_TOGETHER, _UNIT_TERMS // maximum(1, depth))
+        block = even_block(columns, largest)
     else:
-        block = even_block(columns, _BLOCK_COLUMNS, 64)
-    if (units := fold.outputs // block) >= _ENOUGH_UNITS:
-        return _Partition(block, 1)
-    parts = min(
-        max(ceil_div(_ENOUGH_UNITS, units), block * depth // (64 * _UNIT_TERMS)),
+        largest, block = _BLOCK_COLUMNS, even_block(columns, _BLOCK_COLUMNS, 64)
+    units = fold.outputs // block
+    limits = (
         block * depth // _UNIT_TERMS,
         first // 64 if len(fold.reduced) == 1 else first,
         _MAX_PARTIAL_RESULTS // fold.outputs,
     )
-    return _Partition(block, max(1, parts))
+    # Where an int rules out a split at every size, the plan needs no second launch.
+    if not all(map(_splits, (*limits, largest * depth // _UNIT_TERMS))):
+        return _Partition(block, 1)
+    wanted = maximum(ceil_div(_ENOUGH_UNITS, units), block * depth // (64 * _UNIT_TERMS))
+    parts = maximum(1, minimum(wanted, *limits))
+    return _Partition(block, where(at_least(units, _ENOUGH_UNITS), 1, parts))
 
 
-def _choose_style(fold: Fold, block: int, may_unroll: bool) -> FoldStyle:
+def _choose_style(fold: Fold, block: int, splits: bool, may_unroll: bool) -> FoldStyle:
+    """If it `splits`, the fold's last array takes the parts' totals."""
     axis, short = fold.vector_axis, instruction_count(fold.term) <= _MAX_UNROLLED_INSTRUCTIONS
-    vector_bytes = target().isa.vector_bytes * (1 if short else _INTERLEAVED)
+    lanes = target().isa.vector_bytes * (1 if short else _INTERLEAVED) // fold.term.dtype.itemsize
+    if not is_symbolic(axis.extent):
+        lanes = min(lanes, floor_power_of_two(axis.extent))
     accesses = tuple(map(VectorAccess.of, fold.dtypes, axis.strides))
-    few_terms = not fold.along and len(fold.reduced) == 1 and fold.depth <= ROWS_TOGETHER
+    written = len(accesses) - splits
+    lines = typical(fold.kept[-1].extent, LINES_TOGETHER) if is_symbolic(block) else block
+    unrolls = may_unroll and short and not fold.along and len(fold.reduced) == 1
+    few_terms = unrolls and not is_symbolic(fold.depth) and fold.depth <= ROWS_TOGETHER
     return FoldStyle(
         fold.how,
         fold.term,
         reads=accesses[: fold.inputs],
-        epilogue=EpilogueStore(fold.epilogue.expr, accesses[fold.inputs :]),
+        epilogue=EpilogueStore(fold.epilogue.expr, accesses[fold.inputs : written]),
         accumulator=fold.epilogue.accumulator,
-        lanes=min(vector_bytes // fold.term.dtype.itemsize, floor_power_of_two(axis.extent)),
+        lanes=lanes,
         horizontal=bool(fold.along),
         divides=fold.divisor is not None,
-        lines=min(block, LINES_TOGETHER) if fold.along and short else 1,
-        unrolled_terms=fold.depth if may_unroll and short and few_terms else 0,
+        lines=min(lines, LINES_TOGETHER) if fold.along and short else 1,
+        unrolled_terms=fold.depth if few_terms else 0,
         short_term=short,
+        may_be_short=may_be_below(axis.extent, lanes),
+        partials=accesses[written:],
     )
 
 
@@ -81,19 +106,20 @@ def _launch(
     fold: Fold,
     style: FoldStyle,
     partition: _Partition,
+    runs: int,
     seconds: float,
     threads: int,
     pitch: int = 0,
 ) -> Launch:
-    """`pitch` is the number of bytes from one part's results to the next's."""
+    """It has no units if `runs` is 0. `pitch` is the bytes from one part's totals to the next's."""
     (block, parts), first = partition, fold.reduced[0]
     length, blocks = first.extent // parts, ceil_div(fold.kept[-1].extent, block)
     by_part = Axis(parts, (*(length * stride for stride in first.strides[:-1]), pitch))
-    divisor = fold.divisor or 0
+    divisor = 0 if fold.divisor is None else fold.divisor
     sizes = FoldSizes(
         by_part, tuple(fold.kept), tuple(fold.reduced), length, block, blocks, divisor
     )
-    units = parts * prod(axis.extent for axis in fold.kept[:-1]) * blocks
+    units = runs * parts * prod(axis.extent for axis in fold.kept[:-1]) * blocks
     scratch = 0 if fold.along else 8 * (block + style.lanes)
     places = [(slot, 0) for slot in fold.slots]
     return make_launch(fold_kernel, style, sizes, places, units, seconds, threads, scratch)
@@ -102,15 +128,13 @@ def _launch(
 def _two_passes(fold: Fold, parts: int, workspace: int) -> tuple[Fold, Fold, int]:
     """A fold of each part into a workspace, a fold of those totals, and the bytes of each part."""
     total, inputs = total_dtype(fold.how, fold.term.dtype), fold.inputs
-    pitch, *strides = dense_strides((parts, *(axis.extent for axis in fold.kept)), total.itemsize)
+    pitch, *strides = dense_strides((1, *(axis.extent for axis in fold.kept)), total.itemsize)
     pairs = list(zip(fold.kept, strides, strict=True))
     first = fold._replace(
-        kept=[Axis(axis.extent, (*axis.strides[:inputs], stride)) for axis, stride in pairs],
-        reduced=[Axis(axis.extent, (*axis.strides[:inputs], 0)) for axis in fold.reduced],
-        slots=(*fold.slots[:inputs], workspace),
-        dtypes=(*fold.dtypes[:inputs], total),
-        epilogue=Epilogue.rounding(total, total),
-        divisor=None,
+        kept=[Axis(axis.extent, (*axis.strides, stride)) for axis, stride in pairs],
+        reduced=[Axis(axis.extent, (*axis.strides, 0)) for axis in fold.reduced],
+        slots=(*fold.slots, workspace),
+        dtypes=(*fold.dtypes, total),
     )
     second = fold._replace(
         term=Expr.input(0, total),
@@ -125,17 +149,31 @@ def _two_passes(fold: Fold, parts: int, workspace: int) -> tuple[Fold, Fold, int
 
 
 def fold_plan(problem: Problem, fold: Fold, threads: int) -> Plan:
+    """A launch that only some sizes need has no units at the others."""
     if not problem.output.size:
         return Plan(())
-    seconds, partition = fold_seconds(problem, fold), _choose_partition(fold)
-    if partition.parts == 1:
-        style = _choose_style(fold, partition.block, may_unroll=True)
-        return Plan((_launch(fold, style, partition, seconds, threads),))
+    choices = [(fold.along, 1)]
+    if is_symbolic(fold.along):
+        choices = [(True, fold.along), (False, 1 - fold.along)]
+    partitions = [_choose_partition(fold._replace(along=along)) for along, _ in choices]
+    parts = 1 + sum(
+        runs * (each.parts - 1) for (_, runs), each in zip(choices, partitions, strict=True)
+    )
+    if not _splits(parts):
+        first, second, pitch = fold, None, 0
+    else:
+        first, second, pitch = _two_passes(fold, parts, workspace=len(problem.inputs) + 1)
+    launches = []
+    for (along, runs), partition in zip(choices, partitions, strict=True):
+        splits = _splits(partition.parts)
+        own = (first if splits else fold)._replace(along=along)
+        style = _choose_style(own, partition.block, splits, may_unroll=not splits)
+        seconds = work_seconds(problem, own)
+        launches.append(_launch(own, style, partition, runs, seconds, threads, pitch * splits))
+    if second is None:
+        return Plan(tuple(launches))
 
     # The number of parts follows the size, so unrolling them would compile again for each size.
-    first, second, pitch = _two_passes(fold, partition.parts, workspace=len(problem.inputs) + 1)
-    style = _choose_style(first, partition.block, may_unroll=False)
-    partials = _launch(first, style, partition, seconds, threads, pitch)
-    whole = _Partition(min(fold.kept[-1].extent, _BLOCK_COLUMNS), parts=1)
-    style = _choose_style(second, whole.block, may_unroll=False)
-    return Plan((partials, _launch(second, style, whole, 0, 1)), (partition.parts * pitch,))
+    whole, runs = _Partition(minimum(fold.kept[-1].extent, _BLOCK_COLUMNS), 1), at_least(parts, 2)
+    style = _choose_style(second, whole.block, splits=False, may_unroll=False)
+    return Plan((*launches, _launch(second, style, whole, runs, 0, 1)), (runs * parts * pitch,))

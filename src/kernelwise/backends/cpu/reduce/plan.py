@@ -25,8 +25,11 @@ def _fold(problem: Problem[Reduction]) -> Fold:
     output_strides = tuple(0 if axis in detail.axes else next(written) for axis in range(rank))
     strides = [*detail.strides, output_strides]
     largest = max(range(count), key=lambda index: problem.inputs[index].distinct_bytes)
-    kept, reduced, horizontal = split_axes(detail.shape, strides, detail.axes, largest)
     term = detail.term.cast(dtypes.working_dtype(detail.dtype))
+    order_matters = dtypes.is_float(term.dtype)  # in a maximum too, for the sign of a tied zero
+    kept, reduced, horizontal = split_axes(
+        detail.shape, strides, detail.axes, largest, order_matters
+    )
     how, divisor = ("sum", detail.depth) if problem.op == "mean" else (problem.op, None)
     slots, types = tuple(range(count + 1)), tuple(x.dtype for x in (*problem.inputs, output))
     return Fold(how, term, count, kept, reduced, slots, types, detail.epilogue, horizontal, divisor)

@@ -103,3 +103,20 @@ class Totals:
             by_total = zip(*runs, strict=True)
             merged = [reduce(COMBINE[self._how], (a.value for a in own)) for own in by_total]
             self._accumulate(self._totals, merged)
+
+    def short_horizontal(
+        self, extent: Value, terms: Callable[[Value, Value], Sequence[Value]]
+    ) -> None:
+        """The lanes share a line of fewer than `lanes` terms. `terms(i, n)` gives n from `i` on.
+
+        They are added in the order of `horizontal` with the widest vector that the line fills.
+        """
+        k, run = self._k, self._accumulators()
+        width = k.index(1)
+        for bit in range(1, self._lanes.bit_length() - 1):
+            width = k.where(extent >= 1 << bit, 1 << bit, width)
+        for index in k.range(0, extent, width):
+            at = k.min(index, extent - width)
+            new = k.first_lanes(width, self._lanes) & ~k.first_lanes(index - at, self._lanes)
+            self._accumulate(run, [k.where(new, term, self._identity) for term in terms(at, width)])
+        self._accumulate(self._totals, [accumulator.value for accumulator in run])
