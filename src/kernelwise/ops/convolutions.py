@@ -11,6 +11,7 @@ import numpy as np
 
 from kernelwise.core.arrays import shapes
 from kernelwise.core.arrays.shapes import Shape
+from kernelwise.core.arrays.sizes import pin
 from kernelwise.core.errors import ArgumentError, ShapeError
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops import windows
@@ -184,12 +185,13 @@ class ConvTranspose(Conv):
     ) -> tuple[WindowAxis, ...]:
         op, rank = self.name, len(extents)
         strides, dilations = (
-            windows.per_axis(op, name, options[name], rank, 1) for name in ("stride", "dilation")
+            pin(windows.per_axis(op, name, options[name], rank, 1))
+            for name in ("stride", "dilation")
         )
         extras = windows.per_axis(op, "output_padding", options["output_padding"], rank, 0)
         if 0 in extents:
             raise ShapeError(f"{op}: x has no elements along a spatial axis of {tuple(extents)}")
-        fields = zip(extents, window, strides, dilations, strict=True)
+        fields = zip(extents, pin(window), strides, dilations, strict=True)
         bare = [WindowAxis(extent, 0, *rest) for extent, *rest in fields]
         same = [max(0, s.reach - s.stride) for s in bare]  # for `stride` times the input
         paddings, result = windows.paddings(op, options["padding"], same), []
@@ -206,7 +208,7 @@ class ConvTranspose(Conv):
                     f"{op}: padding {options['padding']} leaves no output for the spatial "
                     f"shape {tuple(extents)} of x"
                 )
-            result.append(slide._replace(out=out, before=before, after=after))
+            result.append(slide._replace(out=out, before=pin(before), after=after))
         return tuple(result)
 
     def channels_first_sums(self, detail: Convolution, x: np.ndarray, b: np.ndarray) -> np.ndarray:

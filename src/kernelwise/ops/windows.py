@@ -12,6 +12,7 @@ import numpy as np
 from kernelwise.core.arrays import shapes
 from kernelwise.core.arrays.layouts import Layout
 from kernelwise.core.arrays.shapes import Shape, Strides
+from kernelwise.core.arrays.sizes import at_least, maximum, pin
 from kernelwise.core.errors import ArgumentError, LayoutError, ShapeError
 
 T = TypeVar("T")
@@ -138,9 +139,9 @@ def per_axis(op: str, name: str, value: Any, rank: int, least: int) -> tuple[int
             f"{op}: {name} {value} has {len(items)} values but there are {rank} spatial axes"
         )
     numbers = tuple(shapes.as_integer(op, name, item) for item in items)
-    if min(numbers) < least:
+    if any(number < least for number in numbers):
         raise ArgumentError(f"{op}: {name} must be at least {least}, not {value}")
-    if max(numbers) >> _MAX_BITS:
+    if any(number >= 1 << _MAX_BITS for number in numbers):
         raise ArgumentError(f"{op}: {name} must be under 2**{_MAX_BITS}, not {value}")
     return numbers * (rank // len(numbers))
 
@@ -176,16 +177,21 @@ def window_axes(
     padding: Any,
     ceil_mode: bool = False,
 ) -> tuple[WindowAxis, ...]:
-    rank = len(extents)
+    """Extents and paddings may be symbolic. Kernels compile in the rest, so that is pinned."""
+    rank, window = len(extents), pin(tuple(window))
     steps = zip(
-        per_axis(op, "stride", stride, rank, 1),
-        per_axis(op, "dilation", dilation, rank, 1),
+        pin(per_axis(op, "stride", stride, rank, 1)),
+        pin(per_axis(op, "dilation", dilation, rank, 1)),
         strict=True,
     )
     bare = [
         WindowAxis(n, 0, size, *step) for n, size, step in zip(extents, window, steps, strict=True)
     ]
-    same = [max(0, s.span(-(-s.extent // s.stride)) - s.extent) for s in bare]
+    is_same = isinstance(padding, str) and padding == "same"
+    same = [
+        maximum(0, s.reach - 1 - (s.extent - 1) % s.stride) if is_same and s.reach > 1 else 0
+        for s in bare
+    ]
     result = []
     for slide, (before, after) in zip(bare, paddings(op, padding, same), strict=True):
         room = slide.extent + before + after - slide.reach
@@ -195,10 +201,11 @@ def window_axes(
                 f"{op}: {name} {tuple(window)} reaches over {slide.reach} elements, but x has only "
                 f"{room + slide.reach} there with its padding (spatial shape {tuple(extents)})"
             )
-        out = room // slide.stride + 1
+        out = (slide.extent - 1 if is_same else room) // slide.stride + 1
         # A last, partial window counts if it starts within the input or the padding before it.
-        if ceil_mode and room % slide.stride and out * slide.stride < slide.extent + before:
-            out += 1
+        if ceil_mode:
+            starts_within = at_least(slide.extent + before - 1, out * slide.stride)
+            out += at_least(room % slide.stride, 1) * starts_within
         result.append(slide._replace(out=out, before=before, after=after))
     return tuple(result)
 

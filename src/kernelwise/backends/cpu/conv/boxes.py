@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from kernelwise.backends.cpu.conv.geometry import Geometry, ImageStrides
+from kernelwise.backends.cpu.conv.geometry import Geometry, ImageStrides, always_equal
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Value
 from kernelwise.core.arrays.integers import ceil_div, even_block
+from kernelwise.core.arrays.sizes import at_least, is_symbolic, maximum, minimum, where
 from kernelwise.core.system import hardware
 from kernelwise.runtime.parameters import Dynamic, Number, Static
 
@@ -39,7 +40,10 @@ class Boxes(NamedTuple):
         counts, (x, *operands, output) = tuple(map(ceil_div, outs, box)), geometry.strides
         # An epilogue operand such as a bias gets compiled-in zero strides, so a tile reads it once.
         zeros = (Static(0),) * 3
-        operands = [s if any(s.spatial) else ImageStrides(*s[:2], *zeros) for s in operands]
+        operands = [
+            s if is_symbolic(s.spatial) or any(s.spatial) else ImageStrides(*s[:2], *zeros)
+            for s in operands
+        ]
         return Boxes(
             geometry.batch, extents, outs, before, after, box, counts, x, (*operands, output)
         )
@@ -61,17 +65,25 @@ def l2_share(divisor: int) -> int:
 def choose_box(
     geometry: Geometry, pixel_bytes: int, room: int, wanted: int, least_width: int = 1
 ) -> tuple[int, int, int]:
-    """The largest box whose inputs fit `room` bytes, and that gives at least `wanted` boxes."""
+    """The largest box whose inputs fit `room` bytes, and that gives at least `wanted` boxes.
+
+    It is no larger than the output, and is at least `least_width` wide if the output is. Where the
+    geometry or `wanted` is symbolic, so is the box, and it may then be as small as one pixel.
+    """
     planes, rows, columns = (slide.out for slide in geometry.window_axes)
     deep, down, across = geometry.windows
     pixels = room // (pixel_bytes * max(1, deep.span(1)))
-    widest = across.outputs_within(pixels // max(1, down.span(min(rows, 4))))
-    width = even_block(columns, max(2 * least_width, 16 // across.stride, widest))
-    height = max(1, down.outputs_within(pixels // max(1, across.span(width))))
-    others = geometry.batch * planes * ceil_div(columns, width)
-    bands = min(rows, max(ceil_div(rows, height), ceil_div(wanted, others)))
-    if others * bands < wanted:
-        width = max(min(width, 4 * least_width), even_block(columns, ceil_div(columns, wanted)))
-    elif others * bands < 4 * wanted and others % wanted:
-        bands = min(rows, ceil_div(bands, wanted) * wanted)
+    widest = across.outputs_within(pixels // maximum(1, down.span(minimum(rows, 4))))
+    width = even_block(columns, maximum(2 * least_width, 16 // across.stride, widest))
+    height = maximum(1, down.outputs_within(pixels // maximum(1, across.span(width))))
+    bands = ceil_div(rows, height)
+    if not always_equal(wanted, 1):
+        others = geometry.batch * planes * ceil_div(columns, width)
+        bands = minimum(rows, maximum(bands, ceil_div(wanted, others)))
+        # If there are too few rows, the columns are cut too. A few boxes must share out evenly.
+        enough = at_least(others * bands, wanted)
+        cut = even_block(columns, ceil_div(columns, wanted))
+        width = where(enough, width, maximum(minimum(width, 4 * least_width), cut))
+        uneven = at_least(4 * wanted - 1, others * bands) * minimum(enough, others % wanted)
+        bands = where(uneven, minimum(rows, ceil_div(bands, wanted) * wanted), bands)
     return 1, ceil_div(rows, bands), width

@@ -10,6 +10,7 @@ from kernelwise.backends.cpu.common.strided import ChannelBlock, EpilogueStore, 
 from kernelwise.codegen.language.values import Index
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.shapes import Shape, Strides
+from kernelwise.core.arrays.sizes import is_symbolic, pin
 from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.convolutions import Convolution
 from kernelwise.ops.pooling import Pooling
@@ -20,6 +21,11 @@ from kernelwise.ops.windows import WindowAxis
 _SPARSE_DILATION = 16
 
 WindowProblem = Problem[Convolution | Pooling]
+
+
+def always_equal(a: int, b: int) -> bool:
+    """Whether they are equal at every size. It records no guard, unlike a chance equality."""
+    return not is_symbolic(a - b) and a == b
 
 
 class Window(NamedTuple):
@@ -48,7 +54,8 @@ class Window(NamedTuple):
         return self.run(outputs) * self.runs
 
     def outputs_within(self, span: int) -> int:
-        return int(span // max(1, self.runs) - self.run(1)) // self.stride + 1
+        reach: int = self.run(1)
+        return (span // max(1, self.runs) - reach) // self.stride + 1
 
     def inputs_read(self, outputs: int) -> list[int]:
         """The inputs that so many neighbouring outputs read, counted from the first."""
@@ -115,7 +122,7 @@ class Geometry(NamedTuple):
 
     def has_contiguous_channels(self, channels: int, dtype: np.dtype) -> bool:
         """Whether runs of so many channels of x can be read in place as `dtype`."""
-        adjacent = channels == 1 or self.strides[0].channel == dtype.itemsize
+        adjacent = channels == 1 or always_equal(self.strides[0].channel, dtype.itemsize)
         return self.dtypes[0] == dtype and adjacent and not self.blocks[0]
 
     def lanes_within_blocks(self, channels: int) -> int | None:
@@ -130,10 +137,12 @@ def geometry_of(problem: Problem[Convolution] | WindowProblem) -> Geometry:
 
     def standard(strides: Strides, shape: Shape) -> tuple[ImageStrides, ChannelBlock | None]:
         (batch, channel, *spatial), block = roles.standard(strides, 0), None
-        if roles.block and (shape[roles.channel] == 1 or channel == shape[-1] * strides[-1]):
+        if roles.block and (
+            shape[roles.channel] == 1 or always_equal(channel, shape[-1] * strides[-1])
+        ):
             channel = strides[-1]
         elif roles.block:
-            block = ChannelBlock(shape[-1], strides[-1])
+            block = pin(ChannelBlock(shape[-1], strides[-1]))
         return ImageStrides(batch, channel, *[0] * missing, *spatial), block
 
     slots = (0, *(index for index, _ in detail.epilogue.operands), len(problem.inputs))

@@ -9,9 +9,10 @@ from math import gcd
 from operator import mul
 from typing import NamedTuple
 
-from kernelwise.backends.cpu.conv.geometry import Geometry, ImageStrides, geometry_of
+from kernelwise.backends.cpu.conv.geometry import Geometry, ImageStrides, always_equal, geometry_of
 from kernelwise.backends.cpu.gemm.pack import WeightAxis, Weights
 from kernelwise.core.arrays.integers import ceil_div
+from kernelwise.core.arrays.sizes import pin
 from kernelwise.core.kernels.memoise import once_per_problem
 from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.convolutions import Convolution
@@ -21,6 +22,12 @@ from kernelwise.ops.windows import WindowAxis
 class Phase(NamedTuple):
     geometry: Geometry
     weights: Weights  # Its depth is the input channels, and then the window.
+
+
+def pin_channels(detail: Convolution) -> Convolution:
+    """Tiles and packed filters depend on the channels, so only the batch and the pixels may vary."""
+    groups, inputs, outputs = pin((detail.groups, detail.inputs, detail.outputs))
+    return detail._replace(groups=groups, inputs=inputs, outputs=outputs)
 
 
 def _offsets_with_taps(slide: WindowAxis) -> list[int]:
@@ -46,7 +53,7 @@ def _skip_unread_inputs(geometry: Geometry) -> Geometry:
     window_axes, (x, *results) = list(geometry.window_axes), geometry.strides
     spatial = list(x.spatial)
     for axis, slide in enumerate(window_axes):
-        if slide.window == 1 and not slide.before:
+        if slide.window == 1 and always_equal(slide.before, 0):
             window_axes[axis] = slide._replace(
                 extent=ceil_div(slide.extent, slide.stride), stride=1
             )
@@ -57,10 +64,12 @@ def _skip_unread_inputs(geometry: Geometry) -> Geometry:
 
 @once_per_problem
 def phases(problem: Problem[Convolution]) -> list[Phase]:
-    detail, whole, weight = problem.detail, geometry_of(problem), problem.inputs[1]
-    first, second, *per_tap = weight.strides
+    detail, whole, weight = pin_channels(problem.detail), geometry_of(problem), problem.inputs[1]
+    first, second, *per_tap = pin(weight.strides)
     per_tap = [0] * (3 - len(per_tap)) + per_tap
-    groups = WeightAxis(detail.groups, first * (weight.shape[0] // detail.groups))
+    groups = WeightAxis(
+        detail.groups, first * (detail.inputs if detail.transposed else detail.outputs)
+    )
     inputs = WeightAxis(detail.inputs, first if detail.transposed else second)
     outputs = WeightAxis(detail.outputs, second if detail.transposed else first)
     if not detail.transposed:

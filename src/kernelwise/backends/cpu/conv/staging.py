@@ -19,6 +19,7 @@ from kernelwise.backends.cpu.conv.geometry import Geometry, Window
 from kernelwise.backends.cpu.gemm.tiles import MANY_ACCUMULATORS, UNROLL
 from kernelwise.codegen.language.values import Builder, Index, Pointer, Value
 from kernelwise.core.arrays.integers import ceil_div, floor_power_of_two
+from kernelwise.core.arrays.sizes import same
 from kernelwise.runtime.parameters import Static
 
 _MAX_UNROLLED_TAPS = 9
@@ -53,7 +54,8 @@ class Staging(NamedTuple):
         block, casts = geometry.blocks[0], (geometry.dtypes[0], *dtypes)
         per_channel, per_pixel = geometry.strides[0].channel, geometry.strides[0].column
         run = gcd(channels, block.size) if block else channels
-        dense = not (block or planar) and 1 < pitch == channels and per_pixel == pitch * per_channel
+        dense = not (block or planar) and 1 < pitch == channels
+        dense = dense and same(per_pixel, pitch * per_channel)
         per_channel = block.stride if block else per_channel
         if dense:
             copying = Packer.of(casts, 0, per_channel, lanes)
