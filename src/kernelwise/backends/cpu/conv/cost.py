@@ -62,7 +62,7 @@ def indirect_seconds(detail: Convolution, style: IndirectStyle, sizes: IndirectS
 
 
 def narrow_seconds(detail: Convolution, style: NarrowStyle, sizes: NarrowSizes) -> float:
-    (tile, staging, epilogue), (_, height, width) = style, sizes.boxes.box
+    (tile, staging, epilogue, _), (_, height, width) = style, sizes.boxes.box
     copying, dtype = staging.copying, staging.dtype
     stride = VectorAccess.of(dtype, staging.windows[2].stride * dtype.itemsize).step
     loads = tile.vectors * (1 if stride == 1 else 2 * stride if stride else 1.5 * tile.lanes)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from kernelwise.backends.cpu.common.loops import each_unit, pointers_at, strided_offset, tile_starts
@@ -47,8 +48,9 @@ class DirectStyle(NamedTuple):
     tail: int
     staging: Staging
     epilogue: EpilogueStore
-    adjacent: bool  # A box's pixels follow each other in the output.
+    adjacent: bool  # A box's pixels follow each other in the output; with `any_box`, a row's do.
     packing: Packer | None  # of the weights into scratch; None if they come packed
+    any_box: bool  # The box is symbolic, so it may have fewer pixels than a tile.
 
     @property
     def depth(self) -> Any:
@@ -111,6 +113,25 @@ def store_tile(
         epilogue.store_rows(values, places, strides, adjacent)
 
 
+def _store_by_pixel(
+    epilogue: EpilogueStore,
+    sums: Accumulators,
+    panel: Panel,
+    first_channel: Value,
+    places: Callable[[Value], list[Pointer]],
+    strides: Sequence[Index],
+) -> None:
+    """As `store_tile`, in a loop that keeps the code short. `places` locates a row of the tile."""
+    k, (column, offsets), runs = first_channel.k, panel.locate(), panel.runs(sums)
+    for row in k.range(panel.tile.rows):
+        pixel = places(row)
+        for at, (value, *others) in zip(offsets, runs, strict=True):
+            for number, other in enumerate(others, start=1):
+                value = k.where(row == number, other, value)
+            channel = first_channel + column + at
+            epilogue.store(value, epilogue.advance(pixel, strides, channel), strides)
+
+
 def _resident_panels(
     style: DirectStyle,
     sizes: DirectSizes,
@@ -145,6 +166,20 @@ def direct_kernel(k: KernelBuilder, style: DirectStyle, sizes: DirectSizes) -> N
     across = [each.channel for each in boxes.results]
     pixel_strides = [(each.row, each.column) for each in boxes.results]
 
+    def within_box(row: Value, column: Value) -> tuple[Value, Value]:
+        """A tile that is larger than its box repeats pixels of the last row."""
+        return k.min(row, height - 1) if style.any_box else row, column
+
+    def places(corners: list[Pointer], first: Value, row: Value) -> list[Pointer]:
+        at = within_box((first + row) // width, (first + row) % width)
+        return pointers_at(corners, at, pixel_strides)
+
+    def are_adjacent(first: Value) -> Value:
+        """Whether a tile's pixels follow each other in the output, given that a row's do."""
+        down, along = pixel_strides[-1]
+        can_wrap: Value = (down == along * width) & (height * width >= tile.rows)
+        return can_wrap | (first % width + tile.rows <= width)
+
     units = [sizes.groups, sizes.panels.parts, boxes.batch, *boxes.counts]
     for group, part, image, *place in each_unit(k, units):
         origin = boxes.origin(k, place)
@@ -153,8 +188,9 @@ def direct_kernel(k: KernelBuilder, style: DirectStyle, sizes: DirectSizes) -> N
         corners = pointers_at(results, [image, 0, *origin], boxes.results)
         for first, stop in sizes.panels.each_block(part, sizes.resident, tile.width):
             resident = _resident_panels(style, sizes, weight, staged, group, first, stop)
-            for pixel in tile_starts(k, height * width, tile.rows):
-                pixels = _pixels(k, pixel, tile.rows, width)
+            count = k.max(height * width, tile.rows) if style.any_box else height * width
+            for pixel in tile_starts(k, count, tile.rows):
+                pixels = [within_box(*at) for at in _pixels(k, pixel, tile.rows, width)]
                 windows = [
                     staged + strided_offset(k, at, staging.window_strides(boxes)) for at in pixels
                 ]
@@ -163,4 +199,12 @@ def direct_kernel(k: KernelBuilder, style: DirectStyle, sizes: DirectSizes) -> N
                     filters = resident + (panel.nominal - first) * style.depth
                     loop = _depth_loop(style, boxes, windows, filters, panel)
                     sums = multiply_tile(k, panel.tile, dtype, loop)
-                    store_tile(epilogue, sums, panel, group * outputs, rows, across, style.adjacent)
+                    stored = epilogue, sums, panel, group * outputs
+                    if not (style.any_box and style.adjacent):
+                        store_tile(*stored, rows, across, style.adjacent)
+                        continue
+                    adjacent = are_adjacent(pixel)
+                    with k.when(adjacent):
+                        store_tile(*stored, rows, across, adjacent=True)
+                    with k.when(~adjacent):
+                        _store_by_pixel(*stored, partial(places, corners, pixel), across)

@@ -24,7 +24,7 @@ from kernelwise.backends.cpu.conv.geometry import Window
 from kernelwise.backends.cpu.gemm import microkernel
 from kernelwise.backends.cpu.gemm.tiles import RegisterTile
 from kernelwise.codegen.language.builder import KernelBuilder
-from kernelwise.codegen.language.values import Pointer, Value
+from kernelwise.codegen.language.values import Index, Pointer, Value
 from kernelwise.core.arrays.dtypes import int64
 from kernelwise.runtime.parameters import Dynamic, Number
 
@@ -35,6 +35,11 @@ class IndirectStyle(NamedTuple):
     dtype: np.dtype
     windows: tuple[Window, ...]  # Empty if each output reads just the pixel of the same number.
     epilogue: EpilogueStore
+    any_pixels: bool  # Their number is symbolic, so there may be fewer than a tile has rows.
+
+    def pixel(self, first: Value, row: Index) -> Value:
+        """The last tile is moved back to fit. Rows that then lie before pixel 0 repeat it."""
+        return first.k.max(first + row, 0) if self.any_pixels else first + row
 
 
 class FlatStrides(NamedTuple):
@@ -82,7 +87,7 @@ def _fill_table(
     assert sizes.table
     k, windows, (strides, extents, outs, pads) = table.k, style.windows, sizes.table
     for row in k.range(style.tile.rows):
-        image, *place = unravel_index(pixel + row, outs)
+        image, *place = unravel_index(style.pixel(pixel, row), outs)
         corner = [at * w.stride - pad for at, w, pad in zip(place, windows, pads, strict=True)]
         number = k.variable(row)
         for tap in nested_loops(k, [window.size for window in windows]):
@@ -125,12 +130,13 @@ def indirect_kernel(k: KernelBuilder, style: IndirectStyle, sizes: IndirectSizes
                 if style.windows:
                     _fill_table(style, sizes, table, pixel, start, zeros.address - x.address)
                 else:
-                    pixels = [start + (pixel + row) * sizes.pixel_stride for row in rows]
+                    pixels = [start + style.pixel(pixel, row) * sizes.pixel_stride for row in rows]
                 for panel in microkernel.each_panel(tile, style.tail, outputs, first, stop):
                     weights = group_filters + (panel.nominal * depth + panel.skipped)
                     loop = depth_loop(pixels, weights, prefetcher)
                     sums = microkernel.multiply_tile(k, panel.tile, dtype, loop, prefetch=True)
                     places = [
-                        pointers_at(results, [image, 0, pixel + i], sizes.results) for i in rows
+                        pointers_at(results, [image, 0, style.pixel(pixel, i)], sizes.results)
+                        for i in rows
                     ]
                     store_tile(style.epilogue, sums, panel, group * outputs, places, across)

@@ -5,11 +5,12 @@ from collections.abc import Callable
 import numpy as np
 
 from kernelwise.backends.cpu.common.declare import supports_dtypes, target
-from kernelwise.backends.cpu.conv.phases import Phase, phases
+from kernelwise.backends.cpu.conv.phases import Phase, phases, pin_channels
 from kernelwise.backends.cpu.gemm import pack, tiles
 from kernelwise.backends.cpu.sweep.blocked_layouts import zero_padding_launches
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.integers import ceil_div
+from kernelwise.core.arrays.sizes import at_least, typical
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Launch, Plan
 from kernelwise.core.kernels.problem import Problem
@@ -17,6 +18,7 @@ from kernelwise.ops.convolutions import Convolution
 
 OPS = ("conv", "conv_transpose")
 TILE_CANDIDATES = [{"vectors": count} for count in tiles.VECTOR_COUNTS]
+MANY_PIXELS = 64  # They get the tallest tile, so all layers of symbolic size share their code.
 _FEW_PIXELS = 64  # for each thread. Fewer waste more in tiles than uneven shares of filters do.
 
 PhaseLaunches = tuple[Launch, pack.Packing]
@@ -35,16 +37,20 @@ def tile_fits(problem: Problem[Convolution], vectors: int) -> object:
 def choose_tile(
     detail: Convolution, vectors: int, pixels: int, most_lanes: int | None = None
 ) -> tiles.RegisterTile:
-    isa, dtype = target().isa, detail.epilogue.accumulator
-    tile = tiles.choose_tile(isa, dtype, vectors, pixels, detail.outputs, most_lanes)
+    """The tile has at most as many rows as there are `pixels`, unless their number is symbolic."""
+    isa, dtype, rows = target().isa, detail.epilogue.accumulator, typical(pixels, MANY_PIXELS)
+    tile = tiles.choose_tile(isa, dtype, vectors, rows, detail.outputs, most_lanes)
     return tile if most_lanes else tiles.join_halves(tile, isa, dtype, detail.outputs)
 
 
-def threads_split_filters(detail: Convolution, pixels: int, width: int, threads: int) -> bool:
-    """Threads divide the filters if those outweigh the inputs, and otherwise the pixels."""
+def threads_split_filters(detail: Convolution, pixels: int, width: int, threads: int) -> int:
+    """1 if threads divide the filters, which outweigh the inputs, and 0 if they divide pixels."""
     panels = ceil_div(detail.outputs, width)
-    even = panels >= 0.9 * threads * ceil_div(panels, threads) or pixels < _FEW_PIXELS * threads
-    return detail.outputs * detail.depth > pixels * detail.inputs and panels >= threads and even
+    if not 1 < threads <= panels:
+        return 0
+    heavier = at_least(detail.outputs * detail.depth - 1, pixels * detail.inputs)
+    even = panels >= 0.9 * threads * ceil_div(panels, threads)
+    return heavier if even else heavier * at_least(_FEW_PIXELS * threads - 1, pixels)
 
 
 def pack_filters(
@@ -66,7 +72,7 @@ def plan_phases(
     """
     if not problem.output.size:
         return Plan(())
-    detail, slot, size, launches = problem.detail, len(problem.inputs) + 1, 0, []
+    detail, slot, size, launches = pin_channels(problem.detail), len(problem.inputs) + 1, 0, []
     packers: list[Launch] = []
     for phase in phases(problem):
         launch, packing = make(phase, (slot, size))

@@ -25,7 +25,7 @@ class Phase(NamedTuple):
 
 
 def pin_channels(detail: Convolution) -> Convolution:
-    """Tiles and packed filters depend on the channels, so only the batch and the pixels may vary."""
+    """Tiles and packed filters depend on the channels, so only the batch and pixels may vary."""
     groups, inputs, outputs = pin((detail.groups, detail.inputs, detail.outputs))
     return detail._replace(groups=groups, inputs=inputs, outputs=outputs)
 

@@ -10,10 +10,12 @@ from kernelwise.backends.cpu.common.strided import Packer
 from kernelwise.backends.cpu.conv import cost, emit, filters, staging
 from kernelwise.backends.cpu.conv.boxes import Boxes, choose_box, l2_share
 from kernelwise.backends.cpu.conv.filters import OPS, TILE_CANDIDATES
-from kernelwise.backends.cpu.conv.phases import Phase, phases
+from kernelwise.backends.cpu.conv.geometry import always_equal
+from kernelwise.backends.cpu.conv.phases import Phase, phases, pin_channels
 from kernelwise.backends.cpu.gemm.pack import Packing
 from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.arrays.shapes import reshaped_strides
+from kernelwise.core.arrays.sizes import example, is_symbolic, where
 from kernelwise.core.kernels.plan import Plan
 from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.convolutions import Convolution
@@ -36,12 +38,13 @@ def _depth_stride(phase: Phase) -> int | None:
 
 
 def _choose(problem: Problem[Convolution], phase: Phase, vectors: int, threads: int) -> _Choice:
-    detail, geometry, dtype = problem.detail, phase.geometry, problem.detail.epilogue.accumulator
+    detail, geometry = pin_channels(problem.detail), phase.geometry
+    dtype = detail.epilogue.accumulator
     capacity = max(1, staging.channel_capacity(detail.inputs, geometry))
     pitch = staging.padded_pitch(capacity, dtype.itemsize)
     lanes, pixels = target().isa.vector_bytes // dtype.itemsize, geometry.batch * geometry.pixels
     by_filters = filters.threads_split_filters(detail, pixels, vectors * lanes, threads)
-    wanted = 1 if by_filters or detail.groups >= 4 * threads else threads
+    wanted = 1 if detail.groups >= 4 * threads else where(by_filters, 1, threads)
     # Filters that do not stay in the cache are fetched for each box, so boxes grow with them.
     room = min(max(detail.outputs * detail.depth * dtype.itemsize // 2, l2_share(3)), l2_share(1))
     # A pixel's spare capacity is never touched, so it takes none of the cache.
@@ -51,20 +54,22 @@ def _choose(problem: Problem[Convolution], phase: Phase, vectors: int, threads: 
     tile = filters.choose_tile(detail, vectors, prod(box), most_lanes)
     # A few channels of a channels-first x are not transposed, since the tile only broadcasts them.
     (x, *_, output), casts = geometry.strides, (detail.dtype, dtype)
-    planar = 1 < detail.inputs <= _MAX_PLANAR_CHANNELS and x.column == geometry.dtypes[0].itemsize
+    planar = 1 < detail.inputs <= _MAX_PLANAR_CHANNELS
+    planar &= always_equal(x.column, geometry.dtypes[0].itemsize)
     stager = staging.Staging.of(geometry, casts, detail.inputs, pitch, lanes, 0, planar)
-    adjacent = output.column == geometry.dtypes[-1].itemsize
-    adjacent &= box[1] == 1 or output.row == output.column * box[2]
+    adjacent, any_box = always_equal(output.column, geometry.dtypes[-1].itemsize), is_symbolic(box)
+    adjacent &= any_box or box[1] == 1 or always_equal(output.row, output.column * box[2])
     # Panels that serve only one box are packed just before use, and never leave the cache.
     panel_bytes, packing = detail.inputs * stager.taps * tile.width * dtype.itemsize, None
-    once = detail.weight is None and prod(box) == pixels and not tile.halves
+    once = detail.weight is None and always_equal(prod(box), pixels) and not tile.halves
     if once and 0 < panel_bytes <= room and (along := _depth_stride(phase)) is not None:
         across = phase.weights.columns.stride
         packing = Packer.of((problem.inputs[1].dtype, *casts), along, across, tile.lanes)
     epilogue = geometry.epilogue_store(detail.epilogue.expr)
-    style = emit.DirectStyle(tile, tile.tail(detail.outputs), stager, epilogue, adjacent, packing)
+    tail = tile.tail(detail.outputs)
+    style = emit.DirectStyle(tile, tail, stager, epilogue, adjacent, packing, any_box)
     resident = max(1, l2_share(3) // max(1, panel_bytes))
-    return _Choice(style, box, threads if by_filters else 1, resident)
+    return _Choice(style, box, where(by_filters, threads, 1), resident)
 
 
 def _bind(detail: Convolution, phase: Phase, choice: _Choice) -> tuple[emit.DirectSizes, int]:
@@ -81,7 +86,7 @@ def _bind(detail: Convolution, phase: Phase, choice: _Choice) -> tuple[emit.Dire
 
 
 def _phase_seconds(problem: Problem[Convolution], phase: Phase, vectors: int) -> float:
-    detail, choice = problem.detail, _choose(problem, phase, vectors, 1)
+    detail, choice = pin_channels(problem.detail), _choose(problem, phase, vectors, 1)
     return cost.direct_seconds(detail, choice.style, _bind(detail, phase, choice)[0])
 
 
@@ -97,12 +102,12 @@ def simd_direct(problem: Problem[Convolution], threads: int, vectors: int) -> Pl
 
     def make(phase: Phase, packed: tuple[int, int]) -> filters.PhaseLaunches:
         choice = _choose(problem, phase, vectors, threads)
-        sizes, scratch = _bind(problem.detail, phase, choice)
+        sizes, scratch = _bind(pin_channels(problem.detail), phase, choice)
         # The channels are among the sizes. Leaving them out of the style lets layers share code.
         style = choice.style._replace(staging=choice.style.staging._replace(channels=None))
         places = [*phase.geometry.places, (1, phase.weights.start) if style.packing else packed]
         units = sizes.groups * sizes.panels.parts * sizes.boxes.total
-        kernel, seconds = emit.direct_kernel, _phase_seconds(problem, phase, vectors)
+        kernel, seconds = emit.direct_kernel, _phase_seconds(problem, example(phase), vectors)
         launch = make_launch(kernel, style, sizes, places, units, seconds, threads, scratch)
         if style.packing:
             return launch, Packing()

@@ -1,8 +1,7 @@
 """The indirect convolution kernel: how it divides filters and pixels, and its launch."""
 
-from collections.abc import Sequence
-from functools import lru_cache
-from math import prod
+from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +12,11 @@ from kernelwise.backends.cpu.conv import cost, filters
 from kernelwise.backends.cpu.conv import emit_indirect as emit
 from kernelwise.backends.cpu.conv.boxes import l2_share
 from kernelwise.backends.cpu.conv.emit import Panels
-from kernelwise.backends.cpu.conv.geometry import Geometry
-from kernelwise.backends.cpu.conv.phases import Phase, phases
+from kernelwise.backends.cpu.conv.geometry import Geometry, ImageStrides, always_equal
+from kernelwise.backends.cpu.conv.phases import Phase, phases, pin_channels
 from kernelwise.backends.cpu.conv.staging import channel_parameter
 from kernelwise.core.arrays.integers import ceil_div
-from kernelwise.core.arrays.shapes import reshaped_strides
+from kernelwise.core.arrays.sizes import at_least, example, is_symbolic, maximum, same, where
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Plan
 from kernelwise.core.kernels.problem import Problem
@@ -36,15 +35,33 @@ class _Choice(NamedTuple):
     span: int
 
 
-@lru_cache(maxsize=1024)
-def _flat_strides(geometry: Geometry, whole_batch: bool) -> Sequence[emit.FlatStrides | None]:
-    """For x and each result. It is None for one whose pixels are not evenly spaced."""
+def _flat_strides(
+    geometry: Geometry, own: ImageStrides, whole_batch: bool, equal: Callable[..., bool] = same
+) -> emit.FlatStrides | None:
+    """It is None if the array's pixels are not evenly spaced. A symbolic extent may be 1 or not."""
     shape = (geometry.batch if whole_batch else 1, *(slide.out for slide in geometry.window_axes))
-    found = []
-    for own in geometry.strides:
-        flat = reshaped_strides(shape, (own.image, *own.spatial), (prod(shape),))
-        found.append(emit.FlatStrides(*own[:2], flat[0] or Static(0)) if flat else None)
-    return found
+    axes = zip(shape, (own.image, *own.spatial), strict=True)
+    moving = [(n, stride) for n, stride in axes if not always_equal(n, 1)]
+    if not all(equal(outer, n * inner) for (_, outer), (n, inner) in pairwise(moving)):
+        return None
+    return emit.FlatStrides(*own[:2], (moving and moving[-1][1]) or Static(0))
+
+
+def _flat_results(geometry: Geometry, whole_batch: bool) -> tuple[emit.FlatStrides, ...] | None:
+    found = [_flat_strides(geometry, own, whole_batch) for own in geometry.strides[1:]]
+    return tuple(filter(None, found)) if all(found) else None
+
+
+def _pointwise_stride(geometry: Geometry, whole_batch: bool) -> int | Static | None:
+    """x's stride between pixels, if each output reads just the pixel of the same number."""
+    pointwise = all(
+        s.window == 1 == s.stride
+        and always_equal(s.before, 0)
+        and not (s.after and s.out > s.extent)
+        for s in geometry.window_axes
+    )
+    flat = pointwise and _flat_strides(geometry, geometry.strides[0], whole_batch, always_equal)
+    return flat.pixel if flat else None
 
 
 def _images_and_pixels(geometry: Geometry, whole_batch: bool) -> tuple[int, int]:
@@ -54,35 +71,35 @@ def _images_and_pixels(geometry: Geometry, whole_batch: bool) -> tuple[int, int]
 
 def _choose(detail: Convolution, geometry: Geometry, vectors: int, threads: int) -> _Choice:
     dtype, room = detail.epilogue.accumulator, l2_share(3)
-    whole_batch = all(_flat_strides(geometry, True)[1:])
+    whole_batch = bool(_flat_results(geometry, True))
     images, pixels = _images_and_pixels(geometry, whole_batch)
-    pointwise = all(
-        s.window == 1 == s.stride and not s.before and s.out <= s.extent
-        for s in geometry.window_axes
-    )
-    windows = () if pointwise and _flat_strides(geometry, whole_batch)[0] else geometry.windows
+    windows = geometry.windows if _pointwise_stride(geometry, whole_batch) is None else ()
     tile = filters.choose_tile(detail, vectors, pixels)
     epilogue = geometry.epilogue_store(detail.epilogue.expr)
-    style = emit.IndirectStyle(tile, tile.tail(detail.outputs), dtype, windows, epilogue)
+    tail = tile.tail(detail.outputs)
+    style = emit.IndirectStyle(tile, tail, dtype, windows, epilogue, is_symbolic(pixels))
 
     panels, tiles = ceil_div(detail.outputs, tile.width), ceil_div(pixels, tile.rows)
     by_filters = filters.threads_split_filters(detail, images * pixels, tile.width, threads)
-    if detail.weight is not None and tiles >= _UNITS_PER_THREAD * threads:
+    if detail.weight is not None and not always_equal(by_filters, 0):
         # In a graph, a thread that keeps its pixels finds what the step before left in its cache.
         activations = images * pixels * (detail.inputs + detail.outputs)
-        by_filters &= detail.outputs * detail.depth * threads > _CACHED_PIXELS_WEIGHT * activations
+        keeps = at_least(
+            _CACHED_PIXELS_WEIGHT * activations, detail.outputs * detail.depth * threads
+        )
+        by_filters *= 1 - keeps * at_least(tiles, _UNITS_PER_THREAD * threads)
     shares = 1 if threads == 1 else ceil_div(threads * _UNITS_PER_THREAD, images * detail.groups)
     resident = max(1, room // (detail.depth * tile.width * dtype.itemsize))
     # If the filters do not fit the cache, each span fetches them all again.
     spans = ceil_div(tiles, max(room // (detail.inputs * dtype.itemsize * tile.rows), 16))
-    if not by_filters:
-        spans = max(ceil_div(spans, threads) * threads, shares if resident >= panels else 1)
-    span = ceil_div(tiles, spans) * tile.rows
-    return _Choice(style, whole_batch, shares if by_filters else 1, resident, span)
+    shared = maximum(ceil_div(spans, threads) * threads, shares if resident >= panels else 1)
+    span = ceil_div(tiles, where(by_filters, spans, shared)) * tile.rows
+    return _Choice(style, whole_batch, where(by_filters, shares, 1), resident, span)
 
 
 def _bind(detail: Convolution, geometry: Geometry, choice: _Choice) -> emit.IndirectSizes:
-    x, (flat_x, *results) = geometry.strides[0], _flat_strides(geometry, choice.whole_batch)
+    x, results = geometry.strides[0], _flat_results(geometry, choice.whole_batch)
+    assert results
     images, pixels = _images_and_pixels(geometry, choice.whole_batch)
     extents, outs, _, _, _, pads, _ = zip(*geometry.window_axes, strict=True)
     table = emit.TableSizes(x.spatial, extents, outs, pads) if choice.style.windows else None
@@ -97,9 +114,9 @@ def _bind(detail: Convolution, geometry: Geometry, choice: _Choice) -> emit.Indi
         ceil_div(pixels, choice.span),
         choice.span,
         x.image,
-        flat_x.pixel if flat_x and not table else None,
+        _pointwise_stride(geometry, choice.whole_batch),
         table,
-        tuple(filter(None, results)),
+        results,
     )
 
 
@@ -117,13 +134,13 @@ def _supports(problem: Problem[Convolution], vectors: int) -> object:
     detail, geometry = problem.detail, phases(problem)[0].geometry
     if not geometry.has_contiguous_channels(detail.inputs, detail.epilogue.accumulator):
         return Unsupported("x does not have adjacent channels of the dtype that is summed")
-    even = not any(geometry.blocks) and all(_flat_strides(geometry, False)[1:])
+    even = not any(geometry.blocks) and bool(_flat_results(geometry, False))
     return even or Unsupported("the result's pixels are not evenly spaced")
 
 
 @cpu_kernel(("conv",), supports=_supports, cost=_seconds, candidates=filters.TILE_CANDIDATES)
 def simd_indirect(problem: Problem[Convolution], threads: int, vectors: int) -> Plan:
-    detail = problem.detail
+    detail = pin_channels(problem.detail)
 
     def make(phase: Phase, packed: tuple[int, int]) -> filters.PhaseLaunches:
         choice = _choose(detail, phase.geometry, vectors, threads)
@@ -131,7 +148,7 @@ def simd_indirect(problem: Problem[Convolution], threads: int, vectors: int) -> 
         units = sizes.groups * sizes.panels.parts * sizes.images * sizes.spans
         places = [*phase.geometry.places, packed, (packed[0] + 1, 0)]
         table = style.tile.rows * detail.depth // detail.inputs * 8 if style.windows else 0
-        kernel, seconds = emit.indirect_kernel, cost.indirect_seconds(detail, style, sizes)
+        kernel, seconds = emit.indirect_kernel, cost.indirect_seconds(detail, style, example(sizes))
         launch = make_launch(kernel, style, sizes, places, units, seconds, threads, table)
         channels, *window = phase.weights.depth
         weights = phase.weights._replace(depth=(*window, channels))

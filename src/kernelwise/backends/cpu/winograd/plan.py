@@ -8,7 +8,7 @@ from kernelwise.backends.cpu.common.launch import make_launch
 from kernelwise.backends.cpu.conv import staging
 from kernelwise.backends.cpu.conv.boxes import Boxes, l2_share
 from kernelwise.backends.cpu.conv.emit import Panels
-from kernelwise.backends.cpu.conv.filters import PhaseLaunches, plan_phases
+from kernelwise.backends.cpu.conv.filters import MANY_PIXELS, PhaseLaunches, plan_phases
 from kernelwise.backends.cpu.conv.geometry import Geometry, geometry_of
 from kernelwise.backends.cpu.conv.phases import Phase
 from kernelwise.backends.cpu.gemm.pack import Packing
@@ -17,6 +17,7 @@ from kernelwise.backends.cpu.winograd import cost, emit
 from kernelwise.backends.cpu.winograd.transforms import RADII
 from kernelwise.core import settings
 from kernelwise.core.arrays.integers import ceil_div, floor_power_of_two
+from kernelwise.core.arrays.sizes import at_least, example, typical, where
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Plan
 from kernelwise.core.kernels.problem import Problem
@@ -40,13 +41,13 @@ def _choose(detail: Convolution, geometry: Geometry, side: int, threads: int) ->
     patches, pitch = Boxes.of(geometry, (1, side, side)).total, staging.padded_pitch(capacity, 1)
     # Threads divide the patches, or the filters if each would get too few patches to pay for them.
     bands = ceil_div(patches, max(_MIN_BAND, l2_share(3) // (positions * pitch * dtype.itemsize)))
-    if patches >= threads * _MIN_BAND // 2:
-        bands = ceil_div(bands, threads) * threads
+    enough = at_least(patches, threads * _MIN_BAND // 2)
+    bands = where(enough, ceil_div(bands, threads) * threads, bands)
     band, most_lanes = ceil_div(patches, bands), geometry.lanes_within_blocks(detail.outputs)
     # The weights are packed for the tile's width, so that must not depend on the image's size.
     tiles = [choose_tile(isa, dtype, n, 1 << 10, detail.outputs, most_lanes) for n in VECTOR_COUNTS]
     vectors = min(tiles, key=lambda tile: tile.cycles(24, detail.outputs)).vectors
-    tile = choose_tile(isa, dtype, vectors, band, detail.outputs, most_lanes)
+    tile = choose_tile(isa, dtype, vectors, typical(band, MANY_PIXELS), detail.outputs, most_lanes)
     band = ceil_div(band, tile.rows) * tile.rows
     lanes = min(isa.vector_bytes // dtype.itemsize, floor_power_of_two(detail.inputs))
     staged_pitch = staging.padded_pitch(capacity, dtype.itemsize)
@@ -55,12 +56,12 @@ def _choose(detail: Convolution, geometry: Geometry, side: int, threads: int) ->
     in_place = geometry.has_contiguous_channels(detail.inputs, dtype)
     epilogue = geometry.epilogue_store(detail.epilogue.expr)
     style = emit.WinogradStyle(side, tile, stager, in_place, lanes, pitch, epilogue)
-    return _Choice(style, band, 1 if ceil_div(patches, band) >= threads else threads)
+    return _Choice(style, band, where(at_least(ceil_div(patches, band), threads), 1, threads))
 
 
 def _odd_lines(elements: int, itemsize: int) -> int:
     """Rounds up to an odd number of cache lines, so that a patch's positions use different sets."""
-    return (ceil_div(elements * itemsize, 64) | 1) * 64 // itemsize
+    return (ceil_div(elements * itemsize, 64) // 2 * 2 + 1) * (64 // itemsize)
 
 
 def _bind(detail: Convolution, geometry: Geometry, choice: _Choice) -> emit.WinogradSizes:
@@ -79,7 +80,7 @@ def _bind(detail: Convolution, geometry: Geometry, choice: _Choice) -> emit.Wino
 
 
 def _seconds(problem: Problem[Convolution], side: int) -> float:
-    detail, geometry = problem.detail, geometry_of(problem)
+    detail, geometry = problem.detail, example(geometry_of(problem))
     choice = _choose(detail, geometry, side, 1)
     return cost.winograd_seconds(detail, choice.style, _bind(detail, geometry, choice))
 
