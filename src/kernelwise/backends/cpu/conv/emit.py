@@ -177,8 +177,9 @@ def direct_kernel(k: KernelBuilder, style: DirectStyle, sizes: DirectSizes) -> N
     def are_adjacent(first: Value) -> Value:
         """Whether a tile's pixels follow each other in the output, given that a row's do."""
         down, along = pixel_strides[-1]
-        can_wrap: Value = (down == along * width) & (height * width >= tile.rows)
-        return can_wrap | (first % width + tile.rows <= width)
+        can_wrap = (down == along * width) & (height * width >= tile.rows)
+        adjacent: Value = can_wrap | (first % width + tile.rows <= width)
+        return adjacent
 
     units = [sizes.groups, sizes.panels.parts, boxes.batch, *boxes.counts]
     for group, part, image, *place in each_unit(k, units):
