@@ -171,7 +171,7 @@ def residual_block(key, x, weight, layout):
 @pytest.mark.parametrize(
     ("kernel", "params", "last", "channels"),
     [
-        ("simd_winograd", {"side": 2}, True, 40),
+        ("simd_winograd", {"side": 2}, True, 64),
         ("simd_winograd", {"side": 4}, True, 40),
         ("simd_winograd", {"side": 4}, False, 9),
         ("simd_indirect", {"vectors": 2}, True, 68),

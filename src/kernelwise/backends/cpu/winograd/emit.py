@@ -6,6 +6,7 @@ transforms the products into outputs while they are still in the cache.
 """
 
 from collections.abc import Sequence
+from math import gcd
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +26,7 @@ from kernelwise.backends.cpu.gemm.microkernel import WeightPrefetcher, along_cha
 from kernelwise.backends.cpu.gemm.tiles import RegisterTile
 from kernelwise.backends.cpu.winograd import transforms
 from kernelwise.codegen.language.builder import KernelBuilder
-from kernelwise.codegen.language.values import Pointer, Value
+from kernelwise.codegen.language.values import Index, Pointer, Value
 from kernelwise.codegen.maths.casts import carrier
 from kernelwise.core.arrays.dtypes import float64
 from kernelwise.runtime.parameters import Number
@@ -39,6 +40,7 @@ class WinogradStyle(NamedTuple):
     lanes: int  # of x's channels
     pitch: int  # elements from one transformed patch to the next
     epilogue: EpilogueStore
+    short_rows: int  # of a second tile that finishes a symbolic band, or 0
 
     @property
     def span(self) -> int:
@@ -128,6 +130,19 @@ def _store_patch(
                     style.epilogue.store(value, pixel, across)
 
 
+def _tile_runs(style: WinogradStyle, count: Value) -> list[tuple[RegisterTile, Index, Value]]:
+    """Each tile with the patches that it starts and stops at. The last stop may exceed `count`."""
+    tile, short = style.tile, style.short_rows
+    multiple = gcd(tile.rows, short)
+    padded = (count + (multiple - 1)) // multiple * multiple
+    if not short:
+        return [(tile, 0, padded)]
+    # It takes the fewest short tiles that leave a multiple of the tall one's rows.
+    padded, period = count.k.max(padded, short), tile.rows // multiple
+    tall = padded - padded // multiple * pow(short // multiple, -1, period) % period * short
+    return [(tile, 0, tall), (tile._replace(rows=short), tall, padded)]
+
+
 def winograd_kernel(k: KernelBuilder, style: WinogradStyle, sizes: WinogradSizes) -> None:
     style = style._replace(staging=style.staging._replace(channels=sizes.inputs))
     tile, staging, positions = style.tile, style.staging, style.span**2
@@ -138,11 +153,22 @@ def winograd_kernel(k: KernelBuilder, style: WinogradStyle, sizes: WinogradSizes
     spare = products + sizes.products_stride * positions
     panel_size = sizes.inputs * tile.width
 
+    def multiply(
+        tile: RegisterTile, position: Value, n: Value, b: Pointer, prefetcher: WeightPrefetcher
+    ) -> None:
+        a = inputs + (position * sizes.inputs_stride + n * style.pitch)
+        rows = [a + row * style.pitch for row in range(tile.rows)]
+        loop = along_channels(rows, b, tile.width, sizes.inputs, prefetcher)
+        sums = multiply_tile(k, tile, dtype, loop, prefetch=True)
+        saved = products + (position * sizes.products_stride + n * tile.width)
+        for row, v in sums:
+            saved.store(row * tile.width + v * tile.lanes, sums[row, v])
+
     for part, band in each_unit(k, [sizes.panels.parts, sizes.bands]):
         first = band * sizes.band
         count = k.min(sizes.band, sizes.patches - first)
-        tiles = (count + (tile.rows - 1)) // tile.rows
-        for n in k.range(tiles * tile.rows):  # The last patch is repeated to fill the last tile.
+        tiles, runs = (count + (tile.rows - 1)) // tile.rows, _tile_runs(style, count)
+        for n in k.range(runs[-1][2]):  # The last patch is repeated to fill the last tile.
             patch = first + k.min(n, count - 1)
             _transform_patch(style, sizes, x, spare, patch, inputs + n * style.pitch)
         prefetcher = WeightPrefetcher(tile, dtype, tiles)
@@ -150,14 +176,9 @@ def winograd_kernel(k: KernelBuilder, style: WinogradStyle, sizes: WinogradSizes
             for position in k.range(positions):
                 b = filters + (panel * positions + position) * panel_size
                 prefetcher.restart(b + k.max(k.index(panel_size), 8192 // dtype.itemsize))
-                for n in k.range(0, count, tile.rows):
-                    a = inputs + (position * sizes.inputs_stride + n * style.pitch)
-                    rows = [a + row * style.pitch for row in range(tile.rows)]
-                    loop = along_channels(rows, b, tile.width, sizes.inputs, prefetcher)
-                    sums = multiply_tile(k, tile, dtype, loop, prefetch=True)
-                    saved = products + (position * sizes.products_stride + n * tile.width)
-                    for row, v in sums:
-                        saved.store(row * tile.width + v * tile.lanes, sums[row, v])
+                for own_tile, start, stop in runs:
+                    for n in k.range(start, stop if style.short_rows else count, own_tile.rows):
+                        multiply(own_tile, position, n, b, prefetcher)
             channel = k.min(panel * tile.width, sizes.panels.channels - tile.width)
             for n in k.range(count):
                 own = products + n * tile.width

@@ -1,5 +1,6 @@
 """Winograd convolution for 3×3 windows with constant weights. docs/layouts.md bounds its error."""
 
+from math import gcd
 from typing import NamedTuple
 
 from kernelwise.backends.cpu.common import speeds
@@ -17,7 +18,7 @@ from kernelwise.backends.cpu.winograd import cost, emit
 from kernelwise.backends.cpu.winograd.transforms import RADII
 from kernelwise.core import settings
 from kernelwise.core.arrays.integers import ceil_div, floor_power_of_two
-from kernelwise.core.arrays.sizes import at_least, example, typical, where
+from kernelwise.core.arrays.sizes import at_least, example, is_symbolic, maximum, typical, where
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Plan
 from kernelwise.core.kernels.problem import Problem
@@ -27,6 +28,7 @@ from kernelwise.runtime.parameters import Static
 _MIN_CHANNELS = 8  # With fewer, the transforms cost more than they save.
 _MAX_WEIGHT_BYTES = 24 << 20  # Beyond this, the larger side gains little over the smaller.
 _MIN_BAND = 28  # patches, which are enough to pay for fetching all the weights
+_SHORT_TILE = 4  # rows. With tiles of 6 they make up any even count, and with 8 any multiple of 4.
 
 
 class _Choice(NamedTuple):
@@ -48,14 +50,17 @@ def _choose(detail: Convolution, geometry: Geometry, side: int, threads: int) ->
     tiles = [choose_tile(isa, dtype, n, 1 << 10, detail.outputs, most_lanes) for n in VECTOR_COUNTS]
     vectors = min(tiles, key=lambda tile: tile.cycles(24, detail.outputs)).vectors
     tile = choose_tile(isa, dtype, vectors, typical(band, MANY_PIXELS), detail.outputs, most_lanes)
-    band = ceil_div(band, tile.rows) * tile.rows
+    # No one tile suits every count of patches, and an image late in a network has only a few.
+    short = _SHORT_TILE if is_symbolic(band) and tile.rows in (6, 8) else 0
+    multiple = gcd(tile.rows, short)
+    band = maximum(short, ceil_div(band, multiple) * multiple)
     lanes = min(isa.vector_bytes // dtype.itemsize, floor_power_of_two(detail.inputs))
     staged_pitch = staging.padded_pitch(capacity, dtype.itemsize)
     stager = staging.Staging.of(geometry, (detail.dtype, dtype), detail.inputs, staged_pitch, lanes)
     stager = stager._replace(channels=None)  # They are among the sizes, so that layers share code.
     in_place = geometry.has_contiguous_channels(detail.inputs, dtype)
     epilogue = geometry.epilogue_store(detail.epilogue.expr)
-    style = emit.WinogradStyle(side, tile, stager, in_place, lanes, pitch, epilogue)
+    style = emit.WinogradStyle(side, tile, stager, in_place, lanes, pitch, epilogue, short)
     return _Choice(style, band, where(at_least(ceil_div(patches, band), threads), 1, threads))
 
 
