@@ -6,10 +6,11 @@ from sampling import sweep
 from size_streams import general_programs, guarded, random_sizes
 
 import kernelwise as kw
+from kernelwise.backends.cpu import KERNELS
 
 from support import assert_same, assert_sums, ordinary
 
-TILED = [k.key for k in kw.kernels("matmul") if k.key.variant == "simd_product"]
+TILED = [k.key for k in KERNELS if (k.key.op, k.key.variant) == ("matmul", "simd_product")]
 
 
 def check(a, b):

@@ -292,7 +292,7 @@ def product_kernel(k: KernelBuilder, style: ProductStyle, sizes: ProductSizes) -
     for block in each_block(k, sizes.grid, [carrier(dtype) for dtype in dtypes]):
         (_, b, *results), columns = block.operands, block.columns
         padded = (columns + (tile.width - 1)) // tile.width * tile.width
-        staged = padded if packs_b else tile.width * style.any_columns
+        staged = padded if packs_b else k.index(tile.width * style.any_columns)
         partial_sums = packed_b + staged * style.slice_depth
         for part in _slices(k, style, sizes.depth):
             _pack_b(style, block, part, packed_b)
