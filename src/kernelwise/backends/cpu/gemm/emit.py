@@ -260,10 +260,10 @@ def _store_narrow(
     widths = sorted({tile.width, tile.lanes, max(1, tile.lanes // 4), 1}, reverse=True)
     for wider, lanes in pairwise(widths):
         with k.when((block.columns >= lanes) & (block.columns < wider)):
-            for row in k.range(k.min(block.rows, tile.rows)):
-                starts = [result.row(first + row).start for result in results]
+            for i in k.range(k.min(block.rows, tile.rows)):
+                starts = [result.row(first + i).start for result in results]
                 for column in tile_starts(k, block.columns, lanes):
-                    total = spilled.load(row * tile.width + column, lanes)
+                    total = spilled.load(i * tile.width + column, lanes)
                     epilogue.store(total, epilogue.advance(starts, strides, column), strides)
 
 
