@@ -9,8 +9,8 @@ enum { DISJOINT, SAME_START, OVERLAPPING };
 
 #define MAX_NESTING 16
 
-static PyObject *out_name, *key_name;
-static PyTypeObject *keyed_type; /* the type of arrays on another device, which are keyed by their `key` */
+static PyObject *out_name, *key_name, *shape_name, *strides_name;
+static PyTypeObject *keyed_type; /* the type of arrays on another device, whose kind is their `key` */
 
 typedef struct {
     CallKey *key;
@@ -126,6 +126,37 @@ static int add_array(Builder *builder, PyArrayObject *array, PyArrayObject *out)
     return add_dtype(builder, PyArray_DESCR(array));
 }
 
+bool array_size(PyObject *array, bool stride, int64_t axis, int64_t *result) {
+    if (PyArray_Check(array)) {
+        PyArrayObject *own = (PyArrayObject *)array;
+        if ((uint64_t)axis >= (uint64_t)PyArray_NDIM(own)) return false;
+        *result = (stride ? PyArray_STRIDES(own) : PyArray_DIMS(own))[axis];
+        return true;
+    }
+    if (!Py_IS_TYPE(array, keyed_type)) return false;
+    PyObject *sizes = PyObject_GetAttr(array, stride ? strides_name : shape_name);
+    bool found = sizes && PyTuple_Check(sizes) && (uint64_t)axis < (uint64_t)PyTuple_GET_SIZE(sizes);
+    if (found) *result = PyLong_AsLongLong(PyTuple_GET_ITEM(sizes, axis));
+    Py_XDECREF(sizes);
+    if (!PyErr_Occurred()) return found;
+    PyErr_Clear();
+    return false;
+}
+
+static int add_device_array(Builder *builder, PyObject *array) {
+    int64_t rank = 0, size;
+    for (; array_size(array, false, rank, &size); rank++) {
+        add_size(builder, size);
+        builder->uncacheable |= !array_size(array, true, rank, &size);
+        add_size(builder, size);
+    }
+    add_word(builder, KEYED | rank << 8);
+    PyObject *key = PyObject_GetAttr(array, key_name);
+    int status = key ? add_object(builder, key) : -1;
+    Py_XDECREF(key);
+    return status;
+}
+
 /* Classifies an int, so that ints of one class fit the same integer types. */
 static uint64_t integer_range(PyObject *value) {
     int overflow;
@@ -163,10 +194,7 @@ static KeyOutcome add_operand(Builder *builder, PyObject *value, PyArrayObject *
     if (PyArray_CheckExact(value)) {
         status = add_array(builder, (PyArrayObject *)value, out);
     } else if (Py_IS_TYPE(value, keyed_type)) {
-        PyObject *key = PyObject_GetAttr(value, key_name);
-        add_word(builder, KEYED);
-        status = key ? add_object(builder, key) : -1;
-        Py_XDECREF(key);
+        status = add_device_array(builder, value);
     } else if (run_time == VARY_NOTHING) {
         bool scalar = PyArray_IsScalar(value, Generic) || PyFloat_Check(value);
         if (!scalar && !PyList_Check(value) && !is_signature(value)) return KEY_FOREIGN;
@@ -271,5 +299,7 @@ PyObject *call_key_set_keyed_type(PyObject *module, PyObject *type) {
 int call_key_init(void) {
     out_name = PyUnicode_InternFromString("out");
     key_name = PyUnicode_InternFromString("key");
-    return out_name && key_name ? 0 : -1;
+    shape_name = PyUnicode_InternFromString("shape");
+    strides_name = PyUnicode_InternFromString("strides");
+    return out_name && key_name && shape_name && strides_name ? 0 : -1;
 }

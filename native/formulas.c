@@ -19,10 +19,7 @@ static bool read_size(const Instruction *instruction, PyObject *operand, int64_t
         if (PyLong_CheckExact(operand)) *result = PyLong_AsLongLongAndOverflow(operand, &overflow);
         return !overflow;
     }
-    PyArrayObject *array = (PyArrayObject *)operand;
-    if (!PyArray_Check(operand) || (uint64_t)instruction->b >= (uint64_t)PyArray_NDIM(array)) return false;
-    *result = (instruction->opcode == EXTENT ? PyArray_DIMS(array) : PyArray_STRIDES(array))[instruction->b];
-    return true;
+    return array_size(operand, instruction->opcode == STRIDE, instruction->b, result);
 }
 
 bool formulas_evaluate(const Instruction *code, Py_ssize_t length, PyObject *const *operands, int64_t *registers) {
@@ -49,4 +46,26 @@ bool formulas_evaluate(const Instruction *code, Py_ssize_t length, PyObject *con
         if (!holds) return false;
     }
     return true;
+}
+
+PyObject *formulas_registers(PyObject *module, PyObject *args) {
+    PyObject *bytes, *operands;
+    if (!PyArg_ParseTuple(args, "SO!", &bytes, &PyTuple_Type, &operands)) return NULL;
+    const Instruction *code = (const Instruction *)PyBytes_AS_STRING(bytes);
+    Py_ssize_t length = PyBytes_GET_SIZE(bytes) / sizeof(Instruction);
+    if (PyBytes_GET_SIZE(bytes) % sizeof(Instruction) || !formulas_are_valid(code, length, PyTuple_GET_SIZE(operands)))
+        return PyErr_Format(PyExc_ValueError, "the formulas are not valid");
+    int64_t *registers = PyMem_New(int64_t, length);
+    if (!registers) return PyErr_NoMemory();
+    bool holds = formulas_evaluate(code, length, PySequence_Fast_ITEMS(operands), registers);
+    PyObject *list = holds ? PyList_New(length) : Py_NewRef(Py_None);
+    for (Py_ssize_t i = 0; holds && list && i < length; i++) {
+        PyObject *number = PyLong_FromLongLong(registers[i]);
+        if (number)
+            PyList_SET_ITEM(list, i, number);
+        else
+            Py_CLEAR(list);
+    }
+    PyMem_Free(registers);
+    return list;
 }

@@ -31,6 +31,7 @@ typedef struct {
 bool formulas_are_valid(const Instruction *code, Py_ssize_t length, Py_ssize_t operand_count);
 /* False if a guard fails or a number overflows. */
 bool formulas_evaluate(const Instruction *code, Py_ssize_t length, PyObject *const *operands, int64_t *registers);
+PyObject *formulas_registers(PyObject *module, PyObject *args);
 
 /* program.c: the plan runner */
 extern PyTypeObject ProgramType;
@@ -73,6 +74,8 @@ PyObject *call_key_overlap(PyObject *module, PyObject *args);
 PyObject *call_key_alignment(PyObject *module, PyObject *array);
 PyObject *call_key_set_keyed_type(PyObject *module, PyObject *type);
 uint64_t array_alignment(PyArrayObject *array);
+/* Reads an extent or a stride of an array on any device. False if it is no array or has no such axis. */
+bool array_size(PyObject *array, bool stride, int64_t axis, int64_t *result);
 
 /* dispatcher.c: the call cache */
 extern PyTypeObject DispatcherType, EntryType;

@@ -79,7 +79,10 @@ def overlap(a: np.ndarray, b: np.ndarray, /) -> int:
     """0 if the arrays' byte ranges are disjoint, 1 if they start at one address, else 2."""
 
 def set_keyed_type(kind: type, /) -> None:
-    """Operands of exactly this type are cached by their attribute `key`."""
+    """Operands of exactly this type are arrays with a `shape` and `strides`, of the kind `key`."""
+
+def evaluate(code: bytes, operands: tuple[Any, ...], /) -> list[int] | None:
+    """The registers after the size formulas have run; None if a guard fails or one overflows."""
 
 def invalidate() -> None:
     """Empty every dispatcher's cache."""

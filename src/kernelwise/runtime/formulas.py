@@ -3,28 +3,16 @@
 An instruction is three integers: an opcode and two arguments. Instruction `i` writes register `i`.
 """
 
-import operator
+from array import array
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
+from kernelwise import _kwnative
 from kernelwise.core.arrays.sizes import Guard, Size, Symbols
 
-_OPERATIONS: dict[str, Callable[[int, int], int]] = {
-    "+": operator.add,
-    "*": operator.mul,
-    "//": operator.floordiv,
-    "min": min,
-    "max": max,
-    "==": operator.eq,
-    "!=": operator.ne,
-    ">=": operator.ge,
-}
-_READS: dict[str, Callable[[Any, int], int]] = {
-    "extent": lambda array, axis: array.shape[axis],
-    "stride": lambda array, axis: array.strides[axis],
-    "integer": lambda number, _: number,
-}
+_READS = ("extent", "stride", "integer")
+_OPERATIONS = ("+", "*", "//", "min", "max", "==", "!=", ">=")
 # The order is that of the enum in native/formulas.c.
 _OPCODES = {name: code for code, name in enumerate(("constant", *_READS, *_OPERATIONS))}
 
@@ -73,18 +61,13 @@ class Formulas:
     def code(self) -> tuple[int, ...]:
         return tuple(n for opcode, a, b in self._registers for n in (_OPCODES[opcode], a, b))
 
+    def evaluator(self) -> Callable[[tuple[Any, ...]], list[int] | None]:
+        """A function that gives the registers so far for the operands, or None if it refuses."""
+        return partial(_kwnative.evaluate, array("q", self.code()).tobytes())
+
     def accepts(self, values: Sequence[Any]) -> bool:
         """Whether the program would serve a call of its kind: no guard fails, nothing overflows."""
-        results: list[int] = []
-        for opcode, a, b in self._registers:
-            if opcode in _READS:
-                a = _READS[opcode](values[self._picks[a]], b)
-            elif opcode in _OPERATIONS:
-                a = _OPERATIONS[opcode](results[a], results[b])
-            if a is False or not -(2**63) <= a < 2**63:
-                return False
-            results.append(a)
-        return True
+        return self.evaluator()(tuple([values[at] for at in self._picks])) is not None
 
 
 def guard_text(guard: Guard) -> str:

@@ -142,7 +142,8 @@ class Accelerator(Device):
 class DeviceArray:
     """An array in an accelerator's memory: the library's array `owner`, or a view into it.
 
-    The call cache identifies it by `key`, which `set_key` fills in once the call's `out` is known.
+    Its `key` is all that a program may assume of it besides its sizes. `set_key` fills that in once
+    the call's `out` is known.
     """
 
     __slots__ = ("address", "device", "dtype", "key", "owner", "shape", "strides", "whole")
@@ -170,7 +171,7 @@ class DeviceArray:
 
     def set_key(self, out: Any) -> None:
         shared = 0 if out is None else overlap(self, out)
-        self.key = (self.device, self.dtype, self.shape, self.strides, self.alignment, shared)
+        self.key = (self.device, self.dtype, self.alignment, shared)
 
 
 _kwnative.set_keyed_type(DeviceArray)

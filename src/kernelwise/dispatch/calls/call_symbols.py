@@ -5,9 +5,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from kernelwise.core.arrays.devices import DeviceArray
 from kernelwise.core.arrays.sizes import Symbols, Variable, example
 from kernelwise.core.kernels.problem import Operand
 
+_ARRAYS = (np.ndarray, DeviceArray)
 _LONGEST_STEP = 8  # elements; code may be specialised on a shorter stride, as in `x[::2]`
 
 SizeName: TypeAlias = tuple[int, int | None]
@@ -22,7 +24,7 @@ def sizes_of(values: Sequence[Any], with_ints: bool) -> dict[SizeName, int]:
     """The extents of a call's arrays, and `with_ints` its int arguments too."""
     sizes: dict[SizeName, int] = {}
     for position, value in enumerate(values):
-        if isinstance(value, np.ndarray):
+        if isinstance(value, _ARRAYS):
             sizes.update({(position, axis): n for axis, n in enumerate(value.shape)})
         elif with_ints and is_size_argument(value):
             sizes[position, None] = value
@@ -44,8 +46,8 @@ class CallSymbols(Symbols):
         self.sizes: dict[SizeName, int] = {}  # the symbols
         described = list(values)
         for position, (value, label) in enumerate(zip(values, labels, strict=True)):
-            if isinstance(value, np.ndarray):
-                described[position] = self._array(position, label, value, varying)
+            if isinstance(value, _ARRAYS):
+                described[position] = self._array(position, label, Operand.of(value), varying)
             elif with_ints and is_size_argument(value):
                 size = self.symbol(Variable("integer", position, 0), label, value)
                 if (position, None) in varying:
@@ -56,7 +58,7 @@ class CallSymbols(Symbols):
         """The call's values, with an `Operand` for each array and a `Size` for a varying int."""
 
     def _array(
-        self, position: int, label: str, array: np.ndarray, varying: Collection[SizeName]
+        self, position: int, label: str, array: Operand, varying: Collection[SizeName]
     ) -> Operand:
         shape = list(array.shape)
         for axis, extent in enumerate(array.shape):
@@ -67,7 +69,8 @@ class CallSymbols(Symbols):
                 shape[axis] = self.sizes[position, axis] = size
             else:
                 self.require_equal(size, extent)
-        strides, dense = list(array.strides), array.itemsize
+        itemsize, alignment = array.dtype.itemsize, array.dtype.alignment
+        strides, dense = list(array.strides), itemsize
         is_general = any(name[0] == position for name in varying)
         for axis in sorted(range(array.ndim), key=lambda axis: (abs(array.strides[axis]), -axis)):
             stride, name = strides[axis], f"{label}.strides[{axis}]"
@@ -77,11 +80,9 @@ class CallSymbols(Symbols):
                 continue  # the stride is never used, so it may be anything
             if abs(stride) == example(dense):
                 strides[axis] = dense if stride > 0 else -dense
-            elif (
-                is_general and abs(stride) > _LONGEST_STEP * array.itemsize and array.flags.aligned
-            ):
+            elif is_general and abs(stride) > _LONGEST_STEP * itemsize and not stride % alignment:
                 # It is the pitch of a larger array, and may vary as that array's width does.
-                strides[axis] = size // array.dtype.alignment * array.dtype.alignment
+                strides[axis] = size // alignment * alignment
             self.require_equal(size, strides[axis])
             dense = abs(strides[axis]) * shape[axis] if stride else dense
-        return Operand(array.dtype, tuple(shape), tuple(strides), Operand.of(array).alignment)
+        return Operand(array.dtype, tuple(shape), tuple(strides), array.alignment)
