@@ -3,7 +3,7 @@
 A function that takes no device index works on the current device.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, lru_cache
 from math import prod
@@ -123,13 +123,13 @@ def load_kernel(ptx: bytes) -> Any:
     return module.get_function(SYMBOL)
 
 
-def launcher(function: Any, blocks: int, threads: int, size: int) -> Callable[[bytes, Any], None]:
-    """The returned function takes the `size` bytes of the kernel's one argument, and a stream."""
-    grid, block, parameter = (blocks,), (threads,), np.dtype(f"V{size}")
+def launcher(function: Any, threads: int, size: int) -> Callable[[int, bytes, Any], None]:
+    """The returned function takes the blocks, the `size` bytes of the argument, and a stream."""
+    block, parameter = (threads,), np.dtype(f"V{size}")
 
-    def launch(words: bytes, stream: Any) -> None:
+    def launch(blocks: int, words: bytes, stream: Any) -> None:
         # CuPy passes a NumPy array of one element by value.
-        function(grid, block, (np.frombuffer(words, parameter),), 0, stream)
+        function((blocks,), block, (np.frombuffer(words, parameter),), 0, stream)
 
     return launch
 
@@ -148,8 +148,8 @@ def start_blas() -> None:
     cupy.cuda.get_cublas_handle()
 
 
-def gemm_launcher(call: BlasCall) -> Callable[[int, int, int, Any], None]:
-    """The returned function takes the addresses of a, b and c, and a stream.
+def gemm_launcher(call: BlasCall) -> Callable[[Sequence[int], Sequence[int], Any], None]:
+    """The returned function takes the addresses of a, b and c, the call's `numbers` and a stream.
 
     `cupy.matmul` would copy transposed operands, round sums to float16, and obey CUPY_TF32.
     """
@@ -160,19 +160,20 @@ def gemm_launcher(call: BlasCall) -> Callable[[int, int, int, Any], None]:
     transposes = [blas.CUBLAS_OP_T if m.transposed else blas.CUBLAS_OP_N for m in (a, b)]
     factors = np.array([1, 0], c.dtype)
 
-    def multiply(a_address: int, b_address: int, c_address: int, stream: Any) -> None:
+    def multiply(addresses: Sequence[int], numbers: Sequence[int], stream: Any) -> None:
+        m, n, k, batch, *strides = numbers
         # cuBLAS runs on CuPy's current stream. `with stream` would undo a caller's `use()`.
         one, before = factors.ctypes.data, cupy.cuda.get_current_stream()
         stream.use()
         try:
             blas.gemmStridedBatchedEx(
                 cupy.cuda.get_cublas_handle(),
-                *(*transposes, *call.sizes, one),
-                *(a_address, a_type, a.leading, a.batch_stride),
-                *(b_address, b_type, b.leading, b.batch_stride),
+                *(*transposes, m, n, k, one),
+                *(addresses[0], a_type, *strides[:2]),
+                *(addresses[1], b_type, *strides[2:4]),
                 one + factors.itemsize,
-                *(c_address, c_type, c.leading, c.batch_stride),
-                *(call.batch, compute, blas.CUBLAS_GEMM_DEFAULT),
+                *(addresses[2], c_type, *strides[4:]),
+                *(batch, compute, blas.CUBLAS_GEMM_DEFAULT),
             )
         finally:
             before.use()

@@ -1,4 +1,8 @@
-"""Planning that all CUDA kernels share: buffers, loops, accesses and the launch itself."""
+"""Planning that all CUDA kernels share: buffers, loops, accesses and the launch itself.
+
+A symbolic extent is planned as an int that is long and odd: it is never compiled in, and packs and
+alignments rely only on the factors that its formula has. Costs and preferences read its example.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +18,7 @@ from kernelwise.codegen.language import gpu
 from kernelwise.codegen.language.gpu import WIDEST_ACCESS, Divisor, Source
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.layouts import Layout
+from kernelwise.core.arrays.sizes import Size, example, is_symbolic, maximum
 from kernelwise.core.arrays.sweep import Axis, merge_axes
 from kernelwise.core.errors import NoKernelError
 from kernelwise.core.kernels.plan import DeviceFunction, Launch, Plan
@@ -32,6 +37,14 @@ class KernelCall(DeviceFunction):
 
     source: Source
     by_value: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Computed:
+    """A launch's word that no formula expresses. The launcher calls `function` on the size."""
+
+    function: Callable[[int], int]
+    size: int
 
 
 class Matrices(NamedTuple):
@@ -53,6 +66,17 @@ class BlasCall(DeviceFunction):
     sizes: tuple[int, int, int]
     batch: int
 
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        """All of its numbers that may be symbolic."""
+        return *self.sizes, self.batch, *self.a[2:], *self.b[2:], *self.c[2:]
+
+    def with_numbers(self, numbers: Sequence[int]) -> BlasCall:
+        m, n, k, batch, *strides = numbers
+        each = zip((self.a, self.b, self.c), strides[::2], strides[1::2], strict=True)
+        a, b, c = (Matrices(old.dtype, old.transposed, *new) for old, *new in each)
+        return BlasCall(a, b, c, (m, n, k), batch)
+
 
 @dataclass(frozen=True)
 class CostedPlan:
@@ -69,13 +93,20 @@ class CostedPlan:
         launches, extras = self.launches + later.launches, self.extras + later.extras
         return CostedPlan(launches, self.seconds + later.seconds, extras)
 
+    def only_if(self, flag: int) -> CostedPlan:
+        """Returns a plan that launches and reserves next to nothing where the flag is 0, not 1."""
+        launches = tuple(each._replace(units=flag * each.units) for each in self.launches)
+        extras = tuple(e if callable(e) else maximum(WIDEST_ACCESS, flag * e) for e in self.extras)
+        return CostedPlan(launches, self.seconds * example(flag), extras)
+
     def spare_slot(self, problem: Problem) -> int:
         """Returns the slot that the next extra would take."""
         return len(problem.inputs) + 1 + len(self.extras)
 
     @property
     def plan(self) -> Plan:
-        return Plan(self.launches, tuple(e if isinstance(e, int) else e() for e in self.extras))
+        timed = [each._replace(seconds=self.seconds / len(self.launches)) for each in self.launches]
+        return Plan(tuple(timed), tuple(e() if callable(e) else e for e in self.extras))
 
 
 class Buffer(NamedTuple):
@@ -106,38 +137,76 @@ def require_plain_layout(problem: Problem) -> None:
         raise NoKernelError("the channels are in blocks")
 
 
+def is_always(number: int | None, *values: int) -> bool:
+    """Whether the number is one of the values, and is not symbolic."""
+    return not isinstance(number, Size) and number in values
+
+
+def common_factor(*numbers: int) -> int:
+    """The greatest common divisor. For symbolic sizes, it is one that they have in every call."""
+    return gcd(*[gcd(*n.terms.values()) if isinstance(n, Size) else n for n in numbers])
+
+
+def divides(factor: int, number: int) -> bool:
+    return common_factor(factor, number) == factor
+
+
+def any_reaches(numbers: Sequence[int], limit: int) -> bool:
+    """Only the answer False is guarded, since code for large numbers is right for small ones."""
+    return max(map(example, numbers)) >= limit or any(n >= limit for n in numbers)
+
+
+def moving(axes: Iterable[Axis]) -> list[Axis]:
+    return [axis for axis in axes if not is_always(axis.extent, 1)]
+
+
 def count(axes: Iterable[Axis]) -> int:
     return prod(axis.extent for axis in axes)
 
 
 def loop_axes(axes: Iterable[Axis], lead: int | None = None) -> list[Axis]:
     """Merges what axes it can, after sorting them into the `lead` array's memory order if given."""
-    moving = [axis for axis in axes if axis.extent != 1]
+    axes = moving(axes)
     if lead is not None:
-        moving.sort(key=lambda axis: -abs(axis.strides[lead]))
-    return merge_axes(moving)
+        axes.sort(key=lambda axis: -abs(example(axis.strides[lead])))
+    return merge_axes(axes)
 
 
 def distinct_elements(axes: Iterable[Axis], array: int) -> int:
-    return count(axis for axis in axes if axis.strides[array])
+    """Counts the array's elements, at the example of any symbolic size."""
+    return prod(example(axis.extent) for axis in axes if example(axis.strides[array]))
 
 
 def innermost_stride(axes: Sequence[Axis], array: int) -> float:
     """Returns the size of the array's stride along the last axis, or infinity if it has none."""
-    return (abs(axes[-1].strides[array]) if axes else 0) or inf
+    return (abs(example(axes[-1].strides[array])) if axes else 0) or inf
+
+
+def _shift(value: int) -> int:
+    return (value - 1).bit_length()
+
+
+def _multiplier(value: int) -> int:
+    multiplier = (((1 << _shift(value)) - value) << 32) // value + 1
+    return multiplier - (multiplier >> 31 << 32)  # the same bits as an int32
 
 
 def divisor(value: int) -> Divisor:
     """Prepares a kernel's division by `value` as a multiplication and a shift."""
-    shift = (value - 1).bit_length()
-    multiplier = (((1 << shift) - value) << 32) // value + 1
-    return Divisor(value, multiplier - (multiplier >> 31 << 32), shift)  # the same bits as an int32
+    if not is_symbolic(value):
+        return Divisor(value, _multiplier(value), _shift(value))
+    positive = maximum(1, value)
+    return Divisor(value, Computed(_multiplier, positive), Computed(_shift, positive))
+
+
+def static_if_int(number: int) -> Static | int:
+    return number if is_symbolic(number) else Static(number)
 
 
 def specialise_strides(strides: Sequence[int], buffers: Sequence[Buffer]) -> tuple[Any, ...]:
     """Compiles in broadcast and contiguous strides, and the coordinates' steps that follow them."""
     pairs = zip(strides, buffers, strict=False)
-    of_arrays = [Static(s) if s in (0, buffer.dtype.itemsize) else s for s, buffer in pairs]
+    of_arrays = [Static(s) if is_always(s, 0, buffer.dtype.itemsize) else s for s, buffer in pairs]
     return (*of_arrays, *map(Static, strides[len(buffers) :]))
 
 
@@ -145,7 +214,8 @@ def loops(axes: Sequence[Axis], buffers: Sequence[Buffer], fixed: bool = False) 
     """Compiles in short extents, or all if they are `fixed`. No kernel needs the outermost."""
 
     def extent(axis: Axis) -> Static | Divisor:
-        return Static(axis.extent) if fixed or axis.extent <= SHORT_AXIS else divisor(axis.extent)
+        static = not is_symbolic(axis.extent) and (fixed or axis.extent <= SHORT_AXIS)
+        return Static(axis.extent) if static else divisor(axis.extent)
 
     return tuple(
         Loop(extent(axis) if depth else Static(0), specialise_strides(axis.strides, buffers))
@@ -161,18 +231,21 @@ def in_packs(axis: Axis, lanes: int) -> Axis:
 def access(buffer: Buffer, strides: Iterable[int], step: int | None) -> Access:
     """A pack's start moves by multiples of the `strides`, and its lanes are `step` bytes apart."""
     strides, size = [*strides], buffer.dtype.itemsize
-    alignment = gcd(WIDEST_ACCESS, buffer.alignment, buffer.offset, *strides)
-    if step != size:
-        alignment = gcd(alignment, size, step or 0)
-    uniform = not step and not any(strides)
-    return Access(buffer.dtype, alignment, Static(step) if step in (0, size) else step, uniform)
+    alignment = common_factor(WIDEST_ACCESS, buffer.alignment, buffer.offset, *strides)
+    lane_step = 0 if step is None else step
+    if not is_always(step, size):
+        alignment = common_factor(alignment, size, lane_step)
+    uniform = all(is_always(stride, 0) for stride in (lane_step, *strides))
+    static = is_always(step, 0, size)
+    return Access(buffer.dtype, alignment, Static(lane_step) if static else step, uniform)
 
 
 def accesses(
     buffers: Sequence[Buffer], axes: Sequence[Axis], steps: Sequence[int | None]
 ) -> tuple[Access, ...]:
+    stepped = [axis for axis in axes if not is_always(axis.extent, 0, 1)]
     return tuple(
-        access(buffer, [axis.strides[index] for axis in axes if axis.extent > 1], steps[index])
+        access(buffer, [axis.strides[index] for axis in stepped], steps[index])
         for index, buffer in enumerate(buffers)
     )
 
@@ -181,7 +254,7 @@ def needs_wide_indices(*nests: Sequence[Axis]) -> bool:
     """One index counts through each loop nest, and an array's offset sums over all the nests."""
     axes = [axis for nest in nests for axis in nest]
     reaches = zip(*([axis.extent * abs(s) for s in axis.strides] for axis in axes), strict=True)
-    return max([*map(count, nests), *map(sum, reaches)]) >= _NARROW_BELOW
+    return any_reaches([*map(count, nests), *map(sum, reaches)], _NARROW_BELOW)
 
 
 def launch(
@@ -197,7 +270,8 @@ def launch(
     if len(buffers) + len(words) >= gpu.MAX_WORDS or blocks > _MAX_BLOCKS:
         raise NoKernelError("the arrays have too many axes or elements for one CUDA launch")
     # A window's border may lie far beyond every offset that the loops reach.
-    wide = wide or not -(2**31) <= min(words) <= max(words) < 2**31
+    numbers = [word for word in words if not isinstance(word, Computed)]
+    wide = wide or any_reaches([*numbers, *[-1 - number for number in numbers]], 2**31)
     by_value = frozenset(i for i, each in enumerate(parameters.accesses[:-1]) if each.uniform)
     call = KernelCall(Source(kernel, threads, len(buffers), wide, signature), by_value)
     return Launch(call, tuple((b.slot, b.offset) for b in buffers), words, blocks)

@@ -6,7 +6,14 @@ import numpy as np
 
 from kernelwise.backends.cuda import driver
 from kernelwise.backends.cuda.common import launches
-from kernelwise.backends.cuda.common.launches import BlasCall, Buffer, CostedPlan, Matrices, count
+from kernelwise.backends.cuda.common.launches import (
+    BlasCall,
+    Buffer,
+    CostedPlan,
+    Matrices,
+    count,
+    is_always,
+)
 from kernelwise.backends.cuda.gemm import cost
 from kernelwise.backends.cuda.gemm.operands import gemm_axes
 from kernelwise.backends.cuda.gemm.plan import best_product
@@ -15,6 +22,7 @@ from kernelwise.backends.cuda.sweep.plan import best_sweep
 from kernelwise.core.arrays import dtypes, shapes
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.shapes import Strides
+from kernelwise.core.arrays.sizes import same
 from kernelwise.core.arrays.sweep import Axis, Sweep, merge_axes
 from kernelwise.core.errors import NoKernelError
 from kernelwise.core.kernels.plan import Launch
@@ -35,8 +43,8 @@ def _as_matrices(
     if buffer.dtype != dtype or buffer.alignment < size or not regular_batch:
         return None
     for transposed, (near, far) in enumerate([(down, across), (across, down)]):
-        leading = far.strides[index] if far.extent > 1 else near.extent * size
-        contiguous = near.extent == 1 or near.strides[index] == size
+        leading = near.extent * size if is_always(far.extent, 1) else far.strides[index]
+        contiguous = is_always(near.extent, 1) or same(near.strides[index], size)
         if contiguous and leading % size == 0 and near.extent <= leading // size <= _LARGEST:
             return Matrices(dtype, bool(transposed), leading // size, batch_stride // size)
     return None
@@ -93,7 +101,7 @@ def cuda_blas(problem: Problem[Contraction]) -> CostedPlan:
     single = Axis(1, (0,) * len(nest.buffers))
     m, n, k = ((axes or [single])[-1] for axes in (own[first], own[1 - first], nest.reduced))
     batch = [axis for axis in nest.kept if axis is not m and axis is not n]
-    if max(m.extent, n.extent, k.extent, count(batch)) > _LARGEST:
+    if launches.any_reaches([m.extent, n.extent, k.extent, count(batch)], _LARGEST + 1):
         raise NoKernelError("cuBLAS counts in 32 bits")
 
     plan, factors, places = CostedPlan(), [], []

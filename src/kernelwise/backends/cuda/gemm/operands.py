@@ -13,6 +13,7 @@ from kernelwise.backends.cuda.reduce.nest import ReduceNest
 from kernelwise.backends.cuda.sweep.plan import best_sweep
 from kernelwise.core.arrays import shapes
 from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.sizes import example
 from kernelwise.core.arrays.sweep import Axis, Sweep
 from kernelwise.core.kernels.memoise import cached_from_constants
 from kernelwise.core.kernels.problem import Problem
@@ -29,7 +30,7 @@ def product_nests(problem: Problem) -> tuple[CostedPlan, Iterable[ReduceNest]]:
     weight, buffers = problem.inputs[1], launches.buffers_of(problem)
     # In the other cases the sum runs in the weight's own order.
     scattered = detail.transposed or nests.channels_are_innermost(problem)
-    worth_packing = detail.weight is not None or (scattered and prod(weight.shape[2:]) > 1)
+    worth_packing = detail.weight is not None or (scattered and prod(example(weight.shape[2:])) > 1)
     if not weight.size or not worth_packing:
         return CostedPlan(), nests.convolution_nests(problem, buffers[1], weight.strides)
     # The packed weight has its output channels innermost.
@@ -57,4 +58,4 @@ def gemm_axes(nest: ReduceNest) -> tuple[list[Axis], tuple[list[Axis], list[Axis
     for axis in nest.kept:
         first, second = axis.strides[0] or any(axis.strides[len(nest.buffers) :]), axis.strides[1]
         (batch if first and second else own[bool(second)]).append(axis)
-    return batch, own, int(not own[0] or own[1][-1:] == nest.kept[-1:])
+    return batch, own, int(not own[0] or any(axis is nest.kept[-1] for axis in own[1]))

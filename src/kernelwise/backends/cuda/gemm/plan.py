@@ -1,7 +1,5 @@
 """Plans `cuda_gemm`, for convolutions and for the products that cuBLAS does not take."""
 
-from math import gcd
-
 import numpy as np
 
 from kernelwise.backends.cuda.common import launches, speeds
@@ -10,8 +8,14 @@ from kernelwise.backends.cuda.gemm import cost
 from kernelwise.backends.cuda.gemm.emit import GROUP, GemmAxis, GemmParameters, gemm_kernel
 from kernelwise.backends.cuda.gemm.operands import gemm_axes, product_nests
 from kernelwise.backends.cuda.reduce.nest import ReduceNest
-from kernelwise.backends.cuda.reduce.plan import plan_reduction, split_reduction, without_preloads
+from kernelwise.backends.cuda.reduce.plan import (
+    plan_reduction,
+    split_or_whole,
+    split_reduction,
+    without_preloads,
+)
 from kernelwise.core.arrays.integers import ceil_div
+from kernelwise.core.arrays.sizes import example, maximum, minimum
 from kernelwise.core.arrays.sweep import Axis
 from kernelwise.core.errors import NoKernelError
 from kernelwise.core.kernels.problem import Problem
@@ -44,7 +48,7 @@ def _one_launch(
         Axis(ceil_div(rows.count, row_tile), (*zeros, row_tile, 0, 0)),
         Axis(ceil_div(columns.count, column_tile), (*zeros, 0, column_tile, 0)),
     ]
-    lanes = gcd(GROUP, across[-1].extent) if across else 1
+    lanes = launches.common_factor(GROUP, across[-1].extent) if across else 1
     steps = across[-1].strides if across else zeros
     packed = [*batch, *down, *across[:-1], *(launches.in_packs(a, lanes) for a in across[-1:])]
     accesses = (
@@ -58,7 +62,7 @@ def _one_launch(
         nest.epilogue,
         without_preloads(nest, accesses),
         nest.borders,
-        launches.loops([axis for axis in tiles if axis.extent > 1], nest.buffers),
+        launches.loops(launches.moving(tiles), nest.buffers),
         rows,
         columns,
         launches.loops(nest.reduced if depth else (), nest.buffers, fixed=True),
@@ -77,12 +81,13 @@ def _choose_split(nest: ReduceNest, rows: int, columns: int, spare_slot: int) ->
     """With too few tiles for the processors, splitting long sums (split-K) may be faster."""
     unsplit = _one_launch(nest, rows, columns)
     wanted = _BLOCKS_PER_PROCESSOR * speeds.PROCESSORS // unsplit.launches[0].units
-    parts = min(wanted, count(nest.reduced) // _MIN_PART_DEPTH)
-    if parts < 2:
+    parts = maximum(1, minimum(wanted, count(nest.reduced) // _MIN_PART_DEPTH))
+    if example(parts) < 2:
         return unsplit
     first, part_stride, second = split_reduction(nest, parts, Buffer(spare_slot, nest.dtype))
     split = _one_launch(first, rows, columns, parts, part_stride) + second
-    return min(unsplit, split, key=lambda plan: plan.seconds)
+    faster = split.seconds < unsplit.seconds
+    return split_or_whole(parts, split, lambda: unsplit) if faster else unsplit
 
 
 def _fits_registers(rows: int, columns: int, accumulator: np.dtype) -> bool:

@@ -7,12 +7,19 @@ added to a float64 total. The order of a sum depends on the problem alone.
 """
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.backends.cuda.common.addressing import Access, Loop, Pack, arrays_of, offsets_at
+from kernelwise.backends.cuda.common.addressing import (
+    Access,
+    Loop,
+    Pack,
+    advance,
+    arrays_of,
+    offsets_at,
+)
 from kernelwise.codegen.language.gpu import WARP, Divisor, GpuBuilder
 from kernelwise.codegen.language.values import Index, Value
 from kernelwise.codegen.maths import vector_maths
@@ -44,12 +51,17 @@ class Team(NamedTuple):
 
     If `along`, its members are consecutive threads, and a pack's lanes lie along the line.
     Otherwise each lane belongs to a different line.
+
+    With symbolic sizes, the `size` may be known only at run time. The `width` and `unrolls` then
+    let the kernel round as the one for those exact sizes does.
     """
 
-    size: int
+    size: Number
     along: bool
     lanes: int
     unroll: int | None  # the most packs a member has (exact for a team of one); None to loop
+    width: Number = None  # the exact kernel's lanes. Along a line, the others are left out.
+    unrolls: Number = None  # 1 if the exact kernel is unrolled, and so has no float64 totals
 
 
 class Lines(NamedTuple):
@@ -61,6 +73,8 @@ class Lines(NamedTuple):
     count: Number
     length: Number
     span: Number  # the threads that a team is spread over; if static, ptxas would unroll the merge
+    teams: Number  # in a block
+    neighbours: Number  # a team's size if it is along a line, else the teams; as a divisor
     part_length: Number = None  # set if each line is split into parts, which different blocks take
     part_blocks: Divisor | None = None  # the blocks for each part
 
@@ -82,11 +96,11 @@ class TeamMember:
         self, k: GpuBuilder, lines: Lines, accesses: Sequence[Access], starts: Sequence[Index] = ()
     ) -> None:
         self.k, self._lines, self.team = k, lines, lines.team
-        self.arrays, teams = arrays_of(k, accesses), k.threads // self.team.size
+        self.arrays, teams = arrays_of(k, accesses), lines.teams
         if self.team.along:
-            team, rank = k.divmod(k.thread, self.team.size)
+            team, rank = k.divmod(k.thread, lines.neighbours)
         else:
-            rank, team = k.divmod(k.thread, teams)
+            rank, team = k.divmod(k.thread, lines.neighbours)
         self.rank = k.index(rank)
         blocks = lines.part_blocks
         self.part, block = (0, k.block) if blocks is None else k.divmod(k.block, blocks)
@@ -96,9 +110,9 @@ class TeamMember:
         self.offsets = offsets_at(k, lines.kept, k.min(index, lines.count - 1), origin)
         self.line_count = 1 if self.team.along else self.team.lanes
         # These are the bits of the thread number in which a team's members differ.
-        lowest_bit = 1 if self.team.along else teams
-        self._masks = [lowest_bit << bit for bit in range(self.team.size.bit_length() - 1)]
-        spans_warps = max(self._masks, default=0) >= WARP
+        self._lowest_bit = 1 if self.team.along else teams
+        self._bits = (self.team.size - 1) * self._lowest_bit
+        spans_warps = not isinstance(self._bits, int) or self._bits >= WARP
         self._shared = k.shared(8 * k.threads * self.line_count) if spans_warps else None
 
     def _pack(self, index: Index, stop: Any, number: int | None) -> LinePack:
@@ -106,8 +120,15 @@ class TeamMember:
         if not isinstance(index, int):
             in_bounds = index < stop
             index = k.where(in_bounds, index, 0)
-        offsets = offsets_at(k, self._lines.reduced, index, self.offsets)
-        return LinePack(Pack.at(offsets, self.team.lanes), in_bounds, number)
+        loops, lanes, width = self._lines.reduced, self.team.lanes, self.team.width
+        if width is None:
+            pack = Pack.at(offsets_at(k, loops, index, self.offsets), lanes)
+        else:  # The loops count elements, and lanes past the width repeat the last one.
+            first = offsets_at(k, loops, index * width, self.offsets)
+            pack = Pack(
+                lanes, lambda n: advance(first, n and k.min(n, width - 1), loops[-1].strides)
+            )
+        return LinePack(pack, in_bounds, number)
 
     def unrolled_packs(self) -> list[LinePack]:
         team, length = self.team, self._lines.length
@@ -137,7 +158,7 @@ class TeamMember:
 
     def reduce(self, op: str, dtype: np.dtype, add: Accumulate, count: int = 1) -> Results:
         """Runs `count` reductions at once. Every member gets each one's result for its lines."""
-        k, team, combine = self.k, self.team, COMBINE[op]
+        k, team = self.k, self.team
         start = [[k.constant(identity(op, dtype), dtype)] * team.lanes] * count
 
         def accumulate(results: Results, items: Sequence[LinePack]) -> Results:
@@ -155,6 +176,20 @@ class TeamMember:
             results = accumulate(start, self.unrolled_packs())
         else:
             results = self._reduce_in_loop(op, start, accumulate)
+        if team.width is not None:
+            nothing = identity(op, dtype)
+            results = [
+                [k.where(n < team.width, value, nothing) for n, value in enumerate(lanes)]
+                for lanes in results
+            ]
+
+        def combine(a: Value, b: Value) -> Value:
+            total = COMBINE[op](a, b)
+            if team.unrolls is None or total.dtype == dtype:
+                return total
+            # A float64 sum of two float32 numbers rounds to their float32 sum.
+            return k.where(team.unrolls != 0, total.convert(dtype).convert(total.dtype), total)
+
         if team.along:
             results = [[reduce(combine, lanes)] for lanes in results]
         return [self._merge_team(lanes, combine) for lanes in results]
@@ -180,21 +215,40 @@ class TeamMember:
 
     def _merge_team(self, values: list[Value], combine: Callable[..., Value]) -> list[Value]:
         """Combines the members' values: by shuffles in a warp, then through shared memory."""
-        k = self.k
-        for mask in (mask for mask in self._masks if mask < WARP):
-            values = [combine(value, k.shuffle_xor(value, mask)) for value in values]
-        if self._shared is None:
-            return values
-        dtype, far = values[0].dtype, [mask for mask in self._masks if mask >= WARP]
-        size = dtype.itemsize * len(values)
-        self._shared.at(k.thread * size).store(values, size)
-        k.barrier()
-        lowest_partner = self._shared.at((k.thread & ~sum(far)) * size)
-        merged = [*map(k.variable, lowest_partner.load(dtype, len(values), size))]
-        # This is a loop because all the partners' values at once would not fit the registers.
-        for partner in k.range(far[0], self._lines.span, far[0]):
-            theirs = lowest_partner.at(partner * size).load(dtype, len(values), size)
-            for total, value in zip(merged, theirs, strict=True):
-                total.value = combine(total.value, value)
-        k.barrier()  # The next reduction overwrites the shared memory.
-        return [total.value for total in merged]
+        k, far = self.k, self._bits & -WARP
+
+        def shuffle(mask: int, values: list[Value]) -> list[Value]:
+            return [combine(value, k.shuffle_xor(value, mask)) for value in values]
+
+        def share(values: list[Value]) -> list[Value]:
+            assert self._shared is not None
+            dtype, lowest_bit = values[0].dtype, self._lowest_bit
+            size = dtype.itemsize * len(values)
+            step = max(WARP, lowest_bit) if isinstance(lowest_bit, int) else k.max(WARP, lowest_bit)
+            self._shared.at(k.thread * size).store(values, size)
+            k.barrier()
+            lowest_partner = self._shared.at((k.thread & ~far) * size)
+            merged = [*map(k.variable, lowest_partner.load(dtype, len(values), size))]
+            # This is a loop because all the partners' values at once would not fit the registers.
+            for partner in k.range(step, self._lines.span, step):
+                theirs = lowest_partner.at(partner * size).load(dtype, len(values), size)
+                for total, value in zip(merged, theirs, strict=True):
+                    total.value = combine(total.value, value)
+            k.barrier()  # The next reduction overwrites the shared memory.
+            return [total.value for total in merged]
+
+        for mask in (1 << bit for bit in range(WARP.bit_length() - 1)):
+            values = self._if_any(self._bits & mask, partial(shuffle, mask), values)
+        return self._if_any(far, share, values)
+
+    def _if_any(
+        self, bits: Index, change: Callable[[list[Value]], list[Value]], values: list[Value]
+    ) -> list[Value]:
+        """Changes the values unless the `bits`, which a whole block agrees on, are zero."""
+        if isinstance(bits, int):
+            return change(values) if bits else values
+        results = [*map(self.k.variable, values)]
+        with self.k.when(bits != 0):
+            for result, value in zip(results, change(values), strict=True):
+                result.value = value
+        return [result.value for result in results]

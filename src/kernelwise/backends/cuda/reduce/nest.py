@@ -6,8 +6,9 @@ advance like an array's offset, and a term counts only if all its coordinates ar
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import product
+from itertools import pairwise, product
 from math import gcd, prod
 from typing import NamedTuple
 
@@ -17,8 +18,10 @@ from kernelwise.backends.cuda.common import launches
 from kernelwise.backends.cuda.common.launches import Buffer, loop_axes
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.arrays.shapes import Strides
-from kernelwise.core.arrays.sweep import Axis
+from kernelwise.core.arrays.sizes import is_symbolic
+from kernelwise.core.arrays.sweep import Axis, merge_axes
 from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.convolutions import Convolution
 from kernelwise.ops.pooling import Pooling
@@ -56,6 +59,7 @@ class ReduceNest(NamedTuple):
     reduced: list[Axis]  # in the order in which they are summed
     borders: tuple[Border, ...] = ()
     divisor: int | None = None  # An average divides the total by this and by the borders' counts.
+    ordered: bool = False  # A general program must sum in the order of each size's exact one.
 
     @property
     def output(self) -> int:
@@ -89,6 +93,16 @@ def _sum_of_products(
     return ReduceNest("sum", _factors(problem, 2), 2, problem.detail.epilogue.expr, buffers, *axes)
 
 
+def _ordered_axes(axes: Iterable[Axis], lead: int) -> list[Axis]:
+    """As `loop_axes`, with guards that each size of a program would get these same loops."""
+    moving = [axis for axis in axes if axis.extent != 1]
+    merged = merge_axes(sorted(moving, key=lambda axis: -abs(axis.strides[lead])))
+    for outer, (extent, strides) in pairwise(merged):
+        # This comparison is made for its guard, which keeps the two loops apart.
+        operator.eq(outer.strides, tuple(extent * stride for stride in strides))
+    return merged
+
+
 def reduction_nest(problem: Problem[Reduction]) -> ReduceNest:
     detail = problem.detail
     inputs, written = len(detail.strides), _epilogue_strides(problem)
@@ -102,15 +116,18 @@ def reduction_nest(problem: Problem[Reduction]) -> ReduceNest:
         else:
             kept.append(Axis(extent, (*read, *(s[out_axes.index(axis)] for s in written))))
     lead = max(range(inputs), key=lambda index: problem.inputs[index].distinct_bytes)
+    ordered = problem.op in ("sum", "mean") and dtypes.is_float(detail.dtype)
+    arrange = _ordered_axes if ordered else loop_axes
     return ReduceNest(
         "sum" if problem.op == "mean" else problem.op,
         (detail.term.cast(dtypes.working_dtype(detail.dtype)),),
         inputs,
         detail.epilogue.expr,
         _buffers(problem, inputs),
-        loop_axes(kept, lead),
-        loop_axes(reduced, lead),
+        arrange(kept, lead),
+        arrange(reduced, lead),
         divisor=detail.depth if problem.op == "mean" else None,
+        ordered=ordered,
     )
 
 
@@ -144,8 +161,10 @@ class _Window(NamedTuple):
 
     @property
     def overhangs(self) -> bool:
+        """Whether it may reach past its input, as it is taken to if that depends on a size."""
         last, reach = (self.outputs - 1) * self.stride, (self.taps - 1) * self.dilation
-        return self.start + min(0, reach) < 0 or self.start + last + max(0, reach) >= self.extent
+        margins = self.start + min(0, reach), self.extent - 1 - self.start - last - max(0, reach)
+        return is_symbolic(margins) or min(margins) < 0
 
 
 def _phases(s: WindowAxis) -> Iterator[_Window]:
@@ -155,7 +174,7 @@ def _phases(s: WindowAxis) -> Iterator[_Window]:
         taps = [t for t in range(s.window) if (phase + s.before - t * s.dilation) % s.stride == 0]
         first = taps[0] if taps else 0
         start = (phase + s.before - first * s.dilation) // s.stride
-        outputs, steps = len(range(phase, s.out, s.stride)), (1, -s.dilation // common)
+        outputs, steps = ceil_div(s.out - phase, s.stride), (1, -s.dilation // common)
         yield _Window(
             s.extent, outputs, len(taps), start, *steps, phase, s.stride, first, s.stride // common
         )
@@ -227,7 +246,7 @@ def pooling_nest(problem: Problem[Pooling]) -> ReduceNest:
 
 
 def channels_are_innermost(problem: Problem[Convolution]) -> bool:
-    x, roles = problem.inputs[0], problem.detail.roles
+    x, roles = problem.inputs[0].at_example(), problem.detail.roles
     moving = [axis for axis in (roles.channel, *roles.spatial) if x.shape[axis] > 1]
     return min(moving, key=lambda axis: abs(x.strides[axis]), default=None) == roles.channel
 

@@ -1,7 +1,6 @@
 """Plans `cuda_reduce`, and the reduction of any `ReduceNest` for other kernels."""
 
-from collections.abc import Sequence
-from math import gcd
+from collections.abc import Callable, Sequence
 
 from kernelwise.backends.cuda.common import launches, speeds
 from kernelwise.backends.cuda.common.addressing import Access
@@ -14,6 +13,7 @@ from kernelwise.codegen.language.gpu import WIDEST_ACCESS
 from kernelwise.core.arrays import dtypes, shapes
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.integers import ceil_div
+from kernelwise.core.arrays.sizes import at_least, example, is_symbolic, maximum, minimum
 from kernelwise.core.arrays.sweep import Axis
 from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.reductions import Reduction
@@ -33,10 +33,10 @@ def without_preloads(nest: ReduceNest, accesses: Sequence[Access]) -> tuple[Acce
 def _one_launch(
     nest: ReduceNest, threads: int, pack_bytes: int, parts: int = 1, part_stride: int = 0
 ) -> CostedPlan:
-    axes = LineAxes(nest.kept, nest.reduced, nest.buffers)
+    axes = LineAxes(nest.kept, nest.reduced, nest.buffers, nest.ordered)
     team = choose_team(axes, threads, pack_bytes, cost.instructions_per_term(nest))
     lines, accesses, blocks, wide = bind_lines(axes, team, threads)
-    if parts > 1:
+    if not launches.is_always(parts, 1):
         part_length = ceil_div(lines.length, parts)
         lines = lines._replace(part_length=part_length, part_blocks=launches.divisor(blocks))
     formula = nest.op, nest.factors, nest.inputs, nest.epilogue
@@ -49,13 +49,20 @@ def _one_launch(
 
 def _choose_parts(nest: ReduceNest, threads: int, pack_bytes: int) -> int:
     """A few long lines would leave most of the GPU idle, so each is split into parts."""
-    axes = LineAxes(nest.kept, nest.reduced, nest.buffers)
+    axes = LineAxes(nest.kept, nest.reduced, nest.buffers, nest.ordered)
     team = choose_team(axes, threads, pack_bytes, cost.instructions_per_term(nest))
     if nest.borders or team.unroll is not None:
         return 1
-    lines, _, blocks, _ = bind_lines(axes, team, threads)
-    wanted = 4 * speeds.THREADS_TO_FILL // (blocks * threads)
-    return min(wanted, lines.length // (team.size * _MIN_PART_PACKS))
+    lines, length = count(nest.kept), count(nest.reduced)
+    lines, length = (lines, length // team.width) if team.along else (lines // team.width, length)
+    wanted = 4 * speeds.THREADS_TO_FILL // (ceil_div(lines, threads // team.size) * threads)
+    most = length // (team.size * _MIN_PART_PACKS)
+    if not is_symbolic(length) and length < 2 * _MIN_PART_PACKS:
+        return 1
+    if team.unrolls is not None:
+        most *= 1 - team.unrolls
+    # Long lines may follow a short example, but many lines are taken to stay many.
+    return maximum(1, minimum(wanted, most)) if nest.ordered or example(wanted) > 1 else 1
 
 
 def plan_reduction(
@@ -64,11 +71,20 @@ def plan_reduction(
     """If the lines are split, their partial totals go to a workspace at `spare_slot`."""
     if not count(nest.kept):
         return CostedPlan()
-    if (parts := _choose_parts(nest, threads, pack_bytes)) < 2:
+    if launches.is_always(parts := _choose_parts(nest, threads, pack_bytes), 1):
         return _one_launch(nest, threads, pack_bytes)
     dtype = dtypes.float64 if nest.op == "sum" and nest.dtype.kind == "f" else nest.dtype
     first, part_stride, second = split_reduction(nest, parts, Buffer(spare_slot, dtype))
-    return _one_launch(first, threads, pack_bytes, parts, part_stride) + second
+    split = _one_launch(first, threads, pack_bytes, parts, part_stride) + second
+    return split_or_whole(parts, split, lambda: _one_launch(nest, threads, pack_bytes))
+
+
+def split_or_whole(parts: int, split: CostedPlan, whole: Callable[[], CostedPlan]) -> CostedPlan:
+    """If the `parts` are symbolic, both plans are kept, and a call with one part runs the whole."""
+    if not is_symbolic(parts):
+        return split
+    several = at_least(parts, 2)
+    return whole().only_if(1 - several) + split.only_if(several)
 
 
 def split_reduction(
@@ -88,7 +104,9 @@ def split_reduction(
     def reading(axis: Axis, stride: int) -> Axis:
         return Axis(axis.extent, (stride, *axis.strides[inputs:arrays]))
 
-    each_part = workspace._replace(alignment=gcd(workspace.alignment, part_stride))
+    each_part = workspace._replace(
+        alignment=launches.common_factor(workspace.alignment, part_stride)
+    )
     first = nest._replace(
         epilogue=total,
         buffers=(*nest.buffers[:inputs], each_part),

@@ -1,13 +1,15 @@
 """Describes a sweep as the loop nest that a kernel runs."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from math import gcd
 from typing import NamedTuple
 
 from kernelwise.backends.cuda.common import launches
 from kernelwise.backends.cuda.common.launches import Buffer
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.sizes import example
 from kernelwise.core.arrays.sweep import Axis, Sweep, merge_axes
 
 
@@ -21,6 +23,9 @@ class SweepNest(NamedTuple):
         """The indices of the inputs that have more than one element, then that of the output."""
         inputs = range(len(self.buffers) - 1)
         return [*(i for i in inputs if any(axis.strides[i] for axis in self.axes)), len(inputs)]
+
+    def at_example(self) -> SweepNest:
+        return self._replace(axes=[*map(example, self.axes)])
 
     def itemsize(self, index: int) -> int:
         return self.buffers[index].dtype.itemsize
@@ -53,9 +58,10 @@ def _copy_nest(source: Buffer, target: Buffer, axes: list[Axis], index: int) -> 
     axes = [Axis(extent, (strides[index], strides[-1])) for extent, strides in axes]
     *outer, (run, _) = merge_axes([*axes, Axis(source.dtype.itemsize, (1, 1))])
     addresses = [n for b in (source, target) for n in (b.alignment, b.offset)]
-    word = gcd(8, run, *addresses, *(stride for axis in outer for stride in axis.strides))
-    if run != word or not outer:
-        outer.append(Axis(run // word, (word * (run != word), word)))
+    word = launches.common_factor(8, run, *addresses, *(s for axis in outer for s in axis.strides))
+    several = not launches.is_always(run, word)
+    if several or not outer:
+        outer.append(Axis(run // word, (word * several, word)))
     dtype = dtypes.UNSIGNED[word]
     buffers = [buffer._replace(dtype=dtype) for buffer in (source, target)]
     return SweepNest(Expr.input(0, dtype), buffers, outer)

@@ -3,11 +3,17 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from math import gcd
 
 from kernelwise.backends.cuda.common import launches
 from kernelwise.backends.cuda.common.addressing import Access
-from kernelwise.backends.cuda.common.launches import Buffer, CostedPlan, count, in_packs
+from kernelwise.backends.cuda.common.launches import (
+    Buffer,
+    CostedPlan,
+    count,
+    divides,
+    in_packs,
+    is_always,
+)
 from kernelwise.backends.cuda.reduce.nest import ReduceNest
 from kernelwise.backends.cuda.reduce.plan import plan_reduction
 from kernelwise.backends.cuda.sweep import cost, emit
@@ -16,6 +22,7 @@ from kernelwise.codegen.language.gpu import MAX_SHARED_BYTES, WIDEST_ACCESS
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.integers import ceil_div, ceil_power_of_two
+from kernelwise.core.arrays.sizes import example, is_symbolic, same, typical
 from kernelwise.core.arrays.sweep import Axis, Sweep, merge_axes
 from kernelwise.core.errors import ArgumentError, NoKernelError
 from kernelwise.core.kernels.plan import STATUS
@@ -35,14 +42,14 @@ _MAX_TILE_LANES = 8  # More would cause bank conflicts in shared memory.
 def _is_linear(nest: SweepNest, index: int) -> bool:
     """Whether the array is contiguous in the order of the loops."""
     axes = merge_axes([Axis(extent, (strides[index],)) for extent, strides in nest.axes])
-    return len(axes) == 1 and axes[0].strides == (nest.itemsize(index),)
+    return len(axes) == 1 and is_always(axes[0].strides[0], nest.itemsize(index))
 
 
 def _choose_packs(nest: SweepNest, pack_bytes: int, unroll: int) -> tuple[int, int]:
     """Returns the lanes of a pack and the packs for a thread, within the limits on code size."""
     lanes = max(1, pack_bytes // max(map(nest.itemsize, nest.varying)))
     if len(nest.axes) > 1 and not _is_linear(nest, -1):
-        lanes = gcd(lanes, nest.axes[-1].extent)
+        lanes = launches.common_factor(lanes, nest.axes[-1].extent)
     words = sum(ceil_div(nest.itemsize(index), 4) for index in nest.varying)
     most = min(_MAX_UNROLLED_INSTRUCTIONS / instruction_count(nest.expr), _MAX_LOADED_WORDS / words)
     while lanes * unroll > max(1, most):
@@ -59,7 +66,7 @@ def _plan_rows(nest: SweepNest, block: int, pack_bytes: int, unroll: int) -> Cos
     def access(index: int, buffer: Buffer) -> Access:
         if linear[index]:
             return launches.access(buffer, [lanes * nest.itemsize(index)], nest.itemsize(index))
-        if outer and inner.extent % lanes:  # A pack may run on into the next row.
+        if outer and not divides(lanes, inner.extent):  # A pack may run on into the next row.
             return launches.access(buffer, [axis.strides[index] for axis in axes], None)
         strides = [axis.strides[index] for axis in (*outer, in_packs(inner, lanes))]
         return launches.access(buffer, strides, inner.strides[index])
@@ -70,7 +77,7 @@ def _plan_rows(nest: SweepNest, block: int, pack_bytes: int, unroll: int) -> Cos
     parameters = emit.RowsParameters(expr, accesses, loops, linear, lanes, unroll, full, size)
     blocks, wide = full + ceil_div(rest, block), launches.needs_wide_indices(axes)
     launch = launches.launch(emit.rows_kernel, parameters, buffers, blocks, block, wide)
-    return CostedPlan((launch,), cost.rows_seconds(nest))
+    return CostedPlan((launch,), cost.rows_seconds(nest.at_example()))
 
 
 def _transposed_inputs(nest: SweepNest) -> tuple[int, tuple[int, ...]]:
@@ -97,7 +104,9 @@ def _choose_tile(
     """A short axis is taken whole, and the tile's other side grows to keep its area."""
 
     def fitted(extent: int, most: int) -> int:
-        return extent if extent <= SHORT_AXIS else min(ceil_power_of_two(extent), most)
+        if not is_symbolic(extent) and extent <= SHORT_AXIS:
+            return extent
+        return min(ceil_power_of_two(typical(extent, most)), most)
 
     def rest(length: int) -> int:
         return side * side // ceil_power_of_two(length)
@@ -120,28 +129,28 @@ def _tile_accesses(
     def access(index: int, lanes: int) -> Access:
         buffer, step = nest.buffers[index], fast.strides[index]
         strides = [axis.strides[index] for axis in outer] + [lanes * step]
-        if length % lanes == 0 and fast.extent % lanes == 0:
+        if length % lanes == 0 and divides(lanes, fast.extent):
             return launches.access(buffer, [*strides, slow.strides[index]], step)
-        if slow.strides[index] == fast.extent * step:  # Its short lines have no gaps between them.
+        if same(slow.strides[index], fast.extent * step):  # Its short lines have no gaps.
             return launches.access(buffer, strides, step)
         return launches.access(buffer, [*strides, slow.strides[index], step], None)
 
     lead, size = chosen[-1], nest.itemsize(chosen[-1])
     lanes = min(_MAX_TILE_LANES, WIDEST_ACCESS // max(map(nest.itemsize, chosen)))
     while lanes > 1:
-        within_lines = length % lanes == 0 and fast.extent % lanes == 0
-        across_lines = length == fast.extent and slow.extent % lanes == 0
-        first = access(lead, lanes)
-        vector = first.step == Static(size) and first.alignment >= lanes * size
-        if vector and (within_lines or across_lines):
-            break
+        within_lines = length % lanes == 0 and divides(lanes, fast.extent)
+        across_lines = is_always(fast.extent, length) and divides(lanes, slow.extent)
+        if within_lines or across_lines:
+            first = access(lead, lanes)
+            if first.step == Static(size) and first.alignment >= lanes * size:
+                break
         lanes //= 2
     return lanes, {index: access(index, lanes) for index in chosen}
 
 
 def _plan_tiles(nest: SweepNest, block: int, side: int) -> CostedPlan:
     expr, buffers, axes = nest
-    number, staged = _transposed_inputs(nest)
+    number, staged = _transposed_inputs(nest.at_example())
     rows, columns, outer = axes[number], axes[-1], axes[:number] + axes[number + 1 : -1]
     down, across = _choose_tile(nest, rows, staged, block, side)
     others = [index for index in range(len(buffers)) if index not in staged]
@@ -149,7 +158,7 @@ def _plan_tiles(nest: SweepNest, block: int, side: int) -> CostedPlan:
     write_lanes, written = _tile_accesses(nest, others, outer, rows, columns, across)
     grid = [Axis(extent, (*strides, 0, 0)) for extent, strides in outer]
     for axis, length, steps in ((rows, down, (down, 0)), (columns, across, (0, across))):
-        if axis.extent > length:
+        if is_symbolic(axis.extent) or axis.extent > length:
             strides = (*in_packs(axis, length).strides, *steps)
             grid.append(Axis(ceil_div(axis.extent, length), strides))
     row_axis, column_axis = [
@@ -163,7 +172,8 @@ def _plan_tiles(nest: SweepNest, block: int, side: int) -> CostedPlan:
     )
     wide = launches.needs_wide_indices(axes)
     launch = launches.launch(emit.tiles_kernel, parameters, buffers, blocks, block, wide)
-    return CostedPlan((launch,), cost.tiles_seconds(nest, blocks * max(block, down * across)))
+    padded_size = example(blocks) * max(block, down * across)
+    return CostedPlan((launch,), cost.tiles_seconds(nest.at_example(), padded_size))
 
 
 def best_sweep(sweep: Sweep, buffers: Sequence[Buffer]) -> CostedPlan:
