@@ -107,6 +107,7 @@ class GraphFunction(Function):
         planned, indirect = plan_with_out(name, graph, inputs, described[at], overlaps, general)
         return _PlannedCall(planned, (*picks, at), indirect)
 
+    @_on_their_device
     def _general_target(
         self, values: tuple[Any, ...], names: tuple[str, ...], program: GeneralProgram
     ) -> tuple[Runner, tuple[int, ...]]:

@@ -76,7 +76,7 @@ class Function(_kwnative.Dispatcher):
         """None if the call's program must be exact, because each size is measured or checked."""
         current = settings.current()
         exact = current.strategy != "adaptive" or current.validate or current.profiling
-        if exact or device_of(values) is not HOST or (kind := self._kind(values, names)) is None:
+        if exact or (kind := self._kind(values, names)) is None:
             return None
         return self._histories.get(kind) or self._histories.put(
             kind, SizeHistory(sizes_of(values, self._takes_sizes), self._declared_sizes(values))

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from kernelwise.core.arrays.devices import HOST, device_of
 from kernelwise.core.arrays.sizes import at_least, example, maximum, minimum, pin
 from kernelwise.core.kernels.plan import Plan, pace_by_work
 from kernelwise.core.settings import Settings
@@ -74,15 +75,17 @@ class GeneralProgram:
             return prepared.as_plan()
 
         # Each launch decides at run time whether its work is worth more than one thread.
-        candidate = candidate._replace(threads=self._settings.threads)
+        candidate = candidate._replace(threads=problem.site.threads(self._settings.threads))
         plan, work = runners.native_plan(task, candidate), cast(int, sum(op.work(problem)))
         assert plan is not None
         self._work += work
         self._seconds += sum(launch.seconds for launch in plan.launches)
-        launches = tuple(pace_by_work(launch, work) for launch in plan.launches)
-        plan = counting_failures(plan._replace(launches=launches), task, candidate)
-        threaded = at_least(maximum(0, *(minimum(x.threads, x.units) for x in launches)), 2)
-        for flag, calls in ((True, threaded), (False, 1 - threaded)):
+        plan, shares = counting_failures(plan, task, candidate), {False: 1}
+        if problem.site is HOST:
+            launches = tuple(pace_by_work(launch, work) for launch in plan.launches)
+            threaded = at_least(maximum(0, *(minimum(x.threads, x.units) for x in launches)), 2)
+            plan, shares = plan._replace(launches=launches), {True: threaded, False: 1 - threaded}
+        for flag, calls in shares.items():
             totals = statistics.tally(op.name, candidate.key.identifier, flag, True)
             self._tallies.append((totals, (calls, calls * problem.output.size)))
         self.prepared_steps.append(PreparedKernel(at_example, candidate, (totals, 0), plan))
@@ -133,6 +136,8 @@ class BandReview:
 
     def __call__(self, elapsed: float, fastest: float, *operands: Any) -> float | None:
         """All the time counts for the call at hand. None has the call choose its program again."""
+        if device_of(operands).capturing():  # a new program may have to upload its constants
+            return self.interval
         given = dict(zip(self.picks, operands, strict=True))
         sizes = {
             (at, axis): given[at] if axis is None else given[at].shape[axis]
