@@ -10,7 +10,7 @@ import kernelwise as kw
 from kernelwise.backends.cuda.common.launches import KernelCall
 from kernelwise.codegen.llvm import compiler
 from kernelwise.codegen.targets import gpu_target
-from kernelwise.functions.internal import gather
+from kernelwise.functions.internal import add_index, gather
 
 from support import bfloat16
 
@@ -37,6 +37,7 @@ CALLS = {
     ],
     "cuda_blocks": [(kw.convert_layout, zeros(2, 20, 9, 9), "NCHW", "NCHW16c")],
     "cuda_gather": [(gather, zeros(99, 64), zeros(7, dtype="i8"), 0)],
+    "cuda_positions": [(add_index, zeros(99, dtype="i8"))],
     "cuda_reduce": [(kw.sum, zeros(10**6)), (kw.max, zeros(999, 512, dtype="f2"), 0)],
     "cuda_direct": [
         (kw.max_pool, IMAGES, 3, {"stride": 2, "padding": 1}),

@@ -36,6 +36,7 @@ _TABLE: list[tuple[str, str, Sequence[str], Sequence[Mapping[str, Any]]]] = [
     ("cuda_tiles", "sweep.plan", _SWEEPS, _params("block side", (256, 64), (128, 32))),
     ("cuda_blocks", "sweep.plan", ("convert_layout",), [{}]),
     ("cuda_gather", "index.gather", ("gather",), [{}]),
+    ("cuda_positions", "index.add_index", ("add_index",), [{}]),
     ("cuda_reduce", "reduce.plan", ("sum", "mean", "max", "min"), [{}]),
     ("cuda_direct", "direct.plan", _POOLS + _PRODUCTS,
      _params("block pack_bytes", (256, 16), (128, 4))),
@@ -52,7 +53,7 @@ _TABLE: list[tuple[str, str, Sequence[str], Sequence[Mapping[str, Any]]]] = [
 @once_per_problem
 def _costed_plan(problem: Problem, /, module: str, variant: str, **params: Any) -> Any:
     """Returns a `CostedPlan`, or `Unsupported`."""
-    if problem.detail is None:
+    if problem.detail is None and problem.op != "add_index":  # which has nothing to parse
         return Unsupported("a registered dtype needs a kernel of its own for this op")
     kernel = getattr(import_module(f"{__name__}.{module}"), variant)
     try:

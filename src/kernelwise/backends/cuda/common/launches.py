@@ -18,7 +18,7 @@ from kernelwise.codegen.language import gpu
 from kernelwise.codegen.language.gpu import WIDEST_ACCESS, Divisor, Source
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.layouts import Layout
-from kernelwise.core.arrays.sizes import Size, example, is_symbolic, maximum
+from kernelwise.core.arrays.sizes import Size, example, is_symbolic, known_factor, maximum
 from kernelwise.core.arrays.sweep import Axis, merge_axes
 from kernelwise.core.errors import NoKernelError
 from kernelwise.core.kernels.plan import DeviceFunction, Launch, Plan
@@ -144,7 +144,7 @@ def is_always(number: int | None, *values: int) -> bool:
 
 def common_factor(*numbers: int) -> int:
     """The greatest common divisor. For symbolic sizes, it is one that they have in every call."""
-    return gcd(*[gcd(*n.terms.values()) if isinstance(n, Size) else n for n in numbers])
+    return gcd(*map(known_factor, numbers))
 
 
 def divides(factor: int, number: int) -> bool:

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from kernelwise.backends.cuda.common.launches import KernelCall
-from kernelwise.codegen.language.gpu import MAX_WORDS, GpuBuilder, Source
+from kernelwise.codegen.language.gpu import MAX_WORDS, WARP, GpuBuilder, Source
 from kernelwise.core.arrays.dtypes import int64
 from kernelwise.core.kernels.plan import Launch
 from kernelwise.runtime.parameters import Dynamic, split
@@ -16,8 +16,9 @@ class SizesParameters(NamedTuple):
 
 
 def _sizes_kernel(k: GpuBuilder, p: SizesParameters) -> None:
-    for number, size in enumerate(p.sizes):
-        k.memory(0).at(number * int64.itemsize).store([size], int64.itemsize)
+    with k.when(k.thread == 0):
+        for number, size in enumerate(p.sizes):
+            k.memory(0).at(number * int64.itemsize).store([size], int64.itemsize)
 
 
 def store_sizes(slot: int, sizes: tuple[int, ...]) -> list[Launch]:
@@ -25,6 +26,6 @@ def store_sizes(slot: int, sizes: tuple[int, ...]) -> list[Launch]:
     launches = []
     for first in range(0, len(sizes), _MOST_SIZES):
         signature, words = split(SizesParameters(sizes[first : first + _MOST_SIZES]))
-        call = KernelCall(Source(_sizes_kernel, 1, 1, True, signature), frozenset())
+        call = KernelCall(Source(_sizes_kernel, WARP, 1, True, signature), frozenset())
         launches.append(Launch(call, ((slot, first * int64.itemsize),), words))
     return launches

@@ -28,7 +28,7 @@ from kernelwise.ops.pooling import Pooling
 from kernelwise.ops.products import Contraction
 from kernelwise.ops.reductions import Reduction
 from kernelwise.ops.windows import WindowAxis
-from kernelwise.runtime.parameters import Number
+from kernelwise.runtime.parameters import Number, Static
 
 
 class Border(NamedTuple):
@@ -40,7 +40,7 @@ class Border(NamedTuple):
     start: Number
     extent: Number
     window: int = 1
-    low: int = 0
+    low: Number = Static(0)
     high: Number = 0
 
 
@@ -227,9 +227,10 @@ def pooling_nest(problem: Problem[Pooling]) -> ReduceNest:
     channels = axes.axis(problem.output.shape[detail.roles.channel], 1, 1, out=1)
     window_axes = [detail.window_axes[number] for number in axes.bordered]
     padding = detail.count_padding
+    lows = [launches.static_if_int(-s.before * padding) for s in window_axes]
     borders = tuple(
-        Border(-s.before, s.extent, s.window, -s.before * padding, s.extent + s.after * padding)
-        for s in window_axes
+        Border(-s.before, s.extent, s.window, low, s.extent + s.after * padding)
+        for s, low in zip(window_axes, lows, strict=True)
     )
     averages = problem.op == "avg_pool"
     return ReduceNest(
