@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelwise.core.arrays import dtypes, shapes
+from kernelwise.core.arrays.sizes import is_symbolic, maximum
 from kernelwise.core.errors import ArgumentError, DTypeError, ShapeError
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops import windows
@@ -26,10 +27,22 @@ class Pooling(NamedTuple):
     window_axes: tuple[WindowAxis, ...]
     count_padding: bool  # in an average
     epilogue: Epilogue
+    ceil_mode: bool
 
     @property
     def depth(self) -> int:
         return prod(slide.window for slide in self.window_axes)
+
+    def may_overhang(self, padded: bool) -> bool:
+        """Whether a window may reach past x, or past the `padded` x. It records no guard."""
+        for slide in self.window_axes:
+            before, after = (0, 0) if padded else (slide.before, slide.after)
+            beyond = slide.span(slide.out) - slide.before - slide.extent - slide.after + after
+            if is_symbolic(beyond):  # only `ceil_mode` takes a window past the padding
+                beyond = after + (slide.stride - 1) * self.ceil_mode
+            if is_symbolic(before, beyond) or before or beyond > 0:
+                return True
+        return False
 
 
 def lowest(dtype: np.dtype) -> Any:
@@ -59,7 +72,7 @@ class Pool(AccumulatingOp):
         )
         if 0 in extents:
             raise ShapeError(f"{op}: x (shape {x.shape}) has no elements along a spatial axis")
-        if any(max(s.before, s.after) >= s.reach for s in geometry):
+        if any(maximum(s.before, s.after) >= s.reach for s in geometry):
             raise ArgumentError(
                 f"{op}: padding {options['padding']} must be less than the size {window}, "
                 "or a window holds nothing"
@@ -74,7 +87,9 @@ class Pool(AccumulatingOp):
         problem.output = out or Operand(dtype, problem.output.shape)
         accumulator = dtypes.uint8 if dtype.kind == "b" else dtypes.working_dtype(dtype)
         epilogue = Epilogue.rounding(accumulator, dtype)
-        problem.detail = Pooling(dtype, roles, geometry, count_padding, epilogue.into(op, out))
+        problem.detail = Pooling(
+            dtype, roles, geometry, count_padding, epilogue.into(op, out), ceil_mode
+        )
 
     def _pooled(self, detail: Pooling, x: np.ndarray) -> np.ndarray:
         x = detail.roles.to_standard(x)

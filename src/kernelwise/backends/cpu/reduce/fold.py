@@ -52,11 +52,12 @@ def split_axes(
     reduced_axes: Sequence[int],
     lead: int = 0,
     same_bits: bool = False,
+    merges: bool = True,
 ) -> tuple[list[Axis], list[Axis], int]:
     """The kept axes, the reduced axes, and whether a horizontal reduction suits them.
 
-    Both lists are merged, and sorted into the memory order of array number `lead`. With
-    `same_bits`, symbolic sizes give the loops and the direction that their values would.
+    Both lists are sorted into the memory order of array number `lead`, and merged if it `merges`.
+    With `same_bits`, symbolic sizes give the loops and the direction that their values would.
     """
 
     def distance(stride: int) -> int:
@@ -66,7 +67,8 @@ def split_axes(
         chosen = [i for i, n in enumerate(shape) if (i in reduced_axes) == reducing]
         chosen = [i for i in chosen if (shape[i] if same_bits else typical(shape[i], 2)) != 1]
         chosen.sort(key=lambda i: -distance(strides[lead][i]))
-        axes = merge_axes([Axis(shape[i], tuple(own[i] for own in strides)) for i in chosen])
+        axes = [Axis(shape[i], tuple(own[i] for own in strides)) for i in chosen]
+        axes = merge_axes(axes) if merges else axes
         for outer, inner in pairwise(axes if same_bits else ()):
             # The comparison records the guard that these two cannot be merged.
             _ = outer.strides == tuple(inner.extent * stride for stride in inner.strides)

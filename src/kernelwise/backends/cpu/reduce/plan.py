@@ -9,6 +9,7 @@ from kernelwise.backends.cpu.reduce.fold import Fold, split_axes
 from kernelwise.backends.cpu.reduce.launch import fold_plan
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.sizes import is_symbolic
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Plan
 from kernelwise.core.kernels.problem import Problem
@@ -47,7 +48,7 @@ def simd_reduce(problem: Problem, threads: int) -> Plan:
 def _windows_fit(problem: Problem[Pooling]) -> object:
     if not (answer := supports_dtypes(problem)):
         return answer
-    inside = all(not s.before and s.span(s.out) <= s.extent for s in problem.detail.window_axes)
+    inside = not problem.detail.may_overhang(padded=False)
     return inside or Unsupported("a window reaches past the input")
 
 
@@ -62,7 +63,9 @@ def _pooling_fold(problem: Problem[Pooling]) -> Fold:
     taps = tuple(x.strides[axis] * window_axes[axis].dilation for axis in spatial)
     shape = (*output.shape, *(slide.window for slide in detail.window_axes))
     strides = [moving + taps, output.strides + (0,) * len(taps)]
-    kept, reduced, horizontal = split_axes(shape, strides, range(output.ndim, len(shape)))
+    # Axes would merge only at the sizes that the stride happens to divide.
+    window, merges = range(output.ndim, len(shape)), not is_symbolic(detail.window_axes)
+    kept, reduced, horizontal = split_axes(shape, strides, window, merges=merges)
     term = Expr.input(0, x.dtype).cast(detail.dtype).cast(detail.epilogue.accumulator)
     how, divisor = ("sum", detail.depth) if problem.op == "avg_pool" else ("max", None)
     types = (x.dtype, output.dtype)

@@ -7,10 +7,11 @@ from kernelwise.backends.cpu.conv.boxes import l2_share
 from kernelwise.backends.cpu.conv.geometry import Geometry, WindowProblem
 from kernelwise.backends.cpu.window.emit import StencilStyle, WindowSizes, WindowStyle
 from kernelwise.core.arrays.integers import ceil_div
+from kernelwise.core.arrays.sizes import example
 
 
 def _seconds(problem: WindowProblem, cycles: float) -> float:
-    return speeds.roofline(cycles, problem.output.nbytes + problem.inputs[0].nbytes)
+    return speeds.roofline(cycles, example(problem.output.nbytes + problem.inputs[0].nbytes))
 
 
 def stencil_seconds(

@@ -14,6 +14,7 @@ from kernelwise.backends.cpu.conv.phases import Phase, phases
 from kernelwise.backends.cpu.gemm.pack import Weights
 from kernelwise.backends.cpu.window.emit import Divisor, WindowSizes, WindowStyle
 from kernelwise.core.arrays.integers import even_block, floor_power_of_two
+from kernelwise.core.arrays.sizes import at_least, is_symbolic, minimum, pin, typical, where
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Launch, Plan
 from kernelwise.core.kernels.problem import Problem
@@ -21,6 +22,7 @@ from kernelwise.ops.convolutions import Convolution
 from kernelwise.ops.pooling import Pooling, lowest
 
 OPS = ("conv", "max_pool", "avg_pool")
+TYPICAL_EXTENT = 64  # It gets the longest tile, so all layers of symbolic size share their code.
 
 
 def is_depthwise(problem: WindowProblem) -> object:
@@ -31,9 +33,10 @@ def is_depthwise(problem: WindowProblem) -> object:
 
 
 def channels_of(problem: WindowProblem) -> int:
+    """Tiles and packed filters depend on the channels, so only the batch and pixels may vary."""
     if isinstance(problem.detail, Convolution):
-        return problem.detail.groups
-    return problem.detail.roles.channels(problem.output.shape)
+        return pin(problem.detail.groups)
+    return pin(problem.detail.roles.channels(problem.output.shape))
 
 
 def geometries(problem: WindowProblem) -> list[Geometry]:
@@ -45,7 +48,18 @@ def geometries(problem: WindowProblem) -> list[Geometry]:
 
 def lanes_within(problem: WindowProblem, extent: int) -> int:
     full = target().isa.vector_bytes // problem.detail.epilogue.accumulator.itemsize
-    return min(full, floor_power_of_two(extent))
+    return min(full, floor_power_of_two(typical(extent, full)))
+
+
+def extent_to_tile(box: int, out: int) -> int:
+    """The extent to choose a tile for, given a box's and the output's along one axis."""
+    return typical(out, TYPICAL_EXTENT) if is_symbolic(box) else box
+
+
+def cuts_for(units: int, enough: int, threads: int) -> int:
+    """Into how many pieces to cut each of so many units, for threads to get equal shares."""
+    uneven = minimum(1, units % threads)
+    return where(uneven * (1 - at_least(units, enough)), threads, 1)
 
 
 def tile_length(extent: int, other_registers: int) -> int:
@@ -54,23 +68,39 @@ def tile_length(extent: int, other_registers: int) -> int:
     return most if extent > 4 * most else even_block(extent, most)
 
 
-def _divisor(problem: WindowProblem, geometry: Geometry) -> Divisor:
-    padded = isinstance(problem.detail, Pooling) and problem.detail.count_padding
-    clipped = problem.op == "avg_pool" and any(
-        s.span(s.out) - s.before > s.extent + s.after * padded or (s.before and not padded)
-        for s in geometry.window_axes
-    )
-    return "window" if not clipped else "padded" if padded else "inside"
+def _divisor(problem: WindowProblem) -> Divisor:
+    detail = problem.detail
+    if (
+        problem.op == "avg_pool"
+        and isinstance(detail, Pooling)
+        and detail.may_overhang(detail.count_padding)
+    ):
+        return "padded" if detail.count_padding else "inside"
+    return "window"
 
 
 def window_style(
-    problem: WindowProblem, geometry: Geometry, lanes: int, vectors: int, by_width: bool
+    problem: WindowProblem,
+    geometry: Geometry,
+    box: tuple[int, ...],
+    lanes: int,
+    vectors: int,
+    by_width: bool,
 ) -> WindowStyle:
     op, dtype = problem.op.removesuffix("_transpose"), problem.detail.epilogue.accumulator
-    padding, divisor = lowest(dtype) if op == "max_pool" else 0, _divisor(problem, geometry)
+    padding, divisor = lowest(dtype) if op == "max_pool" else 0, _divisor(problem)
     store = geometry.epilogue_store(problem.detail.epilogue.expr, by_width)
     return WindowStyle(
-        op, dtype, geometry.windows, lanes, vectors, by_width, padding, divisor, store
+        op,
+        dtype,
+        geometry.windows,
+        lanes,
+        vectors,
+        by_width,
+        padding,
+        divisor,
+        store,
+        is_symbolic(box),
     )
 
 

@@ -14,6 +14,10 @@ from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess
 from kernelwise.backends.cpu.conv.boxes import Boxes
 from kernelwise.backends.cpu.conv.geometry import Window
 from kernelwise.backends.cpu.conv.staging import Staging
+from kernelwise.backends.cpu.reduce.partial_vectors import (
+    by_length,
+    partial_epilogue,
+)
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Pointer, Value
 from kernelwise.codegen.maths import vector_maths
@@ -35,11 +39,17 @@ class WindowStyle(NamedTuple):
     padding: Any
     divisor: Divisor
     epilogue: EpilogueStore
+    any_box: bool  # A box may be smaller than a tile, whose spare outputs are then not stored.
 
     @property
     def inputs_read(self) -> list[int]:
         """The rows that a tile reads if `by_width`, and else the columns, from its first."""
         return self.windows[1 if self.by_width else 2].inputs_read(self.vectors)
+
+    @property
+    def tile(self) -> tuple[int, int, int]:
+        """Its planes, rows and columns."""
+        return (1, self.vectors, self.lanes) if self.by_width else (1, 1, self.vectors)
 
     def accumulate(self, total: Value, value: Value, weight: Value | None) -> Value:
         if weight is not None:
@@ -63,6 +73,46 @@ class WindowStyle(NamedTuple):
             count *= (k.min(start + window.size, high) - low).convert(int32).convert(total.dtype)
         return total / count
 
+    def whole_tiles(self, boxes: Boxes) -> Boxes:
+        """The same boxes, grown to hold at least one tile. They may then reach past the output."""
+        if not self.any_box:
+            return boxes
+        return boxes._replace(box=tuple(map(boxes.batch.k.max, boxes.box, self.tile)))
+
+    def store_tile(
+        self,
+        totals: Sequence[Value],
+        first: Sequence[Pointer],
+        boxes: Boxes,
+        adjacent: bool = False,
+    ) -> None:
+        """`first` is the tile's first output in each of the results."""
+        k, (_, rows, columns), epilogue = first[0].k, boxes.box, self.epilogue
+        strides = [each.column if self.by_width else each.channel for each in boxes.results]
+        apart = [[each.row if self.by_width else each.column] for each in boxes.results]
+        places = [pointers_at(first, [n], apart) for n in range(self.vectors)]
+        if not self.any_box:
+            epilogue.store_rows(totals, places, strides, adjacent)
+            return
+        # Spare vectors go to the place of the last real one, which is stored after them.
+        last = (rows if self.by_width else columns) - 1
+        clamped = [pointers_at(first, [k.min(n, last)], apart) for n in range(self.vectors)][::-1]
+        if self.by_width:
+            reading = partial_epilogue(epilogue, columns)
+            values = [
+                reading.value(*each, strides) for each in zip(totals[::-1], clamped, strict=True)
+            ]
+            for count in by_length(k, columns, self.lanes, may_be_short=True):
+                output = (epilogue if count is None else reading).arrays[-1]
+                for value, place in zip(values, clamped, strict=True):
+                    output.store(place[-1], strides[-1], value)
+            return
+        for count in by_length(k, columns, self.vectors, may_be_short=adjacent):
+            if adjacent and count is None:
+                epilogue.store_rows(totals, places, strides, adjacent)
+            else:
+                epilogue.store_rows(totals[::-1], clamped, strides, False)
+
 
 class WindowSizes(NamedTuple):
     boxes: Boxes
@@ -85,14 +135,15 @@ def stencil_kernel(k: KernelBuilder, stencil: StencilStyle, sizes: WindowSizes) 
     staged = k.array(2 + len(results), dtype) if style.op == "conv" else filters
     lane_strides = [each.column if by_width else each.channel for each in boxes.results]
     pixel_strides = [(each.row, each.column) for each in boxes.results]
-    down, across, deep = (style.vectors, lanes, 1) if by_width else (1, style.vectors, lanes)
+    grown = style.whole_tiles(boxes)  # all of it is staged, so that spare outputs read no garbage
+    (_, down, across), deep = style.tile, 1 if by_width else lanes
     tile = [(i, 0) if by_width else (0, i) for i in range(style.vectors)]
 
     def reduce_windows(start: Pointer, weights: Pointer) -> list[Value]:
-        strides = staging.window_strides(boxes)
+        strides = staging.window_strides(grown)
         stride = (strides[1] if by_width else 1) * dtype.itemsize
         totals = [k.variable(k.constant(style.padding, dtype, lanes)) for _ in tile]
-        for tap, distance in staging.each_tap(k, boxes, len(totals)):
+        for tap, distance in staging.each_tap(k, grown, len(totals)):
             places = [start + distance + strided_offset(k, at, strides) for at in tile]
             values = [VectorAccess.of(dtype, stride).load(place, stride, lanes) for place in places]
             weight = weights.load(tap * sizes.channels, deep) if style.op == "conv" else None
@@ -103,20 +154,21 @@ def stencil_kernel(k: KernelBuilder, stencil: StencilStyle, sizes: WindowSizes) 
     for image, *place, block in each_unit(k, [boxes.batch, *boxes.counts, sizes.blocks]):
         plane, row, column = origin = boxes.origin(k, place)
         first = k.min(block * staging.channels, sizes.channels - staging.channels)
-        staging.stage(x.plus_bytes(image * boxes.x.image), first, staged, boxes, origin)
-        for top in tile_starts(k, boxes.box[1], down):
+        staging.stage(x.plus_bytes(image * boxes.x.image), first, staged, grown, origin)
+        for top in tile_starts(k, grown.box[1], down):
             for channel in tile_starts(k, staging.channels, deep):
                 at = [image, first if by_width else 0, plane, row + top, column]
                 corners = pointers_at(results, at, boxes.results)
                 if not by_width:
                     corners = epilogue.advance(corners, lane_strides, first + channel)
-                for left in tile_starts(k, boxes.box[2], across):
-                    start = strided_offset(k, [top, left], staging.window_strides(boxes)) + channel
+                for left in tile_starts(k, grown.box[2], across):
+                    start = strided_offset(k, [top, left], staging.window_strides(grown)) + channel
                     totals = reduce_windows(staged + start, filters + (first + channel))
                     pixels = [(k.index(i), left + j) for i, j in tile]
                     totals = [
                         style.finish(total, boxes, [plane, row + top + i, column + j])
                         for total, (i, j) in zip(totals, pixels, strict=True)
                     ]
-                    places = [pointers_at(corners, at, pixel_strides) for at in pixels]
-                    epilogue.store_rows(totals, places, lane_strides, adjacent)
+                    style.store_tile(
+                        totals, pointers_at(corners, pixels[0], pixel_strides), boxes, adjacent
+                    )

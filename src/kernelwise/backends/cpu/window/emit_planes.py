@@ -85,18 +85,26 @@ def planes_kernel(k: KernelBuilder, style: WindowStyle, sizes: WindowSizes) -> N
     padding, filters = (k.array(len(results) + i, style.dtype) for i in (1, 2))
     table = k.array(len(results) + 2 + (style.op == "conv"), int64)
     lane_strides = [each.column for each in boxes.results]
+    _, height, width = style.whole_tiles(boxes).box
 
     for image, channel, *place in each_unit(k, [boxes.batch, sizes.channels, *boxes.counts]):
         plane, top, first = boxes.origin(k, place)
         start = strided_offset(k, [image, channel], [boxes.x.image, boxes.x.channel])
-        for down in tile_starts(k, boxes.box[1], style.vectors):
+        for down in tile_starts(k, height, style.vectors):
             row = top + down
             _fill_table(style, boxes, table, start, [plane, row], padding.address - x.address)
             corners = pointers_at(results, [image, channel, plane, row, 0], boxes.results)
-            for across in tile_starts(k, boxes.box[2], style.lanes):
+            for across in tile_starts(k, width, style.lanes):
                 left = first + across
                 places = epilogue.advance(corners, lane_strides, left)
                 totals = _reduce_windows(style, sizes, x, table, filters + channel, left)
+                if style.any_box:
+                    totals = [
+                        style.finish(t, boxes, [plane, row + n, left]) for n, t in enumerate(totals)
+                    ]
+                    style.store_tile(totals, places, boxes)
+                    continue
+                # Storing each row as it is finished keeps fewer addresses and vectors in registers.
                 for n, total in enumerate(totals):
                     total = style.finish(total, boxes, [plane, row + n, left])
                     epilogue.store(total, places, lane_strides)

@@ -56,11 +56,11 @@ def sliding_kernel(k: KernelBuilder, style: WindowStyle, sizes: WindowSizes) -> 
     padding, filters = (k.array(len(results) + i, style.dtype) for i in (1, 2))
     table = k.array(len(results) + 2 + (style.op == "conv"), int64)
     lane_strides = [each.channel for each in boxes.results]
-    pixel_strides = [[each.column] for each in boxes.results]
+    width = style.whole_tiles(boxes).box[2]
 
     for image, *place in each_unit(k, [boxes.batch, *boxes.counts]):
         plane, row, first = boxes.origin(k, place)
-        for left in tile_starts(k, boxes.box[2], style.vectors):
+        for left in tile_starts(k, width, style.vectors):
             at = [plane, row, column := first + left]
             _fill_table(style, boxes, table, image, at, padding.address - x.address)
             corners = pointers_at(results, [image, 0, *at], boxes.results)
@@ -69,6 +69,4 @@ def sliding_kernel(k: KernelBuilder, style: WindowStyle, sizes: WindowSizes) -> 
                 sums = [
                     style.finish(s, boxes, [plane, row, column + n]) for n, s in enumerate(sums)
                 ]
-                start = epilogue.advance(corners, lane_strides, channel)
-                places = [pointers_at(start, [n], pixel_strides) for n in range(style.vectors)]
-                epilogue.store_rows(sums, places, lane_strides, False)
+                style.store_tile(sums, epilogue.advance(corners, lane_strides, channel), boxes)

@@ -9,11 +9,12 @@ from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.declare import cpu_kernel
 from kernelwise.backends.cpu.common.launch import make_launch
 from kernelwise.backends.cpu.conv.boxes import Boxes, choose_box, l2_share
-from kernelwise.backends.cpu.conv.geometry import Geometry, WindowProblem
+from kernelwise.backends.cpu.conv.geometry import Geometry, WindowProblem, always_equal
 from kernelwise.backends.cpu.conv.staging import Staging
 from kernelwise.backends.cpu.window import cost, depthwise
 from kernelwise.backends.cpu.window.emit import StencilStyle, WindowSizes, stencil_kernel
 from kernelwise.core.arrays.integers import ceil_div, even_block, floor_power_of_two
+from kernelwise.core.arrays.sizes import at_least, example, maximum, where
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Launch, Plan
 
@@ -32,17 +33,25 @@ def _choose(
         block = gcd(block, run)
         lanes = min(lanes, floor_power_of_two(block))
     blocks = ceil_div(channels, block)
-    wanted = 1 if blocks * geometry.batch >= 4 * threads or blocks % threads == 0 else threads
+    wanted = (
+        1
+        if blocks % threads == 0
+        else where(at_least(blocks * geometry.batch, 4 * threads), 1, threads)
+    )
     box = choose_box(
         geometry, block * dtype.itemsize, l2_share(4), wanted, lanes if by_width else 1
     )
-    vectors = min(_TILE_VECTORS, floor_power_of_two(box[1 if by_width else 2]))
-    style = depthwise.window_style(problem, geometry, lanes, vectors, by_width)
+    axis = 1 if by_width else 2
+    length = depthwise.extent_to_tile(box[axis], geometry.window_axes[axis].out)
+    vectors = min(_TILE_VECTORS, floor_power_of_two(length))
+    style = depthwise.window_style(problem, geometry, box, lanes, vectors, by_width)
     copied = depthwise.lanes_within(problem, across.extent) if block == 1 else lanes
     staging = Staging.of(
         geometry, (problem.detail.dtype, dtype), block, block, copied, style.padding
     )
-    adjacent = not by_width and geometry.strides[-1].column == geometry.dtypes[-1].itemsize
+    adjacent = not by_width and always_equal(
+        geometry.strides[-1].column, geometry.dtypes[-1].itemsize
+    )
     return StencilStyle(style, staging, adjacent), box
 
 
@@ -81,11 +90,10 @@ def _supports(problem: WindowProblem, vectors: str) -> object:
 def simd_stencil(problem: WindowProblem, threads: int, vectors: str) -> Plan:
     def launch(geometry: Geometry, places: list[tuple[int, int]]) -> Launch:
         style, box = _choose(problem, geometry, vectors == "width", threads)
-        sizes, scratch = _bind(problem, geometry, style, box), style.staging.nbytes(box)
-        units, seconds = (
-            sizes.boxes.total * sizes.blocks,
-            _phase_seconds(problem, geometry, vectors),
-        )
+        sizes = _bind(problem, geometry, style, box)
+        scratch = style.staging.nbytes(tuple(map(maximum, box, style.window.tile)))
+        units = sizes.boxes.total * sizes.blocks
+        seconds = _phase_seconds(problem, example(geometry), vectors)
         return make_launch(stencil_kernel, style, sizes, places, units, seconds, threads, scratch)
 
     return depthwise.plan_windows(problem, launch, threads)

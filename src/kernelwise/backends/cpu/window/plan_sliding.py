@@ -9,6 +9,7 @@ from kernelwise.backends.cpu.window import cost, depthwise
 from kernelwise.backends.cpu.window.emit import WindowStyle
 from kernelwise.backends.cpu.window.emit_sliding import sliding_kernel
 from kernelwise.core.arrays.integers import ceil_div
+from kernelwise.core.arrays.sizes import example, minimum, typical
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Launch, Plan
 
@@ -20,11 +21,12 @@ def _choose(problem: WindowProblem, threads: int) -> tuple[WindowStyle, tuple[in
     (geometry,) = depthwise.geometries(problem)
     deep, down, across = geometry.window_axes
     lanes = depthwise.lanes_within(problem, depthwise.channels_of(problem))
-    pixels = depthwise.tile_length(across.out, across.window + 2)  # weights and inputs
+    columns = typical(across.out, depthwise.TYPICAL_EXTENT)
+    pixels = depthwise.tile_length(columns, across.window + 2)  # weights and inputs
     rows = geometry.batch * deep.out * down.out
-    cuts = 1 if rows % threads == 0 or rows > 8 * threads else threads
-    width = min(across.out, ceil_div(ceil_div(across.out, cuts), pixels) * pixels)
-    return depthwise.window_style(problem, geometry, lanes, pixels, by_width=False), (1, 1, width)
+    cuts = depthwise.cuts_for(rows, 8 * threads + 1, threads)
+    box = 1, 1, minimum(across.out, ceil_div(ceil_div(across.out, cuts), pixels) * pixels)
+    return depthwise.window_style(problem, geometry, box, lanes, pixels, by_width=False), box
 
 
 def _seconds(problem: WindowProblem) -> float:
@@ -48,7 +50,7 @@ def _supports(problem: WindowProblem) -> object:
 def simd_sliding(problem: WindowProblem, threads: int) -> Plan:
     style, box = _choose(problem, threads)
     sizes = depthwise.bind_sizes(problem, box)
-    units, seconds = sizes.boxes.total, cost.sliding_seconds(problem, style, sizes)
+    units, seconds = sizes.boxes.total, cost.sliding_seconds(problem, style, example(sizes))
     table = style.windows[0].size * style.windows[1].size * len(style.inputs_read) * 8
     padding = np.full(sizes.channels, style.padding, style.dtype)
 
