@@ -60,3 +60,24 @@ def test_exact_reductions(axis, name, dtype):
             expected = getattr(np, name)(x, axis)
             out = guarded(np.zeros_like(expected), n)
             assert_same(getattr(kw, name)(x, axis, out=out), expected)
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_a_long_prologue_and_an_epilogue(axis):
+    @kw.jit
+    def fused(x, y):
+        return np.sqrt(kw.mean(np.exp(np.tanh(np.sin(x)) * np.log(1 + y * y)), axis)) + 1
+
+    arguments = [(guarded(ordinary(s), n), guarded(ordinary(s[2]), n)) for n, s in enumerate(SIZES)]
+    for (x, y), result in zip(arguments, assert_exact_bits(fused, arguments), strict=True):
+        x, y = x.astype("f8"), y.astype("f8")
+        expected = np.sqrt(np.exp(np.tanh(np.sin(x)) * np.log(1 + y * y)).mean(axis)) + 1
+        assert_sums(result, expected, expected, 66, "f4")
+
+
+@pytest.mark.parametrize("example", [2, 300])
+def test_dot_products(example):
+    with general_programs(kernel="simd_dots", varying={0: [0, 1], 1: [0]}):
+        for n, (rows, depth) in enumerate([(example, example), *random_sizes(20, 2), (3, 70001)]):
+            a, b = guarded(ordinary((rows, depth)), n), guarded(ordinary(depth, seed=1), n)
+            assert_sums(kw.matmul(a, b), a.astype("f8") @ b, abs(a) @ abs(b), 66, "f4")

@@ -111,3 +111,13 @@ def test_blocks_of_channels(example):
             result = kw.convert_layout(pooled, blocked, "NHWC", channels=CHANNELS)
             expected = exact.pool("max_pool", x, [3, 3], [2, 2], [(1, 1)] * 2, False)
             np.testing.assert_array_equal(result, in_layout(expected, "NHWC"))
+
+
+@pytest.mark.parametrize(("kernel", "layout"), KERNELS)
+def test_a_residual_is_not_read_beyond_a_small_output(kernel, layout):
+    weight = np.rint(ordinary((CHANNELS, 1, 3, 3), seed=1) * 2)
+    fused = kw.jit(lambda x: kw.conv(x, weight, padding=1, groups=CHANNELS, layout=layout) + x)
+    with one_program("conv", kernel, layout):
+        for x, given in images(40, layout):
+            expected = exact.conv(x, weight, [1, 1], [(1, 1)] * 2, [1, 1], CHANNELS) + x
+            np.testing.assert_array_equal(fused(given), in_layout(expected, layout))
