@@ -1,4 +1,4 @@
-"""Whole ONNX models against ONNX Runtime and OpenVINO: speed, start-up, memory and new shapes."""
+"""Whole ONNX models against ONNX Runtime and OpenVINO: speed, start-up and memory."""
 
 import json
 import os
@@ -6,7 +6,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,16 +15,13 @@ import numpy as np
 import openvino
 from fetch_models import fetch
 from harness import OURS, Call, Case, Result, duration
-from model_inputs import CASES, lines
+from model_inputs import CASES
 
 import kernelwise as kw
 from kernelwise.core import settings
-from kernelwise.runtime import object_cache
 
 TUNING_SECONDS = 30
 STARTS = 3
-# In an order that is not by size, as crops arrive.
-WIDTHS = np.random.default_rng(0).permutation(np.arange(321, 1000, 17)).tolist()
 
 
 def in_onnx_runtime(path: Path, x: np.ndarray) -> Call:
@@ -34,10 +30,12 @@ def in_onnx_runtime(path: Path, x: np.ndarray) -> Call:
     return lambda: session.run(None, feed)[0]
 
 
-def in_openvino(path: Path, x: np.ndarray) -> Call:
+def openvino_request(path: Path, shape: tuple[int, ...] | None = None) -> openvino.InferRequest:
+    """Without a `shape`, the model keeps its dynamic axes."""
     core = openvino.Core()
     model = core.read_model(path)
-    model.reshape(list(x.shape))
+    if shape:
+        model.reshape(list(shape))
     options = {
         "INFERENCE_PRECISION_HINT": "f32",
         "PERFORMANCE_HINT": "LATENCY",
@@ -45,7 +43,11 @@ def in_openvino(path: Path, x: np.ndarray) -> Call:
         # Else it leaves a core's second hardware thread unused, which the others do not.
         "ENABLE_HYPER_THREADING": True,
     }
-    request = core.compile_model(model, "CPU", options).create_infer_request()
+    return core.compile_model(model, "CPU", options).create_infer_request()
+
+
+def in_openvino(path: Path, x: np.ndarray) -> Call:
+    request = openvino_request(path, x.shape)
     return lambda: request.infer([x], share_inputs=True)[0]
 
 
@@ -112,37 +114,10 @@ def first_results(titles: list[str]) -> None:
         print(f"| {title} | {' | '.join([*map(duration, seconds), memory, ratios])} |", flush=True)
 
 
-def new_widths() -> None:
-    """Planning is what a width's first call takes beyond its second."""
-    model, planning, compiling = kw.load_onnx(fetch("ocr_recogniser")), [], 0
-
-    def compiled() -> int:
-        return len(list(object_cache.folder().glob("*.o")))
-
-    def timed(x: np.ndarray) -> float:
-        start = time.perf_counter()
-        model(x)
-        return time.perf_counter() - start
-
-    model(lines((1, 3, 48, 320)))
-    for width in WIDTHS:
-        x, before = lines((1, 3, 48, width)), compiled()
-        planning.append(timed(x) - timed(x))
-        compiling += compiled() > before
-    print(
-        f"\n### New widths\n\nThe OCR recogniser at {len(WIDTHS)} new widths from {min(WIDTHS)} to "
-        f"{max(WIDTHS)}: planned in {duration(statistics.median(planning))} at the median and "
-        f"{duration(max(planning))} at worst; {compiling} of them compiled something."
-    )
-
-
 def main(only: str, rounds: int) -> None:
     print(
         ", ".join(f"{name} {version(name)}" for name in ("onnx", "onnxruntime", "openvino")) + "."
     )
     titles = [title for title in CASES if only in title]
-    # Before any tuning, which would compile and choose for it.
-    if any(CASES[title][0] == "ocr_recogniser" for title in titles):
-        new_widths()
     races(titles, 3 * rounds)
     first_results(titles)

@@ -1,16 +1,12 @@
-"""What a call costs before its kernel runs: importing, compiling, and planning a new size."""
+"""What a call costs before its kernel runs: importing and compiling."""
 
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 
-import numpy as np
 from harness import duration
-
-import kernelwise as kw
 
 FIRST_USES = {
     "`add`": "kw.add(x, x)",
@@ -46,18 +42,6 @@ def first_use(setup: str, statement: str) -> tuple[float, float]:
     return cold, warm
 
 
-def new_size(calls: list[tuple[np.ndarray, np.ndarray]]) -> float:
-    """The first call at a size, less the second."""
-    extra = []
-    for a, b in calls:
-        start = time.perf_counter()
-        kw.add(a, b)
-        middle = time.perf_counter()
-        kw.add(a, b)
-        extra.append(middle - start - (time.perf_counter() - middle))
-    return statistics.median(extra)
-
-
 def main() -> None:
     print("\n### Overheads\n\n| What | Empty caches | Warm disk cache |\n|---|--:|--:|")
     rows = {"`import kernelwise`, after NumPy": (SETUP, "import kernelwise")}
@@ -66,7 +50,3 @@ def main() -> None:
         rows[f"First use of {name}"] = (SETUP + LOADED + "kw.negative(mean)", statement)
     for name, (setup, statement) in rows.items():
         print(f"| {name} | {' | '.join(map(duration, first_use(setup, statement)))} |", flush=True)
-    vectors = [(np.ones(n, np.float32),) * 2 for n in range(1000, 1500)]
-    images = [(np.ones((n, 50, 3), np.float32), np.ones(3, np.float32)) for n in range(100, 300)]
-    print(f"\nA new size adds {duration(new_size(vectors))} to `add` of two vectors,", end=" ")
-    print(f"and {duration(new_size(images))} to an image plus three channel values.")

@@ -17,7 +17,7 @@ RACES = {
     "network": "Network ops",
 }
 STUDIES = ["peak", "overheads", "tuning"]
-ON_REQUEST = ["models", "planning"]  # they have peers and downloads of their own
+ON_REQUEST = ["streams", "models", "planning"]  # they have peers and downloads of their own
 SEED = 7  # of the drawn shapes; no kernel was worked on with this one
 TUNING_SECONDS = 1.5
 PACKAGES = ["numpy", "llvmlite", "torch", "jax", "numexpr", "opencv-python-headless"]

@@ -18,7 +18,8 @@
 
 PyObject *overrides_variable;
 int64_t cache_hits, cache_misses;
-static uint64_t current_epoch;
+/* Entries from before the current epoch are dropped, but general ones only if they are older than theirs. */
+static uint64_t current_epoch, general_epoch;
 static PyObject *resolve_name, *foreign_name;
 
 typedef struct {
@@ -237,8 +238,12 @@ static int insert(Dispatcher *self, Entry *entry, const CallKey *key) {
     return 0;
 }
 
-static int dispatcher_clear(Dispatcher *self) {
+static void clear_exact(Dispatcher *self) {
     for (int i = 0; self->table && i < SETS * WAYS; i++) Py_CLEAR(self->table[i]);
+}
+
+static int dispatcher_clear(Dispatcher *self) {
+    clear_exact(self);
     return self->general ? PyList_SetSlice(self->general, 0, PY_SSIZE_T_MAX, NULL) : 0;
 }
 
@@ -308,7 +313,10 @@ static PyObject *dispatcher_call(PyObject *callable, PyObject *const *args, size
     if (!self->table) return PyErr_Format(PyExc_TypeError, "the dispatcher was not initialised");
     while (self->epoch != current_epoch) {
         uint64_t epoch = current_epoch;
-        dispatcher_clear(self);
+        if (self->epoch < general_epoch)
+            dispatcher_clear(self);
+        else
+            clear_exact(self);
         self->epoch = epoch;
     }
     PyObject *overrides;
@@ -361,7 +369,7 @@ static void dispatcher_dealloc(Dispatcher *self) {
 }
 
 static PyObject *dispatcher_entry_count(Dispatcher *self, PyObject *unused) {
-    long count = self->table && self->epoch == current_epoch ? PyList_GET_SIZE(self->general) : 0;
+    long count = self->table && self->epoch >= general_epoch ? PyList_GET_SIZE(self->general) : 0;
     for (int i = 0; self->table && self->epoch == current_epoch && i < SETS * WAYS; i++)
         count += self->table[i] != NULL;
     return PyLong_FromLong(count);
@@ -381,8 +389,11 @@ static PyObject *dispatcher_kind(Dispatcher *self, PyObject *args) {
     return outcome == KEY_BUILT ? PyLong_FromUnsignedLongLong(key.kind_hash) : Py_NewRef(Py_None);
 }
 
-PyObject *dispatcher_invalidate(PyObject *module, PyObject *unused) {
+PyObject *dispatcher_invalidate(PyObject *module, PyObject *args) {
+    int keep_general = 0;
+    if (!PyArg_ParseTuple(args, "|p", &keep_general)) return NULL;
     current_epoch++;
+    if (!keep_general) general_epoch = current_epoch;
     Py_RETURN_NONE;
 }
 

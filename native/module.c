@@ -29,7 +29,7 @@ static PyMethodDef functions[] = {
     {"alignment", call_key_alignment, METH_O, NULL},
     {"cache_counts", cache_counts, METH_NOARGS, NULL},
     {"evaluate", formulas_registers, METH_VARARGS, NULL},
-    {"invalidate", dispatcher_invalidate, METH_NOARGS, NULL},
+    {"invalidate", dispatcher_invalidate, METH_VARARGS, NULL},
     {"overlap", call_key_overlap, METH_VARARGS, NULL},
     {"pooled_bytes", outputs_held, METH_NOARGS, NULL},
     {"rest_workers", rest_workers, METH_NOARGS, NULL},

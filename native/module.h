@@ -84,6 +84,6 @@ extern int64_t cache_hits, cache_misses;
 /* The two counters of a tally, which is a pair of their array and the amount to add. */
 int64_t *tally_parse(PyObject *tally, PyObject **amount);
 int dispatcher_init(void);
-PyObject *dispatcher_invalidate(PyObject *module, PyObject *unused);
+PyObject *dispatcher_invalidate(PyObject *module, PyObject *args);
 
 #endif

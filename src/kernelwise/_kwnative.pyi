@@ -84,8 +84,8 @@ def set_keyed_type(kind: type, /) -> None:
 def evaluate(code: bytes, operands: tuple[Any, ...], /) -> list[int] | None:
     """The registers after the size formulas have run; None if a guard fails or one overflows."""
 
-def invalidate() -> None:
-    """Empty every dispatcher's cache."""
+def invalidate(keep_general: bool = False, /) -> None:
+    """Empty every dispatcher's cache, or drop only the entries that serve one size."""
 
 def cache_counts() -> tuple[int, int]:
     """Hits and misses since the process began."""

@@ -295,15 +295,18 @@ def example(value: T) -> T:
     return given.example if type(given) is Size else _mapped(example, given)  # type: ignore[return-value,arg-type]
 
 
+def stays_near_example(size: int) -> bool:
+    """Whether it is an int, or guards keep it within a band."""
+    return not isinstance(size, Size) or size.symbols.stays_near_example
+
+
 def typical(size: int, least: int) -> int:
     """The extent to choose tiles for. An int is itself.
 
     A symbolic size counts as at least `least`, since a choice that suits a tiny example would serve
     the large sizes badly, and most time is spent in those.
     """
-    if not isinstance(size, Size) or size.symbols.stays_near_example:
-        return example(size)
-    return max(size.example, least)
+    return example(size) if stays_near_example(size) else max(example(size), least)
 
 
 def known_factor(size: int) -> int:

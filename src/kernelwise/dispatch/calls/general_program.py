@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from kernelwise.core.arrays.devices import HOST, device_of
-from kernelwise.core.arrays.sizes import NeedsExactSizes, at_least, example, maximum, minimum, pin
+from kernelwise.core.arrays.sizes import NeedsExactSizes, at_least, example, maximum, minimum
 from kernelwise.core.kernels.plan import Plan, pace_by_work
 from kernelwise.core.settings import Settings
 from kernelwise.dispatch.calls.call_symbols import CallSymbols
@@ -29,21 +29,21 @@ _SHOWN_GUARDS = 12
 _LONG_CALL = 4
 
 
-def _general_candidate(task: Task, at_example: Task, settings: Settings) -> Candidate | None:
+def _general_candidate(task: Task, at_example: Task, settings: Settings) -> Candidate:
     """The best generated kernel at the example that also takes the symbolic problem."""
+    # A user's kernel says for each size whether it runs it, and is checked on each.
     if not task.op.builtin or settings.registry.has_user_kernels(task.op.name):
-        return None
+        raise NeedsExactSizes
 
     def takes_it(candidate: Candidate) -> bool:
-        kernel = candidate.kernel if candidate.compiles else None
+        kernel = candidate.kernel if candidate.compiles and not candidate.offloads else None
         return kernel is not None and not candidates.rejection(task.op, kernel, task.problem)
 
-    best = strategies.choose(at_example, settings, None)
-    return (
-        best
-        if takes_it(best)
-        else next(filter(takes_it, CandidateTable(at_example, settings).ranked()), None)
-    )
+    if takes_it(best := strategies.choose(at_example, settings, None)):
+        return best
+    for candidate in filter(takes_it, CandidateTable(at_example, settings).ranked()):
+        return candidate
+    raise NeedsExactSizes
 
 
 class GeneralProgram:
@@ -57,19 +57,17 @@ class GeneralProgram:
         self._work, self._seconds = 0, 0.0
 
     def add_step(self, task: Task, at_example: Task) -> Plan:
-        """The step's plan. A step that no generated kernel takes pins its sizes."""
+        """The step's plan. Only a generated kernel can take symbolic sizes."""
         op, problem, _ = task
         if self._settings.frozen and not op.same_bits:
             raise NeedsExactSizes  # the bits would depend on which size was the example
-        symbolic, problem.at_example = problem.is_symbolic, at_example.problem
-        candidate = _general_candidate(task, at_example, self._settings) if symbolic else None
-        if candidate is None:
-            arrays = [(each.shape, each.strides) for each in (*problem.inputs, *problem.outputs)]
-            pin((*arrays, *problem.options.values()))
+        if not problem.is_symbolic:
             self.prepared_steps.append(prepared := prepare_kernel(at_example, self._settings, None))
             self._tallies.append((prepared.tally[0], (1, prepared.tally[1])))
             return prepared.as_plan()
 
+        problem.at_example = at_example.problem
+        candidate = _general_candidate(task, at_example, self._settings)
         # Each launch decides at run time whether its work is worth more than one thread.
         candidate = candidate._replace(threads=problem.site.threads(self._settings.threads))
         plan, work = runners.native_plan(task, candidate), cast(int, sum(op.work(problem)))

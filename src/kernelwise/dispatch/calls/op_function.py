@@ -13,7 +13,7 @@ from kernelwise.core import settings
 from kernelwise.core.arrays import devices
 from kernelwise.core.arrays.layouts import Layout
 from kernelwise.core.arrays.sizes import NeedsExactSizes
-from kernelwise.core.errors import ArgumentTypeError, KernelError
+from kernelwise.core.errors import ArgumentError, ArgumentTypeError, KernelError
 from kernelwise.core.kernels.problem import NOTHING, Operand, Problem
 from kernelwise.core.kernels.registry import Priority, Registry
 from kernelwise.core.kernels.requirements import Requires
@@ -222,6 +222,8 @@ class OpFunction(Function, Generic[P, R]):
         if binding.out is None or (out := values[binding.out]) is None:
             return Call(task_for(None), tuple(picks))
         task = task_for(arrays.describe_out(op.name, described[binding.out]))
+        if task.problem.later_outputs:
+            raise ArgumentError(f"{op.name}: out= takes one array, but the op has several results")
         indirect = mark_in_place(task, [devices.overlap(values[at], out) for at in picks])
         if indirect:
             task = task_for(temporary_like(task.problem.output))
@@ -234,11 +236,10 @@ class OpFunction(Function, Generic[P, R]):
             raise NeedsExactSizes
         at_example = with_hints(self._describe(values, names).task, settings.current())
         task, picks, indirect = self._describe(values, names, program.symbols.values)
-        if indirect or (task.allocates and self.op.returns_input(task.problem)):
+        unchanged = task.allocates and self.op.returns_input(task.problem)
+        if indirect or unchanged or not task.problem.is_symbolic:
             raise NeedsExactSizes
         plan, scalar = program.add_step(task, at_example), self.op.scalar_results
-        if any(callable(launch.function) for launch in plan.launches):
-            raise NeedsExactSizes
         return plan.program(task.problem, task.allocates, scalar, *program.finish(picks)), picks
 
     def _exact_entry(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:

@@ -5,7 +5,7 @@ the sizes that have changed are symbols, and one general program serves them all
 of sizes, gets a program of its own only after it has run for many times as long as choosing takes.
 """
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
@@ -20,6 +20,9 @@ SECONDS_PER_STEP = 0.02
 # An exact program is tuned, and may be specialised. It is made for a size that has run for as long
 # as choosing takes, and that has at least this share of the recent run time.
 _EXACT_SHARE = 1 / 4
+# A size with a smaller share, such as one layer's among many, must run this many times as long.
+_EXACT_PAYBACK = 10
+_MAX_REMEMBERED = 1024  # sizes and bands
 # A band's program gains only some percent, so the band must first run for this many times as long.
 _BAND_PAYBACK = 30
 _BAND_BITS = 2  # the sizes of a band differ by less than a factor of 4
@@ -39,10 +42,10 @@ class SizeHistory:
     def __init__(self, first: Sizes, varying: Collection[SizeName] = ()) -> None:
         """`varying` are the sizes that are declared to vary."""
         self._first, self._varying = first, set(varying)
-        self._own_program: BoundedCache[Hashable, bool] = BoundedCache(64)  # sizes and bands
+        self._own_program: BoundedCache[Hashable, bool] = BoundedCache(_MAX_REMEMBERED)
         self._programs = 0
-        self._recent = Counter[Hashable]()
-        self._band_seconds = Counter[Hashable]()
+        self._recent: dict[Hashable, float] = {}
+        self._seconds: BoundedCache[Hashable, float] = BoundedCache(_MAX_REMEMBERED)
         self.tally = np.zeros(2, np.int64)  # general programs count their calls here
         self.programs: deque[Any] = deque(maxlen=_FREE_PROGRAMS)  # the latest, for reports
         if not varying:
@@ -78,16 +81,21 @@ class SizeHistory:
     def earns_own_program(self, sizes: Sizes, example: Sizes, seconds: float, cost: float) -> bool:
         """Count the `seconds` of a program chosen for `example`. Choosing again would `cost`."""
         exact, band = ("size", *sizes.values()), self._band_of(sizes)
-        if self._recent.total() > cost / _EXACT_SHARE:
+        if sum(self._recent.values()) > cost / _EXACT_SHARE:
             self._recent.clear()
-        self._recent[exact] += seconds  # type: ignore[assignment]
-        if band != self._band_of(example):
-            self._band_seconds[band] += seconds  # type: ignore[assignment]
-        # One long call says nothing of whether its size will come again.
-        if self._recent[exact] >= cost + seconds:
-            del self._recent[exact]
+        recent = self._recent[exact] = self._recent.get(exact, 0) + seconds
+        # One long call says nothing of whether its size will come again, so it does not count.
+        hot = recent - seconds >= cost or self._has_run(
+            exact, seconds, _EXACT_PAYBACK * cost + seconds
+        )
+        if hot or self._own_program.get(exact):
+            self._recent.pop(exact, None)
             return self._own_program.put(exact, True)
-        if self._band_seconds[band] >= _BAND_PAYBACK * cost:
-            del self._band_seconds[band]
+        if band != self._band_of(example) and self._has_run(band, seconds, _BAND_PAYBACK * cost):
             return self._own_program.put(band, True)
         return False
+
+    def _has_run(self, key: Hashable, seconds: float, needed: float) -> bool:
+        """Adds to a size's or a band's time. The count starts again once it is enough."""
+        total = (self._seconds.get(key) or 0) + seconds
+        return not self._seconds.put(key, 0 if total >= needed else total)

@@ -307,4 +307,5 @@ class CandidateTable:
         record_files.save(record, [records.Ranking(self.metric, tuple(order), record.now())])
         _race_generations += 1 + (winner != incumbent.name)
         if winner != incumbent.name:
-            record_files.invalidate_choices()
+            # A race at one size is no reason to stall the calls that general programs serve.
+            record_files.invalidate_choices(keep_general=True)

@@ -171,11 +171,11 @@ def all_records() -> list[Record]:
     return list(found.values())
 
 
-def invalidate_choices() -> None:
+def invalidate_choices(keep_general: bool = False) -> None:
     """Invalidates cached choices, so that every call chooses its kernel again."""
     global generation
     generation += 1
-    _kwnative.invalidate()
+    _kwnative.invalidate(keep_general)
 
 
 def forget() -> None:

@@ -15,7 +15,7 @@ from kernelwise.backends.cpu.sweep.nest import Nest, nest_of
 from kernelwise.backends.cpu.sweep.schedules import Schedule
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.integers import ceil_div
-from kernelwise.core.arrays.sizes import example, is_symbolic
+from kernelwise.core.arrays.sizes import example, is_symbolic, stays_near_example
 from kernelwise.core.arrays.sweep import Sweep
 from kernelwise.core.errors import ArgumentError
 from kernelwise.core.kernels.kernel import Unsupported
@@ -125,10 +125,15 @@ def _sweepable(problem: Problem) -> object:
     return _nest(problem).summary.generated or Unsupported("complex numbers are left to NumPy")
 
 
+_ANY_SIZE = Unsupported("streaming is slow for small outputs, and this program serves any size")
+
+
 def _streamable(problem: Problem[Sweep], schedule: Schedule) -> object:
     style = schedule.style
     if problem.in_place:
         return Unsupported("the output is an input, so it is in the cache already")
+    if not stays_near_example(problem.output.size):
+        return _ANY_SIZE
     if style.strides[-1].column is None:
         return Unsupported("the output is not contiguous")
     vector_bytes = style.lanes * style.summary.itemsizes[-1]
@@ -191,6 +196,8 @@ def _tiles_fit(problem: Problem[Sweep], direct: bool, stream: bool) -> object:
     schedule = schedules.by_tiles(nest, 1, direct, stream)
     if not direct:
         return _streamable(problem, schedule)
+    if not stays_near_example(nest.size):
+        return _ANY_SIZE
     whole_lines = schedule.style.tiles[0].columns * itemsize == CACHE_LINE
     aligned = not any(example(axis.strides[-1]) % CACHE_LINE for axis in nest.axes[:-1])
     return (whole_lines and aligned) or Unsupported("the tiles do not fill whole cache lines")

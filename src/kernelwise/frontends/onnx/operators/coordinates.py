@@ -88,7 +88,7 @@ class SourcePositions(NamedTuple):
     def of(transformation: str, s: AxisResize) -> SourcePositions:
         first, step, denominator = line = TRANSFORMATIONS[transformation](s)
         last = size_arrays.from_formulas(s.extent - 1)
-        if abs(first) + abs(step) * s.out + denominator >= 2**53:
+        if maximum(first, -first) + maximum(step, -step) * s.out + denominator >= 2**53:
             first, step, denominator = pin(line)
             exact = first + step * np.arange(s.out, dtype=object)
             whole = (exact // denominator).clip(-(2**62), 2**62).astype(np.int64)
