@@ -57,7 +57,7 @@ def _pointwise_stride(geometry: Geometry, whole_batch: bool) -> int | Static | N
     pointwise = all(
         s.window == 1 == s.stride
         and always_equal(s.before, 0)
-        and not (s.after and s.out > s.extent)
+        and (always_equal(s.after, 0) or always_equal(s.out, s.extent))
         for s in geometry.window_axes
     )
     flat = pointwise and _flat_strides(geometry, geometry.strides[0], whole_batch, always_equal)
