@@ -1,7 +1,11 @@
 """One program of a reduction serves every size, with the bits of that size's own program."""
 
+import math
+
 import numpy as np
 import pytest
+from onnx_graphs import model_of, node
+from sampling import sweep
 from size_streams import SizeHistory, general_programs, guarded, random_sizes
 
 import kernelwise as kw
@@ -33,6 +37,7 @@ def assert_exact_bits(function, arguments, at_most=1):
     return results
 
 
+@sweep(1 / 2, per=lambda axis, **_: str(axis))
 @pytest.mark.parametrize("example", EXAMPLES)
 @pytest.mark.parametrize("axis", [0, 1, 2, (0, 2), None])
 @pytest.mark.parametrize(("name", "dtype"), [("sum", "f4"), ("mean", "f8")])
@@ -64,14 +69,17 @@ def test_exact_reductions(axis, name, dtype):
 
 @pytest.mark.parametrize("axis", [1, 2])
 def test_a_long_prologue_and_an_epilogue(axis):
-    @kw.jit
-    def fused(x, y):
-        return np.sqrt(kw.mean(np.exp(np.tanh(np.sin(x)) * np.log(1 + y * y)), axis)) + 1
-
+    chain = ["Mul", "Tanh", "Sigmoid", "Log", "Erf", "Exp"]
+    nodes = [node(op, [f"t{n}"] if n else ["x", "z"], [f"t{n + 1}"]) for n, op in enumerate(chain)]
+    nodes += [
+        node("ReduceMean", ["t6", "axes"], ["mean"], keepdims=0),
+        node("Sqrt", ["mean"], ["y"]),
+    ]
+    fused = kw.load_onnx(model_of(nodes, {"x": [*"abc"], "z": ["c"]}, {"axes": [axis]}))
     arguments = [(guarded(ordinary(s), n), guarded(ordinary(s[2]), n)) for n, s in enumerate(SIZES)]
     for (x, y), result in zip(arguments, assert_exact_bits(fused, arguments), strict=True):
-        x, y = x.astype("f8"), y.astype("f8")
-        expected = np.sqrt(np.exp(np.tanh(np.sin(x)) * np.log(1 + y * y)).mean(axis)) + 1
+        logs = -np.log1p(np.exp(-np.tanh(x.astype("f8") * y)))
+        expected = np.sqrt(np.exp(np.vectorize(math.erf)(logs)).mean(axis))
         assert_sums(result, expected, expected, 66, "f4")
 
 

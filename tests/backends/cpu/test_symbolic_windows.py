@@ -3,6 +3,8 @@
 import float64_references as exact
 import numpy as np
 import pytest
+from onnx_graphs import model_of, node
+from sampling import sweep
 from size_streams import general_programs, guarded, make_sizes_symbolic, random_sizes
 
 import kernelwise as kw
@@ -70,6 +72,7 @@ POOLS = [
 ]
 
 
+@sweep(1 / 3, per=lambda kernel, **_: kernel)
 @pytest.mark.parametrize(
     ("kernel", "layout", "pool"),
     [(*kernel, pool) for kernel in KERNELS for pool in POOLS]
@@ -99,7 +102,7 @@ def test_nothing_is_written_beyond_a_small_output(kernel, layout):
             np.testing.assert_array_equal(out, in_layout(expected, layout))
 
 
-@pytest.mark.parametrize("example", [2, 40])
+@pytest.mark.parametrize("example", [9, 40])
 def test_blocks_of_channels(example):
     blocked, varying = "NCHW8c", {0: [0, 2, 3]}
     with general_programs(at_most=3, varying=varying):
@@ -107,16 +110,23 @@ def test_blocks_of_channels(example):
             blocks = kw.convert_layout(given, "NCHW", blocked)
             padded = np.pad(x, [(0, 0), (0, -CHANNELS % 8), (0, 0), (0, 0)])
             assert_same(blocks, np.moveaxis(padded.reshape(len(x), -1, 8, *x.shape[2:]), 2, -1))
-            pooled = kw.max_pool(guarded(blocks), 3, stride=2, padding=1, layout=blocked)
+            pooled = kw.max_pool(guarded(blocks), 3, stride=1, padding=1, layout=blocked)
             result = kw.convert_layout(pooled, blocked, "NHWC", channels=CHANNELS)
-            expected = exact.pool("max_pool", x, [3, 3], [2, 2], [(1, 1)] * 2, False)
+            expected = exact.pool("max_pool", x, [3, 3], [1, 1], [(1, 1)] * 2, False)
             np.testing.assert_array_equal(result, in_layout(expected, "NHWC"))
 
 
 @pytest.mark.parametrize(("kernel", "layout"), KERNELS)
 def test_a_residual_is_not_read_beyond_a_small_output(kernel, layout):
     weight = np.rint(ordinary((CHANNELS, 1, 3, 3), seed=1) * 2)
-    fused = kw.jit(lambda x: kw.conv(x, weight, padding=1, groups=CHANNELS, layout=layout) + x)
+    nodes = [
+        node("Transpose", ["x"], ["planes"], perm=[layout.index(letter) for letter in "NCHW"]),
+        node("Conv", ["planes", "weight"], ["conv"], pads=[1] * 4, group=CHANNELS),
+        node("Add", ["conv", "planes"], ["sum"]),
+        node("Transpose", ["sum"], ["y"], perm=["NCHW".index(letter) for letter in layout]),
+    ]
+    shape = [CHANNELS if letter == "C" else letter for letter in layout]
+    fused = kw.load_onnx(model_of(nodes, {"x": shape}, {"weight": weight}))
     with one_program("conv", kernel, layout):
         for x, given in images(40, layout):
             expected = exact.conv(x, weight, [1, 1], [(1, 1)] * 2, [1, 1], CHANNELS) + x

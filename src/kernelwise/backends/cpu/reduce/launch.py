@@ -176,4 +176,5 @@ def fold_plan(problem: Problem, fold: Fold, threads: int) -> Plan:
     # The number of parts follows the size, so unrolling them would compile again for each size.
     whole, runs = _Partition(minimum(fold.kept[-1].extent, _BLOCK_COLUMNS), 1), at_least(parts, 2)
     style = _choose_style(second, whole.block, splits=False, may_unroll=False)
-    return Plan((*launches, _launch(second, style, whole, runs, 0, 1)), (runs * parts * pitch,))
+    workspace = maximum(1, runs * parts * pitch)  # a graph would guard whether it is empty
+    return Plan((*launches, _launch(second, style, whole, runs, 0, 1)), (workspace,))
