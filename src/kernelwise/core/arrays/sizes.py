@@ -327,6 +327,11 @@ def same(a: Any, b: Any) -> bool:
     return a is b or bool(example(a) == example(b) and a == b)
 
 
+def always_equal(a: int, b: int) -> bool:
+    """Whether they are equal at every size. It records no guard, unlike a chance equality."""
+    return not is_symbolic(a - b) and a == b
+
+
 def _combine(rule: Rule, plain: Any, values: tuple[Any, ...]) -> Any:
     sizes = dict.fromkeys(value for value in values if type(value) is Size)
     if not sizes:

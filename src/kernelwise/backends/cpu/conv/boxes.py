@@ -9,11 +9,18 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from kernelwise.backends.cpu.conv.geometry import Geometry, ImageStrides, always_equal
+from kernelwise.backends.cpu.conv.geometry import Geometry, ImageStrides
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Value
 from kernelwise.core.arrays.integers import ceil_div, even_block
-from kernelwise.core.arrays.sizes import at_least, is_symbolic, maximum, minimum, where
+from kernelwise.core.arrays.sizes import (
+    always_equal,
+    at_least,
+    is_symbolic,
+    maximum,
+    minimum,
+    where,
+)
 from kernelwise.core.system import hardware
 from kernelwise.runtime.parameters import Dynamic, Number, Static
 

@@ -10,7 +10,7 @@ from kernelwise.backends.cpu.common.strided import ChannelBlock, EpilogueStore, 
 from kernelwise.codegen.language.values import Index
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.shapes import Shape, Strides
-from kernelwise.core.arrays.sizes import is_symbolic, pin
+from kernelwise.core.arrays.sizes import always_equal, pin
 from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.convolutions import Convolution
 from kernelwise.ops.pooling import Pooling
@@ -21,11 +21,6 @@ from kernelwise.ops.windows import WindowAxis
 _SPARSE_DILATION = 16
 
 WindowProblem = Problem[Convolution | Pooling]
-
-
-def always_equal(a: int, b: int) -> bool:
-    """Whether they are equal at every size. It records no guard, unlike a chance equality."""
-    return not is_symbolic(a - b) and a == b
 
 
 class Window(NamedTuple):

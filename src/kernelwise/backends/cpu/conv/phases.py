@@ -9,10 +9,10 @@ from math import gcd
 from operator import mul
 from typing import NamedTuple
 
-from kernelwise.backends.cpu.conv.geometry import Geometry, ImageStrides, always_equal, geometry_of
+from kernelwise.backends.cpu.conv.geometry import Geometry, ImageStrides, geometry_of
 from kernelwise.backends.cpu.gemm.pack import WeightAxis, Weights
 from kernelwise.core.arrays.integers import ceil_div
-from kernelwise.core.arrays.sizes import pin
+from kernelwise.core.arrays.sizes import always_equal, pin
 from kernelwise.core.kernels.memoise import once_per_problem
 from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.convolutions import Convolution

@@ -10,12 +10,11 @@ from kernelwise.backends.cpu.common.strided import Packer
 from kernelwise.backends.cpu.conv import cost, emit, filters, staging
 from kernelwise.backends.cpu.conv.boxes import Boxes, choose_box, l2_share
 from kernelwise.backends.cpu.conv.filters import OPS, TILE_CANDIDATES
-from kernelwise.backends.cpu.conv.geometry import always_equal
 from kernelwise.backends.cpu.conv.phases import Phase, phases, pin_channels
 from kernelwise.backends.cpu.gemm.pack import Packing
 from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.arrays.shapes import reshaped_strides
-from kernelwise.core.arrays.sizes import example, is_symbolic, where
+from kernelwise.core.arrays.sizes import always_equal, example, is_symbolic, where
 from kernelwise.core.kernels.plan import Plan
 from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.convolutions import Convolution

@@ -12,11 +12,19 @@ from kernelwise.backends.cpu.conv import cost, filters
 from kernelwise.backends.cpu.conv import emit_indirect as emit
 from kernelwise.backends.cpu.conv.boxes import l2_share
 from kernelwise.backends.cpu.conv.emit import Panels
-from kernelwise.backends.cpu.conv.geometry import Geometry, ImageStrides, always_equal
+from kernelwise.backends.cpu.conv.geometry import Geometry, ImageStrides
 from kernelwise.backends.cpu.conv.phases import Phase, phases, pin_channels
 from kernelwise.backends.cpu.conv.staging import channel_parameter
 from kernelwise.core.arrays.integers import ceil_div
-from kernelwise.core.arrays.sizes import at_least, example, is_symbolic, maximum, same, where
+from kernelwise.core.arrays.sizes import (
+    always_equal,
+    at_least,
+    example,
+    is_symbolic,
+    maximum,
+    same,
+    where,
+)
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Plan
 from kernelwise.core.kernels.problem import Problem

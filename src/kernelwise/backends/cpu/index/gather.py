@@ -9,7 +9,7 @@ import numpy as np
 from kernelwise.backends.cpu.common import loops, speeds
 from kernelwise.backends.cpu.common.declare import cpu_kernel, target
 from kernelwise.backends.cpu.common.launch import make_launch
-from kernelwise.backends.cpu.reduce.partial_vectors import by_length, has_masks, may_be_below
+from kernelwise.backends.cpu.common.partial_vectors import by_length, has_masks, may_be_below
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Pointer, Value
 from kernelwise.core.arrays import dtypes

@@ -19,12 +19,12 @@ from kernelwise.backends.cpu.common.loops import (
     strides_by_array,
     tile_starts,
 )
-from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess, cast_through
-from kernelwise.backends.cpu.reduce.partial_vectors import (
+from kernelwise.backends.cpu.common.partial_vectors import (
     by_length,
     partial_accesses,
     partial_epilogue,
 )
+from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess, cast_through
 from kernelwise.backends.cpu.reduce.totals import Totals, reduce_lanes
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Pointer, Value

@@ -6,12 +6,12 @@ import numpy as np
 
 from kernelwise.backends.cpu.common.declare import cpu_kernel, supports_dtypes, target
 from kernelwise.backends.cpu.common.launch import make_launch
+from kernelwise.backends.cpu.common.partial_vectors import may_be_below
 from kernelwise.backends.cpu.common.speeds import CACHE_LINE, CALL
 from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess
 from kernelwise.backends.cpu.norm.cost import norm_seconds
 from kernelwise.backends.cpu.norm.emit import LineSizes, LineStyle, lines_kernel
 from kernelwise.backends.cpu.reduce.fold import split_axes
-from kernelwise.backends.cpu.reduce.partial_vectors import may_be_below
 from kernelwise.backends.cpu.sweep.blocked_layouts import zero_padding_launches
 from kernelwise.backends.cpu.sweep.plan import sweep_launch
 from kernelwise.core.arrays.dtypes import int64

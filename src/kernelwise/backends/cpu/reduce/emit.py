@@ -15,12 +15,12 @@ from kernelwise.backends.cpu.common.loops import (
     strides_by_array,
     tile_starts,
 )
-from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess
-from kernelwise.backends.cpu.reduce.partial_vectors import (
+from kernelwise.backends.cpu.common.partial_vectors import (
     by_length,
     partial_accesses,
     partial_epilogue,
 )
+from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess
 from kernelwise.backends.cpu.reduce.totals import (
     COMBINE,
     Totals,

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from kernelwise.backends.cpu.common.declare import target
 from kernelwise.backends.cpu.common.launch import make_launch
+from kernelwise.backends.cpu.common.partial_vectors import may_be_below
 from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess
 from kernelwise.backends.cpu.reduce.cost import work_seconds
 from kernelwise.backends.cpu.reduce.emit import ROWS_TOGETHER, FoldSizes, FoldStyle, fold_kernel
 from kernelwise.backends.cpu.reduce.fold import LINES_TOGETHER, Fold
-from kernelwise.backends.cpu.reduce.partial_vectors import may_be_below
 from kernelwise.backends.cpu.reduce.totals import total_dtype
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.integers import ceil_div, even_block, floor_power_of_two

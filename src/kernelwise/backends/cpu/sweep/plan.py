@@ -54,11 +54,11 @@ def _launch(nest: Nest, schedule: Schedule, threads: int, in_place: bool = False
 
 def _cheapest(nest: Nest, threads: int) -> tuple[float, Schedule]:
     options: list[Callable[[Nest, int], Schedule]] = [schedules.by_rows]
-    if schedules.channel_axis(nest) is not None:
-        options.append(schedules.by_channels)
-    if schedules.transposed_axis(nest) is not None:
-        options.append(partial(schedules.by_tiles, direct=_is_plain_copy(nest)))
     sample = nest.at_example()
+    if None not in map(schedules.channel_axis, (nest, sample)):
+        options.append(schedules.by_channels)
+    if None not in map(schedules.transposed_axis, (nest, sample)):
+        options.append(partial(schedules.by_tiles, direct=_is_plain_copy(nest)))
     footprint = sum(
         itemsize * prod(axis.extent for axis in sample.axes if axis.strides[array])
         for array, itemsize in enumerate(nest.summary.itemsizes)

@@ -10,14 +10,14 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from kernelwise.backends.cpu.common.loops import each_unit, pointers_at, strided_offset, tile_starts
+from kernelwise.backends.cpu.common.partial_vectors import (
+    by_length,
+    partial_epilogue,
+)
 from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess
 from kernelwise.backends.cpu.conv.boxes import Boxes
 from kernelwise.backends.cpu.conv.geometry import Window
 from kernelwise.backends.cpu.conv.staging import Staging
-from kernelwise.backends.cpu.reduce.partial_vectors import (
-    by_length,
-    partial_epilogue,
-)
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Pointer, Value
 from kernelwise.codegen.maths import vector_maths

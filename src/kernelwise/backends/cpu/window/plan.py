@@ -9,12 +9,12 @@ from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.declare import cpu_kernel
 from kernelwise.backends.cpu.common.launch import make_launch
 from kernelwise.backends.cpu.conv.boxes import Boxes, choose_box, l2_share
-from kernelwise.backends.cpu.conv.geometry import Geometry, WindowProblem, always_equal
+from kernelwise.backends.cpu.conv.geometry import Geometry, WindowProblem
 from kernelwise.backends.cpu.conv.staging import Staging
 from kernelwise.backends.cpu.window import cost, depthwise
 from kernelwise.backends.cpu.window.emit import StencilStyle, WindowSizes, stencil_kernel
 from kernelwise.core.arrays.integers import ceil_div, even_block, floor_power_of_two
-from kernelwise.core.arrays.sizes import at_least, example, maximum, where
+from kernelwise.core.arrays.sizes import always_equal, at_least, example, maximum, where
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Launch, Plan
 
