@@ -45,7 +45,7 @@ INTERNAL = {
     kw.Requires: "unmet_by",
     kernelwise.onnx.Model: "loaded",
     declarations.Port: "extents fixed_shape require_dtype require_shape with_inferred",
-    Function: "normalise_call outline steps to_plain_arrays tune_call",
+    Function: "keep_exact normalise_call size_notes outline steps to_plain_arrays tune_call",
     PicklableFunction: "pickle_token",
     profiler.Profile: "record",
     OpFunction: "bind_arguments op split_arguments",

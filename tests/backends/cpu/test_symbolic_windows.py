@@ -102,7 +102,7 @@ def test_nothing_is_written_beyond_a_small_output(kernel, layout):
             np.testing.assert_array_equal(out, in_layout(expected, layout))
 
 
-@pytest.mark.parametrize("example", [9, 40])
+@pytest.mark.parametrize("example", [2, 40])
 def test_blocks_of_channels(example):
     blocked, varying = "NCHW8c", {0: [0, 2, 3]}
     with general_programs(at_most=3, varying=varying):

@@ -1,7 +1,7 @@
 """An ONNX op is declared by a function that reads a node's attributes and returns a converter.
 
 The converter takes the values of the node's inputs, with None for one that is left out, and builds
-its output or a list of them. It runs again for each new set of input shapes.
+its output or a list of them. It runs again for each new program, and extents may be symbolic.
 """
 
 from __future__ import annotations
