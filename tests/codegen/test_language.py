@@ -20,7 +20,7 @@ def run(kernel, arrays, parameters=(), *arguments):
 
 
 def weighted_column_sums(k, vectors):
-    """The example of docs/architecture.md: out = weights @ matrix, for a narrow matrix."""
+    """out = weights @ matrix, for a narrow matrix."""
     matrix, weights, out = (k.array(index, float32) for index in range(3))
     rows, columns, lanes = k.parameters.scalar(0), k.parameters.scalar(1), k.lanes(float32)
     masks = [k.first_lanes(columns - v * lanes, lanes) for v in range(vectors)]
