@@ -23,6 +23,9 @@ PyObject *outputs_allocate(PyArray_Descr *dtype, int rank, const npy_intp *shape
 PyObject *outputs_set_capacity(PyObject *module, PyObject *bytes);
 PyObject *outputs_held(PyObject *module, PyObject *unused);
 
+/* code.c: the code loader */
+extern PyTypeObject CodeType;
+
 /* formulas.c: the formula evaluator */
 typedef struct {
     int64_t opcode, a, b;

@@ -1,4 +1,4 @@
-"""The native core: call cache, plan runner, thread pool and output pool."""
+"""The native core: call cache, plan runner, code loader, thread pool and output pool."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -14,6 +14,16 @@ VARY_FLOATS: int
 VARY_NUMBERS: int
 overrides: ContextVar[Any]
 """What `kw.config` has set for this thread or task. It is part of every call's key."""
+
+class Code:
+    """Maps a position-independent image as executable memory, until this object is freed."""
+
+    def __init__(self, image: bytes | memoryview, /) -> None: ...
+    @property
+    def address(self) -> int:
+        """Where the image's first byte is, which is its entry point."""
+    @property
+    def image(self) -> bytes: ...
 
 class Program:
     """Runs launches over numbered slots: operands, constants, allocations, then a status word."""

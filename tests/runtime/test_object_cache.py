@@ -19,7 +19,7 @@ print(*counts)
     [
         lambda path: path.write_bytes(path.read_bytes()[:-40]),
         lambda path: path.write_bytes(
-            path.read_bytes()[:200] + b"\xcc" * 64 + path.read_bytes()[264:]
+            path.read_bytes()[:64] + b"\xcc" * 64 + path.read_bytes()[128:]
         ),
         lambda path: path.write_bytes(b""),
         lambda path: path.chmod(0o666),
@@ -33,6 +33,12 @@ def test_an_entry_is_reused_until_it_is_damaged(tmp_path, damage):
     (entry,) = (tmp_path / "objects").iterdir()
     damage(entry)
     assert [run(), run()] == ["compiled", "read"]
+
+
+def test_a_process_that_finds_its_kernels_never_loads_llvm(tmp_path):
+    script = SCRIPT + "import sys; print('llvmlite.binding' in sys.modules)"
+    runs = [run_python(script, KERNELWISE_CACHE_DIR=str(tmp_path)).split() for _ in range(2)]
+    assert runs == [["compiled", "True"], ["read", "False"]]
 
 
 def test_a_folder_that_cannot_be_made_is_no_error(tmp_path):

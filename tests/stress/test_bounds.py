@@ -12,8 +12,7 @@ from stress import memory
 from stress.concurrency import exit_code, forked
 
 import kernelwise as kw
-from kernelwise.codegen.language.builder import generate
-from kernelwise.codegen.llvm import bindings, compiler
+from kernelwise.codegen.llvm import compiler
 from kernelwise.codegen.targets import host_target
 from kernelwise.core.system.locks import cached_property
 from kernelwise.runtime import object_cache
@@ -52,15 +51,15 @@ def test_unloaded_code_leaves_nothing_behind():
         array = k.array(0, np.dtype("f4"))
         array.store(1, array.load(0))
 
-    code = bindings.object_code(generate(copy_one, host_target().isa), host_target())
+    image = compiler.compiled(copy_one, host_target()).image
 
     def resident_after(loads):
         for _ in range(loads):
-            bindings.load(code)
+            kw._kwnative.Code(image)
         return memory.resident_bytes()
 
     before = resident_after(200)
-    assert resident_after(1500) - before < 3 << 20  # a single linker would keep 13 MiB
+    assert resident_after(1500) - before < 3 << 20  # a page for each load would be 6 MiB
 
 
 @pytest.mark.parametrize("hinted", ["NCHW", "NHWC", "NCHW8c"])

@@ -1,4 +1,4 @@
-/* Runs one launch over a file that stands for memory.
+/* Runs one launch of the code in the file `image`, over a file that stands for memory.
  * Arguments: file, units, scratch bytes, array count, each array's offset, then the geometry. */
 #include <fcntl.h>
 #include <stdint.h>
@@ -6,11 +6,13 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-void kernel(void **arrays, const int64_t *geometry, int64_t begin, int64_t end);
+typedef void Kernel(void **arrays, const int64_t *geometry, int64_t begin, int64_t end);
 
 int main(int argc, char **argv) {
     int file = open(argv[1], O_RDWR), count = atoi(argv[4]);
     char *memory = mmap(NULL, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    int image = open("image", O_RDONLY);
+    Kernel *kernel = mmap(NULL, lseek(image, 0, SEEK_END), PROT_READ | PROT_EXEC, MAP_PRIVATE, image, 0);
     void *arrays[count + 1];
     int64_t geometry[argc];
     for (int i = 0; i < count; i++) arrays[i] = memory + atoll(argv[5 + i]);

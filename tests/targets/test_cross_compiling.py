@@ -1,6 +1,5 @@
 """Kernels compiled for CPUs other than the host. The NEON ones also run, under QEMU."""
 
-import io
 import os
 import shutil
 import subprocess
@@ -9,14 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from elftools.elf.elffile import ELFFile
 from sampling import sweep
 
 import kernelwise as kw
 from kernelwise.backends.cpu.common import declare
 from kernelwise.backends.cpu.gemm import pack
 from kernelwise.codegen import targets
-from kernelwise.codegen.llvm import bindings, compiler
+from kernelwise.codegen.llvm import compiler
 from kernelwise.dispatch.calls.op_function import FUNCTIONS
 from kernelwise.ops.elementwise_table import ELEMENTWISE
 from kernelwise.tuning.measure.expected_results import ExpectedResult
@@ -76,11 +74,10 @@ CALLS = {
 
 @pytest.fixture
 def generate_for(monkeypatch):
-    """Sets the target. Nothing is loaded: each launch's `owner` is its object code."""
+    """Sets the target. Its code is mapped, but must not be run."""
 
     def choose(target):
         monkeypatch.setattr(declare, "host_target", lambda: target)
-        monkeypatch.setattr(bindings, "load", lambda code: (1, code))
         # A constant weight would be packed here and now, by code that this CPU cannot run.
         monkeypatch.setattr(pack, "supply", lambda packs, n, _, at: supply(packs, n, None, at))
         compiler.compiled.cache_clear()
@@ -103,14 +100,8 @@ def plans(function, *args):
             yield stage, kernel.function.plan(problem, 1, **kernel.key.params), kernel.key.variant
 
 
-def undefined_symbols(plan):
-    for launch in plan.launches:
-        table = ELFFile(io.BytesIO(launch.owner)).get_section_by_name(".symtab")
-        yield from (s.name for s in table.iter_symbols() if s.name and s["st_shndx"] == "SHN_UNDEF")
-
-
 def every_formula_and_cast():
-    """Many casts share a kernel, which is quicker to compile and shows the same symbols."""
+    """Many casts share a kernel, which is quicker to compile and needs the same symbols."""
     for dtype in DTYPES:
         x = np.ones(40, dtype)
         yield (
@@ -137,12 +128,13 @@ def every_formula_and_cast():
 @pytest.mark.parametrize("target", FOREIGN, ids=lambda target: target.cpu)
 @sweep(1 / 4)
 def test_no_kernel_calls_a_library(generate_for, target):
+    """The linker refuses an undefined symbol."""
     generate_for(target)
     for call in CALLS.values():
-        symbols = [list(undefined_symbols(plan)) for _, plan, _ in plans(*call)]
-        assert symbols and not any(symbols)
+        images = [launch.owner.image for _, plan, _ in plans(*call) for launch in plan.launches]
+        assert images and all(images)
     for call in every_formula_and_cast():
-        assert not list(undefined_symbols(next(plans(*call))[1]))
+        assert all(launch.owner.image for launch in next(plans(*call))[1].launches)
 
 
 @pytest.mark.parametrize(("target", "lacks"), [(NEON, {"simd_planes"}), (FOREIGN[1], set())])
@@ -165,14 +157,13 @@ def emulate(stage, plan, folder):
     contents = [content.ljust((len(content) | 63) + 1, b"\0") for content in contents]
     starts = np.cumsum([0, *map(len, contents)]).tolist()
     (folder / "memory").write_bytes(b"".join(contents))
-    for launch in plan.launches:
-        (folder / "kernel.o").write_bytes(launch.owner)
+    if not (folder / "replay").exists():
         source = Path(__file__).with_name("replay.c")
         subprocess.run(
-            ["aarch64-linux-gnu-gcc", "-static", source, "kernel.o", "-o", "replay"],
-            cwd=folder,
-            check=True,
+            ["aarch64-linux-gnu-gcc", "-static", source, "-o", "replay"], cwd=folder, check=True
         )
+    for launch in plan.launches:
+        (folder / "image").write_bytes(launch.owner.image)
         numbers = [
             launch.units,
             launch.scratch,

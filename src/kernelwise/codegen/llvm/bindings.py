@@ -1,26 +1,15 @@
-"""The only module that imports llvmlite: it compiles IR to object code, and loads that code."""
+"""The only module that loads LLVM. It compiles IR to an ELF object or to assembly."""
 
 from __future__ import annotations
 
-from functools import cache, lru_cache
-from itertools import count
+import sys
+from functools import cache
 from typing import Any
-from weakref import finalize
 
 import llvmlite.binding as binding
 
-from kernelwise.codegen.language.builder import SYMBOL
 from kernelwise.codegen.targets import PTX, Target
 from kernelwise.core.system import hardware
-
-VERSION = ".".join(map(str, binding.llvm_version_info))
-
-# A linker keeps about 9 KiB for every kernel that it has ever loaded, so each linker loads only
-# a few kernels, and is freed when the last of them is unloaded.
-LOADS_PER_LINKER = 32
-
-_library_numbers = count()
-_unused: list[tuple[Any, Any]] = []  # kernels to unload, each with its linker
 
 
 @cache
@@ -28,13 +17,17 @@ def machine_description(target: Target) -> tuple[str, str, str]:
     """LLVM's triple, CPU name and feature list."""
     if target.isa is PTX:
         return "nvptx64-nvidia-cuda", str(target.cpu), ""
+    # The linker reads only ELF, and a kernel needs nothing of the operating system.
+    triple = f"{target.isa.architecture}-unknown-linux-gnu"
     if target.isa.architecture != hardware.host().architecture:
-        return f"{target.isa.architecture}-unknown-linux-gnu", target.cpu or "generic", ""
+        return triple, target.cpu or "generic", ""
     try:
         present = dict(binding.get_host_cpu_features())
     except RuntimeError:
         present = {}
     needed = [f"+{name}" for name in target.isa.features]
+    if sys.platform == "darwin" and target.isa.architecture == "aarch64":
+        needed.append("+reserve-x18")  # macOS may overwrite this register at any time
     if target.cpu is None:
         features = [f"{'+' if on else '-'}{name}" for name, on in sorted(present.items())]
     elif all(present.get(name, True) for name in target.isa.features):
@@ -43,7 +36,7 @@ def machine_description(target: Target) -> tuple[str, str, str]:
     else:
         features = []
     cpu = target.cpu or binding.get_host_cpu_name()
-    return binding.get_process_triple(), cpu, ",".join(features + needed)
+    return triple, cpu, ",".join(features + needed)
 
 
 @cache
@@ -82,31 +75,3 @@ def assembly(ir: str, target: Target) -> str:
     machine = _machine(target)
     with _optimised(ir, machine) as module:
         return str(machine.emit_assembly(module))
-
-
-@lru_cache(maxsize=1)
-def _linker(generation: int) -> Any:
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    # The default linker maps code and constants apart, and aborts if over 2 GiB lie between them.
-    return binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
-
-
-class Loaded:
-    """Keeps a kernel in memory."""
-
-    __slots__ = ("__weakref__",)
-
-
-def load(code: bytes) -> tuple[int, Loaded]:
-    """The kernel's address, and the object that keeps it loaded."""
-    while _unused:
-        tracker, _ = _unused.pop()
-        tracker.close()
-    number = next(_library_numbers)
-    linker = _linker(number // LOADS_PER_LINKER)
-    library = binding.JITLibraryBuilder().add_object_img(code).export_symbol(SYMBOL)
-    tracker, owner = library.link(linker, f"kernelwise{number}"), Loaded()
-    # Any thread may drop the owner, but only the compiler's lock makes LLVM safe across a fork.
-    finalize(owner, _unused.append, (tracker, linker)).atexit = False
-    return tracker[SYMBOL], owner

@@ -1,12 +1,15 @@
 """Compiles and loads a kernel-language function, with a cache in memory and one on disk."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Hashable
-from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING
 
+from kernelwise._kwnative import Code
 from kernelwise.codegen.language.builder import generate
 from kernelwise.codegen.targets import PTX, Target
+from kernelwise.core.system import hardware
 from kernelwise.core.system.locks import fork_safe_lock
 from kernelwise.runtime import object_cache
 
@@ -14,6 +17,7 @@ if TYPE_CHECKING:
     from kernelwise.codegen.language.gpu import Source
 
 MAX_LOADED = 2048
+_FORMAT = "image 1"  # change this when the same IR must give other code
 
 counts: Counter[str] = Counter()
 """How many kernels this process has `compiled`, and how many it has `read` from disk."""
@@ -22,24 +26,32 @@ counts: Counter[str] = Counter()
 _lock = fork_safe_lock()
 
 
-class Code(NamedTuple):
-    address: int
-    owner: object  # the code is unloaded when this is no longer referenced
+@cache
+def _compiler_key(target: Target) -> str:
+    """All that the code depends on apart from its IR, found without loading LLVM."""
+    import llvmlite
+
+    parts = [_FORMAT, llvmlite.__version__, target.name]
+    if target.isa is not PTX:
+        machine = hardware.host()
+        parts += [sys.platform, machine.model, *sorted(machine.features)]
+    return " ".join(parts)
 
 
 def _compile_or_read(ir: str, target: Target) -> bytes:
-    """Object code, or for a GPU the text of its PTX."""
+    """A linked image, or for a GPU the text of its PTX."""
     with _lock:
-        from kernelwise.codegen.llvm import bindings
-
-        name = object_cache.entry_name(ir, *bindings.machine_description(target), bindings.VERSION)
+        name = object_cache.entry_name(ir, _compiler_key(target))
         code = object_cache.read(name)
         counts["read" if code else "compiled"] += 1
         if not code:
+            from kernelwise.codegen.linker import link
+            from kernelwise.codegen.llvm import bindings
+
             if target.isa is PTX:
                 code = bindings.assembly(ir, target).encode()
             else:
-                code = bindings.object_code(ir, target)
+                code = link(bindings.object_code(ir, target))
             object_cache.write(name, code)
         return code
 
@@ -47,11 +59,7 @@ def _compile_or_read(ir: str, target: Target) -> bytes:
 @lru_cache(maxsize=MAX_LOADED)
 def compiled(kernel: Callable[..., None], target: Target, *arguments: Hashable) -> Code:
     """The machine code of `kernel(k, *arguments)`."""
-    code = _compile_or_read(generate(kernel, target.isa, *arguments), target)
-    with _lock:
-        from kernelwise.codegen.llvm import bindings
-
-        return Code(*bindings.load(code))
+    return Code(_compile_or_read(generate(kernel, target.isa, *arguments), target))
 
 
 def ptx(source: "Source", target: Target) -> bytes:

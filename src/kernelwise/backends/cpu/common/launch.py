@@ -36,4 +36,4 @@ def make_launch(
     code = compiled(_emit, target(), kernel, pin(style), signature)
     chunk, brief = choose_chunk(units, seconds, threads)
     launch = Launch(code.address, tuple(places), words, units, chunk, threads, scratch, brief)
-    return launch._replace(owner=code.owner, seconds=seconds)
+    return launch._replace(owner=code, seconds=seconds)
