@@ -42,6 +42,17 @@ def _leave_nothing_behind(request):
             gpu_kit.assemble(gpu_kit.machine.loaded.pop())
 
 
+@pytest.fixture(autouse=True)
+def _forget_earlier_sizes():
+    """A test's first size gets an exact program, whichever tests ran before it."""
+    from kernelwise import _kwnative
+    from kernelwise.dispatch.calls.op_function import FUNCTIONS
+
+    for function in FUNCTIONS.values():
+        vars(function).pop("_histories", None)
+    _kwnative.invalidate()
+
+
 def _merge(rows):
     for op, dtype in rows:
         _ran[op].add(dtype)

@@ -6,6 +6,7 @@ import float64_references as exact
 import numpy as np
 import pytest
 from gpu_kit import cuda_keys, forced, machine, on_gpu, to_gpu
+from size_streams import general_programs
 
 import kernelwise as kw
 from kernelwise import _kwnative
@@ -151,6 +152,14 @@ IMAGES = ordinary((1, 64, 16, 16))
 def test_aligned_arrays_move_16_bytes_a_thread_in_whole_sectors(call):
     found = requests(call)
     assert {size for _, size in found["global"]} == {16}
+    assert share_of_sectors_used(found["global"]) == 1
+
+
+@pytest.mark.parametrize(("function", "options"), [(kw.permute, ((1, 0),)), (kw.softmax, ())])
+def test_a_general_program_moves_whole_sectors(function, options):
+    with general_programs(kernel="cuda_[lt]*"):
+        forced("cuda_[lt]*", function, ordinary((3, 5)), *options)
+        found = requests(lambda: forced("cuda_[lt]*", function, ordinary((64, 512)), *options))
     assert share_of_sectors_used(found["global"]) == 1
 
 

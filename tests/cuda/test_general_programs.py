@@ -148,6 +148,19 @@ def test_float_sums_have_the_bits_of_their_exact_programs(example, axis, dtype, 
         assert_same(result, call(kw.sum, x, axis))
 
 
+@pytest.mark.parametrize("axes", [(0, 2), (1, 2), (1,)])
+def test_means_of_crops_have_the_bits_of_their_exact_programs(axes, monkeypatch):
+    """Crops and the length of their rows decide the order of a sum, so they may need programs."""
+    sizes = [(3, 5, 20, 4), (3, 5, 20, 0), *random_sizes(8, 4, choices=(*SMALL, 70))]
+    arrays = [ordinary((a, b, c + more))[..., :c] for a, b, c, more in sizes]
+    with general_programs(at_most=len(arrays) - 2, kernel="cuda_reduce"):
+        results = [call(kw.mean, x, axes) for x in arrays]
+    monkeypatch.setattr(SizeHistory, "varying", lambda self, sizes: set())
+    for x, result in zip(arrays, results, strict=True):
+        assert_sums(result, x.mean(axes, "f8"), np.abs(x).mean(axes), 66, "f4")
+        assert_same(result, call(kw.mean, x, axes))
+
+
 @pytest.mark.parametrize("example", [(2, 2), (300, 64)])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_other_reductions(example, axis):
@@ -162,7 +175,7 @@ def test_other_reductions(example, axis):
 @pytest.mark.parametrize(("example", "axis"), [((2, 2), 1), ((8, 1024), 1), ((64, 4), 0)])
 def test_norms(example, axis):
     with general_programs(at_most=2, kernel="cuda_lines"):
-        for shape in [example, *LINES[:-2], (300, 3)]:
+        for shape in [example, *LINES[:-2], (300, 3), (2, 2048), (2, 2049), (2, 8200)]:
             x = 3 * ordinary(shape)
             expected = exact.softmax(x, axis)
             assert_sums(call(kw.softmax, x, axis), expected, expected, 72 + 12, "f4")

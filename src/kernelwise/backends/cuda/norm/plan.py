@@ -4,9 +4,11 @@ from kernelwise.backends.cuda.common import launches
 from kernelwise.backends.cuda.common.launches import Buffer, CostedPlan, count, loop_axes
 from kernelwise.backends.cuda.norm import cost
 from kernelwise.backends.cuda.norm.emit import NormParameters, norm_kernel
-from kernelwise.backends.cuda.reduce.teams import LineAxes, bind_lines, choose_team
+from kernelwise.backends.cuda.reduce.emit_lines import Team
+from kernelwise.backends.cuda.reduce.teams import LineAxes, bind_lines, choose_team, unrolled_team
 from kernelwise.backends.cuda.sweep.plan import best_sweep
 from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.sizes import is_symbolic
 from kernelwise.core.arrays.sweep import Axis, Sweep
 from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.normalisations import Normalisation
@@ -27,12 +29,18 @@ def cuda_lines(problem: Problem[Normalisation], block: int, pack_bytes: int) -> 
     words = dtype.itemsize // 4
     max_lines = min(4, _LINE_WORDS_IN_A_BLOCK // block) // words
     team = choose_team(axes, block, pack_bytes, cost.INSTRUCTIONS_PER_ELEMENT * words, max_lines)
-    lines, accesses, blocks, wide = bind_lines(axes, team, block)
-    parameters = NormParameters(
-        problem.op, problem.names, dtype, epilogue, accesses, lines, count(axes.reduced), detail.eps
-    )
-    launch = launches.launch(norm_kernel, parameters, buffers, blocks, block, wide)
-    return CostedPlan((launch,), cost.seconds(problem, team, blocks * block))
+    formula, length = (problem.op, problem.names, dtype, epilogue), count(axes.reduced)
+
+    def planned(team: Team) -> CostedPlan:
+        lines, accesses, blocks, wide = bind_lines(axes, team, block)
+        parameters = NormParameters(*formula, accesses, lines, length, detail.eps)
+        launch = launches.launch(norm_kernel, parameters, buffers, blocks, block, wide)
+        return CostedPlan((launch,), cost.seconds(problem, team, blocks * block))
+
+    if not team.along or not is_symbolic(length):
+        return planned(team)
+    unrolled, fits = unrolled_team(team, length, block)
+    return planned(unrolled).only_if(fits) + planned(team).only_if(1 - fits)
 
 
 def cuda_scale(problem: Problem[Normalisation]) -> CostedPlan:

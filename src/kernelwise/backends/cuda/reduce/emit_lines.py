@@ -133,7 +133,7 @@ class TeamMember:
     def unrolled_packs(self) -> list[LinePack]:
         team, length = self.team, self._lines.length
         assert team.unroll is not None
-        first = self.rank if team.size > 1 else 0
+        first = 0 if isinstance(team.size, int) and team.size == 1 else self.rank
         return [self._pack(first + n * team.size, length, n) for n in range(team.unroll)]
 
     def _bounds(self) -> tuple[Value, Any]:

@@ -25,6 +25,7 @@ from kernelwise.runtime.parameters import Static
 _SHORT_LINE = 16  # One thread takes a shorter line alone, whatever its strides.
 _PACKS_PER_MEMBER = 4
 _MAX_TEAM_UNROLL = 8  # Each unrolled pack stays in registers.
+_UNROLLED_ELEMENTS = 16  # for each member, if a line's length is symbolic
 _MAX_LANES = 8
 _MAX_UNROLLED_INSTRUCTIONS = 1200
 
@@ -119,6 +120,14 @@ def choose_team(
     return Team(size, along, lanes, None, width, fits if ordered else None)
 
 
+def unrolled_team(team: Team, length: int, threads: int) -> tuple[Team, int]:
+    """Returns a team that keeps a line of symbolic length in registers, and 1 where it can."""
+    unroll = _UNROLLED_ELEMENTS // team.lanes
+    members = ceil_div(length // team.lanes, unroll)
+    size = _power_of_two(members, threads)
+    return team._replace(size=size, unroll=unroll), at_least(threads, members)
+
+
 def bind_lines(axes: LineAxes, team: Team, threads: int) -> BoundLines:
     kept, reduced, buffers = [*axes.kept], [*axes.reduced], axes.buffers
     packed = reduced if team.along else kept
@@ -129,7 +138,7 @@ def bind_lines(axes: LineAxes, team: Team, threads: int) -> BoundLines:
         length = count(reduced)
     else:
         steps, length = [None] * len(buffers), count(reduced) // width
-    exact, teams = team.unroll is not None and team.size == 1, threads // team.size
+    exact, teams = team.unroll is not None and is_always(team.size, 1), threads // team.size
     neighbours = team.size if team.along else teams
     lines = Lines(
         team._replace(size=static_if_int(team.size), width=width),
