@@ -12,11 +12,19 @@ from kernelwise.backends.cpu.conv import cost, filters
 from kernelwise.backends.cpu.conv import emit_indirect as emit
 from kernelwise.backends.cpu.conv.boxes import l2_share
 from kernelwise.backends.cpu.conv.emit import Panels
-from kernelwise.backends.cpu.conv.geometry import Geometry, ImageStrides, always_equal
+from kernelwise.backends.cpu.conv.geometry import Geometry, ImageStrides
 from kernelwise.backends.cpu.conv.phases import Phase, phases, pin_channels
 from kernelwise.backends.cpu.conv.staging import channel_parameter
 from kernelwise.core.arrays.integers import ceil_div
-from kernelwise.core.arrays.sizes import at_least, example, is_symbolic, maximum, same, where
+from kernelwise.core.arrays.sizes import (
+    always_equal,
+    at_least,
+    example,
+    is_symbolic,
+    maximum,
+    same,
+    where,
+)
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Plan
 from kernelwise.core.kernels.problem import Problem
@@ -57,7 +65,7 @@ def _pointwise_stride(geometry: Geometry, whole_batch: bool) -> int | Static | N
     pointwise = all(
         s.window == 1 == s.stride
         and always_equal(s.before, 0)
-        and not (s.after and s.out > s.extent)
+        and (always_equal(s.after, 0) or always_equal(s.out, s.extent))
         for s in geometry.window_axes
     )
     flat = pointwise and _flat_strides(geometry, geometry.strides[0], whole_batch, always_equal)

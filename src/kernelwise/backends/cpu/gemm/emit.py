@@ -260,10 +260,10 @@ def _store_narrow(
     widths = sorted({tile.width, tile.lanes, max(1, tile.lanes // 4), 1}, reverse=True)
     for wider, lanes in pairwise(widths):
         with k.when((block.columns >= lanes) & (block.columns < wider)):
-            for row in k.range(k.min(block.rows, tile.rows)):
-                starts = [result.row(first + row).start for result in results]
+            for i in k.range(k.min(block.rows, tile.rows)):
+                starts = [result.row(first + i).start for result in results]
                 for column in tile_starts(k, block.columns, lanes):
-                    total = spilled.load(row * tile.width + column, lanes)
+                    total = spilled.load(i * tile.width + column, lanes)
                     epilogue.store(total, epilogue.advance(starts, strides, column), strides)
 
 
@@ -292,7 +292,7 @@ def product_kernel(k: KernelBuilder, style: ProductStyle, sizes: ProductSizes) -
     for block in each_block(k, sizes.grid, [carrier(dtype) for dtype in dtypes]):
         (_, b, *results), columns = block.operands, block.columns
         padded = (columns + (tile.width - 1)) // tile.width * tile.width
-        staged = padded if packs_b else tile.width * style.any_columns
+        staged = padded if packs_b else k.index(tile.width * style.any_columns)
         partial_sums = packed_b + staged * style.slice_depth
         for part in _slices(k, style, sizes.depth):
             _pack_b(style, block, part, packed_b)
