@@ -167,6 +167,13 @@ def test_equal_formulas_are_one_object():
     assert type(a - a) is type(8 * c % 4) is int
 
 
+def test_a_deeply_nested_formula_prints_briefly():
+    _, (a, b, _) = symbols_at((3, 4, 5))
+    for _ in range(40):
+        a = minimum(a // 2, b) + maximum(a, 7)
+    assert len(str(a)) < 500 and "..." in str(a)
+
+
 def test_a_guard_that_comes_too_late_is_refused():
     symbols, (a, b, _) = symbols_at((3, 4, 5))
     Formulas(symbols, range(3))

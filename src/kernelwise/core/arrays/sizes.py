@@ -31,6 +31,7 @@ Rule = Callable[["Symbols", Any, Any], Any]
 Relation = Literal["==", "!=", ">="]
 
 _MAX_TERMS = 16  # a longer product is not multiplied out
+_MAX_TEXT = 200  # characters of one variable
 
 
 class NeedsExactSizes(Exception):
@@ -57,7 +58,7 @@ class Symbols:
 
     def __init__(self) -> None:
         self.variables: list[Variable] = []
-        self.names: dict[int, str] = {}  # of the variables that are symbols
+        self.names: dict[int, str] = {}  # of the symbols, and of other variables once printed
         self.guards: dict[Guard, None] = {}  # in the order in which they were recorded
         self.closed = False  # the program has been made, so a new guard would never be checked
         self.has_pins = False
@@ -69,6 +70,18 @@ class Symbols:
         """A size that the program reads from its operands."""
         self.names[len(self.variables)] = name
         return self._variable(variable, value, 0 if variable.kind == "extent" else None)
+
+    def name(self, number: int) -> str:
+        """A variable as text. A long one is cut, since nested formulas grow exponentially."""
+        if number not in self.names:
+            kind, a, b = (str(part) for part in self.variables[number])
+            if kind in ("min", "max"):
+                text = f"{kind}({a}, {b})"
+            else:
+                a, b = (x if x.isalnum() else f"({x})" for x in (a, b))
+                text = f"({a} {kind} {b})"
+            self.names[number] = text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]} ...)"
+        return self.names[number]
 
     def _variable(self, variable: Variable, value: int, least: int | None) -> Any:
         if variable not in self._known:
@@ -260,15 +273,7 @@ class Size:
     def text(self, terms: Polynomial) -> str:
         """Some of its terms, as a Python expression of the symbols' names."""
 
-        def variable(number: int) -> str:
-            kind, a, b = self.symbols.variables[number]
-            if number in self.symbols.names:
-                return self.symbols.names[number]
-            if kind in ("min", "max"):
-                return f"{kind}({a}, {b})"
-            a, b = (x if str(x).isalnum() else f"({x})" for x in (a, b))
-            return f"({a} {kind} {b})"
-
+        variable = self.symbols.name
         products = [
             "*".join([str(factor)] * (factor != 1 or not monomial) + [*map(variable, monomial)])
             for monomial, factor in sorted(terms.items(), key=lambda term: (not term[0], term[0]))
