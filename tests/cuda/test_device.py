@@ -5,7 +5,7 @@ from collections import defaultdict
 import float64_references as exact
 import numpy as np
 import pytest
-from gpu_kit import cuda_keys, forced, machine, on_gpu, to_gpu
+from gpu_kit import cuda_keys, forced, machine, on_gpu, to_gpu, to_host
 from size_streams import general_programs
 
 import kernelwise as kw
@@ -198,6 +198,18 @@ def test_offsets_beyond_32_bits():
     np.testing.assert_allclose(on_gpu(kw.softmax, x), exact.softmax(values, -1), rtol=1e-5)
     product = forced(cuda_keys("linear")[-1], kw.linear, x, x)
     np.testing.assert_allclose(product, values @ values.T, atol=1e-4)
+
+
+def test_a_general_program_refuses_offsets_beyond_its_32_bits():
+    values = ordinary((40, 36))
+    with general_programs(at_most=8, kernel="cuda*"):
+        for pitch in (160, 2**24, 2**27 + 4, 200):
+            x, view = sparse((40, 36), (pitch, 4), "f4")
+            view[...] = values
+            assert_same(to_host(kw.negative(x)), -values)
+            assert_same(to_host(kw.permute(x, (1, 0))), values.T)
+            assert_same(to_host(kw.max(x, 0)), values.max(0))
+            np.testing.assert_allclose(to_host(kw.softmax(x)), exact.softmax(values, -1), rtol=1e-5)
 
 
 @pytest.mark.parametrize("kernel", ["cuda_direct", "cuda_gemm"])

@@ -100,7 +100,7 @@ def test_no_pack_assumes_the_alignment_of_its_example():
             assert_same(to_host(kw.relu(view_of(to_gpu(x), lambda x: x[crop]))), x[crop].clip(0))  # noqa: B023
 
 
-def test_narrow_indices_are_guarded(monkeypatch):
+def test_wide_indices_serve_small_sizes_too(monkeypatch):
     monkeypatch.setattr(launches, "_NARROW_BELOW", 4000)
     with general_programs(at_most=2, kernel="cuda_rows"):
         before = kw.stats().programs_chosen

@@ -153,7 +153,7 @@ def divides(factor: int, number: int) -> bool:
 
 def any_reaches(numbers: Sequence[int], limit: int) -> bool:
     """Only the answer False is guarded, since code for large numbers is right for small ones."""
-    return max(map(example, numbers)) >= limit or any(n >= limit for n in numbers)
+    return max(map(example, numbers), default=0) >= limit or any(n >= limit for n in numbers)
 
 
 def moving(axes: Iterable[Axis]) -> list[Axis]:
@@ -267,10 +267,14 @@ def launch(
 ) -> Launch:
     """The `parameters` must have a field `accesses`, with an entry for each buffer."""
     signature, words = split(parameters)
-    if len(buffers) + len(words) >= gpu.MAX_WORDS or blocks > _MAX_BLOCKS:
+    # A grid has no more blocks than elements, so only wide indices need a guard on it.
+    too_many = any_reaches([blocks if wide else example(blocks)], _MAX_BLOCKS + 1)
+    if len(buffers) + len(words) >= gpu.MAX_WORDS or too_many:
         raise NoKernelError("the arrays have too many axes or elements for one CUDA launch")
-    # A window's border may lie far beyond every offset that the loops reach.
-    numbers = [word for word in words if not isinstance(word, Computed)]
+    # A window's border may lie far beyond every offset that the loops reach. Those offsets bound
+    # every other symbolic word that matters.
+    numbers = [word for word in words if not isinstance(word, Size | Computed)]
+    numbers += split(getattr(parameters, "borders", ()))[1]
     wide = wide or any_reaches([*numbers, *[-1 - number for number in numbers]], 2**31)
     by_value = frozenset(i for i, each in enumerate(parameters.accesses[:-1]) if each.uniform)
     call = KernelCall(Source(kernel, threads, len(buffers), wide, signature), by_value)
