@@ -170,7 +170,7 @@ def test_equal_formulas_are_one_object():
 def test_a_deeply_nested_formula_prints_briefly():
     _, (a, b, _) = symbols_at((3, 4, 5))
     for _ in range(40):
-        a = minimum(a // 2, b) + maximum(a, 7)
+        a = minimum(a // 2 + a % 3, b)
     assert len(str(a)) < 500 and "..." in str(a)
 
 
