@@ -96,6 +96,7 @@ WORKLOADS: dict[str, Callable[[Path], None]] = {
     "resnet50": partial(from_timm, "resnet50.a1_in1k", pretrained=True),
     "mobilenetv2": partial(from_timm, "mobilenetv2_100"),
     "mobilenetv3": partial(from_timm, "mobilenetv3_small_100"),
+    "densenet121": partial(from_timm, "densenet121"),
     "ocr_detector": from_rapidocr("ch_PP-OCRv4_det"),
     "ocr_recogniser": from_rapidocr("ch_PP-OCRv4_rec"),
     "ocr_classifier": from_rapidocr("ch_ppocr_mobile_v2.0_cls"),
