@@ -205,19 +205,23 @@ def test_backend():
         Backend.prepare(one_node("Neg", a), threads=1)
 
 
-def test_only_the_first_load_imports_all_of_onnx(tmp_path):
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_load_does_not_import_all_of_onnx_or_hinder_its_import(tmp_path, cached):
     onnx.save(one_node("HardSigmoid", [2]), tmp_path / "m.onnx")
-    kw.frontends.onnx.opsets.descriptions.cache_clear()
-    kw.load_onnx(tmp_path / "m.onnx")
+    cache = {"KERNELWISE_CACHE_DIR": str(tmp_path)}
+    if cached:
+        run_python(f"kw.load_onnx({str(tmp_path / 'm.onnx')!r})", **cache)
     script = f"""
         import sys
         assert not {{"onnx", "google.protobuf"}} & sys.modules.keys()
         print(kw.load_onnx({str(tmp_path / "m.onnx")!r})([0, 9]), "onnx" in sys.modules)
         import onnx
         onnx.checker.check_node(onnx.helper.make_node("Neg", ["x"], ["y"]))
+        assert onnx.onnx_cpp2py_export.checker.ValidationError is onnx.checker.ValidationError
+        assert onnx.defs.get_schema("Elu").attributes["alpha"].default_value.f == 1
         print(kw.load_onnx(onnx.load({str(tmp_path / "m.onnx")!r}))([-9, 0]))
     """
-    assert run_python(script).splitlines() == ["[0.5 1. ] False", "[0.  0.5]"]
+    assert run_python(script, **cache).splitlines() == ["[0.5 1. ] False", "[0.  0.5]"]
 
 
 def test_without_the_onnx_package():

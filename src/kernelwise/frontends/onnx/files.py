@@ -18,6 +18,14 @@ from kernelwise.frontends.onnx.protos import ModelProto, TensorProto
 from kernelwise.graph.ir import limits
 from kernelwise.graph.ir.constants import freeze
 
+# These fields hold plain values of the dtype. Reading any other needs all of `onnx`.
+_TYPED_FIELDS = {
+    "float32": "float_data",
+    "float64": "double_data",
+    "int32": "int32_data",
+    "int64": "int64_data",
+}
+
 
 def _content(path: Path) -> bytes:
     with path.open("rb") as file:
@@ -60,6 +68,8 @@ def weight(tensor: TensorProto, model: Path | None) -> np.ndarray:
             array = external_data.read(tensor, dtype, model)
         elif tensor.HasField("raw_data") and not tensor.HasField("segment"):
             array = np.frombuffer(tensor.raw_data, dtype).reshape(tensor.dims)
+        elif dtype.name in _TYPED_FIELDS and not tensor.HasField("segment"):
+            array = np.array(getattr(tensor, _TYPED_FIELDS[dtype.name]), dtype).reshape(tensor.dims)
         else:
             from onnx.numpy_helper import to_array
 

@@ -1,6 +1,6 @@
 """What ONNX says of the supported ops in each opset, as plain data.
 
-It is kept beside the compiled kernels, so that only the first load imports all of `onnx`.
+It is kept beside the compiled kernels, so that only the first load needs ONNX's C++ extension.
 """
 
 import json
@@ -38,7 +38,7 @@ def _described(schema: Any) -> dict[str, Any]:
         return [[p.name, p.type_str, sorted(p.types), p.option.name == "Optional"] for p in formals]
 
     attributes = schema.attributes.items()
-    defaults = {name: each.default_value for name, each in attributes}
+    defaults = {name: AttributeProto.FromString(each._default_value) for name, each in attributes}  # noqa: SLF001
     return {
         "version": schema.since_version,
         "inputs": parameters(schema.inputs),
@@ -52,14 +52,17 @@ def _described(schema: Any) -> dict[str, Any]:
 
 
 def _from_the_package(opset: int) -> dict[str, Any]:
-    from onnx import defs
+    from kernelwise.frontends.onnx.extension import extension
 
-    if not OLDEST_OPSET <= opset <= defs.onnx_opset_version():
+    defs = extension().defs
+    _, newest = defs.schema_version_map()[""]
+    if not OLDEST_OPSET <= opset <= newest:
         raise ModelError(
             f"opset {opset} is not supported: with the installed onnx package, opsets "
-            f"{OLDEST_OPSET} to {defs.onnx_opset_version()} are"
+            f"{OLDEST_OPSET} to {newest} are"
         )
-    schemas = [defs.get_schema(op, opset, "") for op in OPERATORS if defs.has(op, opset, "")]
+    known = (op for op in OPERATORS if defs.has_schema(op, opset, ""))
+    schemas = [defs.get_schema(op, opset, "") for op in known]
     return {schema.name: _described(schema) for schema in schemas if not schema.deprecated}
 
 
