@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
+from kernelwise.codegen.llvm.compiler import in_parallel
 from kernelwise.core import settings
 from kernelwise.core.arrays.sizes import NeedsExactSizes
 from kernelwise.core.errors import ArgumentError, ModelError
 from kernelwise.core.kernels.problem import Operand
+from kernelwise.core.system.hardware import usable_cores
 from kernelwise.dispatch.calls.base import mark_in_place, temporary_like
 from kernelwise.dispatch.calls.general_program import GeneralProgram
 from kernelwise.dispatch.calls.prepared_kernel import PreparedKernel, prepare_kernel
@@ -63,10 +66,12 @@ class PlannedGraph:
     ) -> tuple[Runner, list[PreparedKernel]]:
         """Choose and link kernels for the steps, which may be in other layouts than planned."""
         current = settings.current()
-        prepared_steps = [
-            prepare_kernel(task, current, None, "+".join(step.names), deadline)
-            for step, task in zip(steps, tasks or [task_of(s, current) for s in steps], strict=True)
-        ]
+        tasks = tasks or [task_of(step, current) for step in steps]
+        with _compiling_in_parallel(current):
+            prepared_steps = [
+                prepare_kernel(task, current, None, "+".join(step.names), deadline)
+                for step, task in zip(steps, tasks, strict=True)
+            ]
         plans, several = (
             [each.as_plan() for each in prepared_steps],
             not self.graph.returns_one_array,
@@ -82,7 +87,8 @@ class PlannedGraph:
         if current.frozen and not all(step.expr for step in self.steps):
             raise NeedsExactSizes  # what is fused could depend on which size was the example
         examples = [task_of(step, current) for step in example_steps(self.steps)]
-        plans = [*map(program.add_step, self.tasks, examples)]
+        with _compiling_in_parallel(current):
+            plans = [*map(program.add_step, self.tasks, examples)]
         count, several = len(picks) - has_out, not self.graph.returns_one_array
         finish = partial(program.finish, picks)
         return link(self.steps, plans, count, self.results, has_out, several, current.site, finish)
@@ -92,6 +98,12 @@ class PlannedGraph:
         if self._out is not None:
             operands = [*operands[:-1], PaddedArray(self._out).array]
         tune_graph.tune(self.planner, self.program, operands, deadline, progress)
+
+
+def _compiling_in_parallel(current: settings.Settings) -> AbstractContextManager[None]:
+    """Other strategies time kernels as they choose them, which a compile would disturb."""
+    undisturbed = current.frozen or current.strategy == "adaptive"
+    return in_parallel(min(current.threads, usable_cores()) if undisturbed else 1)
 
 
 def _require_storable(step: Step) -> None:

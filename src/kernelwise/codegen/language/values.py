@@ -380,6 +380,11 @@ class Pointer:
     def scalar(self, index: Index = 0) -> Value:
         return self.load(index, 1)
 
+    def invariant(self) -> Value:
+        """Load a number that never changes during the launch. LLVM may load it anywhere."""
+        text = f"load {type_text(self.dtype)}, ptr {self.text}, !invariant.load !{{}}"
+        return self.k.emit(self.dtype, 1, text)
+
     def broadcast(self, index: Index = 0, lanes: int | None = None) -> Value:
         return self.scalar(index).spread(lanes or self.k.lanes(self._stored))
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import sys
+from contextlib import closing
+from ctypes import POINTER, byref, c_char_p, c_int, string_at
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as binding
+from llvmlite.binding import ffi
 
 from kernelwise.codegen.targets import PTX, Target
 from kernelwise.core.system import hardware
@@ -40,7 +43,8 @@ def machine_description(target: Target) -> tuple[str, str, str]:
 
 
 @cache
-def _machine(target: Target) -> Any:
+def target_machine(target: Target, lane: int = 0) -> Any:
+    """A machine is not thread-safe, so each thread that compiles at once has its own `lane`."""
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     triple, cpu, features = machine_description(target)
@@ -65,13 +69,56 @@ def _optimised(ir: str, machine: Any) -> Any:
     return module
 
 
+def _emit_without_lock() -> Any:
+    """llvmlite's C function for code generation, or None if this release keeps it otherwise."""
+    wrapper = getattr(ffi.lib, "LLVMPY_TargetMachineEmitToMemory", None)
+    function = getattr(wrapper, "_cfn", None)
+    known = ffi.LLVMTargetMachineRef, ffi.LLVMModuleRef, c_int, POINTER(c_char_p)
+    return function if function and tuple(function.argtypes) == known else None
+
+
+class Module:
+    """Optimised IR in a context of its own. It gives its object code once.
+
+    llvmlite holds one lock around every call, but LLVM may work on several contexts at once. So
+    `emit_ahead` does the long part in one call without that lock. It makes no other, since a
+    thread waits milliseconds for the GIL after each.
+    """
+
+    def __init__(self, ir: str, target: Target) -> None:
+        self._machine, self._emit = target_machine(target), _emit_without_lock()
+        self._module = _optimised(ir, self._machine)
+        self._buffer = None
+
+    @property
+    def is_emitted(self) -> bool:
+        return bool(self._buffer)
+
+    def emit_ahead(self, machine: Any) -> None:
+        """A failure leaves the module unchanged, so `object_code` meets it again and raises it."""
+        if self._emit:
+            self._buffer = self._emit(machine, self._module, 1, byref(c_char_p()))
+
+    def object_code(self) -> bytes:
+        if not self._buffer:
+            return bytes(self._machine.emit_object(self._module))
+        start = ffi.lib.LLVMPY_GetBufferStart(self._buffer)
+        return string_at(start, ffi.lib.LLVMPY_GetBufferSize(self._buffer))
+
+    def close(self) -> None:
+        buffer, self._buffer = self._buffer, None
+        if buffer:
+            ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+        self._module.close()
+        del self._module  # which frees its context
+
+
 def object_code(ir: str, target: Target) -> bytes:
-    machine = _machine(target)
-    with _optimised(ir, machine) as module:
-        return bytes(machine.emit_object(module))
+    with closing(Module(ir, target)) as module:
+        return module.object_code()
 
 
 def assembly(ir: str, target: Target) -> str:
-    machine = _machine(target)
+    machine = target_machine(target)
     with _optimised(ir, machine) as module:
         return str(machine.emit_assembly(module))

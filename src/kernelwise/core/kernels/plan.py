@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from kernelwise._kwnative import Code
 from kernelwise.core.arrays.devices import HOST, ArraySpec, Device
 from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.arrays.sizes import at_least, example, maximum, minimum, where
@@ -31,6 +33,15 @@ class DeviceFunction:
     """A launch's function that only an accelerator's program can run."""
 
 
+class PendingCode(ABC):
+    """A launch's owner while its kernel is being compiled. The launch has no function yet."""
+
+    code: Code | None = None
+
+    @abstractmethod
+    def wait(self) -> Code: ...
+
+
 class Launch(NamedTuple):
     """One call of a function: the address of a native one, or a Python callable that gets arrays.
 
@@ -51,6 +62,14 @@ class Launch(NamedTuple):
     owner: object = None  # keeps the function's code loaded
     grain: int = 1  # the function sees begin and end multiplied by this
     seconds: float = 0  # its estimated time on one thread, at the example of any symbolic size
+
+
+def with_code(launch: Launch) -> Launch:
+    """The launch as a program needs it. This waits if its kernel is still being compiled."""
+    if not isinstance(launch.owner, PendingCode):
+        return launch
+    code = launch.owner.wait()
+    return launch._replace(function=code.address, owner=code)
 
 
 def choose_chunk(units: int, seconds: float, threads: int) -> tuple[int, bool]:
@@ -116,7 +135,7 @@ class Plan(NamedTuple):
             return (moved[place[0]], *place[1:])
 
         launches = tuple(
-            launch._replace(places=tuple(map(renumbered, launch.places)))
+            with_code(launch)._replace(places=tuple(map(renumbered, launch.places)))
             for launch in self.launches
         )
         outputs = map(array_spec, problem.outputs if allocate else ())

@@ -7,7 +7,7 @@ import numpy as np
 
 from kernelwise.core.arrays.devices import Device
 from kernelwise.core.arrays.dtypes import uint8
-from kernelwise.core.kernels.plan import STATUS, Place, Plan, array_spec, workspace_spec
+from kernelwise.core.kernels.plan import STATUS, Place, Plan, array_spec, with_code, workspace_spec
 from kernelwise.graph.lower import arena
 from kernelwise.graph.lower.steps import Step
 from kernelwise.graph.lower.views import Buffer, View, constant_buffer, new_buffer
@@ -60,7 +60,7 @@ def link(
         for launch in plan.launches:
             as_arrays, old = callable(launch.function), launch.places
             places = [p if p == STATUS else place(views[p[0]], p[1], as_arrays) for p in old]
-            launches.append(launch._replace(places=tuple(places)))
+            launches.append(with_code(launch)._replace(places=tuple(places)))
     returned: Any = tuple(slots[buffer] for buffer in results)
     return site.program(
         input_count + has_out,

@@ -4,17 +4,30 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from kernelwise.backends.cpu.common.declare import target
+from kernelwise.backends.cpu.common.lifted_constants import lift_constants
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.llvm.compiler import compiled
 from kernelwise.core.arrays.sizes import pin
-from kernelwise.core.kernels.plan import Launch, Place, choose_chunk
+from kernelwise.core.kernels.plan import Launch, PendingCode, Place, choose_chunk
 from kernelwise.runtime.parameters import bind, split
 
 
 def _emit(
-    k: KernelBuilder, kernel: Callable[..., None], style: Hashable, signature: Hashable
+    k: KernelBuilder,
+    kernel: Callable[..., None],
+    style: Hashable,
+    signature: Hashable,
+    first_word: int,
 ) -> None:
-    kernel(k, style, bind(signature, k.parameters.scalar))
+    kernel(k, style, bind(signature, (k.parameters + first_word).scalar))
+
+
+def _without_constants(style: Any) -> tuple[Hashable, tuple[int, ...]]:
+    """Layers that differ only in the learned numbers of their epilogues share their code."""
+    if (epilogue := getattr(style, "epilogue", None)) is None:
+        return style, ()
+    expr, words = lift_constants(epilogue.expr)
+    return style._replace(epilogue=epilogue._replace(expr=expr)) if words else style, words
 
 
 def make_launch(
@@ -33,7 +46,12 @@ def make_launch(
     `seconds` is a guess at how long the launch takes on one thread, at the example sizes.
     """
     signature, words = split(parameters)
-    code = compiled(_emit, target(), kernel, pin(style), signature)
+    style, constants = _without_constants(pin(style))
+    code = compiled(_emit, target(), kernel, style, signature, len(constants))
+    if isinstance(code, PendingCode):
+        code = code.code or code
+    address, words = 0 if isinstance(code, PendingCode) else code.address, (*constants, *words)
     chunk, brief = choose_chunk(units, seconds, threads)
-    launch = Launch(code.address, tuple(places), words, units, chunk, threads, scratch, brief)
-    return launch._replace(owner=code, seconds=seconds)
+    return Launch(
+        address, tuple(places), words, units, chunk, threads, scratch, brief, None, code, 1, seconds
+    )

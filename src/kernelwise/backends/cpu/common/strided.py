@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kernelwise.backends.cpu.common.lifted_constants import load_constants
 from kernelwise.backends.cpu.common.loops import tile_starts
 from kernelwise.codegen import lower_expression
 from kernelwise.codegen.language import shuffles
@@ -108,7 +109,8 @@ class EpilogueStore(NamedTuple):
                 return total
             return self.arrays[index - 1].load(places[index - 1], strides[index - 1], total.lanes)
 
-        return lower_expression.evaluate(total.k, self.expr, read).spread(total.lanes)
+        constants = load_constants(total.k, self.expr)
+        return lower_expression.evaluate(total.k, self.expr, read, constants).spread(total.lanes)
 
     def store(self, total: Value, places: Sequence[Pointer], strides: Sequence[Index]) -> None:
         self.arrays[-1].store(places[-1], strides[-1], self.value(total, places, strides))

@@ -14,7 +14,7 @@ from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.arrays.shapes import dense_strides
 from kernelwise.core.arrays.sweep import Sweep
 from kernelwise.core.kernels.memoise import cached_from_constants
-from kernelwise.core.kernels.plan import Launch, workspace_spec
+from kernelwise.core.kernels.plan import Launch, with_code, workspace_spec
 
 
 class WeightAxis(NamedTuple):
@@ -69,6 +69,7 @@ def supply(
     A constant `weight` is packed at once. Any other is packed into a workspace on each call.
     """
     if weight is not None:
+        launches = [*map(with_code, launches)]
         # The code's owner is part of the key, so that no other code can reuse its address.
         key = size, *((s.function, s.places, s.parameters, s.units, s.owner) for s in launches)
         program = 1, (), (workspace_spec(size),), tuple(launches), 1, False
