@@ -4,13 +4,14 @@ Eager calls and traced ones share this, which is why a fused chain gives the sam
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.dtypes import boolean, dtype_name, float32, float64, int64, uint64
 from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.sizes import is_symbolic
 from kernelwise.core.errors import ArgumentError, DTypeError, ScalarOverflowError
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.ops import promotion
@@ -48,7 +49,9 @@ class Term(NamedTuple):
 
     @property
     def kind(self) -> promotion.Kind:
-        return dtypes.native(self.expr.dtype) if self.scalar is None else type(self.scalar)
+        if self.scalar is None:
+            return dtypes.native(self.expr.dtype)
+        return int if is_symbolic(self.scalar) else type(self.scalar)
 
 
 def _info(dtype: np.dtype) -> dtypes.DTypeInfo:
@@ -76,8 +79,16 @@ def converted(expr: Expr, dtype: np.dtype) -> Expr:
     return info.encode.substitute([expr.cast(info.decode.dtype)]).view(dtype)
 
 
+def _within(number: float, dtype: np.dtype, end: str) -> bool:
+    """Whether the number is within the dtype's `lo` or `hi` end. A symbolic size is an int64."""
+    limit = np.iinfo(dtype).min if end == "lo" else np.iinfo(dtype).max
+    if is_symbolic(number) and abs(limit) >= 2**63 - 1:
+        return True
+    return bool(number >= limit if end == "lo" else number <= limit)
+
+
 def _fits(number: float, dtype: np.dtype) -> bool:
-    return bool(np.iinfo(dtype).min <= number <= np.iinfo(dtype).max)
+    return _within(number, dtype, "lo") and _within(number, dtype, "hi")
 
 
 def _cast(op: str, term: Term, dtype: np.dtype) -> Expr:
@@ -136,22 +147,20 @@ def _apply_builtin(op: str, terms: Sequence[Term]) -> Expr:
     if row.real_only and result.kind == "c":
         raise DTypeError(f"{op}: not defined for {result}")
     args = tuple(_cast(op, term, dtype) for term, dtype in zip(terms, inputs, strict=True))
-    if op == "power" and result.kind == "i" and (terms[1].scalar or 0) < 0:
-        raise ArgumentError(f"{NEGATIVE_POWER}, and the exponent is {terms[1].scalar}")
-    if op == "power" and dtypes.is_float(result) and terms[1].scalar is not None:
-        op = "power_by_scalar"
+    if op == "power" and (exponent := terms[1].scalar) is not None:
+        if result.kind == "i" and exponent < 0:
+            raise ArgumentError(f"{NEGATIVE_POWER}, and the exponent is {exponent}")
+        op = "power_by_scalar" if dtypes.is_float(result) else op
     return Expr(op, result, args)
 
 
 def _clamp_builtin(x: Term, bounds: dict[str, Term]) -> Expr:
     x = Term(x.expr)
     if x.expr.dtype.kind in "iu":  # as in np.clip, an int beyond the dtype's range bounds nothing
-        limits = np.iinfo(x.expr.dtype)
         bounds = {
             name: bound
             for name, bound in bounds.items()
-            if bound.kind is not int
-            or (bound.scalar >= limits.min if name == "lo" else bound.scalar <= limits.max)  # type: ignore[operator]
+            if bound.kind is not int or _within(cast(int, bound.scalar), x.expr.dtype, name)
         }
     dtype = _loop_dtypes("clamp", promotion.common, [x, *bounds.values()])[0]
     expr = x.expr.cast(dtype)

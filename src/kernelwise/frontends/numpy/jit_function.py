@@ -1,4 +1,4 @@
-"""`jit`: a function that is traced once per signature and then runs as one native program."""
+"""`jit`: a function that is traced, and then runs as one native program."""
 
 from __future__ import annotations
 
@@ -10,16 +10,22 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, Ty
 import numpy as np
 
 from kernelwise import _kwnative
+from kernelwise.core import settings
+from kernelwise.core.arrays.sizes import NeedsExactSizes
 from kernelwise.core.errors import ArgumentTypeError, NoKernelError
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.core.system.bounded_cache import BoundedCache
+from kernelwise.core.traversal import topological_order
 from kernelwise.dispatch.calls.base import require_no_forced_kernel, split_call
 from kernelwise.dispatch.calls.pickling import PicklableFunction
 from kernelwise.dispatch.interchange import arrays, foreign_arrays
 from kernelwise.frontends.numpy import trace_function
+from kernelwise.frontends.numpy.general_traces import GeneralTraces, is_size
+from kernelwise.frontends.numpy.traced_numbers import is_stand_in, plain
 from kernelwise.frontends.numpy.tracer import Trace, Tracer
 from kernelwise.graph.graph_function import GraphFunction, is_input, without_out
 from kernelwise.graph.ir.graph import Graph, map_leaves
+from kernelwise.graph.ir.nodes import Call
 from kernelwise.ops.definition import store_in_out
 from kernelwise.ops.terms import NeedsNumPy, UndecodableDType
 
@@ -35,6 +41,22 @@ def _signature_of(value: Any) -> Any:
         operand = Operand.of(value)
         return operand.kind, operand.shape
     return _static(value)
+
+
+def _kind(values: tuple[Any, ...], names: tuple[str, ...]) -> Hashable:
+    """A call's signature without its sizes."""
+
+    def kind_of(value: Any) -> Any:
+        if is_input(value):
+            operand = Operand.of(value)
+            return operand.kind, operand.ndim
+        return int if is_size(value) else _static(value)
+
+    return names, *map(kind_of, values)
+
+
+def _has_calls(graph: Graph) -> bool:
+    return any(isinstance(node, Call) for node in topological_order(graph.results))
 
 
 def _static(value: Any) -> Any:
@@ -53,6 +75,7 @@ class JitFunction(PicklableFunction, GraphFunction, Generic[P, R]):
         update_wrapper(self, function, updated=())
         self._function = function
         self._graphs: BoundedCache[Hashable, Graph] = BoundedCache(MAX_TRACES)
+        self._general: BoundedCache[Hashable, GeneralTraces] = BoundedCache(MAX_TRACES)
 
     if TYPE_CHECKING:
 
@@ -91,15 +114,32 @@ class JitFunction(PicklableFunction, GraphFunction, Generic[P, R]):
             ) from None
         if (graph := self._graphs.get(key)) is not None:
             return graph
+        traces = self._general.get(_kind(values, names))
+        graph = traces.find(values) if traces else None
+        # Under `frozen`, what is fused into a call must not depend on which sizes came before.
+        if graph and not (settings.current().frozen and _has_calls(graph)):
+            return graph
         if any(isinstance(value, np.ndarray) and value.dtype.hasobject for value in values):
             raise NeedsNumPy
         try:
-            return self._graphs.put(key, trace_function.trace(self._function, values, names))
+            graph = trace_function.trace(self._function, values, names)
         except UndecodableDType as opaque:
             raise NoKernelError(
                 f"{self.__name__}: this operator needs a dtype with decode and encode, not "
                 f"{opaque.dtype}"
             ) from None
+        return self._graphs.put(key, graph)
+
+    def _general_graph(
+        self, values: tuple[Any, ...], names: tuple[str, ...], symbolic: tuple[Any, ...]
+    ) -> Graph:
+        if any(isinstance(value, np.ndarray) and value.dtype.hasobject for value in values):
+            raise NeedsExactSizes
+        kind = _kind(values, names)
+        traces = self._general.get(kind) or self._general.put(
+            kind, GeneralTraces(self._function, names)
+        )
+        return traces.find(symbolic) or traces.add(symbolic)
 
     def _in_numpy(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
         """For input that only NumPy takes, the function runs as it is written."""
@@ -153,6 +193,7 @@ class JitFunction(PicklableFunction, GraphFunction, Generic[P, R]):
         ):
             result = self._call_with(loan.views, names)
             return map_leaves(loan.returned, result) if out is None else out
+        values = tuple(plain(value) if is_stand_in(value) else value for value in values)
         converted = self.to_plain_arrays(values, names)
         if converted is None:
             return self._in_numpy(values, names)
@@ -163,9 +204,10 @@ class JitFunction(PicklableFunction, GraphFunction, Generic[P, R]):
 def jit(function: Callable[P, R]) -> JitFunction[P, R]:
     """Compile a function of arrays, fusing its ops into as few passes over memory as possible.
 
-    It is traced once for each set of dtypes and shapes. Python floats are run-time values; other
-    arguments must be hashable, and each value is traced apart. Arrays that the function closes
-    over are constants, copied when it is traced. The result also takes `out=`.
+    It is traced for its first shapes, and once more for all others, unless it needs a size's value
+    in Python. Ints count as sizes, and Python floats are run-time values. Other arguments must be
+    hashable, and each value is traced apart. Arrays that the function closes over are constants,
+    copied when it is traced. The result also takes `out=`.
     """
     if not callable(function):
         raise ArgumentTypeError(f"jit takes a function, not {function!r}")

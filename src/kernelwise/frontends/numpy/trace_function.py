@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from kernelwise.core.arrays.sizes import is_symbolic
 from kernelwise.core.errors import TraceError
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.dispatch.calls.base import split_call
+from kernelwise.frontends.numpy.traced_numbers import plain
 from kernelwise.frontends.numpy.tracer import Trace, Tracer
 from kernelwise.graph.graph_function import is_input
 from kernelwise.graph.ir import builder
@@ -17,8 +19,8 @@ from kernelwise.graph.ir.graph import RESULT, Graph, map_leaves
 from kernelwise.graph.passes.simplify import simplify
 
 
-def trace(function: Callable[..., Any], values: tuple[Any, ...], names: tuple[str, ...]) -> Graph:
-    run, stand_ins, count = Trace(), [], 0
+def _stand_ins(run: Trace, values: tuple[Any, ...]) -> tuple[Any, ...]:
+    stand_ins, count = [], 0
     for value in values:
         if is_input(value):
             operand = Operand.of(value)
@@ -27,8 +29,20 @@ def trace(function: Callable[..., Any], values: tuple[Any, ...], names: tuple[st
                 run, node, operand.scalar is not None, isinstance(value, np.generic | float)
             )
             count += 1
+        elif is_symbolic(value):
+            value = run.numbers.stand_in(value)
         stand_ins.append(value)
-    results = []
+    return tuple(stand_ins)
+
+
+def trace(
+    function: Callable[..., Any],
+    values: tuple[Any, ...],
+    names: tuple[str, ...],
+    run: Trace | None = None,
+) -> Graph:
+    """In a general trace, `values` has `Operand`s for the arrays, and sizes for some ints."""
+    results, run = [], run or Trace()
 
     def recorded(leaf: Any) -> Any:
         if isinstance(leaf, Tracer | np.ndarray):
@@ -43,9 +57,11 @@ def trace(function: Callable[..., Any], values: tuple[Any, ...], names: tuple[st
             f"not {type(leaf).__name__}"
         )
 
-    args, kwargs = split_call(tuple(stand_ins), names)
+    args, kwargs = split_call(_stand_ins(run, values), names)
     try:
-        structure = map_leaves(recorded, function(*args, **kwargs))
+        structure = plain(map_leaves(recorded, function(*args, **kwargs)))
     finally:
+        del args, kwargs  # a stand-in that is still alive is then one that the function has stored
         run.finished = True
+        run.numbers.finish()
     return Graph(simplify(results), structure)

@@ -11,10 +11,12 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from kernelwise.core.arrays import dtypes, shapes
+from kernelwise.core.arrays.sizes import Size, example
 from kernelwise.core.errors import ArgumentError, TraceError
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.dispatch.calls.op_function import FUNCTIONS
 from kernelwise.dispatch.interchange import arrays
+from kernelwise.frontends.numpy.traced_numbers import TracedNumbers, is_stand_in, plain
 from kernelwise.graph.ir import builder
 from kernelwise.graph.ir.builder import Argument, PythonNumber, Value
 from kernelwise.graph.ir.nodes import Call, Constant, Copy, Input, Node
@@ -26,6 +28,7 @@ from kernelwise.ops.elementwise_table import ELEMENTWISE
 
 # The keys are ufuncs' names. kernelwise's functions also know users' dtypes and kernels.
 _ALIASES = {"absolute": "abs"}
+_NUMBERS = (bool, int, float)
 _COMPOSITES: dict[str, Callable[..., Any]] = {
     "square": lambda x: x * x.astype("int8" if x.dtype.kind == "b" else x.dtype, copy=False),
     "logical_not": lambda x: ~x.astype(bool),
@@ -41,6 +44,7 @@ class Trace:
 
     def __init__(self) -> None:
         self.finished = False
+        self.numbers = TracedNumbers()
         self._constants: dict[int, Node] = {}
 
     @staticmethod
@@ -50,6 +54,7 @@ class Trace:
 
     def node(self, value: Any) -> Node:
         if not isinstance(value, Tracer):
+            value = plain(value) if is_stand_in(value) else value
             if arrays.belongs_to_numpy(value) and not isinstance(value, complex):
                 raise terms.NeedsNumPy
             return self._constant(np.asarray(arrays.to_host_array("jit", value)))
@@ -75,10 +80,14 @@ class Trace:
         """The value as an argument of an elementwise op."""
         if isinstance(value, complex) and not isinstance(value, np.generic):
             raise terms.NeedsNumPy
-        if type(value) in (bool, int, float) or isinstance(value, np.generic):
+        value = self.numbers.argument(value)
+        if type(value) in (*_NUMBERS, Size, PythonNumber) or isinstance(value, np.generic):
             return value  # type: ignore[no-any-return]
         node = self.node(value)
         return PythonNumber(node) if _is_python_number(value) else node
+
+    def pinned_shape(self, node: Node) -> shapes.Shape:
+        return tuple(map(self.numbers.pin, node.shape))
 
     def new_array(self, value: Value, scalar: bool = False) -> Tracer:
         """A tracer that shares no memory with another, and so may be written to."""
@@ -99,7 +108,7 @@ class Trace:
             raise TraceError(
                 f"{op}: inside jit, an array cannot be changed while a view of it is in use"
             )
-        out.node = builder.write_to_out(op, builder.as_node(value), out.shape, out.dtype)
+        out.node = builder.write_to_out(op, builder.as_node(value), out.node.shape, out.dtype)
         return out
 
 
@@ -117,22 +126,27 @@ def _operators(op: str) -> tuple[Any, Any, Any]:
 
 
 def _is_python_number(value: Any) -> bool:
-    return value._weak if isinstance(value, Tracer) else type(value) in (bool, int, float)
+    if isinstance(value, Tracer):
+        return value.is_weak
+    return type(value) in _NUMBERS or is_stand_in(value)
 
 
 class Tracer(arrays.Traced):
-    __slots__ = ("__weakref__", "_weak", "aliases", "is_scalar", "node", "traced_by", "writable")
+    __slots__ = ("__weakref__", "aliases", "is_scalar", "is_weak", "node", "traced_by", "writable")
 
     def __init__(self, trace: Trace, node: Node, weak: bool = False, scalar: bool = False) -> None:
         self.traced_by = trace
         self.node = node
-        self._weak = weak  # stands for a Python number, which does not take part in promotion
+        self.is_weak = weak  # stands for a Python number, which does not take part in promotion
         self.is_scalar = scalar and not node.shape  # or for any scalar, which cannot be changed
         self.writable = not isinstance(node, Input)
         self.aliases = WeakValueDictionary({id(self): self})  # those that would share its memory
 
     def _view(self, make: Callable[..., Value], *details: Any) -> Tracer:
-        view = Tracer(self.traced_by, builder.as_node(make(self.traced_by.node(self), *details)))
+        trace = self.traced_by
+        view = Tracer(
+            trace, builder.as_node(make(trace.node(self), *trace.numbers.sizes_in(details)))
+        )
         view.writable, view.aliases = self.writable, self.aliases
         self.aliases[id(view)] = view
         return view
@@ -152,12 +166,16 @@ class Tracer(arrays.Traced):
                 for v in values
             ]
         result = self._apply(op, values)
-        result._weak = weak
+        result.is_weak = weak
         return result
+
+    def is_python_float(self) -> bool:
+        return self.is_weak
 
     def _record(self, function: Any, arguments: Mapping[str, Any]) -> Any:
         op, out, trace = function.op, arguments.get("out"), self.traced_by
         names, values, options = function.split_arguments(arguments)
+        options = plain(dict(options))
         for name, option in options.items():
             if isinstance(option, Tracer):
                 raise TraceError(
@@ -169,13 +187,15 @@ class Tracer(arrays.Traced):
             if (value := builder.call_elementwise(op, given, options)) is not None:
                 return trace.result(op.name, value, out, op.scalar_results)
         operands = dict(zip(names, map(trace.node, values), strict=True))
+        for operand in () if op.builtin else operands.values():
+            trace.pinned_shape(operand)  # only running a user's op tells its result's shape
         node, *later = builder.call(op, operands, options)
         if later:
             if out is not None:
                 raise ArgumentError(f"{op.name}: out= takes one array, but it has several results")
             return tuple(trace.new_array(each, op.scalar_results) for each in (node, *later))
         if isinstance(out, Tracer):
-            require_out_shape(op.name, node.shape, Operand(out.dtype, out.shape))
+            require_out_shape(op.name, node.shape, Operand(out.dtype, out.node.shape))
         if out is None and isinstance(node, Copy | Call) and len(set(node.layouts or ())) == 1:
             return self._view(lambda _: node)  # an eager call may return x itself
         return trace.result(op.name, node, out, op.scalar_results)
@@ -184,7 +204,7 @@ class Tracer(arrays.Traced):
 
     @property
     def shape(self) -> shapes.Shape:
-        return self.node.shape
+        return tuple(map(self.traced_by.numbers.stand_in, self.node.shape))
 
     @property
     def dtype(self) -> np.dtype:
@@ -192,11 +212,19 @@ class Tracer(arrays.Traced):
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(self.node.shape)
 
     @property
     def size(self) -> int:
         return prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
 
     @property
     def T(self) -> Tracer:
@@ -220,29 +248,31 @@ class Tracer(arrays.Traced):
     def reshape(self, *shape: Any, order: str = "C") -> Tracer:
         if order != "C":
             raise TraceError(f"reshape: inside jit the order must be 'C', not {order!r}")
-        return self._view(
-            builder.reshape, shape[0] if len(shape) == 1 and np.ndim(shape[0]) else shape
-        )
+        shape = self.traced_by.numbers.sizes_in(shape)
+        is_sequence = len(shape) == 1 and np.ndim(shape[0])
+        return self._view(builder.reshape, shape[0] if is_sequence else shape)
 
     def transpose(self, *axes: Any) -> Tracer:
         given = axes[0] if len(axes) == 1 else axes or None
-        return self._view(builder.transpose, shapes.permutation("transpose", given, self.shape))
+        return self._view(
+            builder.transpose, shapes.permutation("transpose", given, self.node.shape)
+        )
 
     def __getitem__(self, key: Any) -> Tracer:
         view = self._view(builder.index, key)
         whole = any(item is ... for item in (key if isinstance(key, tuple) else [key]))
-        return view if view.shape or whole else self.traced_by.new_array(view.node, scalar=True)
+        return view if view.ndim or whole else self.traced_by.new_array(view.node, scalar=True)
 
     def __len__(self) -> int:
-        if not self.shape:
+        if not self.ndim:
             raise TypeError("len() of an array with no axes")
-        return self.shape[0]
+        return self.traced_by.numbers.pin(self.node.shape[0])
 
     def __iter__(self) -> Iterator[Tracer]:
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
-        return f"<traced {Operand(self.dtype, self.shape)}>"
+        return f"<traced {Operand(self.dtype, self.traced_by.pinned_shape(self.node))}>"
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("subtract")
@@ -296,8 +326,8 @@ class Tracer(arrays.Traced):
     # These would need the array's values, so they raise
 
     def _no_value(self, *_: Any, **__: Any) -> NoReturn:
-        array = f"an array ({Operand(self.dtype, self.shape)})"
-        what = "a Python float argument" if self._weak else array
+        array = f"an array ({Operand(self.dtype, example(self.node.shape))})"
+        what = "a Python float argument" if self.is_weak else array
         raise TraceError(
             f"the value of {what} is not known while a jit function is traced, so Python cannot "
             "branch on it or convert it; choose between values with kw.where"
@@ -315,9 +345,15 @@ class Tracer(arrays.Traced):
 
 def _like_shape_function(function: Callable[..., Any]) -> Callable[..., Tracer]:
     """For NumPy's functions that only add or drop axes of one: ask it for the shape."""
-    return lambda _, a, *args, **kwargs: a.reshape(
-        function(np.broadcast_to(0, a.shape), *args, **kwargs).shape
-    )
+
+    def traced(_: Tracer, a: Tracer, *args: Any, **kwargs: Any) -> Tracer:
+        # Every other axis is shown to NumPy as 2 long, so that a symbolic size stays one.
+        shown = np.broadcast_to(0, [1 if n == 1 else 2 for n in a.node.shape])
+        others = (n for n in a.node.shape if n != 1)
+        shape = function(shown, *args, **kwargs).shape
+        return a.reshape([1 if n == 1 else next(others) for n in shape])
+
+    return traced
 
 
 def _concatenate(tracer: Tracer, values: Sequence[Any], axis: int | None = 0) -> Tracer:

@@ -22,7 +22,7 @@ from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.arrays.layouts import Layout
 from kernelwise.core.arrays.shapes import Shape
-from kernelwise.core.arrays.sizes import Size, is_symbolic, same
+from kernelwise.core.arrays.sizes import Size, is_symbolic, pin, same
 from kernelwise.core.errors import (
     ArgumentError,
     AxisError,
@@ -52,7 +52,7 @@ class PythonNumber(NamedTuple):
 
 
 Argument: TypeAlias = Value | PythonNumber | np.generic | float
-"""An argument of an elementwise op. A number is compiled into the expression."""
+"""An argument of an elementwise op. A number is compiled in, unless it is a symbolic size."""
 
 
 def parameter(index: int, shape: Shape, dtype: np.dtype) -> Node:
@@ -90,6 +90,9 @@ def _map(
             inputs.append(argument)
         elif isinstance(argument, np.generic):
             given.append(Term(Expr.constant(argument, argument.dtype)))
+        elif is_symbolic(argument):
+            given.append(Term(Expr.input(len(inputs), dtypes.int64), argument))
+            inputs.append(size_arrays.from_formulas(argument))
         else:
             given.append(Term.constant(argument))
     expr = build(tuple(given))
@@ -313,7 +316,7 @@ def call(op: Op, operands: Mapping[str, Value], options: Mapping[str, Any]) -> l
         return [np.array(np.broadcast_to(result, output.shape)) for result, output in pairs]
 
     args, layouts = tuple(map(as_node, given)), None
-    inputs = tuple(Operand(arg.dtype, arg.shape) for arg in args)
+    inputs = tuple(Operand(x.dtype, x.shape if op.builtin else pin(x.shape)) for x in args)
     if isinstance(op, copies.Copy):
         if "source" in options:
             layouts = (str(Layout(options["source"])), str(Layout(options["target"])))
