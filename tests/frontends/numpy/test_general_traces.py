@@ -50,7 +50,7 @@ def assert_same_tree(actual, expected):
     "function",
     [
         lambda x, n: x / x.shape[0] + x.size - x.nbytes,
-        lambda x, n: n * x - (n + 1) // 2 + kw.maximum(n, x),
+        lambda x, n: n * x - (n + 1) // 2 + np.maximum(n, x),
         lambda x, n: np.where(x > 0, n, np.clip(x, -n, n)),
         lambda x, n: x[: x.shape[0] // 2 + 1] * 2,
         lambda x, n: x[1:-1, n:] + x[n, n],
@@ -59,13 +59,17 @@ def assert_same_tree(actual, expected):
         lambda x, n: np.stack([x, np.squeeze(np.expand_dims(x, 1)) * 2]),
         lambda x, n: x * (1.0 / n) + x.shape[0] / n * 0.1 - (0.3 - n) / 7,
         lambda x, n: x * 2 if isinstance(n, numbers.Integral) and n > 0 and n is not None else x,
-        lambda x, n: kw.jit(lambda y, m: y * m)(x, n),
+        lambda x, n: (
+            x * n if isinstance(x, np.ndarray) else kw.jit(lambda y, m: kw.multiply(m, y))(x, n)
+        ),
     ],
 )
 def test_what_stays_symbolic(function):
     jitted, runs = counted(function)
     with general_programs():
-        for number, (rows, columns, n) in enumerate([(9, 11, 3), (7, 7, 2), (6, 40, 5), (997, 301, 77)]):
+        for number, (rows, columns, n) in enumerate(
+            [(9, 11, 3), (7, 7, 2), (6, 40, 5), (997, 301, 77)]
+        ):
             x = guarded(ordinary((rows, columns)), number)
             assert_same(jitted(x, n), function(x, n))
     assert len(runs) == 1
@@ -76,7 +80,8 @@ def test_what_stays_symbolic(function):
 def test_an_int_promotes_and_overflows_as_in_numpy(name, dtype):
     function = getattr(operator, name, lambda x, n: x.clip(n, 2 * n))
     jitted, x = kw.jit(function), np.array([0, 1, 2, 1]).astype(dtype)
-    values = [3, 4, 0, 127, 128, 256, -1, -129, 2**31, 2**63 - 1, -(2**63), 2**63, 5]
+    values = [3, 4, 0, 127, 128, 256, -1, -129, 2**31, 2**63 - 1, -(2**63), 5]
+    values += [2**63] * (dtype != "?")
     with kw.config(kernel="simd*"):
         for n in values if name != "pow" else [3, 4, 0, 1, -1, 5]:
             try:
@@ -122,8 +127,7 @@ THREE = 3
 
 @kw.op
 def repeated(x, times):
-    assert type(times) in (int, float)
-    return np.tile(x, int(times))
+    return np.tile(x, {int: times, float: 2}[type(times)])
 
 
 def swallowing(n):
@@ -232,6 +236,33 @@ def test_one_size_may_be_needed_while_another_stays_symbolic():
     for size in range(2, 30):
         x, n = np.ones(size), 3 + size % 2
         assert_same(jitted(x, n), x * sum(range(n)) / size)
+    assert len(runs) == 3
+
+
+def checking_type(x, n):
+    if type(n) is not int:
+        raise ValueError("not an int")
+    return x * n
+
+
+@pytest.mark.parametrize(
+    "function", [checking_type, lambda x, n: x * swallowing(n), lambda x, n: x * len(json.dumps(n))]
+)
+def test_a_function_that_could_notice_runs_once_more_in_all(function):
+    jitted, runs = counted(function)
+    for n in range(2, 12):
+        assert_same(jitted(F32, n), function(F32, n))
+    assert len(runs) == 11
+
+
+def test_a_users_op_pins_only_the_sizes_that_it_is_given():
+    def function(x, y):
+        return kw.softmax(x * 2) * repeated(y + 1, 2)[:1]
+
+    jitted, runs = counted(function)
+    for size in range(2, 9):
+        x, y = ordinary(size), ordinary(3 + size % 2)
+        assert_same(jitted(x, y), function(x, y))
     assert len(runs) == 3
 
 

@@ -17,7 +17,7 @@ Strides: TypeAlias = tuple[int, ...]
 def broadcast_shapes(op: str, shapes: Sequence[Shape]) -> Shape:
     result = shapes[0]
     for shape in shapes[1:]:
-        if not shape or result[-len(shape) :] == shape:
+        if not shape or (len(shape) <= len(result) and result[-len(shape) :] == shape):
             continue
         rank = max(len(shape), len(result))
         pairs = list(zip(_padded(result, rank), _padded(shape, rank), strict=True))

@@ -98,10 +98,17 @@ class GeneralTraces:
         arguments = tuple(map(described, values))
         if not symbols.names or not identity_tests.can_watch():
             raise NeedsExactSizes
-        run = Trace()
-        with identity_tests.watching(run.numbers.note_identity_test):
-            graph = trace_function.trace(self._function, arguments, self._names, run)
-        if run.numbers.may_be_noticed and run.numbers.given:
+        run, watcher = Trace(), identity_tests.Watcher()
+        try:
+            with watcher:
+                graph = trace_function.trace(self._function, arguments, self._names, run)
+        except Exception as error:
+            # Any other error is more likely to be that of these sizes than of the stand-ins.
+            if watcher.saw_test or isinstance(error, TypeError):
+                self._needed |= _positions(run.numbers.given)
+            raise
+        noticed = watcher.saw_test or watcher.saw_exception or run.numbers.met_unknown_type
+        if noticed and run.numbers.given:
             self._needed |= _positions(run.numbers.given)
             return self.add(values)
         self._needed |= (pinned := _positions(run.numbers.pinned))

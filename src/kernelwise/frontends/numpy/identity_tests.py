@@ -7,8 +7,6 @@ an exact trace would not find them all: `type(n) is int and n > 100` is false at
 
 import dis
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import lru_cache
 from itertools import pairwise
 from types import CodeType, FrameType
@@ -41,24 +39,26 @@ def can_watch() -> bool:
     return sys.gettrace() is None
 
 
-@contextmanager
-def watching(found: Callable[[], None]) -> Iterator[None]:
-    """Call `found` if this thread runs a line that has such a test, or meets an exception."""
+class Watcher:
+    """Within its `with`, it notes what this thread does in code that is not trusted."""
 
-    def on_event(frame: FrameType, event: str, detail: Any) -> Any:
+    saw_test = False
+    saw_exception = False
+
+    def _on_event(self, frame: FrameType, event: str, detail: Any) -> Any:
         if event == "call" and str(frame.f_globals.get("__name__")).split(".")[0] in _TRUSTED:
             return None
-        if (event == "line" and frame.f_lineno in _suspect_lines(frame.f_code)) or (
-            event == "exception" and not issubclass(detail[0], _ROUTINE_EXCEPTIONS)
-        ):
-            found()
-        return on_event
+        if event == "line":
+            self.saw_test |= frame.f_lineno in _suspect_lines(frame.f_code)
+        elif event == "exception":
+            self.saw_exception |= not issubclass(detail[0], _ROUTINE_EXCEPTIONS)
+        return self._on_event
 
-    sys.settrace(on_event)
-    try:
-        yield
-    finally:
-        if sys.gettrace() is on_event:
+    def __enter__(self) -> None:
+        sys.settrace(self._on_event)
+
+    def __exit__(self, *_: object) -> None:
+        if sys.gettrace() == self._on_event:
             sys.settrace(None)
-        else:  # the function has started a debugger
-            found()
+        else:  # the function has started a debugger, and so was not watched to its end
+            self.saw_test = True

@@ -57,7 +57,7 @@ class TracedNumbers:
     def __init__(self) -> None:
         self.given: set[int] = set()  # the sizes that the function has had stand-ins for
         self.pinned: set[int] = set()  # those whose values it has used
-        self.may_be_noticed = False  # it may have treated a stand-in otherwise than a number
+        self.met_unknown_type = False  # an operator was applied to a stand-in and such an object
         self.alive = WeakValueDictionary[int, TracedNumber]()
         self._finished = False
 
@@ -100,9 +100,6 @@ class TracedNumbers:
         node = builder.as_node(builder.elementwise(row, *given))
         return TracedFloat(self, builder.PythonNumber(node), value, sizes)
 
-    def note_identity_test(self) -> None:
-        self.may_be_noticed = True
-
     def finish(self) -> None:
         """A stand-in that the function has stored somewhere counts as a use of its value."""
         if self.alive:
@@ -132,7 +129,7 @@ def _operators(
         if other is None or isinstance(other, Sequence) or _is_traced_array(other):
             return NotImplemented
         # Another library's object may have refused the stand-in, where it would take a number.
-        numbers.may_be_noticed |= not isinstance(other, Number | np.ndarray | np.generic)
+        numbers.met_unknown_type |= not isinstance(other, Number | np.ndarray | np.generic)
         return function(*plain(operands))
 
     return (lambda n, x, *more: apply(n, x, n, x, *more)), (lambda n, x: apply(n, x, x, n))

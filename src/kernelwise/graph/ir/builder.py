@@ -22,7 +22,7 @@ from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.arrays.layouts import Layout
 from kernelwise.core.arrays.shapes import Shape
-from kernelwise.core.arrays.sizes import Size, is_symbolic, pin, same
+from kernelwise.core.arrays.sizes import Size, always_equal, is_symbolic, pin, same
 from kernelwise.core.errors import (
     ArgumentError,
     AxisError,
@@ -184,6 +184,10 @@ def transpose(x: Value, axes: Sequence[int]) -> Value:
     return size_arrays.fold(lambda sizes: sizes.transpose(axes), [x], result)
 
 
+def _always_equal(a: Shape, b: Shape) -> bool:
+    return len(a) == len(b) and all(map(always_equal, a, b))
+
+
 def reshape(x: Value, requested: Sequence[Any]) -> Value:
     """One extent may be -1."""
     shape = tuple(shapes.as_integer("reshape", "shape", n) for n in requested)
@@ -192,7 +196,9 @@ def reshape(x: Value, requested: Sequence[Any]) -> Value:
         shape = tuple(size // rest if n == -1 else n for n in shape)
     if prod(shape) != size or any(n < 0 for n in shape):
         raise ShapeError(f"reshape: shape {x.shape} cannot become {tuple(requested)}")
-    if same(shape, x.shape):
+    # A shape that is made of x's own extents may equal x's in the example by chance.
+    equal = _always_equal if always_equal(prod(shape), size) else same
+    if equal(shape, x.shape):
         return x
     if isinstance(x, np.ndarray):
         return x.reshape(shape)
@@ -254,7 +260,7 @@ def index(x: Value, key: Any) -> Value:
                 )
             picked.append((position + extent if position < 0 else position, 1, 1))
     starts, steps, lengths = zip(*picked, strict=True) if picked else ((), (), ())
-    if same(lengths, x.shape) and all(step > 0 or n < 2 for _, step, n in picked):
+    if _always_equal(lengths, x.shape) and all(step > 0 or n < 2 for _, step, n in picked):
         return reshape(x, shape)
     part: Value = nodes.Slice(lengths, x.dtype, (source,), starts, steps)
     if isinstance(source, nodes.SizeArray) and not is_symbolic(*bounds):

@@ -1,10 +1,12 @@
 """Restates a graph whose sizes are symbolic for other sizes, which may be ints or other symbols."""
 
 import operator
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
+
+import numpy as np
 
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.sizes import Size, Symbols, example, maximum, minimum
@@ -50,11 +52,10 @@ class _Substitution:
         return all(_OPERATIONS[relation](self(size), 0) for size, relation in self._symbols.guards)
 
 
-def _with_numbers_inlined(node: Map, numbers: Container[Node]) -> Node:
+def _with_numbers_inlined(node: Map, known: Mapping[Node, np.ndarray]) -> Node:
     """A size that has become an int is compiled in, as it is when a function is traced with it."""
-    known = {arg: arg.array for arg in node.args if arg in numbers and isinstance(arg, Constant)}
     args = tuple(arg for arg in node.args if arg not in known)
-    if not known or (not args and node.shape):
+    if args == node.args or (not args and node.shape):
         return node
     if not args:
         return builder.as_node(interpret(node.expr, [known[arg] for arg in node.args]))
@@ -96,11 +97,12 @@ def serves(graph: Graph, symbols: Symbols, sizes: Sequence[int]) -> bool:
 
 def with_sizes(graph: Graph, symbols: Symbols, sizes: Sequence[int]) -> Graph:
     """The graph for sizes that it `serves`. If they are symbolic, they take over its guards."""
-    substitute, new, numbers = _Substitution(symbols, sizes), dict[Node, Node](), set[Node]()
+    substitute, new = _Substitution(symbols, sizes), dict[Node, Node]()
+    numbers: dict[Node, np.ndarray] = {}
     substitute.guards_hold()
     for node in topological_order(graph.results):
         made = _restated(node, tuple([new[arg] for arg in node.args]), substitute)
         new[node] = made = _with_numbers_inlined(made, numbers) if isinstance(made, Map) else made
         if isinstance(made, Constant) and not isinstance(node, Constant) and not made.shape:
-            numbers.add(made)
+            numbers[made] = made.array
     return graph._replace(results=tuple(new[node] for node in graph.results))
