@@ -132,7 +132,7 @@ def repeated(x, times):
 
 def swallowing(n):
     with suppress(TypeError):
-        return len(json.dumps(n * 10**n))
+        return len(json.dumps(n))
     return 0
 
 
