@@ -45,13 +45,21 @@ def test_calls_that_differ_in_any_way_do_not_share_a_plan(simd):
                 assert_same(kw.add(a, b), a + b)
 
 
-def test_the_cache_is_bounded_and_new_sizes_compile_nothing(simd):
+def test_new_sizes_share_an_entry_and_compile_nothing(simd):
     x = np.ones(5000, "f4")
     kw.negative(x)
     before = compiler.counts.total()
     for size in range(1, x.size):
         assert kw.negative(x[:size])[-1] == -1
     assert compiler.counts.total() == before
+    assert kw.negative._entry_count() < 10
+
+
+def test_exact_entries_are_bounded():
+    x = np.ones(3000, "f4")
+    with kw.config(kernel="reference"):  # which has no general program
+        for size in range(1, x.size):
+            assert kw.negative(x[:size])[-1] == -1
     assert 500 < kw.negative._entry_count() <= 1024
 
 

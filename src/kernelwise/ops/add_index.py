@@ -12,7 +12,7 @@ from kernelwise.ops.definition import EDGE_EXTENTS, Op, Sample, require_out_shap
 
 
 class AddIndex(Op):
-    """It serves models, and is not public. Its input is usually one number, broadcast."""
+    """Its `detail` is the dtype. Its input is usually one number, broadcast. It is not public."""
 
     name = "add_index"
     kind = "indexing"
@@ -23,7 +23,7 @@ class AddIndex(Op):
         (x,) = problem.inputs
         if x.ndim != 1:
             raise ShapeError(f"add_index: x ({x}) must have one axis")
-        problem.output = out or Operand(x.dtype, x.shape)
+        problem.output, problem.detail = out or Operand(x.dtype, x.shape), x.dtype
         if {x.dtype, problem.output.dtype} != {dtypes.int64}:
             raise DTypeError(f"add_index: x ({x}) and out must be int64")
         require_out_shape(self.name, x.shape, problem.output)

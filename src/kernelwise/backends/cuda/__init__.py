@@ -53,7 +53,7 @@ _TABLE: list[tuple[str, str, Sequence[str], Sequence[Mapping[str, Any]]]] = [
 @once_per_problem
 def _costed_plan(problem: Problem, /, module: str, variant: str, **params: Any) -> Any:
     """Returns a `CostedPlan`, or `Unsupported`."""
-    if problem.detail is None and problem.op != "add_index":  # which has nothing to parse
+    if problem.detail is None:
         return Unsupported("a registered dtype needs a kernel of its own for this op")
     kernel = getattr(import_module(f"{__name__}.{module}"), variant)
     try:
