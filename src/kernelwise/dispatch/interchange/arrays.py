@@ -34,8 +34,6 @@ class Traced(ABC):
 
     __slots__ = ()
 
-    _weak: bool
-
     @abstractmethod
     def _record(self, function: Recordable, arguments: Mapping[str, Any]) -> Any: ...
 
@@ -44,7 +42,7 @@ class Traced(ABC):
         return self._record(function, arguments)
 
     def is_python_float(self) -> bool:
-        return self._weak
+        return False
 
 
 def is_plain(value: Any) -> bool:
