@@ -5,6 +5,7 @@ This is the kernel language's lowest layer. It deals in strings, and knows nothi
 
 import struct
 from collections.abc import Sequence
+from functools import cache
 from itertools import count
 from typing import Any
 
@@ -16,6 +17,7 @@ from kernelwise.core.arrays.dtypes import boolean, float16, float32, float64
 _FLOAT_TYPES: dict[np.dtype, str] = {float16: "half", float32: "float", float64: "double"}
 
 
+@cache
 def type_text(dtype: np.dtype, lanes: int = 1) -> str:
     element = "i1" if dtype == boolean else _FLOAT_TYPES.get(dtype) or f"i{8 * dtype.itemsize}"
     return element if lanes == 1 else f"<{lanes} x {element}>"
@@ -30,6 +32,7 @@ def literal_text(number: Any, dtype: np.dtype) -> str:
     return str((int(number) + half) % (2 * half) - half)
 
 
+@cache
 def overload(dtype: np.dtype, lanes: int) -> str:
     """The suffix that names an intrinsic's type."""
     element = f"f{8 * dtype.itemsize}" if dtype.kind == "f" else type_text(dtype)
@@ -56,7 +59,7 @@ class IrWriter:
     def __init__(self, isa: InstructionSet) -> None:
         self.isa = isa
         self.streamed = False  # whether the function has a non-temporal store
-        self._numbers = count()
+        self._numbers, self._unnamed = count(), count(1)
         self._variables: list[str] = []
         self._lines: list[str] = []
         self._declarations: dict[str, str] = {}
@@ -65,7 +68,7 @@ class IrWriter:
         self._lines.append(text)
 
     def instruction(self, text: str) -> str:
-        name = f"%v{next(self._numbers)}"
+        name = f"%{next(self._unnamed)}"  # LLVM parses numbers faster than names
         self._lines.append(f"{name} = {text}")
         return name
 
@@ -76,8 +79,9 @@ class IrWriter:
 
     def call(self, result: str, function: str, arguments: Sequence[str]) -> str:
         """Declare the function, and return the text of a call for the caller to emit."""
-        kinds = ", ".join(a[: a.index(">") + 1] if a[0] == "<" else a.split()[0] for a in arguments)
-        self._declarations[function] = f"declare {result} @{function}({kinds})"
+        if function not in self._declarations:
+            kinds = (a[: a.index(">") + 1] if a[0] == "<" else a.split()[0] for a in arguments)
+            self._declarations[function] = f"declare {result} @{function}({', '.join(kinds)})"
         return f"call {result} @{function}({', '.join(arguments)})"
 
     def _labels(self, wanted: int) -> list[str]:

@@ -27,10 +27,11 @@ def _operator(
     signed: str, unsigned: str | None = None, floating: str | None = None
 ) -> tuple[_Method, _Method]:
     """A binary operator's method and its reflected method, from each dtype kind's LLVM opcode."""
+    opcodes = {"f": floating, "i": signed}
 
     def forward(self: Value, other: Number) -> Value:
         a, b = self.k.match(self, other)
-        name = {"f": floating, "i": signed}.get(a.dtype.kind, unsigned or signed)
+        name = opcodes.get(a.dtype.kind, unsigned or signed)
         if not name:
             raise TypeError(f"no {signed} for {a.dtype}")
         result = boolean if "cmp" in name else a.dtype
@@ -43,7 +44,7 @@ def _operator(
 
 
 class Value:
-    __slots__ = ("dtype", "k", "known", "lanes", "text")
+    __slots__ = ("dtype", "k", "known", "lanes", "text", "type", "typed")
     __array_ufunc__ = None  # a NumPy scalar on the left defers to the operators below
 
     def __init__(
@@ -54,14 +55,8 @@ class Value:
         self.lanes = lanes
         self.text = text
         self.known = known  # the number in every lane, if it is a constant
-
-    @property
-    def type(self) -> str:
-        return type_text(self.dtype, self.lanes)
-
-    @property
-    def typed(self) -> str:
-        return f"{self.type} {self.text}"
+        self.type = type_text(dtype, lanes)
+        self.typed = f"{self.type} {text}"
 
     @property
     def is_float(self) -> bool:
@@ -134,7 +129,9 @@ class Value:
         if self.lanes != 1:
             raise TypeError(f"cannot mix {self.lanes} lanes with {lanes}")
         pair = f"insertelement {type_text(self.dtype, 2)} poison, {self.typed}, i32 0"
-        return self.k.emit(self.dtype, 2, pair).shuffle([0] * lanes)
+        two = self.k.emit(self.dtype, 2, pair)
+        text = f"shufflevector {two.typed}, {two.type} poison, <{lanes} x i32> zeroinitializer"
+        return self.k.emit(self.dtype, lanes, text)
 
     def shuffle(self, picks: Sequence[int | None], other: Value | None = None) -> Value:
         """Pick lanes by index, from this value and then `other`. None leaves a lane undefined."""
@@ -238,10 +235,12 @@ class Builder(IrWriter):
     def match(self, *numbers: Number) -> list[Value]:
         """Bring the operands to one lane count, and Python numbers to the values' dtype."""
         values = [number for number in numbers if isinstance(number, Value)]
-        dtype = values[0].dtype if values else int64
-        lanes = max([value.lanes for value in values], default=1)
-        if any(value.dtype != dtype for value in values):
-            raise TypeError(f"cannot mix {' and '.join(str(value.dtype) for value in values)}")
+        dtype, lanes = values[0].dtype if values else int64, 1
+        for value in values:
+            if value.dtype is not dtype and value.dtype != dtype:
+                raise TypeError(f"cannot mix {' and '.join(str(each.dtype) for each in values)}")
+            if value.lanes > lanes:
+                lanes = value.lanes
         return [
             n.spread(lanes) if isinstance(n, Value) else self.constant(n, dtype, lanes)
             for n in numbers

@@ -25,6 +25,8 @@ def add(a: Polynomial, b: Polynomial, factor: int = 1) -> Polynomial:
 
 
 def multiply(a: Polynomial, b: Polynomial) -> Polynomial:
+    if len(b) == 1 and (factor := b.get(())):
+        return {monomial: coefficient * factor for monomial, coefficient in a.items()}
     total: Polynomial = {}
     for monomial, coefficient in a.items():
         shifted = {tuple(sorted(monomial + other)): value for other, value in b.items()}
@@ -60,13 +62,24 @@ def lower_bound(a: Polynomial, least: Mapping[int, int]) -> int | None:
     With each variable written as its least value plus a surplus, the constant term is a bound
     whenever no other coefficient is negative.
     """
+    bound, plainly_rising = 0, True
+    for monomial, coefficient in a.items():
+        plainly_rising &= coefficient > 0 or not monomial
+        for variable in monomial:
+            if variable not in least:
+                return None
+            plainly_rising &= least[variable] >= 0
+            coefficient *= least[variable]
+        bound += coefficient
+    if plainly_rising:
+        return bound
+    if a[_leading(a)] < 0:  # which no other term can cancel
+        return None
     shifted: Polynomial = {}
     for monomial, coefficient in a.items():
         term = constant(coefficient)
         for variable in monomial:
-            if variable not in least:
-                return None
             term = multiply(term, {(variable,): 1, **constant(least[variable])})
         shifted = add(shifted, term)
     rising = all(value > 0 for monomial, value in shifted.items() if monomial)
-    return shifted.get((), 0) if rising else None
+    return bound if rising else None

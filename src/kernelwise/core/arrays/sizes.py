@@ -97,16 +97,16 @@ class Symbols:
         if terms.keys() <= {()}:
             return int(value)
         key = frozenset(terms.items())
-        if key not in self._known:
-            self._known[key] = Size(self, terms, value)
-        return self._known[key]
+        if (size := self._known.get(key)) is None:
+            size = self._known[key] = Size(self, terms, value)
+        return size
 
     def apply(self, rule: Callable[[Symbols, Any, Any], T], a: Any, b: Any) -> T:
         """Networks repeat their layers, so most results are known already."""
         key = rule, a, b
-        if key not in self._known:
-            self._known[key] = rule(self, a, b)
-        return self._known[key]  # type: ignore[no-any-return]
+        if (result := self._known.get(key)) is None:
+            result = self._known[key] = rule(self, a, b)
+        return result
 
     def least(self, a: Size | int) -> int | None:
         """A number that it is never below, given the guards so far."""
@@ -283,13 +283,17 @@ class Size:
 
 def is_symbolic(*values: Any) -> bool:
     """Whether there is a size among the values, or within tuples among them."""
-    return any(type(x) is Size or (isinstance(x, tuple) and is_symbolic(*x)) for x in values)
+    for x in values:
+        if type(x) is not int and (type(x) is Size or (isinstance(x, tuple) and is_symbolic(*x))):
+            return True
+    return False
 
 
 def _mapped(read: Callable[[Size], int], value: Any) -> Any:
-    if isinstance(value, tuple):
-        return tuple.__new__(type(value), [_mapped(read, item) for item in value])
-    return read(value) if type(value) is Size else value
+    if not isinstance(value, tuple):
+        return read(value) if type(value) is Size else value
+    items = [item if type(item) is int else _mapped(read, item) for item in value]
+    return tuple.__new__(type(value), items)
 
 
 def example(value: T) -> T:
@@ -311,6 +315,8 @@ def typical(size: int, least: int) -> int:
     A symbolic size counts as at least `least`, since a choice that suits a tiny example would serve
     the large sizes badly, and most time is spent in those.
     """
+    if type(size) is int:
+        return size
     return example(size) if stays_near_example(size) else max(example(size), least)
 
 
@@ -329,18 +335,21 @@ def same(a: Any, b: Any) -> bool:
 
     So only the answer True needs a guard. The values may be tuples.
     """
+    if type(a) is int and type(b) is int:
+        return a == b
     return a is b or bool(example(a) == example(b) and a == b)
 
 
 def always_equal(a: int, b: int) -> bool:
     """Whether they are equal at every size. It records no guard, unlike a chance equality."""
-    return not is_symbolic(a - b) and a == b
+    difference: Any = a - b
+    return type(difference) is not Size and a == b
 
 
 def _combine(rule: Rule, plain: Any, values: tuple[Any, ...]) -> Any:
-    sizes = dict.fromkeys(value for value in values if type(value) is Size)
-    if not sizes:
+    if Size not in map(type, values):
         return plain(values)
+    sizes = dict.fromkeys(value for value in values if type(value) is Size)
     numbers = [value for value in values if type(value) is not Size]
     result, *others = sizes
     symbols = result.symbols
@@ -361,6 +370,8 @@ def maximum(*values: int) -> int:
 
 def at_least(a: int, b: int) -> int:
     """1 if `a >= b` and otherwise 0, with no guard."""
+    if type(a) is int and type(b) is int:
+        return int(a >= b)
     return minimum(1, maximum(0, a - b + 1))
 
 

@@ -67,9 +67,8 @@ class Blocking(NamedTuple):
     @property
     def largest_block(self) -> tuple[int, int]:
         def largest(extent: int, block: int, least: int) -> int:
-            return minimum(
-                extent, block + where(at_least(extent % block, least), 0, extent % block)
-            )
+            rest = extent % block
+            return minimum(extent, block + where(at_least(rest, least), 0, rest))
 
         rows, columns = self.least or (self.block_rows, self.block_columns)
         return (

@@ -208,10 +208,18 @@ def weight_kernel(k: KernelBuilder, style: WeightStyle, sizes: WeightSizes) -> N
     strides = sizes.output_stride, sizes.input_stride, sizes.row_stride, sizes.column_stride
     panel_size = sizes.inputs * tile.width
 
-    def load(*at: Value | int) -> Value:
-        taps = access.load(
-            weight.plus_bytes(strided_offset(k, at, strides)), strides[0], tile.lanes
-        )
+    gathered = k.on_stack(weight.dtype, 9 * tile.lanes)
+
+    def gather(output: Value, channel: Value) -> None:
+        """It is a loop, because 144 strided loads in a row take LLVM long to compile."""
+        for lane in k.range(tile.lanes):
+            first = weight.plus_bytes(strided_offset(k, [output + lane, channel], strides[:2]))
+            for i, j in np.ndindex(3, 3):
+                tap = first.plus_bytes(strided_offset(k, [i, j], strides[2:])).scalar()
+                (gathered + lane).store((3 * i + j) * tile.lanes, tap)
+
+    def load(i: int, j: int) -> Value:
+        taps = gathered.load((3 * i + j) * tile.lanes, tile.lanes)
         return cast_through(taps, *style.dtypes, float64)
 
     def transform(taps: Sequence[Value]) -> list[Value]:
@@ -221,7 +229,8 @@ def weight_kernel(k: KernelBuilder, style: WeightStyle, sizes: WeightSizes) -> N
         first = k.min(panel * tile.width, sizes.outputs - tile.width)
         for channel in k.range(sizes.inputs):
             for lane in k.range(0, tile.width, tile.lanes):
-                columns = [[load(first + lane, channel, i, j) for i in range(3)] for j in range(3)]
+                gather(first + lane, channel)
+                columns = [[load(i, j) for i in range(3)] for j in range(3)]
                 at = panel * len(matrix) ** 2 * panel_size + channel * tile.width + lane
                 place = packed + at
                 for row in [transform(row) for row in zip(*map(transform, columns), strict=True)]:
