@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import stat
+from contextlib import suppress
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from kernelwise.core.errors import ArgumentTypeError, ModelError
-from kernelwise.frontends.onnx import external_data
+from kernelwise.frontends.onnx import detached_weights, external_data
 from kernelwise.frontends.onnx.element_types import dtype_of
 from kernelwise.frontends.onnx.limits import MAX_FILE_BYTES
 from kernelwise.frontends.onnx.protos import ModelProto, TensorProto
@@ -27,20 +29,30 @@ _TYPED_FIELDS = {
 }
 
 
-def _content(path: Path) -> bytes:
-    with path.open("rb") as file:
-        status = os.fstat(file.fileno())
-        if stat.S_ISCHR(status.st_mode) or status.st_size > MAX_FILE_BYTES:
-            raise ModelError("it is not an ONNX model, which is a file of at most 2 GiB")
+def _content(source: Path | bytes, detached: dict[int, np.ndarray] | None) -> bytes:
+    with source.open("rb") if isinstance(source, Path) else BytesIO(source) as file:
+        if isinstance(source, Path):
+            status = os.fstat(file.fileno())
+            if stat.S_ISCHR(status.st_mode) or status.st_size > MAX_FILE_BYTES:
+                raise ModelError("it is not an ONNX model, which is a file of at most 2 GiB")
+        if detached is not None and file.seekable():
+            with suppress(detached_weights.Unreadable):
+                content, arrays = detached_weights.detach(file, file.seek(0, os.SEEK_END))
+                detached.update(arrays)
+                return content
+            file.seek(0)
         return file.read()
 
 
-def parse(source: Any) -> ModelProto:
-    """`source` is a `Path`, the bytes of a file, or a model already."""
+def parse(source: Any, detached: dict[int, np.ndarray] | None = None) -> ModelProto:
+    """`source` is a `Path`, the bytes of a file, or a model already.
+
+    If `detached` is given, large initializers' raw data goes there by index, not into the model.
+    """
     if getattr(type(source), "DESCRIPTOR", None) is ModelProto.DESCRIPTOR:
         model: ModelProto = source
     elif isinstance(source, Path | bytes | bytearray | memoryview):
-        content = _content(source) if isinstance(source, Path) else bytes(source)
+        content = _content(source if isinstance(source, Path) else bytes(source), detached)
         if not content:
             raise ModelError("the file is empty")
         if kind := external_data.pointer_kind(content):
@@ -59,7 +71,9 @@ def parse(source: Any) -> ModelProto:
     return model
 
 
-def weight(tensor: TensorProto, model: Path | None) -> np.ndarray:
+def weight(
+    tensor: TensorProto, model: Path | None, detached: np.ndarray | None = None
+) -> np.ndarray:
     """The tensor's values, which keep no part of the parsed file alive."""
     dtype = dtype_of(tensor.data_type)
     limits.require_size(tensor.dims, dtype)
@@ -67,7 +81,8 @@ def weight(tensor: TensorProto, model: Path | None) -> np.ndarray:
         if tensor.data_location == TensorProto.EXTERNAL:
             array = external_data.read(tensor, dtype, model)
         elif tensor.HasField("raw_data") and not tensor.HasField("segment"):
-            array = np.frombuffer(tensor.raw_data, dtype).reshape(tensor.dims)
+            raw = tensor.raw_data if detached is None else detached.data
+            array = np.frombuffer(raw, dtype).reshape(tensor.dims)
         elif dtype.name in _TYPED_FIELDS and not tensor.HasField("segment"):
             array = np.array(getattr(tensor, _TYPED_FIELDS[dtype.name]), dtype).reshape(tensor.dims)
         else:

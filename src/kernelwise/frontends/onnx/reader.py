@@ -148,7 +148,7 @@ class _Reader:
         for name in named.keys() & filter(None, instruction.outputs):
             self._constants[name] = freeze(named[name], copy=False)
 
-    def read(self) -> LoadedGraph:
+    def read(self, detached: dict[int, np.ndarray]) -> LoadedGraph:
         graph, faults = self._graph, self._faults
         weights = {tensor.name for tensor in graph.initializer}
         for sparse in graph.sparse_initializer:
@@ -163,10 +163,11 @@ class _Reader:
         if not graph.output:
             raise ModelError("it has no outputs")
         nodes, inputs = node_order.sort_nodes(graph, given), self._ports("input", fed)
-        for tensor in graph.initializer:
+        for index, tensor in enumerate(graph.initializer):
+            raw = detached.pop(index, None)
             if tensor.name in self._used:
                 with faults.noted("weight", f"weight {tensor.name!r}"):
-                    self._constants[tensor.name] = files.weight(tensor, self._path)
+                    self._constants[tensor.name] = files.weight(tensor, self._path, raw)
         self._dtypes.update({port.name: port.dtype for port in inputs})
         self._dtypes.update({name: array.dtype for name, array in self._constants.items()})
         self._dtypes.update(self._widened)
@@ -215,11 +216,17 @@ def _prune(
 
 @in_standard_float_mode
 def read(
-    model: ModelProto, path: Path | None, widened: Mapping[str, np.dtype] = NOTHING
+    model: ModelProto,
+    path: Path | None,
+    widened: Mapping[str, np.dtype] = NOTHING,
+    detached: dict[int, np.ndarray] | None = None,
 ) -> LoadedGraph:
-    """`widened` is given when the model was rebuilt from a loaded graph, and is that graph's."""
+    """`widened` is given when the model was rebuilt from a loaded graph, and is that graph's.
+
+    `detached` is what `files.parse` filled. It is emptied, so that no array outlives its use.
+    """
     with np.errstate(all="ignore"):
-        loaded = _Reader(model, path, widened).read()
+        loaded = _Reader(model, path, widened).read(detached or {})
     shapes = [port.fixed_shape for port in loaded.inputs]
     if None not in shapes and not loaded.static_inputs:  # so faults of shape can be found now too
         pairs = zip(loaded.inputs, shapes, strict=True)

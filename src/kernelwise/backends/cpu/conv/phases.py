@@ -12,7 +12,7 @@ from typing import NamedTuple
 from kernelwise.backends.cpu.conv.geometry import Geometry, ImageStrides, geometry_of
 from kernelwise.backends.cpu.gemm.pack import WeightAxis, Weights
 from kernelwise.core.arrays.integers import ceil_div
-from kernelwise.core.arrays.sizes import always_equal, pin
+from kernelwise.core.arrays.sizes import always_equal, is_symbolic, pin
 from kernelwise.core.kernels.memoise import once_per_problem
 from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.convolutions import Convolution
@@ -26,6 +26,8 @@ class Phase(NamedTuple):
 
 def pin_channels(detail: Convolution) -> Convolution:
     """Tiles and packed filters depend on the channels, so only the batch and pixels may vary."""
+    if not is_symbolic(detail.groups, detail.inputs, detail.outputs):
+        return detail
     groups, inputs, outputs = pin((detail.groups, detail.inputs, detail.outputs))
     return detail._replace(groups=groups, inputs=inputs, outputs=outputs)
 

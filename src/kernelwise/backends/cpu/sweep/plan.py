@@ -112,9 +112,21 @@ def _plan(problem: Problem[Sweep], schedule: Schedule, threads: int) -> Plan:
     return Plan((launch,))
 
 
+@once_per_problem
+def _unthreaded(
+    problem: Problem[Sweep], /, choose: Callable[..., Schedule], **params: bool
+) -> Schedule:
+    return choose(_nest(problem), 1, **params)
+
+
+@once_per_problem
+def _footprint(problem: Problem[Sweep]) -> int:
+    return problem.output.nbytes + sum(operand.distinct_bytes for operand in problem.inputs)
+
+
 def _cost(choose: Callable[..., Schedule], problem: Problem[Sweep], **params: bool) -> float:
-    footprint = problem.output.nbytes + sum(operand.distinct_bytes for operand in problem.inputs)
-    return predicted_seconds(_nest(problem), choose(_nest(problem), 1, **params), footprint)
+    schedule = _unthreaded(problem, choose, **params)
+    return predicted_seconds(_nest(problem), schedule, _footprint(problem))
 
 
 def _sweepable(problem: Problem) -> object:
@@ -145,7 +157,9 @@ def _streamable(problem: Problem[Sweep], schedule: Schedule) -> object:
 def _rows_fit(problem: Problem[Sweep], stream: bool) -> object:
     if not (answer := _sweepable(problem)):
         return answer
-    return not stream or _streamable(problem, schedules.by_rows(_nest(problem), 1, stream))
+    return not stream or _streamable(
+        problem, _unthreaded(problem, schedules.by_rows, stream=stream)
+    )
 
 
 @cpu_kernel(
@@ -168,7 +182,9 @@ def _channels_fit(problem: Problem[Sweep], stream: bool) -> object:
         return Unsupported(f"no array interleaves 2 to {schedules.MAX_CHANNELS} channels")
     if nest.axes[axis].extent * nest.summary.instructions > _MAX_UNROLLED_INSTRUCTIONS:
         return Unsupported("the expression is too long to unroll over the channels")
-    return not stream or _streamable(problem, schedules.by_channels(nest, 1, stream))
+    return not stream or _streamable(
+        problem, _unthreaded(problem, schedules.by_channels, stream=stream)
+    )
 
 
 @cpu_kernel(
@@ -193,7 +209,7 @@ def _tiles_fit(problem: Problem[Sweep], direct: bool, stream: bool) -> object:
         return Unsupported("only a copy into contiguous rows needs no scratch")
     if not stream:
         return True
-    schedule = schedules.by_tiles(nest, 1, direct, stream)
+    schedule = _unthreaded(problem, schedules.by_tiles, direct=direct, stream=stream)
     if not direct:
         return _streamable(problem, schedule)
     if not stays_near_example(nest.size):
