@@ -21,11 +21,13 @@ class Program:
     def __init__(
         self,
         operand_count: int,
-        constants: tuple[np.ndarray, ...],
+        constants: tuple[np.ndarray | tuple[int, ...], ...],
         allocations: tuple[tuple[np.dtype, tuple[int, ...], tuple[int, ...]], ...],
         launches: tuple[tuple[Any, ...], ...],
         results: int | tuple[Any, ...],
         scalar_results: bool,
+        formulas: Any = None,
+        tallies: tuple[tuple[np.ndarray, tuple[int, int]], ...] = (),
         /,
     ) -> None: ...
     def __call__(self, *operands: Any) -> Any: ...
@@ -45,8 +47,9 @@ class Entry:
         picks: tuple[int, ...],
         alignments: tuple[int, ...],
         tallies: tuple[tuple[np.ndarray, int], ...],
-        review: Callable[..., float] | None,
+        review: Callable[..., float | None] | None,
         review_after: float,
+        general: bool = False,
         /,
     ) -> None: ...
 
@@ -66,6 +69,7 @@ class Dispatcher:
         /,
     ) -> None: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def _kind(self, values: tuple[Any, ...], names: tuple[str, ...], /) -> int | None: ...
     def _entry_count(self) -> int: ...
 
 def alignment(array: np.ndarray, /) -> int:
@@ -75,10 +79,13 @@ def overlap(a: np.ndarray, b: np.ndarray, /) -> int:
     """0 if the arrays' byte ranges are disjoint, 1 if they start at one address, else 2."""
 
 def set_keyed_type(kind: type, /) -> None:
-    """Operands of exactly this type are cached by their attribute `key`."""
+    """Operands of exactly this type are arrays with a `shape` and `strides`, of the kind `key`."""
 
-def invalidate() -> None:
-    """Empty every dispatcher's cache."""
+def evaluate(code: bytes, operands: tuple[Any, ...], /) -> list[int] | None:
+    """The registers after the size formulas have run; None if a guard fails or one overflows."""
+
+def invalidate(keep_general: bool = False, /) -> None:
+    """Empty every dispatcher's cache, or drop only the entries that serve one size."""
 
 def cache_counts() -> tuple[int, int]:
     """Hits and misses since the process began."""

@@ -5,7 +5,8 @@ from collections import defaultdict
 import float64_references as exact
 import numpy as np
 import pytest
-from gpu_kit import cuda_keys, forced, machine, on_gpu, to_gpu
+from gpu_kit import cuda_keys, forced, machine, on_gpu, to_gpu, to_host
+from size_streams import general_programs
 
 import kernelwise as kw
 from kernelwise import _kwnative
@@ -154,6 +155,14 @@ def test_aligned_arrays_move_16_bytes_a_thread_in_whole_sectors(call):
     assert share_of_sectors_used(found["global"]) == 1
 
 
+@pytest.mark.parametrize(("function", "options"), [(kw.permute, ((1, 0),)), (kw.softmax, ())])
+def test_a_general_program_moves_whole_sectors(function, options):
+    with general_programs(kernel="cuda_[lt]*"):
+        forced("cuda_[lt]*", function, ordinary((3, 5)), *options)
+        found = requests(lambda: forced("cuda_[lt]*", function, ordinary((64, 512)), *options))
+    assert share_of_sectors_used(found["global"]) == 1
+
+
 @pytest.mark.parametrize(("side", "ways"), [(32, 1), (64, 2)])
 def test_padding_spreads_a_tile_over_the_banks(side, ways):
     (key,) = (k for k in cuda_keys("convert_layout", "cuda_tiles") if k.params["side"] == side)
@@ -189,6 +198,18 @@ def test_offsets_beyond_32_bits():
     np.testing.assert_allclose(on_gpu(kw.softmax, x), exact.softmax(values, -1), rtol=1e-5)
     product = forced(cuda_keys("linear")[-1], kw.linear, x, x)
     np.testing.assert_allclose(product, values @ values.T, atol=1e-4)
+
+
+def test_a_general_program_refuses_offsets_beyond_its_32_bits():
+    values = ordinary((40, 36))
+    with general_programs(at_most=8, kernel="cuda*"):
+        for pitch in (160, 2**24, 2**27 + 4, 200):
+            x, view = sparse((40, 36), (pitch, 4), "f4")
+            view[...] = values
+            assert_same(to_host(kw.negative(x)), -values)
+            assert_same(to_host(kw.permute(x, (1, 0))), values.T)
+            assert_same(to_host(kw.max(x, 0)), values.max(0))
+            np.testing.assert_allclose(to_host(kw.softmax(x)), exact.softmax(values, -1), rtol=1e-5)
 
 
 @pytest.mark.parametrize("kernel", ["cuda_direct", "cuda_gemm"])

@@ -36,6 +36,7 @@ _TABLE: list[tuple[str, str, Sequence[str], Sequence[Mapping[str, Any]]]] = [
     ("cuda_tiles", "sweep.plan", _SWEEPS, _params("block side", (256, 64), (128, 32))),
     ("cuda_blocks", "sweep.plan", ("convert_layout",), [{}]),
     ("cuda_gather", "index.gather", ("gather",), [{}]),
+    ("cuda_positions", "index.add_index", ("add_index",), [{}]),
     ("cuda_reduce", "reduce.plan", ("sum", "mean", "max", "min"), [{}]),
     ("cuda_direct", "direct.plan", _POOLS + _PRODUCTS,
      _params("block pack_bytes", (256, 16), (128, 4))),
