@@ -57,6 +57,7 @@ def test_new_sizes_share_an_entry_and_compile_nothing(simd):
 
 def test_exact_entries_are_bounded():
     x = np.ones(3000, "f4")
+    _kwnative.invalidate()
     with kw.config(kernel="reference"):  # which has no general program
         for size in range(1, x.size):
             assert kw.negative(x[:size])[-1] == -1
