@@ -15,6 +15,7 @@ static PyTypeObject *keyed_type; /* the type of arrays on another device, whose 
 typedef struct {
     CallKey *key;
     bool uncacheable;
+    bool portable; /* no word may differ between processes */
 } Builder;
 
 static inline uint64_t mix(uint64_t hash, uint64_t word) {
@@ -54,6 +55,7 @@ static int add_object(Builder *builder, PyObject *object) {
     }
     key->objects[key->object_count++] = Py_NewRef(object);
     add_word(builder, OBJECT);
+    if (builder->portable) return 0;
     add_word(builder, (uint64_t)hash);
     add_word(builder, (uintptr_t)Py_TYPE(object));
     return 0;
@@ -237,11 +239,11 @@ static bool is_operand(const Roles *roles, Py_ssize_t index, PyObject *name) {
 KeyOutcome call_key_build(CallKey *key, const Roles *roles, PyObject *const *args, Py_ssize_t positional,
                           PyObject *keywords, PyObject *overrides) {
     Py_ssize_t count = positional + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
-    Builder builder = {key, false};
+    Builder builder = {key, false, !overrides};
     key->word_count = key->size_count = key->object_count = 0;
     key->kind_hash = key->hash = 0;
     add_word(&builder, positional | count << 32);
-    if (overrides != Py_None && add_object(&builder, overrides) < 0) return KEY_FAILED;
+    if (overrides && overrides != Py_None && add_object(&builder, overrides) < 0) return KEY_FAILED;
 
     Py_ssize_t out_index = roles->out_position < positional ? roles->out_position : -1;
     for (Py_ssize_t i = positional; i < count; i++) {

@@ -375,18 +375,36 @@ static PyObject *dispatcher_entry_count(Dispatcher *self, PyObject *unused) {
     return PyLong_FromLong(count);
 }
 
-static PyObject *dispatcher_kind(Dispatcher *self, PyObject *args) {
-    PyObject *values, *names, *overrides;
-    if (!PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &values, &PyTuple_Type, &names)) return NULL;
+/* Builds the key of (values, names), which is how Python's methods get a call. It must be released. */
+static KeyOutcome key_of_call(Dispatcher *self, PyObject *args, PyObject *overrides, CallKey *key) {
+    PyObject *values, *names;
+    key->object_count = 0;
+    if (!PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &values, &PyTuple_Type, &names)) return KEY_FAILED;
     Py_ssize_t positional = PyTuple_GET_SIZE(values) - PyTuple_GET_SIZE(names);
-    if (!self->table || positional < 0) return PyErr_Format(PyExc_ValueError, "that is not a call");
+    if (!self->table || positional < 0) return PyErr_Format(PyExc_ValueError, "that is not a call"), KEY_FAILED;
+    return call_key_build(key, &self->roles, PySequence_Fast_ITEMS(values), positional, names, overrides);
+}
+
+static PyObject *dispatcher_kind(Dispatcher *self, PyObject *args) {
+    PyObject *overrides;
     if (PyContextVar_Get(overrides_variable, Py_None, &overrides) < 0) return NULL;
     CallKey key;
-    KeyOutcome outcome = call_key_build(&key, &self->roles, PySequence_Fast_ITEMS(values), positional, names, overrides);
+    KeyOutcome outcome = key_of_call(self, args, overrides, &key);
     call_key_release(&key);
     Py_DECREF(overrides);
     if (outcome == KEY_FAILED) return NULL;
     return outcome == KEY_BUILT ? PyLong_FromUnsignedLongLong(key.kind_hash) : Py_NewRef(Py_None);
+}
+
+static PyObject *dispatcher_portable_key(Dispatcher *self, PyObject *args) {
+    CallKey key;
+    KeyOutcome outcome = key_of_call(self, args, NULL, &key);
+    PyObject *objects = outcome == KEY_BUILT ? PyTuple_New(key.object_count) : NULL;
+    for (Py_ssize_t i = 0; objects && i < key.object_count; i++) PyTuple_SET_ITEM(objects, i, Py_NewRef(key.objects[i]));
+    call_key_release(&key);
+    if (!objects) return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    return Py_BuildValue("y#y#N", key.words, key.word_count * sizeof(uint64_t), key.sizes,
+                         key.size_count * sizeof(uint64_t), objects);
 }
 
 PyObject *dispatcher_invalidate(PyObject *module, PyObject *args) {
@@ -404,6 +422,8 @@ int dispatcher_init(void) {
     return resolve_name && foreign_name && overrides_variable ? 0 : -1;
 }
 
+static PyMemberDef entry_members[] = {{"description", T_OBJECT, offsetof(Entry, description), READONLY}, {NULL}};
+
 PyTypeObject EntryType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "kernelwise._kwnative.Entry",
@@ -411,6 +431,7 @@ PyTypeObject EntryType = {
     .tp_basicsize = sizeof(Entry),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
     .tp_new = entry_new,
+    .tp_members = entry_members,
     .tp_dealloc = (destructor)entry_dealloc,
     .tp_traverse = (traverseproc)entry_traverse,
 };
@@ -418,6 +439,7 @@ PyTypeObject EntryType = {
 static PyMethodDef dispatcher_methods[] = {
     {"_entry_count", (PyCFunction)dispatcher_entry_count, METH_NOARGS, "How many calls are cached."},
     {"_kind", (PyCFunction)dispatcher_kind, METH_VARARGS, "A hash of all that a call has but its sizes."},
+    {"_portable_key", (PyCFunction)dispatcher_portable_key, METH_VARARGS, "A call's kind, sizes and objects."},
     {NULL},
 };
 

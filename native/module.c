@@ -30,6 +30,7 @@ static PyMethodDef functions[] = {
     {"cache_counts", cache_counts, METH_NOARGS, NULL},
     {"evaluate", formulas_registers, METH_VARARGS, NULL},
     {"invalidate", dispatcher_invalidate, METH_VARARGS, NULL},
+    {"map_file", mapping_of_file, METH_VARARGS, NULL},
     {"overlap", call_key_overlap, METH_VARARGS, NULL},
     {"pooled_bytes", outputs_held, METH_NOARGS, NULL},
     {"rest_workers", rest_workers, METH_NOARGS, NULL},

@@ -4,6 +4,7 @@
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <structmember.h>
 
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
 #define NPY_TARGET_VERSION NPY_2_0_API_VERSION
@@ -25,6 +26,9 @@ PyObject *outputs_held(PyObject *module, PyObject *unused);
 
 /* code.c: the code loader */
 extern PyTypeObject CodeType;
+
+/* mapping.c: files as arrays */
+PyObject *mapping_of_file(PyObject *module, PyObject *args);
 
 /* formulas.c: the formula evaluator */
 typedef struct {
@@ -70,6 +74,7 @@ typedef enum {
 } KeyOutcome;
 
 int call_key_init(void);
+/* If `overrides` is NULL, the key's words are the same in every process, and only its objects tell objects apart. */
 KeyOutcome call_key_build(CallKey *key, const Roles *roles, PyObject *const *args, Py_ssize_t positional,
                           PyObject *keywords, PyObject *overrides);
 void call_key_release(CallKey *key);

@@ -442,6 +442,8 @@ PyObject *program_run(PyObject *program, PyObject *const *operands, Py_ssize_t c
     return result;
 }
 
+static PyMemberDef members[] = {{"description", T_OBJECT, offsetof(Program, description), READONLY}, {NULL}};
+
 PyTypeObject ProgramType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "kernelwise._kwnative.Program",
@@ -449,6 +451,7 @@ PyTypeObject ProgramType = {
     .tp_basicsize = sizeof(Program),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
     .tp_new = program_new,
+    .tp_members = members,
     .tp_dealloc = (destructor)program_dealloc,
     .tp_traverse = (traverseproc)program_traverse,
     .tp_vectorcall_offset = offsetof(Program, vectorcall),

@@ -45,6 +45,8 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         folder = os.environ["KERNELWISE_CACHE_DIR"] = tempfile.mkdtemp(prefix="kernelwise-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    # A program that another test has stored would hide the planning that this one looks at.
+    os.environ["KERNELWISE_PROGRAM_CACHE_MB"] = "0"
     sampling.full, sampling.overall = config.getoption("--full"), config.getoption("--share")
     if config.getoption("--wide-vectors"):
         generate_in_the_shape_of_avx512()

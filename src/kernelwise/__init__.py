@@ -1,11 +1,8 @@
 """Tensor operations on the fastest correct kernel for the machine they run on."""
 
-from kernelwise.backends import builtin_kernels
-from kernelwise.core import thread_limits as _thread_limits
-from kernelwise.core.arrays.dtypes import dtype_info
-from kernelwise.core.arrays.layout_hint import LayoutHint
-from kernelwise.core.arrays.layout_inference import infer_layout
-from kernelwise.core.arrays.layouts import Layout
+import importlib as _importlib
+import typing as _typing
+
 from kernelwise.core.errors import (
     DeviceError,
     DTypeError,
@@ -16,63 +13,69 @@ from kernelwise.core.errors import (
     NoKernelError,
     ShapeError,
 )
-from kernelwise.core.kernels.kernel import Kernel
-from kernelwise.core.kernels.keys import KernelKey
-from kernelwise.core.kernels.registry import Priority, Registry
 from kernelwise.core.kernels.registry import default_registry as registry
-from kernelwise.core.kernels.requirements import Requires
-from kernelwise.core.settings import config, set_config
-from kernelwise.dispatch.calls import plugins as _plugins
-from kernelwise.dispatch.calls.custom_function import op
-from kernelwise.dispatch.explain import explain, tune
-from kernelwise.dispatch.reports.plot import plot
-from kernelwise.dispatch.reports.profiler import profile
-from kernelwise.dispatch.reports.statistics import reset_stats, stats
-from kernelwise.frontends.numpy.codecs import register_dtype
-from kernelwise.frontends.numpy.jit_function import jit
-from kernelwise.functions import internal as _internal  # noqa: F401 (declares its ops)
-from kernelwise.functions.elementwise import (
-    abs,
-    add,
-    astype,
-    clamp,
-    divide,
-    erf,
-    exp,
-    floor,
-    gelu,
-    hardswish,
-    log,
-    maximum,
-    minimum,
-    multiply,
-    negative,
-    power,
-    relu,
-    rint,
-    sigmoid,
-    silu,
-    sqrt,
-    subtract,
-    tanh,
-    where,
-)
-from kernelwise.functions.layout import conversion_cost, convert_layout, copy, permute
-from kernelwise.functions.network import (
-    avg_pool,
-    batch_norm,
-    conv,
-    conv_transpose,
-    layer_norm,
-    linear,
-    matmul,
-    max_pool,
-    softmax,
-)
-from kernelwise.functions.preference import preferred_layout
-from kernelwise.functions.reductions import max, mean, min, sum
-from kernelwise.onnx import load_onnx
-from kernelwise.tuning.store.transfer import export_tuning, import_tuning
+from kernelwise.core.system import import_hooks as _import_hooks
+
+if _typing.TYPE_CHECKING:
+    from kernelwise.backends import builtin_kernels
+    from kernelwise.core.arrays.dtypes import dtype_info
+    from kernelwise.core.arrays.layout_hint import LayoutHint
+    from kernelwise.core.arrays.layout_inference import infer_layout
+    from kernelwise.core.arrays.layouts import Layout
+    from kernelwise.core.kernels.kernel import Kernel
+    from kernelwise.core.kernels.keys import KernelKey
+    from kernelwise.core.kernels.registry import Priority, Registry
+    from kernelwise.core.kernels.requirements import Requires
+    from kernelwise.core.settings import config, set_config
+    from kernelwise.dispatch.calls.custom_function import op
+    from kernelwise.dispatch.explain import explain, tune
+    from kernelwise.dispatch.reports.plot import plot
+    from kernelwise.dispatch.reports.profiler import profile
+    from kernelwise.dispatch.reports.statistics import reset_stats, stats
+    from kernelwise.frontends.numpy.codecs import register_dtype
+    from kernelwise.frontends.numpy.jit_function import jit
+    from kernelwise.functions.elementwise import (
+        abs,
+        add,
+        astype,
+        clamp,
+        divide,
+        erf,
+        exp,
+        floor,
+        gelu,
+        hardswish,
+        log,
+        maximum,
+        minimum,
+        multiply,
+        negative,
+        power,
+        relu,
+        rint,
+        sigmoid,
+        silu,
+        sqrt,
+        subtract,
+        tanh,
+        where,
+    )
+    from kernelwise.functions.layout import conversion_cost, convert_layout, copy, permute
+    from kernelwise.functions.network import (
+        avg_pool,
+        batch_norm,
+        conv,
+        conv_transpose,
+        layer_norm,
+        linear,
+        matmul,
+        max_pool,
+        softmax,
+    )
+    from kernelwise.functions.preference import preferred_layout
+    from kernelwise.functions.reductions import max, mean, min, sum
+    from kernelwise.onnx import load_onnx
+    from kernelwise.tuning.store.transfer import export_tuning, import_tuning
 
 __version__ = "0.1.0"
 __all__ = [
@@ -153,7 +156,58 @@ __all__ = [
     "where",
 ]
 
-registry.merge(builtin_kernels())
+# Each is imported on first use, so that a process pays only for what it runs.
+_NAMES = {
+    "backends": "builtin_kernels",
+    "core.arrays.dtypes": "dtype_info",
+    "core.arrays.layout_hint": "LayoutHint",
+    "core.arrays.layout_inference": "infer_layout",
+    "core.arrays.layouts": "Layout",
+    "core.kernels.kernel": "Kernel",
+    "core.kernels.keys": "KernelKey",
+    "core.kernels.registry": "Priority Registry",
+    "core.kernels.requirements": "Requires",
+    "core.settings": "config set_config",
+    "dispatch.calls.custom_function": "op",
+    "dispatch.explain": "explain tune",
+    "dispatch.reports.plot": "plot",
+    "dispatch.reports.profiler": "profile",
+    "dispatch.reports.statistics": "reset_stats stats",
+    "frontends.numpy.codecs": "register_dtype",
+    "frontends.numpy.jit_function": "jit",
+    "functions.elementwise": "abs add astype clamp divide erf exp floor gelu hardswish log maximum "
+    "minimum multiply negative power relu rint sigmoid silu sqrt subtract tanh where",
+    "functions.layout": "conversion_cost convert_layout copy permute",
+    "functions.network": "avg_pool batch_norm conv conv_transpose "
+    "layer_norm linear matmul max_pool softmax",
+    "functions.preference": "preferred_layout",
+    "functions.reductions": "max mean min sum",
+    "onnx": "load_onnx",
+    "tuning.store.transfer": "export_tuning import_tuning",
+}
+_MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
+
+
+def _module(name: str) -> _typing.Any:
+    return _importlib.import_module(f"{__name__}.{name}")
+
+
+if not _typing.TYPE_CHECKING:  # a type checker would take it to offer every name
+
+    def __getattr__(name: str) -> object:
+        if name not in (*_MODULES, "onnx"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = value = (
+            getattr(_module(_MODULES[name]), name) if name in _MODULES else _module(name)
+        )
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+registry.initial_kernels = lambda: _module("backends").KERNELS
 # Plug-ins are loaded on first use, because finding them is slow and they import this package.
-registry.on_first_use.append(_plugins.load)
-_thread_limits.register()
+registry.on_first_use.append(lambda registry: _module("dispatch.calls.plugins").load(registry))
+_import_hooks.after_import("threadpoolctl", lambda: _module("core.thread_limits"))

@@ -41,6 +41,7 @@ class Program:
         /,
     ) -> None: ...
     def __call__(self, *operands: Any) -> Any: ...
+    description: tuple[Any, ...]  # the constructor's arguments
 
 class Entry:
     """A cached call: `target` is called with the arguments at the positions in `picks`.
@@ -48,7 +49,8 @@ class Entry:
     With `alignments`, it matches only arrays of exactly those alignments. Each tally pairs an int64
     array, which counts calls and elements, with the number of elements in one call. After the entry
     has run for `review_after` seconds (0 is never), `review(elapsed, fastest, *operands)` is
-    called, and returns the next such interval.
+    called, and returns the next such interval, or None to have the call resolved again. A
+    `general` entry serves every call of its kind for which `target` does not give NotImplemented.
     """
 
     def __init__(
@@ -62,9 +64,10 @@ class Entry:
         general: bool = False,
         /,
     ) -> None: ...
+    description: tuple[Any, ...]  # the constructor's arguments
 
 class Dispatcher:
-    """A callable with a cache of at most 1,024 entries.
+    """A callable with a cache of at most 1,024 exact entries and 256 general ones.
 
     A subclass defines `_resolve` for cache misses, and `_call_foreign` for operands that must be
     converted first. Both get all the arguments' values, and the names of the trailing keyword ones.
@@ -80,10 +83,17 @@ class Dispatcher:
     ) -> None: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
     def _kind(self, values: tuple[Any, ...], names: tuple[str, ...], /) -> int | None: ...
+    def _portable_key(
+        self, values: tuple[Any, ...], names: tuple[str, ...], /
+    ) -> tuple[bytes, bytes, tuple[Any, ...]] | None:
+        """The call's kind and sizes, as any process has them, and the objects they leave out."""
     def _entry_count(self) -> int: ...
 
 def alignment(array: np.ndarray, /) -> int:
     """The largest power of two, up to 64, that divides the array's address."""
+
+def map_file(descriptor: int, size: int, populate: bool, /) -> np.ndarray:
+    """The bytes of a file, read-only and shared with other processes. It may then be closed."""
 
 def overlap(a: np.ndarray, b: np.ndarray, /) -> int:
     """0 if the arrays' byte ranges are disjoint, 1 if they start at one address, else 2."""

@@ -19,14 +19,14 @@ from kernelwise.dispatch.calls.base import Function
 from kernelwise.dispatch.calls.op_function import OpFunction
 from kernelwise.dispatch.calls.pickling import PicklableFunction
 from kernelwise.dispatch.reports import profiler, report, statistics
-from kernelwise.frontends.onnx import declarations
+from kernelwise.frontends.onnx import metadata, ports
 
 LISTING = Path(__file__).with_name("public.txt")
 # Users never name these types, but are handed them.
 RESULTS = [
     *(report.Report, report.Step, report.Candidate, profiler.Profile, profiler.Row),
     *(statistics.Stats, statistics.OpStats, statistics.KernelStats),
-    *(declarations.Port, declarations.Metadata, OpFunction),
+    *(ports.Port, metadata.Metadata, OpFunction),
 ]
 # These have more members, which are for built-in kernels.
 PARTLY_PUBLIC = {
@@ -41,10 +41,11 @@ PARTLY_PUBLIC = {
 # Other modules of the package use these members. The manual does not offer them to users.
 INTERNAL = {
     kw.KernelKey: "with_op",
-    kw.Registry: "define has_user_kernels kernels_for on_first_use priority_of transaction",
+    kw.Registry: "define has_changed has_user_kernels initial_kernels kernels_for on_first_use "
+    "priority_of transaction",
     kw.Requires: "unmet_by",
     kernelwise.onnx.Model: "loaded",
-    declarations.Port: "extents fixed_shape require_dtype require_shape with_inferred",
+    ports.Port: "extents fixed_shape require_dtype require_shape with_inferred",
     Function: "keep_exact normalise_call size_notes outline steps to_plain_arrays tune_call",
     PicklableFunction: "pickle_token",
     profiler.Profile: "record",
@@ -113,7 +114,7 @@ def test_names_and_signatures_are_as_listed():
 
 
 def test_nothing_else_looks_public_and_everything_is_documented():
-    offered = {n for n, value in vars(kw).items() if n[0] != "_" and not inspect.ismodule(value)}
+    offered = {n for n in dir(kw) if n[0] != "_" and not inspect.ismodule(getattr(kw, n))}
     assert offered == set(kw.__all__)
     assert [name for name in kw.__all__ if not getattr(kw, name).__doc__] == []
 

@@ -46,9 +46,9 @@ def _leave_nothing_behind(request):
 def _forget_earlier_sizes():
     """A test's first size gets an exact program, whichever tests ran before it."""
     from kernelwise import _kwnative
-    from kernelwise.dispatch.calls.op_function import FUNCTIONS
+    from kernelwise.dispatch.calls.op_function import functions
 
-    for function in FUNCTIONS.values():
+    for function in functions().values():
         vars(function).pop("_histories", None)
     _kwnative.invalidate()
 

@@ -14,7 +14,7 @@ from kernelwise.core.arrays.dtypes import float32, int64
 from kernelwise.core.kernels.kernel import Generator
 from kernelwise.core.kernels.plan import Plan
 from kernelwise.core.kernels.problem import Operand
-from kernelwise.dispatch.calls.op_function import FUNCTIONS, OpFunction
+from kernelwise.dispatch.calls.op_function import OpFunction, functions
 from kernelwise.ops.definition import Op, Sample
 from kernelwise.runtime.parameters import Dynamic, Number
 from kernelwise.testing import check_kernel
@@ -74,7 +74,7 @@ def row_peak(monkeypatch):
 
     op = RowPeak()
     op.signature = inspect.signature(row_peak)
-    monkeypatch.setitem(FUNCTIONS, op.name, None)  # so that the function is removed afterwards
+    monkeypatch.setitem(functions(), op.name, None)  # so that the function is removed afterwards
     return OpFunction(op, row_peak)
 
 

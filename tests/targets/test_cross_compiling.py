@@ -15,7 +15,7 @@ from kernelwise.backends.cpu.common import declare
 from kernelwise.backends.cpu.gemm import pack
 from kernelwise.codegen import targets
 from kernelwise.codegen.llvm import compiler
-from kernelwise.dispatch.calls.op_function import FUNCTIONS
+from kernelwise.dispatch.calls.op_function import functions
 from kernelwise.ops.elementwise_table import ELEMENTWISE
 from kernelwise.tuning.measure.expected_results import ExpectedResult
 from kernelwise.tuning.select import candidates
@@ -68,7 +68,7 @@ CALLS = {
     "tiny factor": (kw.matmul, values((50, 3)), values((3, 3))),
     "batch_norm": (kw.batch_norm, values((2, 5, 19)), values(5), values(5) + 3),
     "blocks": (kw.convert_layout, sample("f4", (1, 11, 5, 7)), "NCHW", "NCHW8c"),
-    "gather": (FUNCTIONS["gather"], sample("f4", (9, 21)), np.int64([3, 0, 8])),
+    "gather": (functions()["gather"], sample("f4", (9, 21)), np.int64([3, 0, 8])),
 }
 
 
@@ -114,7 +114,7 @@ def every_formula_and_cast():
         )
         if dtype in FLOATS or dtype in ("i1", "u8"):
             for name, row in ELEMENTWISE.items():
-                function = FUNCTIONS.get(name, row.numpy)
+                function = functions().get(name, row.numpy)
                 arity = {"where": 3}.get(name, getattr(row.numpy, "nin", 1))
                 bitwise = "shift" in name or name.startswith(("bitwise", "invert"))
                 lowered_specially = row.instructions > 1 or name in ("floor", "rint")

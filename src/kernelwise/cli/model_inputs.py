@@ -17,8 +17,8 @@ from kernelwise.core.arrays.shapes import Shape
 from kernelwise.core.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from kernelwise.frontends.onnx.declarations import Port
     from kernelwise.frontends.onnx.model import Model
+    from kernelwise.frontends.onnx.ports import Port
 
 InputOptions = Annotated[
     list[str] | None,

@@ -5,18 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Integral, Real
-from typing import Any, Literal, TypeAlias, TypedDict, Unpack, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict, Unpack, get_args
 
 from kernelwise import _kwnative
 from kernelwise.core.arrays.devices import HOST, Device
-from kernelwise.core.arrays.layout_hint import LayoutHint
 from kernelwise.core.errors import ArgumentError, ArgumentTypeError
-from kernelwise.core.kernels.keys import KernelKey, literal
 from kernelwise.core.kernels.registry import Registry, default_registry
 from kernelwise.core.system import hardware
+
+if TYPE_CHECKING:
+    from kernelwise.core.arrays.layout_hint import LayoutHint
+    from kernelwise.core.kernels.keys import KernelKey
 
 Strategy: TypeAlias = Literal["adaptive", "throughput", "latency", "energy", "balanced"]
 
@@ -35,7 +36,6 @@ class Options(TypedDict, total=False):
     offload: bool
 
 
-@dataclass(frozen=True, eq=False)
 class Settings:
     """Every option's value. Unchanged options give the same object, so caches can key on it."""
 
@@ -52,6 +52,9 @@ class Settings:
     offload: bool = False
     profiling: bool = False  # set by `profile`
     site: Device = HOST  # where a graph is being planned for; its steps have no arrays yet
+
+    def __init__(self, threads: int, **options: Any) -> None:
+        vars(self).update(options, threads=threads)
 
 
 def _require(name: str, value: Any, kind: Any, expected: str) -> Any:
@@ -84,13 +87,23 @@ def _flag(name: str, value: Any) -> Any:
     return _require(name, value, bool, "True or False")
 
 
+def _kernel(name: str, value: Any) -> Any:
+    from kernelwise.core.kernels.keys import KernelKey
+
+    return _require(name, value, KernelKey | str | None, "a KernelKey or a glob")
+
+
 def _hints(name: str, value: Any) -> tuple[tuple[str, Any], ...]:
+    from kernelwise.core.kernels.keys import literal
+
     for hint in _require(name, value, Mapping, "a dict"):
         _require(f"each name in {name}", hint, str, "a string")
     return tuple((hint, literal(f"{name}[{hint!r}]", value[hint])) for hint in sorted(value))
 
 
 def _layout_hints(name: str, value: Any) -> tuple[LayoutHint, ...]:
+    from kernelwise.core.arrays.layout_hint import LayoutHint
+
     hints = _require(name, value, list | tuple, "a list of LayoutHint")
     return tuple(_require(f"each of {name}", hint, LayoutHint, "a LayoutHint") for hint in hints)
 
@@ -105,7 +118,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "auto_layout": _flag,
     "offload": _flag,
     "layout_hints": _layout_hints,
-    "kernel": lambda n, v: _require(n, v, KernelKey | str | None, "a KernelKey or a glob"),
+    "kernel": _kernel,
     "registry": lambda n, v: _require(n, v, Registry, "a Registry"),
 }
 

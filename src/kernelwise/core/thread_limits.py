@@ -1,4 +1,4 @@
-"""Lets threadpoolctl see and limit the thread pool."""
+"""Lets threadpoolctl see and limit the thread pool. Importing this registers it."""
 
 from __future__ import annotations
 
@@ -38,5 +38,4 @@ class Controller(threadpoolctl.LibController):  # type: ignore[misc]
         return __version__
 
 
-def register() -> None:
-    threadpoolctl.register(Controller)
+threadpoolctl.register(Controller)

@@ -12,7 +12,8 @@ from kernelwise.core import settings
 from kernelwise.core.errors import ArgumentTypeError
 from kernelwise.core.settings import Settings
 from kernelwise.core.system.float_mode import in_standard_float_mode
-from kernelwise.dispatch.calls.base import CallStep, CallSteps, Function
+from kernelwise.dispatch.calls.base import Function
+from kernelwise.dispatch.calls.call_steps import CallStep, CallSteps
 from kernelwise.dispatch.reports.report import Candidate as CandidateRow
 from kernelwise.dispatch.reports.report import Report, Step, Timing, total
 from kernelwise.ops.terms import NeedsNumPy
@@ -169,6 +170,6 @@ def tune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     call, outline = _Call.of("tune", function, args, kwargs), CallSteps(())
     with _progress(function.__name__) as show, suppress(NeedsNumPy):
         if call.values is not None:
-            call.function.keep_exact(call.values, call.names)
             outline = call.function.tune_call(call.values, call.names, deadline, show)
+            call.function.keep_exact(call.values, call.names)
     return _report(function.__name__, outline)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from kernelwise.core.arrays.layouts import Layout
 from kernelwise.core.errors import NoKernelError
-from kernelwise.dispatch.explain import explain
 from kernelwise.functions.declare import Array, builtin
 
 
@@ -39,6 +38,8 @@ def conversion_cost(x: Array, source: str | Layout, target: str | Layout) -> flo
 
     It is 0.0 for the same layout.
     """
+    from kernelwise.dispatch.explain import explain
+
     steps = explain(convert_layout, x, source, target).steps
     if Layout(source) == Layout(target):
         return 0.0

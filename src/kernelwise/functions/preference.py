@@ -1,25 +1,30 @@
 """`preferred_layout`: compares the costs of one call in each of the usual layouts."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernelwise.core import settings
 from kernelwise.core.arrays.layouts import Layout
 from kernelwise.core.errors import ArgumentTypeError, NoKernelError
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.dispatch.calls.op_function import OpFunction
-from kernelwise.graph.layout.layout_costs import calibrate, cost_of, family_layouts
 from kernelwise.ops import windows
 from kernelwise.ops.catalogue import OPS
 from kernelwise.ops.convolutions import Convolution
 from kernelwise.ops.terms import NeedsNumPy
-from kernelwise.tuning.task import Task
+
+if TYPE_CHECKING:
+    from kernelwise.tuning.task import Task
 
 
 def _in_layout(task: Task, layout: Layout) -> Task | None:
     """None if a block would have padding, which the caller would have to keep track of."""
+    from kernelwise.tuning.task import Task
+
     op, problem, _ = task
     (x, *others), detail = problem.inputs, problem.detail
     batch, _, *extents = detail.roles.standard(x.shape, 1)
@@ -42,6 +47,8 @@ def preferred_layout(function: Callable[..., Any], /, *args: Any, **kwargs: Any)
 
     It goes by measurements where there are any, and leaves out the cost of converting x.
     """
+    from kernelwise.graph.layout.layout_costs import calibrate, cost_of, family_layouts
+
     if not isinstance(function, OpFunction) or not function.op.takes_layout:
         names = [name for name, op in OPS.items() if op.takes_layout]
         raise ArgumentTypeError(

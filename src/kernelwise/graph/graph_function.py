@@ -5,31 +5,32 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import wraps
 from time import perf_counter
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from kernelwise import _kwnative
 from kernelwise.core import settings
 from kernelwise.core.arrays import devices
-from kernelwise.core.arrays.sizes import NeedsExactSizes
 from kernelwise.core.errors import warn
-from kernelwise.core.kernels.problem import Operand
-from kernelwise.dispatch.calls.base import CallStep, CallSteps, Function, cache_entry
-from kernelwise.dispatch.calls.call_symbols import is_size_argument
-from kernelwise.dispatch.calls.general_program import GeneralProgram
-from kernelwise.graph.ir.graph import Graph
-from kernelwise.graph.planned_graph import PlannedGraph, plan_with_out
-from kernelwise.graph.report_steps import report_steps
-from kernelwise.ops.terms import NeedsNumPy
-from kernelwise.tuning.measure.runners import Runner, through_temporary
-from kernelwise.tuning.select.tuner import Progress
+from kernelwise.dispatch.calls.base import Function
+from kernelwise.dispatch.calls.size_history import is_size_argument
+
+if TYPE_CHECKING:
+    from kernelwise.dispatch.calls.call_steps import CallStep, CallSteps
+    from kernelwise.dispatch.calls.general_program import GeneralProgram
+    from kernelwise.graph.ir.graph import Graph
+    from kernelwise.graph.planned_graph import PlannedGraph
+    from kernelwise.tuning.measure.runners import Runner
+    from kernelwise.tuning.select.tuner import Progress
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def is_input(value: Any) -> bool:
     """Whether an argument is an input of the graph. Any other is compiled into it."""
+    from kernelwise.core.kernels.problem import Operand
+
     return isinstance(value, np.ndarray | devices.DeviceArray | np.generic | float | Operand)
 
 
@@ -57,17 +58,21 @@ def _on_their_device(method: Method) -> Method:
     return on_device  # type: ignore[return-value]
 
 
-def _structured(graph: Graph, program: Runner) -> Runner:
-    """The program with its results in the structure that the function returns."""
-    if graph.returns_one_array or graph.returns_flat_tuple:
-        return program
-    structure = graph._replace(results=())  # the nodes need not outlive the planning
+class _Unflattened:
+    """Runs a program, and puts its results in the tuples, lists and dicts of the function's."""
 
-    def run(*operands: Any) -> Any:
-        results = program(*operands)
-        return results if results is NotImplemented else structure.unflatten(results)
+    def __init__(self, graph: Graph, program: Runner) -> None:
+        self._structure = graph._replace(results=())  # the nodes need not outlive the planning
+        self.program = program
 
-    return run
+    def __call__(self, *operands: Any) -> Any:
+        results = self.program(*operands)
+        return results if results is NotImplemented else self._structure.unflatten(results)
+
+
+def structured(graph: Graph, program: Runner) -> Runner:
+    plain = graph.returns_one_array or graph.returns_flat_tuple
+    return program if plain else _Unflattened(graph, program)
 
 
 class _PlannedCall(NamedTuple):
@@ -88,11 +93,16 @@ class GraphFunction(Function):
         self, values: tuple[Any, ...], names: tuple[str, ...], symbolic: tuple[Any, ...]
     ) -> Graph:
         """As `_graph`. `symbolic` has the values with symbolic sizes, and arrays as `Operand`s."""
+        from kernelwise.core.arrays.sizes import NeedsExactSizes
+
         raise NeedsExactSizes
 
     def _plan(
         self, values: tuple[Any, ...], names: tuple[str, ...], symbolic: tuple[Any, ...] = ()
     ) -> _PlannedCall:
+        from kernelwise.core.kernels.problem import Operand
+        from kernelwise.graph.planned_graph import PlannedGraph, plan_with_out
+
         arguments, keywords, at = without_out(values, names)
         if symbolic:
             graph = self._general_graph(arguments, keywords, without_out(symbolic, names)[0])
@@ -112,6 +122,8 @@ class GraphFunction(Function):
     def _general_target(
         self, values: tuple[Any, ...], names: tuple[str, ...], program: GeneralProgram
     ) -> tuple[Runner, tuple[int, ...]]:
+        from kernelwise.core.arrays.sizes import NeedsExactSizes
+
         planned, picks, indirect = self._plan(values, names, program.symbols.values)
         if indirect or planned.planner.ignored_hints:
             raise NeedsExactSizes
@@ -119,10 +131,14 @@ class GraphFunction(Function):
         ints = (at for at, value in enumerate(values) if is_size_argument(value))
         picks = (*picks[:count], *ints, *picks[count:])
         self._latest_program = run = planned.general_program(program, picks)
-        return _structured(planned.graph, run), picks
+        return structured(planned.graph, run), picks
 
     @_on_their_device
     def _exact_entry(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:
+        from kernelwise.dispatch.calls.prepared_kernel import cache_entry
+        from kernelwise.ops.terms import NeedsNumPy
+        from kernelwise.tuning.measure.runners import through_temporary
+
         current = settings.current()
         deadline = perf_counter() + current.budget
         try:
@@ -135,17 +151,22 @@ class GraphFunction(Function):
         for message in planned.planner.ignored_hints if current.auto_layout else ():
             warn(f"{self.__name__}: {message}")
         program, prepared_steps = planned.program(planned.steps, planned.tasks, deadline)
-        self._latest_program, target = program, _structured(planned.graph, program)
+        self._latest_program, target = program, structured(planned.graph, program)
         if indirect:
             target = through_temporary(program, planned.results[0].operand, current.site)
         return cache_entry(target, values, picks, prepared_steps, current, eager=False)
 
     @_on_their_device
     def steps(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[CallStep]:
+        from kernelwise.graph.report_steps import report_steps
+
         return report_steps(self._plan(values, names).planned)
 
     @_on_their_device
     def outline(self, values: tuple[Any, ...], names: tuple[str, ...]) -> CallSteps:
+        from kernelwise.dispatch.calls.call_steps import CallSteps
+        from kernelwise.graph.report_steps import report_steps
+
         planned, as_written = self._plan(values, names).planned, None
         notes = [f"{message}." for message in planned.planner.ignored_hints]
         if planned.layout_method:

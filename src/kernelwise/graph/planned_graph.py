@@ -10,7 +10,7 @@ from kernelwise.core import settings
 from kernelwise.core.arrays.sizes import NeedsExactSizes
 from kernelwise.core.errors import ArgumentError, ModelError
 from kernelwise.core.kernels.problem import Operand
-from kernelwise.dispatch.calls.base import mark_in_place, temporary_like
+from kernelwise.dispatch.calls.call_tasks import mark_in_place, temporary_like
 from kernelwise.dispatch.calls.general_program import GeneralProgram
 from kernelwise.dispatch.calls.prepared_kernel import PreparedKernel, prepare_kernel
 from kernelwise.dispatch.interchange import arrays

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from kernelwise.dispatch.calls.base import CallStep
+from kernelwise.dispatch.calls.call_steps import CallStep
 from kernelwise.graph.ir.nodes import Call, Copy
 from kernelwise.graph.layout.apply_layouts import LaidOutStep
 from kernelwise.graph.layout.step_layouts import layout_name

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from importlib import import_module
 from math import inf
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,6 +16,7 @@ from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.shapes import Shape, Strides
 from kernelwise.core.errors import ShapeError
 from kernelwise.core.kernels.problem import NOTHING, UNKNOWN, Operand, Problem
+from kernelwise.core.system.locks import cached_property
 
 SHORT_AXIS = 8
 EDGE_EXTENTS = (
@@ -77,13 +79,17 @@ class Affine(NamedTuple):
     bias: np.ndarray | None
 
 
+def declare_functions() -> None:
+    """Importing the package declares none, to save time. The ops' signatures come from them."""
+    import_module("kernelwise.functions")
+
+
 class Op(ABC):
     """`operands` names the parameters that take arrays; the others, `out` aside, are options."""
 
     name: str
     kind: str
     operands: tuple[str, ...]
-    signature: inspect.Signature
     builtin = True
     code = "built in"  # a digest of the reference, for ops whose reference can change
     same_bits = False  # every built-in kernel gives the same result
@@ -92,10 +98,18 @@ class Op(ABC):
     takes_epilogue = False  # its kernels can apply an expression to the result; see `with_epilogue`
     takes_prologue = False  # its kernels can compute its one input; see `with_prologue`
 
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        """It is set by the op's public function, which is declared on first use."""
+        declare_functions()
+        if "signature" not in vars(self):
+            raise AttributeError(f"{self.name} has no function")
+        return self.signature
+
     def problem(
         self, names: Names, inputs: tuple[Operand, ...], options: Options, out: Operand | None
     ) -> Problem:
-        """Check a call and work out its result. Raises `Uncovered` to leave it to `numpy`."""
+        """Check a call and work out its result. Raises `NeedsNumPy` to leave it to `numpy`."""
         problem = Problem(self.name, names, inputs, out or UNKNOWN, options)
         self.describe(problem, out)
         return problem

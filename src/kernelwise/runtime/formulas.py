@@ -61,9 +61,12 @@ class Formulas:
     def code(self) -> tuple[int, ...]:
         return tuple(n for opcode, a, b in self._registers for n in (_OPCODES[opcode], a, b))
 
+    def as_bytes(self) -> bytes:
+        return array("q", self.code()).tobytes()
+
     def evaluator(self) -> Callable[[tuple[Any, ...]], list[int] | None]:
         """A function that gives the registers so far for the operands, or None if it refuses."""
-        return partial(_kwnative.evaluate, array("q", self.code()).tobytes())
+        return partial(_kwnative.evaluate, self.as_bytes())
 
     def accepts(self, values: Sequence[Any]) -> bool:
         """Whether the program would serve a call of its kind: no guard fails, nothing overflows."""

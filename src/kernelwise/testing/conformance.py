@@ -19,7 +19,7 @@ from kernelwise.core.errors import ArgumentError, Error, KernelError
 from kernelwise.core.kernels.kernel import Kernel
 from kernelwise.core.kernels.keys import KernelKey
 from kernelwise.core.kernels.problem import UNKNOWN, Problem
-from kernelwise.dispatch.calls.op_function import FUNCTIONS
+from kernelwise.dispatch.calls.op_function import functions
 from kernelwise.dispatch.interchange import foreign_arrays
 from kernelwise.ops.catalogue import OPS
 from kernelwise.ops.definition import NoReference, Op
@@ -204,9 +204,9 @@ def _kernels(given: Any) -> list[Kernel]:
 
 def _op_of(kernel: Kernel) -> Op:
     name = kernel.key.op
-    if name not in OPS and name not in FUNCTIONS:
+    if name not in OPS and name not in functions():
         raise ArgumentError(f"check_kernel: {kernel.key} is for {name}, and there is no such op")
-    return OPS[name] if name in OPS else FUNCTIONS[name].op
+    return OPS[name] if name in OPS else functions()[name].op
 
 
 def check_kernel(kernel: Any, /, *example_args: Any, **example_kwargs: Any) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from kernelwise.core.arrays.shapes import Shape
 from kernelwise.core.errors import ArgumentError
 from kernelwise.core.kernels.problem import NOTHING
-from kernelwise.dispatch.calls.op_function import FUNCTIONS
+from kernelwise.dispatch.calls.op_function import functions
 from kernelwise.ops.definition import EDGE_EXTENTS, Op
 
 _MAX_ELEMENTS = 1 << 20  # of a resized example
@@ -65,7 +65,7 @@ def _resized(call: SampleCall) -> Iterator[SampleCall]:
 
 
 def from_example(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[SampleCall]:
-    function = FUNCTIONS.get(op.name)
+    function = functions().get(op.name)
     values, keywords = (*args, *kwargs.values()), tuple(kwargs)
     if function is None or (plain := function.to_plain_arrays(values, keywords)) is None:
         raise ArgumentError(f"check_kernel: no kernel of {op.name} can be given this example")

@@ -8,17 +8,19 @@ from contextlib import AbstractContextManager
 from functools import lru_cache
 from math import prod
 from time import perf_counter
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from kernelwise import _kwnative
-from kernelwise.core.arrays.shapes import Shape, Strides
 from kernelwise.core.errors import DeviceError
-from kernelwise.core.system import digests, hardware
+from kernelwise.core.system import hardware
 from kernelwise.core.system.locks import cached_property
 
-ArraySpec: TypeAlias = tuple[np.dtype, Shape, Strides]
+if TYPE_CHECKING:
+    from kernelwise.core.arrays.shapes import Shape, Strides
+
+ArraySpec: TypeAlias = tuple[np.dtype, tuple[int, ...], tuple[int, ...]]
 
 SAME_START, OVERLAPPING = 1, 2  # what `overlap` returns, besides 0
 
@@ -74,6 +76,8 @@ class _Host(Device):
 
     @cached_property
     def fingerprint(self) -> str:
+        from kernelwise.core.system import digests
+
         machine = hardware.host()
         caches = (machine.l1_bytes, machine.l2_bytes, machine.l3_bytes)
         traits = (machine.architecture, machine.model, machine.instruction_features, caches)

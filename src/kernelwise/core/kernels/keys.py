@@ -9,7 +9,6 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from types import MappingProxyType
 from typing import Any
-from urllib.parse import unquote
 
 import numpy as np
 
@@ -79,6 +78,8 @@ class KernelKey:
     @classmethod
     def parse(cls, identifier: str) -> KernelKey:
         """The key that has this identifier."""
+        from urllib.parse import unquote
+
         parts = _IDENTIFIER.fullmatch(identifier) if isinstance(identifier, str) else None
         if not parts:
             raise ArgumentError(

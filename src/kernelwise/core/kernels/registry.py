@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 from functools import lru_cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernelwise import _kwnative
 from kernelwise.core.errors import ArgumentError, ArgumentTypeError, Error
-from kernelwise.core.kernels.kernel import Kernel
-from kernelwise.core.kernels.keys import KernelKey
 from kernelwise.core.system.locks import fork_safe_lock
+
+if TYPE_CHECKING:
+    from kernelwise.core.kernels.kernel import Kernel
+    from kernelwise.core.kernels.keys import KernelKey
 
 # Changes are rare and quick, so one lock serves all registries and merging cannot deadlock.
 _lock = fork_safe_lock()
@@ -41,9 +43,18 @@ class Registry:
         self._by_op: dict[str, tuple[Kernel, ...]] = {}  # filled on demand
         # A hook that returns False is called again at the next use of the registry.
         self.on_first_use: list[Callable[[Registry], bool]] = []
+        # Declaring the built-in kernels takes longer than a warm start, which needs none of them.
+        self.initial_kernels: Callable[[], Sequence[Kernel]] | None = None
+        self.has_changed = False  # since it got its initial kernels
 
     def _run_first_use_hook(self) -> None:
         """Call this before taking the lock, because a hook may import modules."""
+        if initial := self.initial_kernels:
+            kernels = initial()
+            with _lock:
+                for kernel in kernels if self.initial_kernels is initial else ():
+                    self._store(_Owner(kernel, Priority.NORMAL))
+                self.initial_kernels = None
         if self.on_first_use:
             try:
                 load = self.on_first_use.pop()
@@ -57,6 +68,8 @@ class Registry:
 
         Returns whether the kernel now owns the key.
         """
+        from kernelwise.core.kernels.kernel import Kernel
+
         if not isinstance(kernel, Kernel):
             raise ArgumentTypeError(f"only a Kernel can be registered, not {kernel!r}")
         _check_priority(priority)
@@ -97,10 +110,13 @@ class Registry:
             self._owners.clear()
             self._by_variant.clear()
             self._by_op.clear()
+            self.has_changed = True
             _kwnative.invalidate()
 
     def lookup(self, key: KernelKey | str) -> Kernel | None:
         """The kernel with this key or identifier, or None."""
+        from kernelwise.core.kernels.keys import KernelKey
+
         self._run_first_use_hook()
         owner = self._owners.get(str(key))
         if owner is None and isinstance(key, str):
@@ -171,10 +187,14 @@ class Registry:
         owner = self._owners.get(key.identifier)
         if owner is not None and claimant.priority <= owner.priority:
             return False
-        self._owners[key.identifier] = claimant
-        self._by_variant.setdefault((key.op, key.variant), {})[key.identifier] = claimant.kernel
+        self._store(claimant)
         self._changed(key.op)
         return True
+
+    def _store(self, owner: _Owner) -> None:
+        key = owner.kernel.key
+        self._owners[key.identifier] = owner
+        self._by_variant.setdefault((key.op, key.variant), {})[key.identifier] = owner.kernel
 
     def _release(self, key: KernelKey) -> None:
         variant = self._by_variant[key.op, key.variant]
@@ -185,6 +205,7 @@ class Registry:
 
     def _changed(self, op: str) -> None:
         self._by_op.pop(op, None)
+        self.has_changed = True
         _kwnative.invalidate()
 
     def __len__(self) -> int:
@@ -197,6 +218,8 @@ class Registry:
             return iter([owner.kernel for owner in self._owners.values()])
 
     def __contains__(self, item: Kernel | KernelKey | str) -> bool:
+        from kernelwise.core.kernels.kernel import Kernel
+
         if isinstance(item, Kernel):
             return self.lookup(item.key) is item
         return self.lookup(item) is not None

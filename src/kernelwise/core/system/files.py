@@ -3,18 +3,16 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 
 from kernelwise.core.errors import ArgumentError
+from kernelwise.core.system.cache_folder import cache_root
 
 
 def cache_folder() -> Path:
     """The user's cache folder. It may not exist yet."""
-    if chosen := os.environ.get("KERNELWISE_CACHE_DIR"):
-        return Path(chosen).expanduser()
-    from platformdirs import user_cache_path
-
-    return user_cache_path("kernelwise")
+    return Path(cache_root())
 
 
 def replaceable(path: Path) -> Path:
@@ -40,10 +38,16 @@ def atomic_replace(path: Path) -> Iterator[Path]:
             temporary.unlink()
 
 
-def write_cache_file(path: Path, content: bytes) -> bool:
+def make_private_folder(path: Path) -> None:
+    """Make a folder and its missing parents, none of them open to other users."""
+    for folder in reversed([*takewhile(lambda each: not each.exists(), (path, *path.parents))]):
+        folder.mkdir(mode=0o700, exist_ok=True)
+
+
+def write_cache_file(path: Path, content: bytes | memoryview) -> bool:
     """Write a file that only its owner may change. Returns False if it cannot be written."""
     try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_private_folder(path.parent)
         with atomic_replace(path) as temporary:
             temporary.touch(mode=0o644)
             temporary.write_bytes(content)

@@ -2,14 +2,12 @@
 
 import os
 import platform
-import re
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
+from typing import NamedTuple
 
 from kernelwise.core.system import cgroups
-from kernelwise.core.system.cgroups import read_text
+from kernelwise.core.system.cgroups import names_in, read_text
 
 _FEATURE_ALIASES = {"asimd": "neon", "pni": "sse3", "fma3": "fma", "bmi": "bmi1"}
 _ARCHITECTURE_ALIASES = {"amd64": "x86_64", "x86-64": "x86_64", "arm64": "aarch64"}
@@ -34,7 +32,7 @@ _ASSUMED_CACHES = {1: 32 << 10, 2: 256 << 10, 3: 4 << 20}
 
 def feature_name(name: str) -> str:
     """One spelling for the names of Linux, LLVM and NumPy: `sse4_2`, `sse4.2` and `SSE42`."""
-    plain = re.sub(r"[-_.]", "", name.lower())
+    plain = name.lower().replace("-", "").replace("_", "").replace(".", "")
     return _FEATURE_ALIASES.get(plain, plain)
 
 
@@ -42,8 +40,7 @@ def architecture_name(name: str) -> str:
     return _ARCHITECTURE_ALIASES.get(name.lower(), name.lower())
 
 
-@dataclass(frozen=True)
-class Hardware:
+class Hardware(NamedTuple):
     architecture: str
     model: str
     features: frozenset[str]
@@ -65,12 +62,13 @@ class Hardware:
         return 32 if self.features & {"avx512f", "neon"} else 16
 
 
-def _cache_sizes(root: Path) -> dict[int, int]:
-    sizes = {}
-    for index in root.glob("sys/devices/system/cpu/cpu0/cache/index*"):
-        size = re.fullmatch(r"(\d+)([KM])", read_text(index / "size"))
-        if size and read_text(index / "type") != "Instruction":
-            sizes[int(read_text(index / "level"))] = int(size[1]) << (10 if size[2] == "K" else 20)
+def _cache_sizes(root: str) -> dict[int, int]:
+    sizes, folder = {}, f"{root}/sys/devices/system/cpu/cpu0/cache"
+    for index in (f"{folder}/{name}" for name in names_in(folder) if name.startswith("index")):
+        size = read_text(f"{index}/size")
+        number, shift = size[:-1], {"K": 10, "M": 20}.get(size[-1:])
+        if shift and number.isdecimal() and read_text(f"{index}/type") != "Instruction":
+            sizes[int(read_text(f"{index}/level"))] = int(number) << shift
     return _ASSUMED_CACHES | {3: 0} | sizes if sizes else _ASSUMED_CACHES
 
 
@@ -80,10 +78,10 @@ def _features_known_to_numpy() -> list[str]:
     return [name for name, present in __cpu_features__.items() if present]
 
 
-def read_hardware(root: Path) -> Hardware:
+def read_hardware(root: str) -> Hardware:
     """Describe the CPU from the /proc and /sys under `root`."""
     fields: dict[str, str] = {}
-    with suppress(OSError), (root / "proc/cpuinfo").open(errors="replace") as lines:
+    with suppress(OSError), open(f"{root}/proc/cpuinfo", errors="replace") as lines:
         for line in lines:
             if not line.strip():
                 break  # the first core is enough, and reading a hundred is slow
@@ -108,16 +106,16 @@ def read_hardware(root: Path) -> Hardware:
 
 @cache
 def host() -> Hardware:
-    return read_hardware(Path("/"))
+    return read_hardware("")
 
 
 @cache
-def usable_cores(root: Path = Path("/")) -> int:
+def usable_cores(root: str = "") -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(1, int(min(allowed or 1, cgroups.cores(root))))
 
 
-def memory_bytes(root: Path = Path("/")) -> int:
+def memory_bytes(root: str = "") -> int:
     """The machine's memory, or as much of it as this process's control group may have."""
     installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return int(min(installed, cgroups.memory_bytes(root)))

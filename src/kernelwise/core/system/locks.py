@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-import threading
+from _thread import RLock  # importing `threading` would slow a warm start
 from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
@@ -21,13 +21,13 @@ else:
             self.lock = nullcontext()
 
 
-def fork_safe_lock() -> threading.RLock:
+def fork_safe_lock() -> RLock:
     """A re-entrant lock that fork waits for. It is never freed, so use it only at module level.
 
     Fork acquires the newest lock first, so a thread that holds one may only acquire older ones.
     Imports give that order: a layer's lock is newer than those of the layers below it.
     """
-    lock = threading.RLock()
+    lock = RLock()
     os.register_at_fork(
         before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
     )

@@ -1,61 +1,37 @@
-"""The base class of ops' functions and jit functions, and the helpers that both use."""
+"""The base class of ops' functions, jit functions and models.
+
+A warm start needs no planning code, so the modules that it runs import that only where they use it.
+"""
 
 from __future__ import annotations
 
 import inspect
-import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
-
-import numpy as np
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 from kernelwise import _kwnative
 from kernelwise.core import settings
-from kernelwise.core.arrays import shapes
-from kernelwise.core.arrays.devices import HOST, SAME_START, device_of
-from kernelwise.core.arrays.sizes import NeedsExactSizes
+from kernelwise.core.arrays.devices import HOST, device_of
 from kernelwise.core.errors import NoKernelError
-from kernelwise.core.kernels.keys import KernelKey
-from kernelwise.core.kernels.problem import Operand
-from kernelwise.core.settings import Settings
 from kernelwise.core.system.bounded_cache import BoundedCache
 from kernelwise.core.system.float_mode import in_standard_float_mode
 from kernelwise.core.system.locks import cached_property
-from kernelwise.dispatch.calls.call_symbols import CallSymbols, SizeName, sizes_of
-from kernelwise.dispatch.calls.general_program import BandReview, GeneralProgram
-from kernelwise.dispatch.calls.prepared_kernel import PreparedKernel
-from kernelwise.dispatch.calls.size_history import SizeHistory
-from kernelwise.dispatch.reports import statistics
-from kernelwise.tuning.measure.runners import Runner
-from kernelwise.tuning.select import adaptive, strategies
-from kernelwise.tuning.select.tuner import Progress
-from kernelwise.tuning.task import Task
+from kernelwise.dispatch.calls import stored_calls
+from kernelwise.dispatch.calls.size_history import SizeHistory, SizeName, sizes_of
+from kernelwise.dispatch.calls.stored_calls import Identity, StoredPrograms
+from kernelwise.runtime import counters, program_cache
+
+if TYPE_CHECKING:
+    from kernelwise.dispatch.calls.call_steps import CallStep, CallSteps
+    from kernelwise.dispatch.calls.call_symbols import CallSymbols
+    from kernelwise.dispatch.calls.general_program import GeneralProgram
+    from kernelwise.tuning.measure.runners import Runner
+    from kernelwise.tuning.select.tuner import Progress
 
 _MAX_KINDS = 256
-_log = logging.getLogger("kernelwise")
-
-
-class CallStep(NamedTuple):
-    """One step of a call, with what a report shows about it."""
-
-    task: Task
-    values: Sequence[Any] | None  # its inputs' values, if they exist before the call
-    name: str
-    fused: tuple[str, ...] = ()
-    input_layouts: tuple[str | None, ...] = ()
-    layout: str | None = None
-    converts: bool = False  # it only changes a layout
-    sources: tuple[int, ...] = ()  # the steps whose results it reads
-
-
-class CallSteps(NamedTuple):
-    """The steps of a call, from which `explain` and `tune` make a report."""
-
-    steps: Sequence[CallStep]
-    as_written: Sequence[Task] | None = None  # the tasks without layout planning, if it ran
-    notes: tuple[str, ...] = ()
+_MAX_STORED = 64  # exact programs of one function in one process, as every size may have one
 
 
 class Function(_kwnative.Dispatcher):
@@ -68,10 +44,16 @@ class Function(_kwnative.Dispatcher):
     __name__: str
     __qualname__: str
     _takes_sizes = False  # whether an int argument may be symbolic
+    _history_label = ""  # names the function's histories of sizes on disk, if it has any
 
     @cached_property
     def _histories(self) -> BoundedCache[int, SizeHistory]:
         return BoundedCache(_MAX_KINDS)
+
+    @cached_property
+    def _chosen_here(self) -> set[str]:
+        """Names of stored programs that are not loaded again, as tuning may have bettered them."""
+        return set()
 
     def _history(self, values: tuple[Any, ...], names: tuple[str, ...]) -> SizeHistory | None:
         """None if the call's program must be exact, because each size is measured or checked."""
@@ -79,43 +61,116 @@ class Function(_kwnative.Dispatcher):
         exact = current.strategy != "adaptive" or current.validate or current.profiling
         if exact or (kind := self._kind(values, names)) is None:
             return None
-        return self._histories.get(kind) or self._histories.put(
-            kind, SizeHistory(sizes_of(values, self._takes_sizes), self._declared_sizes(values))
-        )
+        if not (history := self._histories.get(kind)):
+            known = stored_calls.read_history(self._history_name(values, names))
+            first = sizes_of(values, self._takes_sizes), self._declared_sizes(values)
+            history = self._histories.put(kind, known or SizeHistory(*first))
+        return history
+
+    def _history_name(self, values: tuple[Any, ...], names: tuple[str, ...]) -> str | None:
+        """A stored history gives a general program to a script that runs one size each time."""
+        if not self._history_label or not stored_calls.may_use_cache(values):
+            return None
+        key = self._portable_key(values, names)
+        return key and stored_calls.history_name(self._history_label, key[0])
+
+    def _stored(
+        self,
+        values: tuple[Any, ...],
+        names: tuple[str, ...],
+        symbols: Callable[[], CallSymbols] | None = None,
+    ) -> StoredPrograms | None:
+        key = self._portable_key(values, names)
+        identity = key and self._identity(values, names, key[2], symbols)
+        return StoredPrograms(self.__name__, identity, *key[:2]) if key and identity else None
 
     @in_standard_float_mode
     def _resolve(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:
         """The call cache's entry for a call that none of its entries serves."""
-        history = self._history(values, names)
-        entry = history and self._general_entry(values, names, history)
-        entry = entry or self._exact_entry(values, names)
-        statistics.count_program()
+        history, uses_cache = self._history(values, names), stored_calls.may_use_cache(values)
+        if history:
+            varying = history.varying(sizes_of(values, self._takes_sizes))
+            if uses_cache and history.stored_as != history.has_varied:
+                stored_calls.write_history(self._history_name(values, names), history)
+            if varying and (entry := self._general_entry(values, names, history, uses_cache)):
+                return entry
+        stored = self._stored(values, names) if uses_cache else None
+        if stored and (entry := stored.exact_entry(self._chosen_here)):
+            return entry
+        entry = self._exact_entry(values, names)
+        counters.programs["chosen"] += 1
+        if stored and (
+            len(self._chosen_here) < _MAX_STORED or stored.exact_name in self._chosen_here
+        ):
+            self._chosen_here.add(stored.exact_name)
+            stored.write_exact(entry, values)
         return entry
 
     def _general_entry(
-        self, values: tuple[Any, ...], names: tuple[str, ...], history: SizeHistory
+        self,
+        values: tuple[Any, ...],
+        names: tuple[str, ...],
+        history: SizeHistory,
+        uses_cache: bool,
     ) -> _kwnative.Entry | None:
         """None if the call should have an exact program."""
         sizes = sizes_of(values, self._takes_sizes)
-        if not (varying := history.varying(sizes)):
-            return None
-        symbols = CallSymbols(values, self._labels(values, names), varying, self._takes_sizes)
-        if not symbols.sizes:
-            return None
-        history.guard_band(sizes, symbols)
-        program, entry = GeneralProgram(symbols, history, settings.current()), None
+
+        @cache
+        def symbols() -> CallSymbols:
+            from kernelwise.dispatch.calls.call_symbols import CallSymbols
+
+            labels, varying = self._labels(values, names), history.varying(sizes)
+            return CallSymbols(values, labels, varying, self._takes_sizes)
+
         try:
-            target, picks = self._general_target(values, names, program)
+            stored = self._stored(values, names, symbols) if uses_cache else None
+            found = stored and stored.exact_entry(self._chosen_here)
+            if found := found or (stored and stored.general_entry(values, sizes, history)):
+                return found
+            entry = self._choose_general(values, names, history, symbols())
         except Exception as error:
             # The exact program raises the error again if it is the call's, and names the sizes.
-            _log.debug("%s gets no general program", self.__name__, exc_info=error)
-        else:
-            if program.formulas and program.formulas.accepts(values):
-                history.programs.appendleft(program)
-                review = BandReview(history, sizes, picks, program.choosing_seconds)
-                entry = _kwnative.Entry(target, picks, (), (), review, review.interval, True)
-        history.note_attempt(pinned=not entry or symbols.has_pins)
+            _log_failure(self.__name__, error)
+            history.note_attempt(pinned=True)
+            return None
+        counters.programs["chosen"] += 1
+        if stored:
+            stored.write_general(entry, values, history.wants_band(sizes))
         return entry
+
+    def _choose_general(
+        self,
+        values: tuple[Any, ...],
+        names: tuple[str, ...],
+        history: SizeHistory,
+        symbols: CallSymbols,
+    ) -> _kwnative.Entry:
+        from kernelwise.core.arrays.sizes import NeedsExactSizes
+        from kernelwise.dispatch.calls.general_program import GeneralProgram
+
+        sizes = sizes_of(values, self._takes_sizes)
+        history.guard_band(sizes, symbols)
+        program = GeneralProgram(symbols, settings.current())
+        target, picks = self._general_target(values, names, program)
+        if not (review := program.review(history, sizes, picks)).accepts(values):
+            raise NeedsExactSizes  # a formula overflows
+        history.note_attempt(symbols.has_pins)
+        return review.entry(target)
+
+    def _identity(
+        self,
+        values: tuple[Any, ...],
+        names: tuple[str, ...],
+        objects: tuple[Any, ...],
+        symbols: Callable[[], CallSymbols] | None,
+    ) -> Identity | None:
+        """What the call computes, as any process would say it. None if that cannot be said.
+
+        `objects` are the parts of the call's key that are not numbers. `symbols` is given for a
+        general program.
+        """
+        return None
 
     def _exact_entry(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:
         raise NotImplementedError
@@ -124,6 +179,8 @@ class Function(_kwnative.Dispatcher):
         self, values: tuple[Any, ...], names: tuple[str, ...], program: GeneralProgram
     ) -> tuple[Runner, tuple[int, ...]]:
         """The callable for `program.symbols`, and where its operands are among the values."""
+        from kernelwise.core.arrays.sizes import NeedsExactSizes
+
         raise NeedsExactSizes
 
     def _declared_sizes(self, values: tuple[Any, ...]) -> Collection[SizeName]:
@@ -139,7 +196,10 @@ class Function(_kwnative.Dispatcher):
         return [*parameters[:count], *(f"args[{n}]" for n in range(len(parameters), count)), *names]
 
     def keep_exact(self, values: tuple[Any, ...], names: tuple[str, ...]) -> None:
-        """Give the call a program of its own from now on, as it has been tuned."""
+        """Give a call that has been tuned a program of its own, and drop those that are stored."""
+        on_disk = device_of(values) is HOST and program_cache.is_usable()
+        if on_disk and (stored := self._stored(values, names)):
+            stored.discard()
         if history := self._history(values, names):
             history.keep_exact(sizes_of(values, self._takes_sizes))
 
@@ -147,8 +207,8 @@ class Function(_kwnative.Dispatcher):
         """The symbols and guards of the general program that takes the call, if one does."""
         history = self._histories.get(self._kind(values, names) or 0)
         for program in list(history.programs) if history else ():
-            if program.formulas.accepts(values):
-                return program.notes()  # type: ignore[no-any-return]
+            if program.accepts(values):
+                return program.notes()
         return ()
 
     def steps(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[CallStep]:
@@ -156,11 +216,15 @@ class Function(_kwnative.Dispatcher):
         raise NotImplementedError
 
     def outline(self, values: tuple[Any, ...], names: tuple[str, ...]) -> CallSteps:
+        from kernelwise.dispatch.calls.call_steps import CallSteps
+
         return CallSteps(self.steps(values, names))
 
     def tune_call(
         self, values: tuple[Any, ...], names: tuple[str, ...], deadline: float, progress: Progress
     ) -> CallSteps:
+        from kernelwise.tuning.select import strategies
+
         outline = self.outline(values, names)
         tasks = [(step.task, step.values) for step in outline.steps]
         strategies.tune_all(tasks, settings.current(), deadline, progress)
@@ -193,37 +257,10 @@ class Function(_kwnative.Dispatcher):
         )
 
 
-def cache_entry(
-    target: Runner,
-    values: Sequence[Any],
-    picks: tuple[int, ...],
-    kernels: Sequence[PreparedKernel],
-    current: Settings,
-    eager: bool,
-) -> _kwnative.Entry:
-    """The call cache's entry for `target`, supervised by adaptive tuning if the settings allow.
+def _log_failure(function: str, error: Exception) -> None:
+    import logging
 
-    `picks` are the positions of the `values` that `target` takes. `eager` is False for a graph.
-    """
-    alignments: tuple[int, ...] = ()
-    if any(current.registry.has_user_kernels(prepared.task.op.name) for prepared in kernels):
-        # A user's `supports` may depend on the alignment, so the entry matches only this one.
-        alignments = tuple(
-            _kwnative.alignment(values[at]) if isinstance(values[at], np.ndarray) else 0
-            for at in picks
-        )
-    tallies = tuple([prepared.tally for prepared in kernels])
-    if (
-        not strategies.is_adaptive(current)
-        or current.validate
-        or current.profiling
-        or not current.budget
-        or device_of(values) is not HOST  # timing a rival would wait for the caller's stream
-    ):
-        return _kwnative.Entry(target, picks, alignments, tallies, None, 0)
-    adaptive_tuner = adaptive.AdaptiveTuner([prepared[:2] for prepared in kernels], current, eager)
-    review_after = adaptive.FIRST_REVIEW_SECONDS * len(kernels)
-    return _kwnative.Entry(target, picks, alignments, tallies, adaptive_tuner, review_after)
+    logging.getLogger("kernelwise").debug("%s gets no general program", function, exc_info=error)
 
 
 def split_call(
@@ -235,33 +272,13 @@ def split_call(
 
 def require_no_forced_kernel(op: str) -> None:
     """Refuse to fall back to NumPy if the `kernel` option excludes the reference."""
+    from fnmatch import fnmatchcase
+
+    from kernelwise.core.kernels.keys import KernelKey
+
     wanted = settings.current().kernel
     glob = wanted.variant if isinstance(wanted, KernelKey) else wanted
     if glob is not None and not fnmatchcase("reference", glob):
         raise NoKernelError(
             f"{op}: the kernel option asks for {wanted}, but only NumPy takes this input"
         )
-
-
-def mark_in_place(task: Task, overlaps: list[int]) -> bool:
-    """Record which inputs alias the output exactly, given `devices.overlap` for each input.
-
-    Returns True, and records nothing, if another kind of overlap means that a temporary is needed.
-    """
-    op, problem, _ = task
-    shared = tuple([index for index, how in enumerate(overlaps) if how])
-    if all(overlaps[index] == SAME_START and op.same_elements(problem, index) for index in shared):
-        problem.in_place = shared
-        return False
-    return True
-
-
-def temporary_like(out: Operand) -> Operand:
-    order = shapes.order_by_stride(out.shape, out.strides, out.dtype.itemsize)
-    return Operand(out.dtype, out.shape, shapes.dense_strides(out.shape, out.dtype.itemsize, order))
-
-
-def with_hints(task: Task, current: Settings) -> Task:
-    if current.data_hints:
-        task.problem.data_hints = dict(current.data_hints)
-    return task

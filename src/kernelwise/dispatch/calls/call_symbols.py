@@ -1,34 +1,17 @@
 """Describes a call's arguments with symbols in place of the sizes that vary from call to call."""
 
 from collections.abc import Collection, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from kernelwise.core.arrays.devices import DeviceArray
 from kernelwise.core.arrays.sizes import Symbols, Variable, example
 from kernelwise.core.kernels.problem import Operand
+from kernelwise.dispatch.calls.size_history import SizeName, is_size_argument
 
 _ARRAYS = (np.ndarray, DeviceArray)
 _LONGEST_STEP = 8  # elements; code may be specialised on a shorter stride, as in `x[::2]`
-
-SizeName: TypeAlias = tuple[int, int | None]
-"""The position of an argument, and one of its axes. An int argument has no axis."""
-
-
-def is_size_argument(value: Any) -> bool:
-    return type(value) is int and -(2**63) <= value < 2**63
-
-
-def sizes_of(values: Sequence[Any], with_ints: bool) -> dict[SizeName, int]:
-    """The extents of a call's arrays, and `with_ints` its int arguments too."""
-    sizes: dict[SizeName, int] = {}
-    for position, value in enumerate(values):
-        if isinstance(value, _ARRAYS):
-            sizes.update({(position, axis): n for axis, n in enumerate(value.shape)})
-        elif with_ints and is_size_argument(value):
-            sizes[position, None] = value
-    return sizes
 
 
 class CallSymbols(Symbols):

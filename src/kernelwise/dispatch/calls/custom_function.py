@@ -15,7 +15,7 @@ from kernelwise.core.arrays.dtypes import dtype_name
 from kernelwise.core.errors import ArgumentError, ArgumentTypeError, DTypeError
 from kernelwise.core.kernels.kernel import Kernel
 from kernelwise.core.kernels.problem import Operand
-from kernelwise.dispatch.calls.base import with_hints
+from kernelwise.dispatch.calls.call_tasks import with_hints
 from kernelwise.dispatch.calls.op_function import Call, OpFunction
 from kernelwise.dispatch.calls.pickling import PicklableFunction
 from kernelwise.dispatch.interchange import arrays

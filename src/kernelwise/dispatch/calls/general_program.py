@@ -1,12 +1,12 @@
 """Makes a general program: kernels chosen at the example sizes, and bound to symbolic ones."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
 
-from kernelwise.core.arrays.devices import HOST, device_of
+from kernelwise.core.arrays.devices import HOST
 from kernelwise.core.arrays.sizes import NeedsExactSizes, at_least, example, maximum, minimum
 from kernelwise.core.kernels.plan import Plan, pace_by_work
 from kernelwise.core.settings import Settings
@@ -16,8 +16,8 @@ from kernelwise.dispatch.calls.prepared_kernel import (
     counting_failures,
     prepare_kernel,
 )
-from kernelwise.dispatch.calls.size_history import SECONDS_PER_STEP, SizeHistory, Sizes
-from kernelwise.dispatch.reports import statistics
+from kernelwise.dispatch.calls.size_history import SECONDS_PER_STEP, BandReview, SizeHistory, Sizes
+from kernelwise.runtime import counters
 from kernelwise.runtime.formulas import Formulas, guard_text
 from kernelwise.tuning.measure import runners
 from kernelwise.tuning.select import candidates, strategies
@@ -49,11 +49,11 @@ def _general_candidate(task: Task, at_example: Task, settings: Settings) -> Cand
 class GeneralProgram:
     """Collects the steps of one call, whose sizes are `symbols`."""
 
-    def __init__(self, symbols: CallSymbols, history: SizeHistory, settings: Settings) -> None:
+    def __init__(self, symbols: CallSymbols, settings: Settings) -> None:
         self.symbols, self.prepared_steps = symbols, list[PreparedKernel]()
         self.formulas: Formulas | None = None
         self._settings = settings
-        self._tallies: list[tuple[np.ndarray, tuple[int, int]]] = [(history.tally, (1, 0))]
+        self._tallies: list[tuple[np.ndarray, tuple[int, int]]] = []
         self._work, self._seconds = 0, 0.0
 
     def add_step(self, task: Task, at_example: Task) -> Plan:
@@ -80,7 +80,7 @@ class GeneralProgram:
             threaded = at_least(maximum(0, *(minimum(x.threads, x.units) for x in launches)), 2)
             plan, shares = plan._replace(launches=launches), {True: threaded, False: 1 - threaded}
         for flag, calls in shares.items():
-            totals = statistics.tally(op.name, candidate.key.identifier, flag, True)
+            totals = counters.tally(op.name, candidate.key.identifier, flag, True)
             self._tallies.append((totals, (calls, calls * problem.output.size)))
         self.prepared_steps.append(PreparedKernel(at_example, candidate, (totals, 0), plan))
         return plan
@@ -98,44 +98,20 @@ class GeneralProgram:
         self.formulas = Formulas(self.symbols, picks)
         return self.formulas, tuple(self._tallies)
 
-    def notes(self) -> tuple[str, ...]:
-        """What `explain` says of the program."""
-        named = ", ".join(f"{size} = {example(size)}" for size in self.symbols.sizes.values())
-        # The guards that only say that the arrays keep their form would hide the others.
-        guards = [
-            guard_text(guard) for guard in self.symbols.guards if guard not in self.symbols.form
-        ]
-        guards.sort(key=len)
-        more = f"; and {len(guards) - _SHOWN_GUARDS} more" * (len(guards) > _SHOWN_GUARDS)
+    def review(self, history: SizeHistory, sizes: Sizes, picks: tuple[int, ...]) -> BandReview:
+        assert self.formulas is not None
         kernels = dict.fromkeys(prepared.candidate.key.label for prepared in self.prepared_steps)
-        return (
-            f"Symbols, with the sizes that the program was chosen for: {named}.",
-            f"Guards: {'; '.join(guards[:_SHOWN_GUARDS]) or 'none'}{more}.",
-            f"Until this size has a program of its own, it runs on {', '.join(kernels)}.",
-        )
+        code, notes = self.formulas.as_bytes(), partial(_notes, self.symbols, [*kernels])
+        return BandReview(history, sizes, picks, self.choosing_seconds, code, notes)
 
 
-@dataclass(frozen=True)
-class BandReview:
-    """The call cache calls this now and then with the time that a general program has run."""
-
-    history: SizeHistory
-    example: Sizes
-    picks: tuple[int, ...]
-    cost: float  # of choosing again
-
-    @property
-    def interval(self) -> float:
-        return self.cost / 4
-
-    def __call__(self, elapsed: float, fastest: float, *operands: Any) -> float | None:
-        """All the time counts for the call at hand. None has the call choose its program again."""
-        if device_of(operands).capturing():  # a new program may have to upload its constants
-            return self.interval
-        given = dict(zip(self.picks, operands, strict=True))
-        sizes = {
-            (at, axis): given[at] if axis is None else given[at].shape[axis]
-            for at, axis in self.example
-        }
-        earned = self.history.earns_own_program(sizes, self.example, elapsed, self.cost)
-        return None if earned else self.interval
+def _notes(symbols: CallSymbols, kernels: Sequence[str]) -> tuple[str, ...]:
+    named = ", ".join(f"{size} = {example(size)}" for size in symbols.sizes.values())
+    # The guards that only say that the arrays keep their form would hide the others.
+    guards = sorted((guard_text(g) for g in symbols.guards if g not in symbols.form), key=len)
+    more = f"; and {len(guards) - _SHOWN_GUARDS} more" * (len(guards) > _SHOWN_GUARDS)
+    return (
+        f"Symbols, with the sizes that the program was chosen for: {named}.",
+        f"Guards: {'; '.join(guards[:_SHOWN_GUARDS]) or 'none'}{more}.",
+        f"Until this size has a program of its own, it runs on {', '.join(kernels)}.",
+    )

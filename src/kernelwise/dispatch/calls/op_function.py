@@ -16,26 +16,20 @@ from kernelwise.core.arrays.sizes import NeedsExactSizes
 from kernelwise.core.errors import ArgumentError, ArgumentTypeError, KernelError
 from kernelwise.core.kernels.problem import NOTHING, Operand, Problem
 from kernelwise.core.kernels.registry import Priority, Registry
-from kernelwise.core.kernels.requirements import Requires
-from kernelwise.dispatch.calls import registration
-from kernelwise.dispatch.calls.base import (
-    CallStep,
-    Function,
-    cache_entry,
-    mark_in_place,
-    require_no_forced_kernel,
-    split_call,
-    temporary_like,
-    with_hints,
-)
-from kernelwise.dispatch.calls.general_program import GeneralProgram
-from kernelwise.dispatch.calls.prepared_kernel import prepare_kernel
+from kernelwise.dispatch.calls.base import Function, require_no_forced_kernel, split_call
+from kernelwise.dispatch.calls.call_tasks import mark_in_place, temporary_like, with_hints
+from kernelwise.dispatch.calls.stored_calls import Identity, is_literal
 from kernelwise.dispatch.interchange import arrays, foreign_arrays
-from kernelwise.dispatch.reports import statistics
-from kernelwise.ops.definition import Op
+from kernelwise.ops.definition import Op, declare_functions
 from kernelwise.ops.terms import NeedsNumPy
-from kernelwise.tuning.measure.runners import Runner, through_temporary
-from kernelwise.tuning.task import Task, reference_key
+from kernelwise.runtime import counters
+
+if TYPE_CHECKING:
+    from kernelwise.core.kernels.requirements import Requires
+    from kernelwise.dispatch.calls.call_steps import CallStep
+    from kernelwise.dispatch.calls.general_program import GeneralProgram
+    from kernelwise.tuning.measure.runners import Runner
+    from kernelwise.tuning.task import Task
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -50,8 +44,13 @@ if TYPE_CHECKING:
 
     Decorated = typing_extensions.TypeVar("Decorated", default=_Decorator)
 
-FUNCTIONS: dict[str, OpFunction[..., Any]] = {}
-"""Every op's function by the op's name. A user's op that is defined again replaces the old one."""
+_functions: dict[str, OpFunction[..., Any]] = {}
+
+
+def functions() -> Mapping[str, OpFunction[..., Any]]:
+    """Every op's function by the op's name. A user's op that is defined again replaces the old."""
+    declare_functions()
+    return _functions
 
 
 class Binding(NamedTuple):
@@ -87,7 +86,7 @@ class OpFunction(Function, Generic[P, R]):
     """An op's function. It takes its signature and docstring from `declaration`."""
 
     def __init__(self, op: Op, declaration: Callable[P, R]) -> None:
-        self.op = op
+        self.op, self._history_label = op, op.name * op.builtin
         self._bindings: dict[tuple[int, tuple[str, ...]], Binding] = {}
         positional = [p.name for p in op.signature.parameters.values() if p.kind < p.KEYWORD_ONLY]
         out_position = positional.index("out") if "out" in positional else -1
@@ -97,7 +96,7 @@ class OpFunction(Function, Generic[P, R]):
             super().__init__(-1, (), out_position, _kwnative.VARY_NOTHING)
         update_wrapper(self, declaration, updated=())
         self.__signature__ = op.signature
-        FUNCTIONS[op.name] = self
+        _functions[op.name] = self
 
     if TYPE_CHECKING:
 
@@ -132,6 +131,7 @@ class OpFunction(Function, Generic[P, R]):
         matched the op's reference, and is returned unchanged. It replaces an earlier definition
         of itself; any other clash at equal priority is an error.
         """
+        from kernelwise.dispatch.calls import registration
 
         def register(function: F) -> F:
             keys = registration.keys_for(self.op, function, name, dtypes, device, layout, params)
@@ -196,6 +196,8 @@ class OpFunction(Function, Generic[P, R]):
         self, values: tuple[Any, ...], names: tuple[str, ...], symbolic: Sequence[Any] = ()
     ) -> Call:
         """`symbolic` are the values with symbolic sizes, for a general program."""
+        from kernelwise.tuning.task import Task
+
         described = symbolic or values
         op, binding = self.op, self._binding(len(values), names)
         given, picks, inputs = [], [], []
@@ -229,6 +231,15 @@ class OpFunction(Function, Generic[P, R]):
             task = task_for(temporary_like(task.problem.output))
         return Call(task, (*picks, binding.out), indirect)
 
+    def _identity(
+        self,
+        values: tuple[Any, ...],
+        names: tuple[str, ...],
+        objects: tuple[Any, ...],
+        symbols: Any,
+    ) -> Identity | None:
+        return Identity(self.op.name, objects) if self.op.builtin and is_literal(objects) else None
+
     def _general_target(
         self, values: tuple[Any, ...], names: tuple[str, ...], program: GeneralProgram
     ) -> tuple[Runner, tuple[int, ...]]:
@@ -243,6 +254,9 @@ class OpFunction(Function, Generic[P, R]):
         return plan.program(task.problem, task.allocates, scalar, *program.finish(picks)), picks
 
     def _exact_entry(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:
+        from kernelwise.dispatch.calls.prepared_kernel import cache_entry, prepare_kernel
+        from kernelwise.tuning.measure.runners import through_temporary
+
         current = settings.current()
         try:
             task, picks, indirect = self._describe(values, names)
@@ -254,7 +268,7 @@ class OpFunction(Function, Generic[P, R]):
             return self._numpy_entry(len(values), names)
         except Exception as error:
             if not isinstance(error, KernelError):  # a KernelError has already been counted
-                statistics.count_failure(self.op.name)
+                counters.count_failure(self.op.name)
             raise
         target = prepared.as_runner()
         if indirect:
@@ -262,6 +276,8 @@ class OpFunction(Function, Generic[P, R]):
         return cache_entry(target, values, picks, [prepared], current, eager=True)
 
     def steps(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[CallStep]:
+        from kernelwise.dispatch.calls.call_steps import CallStep
+
         task, picks, _ = self._describe(values, names)
         op, problem, _ = with_hints(task, settings.current())
         inputs = [values[at] for at in picks[: len(problem.inputs)]]
@@ -273,12 +289,14 @@ class OpFunction(Function, Generic[P, R]):
         return [CallStep(task, inputs, op.name, (), layouts, result_layout, converts)]
 
     def _in_numpy(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
+        from kernelwise.tuning.task import reference_key
+
         arrays.require_host(self.op.name, values)
         require_no_forced_kernel(self.op.name)
         with np.errstate(all="ignore"):
             result = self.op.numpy(self.bind_arguments(values, names))
         name = self.op.name
-        totals = statistics.tally(name, reference_key(name).identifier, False, False)
+        totals = counters.tally(name, reference_key(name).identifier, False, False)
         totals += 1, np.size(result)
         return result
 

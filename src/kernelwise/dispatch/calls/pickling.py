@@ -14,7 +14,6 @@ from types import FunctionType
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
-from kernelwise.core.system import digests
 from kernelwise.core.system.bounded_cache import BoundedCache
 from kernelwise.core.system.locks import cached_property
 
@@ -59,6 +58,8 @@ class PicklableFunction:
 
     def _version(self, parts: tuple[Any, ...]) -> str:
         """A digest that changes if a function or constant in use is redefined, as in notebooks."""
+        from kernelwise.core.system import digests
+
         return digests.digest(parts)
 
     @cached_property

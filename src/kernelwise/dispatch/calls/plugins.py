@@ -1,7 +1,11 @@
 """Loads kernels from other packages, through the entry-point group `kernelwise.kernels`."""
 
+import os
 import sys
 import warnings
+from contextlib import suppress
+from functools import lru_cache
+from importlib.machinery import PathFinder
 
 from kernelwise.core import settings
 from kernelwise.core.kernels.registry import Registry
@@ -15,11 +19,36 @@ def _half_imported(module: str) -> bool:
     return any(getattr(getattr(m, "__spec__", None), "_initializing", False) for m in modules)
 
 
+@lru_cache(maxsize=256)
+def _may_be_in(place: str) -> bool:
+    try:
+        names = os.listdir(place)
+    except OSError:
+        return os.path.isfile(place)  # an archive
+    for name in names:
+        if name.lower().endswith((".dist-info", "egg-info")):
+            with suppress(OSError), open(f"{place}/{name}/entry_points.txt", "rb", 0) as file:
+                if GROUP.encode() in file.readall():
+                    return True
+    return False
+
+
+def may_exist() -> bool:
+    """False if no plug-in is installed. `importlib.metadata` takes longer than a warm start."""
+    others = any(
+        hasattr(each, "find_distributions") for each in sys.meta_path if each is not PathFinder
+    )
+    return others or any(_may_be_in(place or ".") for place in sys.path)
+
+
 def load(registry: Registry) -> bool:
     """Call each plug-in with the registry. One that fails is rolled back, with a warning.
 
     Returns False, and loads nothing yet, while a plug-in's own module is still being imported.
     """
+    _may_be_in.cache_clear()
+    if not may_exist():
+        return True
     from importlib.metadata import entry_points
 
     try:

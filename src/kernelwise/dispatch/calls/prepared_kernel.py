@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from math import prod
@@ -10,18 +10,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.core.arrays.devices import on_host
+from kernelwise import _kwnative
+from kernelwise.core.arrays.devices import HOST, device_of, on_host
 from kernelwise.core.errors import Error, KernelError
 from kernelwise.core.kernels.plan import Plan, python_plan
 from kernelwise.core.kernels.problem import UNKNOWN
 from kernelwise.core.settings import Settings
-from kernelwise.dispatch.reports import profiler, statistics
+from kernelwise.dispatch.reports import profiler
 from kernelwise.ops.definition import NoReference
+from kernelwise.runtime import counters
 from kernelwise.tuning.measure import runners, validation
 from kernelwise.tuning.measure.expected_results import ExpectedResult
 from kernelwise.tuning.measure.runners import Runner, WrongResult
 from kernelwise.tuning.measure.tuning_arrays import OperandCopies
-from kernelwise.tuning.select import strategies
+from kernelwise.tuning.select import adaptive, strategies
 from kernelwise.tuning.select.candidate_table import CandidateTable
 from kernelwise.tuning.store import record_files
 from kernelwise.tuning.task import Candidate, Task
@@ -46,7 +48,7 @@ class PreparedKernel(NamedTuple):
 
 def _ban_kernel(task: Task, settings: Settings, candidate: Candidate, what: str) -> KernelError:
     """Count the failure, stop using the kernel for this problem, and return the error to raise."""
-    statistics.count_failure(task.op.name, candidate.key.identifier)
+    counters.count_failure(task.op.name, candidate.key.identifier)
     CandidateTable(task, settings).ban(candidate, f"in an earlier call, {what}")
     return KernelError(
         f"{task.op.name}: the kernel {candidate.key} failed on {task.problem}: {what}"
@@ -68,7 +70,7 @@ def _with_failure_handling(
             # The reference defines the op, so its errors go to the caller. If it cannot run this
             # call, another kernel is chosen below.
             if not isinstance(error, NoReference):
-                statistics.count_failure(task.op.name, candidate.key.identifier)
+                counters.count_failure(task.op.name, candidate.key.identifier)
                 if isinstance(error, WrongResult):
                     raise KernelError(
                         f"{task.op.name}: its result's shape and dtype must not depend on "
@@ -111,13 +113,11 @@ def _with_validation(run: Runner, task: Task, settings: Settings, candidate: Can
 
 def counting_failures(plan: Plan, task: Task, candidate: Candidate) -> Plan:
     """Counts the errors that native code reports, such as a negative power of an integer."""
-
-    def counted(failure: Callable[[], Exception]) -> Exception:
-        statistics.count_failure(task.op.name, candidate.key.identifier)
-        return failure()
-
+    failure = partial(counters.launch_failure, task.op.name, candidate.key.identifier)
     launches = [
-        launch._replace(failure=partial(counted, launch.failure)) if launch.failure else launch
+        launch._replace(failure=partial(failure, str(launch.failure())))
+        if launch.failure
+        else launch
         for launch in plan.launches
     ]
     return plan._replace(launches=tuple(launches))
@@ -126,7 +126,7 @@ def counting_failures(plan: Plan, task: Task, candidate: Candidate) -> Plan:
 def _counting_elements(run: Runner, totals: np.ndarray) -> Runner:
     def counted(*operands: Any) -> Any:
         result = run(*operands)
-        totals[statistics.ELEMENTS] += prod(getattr(result, "shape", ()))
+        totals[counters.ELEMENTS] += prod(getattr(result, "shape", ()))
         return result
 
     return counted
@@ -151,7 +151,7 @@ def prepare_kernel(
     if plan and any(launch.failure for launch in plan.launches):
         plan = counting_failures(plan, task, candidate)
     threaded = bool(candidate.spin_seconds or (plan and plan.threaded))
-    totals = statistics.tally(op.name, candidate.key.identifier, threaded, candidate.compiles)
+    totals = counters.tally(op.name, candidate.key.identifier, threaded, candidate.compiles)
     prepared = PreparedKernel(task, candidate, (totals, problem.output.size), plan)
     if plan is None:
         run = _with_failure_handling(
@@ -167,3 +167,36 @@ def prepare_kernel(
         run = _with_validation(prepared.as_runner(), task, settings, candidate)
         prepared = prepared._replace(plan=None, run=run)
     return prepared
+
+
+def cache_entry(
+    target: Runner,
+    values: Sequence[Any],
+    picks: tuple[int, ...],
+    kernels: Sequence[PreparedKernel],
+    current: Settings,
+    eager: bool,
+) -> _kwnative.Entry:
+    """The call cache's entry for `target`, supervised by adaptive tuning if the settings allow.
+
+    `picks` are the positions of the `values` that `target` takes. `eager` is False for a graph.
+    """
+    alignments: tuple[int, ...] = ()
+    if any(current.registry.has_user_kernels(prepared.task.op.name) for prepared in kernels):
+        # A user's `supports` may depend on the alignment, so the entry matches only this one.
+        alignments = tuple(
+            _kwnative.alignment(values[at]) if isinstance(values[at], np.ndarray) else 0
+            for at in picks
+        )
+    tallies = tuple([prepared.tally for prepared in kernels])
+    if (
+        not strategies.is_adaptive(current)
+        or current.validate
+        or current.profiling
+        or not current.budget
+        or device_of(values) is not HOST  # timing a rival would wait for the caller's stream
+    ):
+        return _kwnative.Entry(target, picks, alignments, tallies, None, 0)
+    adaptive_tuner = adaptive.AdaptiveTuner([prepared[:2] for prepared in kernels], current, eager)
+    review_after = adaptive.FIRST_REVIEW_SECONDS * len(kernels)
+    return _kwnative.Entry(target, picks, alignments, tallies, adaptive_tuner, review_after)

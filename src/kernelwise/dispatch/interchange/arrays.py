@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -13,7 +13,9 @@ from kernelwise.core.arrays.dtypes import dtype_name
 from kernelwise.core.errors import ArgumentError, ArgumentTypeError, NoKernelError, ShapeError
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.dispatch.interchange import foreign_arrays
-from kernelwise.ops.definition import Op
+
+if TYPE_CHECKING:
+    from kernelwise.ops.definition import Op
 
 _PLAIN = (np.ndarray, float, int, bool, type(None))
 

@@ -1,49 +1,25 @@
-"""Counts of what has run. The native call cache increments the tallies without calling Python."""
+"""`stats`: what has run, summed by op and by kernel."""
 
 from __future__ import annotations
 
 import operator
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
-
-import numpy as np
 
 from kernelwise import _kwnative
 from kernelwise.codegen.llvm import compiler
 from kernelwise.core import settings
 from kernelwise.core.arrays import devices
 from kernelwise.dispatch.reports import tables
+from kernelwise.runtime import counters
 from kernelwise.tuning.store import record_files
 from kernelwise.tuning.store.records import Record
 
-ELEMENTS = 1  # a tally holds the count of calls, then that of elements
 T = TypeVar("T")
 
-# The key is an op, a kernel's identifier, and whether it ran threaded and vectorised.
-_tallies: dict[tuple[str, str, bool, bool], np.ndarray] = {}
-_op_failures: Counter[str] = Counter()
-_kernel_failures: Counter[str] = Counter()
-_cache_counts_at_reset = (0, 0)
-_programs: Counter[str] = Counter()
-
-
-def tally(op: str, kernel: str, threaded: bool, vectorised: bool) -> np.ndarray:
-    source = (op, kernel, threaded, vectorised)
-    found = _tallies.get(source)
-    return _tallies.setdefault(source, np.zeros(2, np.int64)) if found is None else found
-
-
-def count_program() -> None:
-    _programs["chosen"] += 1
-
-
-def count_failure(op: str, kernel: str | None = None) -> None:
-    _op_failures[op] += 1
-    if kernel:
-        _kernel_failures[kernel] += 1
+_cache_counts_at_reset, _compiled_at_reset = (0, 0), 0
 
 
 @dataclass
@@ -96,6 +72,7 @@ class Stats:
     cache_hit_rate: float  # of the native call cache; 0.0 before any call
     programs_chosen: int = 0  # a general program counts once, however many sizes it serves
     kernels_compiled: int = 0  # without those that were read from the disk cache
+    programs_loaded: int = 0  # from the disk cache
 
     def __str__(self) -> str:
         rows = [
@@ -113,7 +90,8 @@ class Stats:
             f"{self.registered_kernels} kernels for {self.registered_ops} ops; "
             f"{self.stored_records} stored records; strategy {self.strategy}; "
             f"call cache hit rate {self.cache_hit_rate:.1%}; "
-            f"{self.programs_chosen} programs chosen; {self.kernels_compiled} kernels compiled"
+            f"{self.programs_chosen} programs chosen and {self.programs_loaded} loaded; "
+            f"{self.kernels_compiled} kernels compiled"
         )
         headers = ["op", "calls", "elements", "failures", "threaded", "vectorised"]
         return tables.Table(summary, headers, rows).text()
@@ -133,7 +111,7 @@ def stats() -> Stats:
     measured = _last_measured(records)
     ops = _ByName(_unused_op)
     kernels = _ByName(partial(_unused_kernel, measured))
-    for (name, kernel, threaded, vectorised), totals in list(_tallies.items()):
+    for (name, kernel, threaded, vectorised), totals in list(counters.tallies.items()):
         calls, elements = totals.tolist()
         if calls:
             op = ops.setdefault(name, ops[name])
@@ -145,9 +123,9 @@ def stats() -> Stats:
     for op in ops.values():
         op.threaded_share /= op.calls
         op.vectorised_share /= op.calls
-    for name, count in list(_op_failures.items()):
+    for name, count in list(counters.op_failures.items()):
         ops.setdefault(name, ops[name]).failures = count
-    for name, count in list(_kernel_failures.items()):
+    for name, count in list(counters.kernel_failures.items()):
         kernels.setdefault(name, kernels[name]).failures = count
 
     current = settings.current()
@@ -161,17 +139,19 @@ def stats() -> Stats:
         len(records),
         current.strategy,
         hits / (hits + misses or 1),
-        _programs["chosen"],
-        compiler.counts["compiled"] - _programs["compiled at reset"],
+        counters.programs["chosen"],
+        compiler.counts["compiled"] - _compiled_at_reset,
+        counters.programs["loaded"],
     )
 
 
 def reset_stats() -> None:
     """Set every count to zero. Tuning results stay."""
-    global _cache_counts_at_reset
-    for totals in list(_tallies.values()):
+    global _cache_counts_at_reset, _compiled_at_reset
+    for totals in list(counters.tallies.values()):
         totals[...] = 0
-    _programs["chosen"], _programs["compiled at reset"] = 0, compiler.counts["compiled"]
-    _op_failures.clear()
-    _kernel_failures.clear()
+    _compiled_at_reset = compiler.counts["compiled"]
+    counters.programs.clear()
+    counters.op_failures.clear()
+    counters.kernel_failures.clear()
     _cache_counts_at_reset = _kwnative.cache_counts()

@@ -14,6 +14,7 @@ from kernelwise.core.system.float_mode import in_standard_float_mode
 from kernelwise.core.traversal import topological_order
 from kernelwise.frontends.numpy import trace_function
 from kernelwise.graph.ir.nodes import Constant, Input, Map, Node
+from kernelwise.runtime import program_cache
 
 
 @in_standard_float_mode
@@ -76,5 +77,6 @@ def register_dtype(
             )
         encoded = encoded.cast(bits)
     info = dtypes.register(DTypeInfo(name, dtype, False, decoded, encoded))
+    program_cache.bypass()  # a dtype's name no longer says all about it
     _kwnative.invalidate()
     return info

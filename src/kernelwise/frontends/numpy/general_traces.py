@@ -18,7 +18,7 @@ from kernelwise.core.arrays.sizes import (
     pin,
 )
 from kernelwise.core.kernels.problem import Operand
-from kernelwise.dispatch.calls.call_symbols import is_size_argument
+from kernelwise.dispatch.calls.size_history import is_size_argument
 from kernelwise.frontends.numpy import identity_tests, trace_function
 from kernelwise.frontends.numpy.tracer import Trace
 from kernelwise.graph.graph_function import is_input

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import update_wrapper
+from functools import partial, update_wrapper
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
@@ -11,23 +11,18 @@ import numpy as np
 
 from kernelwise import _kwnative
 from kernelwise.core import settings
-from kernelwise.core.arrays.sizes import NeedsExactSizes
 from kernelwise.core.errors import ArgumentTypeError, NoKernelError
-from kernelwise.core.kernels.problem import Operand
 from kernelwise.core.system.bounded_cache import BoundedCache
-from kernelwise.core.traversal import topological_order
 from kernelwise.dispatch.calls.base import require_no_forced_kernel, split_call
 from kernelwise.dispatch.calls.pickling import PicklableFunction
-from kernelwise.dispatch.interchange import arrays, foreign_arrays
-from kernelwise.frontends.numpy import trace_function
-from kernelwise.frontends.numpy.general_traces import GeneralTraces, is_size
-from kernelwise.frontends.numpy.traced_numbers import is_stand_in, plain
-from kernelwise.frontends.numpy.tracer import Trace, Tracer
-from kernelwise.graph.graph_function import GraphFunction, is_input, without_out
-from kernelwise.graph.ir.graph import Graph, map_leaves
-from kernelwise.graph.ir.nodes import Call
-from kernelwise.ops.definition import store_in_out
-from kernelwise.ops.terms import NeedsNumPy, UndecodableDType
+from kernelwise.dispatch.calls.stored_calls import Identity, is_literal
+from kernelwise.graph.graph_function import GraphFunction, is_input, structured, without_out
+
+if TYPE_CHECKING:
+    from kernelwise.dispatch.calls.call_symbols import CallSymbols
+    from kernelwise.frontends.numpy.general_traces import GeneralTraces
+    from kernelwise.frontends.numpy.tracer import Trace
+    from kernelwise.graph.ir.graph import Graph
 
 MAX_TRACES = 256
 
@@ -37,6 +32,8 @@ R = TypeVar("R")
 
 
 def _signature_of(value: Any) -> Any:
+    from kernelwise.core.kernels.problem import Operand
+
     if is_input(value):
         operand = Operand.of(value)
         return operand.kind, operand.shape
@@ -45,6 +42,8 @@ def _signature_of(value: Any) -> Any:
 
 def _kind(values: tuple[Any, ...], names: tuple[str, ...]) -> Hashable:
     """A call's signature without its sizes."""
+    from kernelwise.core.kernels.problem import Operand
+    from kernelwise.frontends.numpy.general_traces import is_size
 
     def kind_of(value: Any) -> Any:
         if is_input(value):
@@ -56,6 +55,9 @@ def _kind(values: tuple[Any, ...], names: tuple[str, ...]) -> Hashable:
 
 
 def _has_calls(graph: Graph) -> bool:
+    from kernelwise.core.traversal import topological_order
+    from kernelwise.graph.ir.nodes import Call
+
     return any(isinstance(node, Call) for node in topological_order(graph.results))
 
 
@@ -74,6 +76,8 @@ class JitFunction(PicklableFunction, GraphFunction, Generic[P, R]):
         self.__name__ = self.__qualname__ = type(function).__name__
         update_wrapper(self, function, updated=())
         self._function = function
+        line = getattr(getattr(function, "__code__", None), "co_firstlineno", 0)
+        self._history_label = f"{self.__module__}.{self.__qualname__}:{line}"
         self._graphs: BoundedCache[Hashable, Graph] = BoundedCache(MAX_TRACES)
         self._general: BoundedCache[Hashable, GeneralTraces] = BoundedCache(MAX_TRACES)
 
@@ -104,6 +108,9 @@ class JitFunction(PicklableFunction, GraphFunction, Generic[P, R]):
         JitFunction.__init__(self, *parts)
 
     def _graph(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Graph:
+        from kernelwise.frontends.numpy import trace_function
+        from kernelwise.ops.terms import NeedsNumPy, UndecodableDType
+
         key = (names, *map(_signature_of, values))
         try:
             hash(key)
@@ -133,6 +140,9 @@ class JitFunction(PicklableFunction, GraphFunction, Generic[P, R]):
     def _general_graph(
         self, values: tuple[Any, ...], names: tuple[str, ...], symbolic: tuple[Any, ...]
     ) -> Graph:
+        from kernelwise.core.arrays.sizes import NeedsExactSizes
+        from kernelwise.frontends.numpy.general_traces import GeneralTraces
+
         if any(isinstance(value, np.ndarray) and value.dtype.hasobject for value in values):
             raise NeedsExactSizes
         kind = _kind(values, names)
@@ -141,8 +151,40 @@ class JitFunction(PicklableFunction, GraphFunction, Generic[P, R]):
         )
         return traces.find(symbolic) or traces.add(symbolic)
 
+    def _identity(
+        self,
+        values: tuple[Any, ...],
+        names: tuple[str, ...],
+        objects: tuple[Any, ...],
+        symbols: Callable[[], CallSymbols] | None,
+    ) -> Identity | None:
+        """Only a trace shows what the function computes, as it may read anything."""
+        from kernelwise.graph.ir.graph_digest import describe_graph
+        from kernelwise.ops.terms import NeedsNumPy
+
+        arguments, keywords, _ = without_out(values, names)
+        try:
+            if symbols:
+                symbolic = without_out(symbols().values, names)[0]
+                graph = self._general_graph(arguments, keywords, symbolic)
+            else:
+                graph = self._graph(arguments, keywords)
+        except NeedsNumPy:
+            return None
+        described = describe_graph(graph, symbols() if symbols else None)
+        # An array's dtype is among the objects if it is not one of NumPy's numbers.
+        dtypes = tuple(
+            value.dtype for value in values if isinstance(value, np.ndarray | np.generic)
+        )
+        if not described or not is_literal(dtypes):
+            return None
+        return Identity(described, names, dtypes, wrap=partial(structured, graph))
+
     def _in_numpy(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
         """For input that only NumPy takes, the function runs as it is written."""
+        from kernelwise.dispatch.interchange import arrays
+        from kernelwise.ops.definition import store_in_out
+
         arrays.require_host(self.__name__, values)
         require_no_forced_kernel(self.__name__)
         args, kwargs = split_call(values, names)
@@ -153,6 +195,8 @@ class JitFunction(PicklableFunction, GraphFunction, Generic[P, R]):
     def to_plain_arrays(
         self, values: tuple[Any, ...], names: tuple[str, ...]
     ) -> tuple[Any, ...] | None:
+        from kernelwise.dispatch.interchange import arrays, foreign_arrays
+
         positions = [at for at, value in enumerate(values) if arrays.is_array_like(value)]
         out = without_out(values, names)[2]
         if placed := foreign_arrays.on_accelerator(self.__name__, values, positions, out):
@@ -168,6 +212,9 @@ class JitFunction(PicklableFunction, GraphFunction, Generic[P, R]):
         self, trace: Trace, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any
     ) -> Any:
         """Called from another jit function, it still takes lists as arrays and gives new ones."""
+        from kernelwise.dispatch.interchange import arrays
+        from kernelwise.frontends.numpy.tracer import Tracer
+        from kernelwise.graph.ir.graph import map_leaves
 
         def taken(value: Any) -> Any:
             return arrays.to_host_array(self.__name__, value) if isinstance(value, list) else value
@@ -183,6 +230,11 @@ class JitFunction(PicklableFunction, GraphFunction, Generic[P, R]):
         return trace.result(self.__name__, trace.node(result), out)
 
     def _call_foreign(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
+        from kernelwise.dispatch.interchange import arrays, foreign_arrays
+        from kernelwise.frontends.numpy.traced_numbers import is_stand_in, plain
+        from kernelwise.frontends.numpy.tracer import Trace
+        from kernelwise.graph.ir.graph import map_leaves
+
         args, kwargs = split_call(values, names)
         out = arrays.unwrapped_out(self.__name__, kwargs.pop("out", None))
         if trace := Trace.of((*values, out)):

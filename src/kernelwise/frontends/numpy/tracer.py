@@ -14,7 +14,7 @@ from kernelwise.core.arrays import dtypes, shapes
 from kernelwise.core.arrays.sizes import Size, example
 from kernelwise.core.errors import ArgumentError, TraceError
 from kernelwise.core.kernels.problem import Operand
-from kernelwise.dispatch.calls.op_function import FUNCTIONS
+from kernelwise.dispatch.calls.op_function import functions
 from kernelwise.dispatch.interchange import arrays
 from kernelwise.frontends.numpy.traced_numbers import TracedNumbers, is_stand_in, plain
 from kernelwise.graph.ir import builder
@@ -153,7 +153,7 @@ class Tracer(arrays.Traced):
 
     def _apply(self, op: str, values: Sequence[Any], out: Any = None) -> Tracer:
         if op in OPS:
-            return FUNCTIONS[op](*values, out=out)  # type: ignore[no-any-return]
+            return functions()[op](*values, out=out)  # type: ignore[no-any-return]
         trace = self.traced_by
         return trace.result(op, builder.elementwise(op, *map(trace.argument, values)), out)
 
@@ -336,7 +336,7 @@ class Tracer(arrays.Traced):
     __bool__ = __float__ = __int__ = __index__ = __complex__ = __array__ = item = tolist = _no_value
 
     def __getattr__(self, name: str) -> NoReturn:
-        advice = f"; use kw.{name}" if name in FUNCTIONS and hasattr(np.ndarray, name) else ""
+        advice = f"; use kw.{name}" if name in functions() and hasattr(np.ndarray, name) else ""
         raise AttributeError(f"a traced array has no .{name}{advice}")
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
@@ -375,7 +375,7 @@ def _clip(
     min: Any = None,
     max: Any = None,
 ) -> Any:
-    return FUNCTIONS["clamp"](
+    return functions()["clamp"](
         a, min if a_min is None else a_min, max if a_max is None else a_max, out
     )
 
@@ -383,7 +383,7 @@ def _clip(
 _NUMPY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.concatenate: _concatenate,
     np.stack: _stack,
-    np.where: lambda _, condition, a, b: FUNCTIONS["where"](condition, a, b),
+    np.where: lambda _, condition, a, b: functions()["where"](condition, a, b),
     np.clip: _clip,
     np.transpose: lambda _, a, axes=None: a.transpose(axes),
     np.reshape: lambda _, a, shape: a.reshape(shape),

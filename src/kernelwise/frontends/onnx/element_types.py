@@ -22,12 +22,6 @@ def dtype_of(code: int) -> np.dtype:
     return dtypes.as_dtype(_OURS[name])
 
 
-@cache
-def type_name(dtype: np.dtype) -> str:
-    """As ONNX's schemas and ONNX Runtime spell it."""
-    return next(f"tensor({name})" for name, ours in _OURS.items() if ours == dtype.name)
-
-
 def named(text: str) -> np.dtype:
     """The reverse of `type_name`."""
     return dtypes.as_dtype(_OURS[text.removeprefix("tensor(").removesuffix(")")])

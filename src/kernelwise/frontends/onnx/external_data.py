@@ -46,7 +46,7 @@ def _cache_folders(model: Path) -> Iterator[Path]:
                 yield from (folder, (folder.parent.parent / _BLOBS).resolve())
 
 
-def _located(model: Path | None, location: str) -> Path:
+def locate(model: Path | None, location: str) -> Path:
     """A model could otherwise read any file of the user's into its outputs."""
     if model is None:
         raise ModelError(f"its data is in the external file {location!r}: load the model by path")
@@ -63,7 +63,7 @@ def _located(model: Path | None, location: str) -> Path:
 def read(tensor: TensorProto, dtype: np.dtype, model: Path | None) -> np.ndarray:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location, count = entries.get("location", ""), prod(tensor.dims)
-    path, size = _located(model, location), count * dtype.itemsize
+    path, size = locate(model, location), count * dtype.itemsize
     offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
     if offset < 0 or length != size:
         raise ModelError(f"it needs {size} bytes, not {length} from offset {offset}")

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import stat
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
 
 from kernelwise.core.errors import ArgumentTypeError, ModelError
 from kernelwise.frontends.onnx import external_data
@@ -27,10 +28,13 @@ def _content(path: Path) -> bytes:
         return file.read()
 
 
-def parse(source: Any) -> ModelProto:
-    """`source` is a `Path`, the bytes of a file, or a model already."""
+def parse(source: Any, with_content: bool = False) -> tuple[ModelProto, bytes]:
+    """The model and its bytes. `source` is a `Path`, the bytes of a file, or a model already."""
     if getattr(type(source), "DESCRIPTOR", None) is ModelProto.DESCRIPTOR:
         model: ModelProto = source
+        content = b""
+        with suppress(ValueError, EncodeError):  # it is beyond 2 GiB
+            content = model.SerializeToString() if with_content else content
     elif isinstance(source, Path | bytes | bytearray | memoryview):
         content = _content(source) if isinstance(source, Path) else bytes(source)
         if not content:
@@ -48,7 +52,7 @@ def parse(source: Any) -> ModelProto:
     if not model.HasField("graph") or not model.opset_import:
         missing = "opset" if model.HasField("graph") else "graph"
         raise ModelError(f"it has no {missing}: the file is truncated, or is not an ONNX model")
-    return model
+    return model, content
 
 
 def weight(tensor: TensorProto, model: Path | None) -> np.ndarray:

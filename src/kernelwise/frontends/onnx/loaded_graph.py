@@ -9,8 +9,8 @@ import numpy as np
 
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import Error, ModelError
-from kernelwise.frontends.onnx.declarations import Port
 from kernelwise.frontends.onnx.operators.declare import Converter, Operator
+from kernelwise.frontends.onnx.ports import Port
 from kernelwise.graph.ir import builder, composites, limits
 from kernelwise.graph.ir.builder import Value
 from kernelwise.graph.ir.nodes import Call, Concatenate, LaterResult, Node

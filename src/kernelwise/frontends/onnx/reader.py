@@ -15,11 +15,11 @@ from kernelwise.core.errors import ModelError
 from kernelwise.core.kernels.problem import NOTHING
 from kernelwise.core.system.float_mode import in_standard_float_mode
 from kernelwise.frontends.onnx import declarations, files, node_order, opsets, schemas
-from kernelwise.frontends.onnx.declarations import Port
 from kernelwise.frontends.onnx.limits import MAX_STATIC_VALUES
 from kernelwise.frontends.onnx.loaded_graph import Instruction, LoadedGraph
 from kernelwise.frontends.onnx.operators import OPERATORS
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, Operator
+from kernelwise.frontends.onnx.ports import Port
 from kernelwise.frontends.onnx.protos import ModelProto, NodeProto
 from kernelwise.graph.ir import limits
 from kernelwise.graph.ir.builder import parameter

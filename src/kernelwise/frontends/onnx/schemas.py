@@ -12,6 +12,7 @@ import numpy as np
 from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx import element_types, files, opsets
 from kernelwise.frontends.onnx.operators import OPERATORS
+from kernelwise.frontends.onnx.ports import type_name
 from kernelwise.frontends.onnx.protos import AttributeProto, NodeProto
 
 # ONNX Runtime reads these in every opset, and its optimiser writes them into older models.
@@ -71,7 +72,7 @@ class Schema(NamedTuple):
             if dtype is None:
                 continue
             parameter = _at(self.inputs, index)
-            if element_types.type_name(dtype) not in parameter.allowed:
+            if type_name(dtype) not in parameter.allowed:
                 raise ModelError(f"its input {parameter.name} cannot be {dtype}")
             if (other := variables.setdefault(parameter.type, dtype)) != dtype:
                 raise ModelError(f"its inputs must have one dtype, not {other} and {dtype}")

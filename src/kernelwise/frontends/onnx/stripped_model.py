@@ -11,9 +11,9 @@ from uuid import uuid4
 import numpy as np
 
 from kernelwise.frontends.onnx import declarations
-from kernelwise.frontends.onnx.declarations import Port
 from kernelwise.frontends.onnx.limits import MAX_STATIC_VALUES
 from kernelwise.frontends.onnx.loaded_graph import LoadedGraph
+from kernelwise.frontends.onnx.ports import Port
 from kernelwise.frontends.onnx.protos import ModelProto, ValueInfoProto
 
 

@@ -32,7 +32,6 @@ from kernelwise.core.errors import (
     TraceError,
 )
 from kernelwise.core.kernels.problem import Operand
-from kernelwise.dispatch.calls.custom_function import learn_output
 from kernelwise.graph.ir import constants, limits, nodes, size_arrays
 from kernelwise.graph.ir.nodes import Node
 from kernelwise.ops import copies, promotion, terms
@@ -40,7 +39,6 @@ from kernelwise.ops.definition import Op
 from kernelwise.ops.elementwise import Astype, Elementwise
 from kernelwise.ops.interpreter import interpret
 from kernelwise.ops.terms import Term, UndecodableDType
-from kernelwise.tuning.task import Task
 
 Value: TypeAlias = Node | np.ndarray
 
@@ -311,6 +309,9 @@ def call_elementwise(
 
 def call(op: Op, operands: Mapping[str, Value], options: Mapping[str, Any]) -> list[Value]:
     """Each result of the op. `options` has a value for all of its options."""
+    from kernelwise.dispatch.calls.custom_function import learn_output
+    from kernelwise.tuning.task import Task
+
     names, given = tuple(operands), [*operands.values()]
     arrays = [x for x in given if isinstance(x, np.ndarray)]
     if len(arrays) == len(given) and not is_symbolic(*options.values()):

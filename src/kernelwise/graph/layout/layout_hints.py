@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from kernelwise.core.arrays.layout_hint import LayoutHint
 from kernelwise.core.arrays.layouts import Layout
 from kernelwise.core.errors import ArgumentError
-from kernelwise.dispatch.calls.op_function import FUNCTIONS
+from kernelwise.dispatch.calls.op_function import functions
 from kernelwise.graph.layout import step_layouts
 from kernelwise.graph.layout.axis_labels import StepLabels
 from kernelwise.graph.layout.step_layouts import LayoutPair
@@ -26,7 +26,7 @@ KINDS = (
 
 def require_known_targets(hints: Sequence[LayoutHint]) -> None:
     for hint in hints:
-        if not any(hint.target in names for names in (KINDS, FUNCTIONS, ELEMENTWISE)):
+        if not any(hint.target in names for names in (KINDS, functions(), ELEMENTWISE)):
             raise ArgumentError(
                 f"{hint!r} names no op and no kind of op; the kinds are {', '.join(KINDS)}"
             )

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from kernelwise.core.arrays.devices import Device
+from kernelwise.core.arrays.devices import HOST, Device
 from kernelwise.core.arrays.dtypes import uint8
 from kernelwise.core.kernels.plan import STATUS, Place, Plan, array_spec, workspace_spec
 from kernelwise.graph.lower import arena
 from kernelwise.graph.lower.steps import Step
 from kernelwise.graph.lower.views import Buffer, View, constant_buffer, new_buffer
+from kernelwise.runtime import program_cache
 
 
 def _extra(extra: np.ndarray | int) -> View:
@@ -61,10 +62,14 @@ def link(
             as_arrays, old = callable(launch.function), launch.places
             places = [p if p == STATUS else place(views[p[0]], p[1], as_arrays) for p in old]
             launches.append(launch._replace(places=tuple(places)))
+    # A program that is planned after a warm start then keeps no second copy of the weights.
+    shared = program_cache.shared if site is HOST else np.asarray
     returned: Any = tuple(slots[buffer] for buffer in results)
     return site.program(
         input_count + has_out,
-        tuple(buffer.sizes if buffer.array is None else buffer.array for buffer in constants),
+        tuple(
+            buffer.sizes if buffer.array is None else shared(buffer.array) for buffer in constants
+        ),
         tuple(allocations),
         tuple(launches),
         returned if returns_tuple else returned[0],

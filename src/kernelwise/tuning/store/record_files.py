@@ -20,7 +20,13 @@ from typing import Any
 from kernelwise import _kwnative
 from kernelwise.core.system import digests
 from kernelwise.core.system.bounded_cache import BoundedCache
-from kernelwise.core.system.files import cache_folder, trim_folder, write_cache_file
+from kernelwise.core.system.files import (
+    cache_folder,
+    make_private_folder,
+    trim_folder,
+    write_cache_file,
+)
+from kernelwise.runtime import environment, program_cache
 from kernelwise.tuning.store.records import FORMAT, Record, RecordKey, distance
 
 MAX_FILES = 8192  # for each kind of machine
@@ -126,7 +132,7 @@ def _write_lock(place: Path) -> Iterator[None]:
     """Keeps writers from losing each other's rows where locks work. No reader depends on it."""
     descriptor = None
     with suppress(OSError):
-        place.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_private_folder(place)
         descriptor = os.open(place, os.O_RDONLY)
         deadline = time.monotonic() + _LOCK_TIMEOUT_SECONDS
         while time.monotonic() < deadline:
@@ -152,11 +158,15 @@ def save(record: Record, rows: Iterable[Any]) -> bool:
     (_saved_sizes.get(_prefix(key)) or _saved_sizes.put(_prefix(key), {}))[key.size] = None
     with _write_lock(path.parent):
         if has_newer_format(data := read_json(path)):
+            program_cache.bypass()
             return False
         if (stored := _parsed(data)) and stored.key == key:
             record.add(stored.rows())
         written = write_cache_file(path, json.dumps({"format": FORMAT} | record.to_json()).encode())
-    if written and os.urandom(1)[0] % _WRITES_PER_TRIM == 0:
+    environment.note_tuning()
+    if not written:  # stored programs were chosen without what this process now knows
+        program_cache.bypass()
+    elif os.urandom(1)[0] % _WRITES_PER_TRIM == 0:
         trim_folder(path.parent, MAX_FILES, MAX_BYTES)
     return written
 
@@ -183,6 +193,7 @@ def forget() -> None:
     _records.clear()
     _saved_sizes.clear()
     _listings.clear()
+    environment.note_tuning()
     invalidate_choices()
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kernelwise.core.errors import ArgumentError
 from kernelwise.core.system.files import atomic_replace, replaceable, trim_folder
+from kernelwise.runtime import cache_writer
 from kernelwise.tuning.store import record_files
 from kernelwise.tuning.store.records import FORMAT, Record
 
@@ -55,6 +56,7 @@ def import_tuning(path: str | os.PathLike[str]) -> int:
     written = [record_files.save(record_files.load(each.key), each.rows()) for each in records]
     for machine in {record.key.machine for record in records}:
         trim_folder(record_files.folder() / machine, record_files.MAX_FILES, record_files.MAX_BYTES)
+    cache_writer.discard_programs()
     record_files.invalidate_choices()
     if not all(written):
         warnings.warn(
