@@ -64,7 +64,7 @@ bench: $(call ready,peers)
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 bench-models: .venvs/models/complete
-	$(BIN)/python benchmarks/run.py streams models planning $(ARGS)
+	$(BIN)/python benchmarks/run.py start streams models planning $(ARGS)
 
 lint: $(call ready,lint)
 	$(BIN)/ruff check .

@@ -1,10 +1,7 @@
-"""Loads a model in a new process and runs it. `models.py` starts this, and reads its output."""
+"""Loads a model in a new process and runs it. `start.py` starts this, and reads its output."""
 
-import json
-import re
 import sys
 import time
-from pathlib import Path
 
 
 def session_of(contender: str, model: str, threads: int):
@@ -21,19 +18,19 @@ def session_of(contender: str, model: str, threads: int):
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
-def main(contender: str, model: str, array: str, threads: str) -> None:
-    start = time.perf_counter()  # before the imports, which a user waits for too
+def main(contender: str, model: str, threads: str, *arrays: str) -> None:
     import numpy as np
 
     session = session_of(contender, model, int(threads))
-    feed = {session.get_inputs()[0].name: np.load(array)}
+    feed = {p.name: np.load(a) for p, a in zip(session.get_inputs(), arrays, strict=True)}
     session.run(None, feed)
-    seconds = time.perf_counter() - start
+    finished = time.monotonic()  # which all processes share
     for _ in range(3):
         session.run(None, feed)
     # Unlike getrusage's figure, this one does not start from the parent's.
-    (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    print(json.dumps({"seconds": seconds, "peak_bytes": int(kibibytes) << 10}))
+    with open("/proc/self/status") as lines:
+        kibibytes = next(int(line.split()[1]) for line in lines if line.startswith("VmHWM"))
+    print(f'{{"finished": {finished}, "peak_bytes": {kibibytes << 10}}}')
 
 
 if __name__ == "__main__":

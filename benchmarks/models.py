@@ -1,11 +1,5 @@
-"""Whole ONNX models against ONNX Runtime and OpenVINO: speed, start-up and memory."""
+"""Whole ONNX models on a shape that repeats, against ONNX Runtime and OpenVINO."""
 
-import json
-import os
-import statistics
-import subprocess
-import sys
-import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
@@ -14,14 +8,13 @@ import harness
 import numpy as np
 import openvino
 from fetch_models import fetch
-from harness import OURS, Call, Case, Result, duration
+from harness import Call, Case, Result, duration
 from model_inputs import CASES
 
 import kernelwise as kw
 from kernelwise.core import settings
 
 TUNING_SECONDS = 30
-STARTS = 3
 
 
 def in_onnx_runtime(path: Path, x: np.ndarray) -> Call:
@@ -83,41 +76,9 @@ def races(titles: list[str], rounds: int) -> None:
         print(f"| {result.name} | {peers} | {slowdown:.2f}× | {shares[result.name]:.1%} |")
 
 
-def started(contender: str, path: Path, array: Path, cache: Path) -> dict[str, float]:
-    command = [sys.executable, first_result.__file__, contender, path, array]
-    done = subprocess.run(
-        [*command, str(settings.current().threads)],
-        env=os.environ | {"KERNELWISE_CACHE_DIR": str(cache)},
-        stdout=subprocess.PIPE,
-        check=True,
-    )
-    return json.loads(done.stdout)
-
-
-def first_results(titles: list[str]) -> None:
-    print("\n### First result, from before the imports; peak memory with empty and warm caches\n")
-    print("| Case | Empty caches | Warm caches | ONNX Runtime | Peak memory | Of ONNX Runtime's |")
-    print("|---|--:|--:|--:|--:|--:|")
-    for title in titles:
-        (name, make_input), rounds = CASES[title], []
-        for _ in range(STARTS):
-            with tempfile.TemporaryDirectory() as folder:
-                np.save(array := Path(folder, "x.npy"), make_input())
-                turns = (OURS, OURS, "onnxruntime")
-                rounds.append([started(each, fetch(name), array, Path(folder)) for each in turns])
-        seconds, (cold, warm, theirs) = (
-            [statistics.median(run[figure] for run in runs) for runs in zip(*rounds, strict=True)]
-            for figure in ("seconds", "peak_bytes")
-        )
-        memory = f"{cold / 2**20:.0f}, {warm / 2**20:.0f} MiB"
-        ratios = f"{cold / theirs:.2f}×, {warm / theirs:.2f}×"
-        print(f"| {title} | {' | '.join([*map(duration, seconds), memory, ratios])} |", flush=True)
-
-
 def main(only: str, rounds: int) -> None:
     print(
         ", ".join(f"{name} {version(name)}" for name in ("onnx", "onnxruntime", "openvino")) + "."
     )
     titles = [title for title in CASES if only in title]
     races(titles, 3 * rounds)
-    first_results(titles)

@@ -16,8 +16,13 @@ RACES = {
     "matmul": "Matmul",
     "network": "Network ops",
 }
-STUDIES = ["peak", "overheads", "tuning"]
-ON_REQUEST = ["streams", "models", "planning"]  # they have peers and downloads of their own
+STUDIES = ["peak", "tuning"]
+ON_REQUEST = [
+    "start",
+    "streams",
+    "models",
+    "planning",
+]  # they have peers and downloads of their own
 SEED = 7  # of the drawn shapes; no kernel was worked on with this one
 TUNING_SECONDS = 1.5
 PACKAGES = ["numpy", "llvmlite", "torch", "jax", "numexpr", "opencv-python-headless"]

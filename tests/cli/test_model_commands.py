@@ -10,6 +10,7 @@ from onnx_graphs import assert_agrees, model_of, node, normal, one_node, small_n
 import kernelwise as kw
 from kernelwise import cli
 from kernelwise.cli import cache, compare_onnxruntime
+from kernelwise.runtime import cache_writer, program_cache
 from kernelwise.tuning.store import record_files
 from kernelwise.tuning.store.records import Measurement, Ranking, RecordKey
 
@@ -178,3 +179,60 @@ def test_cache_show_sums_up_a_whole_plan_and_counts_a_gpu_as_this_machine(
     printed = command("cache", "show")
     record_files.forget()
     assert "graph(inputs up to [1, 3, 64, 256]; 5 steps: 3 NHWC, 2 as written)" in printed
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    """A cache of programs that starts empty."""
+    monkeypatch.setenv("KERNELWISE_CACHE_DIR", str(folder := tmp_path / "cache"))
+    monkeypatch.delenv("KERNELWISE_PROGRAM_CACHE_MB")
+    monkeypatch.setattr(program_cache, "bypassed", False)
+    monkeypatch.setattr(kw.registry, "has_changed", False)
+    record_files.forget()
+    yield folder
+    cache_writer.flush()
+    record_files.forget()
+
+
+def test_compile_lets_a_new_process_run_any_shape_without_planning(command, own_cache):
+    printed = command("compile", "m.onnx", "--shape", "x=2,3,8,21", "--shape", "1,3,8,30")
+    assert "x=[2, 3, 8, 21]" in printed and "x=[1, 3, 8, 30]" in printed
+    script = """
+        import sys
+        model = kw.load_onnx("m.onnx")
+        for shape in [(2, 3, 8, 21), (5, 3, 8, 77), (1, 3, 8, 9)]:
+            model(np.ones(shape, "f4"))
+        with kw.config(frozen=True):
+            np.save("y.npy", model(np.load("x.npy")))
+        print([name for name in ("onnx", "llvmlite", "kernelwise.backends") if name in sys.modules])
+    """
+    assert run_python(script) == "[]"
+    assert_agrees(np.load("y.npy"), ReferenceEvaluator(small_network()).run(None, {"x": X})[0])
+
+    facts = json.loads(command("cache", "show", "--json"))
+    sizes = {program["name"]: program["bytes"] for program in facts["programs"]}
+    assert sizes["m.onnx(float32[2, 3, 8, 21]) and other sizes"] > 80 * 5 * 4
+    assert max(sizes.values()) < facts["program_bytes"] <= facts["max_program_bytes"]
+    assert "m.onnx: nodes and weights" in command("cache", "show")
+    command("cache", "clear")
+    assert json.loads(command("cache", "show", "--json"))["programs"] == []
+
+
+def test_compile_makes_up_shapes_and_tunes(command, own_cache):
+    onnx.save(one_node("Softmax", ["batch", "length"]), "s.onnx")
+    printed = command("compile", "s.onnx", "--tune", "--budget", "0.2")
+    assert "x=[1, 64]" in printed and "x=[2, 64]" in printed
+    assert record_files.all_records()
+    onnx.save(one_node("Add", ["batch", "length"], normal(5)), "a.onnx")
+    assert "give --shape" in command("compile", "a.onnx", fails=True)
+    assert "--tune" in command("compile", "s.onnx", "--budget", "1", fails=True)
+
+
+def test_compile_fails_if_nothing_can_be_stored(command, own_cache, monkeypatch):
+    onnx.save(one_node("MatMul", [2, 600], normal(600, 600)), "large.onnx")
+    monkeypatch.setenv("KERNELWISE_PROGRAM_CACHE_MB", "1")
+    assert "could not be stored" in command("compile", "large.onnx", fails=True)
+    own_cache.chmod(0o777)
+    assert "other users can write" in command("compile", "m.onnx", fails=True)
+    monkeypatch.setenv("KERNELWISE_PROGRAM_CACHE_MB", "0")
+    assert "is 0" in command("compile", "m.onnx", fails=True)

@@ -46,7 +46,8 @@ INTERNAL = {
     kw.Requires: "unmet_by",
     kernelwise.onnx.Model: "loaded",
     ports.Port: "extents fixed_shape require_dtype require_shape with_inferred",
-    Function: "keep_exact normalise_call size_notes outline steps to_plain_arrays tune_call",
+    Function: "discard_stored keep_exact "
+    "normalise_call size_notes outline steps to_plain_arrays tune_call",
     PicklableFunction: "pickle_token",
     profiler.Profile: "record",
     OpFunction: "bind_arguments op split_arguments",
@@ -63,6 +64,7 @@ def members(cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("kernelwise")]
     names = {name for base in ours for name in vars(base)}
     names |= {f.name for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
+    names |= set(cls.__annotations__) if cls is ports.Port else set()
     names |= set(vars(cls())) if cls is kw.Registry else set()
     names -= {name for base in ours for name in INTERNAL.get(base, "").split()}
     if cls in PARTLY_PUBLIC:

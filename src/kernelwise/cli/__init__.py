@@ -8,6 +8,7 @@ import typer
 
 from kernelwise import __version__
 from kernelwise.cli import bench, cache, convert, info, models
+from kernelwise.cli.compile import compile_model
 from kernelwise.cli.output import printable
 from kernelwise.core.errors import Error
 
@@ -21,6 +22,7 @@ app.command()(info.info)
 app.command()(bench.bench)
 app.command()(convert.convert)
 app.command()(models.run)
+app.command("compile")(compile_model)
 app.command()(models.tune)
 app.command()(models.explain)
 app.add_typer(cache.app, name="cache")

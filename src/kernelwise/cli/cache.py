@@ -13,15 +13,16 @@ from kernelwise.cli.info import gpus
 from kernelwise.cli.output import JsonFlag, print_json, print_table, printable, size_text
 from kernelwise.core.arrays.devices import HOST
 from kernelwise.core.errors import ArgumentError
+from kernelwise.core.system.cache_folder import is_trusted
 from kernelwise.core.system.files import cache_folder
 from kernelwise.dispatch.reports.tables import duration
 from kernelwise.graph.layout.planner import RECORD_OP
-from kernelwise.runtime import object_cache
+from kernelwise.runtime import cache_writer, object_cache, program_cache
 from kernelwise.tuning.store import record_files, transfer
 from kernelwise.tuning.store.records import Record
 
 app = typer.Typer(
-    help="Show, move or clear tuning results and compiled kernels.", no_args_is_help=True
+    help="Show, move or clear tuning results, programs and kernels.", no_args_is_help=True
 )
 
 
@@ -50,9 +51,22 @@ def _winners(record: Record) -> list[dict[str, Any]]:
     ]
 
 
+def _programs() -> tuple[list[dict[str, Any]], int]:
+    """Each stored program or model, and all their bytes. An array that two share counts once."""
+    entries, arrays = cache_writer.listing(program_cache.folder())
+    sizes = {name: status.st_size for name, status in arrays.items()}
+    listed = [
+        {"name": entry.label, "bytes": entry.size + sum(sizes.get(n, 0) for n in set(entry.files))}
+        for entry in entries
+        if entry.label
+    ]
+    total = sum(entry.size for entry in entries) + sum(sizes.values())
+    return sorted(listed, key=lambda program: program["name"]), total
+
+
 @app.command()
 def show(as_json: JsonFlag = False) -> None:
-    """Show the stored winners for this kind of machine, and what else the cache holds."""
+    """Show the stored programs, and the tuning's winners for this kind of machine."""
     records, sizes = record_files.all_records(), []
     with suppress(OSError):
         sizes = [path.stat().st_size for path in object_cache.folder().glob("*.o")]
@@ -61,18 +75,28 @@ def show(as_json: JsonFlag = False) -> None:
     winners = sorted(
         (winner for record in ours for winner in _winners(record)), key=lambda w: w["problem"]
     )
-    foreign = len(records) - len(ours)
+    foreign, (programs, program_bytes) = len(records) - len(ours), _programs()
     if as_json:
         counts = {
             "records": len(ours),
             "other_machines_records": foreign,
             "compiled_kernels": len(sizes),
             "compiled_bytes": sum(sizes),
+            "program_bytes": program_bytes,
+            "max_program_bytes": program_cache.max_bytes(),
+            "programs": programs,
         }
         print_json({"cache_folder": str(cache_folder()), **counts, "winners": winners})
         return
     print(f"{cache_folder()}: {len(sizes)} compiled kernels ({size_text(sum(sizes))}),", end=" ")
     print(f"{len(ours)} tuning records for this kind of machine and {foreign} for others")
+    if not is_trusted(program_cache.FOLDER):
+        print("Other users can write to this folder, so no code is read from it.")
+    if programs:
+        limit = size_text(program_cache.max_bytes())
+        print(f"Programs and models take {size_text(program_bytes)} of {limit}, and share weights:")
+        rows = [[printable(each["name"]), size_text(each["bytes"])] for each in programs]
+        print_table(["program", "size"], rows)
     if winners:
         columns = ["problem", "strategy", "kernel", "threads"]
         rows = [
@@ -102,9 +126,10 @@ def import_records(
 
 @app.command()
 def clear() -> None:
-    """Delete all tuning records and compiled kernels."""
+    """Delete all tuning records, programs and compiled kernels."""
+    cache_writer.flush()
     record_files.clear()
-    for folder in (record_files.folder(), object_cache.folder()):
+    for folder in (record_files.folder(), object_cache.folder(), Path(program_cache.folder())):
         if folder.exists():
             shutil.rmtree(folder)
     print(f"cleared {cache_folder()}")

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from kernelwise.frontends.onnx.model import Model
     from kernelwise.frontends.onnx.ports import Port
 
+_USUAL_EXTENT = 64
+
 InputOptions = Annotated[
     list[str] | None,
     typer.Option(
@@ -130,3 +132,28 @@ def feed_for(
         feed[port.name] = _random_input(port, shape)
         made_up.append(port.name)
     return feed, made_up
+
+
+def feeds_for(
+    model: Model, files: Sequence[str] | None, shapes: Sequence[str] | None
+) -> list[dict[str, np.ndarray]]:
+    """A feed for each set of shapes. An input that is named again begins the next set."""
+    ports, sets = model.get_inputs(), [dict[str, str]()]
+    for text in shapes or ():
+        name = _split_option("--shape", text, [port.name for port in ports])[0]
+        if name in sets[-1]:
+            sets.append({})
+        sets[-1][name] = text
+    if not shapes and not files:
+        sets = [{port.name: _usual_shape(port, batch) for port in ports} for batch in (1, 2)]
+    distinct = dict.fromkeys(tuple(each.values()) for each in sets)
+    return [feed_for(model, files, each, random_if_fixed=True)[0] for each in distinct]
+
+
+def _usual_shape(port: Port, batch: int) -> str:
+    """A batch of one has a program apart from larger ones. Other axes get a size that most take."""
+    if port.extents is None:
+        raise ArgumentError(f"input {port.name!r} declares no shape, so it needs --shape")
+    usual = (batch, *[_USUAL_EXTENT] * len(port.shape))
+    shape = [n if isinstance(n, int) else free for n, free in zip(port.shape, usual, strict=False)]
+    return f"{port.name}={shape}"

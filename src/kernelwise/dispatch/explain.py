@@ -171,5 +171,6 @@ def tune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     with _progress(function.__name__) as show, suppress(NeedsNumPy):
         if call.values is not None:
             outline = call.function.tune_call(call.values, call.names, deadline, show)
+            call.function.discard_stored(call.values, call.names)
             call.function.keep_exact(call.values, call.names)
     return _report(function.__name__, outline)

@@ -195,11 +195,14 @@ class Function(_kwnative.Dispatcher):
             parameters = [p.name for p in listed if p.kind < p.VAR_POSITIONAL]
         return [*parameters[:count], *(f"args[{n}]" for n in range(len(parameters), count)), *names]
 
-    def keep_exact(self, values: tuple[Any, ...], names: tuple[str, ...]) -> None:
-        """Give a call that has been tuned a program of its own, and drop those that are stored."""
+    def discard_stored(self, values: tuple[Any, ...], names: tuple[str, ...]) -> None:
+        """Drop the programs on disk for calls of this kind, as tuning has outdated them."""
         on_disk = device_of(values) is HOST and program_cache.is_usable()
         if on_disk and (stored := self._stored(values, names)):
             stored.discard()
+
+    def keep_exact(self, values: tuple[Any, ...], names: tuple[str, ...]) -> None:
+        """Give the call a program of its own from now on."""
         if history := self._history(values, names):
             history.keep_exact(sizes_of(values, self._takes_sizes))
 
