@@ -5,10 +5,11 @@ only as far as the `raw_data` of the graph's initializers.
 """
 
 from collections.abc import Callable, Iterator
-from io import BufferedIOBase
+from io import SEEK_END, BufferedIOBase
 from itertools import count
 
 import numpy as np
+from xxhash import xxh3_128
 
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # fields of ModelProto, GraphProto and TensorProto
 _VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}  # wire types
@@ -17,13 +18,6 @@ _LARGE_BYTES = 16 << 10
 
 class Unreadable(Exception):
     """The bytes are damaged or unusual, so protobuf must judge them."""
-
-
-def _read(file: BufferedIOBase, start: int, end: int) -> bytes:
-    file.seek(start)
-    if len(content := file.read(end - start)) < end - start:
-        raise Unreadable
-    return content
 
 
 def _read_varint(file: BufferedIOBase) -> int:
@@ -60,38 +54,48 @@ def _occurrences(
             yield after_tag, payload, start
 
 
-def _rewritten(
-    file: BufferedIOBase, start: int, end: int, field: int, change: Callable[[int, int], bytes]
-) -> bytes:
-    """The message, with `change(start, end)` in place of each payload of the field."""
-    parts = []
-    for length, payload, after in _occurrences(file, start, end, field):
-        parts += [_read(file, start, length)]
-        parts += [_varint(len(changed := change(payload, after))), changed]
-        start = after
-    return b"".join([*parts, _read(file, start, end)])
+def detach(file: BufferedIOBase) -> tuple[bytes, str, dict[int, np.ndarray]]:
+    """The model with its large `raw_data` emptied, the file's digest, and that data by index.
 
-
-def detach(file: BufferedIOBase, size: int) -> tuple[bytes, dict[int, np.ndarray]]:
-    """The model with its large `raw_data` emptied, and those bytes by the initializer's index."""
+    The digest is of the very bytes that are returned, even if the file changes meanwhile.
+    """
     detached: dict[int, np.ndarray] = {}
-    indices = count()
+    indices, digest = count(), xxh3_128()
+
+    def read(start: int, end: int) -> bytes:
+        file.seek(start)
+        if len(content := file.read(end - start)) < end - start:
+            raise Unreadable
+        digest.update(content)
+        return content
+
+    def rewritten(start: int, end: int, field: int, change: Callable[[int, int], bytes]) -> bytes:
+        """The message, with `change(start, end)` in place of each payload of the field."""
+        parts = []
+        for length, payload, after in _occurrences(file, start, end, field):
+            parts.append(read(start, length))
+            if read(length, payload) != _varint(after - payload):
+                raise Unreadable
+            parts += [_varint(len(changed := change(payload, after))), changed]
+            start = after
+        return b"".join([*parts, read(start, end)])
 
     def tensor(start: int, end: int) -> bytes:
         index = next(indices)
-        if end - start < _LARGE_BYTES:
-            return _read(file, start, end)
 
         def raw_data(start: int, end: int) -> bytes:
-            detached[index] = np.empty(end - start, np.uint8)
+            detached[index] = data = np.empty(end - start, np.uint8)
             file.seek(start)
-            if file.readinto(detached[index].data) < end - start:
+            if file.readinto(data.data) < end - start:
                 raise Unreadable
+            digest.update(data.data)
             return b""
 
-        return _rewritten(file, start, end, _RAW_DATA, raw_data)
+        is_large = end - start >= _LARGE_BYTES
+        return rewritten(start, end, _RAW_DATA, raw_data) if is_large else read(start, end)
 
     def graph(start: int, end: int) -> bytes:
-        return _rewritten(file, start, end, _INITIALIZER, tensor)
+        return rewritten(start, end, _INITIALIZER, tensor)
 
-    return _rewritten(file, 0, size, _GRAPH, graph), detached
+    content = rewritten(0, file.seek(0, SEEK_END), _GRAPH, graph)
+    return content, digest.hexdigest(), detached

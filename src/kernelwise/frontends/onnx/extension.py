@@ -4,16 +4,24 @@ Importing the package takes a second, and the extension alone a hundredth. But t
 be initialised only once in a process, so a later `import onnx` must be handed the same module.
 """
 
+import os
 import sys
+import threading
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, module_from_spec
 from types import ModuleType
 
-from kernelwise.core.system.locks import fork_safe_lock
-
 _NAME = "onnx.onnx_cpp2py_export"
-_lock = fork_safe_lock()
+_lock = threading.RLock()  # A fork must not wait for it, as any import under any lock may take it.
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
 
 
 class _SharedExtension:

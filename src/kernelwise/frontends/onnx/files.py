@@ -7,10 +7,11 @@ import stat
 from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
+from xxhash import xxh3_128_hexdigest
 
 from kernelwise.core.errors import ArgumentTypeError, ModelError
 from kernelwise.frontends.onnx import detached_weights, external_data
@@ -29,30 +30,35 @@ _TYPED_FIELDS = {
 }
 
 
-def _content(source: Path | bytes, detached: dict[int, np.ndarray] | None) -> bytes:
+class Parsed(NamedTuple):
+    model: ModelProto
+    digest: str  # of the bytes that it was parsed from; empty if that is unknown or unwanted
+    detached: dict[int, np.ndarray]  # large initializers' raw data, which `model` lacks, by index
+
+
+def _content(source: Path | bytes) -> tuple[bytes, str, dict[int, np.ndarray]]:
+    """As `Parsed`, with the model still as bytes."""
     with source.open("rb") if isinstance(source, Path) else BytesIO(source) as file:
         if isinstance(source, Path):
             status = os.fstat(file.fileno())
             if stat.S_ISCHR(status.st_mode) or status.st_size > MAX_FILE_BYTES:
                 raise ModelError("it is not an ONNX model, which is a file of at most 2 GiB")
-        if detached is not None and file.seekable():
+        if file.seekable():
             with suppress(detached_weights.Unreadable):
-                content, arrays = detached_weights.detach(file, file.seek(0, os.SEEK_END))
-                detached.update(arrays)
-                return content
+                return detached_weights.detach(file)
             file.seek(0)
-        return file.read()
+        content = file.read()
+    return content, xxh3_128_hexdigest(content), {}
 
 
-def parse(source: Any, detached: dict[int, np.ndarray] | None = None) -> ModelProto:
-    """`source` is a `Path`, the bytes of a file, or a model already.
-
-    If `detached` is given, large initializers' raw data goes there by index, not into the model.
-    """
+def parse(source: Any, with_digest: bool = False) -> Parsed:
+    """`source` is a `Path`, the bytes of a file, or a model already."""
     if getattr(type(source), "DESCRIPTOR", None) is ModelProto.DESCRIPTOR:
-        model: ModelProto = source
+        model, digest, detached = source, "", dict[int, np.ndarray]()
+        with suppress(ValueError, EncodeError):  # it is beyond 2 GiB
+            digest = xxh3_128_hexdigest(model.SerializeToString()) if with_digest else ""
     elif isinstance(source, Path | bytes | bytearray | memoryview):
-        content = _content(source if isinstance(source, Path) else bytes(source), detached)
+        content, digest, detached = _content(source if isinstance(source, Path) else bytes(source))
         if not content:
             raise ModelError("the file is empty")
         if kind := external_data.pointer_kind(content):
@@ -68,7 +74,7 @@ def parse(source: Any, detached: dict[int, np.ndarray] | None = None) -> ModelPr
     if not model.HasField("graph") or not model.opset_import:
         missing = "opset" if model.HasField("graph") else "graph"
         raise ModelError(f"it has no {missing}: the file is truncated, or is not an ONNX model")
-    return model
+    return Parsed(model, digest if with_digest else "", detached)
 
 
 def weight(

@@ -15,11 +15,11 @@ from kernelwise.core.errors import ModelError
 from kernelwise.core.kernels.problem import NOTHING
 from kernelwise.core.system.float_mode import in_standard_float_mode
 from kernelwise.frontends.onnx import declarations, files, node_order, opsets, schemas
-from kernelwise.frontends.onnx.declarations import Port
 from kernelwise.frontends.onnx.limits import MAX_STATIC_VALUES
 from kernelwise.frontends.onnx.loaded_graph import Instruction, LoadedGraph
 from kernelwise.frontends.onnx.operators import OPERATORS
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, Operator
+from kernelwise.frontends.onnx.ports import Port
 from kernelwise.frontends.onnx.protos import ModelProto, NodeProto
 from kernelwise.graph.ir import limits
 from kernelwise.graph.ir.builder import parameter
@@ -223,7 +223,7 @@ def read(
 ) -> LoadedGraph:
     """`widened` is given when the model was rebuilt from a loaded graph, and is that graph's.
 
-    `detached` is what `files.parse` filled. It is emptied, so that no array outlives its use.
+    `detached` is what `files.parse` gave. It is emptied, so that no array outlives its use.
     """
     with np.errstate(all="ignore"):
         loaded = _Reader(model, path, widened).read(detached or {})
