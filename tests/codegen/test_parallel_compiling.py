@@ -13,6 +13,7 @@ from kernelwise.codegen.linker import LinkError
 from kernelwise.codegen.llvm import bindings, compiler
 from kernelwise.core.arrays.dtypes import int64
 from kernelwise.core.kernels.plan import PendingCode, with_code
+from kernelwise.graph import planned_graph
 from kernelwise.runtime import object_cache
 
 from support import ordinary
@@ -115,3 +116,18 @@ def test_epilogues_that_differ_in_their_numbers_share_code(dtype):
         np.testing.assert_array_equal(fused, product * scale + shift)
         counts.append(compiler.counts.total())
     assert len(set(counts)) == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "parallel"),
+    [({"threads": 2}, True), ({"threads": 1}, False), ({"strategy": "latency"}, False)],
+)
+def test_a_graph_compiles_on_other_threads_only_if_it_may(monkeypatch, options, parallel):
+    started, start = [], threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda t: started.append(t.name) or start(t))
+    monkeypatch.setattr(planned_graph, "usable_cores", lambda: 2)
+    x = ordinary((9, 33))
+    with kw.config(kernel="simd*", budget=0.01, **options):
+        found = kw.jit(lambda x: (x - kw.max(x, 1, keepdims=True)) * 2)(x)
+    np.testing.assert_array_equal(found, (x - x.max(1, keepdims=True)) * 2)
+    assert started.count("kernelwise compiler") == parallel
