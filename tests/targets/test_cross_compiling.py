@@ -71,6 +71,7 @@ CALLS = {
     "batch_norm": (kw.batch_norm, values((2, 5, 19)), values(5), values(5) + 3),
     "blocks": (kw.convert_layout, sample("f4", (1, 11, 5, 7)), "NCHW", "NCHW8c"),
     "gather": (FUNCTIONS["gather"], sample("f4", (9, 21)), np.int64([3, 0, 8])),
+    "add_index": (FUNCTIONS["add_index"], sample("i8", 21)),
 }
 
 
