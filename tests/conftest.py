@@ -25,6 +25,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--full", action="store_true", help="run every case of the long sweeps")
     parser.addoption("--general", action="store_true", help="make every size symbolic at once")
+    parser.addoption("--stored", action="store_true", help="run programs as loaded from disk")
     parser.addoption("--share", type=float, default=1, help="run this share of each file's tests")
 
 
@@ -54,6 +55,10 @@ def pytest_configure(config):
         from size_streams import make_sizes_symbolic
 
         make_sizes_symbolic(pytest.MonkeyPatch())
+    if config.getoption("--stored"):
+        import stored_programs
+
+        config.pluginmanager.register(stored_programs)
     for name in ("KERNELWISE_NUM_THREADS", "OMP_NUM_THREADS"):
         os.environ.pop(name, None)
 

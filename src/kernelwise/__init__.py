@@ -189,7 +189,9 @@ _MODULES = {name: module for module, names in _NAMES.items() for name in names.s
 
 
 def _module(name: str) -> _typing.Any:
-    return _importlib.import_module(f"{__name__}.{name}")
+    # Two threads that began with two of a package's modules would deadlock if it imports them.
+    package = _importlib.import_module(f"{__name__}.{name.partition('.')[0]}")
+    return _importlib.import_module(f"{__name__}.{name}") if "." in name else package
 
 
 if not _typing.TYPE_CHECKING:  # a type checker would take it to offer every name
@@ -204,7 +206,7 @@ if not _typing.TYPE_CHECKING:  # a type checker would take it to offer every nam
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__all__, "onnx"})
 
 
 registry.initial_kernels = lambda: _module("backends").KERNELS

@@ -101,7 +101,8 @@ def test_the_output_pool_and_the_probes_stay_within_a_limit_on_memory(tmp_path):
     script = """
         import tracemalloc
         from kernelwise.tuning.measure import machine_limits
-        kw.core.system.cgroups.memory_bytes = lambda _: 512_000_000
+        from kernelwise.core.system import cgroups
+        cgroups.memory_bytes = lambda _: 512_000_000
         kw.core.settings.reread_environment()
         x = np.ones(1 << 20)
         results = [kw.negative(x) for _ in range(8)]

@@ -82,7 +82,8 @@ def run_script(folder, text):
 
 
 def test_every_builtin_op_goes_by_name():
-    ops = [value for value in vars(kw).values() if isinstance(value, OpFunction)]
+    public = [getattr(kw, name) for name in kw.__all__]
+    ops = [value for value in public if isinstance(value, OpFunction)]
     assert len(ops) > 35 and all(pickle.loads(pickle.dumps(op)) is op for op in ops)
 
 

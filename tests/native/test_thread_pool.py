@@ -14,7 +14,8 @@ KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64
 WITH_FOUR_CORES = """
 import os, time
 os.sched_getaffinity = lambda _: range(4)
-kw.core.system.cgroups.cores = lambda _: 4
+from kernelwise.core.system import cgroups
+cgroups.cores = lambda _: 4
 x = np.ones(1 << 20, "f4")
 """
 

@@ -76,17 +76,17 @@ def _start() -> None:
     global _thread
     if _jobs and _thread is None:
         with suppress(RuntimeError):  # the interpreter is shutting down, or is out of threads
-            (
-                thread := threading.Thread(target=_work, name="kernelwise cache", daemon=False)
-            ).start()
+            thread = threading.Thread(target=_work, name="kernelwise cache", daemon=False)
+            thread.start()
             _thread = thread
 
 
 def dtype_text(dtype: np.dtype) -> str:
     text = dtype.name if dtype.name == "bfloat16" else dtype.str
-    if dtype.hasobject or program_cache.dtype_from(text) != dtype:
-        raise Unstorable
-    return text
+    with suppress(TypeError):  # NumPy cannot read back the text of every package's dtype
+        if not dtype.hasobject and program_cache.dtype_from(text) == dtype:
+            return text
+    raise Unstorable
 
 
 class Arrays:
@@ -156,12 +156,18 @@ def write_later(name: str, label: str, make_record: Callable[[Arrays], Any]) -> 
     with _lock:
         _jobs.append(job)
         _start()
+        # Python waits for no thread that starts as late as in an `atexit` function.
+        is_unattended = _thread is None or not threading.main_thread().is_alive()
+    if is_unattended:
+        flush()
 
 
 def discard(name: str = "") -> None:
-    """Remove a folder of entries, or by default the whole cache."""
+    """Remove an entry or a folder of them, or by default the whole cache."""
     flush()
-    shutil.rmtree(f"{program_cache.folder()}/{name}", ignore_errors=True)
+    shutil.rmtree(path := f"{program_cache.folder()}/{name}", ignore_errors=True)
+    with suppress(OSError):
+        os.unlink(path)
 
 
 def discard_programs() -> None:

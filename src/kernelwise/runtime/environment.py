@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
+from stat import S_ISREG
 
 import numpy as np
 
@@ -22,14 +23,18 @@ def _files(folder: str, suffixes: tuple[str, ...]) -> Iterator[tuple[str, int, i
     with suppress(OSError):
         for entry in os.scandir(folder):
             if entry.name.endswith(suffixes):
-                status = entry.stat()
-                yield (
-                    entry.path,
-                    status.st_ctime_ns,
-                    status.st_mtime_ns,
-                    status.st_size,
-                    status.st_ino,
-                )
+                try:
+                    found = entry.stat()
+                except OSError:  # it has just gone, or is a broken link
+                    continue
+                if S_ISREG(found.st_mode):
+                    yield (
+                        entry.path,
+                        found.st_ctime_ns,
+                        found.st_mtime_ns,
+                        found.st_size,
+                        found.st_ino,
+                    )
             elif entry.name != "__pycache__" and entry.is_dir():
                 yield from _files(entry.path, suffixes)
 
@@ -44,10 +49,13 @@ def digest_of_folder(folder: str, suffixes: tuple[str, ...]) -> str:
     if files and (known := program_cache.read(name)):
         known.note_use()
         return str(known.record)
-    found = program_cache.digest(
-        *((path[len(folder) :], program_cache.digest_of_file(path)) for path, *_ in files)
-    )
-    if files and time.time_ns() - max(changed for _, changed, *_ in files) > _SETTLED_NS:
+    contents = {path[len(folder) :]: program_cache.digest_if_readable(path) for path, *_ in files}
+    found = program_cache.digest(contents)
+    if (
+        files
+        and all(contents.values())
+        and time.time_ns() - max(changed for _, changed, *_ in files) > _SETTLED_NS
+    ):
         from kernelwise.runtime.cache_writer import write_later
 
         write_later(name, "", lambda _: found)

@@ -23,9 +23,8 @@ from kernelwise.core.system.cache_folder import cache_root, is_trusted, open_tru
 
 FOLDER, ARRAYS = "programs", "arrays"
 DEFAULT_MEBIBYTES = 4096
-OWN_FILE_BYTES = (
-    128 << 10
-)  # smaller arrays share a file, as mapping one costs as much as reading this
+# Smaller arrays share a file, as mapping a file costs as much as reading this many bytes.
+OWN_FILE_BYTES = 128 << 10
 _CHECKSUM_BYTES = 16
 _READ_BYTES = 256 << 10  # at once, so that they are hashed while they are in the CPU's cache
 
@@ -71,6 +70,13 @@ def digest_of_file(path: str | os.PathLike[str]) -> str:
     return state.hexdigest()
 
 
+def digest_if_readable(path: str) -> str | None:
+    """None unless it is a regular file. Reading would use up a pipe, and a device may not end."""
+    with suppress(OSError, ValueError):
+        return digest_of_file(path) if os.path.isfile(path) else None
+    return None
+
+
 def checksum(name: str, content: bytes | memoryview) -> bytes:
     return xxh3_128_digest(os.fsencode(name) + xxh3_128_digest(content))
 
@@ -94,9 +100,7 @@ class Entry:
 
     def are_intact_on_disk(self) -> bool:
         """As `are_intact`, but no page becomes part of this process's memory."""
-        with suppress(OSError):
-            return all(digest_of_file(f"{folder()}/{ARRAYS}/{n}") == n for n in self.files)
-        return False
+        return all(digest_if_readable(f"{folder()}/{ARRAYS}/{n}") == n for n in self.files)
 
     def are_intact(self, contents: list[np.ndarray]) -> bool:
         for name, content in zip(self.files, contents, strict=True):

@@ -47,14 +47,17 @@ class Registry:
         self.initial_kernels: Callable[[], Sequence[Kernel]] | None = None
         self.has_changed = False  # since it got its initial kernels
 
-    def _run_first_use_hook(self) -> None:
-        """Call this before taking the lock, because a hook may import modules."""
+    def _add_initial_kernels(self) -> None:
         if initial := self.initial_kernels:
             kernels = initial()
             with _lock:
                 for kernel in kernels if self.initial_kernels is initial else ():
                     self._store(_Owner(kernel, Priority.NORMAL))
                 self.initial_kernels = None
+
+    def _run_first_use_hook(self) -> None:
+        """Call this before taking the lock, because a hook may import modules."""
+        self._add_initial_kernels()
         if self.on_first_use:
             try:
                 load = self.on_first_use.pop()
@@ -172,6 +175,7 @@ class Registry:
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """Undo the block's changes if it raises. It may import modules, so no lock is held."""
+        self._add_initial_kernels()
         before = list(self._owners.values())
         try:
             yield

@@ -5,6 +5,7 @@ A warm start runs this, so it imports little: pathlib and platformdirs take long
 
 import os
 import sys
+from stat import S_ISREG
 
 
 def cache_root() -> str:
@@ -34,7 +35,7 @@ def is_trusted(name: str) -> bool:
 def open_trusted(path: str) -> tuple[int, int]:
     """A descriptor of a file that no other user can have written, and the file's size."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe in its place must not block
-    if not _is_private(status := os.fstat(descriptor)):
+    if not _is_private(status := os.fstat(descriptor)) or not S_ISREG(status.st_mode):
         os.close(descriptor)
-        raise PermissionError(f"another user could have written {path}")
+        raise PermissionError(f"{path} is not a file that only this user could have written")
     return descriptor, status.st_size

@@ -94,7 +94,14 @@ class Function(_kwnative.Dispatcher):
                 stored_calls.write_history(self._history_name(values, names), history)
             if varying and (entry := self._general_entry(values, names, history, uses_cache)):
                 return entry
-        stored = self._stored(values, names) if uses_cache else None
+        try:
+            stored = self._stored(values, names) if uses_cache else None
+        except Exception as error:
+            from kernelwise.ops.terms import NeedsNumPy
+
+            if not isinstance(error, NeedsNumPy):
+                raise
+            return self._numpy_entry(len(values), names)  # planning would only trace it again
         if stored and (entry := stored.exact_entry(self._chosen_here)):
             return entry
         entry = self._exact_entry(values, names)
@@ -125,8 +132,10 @@ class Function(_kwnative.Dispatcher):
 
         try:
             stored = self._stored(values, names, symbols) if uses_cache else None
-            found = stored and stored.exact_entry(self._chosen_here)
-            if found := found or (stored and stored.general_entry(values, sizes, history)):
+            if stored and (found := stored.exact_entry(self._chosen_here)):
+                history.keep_exact(sizes)  # so that choosing again leads to tuning it
+                return found
+            if stored and (found := stored.general_entry(values, sizes, history)):
                 return found
             entry = self._choose_general(values, names, history, symbols())
         except Exception as error:
@@ -200,6 +209,8 @@ class Function(_kwnative.Dispatcher):
         on_disk = device_of(values) is HOST and program_cache.is_usable()
         if on_disk and (stored := self._stored(values, names)):
             stored.discard()
+            # Otherwise the next process could start with a general program, which is not tuned.
+            stored_calls.discard_history(self._history_name(values, names))
         if history := self._history(values, names):
             history.keep_exact(sizes_of(values, self._takes_sizes))
 

@@ -83,6 +83,13 @@ def write_history(name: str | None, history: SizeHistory) -> None:
         write_later(name, "", lambda _: (history.first, varied))
 
 
+def discard_history(name: str | None) -> None:
+    if name:
+        from kernelwise.runtime.cache_writer import discard
+
+        discard(name)
+
+
 def _described(value: Any) -> str:
     if isinstance(value, np.ndarray):
         return f"{value.dtype}{list(value.shape)}"

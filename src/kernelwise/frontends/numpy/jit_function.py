@@ -160,17 +160,13 @@ class JitFunction(PicklableFunction, GraphFunction, Generic[P, R]):
     ) -> Identity | None:
         """Only a trace shows what the function computes, as it may read anything."""
         from kernelwise.graph.ir.graph_digest import describe_graph
-        from kernelwise.ops.terms import NeedsNumPy
 
         arguments, keywords, _ = without_out(values, names)
-        try:
-            if symbols:
-                symbolic = without_out(symbols().values, names)[0]
-                graph = self._general_graph(arguments, keywords, symbolic)
-            else:
-                graph = self._graph(arguments, keywords)
-        except NeedsNumPy:
-            return None
+        if symbols:
+            symbolic = without_out(symbols().values, names)[0]
+            graph = self._general_graph(arguments, keywords, symbolic)
+        else:
+            graph = self._graph(arguments, keywords)
         described = describe_graph(graph, symbols() if symbols else None)
         # An array's dtype is among the objects if it is not one of NumPy's numbers.
         dtypes = tuple(

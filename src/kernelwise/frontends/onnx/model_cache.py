@@ -16,17 +16,10 @@ from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.model_contents import ModelContents, entry_name
 from kernelwise.frontends.onnx.ports import Port
 from kernelwise.runtime import program_cache
-from kernelwise.runtime.program_cache import array_at, digest_of_file, dtype_from
+from kernelwise.runtime.program_cache import array_at, digest_if_readable, dtype_from
 
 if TYPE_CHECKING:
     from kernelwise.frontends.onnx.loaded_graph import LoadedGraph
-
-
-def _digest_if_regular(path: str) -> str | None:
-    """Reading a pipe would use it up, and a device may never end."""
-    with suppress(OSError, ValueError):
-        return digest_of_file(path) if os.path.isfile(path) else None
-    return None
 
 
 def _ports(stored: list[Any]) -> tuple[Port, ...]:
@@ -40,7 +33,7 @@ def _stored_contents(name: str, path: str | None, file_digest: str) -> ModelCont
     for location, expected in external.items():
         if (
             not path
-            or _digest_if_regular(os.path.join(os.path.dirname(path), location)) != expected
+            or digest_if_readable(os.path.join(os.path.dirname(path), location)) != expected
         ):
             return None
     # The weights are mapped now, so that eviction cannot take them, but are read only if needed.
@@ -76,7 +69,7 @@ def load_contents(source: Any) -> ModelContents:
     name = repr(os.path.basename(os.path.normpath(path)))[1:-1] if path is not None else "model"
     if program_cache.is_usable():
         content = xxh3_128_hexdigest(source) if isinstance(source, bytes | bytearray) else None
-        file_digest = _digest_if_regular(path) if path else content
+        file_digest = digest_if_readable(path) if path else content
         if file_digest and (found := _stored_contents(name, path, file_digest)):
             return found
     from kernelwise.frontends.onnx.model_loading import read_contents

@@ -28,6 +28,8 @@ def type_name(dtype: np.dtype) -> str:
 class Port:
     """An input or an output. An extent is a number, or a name or None if it may vary."""
 
+    __slots__ = ("dtype", "extents", "name")
+
     name: str
     dtype: np.dtype
     extents: tuple[int | str | None, ...] | None  # None if even the rank may vary
@@ -36,13 +38,17 @@ class Port:
     def __init__(
         self, name: str, dtype: np.dtype, extents: tuple[int | str | None, ...] | None
     ) -> None:
-        vars(self).update(name=name, dtype=dtype, extents=extents)
+        for field, value in (("name", name), ("dtype", dtype), ("extents", extents)):
+            object.__setattr__(self, field, value)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Port, (self.name, self.dtype, self.extents)
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"a port's {name} cannot be changed")
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Port) and vars(self) == vars(other)
+        return isinstance(other, Port) and self.__reduce__() == other.__reduce__()
 
     def __hash__(self) -> int:
         return hash((self.name, self.dtype, self.extents))

@@ -36,7 +36,12 @@ def describe_graph(graph: Graph, symbols: Symbols | None) -> tuple[Any, ...] | N
                 return {name: described(item) for name, item in value.items()}
             case np.ndarray():
                 content = np.ascontiguousarray(value.ravel("K")).view(np.uint8).data
-                return value.strides, xxh3_128_hexdigest(content)
+                return (
+                    described(value.dtype),
+                    value.shape,
+                    value.strides,
+                    xxh3_128_hexdigest(content),
+                )
             case Op() if value.builtin:
                 return value.name
             case Problem():
