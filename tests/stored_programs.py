@@ -4,7 +4,6 @@ Each call is planned as ever, and then runs on the first program that any test s
 name. So a test fails if storing loses something, or if a name leaves out something that matters.
 """
 
-import os
 import threading
 from collections import Counter
 
@@ -39,7 +38,7 @@ def _resolve_and_load(self, values, names):
 
 
 def pytest_sessionstart():
-    del os.environ["KERNELWISE_PROGRAM_CACHE_MB"]
+    program_cache.max_bytes = lambda: 1 << 32
     StoredPrograms.exact_entry = StoredPrograms.general_entry = lambda *_: None
     StoredPrograms._write, Function._resolve = _write_and_load, _resolve_and_load
     stored_calls.read_history = stored_calls.write_history = lambda *_: None

@@ -188,10 +188,15 @@ _NAMES = {
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 
 
+# These packages import their own modules, so threads that entered one by different modules could
+# deadlock. Each maps to the module by which the rest of the code enters it.
+_ENTERED_BY = {"functions": "functions", "backends": "backends.cpu"}
+
+
 def _module(name: str) -> _typing.Any:
-    # Two threads that began with two of a package's modules would deadlock if it imports them.
-    package = _importlib.import_module(f"{__name__}.{name.partition('.')[0]}")
-    return _importlib.import_module(f"{__name__}.{name}") if "." in name else package
+    if first := _ENTERED_BY.get(name.partition(".")[0]):
+        _importlib.import_module(f"{__name__}.{first}")
+    return _importlib.import_module(f"{__name__}.{name}")
 
 
 if not _typing.TYPE_CHECKING:  # a type checker would take it to offer every name

@@ -125,8 +125,8 @@ def threads(scale):
 
 
 @contextmanager
-def forked(action):
-    """Runs the action in a child, which is given half a minute. Yields its process id."""
+def forked(action, seconds=30):
+    """Runs the action in a child, which is given so many seconds. Yields its process id."""
     with warnings.catch_warnings(action="ignore"):  # that the process has threads
         child = os.fork()
     if child:
@@ -134,7 +134,7 @@ def forked(action):
         return
     try:
         faulthandler.register(signal.SIGALRM, sys.__stderr__, chain=True)
-        signal.alarm(30)
+        signal.alarm(seconds)
         action()
         os._exit(0)
     except BaseException:

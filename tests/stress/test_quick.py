@@ -42,7 +42,11 @@ def test_random_cases_notice_a_fault(monkeypatch, damage, message):
 
 @pytest.mark.parametrize(
     ("part", "scale"),
-    [("threads", 0.02), ("forks", 0.02), ("kills", 0.05), ("full-disk", 0.1), ("no-memory", 1)],
+    [
+        *[("threads", 0.02), ("forks", 0.02), ("kills", 0.05), ("full-disk", 0.1)],
+        *[("program-kills", 0.05), ("program-races", 0.05), ("program-damage", 0.05)],
+        ("no-memory", 1),
+    ],
 )
 @sweep(1 / 3)
 def test_in_a_process_of_its_own(part, scale):

@@ -13,7 +13,6 @@ from onnx_graphs import assert_agrees, declared, model_of, node, normal, one_nod
 import kernelwise as kw
 from kernelwise.codegen.llvm import compiler
 from kernelwise.core.traversal import topological_order
-from kernelwise.frontends.numpy import jit_function
 from kernelwise.frontends.onnx.operators import OPERATORS
 from kernelwise.graph.ir.nodes import Constant
 from kernelwise.onnx import Backend
@@ -82,8 +81,7 @@ def test_tune_takes_a_model(network):
         assert any(step.measured for step in kw.tune(network, normal(1, 3, 8, 24)).steps)
 
 
-def test_new_widths_share_code_and_weights_within_a_bound(monkeypatch):
-    monkeypatch.setattr(jit_function, "MAX_TRACES", 4)
+def test_new_widths_share_code_and_weights_and_keep_no_graph(monkeypatch):
     proto, code = small_network(), set()
     model, generate = kw.load_onnx(proto), compiler.generate
     with kw.config(frozen=True):
@@ -94,11 +92,11 @@ def test_new_widths_share_code_and_weights_within_a_bound(monkeypatch):
             x = normal(1, 3, 8, width)
             assert_agrees(model(x), *by_reference(proto, x=x))
     assert not code
-    graphs = model._graphs.values()
+    graphs = [model._graph((normal(1, 3, 8, width),), ()) for width in range(201, 205)]
     weights = {
         id(n.array) for g in graphs for n in topological_order(g.results) if isinstance(n, Constant)
     }
-    assert len(graphs) == 4 and len(weights) <= 3
+    assert not model._graphs.values() and len(weights) <= 3
 
 
 def test_threads_get_their_own_results(network):
