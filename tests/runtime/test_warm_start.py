@@ -29,6 +29,9 @@ def run_op():
 def run_jit():
     return kw.jit(lambda x: np.tanh(x * 2 + 1) / 3)(x)
 
+def run_in_pool():
+    return kw.tanh(x)
+
 def run_late():
     return kw.sqrt(x * x)
 
@@ -49,10 +52,12 @@ def work(barrier, answers):
     barrier.wait(100)
 
 def cold():
-    '''It ends at once. A child and a function that runs at exit each store one program.'''
+    '''It ends at once. A child, a pool's worker and an `atexit` function each store a program.'''
     model, *results = run_model()
     (child := multiprocessing.get_context("fork").Process(target=run_op)).start()
     child.join()
+    with multiprocessing.get_context("fork").Pool(1) as pool:  # which terminates its worker
+        pool.apply(run_in_pool)
     atexit.register(run_late)
     return results[0].tobytes().hex(), repr(results[1]), run_jit().tobytes().hex()
 
@@ -60,6 +65,7 @@ def warm():
     model, *results = run_model()
     for_model = [*sys.modules]
     assert np.allclose(run_op(), np.exp(x)) and np.allclose(run_late(), abs(x))
+    assert np.allclose(run_in_pool(), np.tanh(x))
     results = results[0].tobytes().hex(), repr(results[1]), run_jit().tobytes().hex()
     for_all, stats = [*sys.modules], kw.stats()
     counts = stats.programs_loaded, stats.programs_chosen, stats.kernels_compiled
@@ -110,7 +116,7 @@ def filled(tmp_path_factory):
 def test_a_warm_start_gives_the_same_bits_and_imports_no_parser_planner_or_compiler(filled):
     folder, expected = filled
     results, counts, for_model, for_all = start(folder, "warm")
-    assert results == expected and counts == [4, 0, 0]
+    assert results == expected and counts == [5, 0, 0]
     assert not among(for_all, SLOW_IMPORTS)
     assert not among(for_model, ("kernelwise.ops", "kernelwise.graph.ir"))
 
@@ -126,7 +132,7 @@ def test_a_read_only_copy_with_other_times_is_warm(filled):
     finally:
         for path in paths:
             path.chmod(0o700)
-    assert results == expected and counts == [4, 0, 0] and not among(imported, SLOW_IMPORTS)
+    assert results == expected and counts == [5, 0, 0] and not among(imported, SLOW_IMPORTS)
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/smaps"), reason="it needs Linux's page counts")

@@ -14,6 +14,7 @@ from onnx_graphs import model_of, node
 
 import kernelwise as kw
 from kernelwise import _kwnative
+from kernelwise.tuning.store import record_files
 
 _MOST = 13  # times as much, for ten times the size
 
@@ -25,7 +26,7 @@ def arrays(size):
 
 def _planning(function, x):
     def plan():
-        kw.tuning.store.record_files.reconsider()
+        record_files.invalidate_choices()
         with kw.config(frozen=True):
             kw.jit(function)(x)
 

@@ -57,12 +57,16 @@ def run_here(part, arguments):
     sys.path[0] = str(Path(__file__).resolve().parents[1])
     if arguments.native:
         load_native(arguments.native)
+    if part == "growth":  # which measures planning, and would load its programs instead
+        os.environ["KERNELWISE_PROGRAM_CACHE_MB"] = "0"
     module, name = PARTS[part].split(".")
     function = getattr(importlib.import_module(f"stress.{module}"), name)
     if part == "differential":
         function(arguments.seeds or range(round(4000 * arguments.scale)))
     else:
         function(arguments.scale)
+    # The writer would otherwise make the temporary cache folder again after it has been removed.
+    importlib.import_module("kernelwise.runtime.cache_writer").flush()
 
 
 def run_apart(parts):

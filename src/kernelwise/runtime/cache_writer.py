@@ -6,6 +6,7 @@ The thread is no daemon, so a process that ends early still finishes its writes.
 import marshal
 import os
 import shutil
+import sys
 import threading
 import time
 from collections import deque
@@ -79,6 +80,13 @@ def _start() -> None:
             thread = threading.Thread(target=_work, name="kernelwise cache", daemon=False)
             thread.start()
             _thread = thread
+
+
+def _may_end_abruptly() -> bool:
+    """Nothing waits for a thread that starts in an `atexit` function, or in a pool's worker."""
+    processes = sys.modules.get("multiprocessing.process")
+    is_worker = processes is not None and processes.current_process().daemon
+    return is_worker or not threading.main_thread().is_alive()
 
 
 def dtype_text(dtype: np.dtype) -> str:
@@ -156,9 +164,8 @@ def write_later(name: str, label: str, make_record: Callable[[Arrays], Any]) -> 
     with _lock:
         _jobs.append(job)
         _start()
-        # Python waits for no thread that starts as late as in an `atexit` function.
-        is_unattended = _thread is None or not threading.main_thread().is_alive()
-    if is_unattended:
+        has_thread = _thread is not None
+    if not has_thread or _may_end_abruptly():
         flush()
 
 
