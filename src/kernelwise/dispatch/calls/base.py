@@ -159,7 +159,7 @@ class Function(_kwnative.Dispatcher):
         from kernelwise.dispatch.calls.general_program import GeneralProgram
 
         sizes = sizes_of(values, self._takes_sizes)
-        history.guard_band(sizes, symbols)
+        history.guard_band(sizes, symbols, symbols.sizes)
         program = GeneralProgram(symbols, settings.current())
         target, picks = self._general_target(values, names, program)
         if not (review := program.review(history, sizes, picks)).accepts(values):

@@ -18,7 +18,7 @@ from kernelwise.core.arrays.devices import DeviceArray, device_of
 from kernelwise.core.system.bounded_cache import BoundedCache
 
 if TYPE_CHECKING:
-    from kernelwise.dispatch.calls.call_symbols import CallSymbols
+    from kernelwise.core.arrays.sizes import Symbols
 
 SECONDS_PER_STEP = 0.02
 """Choosing a program again takes up to about this long for each step, compiling included."""
@@ -95,11 +95,11 @@ class SizeHistory:
     def wants_band(self, sizes: Sizes) -> bool:
         return bool(self._own_program.get(self._band_of(sizes)))
 
-    def guard_band(self, sizes: Sizes, symbols: CallSymbols) -> None:
-        """Keep the program to its band, if it is being made for that."""
+    def guard_band(self, sizes: Sizes, symbols: Symbols, symbolic: Sizes) -> None:
+        """Keep the program to its band, if it is being made for that. `symbolic` may vary."""
         if self.wants_band(sizes):
             symbols.stays_near_example = True
-            for name, size in symbols.sizes.items():
+            for name, size in symbolic.items():
                 bits = _band(sizes[name]) * _BAND_BITS
                 symbols.require(abs(size) - (1 << bits) // 2, ">=")
                 symbols.require((1 << bits + _BAND_BITS - 1) - 1 - abs(size), ">=")
