@@ -188,7 +188,14 @@ _NAMES = {
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 
 
+# These packages import their own modules, so threads that entered one by different modules could
+# deadlock. Each maps to the module by which the rest of the code enters it.
+_ENTERED_BY = {"functions": "functions", "backends": "backends.cpu"}
+
+
 def _module(name: str) -> _typing.Any:
+    if first := _ENTERED_BY.get(name.partition(".")[0]):
+        _importlib.import_module(f"{__name__}.{first}")
     return _importlib.import_module(f"{__name__}.{name}")
 
 
@@ -204,7 +211,7 @@ if not _typing.TYPE_CHECKING:  # a type checker would take it to offer every nam
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__all__, "onnx"})
 
 
 registry.initial_kernels = lambda: _module("backends").KERNELS
