@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import wraps
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -44,15 +45,18 @@ def without_out(
     return values[:at] + values[at + 1 :], tuple(name for name in names if name != "out"), at
 
 
-def _on_their_device(method: Method) -> Method:
-    """Runs a method that is given a call's values with the `site` option set by them."""
+def _plans(method: Method) -> Method:
+    """Marks a method that plans a call. The call's values set the `site` option for it."""
 
     @wraps(method)
     def on_device(self: Any, values: tuple[Any, ...], *others: Any) -> Any:
+        from kernelwise.runtime import cache_writer
+
         site = devices.device_of(values)
-        if site is settings.current().site:
-            return method(self, values, *others)
-        with settings.scoped({"site": site}):
+        there = (
+            nullcontext() if site is settings.current().site else settings.scoped({"site": site})
+        )
+        with there, cache_writer.postponed():
             return method(self, values, *others)
 
     return on_device  # type: ignore[return-value]
@@ -118,7 +122,7 @@ class GraphFunction(Function):
         planned, indirect = plan_with_out(name, graph, inputs, described[at], overlaps, general)
         return _PlannedCall(planned, (*picks, at), indirect)
 
-    @_on_their_device
+    @_plans
     def _general_target(
         self, values: tuple[Any, ...], names: tuple[str, ...], program: GeneralProgram
     ) -> tuple[Runner, tuple[int, ...]]:
@@ -133,7 +137,7 @@ class GraphFunction(Function):
         self._latest_program = run = planned.general_program(program, picks)
         return structured(planned.graph, run), picks
 
-    @_on_their_device
+    @_plans
     def _exact_entry(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:
         from kernelwise.dispatch.calls.prepared_kernel import cache_entry
         from kernelwise.ops.terms import NeedsNumPy
@@ -156,13 +160,13 @@ class GraphFunction(Function):
             target = through_temporary(program, planned.results[0].operand, current.site)
         return cache_entry(target, values, picks, prepared_steps, current, eager=False)
 
-    @_on_their_device
+    @_plans
     def steps(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[CallStep]:
         from kernelwise.graph.report_steps import report_steps
 
         return report_steps(self._plan(values, names).planned)
 
-    @_on_their_device
+    @_plans
     def outline(self, values: tuple[Any, ...], names: tuple[str, ...]) -> CallSteps:
         from kernelwise.dispatch.calls.call_steps import CallSteps
         from kernelwise.graph.report_steps import report_steps
@@ -175,7 +179,7 @@ class GraphFunction(Function):
                 as_written = self._plan(values, names).planned.tasks
         return CallSteps(report_steps(planned), as_written, tuple(notes))
 
-    @_on_their_device
+    @_plans
     def tune_call(
         self, values: tuple[Any, ...], names: tuple[str, ...], deadline: float, progress: Progress
     ) -> CallSteps:

@@ -10,8 +10,8 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from kernelwise.runtime.program_cache import ARRAYS, OWN_FILE_BYTES, ArrayPlace
 
 MAX_ENTRIES = 8192
 _DELAY_SECONDS = 0.5  # a first call has the cores to itself for this long
+_MAX_DELAYS = 20  # while programs are being planned
 _WRITES_PER_TRIM = 32
 _ABANDONED_SECONDS = 600  # until then, a file that no entry names may be another writer's
 _ALIGNMENT = 64
@@ -33,6 +34,7 @@ _ALIGNMENT = 64
 _lock = threading.Lock()  # for the next two
 _jobs: deque[Callable[[], object]] = deque()
 _thread: threading.Thread | None = None
+_planning: set[object] = set()
 _running = fork_safe_lock()  # A fork waits for the job at hand, which may be importing a module.
 
 
@@ -44,6 +46,7 @@ def _forget_jobs() -> None:
     """They are the parent's to finish."""
     global _lock, _thread
     _jobs.clear()
+    _planning.clear()
     _lock, _thread = threading.Lock(), None
 
 
@@ -62,9 +65,23 @@ def flush() -> None:
                 job()
 
 
+@contextmanager
+def postponed() -> Iterator[None]:
+    """Writing would take a core from the planning and compiling in this block."""
+    _planning.add(token := object())
+    try:
+        yield
+    finally:
+        _planning.discard(token)
+
+
 def _work() -> None:
     global _thread
-    threading.main_thread().join(_DELAY_SECONDS)  # which returns early if the process is ending
+    for _ in range(_MAX_DELAYS):
+        was_planning = bool(_planning)
+        threading.main_thread().join(_DELAY_SECONDS)  # which returns early if the process is ending
+        if not was_planning and not _planning:
+            break
     try:
         flush()
     finally:
