@@ -11,6 +11,7 @@ from sampling import sweep
 from size_streams import general_programs, guarded, random_sizes
 
 import kernelwise as kw
+from kernelwise.graph.ir import size_arrays
 
 LAST = 2**63 - 1
 
@@ -130,8 +131,40 @@ def resized_by(mode, *scales, **attributes):
     return lambda w: w.Resize(w.image(), "", np.float32([1, 1, *scales]), mode=mode, **attributes)
 
 
+def resized_to_constant(mode):
+    return lambda w: w.Resize("x", "", "", ints(11, 23), mode=mode)
+
+
 def padded(mode):
     return lambda w: w.Pad("x", ints(1, 0, 1, 1), mode=mode)
+
+
+def remainders(w, *divisors):
+    return [w.Mod(w.extent(n % 2), np.int64(divisor)) for n, divisor in enumerate(divisors)]
+
+
+def padded_by_sizes(w):
+    return w.Pad("x", w.vector(*remainders(w, 2, 3, 4, 2)), np.float32(7))
+
+
+def conv_padded_by_sizes(w):
+    top, left, bottom, right = remainders(w, 2, 3, 4, 2)
+    image = w.Pad(w.image(), w.vector(0, 0, top, left, 0, 0, bottom, right))
+    return w.Conv(image, normal(5, 1, 2, 2))
+
+
+def upsampled_to_skip(w):
+    pooled = w.Pad(w.image(), ints(0, 0, 1, 1, 0, 0, 1, 1))
+    small = w.MaxPool(pooled, kernel_shape=[2, 2], strides=[2, 2])
+    return w.Resize(small, "", "", w.Shape(pooled), nearest_mode="floor")
+
+
+def filled_to(rounding, scale):
+    def write(w):
+        sizes = rounding(w, w.Add(w.Mul(w.floats(w.Shape("x")), np.float32(scale)), np.float32(2)))
+        return w.ConstantOfShape(w.Cast(sizes, to=TensorProto.INT64))
+
+    return write
 
 
 # Each has the number of programs that it may take. A second is for a result's axis that is 1.
@@ -158,10 +191,17 @@ CASES = {
         1,
     ),
     **{f"pad {mode}": (padded(mode), 1) for mode in ("constant", "edge", "reflect", "wrap")},
+    "pad by sizes": (padded_by_sizes, 1),
+    "conv padded by sizes": (conv_padded_by_sizes, 1),
+    "floor of a half": (filled_to(lambda w, x: w.Floor(x), 0.5), 1),
+    "ceiling of a quarter": (filled_to(lambda w, x: w.Ceil(x), 0.25), 1),
+    "truncated product": (filled_to(lambda w, x: x, 1.75), 1),
+    "nearest to a skip": (upsampled_to_skip, 1),
     "nearest by 2": (resized_by("nearest", 2, 3), 1),
     "nearest by 1.5": (resized_by("nearest", 1.5, 1, nearest_mode="floor"), 1),
     "linear by 2": (resized_by("linear", 2, 2), 1),
     "linear to a size": (resized_to("linear", coordinate_transformation_mode="align_corners"), 2),
+    **{f"{mode} to a constant": (resized_to_constant(mode), 1) for mode in ("linear", "cubic")},
     "cubic to a size": (resized_to("cubic"), 2),
     "dilated average": (
         lambda w: w.AveragePool(
@@ -212,6 +252,48 @@ def test_a_shape_that_is_no_formula_is_right_for_each_size(simd):
     w = Writer()
     root = w.Cast(w.Sqrt(w.floats(w.extent(1))), to=TensorProto.INT64)
     assert_right_at(w.model(w.Slice("x", ints(0), w.vector(root), ints(1))), random_sizes(8, 2))
+
+
+def test_symbolic_widths_pad_and_crop():
+    w = Writer()
+    widths = [w.Sub(n, np.int64(2)) for n in remainders(w, 5, 4, 3, 5)]
+    model = kw.load_onnx(w.model(w.Pad("x", w.vector(*widths))))
+    with general_programs(at_most=1):
+        for rows, columns in random_sizes(20, 2, choices=range(6, 21)):
+            x = normal(rows, columns)
+            part = (
+                slice(4 - rows % 5, rows + rows % 3),
+                slice(4 - columns % 4, columns + columns % 5),
+            )
+            np.testing.assert_array_equal(model(x), np.pad(x, 2)[part])
+
+
+@pytest.mark.parametrize("scale", [0.7, 0.1, 1.3, 1 / 3, 0.99999994, -0.7, -0.1, 2.5])
+def test_the_floor_of_a_rounded_product_is_right_or_unknown(scale):
+    up, down = float(np.float32(scale)).as_integer_ratio()
+    extents = [*range(3000), *range(2**21, 2**21 + 500)]
+    floors = {n: size_arrays.floor_as_float(up * n, down, np.dtype(np.float32)) for n in extents}
+    known = {n: floor for n, floor in floors.items() if floor is not None}
+    assert known == {n: int(np.floor(np.float32(scale) * np.float32(n))) for n in known}
+    assert len(known) > 2500
+
+
+def test_any_scale_keeps_extents_symbolic():
+    w = Writer()
+    model = kw.load_onnx(w.model(resized_by("nearest", 0.7, 1.3)(w)))
+    with general_programs(at_most=1):
+        for shape in [(11, 13), (10, 21), (30, 7), (7, 99), (170, 4)]:
+            expected = np.floor(np.float32([0.7, 1.3]) * np.float32(shape))
+            assert model(normal(*shape)).shape[2:] == tuple(expected)
+
+
+def test_an_axis_that_keeps_its_size_is_copied_whatever_came_before():
+    w = Writer()
+    model = kw.load_onnx(w.model(w.Resize("x", "", "", ints(4, 4), mode="linear")))
+    model(normal(6, 6))
+    x = normal(4, 4)
+    x[1, 2] = np.inf
+    np.testing.assert_array_equal(model(x), x)
 
 
 def test_a_wrong_size_names_the_node_and_spares_the_program():

@@ -10,12 +10,14 @@ import numpy as np
 
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.shapes import Shape
-from kernelwise.core.arrays.sizes import Size, is_symbolic
+from kernelwise.core.arrays.sizes import Size, is_symbolic, maximum
 from kernelwise.graph.ir import builder, constants, limits, size_arrays
 from kernelwise.graph.ir.builder import Value, broadcast, reshape
 from kernelwise.graph.ir.nodes import Node
 from kernelwise.ops import numpy_forms
 from kernelwise.ops.catalogue import OPS
+
+_SPARE_PADDING = 2  # the least extent that needs no program of its own
 
 
 def fixed_number(value: Value) -> Any:
@@ -103,6 +105,21 @@ def pad(x: Value, axis: int, before: int, after: int, fill: Value | None = None)
     fill = builder.as_node(fill) if isinstance(x, Node) else fill
     ends = [broadcast(fill, replace_axis(x.shape, axis, n)) for n in (before, after)]
     return builder.concatenate([part for part in (ends[0], x, ends[1]) if part.shape[axis]], axis)
+
+
+def pad_any_widths(x: Value, widths: Mapping[int, tuple[int, int]], fill: Value | None) -> Value:
+    """Pad several axes by symbolic widths, with one program for all. A negative width crops.
+
+    Ends of 0 and 1 elements would each take a program, for every padded axis of the model. So the
+    ends are made wider than that, and the result is a view of the middle.
+    """
+    middle = {}
+    for axis, (before, after) in widths.items():
+        start = maximum(0, -before) + _SPARE_PADDING
+        middle[axis] = slice(start, start + before + x.shape[axis] + after)
+        head, tail = (maximum(0, n) + _SPARE_PADDING for n in (before, after))
+        x = pad(x, axis, head, tail, fill)
+    return slice_axes(x, middle)
 
 
 def repeat_count(indices: Value, extent: int) -> int:

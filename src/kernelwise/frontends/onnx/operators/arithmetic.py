@@ -12,6 +12,7 @@ from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, ope
 from kernelwise.graph.ir import builder, composites, size_arrays
 from kernelwise.graph.ir.builder import Value, cast
 from kernelwise.graph.ir.composites import apply
+from kernelwise.graph.ir.nodes import Map
 
 _ROWS = {
     "Abs": "abs",
@@ -141,7 +142,14 @@ def _cast_converter(node: NodeInfo, dtype: np.dtype | None) -> Converter:
     source = node.dtypes[0]  # a dtype is unknown only after a fault
     if dtype is None or source is None or dtype == source:
         return lambda x, *_: x
-    return lambda x, *_: cast(x, dtype)
+
+    def convert(x: Value, *_: Value) -> Value:
+        result = cast(x, dtype)
+        if isinstance(result, Map) and dtype.kind in "iu" and dtypes.is_float(x.dtype):
+            return size_arrays.fold_rounding(x, result, truncates=True)
+        return result
+
+    return convert
 
 
 @operator("Cast", moves_data=True)

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from kernelwise.core.arrays import dtypes
-from kernelwise.core.arrays.sizes import maximum, pin, same
+from kernelwise.core.arrays.sizes import is_symbolic, maximum, pin
 from kernelwise.graph.ir import builder, composites, size_arrays
 from kernelwise.graph.ir.builder import Value
 from kernelwise.graph.ir.composites import apply
@@ -36,7 +36,7 @@ class AxisResize(NamedTuple):
     @property
     def changes_nothing(self) -> bool:
         whole = self.start == 0 and self.end == 1
-        return whole and same((self.up, self.out), (self.down, self.extent))
+        return whole and (self.up, self.out) == (self.down, self.extent)
 
 
 def simplest_fraction(number: float) -> Fraction:
@@ -93,10 +93,11 @@ class SourcePositions(NamedTuple):
             exact = first + step * np.arange(s.out, dtype=object)
             whole = (exact // denominator).clip(-(2**62), 2**62).astype(np.int64)
             return SourcePositions(whole, (exact % denominator / denominator).astype(float), last)
-        numerators, divisor = (
-            composites.arange(s.out, first, step),
-            size_arrays.from_formulas(denominator),
-        )
+        outputs = composites.arange(s.out)
+        # Folded into formulas, each output's position would have guards of its own.
+        outputs = builder.as_node(outputs) if is_symbolic(line) else outputs
+        start, stride, divisor = map(size_arrays.from_formulas, line)
+        numerators = apply("add", apply("multiply", outputs, stride), start)
         rest = builder.cast(apply("remainder", numerators, divisor), dtypes.float64)
         fraction = apply("divide", rest, builder.cast(divisor, dtypes.float64))
         return SourcePositions(apply("floor_divide", numerators, divisor), fraction, last)

@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 
 from kernelwise.core.arrays import dtypes
-from kernelwise.core.arrays.sizes import maximum
+from kernelwise.core.arrays.sizes import is_symbolic, maximum, minimum
 from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.operators.arguments import axes_of, axis_of, integers
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator, register
@@ -127,17 +127,23 @@ def pad(node: NodeInfo) -> Converter:
         if len(widths) != 2 * len(chosen):
             raise ModelError(f"pads {widths} must have two numbers for each of {len(chosen)} axes")
         fill = None if fill is None or 0 in fill.shape else reshape(fill, ())
-        for axis, before, after in zip(chosen, widths, widths[len(chosen) :], strict=False):
+        pairs = dict(zip(chosen, zip(widths, widths[len(chosen) :], strict=False), strict=True))
+        if mode == "constant" and is_symbolic(*widths):
+            shape = [n + sum(pairs.get(axis, ())) for axis, n in enumerate(x.shape)]
+            limits.require_size(shape, x.dtype)
+            changed = {a: pair for a, pair in pairs.items() if is_symbolic(pair) or any(pair)}
+            return composites.pad_any_widths(x, changed, fill)
+        for axis, (before, after) in pairs.items():
             extent = x.shape[axis]
             total = extent + before + after
             limits.require_size(composites.replace_axis(x.shape, axis, total), x.dtype)
             start = min(extent, max(0, -before))
             x = composites.slice_axes(x, {axis: slice(start, max(start, extent + min(0, after)))})
-            before = min(total, max(0, before))
+            before = minimum(total, maximum(0, before))
             after = total - before - x.shape[axis]
             if mode == "constant":
                 x = composites.pad(x, axis, before, after, fill)
-            elif before or after:
+            elif is_symbolic(before, after) or before or after:
                 positions = composites.arange(total, -before)
                 x = composites.take(x, axis, _padded_indices(positions, x.shape[axis], mode))
         return x

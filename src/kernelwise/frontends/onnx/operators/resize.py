@@ -9,19 +9,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelwise.core.arrays import dtypes
-from kernelwise.core.arrays.sizes import example, is_symbolic, pin, same
+from kernelwise.core.arrays.sizes import always_equal, example, is_symbolic, pin
 from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.operators import coordinates
 from kernelwise.frontends.onnx.operators.arguments import axes_of, numbers
 from kernelwise.frontends.onnx.operators.coordinates import AxisResize, SourcePositions
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator
 from kernelwise.frontends.onnx.operators.reductions import total
-from kernelwise.graph.ir import builder, composites, limits
+from kernelwise.graph.ir import builder, composites, limits, size_arrays
 from kernelwise.graph.ir.builder import Value
 from kernelwise.graph.ir.composites import along_axis, apply, take
 
 _MAX_FUSED_TAPS = 4  # more are gathered together and reduced
-_FEW_BITS = 1024
 
 
 def _horner(x: Value, leading: float, *others: float) -> Value:
@@ -68,10 +67,11 @@ class Resampling(NamedTuple):
     def _repeat_count(self, s: AxisResize) -> int:
         """The whole factor by which a nearest resize repeats each element, or 0 if it does not."""
         factor = example(s.out) // example(s.extent)
-        if not factor or not same(s.out, factor * s.extent):
+        # A guard on a chance factor would take a program for each parity of each such axis.
+        if not factor or not always_equal(s.out, factor * s.extent):
             return 0
         # These positions are the same within each element, so a short axis shows what all do.
-        if self.transformation in coordinates.PERIODIC and same(s.up, factor * s.down):
+        if self.transformation in coordinates.PERIODIC and always_equal(s.up, factor * s.down):
             s = s._replace(extent=3, out=3 * factor, up=factor, down=1)
         return composites.repeat_count(self._nearest(s), s.extent)
 
@@ -156,11 +156,11 @@ def _listed(name: str, value: Value | None, count: int) -> list[Any]:
 
 
 def _scaled_extent(extent: int, scale: float) -> int:
-    """ONNX Runtime multiplies in float32. While that is exact, a symbolic extent stays so."""
+    """ONNX Runtime multiplies in float32. A symbolic extent stays so where it can."""
     up, down = float(scale).as_integer_ratio()
-    if up < _FEW_BITS and up * extent < 2**24:
-        return up * extent // down
-    return floor(np.float32(scale) * pin(extent))
+    exact = is_symbolic(extent) and extent <= 2**24
+    out = size_arrays.floor_as_float(up * extent, down, dtypes.float32) if exact else None
+    return floor(np.float32(scale) * pin(extent)) if out is None else out
 
 
 def _extents_and_scales(
