@@ -147,6 +147,10 @@ def padded_by_sizes(w):
     return w.Pad("x", w.vector(*remainders(w, 2, 3, 4, 2)), np.float32(7))
 
 
+def reflected_by_sizes(w):
+    return w.Pad("x", w.vector(0, 0, *remainders(w, 2, 2)), mode="reflect")
+
+
 def conv_padded_by_sizes(w):
     top, left, bottom, right = remainders(w, 2, 3, 4, 2)
     image = w.Pad(w.image(), w.vector(0, 0, top, left, 0, 0, bottom, right))
@@ -192,6 +196,7 @@ CASES = {
     ),
     **{f"pad {mode}": (padded(mode), 1) for mode in ("constant", "edge", "reflect", "wrap")},
     "pad by sizes": (padded_by_sizes, 1),
+    "reflect by sizes": (reflected_by_sizes, 1),
     "conv padded by sizes": (conv_padded_by_sizes, 1),
     "floor of a half": (filled_to(lambda w, x: w.Floor(x), 0.5), 1),
     "ceiling of a quarter": (filled_to(lambda w, x: w.Ceil(x), 0.25), 1),
@@ -294,6 +299,22 @@ def test_an_axis_that_keeps_its_size_is_copied_whatever_came_before():
     x = normal(4, 4)
     x[1, 2] = np.inf
     np.testing.assert_array_equal(model(x), x)
+
+
+def test_a_gathered_line_whose_least_extent_is_unknown(simd):
+    w = Writer()
+    count = w.Sub(w.extent(1), w.Div(w.extent(1), np.int64(2)))
+    picked = w.Gather("x", w.Range(np.int64(0), count, np.int64(1)), axis=1)
+    assert_right_at(w.model(picked), [(6, 9), (3, 40)])
+
+
+def test_paddings_whose_long_formulas_begin_alike_are_told_apart():
+    w = Writer()
+    n, weight = w.extent(0), w.Slice(w.image(), ints(0, 0), ints(3, 3), ints(2, 3))
+    for _ in range(12):
+        n = w.Add(w.Div(w.Mul(n, np.int64(1009)), np.int64(1013)), w.extent(1))
+    pads = [w.vector(0, 0, w.Div(n, np.int64(d)), 0, 0, 0, 0, 0) for d in (7, 11)]
+    assert_right_at(w.model(*(w.Conv(w.Pad(w.image(), p), weight) for p in pads)), [(9, 9)])
 
 
 def test_a_wrong_size_names_the_node_and_spares_the_program():

@@ -80,7 +80,9 @@ class Symbols:
             else:
                 a, b = (x if x.isalnum() else f"({x})" for x in (a, b))
                 text = f"({a} {kind} {b})"
-            self.names[number] = text if len(text) <= _MAX_TEXT else f"{text[:_MAX_TEXT]} ...)"
+            # The number keeps cut names distinct, since passes compare options as text.
+            cut = f"{text[:_MAX_TEXT]} ... #{number})"
+            self.names[number] = text if len(text) <= _MAX_TEXT else cut
         return self.names[number]
 
     def _variable(self, variable: Variable, value: int, least: int | None) -> Any:

@@ -118,7 +118,7 @@ def simd_gather(problem: Problem[int], threads: int) -> Plan:
     size = output.dtype.itemsize
     widest = target().isa.vector_bytes // size if same(line.strides, (size, 0, size)) else 1
     lanes = min(widest, floor_power_of_two(typical(line.extent, widest)))
-    in_line, short = not same(line.strides[1], 0), may_be_below(line.extent, lanes)
+    in_line, short = not same(line.strides[1], 0), lanes > 1 and may_be_below(line.extent, lanes)
     style = GatherStyle(dtypes.UNSIGNED[size], indices.dtype, lanes, in_line, short)
     sizes = GatherSizes(tuple(outer or [once]), line, x.shape[picked] - 1, x.strides[picked])
     places, units = [(slot, 0) for slot in range(3)], prod(axis.extent for axis in outer)
