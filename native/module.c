@@ -30,6 +30,7 @@ static PyMethodDef functions[] = {
     {"cache_counts", cache_counts, METH_NOARGS, NULL},
     {"evaluate", formulas_registers, METH_VARARGS, NULL},
     {"invalidate", dispatcher_invalidate, METH_VARARGS, NULL},
+    {"map_file", mapping_of_file, METH_VARARGS, NULL},
     {"overlap", call_key_overlap, METH_VARARGS, NULL},
     {"pooled_bytes", outputs_held, METH_NOARGS, NULL},
     {"rest_workers", rest_workers, METH_NOARGS, NULL},
@@ -48,7 +49,7 @@ PyMODINIT_FUNC PyInit__kwnative(void) {
     if (outputs_init() < 0 || call_key_init() < 0 || dispatcher_init() < 0) return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddType(module, &ProgramType) < 0 || PyModule_AddType(module, &EntryType) < 0 ||
-                   PyModule_AddType(module, &DispatcherType) < 0 ||
+                   PyModule_AddType(module, &DispatcherType) < 0 || PyModule_AddType(module, &CodeType) < 0 ||
                    PyModule_AddObjectRef(module, "overrides", overrides_variable) < 0 ||
                    PyModule_AddIntMacro(module, STANDARD_FLOAT_MODE) < 0 ||
                    PyModule_AddIntMacro(module, MAX_ARRAYS) < 0 || PyModule_AddIntMacro(module, VARY_NOTHING) < 0 ||

@@ -25,6 +25,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--full", action="store_true", help="run every case of the long sweeps")
     parser.addoption("--general", action="store_true", help="make every size symbolic at once")
+    parser.addoption("--stored", action="store_true", help="run programs as loaded from disk")
     parser.addoption("--share", type=float, default=1, help="run this share of each file's tests")
 
 
@@ -45,6 +46,8 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         folder = os.environ["KERNELWISE_CACHE_DIR"] = tempfile.mkdtemp(prefix="kernelwise-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    # A program that another test has stored would hide the planning that this one looks at.
+    os.environ["KERNELWISE_PROGRAM_CACHE_MB"] = "0"
     sampling.full, sampling.overall = config.getoption("--full"), config.getoption("--share")
     if config.getoption("--wide-vectors"):
         generate_in_the_shape_of_avx512()
@@ -52,6 +55,10 @@ def pytest_configure(config):
         from size_streams import make_sizes_symbolic
 
         make_sizes_symbolic(pytest.MonkeyPatch())
+    if config.getoption("--stored"):
+        import stored_programs
+
+        config.pluginmanager.register(stored_programs)
     for name in ("KERNELWISE_NUM_THREADS", "OMP_NUM_THREADS"):
         os.environ.pop(name, None)
 

@@ -19,14 +19,14 @@ from kernelwise.dispatch.calls.base import Function
 from kernelwise.dispatch.calls.op_function import OpFunction
 from kernelwise.dispatch.calls.pickling import PicklableFunction
 from kernelwise.dispatch.reports import profiler, report, statistics
-from kernelwise.frontends.onnx import declarations
+from kernelwise.frontends.onnx import metadata, ports
 
 LISTING = Path(__file__).with_name("public.txt")
 # Users never name these types, but are handed them.
 RESULTS = [
     *(report.Report, report.Step, report.Candidate, profiler.Profile, profiler.Row),
     *(statistics.Stats, statistics.OpStats, statistics.KernelStats),
-    *(declarations.Port, declarations.Metadata, OpFunction),
+    *(ports.Port, metadata.Metadata, OpFunction),
 ]
 # These have more members, which are for built-in kernels.
 PARTLY_PUBLIC = {
@@ -41,11 +41,13 @@ PARTLY_PUBLIC = {
 # Other modules of the package use these members. The manual does not offer them to users.
 INTERNAL = {
     kw.KernelKey: "with_op",
-    kw.Registry: "define has_user_kernels kernels_for on_first_use priority_of transaction",
+    kw.Registry: "define has_changed has_user_kernels initial_kernels kernels_for on_first_use "
+    "priority_of transaction",
     kw.Requires: "unmet_by",
     kernelwise.onnx.Model: "loaded",
-    declarations.Port: "extents fixed_shape require_dtype require_shape with_inferred",
-    Function: "keep_exact normalise_call size_notes outline steps to_plain_arrays tune_call",
+    ports.Port: "extents fixed_shape require_dtype require_shape with_inferred",
+    Function: "discard_stored keep_exact "
+    "normalise_call size_notes outline steps to_plain_arrays tune_call",
     PicklableFunction: "pickle_token",
     profiler.Profile: "record",
     OpFunction: "bind_arguments op split_arguments",
@@ -62,6 +64,7 @@ def members(cls):
     ours = [base for base in cls.__mro__ if base.__module__.startswith("kernelwise")]
     names = {name for base in ours for name in vars(base)}
     names |= {f.name for f in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
+    names |= set(cls.__annotations__) if cls is ports.Port else set()
     names |= set(vars(cls())) if cls is kw.Registry else set()
     names -= {name for base in ours for name in INTERNAL.get(base, "").split()}
     if cls in PARTLY_PUBLIC:
@@ -113,7 +116,7 @@ def test_names_and_signatures_are_as_listed():
 
 
 def test_nothing_else_looks_public_and_everything_is_documented():
-    offered = {n for n, value in vars(kw).items() if n[0] != "_" and not inspect.ismodule(value)}
+    offered = {n for n in dir(kw) if n[0] != "_" and not inspect.ismodule(getattr(kw, n))}
     assert offered == set(kw.__all__)
     assert [name for name in kw.__all__ if not getattr(kw, name).__doc__] == []
 

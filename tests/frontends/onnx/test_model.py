@@ -13,7 +13,6 @@ from onnx_graphs import assert_agrees, declared, model_of, node, normal, one_nod
 import kernelwise as kw
 from kernelwise.codegen.llvm import compiler
 from kernelwise.core.traversal import topological_order
-from kernelwise.frontends.numpy import jit_function
 from kernelwise.frontends.onnx.operators import OPERATORS
 from kernelwise.graph.ir.nodes import Constant
 from kernelwise.onnx import Backend
@@ -82,8 +81,7 @@ def test_tune_takes_a_model(network):
         assert any(step.measured for step in kw.tune(network, normal(1, 3, 8, 24)).steps)
 
 
-def test_new_widths_share_code_and_weights_within_a_bound(monkeypatch):
-    monkeypatch.setattr(jit_function, "MAX_TRACES", 4)
+def test_new_widths_share_code_and_weights_and_keep_no_graph(monkeypatch):
     proto, code = small_network(), set()
     model, generate = kw.load_onnx(proto), compiler.generate
     with kw.config(frozen=True):
@@ -94,11 +92,11 @@ def test_new_widths_share_code_and_weights_within_a_bound(monkeypatch):
             x = normal(1, 3, 8, width)
             assert_agrees(model(x), *by_reference(proto, x=x))
     assert not code
-    graphs = model._graphs.values()
+    graphs = [model._graph((normal(1, 3, 8, width),), ()) for width in range(201, 205)]
     weights = {
         id(n.array) for g in graphs for n in topological_order(g.results) if isinstance(n, Constant)
     }
-    assert len(graphs) == 4 and len(weights) <= 3
+    assert not model._graphs.values() and len(weights) <= 3
 
 
 def test_threads_get_their_own_results(network):
@@ -205,19 +203,23 @@ def test_backend():
         Backend.prepare(one_node("Neg", a), threads=1)
 
 
-def test_only_the_first_load_imports_all_of_onnx(tmp_path):
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_load_does_not_import_all_of_onnx_or_hinder_its_import(tmp_path, cached):
     onnx.save(one_node("HardSigmoid", [2]), tmp_path / "m.onnx")
-    kw.frontends.onnx.opsets.descriptions.cache_clear()
-    kw.load_onnx(tmp_path / "m.onnx")
+    cache = {"KERNELWISE_CACHE_DIR": str(tmp_path)}
+    if cached:
+        run_python(f"kw.load_onnx({str(tmp_path / 'm.onnx')!r})", **cache)
     script = f"""
         import sys
         assert not {{"onnx", "google.protobuf"}} & sys.modules.keys()
         print(kw.load_onnx({str(tmp_path / "m.onnx")!r})([0, 9]), "onnx" in sys.modules)
         import onnx
         onnx.checker.check_node(onnx.helper.make_node("Neg", ["x"], ["y"]))
+        assert onnx.onnx_cpp2py_export.checker.ValidationError is onnx.checker.ValidationError
+        assert onnx.defs.get_schema("Elu").attributes["alpha"].default_value.f == 1
         print(kw.load_onnx(onnx.load({str(tmp_path / "m.onnx")!r}))([-9, 0]))
     """
-    assert run_python(script).splitlines() == ["[0.5 1. ] False", "[0.  0.5]"]
+    assert run_python(script, **cache).splitlines() == ["[0.5 1. ] False", "[0.  0.5]"]
 
 
 def test_without_the_onnx_package():

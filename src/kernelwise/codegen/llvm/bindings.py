@@ -1,26 +1,18 @@
-"""The only module that imports llvmlite: it compiles IR to object code, and loads that code."""
+"""The only module that loads LLVM. It compiles IR to an ELF object or to assembly."""
 
 from __future__ import annotations
 
-from functools import cache, lru_cache
-from itertools import count
+import sys
+from contextlib import closing
+from ctypes import POINTER, byref, c_char_p, c_int, string_at
+from functools import cache
 from typing import Any
-from weakref import finalize
 
 import llvmlite.binding as binding
+from llvmlite.binding import ffi
 
-from kernelwise.codegen.language.builder import SYMBOL
 from kernelwise.codegen.targets import PTX, Target
 from kernelwise.core.system import hardware
-
-VERSION = ".".join(map(str, binding.llvm_version_info))
-
-# A linker keeps about 9 KiB for every kernel that it has ever loaded, so each linker loads only
-# a few kernels, and is freed when the last of them is unloaded.
-LOADS_PER_LINKER = 32
-
-_library_numbers = count()
-_unused: list[tuple[Any, Any]] = []  # kernels to unload, each with its linker
 
 
 @cache
@@ -28,13 +20,17 @@ def machine_description(target: Target) -> tuple[str, str, str]:
     """LLVM's triple, CPU name and feature list."""
     if target.isa is PTX:
         return "nvptx64-nvidia-cuda", str(target.cpu), ""
+    # The linker reads only ELF, and a kernel needs nothing of the operating system.
+    triple = f"{target.isa.architecture}-unknown-linux-gnu"
     if target.isa.architecture != hardware.host().architecture:
-        return f"{target.isa.architecture}-unknown-linux-gnu", target.cpu or "generic", ""
+        return triple, target.cpu or "generic", ""
     try:
         present = dict(binding.get_host_cpu_features())
     except RuntimeError:
         present = {}
     needed = [f"+{name}" for name in target.isa.features]
+    if sys.platform == "darwin" and target.isa.architecture == "aarch64":
+        needed.append("+reserve-x18")  # macOS may overwrite this register at any time
     if target.cpu is None:
         features = [f"{'+' if on else '-'}{name}" for name, on in sorted(present.items())]
     elif all(present.get(name, True) for name in target.isa.features):
@@ -43,11 +39,12 @@ def machine_description(target: Target) -> tuple[str, str, str]:
     else:
         features = []
     cpu = target.cpu or binding.get_host_cpu_name()
-    return binding.get_process_triple(), cpu, ",".join(features + needed)
+    return triple, cpu, ",".join(features + needed)
 
 
 @cache
-def _machine(target: Target) -> Any:
+def target_machine(target: Target, lane: int = 0) -> Any:
+    """A machine is not thread-safe, so each thread that compiles at once has its own `lane`."""
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     triple, cpu, features = machine_description(target)
@@ -72,41 +69,56 @@ def _optimised(ir: str, machine: Any) -> Any:
     return module
 
 
+def _emit_without_lock() -> Any:
+    """llvmlite's C function for code generation, or None if this release keeps it otherwise."""
+    wrapper = getattr(ffi.lib, "LLVMPY_TargetMachineEmitToMemory", None)
+    function = getattr(wrapper, "_cfn", None)
+    known = ffi.LLVMTargetMachineRef, ffi.LLVMModuleRef, c_int, POINTER(c_char_p)
+    return function if function and tuple(function.argtypes) == known else None
+
+
+class Module:
+    """Optimised IR in a context of its own. It gives its object code once.
+
+    llvmlite holds one lock around every call, but LLVM may work on several contexts at once. So
+    `emit_ahead` does the long part in one call without that lock. It makes no other, since a
+    thread waits milliseconds for the GIL after each.
+    """
+
+    def __init__(self, ir: str, target: Target) -> None:
+        self._machine, self._emit = target_machine(target), _emit_without_lock()
+        self._module = _optimised(ir, self._machine)
+        self._buffer = None
+
+    @property
+    def is_emitted(self) -> bool:
+        return bool(self._buffer)
+
+    def emit_ahead(self, machine: Any) -> None:
+        """A failure leaves the module unchanged, so `object_code` meets it again and raises it."""
+        if self._emit:
+            self._buffer = self._emit(machine, self._module, 1, byref(c_char_p()))
+
+    def object_code(self) -> bytes:
+        if not self._buffer:
+            return bytes(self._machine.emit_object(self._module))
+        start = ffi.lib.LLVMPY_GetBufferStart(self._buffer)
+        return string_at(start, ffi.lib.LLVMPY_GetBufferSize(self._buffer))
+
+    def close(self) -> None:
+        buffer, self._buffer = self._buffer, None
+        if buffer:
+            ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+        self._module.close()
+        del self._module  # which frees its context
+
+
 def object_code(ir: str, target: Target) -> bytes:
-    machine = _machine(target)
-    with _optimised(ir, machine) as module:
-        return bytes(machine.emit_object(module))
+    with closing(Module(ir, target)) as module:
+        return module.object_code()
 
 
 def assembly(ir: str, target: Target) -> str:
-    machine = _machine(target)
+    machine = target_machine(target)
     with _optimised(ir, machine) as module:
         return str(machine.emit_assembly(module))
-
-
-@lru_cache(maxsize=1)
-def _linker(generation: int) -> Any:
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    # The default linker maps code and constants apart, and aborts if over 2 GiB lie between them.
-    return binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
-
-
-class Loaded:
-    """Keeps a kernel in memory."""
-
-    __slots__ = ("__weakref__",)
-
-
-def load(code: bytes) -> tuple[int, Loaded]:
-    """The kernel's address, and the object that keeps it loaded."""
-    while _unused:
-        tracker, _ = _unused.pop()
-        tracker.close()
-    number = next(_library_numbers)
-    linker = _linker(number // LOADS_PER_LINKER)
-    library = binding.JITLibraryBuilder().add_object_img(code).export_symbol(SYMBOL)
-    tracker, owner = library.link(linker, f"kernelwise{number}"), Loaded()
-    # Any thread may drop the owner, but only the compiler's lock makes LLVM safe across a fork.
-    finalize(owner, _unused.append, (tracker, linker)).atexit = False
-    return tracker[SYMBOL], owner

@@ -4,35 +4,61 @@ from __future__ import annotations
 
 import os
 import stat
+from contextlib import suppress
+from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, EncodeError
+from xxhash import xxh3_128_hexdigest
 
 from kernelwise.core.errors import ArgumentTypeError, ModelError
-from kernelwise.frontends.onnx import external_data
+from kernelwise.frontends.onnx import detached_weights, external_data
 from kernelwise.frontends.onnx.element_types import dtype_of
 from kernelwise.frontends.onnx.limits import MAX_FILE_BYTES
 from kernelwise.frontends.onnx.protos import ModelProto, TensorProto
 from kernelwise.graph.ir import limits
 from kernelwise.graph.ir.constants import freeze
 
+# These fields hold plain values of the dtype. Reading any other needs all of `onnx`.
+_TYPED_FIELDS = {
+    "float32": "float_data",
+    "float64": "double_data",
+    "int32": "int32_data",
+    "int64": "int64_data",
+}
 
-def _content(path: Path) -> bytes:
-    with path.open("rb") as file:
-        status = os.fstat(file.fileno())
-        if stat.S_ISCHR(status.st_mode) or status.st_size > MAX_FILE_BYTES:
-            raise ModelError("it is not an ONNX model, which is a file of at most 2 GiB")
-        return file.read()
+
+class Parsed(NamedTuple):
+    model: ModelProto
+    digest: str  # of the bytes that it was parsed from; empty if that is unknown or unwanted
+    detached: dict[int, np.ndarray]  # large initializers' raw data, which `model` lacks, by index
 
 
-def parse(source: Any) -> ModelProto:
+def _content(source: Path | bytes) -> tuple[bytes, str, dict[int, np.ndarray]]:
+    """As `Parsed`, with the model still as bytes."""
+    with source.open("rb") if isinstance(source, Path) else BytesIO(source) as file:
+        if isinstance(source, Path):
+            status = os.fstat(file.fileno())
+            if stat.S_ISCHR(status.st_mode) or status.st_size > MAX_FILE_BYTES:
+                raise ModelError("it is not an ONNX model, which is a file of at most 2 GiB")
+        if file.seekable():
+            with suppress(detached_weights.Unreadable):
+                return detached_weights.detach(file)
+            file.seek(0)
+        content = file.read()
+    return content, xxh3_128_hexdigest(content), {}
+
+
+def parse(source: Any, with_digest: bool = False) -> Parsed:
     """`source` is a `Path`, the bytes of a file, or a model already."""
     if getattr(type(source), "DESCRIPTOR", None) is ModelProto.DESCRIPTOR:
-        model: ModelProto = source
+        model, digest, detached = source, "", dict[int, np.ndarray]()
+        with suppress(ValueError, EncodeError):  # it is beyond 2 GiB
+            digest = xxh3_128_hexdigest(model.SerializeToString()) if with_digest else ""
     elif isinstance(source, Path | bytes | bytearray | memoryview):
-        content = _content(source) if isinstance(source, Path) else bytes(source)
+        content, digest, detached = _content(source if isinstance(source, Path) else bytes(source))
         if not content:
             raise ModelError("the file is empty")
         if kind := external_data.pointer_kind(content):
@@ -48,10 +74,12 @@ def parse(source: Any) -> ModelProto:
     if not model.HasField("graph") or not model.opset_import:
         missing = "opset" if model.HasField("graph") else "graph"
         raise ModelError(f"it has no {missing}: the file is truncated, or is not an ONNX model")
-    return model
+    return Parsed(model, digest if with_digest else "", detached)
 
 
-def weight(tensor: TensorProto, model: Path | None) -> np.ndarray:
+def weight(
+    tensor: TensorProto, model: Path | None, detached: np.ndarray | None = None
+) -> np.ndarray:
     """The tensor's values, which keep no part of the parsed file alive."""
     dtype = dtype_of(tensor.data_type)
     limits.require_size(tensor.dims, dtype)
@@ -59,7 +87,10 @@ def weight(tensor: TensorProto, model: Path | None) -> np.ndarray:
         if tensor.data_location == TensorProto.EXTERNAL:
             array = external_data.read(tensor, dtype, model)
         elif tensor.HasField("raw_data") and not tensor.HasField("segment"):
-            array = np.frombuffer(tensor.raw_data, dtype).reshape(tensor.dims)
+            raw = tensor.raw_data if detached is None else detached.data
+            array = np.frombuffer(raw, dtype).reshape(tensor.dims)
+        elif dtype.name in _TYPED_FIELDS and not tensor.HasField("segment"):
+            array = np.array(getattr(tensor, _TYPED_FIELDS[dtype.name]), dtype).reshape(tensor.dims)
         else:
             from onnx.numpy_helper import to_array
 
