@@ -188,14 +188,10 @@ _NAMES = {
 _MODULES = {name: module for module, names in _NAMES.items() for name in names.split()}
 
 
-# These packages import their own modules, so threads that entered one by different modules could
-# deadlock. Each maps to the module by which the rest of the code enters it.
-_ENTERED_BY = {"functions": "functions", "backends": "backends.cpu"}
-
-
 def _module(name: str) -> _typing.Any:
-    if first := _ENTERED_BY.get(name.partition(".")[0]):
-        _importlib.import_module(f"{__name__}.{first}")
+    if name == "backends":
+        # It imports its own modules, so threads that entered it by different ones could deadlock.
+        _importlib.import_module(f"{__name__}.backends.cpu")
     return _importlib.import_module(f"{__name__}.{name}")
 
 

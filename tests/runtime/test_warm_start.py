@@ -27,7 +27,7 @@ def run_op():
     return kw.exp(x)
 
 def run_jit():
-    return kw.jit(lambda x: np.tanh(x * 2 + 1) / 3)(x)
+    return kw.jit(lambda x: kw.softmax(np.tanh(x * 2 + 1) / 3) @ x.T)(x)
 
 def run_in_pool():
     return kw.tanh(x)

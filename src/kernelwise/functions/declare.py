@@ -16,7 +16,7 @@ from typing import (
 )
 
 from kernelwise.dispatch.calls.op_function import OpFunction
-from kernelwise.ops.catalogue import OPS
+from kernelwise.ops.sweep_catalogue import SWEEP_OPS
 
 P = ParamSpec("P")
 
@@ -66,6 +66,9 @@ if TYPE_CHECKING:
 
 
 def builtin(declaration: Callable[P, Array]) -> BuiltinFunction[P]:
-    op = OPS[declaration.__name__]
+    if (op := SWEEP_OPS.get(declaration.__name__)) is None:
+        from kernelwise.ops.catalogue import OPS
+
+        op = OPS[declaration.__name__]
     op.signature = inspect.signature(declaration)
     return OpFunction(op, declaration)  # type: ignore[return-value]

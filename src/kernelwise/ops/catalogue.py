@@ -2,19 +2,16 @@
 
 from kernelwise.ops.add_index import AddIndex
 from kernelwise.ops.convolutions import Conv, ConvTranspose
-from kernelwise.ops.copies import ConvertLayout, Copy, Permute
 from kernelwise.ops.definition import Op
-from kernelwise.ops.elementwise import ELEMENTWISE_OPS
 from kernelwise.ops.gather import Gather
 from kernelwise.ops.normalisations import BatchNorm, LayerNorm, Softmax
 from kernelwise.ops.pooling import Pool
 from kernelwise.ops.products import Linear, Matmul
 from kernelwise.ops.reductions import Reduce
-from kernelwise.ops.sweeps import FUSED
+from kernelwise.ops.sweep_catalogue import SWEEP_OPS
 
-SWEEP_OPS = (*ELEMENTWISE_OPS, Copy(), Permute(), ConvertLayout(), FUSED)
 _OPS: tuple[Op, ...] = (
-    *SWEEP_OPS,
+    *SWEEP_OPS.values(),
     *(Matmul(), Linear(), Conv(), ConvTranspose()),
     *(Pool("max_pool"), Pool("avg_pool"), BatchNorm(), LayerNorm(), Softmax()),
     *map(Reduce, ("sum", "mean", "max", "min")),

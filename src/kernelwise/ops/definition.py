@@ -79,9 +79,10 @@ class Affine(NamedTuple):
     bias: np.ndarray | None
 
 
-def declare_functions() -> None:
+def declare_functions(*modules: str) -> None:
     """Importing the package declares none, to save time. The ops' signatures come from them."""
-    import_module("kernelwise.functions")
+    for module in modules or ("elementwise", "internal", "layout", "network", "reductions"):
+        import_module(f"kernelwise.functions.{module}")
 
 
 class Op(ABC):

@@ -3,7 +3,6 @@
 import os
 import sys
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from stat import S_ISREG
@@ -19,24 +18,22 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _SETTLED_NS = 2 * 10**9
 
 
-def _files(folder: str, suffixes: tuple[str, ...]) -> Iterator[tuple[str, int, int, int, int]]:
-    with suppress(OSError):
-        for entry in os.scandir(folder):
-            if entry.name.endswith(suffixes):
-                try:
-                    found = entry.stat()
-                except OSError:  # it has just gone, or is a broken link
-                    continue
-                if S_ISREG(found.st_mode):
-                    yield (
-                        entry.path,
-                        found.st_ctime_ns,
-                        found.st_mtime_ns,
-                        found.st_size,
-                        found.st_ino,
-                    )
-            elif entry.name != "__pycache__" and entry.is_dir():
-                yield from _files(entry.path, suffixes)
+def _files(folder: str, suffixes: tuple[str, ...]) -> list[tuple[str, int, int, int, int]]:
+    files, folders = [], [folder]
+    while folders:
+        with suppress(OSError):
+            for entry in os.scandir(folders.pop()):
+                if entry.name.endswith(suffixes):
+                    try:
+                        found = entry.stat()
+                    except OSError:  # it has just gone, or is a broken link
+                        continue
+                    if S_ISREG(found.st_mode):
+                        times = found.st_ctime_ns, found.st_mtime_ns
+                        files.append((entry.path, *times, found.st_size, found.st_ino))
+                elif entry.name != "__pycache__" and entry.is_dir():
+                    folders.append(entry.path)
+    return files
 
 
 def digest_of_folder(folder: str, suffixes: tuple[str, ...]) -> str:

@@ -17,9 +17,9 @@ from kernelwise.core.kernels.memoise import once_per_problem
 from kernelwise.core.kernels.plan import Plan
 from kernelwise.core.kernels.problem import Problem
 from kernelwise.core.system import digests
-from kernelwise.ops.catalogue import SWEEP_OPS
+from kernelwise.ops.sweep_catalogue import SWEEP_OPS
 
-_SWEEPS = tuple(op.name for op in SWEEP_OPS)
+_SWEEPS = tuple(SWEEP_OPS)
 _PRODUCTS = ("matmul", "linear", "conv", "conv_transpose")
 _POOLS = ("max_pool", "avg_pool")
 

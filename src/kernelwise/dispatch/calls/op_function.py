@@ -47,6 +47,13 @@ if TYPE_CHECKING:
 _functions: dict[str, OpFunction[..., Any]] = {}
 
 
+def function_named(op: str) -> OpFunction[..., Any]:
+    """As `functions()[op]`, but an elementwise op's does not import all the others."""
+    if op not in _functions:
+        declare_functions("elementwise")
+    return _functions.get(op) or functions()[op]
+
+
 def functions() -> Mapping[str, OpFunction[..., Any]]:
     """Every op's function by the op's name. A user's op that is defined again replaces the old."""
     declare_functions()

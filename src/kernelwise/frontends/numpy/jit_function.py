@@ -121,7 +121,7 @@ class JitFunction(PicklableFunction, GraphFunction, Generic[P, R]):
             ) from None
         if (graph := self._graphs.get(key)) is not None:
             return graph
-        traces = self._general.get(_kind(values, names))
+        traces = self._general.get(_kind(values, names)) if len(self._general) else None
         graph = traces.find(values) if traces else None
         # Under `frozen`, what is fused into a call must not depend on which sizes came before.
         if graph and not (settings.current().frozen and _has_calls(graph)):

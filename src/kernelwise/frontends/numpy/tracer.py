@@ -14,17 +14,17 @@ from kernelwise.core.arrays import dtypes, shapes
 from kernelwise.core.arrays.sizes import Size, example
 from kernelwise.core.errors import ArgumentError, TraceError
 from kernelwise.core.kernels.problem import Operand
-from kernelwise.dispatch.calls.op_function import functions
+from kernelwise.dispatch.calls.op_function import function_named, functions
 from kernelwise.dispatch.interchange import arrays
 from kernelwise.frontends.numpy.traced_numbers import TracedNumbers, is_stand_in, plain
 from kernelwise.graph.ir import builder
 from kernelwise.graph.ir.builder import Argument, PythonNumber, Value
 from kernelwise.graph.ir.nodes import Call, Constant, Copy, Input, Node
 from kernelwise.ops import terms
-from kernelwise.ops.catalogue import OPS
 from kernelwise.ops.definition import require_out_shape
 from kernelwise.ops.elementwise import Elementwise
 from kernelwise.ops.elementwise_table import ELEMENTWISE
+from kernelwise.ops.sweep_catalogue import SWEEP_OPS
 
 # The keys are ufuncs' names. kernelwise's functions also know users' dtypes and kernels.
 _ALIASES = {"absolute": "abs"}
@@ -152,8 +152,8 @@ class Tracer(arrays.Traced):
         return view
 
     def _apply(self, op: str, values: Sequence[Any], out: Any = None) -> Tracer:
-        if op in OPS:
-            return functions()[op](*values, out=out)  # type: ignore[no-any-return]
+        if op in SWEEP_OPS or op not in ELEMENTWISE:
+            return function_named(op)(*values, out=out)  # type: ignore[no-any-return]
         trace = self.traced_by
         return trace.result(op, builder.elementwise(op, *map(trace.argument, values)), out)
 
@@ -375,7 +375,7 @@ def _clip(
     min: Any = None,
     max: Any = None,
 ) -> Any:
-    return functions()["clamp"](
+    return function_named("clamp")(
         a, min if a_min is None else a_min, max if a_max is None else a_max, out
     )
 
@@ -383,7 +383,7 @@ def _clip(
 _NUMPY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.concatenate: _concatenate,
     np.stack: _stack,
-    np.where: lambda _, condition, a, b: functions()["where"](condition, a, b),
+    np.where: lambda _, condition, a, b: function_named("where")(condition, a, b),
     np.clip: _clip,
     np.transpose: lambda _, a, axes=None: a.transpose(axes),
     np.reshape: lambda _, a, shape: a.reshape(shape),

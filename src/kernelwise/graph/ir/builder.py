@@ -309,9 +309,6 @@ def call_elementwise(
 
 def call(op: Op, operands: Mapping[str, Value], options: Mapping[str, Any]) -> list[Value]:
     """Each result of the op. `options` has a value for all of its options."""
-    from kernelwise.dispatch.calls.custom_function import learn_output
-    from kernelwise.tuning.task import Task
-
     names, given = tuple(operands), [*operands.values()]
     arrays = [x for x in given if isinstance(x, np.ndarray)]
     if len(arrays) == len(given) and not is_symbolic(*options.values()):
@@ -332,6 +329,9 @@ def call(op: Op, operands: Mapping[str, Value], options: Mapping[str, Any]) -> l
             return [nodes.Copy(x.shape, x.dtype, (x,), op.name, layouts)]
     problem = op.problem(names, inputs, options, None)
     if not op.builtin:
+        from kernelwise.dispatch.calls.custom_function import learn_output
+        from kernelwise.tuning.task import Task
+
         learn_output(Task(op, problem, True), None)
     first, *later = problem.outputs
     node = nodes.Call(first.shape, first.dtype, args, op.name, op, options, problem, layouts)

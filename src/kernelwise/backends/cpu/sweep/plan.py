@@ -23,9 +23,9 @@ from kernelwise.core.kernels.memoise import once_per_problem
 from kernelwise.core.kernels.plan import STATUS, Launch, Plan
 from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops import terms
-from kernelwise.ops.catalogue import SWEEP_OPS
+from kernelwise.ops.sweep_catalogue import SWEEP_OPS
 
-OPS = [op.name for op in SWEEP_OPS]
+OPS = list(SWEEP_OPS)
 _MAX_UNROLLED_INSTRUCTIONS = 400  # over all channels; compiling more would take too long
 _STREAM_FROM_BYTES = 256  # a shorter row is mostly its unaligned head and tail
 _THREADS_FROM_SECONDS = 5e-6
