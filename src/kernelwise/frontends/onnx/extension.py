@@ -43,6 +43,8 @@ class _SharedExtension:
                 module = module_from_spec(self._spec)
                 self._spec.loader.exec_module(module)
                 self._module = module
+                # Older releases enter it themselves, and `import onnx` would then not bind it.
+                sys.modules.pop(_NAME, None)
             return self._module
 
     def exec_module(self, module: ModuleType) -> None:
