@@ -52,6 +52,8 @@ def cache(tmp_path, monkeypatch, pytestconfig):
     monkeypatch.delenv("KERNELWISE_PROGRAM_CACHE_MB")
     monkeypatch.setattr(kw.registry, "has_changed", False)
     monkeypatch.setattr(program_cache, "bypassed", False)
-    restart()
-    yield tmp_path / "cache"
-    restart()
+    # Only `flush` then writes. The writer's thread could mend a file at any moment.
+    with cache_writer._running:
+        restart()
+        yield tmp_path / "cache"
+        restart()

@@ -98,7 +98,8 @@ def test_cache_show_export_clear_and_import(command, tmp_path):
     )
     before = shown()
     assert " ".join(before) == (
-        "cache_folder records other_machines_records compiled_kernels compiled_bytes winners"
+        "cache_folder records other_machines_records compiled_kernels compiled_bytes "
+        "program_bytes max_program_bytes programs winners"
     )
     assert " ".join(before["winners"][0]) == "op problem strategy kernel threads seconds"
     assert (

@@ -1,6 +1,5 @@
 """The kernels' own tests again, in processes that generate for other targets."""
 
-import dataclasses
 import os
 import subprocess
 import sys
@@ -73,9 +72,9 @@ def test_with_the_lanes_and_tiles_of_avx512(part):
 
 
 def test_a_cpu_with_features_that_the_host_lacks_is_refused():
-    old = dataclasses.replace(hardware.host(), architecture="x86_64", features=frozenset({"sse42"}))
+    old = hardware.host()._replace(architecture="x86_64", features=frozenset({"sse42"}))
     assert targets.select_target(None, old).isa is targets.SSE
-    assert targets.select_target(None, dataclasses.replace(old, features=frozenset())) is None
+    assert targets.select_target(None, old._replace(features=frozenset())) is None
     for cpu, message in [
         ("haswell", "needs avx2, fma"),
         ("apple-m1", "needs aarch64"),
