@@ -102,3 +102,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:  # nothing tuned earlier may count
         os.environ["KERNELWISE_CACHE_DIR"] = folder
         main()
+        importlib.import_module("kernelwise.runtime.cache_writer").flush()

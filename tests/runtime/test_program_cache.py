@@ -299,3 +299,11 @@ def test_a_model_and_its_cache_may_both_move(path, cache, monkeypatch):  # noqa:
     stored_files("*")
     monkeypatch.setenv("KERNELWISE_CACHE_DIR", str(shutil.move(cache, cache.with_name("moved"))))
     assert start(path.rename(path.with_name("other.onnx"))) == LOADED
+
+
+def test_a_cache_folder_that_was_removed_is_not_made_again(path, cache):  # noqa: F811
+    cache.mkdir(mode=0o700, exist_ok=True)
+    start(path)
+    shutil.rmtree(cache)
+    cache_writer.flush()
+    assert not cache.exists()

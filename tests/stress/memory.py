@@ -39,8 +39,11 @@ def calls_on_new_shapes():
             assert kw.sum(x, 1)[-1] == columns
         elif number % 31 == 0:
             assert user(x)[-1, -1] == 2
-        else:
+        elif number % 2:
             assert kw.add(x, x)[-1, -1] == 2
+        else:
+            with kw.config(kernel="reference"):  # which gets a program for each shape
+                assert kw.add(x, x)[-1, -1] == 2
 
     return call
 
@@ -54,6 +57,6 @@ def run(scale):
         print(f"{start + each:9,} calls: {resident[-1] / 2**20:.1f} MiB resident", flush=True)
     files = [path.stat().st_size for path in cache_folder().rglob("*") if path.is_file()]
     print(f"{len(files)} files of {sum(files) >> 10} KiB in the cache folder")
-    assert kw.stats().cache_hit_rate < 0.01, "the shapes were not new"
+    assert kw.stats().programs_chosen > 0.45 * each * _ROUNDS, "the shapes were not new"
     if scale >= 1:  # with fewer calls the caches are still filling
         assert resident[-1] - resident[_ROUNDS // 2 - 1] < _SLACK

@@ -57,7 +57,8 @@ def run_here(part, arguments):
     sys.path[0] = str(Path(__file__).resolve().parents[1])
     if arguments.native:
         load_native(arguments.native)
-    if part == "growth":  # which measures planning, and would load its programs instead
+    # One part measures planning. The other's programs write to workspaces that pass for constants.
+    if part in ("growth", "differential"):
         os.environ["KERNELWISE_PROGRAM_CACHE_MB"] = "0"
     module, name = PARTS[part].split(".")
     function = getattr(importlib.import_module(f"stress.{module}"), name)
@@ -65,8 +66,6 @@ def run_here(part, arguments):
         function(arguments.seeds or range(round(4000 * arguments.scale)))
     else:
         function(arguments.scale)
-    # The writer would otherwise make the temporary cache folder again after it has been removed.
-    importlib.import_module("kernelwise.runtime.cache_writer").flush()
 
 
 def run_apart(parts):
@@ -87,7 +86,10 @@ def main():
         return run_apart(arguments.parts or PARTS)
     with tempfile.TemporaryDirectory(prefix="kernelwise-stress-") as folder:
         os.environ["KERNELWISE_CACHE_DIR"] = arguments.cache or folder
-        return run_here(*arguments.parts, arguments)
+        try:
+            return run_here(*arguments.parts, arguments)
+        finally:  # or the writer would be at work in the folder while it is removed
+            importlib.import_module("kernelwise.runtime.cache_writer").flush()
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
-from kernelwise.core.system.cache_folder import open_trusted
+from kernelwise.core.system.cache_folder import cache_root, open_trusted
 from kernelwise.core.system.files import write_cache_file
 from kernelwise.core.system.locks import fork_safe_lock
 from kernelwise.runtime import program_cache
@@ -173,8 +173,11 @@ def _write(
 def write_later(name: str, label: str, make_record: Callable[[Arrays], Any]) -> None:
     """Store an entry. `make_record` runs on the writer's thread, and may raise `Unstorable`."""
     folder, limit = program_cache.folder(), program_cache.max_bytes()
+    existed = os.path.isdir(root := cache_root())
 
     def job() -> None:
+        if existed and not os.path.isdir(root):
+            return  # it was a temporary folder, and is not to come back
         record = make_record(arrays := Arrays())
         _write(folder, limit, name, label, record, arrays.contents() if arrays.is_used else ())
 
