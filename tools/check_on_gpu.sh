@@ -12,7 +12,7 @@
 # BENCHMARK_ARGS   more arguments for benchmarks/cuda_peers.py
 set -euo pipefail
 packages="hypothesis llvmlite ml_dtypes numpy onnx pip pytest pytest-xdist rich scikit-build-core"
-packages+=" threadpoolctl"
+packages+=" threadpoolctl xxhash"
 if [ "${1:-}" = --rehearse ]; then
   shift
   folder=rehearsal where="Emulated on the test device. No GPU ran this."
