@@ -81,7 +81,8 @@ class Affine(NamedTuple):
 
 def declare_functions(*modules: str) -> None:
     """Importing the package declares none, to save time. The ops' signatures come from them."""
-    for module in modules or ("elementwise", "internal", "layout", "network", "reductions"):
+    every = ("attention", "elementwise", "internal", "layout", "network", "recurrent", "reductions")
+    for module in modules or every:
         import_module(f"kernelwise.functions.{module}")
 
 

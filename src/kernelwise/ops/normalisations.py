@@ -194,3 +194,6 @@ class BatchNorm(Normalise):
         for channels in (16, 11):
             given = {"x": (2, 2, 5, 7, 8)} | dict.fromkeys(self.operands[1:], (channels,))
             yield Sample(given, {"layout": "NCHW8c"})
+
+
+NORMALISATIONS = (BatchNorm(), LayerNorm(), Softmax())

@@ -148,3 +148,6 @@ class Reduce(AccumulatingOp):
         yield from (Sample({"x": (n,)}) for n in EDGE_EXTENTS[::3])
         for shape in [(3, 5, 7), (17, 70, 33), (300, 2, 259)]:
             yield from (Sample({"x": shape}, {"axis": axis}) for axis in (0, 1, -1, (0, 2)))
+
+
+REDUCTIONS = tuple(map(Reduce, ("sum", "mean", "max", "min")))

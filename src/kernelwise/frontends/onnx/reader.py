@@ -56,9 +56,10 @@ def _converter(
     operator: Operator, info: NodeInfo, schema: schemas.Schema, given: dict[str, Any]
 ) -> Converter:
     """Where an old opset has attributes in place of inputs, the converter gets them as inputs."""
-    convert, names = operator.read(info), operator.old_attributes
+    convert: Any = operator.read(info)
+    names = operator.old_attributes
     if not names or names[0] not in schema.attribute_types:
-        return convert
+        return convert  # type: ignore[no-any-return]
 
     def as_input(name: str) -> np.ndarray | None:
         if (value := info.get(name)) is None or name not in given:
@@ -97,6 +98,7 @@ class _Reader:
         schema.require_counts(node)
         given, input_dtypes = schema.attributes(node, self._path), [*map(self._dtypes.get, inputs)]
         info = NodeInfo(
+            label,
             schema.version,
             {**schema.defaults, **given},
             [*map(self._constants.get, inputs)],

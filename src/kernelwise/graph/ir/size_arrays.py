@@ -90,6 +90,10 @@ def fold(function: Callable[..., Any], arguments: Sequence[Any], result: Node) -
     return from_formulas(elements, result.dtype) if exact else result
 
 
+def folds(row: str) -> bool:
+    return row in _ROWS
+
+
 def fold_row(row: str, arguments: Sequence[Any], result: Node) -> Node | np.ndarray:
     if row == "floor":
         return fold_rounding(arguments[0], result)

@@ -41,4 +41,4 @@ def axis_of(axis: int, x: Value) -> int:
 
 
 def axes_of(axes: Sequence[int], rank: int) -> tuple[int, ...]:
-    return shapes.normalise_axes("it", "axes", axes, rank)
+    return shapes.normalise_axes("it", "axes", pin(tuple(axes)), rank)

@@ -47,9 +47,9 @@ def _chain(row: str, *inputs: Value) -> Value:
 
 
 for _name, _row in _ROWS.items():
-    register(_name, partial(apply, _row))
+    register(_name, partial(apply, _row), folds_sizes=size_arrays.folds(_row))
 for _name, _row in {"Max": "maximum", "Min": "minimum", "Sum": "add"}.items():
-    register(_name, partial(_chain, _row))
+    register(_name, partial(_chain, _row), folds_sizes=True)
 
 
 def _rounds_down(a: Value, b: Value) -> Value:
@@ -96,9 +96,9 @@ def _clip(x: Value, low: Value | None = None, high: Value | None = None) -> Valu
 
 
 register("Ceil", lambda x: apply("negative", apply("floor", apply("negative", x))))
-register("Clip", _clip, old_attributes=("min", "max"))
-register("Div", _divide)
-register("Identity", lambda x: x, moves_data=True)
+register("Clip", _clip, old_attributes=("min", "max"), folds_sizes=True)
+register("Div", _divide, folds_sizes=True)
+register("Identity", lambda x: x, moves_data=True, folds_sizes=True)
 register("IsNaN", lambda x: apply("not_equal", x, x))
 register("Pow", _power)
 register("PRelu", _leaky)
@@ -152,7 +152,7 @@ def _cast_converter(node: NodeInfo, dtype: np.dtype | None) -> Converter:
     return convert
 
 
-@operator("Cast", moves_data=True)
+@operator("Cast", moves_data=True, folds_sizes=True)
 def cast_to(node: NodeInfo) -> Converter:
     node.output_dtypes[0] = dtype = dtype_of(node.get("to"))
     return _cast_converter(node, dtype)

@@ -21,6 +21,7 @@ Converter: TypeAlias = Callable[..., Value | list[Value]]
 class NodeInfo:
     """One node of a model. An attribute that is given but never asked for is refused."""
 
+    label: str  # names the node in errors
     version: int  # the opset in which the op last changed
     attributes: Mapping[str, Any]  # with the defaults
     constants: Sequence[np.ndarray | None]  # the inputs that are known at load
@@ -65,7 +66,40 @@ class NodeInfo:
         return self.constants[index] if index < len(self.constants) else None
 
 
-Reader: TypeAlias = Callable[[NodeInfo], Converter]
+class SizedByData(NamedTuple):
+    """In place of a converter, for an op whose result's size depends on its inputs' values.
+
+    `measure` takes the inputs. It gives a count, as an int64 with no axes, and then `carried` more
+    values. `finish` takes the count as a size, and those values, and gives the outputs.
+    """
+
+    measure: Callable[..., list[Value]]
+    finish: Converter
+    carried: int
+
+
+class Random(NamedTuple):
+    """In place of a converter, for an op that draws afresh in each run.
+
+    `convert` takes a key, as a uint64 with no axes, and then the inputs. A `seed` fixes the
+    sequence of keys.
+    """
+
+    convert: Converter
+    seed: float | None
+
+
+class InNumPy(NamedTuple):
+    """In place of a converter, for an op that a function in `numpy_steps` computes in each run.
+
+    The function gets the inputs and then the options, which must be plain data.
+    """
+
+    function: str
+    options: Mapping[str, Any]
+
+
+Reader: TypeAlias = Callable[[NodeInfo], Converter | SizedByData | Random | InNumPy]
 
 
 class Operator(NamedTuple):
@@ -74,6 +108,7 @@ class Operator(NamedTuple):
     unread_inputs: tuple[int, ...] = ()  # those of which it needs only the shape or the dtype
     old_attributes: tuple[str, ...] = ()  # the inputs after the first, as old opsets' attributes
     moves_data: bool = False  # it only moves or casts elements, so narrow floats stay narrow
+    folds_sizes: bool = False  # on sizes it gives formulas, and no input is larger than its output
 
 
 OPERATORS: dict[str, Operator] = {}

@@ -59,7 +59,7 @@ def split(node: NodeInfo) -> Converter:
     return convert
 
 
-@operator("Concat", moves_data=True)
+@operator("Concat", moves_data=True, folds_sizes=True)
 def concat(node: NodeInfo) -> Converter:
     axis = node.get("axis")
     return lambda *parts: builder.concatenate(parts, axis)

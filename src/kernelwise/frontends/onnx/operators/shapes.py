@@ -66,7 +66,7 @@ def shape_of(node: NodeInfo) -> Converter:
     return lambda x: size_arrays.from_formulas(x.shape[part])
 
 
-@operator("Reshape", static_inputs=(1,), moves_data=True)
+@operator("Reshape", static_inputs=(1,), moves_data=True, folds_sizes=True)
 def reshape_to(node: NodeInfo) -> Converter:
     zero_copies = not node.flag("allowzero")
 
@@ -126,9 +126,16 @@ register("Expand", _expand, static_inputs=(1,), moves_data=True)
 register(
     "Size", lambda x: size_arrays.from_formulas(prod(x.shape)), unread_inputs=(0,), moves_data=True
 )
-register("Squeeze", _squeeze, static_inputs=(1,), old_attributes=("axes",), moves_data=True)
 register("Tile", _tile, static_inputs=(1,), moves_data=True)
-register("Unsqueeze", _unsqueeze, static_inputs=(1,), old_attributes=("axes",), moves_data=True)
+for _name, _convert in {"Squeeze": _squeeze, "Unsqueeze": _unsqueeze}.items():
+    register(
+        _name,
+        _convert,
+        static_inputs=(1,),
+        old_attributes=("axes",),
+        moves_data=True,
+        folds_sizes=True,
+    )
 
 
 @operator("Transpose", moves_data=True)

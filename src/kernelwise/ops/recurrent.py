@@ -1,0 +1,5 @@
+"""Recurrent layers."""
+
+from kernelwise.ops.definition import Op
+
+RECURRENT_OPS: tuple[Op, ...] = ()
