@@ -19,18 +19,25 @@ NEWEST_OPSET = 29  # a later one is read as long as the model's ops have not cha
 DOMAINS = ("", "ai.onnx")
 
 _FORMAT = "1"
-_FIELDS = {"FLOAT": "f", "INT": "i", "STRING": "s", "FLOATS": "floats", "INTS": "ints"}
+_FIELDS = {
+    "FLOAT": "f",
+    "INT": "i",
+    "STRING": "s",
+    "FLOATS": "floats",
+    "INTS": "ints",
+    "STRINGS": "strings",
+}
 
 
 def plain_value(attribute: AttributeProto) -> Any:
-    """A number, a string or a list of numbers."""
+    """A number, a string or a list of them."""
     kind = AttributeProto.AttributeType.Name(attribute.type)
     if kind not in _FIELDS:
         raise ModelError(f"the attribute {attribute.name} is not supported")
     value = getattr(attribute, _FIELDS[kind])
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    return list(value) if kind.endswith("S") else value
+    items = value if kind.endswith("S") else [value]
+    items = [x.decode(errors="replace") if isinstance(x, bytes) else x for x in items]
+    return items if kind.endswith("S") else items[0]
 
 
 def _described(schema: Any) -> dict[str, Any]:
