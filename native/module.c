@@ -50,6 +50,7 @@ PyMODINIT_FUNC PyInit__kwnative(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddType(module, &ProgramType) < 0 || PyModule_AddType(module, &EntryType) < 0 ||
                    PyModule_AddType(module, &DispatcherType) < 0 || PyModule_AddType(module, &CodeType) < 0 ||
+                   PyModule_AddType(module, &ControlFlowType) < 0 ||
                    PyModule_AddObjectRef(module, "overrides", overrides_variable) < 0 ||
                    PyModule_AddIntMacro(module, STANDARD_FLOAT_MODE) < 0 ||
                    PyModule_AddIntMacro(module, MAX_ARRAYS) < 0 || PyModule_AddIntMacro(module, VARY_NOTHING) < 0 ||

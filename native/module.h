@@ -45,6 +45,9 @@ extern PyTypeObject ProgramType;
 /* It gives NotImplemented, and runs nothing, if the operands fail its guards. */
 PyObject *program_run(PyObject *program, PyObject *const *operands, Py_ssize_t count);
 
+/* control_flow.c: the control flow runner */
+extern PyTypeObject ControlFlowType;
+
 /* call_key.c: everything that a cached plan may assume about a call, as words and objects to compare */
 #define MAX_KEY_WORDS 1024
 #define MAX_KEY_OBJECTS 64

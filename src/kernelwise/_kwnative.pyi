@@ -43,6 +43,20 @@ class Program:
     def __call__(self, *operands: Any) -> Any: ...
     description: tuple[Any, ...]  # the constructor's arguments
 
+class ControlFlow:
+    """Calls functions on registers, with branches and loops. See `runtime/control_flow.py`."""
+
+    def __init__(
+        self,
+        input_count: int,
+        register_count: int,
+        steps: tuple[tuple[Any, ...], ...],
+        results: tuple[int, ...],
+        failure: Callable[[str, int, Any], Exception],
+        /,
+    ) -> None: ...
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]: ...
+
 class Entry:
     """A cached call: `target` is called with the arguments at the positions in `picks`.
 

@@ -122,7 +122,7 @@ def feed_for(
         if option == "--input":
             feed[port.name] = _read(port, value)
             continue
-        if port.name in model.loaded.static_inputs:
+        if port.name in model.loaded.size_inputs:
             raise ArgumentError(f"the values of input {port.name!r} decide a shape: give --input")
         shape = _shape(value) if option else port.fixed_shape if random_if_fixed else None
         if shape is None:

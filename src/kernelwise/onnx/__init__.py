@@ -32,4 +32,5 @@ def load_onnx(source: str | os.PathLike[str] | bytes | ModelProto) -> Model:
     `ModelError` lists everything in it that is not supported.
     """
     model: Model = __getattr__("Model")(source)
+    model.warn_of_reference_nodes()
     return model

@@ -62,7 +62,8 @@ class Backend(base.Backend):
         _require_no_options(kwargs)
         if not cls.supports_device(device):
             raise DeviceError(f"Backend runs on 'CPU', not on {device!r}")
-        return Prepared(Model(model))
+        (loaded := Model(model)).warn_of_reference_nodes()
+        return Prepared(loaded)
 
     @classmethod
     def run_node(

@@ -23,8 +23,8 @@ def refusal(source):
 
 def test_one_error_lists_all_that_is_not_supported():
     nodes = [
-        node("Det", ["x"], ["a"], name="first"),
-        node("Det", ["a"], ["b"]),
+        node("Guess", ["x"], ["a"], name="first"),
+        node("Guess", ["a"], ["b"]),
         node("Pad", ["b", "pads"], ["c"], mode="mirror"),
         node("Resize", ["c", "", "scales"], ["d"], mode="area", nearest_mode="even"),
         node("Conv", ["d", "x"], ["e"], auto_pad="SAME", strides=[0, 1]),
@@ -32,12 +32,12 @@ def test_one_error_lists_all_that_is_not_supported():
         node("Fused", ["f"], ["g"], domain="com.example"),
         node("Cast", ["g"], ["h"], to=TensorProto.STRING),
         node("MaxPool", ["x"], ["i", "y"], kernel_shape=[2, 2]),
-        node("Det", ["x"], ["unread"]),
+        node("Guess", ["x"], ["unread"]),
     ]
     weights = {"pads": [0] * 8, "scales": np.float32([1] * 4)}
     assert refusal(model_of(nodes, {"x": IMAGE}, weights)).splitlines() == [
         "cannot load model: it has 10 problems:",
-        "  Det node 'first' and 2 more: the op is not supported",
+        "  Guess node 'first' and 2 more: the op is not supported",
         "  Pad node 'c': mode='mirror' is not supported",
         "  Resize node 'd': mode='area' is not supported",
         "  Resize node 'd': nearest_mode='even' is not supported",

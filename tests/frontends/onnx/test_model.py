@@ -195,7 +195,7 @@ def test_backend():
     assert Backend.run_node(squeeze, {"a": a[:1]}, opset_version=11)[0].shape == (3,)
     np.testing.assert_array_equal(Backend.run_model(one_node("Neg", a), a)[0], -a)
     assert Backend.is_compatible(one_node("Neg", a))
-    assert not Backend.is_compatible(one_node("Det", a))
+    assert not Backend.is_compatible(one_node("Guess", a))
     assert Backend.supports_device("CPU") and not Backend.supports_device("CUDA")
     with pytest.raises(kw.DeviceError, match="CUDA"):
         Backend.prepare(one_node("Neg", a), "CUDA")

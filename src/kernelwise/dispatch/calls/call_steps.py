@@ -25,3 +25,14 @@ class CallSteps(NamedTuple):
     steps: Sequence[CallStep]
     as_written: Sequence[Task] | None = None  # the tasks without layout planning, if it ran
     notes: tuple[str, ...] = ()
+
+
+def joined(calls: Sequence[CallSteps]) -> CallSteps:
+    """The steps of several calls that run one after another."""
+    steps, as_written = list[CallStep](), list[Task]()
+    for call in calls:
+        start = len(steps)
+        steps += [x._replace(sources=tuple(start + n for n in x.sources)) for x in call.steps]
+        as_written += call.as_written or [step.task for step in call.steps]
+    notes = dict.fromkeys(note for call in calls for note in call.notes)
+    return CallSteps(steps, as_written if any(x.as_written for x in calls) else None, (*notes,))

@@ -150,7 +150,7 @@ class Report(Tabular):
     def _tables(self) -> list[Table]:
         if not self.steps:
             title = f"{self.name}: no kernel runs; NumPy takes this input, or there is no work"
-            return [Table(title, [], [])]
+            return [Table(title, [], [], list(self.notes))]
         return [self._candidates(self.steps[0])] if len(self.steps) == 1 else [self._overview()]
 
     def _candidates(self, step: Step) -> Table:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import numpy as np
+from contextlib import suppress
 
 from kernelwise.core.errors import ModelError
-from kernelwise.frontends.onnx.element_types import dtype_of
+from kernelwise.frontends.onnx.element_types import ValueType, dtype_of
 from kernelwise.frontends.onnx.metadata import Metadata
 from kernelwise.frontends.onnx.ports import Port
 from kernelwise.frontends.onnx.protos import ModelProto, ValueInfoProto
@@ -21,8 +21,10 @@ def extents_of(value: ValueInfoProto) -> tuple[int | str | None, ...] | None:
     return extents if tensor.HasField("shape") else None
 
 
-def port(value: ValueInfoProto, inferred: np.dtype | None = None) -> Port:
+def port(value: ValueInfoProto, computed: ValueType | None = None) -> Port:
     kind, tensor = value.type.WhichOneof("value"), value.type.tensor_type
+    inferred = computed and computed.dtype
+    kind = "sequence_type" if computed and computed.is_sequence else kind
     if kind not in (None, "tensor_type"):
         raise ModelError(f"a {kind.removesuffix('_type')} is not supported, only tensors")
     dtype = dtype_of(tensor.elem_type) if tensor.elem_type or inferred is None else inferred
@@ -43,3 +45,13 @@ def metadata(model: ModelProto) -> Metadata:
         model.model_version if model.HasField("model_version") else 2**63 - 1,
         {entry.key: entry.value for entry in model.metadata_props},
     )
+
+
+def overridable_weights(model: ModelProto) -> tuple[Port, ...]:
+    """The weights that are also inputs. Before IR version 4 they all had to be, so none counts."""
+    weights = {tensor.name for tensor in model.graph.initializer if model.ir_version >= 4}
+    ports = []
+    for value in model.graph.input:
+        with suppress(ModelError):  # its type is not supported, and nothing reads it
+            ports += [port(value)] if value.name in weights else []
+    return tuple(ports)

@@ -1,12 +1,16 @@
 """ONNX's element types that kernelwise computes with: plain numbers and bools."""
 
+from __future__ import annotations
+
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ModelError
-from kernelwise.frontends.onnx.protos import TensorProto
+from kernelwise.frontends.onnx.ports import type_name
+from kernelwise.frontends.onnx.protos import TensorProto, TypeProto
 
 _INTEGERS = [dtype.name for dtype in dtypes.INTEGERS]
 _OURS = {name: name for name in ("bool", "float16", "bfloat16", *_INTEGERS)}
@@ -25,3 +29,26 @@ def dtype_of(code: int) -> np.dtype:
 def named(text: str) -> np.dtype:
     """The reverse of `type_name`."""
     return dtypes.as_dtype(_OURS[text.removeprefix("tensor(").removesuffix(")")])
+
+
+class ValueType(NamedTuple):
+    """A tensor, or a sequence of tensors that have this dtype."""
+
+    dtype: np.dtype
+    is_sequence: bool = False
+
+    def __str__(self) -> str:
+        """As ONNX's schemas spell it."""
+        return f"seq({type_name(self.dtype)})" if self.is_sequence else type_name(self.dtype)
+
+    @staticmethod
+    def of(described: TypeProto) -> ValueType:
+        if not described.HasField("tensor_type"):
+            raise ModelError("a result that is not a tensor of a known type is not supported")
+        return ValueType(dtype_of(described.tensor_type.elem_type))
+
+    def proto(self) -> TypeProto:
+        described = TypeProto()
+        tensor = (described.sequence_type.elem_type if self.is_sequence else described).tensor_type
+        tensor.elem_type = TensorProto.DataType.Value(type_name(self.dtype)[7:-1].upper())
+        return described

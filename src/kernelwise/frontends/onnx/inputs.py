@@ -1,21 +1,12 @@
 """Converts a model's inputs that are not yet NumPy arrays of the declared dtypes."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from kernelwise.core.arrays import dtypes
-from kernelwise.core.errors import ModelError
 from kernelwise.dispatch.interchange import arrays
-from kernelwise.frontends.onnx.limits import MAX_STATIC_VALUES
 from kernelwise.frontends.onnx.ports import InputDTypeError, InputShapeError, Port
-
-
-class StaticInput(NamedTuple):
-    """An input whose values decide a shape. It is hashable, and so part of the signature."""
-
-    shape: tuple[int, ...]
-    content: bytes
 
 
 def _from_python(port: Port, value: Any) -> np.ndarray:
@@ -32,10 +23,8 @@ def _from_python(port: Port, value: Any) -> np.ndarray:
     raise InputDTypeError(f"input {port.name!r} holds values that are not {port.dtype}")
 
 
-def prepare_input(port: Port, value: Any, is_static: bool) -> Any:
+def prepare_input(port: Port, value: Any) -> Any:
     """Convert an input to what the call cache takes. Only new shapes are checked, later."""
-    if isinstance(value, StaticInput):
-        return value
     if isinstance(value, np.ma.MaskedArray):
         raise InputDTypeError(f"input {port.name!r} is a masked array, which no model takes")
     if isinstance(value, np.ndarray | np.generic):
@@ -45,13 +34,4 @@ def prepare_input(port: Port, value: Any, is_static: bool) -> Any:
         value = _from_python(port, value)
     elif not hasattr(value, "shape") and not arrays.is_array_like(value):
         raise InputDTypeError(f"input {port.name!r} must be an array, not {type(value).__name__}")
-    if not is_static:
-        return value
-    array = np.asarray(arrays.to_host_array(f"input {port.name!r}", value))
-    port.require_dtype(array.dtype)
-    if array.size > MAX_STATIC_VALUES:
-        raise ModelError(
-            f"the values of input {port.name!r} decide a shape, so it may have "
-            f"{MAX_STATIC_VALUES} at most, not {array.size}"
-        )
-    return StaticInput(array.shape, array.tobytes())
+    return value

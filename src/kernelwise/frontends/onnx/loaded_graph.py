@@ -1,4 +1,4 @@
-"""A model after loading: its weights, and the converters that build a graph for given inputs."""
+"""A model after loading: its weights, and the instructions that build a graph for given inputs."""
 
 from __future__ import annotations
 
@@ -7,57 +7,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelwise.core.arrays import dtypes
-from kernelwise.core.errors import Error, ModelError
-from kernelwise.frontends.onnx.operators.declare import Converter, Operator
+from kernelwise.core.errors import ModelError
+from kernelwise.frontends.onnx.flow import Flow
+from kernelwise.frontends.onnx.instructions import Instruction
 from kernelwise.frontends.onnx.ports import Port
-from kernelwise.graph.ir import builder, composites, limits
+from kernelwise.graph.ir import builder, limits
 from kernelwise.graph.ir.builder import Value
-from kernelwise.graph.ir.nodes import Call, Concatenate, LaterResult, Node
-
-# Whether another node is stored is known only after fusion.
-_ALWAYS_STORED = Call | LaterResult | Concatenate
 
 
-class Instruction(NamedTuple):
-    """One node of the model. A name is empty where an input or output is left out."""
+class Region(NamedTuple):
+    """Instructions that become one graph, and so one program."""
 
-    label: str
-    operator: Operator
-    convert: Converter
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    dtypes: tuple[np.dtype, ...]  # of the outputs, as the model declares them
-
-    def _in_working_dtypes(self, arguments: list[Any]) -> list[Any]:
-        """Narrow floats are rounded only by a Cast and at the model's outputs."""
-        given = {x.dtype for x in arguments if x is not None}
-        if self.operator.moves_data and dtypes.float32 not in given:
-            return arguments
-        return [None if x is None else composites.widen(x) for x in arguments]
-
-    def build(self, named: dict[str, Any], budget: limits.FoldingBudget) -> None:
-        """Add its outputs to `named`, the values so far, in which the empty name is None."""
-        arguments = [named[name] for name in self.inputs]
-        try:
-            given = self.convert(*self._in_working_dtypes(arguments))
-            # A converter may leave out the outputs that nothing reads, and a node its last ones.
-            results = given if isinstance(given, list) else (given,)
-            for name, dtype, value in zip(self.outputs, self.dtypes, results, strict=False):
-                if value.dtype != dtype:  # it was computed in a wider one
-                    value = builder.cast(value, dtypes.working_dtype(dtype))
-                if isinstance(value, Node) and not isinstance(value, _ALWAYS_STORED):
-                    limits.require_shape(value.shape)
-                else:
-                    limits.require_size(value.shape, value.dtype)
-                if isinstance(value, np.ndarray) and arguments and value is not arguments[0]:
-                    budget.spend(value)
-                if name:
-                    named[name] = value
-        except (Error, ValueError, ArithmeticError, IndexError) as error:
-            shown = [f"{x.dtype}{list(x.shape)}" for x in arguments if x is not None]
-            cause = str(error).removeprefix("it: ")
-            raise ModelError(f"{self.label}, on {', '.join(shown)}: {cause}") from None
+    instructions: Sequence[Instruction]
+    arrays: tuple[str, ...]  # its inputs
+    sizes: tuple[tuple[str, np.dtype], ...]  # further inputs, whose values decide shapes
+    results: tuple[tuple[str, np.dtype | None], ...]  # with a dtype if it is the model's output
 
 
 class LoadedGraph(NamedTuple):
@@ -66,21 +30,39 @@ class LoadedGraph(NamedTuple):
     constants: Mapping[str, np.ndarray]
     widened: Mapping[str, np.dtype]  # the declared dtype of each constant that is held as float32
     instructions: Sequence[Instruction]
-    static_inputs: frozenset[str]  # the inputs whose values decide a shape
+    stripped: bytes  # the same model as ONNX, without the constants
+    flow: Flow | None  # None if the whole model is one graph
+    regions: Sequence[Region]  # that the flow calls
 
-    def build(self, inputs: Sequence[Value]) -> list[Value]:
-        named: dict[str, Any] = {"": None, **self.constants}
-        named.update(zip((port.name for port in self.inputs), inputs, strict=True))
+    @property
+    def size_inputs(self) -> set[str]:
+        """The inputs whose own values decide a shape."""
+        sizes = {name for region in self.regions for name, _ in region.sizes}
+        return sizes & {port.name for port in self.inputs}
+
+    def build(self, inputs: Sequence[Value], region: Region | None = None) -> list[Value]:
+        """The results of a region, for its arrays and then its sizes. The default is the model."""
+        region = region or Region(
+            self.instructions,
+            tuple(port.name for port in self.inputs),
+            (),
+            tuple((port.name, port.dtype) for port in self.outputs),
+        )
+        given = dict(zip([*region.arrays, *dict(region.sizes)], inputs, strict=True))
+        named: dict[str, Any] = {"": None, **self.constants, **given}
         budget = limits.FoldingBudget()
         with np.errstate(all="ignore"):
-            for instruction in self.instructions:
+            for instruction in region.instructions:
                 instruction.build(named, budget)
-            return [_as_output(port, named[port.name]) for port in self.outputs]
+                # A branch may be built again for one output, when another is already a size.
+                named.update((name, given[name]) for name in instruction.outputs if name in given)
+            return [_as_result(name, dtype, named[name]) for name, dtype in region.results]
 
 
-def _as_output(port: Port, value: Value) -> Value:
+def _as_result(name: str, dtype: np.dtype | None, value: Value) -> Value:
+    dtype = value.dtype if dtype is None else dtype
     try:
-        limits.require_size(value.shape, port.dtype)
-        return builder.cast(value, port.dtype)
+        limits.require_size(value.shape, dtype)
+        return builder.cast(value, dtype)
     except ModelError as error:
-        raise ModelError(f"output {port.name!r}: {error}") from None
+        raise ModelError(f"output {name!r}: {error}") from None

@@ -2,29 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
-from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from kernelwise.core.arrays.devices import DeviceArray
-from kernelwise.core.errors import ArgumentTypeError, ModelError
+from kernelwise.core.errors import ArgumentTypeError, ModelError, TraceError, warn
 from kernelwise.dispatch.calls.size_history import SizeName
-from kernelwise.dispatch.calls.stored_calls import Identity, is_literal
-from kernelwise.frontends.numpy.jit_function import JitFunction
 from kernelwise.frontends.onnx.model_cache import load_contents
 from kernelwise.frontends.onnx.model_contents import ModelContents
+from kernelwise.frontends.onnx.model_function import ModelFunction
 from kernelwise.frontends.onnx.ports import Port
-from kernelwise.graph.graph_function import is_input
 
 if TYPE_CHECKING:
+    from kernelwise.dispatch.calls.call_steps import CallStep, CallSteps
     from kernelwise.dispatch.interchange.foreign_arrays import NumpyViews
+    from kernelwise.frontends.onnx.flow_runner import FlowRunner
     from kernelwise.frontends.onnx.loaded_graph import LoadedGraph
     from kernelwise.frontends.onnx.metadata import Metadata
     from kernelwise.graph.ir.builder import Value
-    from kernelwise.graph.ir.graph import Graph
+    from kernelwise.tuning.select.tuner import Progress
 
 
 def _bind_inputs(
@@ -45,28 +44,32 @@ def _bind_inputs(
 
 
 def _build(loaded: LoadedGraph, given: Sequence[Any]) -> list[Value]:
-    """The outputs, for inputs that are nodes, arrays or static."""
-    from kernelwise.frontends.onnx.inputs import StaticInput
+    """The outputs, for inputs that are nodes or arrays."""
     from kernelwise.graph.ir.nodes import Node
 
-    inputs: list[Value] = []
-    for port, value in zip(loaded.inputs, given, strict=True):
-        if isinstance(value, StaticInput):
-            value = np.frombuffer(value.content, port.dtype).reshape(value.shape)
-        inputs.append(value if isinstance(value, Node) else np.asarray(value))
-        port.require_dtype(inputs[-1].dtype)
-        port.require_shape(inputs[-1].shape)
+    inputs = [value if isinstance(value, Node) else np.asarray(value) for value in given]
+    for port, value in zip(loaded.inputs, inputs, strict=True):
+        port.require_like(value)
     return loaded.build(inputs)
 
 
 def _trace(contents: ModelContents, /, *args: Any, **kwargs: Any) -> Any:
     """The model as a function, for a jit function that calls it."""
+    from kernelwise.core.arrays.sizes import NeedsExactSizes
     from kernelwise.frontends.numpy.tracer import Trace, Tracer
     from kernelwise.graph.ir.nodes import Node
 
     given = _bind_inputs(contents.inputs, args, kwargs)
     nodes = [x.traced_by.node(x) if isinstance(x, Tracer) else x for x in given]
-    results: list[Any] = _build(contents.loaded, nodes)
+    try:
+        results: list[Any] = _build(contents.loaded, nodes)
+    except NeedsExactSizes:
+        if not contents.flow:
+            raise
+        raise TraceError(
+            f"{contents.name} cannot be part of a jit function, because it loops, has a step in "
+            "Python, or takes a shape or a branch from traced values; call it outside"
+        ) from None
     if trace := Trace.of(given):
         results = [trace.new_array(x) if isinstance(x, Node) else x for x in results]
     return tuple(results) if results[1:] else results[0]
@@ -88,72 +91,62 @@ def _copy_if_strided(result: Any) -> Any:
     return functions()["copy"](result) if strided else result
 
 
-class Model(JitFunction[..., Any]):
+class Model(ModelFunction):
     """`model(...)` takes the inputs in order or by name, and gives the output or a tuple of them.
 
     The methods are those of `onnxruntime.InferenceSession`.
     """
 
     def __init__(self, source: Any) -> None:
-        self._set_up(load_contents(source))
+        self._load(load_contents(source))
 
-    def _set_up(self, contents: ModelContents) -> None:
-        self._contents = contents
-        super().__init__(partial(_trace, contents))
-        self.__name__ = self.__qualname__ = contents.name
-        self.__doc__, self._history_label = Model.__doc__, ""
+    def _load(self, contents: ModelContents) -> None:
+        self._set_up(contents, traced=partial(_trace, contents))
+        self.__doc__ = Model.__doc__
+        self._flow: FlowRunner | None = None  # runs the model, if it is more than one graph
+        if contents.flow:
+            from kernelwise.frontends.onnx import flow_runner
+
+            self._flow = flow_runner.FlowRunner(contents, contents.flow)
 
     @property
     def loaded(self) -> LoadedGraph:
         return self._contents.loaded
 
-    def _identity(
-        self,
-        values: tuple[Any, ...],
-        names: tuple[str, ...],
-        objects: tuple[Any, ...],
-        symbols: Any,
-    ) -> Identity | None:
-        known = self._contents.digest and is_literal(objects)
-        return Identity(self._contents.digest, objects) if known else None
+    @property
+    def reference_nodes(self) -> tuple[str, ...]:
+        """The labels of the nodes that run in `onnx.reference`."""
+        return self._flow.reference_nodes if self._flow else ()
 
-    def _graph(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Graph:
-        from kernelwise.graph.ir import builder
-        from kernelwise.graph.ir.graph import RESULT, Graph
-        from kernelwise.graph.passes.simplify import simplify
+    @property
+    def overridable_initializers(self) -> tuple[Port, ...]:
+        """The weights that the file also lists as inputs. They are constants all the same."""
+        return self._contents.overridable
 
-        numbers, given = count(), list(values)
-        for at, value in enumerate(values):
-            if is_input(value):
-                given[at] = builder.parameter(next(numbers), value.shape, value.dtype)
-        results = simplify([*map(builder.as_node, _build(self.loaded, given))])
-        return Graph(results, (RESULT,) * len(results) if results[1:] else RESULT, True)
+    def warn_of_reference_nodes(self) -> None:
+        if nodes := self.reference_nodes:
+            more = f" and {len(nodes) - 1} more" * (len(nodes) > 1)
+            warn(f"{self.__name__}: {nodes[0]}{more} will run in onnx.reference, which is slow")
 
-    def _general_graph(
-        self, values: tuple[Any, ...], names: tuple[str, ...], symbolic: tuple[Any, ...]
-    ) -> Graph:
-        return self._graph(symbolic, names)
+    def _build(self, given: Sequence[Any]) -> list[Value]:
+        return _build(self.loaded, given)
 
     def _declared_sizes(self, values: tuple[Any, ...]) -> Collection[SizeName]:
-        return [
-            (at, axis)
-            for at, port in enumerate(self._contents.inputs)
-            for axis, extent in enumerate(port.shape)
-            if not isinstance(extent, int)
-        ]
+        ports = enumerate(self._contents.inputs)
+        return [(at, axis) for at, port in ports for axis in port.dynamic_axes]
 
     def _labels(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[str]:
         return [*(port.name for port in self._contents.inputs), *names]
 
     def _parts(self) -> tuple[Any, ...]:
         contents, loaded = self._contents, self.loaded
-        described = contents.name, contents.digest, contents.metadata, contents.stripped
-        return *described, loaded.constants, loaded.widened
+        described = contents.name, contents.digest, contents.metadata, contents.overridable
+        return *described, loaded.stripped, loaded.constants, loaded.widened
 
     def _assemble(self, *parts: Any) -> None:
         from kernelwise.frontends.onnx.model_loading import assemble_contents
 
-        self._set_up(assemble_contents(*parts))
+        self._load(assemble_contents(*parts))
 
     def _version(self, parts: tuple[Any, ...]) -> str:
         return ""  # a model never changes
@@ -167,11 +160,11 @@ class Model(JitFunction[..., Any]):
     def _prepare(self, port: Port, value: Any) -> Any:
         from kernelwise.frontends.onnx.inputs import prepare_input
 
-        return prepare_input(port, value, port.name in self._contents.static_inputs)
+        return prepare_input(port, value)
 
     def _are_ready(self, inputs: Sequence[Any]) -> bool:
         """Whether the call cache takes them as they are."""
-        return not self._contents.static_inputs and all(
+        return all(
             type(value) is np.ndarray and value.dtype == port.dtype
             for port, value in zip(self._contents.inputs, inputs, strict=True)
         )
@@ -179,18 +172,41 @@ class Model(JitFunction[..., Any]):
     def _run(self, inputs: Sequence[Any], **options: Any) -> Any:
         if not self._are_ready(inputs):
             inputs = [*map(self._prepare, self._contents.inputs, inputs)]
+            if self._flow:
+                return self._run_foreign(self._flow, inputs, **options)
+        if self._flow:
+            return self._flow(inputs, **options)
         return super().__call__(*inputs, **options)
+
+    def _run_foreign(self, flow: FlowRunner, inputs: Sequence[Any], **options: Any) -> Any:
+        """The control flow takes NumPy's arrays and a GPU's, so others are converted around it."""
+        from kernelwise.frontends.numpy.tracer import Trace
+        from kernelwise.graph.ir.graph import map_leaves
+
+        if Trace.of((*inputs, *options.values())):
+            return super().__call__(*inputs, **options)
+        loan = self._views(inputs)
+        results = flow(self._on_host(loan.views if loan else inputs), **options)
+        return map_leaves(loan.returned, results) if loan and not options else results
+
+    def _on_host(self, inputs: Sequence[Any]) -> list[Any]:
+        """The inputs as NumPy arrays, apart from those that are on a GPU."""
+        from kernelwise.dispatch.interchange.arrays import to_host_array
+        from kernelwise.dispatch.interchange.foreign_arrays import as_device_array
+
+        name = self.__name__
+        return [x if as_device_array(name, x) else to_host_array(name, x) for x in inputs]
 
     def _views(self, inputs: Sequence[Any]) -> NumpyViews | None:
         from kernelwise.dispatch.interchange import foreign_arrays
 
         return foreign_arrays.as_numpy_views(self.__name__, inputs, range(len(inputs)), None)
 
-    def _outputs(self, inputs: Sequence[Any], finish: Callable[[Any], Any]) -> list[Any]:
-        """Run, and return arrays of the inputs' library, which preparing a static input loses."""
+    def _outputs(self, inputs: Sequence[Any]) -> list[Any]:
+        """Run, and return C-contiguous arrays of the inputs' library."""
         loan = None if self._are_ready(inputs) else self._views(inputs)
         results = self._run(loan.views if loan else inputs)
-        outputs = [*map(finish, results if self._contents.outputs[1:] else [results])]
+        outputs = [*map(_as_contiguous_array, results if self._contents.outputs[1:] else [results])]
         return [*map(loan.returned, outputs)] if loan else outputs
 
     def normalise_call(
@@ -205,18 +221,36 @@ class Model(JitFunction[..., Any]):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs, options = self.normalise_call(args, kwargs)
-        if options:
-            return self._run(inputs, **options)
-        if not self._contents.static_inputs:
-            return self._run(inputs)
-        outputs = self._outputs(inputs, lambda output: output)
-        return tuple(outputs) if outputs[1:] else outputs[0]
+        return self._run(inputs, **options)
 
     def to_plain_arrays(
         self, values: tuple[Any, ...], names: tuple[str, ...]
     ) -> tuple[Any, ...] | None:
         prepared = [*map(self._prepare, self._contents.inputs, values)]
+        if self._flow:
+            return (*self._on_host(prepared), *values[len(prepared) :])
         return super().to_plain_arrays((*prepared, *values[len(prepared) :]), names)
+
+    # With control flow, reports and tuning are those of the regions that the inputs run.
+
+    def steps(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[CallStep]:
+        return [*self._flow.outline(values).steps] if self._flow else super().steps(values, names)
+
+    def outline(self, values: tuple[Any, ...], names: tuple[str, ...]) -> CallSteps:
+        return self._flow.outline(values) if self._flow else super().outline(values, names)
+
+    def tune_call(
+        self, values: tuple[Any, ...], names: tuple[str, ...], deadline: float, progress: Progress
+    ) -> CallSteps:
+        if self._flow:
+            return self._flow.outline(values, (deadline, progress))
+        return super().tune_call(values, names, deadline, progress)
+
+    def keep_exact(self, values: tuple[Any, ...], names: tuple[str, ...]) -> None:
+        if not self._flow:
+            super().keep_exact(values, names)
+        for region, given in self._flow.region_calls(values)[0].items() if self._flow else ():
+            region.keep_exact(given, ())
 
     def run(
         self,
@@ -235,9 +269,7 @@ class Model(JitFunction[..., Any]):
         for name in output_names or ():
             if name not in names:
                 raise ModelError(f"the model has no output {name!r}; its outputs are {names}")
-        outputs = self._outputs(
-            _bind_inputs(self._contents.inputs, (), input_feed), _as_contiguous_array
-        )
+        outputs = self._outputs(_bind_inputs(self._contents.inputs, (), input_feed))
         named = dict(zip(names, outputs, strict=True))
         return [named[name] for name in output_names or names]
 

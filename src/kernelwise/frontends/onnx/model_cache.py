@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from xxhash import xxh3_128_hexdigest
 
 from kernelwise.core.errors import ModelError
+from kernelwise.frontends.onnx.flow import Flow
 from kernelwise.frontends.onnx.model_contents import ModelContents, entry_name
 from kernelwise.frontends.onnx.ports import Port
 from kernelwise.runtime import program_cache
@@ -29,7 +30,7 @@ def _ports(stored: list[Any]) -> tuple[Port, ...]:
 def _stored_contents(name: str, path: str | None, file_digest: str) -> ModelContents | None:
     if not (entry := program_cache.read(entry_name(file_digest))):
         return None
-    digest, external, metadata, stripped, ports, static_inputs, places, widened = entry.record
+    digest, external, metadata, stripped, ports, flow, places, widened = entry.record
     for location, expected in external.items():
         if (
             not path
@@ -40,7 +41,7 @@ def _stored_contents(name: str, path: str | None, file_digest: str) -> ModelCont
     if (files := entry.map_files(check=False)) is None or not (path or entry.are_intact_on_disk()):
         return None
     entry.note_use()
-    inputs, outputs = map(_ports, ports)
+    inputs, outputs, overridable = map(_ports, ports)
     where = path and os.path.abspath(path)
 
     def load() -> LoadedGraph:
@@ -58,7 +59,8 @@ def _stored_contents(name: str, path: str | None, file_digest: str) -> ModelCont
             "was loaded; load it again"
         )
 
-    contents = ModelContents(name, digest, metadata, stripped, inputs, outputs, static_inputs, load)
+    flow = flow and Flow.from_tuples(flow)
+    contents = ModelContents(name, digest, metadata, inputs, outputs, overridable, flow, load)
     contents.inferred_outputs = outputs
     return contents
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from kernelwise.core.system.locks import cached_property
+from kernelwise.frontends.onnx.flow import Flow
 from kernelwise.frontends.onnx.ports import Port
 from kernelwise.runtime import environment, program_cache
 
@@ -23,15 +24,15 @@ class ModelContents:
         name: str,
         digest: str,
         metadata: tuple[Any, ...],
-        stripped: bytes,
         inputs: tuple[Port, ...],
         outputs: tuple[Port, ...],
-        static_inputs: frozenset[str],
+        overridable: tuple[Port, ...],
+        flow: Flow | None,
         load: Callable[[], LoadedGraph],
     ) -> None:
-        """`digest` is of the model's files, or empty. `stripped` is the model without weights."""
-        self.name, self.digest, self.metadata, self.stripped = name, digest, metadata, stripped
-        self.inputs, self.outputs, self.static_inputs = inputs, outputs, static_inputs
+        """`digest` is of the model's files, or empty. `overridable` are inputs with weights."""
+        self.name, self.digest, self.metadata, self.flow = name, digest, metadata, flow
+        self.inputs, self.outputs, self.overridable = inputs, outputs, overridable
         self._load = load
 
     @cached_property
@@ -42,4 +43,4 @@ class ModelContents:
     def inferred_outputs(self) -> tuple[Port, ...]:
         from kernelwise.frontends.onnx.stripped_model import inferred_outputs
 
-        return inferred_outputs(self.stripped, self.loaded)
+        return inferred_outputs(self.loaded)

@@ -13,36 +13,46 @@ from typing import Any
 import numpy as np
 
 from kernelwise.core.errors import ModelError
-from kernelwise.frontends.onnx import declarations, external_data, files, reader, stripped_model
+from kernelwise.frontends.onnx import declarations, external_data, files, reader
+from kernelwise.frontends.onnx.function_bodies import all_nodes
 from kernelwise.frontends.onnx.loaded_graph import LoadedGraph
 from kernelwise.frontends.onnx.model_contents import ModelContents, entry_name
+from kernelwise.frontends.onnx.ports import Port
 from kernelwise.frontends.onnx.protos import ModelProto, TensorProto
 from kernelwise.runtime import cache_writer, program_cache
 from kernelwise.runtime.cache_writer import Arrays, dtype_text
 
 
 def _contents(
-    name: str, digest: str, metadata: tuple[Any, ...], stripped: bytes, loaded: LoadedGraph
+    name: str,
+    digest: str,
+    metadata: tuple[Any, ...],
+    overridable: tuple[Port, ...],
+    loaded: LoadedGraph,
 ) -> ModelContents:
-    ports = loaded.inputs, loaded.outputs, loaded.static_inputs
-    return ModelContents(name, digest, metadata, stripped, *ports, lambda: loaded)
+    ports = loaded.inputs, loaded.outputs, overridable
+    return ModelContents(name, digest, metadata, *ports, loaded.flow, lambda: loaded)
 
 
 def assemble_graph(
     stripped: bytes, constants: Mapping[str, np.ndarray], widened: Mapping[str, np.dtype]
 ) -> LoadedGraph:
-    return reader.read(stripped_model.with_constants(stripped, constants), None, widened)
+    return reader.read(ModelProto.FromString(stripped), None, None, constants, widened)
 
 
 def assemble_contents(
-    name: str, digest: str, metadata: tuple[Any, ...], stripped: bytes, *weights: Any
+    name: str, digest: str, metadata: tuple[Any, ...], overridable: tuple[Port, ...], *graph: Any
 ) -> ModelContents:
-    return _contents(name, digest, metadata, stripped, assemble_graph(stripped, *weights))
+    return _contents(name, digest, metadata, overridable, assemble_graph(*graph))
 
 
 def _external_locations(model: ModelProto) -> Iterator[str]:
-    attributes = (attribute.t for node in model.graph.node for attribute in node.attribute)
-    for tensor in (*model.graph.initializer, *attributes):
+    tensors = list(model.graph.initializer)
+    for node in all_nodes([*model.graph.node, *(x for each in model.functions for x in each.node)]):
+        for attribute in node.attribute:
+            tensors += [attribute.t, *attribute.g.initializer]
+    tensors += [attribute.t for each in model.functions for attribute in each.attribute_proto]
+    for tensor in tensors:
         if tensor.data_location == TensorProto.EXTERNAL:
             yield {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
 
@@ -61,12 +71,12 @@ def _record(contents: ModelContents, external: dict[str, str], arrays: Arrays) -
         contents.digest,
         external,
         contents.metadata,
-        contents.stripped,
+        loaded.stripped,
         [
             [(port.name, dtype_text(port.dtype), port.extents) for port in ports]
-            for ports in (contents.inputs, contents.inferred_outputs)
+            for ports in (contents.inputs, contents.inferred_outputs, contents.overridable)
         ],
-        contents.static_inputs,
+        contents.flow and contents.flow.as_tuples(),
         {name: arrays.add(array) for name, array in loaded.constants.items()},
         {name: dtype_text(dtype) for name, dtype in loaded.widened.items()},
     )
@@ -85,8 +95,8 @@ def read_contents(name: str, source: Any) -> ModelContents:
     # A file that changed while it was being read must not be stored under either content.
     known = file_digest and external is not None and external == _external_digests(locations, path)
     digest = program_cache.digest(file_digest, external) if known else ""
-    metadata, stripped = declarations.metadata(parsed), stripped_model.strip_weights(parsed, loaded)
-    contents = _contents(name, digest, astuple(metadata), stripped, loaded)
+    metadata, overridable = declarations.metadata(parsed), declarations.overridable_weights(parsed)
+    contents = _contents(name, digest, astuple(metadata), overridable, loaded)
     if known and external is not None:
         record = partial(_record, contents, external)
         cache_writer.write_later(entry_name(file_digest), f"{name}: nodes and weights", record)

@@ -1,10 +1,11 @@
 """Checks that a graph's nodes are connected, and sorts them topologically."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from graphlib import CycleError, TopologicalSorter
 
 from kernelwise.core.errors import ModelError
-from kernelwise.frontends.onnx.protos import GraphProto, NodeProto
+from kernelwise.frontends.onnx.protos import NodeProto
+from kernelwise.frontends.onnx.scopes import reads
 
 _SHOWN = 8
 
@@ -15,20 +16,22 @@ def label(node: NodeProto) -> str:
     return f"{repr(node.op_type).strip(chr(39))} node {name!r}"
 
 
-def sort_nodes(graph: GraphProto, given: Set[str]) -> list[NodeProto]:
-    """`given` are the names of the inputs and the weights."""
-    nodes, makers = list(graph.node), {}
+def sort_nodes(
+    written: Sequence[NodeProto], given: Set[str], outputs: Sequence[str]
+) -> list[NodeProto]:
+    """`given` are the names of the inputs, the weights and the values from around a subgraph."""
+    nodes, makers = list(written), {}
     for index, node in enumerate(nodes):
         for name in filter(None, node.output):
             if name in makers or name in given:
                 raise ModelError(f"the value {name!r} is defined twice")
             makers[name] = index
-    for output in graph.output:
-        if output.name not in makers and output.name not in given:
-            raise ModelError(f"nothing defines the output {output.name!r}")
+    for output in outputs:
+        if output not in makers and output not in given:
+            raise ModelError(f"nothing defines the output {output!r}")
     needs = {}
     for index, node in enumerate(nodes):
-        read = [name for name in node.input if name and name not in given]
+        read = [name for name in reads(node) if name not in given]
         if missing := [name for name in read if name not in makers]:
             raise ModelError(f"{label(node)} reads {missing[0]!r}, which nothing defines")
         needs[index] = [makers[name] for name in read]

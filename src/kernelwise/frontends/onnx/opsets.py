@@ -5,6 +5,7 @@ It is kept beside the compiled kernels, so that only the first load needs ONNX's
 
 import json
 import os
+from collections.abc import Iterable
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -18,7 +19,8 @@ OLDEST_OPSET = 7
 NEWEST_OPSET = 29  # a later one is read as long as the model's ops have not changed since
 DOMAINS = ("", "ai.onnx")
 
-_FORMAT = "1"
+_FORMAT = "2"
+_WITH_SUBGRAPHS = ("If", "Loop", "Scan")
 _FIELDS = {
     "FLOAT": "f",
     "INT": "i",
@@ -40,12 +42,26 @@ def plain_value(attribute: AttributeProto) -> Any:
     return items if kind.endswith("S") else items[0]
 
 
+def onnx_schema(op: str, opset: int) -> Any:
+    from kernelwise.frontends.onnx.extension import extension
+
+    return extension().defs.get_schema(op, opset, "")
+
+
+def default_attributes(schema: Any) -> dict[str, AttributeProto]:
+    given = {name: each._default_value for name, each in schema.attributes.items()}  # noqa: SLF001
+    defaults = {name: AttributeProto.FromString(content) for name, content in given.items()}
+    return {name: value for name, value in defaults.items() if value.type}
+
+
 def _described(schema: Any) -> dict[str, Any]:
     def parameters(formals: Any) -> list[Any]:
-        return [[p.name, p.type_str, sorted(p.types), p.option.name == "Optional"] for p in formals]
+        return [
+            [p.name, p.type_str, sorted(p.types), p.option.name == "Optional", p.is_homogeneous]
+            for p in formals
+        ]
 
     attributes = schema.attributes.items()
-    defaults = {name: AttributeProto.FromString(each._default_value) for name, each in attributes}  # noqa: SLF001
     return {
         "version": schema.since_version,
         "inputs": parameters(schema.inputs),
@@ -54,7 +70,9 @@ def _described(schema: Any) -> dict[str, Any]:
         "output_counts": [schema.min_output, schema.max_output + 1],
         "attribute_types": {name: int(each.type) for name, each in attributes},
         "required": [name for name, each in attributes if each.required],
-        "defaults": {name: plain_value(value) for name, value in defaults.items() if value.type},
+        "defaults": {
+            name: plain_value(value) for name, value in default_attributes(schema).items()
+        },
     }
 
 
@@ -68,7 +86,7 @@ def _from_the_package(opset: int) -> dict[str, Any]:
             f"opset {opset} is not supported: with the installed onnx package, opsets "
             f"{OLDEST_OPSET} to {newest} are"
         )
-    known = (op for op in OPERATORS if defs.has_schema(op, opset, ""))
+    known = (op for op in (*OPERATORS, *_WITH_SUBGRAPHS) if defs.has_schema(op, opset, ""))
     schemas = [defs.get_schema(op, opset, "") for op in known]
     return {schema.name: _described(schema) for schema in schemas if not schema.deprecated}
 
@@ -82,7 +100,7 @@ def _installation() -> str:
 
 
 @cache
-def descriptions(opset: int) -> dict[str, Any]:
+def _descriptions(opset: int) -> dict[str, Any]:
     name = object_cache.entry_name("onnx", _FORMAT, _installation(), str(opset), *OPERATORS)
     if (stored := object_cache.read(name)) is None:
         stored = json.dumps(_from_the_package(opset)).encode()
@@ -90,11 +108,30 @@ def descriptions(opset: int) -> dict[str, Any]:
     return json.loads(stored)  # type: ignore[no-any-return]
 
 
+def description(op: str, opset: int) -> dict[str, Any] | None:
+    """None if ONNX has the op in other opsets only."""
+    if op in OPERATORS or op in _WITH_SUBGRAPHS:
+        return _descriptions(opset).get(op)
+    from kernelwise.frontends.onnx.extension import extension
+
+    defs = extension().defs
+    if not isinstance(op, str) or not defs.has_schema(op, ""):
+        raise ModelError("the op is not supported")
+    schema = defs.get_schema(op, opset, "") if defs.has_schema(op, opset, "") else None
+    return _described(schema) if schema and not schema.deprecated else None
+
+
+def imported_version(imports: Iterable[Any]) -> int | None:
+    return max((entry.version for entry in imports if entry.domain in DOMAINS), default=None)
+
+
 def opset_of(model: ModelProto) -> int:
     """Other domains may be imported, as long as no node is from one."""
-    versions = [entry.version for entry in model.opset_import if entry.domain in DOMAINS]
-    if not versions and any(node.domain in DOMAINS for node in model.graph.node):
+    version = imported_version(model.opset_import)
+    if version is None:
+        version = imported_version(x for each in model.functions for x in each.opset_import)
+    if version is not None:
+        _descriptions(version)
+    elif any(node.domain in DOMAINS for node in model.graph.node):
         raise ModelError("it imports no opset for ONNX's own ops")
-    if versions:
-        descriptions(max(versions))
-    return max(versions, default=0)
+    return version or 0

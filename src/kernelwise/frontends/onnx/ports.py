@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -66,6 +66,10 @@ class Port:
         fixed = tuple(n for n in self.extents or () if isinstance(n, int))
         return fixed if fixed == self.extents else None
 
+    @property
+    def dynamic_axes(self) -> set[int]:
+        return {axis for axis, extent in enumerate(self.shape) if not isinstance(extent, int)}
+
     def with_inferred(self, extents: tuple[int | str | None, ...] | None) -> Port:
         """A shape that the file declares stays as it is."""
         return Port(self.name, self.dtype, extents) if self.extents is None else self
@@ -78,6 +82,11 @@ class Port:
             raise InputDTypeError(
                 f"input {self.name!r} is {dtype} but the model expects {self.dtype}"
             )
+
+    def require_like(self, array: Any) -> None:
+        """Check the dtype and the shape of anything that has them."""
+        self.require_dtype(array.dtype)
+        self.require_shape(array.shape)
 
     def require_shape(self, shape: Shape) -> None:
         from kernelwise.graph.ir import limits

@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING
 
 __all__ = [
     "AttributeProto",
+    "FunctionProto",
     "GraphProto",
     "ModelProto",
     "NodeProto",
     "TensorProto",
+    "TypeProto",
     "ValueInfoProto",
 ]
 
@@ -32,7 +34,16 @@ def _generated_module() -> ModuleType:
 
 
 if TYPE_CHECKING:
-    from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+    from onnx import (
+        AttributeProto,
+        FunctionProto,
+        GraphProto,
+        ModelProto,
+        NodeProto,
+        TensorProto,
+        TypeProto,
+        ValueInfoProto,
+    )
 else:
     _module = _generated_module()
     globals().update({name: getattr(_module, name) for name in __all__})

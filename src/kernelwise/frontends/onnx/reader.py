@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,115 +13,92 @@ from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ModelError
 from kernelwise.core.kernels.problem import NOTHING
 from kernelwise.core.system.float_mode import in_standard_float_mode
-from kernelwise.frontends.onnx import declarations, files, node_order, opsets, schemas
-from kernelwise.frontends.onnx.limits import MAX_STATIC_VALUES
-from kernelwise.frontends.onnx.loaded_graph import Instruction, LoadedGraph
+from kernelwise.frontends.onnx import (
+    declarations,
+    files,
+    function_bodies,
+    node_instructions,
+    node_order,
+    opsets,
+    python_steps,
+    schemas,
+    scopes,
+    stripped_model,
+    subgraphs,
+)
+from kernelwise.frontends.onnx.element_types import ValueType
+from kernelwise.frontends.onnx.faults import Faults, FollowsFault
+from kernelwise.frontends.onnx.flow_builder import build_flow
+from kernelwise.frontends.onnx.instructions import Block, Computation, Instruction, PythonStep
+from kernelwise.frontends.onnx.loaded_graph import LoadedGraph
 from kernelwise.frontends.onnx.operators import OPERATORS
-from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, Operator
+from kernelwise.frontends.onnx.operators.declare import InNumPy, NodeInfo
 from kernelwise.frontends.onnx.ports import Port
-from kernelwise.frontends.onnx.protos import ModelProto, NodeProto
+from kernelwise.frontends.onnx.protos import GraphProto, ModelProto, NodeProto, TypeProto
+from kernelwise.frontends.onnx.scopes import Scope
 from kernelwise.graph.ir import limits
 from kernelwise.graph.ir.builder import parameter
 from kernelwise.graph.ir.constants import freeze
+from kernelwise.runtime.control_flow import MAX_SIZES
 
 
-class _Faults:
-    """Everything that is wrong with a model. A fault that repeats is listed once."""
-
-    def __init__(self) -> None:
-        self._places: dict[tuple[Any, str], list[str]] = defaultdict(list)
-
-    def add(self, kind: Any, place: str, fault: str) -> None:
-        self._places[kind, fault].append(place)
-
-    @contextmanager
-    def noted(self, kind: Any, place: str) -> Iterator[None]:
-        try:
-            yield
-        except ModelError as error:
-            self.add(kind, place, str(error))
-
-    def raise_any(self) -> None:
-        lines = [
-            f"{places[0]}{f' and {len(places) - 1} more' if places[1:] else ''}: {fault}"
-            for (_, fault), places in self._places.items()
-        ]
-        if lines:
-            heading = [f"it has {len(lines)} problems:"] if lines[1:] else []
-            raise ModelError("\n  ".join(heading + lines))
+class _ReadNode(NamedTuple):
+    node: NodeProto  # with unique names, and with only the outputs that are read
+    reads: Sequence[str]
+    instructions: Sequence[Instruction]
 
 
-def _converter(
-    operator: Operator, info: NodeInfo, schema: schemas.Schema, given: dict[str, Any]
-) -> Converter:
-    """Where an old opset has attributes in place of inputs, the converter gets them as inputs."""
-    convert: Any = operator.read(info)
-    names = operator.old_attributes
-    if not names or names[0] not in schema.attribute_types:
-        return convert  # type: ignore[no-any-return]
-
-    def as_input(name: str) -> np.ndarray | None:
-        if (value := info.get(name)) is None or name not in given:
-            return None
-        like_data = info.dtypes[0] if isinstance(value, float) else None
-        return freeze(np.array(value, like_data))
-
-    moved = [*map(as_input, names)]
-    return lambda x: convert(x, *moved)
+def _pruned(nodes: Sequence[_ReadNode], outputs: Iterable[str]) -> tuple[list[_ReadNode], set[str]]:
+    """The nodes that the outputs need, and the names of all the values that are needed."""
+    needed, kept = set(outputs), []
+    for each in reversed(nodes):
+        if needed.intersection(filter(None, each.node.output)):
+            kept.append(each)
+            needed.update(each.reads)
+    return kept[::-1], needed
 
 
 class _Reader:
-    def __init__(
-        self, model: ModelProto, path: Path | None, widened: Mapping[str, np.dtype]
-    ) -> None:
-        self._widened = widened
-        self._graph, self._path, self._opset = model.graph, path, opsets.opset_of(model)
-        self._faults, self._budget = _Faults(), limits.FoldingBudget()
+    def __init__(self, model: ModelProto, path: Path | None, is_stripped: bool) -> None:
+        self._model, self._path, self._opset = model, path, opsets.opset_of(model)
+        self._functions = function_bodies.LocalFunctions(model)
+        self._faults, self._budget = Faults(), limits.FoldingBudget()
         self._constants: dict[str, np.ndarray] = {}
-        self._dtypes: dict[str, np.dtype] = {}  # unknown after a fault
-        self._instructions: list[Instruction] = []
-        self._used = {name for node in self._graph.node for name in node.input if name}
-        self._used.update(output.name for output in self._graph.output)
+        self._types: dict[str, ValueType] = {}  # unknown after a fault
+        self._nodes: list[_ReadNode] = []  # of the graph that is being read
+        self._used: set[str] = set()
+        self._is_stripped = is_stripped
 
     def _ports(self, kind: str, declared: Sequence[Any]) -> tuple[Port, ...]:
         ports = []
         for value in declared:
             with self._faults.noted(kind, f"{kind} {value.name!r}"):
-                ports.append(declarations.port(value, self._dtypes.get(value.name)))
+                ports.append(declarations.port(value, self._types.get(value.name)))
         return tuple(ports)
 
-    def _instruction(self, node: NodeProto, label: str) -> Instruction | None:
-        """None if this node or one before it has a fault."""
+    def _input_types(self, node: NodeProto) -> list[ValueType | None]:
+        if any(name and name not in self._types for name in node.input):
+            raise FollowsFault
+        return [*map(self._types.get, node.input)]
+
+    def _define(self, names: Iterable[str], types: Iterable[ValueType | None]) -> None:
+        self._types.update((a, b) for a, b in zip(names, types, strict=True) if a and b)
+
+    def _info(self, node: NodeProto, label: str) -> tuple[schemas.Schema, dict[str, Any], NodeInfo]:
+        """Also gives the node's schema, and the attributes that it gives."""
         schema = schemas.schema_of(node, self._opset)
-        operator, inputs = OPERATORS[node.op_type], tuple(node.input)
         schema.require_counts(node)
-        given, input_dtypes = schema.attributes(node, self._path), [*map(self._dtypes.get, inputs)]
+        given = schema.attributes(node, self._path)
         info = NodeInfo(
             label,
             schema.version,
             {**schema.defaults, **given},
-            [*map(self._constants.get, inputs)],
-            input_dtypes,
-            [name in self._used for name in node.output],
+            [*map(self._constants.get, node.input)],
+            [self._types[name].dtype if name in self._types else None for name in node.input],
+            # What a stripped model names was read before, so both reads make the same regions.
+            [name in self._used or (self._is_stripped and bool(name)) for name in node.output],
         )
-        convert = _converter(operator, info, schema, given)
-        for name in sorted(given.keys() - info.asked):
-            info.refuse(f"the attribute {name}")
-        for refusal in info.refusals:
-            self._faults.add(node.op_type, label, refusal)
-        variables = schema.bind_types(input_dtypes)
-        if any(name and name not in self._dtypes for name in inputs):
-            return None
-        output_dtypes = tuple(
-            info.output_dtypes.get(index) or schema.output_dtype(index, variables) or dtypes.float32
-            for index in range(len(node.output))
-        )
-        self._dtypes.update(
-            pair for pair in zip(node.output, output_dtypes, strict=True) if pair[0]
-        )
-        if info.refusals:
-            return None
-        return Instruction(label, operator, convert, inputs, tuple(node.output), output_dtypes)
+        return schema, given, info
 
     def _widen(self, name: str) -> None:
         """Once, so that all shapes share the float32 weight and the narrow one is freed."""
@@ -130,107 +106,253 @@ class _Reader:
         if array is not None and dtypes.is_narrow_float(array.dtype):
             self._constants[name] = freeze(array.astype(dtypes.float32), copy=False)
 
-    def _read_node(self, node: NodeProto) -> None:
-        label, instruction = node_order.label(node), None
-        with self._faults.noted(node.op_type, label):
-            instruction = self._instruction(node, label)
-        if instruction is None or not any(name in self._used for name in instruction.outputs):
-            return
-        for name in () if instruction.operator.moves_data else instruction.inputs:
-            self._widen(name)
-        if not all(name in self._constants for name in filter(None, instruction.inputs)):
-            self._instructions.append(instruction)
-            return
-        named: dict[str, Any] = {name: self._constants.get(name) for name in instruction.inputs}
+    def _fold(self, node: NodeProto, instructions: Sequence[Instruction]) -> None:
+        named: dict[str, Any] = {name: self._constants.get(name) for name in node.input}
         try:
-            instruction.build(named, self._budget)
+            for step in instructions:
+                if isinstance(step, PythonStep):
+                    results = python_steps.prepare(step.call)(
+                        *(named[name] for name in step.inputs)
+                    )
+                    named.update(zip(step.outputs, results, strict=False))
+                else:
+                    step.build(named, self._budget)
         except ModelError as error:
             self._faults.add(None, *str(error).rsplit(": ", 1))
             return
-        for name in named.keys() & filter(None, instruction.outputs):
+        for name in named.keys() & filter(None, node.output):
             self._constants[name] = freeze(named[name], copy=False)
 
-    def read(self, detached: dict[int, np.ndarray]) -> LoadedGraph:
-        graph, faults = self._graph, self._faults
-        weights = {tensor.name for tensor in graph.initializer}
+    def _add(self, node: NodeProto, used: Sequence[bool], steps: Sequence[Instruction]) -> None:
+        """Keep a node that has no subgraph, or compute it now if all that it reads is constant."""
+        if not any(used):
+            return None
+        reads = [*filter(None, node.input)]
+        if all(name in self._constants for name in reads):
+            draws = isinstance(steps[0], PythonStep) and steps[0].function == python_steps.DRAW_KEY
+            if not draws and not any(self._types[x].is_sequence for x in filter(None, node.output)):
+                return self._fold(node, steps)
+        self._nodes.append(_ReadNode(stripped_model.with_outputs(node, used), reads, steps))
+        return None
+
+    def _read_operator(self, node: NodeProto, label: str) -> None:
+        (schema, given, info), operator = self._info(node, label), OPERATORS[node.op_type]
+        form = node_instructions.read_operator(operator, info, schema, given)
+        for name in sorted(given.keys() - info.asked):
+            info.refuse(f"the attribute {name}")
+        for refusal in info.refusals:
+            self._faults.add(node.op_type, label, refusal)
+        variables = schema.bind_types([*map(self._types.get, node.input)])
+        if any(each and each.is_sequence for each in self._input_types(node)):
+            if node.op_type == "Identity":
+                form = InNumPy("sequences.same", {})
+            elif not isinstance(form, InNumPy):
+                raise ModelError("a sequence as its input is not supported")
+        types = [
+            schema.output_type(index, variables, info.output_dtypes.get(index))
+            for index in range(len(node.output))
+        ]
+        self._define(node.output, types)
+        if info.refusals:
+            return
+        for name in () if operator.moves_data or not any(info.used) else node.input:
+            self._widen(name)
+        declared = tuple(each.dtype for each in types)
+        whole = Computation(label, operator, form, tuple(node.input), tuple(node.output), declared)
+        self._add(node, info.used, node_instructions.expand(whole, self._fresh))
+
+    def _read_weights(self, graph: GraphProto, scope: Scope, raw: dict[int, np.ndarray]) -> None:
         for sparse in graph.sparse_initializer:
-            weights.add(sparse.values.name)
-            faults.add(
-                "weight", f"weight {sparse.values.name!r}", "sparse weights are not supported"
+            place = f"weight {sparse.values.name!r}"
+            self._faults.add("weight", place, "sparse weights are not supported")
+        for index, tensor in enumerate(graph.initializer):
+            name, data = scope.unique(tensor.name), raw.pop(index, None)
+            if name in self._used:
+                with self._faults.noted("weight", f"weight {tensor.name!r}"):
+                    self._constants[name] = weight = files.weight(tensor, self._path, data)
+                    self._types[name] = ValueType(weight.dtype)
+
+    def _enter(
+        self, nodes: Sequence[NodeProto], scope: Scope, given: set[str], outputs: Sequence[str]
+    ) -> list[NodeProto]:
+        """Check how the nodes are connected, and note what they read. Gives them in order."""
+        ordered = node_order.sort_nodes(nodes, given, outputs)
+        self._used.update(scope.unique(name) for node in ordered for name in scopes.reads(node))
+        return ordered
+
+    def _read_nodes(self, nodes: Iterable[NodeProto], scope: Scope) -> None:
+        for written in nodes:
+            with self._faults.noted(written.op_type, node_order.label(written)):
+                node = scope.place(written)
+                with self._faults.noted(node.op_type, label := node_order.label(node)):
+                    self._read_node(node, label, scope)
+
+    def _read_graph(self, graph: GraphProto, scope: Scope, types: Sequence[ValueType]) -> Block:
+        """Read a subgraph's nodes into the current graph. Gives its unique inputs and outputs."""
+        weights = {tensor.name for tensor in graph.initializer}
+        fed = [value.name for value in graph.input if value.name not in weights]
+        if len(fed) != len(types):
+            raise ModelError(f"its subgraph takes {len(fed)} inputs, but gets {len(types)}")
+        scope = scope.inner({x: self._fresh(x) for x in dict.fromkeys(scopes.defined_by(graph))})
+        written = [value.name for value in graph.output]
+        nodes = self._enter(
+            graph.node, scope, {*fed, *weights, *scopes.outer_reads(graph)}, written
+        )
+        inputs, outputs = (tuple(map(scope.unique, names)) for names in (fed, written))
+        self._used.update(outputs)
+        self._define(inputs, types)
+        self._read_weights(graph, scope, {})
+        self._read_nodes(nodes, scope)
+        if any(name not in self._types for name in outputs):
+            raise FollowsFault
+        return Block(inputs, (), outputs)
+
+    def _alias(self, node: NodeProto, pairs: Iterable[tuple[str, str]]) -> None:
+        """Make each of some of the node's outputs another name for a value."""
+        for output, value in pairs:
+            alias = NodeProto(op_type="Identity", name=node.name, input=[value], output=[output])
+            self._read_operator(alias, node_order.label(alias))
+
+    def _read_control(self, node: NodeProto, label: str, scope: Scope) -> None:
+        (*_, info), types, graphs = self._info(node, label), self._input_types(node), {}
+        condition = info.constant(0) if node.op_type == "If" else None
+        if condition is not None and condition.size == 1 and condition.dtype == bool:
+            taken = info.get("then_branch" if condition.item() else "else_branch")
+            results = self._read_graph(taken, scope, []).outputs
+            if len(results) != len(node.output):
+                raise ModelError(f"it has {len(node.output)} outputs, but gets {len(results)}")
+            return self._alias(node, zip(node.output, results, strict=True))
+
+        def read_graph(name: str, given: Sequence[ValueType]) -> subgraphs.Subgraph:
+            around, self._nodes = self._nodes, []
+            try:
+                block = self._read_graph(info.get(name), scope, given)
+                kept, _ = _pruned(self._nodes, block.outputs)
+            finally:
+                self._nodes = around
+            graphs[name] = stripped_model.subgraph(info.get(name), block, [x.node for x in kept])
+            block = block._replace(instructions=[x for each in kept for x in each.instructions])
+            outer = scopes.outer_reads(graphs[name])
+            return subgraphs.Subgraph(block, [self._types[x] for x in block.outputs], outer)
+
+        ports = tuple(node.input), tuple(node.output)
+        control = subgraphs.ControlNode(info, *ports, types, self._fresh, read_graph)
+        instructions, output_types = subgraphs.READERS[node.op_type](control)
+        if len(output_types) != len(node.output):
+            raise ModelError(f"it has {len(node.output)} outputs, but gets {len(output_types)}")
+        self._define(node.output, output_types)
+        rebuilt = stripped_model.with_subgraphs(node, graphs)
+        return self._nodes.append(_ReadNode(rebuilt, scopes.reads(rebuilt), instructions))
+
+    def _inline(self, node: NodeProto, body: function_bodies.Body) -> None:
+        function = body.function
+        if len(node.input) > len(function.input) or len(node.output) > len(function.output):
+            raise ModelError(
+                f"it cannot have {len(node.input)} inputs and {len(node.output)} outputs"
             )
+        made = [name for each in function.node for name in each.output if name]
+        results = [pair for pair in zip(node.output, function.output, strict=False) if pair[0]]
+        names = dict.fromkeys(function.input, "") | dict(
+            zip(function.input, node.input, strict=False)
+        )
+        names |= {inner: outer for outer, inner in results if inner in made}
+        names |= {name: self._fresh(name) for name in made if name not in names}
+        caller = f"{node.op_type} {node.name or next(iter(node.output), '')}"
+        scope = Scope(ChainMap(names), caller, body.attributes, body.opset)
+        aliases = [
+            (outer, names.get(inner, "")) for outer, inner in results if names.get(inner) != outer
+        ]
+        self._used.update(value for _, value in aliases)
+        self._read_nodes(
+            self._enter(function.node, scope, {*function.input}, function.output), scope
+        )
+        self._alias(node, aliases)
+
+    def _read_node(self, node: NodeProto, label: str, scope: Scope) -> None:
+        if body := self._functions.body(node):
+            return self._inline(node, body)
+        schemas.require_standard(node, self._opset, scope.opset)
+        if node.op_type in OPERATORS:
+            return self._read_operator(node, label)
+        if node.op_type in subgraphs.READERS:
+            return self._read_control(node, label, scope)
+        schema, _, info = self._info(node, label)
+        schema.bind_types(types := self._input_types(node))
+        described = [each.proto() if each else TypeProto() for each in types]
+        if body := function_bodies.standard_body(node, self._opset, described):
+            return self._inline(node, body)
+        step, results = node_instructions.reference_step(label, node, self._opset, types)
+        self._define(node.output, results)
+        return self._add(node, info.used, [step])
+
+    def read(
+        self,
+        detached: dict[int, np.ndarray],
+        constants: Mapping[str, np.ndarray],
+        widened: Mapping[str, np.dtype],
+    ) -> LoadedGraph:
+        graph, scope = self._model.graph, Scope(ChainMap())
+        weights = {tensor.name for tensor in graph.initializer}
+        weights.update(sparse.values.name for sparse in graph.sparse_initializer)
         fed = [value for value in graph.input if value.name not in weights]
         given = weights | {value.name for value in fed}
         if len(given) < len(graph.initializer) + len(fed) or "" in given:
             raise ModelError("its inputs and weights must each have a name of their own")
-        if not graph.output:
+        if not (results := tuple(value.name for value in graph.output)):
             raise ModelError("it has no outputs")
-        nodes, inputs = node_order.sort_nodes(graph, given), self._ports("input", fed)
-        for index, tensor in enumerate(graph.initializer):
-            raw = detached.pop(index, None)
-            if tensor.name in self._used:
-                with faults.noted("weight", f"weight {tensor.name!r}"):
-                    self._constants[tensor.name] = files.weight(tensor, self._path, raw)
-        self._dtypes.update({port.name: port.dtype for port in inputs})
-        self._dtypes.update({name: array.dtype for name, array in self._constants.items()})
-        self._dtypes.update(self._widened)
-        for node in nodes:
-            self._read_node(node)
+        self._fresh = scopes.UniqueNames([*given, *constants, *scopes.defined_by(graph)])
+        nodes = self._enter(graph.node, scope, given | {*constants}, results)
+        inputs = self._ports("input", fed)
+        self._used.update(results)
+        self._types.update({port.name: ValueType(port.dtype) for port in inputs})
+        self._types.update({x: ValueType(widened.get(x, constants[x].dtype)) for x in constants})
+        self._constants.update({x: freeze(array, copy=False) for x, array in constants.items()})
+        self._read_weights(graph, scope, detached)
+        self._read_nodes(nodes, scope)
         # An output that states no type has none after a fault, which is no further fault.
-        typed = [out for out in graph.output if out.name in self._dtypes or out.type.ByteSize()]
+        typed = [out for out in graph.output if out.name in self._types or out.type.ByteSize()]
         outputs = self._ports("output", typed)
-        faults.raise_any()
-        return _prune(inputs, outputs, self._constants, self._dtypes, self._instructions)
+        self._faults.raise_any()
+        return self._loaded(inputs, outputs, fed)
 
-
-def _prune(
-    inputs: tuple[Port, ...],
-    outputs: tuple[Port, ...],
-    constants: dict[str, np.ndarray],
-    declared: Mapping[str, np.dtype],
-    instructions: list[Instruction],
-) -> LoadedGraph:
-    """Works back from the outputs, to what they need and to the values that decide shapes."""
-    needed, kept = {port.name for port in outputs}, []
-    needed_by: dict[str, str] = {}  # with the node that needs the value
-    for step in reversed(instructions):
-        if not needed.intersection(filter(None, step.outputs)):
-            continue
-        kept.append(step)
-        needed.update(step.inputs)
-        later = next((needed_by[name] for name in step.outputs if name in needed_by), None)
-        for index, name in enumerate(step.inputs):
-            if name and index in step.operator.static_inputs:
-                needed_by[name] = step.label
-            elif name and later and index not in step.operator.unread_inputs:
-                needed_by.setdefault(name, later)
-    for port in inputs:
-        size = np.prod([n for n in port.shape if isinstance(n, int)])
-        if port.name in needed_by and size > MAX_STATIC_VALUES:
-            raise ModelError(
-                f"{needed_by[port.name]}: a shape that depends on the values of input "
-                f"{port.name!r} is not supported beyond {MAX_STATIC_VALUES} values"
-            )
-    weights = {name: array for name, array in constants.items() if name in needed}
-    static_inputs = frozenset(port.name for port in inputs if port.name in needed_by)
-    widened = {name: declared[name] for name in weights if weights[name].dtype != declared[name]}
-    return LoadedGraph(inputs, outputs, weights, widened, kept[::-1], static_inputs)
+    def _loaded(
+        self, inputs: tuple[Port, ...], outputs: tuple[Port, ...], fed: Sequence[Any]
+    ) -> LoadedGraph:
+        names = [tuple(port.name for port in ports) for ports in (inputs, outputs)]
+        kept, needed = _pruned(self._nodes, names[1])
+        instructions = [step for each in kept for step in each.instructions]
+        declared = {name: each.dtype for name, each in self._types.items()}
+        weights = {name: array for name, array in self._constants.items() if name in needed}
+        widened = {x: declared[x] for x in weights if weights[x].dtype != declared[x]}
+        stripped = stripped_model.serialise(self._model, fed, [each.node for each in kept])
+        flow = build_flow(Block(names[0], instructions, names[1]), weights, declared)
+        return LoadedGraph(inputs, outputs, weights, widened, instructions, stripped, *flow)
 
 
 @in_standard_float_mode
 def read(
     model: ModelProto,
     path: Path | None,
-    widened: Mapping[str, np.dtype] = NOTHING,
     detached: dict[int, np.ndarray] | None = None,
+    constants: Mapping[str, np.ndarray] | None = None,
+    widened: Mapping[str, np.dtype] = NOTHING,
 ) -> LoadedGraph:
-    """`widened` is given when the model was rebuilt from a loaded graph, and is that graph's.
+    """`detached` is what `files.parse` gave. It is emptied, so that no array outlives its use.
 
-    `detached` is what `files.parse` gave. It is emptied, so that no array outlives its use.
+    `constants` and `widened` are given for a loaded graph's stripped model, and are that graph's.
     """
     with np.errstate(all="ignore"):
-        loaded = _Reader(model, path, widened).read(detached or {})
+        reader = _Reader(model, path, constants is not None)
+        loaded = reader.read(detached or {}, constants or {}, widened)
+    for port in loaded.inputs:
+        size = np.prod([n for n in port.shape if isinstance(n, int)])
+        if size > MAX_SIZES and port.name in loaded.size_inputs:
+            raise ModelError(
+                f"a shape that depends on the values of input {port.name!r} is not supported "
+                f"beyond {MAX_SIZES} values"
+            )
     shapes = [port.fixed_shape for port in loaded.inputs]
-    if None not in shapes and not loaded.static_inputs:  # so faults of shape can be found now too
+    if None not in shapes and not loaded.flow:  # so faults of shape can be found now too
         pairs = zip(loaded.inputs, shapes, strict=True)
         results = loaded.build([parameter(0, shape or (), port.dtype) for port, shape in pairs])
         outputs = map(Port.with_inferred, loaded.outputs, (result.shape for result in results))

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx import element_types, files, opsets
-from kernelwise.frontends.onnx.operators import OPERATORS
-from kernelwise.frontends.onnx.ports import type_name
+from kernelwise.frontends.onnx.element_types import ValueType
 from kernelwise.frontends.onnx.protos import AttributeProto, NodeProto
 
 # ONNX Runtime reads these in every opset, and its optimiser writes them into older models.
@@ -24,6 +24,7 @@ class Parameter(NamedTuple):
     type: str  # a variable such as T, or a type
     allowed: list[str]
     optional: bool
+    uniform: bool  # if it repeats, all have one type
 
 
 class Schema(NamedTuple):
@@ -50,6 +51,8 @@ class Schema(NamedTuple):
                 raise ModelError(f"its attribute {name} is given twice")
             if attribute.type == AttributeProto.TENSOR:
                 given[name] = files.weight(attribute.t, path)
+            elif attribute.type == AttributeProto.GRAPH:
+                given[name] = attribute.g
             else:
                 given[name] = opsets.plain_value(attribute)
         if missing := set(self.required) - given.keys():
@@ -65,24 +68,34 @@ class Schema(NamedTuple):
             if not name and not (parameter := _at(self.inputs, index)).optional:
                 raise ModelError(f"it lacks its input {parameter.name}")
 
-    def bind_types(self, dtypes: Sequence[np.dtype | None]) -> dict[str, np.dtype]:
-        """Each type variable's dtype, from those of the inputs that are known."""
-        variables: dict[str, np.dtype] = {}
-        for index, dtype in enumerate(dtypes):
-            if dtype is None:
+    def bind_types(self, types: Sequence[ValueType | None]) -> dict[str, ValueType]:
+        """Each type variable's type, from those of the inputs that are known."""
+        variables: dict[str, ValueType] = {}
+        for index, given in enumerate(types):
+            if given is None:
                 continue
             parameter = _at(self.inputs, index)
-            if type_name(dtype) not in parameter.allowed:
-                raise ModelError(f"its input {parameter.name} cannot be {dtype}")
-            if (other := variables.setdefault(parameter.type, dtype)) != dtype:
-                raise ModelError(f"its inputs must have one dtype, not {other} and {dtype}")
+            if str(given) not in parameter.allowed:
+                shown = f"a sequence of {given.dtype}" if given.is_sequence else given.dtype
+                raise ModelError(f"its input {parameter.name} cannot be {shown}")
+            if (
+                other := variables.setdefault(parameter.type, given)
+            ) != given and parameter.uniform:
+                raise ModelError(
+                    f"its inputs must have one dtype, not {other.dtype} and {given.dtype}"
+                )
         return variables
 
-    def output_dtype(self, index: int, variables: Mapping[str, np.dtype]) -> np.dtype | None:
+    def output_type(
+        self, index: int, variables: Mapping[str, ValueType], chosen: np.dtype | None
+    ) -> ValueType:
+        """`chosen` is the dtype that the op's reader gives the output, if it does."""
         parameter = _at(self.outputs, index)
+        if chosen is not None:
+            return ValueType(chosen, all(text.startswith("seq(") for text in parameter.allowed))
         if len(parameter.allowed) == 1:
-            return element_types.named(*parameter.allowed)
-        return variables.get(parameter.type)
+            return ValueType(element_types.named(*parameter.allowed))
+        return variables.get(parameter.type, ValueType(dtypes.float32))
 
 
 def _at(parameters: Sequence[Parameter], index: int) -> Parameter:
@@ -91,18 +104,26 @@ def _at(parameters: Sequence[Parameter], index: int) -> Parameter:
 
 @cache
 def _schema(op: str, opset: int) -> Schema:
-    if (found := opsets.descriptions(max(opset, _EARLY.get(op, 0))).get(op)) is None:
+    if (found := opsets.description(op, max(opset, _EARLY.get(op, 0)))) is None:
         raise ModelError(f"opset {opset} has no such op")
     if found["version"] > opsets.NEWEST_OPSET:
         raise ModelError(f"its version of opset {found['version']} is not supported")
     parameters = {side: [Parameter(*p) for p in found[side]] for side in ("inputs", "outputs")}
     counts = {side: range(*found[side]) for side in ("input_counts", "output_counts")}
-    return Schema(**found | parameters | counts)
+    fields: dict[str, Any] = found | parameters | counts
+    return Schema(**fields)
 
 
 def schema_of(node: NodeProto, opset: int) -> Schema:
+    return _schema(node.op_type, opset)
+
+
+def require_standard(node: NodeProto, opset: int, written_for: int | None) -> None:
+    """The op must be ONNX's own. `written_for` is the opset of a function around the node."""
     if node.domain not in opsets.DOMAINS:
         raise ModelError(f"ops of the domain {node.domain!r} are not supported")
-    if node.op_type not in OPERATORS:
-        raise ModelError("the op is not supported")
-    return _schema(node.op_type, opset)
+    version = _schema(node.op_type, opset).version
+    if written_for and _schema(node.op_type, written_for).version != version:
+        raise ModelError(
+            f"the op differs between its function's opset {written_for} and the model's {opset}"
+        )

@@ -5,48 +5,81 @@ It needs neither the model's file nor a second copy of its weights.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from uuid import uuid4
 
-import numpy as np
-
-from kernelwise.frontends.onnx import declarations
-from kernelwise.frontends.onnx.limits import MAX_STATIC_VALUES
+from kernelwise.frontends.onnx import declarations, opsets
+from kernelwise.frontends.onnx.instructions import Block
 from kernelwise.frontends.onnx.loaded_graph import LoadedGraph
 from kernelwise.frontends.onnx.ports import Port
-from kernelwise.frontends.onnx.protos import ModelProto, ValueInfoProto
+from kernelwise.frontends.onnx.protos import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    ValueInfoProto,
+)
+from kernelwise.runtime.control_flow import MAX_SIZES
 
 
-def strip_weights(model: ModelProto, loaded: LoadedGraph) -> bytes:
-    """Serialise the nodes that the loaded graph runs. It has the constants that they read."""
-    run = {instruction.outputs for instruction in loaded.instructions}
-    fed = {port.name for port in loaded.inputs}
-    bare = ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
-    bare.graph.node.extend(node for node in model.graph.node if tuple(node.output) in run)
-    bare.graph.input.extend(value for value in model.graph.input if value.name in fed)
+def with_outputs(node: NodeProto, used: Sequence[bool]) -> NodeProto:
+    """The node without the outputs that nothing reads."""
+    if all(used):
+        return node
+    (copy := NodeProto()).CopyFrom(node)
+    copy.output[:] = [name if flag else "" for name, flag in zip(node.output, used, strict=True)]
+    return copy
+
+
+def subgraph(written: GraphProto, block: Block, nodes: Sequence[NodeProto]) -> GraphProto:
+    """A subgraph with the block's names and these nodes. Its weights are among the model's."""
+    graph, weights = (
+        GraphProto(name=written.name, node=nodes),
+        {x.name for x in written.initializer},
+    )
+    fed = [value for value in written.input if value.name not in weights]
+    for ports, values, names in (
+        (graph.input, fed, block.inputs),
+        (graph.output, written.output, block.outputs),
+    ):
+        for value, name in zip(values, names, strict=True):
+            ports.add(name=name, type=value.type)
+    return graph
+
+
+def with_subgraphs(node: NodeProto, graphs: Mapping[str, GraphProto]) -> NodeProto:
+    copy = NodeProto(op_type=node.op_type, name=node.name, input=node.input, output=node.output)
+    copy.attribute.extend(each for each in node.attribute if each.name not in graphs)
+    for name, graph in graphs.items():
+        copy.attribute.add(name=name, type=AttributeProto.GRAPH, g=graph)
+    return copy
+
+
+def serialise(
+    model: ModelProto, fed: Sequence[ValueInfoProto], nodes: Sequence[NodeProto]
+) -> bytes:
+    """The model with only these inputs and nodes, among which its functions are inlined."""
+    bare = ModelProto(ir_version=model.ir_version)
+    if opset := opsets.opset_of(model):
+        bare.opset_import.add(domain="", version=opset)
+    bare.graph.node.extend(nodes)
+    bare.graph.input.extend(fed)
     bare.graph.output.extend(model.graph.output)
     return bytes(bare.SerializeToString())
 
 
-def with_constants(stripped: bytes, constants: Mapping[str, np.ndarray]) -> ModelProto:
-    from onnx.numpy_helper import from_array
-
-    model: ModelProto = ModelProto.FromString(stripped)
-    model.graph.initializer.extend(from_array(array, name) for name, array in constants.items())
-    return model
-
-
-def _for_shape_inference(stripped: bytes, loaded: LoadedGraph) -> ModelProto:
+def _for_shape_inference(loaded: LoadedGraph) -> ModelProto:
     """The model with the values of only the constants that are small enough to decide a shape."""
-    from onnx import helper
+    from onnx import helper, numpy_helper
 
     declared = {name: array.dtype for name, array in loaded.constants.items()} | {**loaded.widened}
     small = {
         name: array.astype(declared[name])
         for name, array in loaded.constants.items()
-        if array.size <= MAX_STATIC_VALUES
+        if array.size <= MAX_SIZES
     }
-    model = with_constants(stripped, small)
+    model: ModelProto = ModelProto.FromString(loaded.stripped)
+    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in small.items())
     model.ir_version = max(model.ir_version, 4)  # before which a weight had to be an input too
     for name in loaded.constants.keys() - small.keys():
         code, shape = helper.np_dtype_to_tensor_dtype(declared[name]), loaded.constants[name].shape
@@ -67,16 +100,14 @@ def _for_shape_inference(stripped: bytes, loaded: LoadedGraph) -> ModelProto:
     return model
 
 
-def inferred_outputs(stripped: bytes, loaded: LoadedGraph) -> tuple[Port, ...]:
+def inferred_outputs(loaded: LoadedGraph) -> tuple[Port, ...]:
     """The outputs, with a shape for each that the file leaves without, if one can be inferred."""
     if all(port.extents is not None for port in loaded.outputs):
         return loaded.outputs
     from onnx import shape_inference
 
     try:
-        graph = shape_inference.infer_shapes(
-            _for_shape_inference(stripped, loaded), data_prop=True
-        ).graph
+        graph = shape_inference.infer_shapes(_for_shape_inference(loaded), data_prop=True).graph
     except shape_inference.InferenceError:
         return loaded.outputs
     named = {n for port in loaded.inputs for n in port.shape}

@@ -8,9 +8,9 @@ import numpy as np
 from kernelwise.core.arrays import shapes
 from kernelwise.core.arrays.sizes import NeedsExactSizes, is_symbolic, pin
 from kernelwise.core.errors import ModelError
-from kernelwise.frontends.onnx.limits import MAX_STATIC_VALUES
 from kernelwise.graph.ir.builder import Value
 from kernelwise.graph.ir.nodes import Node, SizeArray
+from kernelwise.runtime.control_flow import MAX_SIZES
 
 
 def known(value: Value) -> np.ndarray:
@@ -27,7 +27,7 @@ def numbers(value: Value) -> list[Any]:
     if isinstance(value, SizeArray):
         return list(value.sizes)
     array = known(value)
-    if array.size > MAX_STATIC_VALUES:
+    if array.size > MAX_SIZES:
         raise ModelError(f"a list of {array.size} extents or axes is too long")
     return list(array.ravel().tolist())
 

@@ -90,9 +90,10 @@ class Random(NamedTuple):
 
 
 class InNumPy(NamedTuple):
-    """In place of a converter, for an op that a function in `numpy_steps` computes in each run.
+    """In place of a converter, for an op that a function in `python_steps` computes in each run.
 
-    The function gets the inputs and then the options, which must be plain data.
+    `function` is its module and name, as in `sequences.at`. It gets the inputs and then the
+    options, which must be plain data.
     """
 
     function: str

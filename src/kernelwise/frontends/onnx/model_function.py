@@ -1,0 +1,66 @@
+"""The base of a model and of its regions: a jit function whose graph comes from instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+from kernelwise.dispatch.calls.stored_calls import Identity, is_literal
+from kernelwise.frontends.numpy.jit_function import JitFunction
+from kernelwise.frontends.onnx.model_contents import ModelContents
+from kernelwise.graph.graph_function import is_input
+
+if TYPE_CHECKING:
+    from kernelwise.graph.ir.builder import Value
+    from kernelwise.graph.ir.graph import Graph
+
+
+def _never_traced(*_: Any) -> None:
+    raise AssertionError("only a whole model is called from a jit function")
+
+
+class ModelFunction(JitFunction[..., Any]):
+    _always_a_tuple = False
+
+    def _set_up(
+        self, contents: ModelContents, part: str = "", traced: Callable[..., Any] = _never_traced
+    ) -> None:
+        """`part` names a region. `traced` stands for the function inside a jit function."""
+        self._contents, self._part = contents, part
+        super().__init__(traced)
+        self.__name__ = self.__qualname__ = contents.name
+        # A whole model declares what varies. A region may learn it only from its calls.
+        self._history_label = part and contents.digest and f"{contents.digest} {part}"
+
+    def _build(self, given: Sequence[Any]) -> list[Value]:
+        """The results, for a call's values with a node in place of each array."""
+        raise NotImplementedError
+
+    def _identity(
+        self,
+        values: tuple[Any, ...],
+        names: tuple[str, ...],
+        objects: tuple[Any, ...],
+        symbols: Any,
+    ) -> Identity | None:
+        known = self._contents.digest and is_literal(objects)
+        return Identity(self._contents.digest, self._part, objects) if known else None
+
+    def _graph(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Graph:
+        from kernelwise.graph.ir import builder
+        from kernelwise.graph.ir.graph import RESULT, Graph
+        from kernelwise.graph.passes.simplify import simplify
+
+        numbers, given = count(), list(values)
+        for at, value in enumerate(values):
+            if is_input(value):
+                given[at] = builder.parameter(next(numbers), value.shape, value.dtype)
+        results = simplify([*map(builder.as_node, self._build(given))])
+        several = self._always_a_tuple or results[1:]
+        return Graph(results, (RESULT,) * len(results) if several else RESULT, True)
+
+    def _general_graph(
+        self, values: tuple[Any, ...], names: tuple[str, ...], symbolic: tuple[Any, ...]
+    ) -> Graph:
+        return self._graph(symbolic, names)
