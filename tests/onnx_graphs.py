@@ -1,7 +1,7 @@
 """Small ONNX models, written out for the tests."""
 
 import numpy as np
-from onnx import ValueInfoProto, helper, numpy_helper
+from onnx import ValueInfoProto, helper, numpy_helper, parser
 
 node = helper.make_node
 
@@ -24,6 +24,11 @@ def model_of(nodes, inputs, weights=None, outputs=("y",), opset=18):
         [numpy_helper.from_array(np.asarray(x), name) for name, x in (weights or {}).items()],
     )
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=9)
+
+
+def parsed(text, opset=18):
+    """A graph, and then any functions, in ONNX's text form."""
+    return parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}, "my" : 1]> {text}')
 
 
 def one_node(op, x, *weights, opset=18, outputs=("y",), **attributes):

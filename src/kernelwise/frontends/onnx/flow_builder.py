@@ -13,6 +13,7 @@ from kernelwise.core.arrays import dtypes
 from kernelwise.frontends.onnx.flow import Flow, PythonCall, RegionCall
 from kernelwise.frontends.onnx.instructions import Block, Branch, Instruction, Loop, PythonStep
 from kernelwise.frontends.onnx.loaded_graph import Region
+from kernelwise.frontends.onnx.python_steps import STACK
 from kernelwise.frontends.onnx.schedule import Schedule, Stage
 from kernelwise.runtime.control_flow import BRANCH, CALL, LOOP, MOVE, NOTHING
 
@@ -156,7 +157,8 @@ class _FlowBuilder:
         for stage, names in zip(schedule.stages, exports, strict=True):
             for step in stage.before:
                 self._control_step(steps, step, new)
-                unclaimed.update(step.outputs if isinstance(step, Branch) else ())
+                stacks = isinstance(step, PythonStep) and step.function == STACK
+                unclaimed.update(step.outputs if stacks or isinstance(step, Branch) else ())
             if names:
                 targets = self.define(steps.registers, [*names])
                 self._region(steps, stage, [(name, None) for name in names], targets)
@@ -166,7 +168,9 @@ class _FlowBuilder:
         for name, flag in zip(block.outputs, must_be_new, strict=True):
             dtype = self._dtypes[name] if is_model else None
             rounds = dtype is not None and dtypes.is_narrow_float(dtype)
-            if name in steps.registers and (not flag or (name in unclaimed and not rounds)):
+            # An outer block's copy of a constant may have been freed by now.
+            at_hand = name in steps.registers and name not in self._constants
+            if at_hand and (not flag or (name in unclaimed and not rounds)):
                 results.append(steps.registers[name])
                 unclaimed -= {name} if flag else set()
             else:

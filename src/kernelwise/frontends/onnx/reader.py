@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -159,7 +160,8 @@ class _Reader:
             self._widen(name)
         declared = tuple(each.dtype for each in types)
         whole = Computation(label, operator, form, tuple(node.input), tuple(node.output), declared)
-        self._add(node, info.used, node_instructions.expand(whole, self._fresh))
+        fresh = self._fresh.derived_from(compress(node.output, info.used))
+        self._add(node, info.used, node_instructions.expand(whole, fresh))
 
     def _read_weights(self, graph: GraphProto, scope: Scope, raw: dict[int, np.ndarray]) -> None:
         for sparse in graph.sparse_initializer:
@@ -236,7 +238,8 @@ class _Reader:
             return subgraphs.Subgraph(block, [self._types[x] for x in block.outputs], outer)
 
         ports = tuple(node.input), tuple(node.output)
-        control = subgraphs.ControlNode(info, *ports, types, self._fresh, read_graph)
+        fresh = self._fresh.derived_from(node.output)
+        control = subgraphs.ControlNode(info, *ports, types, fresh, read_graph)
         instructions, output_types = subgraphs.READERS[node.op_type](control)
         if len(output_types) != len(node.output):
             raise ModelError(f"it has {len(node.output)} outputs, but gets {len(output_types)}")
@@ -264,7 +267,8 @@ class _Reader:
         ]
         self._used.update(value for _, value in aliases)
         self._read_nodes(
-            self._enter(function.node, scope, {*function.input}, function.output), scope
+            self._enter(function.node, scope, {*function.input}, [inner for _, inner in results]),
+            scope,
         )
         self._alias(node, aliases)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from kernelwise.core.errors import ModelError
@@ -44,6 +44,11 @@ class UniqueNames:
             name = f"{wanted} #{self._copies[wanted] + 1}"
         self._taken.add(name)
         return name
+
+    def derived_from(self, outputs: Iterable[str]) -> Callable[[str], str]:
+        """Names the values that only one node's instructions use, after its first output."""
+        first = next(filter(None, outputs), "")
+        return lambda role: self(f"{first}.{role}")
 
 
 class Scope(NamedTuple):

@@ -27,6 +27,7 @@ def with_outputs(node: NodeProto, used: Sequence[bool]) -> NodeProto:
     if all(used):
         return node
     (copy := NodeProto()).CopyFrom(node)
+    copy.name = node.name or node.output[0]  # which keeps its label
     copy.output[:] = [name if flag else "" for name, flag in zip(node.output, used, strict=True)]
     return copy
 
