@@ -1,6 +1,6 @@
-"""Print the coefficient tables of `kernelwise/codegen/polynomials.py`. Needs mpmath.
+"""Print the coefficient tables of `kernelwise/codegen/maths/polynomials.py`. Needs mpmath.
 
-All but the last are Chebyshev approximations, which are within a small factor of the best
+Those in `FITS` are Chebyshev approximations, which are within a small factor of the best
 polynomials of their degree. The degrees are the lowest at which the tested error bounds hold.
 """
 
@@ -10,6 +10,7 @@ import numpy as np
 mp.mp.dps = 60
 HALF_LN2 = mp.log(2) / 2
 MAX_S_SQUARED = ((mp.sqrt(2) - 1) / (mp.sqrt(2) + 1)) ** 2
+MAX_ANGLE = 0.83  # pi / 4, and what a rounded 2 / pi adds to it in float32
 
 
 def atanh_tail(z, skipped):
@@ -35,6 +36,15 @@ def scaled_erfc(u):
     return mp.erfc(z) * mp.exp(z * z) / t
 
 
+def odd_tail(function):
+    """(function(x) - x) / x**3, as a function of z = x**2."""
+    return lambda z: (function(mp.sqrt(z)) / mp.sqrt(z) - 1) / z
+
+
+def cos_tail(z):
+    return (mp.cos(mp.sqrt(z)) - 1 + z / 2) / z**2
+
+
 # name: (function, {type: (interval, terms)})
 FITS = {
     "EXP": (exp_tail, {"f4": ([-HALF_LN2, HALF_LN2], 5), "f8": ([-HALF_LN2, HALF_LN2], 11)}),
@@ -48,6 +58,11 @@ FITS = {
     "LOG2_FOR_FLOAT32": (lambda z: atanh_tail(z, 0) / mp.log(2), {"f8": ([0, MAX_S_SQUARED], 5)}),
     "EXP2_FOR_FLOAT32": (exp2_tail, {"f8": ([-0.5, 0.5], 7)}),
     "LOG_BEYOND_CUBIC": (lambda z: atanh_tail(z, 2), {"f8": ([0, MAX_S_SQUARED], 8)}),
+    "SIN": (odd_tail(mp.sin), {"f4": ([0, MAX_ANGLE**2], 3), "f8": ([0, 0.617], 6)}),
+    "COS": (cos_tail, {"f4": ([0, MAX_ANGLE**2], 3), "f8": ([0, 0.617], 6)}),
+    "TAN": (odd_tail(mp.tan), {"f4": ([0, MAX_ANGLE**2], 8), "f8": ([0, 0.617], 15)}),
+    "ARCSIN": (odd_tail(mp.asin), {"f4": ([0, 0.25], 5), "f8": ([0, 0.25], 13)}),
+    "ARCTAN": (odd_tail(mp.atan), {"f4": ([0, 1], 9), "f8": ([0, 1], 21)}),
 }
 
 
@@ -74,3 +89,6 @@ if __name__ == "__main__":
             print(f"    {dtype.name}: ({text}),")
         print("}")
     print(f"NORMAL_TAIL = ({', '.join(str(np.float32(c)) for c in normal_tail())})")
+    with mp.workprec(1300):
+        print(f"TWO_OVER_PI = {int(2 / mp.pi * 2**1200):#x}")
+        print(f"HALF_PI = {int(mp.pi / 2 * 2**200):#x}")

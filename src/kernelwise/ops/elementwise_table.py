@@ -46,6 +46,12 @@ def _real(name: str, formula: Callable[..., Any], instructions: float, **facts: 
     return Row(name, formula, numpy, promotion.like(np.exp), instructions, real_only=True, **facts)
 
 
+def _transcendental(ufunc: np.ufunc, instructions: float) -> Row:
+    """A ufunc that the maths has under the same name."""
+    name = ufunc.__name__
+    return _ufunc(ufunc, lambda m, x: getattr(m, name)(x), instructions=instructions, ulps=4)
+
+
 def _gelu_tanh(m: Any, x: Any) -> Any:
     # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel.
     return x * m.sigmoid(x * (x * x * 0.044715 + 1) * math.sqrt(8 / math.pi))
@@ -104,6 +110,25 @@ _ROWS = [
     _operator(np.greater_equal, operator.ge),
     _operator(np.equal, operator.eq),
     _operator(np.not_equal, operator.ne),
+    # These have no function of their own either. They serve models, and NumPy's ufuncs in `jit`.
+    _transcendental(np.sin, 24),
+    _transcendental(np.cos, 24),
+    _transcendental(np.tan, 32),
+    _transcendental(np.arcsin, 26),
+    _transcendental(np.arccos, 28),
+    _transcendental(np.arctan, 26),
+    _transcendental(np.sinh, 38),
+    _transcendental(np.cosh, 32),
+    _transcendental(np.arcsinh, 72),
+    _transcendental(np.arccosh, 64),
+    _transcendental(np.arctanh, 62),
+    _transcendental(np.expm1, 26),
+    _transcendental(np.log1p, 46),
+    _ufunc(np.sign, lambda m, x: m.sign(x), instructions=5),
+    _ufunc(np.isinf, lambda m, x: m.isinf(x), instructions=2),
+    _ufunc(np.fmod, lambda m, a, b: m.fmod(a, b), instructions=80),
+    _real("softplus", lambda m, x: m.softplus(x), 66, ulps=4),
+    _real("mish", lambda m, x: m.mish(x), 36, ulps=8, floor=2**-10),
 ]
 # fmt: on
 

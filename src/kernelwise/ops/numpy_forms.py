@@ -66,6 +66,14 @@ def gelu_tanh(x: Any) -> Any:
     return np.multiply(x, sigmoid(np.multiply(math.sqrt(8 / math.pi), cubic)))
 
 
+def softplus(x: Any) -> Any:
+    return np.add(np.maximum(x, 0.0), np.log1p(np.exp(np.negative(np.abs(x)))))
+
+
+def mish(x: Any) -> Any:
+    return np.multiply(x, np.tanh(softplus(x)))
+
+
 def hardswish(x: Any) -> Any:
     return np.multiply(x, np.divide(np.clip(np.add(x, 3.0), 0, 6), 6))
 

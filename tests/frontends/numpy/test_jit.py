@@ -275,7 +275,7 @@ def test_a_method_that_cannot_be_traced_says_what_to_use():
         (lambda x: x if x[0] > 0 else -x, "cannot branch on it"),
         (lambda x: x * float(x[0]), "not known while"),
         (lambda x: np.asarray(x), "not known while"),
-        (lambda x: np.sin(x), r"np\.sin\(\) cannot be traced"),
+        (lambda x: np.cbrt(x), r"np\.cbrt\(\) cannot be traced"),
         (lambda x: np.sort(x), r"np\.sort cannot be traced"),
         (lambda x: x[x > 0], "only integers, slices"),
         (lambda x: operator.iadd(x, 1), "cannot write to its arguments"),

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
 from operator import or_
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -116,6 +116,13 @@ class GpuBuilder(KernelBuilder):
 
     def index(self, number: Index) -> Value:
         return number if isinstance(number, Value) else self.constant(number, self._index_dtype)
+
+    def lookup(self, numbers: Sequence[Any], dtype: np.dtype, index: Value) -> Value:
+        """A chain of selections, so that a kernel reads no memory but its arguments'."""
+        found = self.constant(numbers[0], dtype)
+        for position, number in enumerate(numbers[1:], start=1):
+            found = self.where(index == position, number, found)
+        return found
 
     # Arguments
 

@@ -84,11 +84,20 @@ class IrWriter:
             self._declarations[function] = f"declare {result} @{function}({', '.join(kinds)})"
         return f"call {result} @{function}({', '.join(arguments)})"
 
+    def constant_array(self, items: Sequence[str], kind: str) -> str:
+        """Declare a read-only array, once for the same items, and return its name."""
+        text = f"[{len(items)} x {kind}] [{', '.join(f'{kind} {item}' for item in items)}]"
+        name = f"@table{len(self._declarations)}"
+        return self._declarations.setdefault(text, f"{name} = private constant {text}").split()[0]
+
     def _labels(self, wanted: int) -> list[str]:
         return [f"b{next(self._numbers)}" for _ in range(wanted)]
 
     def _jump(self, label: str, then: str) -> None:
         self._lines.append(f"br label %{label}\n{then}:")
 
-    def _branch(self, condition: str, yes: str, no: str, then: str | None = None) -> None:
-        self._lines.append(f"br {condition}, label %{yes}, label %{no}\n{then or yes}:")
+    def _branch(
+        self, condition: str, yes: str, no: str, then: str | None = None, rarely: bool = False
+    ) -> None:
+        weights = ', !prof !{!"branch_weights", i32 1, i32 1000000}' if rarely else ""
+        self._lines.append(f"br {condition}, label %{yes}, label %{no}{weights}\n{then or yes}:")

@@ -227,6 +227,11 @@ class Builder(IrWriter):
         items = ", ".join(f"{type_text(dtype)} {literal_text(n, dtype)}" for n in numbers)
         return Value(self, dtype, len(numbers), f"<{items}>")
 
+    def lookup(self, numbers: Sequence[Any], dtype: np.dtype, index: Value) -> Value:
+        """`numbers[index]`, for a one-lane index that is within the sequence."""
+        table = self.constant_array([literal_text(n, dtype) for n in numbers], type_text(dtype))
+        return Pointer(self, dtype, table).scalar(index)
+
     def first_lanes(self, active: Index, lanes: int) -> Value:
         """The mask of the first `active` lanes. `active` may be negative or exceed `lanes`."""
         bounded = self.min(self.max(self.index(active), 0), lanes).convert(int32)
@@ -310,9 +315,10 @@ class Builder(IrWriter):
         self._branch((following < limit).typed, body, done, then=done)
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Value, rarely: bool = False) -> Iterator[None]:
+        """A body that runs `rarely` is placed out of line, and takes no registers from the rest."""
         body, done = self._labels(2)
-        self._branch(condition.typed, body, done)
+        self._branch(condition.typed, body, done, rarely=rarely)
         yield
         self._jump(done, then=done)
 

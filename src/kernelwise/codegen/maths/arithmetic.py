@@ -61,6 +61,17 @@ def copysign(magnitude: Number, sign: Value) -> Value:
     return sign.k.intrinsic("copysign", magnitude, sign)
 
 
+def sign(x: Value) -> Value:
+    """NaN stays NaN, and -0.0 gives 0.0."""
+    k = x.k
+    rest = abs(x) if x.is_float else k.constant(0, x.dtype)
+    return where(x > 0, 1, where(x < 0, -1, rest))
+
+
+def isinf(x: Value) -> Value:
+    return abs(x) == float("inf") if x.is_float else x.k.constant(False, boolean, x.lanes)
+
+
 def _shift_fits(a: Value, count: Value) -> Value:
     return count.bits < 8 * a.dtype.itemsize
 
@@ -127,6 +138,15 @@ def _integer_divmod(a: Value, b: Value) -> tuple[Value, Value]:
     wrong_sign = (rest != 0) & ((rest ^ b) < 0)
     quotient = where(b == -1, -a, where(wrong_sign, quotient - 1, quotient))
     return where(b == 0, 0, quotient), where(wrong_sign, rest + b, rest)
+
+
+def fmod(a: Value, b: Value) -> Value:
+    """The remainder with the sign of `a`. For integers, a divisor of 0 gives 0."""
+    a, b = a.k.match(a, b)
+    if a.is_float:
+        return _fmod(a, b)
+    traps = b == 0 if a.dtype.kind == "u" else (b == 0) | (b == -1)
+    return a % where(traps, 1, b)
 
 
 def floor_divmod(a: Value, b: Value) -> tuple[Value, Value]:

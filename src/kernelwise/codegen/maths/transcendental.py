@@ -5,14 +5,14 @@ with or without FMA, and has the special values of C99.
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from kernelwise.codegen.language.values import Number, Value
+from kernelwise.codegen.language.values import Value
 from kernelwise.codegen.maths import polynomials
 from kernelwise.codegen.maths.arithmetic import clamp, copysign, floor, integer_power, sqrt, where
+from kernelwise.codegen.maths.floats import exact_product, exact_sum, polynomial, rounding_offset
 from kernelwise.core.arrays.dtypes import SIGNED, float32, float64, int32
 
 INF, NAN = math.inf, math.nan
@@ -36,40 +36,6 @@ _FORMATS: dict[np.dtype, _Format] = {
 }
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    total: Number = coefficients[-1]
-    for coefficient in reversed(coefficients[:-1]):
-        total = x.k.fma(total, x, coefficient)
-    assert isinstance(total, Value)
-    return total
-
-
-def _exact_product(a: Value, b: Value) -> tuple[Value, Value]:
-    """The rounded product and its error."""
-    product = a * b
-    if a.k.isa.fma:
-        return product, a.k.fma(a, b, -product)
-
-    def halves(x: Value) -> tuple[Value, Value]:  # Dekker's split
-        scaled = x * (2.0 ** (_FORMATS[x.dtype].fraction_bits // 2 + 1) + 1)
-        high = scaled - (scaled - x)
-        return high, x - high
-
-    (a_high, a_low), (b_high, b_low) = halves(a), halves(b)
-    return product, a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
-
-
-def _exact_sum(larger: Value, smaller: Value) -> tuple[Value, Value]:
-    """The rounded sum and its error."""
-    total = larger + smaller
-    return total, smaller - (total - larger)
-
-
-def _rounding_offset(dtype: np.dtype) -> float:
-    """Added to a number, this leaves the nearest integer in the sum's low bits."""
-    return 1.5 * 2.0 ** _FORMATS[dtype].fraction_bits
-
-
 def _power_of_two(offset_exponent: Value) -> Value:
     """2**n for a normal result, given n plus the rounding offset."""
     form = _FORMATS[offset_exponent.dtype]
@@ -78,7 +44,7 @@ def _power_of_two(offset_exponent: Value) -> Value:
 
 def _ldexp(x: Value, offset_exponent: Value) -> Value:
     """x * 2**n in two steps, so that the result may overflow or be subnormal."""
-    offset = x.k.constant(_rounding_offset(x.dtype), x.dtype)
+    offset = x.k.constant(rounding_offset(x.dtype), x.dtype)
     half = ((offset_exponent.bits >> 1) + (offset.bits >> 1)).view(x.dtype)
     rest = (offset_exponent.bits - half.bits + offset.bits).view(x.dtype)
     return x * _power_of_two(half) * _power_of_two(rest)
@@ -86,7 +52,7 @@ def _ldexp(x: Value, offset_exponent: Value) -> Value:
 
 def _reduced_exp(x: Value, correction: Value | None = None) -> tuple[Value, Value]:
     """Give q, and n plus the rounding offset, where exp(x + correction) = (1 + q) * 2**n."""
-    k, form, offset = x.k, _FORMATS[x.dtype], _rounding_offset(x.dtype)
+    k, form, offset = x.k, _FORMATS[x.dtype], rounding_offset(x.dtype)
     offset_exponent = k.fma(x, 1 / math.log(2), offset)
     n = offset_exponent - offset
     r = k.fma(n, -form.ln2_high, x)
@@ -94,12 +60,26 @@ def _reduced_exp(x: Value, correction: Value | None = None) -> tuple[Value, Valu
         r = k.fma(n, -form.ln2_low, r)
     else:
         r += k.fma(n, -form.ln2_low, correction)
-    return k.fma(r * r, _polynomial(r, polynomials.EXP[x.dtype]), r), offset_exponent
+    return k.fma(r * r, polynomial(r, polynomials.EXP[x.dtype]), r), offset_exponent
 
 
 def exp(x: Value) -> Value:
     q, offset_exponent = _reduced_exp(clamp(x, *_FORMATS[x.dtype].exp_range))
     return _ldexp(q + 1, offset_exponent)
+
+
+def _expm1_from(q: Value, offset_exponent: Value) -> Value:
+    """(1 + q) * 2**n - 1, where 2**n must be a normal number."""
+    scale = _power_of_two(offset_exponent)
+    return q.k.fma(q, scale, scale - 1)
+
+
+def expm1(x: Value) -> Value:
+    form = _FORMATS[x.dtype]
+    q, offset_exponent = _reduced_exp(clamp(x, -2 * form.tanh_saturates, form.exp_range[1]))
+    # The largest 2**n overflows, although the result may not. There the 1 is negligible.
+    large = (q + q + 2) * _power_of_two(offset_exponent - 1)
+    return copysign(where(x > 64, large, _expm1_from(q, offset_exponent)), x)
 
 
 def _ldexp_nonpositive(x: Value, offset_exponent: Value) -> Value:
@@ -132,9 +112,15 @@ def log(x: Value) -> Value:
     f = m - 1
     s = f / (f + 2)
     # 2s = f - s f, which keeps the exact f as the leading term.
-    shortfall = s * k.fma(-(s * s), _polynomial(s * s, polynomials.LOG[x.dtype]), f)
+    shortfall = s * k.fma(-(s * s), polynomial(s * s, polynomials.LOG[x.dtype]), f)
     result = k.fma(e, form.ln2_high, f - k.fma(e, -form.ln2_low, shortfall))
     return where((x > 0) & (x < INF), result, where(x == 0, -INF, where(x < 0, NAN, x)))
+
+
+def log1p(x: Value) -> Value:
+    total = x + 1
+    result, lost = log(total), x - (total - 1)
+    return where(abs(result) < INF, copysign(result + lost / total, x), result)
 
 
 def _positive_power_float32(x: Value, y: Value) -> Value:
@@ -142,11 +128,11 @@ def _positive_power_float32(x: Value, y: Value) -> Value:
     k = x.k
     m, e = (part.convert(float64) for part in _split_exponent(x))
     s = (m - 1) / (m + 1)
-    logarithm = k.fma(s, _polynomial(s * s, polynomials.LOG2_FOR_FLOAT32[float64]), e)
+    logarithm = k.fma(s, polynomial(s * s, polynomials.LOG2_FOR_FLOAT32[float64]), e)
     exponent = clamp(logarithm * y.convert(float64), -160, 130)
-    offset_exponent = exponent + _rounding_offset(float64)
-    r = exponent - (offset_exponent - _rounding_offset(float64))
-    power = k.fma(r, _polynomial(r, polynomials.EXP2_FOR_FLOAT32[float64]), 1)
+    offset_exponent = exponent + rounding_offset(float64)
+    r = exponent - (offset_exponent - rounding_offset(float64))
+    power = k.fma(r, polynomial(r, polynomials.EXP2_FOR_FLOAT32[float64]), 1)
     return (power * _power_of_two(offset_exponent)).convert(float32)
 
 
@@ -155,33 +141,33 @@ def _positive_power_float64(x: Value, y: Value) -> Value:
     k, form = x.k, _FORMATS[float64]
     m, e = _split_exponent(x)
     f = m - 1
-    divisor, divisor_low = _exact_sum(k.constant(2, float64), f)
+    divisor, divisor_low = exact_sum(k.constant(2, float64), f)
     s = f / divisor
-    back, back_low = _exact_product(s, divisor)
+    back, back_low = exact_product(s, divisor)
     s_low = (f - back - back_low - s * divisor_low) / divisor
 
-    square, square_low = _exact_product(s, s)
-    cube, cube_low = _exact_product(square, s)
-    cubic, cubic_low = _exact_product(cube, k.constant(2 / 3, float64))
+    square, square_low = exact_product(s, s)
+    cube, cube_low = exact_product(square, s)
+    cubic, cubic_low = exact_product(cube, k.constant(2 / 3, float64))
     cubic_low += k.fma(square_low, s, cube_low) * (2 / 3) + cube * (2.0**-53 / 3)  # 2/3's own error
-    beyond = cube * square * _polynomial(square, polynomials.LOG_BEYOND_CUBIC[float64])
+    beyond = cube * square * polynomial(square, polynomials.LOG_BEYOND_CUBIC[float64])
 
-    series, series_low = _exact_sum(s + s, cubic)
-    high, low = _exact_sum(e * form.ln2_high, series)
+    series, series_low = exact_sum(s + s, cubic)
+    high, low = exact_sum(e * form.ln2_high, series)
     low += series_low + cubic_low + k.fma(square, s_low, s_low) * 2 + beyond + e * form.ln2_low
-    high, low = _exact_sum(high, low)
+    high, low = exact_sum(high, low)
 
     y = clamp(y, -1e30, 1e30)  # beyond this only the sign matters, and the split would overflow
-    exponent, exponent_low = _exact_product(high, y)
+    exponent, exponent_low = exact_product(high, y)
     bounded = clamp(exponent, *form.exp_range)
     correction = where(bounded == exponent, k.fma(low, y, exponent_low), 0)
 
     # As `exp`, but rounded once, so that a power that float64 can hold is exact.
-    offset_exponent = k.fma(bounded, 1 / math.log(2), _rounding_offset(float64))
-    n = offset_exponent - _rounding_offset(float64)
-    r, r_low = _exact_sum(k.fma(n, -form.ln2_high, bounded), k.fma(n, -form.ln2_low, correction))
-    one_plus_r, rest = _exact_sum(k.constant(1, float64), r)
-    rest = k.fma(r * r, _polynomial(r, polynomials.EXP[float64]), k.fma(r_low, one_plus_r, rest))
+    offset_exponent = k.fma(bounded, 1 / math.log(2), rounding_offset(float64))
+    n = offset_exponent - rounding_offset(float64)
+    r, r_low = exact_sum(k.fma(n, -form.ln2_high, bounded), k.fma(n, -form.ln2_low, correction))
+    one_plus_r, rest = exact_sum(k.constant(1, float64), r)
+    rest = k.fma(r * r, polynomial(r, polynomials.EXP[float64]), k.fma(r_low, one_plus_r, rest))
     return _ldexp(one_plus_r + rest, offset_exponent)
 
 
@@ -229,10 +215,49 @@ def power_by_scalar(x: Value, y: Value) -> Value:
 
 def tanh(x: Value) -> Value:
     size = x.k.min(_FORMATS[x.dtype].tanh_saturates, abs(x))
-    q, offset_exponent = _reduced_exp(size + size)
-    scale = _power_of_two(offset_exponent)
-    expm1 = x.k.fma(q, scale, scale - 1)
-    return copysign(expm1 / (expm1 + 2), x)
+    growth = _expm1_from(*_reduced_exp(size + size))
+    return copysign(growth / (growth + 2), x)
+
+
+def sinh(x: Value) -> Value:
+    form = _FORMATS[x.dtype]
+    size = x.k.min(form.exp_range[1] + 1, abs(x))
+    q, offset_exponent = _reduced_exp(size)
+    growth = _expm1_from(q, offset_exponent)
+    near, far = (growth + growth / (growth + 1)) * 0.5, _ldexp(q + 1, offset_exponent - 1)
+    return copysign(where(size > form.tanh_saturates, far, near), x)
+
+
+def cosh(x: Value) -> Value:
+    q, offset_exponent = _reduced_exp(x.k.min(_FORMATS[x.dtype].exp_range[1] + 1, abs(x)))
+    half = _ldexp(q + 1, offset_exponent - 1)
+    return half + 0.25 / half
+
+
+def _log1p_or_log_of_twice(x: Value, near: Value) -> Value:
+    """log1p(near), or log(2x) for an x so large that `near` may have overflowed."""
+    far = x > 2.0**60
+    result = log1p(where(far, x, near))
+    return where(far, result + math.log(2), result)
+
+
+def arcsinh(x: Value) -> Value:
+    size, square = abs(x), x * x
+    return copysign(_log1p_or_log_of_twice(size, size + square / (sqrt(square + 1) + 1)), x)
+
+
+def arccosh(x: Value) -> Value:
+    excess = x - 1
+    near = excess + sqrt(x.k.fma(excess, excess, excess + excess))
+    return where(x < 1, NAN, _log1p_or_log_of_twice(x, near))
+
+
+def arctanh(x: Value) -> Value:
+    size = abs(x)
+    twice = size + size
+    # The first form keeps the exact 2|x| as its leading term.
+    ratio = where(size < 0.5, twice * size, twice) / (1 - size)
+    return copysign(log1p(where(size < 0.5, twice + ratio, ratio)) * 0.5, x)
 
 
 def sigmoid(x: Value) -> Value:
@@ -240,14 +265,25 @@ def sigmoid(x: Value) -> Value:
     return where(x < 0, small, 1) / (small + 1)
 
 
+def softplus(x: Value) -> Value:
+    return x.k.max(0, x) + log1p(exp_of_nonpositive(-abs(x)))
+
+
+def mish(x: Value) -> Value:
+    """x tanh(log(1 + e)) is x n / (n + 2), where e = exp(x) and n = e (e + 2)."""
+    e = exp(x.k.min(_FORMATS[x.dtype].tanh_saturates, x))
+    n = x.k.fma(e, e, e + e)
+    return x * (n / (n + 2))
+
+
 def _scaled_erfc(z: Value) -> Value:
     t = 2 / (z + 2)
-    return t * _polynomial(t - 0.5, polynomials.SCALED_ERFC[z.dtype])
+    return t * polynomial(t - 0.5, polynomials.SCALED_ERFC[z.dtype])
 
 
 def erf(x: Value) -> Value:
     k = x.k
-    near = k.fma(x, _polynomial(x * x, polynomials.ERF[x.dtype]), x)
+    near = k.fma(x, polynomial(x * x, polynomials.ERF[x.dtype]), x)
     size = k.min(6.0, abs(x))  # erf is 1 from here, even in float64
     q, offset_exponent = _reduced_exp(-(size * size))
     far = k.fma(-(q + 1) * _power_of_two(offset_exponent), _scaled_erfc(size), 1)
@@ -256,11 +292,11 @@ def erf(x: Value) -> Value:
 
 def _normal_tail_float32(size: Value) -> Value:
     """One polynomial gives the tail's logarithm. The result is 0 once GELU's is under 2**-33."""
-    k, offset, end = size.k, _rounding_offset(float32), 6.75
-    slope = _polynomial(size, polynomials.NORMAL_TAIL)
+    k, offset, end = size.k, rounding_offset(float32), 6.75
+    slope = polynomial(size, polynomials.NORMAL_TAIL)
     offset_exponent = k.fma(size, slope, offset - 1)
     r = k.fma(size, slope, (offset - 1) - offset_exponent)
-    power = k.fma(r, _polynomial(r, polynomials.EXP2[float32]), 1)
+    power = k.fma(r, polynomial(r, polynomials.EXP2[float32]), 1)
     tail = (power.bits + (offset_exponent.bits << _FORMATS[float32].fraction_bits)).view(float32)
     return where(size < end, tail, 0)
 
@@ -271,6 +307,6 @@ def normal_cdf(x: Value) -> Value:
         tail = _normal_tail_float32(abs(x))
         return where(x < 0, tail, 1 - tail)
     size = x.k.min(_FORMATS[x.dtype].erfc_underflows * math.sqrt(2), abs(x))
-    q, offset_exponent = _reduced_exp(*_exact_product(size, size * -0.5))
+    q, offset_exponent = _reduced_exp(*exact_product(size, size * -0.5))
     tail = _ldexp_nonpositive((q + 1) * 0.5 * _scaled_erfc(size * math.sqrt(0.5)), offset_exponent)
     return where(x < 0, tail, 1 - tail)
