@@ -116,5 +116,17 @@ def layer_norm(
 
 
 @builtin
+def rms_norm(
+    x: Array, weight: Array = None, out: Array = None, *, axis: PerAxis = -1, eps: float = 1e-6
+) -> Array:
+    """x / sqrt(mean(x**2) + eps) along one axis or several, times weight."""
+
+
+@builtin
 def softmax(x: Array, axis: PerAxis = -1, out: Array = None) -> Array:
     """exp(x), scaled to sum to 1 along the axis."""
+
+
+@builtin
+def log_softmax(x: Array, axis: PerAxis = -1, out: Array = None) -> Array:
+    """The logarithm of `softmax`, accurate near 0 too. Only models use it."""

@@ -26,3 +26,8 @@ def max(x: Array, axis: Axes = None, out: Array = None, *, keepdims: bool = Fals
 @builtin
 def min(x: Array, axis: Axes = None, out: Array = None, *, keepdims: bool = False) -> Array:
     """The smallest element, or NaN if any element is NaN."""
+
+
+@builtin
+def prod(x: Array, axis: Axes = None, out: Array = None, *, keepdims: bool = False) -> Array:
+    """The product, in 64 bits for floats as well as for integers. Only models use it."""

@@ -1,4 +1,4 @@
-"""softmax, layer_norm and batch_norm, as PyTorch defines them."""
+"""softmax, log_softmax, layer_norm, rms_norm and batch_norm, as PyTorch defines them."""
 
 from __future__ import annotations
 
@@ -130,15 +130,45 @@ class Softmax(Normalise):
         return result, result * (_sum_error(x, detail) + np.nan_to_num(-shifted))
 
 
+class LogSoftmax(Softmax):
+    name = "log_softmax"
+
+    def compute(self, detail: Normalisation, x: np.ndarray, **others: np.ndarray) -> Computed:
+        shifted = x - x.max(detail.axes, keepdims=True)
+        # One largest term, which is 1, is left out, so that a logarithm near 0 keeps its digits.
+        ties = (shifted == 0).sum(detail.axes, keepdims=True) - 1
+        terms = np.where(shifted == 0, 0, np.exp(shifted))
+        rest = terms.sum(detail.axes, keepdims=True) + ties
+        result = shifted - np.log1p(rest)
+        rounded_shifts = (terms * np.nan_to_num(-shifted)).sum(detail.axes, keepdims=True)
+        return result, -result * _sum_error(x, detail) + rounded_shifts / (1 + rest)
+
+
+def _with_safe_squares(x: np.ndarray, detail: Normalisation) -> tuple[np.ndarray, np.ndarray]:
+    """x and eps, scaled by powers of two so that float64 squares neither overflow nor vanish."""
+    exponent = np.frexp(np.abs(x).max(detail.axes, keepdims=True))[1]
+    exponent = exponent - exponent.clip(-400 if detail.eps == 0 else None, 400)
+    return np.ldexp(x, -exponent), np.ldexp(detail.eps, -2 * exponent)
+
+
+class RmsNorm(Normalise):
+    name = "rms_norm"
+    operands = ("x", "weight")
+    flops_per_element = 4
+
+    def compute(self, detail: Normalisation, x: np.ndarray, **others: np.ndarray) -> Computed:
+        x, eps = _with_safe_squares(x, detail)
+        normal = x / np.sqrt((x * x).mean(detail.axes, keepdims=True) + eps)
+        result = normal * others.get("weight", 1)
+        return result, _sum_error(x, detail) * np.abs(result)
+
+
 class LayerNorm(Normalise):
     name = "layer_norm"
     operands = ("x", "weight", "bias")
 
     def compute(self, detail: Normalisation, x: np.ndarray, **others: np.ndarray) -> Computed:
-        # x is scaled by a power of two, so that float64 squares neither overflow nor vanish.
-        exponent = np.frexp(np.abs(x).max(detail.axes, keepdims=True))[1]
-        exponent = exponent - exponent.clip(-400 if detail.eps == 0 else None, 400)
-        x, eps = np.ldexp(x, -exponent), np.ldexp(detail.eps, -2 * exponent)
+        x, eps = _with_safe_squares(x, detail)
         centred = x - x.mean(detail.axes, keepdims=True)
         centred -= centred.mean(detail.axes, keepdims=True)
         normal = centred / np.sqrt((centred * centred).mean(detail.axes, keepdims=True) + eps)
@@ -196,4 +226,4 @@ class BatchNorm(Normalise):
             yield Sample(given, {"layout": "NCHW8c"})
 
 
-NORMALISATIONS = (BatchNorm(), LayerNorm(), Softmax())
+NORMALISATIONS = (BatchNorm(), LayerNorm(), RmsNorm(), Softmax(), LogSoftmax())

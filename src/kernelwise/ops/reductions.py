@@ -1,4 +1,4 @@
-"""sum, mean, max and min."""
+"""sum, mean, prod, max and min."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class Reduce(AccumulatingOp):
         (x,), options, op = problem.inputs, problem.options, self.name
         axes = self.axis_roles(problem).combined or ()
         depth = prod(x.shape[axis] for axis in axes)
-        if not depth and not self.adds:
+        if not depth and self.name in ("max", "min"):
             raise ShapeError(
                 f"{op}: x has shape {x.shape}, so there is nothing to compare along axis {axes}"
             )
@@ -150,4 +150,21 @@ class Reduce(AccumulatingOp):
             yield from (Sample({"x": shape}, {"axis": axis}) for axis in (0, 1, -1, (0, 2)))
 
 
-REDUCTIONS = tuple(map(Reduce, ("sum", "mean", "max", "min")))
+class Product(Reduce):
+    """Floats multiply in float64, where the order of the factors seldom decides an overflow."""
+
+    def _result_dtype(self, dtype: np.dtype) -> np.dtype:
+        if dtypes.is_inexact(dtype):
+            return np.result_type(dtypes.working_dtype(dtype), dtypes.float64)
+        return dtypes.uint64 if dtype.kind == "u" else dtypes.int64
+
+    def allowed_error(
+        self, problem: Problem[Reduction], inputs: Sequence[Any], expected: np.ndarray
+    ) -> Any:
+        return AccumulatingOp.allowed_error(self, problem, inputs, expected)
+
+    def magnitude(self, problem: Problem[Reduction], inputs: Sequence[Any]) -> Any:
+        return problem.detail.depth * np.abs(self.before_epilogue(problem, inputs))
+
+
+REDUCTIONS = (*map(Reduce, ("sum", "mean", "max", "min")), Product("prod"))

@@ -1,4 +1,4 @@
-"""Coefficients, lowest power first, and the bits of pi, as printed by `tools/fit_polynomials.py`."""
+"""Coefficients, lowest power first, and the bits of pi, from `tools/fit_polynomials.py`."""
 
 from kernelwise.core.arrays.dtypes import float32, float64
 

@@ -4,7 +4,13 @@ from kernelwise.backends.cpu.common import speeds
 from kernelwise.core.arrays.sizes import example
 from kernelwise.core.kernels.problem import Problem
 
-_CYCLES_PER_32_BYTES = {"softmax": 16, "layer_norm": 6, "batch_norm": 2}
+_CYCLES_PER_32_BYTES = {
+    "softmax": 16,
+    "log_softmax": 17,
+    "layer_norm": 6,
+    "rms_norm": 4,
+    "batch_norm": 2,
+}
 
 
 def norm_seconds(problem: Problem) -> float:

@@ -1,4 +1,4 @@
-"""Kernel code for softmax and layer_norm: three passes over each line while it is cached.
+"""Kernel code for the softmaxes and the norms: a few passes over each line while it is cached.
 
 A line is the elements that are normalised together. A horizontal kernel runs its vectors along
 one line, and a vertical one has a different line in each lane.
@@ -169,11 +169,33 @@ def _softmax(line: _Line, style: LineStyle, sizes: LineSizes) -> None:
         write(False)
 
 
+def _log_softmax(line: _Line, style: LineStyle, sizes: LineSizes) -> None:
+    """The largest terms are counted apart, so that a logarithm near 0 keeps its digits."""
+    (peak,) = line.fold("nanmax", lambda at: [line.read(at)])
+
+    def terms(at: _Cursor) -> list[Value]:
+        shifted = line.without_unused_lanes(line.read(at) - peak)
+        largest = shifted == 0
+        smaller = line.k.where(largest, 0, vector_maths.exp_of_nonpositive(shifted))
+        return [smaller, largest.convert(style.dtype)]
+
+    rest, ties = line.fold("sum", terms, count=2, chains=2)
+    logarithm = vector_maths.log1p((rest + (ties - 1)).convert(style.dtype))
+    line.write(lambda at: line.read(at) - peak - logarithm)
+
+
 def _moments(
     line: _Line, style: LineStyle, sizes: LineSizes, factor: Value
 ) -> tuple[Value, Value, Value]:
-    """The rounded mean, that mean's error, and the variance, of the line times `factor`."""
+    """The rounded mean, that mean's error, and the variance, of the line times `factor`.
+
+    rms_norm takes the mean to be 0.
+    """
     share = 1 / sizes.length.convert(float64)
+    if style.op == "rms_norm":
+        (squares,) = line.fold("sum", lambda at: [(x := line.read(at) * factor) * x])
+        zero = line.k.constant(0, style.dtype)
+        return zero, zero, squares * share
     (total,) = line.fold("sum", lambda at: [line.read(at) * factor])
     mean = (total * share).convert(style.dtype)
 
@@ -185,7 +207,7 @@ def _moments(
     return mean, residue.convert(style.dtype), line.k.max(0, squares - residue * residue)
 
 
-def _layer_norm(line: _Line, style: LineStyle, sizes: LineSizes) -> None:
+def _standardise(line: _Line, style: LineStyle, sizes: LineSizes) -> None:
     k, limits = line.k, np.finfo(style.dtype)
     one = k.constant(1, style.dtype, 1 if style.horizontal else style.lanes)
     factor, mean, shift, scale = (k.variable(one) for _ in range(4))
@@ -204,17 +226,28 @@ def _layer_norm(line: _Line, style: LineStyle, sizes: LineSizes) -> None:
         attempt.value = k.where(again, 1, 2)
 
     def normalised(at: _Cursor) -> Value:
-        value: Value = (line.read(at) * factor.value - mean.value - shift.value) * scale.value
+        value = line.read(at) * factor.value
+        value = (
+            value if style.op == "rms_norm" else value - mean.value - shift.value
+        ) * scale.value
         value = value * line.read(at, "weight") if "weight" in style.names else value
         return value + line.read(at, "bias") if "bias" in style.names else value
 
     line.write(normalised)
 
 
+NORMALISERS = {
+    "softmax": _softmax,
+    "log_softmax": _log_softmax,
+    "layer_norm": _standardise,
+    "rms_norm": _standardise,
+}
+
+
 def lines_kernel(k: KernelBuilder, style: LineStyle, sizes: LineSizes) -> None:
     *outer, columns = sizes.kept
     extent = (sizes.reduced[-1] if style.horizontal else columns).extent
-    normalise = _softmax if style.op == "softmax" else _layer_norm
+    normalise = NORMALISERS[style.op]
     arrays = [access.array(k, i) for i, access in enumerate((*style.reads, *style.epilogue.arrays))]
     for *place, block in each_unit(k, [*(axis.extent for axis in outer), sizes.blocks]):
         first = k.min(block * sizes.block, columns.extent - sizes.block)

@@ -1,4 +1,4 @@
-"""The kernels for softmax, layer_norm and batch_norm."""
+"""The kernels for the softmaxes and the norms."""
 
 from math import prod
 
@@ -10,7 +10,7 @@ from kernelwise.backends.cpu.common.partial_vectors import may_be_below
 from kernelwise.backends.cpu.common.speeds import CACHE_LINE, CALL
 from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess
 from kernelwise.backends.cpu.norm.cost import norm_seconds
-from kernelwise.backends.cpu.norm.emit import LineSizes, LineStyle, lines_kernel
+from kernelwise.backends.cpu.norm.emit import NORMALISERS, LineSizes, LineStyle, lines_kernel
 from kernelwise.backends.cpu.reduce.fold import split_axes
 from kernelwise.backends.cpu.sweep.blocked_layouts import zero_padding_launches
 from kernelwise.backends.cpu.sweep.plan import sweep_launch
@@ -56,7 +56,7 @@ def _choose_lines(
     return style, even_block(kept[-1].extent, wanted, together), max_cached
 
 
-@cpu_kernel(("softmax", "layer_norm"), supports=supports_dtypes, cost=norm_seconds)
+@cpu_kernel(tuple(NORMALISERS), supports=supports_dtypes, cost=norm_seconds)
 def simd_lines(problem: Problem[Normalisation], threads: int) -> Plan:
     detail, output = problem.detail, problem.output
     if not output.size:

@@ -20,7 +20,7 @@ _SHORT_LINE = 16  # below this, a vector for each line costs more than gathering
 class Fold(NamedTuple):
     """Slots, dtypes and strides list the term's inputs, the epilogue's operands and the output."""
 
-    how: str  # "sum", "max" or "min"
+    how: str  # "sum", "prod", "max" or "min"
     term: Expr
     inputs: int  # how many the term has
     kept: list[Axis]

@@ -1,4 +1,4 @@
-"""Declares the reduction kernels. sum, mean, max and min have only one, so their bits never vary.
+"""Declares the reduction kernels. Each reduction has only one, so its bits never vary.
 
 They stand apart from `plan`, so that a family that imports it does not declare them out of order.
 """
@@ -37,7 +37,7 @@ def _fold(problem: Problem[Reduction]) -> Fold:
 
 
 @cpu_kernel(
-    ("sum", "mean", "max", "min"),
+    ("sum", "mean", "prod", "max", "min"),
     supports=supports_dtypes,
     cost=lambda problem: fold_seconds(problem, _fold(problem)),
 )

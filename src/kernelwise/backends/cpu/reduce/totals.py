@@ -1,4 +1,4 @@
-"""Kernel code that accumulates sums, maxima and minima, for reductions and normalisations.
+"""Kernel code that accumulates sums, products and extremes, for reductions and normalisations.
 
 Float sums are accurate at any length, because an accumulator takes at most `MAX_PARTIAL_SUM_TERMS`
 terms before it is added to a float64 total.
@@ -22,6 +22,7 @@ _CHAINS = 4  # independent accumulators, to hide the latency of combining
 
 COMBINE: dict[str, Callable[[Value, Value], Value]] = {
     "sum": vector_maths.add,
+    "prod": vector_maths.multiply,
     "max": vector_maths.maximum,
     "min": vector_maths.minimum,
     "nanmax": lambda a, b: a.k.max(b, a),  # ignores NaN
@@ -31,7 +32,7 @@ COMBINE: dict[str, Callable[[Value, Value], Value]] = {
 def identity(how: str, dtype: np.dtype) -> Any:
     if how == "min":
         return np.iinfo(dtype).max if dtype.kind in "iu" else True if dtype.kind == "b" else np.inf
-    return 0 if how == "sum" else lowest(dtype)
+    return 0 if how == "sum" else 1 if how == "prod" else lowest(dtype)
 
 
 def total_dtype(how: str, dtype: np.dtype) -> np.dtype:

@@ -1,4 +1,4 @@
-"""Predicts the time of a softmax or layer_norm kernel."""
+"""Predicts the time of a kernel that normalises lines."""
 
 from kernelwise.backends.cuda.common import speeds
 from kernelwise.backends.cuda.reduce.emit_lines import Team

@@ -1,4 +1,4 @@
-"""Kernel code for softmax and layer_norm. A line stays in registers if it fits them."""
+"""Kernel code for the softmaxes and the norms. A line stays in registers if it fits them."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -75,21 +75,59 @@ def _softmax(k: GpuBuilder, elements: _Elements, p: NormParameters) -> None:
     elements.write(lambda x, line: exponential(x, line) * scales[line])
 
 
-def _layer_norm(k: GpuBuilder, elements: _Elements, p: NormParameters) -> None:
-    dtype, limits = p.dtype, np.finfo(p.dtype)
-    step, inverse_count = 2.0 ** (limits.maxexp * 5 // 8), 1 / p.line_elements.convert(float64)
+def _log_softmax(k: GpuBuilder, elements: _Elements, p: NormParameters) -> None:
+    """The largest terms are counted apart, so that a logarithm near 0 keeps its digits."""
+    (peaks,) = elements.reduce("max", lambda x, line: [x])
+
+    def terms(x: Value, line: int) -> list[Value]:
+        shifted = x - peaks[line]
+        largest = shifted == 0
+        smaller = k.where(largest, 0, vector_maths.exp_of_nonpositive(shifted))
+        return [smaller, largest.convert(p.dtype)]
+
+    totals = zip(*elements.reduce("sum", terms, count=2), strict=True)
+    logarithms = [vector_maths.log1p((rest + (ties - 1)).convert(p.dtype)) for rest, ties in totals]
+    elements.write(lambda x, line: x - peaks[line] - logarithms[line])
+
+
+def _safe_factors(k: GpuBuilder, elements: _Elements, p: NormParameters) -> list[Value]:
+    """For each line, a power of two that scales x so that no square overflows or underflows."""
+    limits = np.finfo(p.dtype)
+    step = 2.0 ** (limits.maxexp * 5 // 8)
 
     def factor_for(peak: Value) -> Value:
-        """Returns a power of two that scales x so that no square overflows or underflows."""
-        factor = k.where(peak > 2.0 ** (limits.maxexp * 3 // 8), k.constant(1 / step, dtype), 1)
+        factor = k.where(peak > 2.0 ** (limits.maxexp * 3 // 8), k.constant(1 / step, p.dtype), 1)
         if p.eps >= limits.tiny / limits.eps:  # Then eps outweighs any squares that underflow.
             return factor
         return k.where(peak < 2.0 ** -(limits.maxexp // 4), step, factor)
 
     (peaks,) = elements.reduce("max", lambda x, line: [abs(x)])
-    factors = [*map(factor_for, peaks)]
+    return [*map(factor_for, peaks)]
+
+
+def _scale(k: GpuBuilder, p: NormParameters, variance: Value, factor: Value) -> Value:
+    """1 / sqrt(variance + eps), for the variance of a line times `factor`."""
+    wide = factor.convert(float64)
+    variance += p.eps * wide * wide
+    if p.eps:
+        variance = k.max(float(np.finfo(p.dtype).tiny), variance)
+    return (1 / vector_maths.sqrt(variance)).convert(p.dtype)
+
+
+def _rms_norm(k: GpuBuilder, elements: _Elements, p: NormParameters) -> None:
+    factors, inverse_count = _safe_factors(k, elements, p), 1 / p.line_elements.convert(float64)
+    (totals,) = elements.reduce("sum", lambda x, line: [(scaled := x * factors[line]) * scaled])
+    scales = [
+        _scale(k, p, total.convert(float64) * inverse_count, factor)
+        for total, factor in zip(totals, factors, strict=True)
+    ]
+    elements.write(lambda x, line: x * factors[line] * scales[line])
+
+
+def _layer_norm(k: GpuBuilder, elements: _Elements, p: NormParameters) -> None:
+    factors, inverse_count = _safe_factors(k, elements, p), 1 / p.line_elements.convert(float64)
     (totals,) = elements.reduce("sum", lambda x, line: [x * factors[line]])
-    means = [(total.convert(float64) * inverse_count).convert(dtype) for total in totals]
+    means = [(total.convert(float64) * inverse_count).convert(p.dtype) for total in totals]
 
     def powers(x: Value, line: int) -> list[Value]:
         centred = x * factors[line] - means[line]
@@ -99,14 +137,18 @@ def _layer_norm(k: GpuBuilder, elements: _Elements, p: NormParameters) -> None:
     for factor, *sums in zip(factors, *elements.reduce("sum", powers, count=2), strict=True):
         # The residue is the rounding error of the mean.
         residue, squares = (each.convert(float64) * inverse_count for each in sums)
-        wide = factor.convert(float64)
-        variance = k.max(0, squares - residue * residue) + p.eps * wide * wide
-        if p.eps:
-            variance = k.max(float(limits.tiny), variance)
-        shifts.append(residue.convert(dtype))
-        scales.append((1 / vector_maths.sqrt(variance)).convert(dtype))
+        shifts.append(residue.convert(p.dtype))
+        scales.append(_scale(k, p, k.max(0, squares - residue * residue), factor))
     elements.write(lambda x, line: (powers(x, line)[0] - shifts[line]) * scales[line])
 
 
+_NORMALISERS = {
+    "softmax": _softmax,
+    "log_softmax": _log_softmax,
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+}
+
+
 def norm_kernel(k: GpuBuilder, p: NormParameters) -> None:
-    (_softmax if p.op == "softmax" else _layer_norm)(k, _Elements(k, p), p)
+    _NORMALISERS[p.op](k, _Elements(k, p), p)

@@ -1,4 +1,4 @@
-"""Plans `cuda_lines` for softmax and layer_norm, and `cuda_scale` for batch_norm."""
+"""Plans `cuda_scale` for batch_norm, and `cuda_lines` for the softmaxes and the other norms."""
 
 from kernelwise.backends.cuda.common import launches
 from kernelwise.backends.cuda.common.launches import Buffer, CostedPlan, count, loop_axes

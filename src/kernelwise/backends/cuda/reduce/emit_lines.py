@@ -35,6 +35,7 @@ _IN_FLIGHT = 4  # packs that a thread loads together in a loop
 
 COMBINE: dict[str, Callable[[Value, Value], Value]] = {
     "sum": vector_maths.add,
+    "prod": vector_maths.multiply,
     "max": vector_maths.maximum,
     "min": vector_maths.minimum,
 }
@@ -43,7 +44,7 @@ COMBINE: dict[str, Callable[[Value, Value], Value]] = {
 def identity(op: str, dtype: np.dtype) -> Any:
     if op == "min":
         return np.iinfo(dtype).max if dtype.kind in "iu" else True if dtype.kind == "b" else np.inf
-    return 0 if op == "sum" else lowest(dtype)
+    return 0 if op == "sum" else 1 if op == "prod" else lowest(dtype)
 
 
 class Team(NamedTuple):

@@ -116,7 +116,7 @@ def reduction_nest(problem: Problem[Reduction]) -> ReduceNest:
         else:
             kept.append(Axis(extent, (*read, *(s[out_axes.index(axis)] for s in written))))
     lead = max(range(inputs), key=lambda index: problem.inputs[index].distinct_bytes)
-    ordered = problem.op in ("sum", "mean") and dtypes.is_float(detail.dtype)
+    ordered = problem.op in ("sum", "mean", "prod") and dtypes.is_float(detail.dtype)
     arrange = _ordered_axes if ordered else loop_axes
     return ReduceNest(
         "sum" if problem.op == "mean" else problem.op,

@@ -1,4 +1,4 @@
-"""Elementwise ops, activations and casts."""
+"""Elementwise arithmetic, logic and casts."""
 
 from functools import partial, reduce
 
@@ -16,12 +16,24 @@ from kernelwise.graph.ir.nodes import Map
 
 _ROWS = {
     "Abs": "abs",
+    "Acos": "arccos",
+    "Acosh": "arccosh",
     "Add": "add",
     "And": "bitwise_and",
+    "Asin": "arcsin",
+    "Asinh": "arcsinh",
+    "Atan": "arctan",
+    "Atanh": "arctanh",
+    "BitwiseAnd": "bitwise_and",
+    "BitwiseNot": "invert",
+    "BitwiseOr": "bitwise_or",
+    "BitwiseXor": "bitwise_xor",
     "Cos": "cos",
+    "Cosh": "cosh",
     "Equal": "equal",
     "Erf": "erf",
     "Exp": "exp",
+    "Expm1": "expm1",
     "Floor": "floor",
     "Greater": "greater",
     "GreaterOrEqual": "greater_equal",
@@ -29,6 +41,8 @@ _ROWS = {
     "Less": "less",
     "LessOrEqual": "less_equal",
     "Log": "log",
+    "Log1p": "log1p",
+    "Mish": "mish",
     "Mul": "multiply",
     "Neg": "negative",
     "Not": "invert",
@@ -36,11 +50,16 @@ _ROWS = {
     "Relu": "relu",
     "Round": "rint",
     "Sigmoid": "sigmoid",
+    "Sign": "sign",
     "Sin": "sin",
+    "Sinh": "sinh",
+    "Softplus": "softplus",
     "Sqrt": "sqrt",
     "Sub": "subtract",
+    "Tan": "tan",
     "Tanh": "tanh",
     "Where": "where",
+    "Xor": "bitwise_xor",
 }
 
 
@@ -82,10 +101,6 @@ def _power(x: Value, y: Value) -> Value:
     )
 
 
-def _leaky(x: Value, slope: Value | float) -> Value:
-    return apply("where", apply("less", x, 0), apply("multiply", x, slope), x)
-
-
 def _clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     """A bound is one number, which some exporters give an axis."""
     if low is not None and high is not None:
@@ -102,40 +117,30 @@ register("Clip", _clip, old_attributes=("min", "max"), folds_sizes=True)
 register("Div", _divide, folds_sizes=True)
 register("Identity", lambda x: x, moves_data=True, folds_sizes=True)
 register("IsNaN", lambda x: apply("not_equal", x, x))
+register("Mean", lambda *inputs: apply("divide", _chain("add", *inputs), len(inputs)))
 register("Pow", _power)
-register("PRelu", _leaky)
 register("Reciprocal", lambda x: apply("divide", 1, x))
 
 
 @operator("Mod")
 def modulo(node: NodeInfo) -> Converter:
-    node.choice("fmod", 0)
-    return partial(apply, "remainder")
+    return partial(apply, "fmod" if node.flag("fmod") else "remainder")
 
 
-@operator("LeakyRelu")
-def leaky_relu(node: NodeInfo) -> Converter:
-    return partial(_leaky, slope=node.get("alpha"))
+@operator("BitShift")
+def bit_shift(node: NodeInfo) -> Converter:
+    leftwards = node.choice("direction", "LEFT", "RIGHT") == "LEFT"
+    return partial(apply, "left_shift" if leftwards else "right_shift")
 
 
-@operator("HardSigmoid")
-def hard_sigmoid(node: NodeInfo) -> Converter:
-    alpha, beta = node.get("alpha"), node.get("beta")
-    return lambda x: apply("clamp", apply("add", apply("multiply", x, alpha), beta), 0, 1)
-
-
-@operator("Swish")
-def swish(node: NodeInfo) -> Converter:
-    alpha = node.get("alpha")
-    if alpha == 1:
-        return partial(apply, "silu")
-    return lambda x: apply("multiply", x, apply("sigmoid", apply("multiply", x, alpha)))
-
-
-@operator("Gelu")
-def gelu(node: NodeInfo) -> Converter:
-    exact = node.choice("approximate", "none", "tanh") == "none"
-    return partial(apply, "gelu" if exact else "gelu_tanh")
+@operator("IsInf")
+def is_inf(node: NodeInfo) -> Converter:
+    positive, negative = node.flag("detect_positive"), node.flag("detect_negative")
+    if positive != negative:
+        return lambda x: apply("equal", x, np.inf if positive else -np.inf)
+    if positive:
+        return partial(apply, "isinf")
+    return lambda x: builder.broadcast(np.array(False), x.shape)
 
 
 def _cast_converter(node: NodeInfo, dtype: np.dtype | None) -> Converter:
@@ -163,6 +168,22 @@ def cast_to(node: NodeInfo) -> Converter:
 @operator("CastLike", unread_inputs=(1,), moves_data=True)
 def cast_like(node: NodeInfo) -> Converter:
     return _cast_converter(node, node.dtypes[1])
+
+
+@operator("BitCast", moves_data=True)
+def bit_cast(node: NodeInfo) -> Converter:
+    node.output_dtypes[0] = dtype = dtype_of(node.get("to"))
+    source = node.dtypes[0] or dtype
+    if source.itemsize != dtype.itemsize:
+        raise ModelError(f"it cannot read {source} as {dtype}, which has another size")
+
+    def convert(x: Value) -> Value:
+        x = cast(x, source)  # a narrow float may be held as float32
+        if dtype == dtypes.boolean:  # kernels rely on a bool being 0 or 1
+            return cast(x, dtype)
+        return x.view(dtype) if isinstance(x, np.ndarray) else builder.reinterpret(x, dtype)
+
+    return convert
 
 
 @operator("Dropout", static_inputs=(1, 2), moves_data=True)

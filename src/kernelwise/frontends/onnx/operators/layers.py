@@ -4,12 +4,12 @@ from functools import partial
 from math import prod
 
 from kernelwise.core.arrays import dtypes
-from kernelwise.core.errors import ModelError
-from kernelwise.frontends.onnx.operators.arguments import axis_of
+from kernelwise.core.errors import ArgumentError, ModelError
+from kernelwise.frontends.onnx.operators.arguments import axes_of, axis_of
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator, register
-from kernelwise.frontends.onnx.operators.reductions import mean
+from kernelwise.frontends.onnx.operators.reductions import largest, lp_norm, mean
 from kernelwise.frontends.onnx.operators.windows import window_sums
-from kernelwise.graph.ir import builder, composites
+from kernelwise.graph.ir import builder, composites, contractions
 from kernelwise.graph.ir.builder import Value, cast, reshape
 from kernelwise.graph.ir.composites import apply, call
 from kernelwise.graph.ir.nodes import Node
@@ -58,16 +58,28 @@ def gemm(node: NodeInfo) -> Converter:
     return convert
 
 
-@operator("Softmax")
-def softmax(node: NodeInfo) -> Converter:
+@operator("Einsum")
+def einsum(node: NodeInfo) -> Converter:
+    try:
+        equation = contractions.parse(node.get("equation"), len(node.dtypes))
+    except ArgumentError as error:
+        raise ModelError(str(error)) from None
+    return partial(contractions.einsum, equation)
+
+
+def _softmax(op: str, node: NodeInfo) -> Converter:
     first, to_the_end = node.get("axis"), node.version < 13
 
     def convert(x: Value) -> Value:
         axis, rank = axis_of(first, x), len(x.shape)
         several = to_the_end and axis < rank - 1
-        return call("softmax", x, axis=tuple(range(axis, rank)) if several else axis)
+        return call(op, x, axis=tuple(range(axis, rank)) if several else axis)
 
     return convert
+
+
+operator("Softmax")(partial(_softmax, "softmax"))
+operator("LogSoftmax")(partial(_softmax, "log_softmax"))
 
 
 @operator("BatchNormalization")
@@ -87,6 +99,21 @@ def batch_normalization(node: NodeInfo) -> Converter:
     return convert
 
 
+def _normalise_last_axes(
+    op: str, x: Value, axes: tuple[int, ...], eps: float, scale: Value, bias: Value | None = None
+) -> Value:
+    normalise = partial(call, op, x, axis=axes if axes[1:] else -1, eps=eps)
+    if all(each is None or each.shape == x.shape[axes[0] :] for each in (scale, bias)):
+        return normalise(scale, bias)
+    result = _apply_keeping_shape("multiply", normalise(), scale)
+    return result if bias is None else _apply_keeping_shape("add", result, bias)
+
+
+def _inverse_rms(x: Value, axes: tuple[int, ...], eps: float) -> Value:
+    squares = mean(apply("multiply", x, x), axes)
+    return apply("divide", 1, apply("sqrt", apply("add", squares, eps)))
+
+
 @operator("LayerNormalization")
 def layer_normalization(node: NodeInfo) -> Converter:
     first, eps, with_statistics = node.get("axis"), node.at_least("epsilon", 0), any(node.used[1:])
@@ -95,19 +122,38 @@ def layer_normalization(node: NodeInfo) -> Converter:
 
     def convert(x: Value, scale: Value, bias: Value | None = None) -> list[Value]:
         axes = tuple(range(axis_of(first, x), len(x.shape)))
-        normalise = partial(call, "layer_norm", x, axis=axes if axes[1:] else -1, eps=eps)
-        if all(each is None or each.shape == x.shape[first:] for each in (scale, bias)):
-            result = normalise(scale, bias)
-        else:
-            result = _apply_keeping_shape("multiply", normalise(), scale)
-            result = result if bias is None else _apply_keeping_shape("add", result, bias)
+        result = _normalise_last_axes("layer_norm", x, axes, eps, scale, bias)
         if not with_statistics:
             return [result]
         centred = apply("subtract", x, average := mean(x, axes))
-        variance = mean(apply("multiply", centred, centred), axes)
-        return [result, average, apply("divide", 1, apply("sqrt", apply("add", variance, eps)))]
+        return [result, average, _inverse_rms(centred, axes, eps)]
 
     return convert
+
+
+@operator("RMSNormalization")
+@operator("SimplifiedLayerNormalization")
+def rms_normalization(node: NodeInfo) -> Converter:
+    """The second is ONNX Runtime's older form. It may also give the inverse of the RMS."""
+    first, eps, with_inverse = node.get("axis"), node.at_least("epsilon", 0), any(node.used[1:])
+    node.choice("stash_type", 1)
+    node.output_dtypes[1] = dtypes.float32
+
+    def convert(x: Value, scale: Value) -> list[Value]:
+        axes = tuple(range(axis_of(first, x), len(x.shape)))
+        result = _normalise_last_axes("rms_norm", x, axes, eps, scale)
+        return [result, _inverse_rms(x, axes, eps)] if with_inverse else [result]
+
+    return convert
+
+
+def _scale_and_shift(x: Value, *affine: Value) -> Value:
+    """The scale and the bias have a number for each index of axis 1."""
+    scale, bias = (
+        composites.along_axis(builder.as_node(a) if isinstance(x, Node) else a, 1, len(x.shape))
+        for a in affine
+    )
+    return apply("add", apply("multiply", x, scale), bias)
 
 
 @operator("InstanceNormalization")
@@ -118,12 +164,59 @@ def instance_normalization(node: NodeInfo) -> Converter:
         rank = len(x.shape)
         if rank < 3 or any(each.shape != x.shape[1:2] for each in affine):
             raise ModelError("it needs a spatial axis, and a scale and a bias for each channel")
-        scale, bias = (
-            composites.along_axis(builder.as_node(each) if isinstance(x, Node) else each, 1, rank)
-            for each in affine
-        )
-        normal = call("layer_norm", x, axis=tuple(range(2, rank)), eps=eps)
-        return apply("add", apply("multiply", normal, scale), bias)
+        return _scale_and_shift(call("layer_norm", x, axis=tuple(range(2, rank)), eps=eps), *affine)
+
+    return convert
+
+
+@operator("GroupNormalization")
+def group_normalization(node: NodeInfo) -> Converter:
+    groups, eps = node.at_least("num_groups", 1), node.at_least("epsilon", 0)
+    per_group = node.version < 21
+    node.choice("stash_type", 1)
+
+    def convert(x: Value, *affine: Value) -> Value:
+        if len(x.shape) < 2 or x.shape[1] % groups:
+            raise ModelError(f"it needs channels that divide into {groups} groups")
+        if any(each.shape != (groups if per_group else x.shape[1],) for each in affine):
+            raise ModelError(
+                f"it needs a scale and a bias for each {'group' if per_group else 'channel'}"
+            )
+        split = reshape(x, composites.replace_axis(x.shape, 1, groups, x.shape[1] // groups))
+        normal = call("layer_norm", split, axis=tuple(range(2, len(split.shape))), eps=eps)
+        if per_group:
+            return reshape(_scale_and_shift(normal, *affine), x.shape)
+        return _scale_and_shift(reshape(normal, x.shape), *affine)
+
+    return convert
+
+
+@operator("MeanVarianceNormalization")
+def mean_variance_normalization(node: NodeInfo) -> Converter:
+    listed, eps = node.get("axes"), node.at_least("epsilon", 0)
+
+    def convert(x: Value) -> Value:
+        axes = axes_of(listed or range(len(x.shape)), len(x.shape))
+        centred = apply("subtract", x, mean(x, axes))
+        deviation = apply("sqrt", mean(apply("multiply", centred, centred), axes))
+        return apply("divide", centred, apply("add", deviation, 1e-9 if eps is None else eps))
+
+    return convert
+
+
+@operator("LpNormalization")
+def lp_normalization(node: NodeInfo) -> Converter:
+    axis, p = node.get("axis"), node.choice("p", 2, 1)
+
+    def nonzero(divisor: Value) -> Value:
+        return apply("where", apply("equal", divisor, 0), 1, divisor)
+
+    def convert(x: Value) -> Value:
+        axes = (axis_of(axis, x),)
+        # Dividing by the largest element first keeps the sum from overflowing or vanishing.
+        peak = largest(apply("abs", x), axes)
+        x = apply("divide", x, apply("where", apply("isinf", peak), 1, nonzero(peak)))
+        return apply("divide", x, nonzero(lp_norm(p, x, axes)))
 
     return convert
 

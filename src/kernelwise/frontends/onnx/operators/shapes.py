@@ -1,6 +1,7 @@
 """Ops that read shapes, make tensors from them, or only rearrange elements."""
 
 from math import ceil, prod
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from kernelwise.frontends.onnx.operators.arguments import axes_of, integers, num
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator, register
 from kernelwise.graph.ir import builder, composites, limits, size_arrays
 from kernelwise.graph.ir.builder import Value, reshape
+from kernelwise.graph.ir.composites import apply
 
 _LITERALS = {
     "value_float": dtypes.float32,
@@ -42,6 +44,15 @@ def constant_of_shape(node: NodeInfo) -> Converter:
     return lambda shape: builder.broadcast(fill.reshape(()), integers(shape))
 
 
+def _over_one_denominator(*bounds: Any) -> list[int] | None:
+    """The numerators of sizes and floats, and then their denominator, if none is very large."""
+    if not all(is_symbolic(n) or abs(n) < 2**24 for n in bounds):
+        return None
+    ratios = [(n, 1) if is_symbolic(n) else n.as_integer_ratio() for n in bounds]
+    common = max(denominator for _, denominator in ratios)  # they are powers of two
+    return [*(n * (common // d) for n, d in ratios), common] if common <= 2**36 else None
+
+
 @operator("Range", static_inputs=(0, 1, 2))
 def range_(node: NodeInfo) -> Converter:
     node.choice("stash_type", 1)
@@ -53,6 +64,10 @@ def range_(node: NodeInfo) -> Converter:
         if all(is_symbolic(n) or (n % 1 == 0 and abs(n) < 2**63) for (n,) in given):
             start, limit, delta = (integers(bound)[0] for bound in bounds)
             return composites.arange(max(0, -((start - limit) // delta)), start, delta)
+        if is_symbolic(start, limit) and (ratios := _over_one_denominator(start, limit, delta)):
+            first, last, step, denominator = ratios
+            numerators = composites.arange(max(0, -((first - last) // step)), first, step)
+            return apply("multiply", builder.cast(numerators, dtypes.float64), 1 / denominator)
         count = max(0, ceil((limit - start) / delta))
         limits.require_foldable([count], dtypes.int64)
         return np.asarray(start + np.arange(count) * delta)
@@ -157,5 +172,41 @@ def depth_to_space(node: NodeInfo) -> Converter:
         order = (0, 3, 4, 1, 5, 2) if depth_last else (0, 1, 4, 2, 5, 3)
         moved = builder.transpose(reshape(x, (batch, *parts, height, width)), order)
         return reshape(moved, (batch, depth, height * block, width * block))
+
+    return convert
+
+
+@operator("SpaceToDepth", moves_data=True)
+def space_to_depth(node: NodeInfo) -> Converter:
+    block, depth_last = node.at_least("blocksize", 1), node.choice("mode", "DCR", "CRD") == "DCR"
+
+    def convert(x: Value) -> Value:
+        if len(x.shape) != 4 or any(n % block for n in x.shape[2:]):
+            raise ModelError(f"its input needs a batch, channels and 2 axes that {block} divides")
+        batch, depth = x.shape[:2]
+        height, width = (n // block for n in x.shape[2:])
+        order = (0, 3, 5, 1, 2, 4) if depth_last else (0, 1, 3, 5, 2, 4)
+        moved = builder.transpose(reshape(x, (batch, depth, height, block, width, block)), order)
+        return reshape(moved, (batch, depth * block**2, height, width))
+
+    return convert
+
+
+@operator("CenterCropPad", static_inputs=(1,), moves_data=True)
+def center_crop_pad(node: NodeInfo) -> Converter:
+    listed = node.get("axes")
+
+    def convert(x: Value, shape: Value) -> Value:
+        rank, extents = len(x.shape), integers(shape)
+        axes = axes_of(range(rank) if listed is None else listed, rank)
+        if len(extents) != len(axes) or any(n < 0 for n in extents):
+            raise ModelError(f"shape {extents} must have an extent for each of {len(axes)} axes")
+        for axis, extent in zip(axes, extents, strict=True):
+            if (missing := extent - x.shape[axis]) > 0:
+                x = composites.pad(x, axis, missing // 2, missing - missing // 2)
+            else:
+                start = -missing // 2
+                x = composites.slice_axes(x, {axis: slice(start, start + extent)})
+        return x
 
     return convert
