@@ -45,6 +45,10 @@ class ArgumentError(Error, ValueError):
     """An argument or setting with an impossible value."""
 
 
+class BoundsError(ModelError, ArgumentError):
+    """An index that is out of range. In a model, the message starts with the node's label."""
+
+
 class ArgumentTypeError(Error, TypeError):
     """An argument or setting of the wrong type."""
 

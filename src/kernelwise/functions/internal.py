@@ -11,3 +11,100 @@ def gather(x: Array, indices: Array, axis: int = 0, out: Array = None) -> Array:
 @builtin
 def add_index(x: Array, out: Array = None) -> Array:
     """`x + arange(len(x))`, for one axis of int64."""
+
+
+@builtin
+def scatter(
+    x: Array,
+    indices: Array,
+    updates: Array,
+    axis: int = 0,
+    reduction: str = "none",
+    out: Array = None,
+) -> Array:
+    """x, with its slices at a list of indices replaced by the updates or combined with them."""
+
+
+@builtin
+def accumulate(
+    x: Array,
+    axis: int = 0,
+    operation: str = "add",
+    exclusive: bool = False,
+    reverse: bool = False,
+    out: Array = None,
+) -> Array:
+    """Running sums or products. An exclusive one leaves out the element at its own place."""
+
+
+@builtin
+def nonzero(mask: Array, count: int = 0, out: Array = None) -> Array:
+    """The coordinates of the first `count` set elements, with a row for each axis."""
+
+
+@builtin
+def arg_extreme(
+    x: Array, axis: int = 0, largest: bool = True, last: bool = False, out: Array = None
+) -> Array:
+    """`argmax` or `argmin`, keeping the axis. `last` picks the last of equal elements."""
+
+
+@builtin
+def top_k(x: Array, k: int = 1, largest: bool = True, out: Array = None) -> Array:
+    """The k largest or smallest elements along the last axis, and their indices."""
+
+
+@builtin
+def sort_rows(x: Array, out: Array = None) -> Array:
+    """The order that sorts a matrix's rows, and where in that order a new row starts."""
+
+
+@builtin
+def suppress_boxes(
+    boxes: Array,
+    scores: Array,
+    iou_threshold: Array,
+    score_threshold: Array = None,
+    limit: Array = None,
+    most: int = 0,
+    centred: bool = False,
+    out: Array = None,
+) -> Array:
+    """Non-maximum suppression. A box is two corners, or if `centred` a centre and a size."""
+
+
+@builtin
+def grid_sample(
+    x: Array,
+    grid: Array,
+    mode: str = "linear",
+    padding: str = "zeros",
+    align_corners: bool = False,
+    out: Array = None,
+) -> Array:
+    """x at the grid's points, whose coordinates run from -1 to 1 and name the last axis first."""
+
+
+@builtin
+def roi_align(
+    x: Array,
+    regions: Array,
+    images: Array,
+    size: tuple[int, int] = (1, 1),
+    scale: float = 1.0,
+    samples: int = 0,
+    mode: str = "avg",
+    half_pixel: bool = True,
+    out: Array = None,
+) -> Array:
+    """Regions of a channels-last x, pooled to `size`. With 0 `samples`, each pixel has one."""
+
+
+@builtin
+def max_pool_indices(
+    x: Array,
+    windows: tuple[tuple[int, ...], ...] = (),
+    column_major: bool = False,
+    out: Array = None,
+) -> Array:
+    """The flat index in x of each window's largest element."""

@@ -1,15 +1,22 @@
 """The built-in ops by name."""
 
+from kernelwise.ops.accumulate import Accumulate
 from kernelwise.ops.add_index import AddIndex
 from kernelwise.ops.attention import ATTENTION_OPS
 from kernelwise.ops.convolutions import Conv, ConvTranspose
 from kernelwise.ops.definition import Op
 from kernelwise.ops.gather import Gather
+from kernelwise.ops.nonzero import Nonzero
 from kernelwise.ops.normalisations import NORMALISATIONS
+from kernelwise.ops.ordering import ArgExtreme, SortRows, TopK
+from kernelwise.ops.pool_indices import MaxPoolIndices
 from kernelwise.ops.pooling import Pool
 from kernelwise.ops.products import Linear, Matmul
 from kernelwise.ops.recurrent import RECURRENT_OPS
 from kernelwise.ops.reductions import REDUCTIONS
+from kernelwise.ops.resampling import GridSample, RoiAlign
+from kernelwise.ops.scatter import Scatter
+from kernelwise.ops.suppression import SuppressBoxes
 from kernelwise.ops.sweep_catalogue import SWEEP_OPS
 
 _OPS: tuple[Op, ...] = (
@@ -20,6 +27,8 @@ _OPS: tuple[Op, ...] = (
     *REDUCTIONS,
     *RECURRENT_OPS,
     *ATTENTION_OPS,
-    *(Gather(), AddIndex()),
+    *(Gather(), AddIndex(), Scatter(), Accumulate(), Nonzero()),
+    *(ArgExtreme(), TopK(), SortRows(), SuppressBoxes(), MaxPoolIndices()),
+    *(GridSample(), RoiAlign()),
 )
 OPS: dict[str, Op] = {op.name: op for op in _OPS}

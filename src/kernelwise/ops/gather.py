@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernelwise.core.arrays import dtypes, shapes
-from kernelwise.core.errors import ArgumentError, DTypeError, ShapeError
+from kernelwise.core.errors import BoundsError, DTypeError, ShapeError
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops.definition import (
     EDGE_EXTENTS,
@@ -20,7 +20,14 @@ from kernelwise.ops.definition import (
     store_in_out,
 )
 
-OUT_OF_BOUNDS = "gather: an index is out of bounds"
+OUT_OF_BOUNDS = "an index is out of bounds"
+
+
+def within_axis(op: str, indices: np.ndarray, extent: int) -> np.ndarray:
+    """Indices as `Gather` takes them."""
+    if (indices < 0).any():
+        raise BoundsError(f"{op}: {OUT_OF_BOUNDS}")
+    return np.asarray(np.minimum(indices.astype(np.uint64), max(0, extent - 1)), np.intp)
 
 
 class Gather(Op):
@@ -57,9 +64,7 @@ class Gather(Op):
 
     def numpy(self, arguments: Mapping[str, Any]) -> Any:
         x, indices, axis = (arguments[name] for name in ("x", "indices", "axis"))
-        if (indices < 0).any():
-            raise ArgumentError(OUT_OF_BOUNDS)
-        within = np.minimum(indices.astype(np.uint64), max(0, x.shape[axis] - 1)).astype(np.intp)
+        within = within_axis(self.name, indices, x.shape[axis])
         return store_in_out(np.take(x, within, axis), arguments.get("out"))
 
     def allowed_error(
@@ -72,5 +77,6 @@ class Gather(Op):
 
     def samples(self) -> Iterator[Sample]:
         yield from (Sample({"x": (5, n), "indices": (3,)}, {"axis": 0}) for n in EDGE_EXTENTS[::5])
+        yield from (Sample({"x": (9,), "indices": (n,)}) for n in EDGE_EXTENTS[::5])
         for axis in range(3):
             yield Sample({"x": (9, 6, 35), "indices": (11,)}, {"axis": axis})

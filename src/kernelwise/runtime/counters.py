@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from kernelwise.core.errors import ArgumentError
+from kernelwise.core.errors import ArgumentError, BoundsError
 
 ELEMENTS = 1  # a tally holds the count of calls, then that of elements
 
@@ -31,7 +31,15 @@ def count_failure(op: str, kernel: str | None = None) -> None:
         kernel_failures[kernel] += 1
 
 
-def launch_failure(op: str, kernel: str, message: str) -> Exception:
-    """The error for a launch that has found bad values, such as a negative integer exponent."""
+def launch_failure(op: str, kernel: str, message: str, label: str | None = None) -> Exception:
+    """The error for a launch that has found bad values, such as a negative integer exponent.
+
+    Only a call that checks indices has a `label`.
+    """
     count_failure(op, kernel)
-    return ArgumentError(message)
+    return ArgumentError(message) if label is None else labelled_error(op, message, label)
+
+
+def labelled_error(op: str, message: str, label: str) -> BoundsError:
+    """The error with a node's label in place of the op's name."""
+    return BoundsError(f"{label}: {message.removeprefix(f'{op}: ')}")

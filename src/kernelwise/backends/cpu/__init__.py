@@ -13,6 +13,9 @@ _MODULES = (
     *("reduce.plan", "norm.plan", "window.plan", "window.plan_planes", "gemm.short_products"),
     *("window.plan_sliding", "winograd.plan", "index.add_index"),
     *("recurrent.plan", "attention.plan"),
+    *("index.scatter", "index.accumulate", "index.nonzero", "order.arg_extreme", "order.top_k"),
+    *("order.sort_rows", "order.suppress_boxes", "order.pool_indices"),
+    *("resample.grid_sample", "resample.roi_align"),
 )
 for _module in _MODULES:
     import_module(f"{__name__}.{_module}")

@@ -307,7 +307,9 @@ def call_elementwise(
         return None
 
 
-def call(op: Op, operands: Mapping[str, Value], options: Mapping[str, Any]) -> list[Value]:
+def call(
+    op: Op, operands: Mapping[str, Value], options: Mapping[str, Any], label: str | None = None
+) -> list[Value]:
     """Each result of the op. `options` has a value for all of its options."""
     names, given = tuple(operands), [*operands.values()]
     arrays = [x for x in given if isinstance(x, np.ndarray)]
@@ -334,7 +336,7 @@ def call(op: Op, operands: Mapping[str, Value], options: Mapping[str, Any]) -> l
 
         learn_output(Task(op, problem, True), None)
     first, *later = problem.outputs
-    node = nodes.Call(first.shape, first.dtype, args, op.name, op, options, problem, layouts)
+    node = nodes.Call(first.shape, first.dtype, args, op.name, op, options, problem, layouts, label)
     return [
         node,
         *(nodes.LaterResult(x.shape, x.dtype, (node,), n) for n, x in enumerate(later, start=1)),

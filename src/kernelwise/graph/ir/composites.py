@@ -59,10 +59,17 @@ def _default_options(op: str) -> dict[str, Any]:
     return {name: p.default for name, p in parameters.items() if name not in operands}
 
 
-def call(op: str, *operands: Value | None, **options: Any) -> Value:
-    """Call a built-in op that has one result, with the arguments of its public function."""
+def call_all(
+    op: str, *operands: Value | None, label: str | None = None, **options: Any
+) -> list[Value]:
+    """Call a built-in op with the arguments of its public function, and give all its results."""
     named = {n: x for n, x in zip(OPS[op].operands, operands, strict=False) if x is not None}
-    (result,) = builder.call(OPS[op], named, _default_options(op) | options)
+    return builder.call(OPS[op], named, _default_options(op) | options, label)
+
+
+def call(op: str, *operands: Value | None, **options: Any) -> Value:
+    """As `call_all`, for an op that has one result."""
+    (result,) = call_all(op, *operands, **options)
     return result
 
 
@@ -86,6 +93,11 @@ def widen(x: Value) -> Value:
 
 def replace_axis(shape: Shape, axis: int, *extents: int) -> Shape:
     return (*shape[:axis], *extents, *shape[axis + 1 :])
+
+
+def move_axis(x: Value, source: int, target: int) -> Value:
+    axes = [axis for axis in range(len(x.shape)) if axis != source]
+    return builder.transpose(x, [*axes[:target], source, *axes[target:]])
 
 
 def slice_axes(x: Value, parts: Mapping[int, slice]) -> Value:

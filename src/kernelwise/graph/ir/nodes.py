@@ -85,6 +85,7 @@ class Call(Operation):
     options: Mapping[str, Any]
     problem: Problem
     layouts: tuple[str, str] | None = None  # as for `Copy`
+    label: str | None = None  # names the call in the error for an index that is out of bounds
 
 
 @dataclass(eq=False, repr=False)

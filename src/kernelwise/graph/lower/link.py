@@ -1,23 +1,51 @@
 """Joins the steps' plans into one program."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import numpy as np
 
 from kernelwise.core.arrays.devices import HOST, Device
 from kernelwise.core.arrays.dtypes import uint8
-from kernelwise.core.kernels.plan import STATUS, Place, Plan, array_spec, with_code, workspace_spec
+from kernelwise.core.errors import ArgumentError
+from kernelwise.core.kernels.plan import (
+    STATUS,
+    Launch,
+    Place,
+    Plan,
+    array_spec,
+    with_code,
+    workspace_spec,
+)
 from kernelwise.graph.lower import arena
 from kernelwise.graph.lower.steps import Step
 from kernelwise.graph.lower.views import Buffer, View, constant_buffer, new_buffer
-from kernelwise.runtime import program_cache
+from kernelwise.runtime import counters, program_cache
 
 
 def _extra(extra: np.ndarray | int) -> View:
     if not isinstance(extra, np.ndarray):
         return new_buffer("temporary", uint8, (extra,)).whole
     return constant_buffer(extra).whole
+
+
+def _labelled(launch: Launch, step: Step) -> Launch:
+    """The label joins only here, so that it has no part in a step's code or its tuning."""
+    if step.expr or (label := step.call.label) is None:
+        return launch
+    if launch.failure:
+        return launch._replace(failure=partial(cast(Any, launch.failure), label))
+    if not callable(function := launch.function):
+        return launch
+
+    def run(*arrays: Any) -> None:
+        try:
+            function(*arrays)
+        except ArgumentError as error:
+            raise counters.labelled_error(step.op.name, str(error), label) from None
+
+    return launch._replace(function=run)
 
 
 def link(
@@ -57,11 +85,11 @@ def link(
         return (slot, start, (view.dtype, view.shape, view.strides)) if as_array else (slot, start)
 
     launches = []
-    for views, plan in zip(operands, plans, strict=True):
+    for step, views, plan in zip(steps, operands, plans, strict=True):
         for launch in plan.launches:
             as_arrays, old = callable(launch.function), launch.places
             places = [p if p == STATUS else place(views[p[0]], p[1], as_arrays) for p in old]
-            launches.append(with_code(launch)._replace(places=tuple(places)))
+            launches.append(_labelled(with_code(launch), step)._replace(places=tuple(places)))
     # A program that is planned after a warm start then keeps no second copy of the weights.
     shared = program_cache.shared if site is HOST else np.asarray
     returned: Any = tuple(slots[buffer] for buffer in results)

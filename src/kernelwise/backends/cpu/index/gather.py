@@ -1,6 +1,5 @@
 """The kernel that picks slices of an array by index."""
 
-from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -10,17 +9,16 @@ from kernelwise.backends.cpu.common import loops, speeds
 from kernelwise.backends.cpu.common.declare import cpu_kernel, target
 from kernelwise.backends.cpu.common.launch import make_launch
 from kernelwise.backends.cpu.common.partial_vectors import by_length, has_masks, may_be_below
+from kernelwise.backends.cpu.index.bounds import bounds_check, within
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Pointer, Value
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.integers import floor_power_of_two
 from kernelwise.core.arrays.sizes import example, same, typical
 from kernelwise.core.arrays.sweep import Axis, merge_axes
-from kernelwise.core.errors import ArgumentError
 from kernelwise.core.kernels.kernel import Unsupported
-from kernelwise.core.kernels.plan import STATUS, Launch, Plan
-from kernelwise.core.kernels.problem import Operand, Problem
-from kernelwise.ops.gather import OUT_OF_BOUNDS
+from kernelwise.core.kernels.plan import Plan
+from kernelwise.core.kernels.problem import Problem
 from kernelwise.runtime.parameters import Dynamic, Number
 
 
@@ -41,17 +39,12 @@ class GatherSizes(NamedTuple):
     index_stride: Number  # the bytes in x from one index to the next
 
 
-class _CheckSizes(NamedTuple):
-    stride: Number  # of the indices
-
-
 def _gather_lines(k: KernelBuilder, style: GatherStyle, sizes: GatherSizes) -> None:
     arrays = [k.array(0, style.word), k.array(1, style.index_dtype), k.array(2, style.word)]
     line = sizes.line
 
     def offset_of(index: Value) -> Value:
-        bounded = k.min(index.convert(dtypes.uint64), sizes.last_index.bits)
-        return bounded.view(dtypes.int64) * k.index(sizes.index_stride)
+        return within(index, sizes.last_index) * k.index(sizes.index_stride)
 
     def copy_line(places: list[Pointer], lanes: int) -> None:
         for start in loops.tile_starts(k, line.extent, lanes):
@@ -74,19 +67,13 @@ def _gather_lines(k: KernelBuilder, style: GatherStyle, sizes: GatherSizes) -> N
                 copy_line([x, indices, out], style.lanes if count is None else 1)
 
 
-def _flag_negatives(k: KernelBuilder, dtype: np.dtype, sizes: _CheckSizes) -> None:
-    indices, status = k.array(0, dtype), k.array(1, dtypes.uint8)
+def _gather_elements(k: KernelBuilder, style: GatherStyle, sizes: GatherSizes) -> None:
+    """For one line with an index for each element. The elements are the units of work."""
+    x, indices, out = k.array(0, style.word), k.array(1, style.index_dtype), k.array(2, style.word)
+    _, read, written = sizes.line.strides
     for at in k.range(k.begin, k.end):
-        with k.when(indices.plus_bytes(at * sizes.stride).scalar() < 0):
-            status.store(0, k.constant(1, dtypes.uint8))
-
-
-def _bounds_check(indices: Operand) -> Launch:
-    """Look for negative indices first, so that the error comes before anything is written."""
-    places, seconds = [(1, 0), STATUS], example(indices.size) * speeds.CYCLE
-    sizes = _CheckSizes(indices.strides[0])
-    launch = make_launch(_flag_negatives, indices.dtype, sizes, places, indices.size, seconds, 1)
-    return launch._replace(failure=partial(ArgumentError, OUT_OF_BOUNDS))
+        index = within(indices.plus_bytes(at * read).scalar(), sizes.last_index)
+        out.plus_bytes(at * written).store(0, x.plus_bytes(index * sizes.index_stride).scalar())
 
 
 def _fits(problem: Problem) -> object:
@@ -103,7 +90,7 @@ def _seconds(problem: Problem) -> float:
 def simd_gather(problem: Problem[int], threads: int) -> Plan:
     """Copies one innermost line at a time, in the output's memory order."""
     (x, indices), output, picked = problem.inputs, problem.output, problem.detail
-    check = (_bounds_check(indices),) if indices.size else ()
+    check = bounds_check(problem, 1)
     if not output.size:
         return Plan(check)
     walk = enumerate(zip(output.shape, x.strides, output.strides, strict=True))
@@ -123,5 +110,8 @@ def simd_gather(problem: Problem[int], threads: int) -> Plan:
     sizes = GatherSizes(tuple(outer or [once]), line, x.shape[picked] - 1, x.strides[picked])
     places, units = [(slot, 0) for slot in range(3)], prod(axis.extent for axis in outer)
     seconds = _seconds(problem) - speeds.CALL
-    copy = make_launch(_gather_lines, style, sizes, places, units, seconds, threads)
+    kernel, units = (
+        (_gather_elements, line.extent) if in_line and not outer else (_gather_lines, units)
+    )
+    copy = make_launch(kernel, style, sizes, places, units, seconds, threads)
     return Plan((*check, copy))

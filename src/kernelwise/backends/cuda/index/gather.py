@@ -52,7 +52,7 @@ def cuda_gather(problem: Problem[int]) -> CostedPlan:
         operands = Expr.input(0, indices.dtype), Expr.constant(0, indices.dtype)
         negative = Expr("less", dtypes.boolean, operands)
         signs = Sweep(negative, indices.shape, (indices.strides, (0,)))
-        plan = raise_if_any(problem, signs, [selector], OUT_OF_BOUNDS)
+        plan = raise_if_any(problem, signs, [selector], f"gather: {OUT_OF_BOUNDS}")
     if not output.size:
         return plan
 

@@ -5,12 +5,11 @@ from math import prod
 
 import numpy as np
 
-from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.sizes import is_symbolic, maximum, minimum
-from kernelwise.core.errors import ModelError
+from kernelwise.core.errors import BoundsError, ModelError
 from kernelwise.frontends.onnx.operators.arguments import axes_of, axis_of, integers
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator, register
-from kernelwise.graph.ir import builder, composites, limits, size_arrays
+from kernelwise.graph.ir import builder, composites, indexing, limits, size_arrays
 from kernelwise.graph.ir.builder import Value, reshape
 from kernelwise.graph.ir.composites import apply
 from kernelwise.graph.ir.nodes import SizeArray
@@ -65,22 +64,15 @@ def concat(node: NodeInfo) -> Converter:
     return lambda *parts: builder.concatenate(parts, axis)
 
 
-def _checked_at_run_time(indices: Value, extent: int) -> Value:
-    """The indices counted from the start, and negative where they are out of bounds."""
-    indices = builder.cast(indices, dtypes.int64)
-    counted = apply("where", apply("less", indices, 0), apply("add", indices, extent), indices)
-    return apply("where", apply("less", counted, extent), counted, -1)
-
-
 def _require_within(extent: int, *indices: int) -> None:
     for index in indices:
         if not -extent <= index < extent:
-            raise ModelError(f"index {index} is out of bounds for an axis of {extent}")
+            raise BoundsError(f"index {index} is out of bounds for an axis of {extent}")
 
 
 @operator("Gather", moves_data=True)
 def gather(node: NodeInfo) -> Converter:
-    along = node.get("axis")
+    along, label = node.get("axis"), node.label
 
     def convert(x: Value, indices: Value) -> Value:
         axis = axis_of(along, x)
@@ -96,7 +88,8 @@ def gather(node: NodeInfo) -> Converter:
                 flat = apply("add", flat, apply("multiply", from_end.astype(np.int64), extent))
             picked = composites.take(x, axis, flat)
         else:
-            picked = composites.call("gather", x, _checked_at_run_time(flat, extent), axis=axis)
+            flat = indexing.checked(flat, extent)
+            picked = composites.call("gather", x, flat, axis=axis, label=label)
         return reshape(picked, composites.replace_axis(x.shape, axis, *indices.shape))
 
     return convert

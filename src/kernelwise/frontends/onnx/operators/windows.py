@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial, reduce
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernelwise.core.arrays import dtypes
+from kernelwise.core.arrays.shapes import dense_strides
 from kernelwise.core.arrays.sizes import maximum
 from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.limits import MAX_SUMMED_TAPS
+from kernelwise.frontends.onnx.operators.arguments import integers, known
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator
-from kernelwise.graph.ir import builder, composites, limits
+from kernelwise.graph.ir import builder, composites, indexing, limits
 from kernelwise.graph.ir.builder import Value
 from kernelwise.graph.ir.composites import along_axis, apply, call
 from kernelwise.ops import windows
@@ -32,7 +36,7 @@ class Window(NamedTuple):
     auto_pad: str
 
     @staticmethod
-    def read(node: NodeInfo, pools: bool = False) -> Window:
+    def read(node: NodeInfo, pools: bool = False, has_weight: bool = True) -> Window:
         lists = {name: node.at_least(name, 1) for name in ("kernel_shape", "strides", "dilations")}
         lists["pads"] = node.at_least("pads", 0)
         for name, numbers in lists.items():
@@ -45,7 +49,7 @@ class Window(NamedTuple):
             if not pools:
                 node.refuse("pads together with auto_pad")
             window = window._replace(pads=None)  # as ONNX Runtime has it
-        weight = node.constant(1)
+        weight = node.constant(1) if has_weight else None
         rank = len(window.size or ()) if weight is None else weight.ndim - 2
         if rank > _MAX_RANK:
             node.refuse(f"a window of {rank} axes")
@@ -185,16 +189,70 @@ def _empty(x: Value, window_axes: Sequence[WindowAxis]) -> Value:
 @operator("MaxPool")
 def max_pool(node: NodeInfo) -> Converter:
     window, size, ceil_mode = _pooling(node)
-    node.ignore("storage_order")  # of the indices
-    if any(node.used[1:]):
-        node.refuse("the output Indices")
+    column_major, with_indices = node.flag("storage_order"), any(node.used[1:])
+    node.output_dtypes[1] = dtypes.int64
 
-    def convert(x: Value) -> Value:
+    def convert(x: Value) -> list[Value]:
         window_axes = _with_output_extents(window.padded(x, size), ceil_mode)
-        if not all(s.out for s in window_axes):
-            return _empty(x, window_axes)
-        options = _options([*map(_padded_to_fit, window_axes)])
-        return call("max_pool", x, size=size, ceil_mode=ceil_mode, **options)
+        if all(s.out for s in window_axes):
+            options = _options([*map(_padded_to_fit, window_axes)])
+            pooled = call("max_pool", x, size=size, ceil_mode=ceil_mode, **options)
+        else:
+            pooled = _empty(x, window_axes)
+        if not with_indices:
+            return [pooled]
+        slides = tuple((s.out, s.window, s.stride, s.dilation, s.before) for s in window_axes)
+        return [pooled, call("max_pool_indices", x, windows=slides, column_major=column_major)]
+
+    return convert
+
+
+@operator("MaxUnpool", static_inputs=(2,), moves_data=True)
+def max_unpool(node: NodeInfo) -> Converter:
+    window, label = Window.read(node, has_weight=False), node.label
+
+    def convert(x: Value, indices: Value, output_shape: Value | None = None) -> Value:
+        window_axes = window.window_axes(x, window.size or ())
+        shape = (*x.shape[:2], *(s.span(s.extent) - s.before - s.after for s in window_axes))
+        if output_shape is not None:
+            shape = tuple(integers(output_shape))
+        limits.require_size(shape, x.dtype)
+        offsets = indexing.marked(indices, indexing.between(indices, 0, prod(shape)))
+        zeros = builder.broadcast(np.zeros((), x.dtype), [prod(shape)])
+        return builder.reshape(indexing.scatter_slices(zeros, 1, offsets, x, label=label), shape)
+
+    return convert
+
+
+@operator("Col2Im", static_inputs=(1, 2))
+def col_to_im(node: NodeInfo) -> Converter:
+    window = Window.read(node, has_weight=False)
+
+    def convert(columns: Value, image_shape: Value, block_shape: Value) -> Value:
+        """Adds each column's taps to the padded image, and then crops that."""
+        extents, block = integers(image_shape), known(block_shape).ravel().tolist()
+        if len(columns.shape) != 3 or min(block, default=0) < 1 or columns.shape[1] % prod(block):
+            raise ModelError(f"its input must be (batch, channels * {prod(block)}, blocks)")
+        leading, rank = (columns.shape[0], columns.shape[1] // prod(block)), len(block)
+        zero = np.zeros((), columns.dtype)
+        slides = window.padded(builder.broadcast(zero, (*leading, *extents)), block)
+        padded = tuple(s.before + s.extent + s.after for s in slides)
+        counts = [(n - s.reach) // s.stride + 1 for n, s in zip(padded, slides, strict=True)]
+        if any(n < 1 for n in counts) or prod(counts) != columns.shape[2]:
+            raise ModelError(f"the image holds {counts} blocks, and not {columns.shape[2]}")
+        offsets: Value = np.zeros((), np.int64)
+        for axis, (s, step) in enumerate(zip(slides, dense_strides(padded, 1), strict=True)):
+            taps = along_axis(composites.arange(s.window, 0, s.dilation * step), axis, 2 * rank)
+            starts = along_axis(composites.arange(counts[axis], 0, s.stride * step), axis, rank)
+            offsets = apply("add", apply("add", offsets, taps), starts)
+        terms = builder.reshape(columns, (*leading, prod(offsets.shape)))
+        image = builder.broadcast(zero, (*leading, prod(padded)))
+        flat = builder.reshape(offsets, terms.shape[2:])
+        image = call("scatter", image, flat, terms, axis=2, reduction="add")
+        inside = {
+            axis: slice(s.before, s.before + s.extent) for axis, s in enumerate(slides, start=2)
+        }
+        return composites.slice_axes(builder.reshape(image, (*leading, *padded)), inside)
 
     return convert
 

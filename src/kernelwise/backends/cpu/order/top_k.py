@@ -1,0 +1,79 @@
+"""The kernel for the k best elements of each line, in time that is linear in the line's length.
+
+It skips, a vector at a time, whatever is no better than the kth best so far, and appends the rest
+to a list. When the list is full, it is sorted and cut back to k.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelwise.backends.cpu.index.dense_plan import DensePlan, dense_kernel
+from kernelwise.backends.cpu.order.keys import Order, find_first, position_dtype
+from kernelwise.backends.cpu.order.sort import MAX_INSERTED, Entries, entries_bytes
+from kernelwise.codegen.language.builder import KernelBuilder
+from kernelwise.codegen.language.values import Pointer, Value
+from kernelwise.core.arrays.dtypes import int64, uint8
+from kernelwise.core.arrays.sizes import at_least, minimum, where
+from kernelwise.core.kernels.problem import Problem
+from kernelwise.ops.internal import Lines
+from kernelwise.runtime.parameters import Number
+
+_SPARE_ENTRIES = 64  # so that a short list is not sorted too often for the sort's fixed cost
+
+
+class _Style(NamedTuple):
+    order: Order
+    position: np.dtype
+
+
+class _Sizes(NamedTuple):
+    extent: Number
+    wanted: Number
+    capacity: Number  # more than `wanted`, unless it is the whole line
+
+
+def _select(k: KernelBuilder, order: Order, line: Pointer, entries: Entries, sizes: _Sizes) -> None:
+    extent, wanted, capacity = sizes
+    for index in k.range(capacity):
+        entries.put(index, order.key(line.scalar(index)), index)
+    at, count, in_order = k.variable(capacity), k.variable(capacity), k.variable(0)
+    for _ in k.loop_while(lambda: count.value > in_order.value):
+        entries.sort(count.value, in_order.value)
+        count.value = in_order.value = wanted
+        bound = entries.keys.scalar(wanted - 1)
+
+        def is_better(start: Value, lanes: int, bound: Value = bound) -> Value:
+            return order.key(line.load(start, lanes)) < bound
+
+        for _ in k.loop_while(lambda: (at.value < extent) & (count.value < capacity)):
+            found = find_first(k, at.value, extent, k.lanes(order.key_dtype), is_better)
+            with k.when(found < extent):
+                entries.put(count.value, order.key(line.scalar(found)), found)
+                count.value += 1
+            at.value = found + 1
+
+
+def _top_k(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
+    order = style.order
+    x, values, indices = order.array(k, 0), order.array(k, 1), k.array(2, int64)
+    entries = Entries(k, k.array(3, uint8), sizes.capacity, order.key_dtype, style.position)
+    for unit in k.range(k.begin, k.end):
+        line = x + unit * sizes.extent
+        _select(k, order, line, entries, sizes)
+        for rank in k.range(sizes.wanted):
+            position = entries.position(rank)
+            values.store(unit * sizes.wanted + rank, line.scalar(position))
+            indices.store(unit * sizes.wanted + rank, position)
+
+
+@dense_kernel("top_k")
+def simd_top_k(problem: Problem[Lines], plan: DensePlan) -> None:
+    (outer, extent, _), wanted = problem.detail, problem.options["k"]
+    largest = bool(problem.options["largest"])
+    style = _Style(Order(problem.output.dtype, largest, largest), position_dtype(extent))
+    # A short list takes each candidate by insertion, which also tightens the bound at once.
+    spare = where(at_least(wanted, MAX_INSERTED), wanted + _SPARE_ENTRIES, 1)
+    capacity = minimum(extent, wanted + spare)
+    scratch = entries_bytes(capacity, style.order.key_dtype, style.position)
+    plan.launch(_top_k, style, _Sizes(extent, wanted, capacity), outer, scratch)

@@ -1,0 +1,1 @@
+"""Kernels that interpolate an image at given points."""
