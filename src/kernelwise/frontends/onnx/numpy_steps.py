@@ -1,1 +1,81 @@
-"""The functions that an `InNumPy` op may name. Each gives a tuple with an array for each output."""
+"""The ops that run in NumPy. A warm start imports this module, so it imports little itself."""
+
+from __future__ import annotations
+
+import numpy as np
+
+
+def _integer(name: str, value: np.ndarray, least: int | None = 1) -> int:
+    if value.size != 1:
+        raise ValueError(f"{name} must be one number, not of shape {value.shape}")
+    number = int(value.item())
+    if least is not None and number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    return number
+
+
+def _signal(x: np.ndarray) -> np.ndarray:
+    """ONNX gives a signal a last axis of 1 if it is real, and of 2 if it is complex."""
+    if x.ndim < 2 or x.shape[-1] not in (1, 2):
+        raise ValueError(f"a signal needs an axis and then a last one of 1 or 2, not {x.shape}")
+    dtype = np.dtype(np.float64 if x.dtype == np.float64 else np.float32)
+    if x.shape[-1] == 1:
+        return x[..., 0].astype(dtype, copy=False)
+    return np.ascontiguousarray(x, dtype).view(f"c{2 * dtype.itemsize}")[..., 0]
+
+
+def _with_last_axis(result: np.ndarray) -> np.ndarray:
+    """The reverse of `_signal`."""
+    return np.ascontiguousarray(result)[..., None].view(result.real.dtype)
+
+
+def _forward(signal: np.ndarray, length: int, axis: int, onesided: bool) -> np.ndarray:
+    if onesided and signal.dtype.kind == "c":
+        raise ValueError("a onesided transform needs a real signal")
+    return _with_last_axis((np.fft.rfft if onesided else np.fft.fft)(signal, length, axis))
+
+
+def dft(
+    x: np.ndarray,
+    length: np.ndarray | None = None,
+    axis: np.ndarray | None = None,
+    *,
+    default_axis: int,
+    inverse: bool,
+    onesided: bool,
+) -> np.ndarray:
+    signal, along = _signal(x), default_axis if axis is None else _integer("axis", axis, None)
+    if along == -1 or not -x.ndim <= along < signal.ndim:
+        raise ValueError(f"axis {along} is not one of the signal's, in shape {x.shape}")
+    along %= x.ndim
+    default = 2 * (x.shape[along] - 1) if inverse and onesided else x.shape[along]
+    count = _integer("dft_length", np.array(default) if length is None else length)
+    if not inverse:
+        return _forward(signal, count, along, onesided)
+    if onesided and signal.dtype.kind != "c":
+        raise ValueError("a onesided inverse transform needs a complex signal")
+    return _with_last_axis((np.fft.irfft if onesided else np.fft.ifft)(signal, count, along))
+
+
+def stft(
+    x: np.ndarray,
+    step: np.ndarray,
+    window: np.ndarray | None = None,
+    length: np.ndarray | None = None,
+    *,
+    onesided: bool,
+) -> np.ndarray:
+    if x.ndim not in (2, 3):
+        raise ValueError(f"the signal must be (batch, length, 1 or 2), not {x.shape}")
+    signal = _signal(x if x.ndim == 3 else x[..., None])  # PyTorch leaves the last axis out
+    default = signal.shape[1] if window is None else window.size
+    count = _integer("frame_length", np.array(default) if length is None else length)
+    if window is not None and window.shape != (count,):
+        raise ValueError(f"the window must have shape {(count,)}, not {window.shape}")
+    if count > signal.shape[1]:
+        raise ValueError(f"a frame of {count} is longer than the signal, of {signal.shape[1]}")
+    frames = np.lib.stride_tricks.sliding_window_view(signal, count, axis=1)
+    frames = frames[:, :: _integer("frame_step", step)]
+    if window is not None:
+        frames = frames * window.astype(signal.real.dtype, copy=False)
+    return _forward(frames, count, -1, onesided)
