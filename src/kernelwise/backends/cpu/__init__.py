@@ -12,7 +12,7 @@ _MODULES = (
     *("gemm.dot_products", "index.gather", "conv.plan_indirect", "conv.plan_narrow"),
     *("reduce.plan", "norm.plan", "window.plan", "window.plan_planes", "gemm.short_products"),
     *("window.plan_sliding", "winograd.plan", "index.add_index"),
-    *("recurrent.plan", "attention.plan"),
+    *("winograd.plan_1d", "recurrent.plan", "attention.plan"),
 )
 for _module in _MODULES:
     import_module(f"{__name__}.{_module}")

@@ -3,6 +3,7 @@
 from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.conv.cost import store_cycles
 from kernelwise.backends.cpu.winograd.emit import WinogradSizes, WinogradStyle
+from kernelwise.backends.cpu.winograd.emit_1d import LineSizes, LineStyle
 from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.ops.convolutions import Convolution
 
@@ -18,3 +19,21 @@ def winograd_seconds(detail: Convolution, style: WinogradStyle, sizes: WinogradS
     cycles += patches * panels * (50 + tile.vectors * positions * 2.5 + 2 * storing)
     weights = positions * detail.inputs * detail.outputs * detail.epilogue.accumulator.itemsize
     return speeds.roofline_from_memory(cycles, weights)
+
+
+def line_seconds(style: LineStyle, sizes: LineSizes) -> float:
+    tile, points, panels, outputs = (
+        style.tile,
+        style.points,
+        sizes.panels.total,
+        sizes.panels.channels,
+    )
+    patches, depth = sizes.patches, sizes.segments * sizes.inputs
+    tiles = ceil_div(patches, tile.rows) * panels
+    cycles = points * (tile.cycles(patches, outputs) * depth + 20 * tiles)
+    transformed = patches + sizes.bands * (sizes.segments - 1) * sizes.dilation
+    cycles += transformed * points * (3 + ceil_div(sizes.inputs, style.lanes) * (1 + points / 4))
+    storing = style.side * store_cycles(tile._replace(rows=1), style.epilogue)
+    cycles += patches * panels * (20 + tile.vectors * points * (1 + style.side / 4) + 2 * storing)
+    weights = points * depth * outputs * style.dtype.itemsize
+    return speeds.roofline_from_memory(cycles * sizes.images, weights)

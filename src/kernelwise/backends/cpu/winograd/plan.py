@@ -15,7 +15,6 @@ from kernelwise.backends.cpu.conv.phases import Phase
 from kernelwise.backends.cpu.gemm.pack import Packing
 from kernelwise.backends.cpu.gemm.tiles import VECTOR_COUNTS, choose_tile
 from kernelwise.backends.cpu.winograd import cost, emit
-from kernelwise.backends.cpu.winograd.transforms import RADII
 from kernelwise.core import settings
 from kernelwise.core.arrays.integers import ceil_div, floor_power_of_two
 from kernelwise.core.arrays.sizes import at_least, example, is_symbolic, maximum, typical, where
@@ -25,8 +24,9 @@ from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.convolutions import Convolution
 from kernelwise.runtime.parameters import Static
 
+_SIDES = (2, 4)
 _MIN_CHANNELS = 8  # With fewer, the transforms cost more than they save.
-_MAX_WEIGHT_BYTES = 24 << 20  # Beyond this, the larger side gains little over the smaller.
+MAX_WEIGHT_BYTES = 24 << 20  # Beyond this, the larger side gains little over the smaller.
 _MIN_BAND = 28  # patches, which are enough to pay for fetching all the weights
 _SHORT_TILE = 4  # rows. With tiles of 6 they make up any even count, and with 8 any multiple of 4.
 
@@ -64,7 +64,7 @@ def _choose(detail: Convolution, geometry: Geometry, side: int, threads: int) ->
     return _Choice(style, band, where(at_least(ceil_div(patches, band), threads), 1, threads))
 
 
-def _odd_lines(elements: int, itemsize: int) -> int:
+def odd_lines(elements: int, itemsize: int) -> int:
     """Rounds up to an odd number of cache lines, so that a patch's positions use different sets."""
     return (ceil_div(elements * itemsize, 64) // 2 * 2 + 1) * (64 // itemsize)
 
@@ -79,8 +79,8 @@ def _bind(detail: Convolution, geometry: Geometry, choice: _Choice) -> emit.Wino
         band,
         staging.channel_parameter(detail.inputs, geometry),
         Panels.of(detail.outputs, style.tile.width, shares),
-        _odd_lines(band * style.pitch, itemsize),
-        _odd_lines(band * style.tile.width, itemsize),
+        odd_lines(band * style.pitch, itemsize),
+        odd_lines(band * style.tile.width, itemsize),
     )
 
 
@@ -90,6 +90,17 @@ def _seconds(problem: Problem[Convolution], side: int) -> float:
     return cost.winograd_seconds(detail, choice.style, _bind(detail, geometry, choice))
 
 
+def suits_winograd(problem: Problem[Convolution]) -> object:
+    """What every Winograd kernel needs, whatever the window."""
+    detail = problem.detail
+    if min(detail.inputs, detail.outputs) < _MIN_CHANNELS or not problem.output.size:
+        return Unsupported(f"it needs {_MIN_CHANNELS} channels on each side, and a result")
+    if detail.weight is None:
+        return Unsupported("the weight is not a constant of a graph")
+    validating = settings.current().validate
+    return not validating or Unsupported("validate holds conv to the direct sum's bound")
+
+
 def _supports(problem: Problem[Convolution], side: int) -> object:
     if not (answer := supports_dtypes(problem)):
         return answer
@@ -97,18 +108,14 @@ def _supports(problem: Problem[Convolution], side: int) -> object:
     windows = [(s.window, s.stride, s.dilation) for s in detail.window_axes]
     if windows not in ([(3, 1, 1)] * 2, [(1, 1, 1), (3, 1, 1), (3, 1, 1)]) or detail.groups > 1:
         return Unsupported("it takes 3×3 windows with no stride, dilation or groups")
-    if min(detail.inputs, detail.outputs) < _MIN_CHANNELS or not problem.output.size:
-        return Unsupported(f"it needs {_MIN_CHANNELS} channels on each side, and a result")
-    if detail.weight is None:
-        return Unsupported("the weight is not a constant of a graph")
+    if not (answer := suits_winograd(problem)):
+        return answer
     packed = (side + 2) ** 2 * detail.inputs * detail.outputs * detail.epilogue.accumulator.itemsize
-    if side > min(RADII) and packed > _MAX_WEIGHT_BYTES:
-        return Unsupported("its weights would take too much memory")
-    validating = settings.current().validate
-    return not validating or Unsupported("validate holds conv to the direct sum's bound")
+    small = side == min(_SIDES) or packed <= MAX_WEIGHT_BYTES
+    return small or Unsupported("its weights would take too much memory")
 
 
-@cpu_kernel(("conv",), supports=_supports, cost=_seconds, candidates=[{"side": n} for n in RADII])
+@cpu_kernel(("conv",), supports=_supports, cost=_seconds, candidates=[{"side": n} for n in _SIDES])
 def simd_winograd(problem: Problem[Convolution], threads: int, side: int) -> Plan:
     detail, weight, geometry = problem.detail, problem.inputs[1], geometry_of(problem)
     choice, dtype = _choose(detail, geometry, side, threads), detail.epilogue.accumulator
