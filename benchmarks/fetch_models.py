@@ -22,6 +22,7 @@ from platformdirs import user_cache_path
 
 from kernelwise.core.system.files import atomic_replace
 
+PIPER_VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 _TORCHVISION = [
     "",
     ".datasets",
@@ -49,9 +50,15 @@ def from_hub(repository: str, file: str, path: Path) -> None:
 
 def _import_timm():
     """timm imports torchvision but builds no model with it, and none may match this PyTorch."""
-    if "torchvision" not in sys.modules and find_spec("torchvision") is None:
+    if "timm" not in sys.modules and find_spec("torchvision") is None:
         stand_in = MagicMock(__spec__=None, FrozenBatchNorm2d=type("FrozenBatchNorm2d", (), {}))
-        sys.modules.update({f"torchvision{part}": stand_in for part in _TORCHVISION})
+        names = [f"torchvision{part}" for part in _TORCHVISION]
+        sys.modules.update(dict.fromkeys(names, stand_in))
+        try:
+            import timm
+        finally:
+            for name in names:  # transformers must not take it for the real one
+                del sys.modules[name]
     import timm
 
     return timm
@@ -86,6 +93,54 @@ def from_timm(name: str, path: Path, pretrained: bool = False, opset: int = 17) 
         )
 
 
+def from_detr(path: Path) -> None:
+    """With its post-processing: each image's best 20 pairs of box and class, if they score 0.5.
+
+    The inputs are the images and their heights and widths. Each result has a row for each detection.
+    """
+    import torch
+
+    _import_timm()
+    from transformers import DetrForObjectDetection
+
+    class Detector(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.network = DetrForObjectDetection.from_pretrained(
+                "facebook/detr-resnet-50", use_pretrained_backbone=False
+            )
+
+        def forward(self, images, sizes):
+            found = self.network(pixel_values=images)
+            classes = found.logits.softmax(-1)[..., :-1]  # the last class means no object
+            scores, pairs = classes.flatten(1).topk(20)
+            labels, queries = pairs % classes.shape[2], pairs // classes.shape[2]
+            centres, extents = found.pred_boxes.split(2, -1)
+            corners = torch.cat([centres - extents / 2, centres + extents / 2], -1)
+            corners = corners * sizes.flip(1).repeat(1, 2)[:, None]
+            boxes = corners.gather(1, queries[..., None].expand(-1, -1, 4))
+            kept = scores > 0.5
+            return kept.nonzero()[:, 0], scores[kept], labels[kept], boxes[kept]
+
+    outputs = ["image", "scores", "labels", "boxes"]
+    axes = {"images": {0: "batch", 2: "height", 3: "width"}, "sizes": {0: "batch"}}
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        torch.onnx.export(
+            Detector().eval(),
+            (torch.zeros(2, 3, 96, 128), torch.ones(2, 2)),
+            path,
+            input_names=list(axes),
+            output_names=outputs,
+            dynamic_axes=axes | {name: {0: "detections"} for name in outputs},
+            opset_version=17,
+            dynamo=False,
+        )
+
+
+def from_silero(file: str) -> Callable[[Path], None]:
+    return partial(from_wheel, "silero-vad==6.3", f"silero_vad/data/{file}.onnx")
+
+
 def from_rapidocr(file: str, release: str = "1.4.4") -> Callable[[Path], None]:
     member = f"rapidocr_onnxruntime/models/{file}_infer.onnx"
     return partial(from_wheel, f"rapidocr-onnxruntime=={release}", member)
@@ -102,6 +157,11 @@ WORKLOADS: dict[str, Callable[[Path], None]] = {
     "ocr_classifier": from_rapidocr("ch_ppocr_mobile_v2.0_cls"),
     "minilm": partial(from_hub, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
     "magika": partial(from_wheel, "magika==1.0.3", "magika/models/standard_v3_3/model.onnx"),
+    "silero": from_silero("silero_vad"),
+    "silero_sequence": from_silero("silero_vad_16k_sequence"),
+    "piper": partial(from_hub, *PIPER_VOICE),
+    "kokoro": partial(from_hub, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+    "detr": from_detr,
 }
 
 

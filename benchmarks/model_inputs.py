@@ -39,6 +39,15 @@ def files(shape) -> np.ndarray:
     return np.int32([[*content[:half], *content[-half:]] for content in contents])
 
 
+def sentences(draw: np.random.Generator) -> dict[str, np.ndarray]:
+    """The longest sentence sets the length, and the others are padded."""
+    batch, length = draw.integers(1, 5), draw.integers(4, 91)
+    lengths = np.array([length, *draw.integers(4, length + 1, batch - 1)])
+    mask = (np.arange(length) < lengths[:, None]).astype(np.int64)
+    words = draw.integers(1000, 30000, mask.shape) * mask
+    return {"input_ids": words, "attention_mask": mask, "token_type_ids": np.zeros_like(mask)}
+
+
 # Each case's model and input.
 CASES: dict[str, tuple[str, Callable[[], np.ndarray]]] = {
     "ResNet-18, batch 3": ("resnet18", partial(photographs, (3, 3, 224, 224))),

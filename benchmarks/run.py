@@ -4,7 +4,7 @@ import argparse
 import importlib
 import os
 import tempfile
-from importlib.metadata import version
+from importlib.metadata import distributions
 
 # These hold NumPy's BLAS to an older kernel, which would flatter us. It reads them on import.
 os.environ.pop("OPENBLAS_CORETYPE", None)
@@ -17,12 +17,8 @@ RACES = {
     "network": "Network ops",
 }
 STUDIES = ["peak", "tuning"]
-ON_REQUEST = [
-    "start",
-    "streams",
-    "models",
-    "planning",
-]  # they have peers and downloads of their own
+# These have peers and downloads of their own.
+ON_REQUEST = ["start", "streams", "models", "planning", "clients", "server"]
 SEED = 7  # of the drawn shapes; no kernel was worked on with this one
 TUNING_SECONDS = 1.5
 PACKAGES = ["numpy", "llvmlite", "torch", "jax", "numexpr", "opencv-python-headless"]
@@ -39,8 +35,9 @@ def describe_machine() -> None:
         pool["architecture"] for pool in threadpoolctl.threadpool_info() if "architecture" in pool
     ]
     print(f"{hardware.host().model}, {settings.current().threads} threads, {host_target().name}.")
+    installed = (found for name in PACKAGES for found in distributions(name=name))
     print(
-        ", ".join(f"{name} {version(name)}" for name in PACKAGES),
+        ", ".join(dict.fromkeys(f"{found.name} {found.version}" for found in installed)),
         f"(BLAS kernel: {', '.join(blas)}).",
     )
 

@@ -11,7 +11,7 @@ import harness
 import numpy as np
 from fetch_models import fetch
 from harness import OURS, duration
-from model_inputs import page
+from model_inputs import page, sentences
 from models import openvino_request
 
 import kernelwise as kw
@@ -25,15 +25,6 @@ SIZES = 1000
 
 Feed = dict[str, np.ndarray]
 Session = Callable[[Feed], np.ndarray]
-
-
-def sentences(draw: np.random.Generator) -> Feed:
-    """The longest sentence sets the length, and the others are padded."""
-    batch, length = draw.integers(1, 5), draw.integers(4, 91)
-    lengths = np.array([length, *draw.integers(4, length + 1, batch - 1)])
-    mask = (np.arange(length) < lengths[:, None]).astype(np.int64)
-    words = draw.integers(1000, 30000, mask.shape) * mask
-    return {"input_ids": words, "attention_mask": mask, "token_type_ids": np.zeros_like(mask)}
 
 
 def text_lines(draw: np.random.Generator, text: np.ndarray) -> Feed:

@@ -51,6 +51,7 @@ class Settings:
     layout_hints: tuple[LayoutHint, ...] = ()
     offload: bool = False
     profiling: bool = False  # set by `profile`
+    steady: bool = False  # set by a session: a call that has a program never stops to better it
     site: Device = HOST  # where a graph is being planned for; its steps have no arrays yet
 
     def __init__(self, threads: int, **options: Any) -> None:
@@ -162,6 +163,12 @@ _interned_layer = lru_cache(maxsize=256)(_Layer)
 def _extended(layer: _Layer | None, options: dict[str, Any]) -> _Layer:
     merged = (layer.options if layer else {}) | options
     return _interned_layer(tuple(sorted(merged.items())))
+
+
+@lru_cache(maxsize=256)
+def layer_with(outer: _Layer | None, options: tuple[tuple[str, Any], ...]) -> _Layer:
+    """A value for `_kwnative.overrides`, for callers that cannot afford `scoped` on each call."""
+    return _extended(outer, dict(options))
 
 
 _process: _Layer | None = None
