@@ -12,7 +12,7 @@ from typing import Any
 
 from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.operators import OPERATORS
-from kernelwise.frontends.onnx.protos import AttributeProto, ModelProto
+from kernelwise.frontends.onnx.protos import AttributeProto, ModelProto, NodeProto
 from kernelwise.runtime import object_cache
 
 OLDEST_OPSET = 7
@@ -108,8 +108,15 @@ def _descriptions(opset: int) -> dict[str, Any]:
     return json.loads(stored)  # type: ignore[no-any-return]
 
 
+def full_name(node: NodeProto) -> str:
+    """The op's name as `OPERATORS` has it."""
+    return node.op_type if node.domain in DOMAINS else f"{node.domain}.{node.op_type}"
+
+
 def description(op: str, opset: int) -> dict[str, Any] | None:
     """None if ONNX has the op in other opsets only."""
+    if op in OPERATORS and (signature := OPERATORS[op].signature):
+        return dict(signature)
     if op in OPERATORS or op in _WITH_SUBGRAPHS:
         return _descriptions(opset).get(op)
     from kernelwise.frontends.onnx.extension import extension

@@ -137,7 +137,7 @@ class _Reader:
         return None
 
     def _read_operator(self, node: NodeProto, label: str) -> None:
-        (schema, given, info), operator = self._info(node, label), OPERATORS[node.op_type]
+        (schema, given, info), operator = self._info(node, label), OPERATORS[opsets.full_name(node)]
         form = node_instructions.read_operator(operator, info, schema, given)
         for name in sorted(given.keys() - info.asked):
             info.refuse(f"the attribute {name}")
@@ -275,8 +275,8 @@ class _Reader:
     def _read_node(self, node: NodeProto, label: str, scope: Scope) -> None:
         if body := self._functions.body(node):
             return self._inline(node, body)
-        schemas.require_standard(node, self._opset, scope.opset)
-        if node.op_type in OPERATORS:
+        schemas.require_known(node, self._opset, scope.opset)
+        if opsets.full_name(node) in OPERATORS:
             return self._read_operator(node, label)
         if node.op_type in subgraphs.READERS:
             return self._read_control(node, label, scope)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from kernelwise.frontends.onnx.operators import OPERATORS
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -115,15 +116,18 @@ def _schema(op: str, opset: int) -> Schema:
 
 
 def schema_of(node: NodeProto, opset: int) -> Schema:
-    return _schema(node.op_type, opset)
+    return _schema(opsets.full_name(node), opset)
 
 
-def require_standard(node: NodeProto, opset: int, written_for: int | None) -> None:
-    """The op must be ONNX's own. `written_for` is the opset of a function around the node."""
-    if node.domain not in opsets.DOMAINS:
+def require_known(node: NodeProto, opset: int, written_for: int | None) -> None:
+    """`written_for` is the opset of the function that the node is in, if it is in one."""
+    name = opsets.full_name(node)
+    if node.domain not in opsets.DOMAINS and name not in OPERATORS:
+        if any(known.rpartition(".")[0] == node.domain for known in OPERATORS):
+            raise ModelError(f"this op of the domain {node.domain!r} is not supported")
         raise ModelError(f"ops of the domain {node.domain!r} are not supported")
-    version = _schema(node.op_type, opset).version
-    if written_for and _schema(node.op_type, written_for).version != version:
+    version = _schema(name, opset).version
+    if written_for and _schema(name, written_for).version != version:
         raise ModelError(
             f"the op differs between its function's opset {written_for} and the model's {opset}"
         )

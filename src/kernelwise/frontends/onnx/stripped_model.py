@@ -5,6 +5,7 @@ It needs neither the model's file nor a second copy of its weights.
 
 from __future__ import annotations
 
+from kernelwise.frontends.onnx.function_bodies import all_nodes
 from collections.abc import Mapping, Sequence
 from uuid import uuid4
 
@@ -63,6 +64,9 @@ def serialise(
     bare = ModelProto(ir_version=model.ir_version)
     if opset := opsets.opset_of(model):
         bare.opset_import.add(domain="", version=opset)
+    others = {node.domain for node in all_nodes(nodes)}.difference(opsets.DOMAINS)
+    for domain in sorted(others):
+        bare.opset_import.add(domain=domain, version=1)
     bare.graph.node.extend(nodes)
     bare.graph.input.extend(fed)
     bare.graph.output.extend(model.graph.output)

@@ -110,13 +110,14 @@ class Operator(NamedTuple):
     old_attributes: tuple[str, ...] = ()  # the inputs after the first, as old opsets' attributes
     moves_data: bool = False  # it only moves or casts elements, so narrow floats stay narrow
     folds_sizes: bool = False  # on sizes it gives formulas, and no input is larger than its output
+    signature: Mapping[str, Any] | None = None  # if ONNX has no schema for it; see `signatures`
 
 
 OPERATORS: dict[str, Operator] = {}
 
 
 def operator(name: str, **facts: Any) -> Callable[[Reader], Reader]:
-    """Declare an op. The keywords are the fields of `Operator`."""
+    """Declare an op, as `domain.Name` outside ONNX's domain. The keywords are `Operator`'s fields."""
 
     def declare(read: Reader) -> Reader:
         OPERATORS[name] = Operator(read, **facts)
