@@ -6,6 +6,7 @@ segments, `side` taps apart. Each segment then reads the next patch along, so a 
 serves them all, and their products are summed before they are transformed back.
 """
 
+from kernelwise.backends.cpu.common.speeds import CACHE_LINE
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -50,6 +51,7 @@ class LineSizes(NamedTuple):
     products_stride: Number  # the same for the products
     x: Dynamic[FlatStrides]
     results: Dynamic[tuple[FlatStrides, ...]]
+    prefetched: Number  # cache lines of each array that are prefetched before each tile
 
 
 def _each_patch(
@@ -123,11 +125,20 @@ def line_kernel(k: KernelBuilder, style: LineStyle, sizes: LineSizes) -> None:
         for n, output in _each_patch(style, sizes, first, read):
             _transform_patch(style, sizes, source, zeros, output, inputs + n * sizes.pitch)
         prefetcher = microkernel.WeightPrefetcher(tile, dtype, tiles)
+        own, done = pointers_at(results, [image, 0, 0], sizes.results), k.variable(0)
+        # The transforms would wait for memory, so the products fetch what they will need.
+        ahead = pointers_at(own, [0, 0, first * style.side], sizes.results)
+        ahead = [p for p, s in zip(ahead, sizes.results, strict=True) if isinstance(s.pixel, Value)]
+        ahead.append(source.plus_bytes((first + read) * style.side * sizes.x.pixel))
         for panel in k.range(*sizes.panels.bounds(part)):
             for point in k.range(style.points):
                 b = filters + (panel * style.points + point) * panel_size
                 prefetcher.restart(b + panel_size)
                 for n in k.range(0, count, tile.rows):
+                    for _ in k.range(sizes.prefetched):
+                        for array in ahead:
+                            array.plus_bytes(done.value).prefetch()
+                        done.value += CACHE_LINE
                     a = inputs + (point * sizes.inputs_stride + n * sizes.pitch)
                     loop = depth_loop(a, b, prefetcher)
                     sums = microkernel.multiply_tile(k, tile, dtype, loop, prefetch=True)
@@ -135,6 +146,5 @@ def line_kernel(k: KernelBuilder, style: LineStyle, sizes: LineSizes) -> None:
                     for row, v in sums:
                         saved.store(row * tile.width + v * tile.lanes, sums[row, v])
             channel = k.min(panel * tile.width, sizes.panels.channels - tile.width)
-            own = pointers_at(results, [image, 0, 0], sizes.results)
             for n, output in _each_patch(style, sizes, first, count):
                 _store_patch(style, sizes, products + n * tile.width, own, output, channel)

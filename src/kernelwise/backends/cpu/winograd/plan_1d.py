@@ -1,5 +1,6 @@
 """Winograd convolution along one axis, for any window and dilation, with constant weights."""
 
+from kernelwise.backends.cpu.common import speeds
 from functools import partial
 from math import prod
 
@@ -85,6 +86,7 @@ def _bind(
         odd_lines(band * tile.width, size),
         x,
         tuple(results),
+        0 if detail.transposed else ceil_div(tile.rows * side * tile.width * size, points * speeds.CACHE_LINE),
     )
 
 
