@@ -6,13 +6,13 @@ segments, `side` taps apart. Each segment then reads the next patch along, so a 
 serves them all, and their products are summed before they are transformed back.
 """
 
-from kernelwise.backends.cpu.common.speeds import CACHE_LINE
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from kernelwise.backends.cpu.common.loops import each_unit, pointers_at, tile_starts
+from kernelwise.backends.cpu.common.speeds import CACHE_LINE
 from kernelwise.backends.cpu.common.strided import EpilogueStore
 from kernelwise.backends.cpu.conv.emit import Panels
 from kernelwise.backends.cpu.conv.emit_indirect import FlatStrides
