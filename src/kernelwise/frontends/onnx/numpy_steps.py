@@ -24,15 +24,15 @@ def _signal(x: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(x, dtype).view(f"c{2 * dtype.itemsize}")[..., 0]
 
 
-def _with_last_axis(result: np.ndarray) -> np.ndarray:
+def _as_outputs(result: np.ndarray) -> tuple[np.ndarray]:
     """The reverse of `_signal`."""
-    return np.ascontiguousarray(result)[..., None].view(result.real.dtype)
+    return (np.ascontiguousarray(result)[..., None].view(result.real.dtype),)
 
 
-def _forward(signal: np.ndarray, length: int, axis: int, onesided: bool) -> np.ndarray:
+def _forward(signal: np.ndarray, length: int, axis: int, onesided: bool) -> tuple[np.ndarray]:
     if onesided and signal.dtype.kind == "c":
         raise ValueError("a onesided transform needs a real signal")
-    return _with_last_axis((np.fft.rfft if onesided else np.fft.fft)(signal, length, axis))
+    return _as_outputs((np.fft.rfft if onesided else np.fft.fft)(signal, length, axis))
 
 
 def dft(
@@ -43,7 +43,7 @@ def dft(
     default_axis: int,
     inverse: bool,
     onesided: bool,
-) -> np.ndarray:
+) -> tuple[np.ndarray]:
     signal, along = _signal(x), default_axis if axis is None else _integer("axis", axis, None)
     if along == -1 or not -x.ndim <= along < signal.ndim:
         raise ValueError(f"axis {along} is not one of the signal's, in shape {x.shape}")
@@ -54,7 +54,7 @@ def dft(
         return _forward(signal, count, along, onesided)
     if onesided and signal.dtype.kind != "c":
         raise ValueError("a onesided inverse transform needs a complex signal")
-    return _with_last_axis((np.fft.irfft if onesided else np.fft.ifft)(signal, count, along))
+    return _as_outputs((np.fft.irfft if onesided else np.fft.ifft)(signal, count, along))
 
 
 def stft(
@@ -64,7 +64,7 @@ def stft(
     length: np.ndarray | None = None,
     *,
     onesided: bool,
-) -> np.ndarray:
+) -> tuple[np.ndarray]:
     if x.ndim not in (2, 3):
         raise ValueError(f"the signal must be (batch, length, 1 or 2), not {x.shape}")
     signal = _signal(x if x.ndim == 3 else x[..., None])  # PyTorch leaves the last axis out

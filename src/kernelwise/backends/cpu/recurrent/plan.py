@@ -8,13 +8,13 @@ from kernelwise.backends.cpu.common.launch import make_launch
 from kernelwise.backends.cpu.common.strided import VectorAccess
 from kernelwise.backends.cpu.gemm import pack
 from kernelwise.backends.cpu.gemm.tiles import choose_tile, most_rows
-from kernelwise.backends.cpu.index.gather import _bounds_check
+from kernelwise.backends.cpu.index.bounds import bounds_check
 from kernelwise.backends.cpu.recurrent.emit import RecurrentSizes, RecurrentStyle, recurrent_kernel
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.arrays.sizes import example, is_symbolic, minimum, pin
 from kernelwise.core.errors import ArgumentError
-from kernelwise.core.kernels.plan import STATUS, Launch, Plan
+from kernelwise.core.kernels.plan import Launch, Plan
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops.recurrent import Recurrence
 
@@ -88,10 +88,9 @@ def simd_recurrent(problem: Problem[Recurrence], threads: int) -> Plan:
     style = _style(problem, arrays, group_rows)
     opening, packed = pack.supply(*_packing(style, weight, threads), detail.weight, len(names))
     if "lengths" in arrays:
-        check = _bounds_check(arrays["lengths"])._replace(
-            places=((2, 0), STATUS), failure=partial(ArgumentError, problem.options["fault"])
-        )
-        opening = (check, *opening)
+        (check,) = bounds_check(problem, names.index("lengths"))
+        failure = partial(ArgumentError, problem.options["fault"])
+        opening = (check._replace(failure=failure), *opening)
     launch = make_launch(
         recurrent_kernel,
         style,

@@ -6,6 +6,7 @@ from math import prod
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.declare import cpu_kernel, supports_dtypes, target
 from kernelwise.backends.cpu.common.launch import make_launch
 from kernelwise.backends.cpu.conv.boxes import l2_share
@@ -85,6 +86,9 @@ def _bind(
         odd_lines(band * tile.width, size),
         x,
         tuple(results),
+        0
+        if detail.transposed
+        else ceil_div(tile.rows * side * tile.width * size, points * speeds.CACHE_LINE),
     )
 
 

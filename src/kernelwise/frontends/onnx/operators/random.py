@@ -136,7 +136,7 @@ def multinomial(node: NodeInfo) -> Random:
         if len(logits.shape) != 2 or not logits.shape[1]:
             raise ModelError("its input must be (batch, classes), with at least one class")
         batch, classes = logits.shape
-        sums = call("cumsum", call("softmax", cast(logits, dtypes.float64), axis=-1), axis=1)
+        sums = call("accumulate", call("softmax", cast(logits, dtypes.float64), axis=-1), axis=1)
         sums = reshape(sums, [batch, 1, classes])
         fraction = _fraction(_random_bits(key, (batch, samples, 1)), dtypes.float64)
         draws = apply("multiply", fraction, composites.slice_axes(sums, {2: slice(-1, None)}))
