@@ -34,6 +34,7 @@ if _typing.TYPE_CHECKING:
     from kernelwise.dispatch.reports.statistics import reset_stats, stats
     from kernelwise.frontends.numpy.codecs import register_dtype
     from kernelwise.frontends.numpy.jit_function import jit
+    from kernelwise.functions.attention import attention
     from kernelwise.functions.elementwise import (
         abs,
         add,
@@ -97,6 +98,7 @@ __all__ = [
     "abs",
     "add",
     "astype",
+    "attention",
     "avg_pool",
     "batch_norm",
     "builtin_kernels",
@@ -175,6 +177,7 @@ _NAMES = {
     "dispatch.reports.statistics": "reset_stats stats",
     "frontends.numpy.codecs": "register_dtype",
     "frontends.numpy.jit_function": "jit",
+    "functions.attention": "attention",
     "functions.elementwise": "abs add astype clamp divide erf exp floor gelu hardswish log maximum "
     "minimum multiply negative power relu rint sigmoid silu sqrt subtract tanh where",
     "functions.layout": "conversion_cost convert_layout copy permute",
