@@ -190,10 +190,12 @@ class Attention(AccumulatingOp):
             problem.output = Operand(dtype, problem.output.shape, dense)
 
         def over_groups(name: str, x: Operand) -> Strides:
-            rank = (0,) * (len(batch) + 3)
-            padded = rank[x.ndim :] + moving_strides(x)
-            *before, head, down, across = padded
             per_group = name in ("key", "value", *PRESENT)
+            # A key's length never broadcasts, so a length of 1 needs no program of its own.
+            own = x.strides[-2:] if per_group else ()
+            rest = x.ndim - len(own)
+            moving = moving_strides(Operand(x.dtype, x.shape[:rest], x.strides[:rest]))
+            *before, head, down, across = (0,) * (len(batch) + 3 - x.ndim) + moving + own
             return (*before, *((head, 0) if per_group else (head * group, head)), down, across)
 
         given["out"] = Operand(dtype, shape, self._swapped(problem.output.strides))

@@ -1,1 +1,1 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention: tiles of many queries, and a kernel for a few over a long cache."""
