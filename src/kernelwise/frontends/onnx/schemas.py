@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from kernelwise.frontends.onnx.operators import OPERATORS
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -14,6 +13,7 @@ from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx import element_types, files, opsets
 from kernelwise.frontends.onnx.element_types import ValueType
+from kernelwise.frontends.onnx.operators import OPERATORS
 from kernelwise.frontends.onnx.protos import AttributeProto, NodeProto
 
 # ONNX Runtime reads these in every opset, and its optimiser writes them into older models.

@@ -5,11 +5,11 @@ It needs neither the model's file nor a second copy of its weights.
 
 from __future__ import annotations
 
-from kernelwise.frontends.onnx.function_bodies import all_nodes
 from collections.abc import Mapping, Sequence
 from uuid import uuid4
 
 from kernelwise.frontends.onnx import declarations, opsets
+from kernelwise.frontends.onnx.function_bodies import all_nodes
 from kernelwise.frontends.onnx.instructions import Block
 from kernelwise.frontends.onnx.loaded_graph import LoadedGraph
 from kernelwise.frontends.onnx.ports import Port

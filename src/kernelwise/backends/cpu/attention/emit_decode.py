@@ -112,7 +112,9 @@ class Chunk:
     def _record(self, row: Index) -> Pointer:
         return self._records + row * (self.call.value_width + SUMMARY)
 
-    def _load(self, array: HeadArray | Matrix, start: Pointer, active: Value | None = None) -> Value:
+    def _load(
+        self, array: HeadArray | Matrix, start: Pointer, active: Value | None = None
+    ) -> Value:
         access = _access(array)
         if active is not None:
             (access,) = partial_accesses([access], active)
@@ -120,7 +122,9 @@ class Chunk:
         return casts.cast(vector, array.dtype, self.call.dtype).spread(self.lanes)
 
     def _row_of(self, array: HeadArray, row: Value, column: Index) -> Pointer:
-        start = array.row(array.matrix(self.k, self.outer), row % self.call.group, row // self.call.group)
+        start = array.row(
+            array.matrix(self.k, self.outer), row % self.call.group, row // self.call.group
+        )
         return start.plus_bytes(column * array.across)
 
     def each_vector(self) -> Iterator[Value]:
@@ -138,7 +142,9 @@ class Chunk:
         low, high = call.key_range(position, position, key, key + active)
         seen = k.first_lanes(high - key, self.lanes)
         if call.first_key is not None:
-            seen &= k.vector(range(self.lanes), int32) >= k.min(low - key, self.lanes).convert(int32)
+            seen &= k.vector(range(self.lanes), int32) >= k.min(low - key, self.lanes).convert(
+                int32
+            )
         return k.where(seen, 0 if addend is None else addend, k.constant(-INF, call.dtype)), keeps
 
     def is_seen(self) -> Value:
@@ -171,7 +177,9 @@ class Chunk:
                 assert isinstance(copy.columns, int)
                 _prefetch_row(past.at(number + self.lanes), copy.columns)
                 for column in range(0, copy.columns, self.lanes):
-                    copy.at(key).store(column, source.view(copy.start.dtype).load(column, self.lanes))
+                    copy.at(key).store(
+                        column, source.view(copy.start.dtype).load(column, self.lanes)
+                    )
 
     def _products_by_rows(self, first: Value) -> Iterator[tuple[Value, Value]]:
         """The last vector repeats the last key. Each row's turn prefetches a share of what follows."""
@@ -207,7 +215,9 @@ class Chunk:
 
     def multiply_keys(self, first: Value) -> None:
         by_columns = self.keys.is_column_major
-        for row, products in (self._products_by_columns if by_columns else self._products_by_rows)(first):
+        for row, products in (self._products_by_columns if by_columns else self._products_by_rows)(
+            first
+        ):
             self.scores.store(row * CHUNK + first, products)
 
     def make_weights(self) -> None:
@@ -247,9 +257,16 @@ class Chunk:
             for first in k.range(0, self.rows, tile.rows):
                 weights = [self.weights + (first + n) * CHUNK for n in range(tile.rows)]
                 steps = along_depth(
-                    weights, call.dtype.itemsize, values.at(0, column), values.down, self.count, UNROLL // 2
+                    weights,
+                    call.dtype.itemsize,
+                    values.at(0, column),
+                    values.down,
+                    self.count,
+                    UNROLL // 2,
                 )
-                sums = multiply_tile(k, tile, call.dtype, steps, load_values, chains=min(2, tile.chains))
+                sums = multiply_tile(
+                    k, tile, call.dtype, steps, load_values, chains=min(2, tile.chains)
+                )
                 for row, v in sums:
                     self._record(first + row).store(column + v * tile.lanes, sums[row, v])
                     checksum.value += sums[row, v]
@@ -314,7 +331,9 @@ def merge_kernel(k: KernelBuilder, tile: RegisterTile, sizes: DecodeSizes) -> No
                 share = (record.scalar(width) / total.value).spread(lanes)
                 with k.when(seen := record.scalar(width + 1) != 0):
                     for _, v in sums:
-                        sums[0, v] += careful_term(share, seen, record.load(column + v * lanes, lanes))
+                        sums[0, v] += careful_term(
+                            share, seen, record.load(column + v * lanes, lanes)
+                        )
             for _, v in sums:
                 result = k.where(total.value == 0, call.empty_result(k), sums[0, v])
                 # A NaN weight anywhere must win over an infinite value.

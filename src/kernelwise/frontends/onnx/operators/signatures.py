@@ -42,7 +42,9 @@ def signature(
     value, or to its Python type if it has no default.
     """
     given, types = attributes or {}, {"T": FLOATS} | types
-    (taken, input_counts), (made, output_counts) = (_parameters(x, types) for x in (inputs, outputs))
+    (taken, input_counts), (made, output_counts) = (
+        _parameters(x, types) for x in (inputs, outputs)
+    )
     kinds = {name: x if isinstance(x, type) else type(x) for name, x in given.items()}
     return {
         "version": 1,
