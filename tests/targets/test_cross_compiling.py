@@ -69,6 +69,19 @@ CALLS = {
     "batch_norm": (kw.batch_norm, values((2, 5, 19)), values(5), values(5) + 3),
     "blocks": (kw.convert_layout, sample("f4", (1, 11, 5, 7)), "NCHW", "NCHW8c"),
     "gather": (functions()["gather"], sample("f4", (9, 21)), np.int64([3, 0, 8])),
+    "scatter": (functions()["scatter"], values((9, 21)), np.int64([3, 0, 3]), values((3, 21))),
+    "accumulate": (functions()["accumulate"], values((9, 21))),
+    "nonzero": (functions()["nonzero"], values((9, 21)) > 0, 50),
+    "arg_extreme": (functions()["arg_extreme"], sample("f2", (9, 21)), 1),
+    "top_k": (functions()["top_k"], values((2, 500)), 60),
+    "sort_rows": (functions()["sort_rows"], values((70, 9), "i1")),
+    "suppress_boxes": (
+        partial(functions()["suppress_boxes"], most=30),
+        *(values((1, 60, 4)), values((1, 2, 60)), np.float32([0.3]), np.float32([-1])),
+    ),
+    "max_pool_indices": (functions()["max_pool_indices"], values((1, 2, 9)), ((4, 3, 2, 1, 0),)),
+    "grid_sample": (functions()["grid_sample"], values((1, 2, 5, 6)), values((1, 3, 7, 2))),
+    "roi_align": (functions()["roi_align"], values((1, 5, 6, 9)), values((3, 4)), np.zeros(3, int)),
     "add_index": (functions()["add_index"], sample("i8", 21)),
 }
 
@@ -152,9 +165,8 @@ def emulate(stage, plan, folder):
     extras = [
         np.zeros(extra, np.uint8) if isinstance(extra, int) else extra for extra in plan.extras
     ]
-    contents = [
-        array.tobytes() for array in (*stage.values, np.zeros(output.nbytes, np.uint8), *extras)
-    ]
+    outputs = [np.zeros(each.nbytes, np.uint8) for each in stage.task.problem.outputs]
+    contents = [array.tobytes() for array in (*stage.values, *outputs, *extras)]
     contents = [content.ljust((len(content) | 63) + 1, b"\0") for content in contents]
     starts = np.cumsum([0, *map(len, contents)]).tolist()
     (folder / "memory").write_bytes(b"".join(contents))

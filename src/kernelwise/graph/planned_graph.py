@@ -127,6 +127,16 @@ def _overwrites_an_input(planned: PlannedGraph, overlaps: list[int]) -> bool:
     return shifted or mark_in_place(planned.tasks[0], shared)
 
 
+def _raises_late(planned: PlannedGraph) -> bool:
+    """Whether a step may raise after another has written to `out`."""
+    written = False
+    for step in planned.steps:
+        if written and (negative_exponents(step.expr) if step.expr else step.call.label):
+            return True
+        written |= any(view.buffer is planned.results[0] for view in step.outputs)
+    return False
+
+
 def plan_with_out(
     name: str, graph: Graph, inputs: Sequence[Any], out: Any, overlaps: list[int], symbolic: bool
 ) -> tuple[PlannedGraph, bool]:
@@ -139,8 +149,6 @@ def plan_with_out(
     result = builder.write_to_out(name, graph.results[0], output.shape, output.dtype)
     graph = graph._replace(results=(result,))
     planned = PlannedGraph(graph, operands, output, symbolic)
-    # A step that may raise must do so before anything is written.
-    raises_late = any(step.expr and negative_exponents(step.expr) for step in planned.steps[1:])
-    if raises_late or _overwrites_an_input(planned, overlaps):
+    if _raises_late(planned) or _overwrites_an_input(planned, overlaps):
         return PlannedGraph(graph, operands, temporary_like(output), symbolic), True
     return planned, False

@@ -31,7 +31,7 @@ def test_one_error_lists_all_that_is_not_supported():
         node("Relu", ["e"], ["f"], alpha=0.5),
         node("Fused", ["f"], ["g"], domain="com.example"),
         node("Cast", ["g"], ["h"], to=TensorProto.STRING),
-        node("MaxPool", ["x"], ["i", "y"], kernel_shape=[2, 2]),
+        node("MaxPool", ["x"], ["i", "y"], kernel_shape=[2, 2], storage_order=2),
         node("Det", ["x"], ["unread"]),
     ]
     weights = {"pads": [0] * 8, "scales": np.float32([1] * 4)}
@@ -46,7 +46,7 @@ def test_one_error_lists_all_that_is_not_supported():
         "  Relu node 'f': it has no attribute 'alpha' in the model's opset",
         "  Fused node 'g': ops of the domain 'com.example' are not supported",
         "  Cast node 'h': the element type string is not supported",
-        "  MaxPool node 'i': the output Indices is not supported",
+        "  MaxPool node 'i': storage_order=2 is not supported",
     ]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -107,6 +107,12 @@ def slice_axes(x: Value, parts: Mapping[int, slice]) -> Value:
 def along_axis(x: Value, axis: int, rank: int) -> Value:
     """Reshape x so that it broadcasts along one axis of an array of this rank."""
     return reshape(x, (*x.shape, *[1] * (rank - axis - 1)))
+
+
+def filled(number: int, shape: Sequence[int], like: Value) -> Value:
+    """One number, in the dtype of `like`. Unless that is a constant too, it takes no memory."""
+    value = np.array(number, like.dtype)
+    return broadcast(builder.as_node(value) if isinstance(like, Node) else value, shape)
 
 
 def pad(x: Value, axis: int, before: int, after: int, fill: Value | None = None) -> Value:

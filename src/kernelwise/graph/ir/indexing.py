@@ -13,7 +13,7 @@ import numpy as np
 
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.shapes import Shape, dense_strides
-from kernelwise.core.errors import ShapeError
+from kernelwise.core.errors import DTypeError, ShapeError
 from kernelwise.graph.ir import builder, composites
 from kernelwise.graph.ir.builder import Value, reshape
 from kernelwise.graph.ir.composites import apply, call
@@ -69,6 +69,29 @@ def gather_slices(x: Value, axes: int, offsets: Value, label: str | None = None)
     return reshape(picked, (*offsets.shape, *rest))
 
 
+def _scatter_mean(x: Value, indices: Value, updates: Value, label: str | None) -> Value:
+    """The mean of each slice and its updates. That of integers is rounded down."""
+
+    def sums(first: Value, terms: Value) -> Value:
+        return call("scatter", first, indices, terms, reduction="add", label=label)
+
+    if x.dtype == dtypes.boolean:
+        raise DTypeError("bools have no mean")
+    wide = dtypes.float64 if x.dtype.kind == "f" else np.dtype(f"{x.dtype.kind}8")
+    dtype, x, updates = x.dtype, builder.cast(x, wide), builder.cast(updates, wide)
+    ones = (composites.filled(1, each.shape[:1], each) for each in (x, updates))
+    counts = composites.along_axis(sums(*ones), 0, len(x.shape))
+    if wide.kind == "f":
+        return builder.cast(apply("divide", sums(x, updates), counts), dtype)
+    # Quotients and remainders are summed apart, so that nothing overflows.
+    own = call("gather", counts, indices, label=label)
+    whole, rest = (
+        sums(apply(row, x, counts), apply(row, updates, own))
+        for row in ("floor_divide", "remainder")
+    )
+    return builder.cast(apply("add", whole, apply("floor_divide", rest, counts)), dtype)
+
+
 def scatter_slices(
     x: Value,
     axes: int,
@@ -86,10 +109,12 @@ def scatter_slices(
     if reduction != "none":
         x, updates = composites.widen(x), composites.widen(updates)
     rows, updates = reshape(x, (extent, *rest)), reshape(updates, (prod(offsets.shape), *rest))
-    updated = call(
-        "scatter", rows, _as_list(offsets, extent), updates, reduction=reduction, label=label
+    indices = _as_list(offsets, extent)
+    if reduction == "mean":
+        return reshape(_scatter_mean(rows, indices, updates, label), x.shape)
+    return reshape(
+        call("scatter", rows, indices, updates, reduction=reduction, label=label), x.shape
     )
-    return reshape(updated, x.shape)
 
 
 def offsets_along_axis(shape: Shape, indices: Value, axis: int) -> Value:
@@ -110,7 +135,8 @@ def offsets_of_coordinates(shape: Shape, indices: Value, batch_axes: int = 0) ->
     if (axes := batch_axes + int(indices.shape[-1])) > len(shape):
         raise ShapeError(f"indices of shape {indices.shape} have too many coordinates for {shape}")
     strides = dense_strides(shape[:axes], 1)
-    offsets = builder.broadcast(np.zeros((), np.int64), indices.shape[:-1])
+    indices = builder.cast(indices, dtypes.int64)
+    offsets = composites.filled(0, indices.shape[:-1], indices)
     for axis in range(batch_axes, axes):
         coordinate = builder.index(indices, (..., axis - batch_axes))
         offsets = apply("add", offsets, checked(coordinate, shape[axis], strides[axis]))

@@ -5,12 +5,10 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
-import numpy as np
-
 from kernelwise.core.arrays import dtypes
 from kernelwise.graph.ir import builder, composites, indexing
 from kernelwise.graph.ir.builder import Value, reshape
-from kernelwise.graph.ir.composites import apply, call, call_all, move_axis
+from kernelwise.graph.ir.composites import apply, call, call_all, filled, move_axis
 
 
 def top_k(x: Value, k: int, axis: int, largest: bool) -> list[Value]:
@@ -39,16 +37,14 @@ def distinct(order: Value, is_new: Value, count: int, by_value: bool) -> Distinc
 
     Unless they are `by_value`, the distinct slices come in the order in which they first occur.
     """
-
-    def filled(number: int, length: int) -> Value:
-        return builder.broadcast(np.array(number, np.int64), [length])
-
     (size,), first = order.shape, call("gather", order, indexing.set_positions(is_new, count))
     groups = apply("subtract", call("accumulate", builder.cast(is_new, dtypes.int64)), 1)
     if not by_value:
         by_occurrence, _ = sort_slices(first, 0)
-        ranks = call("scatter", filled(0, count), by_occurrence, composites.arange(count))
+        ranks = call("scatter", filled(0, [count], order), by_occurrence, composites.arange(count))
         first, groups = call("gather", first, by_occurrence), call("gather", ranks, groups)
-    inverse = call("scatter", filled(0, size), order, groups)
-    counts = call("scatter", filled(0, count), groups, filled(1, size), reduction="add")
+    inverse = call("scatter", filled(0, [size], order), order, groups)
+    counts = call(
+        "scatter", filled(0, [count], order), groups, filled(1, [size], order), reduction="add"
+    )
     return Distinct(first, inverse, counts)

@@ -37,10 +37,9 @@ def _sort_rows(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
             return (keys(place, column, lanes) ^ keys(place - 1, column, lanes)).convert(boolean)
 
         # The entries still hold the first column's keys.
-        first: Value = entries.keys.scalar(place) != entries.keys.scalar(place - 1)
-        return first | (
-            find_first(k, k.index(1), columns, k.lanes(order.key_dtype), test) < columns
-        )
+        first = (entries.keys.scalar(place) ^ entries.keys.scalar(place - 1)).convert(boolean)
+        later = find_first(k, k.index(1), columns, k.lanes(order.key_dtype), test)
+        return first | (later < columns)
 
     for at in k.range(rows):
         entries.put(at, k.constant(0, order.key_dtype), at)

@@ -9,7 +9,14 @@ from kernelwise.graph.ir.builder import Value
 from kernelwise.graph.ir.composites import along_axis, apply
 from kernelwise.graph.ir.size_arrays import from_formulas
 
-_REDUCTIONS = {"none": "none", "add": "add", "mul": "multiply", "min": "minimum", "max": "maximum"}
+_REDUCTIONS = {
+    "none": "none",
+    "add": "add",
+    "mul": "multiply",
+    "min": "minimum",
+    "max": "maximum",
+    "mean": "mean",
+}
 
 
 @operator("GatherElements", moves_data=True)

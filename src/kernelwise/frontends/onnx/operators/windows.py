@@ -36,7 +36,7 @@ class Window(NamedTuple):
     auto_pad: str
 
     @staticmethod
-    def read(node: NodeInfo, pools: bool = False, has_weight: bool = True) -> Window:
+    def read(node: NodeInfo, pools: bool = False, any_rank: bool = False) -> Window:
         lists = {name: node.at_least(name, 1) for name in ("kernel_shape", "strides", "dilations")}
         lists["pads"] = node.at_least("pads", 0)
         for name, numbers in lists.items():
@@ -49,9 +49,9 @@ class Window(NamedTuple):
             if not pools:
                 node.refuse("pads together with auto_pad")
             window = window._replace(pads=None)  # as ONNX Runtime has it
-        weight = node.constant(1) if has_weight else None
+        weight = node.constant(1)
         rank = len(window.size or ()) if weight is None else weight.ndim - 2
-        if rank > _MAX_RANK:
+        if rank > _MAX_RANK and not any_rank:
             node.refuse(f"a window of {rank} axes")
         return window
 
@@ -209,7 +209,7 @@ def max_pool(node: NodeInfo) -> Converter:
 
 @operator("MaxUnpool", static_inputs=(2,), moves_data=True)
 def max_unpool(node: NodeInfo) -> Converter:
-    window, label = Window.read(node, has_weight=False), node.label
+    window, label = Window.read(node, any_rank=True), node.label
 
     def convert(x: Value, indices: Value, output_shape: Value | None = None) -> Value:
         window_axes = window.window_axes(x, window.size or ())
@@ -218,7 +218,7 @@ def max_unpool(node: NodeInfo) -> Converter:
             shape = tuple(integers(output_shape))
         limits.require_size(shape, x.dtype)
         offsets = indexing.marked(indices, indexing.between(indices, 0, prod(shape)))
-        zeros = builder.broadcast(np.zeros((), x.dtype), [prod(shape)])
+        zeros = composites.filled(0, [prod(shape)], x)
         return builder.reshape(indexing.scatter_slices(zeros, 1, offsets, x, label=label), shape)
 
     return convert
@@ -226,7 +226,7 @@ def max_unpool(node: NodeInfo) -> Converter:
 
 @operator("Col2Im", static_inputs=(1, 2))
 def col_to_im(node: NodeInfo) -> Converter:
-    window = Window.read(node, has_weight=False)
+    window = Window.read(node, any_rank=True)
 
     def convert(columns: Value, image_shape: Value, block_shape: Value) -> Value:
         """Adds each column's taps to the padded image, and then crops that."""
@@ -234,8 +234,7 @@ def col_to_im(node: NodeInfo) -> Converter:
         if len(columns.shape) != 3 or min(block, default=0) < 1 or columns.shape[1] % prod(block):
             raise ModelError(f"its input must be (batch, channels * {prod(block)}, blocks)")
         leading, rank = (columns.shape[0], columns.shape[1] // prod(block)), len(block)
-        zero = np.zeros((), columns.dtype)
-        slides = window.padded(builder.broadcast(zero, (*leading, *extents)), block)
+        slides = window.padded(composites.filled(0, (*leading, *extents), columns), block)
         padded = tuple(s.before + s.extent + s.after for s in slides)
         counts = [(n - s.reach) // s.stride + 1 for n, s in zip(padded, slides, strict=True)]
         if any(n < 1 for n in counts) or prod(counts) != columns.shape[2]:
@@ -246,7 +245,7 @@ def col_to_im(node: NodeInfo) -> Converter:
             starts = along_axis(composites.arange(counts[axis], 0, s.stride * step), axis, rank)
             offsets = apply("add", apply("add", offsets, taps), starts)
         terms = builder.reshape(columns, (*leading, prod(offsets.shape)))
-        image = builder.broadcast(zero, (*leading, prod(padded)))
+        image = composites.filled(0, (*leading, prod(padded)), columns)
         flat = builder.reshape(offsets, terms.shape[2:])
         image = call("scatter", image, flat, terms, axis=2, reduction="add")
         inside = {
