@@ -54,7 +54,9 @@ def by_definition(
     query, key, value = (np.repeat(x, count // x.shape[-3], -3) for x in (query, key, value))
     mask, bias = np.asarray(mask), np.asarray(bias).astype("f8")
     with np.errstate(all="ignore"):
-        scores = query @ key.swapaxes(-1, -2) * (query.shape[-1] ** -0.5 if scale is None else scale)
+        scores = (
+            query @ key.swapaxes(-1, -2) * (query.shape[-1] ** -0.5 if scale is None else scale)
+        )
         scores = softcap * np.tanh(scores / softcap) if softcap else scores
         if mask.dtype != bool:
             scores, hidden = scores + bias + mask.astype("f8"), mask.astype("f8") + bias == -np.inf
@@ -62,14 +64,21 @@ def by_definition(
             scores = np.where(mask, scores, fill) + bias
             hidden = np.where(mask, 0, fill) + bias == -np.inf
         else:
-            scores, hidden = np.where(mask, scores + bias, fill), np.where(mask, bias, fill) == -np.inf
+            scores, hidden = (
+                np.where(mask, scores + bias, fill),
+                np.where(mask, bias, fill) == -np.inf,
+            )
         scores = np.where(hidden, -np.inf, scores)
         outer = np.broadcast_shapes(scores.shape[:-2], value.shape[:-2])
         scores, value = (np.broadcast_to(x, outer + x.shape[-2:]) for x in (scores, value))
         result, keys = np.zeros((*scores.shape[:-1], value.shape[-1])), scores.shape[-1]
         for *head, row in np.ndindex(scores.shape[:-1]) if keys else ():
             position, (left, right) = first_position + row, window
-            starts = [0, *(n for n in offsets if n <= row), *([] if left is None else [position - left])]
+            starts = [
+                0,
+                *(n for n in offsets if n <= row),
+                *([] if left is None else [position - left]),
+            ]
             stops = [keys, *(n for n in offsets if n > row)]
             stops += [position + 1] * causal + ([] if right is None else [position + right + 1])
             own = scores[(*head, row)]
@@ -129,7 +138,10 @@ def cases(queries, keys):
     full_flags[1, :, 0] = False
     bias, end = normal((4, queries, keys), seed=4), {"first_position": keys - queries}
     yield "plain", plain
-    yield "large scores", plain | {"query": np.ones_like(plain["query"]), "key": plain["key"].round() * 64}
+    yield (
+        "large scores",
+        plain | {"query": np.ones_like(plain["query"]), "key": plain["key"].round() * 64},
+    )
     yield "scale", plain | {"scale": -0.3}
     yield "causal", plain | {"causal": True}
     yield "causal from the end", plain | {"causal": True} | end
@@ -164,7 +176,10 @@ def cases(queries, keys):
     holes = {"value": _with(plain["value"], (..., keys // 2, slice(3)), [np.nan, np.inf, -np.inf])}
     yield "special values in holes", plain | holes | {"mask": full_flags}
     yield "special values ahead", plain | holes | {"causal": True} | end
-    yield "infinite value with no weight", plain | holes | {"mask": _with(full, (..., keys // 2), -500)}
+    yield (
+        "infinite value with no weight",
+        plain | holes | {"mask": _with(full, (..., keys // 2), -500)},
+    )
     yield "NaN query", plain | {"query": _with(plain["query"], first, np.nan)}
     yield "infinite key", plain | {"key": _with(plain["key"], first, np.inf)}
     yield "special masks", plain | {"mask": _with(full, (0, [0, 1], 0, -1), [np.nan, np.inf])}
@@ -188,7 +203,10 @@ def cases(queries, keys):
         cache = {"past_key": old["key"], "past_value": old["value"], "first_position": past}
         new = {name: _transposed(x, 1, 2) for name, x in new.items()}
         yield f"{length} cache", new | cache | {"causal": True}
-    yield "cache beyond a window", new | cache | {"window": (3, 0), "mask": flags((past + queries,))}
+    yield (
+        "cache beyond a window",
+        new | cache | {"window": (3, 0), "mask": flags((past + queries,))},
+    )
 
 
 def packed_cases():

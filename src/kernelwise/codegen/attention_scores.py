@@ -83,7 +83,9 @@ class AttentionCall(NamedTuple):
         """What a query gives if its scores are all -inf."""
         return k.where(self.nan_rows != 0, k.constant(math.nan, self.dtype), 0)
 
-    def key_range(self, first: Value, last: Value, start: Index, stop: Index) -> tuple[Value, Value]:
+    def key_range(
+        self, first: Value, last: Value, start: Index, stop: Index
+    ) -> tuple[Value, Value]:
         """The part of `start:stop` that the queries at positions `first` to `last` may see."""
         k = first.k
         return (
@@ -152,7 +154,8 @@ def describe_call(problem: Problem[AttentionDetail]) -> AttentionCall:
         )
     assert query and key and value
     scale, softcap = (
-        None if x is None else int(np.array(x).view(int64)) for x in (scoring.scale, scoring.softcap)
+        None if x is None else int(np.array(x).view(int64))
+        for x in (scoring.scale, scoring.softcap)
     )
     return AttentionCall(
         detail.epilogue.accumulator,

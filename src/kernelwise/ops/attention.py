@@ -130,7 +130,9 @@ class Attention(AccumulatingOp):
         if not PRESENT.keys() & given.keys():
             return ()
         if not PRESENT.keys() <= given.keys() or "offsets" in given:
-            raise ArgumentError(f"{self.name}: past_key and past_value go together, with no offsets")
+            raise ArgumentError(
+                f"{self.name}: past_key and past_value go together, with no offsets"
+            )
         results = []
         for name, new_name in PRESENT.items():
             past, new = given[name], given[new_name]
@@ -140,7 +142,9 @@ class Attention(AccumulatingOp):
                 raise self._mismatch(
                     given, name, new_name, f"both must begin with {outer} and have one width"
                 )
-            results.append(Operand(new.dtype, (*outer, past.shape[-2] + new.shape[-2], new.shape[-1])))
+            results.append(
+                Operand(new.dtype, (*outer, past.shape[-2] + new.shape[-2], new.shape[-1]))
+            )
         if given["past_key"].shape[-2] != given["past_value"].shape[-2]:
             raise self._mismatch(given, "past_key", "past_value", "their lengths must be equal")
         return tuple(results)
@@ -277,7 +281,10 @@ class FusedAttention(Attention):
         """`expected` may be any of the results, and the concatenations are exact."""
         joined = self._joined(problem, inputs)
         for name in PRESENT.values() if problem.later_outputs else ():
-            if expected.shape == joined[name].shape and expected.tobytes() == joined[name].tobytes():
+            if (
+                expected.shape == joined[name].shape
+                and expected.tobytes() == joined[name].tobytes()
+            ):
                 return 0
         return super().allowed_error(problem, inputs, expected)
 

@@ -64,7 +64,12 @@ def test_a_row_of_the_lowest_float_gives_the_mean_and_twice_that_overflows(kerne
 @pytest.mark.parametrize("spread", [1, 30, 3000])
 def test_the_error_bound_holds_and_is_not_idle(kernel, queries, spread):
     given = heads(queries, 500, 64)
-    arrays = [given["query"] * spread, given["key"], given["value"], normal((queries, 500)) * spread]
+    arrays = [
+        given["query"] * spread,
+        given["key"],
+        given["value"],
+        normal((queries, 500)) * spread,
+    ]
     op, options = kw.attention.op, {"scale": None, "causal": False}
     problem = op.problem(op.operands, tuple(map(Operand.of, arrays)), options, None)
     expected = op.reference(problem, arrays)
@@ -89,7 +94,9 @@ def test_one_program_serves_every_size(example, dtype):
     sizes = [(2 + n % 2, *rest) for n, rest in enumerate(random_sizes(16, 3))]
     with general_programs():
         for n, (count, queries, keys, width) in enumerate([example, *sizes, (2, 3, 2000, 2)]):
-            given = heads(queries, keys, width, width + 1, (count * (2 + n % 3), count), dtype=dtype)
+            given = heads(
+                queries, keys, width, width + 1, (count * (2 + n % 3), count), dtype=dtype
+            )
             given["mask"] = flags((2, 1, queries, keys))
             given = {name: guarded(x, n) for name, x in given.items()} | {"causal": True}
             assert_attends(kw.attention(**given), given)
@@ -110,15 +117,14 @@ def test_one_program_serves_one_query_at_every_length(transposed):
 def test_one_program_extends_a_cache_of_any_length(kernel, queries):
     @kw.jit
     def step(query, key, value, past_key, past_value):
-        options = {"causal": True, "first_position": past_key.shape[2]}
-        return fused_attention(query, key, value, None, None, past_key, past_value, **options)
+        return fused_attention(query, key, value, None, None, past_key, past_value)
 
     with general_programs(kernel=kernel, varying={3: [2], 4: [2]}):
         for n, past in enumerate([7, 2, 127, 128, 129, 300]):
             old = heads(1, past)
             arrays = heads(queries, queries) | {f"past_{x}": old[x] for x in ("key", "value")}
             results = step(*(guarded(x, n) for x in arrays.values()))
-            check_fused(arrays | {"causal": True, "first_position": past}, lambda _: results)  # noqa: B023
+            check_fused(arrays, lambda _: results)  # noqa: B023
 
 
 def test_one_program_serves_any_packing():
@@ -136,7 +142,10 @@ def test_splitting_and_merging_heads_under_jit_copies_nothing():
             qkv[..., at : at + 64].reshape(batch, length, 4, 16).transpose(0, 2, 1, 3)
             for at in (0, 64, 128)
         )
-        return kw.attention(query, key, value).transpose(0, 2, 1, 3).reshape(batch, length, 64) @ weight
+        return (
+            kw.attention(query, key, value).transpose(0, 2, 1, 3).reshape(batch, length, 64)
+            @ weight
+        )
 
     fast, weight = kw.jit(layer), normal((64, 8))
     with general_programs(varying={0: [0, 1]}):
@@ -164,7 +173,11 @@ def test_degenerate_shapes_and_other_dtypes(kernel):
         assert kw.attention(query[:0], key, value).shape == (0, 16)
         no_width = kw.attention(query[:, :0], key[:, :0], value)
         np.testing.assert_allclose(no_width, np.tile(value.mean(0), (3, 1)), atol=1e-6)
-        mixed = {"query": query[None].astype("i2"), "key": key[None].astype(">f8"), "value": value[None]}
+        mixed = {
+            "query": query[None].astype("i2"),
+            "key": key[None].astype(">f8"),
+            "value": value[None],
+        }
         assert_attends(result := kw.attention(**mixed), mixed)
         assert result.dtype == "f8"
 

@@ -23,7 +23,10 @@ def _seconds(problem: Problem[AttentionDetail], cycles_per_key_head: float) -> f
 def tiles_seconds(problem: Problem[AttentionDetail]) -> float:
     detail = problem.detail
     lanes = target().isa.vector_bytes // detail.epilogue.accumulator.itemsize
-    vectors, widths = ceil_div(detail.group * detail.queries, lanes), detail.width + detail.value_width
+    vectors, widths = (
+        ceil_div(detail.group * detail.queries, lanes),
+        detail.width + detail.value_width,
+    )
     masks = sum(name in problem.names for name in ("mask", "bias"))
     per_key = (widths + _SOFTMAX_INSTRUCTIONS + _MASK_INSTRUCTIONS * masks) / 2
     return _seconds(problem, vectors * (keys_in_sight(problem) * per_key + widths * lanes / 4))

@@ -84,7 +84,9 @@ def _product(
 ) -> Accumulators:
     dtype = panel.call.dtype
     unroll = 2 if tile.rows * tile.vectors >= MANY_ACCUMULATORS else UNROLL
-    steps = along_depth(a, stride, panel.scratch[b], panel.tile.width * dtype.itemsize, depth, unroll)
+    steps = along_depth(
+        a, stride, panel.scratch[b], panel.tile.width * dtype.itemsize, depth, unroll
+    )
     return multiply_tile(panel.k, tile, dtype, steps, chains=tile.chains)
 
 

@@ -3,6 +3,9 @@
 A unit of the first launch is one chunk of one key head's cache, for all the queries of its group.
 It leaves each query's result for that chunk in a workspace, and a second launch merges those. The
 chunks do not depend on the number of threads, so neither do the bits.
+
+Memory must never wait for the arithmetic. So each key's products prefetch its value, and each value
+prefetches a key of the next chunk.
 """
 
 from __future__ import annotations
@@ -11,12 +14,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kernelwise.backends.cpu.attention.matrices import Matrix, fold_lanes
-from kernelwise.backends.cpu.common.loops import each_unit, strided_offset
+from kernelwise.backends.cpu.common.loops import each_unit, strided_offset, unravel_index
 from kernelwise.backends.cpu.common.partial_vectors import partial_accesses
 from kernelwise.backends.cpu.common.speeds import CACHE_LINE
 from kernelwise.backends.cpu.common.strided import VectorAccess
 from kernelwise.backends.cpu.gemm.microkernel import along_depth, multiply_tile
-from kernelwise.backends.cpu.gemm.tiles import UNROLL, RegisterTile
+from kernelwise.backends.cpu.gemm.tiles import RegisterTile
 from kernelwise.codegen.attention_scores import (
     INF,
     AttentionCall,
@@ -29,6 +32,7 @@ from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Index, Pointer, Value
 from kernelwise.codegen.maths import casts
 from kernelwise.core.arrays.dtypes import boolean, int32
+from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.runtime.parameters import Dynamic, Number
 
 CHUNK = 128  # keys; a chunk's results are then a few percent of the bytes that it reads
@@ -70,11 +74,6 @@ def _records(k: KernelBuilder, sizes: DecodeSizes, outer: Sequence[Value], chunk
     return start + chunk * (call.group * call.queries * (call.value_width + SUMMARY))
 
 
-def _prefetch_row(row: Pointer, length: int) -> None:
-    for offset in range(0, length * row.dtype.itemsize, CACHE_LINE):
-        row.plus_bytes(offset).prefetch()
-
-
 def _sum_each(vectors: list[Value]) -> Value:
     """Lane i of the result is the sum of vector i's lanes. There is a vector for each lane."""
     lanes, step = len(vectors), 1
@@ -84,6 +83,39 @@ def _sum_each(vectors: list[Value]) -> Value:
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
         vectors, step = [a.shuffle(kept, b) + a.shuffle(moved, b) for a, b in pairs], 2 * step
     return vectors[0]
+
+
+def _prefetch_past_l1(start: Pointer, elements: int) -> None:
+    """L1 can wait for too few lines at once to reach the memory's speed."""
+    for offset in range(0, elements * start.dtype.itemsize, CACHE_LINE):
+        arguments = [f"ptr {start.plus_bytes(offset).text}", "i32 0", "i32 1", "i32 1"]
+        start.k.statement(start.k.call("void", "llvm.prefetch.p0", arguments))
+
+
+class Stream(NamedTuple):
+    """A chunk's keys or values. With a cache, `rows` is the result, which `fetch` writes."""
+
+    rows: Matrix
+    sources: Sequence[Matrix] = ()  # the past and the new rows, numbered from the chunk's first
+    past_rows: Index = 0
+
+    def fetch(self, key: Value, lanes: int) -> list[Value]:
+        """Load a row from where it comes from."""
+        k, source, target = key.k, self.rows.at(key), self.rows.at(key)
+        if self.sources:
+            addresses = (matrix.at(key).address for matrix in self.sources)
+            source = Pointer.at(k.where(key < self.past_rows, *addresses)).view(source.dtype)
+        assert isinstance(self.rows.columns, int)
+        vectors = [source.load(column, lanes) for column in range(0, self.rows.columns, lanes)]
+        for number, vector in enumerate(vectors if self.sources else ()):
+            target.store(number * lanes, vector)
+        return vectors
+
+    def prefetch(self, key: Value, part: Index = 0, parts: int = 1) -> None:
+        """Prefetch a row, or one of several parts of it."""
+        assert isinstance(self.rows.columns, int)
+        share, source = ceil_div(self.rows.columns, parts), (self.sources or [self.rows])[0]
+        _prefetch_past_l1(source.at(key) + part * share, share)
 
 
 class Chunk:
@@ -98,21 +130,31 @@ class Chunk:
         self.rows, self.start = call.group * call.queries, number * CHUNK
         self.count = k.min(call.keys - self.start, CHUNK)
         self.keys, self.values = (
-            self._matrix(x, width).part(self.start, self.start + self.count)
-            for x, width in ((call.key, call.width), (call.value, call.value_width))
+            self._stream(0, call.key, call.width),
+            self._stream(1, call.value, call.value_width),
         )
         self.scores = k.array(sizes.workspace_slot + 1, call.dtype)
         self.weights = self.scores + self.rows * CHUNK
         self.queries = self.weights + self.rows * CHUNK
         self._records = _records(k, sizes, self.outer, number)
 
-    def _matrix(self, x: HeadArray, width: int) -> Matrix:
-        return Matrix(x.matrix(self.k, self.outer), x.dtype, x.down, x.across, self.count, width)
+    def _stream(self, number: int, array: HeadArray, width: int) -> Stream:
+        def rows_from(x: HeadArray, first: Value) -> Matrix:
+            start = x.row(x.matrix(self.k, self.outer), 0, first)
+            return Matrix(start, x.dtype, x.down, x.across, self.count, width)
+
+        if self.cache is None:
+            return Stream(rows_from(array, self.start))
+        (past, new), past_rows = self.cache.sources[number], self.cache.past_keys - self.start
+        sources = rows_from(past, self.start), rows_from(new, -past_rows)
+        return Stream(rows_from(array, self.start), sources, past_rows)
 
     def _record(self, row: Index) -> Pointer:
         return self._records + row * (self.call.value_width + SUMMARY)
 
-    def _load(self, array: HeadArray | Matrix, start: Pointer, active: Value | None = None) -> Value:
+    def _load(
+        self, array: HeadArray | Matrix, start: Pointer, active: Value | None = None
+    ) -> Value:
         access = _access(array)
         if active is not None:
             (access,) = partial_accesses([access], active)
@@ -120,7 +162,9 @@ class Chunk:
         return casts.cast(vector, array.dtype, self.call.dtype).spread(self.lanes)
 
     def _row_of(self, array: HeadArray, row: Value, column: Index) -> Pointer:
-        start = array.row(array.matrix(self.k, self.outer), row % self.call.group, row // self.call.group)
+        start = array.row(
+            array.matrix(self.k, self.outer), row % self.call.group, row // self.call.group
+        )
         return start.plus_bytes(column * array.across)
 
     def each_vector(self) -> Iterator[Value]:
@@ -138,12 +182,14 @@ class Chunk:
         low, high = call.key_range(position, position, key, key + active)
         seen = k.first_lanes(high - key, self.lanes)
         if call.first_key is not None:
-            seen &= k.vector(range(self.lanes), int32) >= k.min(low - key, self.lanes).convert(int32)
+            seen &= k.vector(range(self.lanes), int32) >= k.min(low - key, self.lanes).convert(
+                int32
+            )
         return k.where(seen, 0 if addend is None else addend, k.constant(-INF, call.dtype)), keeps
 
     def is_seen(self) -> Value:
-        """Whether some query sees some key."""
-        k, plain = self.k, not self.call.masks and not self.call.has_band
+        """Whether some query sees some key. A chunk of a cache must be read anyway, to copy it."""
+        k, plain = self.k, bool(self.cache) or not (self.call.masks or self.call.has_band)
         seen, at = k.variable(k.constant(plain, boolean)), k.variable(0)
         for _ in k.loop_while(lambda: ~seen.value & (at.value < self.count)):
             for row in k.range(self.rows):
@@ -158,57 +204,62 @@ class Chunk:
                 vector = self._load(call.query, self._row_of(call.query, row, column))
                 self.queries.store(row * call.width + column, vector * call.query_scale(k))
 
-    def append_to_cache(self, first: Value) -> None:
-        """Copy a vector's worth of keys and values to the results, where they are then read."""
-        k, cache = self.k, self.cache
-        assert cache is not None
-        for key in k.range(first, k.min(first + self.lanes, self.count)):
-            number = self.start + key
-            for pair, copy in zip(cache.sources, (self.keys, self.values), strict=True):
-                past, new = (self._matrix(array, 0) for array in pair)
-                addresses = past.at(number).address, new.at(number - cache.past_keys).address
-                source = Pointer.at(k.where(number < cache.past_keys, *addresses))
-                assert isinstance(copy.columns, int)
-                _prefetch_row(past.at(number + self.lanes), copy.columns)
-                for column in range(0, copy.columns, self.lanes):
-                    copy.at(key).store(column, source.view(copy.start.dtype).load(column, self.lanes))
+    def _products_by_rows(self, row: Value, first: Value) -> list[Value]:
+        """The last vector repeats the last key.
 
-    def _products_by_rows(self, first: Value) -> Iterator[tuple[Value, Value]]:
-        """The last vector repeats the last key. Each row's turn prefetches a share of what follows."""
-        k, call, keys = self.k, self.call, self.keys
-        starts = [keys.at(k.min(first + n, self.count - 1)) for n in range(self.lanes)]
-        for row in k.range(self.rows):
-            for key in () if self.cache else k.range(first + row, first + self.lanes, self.rows):
-                _prefetch_row(keys.at(key + self.lanes), call.width)
-                _prefetch_row(self.values.at(key), call.value_width)
-            sums = k.accumulators(1, self.lanes, call.dtype, self.lanes)
-            for column in k.range(0, call.width, self.lanes):
-                query = self.queries.load(row * call.width + column, self.lanes)
-                for n, start in enumerate(starts):
-                    sums[0, n] = k.fma(query, self._load(keys, start + column), sums[0, n])
-            yield row, _sum_each([sums[place] for place in sums])
+        The loop over the keys is not unrolled, because LLVM would gather its prefetches in a burst.
+        """
+        k, call, lanes, rows = self.k, self.call, self.lanes, range(self.tile.rows)
+        unreduced = k.on_stack(call.dtype, len(rows) * lanes * lanes)
+        queries = [
+            [
+                self.queries.load((row + n) * call.width + at, lanes)
+                for at in range(0, call.width, lanes)
+            ]
+            for n in rows
+        ]
+        for number in k.range(lanes):
+            key = k.min(first + number, self.count - 1)
+            if self.cache:
+                self.values.fetch(key, lanes)
+            else:
+                self.values.prefetch(key)
+            vectors = [
+                casts.cast(x, call.key.dtype, call.dtype) for x in self.keys.fetch(key, lanes)
+            ]
+            for n, query in enumerate(queries):
+                total = query[0] * vectors[0]
+                for part, vector in zip(query[1:], vectors[1:], strict=True):
+                    total = k.fma(part, vector, total)
+                unreduced.store((n * lanes + number) * lanes, total)
+        return [
+            _sum_each([unreduced.load((n * lanes + at) * lanes, lanes) for at in range(lanes)])
+            for n in rows
+        ]
 
-    def _products_by_columns(self, first: Value) -> Iterator[tuple[Value, Value]]:
+    def _products_by_columns(self, row: Value, first: Value) -> list[Value]:
         """The key is transposed, so a vector holds one element of several keys."""
-        k, call, keys, size = self.k, self.call, self.keys, self.call.dtype.itemsize
+        k, call, keys = self.k, self.call, self.keys.rows
         along, tile = keys._replace(across=keys.down), self.tile._replace(vectors=1)
         for key in k.range(first, first + self.lanes):
-            _prefetch_row(self.values.at(key), call.value_width)
+            self.values.prefetch(key)
 
         def load_keys(start: Pointer) -> list[Value]:
             start.prefetch(2 * self.lanes)
             return [self._load(along, start, self.count - first)]
 
-        for row in k.range(0, self.rows, tile.rows):
-            queries = [self.queries + (row + n) * call.width for n in range(tile.rows)]
-            steps = along_depth(queries, size, keys.at(first), keys.across, call.width)
-            sums = multiply_tile(k, tile, call.dtype, steps, load_keys, chains=tile.chains)
-            yield from ((row + n, sums[n, 0]) for n in range(tile.rows))
+        queries = [self.queries + (row + n) * call.width for n in range(tile.rows)]
+        steps = along_depth(queries, call.dtype.itemsize, keys.at(first), keys.across, call.width)
+        sums = multiply_tile(k, tile, call.dtype, steps, load_keys, chains=tile.chains)
+        return [sums[place] for place in sums]
 
-    def multiply_keys(self, first: Value) -> None:
-        by_columns = self.keys.is_column_major
-        for row, products in (self._products_by_columns if by_columns else self._products_by_rows)(first):
-            self.scores.store(row * CHUNK + first, products)
+    def multiply_keys(self) -> None:
+        by_columns = self.keys.rows.is_column_major
+        multiply = self._products_by_columns if by_columns else self._products_by_rows
+        for first in self.each_vector():
+            for row in self.k.range(0, self.rows, self.tile.rows):
+                for n, products in enumerate(multiply(row, first)):
+                    self.scores.store((row + n) * CHUNK + first, products)
 
     def make_weights(self) -> None:
         """The weights are normalised before they are used, so no sum of values overflows."""
@@ -237,19 +288,25 @@ class Chunk:
 
     def add_values(self) -> Value:
         """It gives whether all the sums are finite."""
-        k, call, tile, values = self.k, self.call, self.tile, self.values
+        k, call, tile = self.k, self.call, self.tile
         checksum = k.variable(k.constant(0, call.dtype, tile.lanes))
-
-        def load_values(start: Pointer) -> list[Value]:
-            return [self._load(values, start + at) for at in range(0, tile.width, tile.lanes)]
-
+        passes = call.value_width // tile.width * (self.rows // tile.rows)  # over the chunk
+        values, turn = self.values.rows, k.variable(0)
         for column in k.range(0, call.value_width, tile.width):
             for first in k.range(0, self.rows, tile.rows):
-                weights = [self.weights + (first + n) * CHUNK for n in range(tile.rows)]
-                steps = along_depth(
-                    weights, call.dtype.itemsize, values.at(0, column), values.down, self.count, UNROLL // 2
-                )
-                sums = multiply_tile(k, tile, call.dtype, steps, load_values, chains=min(2, tile.chains))
+                sums = k.accumulators(tile.rows, tile.vectors, call.dtype, tile.lanes)
+                for key in k.range(self.count):
+                    number, part = unravel_index(turn.value, [passes])
+                    if not self.keys.rows.is_column_major:
+                        self.keys.prefetch(self.count + number, part, passes)
+                    turn.value += 1
+                    starts = (
+                        values.at(key, column + at) for at in range(0, tile.width, tile.lanes)
+                    )
+                    vectors = [self._load(values, start) for start in starts]
+                    for row, v in sums:
+                        factor = self.weights.scalar((first + row) * CHUNK + key)
+                        sums[row, v] = k.fma(factor, vectors[v], sums[row, v])
                 for row, v in sums:
                     self._record(first + row).store(column + v * tile.lanes, sums[row, v])
                     checksum.value += sums[row, v]
@@ -263,7 +320,7 @@ class Chunk:
                 for key in k.range(self.count):
                     share = self.weights.broadcast(row * CHUNK + key, lanes)
                     seen = self.scores.broadcast(row * CHUNK + key, lanes) > -INF
-                    value = self._load(self.values, self.values.at(key, column))
+                    value = self._load(self.values.rows, self.values.rows.at(key, column))
                     total.value += careful_term(share, seen, value)
                 self._record(row).store(column, total.value)
 
@@ -275,13 +332,9 @@ def chunks_kernel(k: KernelBuilder, tile: RegisterTile, sizes: DecodeSizes) -> N
     for place in each_unit(k, (*call.outer, sizes.chunks)):
         chunk = Chunk(k, tile, sizes, place)
         seen = chunk.is_seen()
-        chunk.pack_queries()
-        for first in chunk.each_vector():
-            if sizes.cache:
-                chunk.append_to_cache(first)
-            with k.when(seen):
-                chunk.multiply_keys(first)
         with k.when(seen):
+            chunk.pack_queries()
+            chunk.multiply_keys()
             chunk.make_weights()
             with k.when(~chunk.add_values()):
                 chunk.add_values_carefully()
@@ -314,7 +367,9 @@ def merge_kernel(k: KernelBuilder, tile: RegisterTile, sizes: DecodeSizes) -> No
                 share = (record.scalar(width) / total.value).spread(lanes)
                 with k.when(seen := record.scalar(width + 1) != 0):
                     for _, v in sums:
-                        sums[0, v] += careful_term(share, seen, record.load(column + v * lanes, lanes))
+                        sums[0, v] += careful_term(
+                            share, seen, record.load(column + v * lanes, lanes)
+                        )
             for _, v in sums:
                 result = k.where(total.value == 0, call.empty_result(k), sums[0, v])
                 # A NaN weight anywhere must win over an infinite value.

@@ -79,7 +79,9 @@ class Lines(NamedTuple):
     dtype: np.dtype
     across: Index
 
-    def _groups(self, columns: Index, dtype: np.dtype) -> Iterator[tuple[Value, list[Pointer], int]]:
+    def _groups(
+        self, columns: Index, dtype: np.dtype
+    ) -> Iterator[tuple[Value, list[Pointer], int]]:
         """Loop over the columns, as many at once as one 16-byte segment can transpose."""
         k, side = self.starts[0].k, shuffles.SEGMENT_BYTES // dtype.itemsize
         whole = columns & -side if is_fixed(self.across, self.dtype.itemsize) else 0

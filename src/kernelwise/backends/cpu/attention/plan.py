@@ -65,9 +65,14 @@ def simd_attention(problem: Problem[AttentionDetail], threads: int) -> Plan:
         given = problem.inputs[slot]
         parts, offsets = given.size + 1, Offsets(slot, given.dtype, given.strides[0])
     _, scratch = scratch_layout(call, tile, detail.width, detail.value_width)
-    sizes, seconds = TileSizes(call, parts, offsets, slots), tiles_seconds(problem.at_example) - CALL
+    sizes, seconds = (
+        TileSizes(call, parts, offsets, slots),
+        tiles_seconds(problem.at_example) - CALL,
+    )
     units = prod(call.outer) * parts
-    launch = make_launch(tiles_kernel, tile, sizes, _places(slots), units, seconds, threads, scratch)
+    launch = make_launch(
+        tiles_kernel, tile, sizes, _places(slots), units, seconds, threads, scratch
+    )
     return Plan((*copies, launch))
 
 
@@ -125,7 +130,14 @@ def simd_decode(problem: Problem[AttentionDetail], threads: int) -> Plan:
     places, seconds = _places(slots + 1), _decode_cost(problem.at_example) - CALL
     scratch = emit_decode.scratch_elements(rows, width) * size
     first = make_launch(
-        emit_decode.chunks_kernel, tile, sizes, places, key_heads * chunks, seconds, threads, scratch
+        emit_decode.chunks_kernel,
+        tile,
+        sizes,
+        places,
+        key_heads * chunks,
+        seconds,
+        threads,
+        scratch,
     )
     seconds *= _MERGE_SHARE
     threads = threads if problem.is_symbolic or seconds > _THREADED_MERGE_SECONDS else 1

@@ -37,7 +37,9 @@ class KeySkipper:
             assert addend is not None
             counts.value |= (~(addend <= self._limit)).any()
             highest.value = k.max(addend, highest.value)
-        self._highest_addend.value = k.where(counts.value, self._highest_addend.value, highest.value)
+        self._highest_addend.value = k.where(
+            counts.value, self._highest_addend.value, highest.value
+        )
         return ~counts.value
 
     def _buried_any(self) -> Value:
@@ -58,7 +60,10 @@ class KeySkipper:
         if self._may_bury:
             with k.when(self._buried_any()):
                 for end in k.range(2):
-                    low, high = k.where(end == 0, 0, stop.value), k.where(end == 0, first.value, count)
+                    low, high = (
+                        k.where(end == 0, 0, stop.value),
+                        k.where(end == 0, first.value, count),
+                    )
                     for _, matrix in self._panel.keys_and_values(start + low, start + high):
                         for *_, vector in matrix.each_vector(dtype):
                             self._largest.value = k.max(self._largest.value, abs(vector).bits)
