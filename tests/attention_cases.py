@@ -1,4 +1,4 @@
-"""Attention by its definition, one query at a time, and the cases that every device's kernels get."""
+"""Attention by its definition, and the cases that every device's kernels get."""
 
 import numpy as np
 
@@ -92,7 +92,7 @@ def by_definition(
 
 
 def assert_attends(result, arguments):
-    """The result is (..., heads, length, width). The tolerance suits values and scores of about 1."""
+    """The result has its heads before its length. The tolerance suits scores of about 1."""
     expected = by_definition(**arguments)
     rounding = float(dtypes.finfo(result.dtype).eps)
     summing = 32 * float(np.finfo(dtypes.working_dtype(result.dtype)).eps)

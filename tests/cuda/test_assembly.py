@@ -50,6 +50,10 @@ CALLS = {
         (kw.layer_norm, zeros(999, 64, dtype="f8"), {"axis": 0}),
     ],
     "cuda_scale": [(kw.batch_norm, IMAGES, zeros(64), zeros(64))],
+    "cuda_attention": [
+        (kw.attention, *[zeros(2, 99, 128, dtype="f2")] * 3, zeros(99, 99), {"causal": True}),
+        (kw.attention, *[zeros(2, 99, 256, dtype="f8")] * 3),
+    ],
     "cuda_blas": [
         (kw.linear, *(zeros(*shape, dtype="f2") for shape in [(9, 64), (64, 64), (64,)]))
     ],

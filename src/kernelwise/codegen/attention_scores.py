@@ -1,9 +1,9 @@
-"""What the attention kernels of every device share: their parameters, and the steps of a softmax."""
+"""What every device's attention kernels share: their parameters, and the steps of a softmax."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +13,11 @@ from kernelwise.codegen.maths import casts, polynomials
 from kernelwise.codegen.maths.arithmetic import sqrt
 from kernelwise.codegen.maths.transcendental import tanh
 from kernelwise.core.arrays.dtypes import boolean, float64, int64
+from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.sizes import at_least, is_symbolic, same
+from kernelwise.core.arrays.sweep import Sweep
 from kernelwise.core.kernels.problem import Problem
-from kernelwise.ops.attention import AttentionDetail
+from kernelwise.ops.attention import PRESENT, AttentionDetail
 from kernelwise.runtime.parameters import Dynamic, Number, Static
 
 INF = math.inf
@@ -179,6 +181,21 @@ def describe_call(problem: Problem[AttentionDetail]) -> AttentionCall:
         scoring.last_key,
         int(scoring.nan_rows) * at_least(detail.keys, 1),  # a product over no keys is zero
     )
+
+
+def cache_copies(
+    problem: Problem[AttentionDetail],
+) -> Iterator[tuple[Sweep, list[tuple[int, int]]]]:
+    """The sweeps that write the concatenations, each with the places that it reads and writes."""
+    slots = enumerate(problem.later_outputs, len(problem.inputs) + 1)
+    for (slot, whole), names in zip(slots, PRESENT.items(), strict=False):
+        offset = 0
+        for source in map(problem.names.index, names):
+            part = problem.inputs[source]
+            if part.size:
+                sweep = Sweep(Expr.input(0, part.dtype), part.shape, (part.strides, whole.strides))
+                yield sweep, [(source, 0), (slot, offset)]
+            offset += part.shape[-2] * whole.strides[-2]
 
 
 def lowest(k: Builder, dtype: np.dtype, lanes: int = 1) -> Value:

@@ -260,7 +260,8 @@ class Attention(AccumulatingOp):
         for number, (heads, key_heads, queries, keys, width) in enumerate(_SAMPLE_SIZES):
             given: dict[str, Shape] = {"query": (2, heads, queries, width)}
             given |= dict.fromkeys(("key", "value"), (2, key_heads, keys, width))
-            given |= [{}, {"mask": (queries, keys)}, {"mask": (2, 1, 1, keys)}][number % 3]
+            if number % 3:
+                given["mask"] = (queries, keys) if number % 3 == 1 else (2, 1, 1, keys)
             yield Sample(given, {"causal": number % 4 == 3})
 
 

@@ -43,6 +43,8 @@ _TABLE: list[tuple[str, str, Sequence[str], Sequence[Mapping[str, Any]]]] = [
     ("cuda_lines", "norm.plan", ("softmax", "layer_norm"),
      _params("block pack_bytes", (256, 16), (512, 16), (128, 4))),
     ("cuda_scale", "norm.plan", ("batch_norm",), [{}]),
+    ("cuda_attention", "attention.plan", ("attention", "fused_attention"),
+     _params("rows", (8,), (1,))),
     ("cuda_blas", "gemm.blas", ("matmul", "linear"), [{}]),
     ("cuda_gemm", "gemm.plan", _PRODUCTS,
      _params("rows columns", (128, 128), (128, 64), (64, 128), (64, 64), (32, 32))),
@@ -97,6 +99,8 @@ def _offload() -> Any:
 def _may_offload(problem: Problem) -> object:
     if not settings.current().offload:
         return Unsupported("the offload option is off")
+    if problem.later_outputs:
+        return Unsupported("only an op with one result can be offloaded")
     return _offload().supports(problem, _ON_GPU)
 
 

@@ -90,10 +90,12 @@ def _product(
     return multiply_tile(panel.k, tile, dtype, steps, chains=tile.chains)
 
 
-def _multiply_keys(panel: Panel, tile: RegisterTile, keys: Matrix) -> None:
+def _multiply_keys(panel: Panel, tile: RegisterTile, keys: Matrix, values: Matrix) -> None:
     """The last tile repeats the last key, into rows of the scores that nothing reads."""
     k = panel.k
     for first in k.range(0, keys.rows, tile.rows):
+        for key in k.range(first, k.min(first + tile.rows, keys.rows)):
+            values.prefetch(key)  # A head's rows lie too far apart for the hardware to follow.
         rows = [keys.at(k.min(first + n, keys.rows - 1)) for n in range(tile.rows)]
         products = _product(panel, tile, rows, keys.across, "query", keys.columns)
         for row, v in products:
@@ -143,11 +145,15 @@ def _make_scores(
     return [variable.value for variable in highest]
 
 
-def _make_weights(panel: Panel, highest: list[Value], count: Value) -> list[Value]:
-    """Turn the scores into weights, and give the factors that rescale the earlier blocks' sums."""
+def _make_weights(panel: Panel, highest: list[Value], count: Value, ahead: Matrix) -> list[Value]:
+    """Turn the scores into weights, and give the factors that rescale the earlier blocks' sums.
+
+    This loads little, so it prefetches the keys `ahead`.
+    """
     k = panel.k
     totals = k.accumulators(1, len(highest), panel.call.dtype)
     for key in k.range(count):
+        ahead.prefetch(key)
         for v, top in enumerate(highest):
             panel.store("scores", key, v, share := weight(panel.load("scores", key, v) - top))
             totals[0, v] += share
@@ -185,20 +191,23 @@ def _add_values_carefully(panel: Panel, values: Matrix) -> None:
 
 
 def _attend_to_block(
-    panel: Panel, start: Value, stop: Value, staged_at: Index, careful: Value
+    panel: Panel, start: Value, stop: Value, staged_at: Index, end: Value, careful: Value
 ) -> None:
     k = panel.k
     keys, values = (
         matrix.converted(panel.scratch[name], KEY_BLOCK)
         for name, matrix in panel.keys_and_values(start, stop)
     )
+    following = k.min(stop, end - keys.rows)
+    ahead = dict(panel.keys_and_values(following, end))["key"]
     for vectors in range(1, panel.tile.vectors + 1):
         tile = panel.tile._replace(vectors=vectors)
         with k.when(panel.vectors == vectors):
-            _multiply_keys(panel, tile, keys)
+            _multiply_keys(panel, tile, keys, values)
             highest = _make_scores(panel, vectors, start, keys.rows, staged_at)
             with k.when(~careful):
-                _add_values(panel, tile, values, _make_weights(panel, highest, keys.rows))
+                factors = _make_weights(panel, highest, keys.rows, ahead)
+                _add_values(panel, tile, values, factors)
     with k.when(careful):
         _add_values_carefully(panel, values)
 
@@ -247,7 +256,7 @@ def tiles_kernel(k: KernelBuilder, tile: RegisterTile, sizes: TileSizes) -> None
                     panel.stage_masks(start, stop)
                     first, stop = skipper.trim(start, stop)
                 with k.when(first < stop):
-                    _attend_to_block(panel, start + first, start + stop, first, careful)
+                    _attend_to_block(panel, start + first, start + stop, first, high, careful)
             current.value = Pass.DONE
             for v in k.range(panel.vectors):
                 with k.when(_store_vector(panel, v, careful) & ~careful):

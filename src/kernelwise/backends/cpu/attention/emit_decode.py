@@ -13,10 +13,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from kernelwise.backends.cpu.attention.matrices import Matrix, fold_lanes
+from kernelwise.backends.cpu.attention.matrices import Matrix, fold_lanes, prefetch_past_l1
 from kernelwise.backends.cpu.common.loops import each_unit, strided_offset, unravel_index
 from kernelwise.backends.cpu.common.partial_vectors import partial_accesses
-from kernelwise.backends.cpu.common.speeds import CACHE_LINE
 from kernelwise.backends.cpu.common.strided import VectorAccess
 from kernelwise.backends.cpu.gemm.microkernel import along_depth, multiply_tile
 from kernelwise.backends.cpu.gemm.tiles import RegisterTile
@@ -71,7 +70,8 @@ def _records(k: KernelBuilder, sizes: DecodeSizes, outer: Sequence[Value], chunk
     call = sizes.call
     start = k.array(sizes.workspace_slot, call.dtype)
     start += strided_offset(k, outer, sizes.workspace_strides)
-    return start + chunk * (call.group * call.queries * (call.value_width + SUMMARY))
+    length: int = call.group * call.queries * (call.value_width + SUMMARY)
+    return start + chunk * length
 
 
 def _sum_each(vectors: list[Value]) -> Value:
@@ -83,13 +83,6 @@ def _sum_each(vectors: list[Value]) -> Value:
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
         vectors, step = [a.shuffle(kept, b) + a.shuffle(moved, b) for a, b in pairs], 2 * step
     return vectors[0]
-
-
-def _prefetch_past_l1(start: Pointer, elements: int) -> None:
-    """L1 can wait for too few lines at once to reach the memory's speed."""
-    for offset in range(0, elements * start.dtype.itemsize, CACHE_LINE):
-        arguments = [f"ptr {start.plus_bytes(offset).text}", "i32 0", "i32 1", "i32 1"]
-        start.k.statement(start.k.call("void", "llvm.prefetch.p0", arguments))
 
 
 class Stream(NamedTuple):
@@ -115,7 +108,7 @@ class Stream(NamedTuple):
         """Prefetch a row, or one of several parts of it."""
         assert isinstance(self.rows.columns, int)
         share, source = ceil_div(self.rows.columns, parts), (self.sources or [self.rows])[0]
-        _prefetch_past_l1(source.at(key) + part * share, share)
+        prefetch_past_l1(source.at(key) + part * share, share)
 
 
 class Chunk:
@@ -150,7 +143,8 @@ class Chunk:
         return Stream(rows_from(array, self.start), sources, past_rows)
 
     def _record(self, row: Index) -> Pointer:
-        return self._records + row * (self.call.value_width + SUMMARY)
+        length: int = self.call.value_width + SUMMARY
+        return self._records + row * length
 
     def _load(
         self, array: HeadArray | Matrix, start: Pointer, active: Value | None = None

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from kernelwise.backends.cpu.common.speeds import CACHE_LINE
 from kernelwise.codegen.language import shuffles
 from kernelwise.codegen.language.values import Index, Pointer, Value
 from kernelwise.codegen.maths import casts
@@ -21,6 +22,15 @@ def fold_lanes(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
     while x.lanes > 1:
         x = combine(*x.split(x.lanes // 2))
     return x
+
+
+def prefetch_past_l1(start: Pointer, elements: Index) -> None:
+    """L1 can wait for too few lines at once to reach the memory's speed."""
+    k, length = start.k, elements * start.dtype.itemsize
+    loop: Any = range if isinstance(length, int) else k.range
+    for offset in loop(0, length, CACHE_LINE):
+        arguments = [f"ptr {start.plus_bytes(offset).text}", "i32 0", "i32 1", "i32 1"]
+        k.statement(k.call("void", "llvm.prefetch.p0", arguments))
 
 
 class Matrix(NamedTuple):
@@ -43,6 +53,10 @@ class Matrix(NamedTuple):
     def is_column_major(self) -> bool:
         size = self.dtype.itemsize
         return is_fixed(self.down, size) and not is_fixed(self.across, size)
+
+    def prefetch(self, row: Index) -> None:
+        if is_fixed(self.across, self.dtype.itemsize):
+            prefetch_past_l1(self.at(row), self.columns)
 
     def each_vector(self, dtype: np.dtype) -> Iterator[tuple[Value, Value, Value]]:
         """Loop over the elements, as `dtype`, in vectors along whichever axis is contiguous.

@@ -1,6 +1,5 @@
 """The attention kernels: which calls each supports, its tiles, and its launches."""
 
-from collections.abc import Iterator
 from math import gcd, prod
 
 from kernelwise.backends.cpu.attention import emit_decode
@@ -13,14 +12,12 @@ from kernelwise.backends.cpu.common.launch import make_launch
 from kernelwise.backends.cpu.common.speeds import CALL
 from kernelwise.backends.cpu.gemm.tiles import RegisterTile, most_rows
 from kernelwise.backends.cpu.sweep.plan import sweep_launch
-from kernelwise.codegen.attention_scores import describe_call, input_array
-from kernelwise.core.arrays.expressions import Expr
+from kernelwise.codegen.attention_scores import cache_copies, describe_call, input_array
 from kernelwise.core.arrays.integers import ceil_div, floor_power_of_two
 from kernelwise.core.arrays.shapes import dense_strides
 from kernelwise.core.arrays.sizes import example, is_symbolic, pin, same
-from kernelwise.core.arrays.sweep import Sweep
 from kernelwise.core.kernels.kernel import Unsupported
-from kernelwise.core.kernels.plan import Launch, Plan
+from kernelwise.core.kernels.plan import Plan
 from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.attention import PRESENT, AttentionDetail
 from kernelwise.runtime.parameters import Static
@@ -36,22 +33,11 @@ def _places(slots: int) -> list[tuple[int, int]]:
     return [(slot, 0) for slot in range(slots)]
 
 
-def _concatenations(problem: Problem[AttentionDetail], threads: int) -> Iterator[Launch]:
-    """Beside the products of many queries, a separate copy of the cache costs little."""
-    slots = enumerate(problem.later_outputs, len(problem.inputs) + 1)
-    for (slot, whole), names in zip(slots, PRESENT.items(), strict=False):
-        offset = 0
-        for source in map(problem.names.index, names):
-            part = problem.inputs[source]
-            if part.size:
-                sweep = Sweep(Expr.input(0, part.dtype), part.shape, (part.strides, whole.strides))
-                yield sweep_launch(sweep, [(source, 0), (slot, offset)], threads)
-            offset += part.shape[-2] * whole.strides[-2]
-
-
 @cpu_kernel(_OPS, supports=supports_dtypes, cost=tiles_seconds)
 def simd_attention(problem: Problem[AttentionDetail], threads: int) -> Plan:
-    detail, isa, copies = problem.detail, target().isa, tuple(_concatenations(problem, threads))
+    detail, isa = problem.detail, target().isa
+    # Beside the products of many queries, a separate copy of the cache costs little.
+    copies = tuple(sweep_launch(sweep, places, threads) for sweep, places in cache_copies(problem))
     if not problem.output.size:
         return Plan(copies)
     call, slots = describe_call(problem), len(problem.inputs) + len(problem.outputs)
