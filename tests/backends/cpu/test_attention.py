@@ -117,15 +117,14 @@ def test_one_program_serves_one_query_at_every_length(transposed):
 def test_one_program_extends_a_cache_of_any_length(kernel, queries):
     @kw.jit
     def step(query, key, value, past_key, past_value):
-        options = {"causal": True, "first_position": past_key.shape[2]}
-        return fused_attention(query, key, value, None, None, past_key, past_value, **options)
+        return fused_attention(query, key, value, None, None, past_key, past_value)
 
     with general_programs(kernel=kernel, varying={3: [2], 4: [2]}):
         for n, past in enumerate([7, 2, 127, 128, 129, 300]):
             old = heads(1, past)
             arrays = heads(queries, queries) | {f"past_{x}": old[x] for x in ("key", "value")}
             results = step(*(guarded(x, n) for x in arrays.values()))
-            check_fused(arrays | {"causal": True, "first_position": past}, lambda _: results)  # noqa: B023
+            check_fused(arrays, lambda _: results)  # noqa: B023
 
 
 def test_one_program_serves_any_packing():
