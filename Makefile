@@ -13,6 +13,7 @@ INSTALL_peers := -e . --group peers
 INSTALL_cuda := -e . --group cuda
 INSTALL_install := -e . --group install
 INSTALL_models := -e . --group models
+INSTALL_clients := -e . --group clients
 INSTALL_stress := -e . --group stress
 INSTALL_lint := -e . --group lint
 INSTALL_all := -e '.[demo]' $(addprefix --group ,resnet dask peers cuda install lint)
@@ -21,7 +22,7 @@ ready = .venvs/$(or $(ENV),$1)/ready
 BIN = $(<D)/bin
 
 .PHONY: demo resnet dask examples test test-full test-peers test-cuda test-install test-models stress
-.PHONY: bench bench-models lint clean
+.PHONY: test-clients bench bench-models bench-clients lint clean
 .PRECIOUS: .venvs/%/ready
 
 demo: $(call ready,demo)
@@ -57,6 +58,9 @@ test-install: $(call ready,install)
 test-models: .venvs/models/complete
 	$(BIN)/pytest -q tests/models/test_*.py $(ARGS)
 
+test-clients: .venvs/clients/complete
+	$(BIN)/pytest -q tests/clients/test_*.py $(ARGS)
+
 stress: .venvs/stress/ready
 	$(BIN)/python tests/stress/run.py $(ARGS)
 
@@ -65,6 +69,9 @@ bench: $(call ready,peers)
 
 bench-models: .venvs/models/complete
 	$(BIN)/python benchmarks/run.py start streams models planning $(ARGS)
+
+bench-clients: .venvs/clients/complete
+	$(BIN)/python benchmarks/run.py clients server $(ARGS)
 
 lint: $(call ready,lint)
 	$(BIN)/ruff check .
@@ -89,4 +96,9 @@ clean:
 .venvs/models/complete: .venvs/models/ready
 	$(INSTALL) --no-deps --ignore-requires-python timm rapidocr-onnxruntime==1.4.4
 	$(PIP) uninstall -qy openvino-telemetry
+	touch $@
+
+# As above, and insightface would bring a second OpenCV too.
+.venvs/clients/complete: .venvs/clients/ready
+	$(INSTALL) --no-deps --ignore-requires-python timm rapidocr-onnxruntime==1.4.4 insightface
 	touch $@

@@ -96,7 +96,7 @@ def from_timm(name: str, path: Path, pretrained: bool = False, opset: int = 17) 
 def from_detr(path: Path) -> None:
     """With its post-processing: each image's best 20 pairs of box and class, if they score 0.5.
 
-    The inputs are the images and their heights and widths. Each result has a row for each detection.
+    The inputs are the images and their heights and widths. A result has a row for each detection.
     """
     import torch
 

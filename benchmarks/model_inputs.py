@@ -7,6 +7,12 @@ from pathlib import Path
 import numpy as np
 from skimage import color, data, transform
 
+PARAGRAPH = (
+    "A tensor is an array with any number of axes. A kernel is one way to compute an operation on "
+    "tensors, and the fastest one depends on the machine. Which should run? Only a measurement can "
+    "tell. So the first call is planned with care, and every later call reuses that plan. A wrong "
+    "answer is always worse than a slow one."
+)
 _MEAN, _STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 _LINES = [(8, 36), (46, 66), (64, 84), (82, 102)]  # the rows of `page` that hold a line of text
 

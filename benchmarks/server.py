@@ -22,7 +22,7 @@ from kernelwise.core import settings
 
 THEIRS = "ONNX Runtime"
 FIRST_REQUESTS = 40  # they are start-up, and their answers are compared
-REQUESTS_IN_A_TURN = 150  # for each core
+REQUESTS_IN_A_TURN = 100  # for each core
 
 
 class Setup(NamedTuple):
@@ -88,22 +88,28 @@ def load(
     return time.perf_counter() - start, seconds, b"".join(answers)
 
 
+def requests(draw: np.random.Generator, count: int) -> list[bytes]:
+    return [json.dumps(sentences(draw)["input_ids"].tolist()).encode() for _ in range(count)]
+
+
+def compare(ours: bytes, theirs: bytes) -> None:
+    found, expected = np.frombuffer(ours, np.float32), np.frombuffer(theirs, np.float32)
+    assert expected.std() > 0.01
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-4)
+
+
 def row(title: str, setup: Setup, cache: str, rounds: int) -> tuple[float, float]:
     draw, callers = np.random.default_rng(0), setup.workers * setup.threads
 
-    def requests(count: int) -> list[bytes]:
-        return [json.dumps(sentences(draw)["input_ids"].tolist()).encode() for _ in range(count)]
-
     totals, latencies = {OURS: 0.0, THEIRS: 0.0}, {OURS: [], THEIRS: []}
     with ExitStack() as stack:
-        addresses, first, bodies = {}, {}, requests(FIRST_REQUESTS)
+        addresses, first, bodies = {}, {}, requests(draw, FIRST_REQUESTS)
         for name in totals:
             addresses[name] = stack.enter_context(server(name, setup, cache))
             first[name] = load(addresses[name], bodies, callers)
-        ours, theirs = (np.frombuffer(answers, np.float32) for _, _, answers in first.values())
-        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4)
+        compare(*(answers for _, _, answers in first.values()))
         for _ in range(rounds):
-            bodies = requests(REQUESTS_IN_A_TURN * min(settings.current().threads, 8))
+            bodies = requests(draw, REQUESTS_IN_A_TURN * min(settings.current().threads, 8))
             for name, address in addresses.items():
                 time.sleep(PAUSE)
                 total, seconds, _ = load(address, bodies, callers)

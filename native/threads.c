@@ -2,7 +2,11 @@
  * call; a thread that finishes early steals chunks from the other shares. The caller works too, and never
  * waits for a worker that has not woken yet. A call that finds the pool busy, from another thread or from
  * inside a kernel, runs inline. Workers take the caller's floating-point mode for each job, so a result does
- * not depend on which thread computed it. */
+ * not depend on which thread computed it.
+ *
+ * In a server there are often more busy threads than cores. A worker then adds no work done, and the caller waits
+ * for each chunk that the worker is preempted in. So a launch leaves a core to each of the process's other callers,
+ * and a worker that keeps losing its core to other processes stands aside for a while. */
 #include "threads.h"
 
 #include "float_mode.h"
@@ -19,6 +23,12 @@
 /* Workers spin long enough to bridge the Python code between two ops, yet soon look idle. */
 #define SPIN_NS 500000
 #define SPINS_PER_YIELD 256
+/* A yield takes about a microsecond on a free core, and a time slice of milliseconds on one that is shared. */
+#define DISPLACED_NS 500000
+/* A worker that is displaced again within a few time slices stands aside, for twice as long each time. */
+#define AGAIN_NS 20000000
+#define MIN_ASIDE_NS 1000000
+#define MAX_ASIDE_NS 32000000
 /* Shared fields are two cache lines apart, because processors prefetch lines in pairs. */
 #define OWN_LINES _Alignas(128)
 
@@ -29,6 +39,7 @@ typedef struct {
     atomic_bool asleep;
     pthread_mutex_t mutex;
     pthread_cond_t invited;
+    int64_t displaced_at, aside; /* when it last lost its core, and how long it then stood aside */
     OWN_LINES _Atomic int64_t next;
     int64_t end;
 } Worker;
@@ -38,6 +49,7 @@ static Worker workers[MAX_THREADS];
 static struct {
     OWN_LINES atomic_bool busy;
     atomic_int started;
+    atomic_int callers; /* threads within threads_run */
     OWN_LINES const Job *job;
     int shares;
     FloatMode float_mode; /* the caller's */
@@ -112,17 +124,29 @@ static JobOutcome work(const Job *job, Worker *shares, int count, int own, const
     return outcome;
 }
 
+/* Meanwhile the worker ignores invitations, and the others steal its shares. */
+static void stand_aside_if_crowded(Worker *self, int64_t from, int64_t until) {
+    if (until - from < DISPLACED_NS) return;
+    int64_t longer = self->aside ? 2 * self->aside : MIN_ASIDE_NS;
+    self->aside = from - self->displaced_at > AGAIN_NS ? 0 : longer < MAX_ASIDE_NS ? longer : MAX_ASIDE_NS;
+    if (self->aside) nanosleep(&(struct timespec){0, self->aside}, NULL);
+    self->displaced_at = now_ns();
+}
+
 static void await_invitation(Worker *self) {
-    int64_t deadline = now_ns() + SPIN_NS;
+    int64_t now = now_ns(), deadline = now + SPIN_NS;
     for (unsigned turns = 0; atomic_load(&self->state) != INVITED;) {
-        if (!spin(&turns) || (now_ns() < deadline && !atomic_load(&pool.resting))) continue;
+        if (!spin(&turns)) continue;
+        int64_t before = now;
+        stand_aside_if_crowded(self, before, now = now_ns());
+        if (now < deadline && !atomic_load(&pool.resting)) continue;
         pthread_mutex_lock(&self->mutex);
         atomic_store(&self->asleep, true);
         /* A woken worker spins again even if the job is over, because more calls are likely to follow. */
         if (atomic_load(&self->state) != INVITED) pthread_cond_wait(&self->invited, &self->mutex);
         atomic_store(&self->asleep, false);
         pthread_mutex_unlock(&self->mutex);
-        deadline = now_ns() + SPIN_NS;
+        now = now_ns(), deadline = now + SPIN_NS;
     }
 }
 
@@ -175,9 +199,12 @@ static void dismiss(Worker *worker) {
     for (unsigned turns = 0; atomic_load(&worker->state) != IDLE;) spin(&turns);
 }
 
-JobOutcome threads_run(const Job *job, const Interrupt *interrupt) {
+static JobOutcome run_beside(int other_callers, const Job *job, const Interrupt *interrupt) {
     int threads = job->threads < job->units ? job->threads : (int)job->units;
     if (threads > MAX_THREADS) threads = MAX_THREADS;
+    /* The pool has grown to the largest thread limit in use, which stands for the number of cores. */
+    int cores = threads > pool.started ? threads : pool.started + 1;
+    if (threads > cores - other_callers) threads = cores - other_callers;
     if (threads <= 1 || atomic_exchange(&pool.busy, true)) {
         Worker whole;
         atomic_init(&whole.next, 0);
@@ -202,6 +229,13 @@ JobOutcome threads_run(const Job *job, const Interrupt *interrupt) {
     return outcome;
 }
 
+JobOutcome threads_run(const Job *job, const Interrupt *interrupt) {
+    JobOutcome outcome = run_beside(atomic_fetch_add_explicit(&pool.callers, 1, memory_order_relaxed), job, interrupt);
+    /* A child that was forked within the launch has started counting from 0. */
+    if (atomic_fetch_sub_explicit(&pool.callers, 1, memory_order_relaxed) <= 0) atomic_fetch_add(&pool.callers, 1);
+    return outcome;
+}
+
 int threads_started(void) { return pool.started; }
 
 void threads_rest(void) {
@@ -217,6 +251,7 @@ void threads_rest(void) {
 /* A forked child has none of the workers; it starts its own on first use. */
 static void forget_workers(void) {
     atomic_store(&pool.started, 0);
+    atomic_store(&pool.callers, 0);
     atomic_store(&pool.resting, false);
     atomic_store(&pool.busy, false);
 }

@@ -20,6 +20,8 @@ class IOBinding:
     """Bound memory is read at each run, and results are copied into it."""
 
     def __new__(cls, session: Any) -> IOBinding:
+        if type(session._sess) is not Runner:  # it is ONNX Runtime's own, from before `install`
+            return session.io_binding()  # type: ignore[no-any-return]
         has_fallen_back = session._sess.real is not None
         return super().__new__(_RealBinding if has_fallen_back and cls is IOBinding else cls)
 

@@ -10,7 +10,7 @@ from typing import Any
 from kernelwise.onnxruntime import options
 from kernelwise.onnxruntime.io_binding import IOBinding
 from kernelwise.onnxruntime.ort_value import for_real
-from kernelwise.onnxruntime.runner import Runner
+from kernelwise.onnxruntime.runner import Runner, real_run_options
 from kernelwise.onnxruntime.session import InferenceSession
 
 
@@ -18,12 +18,20 @@ def _is_ours(session: Any) -> bool:
     return type(vars(session).get("_sess")) is Runner
 
 
+def _as_real(argument: Any) -> Any:
+    if isinstance(argument, dict):
+        return {name: for_real(value) for name, value in argument.items()}
+    return real_run_options(argument)
+
+
 def _either(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
     """Sessions from before `install`, and those of fallbacks, keep their own methods."""
 
     @wraps(theirs)
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return (ours if _is_ours(self) else theirs)(self, *args, **kwargs)
+        if _is_ours(self):
+            return ours(self, *args, **kwargs)
+        return theirs(self, *map(_as_real, args), **{k: _as_real(v) for k, v in kwargs.items()})
 
     return method
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from kernelwise import _kwnative
@@ -18,7 +18,7 @@ from kernelwise.core.errors import NoKernelError
 from kernelwise.core.system.bounded_cache import BoundedCache
 from kernelwise.core.system.float_mode import in_standard_float_mode
 from kernelwise.core.system.locks import cached_property
-from kernelwise.dispatch.calls import stored_calls
+from kernelwise.dispatch.calls import steady_calls, stored_calls
 from kernelwise.dispatch.calls.size_history import SizeHistory, SizeName, sizes_of
 from kernelwise.dispatch.calls.stored_calls import Identity, StoredPrograms
 from kernelwise.runtime import counters, program_cache
@@ -87,6 +87,14 @@ class Function(_kwnative.Dispatcher):
     @in_standard_float_mode
     def _resolve(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:
         """The call cache's entry for a call that none of its entries serves."""
+        current = settings.current()
+        if not current.steady or not (key := self._portable_key(values, names)):
+            return self._load_or_plan(values, names)
+        words, sizes, objects = key
+        plan = partial(self._load_or_plan, values, names)
+        return steady_calls.entry_for((id(self), current, words, objects), values, sizes, plan)
+
+    def _load_or_plan(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:
         history, uses_cache = self._history(values, names), stored_calls.may_use_cache(values)
         if history:
             varying = history.varying(sizes_of(values, self._takes_sizes))
