@@ -90,9 +90,10 @@ class Random(NamedTuple):
 
 
 class InNumPy(NamedTuple):
-    """In place of a converter, for an op that a function in `numpy_steps` computes in each run.
+    """In place of a converter, for an op that a function in `python_steps` computes in each run.
 
-    The function gets the inputs and then the options, which must be plain data.
+    `function` is its module and name, as in `sequences.at`. It gets the inputs and then the
+    options, which must be plain data.
     """
 
     function: str
@@ -109,13 +110,14 @@ class Operator(NamedTuple):
     old_attributes: tuple[str, ...] = ()  # the inputs after the first, as old opsets' attributes
     moves_data: bool = False  # it only moves or casts elements, so narrow floats stay narrow
     folds_sizes: bool = False  # on sizes it gives formulas, and no input is larger than its output
+    signature: Mapping[str, Any] | None = None  # if ONNX has no schema for it; see `signatures`
 
 
 OPERATORS: dict[str, Operator] = {}
 
 
 def operator(name: str, **facts: Any) -> Callable[[Reader], Reader]:
-    """Declare an op. The keywords are the fields of `Operator`."""
+    """Declare an op, as `domain.Name` outside ONNX's domain. The keywords are `Operator`'s fields."""
 
     def declare(read: Reader) -> Reader:
         OPERATORS[name] = Operator(read, **facts)
