@@ -5,6 +5,7 @@ import re
 import shutil
 import tempfile
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 from fetch_models import PIPER_VOICE, default_folder, fetch, from_hub
@@ -17,9 +18,9 @@ _TOKENIZER = ["config.json", "special_tokens_map.json", "tokenizer.json", "token
 
 
 def _sentences() -> list[str]:
-    """They come from the manual."""
-    text = " ".join(" ".join(page.read_text().split()) for page in sorted(ROOT.glob("docs/*.md")))
-    found = re.findall(r"(?<=\. )[A-Z][\w ,;:'-]{15,400}\.", text)
+    """They come from Python's language reference."""
+    text = " ".join(" ".join(topics.values()).split())
+    found = [*dict.fromkeys(re.findall(r"(?<=\. )[A-Z][\w ,;:'\"()-]{15,400}\.", text))]
     assert len(found) >= SENTENCES
     return found[:SENTENCES]
 

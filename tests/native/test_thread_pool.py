@@ -46,6 +46,37 @@ def test_threads_really_run_at_once_and_nested_calls_run_inline(four_cores):
     assert sums == [2 * THREADED] * 3
 
 
+def test_a_launch_leaves_a_core_to_another_caller():
+    script = """
+    import ctypes, threading, time
+    from kernelwise import _kwnative
+    from kernelwise.core.kernels.plan import Launch
+
+    def launch(body, threads):
+        callback = ctypes.CFUNCTYPE(None)(body)
+        step = Launch(ctypes.cast(callback, ctypes.c_void_p).value, (), (), threads, 1, threads)
+        _kwnative.Program(0, (), (), (step,), (), False)()
+
+    def threads_that_work():
+        seen = set()
+        launch(lambda: seen.add(threading.get_ident()) or time.sleep(0.3), 2)
+        return len(seen)
+
+    def stay():
+        inside.set()
+        done.wait()
+
+    inside, done = threading.Event(), threading.Event()
+    (other := threading.Thread(target=launch, args=(stay, 1))).start()
+    inside.wait()
+    beside = threads_that_work()
+    done.set()
+    other.join()
+    print(beside, threads_that_work())
+    """
+    assert run_python(script) == "1 2"
+
+
 def test_many_callers_share_the_pool(four_cores):
     wrong = []
 

@@ -97,7 +97,7 @@ def test_a_refused_option_or_provider_goes_to_onnx_runtime(tmp_path):
 
 
 def test_a_model_with_a_reference_step_goes_to_onnx_runtime(monkeypatch):
-    monkeypatch.setattr(Model, "reference_nodes", ("Rare node 'a'",), raising=False)
+    monkeypatch.setattr(Model, "reference_nodes", ("Rare node 'a'",))
     with pytest.warns(UserWarning, match="no kernel for Rare node 'a'") as caught:
         assert ort.InferenceSession(adder()).engine == "onnxruntime"
     assert len(caught) == 1

@@ -17,9 +17,7 @@ CPU = "CPUExecutionProvider"
 
 
 def serialised(nodes, inputs, weights=None, outputs=("y",), opset=18):
-    model = model_of(nodes, inputs, weights, outputs, opset)
-    model.ir_version = 9
-    return model.SerializeToString()
+    return model_of(nodes, inputs, weights, outputs, opset).SerializeToString()
 
 
 def adder(overridable=False):

@@ -13,6 +13,7 @@ from sessions.cases import CPU, W, X, adder, serialised, with_values, written
 
 import kernelwise as kw
 import kernelwise.onnxruntime as ort
+from kernelwise.core import settings
 from kernelwise.dispatch.calls import size_history
 from kernelwise.frontends.onnx.model import Model
 from kernelwise.onnxruntime import real_package
@@ -89,6 +90,18 @@ def test_an_initializer_is_overridden_for_one_run_and_never_in_another_file(tmp_
         session.run(None, {"x": X, "w": W})
 
 
+def test_a_seed_repeats_the_draws_of_later_sessions(monkeypatch):
+    monkeypatch.setattr("kernelwise.frontends.onnx.python_steps.random_keys._default_seed", None)
+    nodes = [node("RandomNormalLike", ["x"], [name]) for name in "yz"]
+
+    def draws(seed):
+        ort.set_seed(seed)
+        session = ort.InferenceSession(serialised(nodes, {"x": X}, None, ("y", "z")))
+        return [y.tobytes() for _ in range(2) for y in session.run(None, {"x": X})]
+
+    assert draws(1) == draws(1) and len({*draws(1), *draws(2)}) == 8
+
+
 def test_no_bound_output_is_written_if_one_does_not_fit():
     y = np.zeros_like(X)
     with pytest.raises(RuntimeError, match=r"'z' is float32\[2, 3\], but float32\[1, 3\]"):
@@ -103,10 +116,9 @@ def test_the_thread_count_is_obeyed_by_one_entry_of_the_call_cache(threads, four
         session.run(None, {"x": x})
         with kw.config(threads=2):  # the session's own count goes first
             session.run(None, {"x": x})
-    entries = session._sess.model._entry_count()
-    assert entries == 2 and kw.core.settings.current().threads == 4
+    assert session._sess.model._entry_count() == 1 and settings.current().threads == 4
     seen = []
-    session._sess.model.run = lambda *_: seen.append(kw.core.settings.current().threads)
+    session._sess.model.run = lambda *_: seen.append(settings.current().threads)
     session.run(None, {"x": x})
     with kw.config(threads=2):
         session.run(None, {"x": x})

@@ -23,6 +23,7 @@ from kernelwise.onnxruntime.process import (
     preload_dlls,
     set_default_logger_severity,
     set_default_logger_verbosity,
+    set_seed,
 )
 from kernelwise.onnxruntime.real_package import API_VERSION as _API_VERSION
 from kernelwise.onnxruntime.session import InferenceSession, NodeArg
@@ -47,4 +48,5 @@ __all__ = [
     "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_seed",
 ]

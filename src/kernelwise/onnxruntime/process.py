@@ -39,6 +39,14 @@ def preload_dlls(*args: Any, **kwargs: Any) -> None:
         real_package.load().preload_dlls(*args, **kwargs)
 
 
+def set_seed(seed: int, /) -> None:
+    """It applies to the random ops of later sessions, unless a node has a seed of its own."""
+    from kernelwise.frontends.onnx.python_steps import random_keys
+
+    random_keys.set_default_seed(operator.index(seed))
+    _pass_on("seed", "set_seed", seed)
+
+
 def set_default_logger_severity(severity: int, /) -> None:
     """It applies to sessions that fall back. The others log nothing."""
     if not 0 <= operator.index(severity) <= 4:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import numpy as np
@@ -121,17 +122,13 @@ class Runner:
         except Exception as raised:
             self._take_over(faults.described(raised), faults.at_load(raised))
             return
-        if nodes := getattr(self.model, "reference_nodes", ()):
-            more = f" and {len(nodes) - 1} more" if nodes[1:] else ""
-            if self._can_fall_back():
-                try:
-                    self._real_session()
-                except Exception:  # then the slow way is the only one
-                    pass
-                else:
-                    self._switch(f"there is no kernel for {nodes[0]}{more}")
-                    return
-            warn(f"{nodes[0]}{more} will run in onnx.reference, which is slow")
+        if (nodes := self.model.reference_nodes) and self._can_fall_back():
+            with suppress(Exception):  # if ONNX Runtime refuses it, the slow way is the only one
+                self._real_session()
+            if self._spare is not None:
+                self._switch(f"there is no kernel for {nodes[0]}")
+                return
+        self.model.warn_of_reference_nodes()
         providers.warn_of_missing(self._wanted)
         self._plain_count = len(self.model.get_inputs())
 
@@ -172,9 +169,6 @@ class Runner:
             raise otherwise from None
         self._real_session()
         self._switch(cause)
-
-    def initializers(self) -> list[Port]:
-        return [*getattr(self.model, "overridable_initializers", ())]
 
     def _on_model(self, model: Model, names: Any, feed: Mapping[str, Any]) -> list[Any]:
         outer = _overrides.get()
@@ -218,7 +212,8 @@ class Runner:
         """The arrays, and the inputs for which the model must be loosened."""
         required = {port.name: port for port in self.model.get_inputs()}
         require_inputs(required.values(), feed)
-        ports, arrays, loosened = {p.name: p for p in self.initializers()} | required, {}, set()
+        ports = {port.name: port for port in self.model.overridable_initializers} | required
+        arrays, loosened = {}, set()
         for name, value in feed.items():
             if name not in ports:
                 raise faults.error("InvalidArgument", f"Invalid input name: {name}")

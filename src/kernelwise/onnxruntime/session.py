@@ -127,8 +127,9 @@ class InferenceSession(_Base, metaclass=ABCMeta):
         return (self._sess.real or self._sess.model).get_outputs()
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        real = self._sess.real
-        return real.get_overridable_initializers() if real else self._sess.initializers()
+        if real := self._sess.real:
+            return [*real.get_overridable_initializers()]
+        return [*self._sess.model.overridable_initializers]
 
     def get_modelmeta(self) -> Metadata:
         return (self._sess.real or self._sess.model).get_modelmeta()
