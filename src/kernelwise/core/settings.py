@@ -34,6 +34,7 @@ class Options(TypedDict, total=False):
     auto_layout: bool
     layout_hints: Sequence[LayoutHint]
     offload: bool
+    skip_padding: bool
 
 
 class Settings:
@@ -50,6 +51,7 @@ class Settings:
     auto_layout: bool = True
     layout_hints: tuple[LayoutHint, ...] = ()
     offload: bool = False
+    skip_padding: bool = False
     profiling: bool = False  # set by `profile`
     steady: bool = False  # set by a session: a call that has a program never stops to better it
     site: Device = HOST  # where a graph is being planned for; its steps have no arrays yet
@@ -118,6 +120,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "data_hints": _hints,
     "auto_layout": _flag,
     "offload": _flag,
+    "skip_padding": _flag,
     "layout_hints": _layout_hints,
     "kernel": _kernel,
     "registry": lambda n, v: _require(n, v, Registry, "a Registry"),

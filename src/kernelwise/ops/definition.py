@@ -193,6 +193,21 @@ class Op(ABC):
     def axis_roles(self, problem: Problem) -> AxisRoles | None:
         return AxisRoles(problem.layout) if self.takes_layout else None
 
+    def batch_axes(self, problem: Problem) -> tuple[int, Mapping[int, int]]:
+        """The result's axes along which each position is computed apart from the others.
+
+        It gives one input's number, and that input's axis for each. No other input varies there.
+        """
+        roles, rank = self.axis_roles(problem), problem.inputs[0].ndim
+        if roles and roles.combined is not None:
+            apart = [axis for axis in range(rank) if axis not in roles.combined]
+            return 0, dict(
+                zip(apart, apart, strict=True) if problem.output.ndim == rank else enumerate(apart)
+            )
+        if roles and roles.channels_last and problem.inputs[1].ndim <= 2:
+            return 0, {axis: axis for axis in range(rank - 1)}
+        return 0, {}
+
     def with_epilogue(
         self, problem: Problem, expr: Expr, extra: Sequence[Operand], output: Operand
     ) -> Problem:

@@ -58,6 +58,9 @@ class Gather(Op):
         require_out_shape(self.name, shape, out)
         problem.output, problem.detail = out, axis
 
+    def batch_axes(self, problem: Problem[int]) -> tuple[int, Mapping[int, int]]:
+        return 1, {problem.detail: 0}
+
     def reference(self, problem: Problem[int], inputs: Sequence[Any]) -> np.ndarray:
         x, indices = inputs
         return np.asarray(self.numpy({"x": x, "indices": indices, "axis": problem.detail}))

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,10 +18,8 @@ from kernelwise.frontends.onnx.model_function import ModelFunction
 from kernelwise.runtime import control_flow
 
 if TYPE_CHECKING:
-    from kernelwise.dispatch.calls.call_steps import CallSteps
     from kernelwise.graph.ir.builder import Value
     from kernelwise.graph.ir.graph import Graph
-    from kernelwise.tuning.select.tuner import Progress
 
 
 class RegionFunction(ModelFunction):
@@ -137,9 +134,9 @@ class FlowRunner:
 
     def region_calls(
         self, inputs: Sequence[Any]
-    ) -> tuple[dict[RegionFunction, tuple[Any, ...]], list[str]]:
+    ) -> tuple[dict[ModelFunction, tuple[Any, ...]], list[str]]:
         """Run the model. Gives each region's first call, and notes on the Python steps."""
-        calls: dict[RegionFunction, tuple[Any, ...]] = {}
+        calls: dict[ModelFunction, tuple[Any, ...]] = {}
         notes: dict[str, None] = {}
 
         def region(function: RegionFunction, *values: Any) -> Any:
@@ -151,40 +148,11 @@ class FlowRunner:
             notes.update(dict.fromkeys(python_steps.notes(call)))
             return step(*values)
 
-        self._check(inputs := inputs[: len(self._inputs)])
+        self._check(inputs)
         # These Python steps are new, so that a report leaves a seeded sequence where it was.
         self._runner(
             lambda function: partial(region, function),
             lambda call: partial(python, call, python_steps.prepare(call)),
         )(*inputs)
-        return calls, [*notes]
-
-    def outline(
-        self, inputs: Sequence[Any], tuning: tuple[float, Progress] | None = None
-    ) -> CallSteps:
-        """The steps of the regions that these inputs run. With `tuning`, they are tuned first."""
-        from kernelwise.dispatch.calls.call_steps import CallSteps, joined
-
-        calls, notes = self.region_calls(inputs)
-        outlines = [function.outline(values, ()) for function, values in calls.items()]
-        if tuning:
-            outlines = [*_tuned(calls, [len(each.steps) + 1 for each in outlines], *tuning)]
-        for function, values in calls.items():
-            notes += function.size_notes(values, ())
-        if len(self._regions) > 1:
-            notes.insert(0, f"Regions: these inputs run {len(calls)} of {len(self._regions)}.")
-        return joined([CallSteps((), None, tuple(notes)), *outlines])
-
-
-def _tuned(
-    calls: dict[RegionFunction, tuple[Any, ...]],
-    weights: list[int],
-    deadline: float,
-    progress: Progress,
-) -> Iterator[CallSteps]:
-    """Each region gets its share, by weight, of the time that is left."""
-    for number, (function, values) in enumerate(calls.items()):
-        progress(sum(weights[:number]) / sum(weights))
-        seconds = (deadline - perf_counter()) * weights[number] / sum(weights[number:])
-        yield function.tune_call(values, (), perf_counter() + seconds, lambda done: None)
-        function.discard_stored(values, ())
+        several = [f"Regions: these inputs run {len(calls)} of {len(self._regions)}."]
+        return calls, [*several * (len(self._regions) > 1), *notes]

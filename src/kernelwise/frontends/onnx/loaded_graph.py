@@ -13,6 +13,7 @@ from kernelwise.frontends.onnx.instructions import Instruction
 from kernelwise.frontends.onnx.ports import Port
 from kernelwise.graph.ir import builder, limits
 from kernelwise.graph.ir.builder import Value
+from kernelwise.graph.ir.nodes import Node
 
 
 class Region(NamedTuple):
@@ -57,6 +58,13 @@ class LoadedGraph(NamedTuple):
                 # A branch may be built again for one output, when another is already a size.
                 named.update((name, given[name]) for name in instruction.outputs if name in given)
             return [_as_result(name, dtype, named[name]) for name, dtype in region.results]
+
+    def build_checked(self, given: Sequence[Any]) -> list[Value]:
+        """The model's outputs, for inputs that are nodes or arrays and may not fit its ports."""
+        inputs = [value if isinstance(value, Node) else np.asarray(value) for value in given]
+        for port, value in zip(self.inputs, inputs, strict=True):
+            port.require_like(value)
+        return self.build(inputs)
 
 
 def _as_result(name: str, dtype: np.dtype | None, value: Value) -> Value:

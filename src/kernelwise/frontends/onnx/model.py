@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from kernelwise.core import settings
 from kernelwise.core.arrays.devices import DeviceArray
 from kernelwise.core.errors import ArgumentTypeError, ModelError, TraceError, warn
-from kernelwise.dispatch.calls.size_history import SizeName
+from kernelwise.core.system.locks import cached_property
 from kernelwise.frontends.onnx.model_cache import load_contents
 from kernelwise.frontends.onnx.model_contents import ModelContents
 from kernelwise.frontends.onnx.model_function import ModelFunction
+from kernelwise.frontends.onnx.part_calls import PartCalls
 from kernelwise.frontends.onnx.ports import Port
 
 if TYPE_CHECKING:
-    from kernelwise.dispatch.calls.call_steps import CallStep, CallSteps
+    from kernelwise.dispatch.calls.call_steps import CallSteps
     from kernelwise.dispatch.interchange.foreign_arrays import NumpyViews
     from kernelwise.frontends.onnx.flow_runner import FlowRunner
     from kernelwise.frontends.onnx.loaded_graph import LoadedGraph
     from kernelwise.frontends.onnx.metadata import Metadata
-    from kernelwise.graph.ir.builder import Value
+    from kernelwise.frontends.onnx.padding_runner import PaddingRunner
     from kernelwise.tuning.select.tuner import Progress
 
 
@@ -43,16 +45,6 @@ def _bind_inputs(
     return [*args, *(kwargs[name] for name in names[len(args) :])]
 
 
-def _build(loaded: LoadedGraph, given: Sequence[Any]) -> list[Value]:
-    """The outputs, for inputs that are nodes or arrays."""
-    from kernelwise.graph.ir.nodes import Node
-
-    inputs = [value if isinstance(value, Node) else np.asarray(value) for value in given]
-    for port, value in zip(loaded.inputs, inputs, strict=True):
-        port.require_like(value)
-    return loaded.build(inputs)
-
-
 def _trace(contents: ModelContents, /, *args: Any, **kwargs: Any) -> Any:
     """The model as a function, for a jit function that calls it."""
     from kernelwise.core.arrays.sizes import NeedsExactSizes
@@ -62,7 +54,7 @@ def _trace(contents: ModelContents, /, *args: Any, **kwargs: Any) -> Any:
     given = _bind_inputs(contents.inputs, args, kwargs)
     nodes = [x.traced_by.node(x) if isinstance(x, Tracer) else x for x in given]
     try:
-        results: list[Any] = _build(contents.loaded, nodes)
+        results: list[Any] = contents.loaded.build_checked(nodes)
     except NeedsExactSizes:
         if not contents.flow:
             raise
@@ -128,16 +120,6 @@ class Model(ModelFunction):
             more = f" and {len(nodes) - 1} more" * (len(nodes) > 1)
             warn(f"{self.__name__}: {nodes[0]}{more} will run in onnx.reference, which is slow")
 
-    def _build(self, given: Sequence[Any]) -> list[Value]:
-        return _build(self.loaded, given)
-
-    def _declared_sizes(self, values: tuple[Any, ...]) -> Collection[SizeName]:
-        ports = enumerate(self._contents.inputs)
-        return [(at, axis) for at, port in ports for axis in port.dynamic_axes]
-
-    def _labels(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[str]:
-        return [*(port.name for port in self._contents.inputs), *names]
-
     def _parts(self) -> tuple[Any, ...]:
         contents, loaded = self._contents, self.loaded
         described = contents.name, contents.digest, contents.metadata, contents.overridable
@@ -172,21 +154,34 @@ class Model(ModelFunction):
     def _run(self, inputs: Sequence[Any], **options: Any) -> Any:
         if not self._are_ready(inputs):
             inputs = [*map(self._prepare, self._contents.inputs, inputs)]
-            if self._flow:
-                return self._run_foreign(self._flow, inputs, **options)
+            if self._flow or settings.current().skip_padding:
+                return self._run_foreign(inputs, **options)
+        return self._run_plain(inputs, **options)
+
+    def _run_plain(self, inputs: Sequence[Any], **options: Any) -> Any:
         if self._flow:
             return self._flow(inputs, **options)
+        if settings.current().skip_padding and (packed := self._padding.arguments(inputs)):
+            return self._padding.packed(*packed, **options)
         return super().__call__(*inputs, **options)
 
-    def _run_foreign(self, flow: FlowRunner, inputs: Sequence[Any], **options: Any) -> Any:
-        """The control flow takes NumPy's arrays and a GPU's, so others are converted around it."""
+    @cached_property
+    def _padding(self) -> PaddingRunner:
+        from kernelwise.frontends.onnx import padding_runner
+
+        return padding_runner.PaddingRunner(self._contents)
+
+    def _run_foreign(self, inputs: Sequence[Any], **options: Any) -> Any:
+        """Other libraries' arrays are converted once, around all of the model's programs."""
         from kernelwise.frontends.numpy.tracer import Trace
         from kernelwise.graph.ir.graph import map_leaves
 
         if Trace.of((*inputs, *options.values())):
+            if settings.current().skip_padding:
+                warn(f"{self.__name__}: inside a jit function, padding is not skipped")
             return super().__call__(*inputs, **options)
         loan = self._views(inputs)
-        results = flow(self._on_host(loan.views if loan else inputs), **options)
+        results = self._run_plain(self._on_host(loan.views if loan else inputs), **options)
         return map_leaves(loan.returned, results) if loan and not options else results
 
     def _on_host(self, inputs: Sequence[Any]) -> list[Any]:
@@ -231,26 +226,34 @@ class Model(ModelFunction):
             return (*self._on_host(prepared), *values[len(prepared) :])
         return super().to_plain_arrays((*prepared, *values[len(prepared) :]), names)
 
-    # With control flow, reports and tuning are those of the regions that the inputs run.
-
-    def steps(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[CallStep]:
-        return [*self._flow.outline(values).steps] if self._flow else super().steps(values, names)
+    def _calls(self, values: tuple[Any, ...]) -> PartCalls | None:
+        """The calls of parts that serve these inputs. None if the model is one plain graph."""
+        inputs, skips = values[: len(self._contents.inputs)], settings.current().skip_padding
+        if not self._flow and not skips:
+            return None
+        calls, notes = self._flow.region_calls(inputs) if self._flow else ({}, [])
+        if skips and (packed := self._padding.arguments(inputs)):
+            calls = {self._padding.packed: packed}
+        return PartCalls(calls, [*notes, self._padding.note(inputs)] if skips else notes)
 
     def outline(self, values: tuple[Any, ...], names: tuple[str, ...]) -> CallSteps:
-        return self._flow.outline(values) if self._flow else super().outline(values, names)
+        if (parts := self._calls(values)) and (parts.calls or self._flow):
+            return parts.outline()
+        own = super().outline(values, names)
+        return own._replace(notes=(*own.notes, *parts.notes)) if parts else own
 
     def tune_call(
         self, values: tuple[Any, ...], names: tuple[str, ...], deadline: float, progress: Progress
     ) -> CallSteps:
-        if self._flow:
-            return self._flow.outline(values, (deadline, progress))
+        if (parts := self._calls(values)) and (parts.calls or self._flow):
+            return parts.tune(deadline, progress)
         return super().tune_call(values, names, deadline, progress)
 
     def keep_exact(self, values: tuple[Any, ...], names: tuple[str, ...]) -> None:
-        if not self._flow:
-            super().keep_exact(values, names)
-        for region, given in self._flow.region_calls(values)[0].items() if self._flow else ():
-            region.keep_exact(given, ())
+        parts = self._calls(values)
+        for part, given in parts.calls.items() if parts else ():
+            part.keep_exact(given, ())
+        super().keep_exact(values, names)
 
     def run(
         self,

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
+from kernelwise.dispatch.calls.size_history import SizeName
 from kernelwise.dispatch.calls.stored_calls import Identity, is_literal
 from kernelwise.frontends.numpy.jit_function import JitFunction
 from kernelwise.frontends.onnx.model_contents import ModelContents
@@ -26,7 +27,7 @@ class ModelFunction(JitFunction[..., Any]):
     def _set_up(
         self, contents: ModelContents, part: str = "", traced: Callable[..., Any] = _never_traced
     ) -> None:
-        """`part` names a region. `traced` stands for the function inside a jit function."""
+        """`part` names what is not the whole model. `traced` stands for the function inside a jit function."""
         self._contents, self._part = contents, part
         super().__init__(traced)
         self.__name__ = self.__qualname__ = contents.name
@@ -34,8 +35,18 @@ class ModelFunction(JitFunction[..., Any]):
         self._history_label = part and contents.digest and f"{contents.digest} {part}"
 
     def _build(self, given: Sequence[Any]) -> list[Value]:
-        """The results, for a call's values with a node in place of each array."""
-        raise NotImplementedError
+        """The results, for a call's values with a node in place of each array.
+
+        This and the next two methods suit a function whose arguments are the model's inputs.
+        """
+        return self._contents.loaded.build_checked(given)
+
+    def _declared_sizes(self, values: tuple[Any, ...]) -> Collection[SizeName]:
+        ports = enumerate(self._contents.inputs)
+        return [(at, axis) for at, port in ports for axis in port.dynamic_axes]
+
+    def _labels(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[str]:
+        return [*(port.name for port in self._contents.inputs), *names]
 
     def _identity(
         self,
