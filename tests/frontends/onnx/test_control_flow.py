@@ -246,7 +246,8 @@ def test_a_size_from_data_binds_the_rest_without_planning():
 def test_floats_may_decide_a_shape(scale):
     model = load("""
     g (float[n] x, float[1] scales) => (float[m] y) {
-        y = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(x, , scales)
+        y = Resize<coordinate_transformation_mode = "asymmetric", nearest_mode = "floor">(
+            x, , scales)
     }""")
     x = normal(4)
     for factor in (1.0, scale):

@@ -1,4 +1,4 @@
-"""ONNX's own node cases, for every op that is read, on plain numeric and bool tensors."""
+"""ONNX's own node cases, on plain numeric and bool tensors, without training and random ones."""
 
 import re
 import warnings
@@ -10,7 +10,9 @@ from onnx.backend.test.loader import load_model_tests
 from sampling import sample
 
 import kernelwise as kw
+from kernelwise.frontends.onnx.flow import PythonCall
 from kernelwise.frontends.onnx.operators import OPERATORS
+from kernelwise.frontends.onnx.python_steps import notes
 from kernelwise.onnx import Backend
 
 from support import DTYPES
@@ -18,13 +20,21 @@ from support import DTYPES
 PLAIN = {helper.np_dtype_to_tensor_dtype(dtype) for dtype in DTYPES}
 
 
+TRAINING = re.compile("test_(training|adam|adagrad|(nesterov_)?momentum|batchnorm.*training)")
+RANDOM = re.compile("test_(bernoulli|random|multinomial)")
+# The expansion cancels where these cases expect the op itself not to. ONNX Runtime misses them too.
+CANCELLING = re.compile(r"test_logsoftmax_small_log_probability_float(32|64).*_expanded")
+
+# Not's cases are of opset 1. The others are random, take sequences, or are not ONNX's own.
+TESTED_ELSEWHERE = {"Not", "Bernoulli", "Multinomial"} | {
+    op for op, facts in OPERATORS.items() if facts.signature or re.search("Random|Sequence", op)
+}
+
+
 def is_in_scope(case):
-    """The expansion of LogSoftmax cancels where these cases expect the op itself not to."""
     graph = case.model.graph
-    if re.match(r"test_logsoftmax_small_log_probability_float(32|64).*_expanded", case.name):
-        return False
     types = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
-    return types <= PLAIN and {node.op_type for node in graph.node} <= OPERATORS.keys()
+    return types <= PLAIN and not any(x.match(case.name) for x in (TRAINING, RANDOM, CANCELLING))
 
 
 def as_array(value):
@@ -56,27 +66,33 @@ def group_of(case):
     return "float16" in case.name or "fp16" in case.name if others else first.op_type
 
 
+@pytest.mark.filterwarnings("ignore:.*will run in onnx.reference")
 def test_node_cases_are_right_or_refused(cases):
-    assert len(cases) > 900
-    refused, wrong = {}, {}
+    assert len(cases) > 1900
+    refused, wrong, in_python = {}, {}, set()
     for case in cases:
         try:
-            Backend.prepare(case.model)
+            flow = kw.load_onnx(case.model).loaded.flow
         except kw.ModelError as error:
             refused[case.name] = str(error)
+            continue
+        if any(notes(call) for call in flow.callees if isinstance(call, PythonCall)) if flow else ():
+            in_python.add(case.name)
     # Loading is quick and running is not. Each op's own cases, and the expanded, have a sample.
     accepted = [case for case in cases if case.name not in refused]
-    for case in sample(accepted, 1 / 12, lambda case: case.name, group_of):
+    for case in sample(accepted, 1 / 20, lambda case: case.name, group_of):
         try:
-            with kw.config(frozen=True):
+            with kw.config(frozen=True, kernel="simd*"):
                 check(case)
         except kw.ModelError as error:
             refused[case.name] = str(error)
         except Exception as error:
             wrong[case.name] = repr(error)[:400]
-    print(f"{len(cases)} cases, of which {len(refused)} are refused:", *refused)
+    generated = len(cases) - len(refused) - len(in_python)
+    print(f"{len(cases)} cases: {generated} on generated kernels, {len(in_python)} with a step in")
+    print(f"NumPy or onnx.reference, and {len(refused)} refused:", *refused)
     assert not wrong
-    assert len(refused) <= 0.025 * len(cases)
+    assert len(refused) <= 0.025 * len(cases) and generated >= 0.9 * len(cases)
     assert all("not supported" in message for message in refused.values())
     tried = {n.op_type for c in cases if c.name not in refused for n in c.model.graph.node}
-    assert OPERATORS.keys() - tried <= {"Not"}  # whose cases are of opset 1
+    assert OPERATORS.keys() - tried <= TESTED_ELSEWHERE

@@ -33,7 +33,8 @@ class RegionFunction(ModelFunction):
         self._set_up(contents, f"region {call.number}")
 
     def _sizes(self, values: Sequence[Any]) -> list[tuple[int, tuple[int, ...], Any]]:
-        given = values[len(self._call.arrays) :]
+        # A call with a GPU's arrays comes with `out=None` at its end.
+        given = [value for value in values[len(self._call.arrays) :] if value is not None]
         return [*control_flow.size_arguments(given)] if given else []
 
     def _build(self, given: Sequence[Any]) -> list[Value]:

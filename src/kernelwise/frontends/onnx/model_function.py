@@ -27,7 +27,7 @@ class ModelFunction(JitFunction[..., Any]):
     def _set_up(
         self, contents: ModelContents, part: str = "", traced: Callable[..., Any] = _never_traced
     ) -> None:
-        """`part` names what is not the whole model. `traced` stands for the function inside a jit function."""
+        """`part` is empty for the whole model. `traced` stands for it inside a jit function."""
         self._contents, self._part = contents, part
         super().__init__(traced)
         self.__name__ = self.__qualname__ = contents.name
