@@ -68,6 +68,17 @@ def softmax(x, axis):
     return np.exp(x - np.logaddexp.reduce(x, axis, keepdims=True))
 
 
+def log_softmax(x, axis):
+    x = x.astype(np.longdouble)
+    x -= x.max(axis, keepdims=True)
+    return (x - np.logaddexp.reduce(x, axis, keepdims=True)).astype("f8")
+
+
+def rms_norm(x, axis, eps=1e-6):
+    x = x.astype("f8")
+    return x / np.sqrt(np.square(x).mean(axis, keepdims=True) + eps)
+
+
 def layer_norm(x, axis, eps=1e-5):
     x = x.astype("f8")
     return (x - x.mean(axis, keepdims=True)) / np.sqrt(x.var(axis, keepdims=True) + eps)

@@ -7,6 +7,8 @@ import ml_dtypes
 import mpmath
 import numpy as np
 import pytest
+from onnx_graphs import one_node
+from sampling import sweep
 
 import kernelwise as kw
 
@@ -32,6 +34,8 @@ def definitions(m, erfc):
         "silu": (lambda x: x * sigmoid(x), 8, 2**-10),
         "gelu": (lambda x: x * erfc(-x / m.sqrt(2)) / 2, 16, 2**-10),
         "gelu_tanh": (lambda x: x * sigmoid(m.sqrt(8 / m.pi) * (x + x**3 * 44715 / 10**6)), 16, 1),
+        "softplus": (lambda x: np.maximum(x, 0) + m.log1p(m.exp(-abs(x))), 4, 0),
+        "mish": (lambda x: x * m.tanh(m.log1p(m.exp(x))), 8, 2**-10),
         "hardswish": (lambda x: x * np.minimum(np.maximum(x + 3, 0), 6) / 6, 4, 0),
     }
 
@@ -40,6 +44,8 @@ IN_FLOAT64, IN_MPMATH = definitions(np, np.vectorize(math.erfc)), definitions(mp
 
 
 def ours(name, x):
+    if name in ("softplus", "mish"):
+        return kw.load_onnx(one_node(name.title(), x, opset=22))(x)
     return kw.gelu(x, approximate=True) if name == "gelu_tanh" else getattr(kw, name)(x)
 
 
@@ -170,3 +176,81 @@ def test_integers_give_the_float_that_numpy_gives():
     for dtype in ("?", "u1", "i2", "i4", "u8"):
         x = np.array([0, 1], dtype)
         assert kw.sigmoid(x).dtype == kw.exp(x).dtype == np.exp(x).dtype
+
+
+# NumPy's ufuncs that only jit and models reach, with mpmath's names.
+NAMES = "sin cos tan arcsin arccos arctan sinh cosh arcsinh arccosh arctanh expm1 log1p"
+UFUNCS = {getattr(np, name): getattr(mpmath, name.replace("arc", "a")) for name in NAMES.split()}
+each_ufunc = pytest.mark.parametrize("ufunc", UFUNCS, ids=lambda ufunc: ufunc.__name__)
+
+
+def traced(ufunc, x):
+    return kw.jit(lambda x: ufunc(x))(x)
+
+
+def over_the_whole_range(dtype, count):
+    """Any bits, the ranges in which formulas change, and the neighbours of 1 and of overflow."""
+    draw, limits = np.random.default_rng(0), np.finfo(dtype)
+    steps = draw.uniform(-1, 1, count) * 2.0 ** -draw.uniform(0, limits.nmant, count)
+    bits = draw.integers(0, 256, 3 * count * limits.dtype.itemsize, np.uint8).view(dtype)
+    scales = [draw.uniform(-scale, scale, count) for scale in (0.6, 2, 40, 2**21, 2**41)]
+    ends = [1 + steps, steps - 1, math.log(limits.max) + steps, -math.log(limits.max) + steps]
+    return np.concatenate([bits[np.isfinite(bits)], *scales, *ends], dtype=dtype)
+
+
+@each_ufunc
+@pytest.mark.parametrize("dtype", ["f2", bfloat16, "f4"], ids=str)
+@sweep(1 / 6, per=lambda ufunc, dtype: ufunc.__name__ if dtype == "f4" else None)
+def test_ufuncs_of_narrow_types(ufunc, dtype):
+    every = np.arange(65536, dtype=np.uint16)
+    x = over_the_whole_range(dtype, 30_000) if dtype == "f4" else every.view(dtype)
+    assert_within(traced(ufunc, x), quietly(lambda: ufunc(x.astype("f8"))), 4)
+
+
+@each_ufunc
+def test_ufuncs_of_float64(ufunc):
+    x = over_the_whole_range("f8", 150)
+    result, rough = traced(ufunc, x), quietly(ufunc, x)
+    finite = np.isfinite(rough) & (abs(x) < 1e6 if ufunc is np.expm1 else True)
+    assert_same(result[~finite], rough[~finite])
+    exact, low = in_mpmath(UFUNCS[ufunc], x[finite])
+    assert_within(result[finite], exact, 4, exact_low=low)
+
+
+@each_ufunc
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_special_values_of_ufuncs(ufunc, dtype):
+    tiny = np.finfo(dtype).smallest_subnormal
+    x = np.array([0.0, -0.0, tiny, -tiny, inf, -inf, nan, 1, -1, 2, -2], dtype)
+    result, expected = traced(ufunc, x), quietly(ufunc, x)
+    special = ~np.isfinite(expected) | np.isin(abs(expected), [0, tiny, 1])
+    assert_same(result[special], expected[special])
+    assert_within(result, quietly(ufunc, x.astype("f8")), 4)
+
+
+def nearest_to_right_angles(dtype):
+    """For each exponent, mantissas from the continued fraction that gives the least remainders."""
+    limits, found = np.finfo(dtype), []
+    with mpmath.workprec(limits.maxexp + 300):
+        for exponent in range(-limits.nmant, limits.maxexp - limits.nmant):
+            rest, before, last = mpmath.frac(mpmath.ldexp(2 / mpmath.pi, exponent)), 0, 1
+            while (following := int(1 / rest) * last + before) < 2 ** (limits.nmant + 1):
+                rest, before, last = mpmath.frac(1 / rest), last, following
+            found += [math.ldexp(last, exponent), -math.ldexp(before, exponent)]
+    return np.array(found, dtype)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_angles_that_cancel_most(dtype):
+    x = nearest_to_right_angles(dtype)
+    assert np.minimum(abs(np.sin(x)), abs(np.cos(x))).min() < (2e-9 if dtype == "f4" else 5e-19)
+    for ufunc in (np.sin, np.cos, np.tan):
+        exact, low = in_mpmath(UFUNCS[ufunc], x)
+        assert_within(traced(ufunc, x), exact, 4, exact_low=low)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_sine_does_not_depend_on_its_neighbours(dtype):
+    x = over_the_whole_range(dtype, 500)
+    order = np.random.default_rng(0).permutation(x.size)
+    assert_same(traced(np.sin, x[order]), traced(np.sin, x)[order])

@@ -11,6 +11,7 @@ from kernelwise.backends.cuda.common.launches import KernelCall
 from kernelwise.codegen.llvm import compiler
 from kernelwise.codegen.targets import gpu_target
 from kernelwise.functions.internal import add_index, gather
+from kernelwise.functions.network import log_softmax, rms_norm
 
 from support import bfloat16
 
@@ -29,6 +30,8 @@ CALLS = {
     "cuda_rows": [
         (kw.add, zeros(9999), zeros(9999)),
         (kw.power, zeros(99, 99, dtype="f8"), zeros(99, dtype="f8")),
+        (kw.jit(lambda x: np.sin(x)), zeros(9999)),
+        (kw.jit(lambda x: np.tan(x)), zeros(9999, dtype="f8")),
         (kw.gelu, zeros(9999, dtype=bfloat16)),
     ],
     "cuda_tiles": [
@@ -45,6 +48,8 @@ CALLS = {
     ],
     "cuda_lines": [
         (kw.softmax, zeros(64, 4096)),
+        (log_softmax, zeros(64, 4096)),
+        (rms_norm, zeros(64, 768), zeros(768)),
         (kw.layer_norm, zeros(3300, 8, dtype="f2"), {"axis": 0}),
         (kw.layer_norm, zeros(64, 768), zeros(768), zeros(768)),
         (kw.layer_norm, zeros(999, 64, dtype="f8"), {"axis": 0}),

@@ -8,6 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kernelwise as kw
+from kernelwise.functions.network import log_softmax, rms_norm
+from kernelwise.functions.reductions import prod
 
 from support import DTYPES, FLOATS, assert_same, assert_sums, ordinary, sample, views
 
@@ -80,6 +82,23 @@ def test_softmax_and_layer_norm(shape, axis):
     assert_sums(result, normal * weight + bias, (np.abs(normal) + 1) * np.abs(weight), 72, "f4")
 
 
+@pytest.mark.parametrize(("shape", "axis"), LINES)
+def test_log_softmax_rms_norm_and_prod(shape, axis):
+    x, number = 3 * ordinary(shape), LINES.index((shape, axis))
+    expected = exact.log_softmax(x, axis)
+    result = forced(cuda_keys("log_softmax")[number % 3], log_softmax, x, axis)
+    assert_sums(result, expected, np.abs(expected), 72 + 12, "f4")
+
+    axes = np.atleast_1d(axis) % len(shape)
+    weight = ordinary([n if place in axes else 1 for place, n in enumerate(shape)], seed=1)
+    expected = exact.rms_norm(x, axis) * weight
+    result = forced(cuda_keys("rms_norm")[number % 3], rms_norm, x, weight.squeeze(), axis=axis)
+    assert_sums(result, expected, np.abs(expected), 72, "f4")
+
+    x = 1 + x / 64
+    np.testing.assert_allclose(on_gpu(prod, x, axis), x.astype("f8").prod(axis), rtol=1e-10)
+
+
 @pytest.mark.parametrize("dtype", [d for d in FLOATS if d != "f4"], ids=str)
 def test_norms_of_other_floats(dtype):
     x = ordinary((5, 520), dtype)
@@ -94,6 +113,10 @@ def test_norms_at_the_ends_of_the_range():
     expected = exact.layer_norm(steps, -1, 0)
     rows = np.stack([steps + 1e4, steps * 1e37, steps * 1e-35])
     np.testing.assert_allclose(on_gpu(kw.layer_norm, rows, eps=0), [expected] * 3, rtol=1e-6)
+    expected = exact.rms_norm(steps, -1, 0)
+    np.testing.assert_allclose(on_gpu(rms_norm, rows[1:], eps=0), [expected] * 2, rtol=1e-6)
+    result = on_gpu(log_softmax, np.float32([0, -60, -np.inf]))
+    np.testing.assert_allclose(result, [-np.exp(-60), -60, -np.inf], rtol=1e-6)
     assert_same(on_gpu(kw.layer_norm, np.full(4, 1e150)), np.zeros(4))
     rows = np.float32([[-200] * 10, [-np.inf] * 9 + [3], [np.nan] + [0] * 9])
     assert_same(on_gpu(kw.softmax, rows), np.float32([[0.1] * 10, [0] * 9 + [1], [np.nan] * 10]))

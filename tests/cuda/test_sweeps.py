@@ -5,6 +5,7 @@ import pytest
 from gpu_kit import cuda_keys, every_kernel, forced, on_gpu, to_gpu, to_host, view_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sampling import sweep
 
 import kernelwise as kw
 from kernelwise.functions.internal import gather
@@ -26,6 +27,8 @@ EXACT = {
     kw.rint: np.rint,
 }
 ROUNDED = [kw.exp, kw.log, kw.tanh, kw.erf, kw.sigmoid, kw.silu, kw.gelu, kw.hardswish, kw.power]
+UFUNCS = ["sin", "cos", "tan", "arcsin", "arccos", "arctan", "sinh", "cosh", "arcsinh", "arccosh"]
+UFUNCS += ["arctanh", "expm1", "log1p", "sign", "isinf", "fmod"]
 
 
 def name(function):
@@ -52,6 +55,19 @@ def test_other_functions_are_within_their_bounds_and_give_the_cpus_bits(function
         arrays = [sample(dtype, 1500, seed) for seed in range(1 + (function is kw.power))]
         with kw.config(validate=True):
             result = on_gpu(function, *arrays)
+        with kw.config(kernel="simd*"):
+            assert_same(result, function(*arrays))
+
+
+@pytest.mark.parametrize("row", UFUNCS)
+@sweep(1 / 3)
+def test_rows_without_a_function_give_the_cpus_bits(row):
+    ufunc = getattr(np, row)
+    function = kw.jit(lambda *arrays: ufunc(*arrays))
+    for dtype in ("f4", "f8"):
+        arrays = [sample(dtype, 1500, seed) for seed in range(ufunc.nin)]
+        arrays[0][::7] = np.geomspace(1e5, np.finfo(dtype).max / 2, 215)
+        result = on_gpu(function, *arrays)
         with kw.config(kernel="simd*"):
             assert_same(result, function(*arrays))
 

@@ -41,6 +41,8 @@ CALLS = {
     "power": (kw.power, sample("f4", 203), sample("f4", 203, 1)),
     "power float64": (kw.power, sample("f8", 203), sample("f8", 203, 1)),
     "gelu": (kw.gelu, sample("f4", 203)),
+    "sin": (kw.jit(lambda x: np.sin(x)), values(203) * np.geomspace(1, 1e38, 203, dtype="f4")),
+    "tan": (kw.jit(lambda x: np.tan(x)), values(203) * np.geomspace(1, 1e300, 203)),
     "log": (kw.log, sample("f8", 203)),
     "per channel": (kw.multiply, sample("u1", (301, 3)), values(3)),
     "deinterleave": (kw.permute, sample("u1", (301, 3)), (1, 0)),
@@ -53,6 +55,8 @@ CALLS = {
     "avg_pool": (kw.avg_pool, values((1, 9, 12, 22)), 3),
     "softmax": (kw.softmax, values((5, 77))),
     "layer_norm": (kw.layer_norm, values((5, 77)), values(77)),
+    "log_softmax": (functions()["log_softmax"], values((5, 77))),
+    "rms_norm": (functions()["rms_norm"], values((5, 77)), values(77)),
     "mean": (kw.mean, values((70, 33), bfloat16), 0),
     "transpose": (kw.permute, sample("u2", (160, 67)), (1, 0)),
     "conv NHWC": (
@@ -119,7 +123,8 @@ def every_formula_and_cast():
                 arity = {"where": 3}.get(name, getattr(row.numpy, "nin", 1))
                 bitwise = "shift" in name or name.startswith(("bitwise", "invert"))
                 lowered_specially = row.instructions > 1 or name in ("floor", "rint")
-                if lowered_specially and name != "gelu_tanh" and not (bitwise and dtype in FLOATS):
+                traceable = name in functions() or isinstance(row.numpy, np.ufunc)
+                if lowered_specially and traceable and not (bitwise and dtype in FLOATS):
                     yield (
                         kw.jit(lambda x, function=function, arity=arity: function(*[x] * arity)),
                         x,

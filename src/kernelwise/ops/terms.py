@@ -182,7 +182,7 @@ def apply(op: str, terms: Sequence[Term], names: Sequence[str] = ()) -> Expr:
         expr = _apply_builtin(op, plain)
     values = terms[1:] if op == "where" else terms
     given = {term.expr.dtype for term in values if term.scalar is None}
-    if len(given) == 1 and op not in COMPARISONS and not _info(*given).builtin:
+    if len(given) == 1 and op not in (*COMPARISONS, "isinf") and not _info(*given).builtin:
         return converted(expr, *given)
     return expr
 

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from sampling import examples
 
 import kernelwise as kw
+from kernelwise.functions.network import log_softmax, rms_norm
+from kernelwise.functions.reductions import prod
 
 from support import (
     DTYPES,
@@ -190,9 +192,33 @@ def test_edge_cases(kernel, rows):
 @pytest.mark.parametrize(
     ("dtype", "sizes"), [("f4", (3e18, 8e37, 1e-30)), ("f8", (1e160, 4e307, 1e-200))]
 )
-def test_layer_norm_where_squares_overflow_or_vanish(kernel, axis, dtype, sizes):
+def test_norms_where_squares_overflow_or_vanish(kernel, axis, dtype, sizes):
     pattern = np.tile([1.0, 2, 3, 4], 50)
     x = np.moveaxis(np.outer([1, *sizes] * 5, pattern).astype(dtype), 1, axis).copy()
     with kw.config(kernel=kernel):
         result = np.moveaxis(kw.layer_norm(x, axis=axis, eps=0), axis, 1)
+        scaled = np.moveaxis(rms_norm(x, axis=axis, eps=0), axis, 1)
     np.testing.assert_allclose(result - (pattern - 2.5) / np.sqrt(1.25), 0, atol=1e-6)
+    np.testing.assert_allclose(scaled - pattern / np.sqrt(7.5), 0, atol=1e-6)
+
+
+@pytest.mark.parametrize("kernel", ["simd*", "reference"])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_log_softmax_near_zero_and_at_infinities(kernel, dtype):
+    inf, nan = np.inf, np.nan
+    x = np.array([[0, -60, -60], [9e9, 9e9, 0], [3, -inf, -inf], [nan, 1, 2], [-inf] * 3], dtype)
+    log2 = np.log(2)
+    expected = [[-2 * np.exp(-60), -60, -60], [-log2, -log2, -9e9 - log2], [0, -inf, -inf]]
+    with kw.config(kernel=kernel):
+        for result in (log_softmax(x), log_softmax(x.T.copy(), 0).T):
+            np.testing.assert_allclose(result, [*expected, [nan] * 3, [nan] * 3], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((3, 5, 7), (0, 2)), ((70, 33), 0), ((300_001,), 0), ((4, 0), 1)]
+)
+def test_products_of_elements(shape, axis):
+    x, odd = 1 + ordinary(shape) / 64, ordinary(shape, "i2") | 1
+    with kw.config(kernel="simd*"):
+        np.testing.assert_allclose(prod(x, axis), x.astype("f8").prod(axis), rtol=1e-10)
+        assert_same(prod(odd, axis), odd.prod(axis))

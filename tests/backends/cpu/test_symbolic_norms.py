@@ -6,6 +6,7 @@ import pytest
 from size_streams import general_programs, guarded, random_sizes
 
 import kernelwise as kw
+from kernelwise.functions.network import log_softmax, rms_norm
 
 from support import assert_same, assert_sums, ordinary
 
@@ -56,3 +57,15 @@ def test_batch_norm(example, layout, axis):
             normal = (np.moveaxis(x.astype("f8"), axis, 2) - mean) / np.sqrt(var + np.float64(0.01))
             result = kw.batch_norm(x, mean, var, layout=layout, eps=0.01)
             assert_sums(np.moveaxis(result, axis, 2), normal, abs(normal), 4, "f4")
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+@pytest.mark.parametrize(("axis", "dtype"), [(2, "f4"), (1, "f4"), (2, "f2"), (1, "f8")])
+def test_rms_norm_and_log_softmax(example, axis, dtype):
+    with general_programs(2):
+        for n, sizes in enumerate([example, *SIZES]):
+            x, weight = (guarded(ordinary(shape, dtype), n) for shape in (sizes, sizes[axis]))
+            expected = exact.rms_norm(x, axis) * weight.reshape(-1, *[1] * (2 - axis))
+            assert_sums(rms_norm(x, weight, axis=axis), expected, abs(expected), 72, dtype)
+            expected = exact.log_softmax(x, axis)
+            assert_sums(log_softmax(x, axis), expected, abs(expected), 72, dtype)

@@ -407,3 +407,25 @@ def test_an_int_is_not_taken_for_an_equal_float_that_was_traced_before():
     assert kw.jit(lambda x: x // 2.0**70)(x).dtype == np.float64
     with pytest.raises(OverflowError):
         kw.jit(lambda x: x // 2**70)(x)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_sign_isinf_and_fmod(dtype):
+    a, b = sample(dtype, 999), sample(dtype, 999, 1)
+    if dtype.kind == "i":
+        a[:2], b[:2] = np.iinfo(dtype).min, (-1, 0)
+    check(lambda a: np.isinf(a), a)
+    check(lambda a, b: np.fmod(a, b), a, b)
+    if dtype.kind != "b":
+        # For -0.0, ml_dtypes gives -0.0 where NumPy gives 0.0.
+        expected = np.sign(a.astype("f4") if dtype.name == "bfloat16" else a).astype(dtype)
+        with kw.config(kernel="simd*"):
+            assert_same(kw.jit(lambda a: np.sign(a))(a), expected)
+
+
+def test_elementary_functions_of_integers_have_numpys_dtypes(simd):
+    for dtype in ("?", "u1", "i2", "i4"):
+        x = np.array([0, 1], dtype)
+        result = kw.jit(lambda x: np.sin(x))(x)
+        assert result.dtype == np.sin(x).dtype
+        np.testing.assert_allclose(result, np.sin(x), rtol=4 * np.finfo(result.dtype).eps)
