@@ -254,3 +254,15 @@ def test_a_sine_does_not_depend_on_its_neighbours(dtype):
     x = over_the_whole_range(dtype, 500)
     order = np.random.default_rng(0).permutation(x.size)
     assert_same(traced(np.sin, x[order]), traced(np.sin, x)[order])
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_logaddexp(dtype):
+    draw, function = np.random.default_rng(0), kw.jit(lambda a, b: np.logaddexp(a, b))
+    a, b = (draw.uniform(-1, 1, (2, 2000)) * draw.choice([1e-9, 1, 30, 900], (2, 2000))).astype(
+        dtype
+    )
+    exact, low = in_mpmath(lambda a, b: mpmath.log(mpmath.exp(a) + mpmath.exp(b)), a, b)
+    assert_within(function(a, b), exact, 4, 2, low)
+    a, b = np.array([inf, -inf, nan, 3], dtype), np.array([[inf], [-inf], [nan]], dtype)
+    assert_same(function(a, b), quietly(np.logaddexp, a, b))

@@ -28,7 +28,7 @@ EXACT = {
 }
 ROUNDED = [kw.exp, kw.log, kw.tanh, kw.erf, kw.sigmoid, kw.silu, kw.gelu, kw.hardswish, kw.power]
 UFUNCS = ["sin", "cos", "tan", "arcsin", "arccos", "arctan", "sinh", "cosh", "arcsinh", "arccosh"]
-UFUNCS += ["arctanh", "expm1", "log1p", "sign", "isinf", "fmod"]
+UFUNCS += ["arctanh", "expm1", "log1p", "logaddexp", "sign", "isinf", "fmod"]
 
 
 def name(function):

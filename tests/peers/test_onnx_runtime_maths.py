@@ -129,6 +129,7 @@ NODES = [
     ("Mod", WHOLE, [np.int32([2, 2, -2, -2, 3, -4])], {"fmod": 1, "opset": 10}),
     ("Mod", 100 * X, [normal(6)], {"fmod": 1, "opset": 10}),
     ("Shrink", WHOLE, [], {"bias": 1.5, "lambd": 5.5}),
+    ("SimplifiedLayerNormalization", X, [normal(6)], {"opset": 14}),
     ("SpaceToDepth", normal(2, 3, 6, 9), [], {"blocksize": 3}),
     ("Xor", X > 0, [normal(6) > 0], {}),
 ]

@@ -96,6 +96,7 @@ def generate_for(monkeypatch):
 def plans(function, *args):
     options = getattr(function, "keywords", {})
     (stage,) = getattr(function, "func", function).steps((*args, *options.values()), (*options,))
+    stage = stage._replace(values=stage.values or args)  # a jit function's step has none
     op, given, _ = stage.task
     for kernel in kw.builtin_kernels().filter(
         lambda k: k.key.op == op.name and k.key.variant.startswith("simd")

@@ -124,6 +124,7 @@ _ROWS = [
     _transcendental(np.arctanh, 62),
     _transcendental(np.expm1, 26),
     _transcendental(np.log1p, 46),
+    _ufunc(np.logaddexp, lambda m, a, b: m.logaddexp(a, b), instructions=70, ulps=4, floor=2),
     _ufunc(np.sign, lambda m, x: m.sign(x), instructions=5),
     _ufunc(np.isinf, lambda m, x: m.isinf(x), instructions=2),
     _ufunc(np.fmod, lambda m, a, b: m.fmod(a, b), instructions=80),

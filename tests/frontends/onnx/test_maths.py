@@ -127,3 +127,12 @@ def test_one_program_serves_every_size(name):
         for n, shape in enumerate([(3, 3), *random_sizes(8, 2, choices=(2, 3, 5, 16, 17, 33))]):
             x = guarded(normal(*shape), n)
             assert_agrees(model(x), *reference.run(None, {"x": x}))
+
+
+def test_simplified_layer_normalization_gives_the_inverse_rms():
+    x, scale = normal(2, 3, 5), normal(3, 5)
+    model = one_node("SimplifiedLayerNormalization", x, scale, axis=1, outputs=("y", "inverse"))
+    inverse = 1 / np.sqrt(np.square(x).mean((1, 2), keepdims=True) + 1e-5)
+    y, given = kw.load_onnx(model).run(None, {"x": x})
+    assert_agrees(given, inverse, 1e-6)
+    assert_agrees(y, x * inverse * scale, 1e-6)

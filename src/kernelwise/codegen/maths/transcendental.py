@@ -269,6 +269,11 @@ def softplus(x: Value) -> Value:
     return x.k.max(0, x) + log1p(exp_of_nonpositive(-abs(x)))
 
 
+def logaddexp(a: Value, b: Value) -> Value:
+    gap = where(a == b, 0, abs(a - b))  # equal infinities would give NaN
+    return a.k.max(a, b) + log1p(exp_of_nonpositive(-gap))
+
+
 def mish(x: Value) -> Value:
     """x tanh(log(1 + e)) is x n / (n + 2), where e = exp(x) and n = e (e + 2)."""
     e = exp(x.k.min(_FORMATS[x.dtype].tanh_saturates, x))

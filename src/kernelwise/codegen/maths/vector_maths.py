@@ -26,6 +26,7 @@ from kernelwise.codegen.maths.transcendental import exp_of_nonpositive as exp_of
 from kernelwise.codegen.maths.transcendental import expm1 as expm1
 from kernelwise.codegen.maths.transcendental import log as log
 from kernelwise.codegen.maths.transcendental import log1p as log1p
+from kernelwise.codegen.maths.transcendental import logaddexp as logaddexp
 from kernelwise.codegen.maths.transcendental import mish as mish
 from kernelwise.codegen.maths.transcendental import normal_cdf as normal_cdf
 from kernelwise.codegen.maths.transcendental import power as power

@@ -8,6 +8,7 @@ from kernelwise.core.errors import ArgumentError, ModelError
 from kernelwise.frontends.onnx.operators.arguments import axes_of, axis_of
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator, register
 from kernelwise.frontends.onnx.operators.reductions import largest, lp_norm, mean
+from kernelwise.frontends.onnx.operators.signatures import FLOATS, signature
 from kernelwise.frontends.onnx.operators.windows import window_sums
 from kernelwise.graph.ir import builder, composites, contractions
 from kernelwise.graph.ir.builder import Value, cast, reshape
@@ -131,8 +132,13 @@ def layer_normalization(node: NodeInfo) -> Converter:
     return convert
 
 
+_SIMPLIFIED = signature(
+    "X scale:V", "Y:V inv_std_var:float?", {"axis": -1, "epsilon": 1e-5, "stash_type": 1}, V=FLOATS
+)
+
+
 @operator("RMSNormalization")
-@operator("SimplifiedLayerNormalization")
+@operator("SimplifiedLayerNormalization", signature=_SIMPLIFIED)
 def rms_normalization(node: NodeInfo) -> Converter:
     """The second is ONNX Runtime's older form. It may also give the inverse of the RMS."""
     first, eps, with_inverse = node.get("axis"), node.at_least("epsilon", 0), any(node.used[1:])
