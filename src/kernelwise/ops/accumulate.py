@@ -1,4 +1,4 @@
-"""accumulate: running sums or products along an axis."""
+"""accumulate: running sums, products or log-sum-exps along an axis."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -23,7 +23,9 @@ class Accumulate(InternalOp):
 
     def describe(self, problem: Problem[Lines], out: Operand | None) -> None:
         (x,) = problem.inputs
-        self.choice(problem, "operation", ("add", "multiply"))
+        self.choice(problem, "operation", ("add", "multiply", "logaddexp"))
+        if problem.options["operation"] == "logaddexp":
+            self.require_floats(x)
         if x.dtype not in (*dtypes.INTEGERS, dtypes.float32, dtypes.float64):
             raise DTypeError(f"accumulate: {x} must hold integers, float32 or float64")
         self.set_output(problem, out, Operand(x.dtype, x.shape))
@@ -38,6 +40,14 @@ class Accumulate(InternalOp):
             terms[:, :1] = ufunc.identity
         totals: np.ndarray = ufunc.accumulate(terms, 1, terms.dtype)
         return totals[:, direction].reshape(problem.output.shape)
+
+    def allowed_error(
+        self, problem: Problem[Lines], inputs: Sequence[Any], expected: np.ndarray
+    ) -> Any:
+        if problem.options["operation"] != "logaddexp":
+            return 0
+        largest = np.abs(expected[np.isfinite(expected)]).max(initial=1)
+        return 8 * problem.detail.extent * np.finfo(expected.dtype).eps * largest
 
     def work(self, problem: Problem[Lines]) -> Work:
         return Work(problem.output.size, 2 * problem.output.nbytes)

@@ -136,3 +136,19 @@ def test_simplified_layer_normalization_gives_the_inverse_rms():
     y, given = kw.load_onnx(model).run(None, {"x": x})
     assert_agrees(given, inverse, 1e-6)
     assert_agrees(y, x * inverse * scale, 1e-6)
+
+
+def test_the_first_group_normalization_scales_each_group():
+    x, scale, bias = normal(2, 6, 5), normal(3), normal(3, seed=1)
+    groups = x.reshape(2, 3, 10)
+    normalised = (groups - groups.mean(2, keepdims=True)) / groups.std(2, keepdims=True)
+    result = run("GroupNormalization", x, scale, bias, num_groups=3, epsilon=0.0, opset=18)
+    assert_agrees(result, (normalised * scale[:, None] + bias[:, None]).reshape(x.shape), 1e-6)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_running_log_sum_exp(axis):
+    x = 50 * normal(19, 37)
+    x[:2, :2], x[9, 9], x[11, 11] = -inf, inf, nan
+    expected = quietly(np.logaddexp.accumulate, x.astype("f8"), axis)
+    np.testing.assert_allclose(run("LogCumSumExp", x, axis=axis, opset=29), expected, 1e-6, 1e-6)

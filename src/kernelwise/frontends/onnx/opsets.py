@@ -88,7 +88,9 @@ def _from_the_package(opset: int) -> dict[str, Any]:
         )
     known = (op for op in (*OPERATORS, *_WITH_SUBGRAPHS) if defs.has_schema(op, opset, ""))
     schemas = [defs.get_schema(op, opset, "") for op in known]
-    return {schema.name: _described(schema) for schema in schemas if not schema.deprecated}
+    # GroupNormalization's first version was deprecated only after models had been exported with it.
+    current = (each for each in schemas if not each.deprecated or each.name == "GroupNormalization")
+    return {schema.name: _described(schema) for schema in current}
 
 
 def _installation() -> str:

@@ -9,7 +9,7 @@ from kernelwise.backends.cpu.index.dense_plan import DensePlan, dense_kernel
 from kernelwise.backends.cpu.index.lanes import with_overlap
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Pointer, Value
-from kernelwise.codegen.maths import arithmetic
+from kernelwise.codegen.maths import vector_maths
 from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.arrays.sizes import typical
 from kernelwise.core.kernels.problem import Problem
@@ -41,7 +41,7 @@ class _Sizes(NamedTuple):
 
 def _along_lines(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
     x, out = (k.array(index, style.dtype) + sizes.first for index in range(2))
-    combine = getattr(arithmetic, style.operation)
+    combine = getattr(vector_maths, style.operation)
     for unit in k.range(k.begin, k.end):
         lines = [k.min(unit * style.lines + n, sizes.outer - 1) for n in range(style.lines)]
         starts = [line * sizes.extent for line in lines]
@@ -57,7 +57,7 @@ def _along_lines(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
 
 
 def _down_columns(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
-    combine, width = getattr(arithmetic, style.operation), k.lanes(style.dtype)
+    combine, width = getattr(vector_maths, style.operation), k.lanes(style.dtype)
     _, extent, inner, first, step = sizes
     for line, block in loops.each_unit(k, [sizes.outer, (inner + (_COLUMNS - 1)) // _COLUMNS]):
         x, out = (k.array(n, style.dtype) + (line * extent * inner + first) for n in range(2))

@@ -3,7 +3,7 @@
 from functools import partial
 
 from kernelwise.core.errors import ModelError
-from kernelwise.frontends.onnx.operators.arguments import axes_of, integers
+from kernelwise.frontends.onnx.operators.arguments import axes_of, axis_of, integers
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator
 from kernelwise.graph.ir.builder import Value
 from kernelwise.graph.ir.composites import call
@@ -25,3 +25,9 @@ def _accumulation(operation: str, node: NodeInfo) -> Converter:
 
 operator("CumSum", static_inputs=(1,))(partial(_accumulation, "add"))
 operator("CumProd", static_inputs=(1,))(partial(_accumulation, "multiply"))
+
+
+@operator("LogCumSumExp")
+def log_cum_sum_exp(node: NodeInfo) -> Converter:
+    axis = node.get("axis")
+    return lambda x: call("accumulate", x, axis=axis_of(axis, x), operation="logaddexp")

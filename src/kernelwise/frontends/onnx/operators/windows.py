@@ -16,6 +16,7 @@ from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.limits import MAX_SUMMED_TAPS
 from kernelwise.frontends.onnx.operators.arguments import integers, known
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator
+from kernelwise.frontends.onnx.operators.reductions import absolute_power, root
 from kernelwise.graph.ir import builder, composites, indexing, limits
 from kernelwise.graph.ir.builder import Value
 from kernelwise.graph.ir.composites import along_axis, apply, call
@@ -305,5 +306,27 @@ def average_pool(node: NodeInfo) -> Converter:
         options |= {"ceil_mode": ceil_mode, "count_include_pad": count_padding}
         del options["dilation"]
         return call("avg_pool", x, size=size, **options)
+
+    return convert
+
+
+@operator("LpPool")
+def lp_pool(node: NodeInfo) -> Converter:
+    (window, size, ceil_mode), p = _pooling(node), node.at_least("p", 1)
+
+    def convert(x: Value) -> Value:
+        slides = _with_output_extents(window.padded(x, size), ceil_mode)
+        if not all(s.out for s in slides):
+            return _empty(x, slides)
+        x = absolute_power(x, p)
+        if any(s.dilation > 1 for s in slides):
+            for axis, slide in enumerate(slides, start=2):
+                x = window_sums(x, axis, slide)
+            return root(x, p)
+        # The padding covers the last window, so that every average has the same divisor.
+        padding = tuple((s.before, maximum(0, s.span(s.out) - s.before - s.extent)) for s in slides)
+        stride = tuple(s.stride for s in slides)
+        averages = call("avg_pool", x, size=size, stride=stride, padding=padding)
+        return root(apply("multiply", averages, prod(size)), p)
 
     return convert
