@@ -9,6 +9,8 @@ from tuning.kit import chosen, expects_a_failure, served, step
 
 import kernelwise as kw
 
+from support import run_python
+
 X = np.arange(12, dtype="f4").reshape(3, 4)
 
 
@@ -223,3 +225,31 @@ def test_bad_ops_and_calls_are_refused(scale):
     pair.kernel(lambda x: (x, x), name="same")
     with pytest.raises(TypeError, match="must return one array or number, not tuple"):
         pair(X)
+
+
+def test_an_op_may_have_the_name_of_a_built_in_one_that_came_after_the_first_release():
+    script = """
+        import pytest
+        from kernelwise.testing import check_kernel
+
+        @kw.op(name="rms_norm")
+        def mine(x):
+            return x + 1
+
+        @mine.kernel
+        def quick(x):
+            return 1 + x
+
+        x = np.float32([[3, -3]])
+        with kw.config(kernel="quick"):
+            assert mine(x).tolist() == [[4, -2]]
+        check_kernel(quick, x)
+        assert {c.kernel.variant for c in kw.explain(mine, x).steps[0].candidates} == {
+            "quick", "reference"
+        }
+        assert kw.rms_norm(x, eps=0).tolist() == [[1, -1]]
+        assert "quick" not in {c.kernel.variant for c in kw.explain(kw.rms_norm, x).steps[0].candidates}
+        with pytest.raises(kw.Error, match="an op of your own has this name"):
+            kw.rms_norm.kernel(lambda x, weight, axis, eps: x, name="other")
+    """
+    run_python(script)

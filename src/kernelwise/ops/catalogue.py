@@ -32,3 +32,11 @@ _OPS: tuple[Op, ...] = (
     *(GridSample(), RoiAlign()),
 )
 OPS: dict[str, Op] = {op.name: op for op in _OPS}
+
+RESERVED_NAMES = frozenset(
+    """abs add astype avg_pool batch_norm clamp conv conv_transpose convert_layout copy divide erf
+    exp floor fused gather gelu hardswish layer_norm linear log matmul max max_pool maximum mean min
+    minimum multiply negative permute power relu rint sigmoid silu softmax sqrt subtract sum tanh
+    where""".split()  # noqa: SIM905
+)
+"""The ops of version 0.1. This never grows, since users' ops may have taken any other name."""

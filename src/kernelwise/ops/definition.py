@@ -5,9 +5,10 @@ from __future__ import annotations
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from importlib import import_module
 from math import inf
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -17,6 +18,10 @@ from kernelwise.core.arrays.shapes import Shape, Strides
 from kernelwise.core.errors import ShapeError
 from kernelwise.core.kernels.problem import NOTHING, UNKNOWN, Operand, Problem
 from kernelwise.core.system.locks import cached_property
+
+if TYPE_CHECKING:
+    from kernelwise.core.kernels.kernel import Kernel
+    from kernelwise.core.kernels.registry import Registry
 
 SHORT_AXIS = 8
 EDGE_EXTENTS = (
@@ -86,6 +91,15 @@ def declare_functions(*modules: str) -> None:
         import_module(f"kernelwise.functions.{module}")
 
 
+shared_names: set[str] = set()
+"""The names that a user's op shares with a built-in one, which then has only generated kernels."""
+
+
+@lru_cache(maxsize=256)
+def _of_one_kind(kernels: tuple[Kernel, ...], generated: bool) -> tuple[Kernel, ...]:
+    return tuple(kernel for kernel in kernels if kernel.is_generated == generated)
+
+
 class Op(ABC):
     """`operands` names the parameters that take arrays; the others, `out` aside, are options."""
 
@@ -107,6 +121,14 @@ class Op(ABC):
         if "signature" not in vars(self):
             raise AttributeError(f"{self.name} has no function")
         return self.signature
+
+    def kernels(self, registry: Registry) -> tuple[Kernel, ...]:
+        """The tuple is the same object until they change."""
+        found = registry.kernels_for(self.name)
+        return _of_one_kind(found, self.builtin) if self.name in shared_names else found
+
+    def has_user_kernels(self, registry: Registry) -> bool:
+        return bool(_of_one_kind(self.kernels(registry), False))
 
     def problem(
         self, names: Names, inputs: tuple[Operand, ...], options: Options, out: Operand | None

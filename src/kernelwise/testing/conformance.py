@@ -206,7 +206,7 @@ def _op_of(kernel: Kernel) -> Op:
     name = kernel.key.op
     if name not in OPS and name not in functions():
         raise ArgumentError(f"check_kernel: {kernel.key} is for {name}, and there is no such op")
-    return OPS[name] if name in OPS else functions()[name].op
+    return OPS[name] if kernel.is_generated else functions()[name].op
 
 
 def check_kernel(kernel: Any, /, *example_args: Any, **example_kwargs: Any) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
-from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from kernelwise import _kwnative
@@ -141,9 +140,6 @@ class Registry:
                 kernels = self._by_op[op] = tuple(kernel for kernel in self if kernel.key.op == op)
         return kernels
 
-    def has_user_kernels(self, op: str) -> bool:
-        return _any_user_kernel(self.kernels_for(op))
-
     def priority_of(self, key: KernelKey) -> Priority | None:
         self._run_first_use_hook()
         owner = self._owners.get(key.identifier)
@@ -230,11 +226,6 @@ class Registry:
 
     def __repr__(self) -> str:
         return f"<Registry {self.name!r} of {len(self)} kernels>"
-
-
-@lru_cache(maxsize=256)
-def _any_user_kernel(kernels: tuple[Kernel, ...]) -> bool:
-    return not all(kernel.is_generated for kernel in kernels)
 
 
 def _check_priority(priority: object) -> None:

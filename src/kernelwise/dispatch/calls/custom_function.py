@@ -19,9 +19,9 @@ from kernelwise.dispatch.calls.call_tasks import with_hints
 from kernelwise.dispatch.calls.op_function import Call, OpFunction
 from kernelwise.dispatch.calls.pickling import PicklableFunction
 from kernelwise.dispatch.interchange import arrays
-from kernelwise.ops.catalogue import OPS
+from kernelwise.ops.catalogue import OPS, RESERVED_NAMES
 from kernelwise.ops.custom import FLOATS, CustomOp
-from kernelwise.ops.definition import require_out_shape
+from kernelwise.ops.definition import require_out_shape, shared_names
 from kernelwise.tuning.select.candidate_table import CandidateTable
 from kernelwise.tuning.select.tuner import Tuner
 from kernelwise.tuning.task import Task
@@ -34,6 +34,11 @@ class CustomFunction(PicklableFunction, OpFunction[P, R]):
     """The function of a user's op. A call's arrays are its inputs, and the rest are options."""
 
     op: CustomOp
+
+    def __init__(self, name: str, body: Callable[P, R]) -> None:
+        if name in OPS:
+            shared_names.add(name)
+        super().__init__(CustomOp(name, body), body)
 
     if TYPE_CHECKING:
 
@@ -48,14 +53,14 @@ class CustomFunction(PicklableFunction, OpFunction[P, R]):
         registry = settings.current().registry
         kernels = [
             ({f.name: getattr(each, f.name) for f in fields(each)}, registry.priority_of(each.key))
-            for each in registry.kernels_for(self.op.name)
+            for each in self.op.kernels(registry)
             if each.address is None
         ]
         return self.op.name, self.op.body, kernels
 
     def _assemble(self, *parts: Any) -> None:
         (name, body, kernels), registry = parts, settings.current().registry
-        OpFunction.__init__(self, CustomOp(name, body), body)
+        CustomFunction.__init__(self, name, body)
         for described, priority in kernels:
             kernel = Kernel(**described)
             known = registry.lookup(kernel.key)
@@ -146,6 +151,6 @@ def op(body: Callable[..., Any] | None = None, /, *, name: str | None = None) ->
         name = f"{module}.{getattr(body, '__name__', type(body).__name__)}"
     if not isinstance(name, str) or not name:
         raise ArgumentTypeError(f"an op's name must be a string that is not empty, not {name!r}")
-    if name in OPS:
+    if name in RESERVED_NAMES:
         raise ArgumentError(f"{name} is a built-in op; to add a kernel to it, use kw.{name}.kernel")
-    return CustomFunction(CustomOp(name, body), body)
+    return CustomFunction(name, body)

@@ -32,7 +32,7 @@ _LONG_CALL = 4
 def _general_candidate(task: Task, at_example: Task, settings: Settings) -> Candidate:
     """The best generated kernel at the example that also takes the symbolic problem."""
     # A user's kernel says for each size whether it runs it, and is checked on each.
-    if not task.op.builtin or settings.registry.has_user_kernels(task.op.name):
+    if not task.op.builtin or task.op.has_user_kernels(settings.registry):
         raise NeedsExactSizes
 
     def takes_it(candidate: Candidate) -> bool:

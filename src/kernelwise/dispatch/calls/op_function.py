@@ -55,7 +55,7 @@ def function_named(op: str) -> OpFunction[..., Any]:
 
 
 def functions() -> Mapping[str, OpFunction[..., Any]]:
-    """Every op's function by the op's name. A user's op that is defined again replaces the old."""
+    """Every op's function by the op's name. A user's op replaces any other of its name."""
     declare_functions()
     return _functions
 
@@ -103,7 +103,8 @@ class OpFunction(Function, Generic[P, R]):
             super().__init__(-1, (), out_position, _kwnative.VARY_NOTHING)
         update_wrapper(self, declaration, updated=())
         self.__signature__ = op.signature
-        _functions[op.name] = self
+        if not op.builtin or op.name not in _functions:
+            _functions[op.name] = self
 
     if TYPE_CHECKING:
 

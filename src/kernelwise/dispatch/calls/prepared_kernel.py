@@ -182,7 +182,7 @@ def cache_entry(
     `picks` are the positions of the `values` that `target` takes. `eager` is False for a graph.
     """
     alignments: tuple[int, ...] = ()
-    if any(current.registry.has_user_kernels(prepared.task.op.name) for prepared in kernels):
+    if any(prepared.task.op.has_user_kernels(current.registry) for prepared in kernels):
         # A user's `supports` may depend on the alignment, so the entry matches only this one.
         alignments = tuple(
             _kwnative.alignment(values[at]) if isinstance(values[at], np.ndarray) else 0

@@ -11,7 +11,7 @@ from kernelwise.core.errors import ArgumentError, ArgumentTypeError
 from kernelwise.core.kernels.kernel import Kernel
 from kernelwise.core.kernels.keys import KernelKey
 from kernelwise.core.kernels.registry import Priority, Registry
-from kernelwise.ops.definition import Op
+from kernelwise.ops.definition import Op, shared_names
 from kernelwise.tuning.select import candidates
 
 _DEVICES = ("cpu", "cuda")
@@ -36,6 +36,8 @@ def keys_for(
     variant = getattr(function, "__name__", None) if name is None else name
     if variant is None:
         raise ArgumentError(f"{op.name}: {function!r} has no name of its own, so give it name=")
+    if op.builtin and op.name in shared_names:
+        raise ArgumentError(f"{op.name}: an op of your own has this name, and gets its kernels")
     if variant == "reference":
         raise ArgumentError(f"{op.name}: the name 'reference' belongs to the op itself")
     if device not in _DEVICES:

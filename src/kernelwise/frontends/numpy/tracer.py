@@ -336,7 +336,9 @@ class Tracer(arrays.Traced):
     __bool__ = __float__ = __int__ = __index__ = __complex__ = __array__ = item = tolist = _no_value
 
     def __getattr__(self, name: str) -> NoReturn:
-        advice = f"; use kw.{name}" if name in functions() and hasattr(np.ndarray, name) else ""
+        from kernelwise.ops.catalogue import RESERVED_NAMES
+
+        advice = f"; use kw.{name}" if name in RESERVED_NAMES and hasattr(np.ndarray, name) else ""
         raise AttributeError(f"a traced array has no .{name}{advice}")
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:

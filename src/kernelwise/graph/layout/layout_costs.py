@@ -94,7 +94,7 @@ class CostCache:
         named, hinted = family_layouts(labels), (step_layouts.relabel(e, labels) for e in extra)
         layouts = [*named.values(), *filter(None, hinted), None]
         # A user's kernel is promised the layout that it is registered for, on both sides.
-        alike = self._settings.registry.has_user_kernels(step.op.name)
+        alike = step.op.has_user_kernels(self._settings.registry)
         takes_argument = any(view.buffer.role == "input" for view in step.inputs)
         gives_result = step.output.buffer.role == "result"
         yield LayoutOption(AS_WRITTEN)
@@ -124,7 +124,7 @@ class CostCache:
         self, step: Step, labels: StepLabels | None, offered: list[LayoutOption]
     ) -> list[LayoutOption]:
         """Drops the options that cannot run, and merges those that need the same memory orders."""
-        users = self._settings.registry.has_user_kernels(step.op.name)
+        users = step.op.has_user_kernels(self._settings.registry)
         distinct: dict[Hashable, LayoutOption] = {}
         for pair, families, pure, *_ in offered:
             if (orders := step_layouts.orders_for(step, labels, pair)) is not None:

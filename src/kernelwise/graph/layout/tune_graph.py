@@ -158,7 +158,7 @@ def tune(
         plans = alternative_plans(planner)
         # The model knows nothing of a user's kernel, which may be for any one layout.
         registry = planner.settings.registry
-        users = any(registry.has_user_kernels(step.op.name) for step in planner.steps)
+        users = any(step.op.has_user_kernels(registry) for step in planner.steps)
         plausible = _plausible(plans, inf if users else _PLAUSIBLE_WITHIN).values()
         if tuned((step for plan in plausible for step in steps_of(planner, plan)), _ALTERNATIVES):
             plans = alternative_plans(planner)

@@ -46,7 +46,7 @@ def can_be_prologue(expr: Expr, op: Op) -> bool:
 def must_run_alone(op: Op) -> bool:
     """Users' kernels take no epilogue, and `validate` checks each op against its own bound."""
     current = settings.current()
-    return current.validate or current.registry.has_user_kernels(op.name)
+    return current.validate or op.has_user_kernels(current.registry)
 
 
 def _is_plain_call(step: Step) -> bool:

@@ -165,7 +165,7 @@ def _worth_listing(kernels: tuple[Kernel, ...], device: str) -> list[Kernel]:
 
 
 def list_candidates(op: Op, problem: Problem, settings: Settings) -> list[Candidate]:
-    kernels = _worth_listing(settings.registry.kernels_for(op.name), problem.device)
+    kernels = _worth_listing(op.kernels(settings.registry), problem.device)
     found = [c for kernel in kernels for c in _at_each_thread_count(op, kernel, problem, settings)]
     return [*found, _reference(op, problem, settings)]
 

@@ -61,7 +61,7 @@ def is_adaptive(settings: Settings) -> bool:
 
 
 def _has_user_code(op: Op, settings: Settings) -> bool:
-    return not op.builtin or settings.registry.has_user_kernels(op.name)
+    return not op.builtin or op.has_user_kernels(settings.registry)
 
 
 def _attempt_key(table: CandidateTable, candidate: Candidate) -> Hashable:
@@ -153,7 +153,7 @@ def choose(
 ) -> Candidate:
     """The candidate that is to serve. A graph's steps share one `deadline`."""
     op, problem, _ = task
-    kernels, profile = settings.registry.kernels_for(op.name), op.profile(problem)
+    kernels, profile = op.kernels(settings.registry), op.profile(problem)
     key = (settings, kernels, profile.pattern, profile.bucket, problem.in_place, problem.site)
     known = _choices.get(key)
     if known is not None and known.generation == record_files.generation:
