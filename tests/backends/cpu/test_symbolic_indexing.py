@@ -1,5 +1,7 @@
 """One program of each indexing and ordering kernel serves every size, on guard pages."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from sampling import sweep
@@ -108,7 +110,7 @@ def test_rows_are_sorted_stably(dtype):
             expected = sorted(range(rows), key=keys.__getitem__)
             order, is_new = internal.sort_rows(guarded(x, n))
             assert order.tolist() == expected
-            differs = [keys[a] != keys[b] for a, b in zip(expected, expected[1:], strict=False)]
+            differs = [keys[a] != keys[b] for a, b in pairwise(expected)]
             assert is_new.tolist() == [True, *differs]
 
 

@@ -12,7 +12,7 @@ from sampling import sweep
 from size_streams import general_programs, guarded, random_sizes
 
 import kernelwise as kw
-from kernelwise.core.errors import BoundsError
+from kernelwise.core.errors import ArgumentError, BoundsError
 
 X, PAIR = normal(3, 4), normal(2, 4)
 
@@ -84,7 +84,7 @@ def test_an_index_out_of_range_names_its_node(case, how):
         pytest.raises(BoundsError, match=message) as caught,
     ):
         model.run(None, case.feed)
-    assert isinstance(caught.value, kw.ModelError) and isinstance(caught.value, kw.ArgumentError)
+    assert isinstance(caught.value, kw.ModelError) and isinstance(caught.value, ArgumentError)
 
 
 def two_lookups():
@@ -123,29 +123,29 @@ def test_col2im_in_other_ranks(rank):
 
 
 EMPTY = [
-    Case("GatherElements", [X, np.zeros((0, 4), int)], {}, 13),
-    Case("ScatterND", [X, np.zeros((0, 1), int), X[:0]], {}, 18),
-    Case("CumSum", [X[:0], [1]], {}, 14),
-    Case("TopK", [X, [0]], {}, 11, 2),
-    Case("ArgMax", [X[:0]], {"axis": 1}, 13),
-    Case("NonZero", [X * 0], {}, 13),
-    Case("NonZero", [X[:0]], {}, 13),
-    Case("Compress", [X, np.zeros(3, bool)], {"axis": 0}, 11),
-    Case("Unique", [X[:0]], {}, 11, 4),
-    Case(
-        "NonMaxSuppression",
-        [X[None], X[None, :, :3], [5], [np.float32(0)], [np.float32(9)]],
-        {},
-        11,
-    ),
+    (Case("GatherElements", [X, np.zeros((0, 4), int)], {}, 13), (0, 4)),
+    (Case("CumSum", [X[:0], [1]], {}, 14), (0, 4)),
+    (Case("TopK", [X, [0]], {}, 11, 2), (3, 0)),
+    (Case("ArgMax", [X[:0]], {"axis": 1}, 13), (0, 1)),
+    (Case("NonZero", [X * 0], {}, 13), (2, 0)),
+    (Case("NonZero", [X[:0]], {}, 13), (2, 0)),
+    (Case("NonZero", [np.float32(2)], {}, 13), (0, 1)),
+    (Case("Compress", [X, np.zeros(3, bool)], {"axis": 0}, 11), (0, 4)),
+    (Case("Unique", [X[:0]], {}, 11, 4), (0,)),
+    (Case("NonMaxSuppression", [X[None], X[None, :, :3]], {}, 11), (0, 3)),
+    (Case("NonMaxSuppression", [X[None], X[None, :, :3], [5], None, np.float32([9])], {}, 11), (0, 3)),
+    (Case("NonMaxSuppression", [X[None, :0], X[None, :, :0], [5]], {}, 11), (0, 3)),
 ]
 
 
-@pytest.mark.parametrize("case", EMPTY, ids=lambda case: case.op)
-def test_nothing_to_do(case):
-    expected = ReferenceEvaluator(case.model()).run(None, case.feed)
-    for result, right in zip(run(case), expected, strict=True):
-        assert result.tolist() == right.tolist()
+@pytest.mark.parametrize(("case", "shape"), EMPTY, ids=[case.op for case, _ in EMPTY])
+def test_an_empty_result(case, shape):
+    assert run(case)[0].shape == shape
+
+
+def test_no_updates_leave_a_copy():
+    (result,) = run(Case("ScatterND", [X, np.zeros((0, 1), int), X[:0]], {}, 18))
+    assert np.array_equal(result, X) and not np.shares_memory(result, X)
 
 
 FAULTS = {

@@ -39,7 +39,7 @@ def _sort_rows(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
         # The entries still hold the first column's keys.
         first = (entries.keys.scalar(place) ^ entries.keys.scalar(place - 1)).convert(boolean)
         later = find_first(k, k.index(1), columns, k.lanes(order.key_dtype), test)
-        return first | (later < columns)
+        return k.where(first, True, later < columns)
 
     for at in k.range(rows):
         entries.put(at, k.constant(0, order.key_dtype), at)
