@@ -21,6 +21,8 @@ def scatter(
     axis: int = 0,
     reduction: str = "none",
     out: Array = None,
+    *,
+    span: int = 1,
 ) -> Array:
     """x, with its slices at a list of indices replaced by the updates or combined with them."""
 

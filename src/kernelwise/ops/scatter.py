@@ -1,6 +1,7 @@
-"""scatter: a copy of an array in which slices, picked along one axis, are updated."""
+"""scatter: a copy of an array in which slices, picked by index, are updated."""
 
 from collections.abc import Iterator, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,11 @@ REDUCTIONS = ("none", "add", "multiply", "minimum", "maximum")
 
 
 class Scatter(InternalOp):
-    """Updates apply in order, so the last of equal indices wins. Indices are as `gather`'s."""
+    """Updates apply in order, so the last of equal indices wins. Indices are as `gather`'s.
+
+    They count through `span` axes from `axis` on, in C order. So a model's output needs no reshape,
+    which would copy it.
+    """
 
     name = "scatter"
     operands = ("x", "indices", "updates")
@@ -29,17 +34,20 @@ class Scatter(InternalOp):
             raise DTypeError(f"scatter: {indices} must be integers, and {updates} like {x}")
         if problem.options["reduction"] != "none" and dtypes.is_narrow_float(x.dtype):
             raise DTypeError(f"scatter: a reduction needs {x} in a wider dtype")
-        if indices.ndim != 1 or (indices.size and not x.shape[axis]):
-            raise ShapeError(f"scatter: {indices} cannot index axis {axis} of shape {x.shape}")
-        if updates.shape != (shape := (*x.shape[:axis], indices.size, *x.shape[axis + 1 :])):
+        stop = axis + problem.options["span"]
+        lines = Lines(prod(x.shape[:axis]), prod(x.shape[axis:stop]), prod(x.shape[stop:]))
+        if not axis <= stop <= x.ndim or indices.ndim != 1 or (indices.size and not lines.extent):
+            raise ShapeError(f"scatter: {indices} cannot index axes {axis}:{stop} of {x}")
+        if updates.shape != (shape := (*x.shape[:axis], indices.size, *x.shape[stop:])):
             raise ShapeError(f"scatter: updates have shape {updates.shape}, and not {shape}")
         self.set_output(problem, out, Operand(x.dtype, x.shape))
-        problem.detail = Lines.of(x.shape, axis)
+        problem.detail = lines
 
     def reference(self, problem: Problem[Lines], inputs: Sequence[Any]) -> np.ndarray:
-        (x, indices, updates), axis = inputs, self.axis(problem)
-        result, indices = np.array(x, order="C"), within_axis(self.name, indices, x.shape[axis])
-        target, updates = np.moveaxis(result, axis, 0), np.moveaxis(updates, axis, 0)
+        (x, indices, updates), (outer, extent, inner) = inputs, problem.detail
+        result, indices = np.array(x, order="C"), within_axis(self.name, indices, extent)
+        target = result.reshape(outer, extent, inner).swapaxes(0, 1)
+        updates = updates.reshape(outer, len(indices), inner).swapaxes(0, 1)
         if (reduction := problem.options["reduction"]) != "none":
             getattr(np, reduction).at(target, indices, updates)
         else:
@@ -59,4 +67,5 @@ class Scatter(InternalOp):
             shapes = {"x": (3, 6, 35), "indices": (11,), "updates": (3, 11, 35)}
             yield Sample(shapes, {"axis": 1, "reduction": reduction})
         yield Sample({"x": (4, 9), "indices": (30,), "updates": (4, 30)}, {"axis": 1})
+        yield Sample({"x": (2, 3, 5), "indices": (30,), "updates": (30, 5)}, {"span": 2})
         yield Sample({"x": (9,), "indices": (0,), "updates": (0,)})

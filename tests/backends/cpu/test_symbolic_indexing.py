@@ -58,6 +58,21 @@ def test_running_sums_have_numpys_bits(example, axis, reverse):
             assert_same(result, flip(np.cumsum(flip(x), axis)))
 
 
+@pytest.mark.parametrize(("dtype", "index_dtype"), [("f4", "i4"), ("u1", "u1"), ("i8", "i8")])
+def test_indices_that_count_up_in_runs(dtype, index_dtype):
+    """Runs start anywhere, overlap, wrap around their dtype and go beyond the last element."""
+    with general_programs(at_most=2):
+        for n, (extent, length) in enumerate([(300, 40), *random_sizes(12, 2)]):
+            starts = [0, 3, max(0, extent - 9), 250, 1]
+            indices = np.add.outer(starts, np.arange(length)).ravel().astype(index_dtype)
+            x, updates = ordinary(extent, dtype), ordinary(len(indices), dtype, 1)
+            expected, within = x.copy(), np.minimum(indices.astype(int), extent - 1)
+            np.add.at(expected, within, updates)
+            x, indices, updates, out = (guarded(a, n) for a in (x, indices, updates, x * 0))
+            assert_same(internal.gather(x, indices), x[within])
+            assert_same(internal.scatter(x, indices, updates, 0, "add", out), expected)
+
+
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_nonzero_at_any_size_and_density(example):
     with general_programs():
@@ -89,7 +104,7 @@ def test_argmax_and_argmin_of_awkward_values(dtype, axis, largest, last):
 @sweep(1 / 10)
 def test_top_k_of_awkward_values_and_orders(dtype, k, largest):
     with general_programs():
-        for n, extra in enumerate([1, 0, 2, 15, 17, 64, 65, 113, 400, 5003]):
+        for n, extra in enumerate([1, 0, 2, 6, 14, 15, 17, 64, 65, 113, 400, 5003]):
             x = sample(dtype, (4, k + extra), n)
             rising = np.argsort(ranks(x[0]))
             x[1], x[2] = x[0, rising], x[0, rising[::-1]]

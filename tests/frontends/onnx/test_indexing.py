@@ -29,13 +29,13 @@ def run(case):
 @pytest.mark.parametrize("kind", CASES)
 @sweep(1 / 3)
 def test_a_model_has_one_program_for_all_sizes(kind):
-    """Those that are sized by data have one on either side of the count."""
+    """An op that is sized by data takes a second one, and so does copying a transposed output."""
     stream = [(5, 7, 9), *random_sizes(5, 3, choices=(5, 6, 9, 16, 17, 33))]
     model = kw.load_onnx(make(kind, 1, stream[0]).model(dynamic=True))
     cases = [make(kind, 1, sizes) for sizes in stream]
     expected = [kw.load_onnx(case.model(folded=True)).run(None, {}) for case in cases]
-    sized = cases[0].op in ("NonZero", "Compress", "Unique", "NonMaxSuppression")
-    with general_programs(at_most=1 + sized):
+    second = ("NonZero", "Compress", "Unique", "NonMaxSuppression", "TopK", "RoiAlign")
+    with general_programs(at_most=1 + (cases[0].op in second)):
         for n, case in enumerate(cases):
             results = model.run(None, {name: guarded(x, n) for name, x in case.feed.items()})
             for result, right in zip(results, expected[n], strict=True):
@@ -133,7 +133,10 @@ EMPTY = [
     (Case("Compress", [X, np.zeros(3, bool)], {"axis": 0}, 11), (0, 4)),
     (Case("Unique", [X[:0]], {}, 11, 4), (0,)),
     (Case("NonMaxSuppression", [X[None], X[None, :, :3]], {}, 11), (0, 3)),
-    (Case("NonMaxSuppression", [X[None], X[None, :, :3], [5], None, np.float32([9])], {}, 11), (0, 3)),
+    (
+        Case("NonMaxSuppression", [X[None], X[None, :, :3], [5], None, np.float32([9])], {}, 11),
+        (0, 3),
+    ),
     (Case("NonMaxSuppression", [X[None, :0], X[None, :, :0], [5]], {}, 11), (0, 3)),
 ]
 

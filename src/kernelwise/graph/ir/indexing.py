@@ -13,6 +13,7 @@ import numpy as np
 
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.shapes import Shape, dense_strides
+from kernelwise.core.arrays.sizes import always_equal
 from kernelwise.core.errors import DTypeError, ShapeError
 from kernelwise.graph.ir import builder, composites
 from kernelwise.graph.ir.builder import Value, reshape
@@ -36,13 +37,13 @@ def between(x: Value, low: int, high: int) -> Value:
     return apply("bitwise_and", above, below)
 
 
-def checked(indices: Value, extent: int, stride: int | None = None) -> Value:
+def checked(indices: Value, extent: int, stride: int = 1) -> Value:
     """The indices counted from the start, times `stride`, and marked if they are out of bounds."""
     indices = builder.cast(indices, dtypes.int64)
     counted = apply(
         "add", indices, apply("where", apply("less", indices, 0), from_formulas(extent), 0)
     )
-    if stride is not None:
+    if not always_equal(stride, 1):
         counted = apply("multiply", counted, from_formulas(stride))
     return marked(counted, between(indices, -extent, extent))
 
@@ -108,13 +109,11 @@ def scatter_slices(
         )
     if reduction != "none":
         x, updates = composites.widen(x), composites.widen(updates)
-    rows, updates = reshape(x, (extent, *rest)), reshape(updates, (prod(offsets.shape), *rest))
-    indices = _as_list(offsets, extent)
+    indices, updates = _as_list(offsets, extent), reshape(updates, (prod(offsets.shape), *rest))
     if reduction == "mean":
+        rows = reshape(x, (extent, *rest))
         return reshape(_scatter_mean(rows, indices, updates, label), x.shape)
-    return reshape(
-        call("scatter", rows, indices, updates, reduction=reduction, label=label), x.shape
-    )
+    return call("scatter", x, indices, updates, reduction=reduction, span=axes, label=label)
 
 
 def offsets_along_axis(shape: Shape, indices: Value, axis: int) -> Value:

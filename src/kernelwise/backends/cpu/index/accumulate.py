@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelwise.backends.cpu.common import loops
+from kernelwise.backends.cpu.common.partial_vectors import partial_accesses
+from kernelwise.backends.cpu.common.strided import VectorAccess
 from kernelwise.backends.cpu.index.dense_plan import DensePlan, dense_kernel
-from kernelwise.backends.cpu.index.lanes import with_overlap
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Pointer, Value
-from kernelwise.codegen.maths import arithmetic
 from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.arrays.sizes import typical
 from kernelwise.core.kernels.problem import Problem
@@ -26,9 +26,12 @@ class _Style(NamedTuple):
     exclusive: bool
     lines: int
 
-    def first(self, x: Pointer, lanes: int) -> Value:
+    def first(self, term: Value) -> Value:
         identity = getattr(np, self.operation).identity
-        return x.k.constant(identity, self.dtype, lanes) if self.exclusive else x.load(0, lanes)
+        return term.k.constant(identity, self.dtype, term.lanes) if self.exclusive else term
+
+    def combine(self, total: Value, term: Value) -> Value:
+        return total + term if self.operation == "add" else total * term
 
 
 class _Sizes(NamedTuple):
@@ -41,33 +44,52 @@ class _Sizes(NamedTuple):
 
 def _along_lines(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
     x, out = (k.array(index, style.dtype) + sizes.first for index in range(2))
-    combine = getattr(arithmetic, style.operation)
     for unit in k.range(k.begin, k.end):
         lines = [k.min(unit * style.lines + n, sizes.outer - 1) for n in range(style.lines)]
         starts = [line * sizes.extent for line in lines]
-        totals = [k.variable(style.first(x + start, 1)) for start in starts]
+        totals = [k.variable(style.first(x.scalar(start))) for start in starts]
         for start, total in zip(starts, totals, strict=True):
             out.store(start, total.value)
         for at in k.range(1, sizes.extent):
             read, written = (at - int(style.exclusive)) * sizes.step, at * sizes.step
             terms = [x.scalar(start + read) for start in starts]
             for start, total, term in zip(starts, totals, terms, strict=True):
-                total.value = combine(total.value, term)
+                total.value = style.combine(total.value, term)
                 out.store(start + written, total.value)
 
 
+def _in_register(style: _Style, sizes: _Sizes, x: Pointer, out: Pointer, columns: Value) -> None:
+    """For columns that one vector holds. Their totals need not be read back from memory."""
+    k, size, lanes = x.k, style.dtype.itemsize, x.k.lanes(style.dtype)
+    (access,) = partial_accesses([VectorAccess(style.dtype, 1)], columns)
+    total = k.variable(style.first(access.load(x, size, lanes)))
+    access.store(out, size, total.value)
+    for row in k.range(1, sizes.extent):
+        term = access.load(x + (row - int(style.exclusive)) * sizes.step, size, lanes)
+        total.value = style.combine(total.value, term)
+        access.store(out + row * sizes.step, size, total.value)
+
+
+def _row_by_row(style: _Style, sizes: _Sizes, x: Pointer, out: Pointer, columns: Value) -> None:
+    k, step, lanes = x.k, sizes.step, x.k.lanes(style.dtype)
+    for at in loops.tile_starts(k, columns, lanes):
+        out.store(at, style.first(x.load(at)))
+    for row in k.range(1, sizes.extent):
+        before, terms = out + (row - 1) * step, x + (row - int(style.exclusive)) * step
+        for at in loops.tile_starts(k, columns, lanes):
+            before.store(step + at, style.combine(before.load(at), terms.load(at)))
+
+
 def _down_columns(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
-    combine, width = getattr(arithmetic, style.operation), k.lanes(style.dtype)
-    _, extent, inner, first, step = sizes
-    for line, block in loops.each_unit(k, [sizes.outer, (inner + (_COLUMNS - 1)) // _COLUMNS]):
-        x, out = (k.array(n, style.dtype) + (line * extent * inner + first) for n in range(2))
-        start, stop = block * _COLUMNS, k.min(inner, (block + 1) * _COLUMNS)
-        for at, lanes in with_overlap(k, start, stop, width):
-            out.store(at, style.first(x + at, lanes))
-        for row in k.range(1, extent):
-            before, terms = out + (row - 1) * step, x + (row - int(style.exclusive)) * step
-            for at, lanes in with_overlap(k, start, stop, width):
-                before.store(step + at, combine(before.load(at, lanes), terms.load(at, lanes)))
+    outer, extent, inner, first, _ = sizes
+    for line, block in loops.each_unit(k, [outer, (inner + (_COLUMNS - 1)) // _COLUMNS]):
+        start = line * extent * inner + first + block * _COLUMNS
+        x, out = (k.array(index, style.dtype) + start for index in range(2))
+        columns = k.min(inner - block * _COLUMNS, _COLUMNS)
+        with k.when(columns <= k.lanes(style.dtype)):
+            _in_register(style, sizes, x, out, columns)
+        with k.when(columns > k.lanes(style.dtype)):
+            _row_by_row(style, sizes, x, out, columns)
 
 
 @dense_kernel("accumulate")

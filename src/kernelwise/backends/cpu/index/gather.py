@@ -9,7 +9,7 @@ from kernelwise.backends.cpu.common import loops, speeds
 from kernelwise.backends.cpu.common.declare import cpu_kernel, target
 from kernelwise.backends.cpu.common.launch import make_launch
 from kernelwise.backends.cpu.common.partial_vectors import by_length, has_masks, may_be_below
-from kernelwise.backends.cpu.index.bounds import bounds_check, within
+from kernelwise.backends.cpu.index.bounds import bounds_check, each_run, within
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Pointer, Value
 from kernelwise.core.arrays import dtypes
@@ -68,12 +68,10 @@ def _gather_lines(k: KernelBuilder, style: GatherStyle, sizes: GatherSizes) -> N
 
 
 def _gather_elements(k: KernelBuilder, style: GatherStyle, sizes: GatherSizes) -> None:
-    """For one line with an index for each element. The elements are the units of work."""
+    """For contiguous arrays of one axis. The elements are the units of work."""
     x, indices, out = k.array(0, style.word), k.array(1, style.index_dtype), k.array(2, style.word)
-    _, read, written = sizes.line.strides
-    for at in k.range(k.begin, k.end):
-        index = within(indices.plus_bytes(at * read).scalar(), sizes.last_index)
-        out.plus_bytes(at * written).store(0, x.plus_bytes(index * sizes.index_stride).scalar())
+    for at, index, lanes in each_run(indices, k.begin, k.end, sizes.last_index, style.word):
+        out.store(at, x.load(index, lanes))
 
 
 def _fits(problem: Problem) -> object:
@@ -110,8 +108,8 @@ def simd_gather(problem: Problem[int], threads: int) -> Plan:
     sizes = GatherSizes(tuple(outer or [once]), line, x.shape[picked] - 1, x.strides[picked])
     places, units = [(slot, 0) for slot in range(3)], prod(axis.extent for axis in outer)
     seconds = _seconds(problem) - speeds.CALL
-    kernel, units = (
-        (_gather_elements, line.extent) if in_line and not outer else (_gather_lines, units)
-    )
+    dense = (0, indices.dtype.itemsize, size), size
+    is_list = not outer and same((line.strides, x.strides[picked]), dense)
+    kernel, units = (_gather_elements, line.extent) if is_list else (_gather_lines, units)
     copy = make_launch(kernel, style, sizes, places, units, seconds, threads)
     return Plan((*check, copy))

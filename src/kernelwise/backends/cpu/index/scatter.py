@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelwise.backends.cpu.common import loops
-from kernelwise.backends.cpu.index.bounds import bounds_check, within
+from kernelwise.backends.cpu.index.bounds import bounds_check, each_run, within
 from kernelwise.backends.cpu.index.dense_plan import DensePlan, dense_kernel, word_of
 from kernelwise.backends.cpu.index.lanes import each_once
 from kernelwise.codegen.language.builder import KernelBuilder
@@ -45,8 +45,8 @@ def _scatter(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
     if inner is None:
         for line in k.range(k.begin, k.end):
             target, source = out + line * extent, updates + line * count
-            for at in k.range(count):
-                update(target + within(indices.scalar(at), extent - 1), source + at, 1)
+            for at, index, lanes in each_run(indices, 0, count, extent - 1, style.dtype):
+                update(target + index, source + at, lanes)
         return
     for line, block in loops.each_unit(k, [k.end, (inner + (_COLUMNS - 1)) // _COLUMNS]):
         start, stop = block * _COLUMNS, k.min(inner, (block + 1) * _COLUMNS)

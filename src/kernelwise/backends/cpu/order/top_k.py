@@ -8,7 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kernelwise.backends.cpu.common.partial_vectors import by_length, partial_accesses
+from kernelwise.backends.cpu.common.strided import VectorAccess
 from kernelwise.backends.cpu.index.dense_plan import DensePlan, dense_kernel
+from kernelwise.backends.cpu.index.lanes import lane_bits
 from kernelwise.backends.cpu.order.keys import Order, find_first, position_dtype
 from kernelwise.backends.cpu.order.sort import MAX_INSERTED, Entries, entries_bytes
 from kernelwise.codegen.language.builder import KernelBuilder
@@ -54,13 +57,25 @@ def _select(k: KernelBuilder, order: Order, line: Pointer, entries: Entries, siz
             at.value = found + 1
 
 
+def _rank(k: KernelBuilder, order: Order, line: Pointer, entries: Entries, sizes: _Sizes) -> None:
+    """For a line that one vector holds. Counting the better elements needs no branches."""
+    (access,) = partial_accesses([VectorAccess(order.dtype, 1)], sizes.extent)
+    keys = order.key(access.load(line, order.dtype.itemsize, k.lanes(order.key_dtype)))
+    for index in k.range(sizes.extent):
+        key = order.key(line.scalar(index))
+        better = lane_bits(keys < key) & (1 << sizes.extent) - 1
+        earlier = lane_bits(keys == key) & (1 << index) - 1
+        entries.put(k.min(k.intrinsic("ctpop", better | earlier), sizes.wanted), key, index)
+
+
 def _top_k(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
     order = style.order
     x, values, indices = order.array(k, 0), order.array(k, 1), k.array(2, int64)
     entries = Entries(k, k.array(3, uint8), sizes.capacity, order.key_dtype, style.position)
     for unit in k.range(k.begin, k.end):
         line = x + unit * sizes.extent
-        _select(k, order, line, entries, sizes)
+        for short in by_length(k, sizes.extent, k.lanes(order.key_dtype) + 1, may_be_short=True):
+            (_select if short is None else _rank)(k, order, line, entries, sizes)
         for rank in k.range(sizes.wanted):
             position = entries.position(rank)
             values.store(unit * sizes.wanted + rank, line.scalar(position))

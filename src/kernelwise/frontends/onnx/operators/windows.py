@@ -218,8 +218,8 @@ def max_unpool(node: NodeInfo) -> Converter:
             shape = tuple(integers(output_shape))
         limits.require_size(shape, x.dtype)
         offsets = indexing.marked(indices, indexing.between(indices, 0, prod(shape)))
-        zeros = composites.filled(0, [prod(shape)], x)
-        return builder.reshape(indexing.scatter_slices(zeros, 1, offsets, x, label=label), shape)
+        zeros = composites.filled(0, shape, x)
+        return indexing.scatter_slices(zeros, len(shape), offsets, x, label=label)
 
     return convert
 
@@ -245,13 +245,13 @@ def col_to_im(node: NodeInfo) -> Converter:
             starts = along_axis(composites.arange(counts[axis], 0, s.stride * step), axis, rank)
             offsets = apply("add", apply("add", offsets, taps), starts)
         terms = builder.reshape(columns, (*leading, prod(offsets.shape)))
-        image = composites.filled(0, (*leading, prod(padded)), columns)
+        image = composites.filled(0, (*leading, *padded), columns)
         flat = builder.reshape(offsets, terms.shape[2:])
-        image = call("scatter", image, flat, terms, axis=2, reduction="add")
+        image = call("scatter", image, flat, terms, axis=2, span=rank, reduction="add")
         inside = {
             axis: slice(s.before, s.before + s.extent) for axis, s in enumerate(slides, start=2)
         }
-        return composites.slice_axes(builder.reshape(image, (*leading, *padded)), inside)
+        return composites.slice_axes(image, inside)
 
     return convert
 
