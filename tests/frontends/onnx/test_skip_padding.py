@@ -17,7 +17,9 @@ WEIGHTS = {
     "distances": normal(2, LONGEST, LONGEST, seed=2),
     "gain": normal(WIDTH, seed=3),
     **{name: normal(WIDTH, WIDTH, seed=ord(name[1])) / 4 for name in ("wq", "wk", "wv", "wo")},
-    **{name: np.float32(x) for name, x in dict(nil=0, unit=1, low=-1e4, mild=-9, scale=0.3).items()},
+    **{
+        name: np.float32(x) for name, x in dict(nil=0, unit=1, low=-1e4, mild=-9, scale=0.3).items()
+    },
     **{name: np.int64(x) for name, x in dict(zero=0, one=1).items()},
     **{f"a{''.join(map(str, x))}": np.int64(x) for x in ([0], [1], [2], [1, 2], [0, 0])},
     "heads": np.int64([0, 0, 2, -1]),
@@ -60,7 +62,10 @@ def encoder(mask="added", between="between = Tanh(first)", head="y = Identity(la
 
 def feed_of(*rows):
     mask = np.array([[int(c) for c in row] for row in rows])
-    return {"ids": np.random.default_rng(mask.size).integers(1, 50, mask.shape) * mask, "mask": mask}
+    return {
+        "ids": np.random.default_rng(mask.size).integers(1, 50, mask.shape) * mask,
+        "mask": mask,
+    }
 
 
 def run(proto, feed, model=None):
@@ -88,7 +93,9 @@ def test_real_positions_keep_their_values_and_the_others_are_zero(mask):
     for rows in BATCHES:
         feed = feed_of(*rows)
         results, expected, note = run(proto, feed, model)
-        assert note == f"Padding: {feed['mask'].sum()} of {feed['mask'].size} positions are computed."
+        assert (
+            note == f"Padding: {feed['mask'].sum()} of {feed['mask'].size} positions are computed."
+        )
         for result, whole in zip(results, expected, strict=True):
             assert_agrees(result, whole * feed["mask"][..., None].astype("f4"))
             assert not result[feed["mask"] == 0].any()

@@ -14,7 +14,7 @@ from kernelwise.core.arrays import dtypes, shapes
 from kernelwise.core.arrays.sizes import Size, example
 from kernelwise.core.errors import ArgumentError, TraceError
 from kernelwise.core.kernels.problem import Operand
-from kernelwise.dispatch.calls.op_function import function_named, functions
+from kernelwise.dispatch.calls.op_function import function_named
 from kernelwise.dispatch.interchange import arrays
 from kernelwise.frontends.numpy.traced_numbers import TracedNumbers, is_stand_in, plain
 from kernelwise.graph.ir import builder
