@@ -74,8 +74,16 @@ def stft(
         raise ValueError(f"the window must have shape {(count,)}, not {window.shape}")
     if count > signal.shape[1]:
         raise ValueError(f"a frame of {count} is longer than the signal, of {signal.shape[1]}")
-    frames = np.lib.stride_tricks.sliding_window_view(signal, count, axis=1)
+    # In float32 a nearly constant frame's high bins often cancel to exactly 0. Models take a bin's
+    # phase from the quotient of its parts, which would then be NaN.
+    wide = signal.astype(np.result_type(signal, np.float64))
+    frames = np.lib.stride_tricks.sliding_window_view(wide, count, axis=1)
     frames = frames[:, :: _integer("frame_step", step)]
     if window is not None:
-        frames = frames * window.astype(signal.real.dtype, copy=False)
-    return _forward(frames, count, -1, onesided)
+        frames = frames * window.astype(np.float64)
+    (spectra,) = _forward(frames, count, -1, onesided)
+    if count & (count - 1) and signal.dtype.kind == "f":
+        # Exported models take an exact 0 here to mean a phase of -pi, where PyTorch has +pi. At
+        # these lengths ONNX Runtime's rounding error has the sign that gives +pi, so ours has too.
+        spectra[:, :, 0, 1] = spectra[:, :, 0, 0] * -(2.0**-60)
+    return (spectra.astype(signal.real.dtype, copy=False),)
