@@ -7,6 +7,12 @@ from pathlib import Path
 import numpy as np
 from skimage import color, data, transform
 
+PARAGRAPH = (
+    "A tensor is an array with any number of axes. A kernel is one way to compute an operation on "
+    "tensors, and the fastest one depends on the machine. Which should run? Only a measurement can "
+    "tell. So the first call is planned with care, and every later call reuses that plan. A wrong "
+    "answer is always worse than a slow one."
+)
 _MEAN, _STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 _LINES = [(8, 36), (46, 66), (64, 84), (82, 102)]  # the rows of `page` that hold a line of text
 
@@ -37,6 +43,15 @@ def files(shape) -> np.ndarray:
     contents = [(Path(__file__).parent.parent / name).read_bytes() for name in names[: shape[0]]]
     half = shape[1] // 2
     return np.int32([[*content[:half], *content[-half:]] for content in contents])
+
+
+def sentences(draw: np.random.Generator) -> dict[str, np.ndarray]:
+    """The longest sentence sets the length, and the others are padded."""
+    batch, length = draw.integers(1, 5), draw.integers(4, 91)
+    lengths = np.array([length, *draw.integers(4, length + 1, batch - 1)])
+    mask = (np.arange(length) < lengths[:, None]).astype(np.int64)
+    words = draw.integers(1000, 30000, mask.shape) * mask
+    return {"input_ids": words, "attention_mask": mask, "token_type_ids": np.zeros_like(mask)}
 
 
 # Each case's model and input.

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from uuid import uuid4
 
 from kernelwise.frontends.onnx import declarations, opsets
+from kernelwise.frontends.onnx.function_bodies import all_nodes
 from kernelwise.frontends.onnx.instructions import Block
 from kernelwise.frontends.onnx.loaded_graph import LoadedGraph
 from kernelwise.frontends.onnx.ports import Port
@@ -63,6 +64,9 @@ def serialise(
     bare = ModelProto(ir_version=model.ir_version)
     if opset := opsets.opset_of(model):
         bare.opset_import.add(domain="", version=opset)
+    others = {node.domain for node in all_nodes(nodes)}.difference(opsets.DOMAINS)
+    for domain in sorted(others):
+        bare.opset_import.add(domain=domain, version=1)
     bare.graph.node.extend(nodes)
     bare.graph.input.extend(fed)
     bare.graph.output.extend(model.graph.output)
