@@ -243,7 +243,7 @@ def windows(pattern):
 
     function = eager
     if traced:  # rounding to whole numbers takes out Winograd's error
-        function = kw.jit(lambda x: kw.rint(eager(x)) if name == "conv" else eager(x))
+        function = kw.jit(lambda x: kw.rint(eager(x)) if "conv" in name else eager(x))
 
     def case(draw):
         x = draw.whole(draw.shape(ranges), dtype)

@@ -67,6 +67,7 @@ CALLS = {
     "global pool": (kw.avg_pool, values((1, 5, 14, 14)), 14),
     "tiny factor": (kw.matmul, values((50, 3)), values((3, 3))),
     "batch_norm": (kw.batch_norm, values((2, 5, 19)), values(5), values(5) + 3),
+    "conv NLC": (partial(kw.conv, layout="NLC"), values((1, 30, 16)), values((20, 16, 7))),
     "lstm": (functions()["lstm"], values((3, 7, 1, 84)), values((1, 84, 21))),
     "blocks": (kw.convert_layout, sample("f4", (1, 11, 5, 7)), "NCHW", "NCHW8c"),
     "gather": (functions()["gather"], sample("f4", (9, 21)), np.int64([3, 0, 8])),

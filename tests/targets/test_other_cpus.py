@@ -17,7 +17,7 @@ _SHARE = 1 / 12
 # With --full, the tests run in groups of about equal time, which workers can share.
 _APART = {
     "elementwise": ["backends/cpu/test_elementwise.py"],
-    "windows": ["backends/cpu/test_windows.py", "backends/cpu/test_winograd.py"],
+    "windows": [f"backends/cpu/test_{name}.py" for name in ("windows", "winograd", "winograd_1d")],
     "products": ["backends/cpu/test_products.py", "backends/cpu/test_reductions.py"],
 }
 PARTS = _APART | {
@@ -27,6 +27,7 @@ PARTS = _APART | {
             "codegen/test_transcendental.py",
             "codegen/test_language.py",
             "frontends/numpy/test_jit.py",
+            "frontends/onnx/test_recurrent.py",
         ),
     ]
 }

@@ -35,14 +35,14 @@ def _hashed(counters: Value) -> Value:
     return bits
 
 
-def _random_bits(key: Value, shape: Shape) -> Value:
+def random_bits(key: Value, shape: Shape) -> Value:
     """The key is hashed first, so that the streams of neighbouring keys do not overlap."""
     limits.require_shape(shape)
     *outer, last = shape or (1,)
     start = builder.broadcast(cast(_hashed(key), dtypes.int64), [last])
     counters = call("add_index", start)
     for axis, extent in enumerate(outer):
-        offsets = builder.as_node(composites.arange(extent, step=prod(shape[axis + 1 :])))
+        offsets = composites.arange(extent, step=prod(shape[axis + 1 :]))
         counters = apply("add", counters, composites.along_axis(offsets, axis, len(shape)))
     return _hashed(cast(reshape(counters, shape), dtypes.uint64))
 
@@ -63,7 +63,7 @@ def _uniform(node: NodeInfo, dtype: np.dtype) -> Distribution:
     below = float(top if float(top) < high else np.nextafter(top, bottom))
 
     def draw(key: Value, shape: Shape) -> Value:
-        fraction = _fraction(_random_bits(key, shape), working)
+        fraction = _fraction(random_bits(key, shape), working)
         ends = (
             apply("multiply", apply("subtract", 1, fraction), low),
             apply("multiply", fraction, high),
@@ -78,7 +78,7 @@ def _normal(node: NodeInfo, dtype: np.dtype) -> Distribution:
 
     def draw(key: Value, shape: Shape) -> Value:
         """The Box-Muller transform. For float32, one hash has enough bits for both fractions."""
-        bits, narrow = _random_bits(key, shape), working == dtypes.float32
+        bits, narrow = random_bits(key, shape), working == dtypes.float32
         count = 31 if narrow else 63
         tail = apply("add", _fraction(bits, working, count), 2.0 ** -(count + 1))
         radius = apply("sqrt", apply("multiply", apply("log", tail), -2))
@@ -120,7 +120,7 @@ def bernoulli(node: NodeInfo) -> Random:
     _output_dtype(node, lambda dtype: True)
 
     def convert(key: Value, p: Value) -> Value:
-        fraction = _fraction(_random_bits(key, p.shape), dtypes.float64)
+        fraction = _fraction(random_bits(key, p.shape), dtypes.float64)
         return apply("less", fraction, cast(p, dtypes.float64))
 
     return Random(convert, node.get("seed"))
@@ -138,7 +138,7 @@ def multinomial(node: NodeInfo) -> Random:
         batch, classes = logits.shape
         sums = call("accumulate", call("softmax", cast(logits, dtypes.float64), axis=-1), axis=1)
         sums = reshape(sums, [batch, 1, classes])
-        fraction = _fraction(_random_bits(key, (batch, samples, 1)), dtypes.float64)
+        fraction = _fraction(random_bits(key, (batch, samples, 1)), dtypes.float64)
         draws = apply("multiply", fraction, composites.slice_axes(sums, {2: slice(-1, None)}))
         reached = cast(apply("less_equal", sums, draws), dtypes.int64)
         return reshape(total(reached, (2,)), [batch, samples])
