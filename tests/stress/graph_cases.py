@@ -85,7 +85,11 @@ class Network:
             x = self.windowed("batch_norm", x)[0]
         if self.draw.chance(0.3):
             x = np.add(*self.partner(x))
-        if weight.shape[2:] == (3, 3) or weight.shape[2:-1] in ((), (1,), (1, 1)):  # this takes out Winograd's error
+        if weight.shape[2:] == (3, 3) or weight.shape[2:-1] in (
+            (),
+            (1,),
+            (1, 1),
+        ):  # this takes out Winograd's error
             x = self.ops.rint(x)
         if name == "conv_transpose":
             x = x[(slice(None), slice(None), *[slice(24)] * (x.ndim - 2))]

@@ -229,6 +229,7 @@ class ConvTranspose(Conv):
 _SAMPLES: list[tuple[Shape, Shape, int, int, int, dict[str, Any]]] = [
     ((4,), (3,), 1, 1, 1, {}),
     ((33,), (5,), 3, 17, 2, {"dilation": 2, "padding": ((3, 1),)}),
+    ((21,), (7,), 9, 8, 1, {"dilation": 2, "padding": ((5, 2),)}),
     ((1, 1), (1, 1), 70, 9, 1, {}),
     ((1,), (1,), 33, 1, 1, {}),
     ((7, 9), (1, 1), 19, 35, 1, {}),

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelwise.core.arrays import dtypes
-from kernelwise.core.errors import ArgumentError, DTypeError, ShapeError
+from kernelwise.core.errors import ArgumentError, BoundsError, DTypeError, ShapeError
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops import cells, numpy_forms
 from kernelwise.ops.cells import Cell, Stage, Terms
@@ -21,6 +21,8 @@ from kernelwise.ops.definition import Op, ProblemKey, Sample, Work, require_out_
 
 DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 """Whether each of a layer's directions runs backwards."""
+
+BAD_LENGTH = "sequence_lens must be from 0 to the number of steps"
 
 _NUMPY_MATHS = SimpleNamespace(
     **{name: getattr(np, name) for name in ("exp", "log", "tanh", "where")},
@@ -106,7 +108,7 @@ class Recurrent(Op):
         steps, batch, _, hidden = problem.output.shape
         lengths = np.minimum(given.get("lengths", np.full(batch, steps)), steps).astype(np.intp)
         if (lengths < 0).any():
-            raise ArgumentError(problem.options["fault"])
+            raise BoundsError(f"{self.name}: {BAD_LENGTH}")
         y, *finals = (np.zeros(output.shape) for output in problem.outputs)
 
         def disturbed(value: np.ndarray, size: Callable[[], np.ndarray]) -> Any:
@@ -165,10 +167,7 @@ class Recurrent(Op):
         return super().work(problem)._replace(flops=2 * x.size * weight.shape[2])
 
     def profile(self, problem: Problem[Recurrence]) -> ProblemKey:
-        """Layers that differ only in their error's text rank their kernels alike."""
-        unnamed = copy(problem)
-        unnamed.options = {n: x for n, x in problem.options.items() if n != "fault"}
-        pattern, extents = super().profile(unnamed)
+        pattern, extents = super().profile(problem)
         return ProblemKey((*pattern, problem.detail.weight is None), extents)
 
     def with_constants(

@@ -73,7 +73,13 @@ def test_every_window(four_cores, points, window):
 @pytest.mark.parametrize("points", GROWTH)
 @pytest.mark.parametrize(
     ("window", "stride", "dilation", "padding"),
-    [(16, 8, 1, (4, 4)), (5, 2, 1, (0, 3)), (7, 1, 2, (1, 0)), (9, 2, 3, (5, 2)), (25, 3, 1, (0, 0))],
+    [
+        (16, 8, 1, (4, 4)),
+        (5, 2, 1, (0, 3)),
+        (7, 1, 2, (1, 0)),
+        (9, 2, 3, (5, 2)),
+        (25, 3, 1, (0, 0)),
+    ],
 )
 def test_transposed(points, window, stride, dilation, padding):
     x, weight, bias = whole((2, 17, 41)), whole((17, 20, window), 1), whole(20, 2)

@@ -128,7 +128,9 @@ def test_bernoulli(attributes, dtype):
     assert (abs(values.mean(0, "f8") - p) <= 5 * (p * (1 - p) / len(values)) ** 0.5).all()
 
 
-@pytest.mark.parametrize(("attributes", "dtype"), [({}, "i4"), ({"dtype": TensorProto.INT64}, "i8")])
+@pytest.mark.parametrize(
+    ("attributes", "dtype"), [({}, "i4"), ({"dtype": TensorProto.INT64}, "i8")]
+)
 def test_multinomial(attributes, dtype):
     p = np.array([[0.1, 0, 0.6, 0.3, 0], [0, 0.25, 0.25, 0.25, 0.25], [0, 0, 0, 0, 1]])
     with np.errstate(divide="ignore"):

@@ -118,7 +118,7 @@ def test_nan_stays_in_its_row():
 @pytest.mark.parametrize("fed", [("X", "sequence_lens"), ("X",), ()])
 def test_a_bad_length_names_the_node(length, fed):
     arrays = arrays_for("RNN", 4, 3, 8) | {"sequence_lens": np.int32([4, length, 0])}
-    with pytest.raises(kw.Error, match=r"'layer'.*sequence_lens must be from 0"):
+    with pytest.raises(kw.ModelError, match=r"'layer'.*sequence_lens must be from 0"):
         run("RNN", arrays, fed)
 
 

@@ -1,4 +1,4 @@
-"""DFT, STFT and MelWeightMatrix. ONNX's node cases and the peers' tests cover the ordinary calls."""
+"""DFT, STFT and MelWeightMatrix. ONNX's node cases and the peers' tests cover ordinary calls."""
 
 import numpy as np
 import pytest

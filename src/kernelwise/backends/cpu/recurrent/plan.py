@@ -16,7 +16,7 @@ from kernelwise.core.arrays.sizes import example, is_symbolic, minimum, pin
 from kernelwise.core.errors import ArgumentError
 from kernelwise.core.kernels.plan import Launch, Plan
 from kernelwise.core.kernels.problem import Operand, Problem
-from kernelwise.ops.recurrent import Recurrence
+from kernelwise.ops.recurrent import BAD_LENGTH, Recurrence
 
 _MAX_GROUP_ROWS = 24  # More would spare little of the weights' traffic, and crowd them out of L2.
 _ROWS_PER_LOAD = 2  # A vector of weights takes as long to come from L2 as so many FMAs take.
@@ -89,7 +89,7 @@ def simd_recurrent(problem: Problem[Recurrence], threads: int) -> Plan:
     opening, packed = pack.supply(*_packing(style, weight, threads), detail.weight, len(names))
     if "lengths" in arrays:
         (check,) = bounds_check(problem, names.index("lengths"))
-        failure = partial(ArgumentError, problem.options["fault"])
+        failure = partial(ArgumentError, f"{problem.op}: {BAD_LENGTH}")
         opening = (check._replace(failure=failure), *opening)
     launch = make_launch(
         recurrent_kernel,

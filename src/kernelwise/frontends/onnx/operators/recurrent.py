@@ -65,13 +65,13 @@ def _biases(b: Value, width: int, apart: int) -> tuple[Value, Value | None]:
 def _recurrent(op: Recurrent, node: NodeInfo) -> Converter:
     direction, batch_first = node.choice("direction", *DIRECTIONS), node.flag("layout")
     directions, stated_hidden = len(DIRECTIONS[direction]), node.at_least("hidden_size", 1)
-    options = {"direction": direction, "clip": node.at_least("clip", 0), "fault": ""}
+    options = {"direction": direction, "clip": node.at_least("clip", 0)}
     options["activations"] = tuple(_activations(node, op, directions))
     if op.name == "lstm":
         options["input_forget"] = node.flag("input_forget")
     if op.name == "gru":
         options["resets_first"] = not node.get("linear_before_reset")
-    fault = f"{node.label}: sequence_lens must be from 0 to the number of steps"
+    label = node.label
 
     def swapped(value: Value) -> Value:
         return transpose(value, (1, 0, *range(2, len(value.shape)))) if batch_first else value
@@ -112,7 +112,7 @@ def _recurrent(op: Recurrent, node: NodeInfo) -> Converter:
         h, c = (None if each is None else swapped(each) for each in (h, c))
         given = {"x": projected, "weight": r, "lengths": lengths, "h": h, "c": c}
         operands = {n: x for n, x in (given | {"vectors": vectors}).items() if x is not None}
-        y, *finals = builder.call(op, operands, options | {"fault": fault * (lengths is not None)})
+        y, *finals = builder.call(op, operands, options, None if lengths is None else label)
         return [swapped(y) if batch_first else transpose(y, (0, 2, 1, 3)), *map(swapped, finals)]
 
     return convert
