@@ -71,6 +71,7 @@ if _typing.TYPE_CHECKING:
         linear,
         matmul,
         max_pool,
+        rms_norm,
         softmax,
     )
     from kernelwise.functions.preference import preferred_layout
@@ -145,6 +146,7 @@ __all__ = [
     "relu",
     "reset_stats",
     "rint",
+    "rms_norm",
     "set_config",
     "sigmoid",
     "silu",
@@ -182,7 +184,7 @@ _NAMES = {
     "minimum multiply negative power relu rint sigmoid silu sqrt subtract tanh where",
     "functions.layout": "conversion_cost convert_layout copy permute",
     "functions.network": "avg_pool batch_norm conv conv_transpose "
-    "layer_norm linear matmul max_pool softmax",
+    "layer_norm linear matmul max_pool rms_norm softmax",
     "functions.preference": "preferred_layout",
     "functions.reductions": "max mean min sum",
     "onnx": "load_onnx",
