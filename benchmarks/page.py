@@ -11,7 +11,8 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 PAGE, CHART, README = ROOT / "docs/performance.md", ROOT / "docs/ratios.svg", ROOT / "README.md"
 RESULTS = ROOT / "benchmarks/results.md"
-_ON_THE_PAGE = ("machine", "start", "streams", "clients", "server")
+_ON_THE_PAGE = ("machine", "start", "streams")
+_APART = ("clients", "server")  # they run in an environment of their own
 _COLOURS = {"Tuned": "#1f6fb4", "Untuned": "#e08a1e"}
 
 
@@ -88,6 +89,12 @@ def _summary(ratios: Mapping[str, Mapping[str, list[float]]]) -> str:
 
 def write(sections: Mapping[str, str], titles: Mapping[str, str]) -> None:
     """The summary and the chart take the other families from the results as they stand."""
+    if apart := [name for name in sections if name in _APART]:
+        for name in apart:
+            _put(PAGE, name, f"{sections['machine'].splitlines()[0]}\n\n{sections[name].strip()}")
+        sections = {name: text for name, text in sections.items() if name not in _APART}
+        if sections.keys() == {"machine"}:
+            return
     for name, text in sections.items():
         _put(PAGE if name in _ON_THE_PAGE else RESULTS, name, text)
     text = RESULTS.read_text()

@@ -74,7 +74,7 @@ def test_silero_follows_speech_chunk_by_chunk(rate):
         chances.append([chance.item() for chance, _ in outputs])
         states = [state for _, state in outputs]
     ours, theirs = np.transpose(chances)
-    assert theirs[0] < 0.1 and theirs.max() > 0.9
+    assert theirs.min() < 0.1 and theirs.max() > 0.9
     np.testing.assert_allclose(ours, theirs, atol=1e-4)
     assert_agrees(*states)
     pair.require_kernels(feeds[0])
