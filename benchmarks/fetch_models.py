@@ -48,7 +48,7 @@ def from_hub(repository: str, file: str, path: Path) -> None:
     shutil.copyfile(hf_hub_download(repository, file), path)
 
 
-def _import_timm():
+def import_timm():
     """timm imports torchvision but builds no model with it, and none may match this PyTorch."""
     if "timm" not in sys.modules and find_spec("torchvision") is None:
         stand_in = MagicMock(__spec__=None, FrozenBatchNorm2d=type("FrozenBatchNorm2d", (), {}))
@@ -68,7 +68,7 @@ def from_timm(name: str, path: Path, pretrained: bool = False, opset: int = 17) 
     import torch
 
     torch.manual_seed(0)
-    network = _import_timm().create_model(name, pretrained=pretrained)
+    network = import_timm().create_model(name, pretrained=pretrained)
     if not pretrained:
         # Without real statistics a random network's activations vanish, and any answer agrees.
         for layer in network.modules():
@@ -94,47 +94,14 @@ def from_timm(name: str, path: Path, pretrained: bool = False, opset: int = 17) 
 
 
 def from_detr(path: Path) -> None:
-    """With its post-processing: each image's best 20 pairs of box and class, if they score 0.5.
-
-    The inputs are the images and their heights and widths. A result has a row for each detection.
-    """
-    import torch
-
-    _import_timm()
-    from transformers import DetrForObjectDetection
-
-    class Detector(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.network = DetrForObjectDetection.from_pretrained(
-                "facebook/detr-resnet-50", use_pretrained_backbone=False
-            )
-
-        def forward(self, images, sizes):
-            found = self.network(pixel_values=images)
-            classes = found.logits.softmax(-1)[..., :-1]  # the last class means no object
-            scores, pairs = classes.flatten(1).topk(20)
-            labels, queries = pairs % classes.shape[2], pairs // classes.shape[2]
-            centres, extents = found.pred_boxes.split(2, -1)
-            corners = torch.cat([centres - extents / 2, centres + extents / 2], -1)
-            corners = corners * sizes.flip(1).repeat(1, 2)[:, None]
-            boxes = corners.gather(1, queries[..., None].expand(-1, -1, 4))
-            kept = scores > 0.5
-            return kept.nonzero()[:, 0], scores[kept], labels[kept], boxes[kept]
-
-    outputs = ["image", "scores", "labels", "boxes"]
-    axes = {"images": {0: "batch", 2: "height", 3: "width"}, "sizes": {0: "batch"}}
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        torch.onnx.export(
-            Detector().eval(),
-            (torch.zeros(2, 3, 96, 128), torch.ones(2, 2)),
-            path,
-            input_names=list(axes),
-            output_names=outputs,
-            dynamic_axes=axes | {name: {0: "detections"} for name in outputs},
-            opset_version=17,
-            dynamo=False,
-        )
+    """Later releases of transformers need torchvision, and this one needs an older hub client."""
+    packages = """transformers==4.57.6 tokenizers==0.22.* huggingface_hub<1 regex requests urllib3
+    charset_normalizer idna certifi"""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", folder]
+        subprocess.run([*command, *packages.split()], check=True)
+        command = [sys.executable, Path(__file__).with_name("export_detr.py"), path]
+        subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": folder})
 
 
 def from_silero(file: str) -> Callable[[Path], None]:
