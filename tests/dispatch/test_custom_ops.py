@@ -248,7 +248,7 @@ def test_an_op_may_have_the_name_of_a_built_in_one_that_came_after_the_first_rel
             "quick", "reference"
         }
         assert kw.rms_norm(x, eps=0).tolist() == [[1, -1]]
-        assert "quick" not in {c.kernel.variant for c in kw.explain(kw.rms_norm, x).steps[0].candidates}
+        assert "quick" not in str(kw.explain(kw.rms_norm, x))
         with pytest.raises(kw.Error, match="an op of your own has this name"):
             kw.rms_norm.kernel(lambda x, weight, axis, eps: x, name="other")
     """

@@ -28,8 +28,8 @@ WEIGHTS = {
 }
 FLAGS = "m4 = Unsqueeze(mask, a12)  flags = Cast<to = 9>(m4)"
 MASKS = {
-    "added": "m4 = Unsqueeze(mask, a12) f = Cast<to = 1>(m4) off = Sub(unit, f) add = Mul(off, low)",
-    "from the ids": "real = Greater(ids, zero)  m4 = Unsqueeze(real, a12)  add = Where(m4, nil, low)",
+    "added": f"{FLAGS}  f = Cast<to = 1>(m4)  off = Sub(unit, f)  add = Mul(off, low)",
+    "from the ids": "r = Greater(ids, zero)  m4 = Unsqueeze(r, a12)  add = Where(m4, nil, low)",
     "causal": f"""{FLAGS}  column = Unsqueeze(at, a1)  earlier = LessOrEqual(at, column)
         both = And(flags, earlier)  add = Where(both, nil, low)""",
     "with a relative bias": f"""{FLAGS}  square = Concat<axis = 0>(length, length)
@@ -55,7 +55,8 @@ def encoder(mask="added", between="between = Tanh(first)", head="y = Identity(la
     proto = parsed(f"""g (int64[b, n] ids, int64[b, n] mask) => ({outputs}) {{
         length = Shape<start = 1>(ids)  n = Squeeze(length)  at = Range(zero, n, one)
         word = Gather(words, ids)  place = Gather(places, at)  embedded = Add(word, place)
-        {MASKS[mask]} {layer("embedded", "first")} {between} {layer("between", "last")} {head} }}""")
+        {MASKS[mask]} {layer("embedded", "first")}
+        {between} {layer("between", "last")} {head} }}""")
     proto.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in WEIGHTS.items())
     return proto
 
