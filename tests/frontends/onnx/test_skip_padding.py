@@ -11,16 +11,15 @@ import kernelwise as kw
 pytestmark = pytest.mark.usefixtures("simd")
 
 WIDTH, LONGEST = 16, 40
+NUMBERS = {"nil": 0, "unit": 1, "low": -1e4, "mild": -9, "scale": 0.3}
 WEIGHTS = {
     "words": normal(50, WIDTH),
     "places": normal(LONGEST, WIDTH, seed=1),
     "distances": normal(2, LONGEST, LONGEST, seed=2),
     "gain": normal(WIDTH, seed=3),
     **{name: normal(WIDTH, WIDTH, seed=ord(name[1])) / 4 for name in ("wq", "wk", "wv", "wo")},
-    **{
-        name: np.float32(x) for name, x in dict(nil=0, unit=1, low=-1e4, mild=-9, scale=0.3).items()
-    },
-    **{name: np.int64(x) for name, x in dict(zero=0, one=1).items()},
+    **{name: np.float32(x) for name, x in NUMBERS.items()},
+    **{name: np.int64(x) for name, x in {"zero": 0, "one": 1}.items()},
     **{f"a{''.join(map(str, x))}": np.int64(x) for x in ([0], [1], [2], [1, 2], [0, 0])},
     "heads": np.int64([0, 0, 2, -1]),
     "merged": np.int64([0, 0, -1]),
