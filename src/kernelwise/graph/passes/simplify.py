@@ -7,6 +7,7 @@ from kernelwise.core.traversal import topological_order
 from kernelwise.graph.ir.nodes import Call, Constant, Node
 from kernelwise.graph.passes.fold_affine import fold_into_weight
 from kernelwise.graph.passes.fold_padding import fold_padding
+from kernelwise.graph.passes.fuse_patterns import fuse_patterns
 from kernelwise.graph.passes.share_concatenations import Concatenations
 
 
@@ -16,7 +17,7 @@ def _identity(node: Node) -> object:
         # A user's op may give another result each time.
         same = node.op, node.args, node.problem.names, repr(dict(node.options))
         return same if node.op.builtin else node
-    return node if isinstance(node, Constant) else (type(node), *vars(node).values())
+    return id(node.array) if isinstance(node, Constant) else (type(node), *vars(node).values())
 
 
 def _rewrite(results: Sequence[Node], rule: Callable[[Node, Node], Node]) -> tuple[Node, ...]:
@@ -27,15 +28,21 @@ def _rewrite(results: Sequence[Node], rule: Callable[[Node, Node], Node]) -> tup
     return tuple(new[node] for node in results)
 
 
-def simplify(results: Sequence[Node]) -> tuple[Node, ...]:
+def _merge_duplicates(results: Sequence[Node]) -> tuple[Node, ...]:
     first: dict[object, Node] = {}
 
-    def merge_duplicates(_: Node, node: Node) -> Node:
+    def merge(_: Node, node: Node) -> Node:
         node = fold_padding(node)
         return first.setdefault(_identity(node), node)
 
-    # Readers can be counted only after duplicates are merged.
-    results = _rewrite(results, merge_duplicates)
+    return _rewrite(results, merge)
+
+
+def simplify(results: Sequence[Node], is_model: bool = False) -> tuple[Node, ...]:
+    # Readers can be counted only after duplicates are merged. Patterns may make new duplicates.
+    results = _merge_duplicates(results)
+    if (fused := fuse_patterns(results, is_model)) != results:
+        results = _merge_duplicates(fused)
     readers = Counter(
         [*results, *(arg for node in topological_order(results) for arg in node.args)]
     )
