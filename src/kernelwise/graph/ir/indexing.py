@@ -13,7 +13,8 @@ import numpy as np
 
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.shapes import Shape, dense_strides
-from kernelwise.core.errors import ShapeError
+from kernelwise.core.arrays.sizes import always_equal
+from kernelwise.core.errors import DTypeError, ShapeError
 from kernelwise.graph.ir import builder, composites
 from kernelwise.graph.ir.builder import Value, reshape
 from kernelwise.graph.ir.composites import apply, call
@@ -36,13 +37,13 @@ def between(x: Value, low: int, high: int) -> Value:
     return apply("bitwise_and", above, below)
 
 
-def checked(indices: Value, extent: int, stride: int | None = None) -> Value:
+def checked(indices: Value, extent: int, stride: int = 1) -> Value:
     """The indices counted from the start, times `stride`, and marked if they are out of bounds."""
     indices = builder.cast(indices, dtypes.int64)
     counted = apply(
         "add", indices, apply("where", apply("less", indices, 0), from_formulas(extent), 0)
     )
-    if stride is not None:
+    if not always_equal(stride, 1):
         counted = apply("multiply", counted, from_formulas(stride))
     return marked(counted, between(indices, -extent, extent))
 
@@ -69,6 +70,29 @@ def gather_slices(x: Value, axes: int, offsets: Value, label: str | None = None)
     return reshape(picked, (*offsets.shape, *rest))
 
 
+def _scatter_mean(x: Value, indices: Value, updates: Value, label: str | None) -> Value:
+    """The mean of each slice and its updates. That of integers is rounded down."""
+
+    def sums(first: Value, terms: Value) -> Value:
+        return call("scatter", first, indices, terms, reduction="add", label=label)
+
+    if x.dtype == dtypes.boolean:
+        raise DTypeError("bools have no mean")
+    wide = dtypes.float64 if x.dtype.kind == "f" else np.dtype(f"{x.dtype.kind}8")
+    dtype, x, updates = x.dtype, builder.cast(x, wide), builder.cast(updates, wide)
+    ones = (composites.filled(1, each.shape[:1], each) for each in (x, updates))
+    counts = composites.along_axis(sums(*ones), 0, len(x.shape))
+    if wide.kind == "f":
+        return builder.cast(apply("divide", sums(x, updates), counts), dtype)
+    # Quotients and remainders are summed apart, so that nothing overflows.
+    own = call("gather", counts, indices, label=label)
+    whole, rest = (
+        sums(apply(row, x, counts), apply(row, updates, own))
+        for row in ("floor_divide", "remainder")
+    )
+    return builder.cast(apply("add", whole, apply("floor_divide", rest, counts)), dtype)
+
+
 def scatter_slices(
     x: Value,
     axes: int,
@@ -85,11 +109,11 @@ def scatter_slices(
         )
     if reduction != "none":
         x, updates = composites.widen(x), composites.widen(updates)
-    rows, updates = reshape(x, (extent, *rest)), reshape(updates, (prod(offsets.shape), *rest))
-    updated = call(
-        "scatter", rows, _as_list(offsets, extent), updates, reduction=reduction, label=label
-    )
-    return reshape(updated, x.shape)
+    indices, updates = _as_list(offsets, extent), reshape(updates, (prod(offsets.shape), *rest))
+    if reduction == "mean":
+        rows = reshape(x, (extent, *rest))
+        return reshape(_scatter_mean(rows, indices, updates, label), x.shape)
+    return call("scatter", x, indices, updates, reduction=reduction, span=axes, label=label)
 
 
 def offsets_along_axis(shape: Shape, indices: Value, axis: int) -> Value:
@@ -110,7 +134,8 @@ def offsets_of_coordinates(shape: Shape, indices: Value, batch_axes: int = 0) ->
     if (axes := batch_axes + int(indices.shape[-1])) > len(shape):
         raise ShapeError(f"indices of shape {indices.shape} have too many coordinates for {shape}")
     strides = dense_strides(shape[:axes], 1)
-    offsets = builder.broadcast(np.zeros((), np.int64), indices.shape[:-1])
+    indices = builder.cast(indices, dtypes.int64)
+    offsets = composites.filled(0, indices.shape[:-1], indices)
     for axis in range(batch_axes, axes):
         coordinate = builder.index(indices, (..., axis - batch_axes))
         offsets = apply("add", offsets, checked(coordinate, shape[axis], strides[axis]))
