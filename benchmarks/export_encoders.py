@@ -62,7 +62,7 @@ def from_transformers(name: str, spelling: str, path: Path) -> None:
 
     (repository, loader, kind), (exporter, attention) = ENCODERS[name], spelling.split("_")
     network = getattr(transformers, loader).from_pretrained(
-        repository, attn_implementation=attention
+        repository, attn_implementation=attention, use_kernels=False
     )
     export(network, examples(kind), path, dynamo=exporter == "dynamo")
 

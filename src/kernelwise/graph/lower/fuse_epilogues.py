@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
+from math import prod
 
 from kernelwise.core import settings
-from kernelwise.core.arrays import dtypes
+from kernelwise.core.arrays import dtypes, shapes
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.sizes import same
 from kernelwise.graph.lower.steps import Step
@@ -77,6 +78,24 @@ def _matching_axes(read: View, written: View) -> list[int | None] | None:
     return None if unmatched else found
 
 
+def _in_shape_of(call: Step, sweep: Step) -> Step:
+    """The sweep over the call's shape, if it reads the result with its rows split or merged.
+
+    A call that states a layout is left out, since the planner could then not reorder its result.
+    """
+    shape, old, roles = call.output.shape, sweep.output.shape, call.axis_roles
+    if len(shape) == len(old) or (roles and roles.layout) or not same(shape[-1:], old[-1:]):
+        return sweep
+    if not same(prod(shape), prod(old)):
+        return sweep
+    views = []
+    for view in sweep.views:
+        if (strides := shapes.reshaped_strides(view.shape, view.strides, shape)) is None:
+            return sweep
+        views.append(view._replace(shape=shape, strides=strides))
+    return sweep._replace(inputs=tuple(views[:-1]), outputs=(views[-1],))
+
+
 def _with_epilogue(call: Step, sweep: Step) -> Step | None:
     reads = [view for view in sweep.inputs if view.buffer is call.output.buffer]
     axes = _matching_axes(reads[0], call.output) if len(set(reads)) == 1 else None
@@ -118,6 +137,7 @@ def fuse_epilogues(steps: Sequence[Step]) -> list[Step]:
             before, merged = done[earlier], None
             if _is_fusable_sweep(step) and before.op.takes_epilogue and _is_plain_call(before):
                 merged = _with_epilogue(before, step)
+                merged = merged or _with_epilogue(before, _in_shape_of(before, step))
             elif _is_fusable_sweep(before) and step.op.takes_prologue and _is_plain_call(step):
                 merged = _with_prologue(before, step)
             if merged is not None:

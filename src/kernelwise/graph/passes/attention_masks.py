@@ -1,4 +1,4 @@
-"""Shrinks attention's masks. Exporters expand them to length by length, which kernels do not need."""
+"""Shrinks attention's masks, which exporters expand to length by length."""
 
 from dataclasses import replace
 
@@ -103,11 +103,11 @@ class Masks:
             return replace(node, shape=shape, args=args)
         if args == node.args or not _moves_unit_axes(node):
             return node
-        whole, shape = node.args[0], [1] * len(node.shape)
+        whole, extents = node.args[0], [1] * len(node.shape)
         narrow = (1,) * (len(whole.shape) - len(args[0].shape)) + args[0].shape
         for before, after in zip(_long_axes(whole), _long_axes(node), strict=True):
-            shape[after] = narrow[before]
-        return builder.as_node(builder.reshape(args[0], shape))
+            extents[after] = narrow[before]
+        return builder.as_node(builder.reshape(args[0], extents))
 
     def _is_true(self, node: Node) -> bool:
         return _is_all_true(self.narrowed(node))

@@ -11,7 +11,12 @@ from kernelwise.graph.passes.matching import Subgraphs, array, number
 # The kernel applies all scales at once. Beyond this, that could overflow where the model does not.
 _LARGEST_SCALE = 2.0**20
 
-_x, _factor = array(), number(lambda n: 1 / _LARGEST_SCALE <= n <= _LARGEST_SCALE)
+
+def _is_moderate(scale: float) -> bool:
+    return 1 / _LARGEST_SCALE <= scale <= _LARGEST_SCALE
+
+
+_x, _factor = array(), number(_is_moderate)
 _TIMES, _OVER = _x * _factor, _x / _factor
 
 
@@ -24,17 +29,19 @@ def as_scaled(node: Node) -> tuple[Node, float] | None:
 
 
 def without_scale(node: Node, graph: Subgraphs) -> tuple[Node, float]:
-    """The node without the constant factor that it has, perhaps under some views, and the factor."""
-    views, source = list[Node](), node
-    while isinstance(source, Reshape | Transpose) and graph.is_private(source):
-        views.append(source)
-        source = source.args[0]
-    if not graph.is_private(source) or not (scaled := as_scaled(source)):
-        return node, 1
-    node = scaled[0]
+    """The node without its constant factors, which may be under views, and their product."""
+    views, source, scale = list[Node](), node, 1.0
+    while graph.is_private(source):
+        if isinstance(source, Reshape | Transpose):
+            views.append(source)
+            source = source.args[0]
+        elif (scaled := as_scaled(source)) and _is_moderate(scale * scaled[1]):
+            source, scale = scaled[0], scale * scaled[1]
+        else:
+            break
     for view in reversed(views):
-        node = view.with_args((node,))
-    return node, scaled[1]
+        source = view.with_args((source,))
+    return source, scale
 
 
 def is_broadcast(node: Node) -> bool:
@@ -67,7 +74,7 @@ def swapped(node: Node) -> Node:
         source = source.args[0]
     axes = [*range(len(source.shape))]
     if isinstance(source, Transpose):
-        source, axes = source.args[0], [*source.axes]
+        axes, source = [*source.axes], source.args[0]
     turned = builder.as_node(builder.transpose(source, [*axes[:-2], axes[-1], axes[-2]]))
     return reshaped(turned, (*outer, columns, rows))
 

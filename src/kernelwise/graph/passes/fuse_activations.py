@@ -1,4 +1,4 @@
-"""Replaces a spelt-out GELU with its row of the elementwise table, which takes fewer instructions."""
+"""Replaces a spelt-out GELU with its row of the elementwise table, which is shorter."""
 
 from math import isclose, pi, sqrt
 

@@ -144,7 +144,7 @@ class AttentionFinder:
     def _masking(
         self, terms: tuple[_Term, ...], outer: Shape, lengths: Shape
     ) -> tuple[Node | None, Node | None, dict[str, Any]] | None:
-        """The op's mask and bias, and the options that go with them. None if it has no such form."""
+        """The op's mask and bias, and their options. None if it cannot express the terms."""
         values = [self._masks.narrowed(regrouped(t.values, t.outer, outer)) for t in terms]
         fills = [term.fill for term in terms]
         if fills.count(None) == len(fills):

@@ -35,7 +35,7 @@ def _operand(leaf: Expr, args: Sequence[Node]) -> Operand | None:
         return float(leaf.number if leaf is source else interpret(leaf, []))
     if leaf.op != "input":
         return None
-    node = args[leaf.value]
+    node: Node = args[leaf.value]
     if isinstance(node, Constant) and node.array.size == 1 and node.dtype.kind in "biuf":
         return float(node.array.flat[0])
     return node
