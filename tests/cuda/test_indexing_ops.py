@@ -17,7 +17,7 @@ def test_an_op_is_right_or_says_that_it_has_no_kernel(kind):
     case = make(kind, 0, (3, 4, 5))
     model, feed = kw.load_onnx(case.model()), {n: to_gpu(x) for n, x in case.feed.items()}
     if case.op not in _ON_GPU:
-        with pytest.raises(kw.NoKernelError, match="no kernel can run"):
+        with pytest.raises(kw.Error, match=r"no kernel can run|must be on the host"):
             model.run(None, feed)
     else:
         np.testing.assert_array_equal(

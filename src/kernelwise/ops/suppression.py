@@ -73,4 +73,6 @@ class SuppressBoxes(InternalOp):
             shapes = {"boxes": (2, n, 4), "scores": (2, 3, n), "iou_threshold": ()}
             yield Sample(shapes, {"most": n})
             yield Sample(shapes | {"score_threshold": (1,)}, {"most": 20, "centred": True})
+        crowded = {"boxes": (1, 2000, 4), "scores": (1, 2, 2000), "iou_threshold": ()}
+        yield from (Sample(crowded, {"most": most}) for most in (3, 40))
         yield Sample(shapes | {"limit": ()}, {"most": 5})

@@ -129,6 +129,23 @@ def test_rows_are_sorted_stably(dtype):
             assert is_new.tolist() == [True, *differs]
 
 
+@pytest.mark.parametrize("threshold", [None, np.float32([100.5])])
+def test_boxes_are_kept_from_any_rank(threshold):
+    """The boxes are copies of a few that lie apart, so the best of each is kept, and no other."""
+    with general_programs():
+        for n, count in enumerate([300, 103, 129, 1000, 5003, 30011]):
+            scores = np.random.default_rng(n).permuted(np.indices((2, 2, count), "f4")[2], axis=2)
+            groups = np.log(count - scores[:, 0]).astype(int)
+            boxes = np.float32([0, 0, 1, 1]) + 2 * groups[..., None].astype("f4")
+            given = [guarded(boxes, n), guarded(scores, n), np.float32([0.5]), threshold]
+            kept = internal.suppress_boxes(*given, most=9)
+            for image, kind in np.ndindex(2, 2):
+                own, best = scores[image, kind], {}
+                for box in np.argsort(-own)[: count if threshold is None else count - 101]:
+                    best.setdefault(groups[image, box], box)
+                assert kept[image, kind].tolist() == [*best.values(), *[-1] * 9][:9]
+
+
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 @sweep(1 / 3)

@@ -5,7 +5,16 @@ from math import floor
 
 import numpy as np
 import pytest
-from indexing_nodes import CASES, Case, col_to_im, make
+from indexing_nodes import (
+    CASES,
+    Case,
+    col_to_im,
+    grid_sample,
+    make,
+    roi_align,
+    scatter_elements,
+    top_k,
+)
 from onnx.reference import ReferenceEvaluator
 from onnx_graphs import assert_agrees, model_of, node, normal
 from sampling import sweep
@@ -30,7 +39,7 @@ def run(case):
 @sweep(1 / 3)
 def test_a_model_has_one_program_for_all_sizes(kind):
     """An op that is sized by data takes a second one, and so does copying a transposed output."""
-    stream = [(5, 7, 9), *random_sizes(5, 3, choices=(5, 6, 9, 16, 17, 33))]
+    stream = [(9, 7, 11), *random_sizes(5, 3, choices=(9, 10, 16, 17, 33))]
     model = kw.load_onnx(make(kind, 1, stream[0]).model(dynamic=True))
     cases = [make(kind, 1, sizes) for sizes in stream]
     expected = [kw.load_onnx(case.model(folded=True)).run(None, {}) for case in cases]
@@ -53,6 +62,20 @@ def test_top_k_takes_a_k_that_follows_from_a_shape():
         for n, length in enumerate([7, 2, 47, 48, 99, 100, 101, 30011]):
             x = guarded(normal(2, length), n)
             np.testing.assert_array_equal(model(x), np.argsort(-x, kind="stable")[:, :100])
+
+
+@pytest.mark.parametrize("kind", [scatter_elements, top_k, grid_sample, roi_align])
+@sweep(1 / 2)
+def test_tuning_accepts_the_kernels(kind):
+    """It makes up indices, which need not suit the arrays."""
+    case = make(kind, 2, (2, 3, 2))
+    model, inputs = kw.load_onnx(case.model()), case.feed.values()
+    with kw.config(threads=1, budget=20):
+        for step in kw.tune(model, *inputs).steps:
+            assert not [each.rejected for each in step.candidates if "wrong" in str(each.rejected)]
+            assert any(
+                each.measured and each.kernel.variant != "reference" for each in step.candidates
+            )
 
 
 BAD_INDICES = [

@@ -1,5 +1,6 @@
 """The kernel for non-maximum suppression. A unit of work is one class in one image."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -7,14 +8,17 @@ import numpy as np
 from kernelwise.backends.cpu.common.declare import target
 from kernelwise.backends.cpu.index.dense_plan import DensePlan, dense_kernel
 from kernelwise.backends.cpu.index.lanes import each_once
-from kernelwise.backends.cpu.order.keys import Order, find_first
-from kernelwise.backends.cpu.order.sort import Entries, entries_bytes
+from kernelwise.backends.cpu.order.keys import Order
+from kernelwise.backends.cpu.order.select import Selection, select_best
+from kernelwise.backends.cpu.order.sort import MAX_INSERTED, Entries, entries_bytes
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Pointer, Value
 from kernelwise.codegen.maths import arithmetic, casts
 from kernelwise.core.arrays.dtypes import boolean, int32, int64, uint8
 from kernelwise.core.kernels.problem import Problem
 from kernelwise.runtime.parameters import Number
+
+_GROWTH = 8  # of the number of boxes that are sorted, from one round to the next
 
 
 class _Style(NamedTuple):
@@ -58,60 +62,59 @@ def _overlap(a: _Box, b: _Box, threshold: Value) -> Value:
     return (width > 0) & (shared > 0) & (shared / (a.area + b.area - shared) > threshold)
 
 
-def _list_candidates(
-    k: KernelBuilder, style: _Style, scores: Pointer, boxes: Value, entries: Entries
-) -> Value:
-    """Enter the boxes whose scores pass the threshold, and return how many there are."""
-    order = style.order
-    if "score_threshold" not in style.names:
-        for box in k.range(boxes):
-            entries.put(box, order.key(scores.scalar(box)), box)
-        return boxes
-    bound = order._replace(nan_first=True).key(order.array(k, 3).scalar())
-    at, count = k.variable(0), k.variable(0)
+class _KeptBoxes:
+    """The boxes that are kept so far, with an array for each field."""
 
-    def passes(start: Value, lanes: int) -> Value:
-        return order.key(scores.load(start, lanes)) < bound
+    def __init__(self, k: KernelBuilder, scratch: Pointer, most: Value) -> None:
+        self._k, self._lanes, self.count = k, k.lanes(scratch.dtype), k.variable(0)
+        self._fields = [scratch + n * (most + self._lanes) for n in range(len(_Box._fields))]
 
-    for _ in k.loop_while(lambda: at.value < boxes):
-        found = find_first(k, at.value, boxes, k.lanes(order.dtype), passes)
-        with k.when(found < boxes):
-            entries.put(count.value, order.key(scores.scalar(found)), found)
-            count.value += 1
-        at.value = found + 1
-    return count.value
+    def overlap(self, box: _Box, threshold: Value) -> Value:
+        k = self._k
+        at, found = k.variable(0), k.variable(k.constant(False, boolean))
+        for _ in k.loop_while(lambda: ~found.value & (at.value < self.count.value)):
+            earlier = _Box._make(field.load(at.value) for field in self._fields)
+            found.value = _overlap(earlier, box, threshold).any()
+            at.value += self._lanes
+        return found.value
+
+    def add(self, box: _Box) -> None:
+        """Copies of the box fill the rest of the last vector, so that it needs no mask."""
+        for field, value in zip(self._fields, box, strict=True):
+            field.store(self.count.value, value.spread(self._lanes))
+        self.count.value += 1
 
 
 def _keep_best(
     k: KernelBuilder, style: _Style, sizes: _Sizes, unit: Value, limit: Value, out: Pointer
 ) -> Value:
     """Write the indices of the boxes that are kept, and return how many there are."""
-    order, lanes = style.order, k.lanes(style.order.dtype)
-    boxes, threshold = (
-        order.array(k, 0) + unit // sizes.classes * sizes.boxes * 4,
-        order.array(k, 2),
-    )
-    entries = Entries(k, k.array(len(style.names) + 1, uint8), sizes.boxes, order.key_dtype, int32)
-    fields = [entries.end.view(order.dtype) + n * (sizes.most + lanes) for n in range(5)]
-    count = _list_candidates(k, style, order.array(k, 1) + unit * sizes.boxes, sizes.boxes, entries)
-    entries.sort(count)
-    rank, kept = k.variable(0), k.variable(0)
-    for _ in k.loop_while(lambda: (rank.value < count) & (kept.value < limit)):
-        position = entries.position(rank.value)
-        box, rank.value = _load_box(boxes + position * 4, style.centred), rank.value + 1
-        at, free = k.variable(0), k.variable(k.constant(True, boolean))
-        for _ in k.loop_while(lambda: free.value & (at.value < kept.value)):  # noqa: B023
-            earlier = _Box._make(field.load(at.value) for field in fields)
-            with k.when(_overlap(earlier, box, threshold.scalar()).any()):
-                free.value = False
-            at.value += lanes
-        with k.when(free.value):
-            # Copies of the box fill the rest of the last vector, so that it needs no mask.
-            for field, value in zip(fields, box, strict=True):
-                field.store(kept.value, value.spread(lanes))
-            out.store(kept.value, position.convert(int32))
-            kept.value += 1
-    return kept.value
+    order, total = style.order, sizes.boxes
+    boxes = order.array(k, 0) + unit // sizes.classes * total * 4
+    scores, threshold, below = order.array(k, 1) + unit * total, order.array(k, 2).scalar(), None
+    if "score_threshold" in style.names:
+        below = order._replace(nan_first=True).key(order.array(k, 3).scalar())
+    entries = Entries(k, k.array(len(style.names) + 1, uint8), total, order.key_dtype, int32)
+    kept = _KeptBoxes(k, entries.end.view(order.dtype), sizes.most)
+    rank, candidates = k.variable(0), k.variable(total)
+
+    def goes_on(stop: Value) -> Value:
+        return (rank.value < stop) & (kept.count.value < limit)
+
+    # A low limit is mostly reached among the best few, so each round sorts only some more of them.
+    for _ in k.loop_while(lambda: goes_on(candidates.value)):
+        wanted = k.min(total, (rank.value + limit) * _GROWTH + MAX_INSERTED)
+        selection = Selection(total, wanted, k.min(total, 2 * wanted))
+        count = select_best(k, order, scores, entries, selection, below)
+        candidates.value = k.where(count < wanted, count, total)
+        for _ in k.loop_while(partial(goes_on, count)):
+            position = entries.position(rank.value)
+            box = _load_box(boxes + position * 4, style.centred)
+            with k.when(~kept.overlap(box, threshold)):
+                out.store(kept.count.value, position.convert(int32))
+                kept.add(box)
+            rank.value += 1
+    return kept.count.value
 
 
 def _suppress(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:

@@ -1,8 +1,4 @@
-"""The kernel for the k best elements of each line, in time that is linear in the line's length.
-
-It skips, a vector at a time, whatever is no better than the kth best so far, and appends the rest
-to a list. When the list is full, it is sorted and cut back to k.
-"""
+"""The kernel for the k best elements of each line."""
 
 from typing import NamedTuple
 
@@ -12,15 +8,15 @@ from kernelwise.backends.cpu.common.partial_vectors import by_length, partial_ac
 from kernelwise.backends.cpu.common.strided import VectorAccess
 from kernelwise.backends.cpu.index.dense_plan import DensePlan, dense_kernel
 from kernelwise.backends.cpu.index.lanes import lane_bits
-from kernelwise.backends.cpu.order.keys import Order, find_first, position_dtype
+from kernelwise.backends.cpu.order.keys import Order, position_dtype
+from kernelwise.backends.cpu.order.select import Selection, select_best
 from kernelwise.backends.cpu.order.sort import MAX_INSERTED, Entries, entries_bytes
 from kernelwise.codegen.language.builder import KernelBuilder
-from kernelwise.codegen.language.values import Pointer, Value
+from kernelwise.codegen.language.values import Pointer
 from kernelwise.core.arrays.dtypes import int64, uint8
 from kernelwise.core.arrays.sizes import at_least, minimum, where
 from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.internal import Lines
-from kernelwise.runtime.parameters import Number
 
 _SPARE_ENTRIES = 64  # so that a short list is not sorted too often for the sort's fixed cost
 
@@ -30,34 +26,9 @@ class _Style(NamedTuple):
     position: np.dtype
 
 
-class _Sizes(NamedTuple):
-    extent: Number
-    wanted: Number
-    capacity: Number  # more than `wanted`, unless it is the whole line
-
-
-def _select(k: KernelBuilder, order: Order, line: Pointer, entries: Entries, sizes: _Sizes) -> None:
-    extent, wanted, capacity = sizes
-    for index in k.range(capacity):
-        entries.put(index, order.key(line.scalar(index)), index)
-    at, count, in_order = k.variable(capacity), k.variable(capacity), k.variable(0)
-    for _ in k.loop_while(lambda: count.value > in_order.value):
-        entries.sort(count.value, in_order.value)
-        count.value = in_order.value = wanted
-        bound = entries.keys.scalar(wanted - 1)
-
-        def is_better(start: Value, lanes: int, bound: Value = bound) -> Value:
-            return order.key(line.load(start, lanes)) < bound
-
-        for _ in k.loop_while(lambda: (at.value < extent) & (count.value < capacity)):
-            found = find_first(k, at.value, extent, k.lanes(order.key_dtype), is_better)
-            with k.when(found < extent):
-                entries.put(count.value, order.key(line.scalar(found)), found)
-                count.value += 1
-            at.value = found + 1
-
-
-def _rank(k: KernelBuilder, order: Order, line: Pointer, entries: Entries, sizes: _Sizes) -> None:
+def _rank(
+    k: KernelBuilder, order: Order, line: Pointer, entries: Entries, sizes: Selection
+) -> None:
     """For a line that one vector holds. Counting the better elements needs no branches."""
     (access,) = partial_accesses([VectorAccess(order.dtype, 1)], sizes.extent)
     keys = order.key(access.load(line, order.dtype.itemsize, k.lanes(order.key_dtype)))
@@ -68,14 +39,14 @@ def _rank(k: KernelBuilder, order: Order, line: Pointer, entries: Entries, sizes
         entries.put(k.min(k.intrinsic("ctpop", better | earlier), sizes.wanted), key, index)
 
 
-def _top_k(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
+def _top_k(k: KernelBuilder, style: _Style, sizes: Selection) -> None:
     order = style.order
     x, values, indices = order.array(k, 0), order.array(k, 1), k.array(2, int64)
     entries = Entries(k, k.array(3, uint8), sizes.capacity, order.key_dtype, style.position)
     for unit in k.range(k.begin, k.end):
         line = x + unit * sizes.extent
         for short in by_length(k, sizes.extent, k.lanes(order.key_dtype) + 1, may_be_short=True):
-            (_select if short is None else _rank)(k, order, line, entries, sizes)
+            (select_best if short is None else _rank)(k, order, line, entries, sizes)
         for rank in k.range(sizes.wanted):
             position = entries.position(rank)
             values.store(unit * sizes.wanted + rank, line.scalar(position))
@@ -91,4 +62,4 @@ def simd_top_k(problem: Problem[Lines], plan: DensePlan) -> None:
     spare = where(at_least(wanted, MAX_INSERTED), wanted + _SPARE_ENTRIES, 1)
     capacity = minimum(extent, wanted + spare)
     scratch = entries_bytes(capacity, style.order.key_dtype, style.position)
-    plan.launch(_top_k, style, _Sizes(extent, wanted, capacity), outer, scratch)
+    plan.launch(_top_k, style, Selection(extent, wanted, capacity), outer, scratch)
