@@ -22,7 +22,7 @@ from kernelwise.core.kernels.problem import UNKNOWN, Problem
 from kernelwise.dispatch.calls.op_function import functions
 from kernelwise.dispatch.interchange import foreign_arrays
 from kernelwise.ops.catalogue import OPS
-from kernelwise.ops.definition import NoReference, Op
+from kernelwise.ops.definition import NoReference, Op, shared_names
 from kernelwise.ops.terms import NeedsNumPy, UndecodableDType
 from kernelwise.testing import child_process, sample_calls
 from kernelwise.testing.cases import TRANSPOSES, Arrangement, Case
@@ -206,7 +206,9 @@ def _op_of(kernel: Kernel) -> Op:
     name = kernel.key.op
     if name not in OPS and name not in functions():
         raise ArgumentError(f"check_kernel: {kernel.key} is for {name}, and there is no such op")
-    return OPS[name] if kernel.is_generated else functions()[name].op
+    # A user's op may share its name with a built-in one.
+    built_in = name in OPS and (kernel.is_generated or name not in shared_names)
+    return OPS[name] if built_in else functions()[name].op
 
 
 def check_kernel(kernel: Any, /, *example_args: Any, **example_kwargs: Any) -> None:

@@ -143,7 +143,7 @@ RUNS_ALL = {
     "reach the where": encoder(head=POOLS["max"].replace("last, low", "low, last")),
     "reach the softmax": encoder(between="between = Softmax<axis = 1>(first)"),
     "reach the max": encoder(between="top = ReduceMax(first)  between = Div(first, top)"),
-    "reach the cumulative": encoder(between="between = CumSum(first, zero)"),
+    "reach the accumulate": encoder(between="between = CumSum(first, zero)"),
     "no self-attention with a mask": encoder(head="y = Neg(embedded)"),
     "has control flow": encoder(head="where = NonZero(mask)  y = Neg(last)", outputs="y, where"),
 }

@@ -12,7 +12,7 @@ import numpy as np
 
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.sizes import NeedsExactSizes
-from kernelwise.core.errors import Error, ModelError
+from kernelwise.core.errors import BoundsError, Error, ModelError
 from kernelwise.frontends.onnx.flow import PythonCall
 from kernelwise.frontends.onnx.operators.arguments import known
 from kernelwise.frontends.onnx.operators.declare import Converter, Operator
@@ -66,7 +66,8 @@ class Computation(NamedTuple):
         except (Error, ValueError, ArithmeticError, IndexError) as error:
             shown = [f"{x.dtype}{list(x.shape)}" for x in arguments if x is not None]
             cause = str(error).removeprefix("it: ")
-            raise ModelError(f"{self.label}, on {', '.join(shown)}: {cause}") from None
+            kind = BoundsError if isinstance(error, BoundsError) else ModelError
+            raise kind(f"{self.label}, on {', '.join(shown)}: {cause}") from None
 
 
 def computation(

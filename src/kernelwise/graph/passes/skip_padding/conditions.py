@@ -43,7 +43,8 @@ def mask_forms(proof: Proof) -> tuple[list[Call], dict[Node, int]]:
     for call in proof.attentions:
         assert isinstance(call, Call)
         key = *map(operands(call).get, MASKS), call.options["fill"], call.options["window"]
-        numbers[call] = [*first.values()].index(first.setdefault(key, call))
+        first.setdefault(key, call)
+        numbers[call] = [*first].index(key)
     return [*first.values()], numbers
 
 
