@@ -57,6 +57,11 @@ CALLS = {
     "layer_norm": (kw.layer_norm, values((5, 77)), values(77)),
     "log_softmax": (functions()["log_softmax"], values((5, 77))),
     "rms_norm": (functions()["rms_norm"], values((5, 77)), values(77)),
+    "attention": (
+        kw.attention,
+        *(values((6, 3, 16), "f2"), values((2, 70, 16), "f2"), values((2, 70, 16), "f2", 1)),
+        values((3, 70)) > 0,
+    ),
     "mean": (kw.mean, values((70, 33), bfloat16), 0),
     "transpose": (kw.permute, sample("u2", (160, 67)), (1, 0)),
     "conv NHWC": (

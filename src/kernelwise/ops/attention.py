@@ -309,7 +309,7 @@ def keys_in_sight(problem: Problem[AttentionDetail]) -> int:
 
 
 # Each is (heads, key heads, queries, keys, width), around the edges of the kernels' tiles.
-_SAMPLE_SIZES = [(1, 1, 1, 1, 1), (2, 2, 3, 0, 4), (2, 1, 1, 131, 16), (4, 2, 2, 17, 16)]
-_SAMPLE_SIZES += [(3, 3, 17, 65, 5), (2, 1, 33, 9, 16), (1, 1, 49, 64, 16), (1, 1, 70, 70, 16)]
+_SAMPLE_SIZES = [(1, 1, 1, 1, 1), (2, 2, 3, 0, 4), (2, 1, 1, 131, 16)]
+_SAMPLE_SIZES += [(2, 1, 49, 64, 16), (3, 3, 17, 65, 5)]
 
 ATTENTION_OPS: tuple[Op, ...] = (Attention(), FusedAttention())

@@ -157,9 +157,10 @@ def test_splitting_and_merging_heads_under_jit_copies_nothing():
 
 
 def test_few_queries_get_the_decoding_kernel():
-    for queries, kernel in (1, "simd_decode"), (64, "simd_attention"):
-        (step,) = kw.explain(kw.attention, **heads(queries, 256, 64, counts=(9, 3))).steps
-        assert step.kernel.variant == kernel
+    for counts in (9, 3), (32, 1):
+        for queries, kernel in (1, "simd_decode"), (64, "simd_attention"):
+            (step,) = kw.explain(kw.attention, **heads(queries, 256, 64, counts=counts)).steps
+            assert step.kernel.variant == kernel
 
 
 @pytest.mark.parametrize("kernel", ["simd_attention", "reference"])

@@ -11,6 +11,7 @@ from kernelwise.ops.attention import AttentionDetail, keys_in_sight
 _SOFTMAX_INSTRUCTIONS = 16  # for a vector of scores
 _MASK_INSTRUCTIONS = 6
 _LANE_SUM_INSTRUCTIONS = 4  # to add up one dot product's lanes
+_FEW_UNITS = 8
 _QUERY_CYCLES = 100  # to start a query's chunk, and to merge it
 
 
@@ -29,11 +30,15 @@ def tiles_seconds(problem: Problem[AttentionDetail]) -> float:
     )
     masks = sum(name in problem.names for name in ("mask", "bias"))
     per_key = (widths + _SOFTMAX_INSTRUCTIONS + _MASK_INSTRUCTIONS * masks) / 2
-    return _seconds(problem, vectors * (keys_in_sight(problem) * per_key + widths * lanes / 4))
+    # With one query, a few key heads cannot keep the threads busy, but their caches' chunks can.
+    idle = 2 if detail.queries == 1 and prod(detail.batch) * detail.key_heads < _FEW_UNITS else 1
+    return _seconds(
+        problem, idle * vectors * (keys_in_sight(problem) * per_key + widths * lanes / 4)
+    )
 
 
 def decode_seconds(problem: Problem[AttentionDetail], lanes: int) -> float:
     detail = problem.detail
-    per_key = ((detail.width + detail.value_width) / lanes + _LANE_SUM_INSTRUCTIONS) * 0.75
+    per_key = ((detail.width + detail.value_width) / lanes + _LANE_SUM_INSTRUCTIONS) * 0.6
     rows = detail.group * detail.queries
     return _seconds(problem, rows * (keys_in_sight(problem) * per_key + _QUERY_CYCLES))
