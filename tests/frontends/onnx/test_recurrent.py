@@ -57,7 +57,7 @@ def test_one_program_serves_every_length_and_batch(layer, first, threads):
     arrays = arrays_for(op, *first, 21, direction)
     fed = {name: shape for name, shape in shapes.items() if name in arrays}
     model = kw.load_onnx(recurrent_model(op, arrays, fed, direction=direction, **attributes))
-    sizes = [first, *((3, n) for n in range(2, 15)), *random_sizes(4, 2, choices=(2, 23, 25, 49))]
+    sizes = [first, *((3, n) for n in range(2, 15)), *random_sizes(4, 2, choices=(2, 23, 49, 97))]
     # With two directions, a second program copies the model's output Y into C order.
     with kw.config(threads=threads), general_programs(len(arrays["R"])):
         for number, size in enumerate(sizes):

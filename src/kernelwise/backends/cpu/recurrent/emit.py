@@ -165,7 +165,7 @@ class _Group:
                 a = [self._value(stage.factor, row + n, step) for n in range(height)]
                 part = tile._replace(rows=height)
                 depth = along_depth(a, size, b, tile.width * size, style.hidden)
-                sums = multiply_tile(k, part, style.dtype, depth, chains=part.chains)
+                sums = multiply_tile(k, part, style.dtype, depth, None, height > 2, part.chains)
                 for n, v in sums:
                     self._sums(row + n).store(column + v * tile.lanes, sums[n, v])
 

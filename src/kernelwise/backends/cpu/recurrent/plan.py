@@ -12,13 +12,13 @@ from kernelwise.backends.cpu.index.bounds import bounds_check
 from kernelwise.backends.cpu.recurrent.emit import RecurrentSizes, RecurrentStyle, recurrent_kernel
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.integers import ceil_div
-from kernelwise.core.arrays.sizes import example, is_symbolic, minimum, pin
+from kernelwise.core.arrays.sizes import example, is_symbolic, pin
 from kernelwise.core.errors import ArgumentError
 from kernelwise.core.kernels.plan import Launch, Plan
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops.recurrent import BAD_LENGTH, Recurrence
 
-_MAX_GROUP_ROWS = 24  # More would spare little of the weights' traffic, and crowd them out of L2.
+_MAX_GROUP_ROWS = 48  # More would spare little of the weights' traffic, and crowd them out of L2.
 _ROWS_PER_LOAD = 2  # A vector of weights takes as long to come from L2 as so many FMAs take.
 _GATE_CYCLES = 16  # for one vector of one gate
 
@@ -84,7 +84,8 @@ def simd_recurrent(problem: Problem[Recurrence], threads: int) -> Plan:
     names = (*problem.names, "y", *(f"final {name}" for name in detail.states))
     arrays = dict(zip(names, (*problem.inputs, *problem.outputs), strict=True))
     weight, directions = arrays.pop("weight"), pin(directions)
-    group_rows = minimum(_MAX_GROUP_ROWS, ceil_div(batch, ceil_div(threads, directions)))
+    shares = ceil_div(threads, directions)
+    group_rows = ceil_div(batch, ceil_div(batch, shares * _MAX_GROUP_ROWS) * shares)
     style = _style(problem, arrays, group_rows)
     opening, packed = pack.supply(*_packing(style, weight, threads), detail.weight, len(names))
     if "lengths" in arrays:
