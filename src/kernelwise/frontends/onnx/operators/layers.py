@@ -132,9 +132,8 @@ def layer_normalization(node: NodeInfo) -> Converter:
 
 
 @operator("RMSNormalization")
-@operator("SimplifiedLayerNormalization")
 def rms_normalization(node: NodeInfo) -> Converter:
-    """The second is ONNX Runtime's older form. It may also give the inverse of the RMS."""
+    """ONNX Runtime's SimplifiedLayerNormalization may also give the inverse of the RMS."""
     first, eps, with_inverse = node.get("axis"), node.at_least("epsilon", 0), any(node.used[1:])
     node.choice("stash_type", 1)
     node.output_dtypes[1] = dtypes.float32

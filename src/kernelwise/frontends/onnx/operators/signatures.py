@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from kernelwise.core.errors import ModelError
+from kernelwise.frontends.onnx.operators.declare import NodeInfo
 from kernelwise.frontends.onnx.protos import AttributeProto
+from kernelwise.graph.ir.builder import Value
 
 FLOATS = "float float16 bfloat16 double"
 _MOST = 2**31
-_ATTRIBUTE_TYPES = {
+_ATTRIBUTE_TYPES: dict[Any, int] = {
     int: AttributeProto.INT,
     float: AttributeProto.FLOAT,
     str: AttributeProto.STRING,
-    list: AttributeProto.INTS,
+    list[int]: AttributeProto.INTS,
+    list[float]: AttributeProto.FLOATS,
 }
 
 
@@ -45,7 +49,7 @@ def signature(
     (taken, input_counts), (made, output_counts) = (
         _parameters(x, types) for x in (inputs, outputs)
     )
-    kinds = {name: x if isinstance(x, type) else type(x) for name, x in given.items()}
+    kinds = {name: x if x in _ATTRIBUTE_TYPES else type(x) for name, x in given.items()}
     return {
         "version": 1,
         "inputs": taken,
@@ -54,5 +58,26 @@ def signature(
         "output_counts": output_counts,
         "attribute_types": {name: _ATTRIBUTE_TYPES[kind] for name, kind in kinds.items()},
         "required": list(required),
-        "defaults": {name: x for name, x in given.items() if not isinstance(x, type)},
+        "defaults": {name: x for name, x in given.items() if x not in _ATTRIBUTE_TYPES},
     }
+
+
+def refuse_inputs(node: NodeInfo, **positions: int) -> None:
+    """Refuse each of these optional inputs that the node gives."""
+    for name, position in positions.items():
+        if has_input(node, position):
+            node.refuse(f"the input {name}")
+
+
+def has_input(node: NodeInfo, position: int) -> bool:
+    return position < len(node.dtypes) and node.dtypes[position] is not None
+
+
+def require_shape(name: str, x: Value | None, *extents: int | None) -> None:
+    """An extent of None allows any. An input that is left out passes."""
+    if x is None:
+        return
+    pairs = zip(x.shape, extents, strict=False)
+    if len(x.shape) != len(extents) or any(n is not None and m != n for m, n in pairs):
+        wanted = ", ".join("any" if n is None else str(n) for n in extents)
+        raise ModelError(f"{name} has shape {list(x.shape)} but must have [{wanted}]")

@@ -1,0 +1,38 @@
+"""ONNX Runtime's own ops with random attributes and shapes, against its CPU kernels."""
+
+import microsoft_nodes as nodes
+import numpy as np
+import pytest
+from onnx_graphs import assert_agrees
+from peers.test_onnx_runtime import session_of
+
+import kernelwise as kw
+
+DRAWS = {
+    nodes.gelu: 10,
+    nodes.fused_matmul: 12,
+    nodes.fused_gemm: 24,
+    nodes.fused_conv: 12,
+    nodes.simplified_norm: 4,
+    nodes.skip_norm: 16,
+    nodes.embed_norm: 10,
+    nodes.rotary: 16,
+    nodes.attention: 30,
+    nodes.multi_head_attention: 40,
+    nodes.group_query_attention: 60,
+}
+
+
+@pytest.mark.parametrize(
+    ("make", "seed"), [(make, seed) for make, count in DRAWS.items() for seed in range(count)]
+)
+def test_a_random_node_agrees(make, seed):
+    case = make(np.random.default_rng(seed))
+    expected = session_of(case.model()).run(None, case.feed)
+    with kw.config(frozen=True, kernel="simd*"):
+        results = kw.load_onnx(case.model()).run(None, case.feed)
+    # With all its inputs as weights, NumPy does the work at load.
+    folded = case._replace(weights=range(len(case.inputs)))
+    results += kw.load_onnx(folded.model()).run(None, {})
+    for result, right in zip(results, expected * 2, strict=True):
+        assert_agrees(result, right)
