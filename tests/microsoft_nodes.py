@@ -193,8 +193,8 @@ def multi_head_attention(draw):
     return Case("MultiHeadAttention", inputs, attributes, outputs)
 
 
-def group_query_attention(draw, phase=None):
-    phase = phase or pick(draw, "prompt", "token", "token", "chunk", "shared")
+def group_query_attention(draw):
+    phase = pick(draw, "prompt", "token", "token", "chunk", "shared")
     (batch, queries, before), key_heads, width = sizes(draw, 3), pick(draw, 1, 2), pick(draw, 16, 32)
     heads = key_heads * pick(draw, 1, 3)
     batch = batch if phase in ("prompt", "token") else 1
@@ -206,6 +206,8 @@ def group_query_attention(draw, phase=None):
     attributes = {"num_heads": heads, "kv_num_heads": key_heads}
     attributes |= some(draw, scale=0.4, softcap=1.5, rotary_interleaved=1, do_rotary=1)
     attributes |= pick(draw, {}, {}, {"local_window_size": pick(draw, 1, 2, 4)}, {"causal": 0})
+    if phase == "prompt" and "local_window_size" in attributes:
+        lengths[:] = total  # ONNX Runtime's kernels differ on the window of a padding's query
     attributes |= pick(draw, {}, {}, {}, {"smooth_softmax": 1})
     inputs = [floats(draw, batch, queries, heads * width)]
     inputs += [floats(draw, batch, new, key_heads * width) for _ in "kv"]
@@ -220,3 +222,61 @@ def group_query_attention(draw, phase=None):
     inputs.append(maybe(draw, pick(draw, 1, batch), pick(draw, 1, heads), queries, total))
     inputs.append(pick(draw, None, None, floats(draw, heads)))
     return Case("GroupQueryAttention", inputs, attributes, "fff")
+
+
+def decoder(layers=2, heads=4, key_heads=2, width=16, words=50, weight=None):
+    """A Llama as ONNX Runtime's model builder writes it. `weight(name, *shape)` gives each weight."""
+    draw, hidden, nodes = np.random.default_rng(0), heads * width, []
+    turns = np.arange(512)[:, None] * 1e5 ** (-np.arange(0, width, 2) / width)
+    weights = {"cos": np.float32(np.cos(turns)), "sin": np.float32(np.sin(turns))}
+    weights |= {"axis": np.int64([1]), "one": np.int64(1)}
+
+    def add(op, *inputs, outputs=None, **attributes):
+        outputs = outputs or [f"v{len(nodes)}"]
+        domain = "com.microsoft" if op.startswith(("Skip", "Group")) else ""
+        nodes.append(node(op, inputs, outputs, f"n{len(nodes)}", domain=domain, **attributes))
+        return outputs[0]
+
+    def held(name, *shape):
+        weights[name] = weight(name, *shape) if weight else floats(draw, *shape) / shape[0] ** 0.5
+        return name
+
+    def project(x, name, rows, columns):
+        return add("MatMul", x, held(name, rows, columns))
+
+    def skip_norm(x, skip, name):
+        outputs = [f"{name} normal", "", "", f"{name} sum"]
+        inputs = x, skip, held(name, hidden)
+        add("SkipSimplifiedLayerNormalization", *inputs, outputs=outputs, epsilon=1e-5)
+        return outputs[::3]
+
+    last = add("Cast", add("Sub", add("ReduceSum", "attention_mask", "axis"), "one"), to=6)
+    total = add("Cast", add("Gather", add("Shape", "attention_mask"), "one"), to=6)
+    stream = add("Gather", held("embedding", words, hidden), "input_ids")
+    x = add("SimplifiedLayerNormalization", stream, held("0.norm", hidden), epsilon=1e-5)
+    inputs = {"input_ids": ("q", ["batch", "length"]), "attention_mask": ("q", ["batch", "total"])}
+    outputs, inner = ["logits"], hidden * 8 // 3
+    for n in range(layers):
+        past, present = ([f"{kind}.{n}.{x}" for x in "kv"] for kind in ("past", "present"))
+        inputs |= {name: ["batch", key_heads, "past", width] for name in past}
+        outputs += present
+        packed = project(x, f"{n}.qkv", hidden, hidden + 2 * key_heads * width)
+        options = {"num_heads": heads, "kv_num_heads": key_heads, "do_rotary": 1}
+        operands = packed, "", "", *past, last, total, "cos", "sin"
+        x = add("GroupQueryAttention", *operands, outputs=[f"{n}.heads", *present], **options)
+        x, stream = skip_norm(project(x, f"{n}.o", hidden, hidden), stream, f"{n}.middle")
+        gate, up = (project(x, f"{n}.{name}", hidden, inner) for name in ("gate", "up"))
+        x = add("Mul", add("Mul", gate, add("Sigmoid", gate)), up)
+        x, stream = skip_norm(project(x, f"{n}.down", inner, hidden), stream, f"{n + 1}.norm")
+    add("MatMul", x, held("head", hidden, words), outputs=["logits"])
+    return with_microsoft_ops(nodes, inputs, weights, outputs)
+
+
+def generate(session, ids, mask, tokens):
+    """The outputs for a prompt, and then for each column of the tokens."""
+    ports = session.get_inputs()[2:]
+    cache = [np.zeros((len(ids), x.shape[1], 0, x.shape[3]), np.float32) for x in ports]
+    for token in [*tokens.T[..., None], None]:
+        feed = {port.name: x for port, x in zip(ports, cache, strict=True)}
+        yield (outputs := session.run(None, feed | {"input_ids": ids, "attention_mask": mask}))
+        ids, mask, cache = token, np.pad(mask, [(0, 0), (0, 1)], constant_values=1), outputs[1:]

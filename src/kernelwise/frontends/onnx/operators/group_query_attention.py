@@ -18,10 +18,7 @@ from kernelwise.frontends.onnx.operators.arguments import integers
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator
 from kernelwise.frontends.onnx.operators.microsoft_rotary import (
     counted_from,
-    merge_heads,
-    rotate_heads,
-    split_heads,
-    swap_heads,
+    rotate_heads
 )
 from kernelwise.frontends.onnx.operators.signatures import (
     FLOATS,
@@ -31,6 +28,7 @@ from kernelwise.frontends.onnx.operators.signatures import (
     signature,
 )
 from kernelwise.graph.ir import builder, composites, indexing, size_arrays
+from kernelwise.graph.ir.attention import attention, merge_heads, split_heads
 from kernelwise.graph.ir.builder import Value, reshape
 from kernelwise.graph.ir.composites import apply, arange, call
 
@@ -52,17 +50,18 @@ _SIGNATURE = signature(
 def _projections(
     heads: int, key_heads: int, query: Value, key: Value | None, value: Value | None
 ) -> list[Value]:
-    """The query, key and value, as (batch, length, heads, width)."""
+    """The query, key and value, as (batch, heads, length, width)."""
+    require_shape("query", query, None, None, None)
     if key is None or value is None:
-        packed = split_heads("the packed query", query, heads + 2 * key_heads)
+        packed = split_heads(query, heads + 2 * key_heads)
         cuts = slice(heads), slice(heads, heads + key_heads), slice(heads + key_heads, None)
-        return [composites.slice_axes(packed, {2: cut}) for cut in cuts]
-    query = split_heads("query", query, heads)
-    batch, length, _, width = query.shape
+        return [composites.slice_axes(packed, {1: cut}) for cut in cuts]
+    query = split_heads(query, heads)
+    batch, _, length, width = query.shape
     # A layer that shares another's cache brings no keys of its own.
     require_shape("key", key, batch, 0 if key.shape[1:2] == (0,) else length, key_heads * width)
     require_shape("value", value, *key.shape)
-    return [query, split_heads("key", key, key_heads), split_heads("value", value, key_heads)]
+    return [query, split_heads(key, key_heads), split_heads(value, key_heads)]
 
 
 def _capacity(total: int, past: int, new: int) -> int:
@@ -89,7 +88,7 @@ def _lengths(last: Value, batch: int, least: int, most: int, label: str) -> Valu
 
 def _updated(past: Value, new: Value, kept: Value, capacity: int) -> Value:
     """For each sequence, the first `kept` rows of the past, the new rows, and then zeros."""
-    (batch, count, *_), zero = new.shape, np.zeros((), new.dtype)
+    (batch, _, count, _width), zero = new.shape, np.zeros((), new.dtype)
 
     def where(flags: Value, x: Value, otherwise: Value) -> Value:
         return apply("where", reshape(flags, (batch, 1, flags.shape[1], 1)), x, otherwise)
@@ -102,8 +101,10 @@ def _updated(past: Value, new: Value, kept: Value, capacity: int) -> Value:
             if count > 1:
                 own = apply("clamp", offsets, 0, size_arrays.from_formulas(count - 1))
                 starts = reshape(arange(batch, 0, count), (batch, 1))
-                spread = indexing.gather_slices(new, 2, apply("add", own, starts))
-            result = where(indexing.between(offsets, 0, count), swap_heads(spread), zero)
+                tokens = composites.move_axis(new, 1, 2)
+                tokens = indexing.gather_slices(tokens, 2, apply("add", own, starts))
+                spread = composites.move_axis(tokens, 2, 1)
+            result = where(indexing.between(offsets, 0, count), spread, zero)
         return result if old is None else where(apply("less", offsets, 0), old, result)
 
     length = past.shape[2]
@@ -137,7 +138,7 @@ class _Scoring(NamedTuple):
             in_mask = self._replace(causal=False, window=None)
             limits = {"causal": self.causal, "window": (self.window and self.window - 1, None)}
         mask = in_mask.visible(places, lengths, inputs[1].shape[2])
-        return call("fused_attention", *inputs, mask, bias, **self.options, **limits)
+        return attention(*inputs, mask, bias, **self.options, **limits)[0]
 
     def attend_with_sink(
         self, inputs: list[Value], places: Value, lengths: Value, bias: Value | None, sink: Value
@@ -152,7 +153,7 @@ class _Scoring(NamedTuple):
         sink = builder.broadcast(composites.along_axis(sink, 1, 4), (*outer, 1))
         key, value = (composites.pad(x, 2, 0, 1) for x in (key, value))
         bias = builder.concatenate([bias, sink], 3)
-        return call("fused_attention", query, key, value, mask, bias, **self.options)
+        return attention(query, key, value, mask, bias, **self.options)[0]
 
 
 def _refuse_unsupported(node: NodeInfo) -> None:
@@ -192,7 +193,7 @@ def group_query_attention(node: NodeInfo) -> Converter:
         inputs = [*given, *[None] * (len(_SIGNATURE["inputs"]) - len(given))]
         past_key, past_value, last, stated, cos, sin, positions, bias, sink = inputs[3:12]
         query, key, value = _projections(heads, key_heads, *inputs[:3])
-        (batch, queries, _, width), new = query.shape, key.shape[1]
+        (batch, _, queries, width), new = query.shape, key.shape[2]
         require_shape("past_key", past_key, batch, key_heads, None, width)
         past = 0 if past_key is None else past_key.shape[2]
         require_shape("past_value", past_value, batch, key_heads, past, width)
@@ -222,14 +223,14 @@ def group_query_attention(node: NodeInfo) -> Converter:
 
         prompt = first and new > 0
         if prompt or past_key is None:
-            seen = [swap_heads(key), swap_heads(value)]
+            seen = [key, value]
             present = [composites.pad(x, 2, 0, capacity - new) for x in seen]
         else:
             kept = starts if new else lengths
             pairs = (past_key, key), (past_value, value)
             present = [_updated(old, x, kept, capacity) for old, x in pairs]
             seen = [composites.slice_axes(x, {2: slice(keys)}) for x in present]
-        arguments = [swap_heads(query), *seen], places, lengths, bias
+        arguments = [query, *seen], places, lengths, bias
         if sink is None and not smooth:
             return [merge_heads(scoring.attend(*arguments, prompt)), *present]
         sink = np.zeros(heads, query.dtype) if sink is None else sink

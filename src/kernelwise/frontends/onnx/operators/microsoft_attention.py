@@ -13,7 +13,6 @@ import numpy as np
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator
-from kernelwise.frontends.onnx.operators.microsoft_rotary import merge_heads, split_heads, swap_heads
 from kernelwise.frontends.onnx.operators.signatures import (
     has_input,
     refuse_inputs,
@@ -21,8 +20,10 @@ from kernelwise.frontends.onnx.operators.signatures import (
     signature,
 )
 from kernelwise.graph.ir import builder, composites
+from kernelwise.graph.ir.attention import attention, merge_heads, split_heads
 from kernelwise.graph.ir.builder import Value, reshape
 from kernelwise.graph.ir.composites import apply, call
+from kernelwise.graph.ir.size_arrays import from_formulas
 
 _ATTRIBUTES = {"num_heads": int, "scale": 0.0, "mask_filter_value": -10000.0, "unidirectional": 0}
 
@@ -52,6 +53,14 @@ def _kept_keys(mask: Value, batch: int, queries: int, keys: int) -> Value:
     return apply("bitwise_and", kept, apply("greater_equal", positions, bounds(batch)))
 
 
+def _later_keys(queries: int, past: int, new: int, dtype: np.dtype) -> Value:
+    """The float mask of `unidirectional`. The last query sees all keys, however many are new."""
+    own = reshape(composites.arange(queries, past), (queries, 1))
+    is_last = apply("equal", own, from_formulas(past + queries - 1))
+    seen = apply("bitwise_or", apply("less_equal", composites.arange(past + new), own), is_last)
+    return apply("where", seen, np.zeros((), dtype), float(np.finfo(dtype).min))
+
+
 def _parts(x: Value, sizes: list[int]) -> list[Value]:
     """Cuts the last axis."""
     return [builder.index(x, (..., slice(*ends))) for ends in pairwise(accumulate(sizes, initial=0))]
@@ -77,8 +86,10 @@ class _Scoring(NamedTuple):
         if mask is not None:
             kept, zero = _kept_keys(mask, batch, queries, past + new), np.zeros((), query.dtype)
             mask = apply("where", kept, zero, self.filter_value)
-        # A lone query sees all keys, even if there are several new ones.
         causal = self.unidirectional and queries > 1
+        if causal and new != queries:  # the op cannot let only the last query see all keys
+            later = _later_keys(queries, past, new, query.dtype)
+            mask, causal = later if mask is None else apply("add", mask, later), False
         return mask, {"scale": self.scale, "causal": causal, "first_position": past if causal else 0}
 
 
@@ -93,7 +104,7 @@ class _Scoring(NamedTuple):
         ["num_heads"],
     ),
 )
-def attention(node: NodeInfo) -> Converter:
+def projected_attention(node: NodeInfo) -> Converter:
     scoring, listed = _Scoring.read(node), node.at_least("qkv_hidden_sizes", 1)
     gives_present = any(node.used[1:])
     for name in "do_rotary", "rotary_embedding_dim", "past_present_share_buffer":
@@ -118,10 +129,7 @@ def attention(node: NodeInfo) -> Converter:
         require_shape("bias", bias, sum(sizes))
         projected = call("matmul", x, weights)
         projected = projected if bias is None else apply("add", projected, bias)
-        query, key, value = (
-            swap_heads(split_heads("a projection", part, scoring.heads))
-            for part in _parts(projected, sizes)
-        )
+        query, key, value = (split_heads(x, scoring.heads) for x in _parts(projected, sizes))
         require_shape("past", past, 2, batch, scoring.heads, None, key.shape[3])
         before, later = 0 if past is None else past.shape[3], []
         if past is not None or gives_present:
@@ -136,7 +144,7 @@ def attention(node: NodeInfo) -> Converter:
         if mask is not None and mask.shape in ((1, 1), (batch, 1)):
             mask = None  # ONNX Runtime's sign for no mask
         mask, options = scoring.arguments(query, before, length, mask, score_bias)
-        result = call("fused_attention", query, key, value, mask, score_bias, **options)
+        (result,) = attention(query, key, value, mask, score_bias, **options)
         return [merge_heads(result), *later]
 
     return convert
@@ -144,46 +152,50 @@ def attention(node: NodeInfo) -> Converter:
 
 def _unpacked(name: str, x: Value, heads: int, count: int) -> list[Value]:
     require_shape(name, x, None, None, heads, count, None)
-    return [builder.index(x, (..., n, slice(None))) for n in range(count)]
+    return [builder.index(builder.transpose(x, (3, 0, 2, 1, 4)), n) for n in range(count)]
 
 
 def _projections(
     heads: int, query: Value, key: Value | None, value: Value | None, bias: Value | None
 ) -> list[Value]:
     """The query, key and value of MultiHeadAttention, as (batch, heads, length, width)."""
+
+    def split(name: str, x: Value) -> Value:
+        require_shape(name, x, query.shape[0], None, None)
+        return split_heads(x, heads)
+
     cached = key is not None and len(key.shape) == 4
+    if not query.shape:
+        raise ModelError("query has no axes")
     if key is None:
         parts = _unpacked("a query with no key", query, heads, 3)
     elif value is None:
-        parts = [split_heads("query", query, heads), *_unpacked("a key with no value", key, heads, 2)]
+        parts = [split("query", query), *_unpacked("a key with no value", key, heads, 2)]
     elif cached:
-        require_shape("value", value, *key.shape[:3], None)
-        parts = [split_heads("query", query, heads), swap_heads(key), swap_heads(value)]
+        parts = [split("query", query), key, value]
     else:
-        named = {"query": query, "key": key, "value": value}
-        parts = [split_heads(name, x, heads) for name, x in named.items()]
+        parts = [split("query", query), split("key", key), split("value", value)]
     for name, x in zip(("key", "value"), parts[1:], strict=True):
-        require_shape(f"{name}, as batch, length, heads and width,", x, query.shape[0], None, heads, None)
+        require_shape(f"{name}, as heads,", x, query.shape[0], heads, None, None)
     if bias is not None:
         sizes = [heads * x.shape[3] for x in parts]
         require_shape("bias", bias, sum(sizes))
         # Keys and values that come from a cache have had their bias added.
         for n, term in enumerate(_parts(bias, sizes)[: 1 if cached else 3]):
-            parts[n] = apply("add", parts[n], reshape(term, parts[n].shape[2:]))
-    return [*map(swap_heads, parts)]
+            parts[n] = apply("add", parts[n], reshape(term, (heads, 1, parts[n].shape[3])))
+    return parts
 
 
 def _scores(query: Value, key: Value, terms: list[Value | None], options: dict[str, Any]) -> Value:
     """The scores before the softmax, as ONNX Runtime gives them."""
     scores = call("matmul", query, builder.transpose(key, (0, 1, 3, 2)))
     scores = apply("multiply", scores, options["scale"] or int(query.shape[3]) ** -0.5)
+    if options["causal"]:
+        queries = query.shape[2]
+        terms = [*terms, _later_keys(queries, options["first_position"], queries, query.dtype)]
     for term in terms:
         scores = scores if term is None else apply("add", scores, term)
-    if not options["causal"]:
-        return scores
-    own = composites.along_axis(composites.arange(query.shape[2], options["first_position"]), 0, 2)
-    seen = apply("less_equal", composites.arange(key.shape[2]), own)
-    return apply("where", seen, scores, float(np.finfo(scores.dtype).min))
+    return scores
 
 
 @operator(
@@ -219,8 +231,7 @@ def multi_head_attention(node: NodeInfo) -> Converter:
         require_shape("past_key", past_key, *key.shape[:2], None, key.shape[3])
         before = 0 if past_key is None else past_key.shape[2]
         mask, options = scoring.arguments(query, before, key.shape[2], mask, score_bias)
-        result, *present = composites.call_all(
-            "fused_attention", query, key, value, mask, score_bias, past_key, past_value, **options
+        result, *present = attention(query, key, value, mask, score_bias, past_key, past_value, **options
         )
         present = present or [key, value]
         scores = [_scores(query, present[0], [mask, score_bias], options)] if gives_scores else []

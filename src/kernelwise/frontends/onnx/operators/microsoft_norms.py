@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ModelError
@@ -21,16 +20,6 @@ from kernelwise.frontends.onnx.operators.signatures import (
 from kernelwise.graph.ir import builder, composites
 from kernelwise.graph.ir.builder import Value, reshape
 from kernelwise.graph.ir.composites import apply, call
-
-operator(
-    "SimplifiedLayerNormalization",
-    signature=signature(
-        "X scale:V",
-        "Y:V inv_std_var:float?",
-        {"axis": -1, "epsilon": 1e-5, "stash_type": 1},
-        V=FLOATS,
-    ),
-)(layers.rms_normalization)
 
 _EPSILON = {"epsilon": 1e-12}
 _SKIP_OUTPUTS = "output mean:float? inv_std_var:float? input_skip_bias_sum?"
@@ -53,7 +42,7 @@ def _skip_norm(read: Reader, node: NodeInfo) -> Converter:
         whole = apply("add", x, reshape(skip, x.shape[-2:]) if shared else skip)
         whole = whole if bias is None else apply("add", whole, bias)
         result, *statistics = normalise(whole, gamma, beta) if centres else normalise(whole, gamma)
-        zeros = [builder.broadcast(np.zeros((), x.dtype), (*x.shape[:-1], 1))] * (2 - len(statistics))
+        zeros = [composites.filled(0, (*x.shape[:-1], 1), whole)] * (2 - len(statistics))
         return [result, *zeros, *statistics, whole]
 
     return convert
@@ -113,7 +102,7 @@ def embed_layer_normalization(node: NodeInfo) -> Converter:
         if segments is not None and segment_ids is not None:
             whole = apply("add", whole, table_rows(segments, segment_ids, f"{label}, in segment_ids"))
         if mask is None:
-            lengths = builder.broadcast(np.zeros((), np.int32), [batch])
+            lengths = composites.filled(0, [batch], ids)
         else:
             ones = builder.cast(apply("equal", mask, 1), dtypes.int32)
             lengths = reshape(total(ones, (1,)), [batch])
