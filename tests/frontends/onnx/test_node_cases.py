@@ -76,7 +76,11 @@ def test_node_cases_are_right_or_refused(cases):
         except kw.ModelError as error:
             refused[case.name] = str(error)
             continue
-        if any(notes(call) for call in flow.callees if isinstance(call, PythonCall)) if flow else ():
+        if (
+            any(notes(call) for call in flow.callees if isinstance(call, PythonCall))
+            if flow
+            else ()
+        ):
             in_python.add(case.name)
     # Loading is quick and running is not. Each op's own cases, and the expanded, have a sample.
     accepted = [case for case in cases if case.name not in refused]

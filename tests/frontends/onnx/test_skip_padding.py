@@ -17,7 +17,9 @@ WEIGHTS = {
     "distances": normal(2, LONGEST, LONGEST, seed=2),
     "gain": normal(WIDTH, seed=3),
     **{name: normal(WIDTH, WIDTH, seed=ord(name[1])) / 4 for name in ("wq", "wk", "wv", "wo")},
-    **{name: np.float32(x) for name, x in dict(nil=0, unit=1, low=-1e4, mild=-9, scale=0.3).items()},
+    **{
+        name: np.float32(x) for name, x in dict(nil=0, unit=1, low=-1e4, mild=-9, scale=0.3).items()
+    },
     **{name: np.int64(x) for name, x in dict(zero=0, one=1).items()},
     **{f"a{''.join(map(str, x))}": np.int64(x) for x in ([0], [1], [2], [1, 2], [0, 0])},
     "heads": np.int64([0, 0, 2, -1]),
@@ -26,8 +28,8 @@ WEIGHTS = {
 }
 FLAGS = "m4 = Unsqueeze(mask, a12)  flags = Cast<to = 9>(m4)"
 MASKS = {
-    "added": "m4 = Unsqueeze(mask, a12) f = Cast<to = 1>(m4) off = Sub(unit, f) add = Mul(off, low)",
-    "from the ids": "real = Greater(ids, zero)  m4 = Unsqueeze(real, a12)  add = Where(m4, nil, low)",
+    "added": f"{FLAGS}  f = Cast<to = 1>(m4)  off = Sub(unit, f)  add = Mul(off, low)",
+    "from the ids": "r = Greater(ids, zero)  m4 = Unsqueeze(r, a12)  add = Where(m4, nil, low)",
     "causal": f"""{FLAGS}  column = Unsqueeze(at, a1)  earlier = LessOrEqual(at, column)
         both = And(flags, earlier)  add = Where(both, nil, low)""",
     "with a relative bias": f"""{FLAGS}  square = Concat<axis = 0>(length, length)
@@ -53,14 +55,18 @@ def encoder(mask="added", between="between = Tanh(first)", head="y = Identity(la
     proto = parsed(f"""g (int64[b, n] ids, int64[b, n] mask) => ({outputs}) {{
         length = Shape<start = 1>(ids)  n = Squeeze(length)  at = Range(zero, n, one)
         word = Gather(words, ids)  place = Gather(places, at)  embedded = Add(word, place)
-        {MASKS[mask]} {layer("embedded", "first")} {between} {layer("between", "last")} {head} }}""")
+        {MASKS[mask]} {layer("embedded", "first")}
+        {between} {layer("between", "last")} {head} }}""")
     proto.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in WEIGHTS.items())
     return proto
 
 
 def feed_of(*rows):
     mask = np.array([[int(c) for c in row] for row in rows])
-    return {"ids": np.random.default_rng(mask.size).integers(1, 50, mask.shape) * mask, "mask": mask}
+    return {
+        "ids": np.random.default_rng(mask.size).integers(1, 50, mask.shape) * mask,
+        "mask": mask,
+    }
 
 
 def run(proto, feed, model=None):
@@ -88,7 +94,9 @@ def test_real_positions_keep_their_values_and_the_others_are_zero(mask):
     for rows in BATCHES:
         feed = feed_of(*rows)
         results, expected, note = run(proto, feed, model)
-        assert note == f"Padding: {feed['mask'].sum()} of {feed['mask'].size} positions are computed."
+        assert (
+            note == f"Padding: {feed['mask'].sum()} of {feed['mask'].size} positions are computed."
+        )
         for result, whole in zip(results, expected, strict=True):
             assert_agrees(result, whole * feed["mask"][..., None].astype("f4"))
             assert not result[feed["mask"] == 0].any()
