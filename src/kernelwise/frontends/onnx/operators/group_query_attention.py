@@ -7,6 +7,7 @@ past, so a sweep makes the one copy of the cache, and the attention reads that i
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from kernelwise.frontends.onnx.operators.arguments import integers
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator
 from kernelwise.frontends.onnx.operators.microsoft_rotary import (
     counted_from,
-    rotate_heads
+    angles_at,
 )
 from kernelwise.frontends.onnx.operators.signatures import (
     FLOATS,
@@ -28,7 +29,7 @@ from kernelwise.frontends.onnx.operators.signatures import (
     signature,
 )
 from kernelwise.graph.ir import builder, composites, indexing, size_arrays
-from kernelwise.graph.ir.attention import attention, merge_heads, split_heads
+from kernelwise.graph.ir.attention import attention, merge_heads, rotary_embedding, split_heads
 from kernelwise.graph.ir.builder import Value, reshape
 from kernelwise.graph.ir.composites import apply, arange, call
 
@@ -86,31 +87,32 @@ def _lengths(last: Value, batch: int, least: int, most: int, label: str) -> Valu
     return indexing.gather_slices(lengths, 1, own, f"{label}, in seqlens_k")
 
 
-def _updated(past: Value, new: Value, kept: Value, capacity: int) -> Value:
-    """For each sequence, the first `kept` rows of the past, the new rows, and then zeros."""
-    (batch, _, count, _width), zero = new.shape, np.zeros((), new.dtype)
+def _spread(new: Value, offsets: Value) -> Value:
+    """For each sequence, the new row at each of its offsets, or the nearest one."""
+    batch, _, count, _width = new.shape
+    if count == 1:
+        return new
+    own = apply("clamp", offsets, 0, size_arrays.from_formulas(count - 1))
+    own = apply("add", own, reshape(arange(batch, 0, count), (batch, 1)))
+    return composites.move_axis(indexing.gather_slices(composites.move_axis(new, 1, 2), 2, own), 2, 1)
 
-    def where(flags: Value, x: Value, otherwise: Value) -> Value:
-        return apply("where", reshape(flags, (batch, 1, flags.shape[1], 1)), x, otherwise)
 
-    def rows(first: int, stop: int, old: Value | None) -> Value:
+def _updated(pasts: list[Value], news: list[Value], kept: Value, capacity: int) -> list[Value]:
+    """In both caches, each sequence has `kept` rows of its past, its new rows, and then zeros."""
+    (batch, _, count, _width), length = news[0].shape, pasts[0].shape[2]
+    zero = np.zeros((), news[0].dtype)
+
+    def rows(first: int, stop: int, olds: Sequence[Value]) -> list[Value]:
         offsets = apply("subtract", arange(stop - first, first), kept)
-        result: Value = zero
-        if count:
-            spread = new
-            if count > 1:
-                own = apply("clamp", offsets, 0, size_arrays.from_formulas(count - 1))
-                starts = reshape(arange(batch, 0, count), (batch, 1))
-                tokens = composites.move_axis(new, 1, 2)
-                tokens = indexing.gather_slices(tokens, 2, apply("add", own, starts))
-                spread = composites.move_axis(tokens, 2, 1)
-            result = where(indexing.between(offsets, 0, count), spread, zero)
-        return result if old is None else where(apply("less", offsets, 0), old, result)
+        down = reshape(offsets, (batch, 1, stop - first, 1))
+        is_old, is_new = apply("less", down, 0), apply("less", down, size_arrays.from_formulas(count))
+        rest = [apply("where", is_new, _spread(x, offsets), zero) if count else zero for x in news]
+        if olds:
+            rest = [apply("where", is_old, *pair) for pair in zip(olds, rest, strict=True)]
+        return [call("copy", x) for x in rest]  # which asks for C order, and costs no pass
 
-    length = past.shape[2]
-    if capacity == length:
-        return rows(0, length, past)
-    return builder.concatenate([rows(0, length, past), rows(length, capacity, None)], 2)
+    parts = [rows(0, length, pasts)] + ([] if capacity == length else [rows(length, capacity, ())])
+    return [builder.concatenate(each, 2) if each[1:] else each[0] for each in zip(*parts, strict=True)]
 
 
 class _Scoring(NamedTuple):
@@ -218,18 +220,17 @@ def group_query_attention(node: NodeInfo) -> Converter:
             require_shape("position_ids", positions, batch, queries)
             if first and positions is not None:  # ONNX Runtime then reads only the first
                 positions = counted_from(builder.index(positions, (0, 0)), queries)
-            turn = (places if positions is None else positions, cos, sin, interleaved, label)
-            query, key = rotate_heads(query, *turn), rotate_heads(key, *turn) if new else key
+            angles = angles_at(places if positions is None else positions, cos, sin, label)
+            query = rotary_embedding(query, *angles, interleaved)
+            key = rotary_embedding(key, *angles, interleaved) if new else key
 
         prompt = first and new > 0
         if prompt or past_key is None:
-            seen = [key, value]
-            present = [composites.pad(x, 2, 0, capacity - new) for x in seen]
+            present = [composites.pad(call("copy", x), 2, 0, capacity - new) for x in (key, value)]
+            keys = new
         else:
-            kept = starts if new else lengths
-            pairs = (past_key, key), (past_value, value)
-            present = [_updated(old, x, kept, capacity) for old, x in pairs]
-            seen = [composites.slice_axes(x, {2: slice(keys)}) for x in present]
+            present = _updated([past_key, past_value], [key, value], starts if new else lengths, capacity)
+        seen = [composites.slice_axes(x, {2: slice(keys)}) for x in present]
         arguments = [query, *seen], places, lengths, bias
         if sink is None and not smooth:
             return [merge_heads(scoring.attend(*arguments, prompt)), *present]

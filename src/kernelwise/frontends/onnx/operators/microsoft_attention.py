@@ -138,7 +138,7 @@ def projected_attention(node: NodeInfo) -> Converter:
             # One array holds both caches, so it is joined here and read in place.
             both = builder.index(projected, (..., slice(sizes[0], None)))
             both = reshape(both, (batch, length, 2, scoring.heads, key.shape[3]))
-            present = builder.transpose(both, (2, 0, 3, 1, 4))
+            present = call("copy", builder.transpose(both, (2, 0, 3, 1, 4)))
             later = [present if past is None else builder.concatenate([past, present], 3)]
             key, value = (builder.index(later[0], n) for n in (0, 1))
         if mask is not None and mask.shape in ((1, 1), (batch, 1)):
@@ -233,7 +233,7 @@ def multi_head_attention(node: NodeInfo) -> Converter:
         mask, options = scoring.arguments(query, before, key.shape[2], mask, score_bias)
         result, *present = attention(query, key, value, mask, score_bias, past_key, past_value, **options
         )
-        present = present or [key, value]
+        present = present or [call("copy", key), call("copy", value)]
         scores = [_scores(query, present[0], [mask, score_bias], options)] if gives_scores else []
         return [merge_heads(result), *present, *scores]
 

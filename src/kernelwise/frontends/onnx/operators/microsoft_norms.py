@@ -73,6 +73,9 @@ def embed_layer_normalization(node: NodeInfo) -> Converter:
     if has_input(node, 1) != has_input(node, 4):
         node.refuse("only one of segment_ids and segment_embedding")
 
+    def rows(table: Value, indices: Value, name: str) -> Value:
+        return table_rows([table], indices, f"{label}, in {name}")[0]
+
     def convert(
         ids: Value,
         segment_ids: Value | None,
@@ -93,14 +96,14 @@ def embed_layer_normalization(node: NodeInfo) -> Converter:
         require_shape("mask", mask, batch, length)
         if positions is not None:
             require_shape("position_ids", positions, 1 if positions.shape[:1] == (1,) else batch, length)
-            placed = table_rows(places, positions, f"{label}, in position_ids")
+            placed = rows(places, positions, "position_ids")
         elif length > places.shape[0]:
             raise ModelError(f"it has {length} tokens but only {places.shape[0]} positions")
         else:
             placed = builder.index(places, slice(length))
-        whole = apply("add", table_rows(words, ids, f"{label}, in input_ids"), placed)
+        whole = apply("add", rows(words, ids, "input_ids"), placed)
         if segments is not None and segment_ids is not None:
-            whole = apply("add", whole, table_rows(segments, segment_ids, f"{label}, in segment_ids"))
+            whole = apply("add", whole, rows(segments, segment_ids, "segment_ids"))
         if mask is None:
             lengths = composites.filled(0, [batch], ids)
         else:

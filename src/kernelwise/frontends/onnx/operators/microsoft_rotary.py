@@ -1,5 +1,6 @@
 """ONNX Runtime's RotaryEmbedding, which GroupQueryAttention may also apply to its inputs."""
 
+from collections.abc import Sequence
 from math import prod
 
 
@@ -10,30 +11,31 @@ from kernelwise.frontends.onnx.operators.signatures import require_shape, signat
 from kernelwise.graph.ir import builder, composites, indexing
 from kernelwise.graph.ir.attention import merge_heads, rotary_embedding, split_heads
 from kernelwise.graph.ir.builder import Value, reshape
-from kernelwise.graph.ir.composites import apply
+from kernelwise.graph.ir.composites import apply, call
 
 
-def table_rows(table: Value, indices: Value, label: str) -> Value:
-    """Unlike in Gather, a negative index is an error."""
-    indices = builder.cast(indices, dtypes.int64)
-    valid = indexing.between(indices, 0, table.shape[0])
-    return indexing.gather_slices(table, 1, indexing.marked(indices, valid), label)
+def table_rows(tables: Sequence[Value], indices: Value, label: str) -> list[Value]:
+    """The same rows of equally long tables. Unlike in Gather, a negative index is an error."""
+    rows = builder.cast(reshape(indices, [prod(indices.shape)]), dtypes.int64)
+    rows = indexing.marked(rows, indexing.between(rows, 0, tables[0].shape[0]))
+    return [
+        reshape(call("gather", x, rows, label=label), (*indices.shape, *x.shape[1:])) for x in tables
+    ]
 
 
 def counted_from(first: Value, length: int) -> Value:
     """The positions of a sequence of each of the `first` ones, as (sequences, length)."""
-    return apply("add", reshape(first, (prod(first.shape), 1)), composites.arange(length))
+    first = reshape(first, (prod(first.shape), 1))
+    return first if length == 1 else apply("add", first, composites.arange(length))
 
 
-def rotate_heads(
-    x: Value, positions: Value, cos: Value, sin: Value, interleaved: bool, label: str
-) -> Value:
-    """x is (batch, heads, length, width), and the positions are (batch or 1, length)."""
+def angles_at(positions: Value, cos: Value, sin: Value, label: str) -> tuple[Value, Value]:
+    """The caches' rows for positions of (batch or 1, length), with an axis for the heads."""
     require_shape("cos_cache", cos, None, None)
     require_shape("sin_cache", sin, *cos.shape)
     rows = builder.index(positions, (slice(None), None))
-    cos, sin = (table_rows(each, rows, f"{label}, in its positions") for each in (cos, sin))
-    return rotary_embedding(x, cos, sin, interleaved)
+    cos, sin = table_rows([cos, sin], rows, f"{label}, in its positions")
+    return cos, sin
 
 
 @operator(
@@ -66,7 +68,7 @@ def rotary_operator(node: NodeInfo) -> Converter:
             positions = counted_from(positions, length)
         else:
             require_shape("position_ids", positions, batch, length)
-        y = rotate_heads(x, positions, cos, sin, interleaved, label)
+        y = rotary_embedding(x, *angles_at(positions, cos, sin, label), interleaved)
         return y if has_heads else merge_heads(y)
 
     return convert
