@@ -143,7 +143,9 @@ def angles(draw, rows, half):
 
 def rotary(draw):
     (batch, heads, length), width = sizes(draw, 3), pick(draw, 8, 12, 32)
-    attributes = pick(draw, {}, {"num_heads": heads}, {"num_heads": heads, "rotary_embedding_dim": 4})
+    attributes = pick(
+        draw, {}, {"num_heads": heads}, {"num_heads": heads, "rotary_embedding_dim": 4}
+    )
     x = floats(draw, *pick(draw, [batch, length, heads * width], [batch, heads, length, width]))
     positions = pick(draw, np.int64([3]), draw.integers(24, size=(batch, length)))
     caches = angles(draw, 24, attributes.get("rotary_embedding_dim", width) // 2)
@@ -166,8 +168,12 @@ def _masks(draw, batch, heads, queries, keys):
 
 def attention(draw):
     batch, heads, length, before = sizes(draw, 4)
-    past, outputs = pick(draw, (None, "f"), (None, "ff"), (floats(draw, 2, batch, heads, before, 8), "ff"))
-    mask, bias, attributes = _masks(draw, batch, heads, length, length + before * (past is not None))
+    past, outputs = pick(
+        draw, (None, "f"), (None, "ff"), (floats(draw, 2, batch, heads, before, 8), "ff")
+    )
+    mask, bias, attributes = _masks(
+        draw, batch, heads, length, length + before * (past is not None)
+    )
     hidden = [8 * heads] * 3
     if outputs == "f" and draw.integers(2):
         attributes["qkv_hidden_sizes"] = hidden = [8 * heads, 8 * heads, 5 * heads]
@@ -180,7 +186,10 @@ def multi_head_attention(draw):
     batch, heads, queries, keys, before = sizes(draw, 5)
     form = pick(draw, "self", "cross", "cached", "past")
     keys = keys if form in ("cross", "cached") else queries
-    before, width = before if form == "past" else 0, pick(draw, 8, 5 if form in ("self", "cross") else 8)
+    before, width = (
+        before if form == "past" else 0,
+        pick(draw, 8, 5 if form in ("self", "cross") else 8),
+    )
     mask, bias, attributes = _masks(draw, batch, heads, queries, before + keys)
     mask = None if mask is not None and mask.shape == (2 * batch,) else mask  # only in Attention
     inputs = [floats(draw, batch, queries, heads * 8)]
@@ -195,7 +204,11 @@ def multi_head_attention(draw):
 
 def group_query_attention(draw):
     phase = pick(draw, "prompt", "token", "token", "chunk", "shared")
-    (batch, queries, before), key_heads, width = sizes(draw, 3), pick(draw, 1, 2), pick(draw, 16, 32)
+    (batch, queries, before), key_heads, width = (
+        sizes(draw, 3),
+        pick(draw, 1, 2),
+        pick(draw, 16, 32),
+    )
     heads = key_heads * pick(draw, 1, 3)
     batch = batch if phase in ("prompt", "token") else 1
     queries, before = 1 if phase == "token" else queries, 0 if phase == "prompt" else before

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gpu_kit import to_gpu, to_host
+from gpu_kit import to_gpu
 from onnx_graphs import normal, one_node
 from recurrent_models import GATES, arrays_for, recurrent_model
 

@@ -114,7 +114,11 @@ def test_kokoro_speaks_alike():
         (sound,), (expected,) = pair.run(feed)
         assert sound.shape == expected.shape and expected.std() > 1e-3
         ours, theirs = spectrogram(sound), spectrogram(expected)
-        print(abs(sound - expected).max() / abs(expected).max(), np.linalg.norm(sound - expected) / np.linalg.norm(expected), np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
+        print(
+            abs(sound - expected).max() / abs(expected).max(),
+            np.linalg.norm(sound - expected) / np.linalg.norm(expected),
+            np.linalg.norm(ours - theirs) / np.linalg.norm(theirs),
+        )
     pair.require_kernels(feed)
 
 

@@ -36,3 +36,14 @@ def test_a_random_node_agrees(make, seed):
     results += kw.load_onnx(folded.model()).run(None, {})
     for result, right in zip(results, expected * 2, strict=True):
         assert_agrees(result, right)
+
+
+def test_a_decoder_agrees_on_a_ragged_batch():
+    model, draw = nodes.decoder(), np.random.default_rng(0)
+    mask = np.int64(np.arange(19) < np.array([[19], [4], [11]]))
+    given = draw.integers(50, size=mask.shape), mask, draw.integers(50, size=(3, 4))
+    with kw.config(kernel="simd*"):
+        steps = [*nodes.generate(kw.load_onnx(model), *given)]
+    for results, expected in zip(steps, nodes.generate(session_of(model), *given), strict=True):
+        for result, right in zip(results, expected, strict=True):
+            assert_agrees(result, right)

@@ -18,8 +18,8 @@ from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.operators.arguments import integers
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator
 from kernelwise.frontends.onnx.operators.microsoft_rotary import (
-    counted_from,
     angles_at,
+    counted_from,
 )
 from kernelwise.frontends.onnx.operators.signatures import (
     FLOATS,
@@ -90,11 +90,12 @@ def _lengths(last: Value, batch: int, least: int, most: int, label: str) -> Valu
 def _spread(new: Value, offsets: Value) -> Value:
     """For each sequence, the new row at each of its offsets, or the nearest one."""
     batch, _, count, _width = new.shape
-    if count == 1:
-        return new
-    own = apply("clamp", offsets, 0, size_arrays.from_formulas(count - 1))
-    own = apply("add", own, reshape(arange(batch, 0, count), (batch, 1)))
-    return composites.move_axis(indexing.gather_slices(composites.move_axis(new, 1, 2), 2, own), 2, 1)
+    if count > 1:
+        own = apply("clamp", offsets, 0, size_arrays.from_formulas(count - 1))
+        own = apply("add", own, reshape(arange(batch, 0, count), (batch, 1)))
+        tokens = indexing.gather_slices(composites.move_axis(new, 1, 2), 2, own)
+        new = composites.move_axis(tokens, 2, 1)
+    return call("copy", new)  # which costs no pass, and puts the cache in C order
 
 
 def _updated(pasts: list[Value], news: list[Value], kept: Value, capacity: int) -> list[Value]:
@@ -105,14 +106,17 @@ def _updated(pasts: list[Value], news: list[Value], kept: Value, capacity: int) 
     def rows(first: int, stop: int, olds: Sequence[Value]) -> list[Value]:
         offsets = apply("subtract", arange(stop - first, first), kept)
         down = reshape(offsets, (batch, 1, stop - first, 1))
-        is_old, is_new = apply("less", down, 0), apply("less", down, size_arrays.from_formulas(count))
+        is_old, is_new = (
+            apply("less", down, 0),
+            apply("less", down, size_arrays.from_formulas(count)),
+        )
         rest = [apply("where", is_new, _spread(x, offsets), zero) if count else zero for x in news]
-        if olds:
-            rest = [apply("where", is_old, *pair) for pair in zip(olds, rest, strict=True)]
-        return [call("copy", x) for x in rest]  # which asks for C order, and costs no pass
+        return [apply("where", is_old, *x) for x in zip(olds, rest, strict=True)] if olds else rest
 
     parts = [rows(0, length, pasts)] + ([] if capacity == length else [rows(length, capacity, ())])
-    return [builder.concatenate(each, 2) if each[1:] else each[0] for each in zip(*parts, strict=True)]
+    return [
+        builder.concatenate(each, 2) if each[1:] else each[0] for each in zip(*parts, strict=True)
+    ]
 
 
 class _Scoring(NamedTuple):
@@ -151,7 +155,9 @@ class _Scoring(NamedTuple):
         mask = self.visible(places, lengths, keys)
         mask = composites.pad(mask, 3, 0, 1, np.ones((), bool))
         outer = (1, query.shape[1], 1) if bias is None else (bias.shape[0], *query.shape[1:3])
-        bias = builder.broadcast(np.zeros((), query.dtype) if bias is None else bias, (*outer, keys))
+        bias = builder.broadcast(
+            np.zeros((), query.dtype) if bias is None else bias, (*outer, keys)
+        )
         sink = builder.broadcast(composites.along_axis(sink, 1, 4), (*outer, 1))
         key, value = (composites.pad(x, 2, 0, 1) for x in (key, value))
         bias = builder.concatenate([bias, sink], 3)
@@ -229,7 +235,9 @@ def group_query_attention(node: NodeInfo) -> Converter:
             present = [composites.pad(call("copy", x), 2, 0, capacity - new) for x in (key, value)]
             keys = new
         else:
-            present = _updated([past_key, past_value], [key, value], starts if new else lengths, capacity)
+            present = _updated(
+                [past_key, past_value], [key, value], starts if new else lengths, capacity
+            )
         seen = [composites.slice_axes(x, {2: slice(keys)}) for x in present]
         arguments = [query, *seen], places, lengths, bias
         if sink is None and not smooth:

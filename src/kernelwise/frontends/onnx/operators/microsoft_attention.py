@@ -63,7 +63,9 @@ def _later_keys(queries: int, past: int, new: int, dtype: np.dtype) -> Value:
 
 def _parts(x: Value, sizes: list[int]) -> list[Value]:
     """Cuts the last axis."""
-    return [builder.index(x, (..., slice(*ends))) for ends in pairwise(accumulate(sizes, initial=0))]
+    return [
+        builder.index(x, (..., slice(*ends))) for ends in pairwise(accumulate(sizes, initial=0))
+    ]
 
 
 class _Scoring(NamedTuple):
@@ -90,7 +92,11 @@ class _Scoring(NamedTuple):
         if causal and new != queries:  # the op cannot let only the last query see all keys
             later = _later_keys(queries, past, new, query.dtype)
             mask, causal = later if mask is None else apply("add", mask, later), False
-        return mask, {"scale": self.scale, "causal": causal, "first_position": past if causal else 0}
+        return mask, {
+            "scale": self.scale,
+            "causal": causal,
+            "first_position": past if causal else 0,
+        }
 
 
 @operator(
@@ -231,7 +237,8 @@ def multi_head_attention(node: NodeInfo) -> Converter:
         require_shape("past_key", past_key, *key.shape[:2], None, key.shape[3])
         before = 0 if past_key is None else past_key.shape[2]
         mask, options = scoring.arguments(query, before, key.shape[2], mask, score_bias)
-        result, *present = attention(query, key, value, mask, score_bias, past_key, past_value, **options
+        result, *present = attention(
+            query, key, value, mask, score_bias, past_key, past_value, **options
         )
         present = present or [call("copy", key), call("copy", value)]
         scores = [_scores(query, present[0], [mask, score_bias], options)] if gives_scores else []

@@ -7,7 +7,13 @@ from typing import Any
 
 from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.operators import activations, layers, windows
-from kernelwise.frontends.onnx.operators.declare import OPERATORS, Converter, NodeInfo, operator, register
+from kernelwise.frontends.onnx.operators.declare import (
+    OPERATORS,
+    Converter,
+    NodeInfo,
+    operator,
+    register,
+)
 from kernelwise.frontends.onnx.operators.signatures import require_shape, signature
 from kernelwise.graph.ir import builder
 from kernelwise.graph.ir.builder import Value

@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.operators import layers
@@ -36,7 +35,9 @@ def _skip_norm(read: Reader, node: NodeInfo) -> Converter:
         if len(x.shape) not in (2, 3):
             raise ModelError("its input must have 2 or 3 axes")
         shared = len(skip.shape) == 2 or skip.shape[:1] == (1,)
-        require_shape("skip", skip, *((1, *x.shape[-2:])[-len(skip.shape) :] if shared else x.shape))
+        require_shape(
+            "skip", skip, *((1, *x.shape[-2:])[-len(skip.shape) :] if shared else x.shape)
+        )
         for name, each in ("gamma", gamma), ("beta", beta), ("bias", bias):
             require_shape(name, each, x.shape[-1])
         whole = apply("add", x, reshape(skip, x.shape[-2:]) if shared else skip)
@@ -95,7 +96,9 @@ def embed_layer_normalization(node: NodeInfo) -> Converter:
         require_shape("segment_ids", segment_ids, batch, length)
         require_shape("mask", mask, batch, length)
         if positions is not None:
-            require_shape("position_ids", positions, 1 if positions.shape[:1] == (1,) else batch, length)
+            require_shape(
+                "position_ids", positions, 1 if positions.shape[:1] == (1,) else batch, length
+            )
             placed = rows(places, positions, "position_ids")
         elif length > places.shape[0]:
             raise ModelError(f"it has {length} tokens but only {places.shape[0]} positions")

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from math import prod
 
-
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator
@@ -19,7 +18,8 @@ def table_rows(tables: Sequence[Value], indices: Value, label: str) -> list[Valu
     rows = builder.cast(reshape(indices, [prod(indices.shape)]), dtypes.int64)
     rows = indexing.marked(rows, indexing.between(rows, 0, tables[0].shape[0]))
     return [
-        reshape(call("gather", x, rows, label=label), (*indices.shape, *x.shape[1:])) for x in tables
+        reshape(call("gather", x, rows, label=label), (*indices.shape, *x.shape[1:]))
+        for x in tables
     ]
 
 
@@ -63,7 +63,9 @@ def rotary_operator(node: NodeInfo) -> Converter:
             x = split_heads(x, heads or max(1, x.shape[2] // max(1, covered)))
         batch, _, length, width = x.shape
         if covered != (turned or width):
-            raise ModelError(f"cos_cache has {cos.shape[1]} angles to turn {turned or width} channels")
+            raise ModelError(
+                f"cos_cache has {cos.shape[1]} angles to turn {turned or width} channels"
+            )
         if positions.shape in ((), (1,)):
             positions = counted_from(positions, length)
         else:
