@@ -19,6 +19,13 @@ ENCODERS = {
     "wav2vec2": ("facebook/wav2vec2-base-960h", "AutoModelForCTC", "sound"),
 }
 SPELLINGS = ["torchscript_eager", "torchscript_sdpa", "dynamo_eager", "dynamo_sdpa"]
+# Each encoder is exported by both exporters. The first spelling is the one that is timed.
+EXPORTED = {
+    "bert": ("torchscript_sdpa", "dynamo_eager"),
+    "xlm_roberta": ("dynamo_sdpa", "torchscript_eager"),
+    "vit": ("torchscript_eager", "dynamo_sdpa"),
+    "wav2vec2": ("dynamo_sdpa", "torchscript_eager"),
+}
 
 
 def examples(kind: str, image_side: int = 224) -> dict:
@@ -61,6 +68,7 @@ def from_transformers(name: str, spelling: str, path: Path) -> None:
     import transformers
 
     (repository, loader, kind), (exporter, attention) = ENCODERS[name], spelling.split("_")
+    # Else transformers may download kernels of its own, which cannot be exported.
     network = getattr(transformers, loader).from_pretrained(
         repository, attn_implementation=attention, use_kernels=False
     )
@@ -75,6 +83,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path)
     folder = parser.parse_args().folder
-    for spelling in SPELLINGS:
-        for name in ENCODERS:
+    for name, spellings in EXPORTED.items():
+        for spelling in spellings:
             print(fetch_encoder(name, spelling, folder), flush=True)
