@@ -34,7 +34,7 @@ static inline void add_word(Builder *builder, uint64_t word) {
 
 static inline void add_size(Builder *builder, uint64_t size) {
     CallKey *key = builder->key;
-    if (key->size_count == MAX_KEY_WORDS) {
+    if (key->size_count == MAX_KEY_SIZES) {
         builder->uncacheable = true;
         return;
     }

@@ -50,6 +50,7 @@ extern PyTypeObject ControlFlowType;
 
 /* call_key.c: everything that a cached plan may assume about a call, as words and objects to compare */
 #define MAX_KEY_WORDS 1024
+#define MAX_KEY_SIZES 4096 /* a decoder takes up to four arrays of rank 4 for each layer */
 #define MAX_KEY_OBJECTS 64
 
 enum { VARY_NOTHING, VARY_FLOATS, VARY_NUMBERS };
@@ -65,7 +66,7 @@ typedef struct {
     Py_ssize_t word_count, size_count, object_count;
     uint64_t kind_hash, hash; /* without the sizes, and with them */
     uint64_t words[MAX_KEY_WORDS];
-    uint64_t sizes[MAX_KEY_WORDS];      /* extents, strides, and the ints that a jit function takes */
+    uint64_t sizes[MAX_KEY_SIZES];      /* extents, strides, and the ints that a jit function takes */
     PyObject *objects[MAX_KEY_OBJECTS]; /* owned */
 } CallKey;
 

@@ -8,14 +8,15 @@
 
 #define POOLED_FROM ((size_t)32 << 10) /* below this, swapping handlers costs more than it gains */
 #define HUGE_PAGE ((size_t)2 << 20)
-#define MAX_HELD 64
+#define MAX_HELD 256 /* a decoder has two results for each layer */
+#define OUTGROWN_BY 16 /* a block is outgrown by a size that exceeds it by up to one part in this many */
 #define IDLE_ALLOCATIONS 32
 #define IDLE_NS 50000000
 #define FAULT_BYTES_PER_NS 8
 
 typedef struct {
     _Alignas(64) size_t capacity;
-    bool mapped;
+    bool mapped, grown; /* a grown block has room for its array's successors */
     int64_t freed_at_count, freed_at_ns;
 } Block; /* the data follows */
 
@@ -44,8 +45,8 @@ static void shrink_to(size_t bytes, int count) {
     while (held_bytes > bytes || held_count > count) release(take(0));
 }
 
-static Block *obtain(size_t size) {
-    size_t total = sizeof(Block) + size;
+static Block *obtain(size_t size, size_t spare) {
+    size_t total = sizeof(Block) + size + spare;
     bool mapped = total >= 2 * HUGE_PAGE;
     void *memory;
     if (mapped) {
@@ -53,27 +54,34 @@ static Block *obtain(size_t size) {
         memory = mmap(NULL, total, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         if (memory == MAP_FAILED) return NULL;
 #ifdef MADV_HUGEPAGE
-        madvise(memory, sizeof(Block) + size, MADV_HUGEPAGE);
+        madvise(memory, sizeof(Block) + size + spare, MADV_HUGEPAGE);
 #endif
     } else if (posix_memalign(&memory, _Alignof(Block), total)) {
         return NULL;
     }
     Block *block = memory;
     block->capacity = total - sizeof(Block);
-    block->mapped = mapped;
+    block->mapped = mapped, block->grown = spare;
     return block;
 }
 
+/* A decoder's results are a little longer at each call, so none would fit the blocks of the call before. A block
+ * that has just been outgrown is therefore replaced by one with room to spare, whose pages cost nothing until used. */
 static void *pool_malloc(void *context, size_t size) {
+    int outgrown = -1;
     /* The newest block is tried first, because it is the likeliest to be in cache. */
     for (int i = held_count - 1; i >= 0; i--) {
-        size_t slack = (held[i]->mapped ? HUGE_PAGE : 0) + (for_one_call ? 3 * size : size / 8);
-        if (held[i]->capacity >= size && held[i]->capacity - size <= slack) return take(i) + 1;
+        size_t capacity = held[i]->capacity;
+        size_t slack = (held[i]->mapped ? HUGE_PAGE : 0) + (for_one_call ? 3 * size : held[i]->grown ? size : size / 8);
+        if (capacity >= size && capacity - size <= slack) return take(i) + 1;
+        if (capacity < size && size - capacity <= size / OUTGROWN_BY) outgrown = i;
     }
-    Block *block = obtain(size);
+    if (outgrown >= 0) release(take(outgrown));
+    bool grown = outgrown >= 0 && size + size / 2 <= pool_capacity / 2;
+    Block *block = obtain(size, grown ? size / 2 : 0);
     if (!block) {
         shrink_to(0, 0);
-        block = obtain(size);
+        block = obtain(size, 0);
     }
     return block ? block + 1 : NULL;
 }

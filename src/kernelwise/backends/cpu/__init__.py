@@ -12,7 +12,7 @@ _MODULES = (
     *("gemm.dot_products", "index.gather", "conv.plan_indirect", "conv.plan_narrow"),
     *("reduce.plan", "norm.plan", "window.plan", "window.plan_planes", "gemm.short_products"),
     *("window.plan_sliding", "winograd.plan", "index.add_index"),
-    *("winograd.plan_1d", "recurrent.plan", "attention.plan"),
+    *("winograd.plan_1d", "recurrent.plan", "attention.plan", "gemm.plan_streamed"),
     *("index.scatter", "index.accumulate", "index.nonzero", "order.arg_extreme", "order.top_k"),
     *("order.sort_rows", "order.suppress_boxes", "order.pool_indices"),
     *("resample.grid_sample", "resample.roi_align"),

@@ -410,9 +410,9 @@ class Pointer:
         self.k.statement(f"store {value.typed}, ptr {place}, align {alignment}, !nontemporal !0")
         self.k.streamed = True
 
-    def prefetch(self, index: Index = 0, write: bool = False) -> None:
-        """The address may lie outside the array, since a prefetch cannot fault."""
-        arguments = [f"ptr {(self + index).text}", f"i32 {int(write)}", "i32 3", "i32 1"]
+    def prefetch(self, index: Index = 0, write: bool = False, level: int = 1) -> None:
+        """Into the cache of that `level`. The address may lie outside the array."""
+        arguments = [f"ptr {(self + index).text}", f"i32 {int(write)}", f"i32 {4 - level}", "i32 1"]
         self.k.statement(self.k.call("void", "llvm.prefetch.p0", arguments))
 
     def _storable(self, value: Value) -> Value:

@@ -112,6 +112,9 @@ class BlockOperand(NamedTuple):
     def row(self, index: Value) -> BlockOperand:
         return self._replace(start=self.start.plus_bytes(index * self.row_stride))
 
+    def column(self, index: Value) -> BlockOperand:
+        return self._replace(start=self.start.plus_bytes(index * self.column_stride))
+
 
 class MatrixBlock(NamedTuple):
     """One block as the kernel sees it."""

@@ -1,5 +1,6 @@
 """Chooses how a product is run: its register tile, its cache blocks, and what is packed."""
 
+from kernelwise.core.kernels.kernel import Unsupported
 from typing import NamedTuple
 
 from kernelwise.backends.cpu.common import speeds
@@ -22,6 +23,11 @@ _STREAMED_RUN_BYTES = 32768  # of each such row; less if many rows of partial su
 _BLOCK_ROWS = 512  # enough to pay for packing B
 _FEW_PANELS = 8  # With more, a narrower last one saves too little to be worth its own code.
 _NEAR_BYTES = 512  # between the columns of an A that is read in place; at 1,024, packing is faster
+_STREAMED_SIDE, _STREAMED_ELEMENTS = 64, 65536
+
+LEFT_TO_STREAMED = Unsupported(
+    "simd_streamed runs it, because a race on a cached weight would mislead, and would pack it again"
+)
 
 
 class Tiling(NamedTuple):
@@ -56,6 +62,19 @@ def _a_source(product: Product) -> ASource:
         if near and (same(product.rows.strides[0], size) or same(product.rows.extent, 1)):
             return "columns"
     return "packed"
+
+
+@once_per_problem
+def streams_weight(problem: ProductProblem) -> bool:
+    """Whether `simd_streamed` runs it."""
+    if problem.op not in ("matmul", "linear") or not can_prepack(problem):
+        return False
+    product = product_of(problem)
+    columns, depth, dtype = product.columns.extent, product.depth.extent, product.epilogue.accumulator
+    if is_symbolic(columns) or is_symbolic(depth) or dtype.kind != "f" or not problem.output.size:
+        return False
+    large = min(columns, depth) >= _STREAMED_SIDE and columns * depth >= _STREAMED_ELEMENTS
+    return large and product.dtype == dtype and _a_source(product) == "rows"
 
 
 def _block_size(extent: int, count: int, tile: int) -> int:

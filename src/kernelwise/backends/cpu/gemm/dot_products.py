@@ -1,5 +1,6 @@
 """The kernel for a matrix times a few vectors. It computes each dot product as a reduction."""
 
+from kernelwise.backends.cpu.gemm.blocking import LEFT_TO_STREAMED, streams_weight
 from kernelwise.backends.cpu.common.declare import cpu_kernel
 from kernelwise.backends.cpu.gemm.shapes import (
     OPS,
@@ -22,6 +23,8 @@ _FEW_VECTORS = 8
 def _supports(problem: ProductProblem) -> object:
     if not (answer := is_product(problem)):
         return answer
+    if streams_weight(problem):
+        return LEFT_TO_STREAMED
     product = product_of(problem)
     itemsizes = tuple(dtype.itemsize for dtype in product.dtypes[:2])
     if not same(product.depth.strides[:2], itemsizes) or not problem.detail.depth:

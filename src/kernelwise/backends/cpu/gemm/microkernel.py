@@ -64,11 +64,12 @@ def multiply_tile(
 class WeightPrefetcher:
     """Prefetches the next weights, spread evenly over the `tiles` that use the current ones."""
 
-    def __init__(self, tile: RegisterTile, dtype: np.dtype, tiles: Value) -> None:
+    def __init__(self, tile: RegisterTile, dtype: np.dtype, tiles: Value, lines: int = _WEIGHT_PREFETCH_LINES, level: int = 1) -> None:
+        """Each turn of the unrolled loop fetches up to `lines` into the cache of that `level`."""
         k, bytes_per_turn = tiles.k, UNROLL * tile.width * dtype.itemsize
-        self._address = k.variable(0)
+        self._address, self._lines, self._level = k.variable(0), lines, level
         self._advance = k.min(
-            (tiles + (bytes_per_turn - 1)) // tiles, _WEIGHT_PREFETCH_LINES * CACHE_LINE
+            (tiles + (bytes_per_turn - 1)) // tiles, lines * CACHE_LINE
         )
 
     def restart(self, weights: Pointer) -> None:
@@ -76,8 +77,8 @@ class WeightPrefetcher:
 
     def prefetch(self) -> None:
         place = Pointer.at(self._address.value)
-        for line in range(_WEIGHT_PREFETCH_LINES):
-            place.prefetch(line * CACHE_LINE)
+        for line in range(self._lines):
+            place.prefetch(line * CACHE_LINE, level=self._level)
         self._address.value += self._advance
 
 

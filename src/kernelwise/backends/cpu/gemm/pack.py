@@ -1,9 +1,12 @@
 """Packs weights into the panels that the microkernel reads: on each call, or once if constant."""
 
+from kernelwise.backends.cpu.common import huge_pages
+from kernelwise.core import settings
+from kernelwise.backends.cpu.gemm.shapes import Product
 from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -61,6 +64,13 @@ def pack_panels(read: Expr, weights: Weights, width: int, at: int, threads: int)
     return Packing(launches, prod(shape) * read.dtype.itemsize)
 
 
+def _packed(launches: Sequence[Launch], size: int, weight: np.ndarray) -> np.ndarray:
+    large = size >= huge_pages.SHARED_FROM_BYTES
+    given = (weight, huge_pages.allocate(size)) if large else (weight,)
+    made = () if large else (workspace_spec(size),)
+    return cast(np.ndarray, _kwnative.Program(len(given), (), made, tuple(launches), 1, False)(*given))
+
+
 def supply(
     launches: Sequence[Launch], size: int, weight: np.ndarray | None, slot: int
 ) -> tuple[tuple[Launch, ...], np.ndarray | int]:
@@ -72,7 +82,15 @@ def supply(
         launches = [*map(with_code, launches)]
         # The code's owner is part of the key, so that no other code can reuse its address.
         key = size, *((s.function, s.places, s.parameters, s.units, s.owner) for s in launches)
-        program = 1, (), (workspace_spec(size),), tuple(launches), 1, False
-        return (), cached_from_constants([weight], key, lambda: _kwnative.Program(*program)(weight))
+        return (), cached_from_constants([weight], key, lambda: _packed(launches, size, weight))
     moved = [s._replace(places=((1, s.places[0][1]), (slot, s.places[1][1]))) for s in launches]
     return tuple(moved), size
+
+
+def constant_panels(product: Product, weight: np.ndarray | None, width: int) -> np.ndarray | int:
+    """The product's B in panels. Every plan that asks for this width gets the same array."""
+    across, along = (WeightAxis(x.extent, x.strides[1]) for x in (product.columns, product.depth))
+    # The thread count shapes the launches, which name the array, so it is not the candidate's.
+    threads = settings.current().threads
+    packing = pack_panels(product.read(1, 0), Weights(across, (along,)), width, 0, threads)
+    return supply(*packing, weight, 0)[1]

@@ -11,6 +11,8 @@ from kernelwise.backends.cpu.gemm.blocking import (
     SLICE_BYTES,
     Tiling,
     can_prepack,
+    streams_weight,
+    LEFT_TO_STREAMED,
     choose_split,
     choose_tiling,
 )
@@ -35,6 +37,8 @@ from kernelwise.core.kernels.plan import Plan
 def _supports(problem: ProductProblem, packed: bool, vectors: int) -> object:
     if not (answer := is_product(problem)):
         return answer
+    if streams_weight(problem):
+        return LEFT_TO_STREAMED
     product, isa = product_of(problem), target().isa
     rows, columns = (typical(axis.extent, TYPICAL_EXTENT) for axis in product[1:3])
     if vectors > VECTOR_COUNTS[0]:
@@ -100,10 +104,8 @@ def simd_product(problem: ProductProblem, threads: int, packed: bool, vectors: i
     places = [(slot, 0) for slot in product.slots]
     extras: tuple[Any, ...] = ()
     if style.b_source == "prepacked":
-        across, along = (pack.WeightAxis(x.extent, x.strides[1]) for x in (columns, depth))
-        weights, slot = pack.Weights(across, (along,)), len(problem.inputs) + 1
-        packing = pack.pack_panels(product.read(1, 0), weights, tile.width, 0, threads)
-        places[1], extras = (slot, 0), pack.supply(*packing, problem.detail.weight, slot)[1:]
+        places[1] = len(problem.inputs) + 1, 0
+        extras = (pack.constant_panels(product, problem.detail.weight, tile.width),)
         per_column = depth.extent * style.accumulator.itemsize
         columns = Axis(columns.extent, (0, per_column, *columns.strides[2:]))
 

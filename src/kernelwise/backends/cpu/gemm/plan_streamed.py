@@ -1,0 +1,82 @@
+"""The kernel for a dense layer of a model: any number of rows times a large constant weight.
+
+Its panels depend on the weight alone, so all programs of a model share one packed copy.
+"""
+
+from math import gcd
+
+from kernelwise.backends.cpu.common import speeds
+from kernelwise.backends.cpu.common.blocks import Blocking
+from kernelwise.backends.cpu.common.declare import cpu_kernel, target
+from kernelwise.backends.cpu.common.launch import make_launch
+from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess
+from kernelwise.backends.cpu.gemm import pack
+from kernelwise.backends.cpu.gemm.blocking import streams_weight
+from kernelwise.backends.cpu.gemm.emit_streamed import StreamedSizes, StreamedStyle, streamed_kernel
+from kernelwise.backends.cpu.gemm.shapes import Product, ProductProblem, is_product, product_of
+from kernelwise.backends.cpu.gemm.tiles import UNROLL, RegisterTile, most_rows
+from kernelwise.core.arrays.integers import ceil_div
+from kernelwise.core.arrays.sizes import maximum, minimum, same
+from kernelwise.core.arrays.sweep import Axis
+from kernelwise.core.kernels.kernel import Unsupported
+from kernelwise.core.kernels.plan import Plan
+
+_TILE_ROWS = 6  # Each height has its own code, and more rows of A can collide in one set of L1.
+_SLICE_DEPTH = 384  # A thread waits for its first slice. At 128, saving the sums costs 5%.
+_BLOCK_ROWS = 264  # Each block reads the whole weight, which is a few percent of this many rows' time.
+_MANY_PANELS = 16  # for each thread; one more or less then hardly matters
+
+
+def _supports(problem: ProductProblem) -> object:
+    return is_product(problem) and (
+        streams_weight(problem) or Unsupported("it takes rows times a large constant weight")
+    )
+
+
+def _tile(product: Product) -> RegisterTile:
+    isa = target().isa
+    lanes = isa.vector_bytes // product.epilogue.accumulator.itemsize
+    tiles = [RegisterTile(min(_TILE_ROWS, most_rows(isa, n)), n, lanes) for n in (4, 3, 2)]
+    tiles = [tile for tile in tiles if tile.rows == _TILE_ROWS][:2]
+    # For one row the panels are all that threads can share, so an even number of them is best.
+    return min(tiles, key=lambda t: ceil_div(product.columns.extent, 2 * t.width) * t.width)
+
+
+def _seconds(problem: ProductProblem) -> float:
+    product = product_of(problem)
+    tile, (rows, columns, depth) = _tile(product), (axis.extent for axis in product[1:4])
+    vectors = product.matrices * rows * ceil_div(columns, tile.width) * tile.vectors
+    cycles = vectors * (depth / 2 + speeds.epilogue_cycles(product.epilogue.expr))
+    return speeds.roofline_from_memory(cycles, problem.inputs[1].distinct_bytes)
+
+
+def _block_rows(product: Product, tile: RegisterTile, threads: int) -> int:
+    """Blocks are as tall as they may be, unless the threads then have unequal numbers of panels."""
+    rows, panels = product.rows.extent, product.columns.extent // tile.width
+    uneven = threads // gcd(threads, panels) if panels < _MANY_PANELS * threads else 1
+    blocks = minimum(uneven, maximum(1, rows // (4 * tile.rows)))
+    blocks *= ceil_div(rows, blocks * _BLOCK_ROWS)
+    return ceil_div(rows, blocks * tile.rows) * tile.rows
+
+
+@cpu_kernel(("matmul", "linear"), supports=_supports, cost=_seconds)
+def simd_streamed(problem: ProductProblem, threads: int) -> Plan:
+    product = product_of(problem)
+    (batch, rows, columns, depth), tile = product[:4], _tile(product)
+    dtype, slot = product.epilogue.accumulator, len(problem.inputs) + 1
+    extras = pack.constant_panels(product, problem.detail.weight, tile.width)
+    places = [(own, 0) for own in (product.slots[0], slot, *product.slots[2:])]
+    results = tuple(map(VectorAccess.of, product.dtypes[2:], columns.strides[2:]))
+    columns = Axis(columns.extent, (0, depth.extent * dtype.itemsize, *columns.strides[2:]))
+    size = _block_rows(product, tile, threads), tile.width
+    grid, units = Blocking(batch, rows, columns, depth, *size, least=(1, tile.width)).grid()
+
+    slices = ceil_div(depth.extent, _SLICE_DEPTH)
+    sizes = StreamedSizes(grid, depth.extent, ceil_div(depth.extent, slices * UNROLL) * UNROLL)
+    scratch = (_BLOCK_ROWS + tile.rows) * tile.width * dtype.itemsize
+    tallest = tile._replace(rows=1) if same(rows.extent, 1) else tile
+    epilogue = EpilogueStore(product.epilogue.expr, results)
+    style = StreamedStyle(tallest, dtype, epilogue, depth.extent % UNROLL == 0)
+    seconds = _seconds(problem.at_example)
+    launch = make_launch(streamed_kernel, style, sizes, places, units, seconds, threads, scratch)
+    return Plan((launch,), (extras,))
