@@ -41,6 +41,8 @@ CALLS = {
     "power": (kw.power, sample("f4", 203), sample("f4", 203, 1)),
     "power float64": (kw.power, sample("f8", 203), sample("f8", 203, 1)),
     "gelu": (kw.gelu, sample("f4", 203)),
+    "sin": (kw.jit(lambda x: np.sin(x)), values(203) * np.geomspace(1, 1e38, 203, dtype="f4")),
+    "tan": (kw.jit(lambda x: np.tan(x)), values(203) * np.geomspace(1, 1e300, 203)),
     "log": (kw.log, sample("f8", 203)),
     "per channel": (kw.multiply, sample("u1", (301, 3)), values(3)),
     "deinterleave": (kw.permute, sample("u1", (301, 3)), (1, 0)),
@@ -53,6 +55,8 @@ CALLS = {
     "avg_pool": (kw.avg_pool, values((1, 9, 12, 22)), 3),
     "softmax": (kw.softmax, values((5, 77))),
     "layer_norm": (kw.layer_norm, values((5, 77)), values(77)),
+    "log_softmax": (functions()["log_softmax"], values((5, 77))),
+    "rms_norm": (functions()["rms_norm"], values((5, 77)), values(77)),
     "mean": (kw.mean, values((70, 33), bfloat16), 0),
     "transpose": (kw.permute, sample("u2", (160, 67)), (1, 0)),
     "conv NHWC": (
@@ -67,9 +71,23 @@ CALLS = {
     "global pool": (kw.avg_pool, values((1, 5, 14, 14)), 14),
     "tiny factor": (kw.matmul, values((50, 3)), values((3, 3))),
     "batch_norm": (kw.batch_norm, values((2, 5, 19)), values(5), values(5) + 3),
+    "conv NLC": (partial(kw.conv, layout="NLC"), values((1, 30, 16)), values((20, 16, 7))),
     "lstm": (functions()["lstm"], values((3, 7, 1, 84)), values((1, 84, 21))),
     "blocks": (kw.convert_layout, sample("f4", (1, 11, 5, 7)), "NCHW", "NCHW8c"),
     "gather": (functions()["gather"], sample("f4", (9, 21)), np.int64([3, 0, 8])),
+    "scatter": (functions()["scatter"], values((9, 21)), np.int64([3, 0, 3]), values((3, 21))),
+    "accumulate": (functions()["accumulate"], values((9, 21))),
+    "nonzero": (functions()["nonzero"], values((9, 21)) > 0, 50),
+    "arg_extreme": (functions()["arg_extreme"], sample("f2", (9, 21)), 1),
+    "top_k": (functions()["top_k"], values((2, 500)), 60),
+    "sort_rows": (functions()["sort_rows"], values((70, 9), "i1")),
+    "suppress_boxes": (
+        partial(functions()["suppress_boxes"], most=30),
+        *(values((1, 60, 4)), values((1, 2, 60)), np.float32([0.3]), np.float32([-1])),
+    ),
+    "max_pool_indices": (functions()["max_pool_indices"], values((1, 2, 9)), ((4, 3, 2, 1, 0),)),
+    "grid_sample": (functions()["grid_sample"], values((1, 2, 5, 6)), values((1, 3, 7, 2))),
+    "roi_align": (functions()["roi_align"], values((1, 5, 6, 9)), values((3, 4)), np.zeros(3, int)),
     "add_index": (functions()["add_index"], sample("i8", 21)),
 }
 
@@ -92,6 +110,7 @@ def generate_for(monkeypatch):
 def plans(function, *args):
     options = getattr(function, "keywords", {})
     (stage,) = getattr(function, "func", function).steps((*args, *options.values()), (*options,))
+    stage = stage._replace(values=stage.values or args)  # a jit function's step has none
     op, given, _ = stage.task
     for kernel in kw.builtin_kernels().filter(
         lambda k: k.key.op == op.name and k.key.variant.startswith("simd")
@@ -120,7 +139,8 @@ def every_formula_and_cast():
                 arity = {"where": 3}.get(name, getattr(row.numpy, "nin", 1))
                 bitwise = "shift" in name or name.startswith(("bitwise", "invert"))
                 lowered_specially = row.instructions > 1 or name in ("floor", "rint")
-                if lowered_specially and name != "gelu_tanh" and not (bitwise and dtype in FLOATS):
+                traceable = name in functions() or isinstance(row.numpy, np.ufunc)
+                if lowered_specially and traceable and not (bitwise and dtype in FLOATS):
                     yield (
                         kw.jit(lambda x, function=function, arity=arity: function(*[x] * arity)),
                         x,
@@ -153,9 +173,8 @@ def emulate(stage, plan, folder):
     extras = [
         np.zeros(extra, np.uint8) if isinstance(extra, int) else extra for extra in plan.extras
     ]
-    contents = [
-        array.tobytes() for array in (*stage.values, np.zeros(output.nbytes, np.uint8), *extras)
-    ]
+    outputs = [np.zeros(each.nbytes, np.uint8) for each in stage.task.problem.outputs]
+    contents = [array.tobytes() for array in (*stage.values, *outputs, *extras)]
     contents = [content.ljust((len(content) | 63) + 1, b"\0") for content in contents]
     starts = np.cumsum([0, *map(len, contents)]).tolist()
     (folder / "memory").write_bytes(b"".join(contents))

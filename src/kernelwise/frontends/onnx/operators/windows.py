@@ -16,6 +16,7 @@ from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.limits import MAX_SUMMED_TAPS
 from kernelwise.frontends.onnx.operators.arguments import integers, known
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator
+from kernelwise.frontends.onnx.operators.reductions import absolute_power, root
 from kernelwise.graph.ir import builder, composites, indexing, limits
 from kernelwise.graph.ir.builder import Value
 from kernelwise.graph.ir.composites import along_axis, apply, call
@@ -36,7 +37,7 @@ class Window(NamedTuple):
     auto_pad: str
 
     @staticmethod
-    def read(node: NodeInfo, pools: bool = False, has_weight: bool = True) -> Window:
+    def read(node: NodeInfo, pools: bool = False, any_rank: bool = False) -> Window:
         lists = {name: node.at_least(name, 1) for name in ("kernel_shape", "strides", "dilations")}
         lists["pads"] = node.at_least("pads", 0)
         for name, numbers in lists.items():
@@ -49,9 +50,9 @@ class Window(NamedTuple):
             if not pools:
                 node.refuse("pads together with auto_pad")
             window = window._replace(pads=None)  # as ONNX Runtime has it
-        weight = node.constant(1) if has_weight else None
+        weight = node.constant(1)
         rank = len(window.size or ()) if weight is None else weight.ndim - 2
-        if rank > _MAX_RANK:
+        if rank > _MAX_RANK and not any_rank:
             node.refuse(f"a window of {rank} axes")
         return window
 
@@ -209,7 +210,7 @@ def max_pool(node: NodeInfo) -> Converter:
 
 @operator("MaxUnpool", static_inputs=(2,), moves_data=True)
 def max_unpool(node: NodeInfo) -> Converter:
-    window, label = Window.read(node, has_weight=False), node.label
+    window, label = Window.read(node, any_rank=True), node.label
 
     def convert(x: Value, indices: Value, output_shape: Value | None = None) -> Value:
         window_axes = window.window_axes(x, window.size or ())
@@ -218,15 +219,15 @@ def max_unpool(node: NodeInfo) -> Converter:
             shape = tuple(integers(output_shape))
         limits.require_size(shape, x.dtype)
         offsets = indexing.marked(indices, indexing.between(indices, 0, prod(shape)))
-        zeros = builder.broadcast(np.zeros((), x.dtype), [prod(shape)])
-        return builder.reshape(indexing.scatter_slices(zeros, 1, offsets, x, label=label), shape)
+        zeros = composites.filled(0, shape, x)
+        return indexing.scatter_slices(zeros, len(shape), offsets, x, label=label)
 
     return convert
 
 
 @operator("Col2Im", static_inputs=(1, 2))
 def col_to_im(node: NodeInfo) -> Converter:
-    window = Window.read(node, has_weight=False)
+    window = Window.read(node, any_rank=True)
 
     def convert(columns: Value, image_shape: Value, block_shape: Value) -> Value:
         """Adds each column's taps to the padded image, and then crops that."""
@@ -234,8 +235,7 @@ def col_to_im(node: NodeInfo) -> Converter:
         if len(columns.shape) != 3 or min(block, default=0) < 1 or columns.shape[1] % prod(block):
             raise ModelError(f"its input must be (batch, channels * {prod(block)}, blocks)")
         leading, rank = (columns.shape[0], columns.shape[1] // prod(block)), len(block)
-        zero = np.zeros((), columns.dtype)
-        slides = window.padded(builder.broadcast(zero, (*leading, *extents)), block)
+        slides = window.padded(composites.filled(0, (*leading, *extents), columns), block)
         padded = tuple(s.before + s.extent + s.after for s in slides)
         counts = [(n - s.reach) // s.stride + 1 for n, s in zip(padded, slides, strict=True)]
         if any(n < 1 for n in counts) or prod(counts) != columns.shape[2]:
@@ -246,13 +246,13 @@ def col_to_im(node: NodeInfo) -> Converter:
             starts = along_axis(composites.arange(counts[axis], 0, s.stride * step), axis, rank)
             offsets = apply("add", apply("add", offsets, taps), starts)
         terms = builder.reshape(columns, (*leading, prod(offsets.shape)))
-        image = builder.broadcast(zero, (*leading, prod(padded)))
+        image = composites.filled(0, (*leading, *padded), columns)
         flat = builder.reshape(offsets, terms.shape[2:])
-        image = call("scatter", image, flat, terms, axis=2, reduction="add")
+        image = call("scatter", image, flat, terms, axis=2, span=rank, reduction="add")
         inside = {
             axis: slice(s.before, s.before + s.extent) for axis, s in enumerate(slides, start=2)
         }
-        return composites.slice_axes(builder.reshape(image, (*leading, *padded)), inside)
+        return composites.slice_axes(image, inside)
 
     return convert
 
@@ -306,5 +306,27 @@ def average_pool(node: NodeInfo) -> Converter:
         options |= {"ceil_mode": ceil_mode, "count_include_pad": count_padding}
         del options["dilation"]
         return call("avg_pool", x, size=size, **options)
+
+    return convert
+
+
+@operator("LpPool")
+def lp_pool(node: NodeInfo) -> Converter:
+    (window, size, ceil_mode), p = _pooling(node), node.at_least("p", 1)
+
+    def convert(x: Value) -> Value:
+        slides = _with_output_extents(window.padded(x, size), ceil_mode)
+        if not all(s.out for s in slides):
+            return _empty(x, slides)
+        x = absolute_power(x, p)
+        if any(s.dilation > 1 for s in slides):
+            for axis, slide in enumerate(slides, start=2):
+                x = window_sums(x, axis, slide)
+            return root(x, p)
+        # The padding covers the last window, so that every average has the same divisor.
+        padding = tuple((s.before, maximum(0, s.span(s.out) - s.before - s.extent)) for s in slides)
+        stride = tuple(s.stride for s in slides)
+        averages = call("avg_pool", x, size=size, stride=stride, padding=padding)
+        return root(apply("multiply", averages, prod(size)), p)
 
     return convert
