@@ -1,6 +1,5 @@
 """Chooses how a product is run: its register tile, its cache blocks, and what is packed."""
 
-from kernelwise.core.kernels.kernel import Unsupported
 from typing import NamedTuple
 
 from kernelwise.backends.cpu.common import speeds
@@ -11,6 +10,7 @@ from kernelwise.backends.cpu.gemm.split_k import SplitK, split_depth
 from kernelwise.backends.cpu.gemm.tiles import RegisterTile, choose_tile, join_halves
 from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.arrays.sizes import example, is_symbolic, known_factor, maximum, same, typical
+from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.memoise import once_per_problem
 from kernelwise.core.system import hardware
 
@@ -70,7 +70,11 @@ def streams_weight(problem: ProductProblem) -> bool:
     if problem.op not in ("matmul", "linear") or not can_prepack(problem):
         return False
     product = product_of(problem)
-    columns, depth, dtype = product.columns.extent, product.depth.extent, product.epilogue.accumulator
+    columns, depth, dtype = (
+        product.columns.extent,
+        product.depth.extent,
+        product.epilogue.accumulator,
+    )
     if is_symbolic(columns) or is_symbolic(depth) or dtype.kind != "f" or not problem.output.size:
         return False
     large = min(columns, depth) >= _STREAMED_SIDE and columns * depth >= _STREAMED_ELEMENTS

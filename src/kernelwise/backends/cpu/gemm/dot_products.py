@@ -1,7 +1,7 @@
 """The kernel for a matrix times a few vectors. It computes each dot product as a reduction."""
 
-from kernelwise.backends.cpu.gemm.blocking import LEFT_TO_STREAMED, streams_weight
 from kernelwise.backends.cpu.common.declare import cpu_kernel
+from kernelwise.backends.cpu.gemm.blocking import LEFT_TO_STREAMED, streams_weight
 from kernelwise.backends.cpu.gemm.shapes import (
     OPS,
     TYPICAL_EXTENT,

@@ -5,7 +5,6 @@ of one panel is multiplied by all the rows of a block, and meanwhile the next sl
 So the arithmetic hides the time that memory takes, however few the rows are.
 """
 
-from kernelwise.core.arrays.integers import ceil_div
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ from kernelwise.backends.cpu.gemm.tiles import UNROLL, RegisterTile
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Pointer, Value
 from kernelwise.codegen.maths.casts import carrier
+from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.runtime.parameters import Number
 
 
@@ -44,14 +44,18 @@ class _Slice(NamedTuple):
     prefetcher: WeightPrefetcher  # of the next slice, into L2
 
 
-def _multiply(style: StreamedStyle, height: int, a: BlockOperand, part: _Slice, sums: Pointer) -> None:
+def _multiply(
+    style: StreamedStyle, height: int, a: BlockOperand, part: _Slice, sums: Pointer
+) -> None:
     """Add one slice's products to `height` rows of `sums`, or start them."""
     k, tile, size = sums.k, style.tile._replace(rows=height), style.dtype.itemsize
     rows, row_bytes = [a.row(k.index(row)).start for row in range(height)], tile.width * size
     # So low a tile is its block's only one. The hardware then prefetches best on its own.
     is_alone = height == 1 or 2 * height < style.tile.rows
     prefetcher = None if is_alone else part.prefetcher
-    loop = along_depth(rows, size, part.weights, row_bytes, part.depth, UNROLL, prefetcher, style.divisible)
+    loop = along_depth(
+        rows, size, part.weights, row_bytes, part.depth, UNROLL, prefetcher, style.divisible
+    )
     is_tall = height > 1 and height >= style.tile.rows - 1  # Its weights are then mostly in L2.
     products = multiply_tile(k, tile, style.dtype, loop, prefetch=is_tall, chains=tile.chains)
     with k.when(~part.is_first):

@@ -64,13 +64,18 @@ def multiply_tile(
 class WeightPrefetcher:
     """Prefetches the next weights, spread evenly over the `tiles` that use the current ones."""
 
-    def __init__(self, tile: RegisterTile, dtype: np.dtype, tiles: Value, lines: int = _WEIGHT_PREFETCH_LINES, level: int = 1) -> None:
+    def __init__(
+        self,
+        tile: RegisterTile,
+        dtype: np.dtype,
+        tiles: Value,
+        lines: int = _WEIGHT_PREFETCH_LINES,
+        level: int = 1,
+    ) -> None:
         """Each turn of the unrolled loop fetches up to `lines` into the cache of that `level`."""
         k, bytes_per_turn = tiles.k, UNROLL * tile.width * dtype.itemsize
         self._address, self._lines, self._level = k.variable(0), lines, level
-        self._advance = k.min(
-            (tiles + (bytes_per_turn - 1)) // tiles, lines * CACHE_LINE
-        )
+        self._advance = k.min((tiles + (bytes_per_turn - 1)) // tiles, lines * CACHE_LINE)
 
     def restart(self, weights: Pointer) -> None:
         self._address.value = weights.address

@@ -1,8 +1,5 @@
 """Packs weights into the panels that the microkernel reads: on each call, or once if constant."""
 
-from kernelwise.backends.cpu.common import huge_pages
-from kernelwise.core import settings
-from kernelwise.backends.cpu.gemm.shapes import Product
 from collections.abc import Sequence
 from functools import lru_cache
 from math import prod
@@ -11,7 +8,10 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from kernelwise import _kwnative
+from kernelwise.backends.cpu.common import huge_pages
+from kernelwise.backends.cpu.gemm.shapes import Product
 from kernelwise.backends.cpu.sweep.plan import sweep_launch
+from kernelwise.core import settings
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.arrays.shapes import dense_strides
@@ -68,7 +68,9 @@ def _packed(launches: Sequence[Launch], size: int, weight: np.ndarray) -> np.nda
     large = size >= huge_pages.SHARED_FROM_BYTES
     given = (weight, huge_pages.allocate(size)) if large else (weight,)
     made = () if large else (workspace_spec(size),)
-    return cast(np.ndarray, _kwnative.Program(len(given), (), made, tuple(launches), 1, False)(*given))
+    return cast(
+        np.ndarray, _kwnative.Program(len(given), (), made, tuple(launches), 1, False)(*given)
+    )
 
 
 def supply(

@@ -8,13 +8,13 @@ from kernelwise.backends.cpu.common.launch import make_launch
 from kernelwise.backends.cpu.common.strided import EpilogueStore, Packer, VectorAccess
 from kernelwise.backends.cpu.gemm import emit, pack
 from kernelwise.backends.cpu.gemm.blocking import (
+    LEFT_TO_STREAMED,
     SLICE_BYTES,
     Tiling,
     can_prepack,
-    streams_weight,
-    LEFT_TO_STREAMED,
     choose_split,
     choose_tiling,
+    streams_weight,
 )
 from kernelwise.backends.cpu.gemm.cost import product_seconds
 from kernelwise.backends.cpu.gemm.emit import ProductSizes, ProductStyle, product_kernel

@@ -23,7 +23,9 @@ from kernelwise.core.kernels.plan import Plan
 
 _TILE_ROWS = 6  # Each height has its own code, and more rows of A can collide in one set of L1.
 _SLICE_DEPTH = 384  # A thread waits for its first slice. At 128, saving the sums costs 5%.
-_BLOCK_ROWS = 264  # Each block reads the whole weight, which is a few percent of this many rows' time.
+_BLOCK_ROWS = (
+    264  # Each block reads the whole weight, which is a few percent of this many rows' time.
+)
 _MANY_PANELS = 16  # for each thread; one more or less then hardly matters
 
 
