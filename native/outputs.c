@@ -12,6 +12,7 @@
 #define OUTGROWN_BY 16 /* a block is outgrown by a size that exceeds it by up to one part in this many */
 #define IDLE_ALLOCATIONS 32
 #define IDLE_NS 50000000
+#define MAX_PATIENCE_NS 10000000000
 #define FAULT_BYTES_PER_NS 8
 
 typedef struct {
@@ -26,6 +27,11 @@ static int held_count;
 static int64_t allocation_count;
 static size_t held_bytes, pool_capacity;
 static PyObject *handler_capsule;
+/* The largest block that was given back for lying idle, and how much longer than usual blocks may now do so. */
+static struct {
+    size_t capacity;
+    int64_t freed_at_ns, patience_ns;
+} idle;
 
 static void release(Block *block) {
     if (block->mapped)
@@ -65,6 +71,17 @@ static Block *obtain(size_t size, size_t spare) {
     return block;
 }
 
+/* Whether a size is wanted again after its block was given back, as a prompt's is after many tokens. If so, blocks
+ * are kept for longer from now on. */
+static bool was_given_back_early(size_t size) {
+    if (size < idle.capacity / 2 || size / 2 > idle.capacity) return false;
+    int64_t wait = 2 * (now_ns() - idle.freed_at_ns);
+    idle.capacity = 0;
+    if (wait > MAX_PATIENCE_NS) return false;
+    idle.patience_ns = Py_MAX(idle.patience_ns, wait);
+    return true;
+}
+
 /* A decoder's results are a little longer at each call, so none would fit the blocks of the call before. A block
  * that has just been outgrown is therefore replaced by one with room to spare, whose pages cost nothing until used. */
 static void *pool_malloc(void *context, size_t size) {
@@ -77,7 +94,7 @@ static void *pool_malloc(void *context, size_t size) {
         if (capacity < size && size - capacity <= size / OUTGROWN_BY) outgrown = i;
     }
     if (outgrown >= 0) release(take(outgrown));
-    bool grown = outgrown >= 0 && size + size / 2 <= pool_capacity / 2;
+    bool grown = (was_given_back_early(size) || outgrown >= 0) && size + size / 2 <= pool_capacity / 2;
     Block *block = obtain(size, grown ? size / 2 : 0);
     if (!block) {
         shrink_to(0, 0);
@@ -124,8 +141,12 @@ static void release_idle_blocks(void) {
     for (int i = held_count - 1; i >= 0; i--) {
         Block *block = held[i];
         bool passed_over = allocation_count - block->freed_at_count >= IDLE_ALLOCATIONS;
-        if (passed_over && now - block->freed_at_ns > IDLE_NS + (int64_t)(block->capacity / FAULT_BYTES_PER_NS))
-            release(take(i));
+        int64_t allowed = IDLE_NS + idle.patience_ns + (int64_t)(block->capacity / FAULT_BYTES_PER_NS);
+        if (!passed_over || now - block->freed_at_ns <= allowed) continue;
+        if (block->capacity >= idle.capacity || now - idle.freed_at_ns > MAX_PATIENCE_NS)
+            idle.capacity = block->capacity, idle.freed_at_ns = block->freed_at_ns;
+        idle.patience_ns /= 2; /* the wait was in vain */
+        release(take(i));
     }
 }
 
@@ -156,6 +177,7 @@ PyObject *outputs_set_capacity(PyObject *module, PyObject *bytes) {
     size_t capacity = PyLong_AsSize_t(bytes);
     if (PyErr_Occurred()) return NULL;
     pool_capacity = capacity;
+    idle.capacity = idle.patience_ns = 0;
     shrink_to(capacity, MAX_HELD);
     Py_RETURN_NONE;
 }

@@ -49,6 +49,7 @@ typedef struct {
     PyObject *constants, *results, *formulas, *tallies;
     Py_ssize_t operand_count, allocation_count, step_count, slot_count;
     Py_ssize_t constants_at, tallies_at;
+    char **constant_data; /* NULL for a constant that is no array */
     ArraySpec *allocations;
     Step *steps;
     Words words, code;
@@ -57,7 +58,8 @@ typedef struct {
 } Program;
 
 typedef struct {
-    PyObject *array; /* owned; NULL for a Python scalar */
+    PyObject *array; /* NULL for a Python scalar */
+    bool borrowed;   /* the program owns the array, and not the slot */
     char *data;
     union { int64_t integer; double real; } cell;
 } Slot;
@@ -140,8 +142,11 @@ static int parse_step(Program *self, PyObject *description, Step *step) {
 /* A constant that is a tuple of numbers becomes an int64 array in each call. */
 static int parse_constants_and_tallies(Program *self) {
     self->constants_at = self->words.count;
+    self->constant_data = PyMem_Calloc(PyTuple_GET_SIZE(self->constants) + 1, sizeof(char *));
+    if (!self->constant_data) return PyErr_NoMemory(), -1;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->constants); i++) {
         PyObject *constant = PyTuple_GET_ITEM(self->constants, i);
+        if (PyArray_Check(constant)) self->constant_data[i] = PyArray_BYTES((PyArrayObject *)constant);
         if (PyTuple_Check(constant) && parse_numbers(self, constant) < 0) return -1;
     }
     self->tallies_at = self->words.count;
@@ -223,6 +228,7 @@ static int program_traverse(Program *self, visitproc visit, void *arg) {
 static void program_dealloc(Program *self) {
     PyObject_GC_UnTrack(self);
     for (Py_ssize_t i = 0; i < self->step_count; i++) PyMem_Free(self->steps[i].places);
+    PyMem_Free(self->constant_data);
     PyMem_Free(self->allocations);
     PyMem_Free(self->steps);
     PyMem_Free(self->words.values);
@@ -397,8 +403,10 @@ static PyObject *run_with_words(const Program *self, const int64_t *words, PyObj
     const int64_t *numbers = words + self->constants_at;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(self->constants); i++) {
         PyObject *constant = PyTuple_GET_ITEM(self->constants, i);
-        if ((PyTuple_Check(constant) ? hold_array(slot++, array_of_words(&numbers, PyTuple_GET_SIZE(constant)))
-                                     : bind(slot++, constant)) < 0)
+        if (self->constant_data[i]) /* A model has hundreds, and touching each would miss the caches. */
+            *slot++ = (Slot){constant, true, self->constant_data[i], {0}};
+        else if ((PyTuple_Check(constant) ? hold_array(slot++, array_of_words(&numbers, PyTuple_GET_SIZE(constant)))
+                                          : bind(slot++, constant)) < 0)
             goto done;
     }
     for (const ArraySpec *spec = self->allocations; spec < self->allocations + self->allocation_count; spec++) {
@@ -413,7 +421,8 @@ static PyObject *run_with_words(const Program *self, const int64_t *words, PyObj
         totals[1] += words[self->tallies_at + 2 * i + 1];
     }
 done:
-    for (Py_ssize_t i = 0; i < self->slot_count; i++) Py_XDECREF(slots[i].array);
+    for (Py_ssize_t i = 0; i < self->slot_count; i++)
+        if (!slots[i].borrowed) Py_XDECREF(slots[i].array);
     if (slots != on_stack) PyMem_Free(slots);
     return result;
 }

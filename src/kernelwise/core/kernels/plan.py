@@ -103,6 +103,7 @@ class Plan(NamedTuple):
 
     launches: tuple[Launch, ...]
     extras: tuple[np.ndarray | int, ...] = ()
+    serves_all_sizes: bool = False  # No other example, exact size or tuning would make it faster.
 
     @property
     def threaded(self) -> bool:

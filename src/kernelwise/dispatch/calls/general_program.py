@@ -27,6 +27,8 @@ from kernelwise.tuning.task import Candidate, Task
 _SHOWN_GUARDS = 12
 # A call that is predicted to take this many times as long as choosing again gets its own program.
 _LONG_CALL = 4
+# The share is known only at the example, and attention's grows with the length.
+_LEAST_IMPROVABLE_SHARE = 1 / 16
 
 
 def _general_candidate(task: Task, at_example: Task, settings: Settings) -> Candidate:
@@ -89,6 +91,15 @@ class GeneralProgram:
     def choosing_seconds(self) -> float:
         return SECONDS_PER_STEP * max(1, len(self.prepared_steps))
 
+    @property
+    def _improvable_share(self) -> float:
+        """The share of the run time that choosing again could shorten."""
+        seconds = {True: 0.0, False: 0.0}
+        for plan in (prepared.plan for prepared in self.prepared_steps if prepared.plan):
+            seconds[plan.serves_all_sizes] += sum(launch.seconds for launch in plan.launches)
+        share = 1 - seconds[True] / (sum(seconds.values()) or 1)
+        return max(share, _LEAST_IMPROVABLE_SHARE)
+
     def finish(self, picks: Sequence[int]) -> tuple[Formulas, tuple[Any, ...]]:
         """What a native program needs beside its launches. No guard may be recorded afterwards."""
         if self._seconds:
@@ -102,7 +113,8 @@ class GeneralProgram:
         assert self.formulas is not None
         kernels = dict.fromkeys(prepared.candidate.key.label for prepared in self.prepared_steps)
         code, notes = self.formulas.as_bytes(), partial(_notes, self.symbols, [*kernels])
-        return BandReview(history, sizes, picks, self.choosing_seconds, code, notes)
+        cost = self.choosing_seconds / self._improvable_share
+        return BandReview(history, sizes, picks, cost, code, notes)
 
 
 def _notes(symbols: CallSymbols, kernels: Sequence[str]) -> tuple[str, ...]:

@@ -139,7 +139,7 @@ class BandReview:
         formulas: bytes,
         notes: Callable[[], tuple[str, ...]],
     ) -> None:
-        """`cost` is that of choosing again, and `notes` gives what `explain` says."""
+        """`cost` is the run time that pays for choosing again. `notes` are for `explain`."""
         self._history, self._picks = history, picks
         self.example, self.cost, self.formulas, self.notes = example, cost, formulas, notes
 

@@ -28,11 +28,11 @@ if TYPE_CHECKING:
     from kernelwise.tuning.select.tuner import Progress
 
 
-def _bind_inputs(
-    ports: Sequence[Port], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> list[Any]:
+def _bind_inputs(names: list[str], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """The arguments in the order of the model's inputs."""
-    names = [port.name for port in ports]
+    rest = names[len(args) :]
+    if len(args) + len(kwargs) == len(names) and all(map(kwargs.__contains__, rest)):
+        return [*args, *map(kwargs.__getitem__, rest)]
     if len(args) > len(names):
         raise ModelError(f"{len(args)} inputs were given, but the model's are {names}")
     for name in kwargs:
@@ -40,9 +40,8 @@ def _bind_inputs(
             raise ModelError(f"the model has no input {name!r}; its inputs are {names}")
         if name in names[: len(args)]:
             raise ModelError(f"input {name!r} is given twice")
-    if missing := [name for name in names[len(args) :] if name not in kwargs]:
-        raise ModelError(f"input {missing[0]!r} is missing; the model's inputs are {names}")
-    return [*args, *(kwargs[name] for name in names[len(args) :])]
+    missing = next(name for name in rest if name not in kwargs)
+    raise ModelError(f"input {missing!r} is missing; the model's inputs are {names}")
 
 
 def _trace(contents: ModelContents, /, *args: Any, **kwargs: Any) -> Any:
@@ -51,7 +50,7 @@ def _trace(contents: ModelContents, /, *args: Any, **kwargs: Any) -> Any:
     from kernelwise.frontends.numpy.tracer import Trace, Tracer
     from kernelwise.graph.ir.nodes import Node
 
-    given = _bind_inputs(contents.inputs, args, kwargs)
+    given = _bind_inputs([port.name for port in contents.inputs], args, kwargs)
     nodes = [x.traced_by.node(x) if isinstance(x, Tracer) else x for x in given]
     try:
         results: list[Any] = contents.loaded.build_checked(nodes)
@@ -68,9 +67,9 @@ def _trace(contents: ModelContents, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _as_contiguous_array(result: Any) -> Any:
-    if isinstance(result, np.generic) or (type(result) is np.ndarray and result.flags.c_contiguous):
-        return np.asarray(result)
-    return _copy_if_strided(result)
+    if type(result) is np.ndarray and result.flags.c_contiguous:
+        return result
+    return np.asarray(result) if isinstance(result, np.generic) else _copy_if_strided(result)
 
 
 def _copy_if_strided(result: Any) -> Any:
@@ -95,6 +94,9 @@ class Model(ModelFunction):
     def _load(self, contents: ModelContents) -> None:
         self._set_up(contents, traced=partial(_trace, contents))
         self.__doc__ = Model.__doc__
+        self._input_names = [port.name for port in contents.inputs]
+        self._input_dtypes = [port.dtype for port in contents.inputs]
+        self._output_positions = {port.name: at for at, port in enumerate(contents.outputs)}
         self._flow: FlowRunner | None = None  # runs the model, if it is more than one graph
         if contents.flow:
             from kernelwise.frontends.onnx import flow_runner
@@ -146,10 +148,8 @@ class Model(ModelFunction):
 
     def _are_ready(self, inputs: Sequence[Any]) -> bool:
         """Whether the call cache takes them as they are."""
-        return all(
-            type(value) is np.ndarray and value.dtype == port.dtype
-            for port, value in zip(self._contents.inputs, inputs, strict=True)
-        )
+        plain = {*map(type, inputs)} <= {np.ndarray}
+        return plain and [value.dtype for value in inputs] == self._input_dtypes
 
     def _run(self, inputs: Sequence[Any], **options: Any) -> Any:
         if not self._are_ready(inputs):
@@ -199,8 +199,8 @@ class Model(ModelFunction):
 
     def _outputs(self, inputs: Sequence[Any]) -> list[Any]:
         """Run, and return C-contiguous arrays of the inputs' library."""
-        loan = None if self._are_ready(inputs) else self._views(inputs)
-        results = self._run(loan.views if loan else inputs)
+        loan = None if (ready := self._are_ready(inputs)) else self._views(inputs)
+        results = self._run_plain(inputs) if ready else self._run(loan.views if loan else inputs)
         outputs = [*map(_as_contiguous_array, results if self._contents.outputs[1:] else [results])]
         return [*map(loan.returned, outputs)] if loan else outputs
 
@@ -208,11 +208,9 @@ class Model(ModelFunction):
         self, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Sequence[Any], dict[str, Any]]:
         """The inputs go in order, so that one that is named `out` is not taken for the option."""
-        names_an_input = any(port.name == "out" for port in self._contents.inputs[len(args) :])
+        names_an_input = "out" in self._input_names[len(args) :]
         out = None if names_an_input else kwargs.pop("out", None)
-        return _bind_inputs(self._contents.inputs, args, kwargs), {} if out is None else {
-            "out": out
-        }
+        return _bind_inputs(self._input_names, args, kwargs), {} if out is None else {"out": out}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs, options = self.normalise_call(args, kwargs)
@@ -268,13 +266,14 @@ class Model(ModelFunction):
             raise ArgumentTypeError(
                 "run takes a list of output names or None, then a dict of inputs"
             )
-        names = [port.name for port in self._contents.outputs]
+        positions = self._output_positions
         for name in output_names or ():
-            if name not in names:
-                raise ModelError(f"the model has no output {name!r}; its outputs are {names}")
-        outputs = self._outputs(_bind_inputs(self._contents.inputs, (), input_feed))
-        named = dict(zip(names, outputs, strict=True))
-        return [named[name] for name in output_names or names]
+            if not isinstance(name, str) or name not in positions:
+                raise ModelError(
+                    f"the model has no output {name!r}; its outputs are {[*positions]}"
+                )
+        outputs = self._outputs(_bind_inputs(self._input_names, (), input_feed))
+        return [outputs[positions[name]] for name in output_names] if output_names else outputs
 
     def get_inputs(self) -> list[Port]:
         """Each has a `name`, a `type`, a `shape` and a `dtype`. Weights are not among them."""

@@ -26,7 +26,7 @@ _NEAR_BYTES = 512  # between the columns of an A that is read in place; at 1,024
 _STREAMED_SIDE, _STREAMED_ELEMENTS = 64, 65536
 
 LEFT_TO_STREAMED = Unsupported(
-    "simd_streamed runs it, because a race on a cached weight would mislead, and would pack it again"
+    "simd_streamed runs it; a race would find the weight cached, and would pack it again"
 )
 
 

@@ -45,10 +45,15 @@ class _Slice(NamedTuple):
 
 
 def _multiply(
-    style: StreamedStyle, height: int, a: BlockOperand, part: _Slice, sums: Pointer
+    k: KernelBuilder,
+    style: StreamedStyle,
+    height: int,
+    a: BlockOperand,
+    part: _Slice,
+    sums: Pointer,
 ) -> None:
     """Add one slice's products to `height` rows of `sums`, or start them."""
-    k, tile, size = sums.k, style.tile._replace(rows=height), style.dtype.itemsize
+    tile, size = style.tile._replace(rows=height), style.dtype.itemsize
     rows, row_bytes = [a.row(k.index(row)).start for row in range(height)], tile.width * size
     # So low a tile is its block's only one. The hardware then prefetches best on its own.
     is_alone = height == 1 or 2 * height < style.tile.rows
@@ -81,10 +86,14 @@ def _prefetch_row(style: StreamedStyle, results: Sequence[BlockOperand]) -> None
 
 
 def _multiply_panel(
-    style: StreamedStyle, sizes: StreamedSizes, block: MatrixBlock, scratch: Pointer
+    k: KernelBuilder,
+    style: StreamedStyle,
+    sizes: StreamedSizes,
+    block: MatrixBlock,
+    scratch: Pointer,
 ) -> None:
     """The block's B and results start at the panel. `scratch` holds its sums between slices."""
-    k, tile, (a, b, *results) = scratch.k, style.tile, block.operands
+    tile, (a, b, *results) = style.tile, block.operands
     tiles = (block.rows + (tile.rows - 1)) // tile.rows
     lowest, taller = block.rows // tiles, block.rows % tiles  # The heights differ by one at most.
     # With enough lines for two tiles to fetch a slice between them.
@@ -105,7 +114,7 @@ def _multiply_panel(
             rows = a._replace(start=a.row(first).start + start)
             for known in range(tile.rows, 0, -1):
                 with k.when(height == known):
-                    _multiply(style, known, rows, part, scratch + first * tile.width)
+                    _multiply(k, style, known, rows, part, scratch + first * tile.width)
             for row in k.range(first, finished):
                 _finish_row(style, scratch + row * tile.width, [r.row(row) for r in results])
 
@@ -119,4 +128,4 @@ def streamed_kernel(k: KernelBuilder, style: StreamedStyle, sizes: StreamedSizes
         for nominal in k.range(0, block.columns, width):
             column = k.min(nominal, block.columns - width)  # The last overlaps the one before.
             operands = [a, b.column(nominal), *(result.column(column) for result in results)]
-            _multiply_panel(style, sizes, block._replace(operands=operands), scratch)
+            _multiply_panel(k, style, sizes, block._replace(operands=operands), scratch)
