@@ -42,7 +42,9 @@ def sound(seconds: float, batch: int = 1) -> Feed:
     """A rising tone in noise, at 16 kHz and with about the unit variance that wav2vec2 expects."""
     times = np.arange(int(16000 * seconds)) / 16000
     noise = np.random.default_rng(0).standard_normal((batch, len(times)))
-    return {"input_values": np.float32(np.sin(2 * np.pi * (200 + 50 * times) * times) + 0.7 * noise)}
+    return {
+        "input_values": np.float32(np.sin(2 * np.pi * (200 + 50 * times) * times) + 0.7 * noise)
+    }
 
 
 _TEXT_MODELS = {"MiniLM": "minilm", "BERT": "bert", "XLM-RoBERTa": "xlm_roberta"}
@@ -77,7 +79,9 @@ def measure(title: str, rounds: int) -> Result:
     with harness.untuned():
         calls = {OURS: lambda: model.run(None, feed)[0]} | peers
         harness.compare(Case(title, model, (), peers, tolerance=TOLERANCE), [calls[OURS]()])
-        seconds = harness.interleaved({n: partial(_turn, call) for n, call in calls.items()}, rounds)
+        seconds = harness.interleaved(
+            {n: partial(_turn, call) for n, call in calls.items()}, rounds
+        )
         with kw.profile() as profile:
             calls[OURS]()
     flops = sum(row.flops or 0 for row in profile.rows)

@@ -238,7 +238,7 @@ def group_query_attention(draw):
 
 
 def decoder(layers=2, heads=4, key_heads=2, width=16, words=50, weight=None):
-    """A Llama as ONNX Runtime's model builder writes it. `weight(name, *shape)` gives each weight."""
+    """A Llama as ONNX Runtime's model builder writes it, with weights `weight(name, *shape)`."""
     draw, hidden, nodes = np.random.default_rng(0), heads * width, []
     turns = np.arange(512)[:, None] * 1e5 ** (-np.arange(0, width, 2) / width)
     weights = {"cos": np.float32(np.cos(turns)), "sin": np.float32(np.sin(turns))}

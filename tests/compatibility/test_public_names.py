@@ -10,6 +10,7 @@ import typer
 
 import kernelwise as kw
 import kernelwise.onnx
+import kernelwise.onnxruntime
 import kernelwise.testing
 from kernelwise import cli
 from kernelwise.core import settings
@@ -41,11 +42,13 @@ PARTLY_PUBLIC = {
 # Other modules of the package use these members. The manual does not offer them to users.
 INTERNAL = {
     kw.KernelKey: "with_op",
-    kw.Registry: "define has_changed has_user_kernels initial_kernels kernels_for on_first_use "
+    kw.Registry: "define has_changed initial_kernels kernels_for on_first_use "
     "priority_of transaction",
     kw.Requires: "unmet_by",
-    kernelwise.onnx.Model: "loaded",
-    ports.Port: "extents fixed_shape require_dtype require_shape with_inferred",
+    kernelwise.onnx.Model: "loaded overridable_initializers reference_nodes "
+    "warn_of_reference_nodes",
+    ports.Port: "dynamic_axes extents fixed_shape require_dtype require_like "
+    "require_shape with_inferred",
     Function: "discard_stored keep_exact "
     "normalise_call size_notes outline steps to_plain_arrays tune_call",
     PicklableFunction: "pickle_token",
@@ -96,7 +99,7 @@ def commands(name, command):
 
 
 def public():
-    for module in (kw, kernelwise.onnx, kernelwise.testing):
+    for module in (kw, kernelwise.onnx, kernelwise.onnxruntime, kernelwise.testing):
         for name in sorted(module.__all__):
             yield from described(f"{module.__name__}.{name}", getattr(module, name))
     for cls in (*RESULTS, *(cls for cls in PARTLY_PUBLIC if cls not in vars(kw).values())):

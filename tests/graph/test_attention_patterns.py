@@ -89,8 +89,9 @@ OPERANDS = {
     "spelt-out softmax": lambda q, k, v: spelt_out_softmax(q @ swap(k)) @ v,
     "one head": lambda q, k, v: softmax(q[0, 0] @ k[0, 0].T + BIAS[0, 0]) @ v[0, 0],
     "no batch": lambda q, k, v: softmax(q[0] @ swap(k[0])) @ v[0],
-    "five axes": lambda q, k, v: softmax(q.reshape(2, 2, 2, 5, 8) @ swap(k[:, :2, None]))
-    @ v[:, :2, None],
+    "five axes": lambda q, k, v: (
+        softmax(q.reshape(2, 2, 2, 5, 8) @ swap(k[:, :2, None])) @ v[:, :2, None]
+    ),
     "shared keys": lambda q, k, v: softmax(q @ swap(k[0, 0])) @ v[:1, :1],
     "shared queries": lambda q, k, v: softmax(q[0, 0] @ swap(k)) @ v[0, 0],
     "merged heads": with_merged_heads,
@@ -140,10 +141,12 @@ MISSES = {
     "values broadcast": lambda q, k, v: softmax(q[0] @ swap(k[0])) @ v,
     "rows regrouped": lambda q, k, v: softmax((q @ swap(k)).reshape(2, 4, 7, 5)) @ q,
     "capped after the bias": lambda q, k, v: softmax(np.tanh(q @ swap(k) + BIAS)) @ v,
-    "two fills": lambda q, k, v: softmax(np.where(BIAS > 0, np.where(KEEP, q @ swap(k), -1), -2))
-    @ v,
-    "a bias on both sides": lambda q, k, v: softmax(np.where(KEEP, q @ swap(k) + BIAS, -1) + BIAS)
-    @ v,
+    "two fills": lambda q, k, v: (
+        softmax(np.where(BIAS > 0, np.where(KEEP, q @ swap(k), -1), -2)) @ v
+    ),
+    "a bias on both sides": lambda q, k, v: (
+        softmax(np.where(KEEP, q @ swap(k) + BIAS, -1) + BIAS) @ v
+    ),
     "a layer's weight": lambda q, k, v: softmax(q @ K[0, 0].T) @ v,
     "a vector of values": lambda q, k, v: softmax(q @ swap(k)) @ v[0, 0, :, 0],
     "wider values": lambda q, k, v: softmax(q @ swap(k)) @ v.astype("f8"),
@@ -176,7 +179,9 @@ def cached(queries, past, width=8):
 def test_a_cache_is_appended_to_by_attention(queries, past):
     arrays = cached(queries, past)
     assert "concatenate" not in check(with_cache, *arrays)
-    for made, expected in zip(kw.jit(with_cache)(*arrays)[1:], with_cache(*arrays)[1:], strict=True):
+    for made, expected in zip(
+        kw.jit(with_cache)(*arrays)[1:], with_cache(*arrays)[1:], strict=True
+    ):
         assert np.array_equal(made, expected)
 
 
@@ -258,7 +263,7 @@ def run_layer(visible=CAUSAL, fill=-np.inf, axis=2):
     copies = ", ".join("2" if at == axis else "1" for at in range(5))
     text = LAYER.format(visible=visible, fill=float(fill), axis=axis, copies=copies)
     model = kw.load_onnx(parsed(text))
-    with general_programs(at_most=2, varying={n: (0, 2) for n in range(5)} | {5: (0, 3)}):
+    with general_programs(at_most=2, varying=dict.fromkeys(range(5), (0, 2)) | {5: (0, 3)}):
         for batch, new, past in (3, 5, 3), (2, 19, 70), (2, 2, 2), (2, 4, 0):
             q = normal(batch, 4, new, 8)
             rest = [normal(batch, 2, n, 8, seed=s) for s, n in enumerate([new, new, past, past], 1)]

@@ -117,7 +117,7 @@ OPERATORS: dict[str, Operator] = {}
 
 
 def operator(name: str, **facts: Any) -> Callable[[Reader], Reader]:
-    """Declare an op, as `domain.Name` outside ONNX's domain. The keywords are `Operator`'s fields."""
+    """Declare an op, as `domain.Name` outside ONNX's domain, with `Operator`'s fields."""
 
     def declare(read: Reader) -> Reader:
         OPERATORS[name] = Operator(read, **facts)

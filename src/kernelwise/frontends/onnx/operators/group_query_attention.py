@@ -198,7 +198,7 @@ def group_query_attention(node: NodeInfo) -> Converter:
         node.refuse("do_rotary without cos_cache and sin_cache")
 
     def convert(*given: Any) -> list[Value]:
-        inputs = [*given, *[None] * (len(_SIGNATURE["inputs"]) - len(given))]
+        inputs: list[Any] = [*given, *[None] * (len(_SIGNATURE["inputs"]) - len(given))]
         past_key, past_value, last, stated, cos, sin, positions, bias, sink = inputs[3:12]
         query, key, value = _projections(heads, key_heads, *inputs[:3])
         (batch, _, queries, width), new = query.shape, key.shape[2]

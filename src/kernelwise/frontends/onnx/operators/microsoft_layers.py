@@ -129,7 +129,8 @@ def _activation(node: NodeInfo, name: str, numbers: Sequence[Any]) -> Any:
     ),
 )
 def fused_gemm(node: NodeInfo) -> Converter:
-    multiply, name = layers.gemm(node), node.choice("activation", *_ACTIVATIONS)
+    multiply: Any = layers.gemm(node)
+    name = node.choice("activation", *_ACTIVATIONS)
     numbers = [node.get(f"activation_{each}") for each in _ACTIVATIONS[name].split()]
     activate = _activation(node, name, numbers)
     return lambda *inputs: activate(multiply(*inputs))

@@ -14,12 +14,12 @@ from kernelwise.graph.ir.builder import Value
 @operator("DFT")
 def dft(node: NodeInfo) -> InNumPy:
     flags = {name: node.flag(name) for name in ("inverse", "onesided")}
-    return InNumPy("dft", {"default_axis": node.get("axis", -2), **flags})
+    return InNumPy("spectra.dft", {"default_axis": node.get("axis", -2), **flags})
 
 
 @operator("STFT")
 def stft(node: NodeInfo) -> InNumPy:
-    return InNumPy("stft", {"onesided": node.flag("onesided")})
+    return InNumPy("spectra.stft", {"onesided": node.flag("onesided")})
 
 
 def _mel_filters(*inputs: Value) -> Value:

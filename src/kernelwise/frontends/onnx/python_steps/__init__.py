@@ -35,8 +35,7 @@ def _run(label: str, step: Callable[..., tuple[Any, ...]], *inputs: Any) -> tupl
 def prepare(call: PythonCall) -> Callable[..., tuple[Any, ...]]:
     """The step as a function of its inputs, whose errors name the node."""
     module, _, name = call.function.rpartition(".")
-    path = f"{__name__}.{module}" if module else "kernelwise.frontends.onnx.numpy_steps"
-    step = getattr(import_module(path), name)
+    step = getattr(import_module(f"{__name__}.{module}"), name)
     bound = step(**call.options) if isinstance(step, type) else partial(step, **call.options)
     return partial(_run, call.label, bound)
 

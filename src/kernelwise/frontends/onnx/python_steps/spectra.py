@@ -1,4 +1,4 @@
-"""The ops that run in NumPy. A warm start imports this module, so it imports little itself."""
+"""Fourier transforms, by NumPy's FFT."""
 
 from __future__ import annotations
 
