@@ -7,6 +7,7 @@ INSTALL = $(PIP) install -q --no-compile
 
 INSTALL_demo := -e '.[demo]'
 INSTALL_resnet := -e '.[demo]' --group resnet
+INSTALL_text := -e . --group text
 INSTALL_dask := -e . --group dask
 INSTALL_test := -e . --group test
 INSTALL_peers := -e . --group peers
@@ -21,8 +22,8 @@ INSTALL_all := -e '.[demo]' $(addprefix --group ,resnet dask peers cuda install 
 ready = .venvs/$(or $(ENV),$1)/ready
 BIN = $(<D)/bin
 
-.PHONY: demo resnet dask examples test test-full test-peers test-cuda test-install test-models stress
-.PHONY: test-clients bench bench-models bench-clients lint clean
+.PHONY: demo resnet embed generate dask examples test test-full test-peers test-cuda test-install test-models stress
+.PHONY: test-clients bench bench-models bench-transformers bench-clients lint clean
 .PRECIOUS: .venvs/%/ready
 
 demo: $(call ready,demo)
@@ -30,6 +31,13 @@ demo: $(call ready,demo)
 
 resnet: $(call ready,resnet)
 	$(BIN)/python examples/resnet.py $(ARGS)
+
+embed: $(call ready,text)
+	$(BIN)/python examples/embed_sentences.py $(ARGS)
+
+# The model is exported from PyTorch first, once.
+generate: .venvs/models/complete
+	$(BIN)/python examples/generate_text.py "$$($(BIN)/python benchmarks/export_decoders.py smollm2)" $(ARGS)
 
 dask: $(call ready,dask)
 	$(BIN)/python examples/dask_stack.py
@@ -69,6 +77,9 @@ bench: $(call ready,peers)
 
 bench-models: .venvs/models/complete
 	$(BIN)/python benchmarks/run.py start streams models planning $(ARGS)
+
+bench-transformers: .venvs/models/complete
+	$(BIN)/python benchmarks/run.py encoders decoders padding $(ARGS)
 
 bench-clients: .venvs/clients/complete
 	$(BIN)/python benchmarks/run.py clients server $(ARGS)

@@ -71,7 +71,7 @@ def measure(title: str, rounds: int) -> Result:
     model, given = kw.load_onnx(path := path_of(name)), make_feed()
     feed = {port.name: given[port.name] for port in model.get_inputs()}
     session = first_result.session_of("onnxruntime", str(path), settings.current().threads)
-    request = openvino_request(path, {port: [*x.shape] for port, x in feed.items()})
+    request = openvino_request(path, [x.shape for x in feed.values()])
     peers = {
         "ONNX Runtime": lambda: session.run(None, feed)[0],
         "OpenVINO": lambda: request.infer(feed, share_inputs=True)[0],

@@ -87,12 +87,14 @@ def _export(name: str, exporter: str, path: Path) -> None:
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             options = ["--quiet", "--no-deps", "--target", f"{folder}/packages"]
             command = [sys.executable, "-m", "pip", "install", *options, *_PACKAGES.split()]
-            subprocess.run(command, check=True)
+            subprocess.run(command, check=True, stdout=sys.stderr)
             Path(folder, "packages").replace(packages)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         made = Path(folder, "model.onnx")
         command = [sys.executable, __file__, name, exporter, "--write", str(made)]
-        subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": str(packages)})
+        # The output is kept for the model's path.
+        environment = os.environ | {"PYTHONPATH": str(packages)}
+        subprocess.run(command, check=True, env=environment, stdout=sys.stderr)
         made.replace(path)
 
 

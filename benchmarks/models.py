@@ -1,5 +1,6 @@
 """Whole ONNX models on a shape that repeats, against ONNX Runtime and OpenVINO."""
 
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -23,12 +24,12 @@ def in_onnx_runtime(path: Path, x: np.ndarray) -> Call:
     return lambda: session.run(None, feed)[0]
 
 
-def openvino_request(path: Path, shape: tuple[int, ...] | None = None) -> openvino.InferRequest:
-    """Without a `shape`, the model keeps its dynamic axes."""
+def openvino_request(path: Path, shapes: Sequence[tuple[int, ...]] = ()) -> openvino.InferRequest:
+    """Without its inputs' `shapes`, the model keeps its dynamic axes."""
     core = openvino.Core()
     model = core.read_model(path)
-    if shape:
-        model.reshape(list(shape))
+    if shapes:
+        model.reshape({at: [*shape] for at, shape in enumerate(shapes)})
     options = {
         "INFERENCE_PRECISION_HINT": "f32",
         "PERFORMANCE_HINT": "LATENCY",
@@ -40,7 +41,7 @@ def openvino_request(path: Path, shape: tuple[int, ...] | None = None) -> openvi
 
 
 def in_openvino(path: Path, x: np.ndarray) -> Call:
-    request = openvino_request(path, x.shape)
+    request = openvino_request(path, [x.shape])
     return lambda: request.infer([x], share_inputs=True)[0]
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 PAGE, CHART, README = ROOT / "docs/performance.md", ROOT / "docs/ratios.svg", ROOT / "README.md"
 RESULTS = ROOT / "benchmarks/results.md"
-_ON_THE_PAGE = ("machine", "start", "streams")
+_ON_THE_PAGE = ("machine", "start", "streams", "encoders", "decoders", "padding")
 _APART = ("clients", "server")  # they run in an environment of their own
 _COLOURS = {"Tuned": "#1f6fb4", "Untuned": "#e08a1e"}
 
