@@ -240,10 +240,10 @@ def test_a_mistake_in_the_options_gets_one_line(command, line, message):
 
 
 def test_a_model_with_several_faults_gets_one_line(command):
-    nodes = [node("Det", ["x"], ["d"]), node("NonZero", ["x"], ["y"])]
+    nodes = [node("Optional", ["x"], ["d"]), node("Unheard", ["x"], ["y"])]
     onnx.save(model_of(nodes, {"x": [2, 2]}, outputs=["d", "y"]), "m.onnx")
     message = command("explain m.onnx", 1)
-    assert "Det" in message and "NonZero" in message
+    assert "Optional" in message and "Unheard" in message
 
 
 @pytest.mark.parametrize("line", ["", "cache", "convert --help"])

@@ -1,11 +1,29 @@
 """Runs a function both in NumPy and under jit, for the tests of patterns."""
 
 import numpy as np
-from onnx_graphs import normal
 
 import kernelwise as kw
 
-__all__ = ["assert_close", "check", "normal", "ops", "softmax", "swap"]
+    "average",
+    "check",
+    "largest",
+    "normal",
+    "ops",
+    "softmax",
+    "swap",
+    "total",
+]
+
+
+def _reduction(name):
+    def reduce(x, axis, keepdims=False):
+        library = np if isinstance(x, np.ndarray) else kw
+        return getattr(library, name)(x, axis=axis, keepdims=keepdims)
+
+    return reduce
+
+
+average, largest, total = map(_reduction, ("mean", "max", "sum"))
 
 
 def softmax(x, axis=-1):

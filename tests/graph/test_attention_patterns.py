@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from graph.patterns import assert_close, check, normal, ops, softmax, swap
-from onnx_graphs import parsed
+from graph.patterns import assert_close, check, largest, ops, softmax, swap, total
+from onnx_graphs import normal, parsed
 from sampling import sweep
 from size_streams import general_programs, guarded
 
@@ -69,8 +69,8 @@ def test_scores_in_every_spelling(name, guards):
 
 
 def spelt_out_softmax(s):
-    e = np.exp(s - s.max(-1, keepdims=True))
-    return e / e.sum(-1, keepdims=True)
+    e = np.exp(s - largest(s, -1, keepdims=True))
+    return e / total(e, -1, keepdims=True)
 
 
 def merged(x):
@@ -149,7 +149,7 @@ MISSES = {
     ),
     "a layer's weight": lambda q, k, v: softmax(q @ K[0, 0].T) @ v,
     "a vector of values": lambda q, k, v: softmax(q @ swap(k)) @ v[0, 0, :, 0],
-    "wider values": lambda q, k, v: softmax(q @ swap(k)) @ v.astype("f8"),
+    "wider values": lambda q, k, v: (softmax(q @ swap(k)) @ v.astype("f8")).astype("f4"),
 }
 
 
@@ -170,9 +170,9 @@ def with_cache(q, k, v, past_k, past_v):
     return softmax(q @ swap(k) * q.shape[-1] ** -0.5) @ v, k, v
 
 
-def cached(queries, past, width=8):
+def cached(queries, past):
     lengths = [queries] * 3 + [past] * 2
-    return [normal(2, 4, length, width, seed=n) for n, length in enumerate(lengths)]
+    return [normal(2, 4, length, 8, seed=n) for n, length in enumerate(lengths)]
 
 
 @pytest.mark.parametrize(("queries", "past"), [(1, 9), (5, 3), (5, 0)])
@@ -202,9 +202,9 @@ def test_a_cache_whose_parts_differ_stays_a_concatenation():
 
 def test_one_jit_program_serves_every_length():
     function = kw.jit(with_cache)
-    with general_programs():
-        for queries, past, width in (3, 5, 8), (2, 70, 8), (33, 2, 16), (4, 4, 4):
-            arrays = [*map(guarded, cached(queries, past, width))]
+    with general_programs(varying=dict.fromkeys(range(5), (0, 1, 2))):
+        for queries, past in (3, 5), (2, 70), (33, 2), (4, 4):
+            arrays = [*map(guarded, cached(queries, past))]
             assert_close(function(*arrays), with_cache(*arrays))
     assert "fused_attention" in ops(function, *arrays)
 
@@ -214,7 +214,8 @@ LAYER = """
 layer (float[b, 4, n, 8] q, float[b, 2, n, 8] k, float[b, 2, n, 8] v, float[b, 2, p, 8] past_k,
        float[b, 2, p, 8] past_v, bool[b, 1, 1, t] keep) => (float[b, n, 4, 8] y,
        float[b, 2, t, 8] all_k, float[b, 2, t, 8] all_v)
-    <int64 zero = {{0}}, int64 one = {{1}}, int64 two = {{2}}, int64[1] last = {{1}},
+    <int64 zero = {{0}}, int64 one = {{1}}, int64 two = {{2}}, int64 four = {{4}},
+     int64[1] last = {{1}},
      int64[1] axis = {{{axis}}}, int64[5] copies = {{{copies}}}, int64[4] heads = {{0, 4, -1, 8}},
      float nothing = {{0}}, float fill = {{{fill}}}, float scale = {{0.6}}> {{
     all_k = Concat <axis = 2> (past_k, k)
@@ -254,7 +255,7 @@ VISIBLE = {
     "Less (key_at, query_at)": np.less,
     "GreaterOrEqual (key_at, query_at)": np.greater_equal,
     "GreaterOrEqual (query_at, zero)": lambda key, query: query >= 0,
-    "GreaterOrEqual (query_at, two)": lambda key, query: query >= 2,
+    "GreaterOrEqual (query_at, four)": lambda key, query: query >= 4,
 }
 
 
@@ -289,7 +290,7 @@ def test_a_decoder_layer(visible, fill):
     assert inputs["past_key"].shape == (3, 2, 3, 8)
     assert problem.detail.group == 2
     # With a finite fill, a row that is all padding sees the later keys too.
-    causal = VISIBLE[visible] is np.less_equal and fill == -np.inf
+    causal = VISIBLE[visible] in (np.less_equal, np.less) and fill == -np.inf
     assert problem.options["causal"] == causal
     assert inputs["mask"].shape[-2] == (1 if causal or "zero" in visible else 5)
 

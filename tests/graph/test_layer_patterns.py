@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 import pytest
-from graph.patterns import assert_close, check, normal, ops
+from graph.patterns import assert_close, average, check, largest, ops, total
+from onnx_graphs import normal, parsed
 from size_streams import general_programs, guarded
 
 import kernelwise as kw
@@ -17,7 +18,7 @@ X, W, B = normal(3, 12, 12) + 1, normal(12, seed=1), normal(12, seed=2)
 
 
 def mean(x, axis=-1):
-    return x.mean(axis, keepdims=True)
+    return average(x, axis, keepdims=True)
 
 
 def standardised(x, axis=-1, eps=1e-2):
@@ -31,12 +32,12 @@ def as_in_keras(x):
 
 
 def with_sums(x, count=12):
-    centred = x - x.sum(-1)[..., None] / count
-    return centred * ((centred**2).sum(-1)[..., None] / count + 1e-2) ** -0.5
+    centred = x - total(x, -1)[..., None] / count
+    return centred * (total(centred**2, -1)[..., None] / count + 1e-2) ** -0.5
 
 
 def exponentials(x, axis=-1):
-    return np.exp(x - x.max(axis, keepdims=True))
+    return np.exp(x - largest(x, axis, keepdims=True))
 
 
 NORMS = {
@@ -54,7 +55,7 @@ NORMS = {
     "rms": (lambda x: W * (x * (1 / np.sqrt(mean(x * x) + 1e-2))), ["rms_norm"]),
     "rms, weight first": (lambda x: W * x / (1e-2 + mean(x**2)) ** 0.5, ["rms_norm"]),
     "rms and a bias": (lambda x: x / np.sqrt(mean(x * x) + 1e-2) + B, ["rms_norm", "add"]),
-    "softmax": (lambda x: (e := exponentials(x, 1)) / e.sum(1, keepdims=True), ["softmax"]),
+    "softmax": (lambda x: (e := exponentials(x, 1)) / total(e, 1, keepdims=True), ["softmax"]),
 }
 
 
@@ -74,8 +75,8 @@ def around(x, centred, axis=-1):
 MISSES = {
     "two different axes": lambda x: around(x, x - mean(x, 1)),
     "another array's mean": lambda x: around(x, x - mean(x[::-1])),
-    "axes not kept": lambda x: x[0] / np.sqrt((x[0] ** 2).mean(-1) + 1e-2),
-    "axis put back elsewhere": lambda x: x / np.sqrt((x**2).mean(-1)[:, None] + 1e-2),
+    "axes not kept": lambda x: x[0] / np.sqrt(average(x[0] ** 2, -1) + 1e-2),
+    "axis put back elsewhere": lambda x: x / np.sqrt(average(x**2, -1)[:, None] + 1e-2),
     "another count": lambda x: with_sums(x, 11),
     "eps outside the root": lambda x: x / (np.sqrt(mean(x * x)) + 0.1),
     "negative eps": lambda x: standardised(x, eps=-1e-3),
@@ -84,8 +85,8 @@ MISSES = {
     "mean returned": lambda x: (standardised(x), mean(x)),
     "centred read again": lambda x: standardised(x) + (x - mean(x)),
     "root returned": lambda x: (x / (root := np.sqrt(mean(x * x) + 1e-2)), root),
-    "softmax on two axes": lambda x: (e := exponentials(x, 1)) / e.sum(2, keepdims=True),
-    "exponentials returned": lambda x: ((e := exponentials(x)) / e.sum(-1, keepdims=True), e),
+    "softmax on two axes": lambda x: (e := exponentials(x, 1)) / total(e, 2, keepdims=True),
+    "exponentials returned": lambda x: ((e := exponentials(x)) / total(e, -1, keepdims=True), e),
 }
 # What is divided by its own RMS is an RMS norm, whatever was subtracted before.
 STILL_RMS = {"two different axes", "another array's mean", "mean returned", "centred read again"}
@@ -145,6 +146,16 @@ def test_gelus_in_a_model(name, monkeypatch):
     assert rows_of(function, X) & {"gelu", "gelu_tanh"} == ({row} if row else set())
 
 
+def test_an_exported_gelu():
+    text = """g (float[n, 12] x) => (float[n, 12] y)
+        <float root = {1.4142135}, float one = {1}, float half = {0.5}> {
+        a = Div (x, root)  b = Erf (a)  c = Add (b, one)  d = Mul (x, c)  y = Mul (d, half) }"""
+    model = kw.load_onnx(parsed(text))
+    with kw.config(kernel="simd*"):
+        assert_close(model(X[0]), GELUS["half last"][0](X[0]))
+        assert ops(model, X[0]) == ["gelu"]
+
+
 def test_under_jit_a_gelu_keeps_its_steps():
     function = GELUS["half last"][0]
     assert_same(kw.jit(function)(X), X * (kw.erf(X / 2**0.5) + 1) * 0.5)
@@ -201,7 +212,7 @@ MATRICES = [normal(12, columns, seed=n) for n, columns in enumerate((8, 4, 4))]
 
 
 def heads(x):
-    return x.reshape(*x.shape[:-1], -1, 4).max(-2)
+    return largest(x.reshape(*x.shape[:-1], -1, 4), -2)
 
 
 def linear(x, weight, bias):

@@ -69,13 +69,13 @@ def plan(problem, threads, index_error):
 
 
 @pytest.fixture
-def row_peak(monkeypatch):
+def row_peak():
     def row_peak(x, out=None): ...
 
     op = RowPeak()
     op.signature = inspect.signature(row_peak)
-    monkeypatch.setitem(functions(), op.name, None)  # so that the function is removed afterwards
-    return OpFunction(op, row_peak)
+    yield OpFunction(op, row_peak)
+    del functions()[op.name]
 
 
 def add_kernel(registry, index_error=0):  # noqa: F811

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import numpy as np
 import onnxruntime
 import pytest
 from encoders import TOLERANCE, image, sound, tokens

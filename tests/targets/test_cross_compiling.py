@@ -47,6 +47,7 @@ CALLS = {
     "per channel": (kw.multiply, sample("u1", (301, 3)), values(3)),
     "deinterleave": (kw.permute, sample("u1", (301, 3)), (1, 0)),
     "matmul": (kw.matmul, values((19, 450)), values((450, 37))),
+    "dense layer": (kw.matmul, values((8, 401)), values((401, 165))),
     "long sum": (kw.matmul, values((3, 4099)), values((4099, 9))),
     "linear float16": (kw.linear, values((3, 70), "f2"), values((33, 70), "f2"), values(33, "f2")),
     "conv": (kw.conv, values((1, 5, 11, 13)), values((20, 5, 3, 3)), values(20)),
@@ -120,7 +121,7 @@ def plans(function, *args):
     for kernel in kw.builtin_kernels().filter(
         lambda k: k.key.op == op.name and k.key.variant.startswith("simd")
     ):
-        constant = kernel.key.variant == "simd_winograd"
+        constant = kernel.key.variant in ("simd_winograd", "simd_streamed")
         problem = op.with_constants(given, args.__getitem__) if constant else given
         if candidates.rejection(op, kernel, problem) is None:
             yield stage, kernel.function.plan(problem, 1, **kernel.key.params), kernel.key.variant

@@ -194,3 +194,4 @@ class Linear(Matmul):
 # Each is (m, k, n): first the degenerate sizes, then those around the edges of tiles.
 _SAMPLE_SIZES = [(1, 1, 1), (2, 0, 2), (0, 3, 2), (3, 3, 3), (1, 70, 65)]
 _SAMPLE_SIZES += [(7, 9, 17), (33, 31, 15), (64, 64, 64), (13, 300, 49), (131, 67, 259)]
+_SAMPLE_SIZES += [(7, 401, 165)]  # As a constant, the second factor is large enough to be streamed.

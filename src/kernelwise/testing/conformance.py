@@ -38,6 +38,8 @@ from kernelwise.tuning.task import Candidate, Task
 
 _THREADS = 3  # an odd number, which splits few sizes evenly
 _PROBES = 8  # at most this many cases are tried to see whether a kernel accepts a dtype
+# Each is an arrangement, and whether the weight is a constant.
+_PROBED = [(Arrangement.PLAIN, False), *((a, False) for a in TRANSPOSES), (Arrangement.PLAIN, True)]
 
 
 class ConformanceError(KernelError, AssertionError):
@@ -85,8 +87,8 @@ class _Checker:
         """The dtypes that the kernel accepts, judged on a few cases that it accepts in one."""
         for dtype in self._offered:
             cases = (
-                Case(call, dtype, arrangement, Placement.START)
-                for arrangement in (Arrangement.PLAIN, *TRANSPOSES)
+                Case(call, dtype, arrangement, Placement.START, constant=constant)
+                for arrangement, constant in _PROBED
                 for call in self._calls
             )
             if taken := [case for case in cases if self._accepted_problem(case)]:

@@ -33,11 +33,15 @@ def _may_be_in(place: str) -> bool:
     return False
 
 
+def _finds_other_packages(finder: object) -> bool:
+    """The backport of `importlib.metadata` searches `sys.path`, and our finder has no plug-in."""
+    is_known = finder.__module__.partition(".")[0] in ("kernelwise", "importlib_metadata")
+    return hasattr(finder, "find_distributions") and finder is not PathFinder and not is_known
+
+
 def may_exist() -> bool:
     """False if no plug-in is installed. `importlib.metadata` takes longer than a warm start."""
-    others = any(
-        hasattr(each, "find_distributions") for each in sys.meta_path if each is not PathFinder
-    )
+    others = any(map(_finds_other_packages, sys.meta_path))
     return others or any(_may_be_in(place or ".") for place in sys.path)
 
 

@@ -67,7 +67,7 @@ class ModelFunction(JitFunction[..., Any]):
         for at, value in enumerate(values):
             if is_input(value):
                 given[at] = builder.parameter(next(numbers), value.shape, value.dtype)
-        results = simplify([*map(builder.as_node, self._build(given))])
+        results = simplify([*map(builder.as_node, self._build(given))], is_model=True)
         several = self._always_a_tuple or results[1:]
         return Graph(results, (RESULT,) * len(results) if several else RESULT, True)
 

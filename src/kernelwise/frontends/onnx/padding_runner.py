@@ -28,7 +28,7 @@ class _Part(ModelFunction):
         from kernelwise.graph.passes.skip_padding.proof import Proof
 
         results = super()._build(given[: len(self._contents.inputs)])
-        return Proof(simplify([*map(as_node, results)]))
+        return Proof(simplify([*map(as_node, results)], is_model=True))
 
 
 class _Checker(_Part):

@@ -171,6 +171,8 @@ class AttentionFinder:
         product = self._before_regrouping(root, outers)
         if not _is_product(product) or not graph.is_private(product.args[0]):
             return None
+        if product.args[0] is product.args[1]:
+            return None
         weights, masked_rows = self._before_regrouping(product.args[0], outers), "nan"
         if not same(product.args[0].shape[:-2], product.shape[:-2]):
             return None
