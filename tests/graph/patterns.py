@@ -4,16 +4,6 @@ import numpy as np
 
 import kernelwise as kw
 
-    "average",
-    "check",
-    "largest",
-    "normal",
-    "ops",
-    "softmax",
-    "swap",
-    "total",
-]
-
 
 def _reduction(name):
     def reduce(x, axis, keepdims=False):
