@@ -106,11 +106,15 @@ def generate_for(monkeypatch):
         monkeypatch.setattr(declare, "host_target", lambda: target)
         # A constant weight would be packed here and now, by code that this CPU cannot run.
         monkeypatch.setattr(pack, "supply", lambda packs, n, _, at: supply(packs, n, None, at))
+        forget_code()
+
+    def forget_code():
         compiler.compiled.cache_clear()
+        pack.pack_panels.cache_clear()
 
     supply = pack.supply
     yield choose
-    compiler.compiled.cache_clear()
+    forget_code()
 
 
 def plans(function, *args):

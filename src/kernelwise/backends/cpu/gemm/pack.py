@@ -89,10 +89,12 @@ def supply(
     return tuple(moved), size
 
 
-def constant_panels(product: Product, weight: np.ndarray | None, width: int) -> np.ndarray | int:
-    """The product's B in panels. Every plan that asks for this width gets the same array."""
+def supply_panels(
+    product: Product, weight: np.ndarray | None, width: int, slot: int
+) -> tuple[tuple[Launch, ...], np.ndarray | int]:
+    """`supply` for a product's B. Every plan that asks for this width gets the same array."""
     across, along = (WeightAxis(x.extent, x.strides[1]) for x in (product.columns, product.depth))
     # The thread count shapes the launches, which name the array, so it is not the candidate's.
     threads = settings.current().threads
     packing = pack_panels(product.read(1, 0), Weights(across, (along,)), width, 0, threads)
-    return supply(*packing, weight, 0)[1]
+    return supply(*packing, weight, slot)

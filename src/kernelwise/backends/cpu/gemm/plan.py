@@ -31,7 +31,7 @@ from kernelwise.core.arrays.integers import ceil_div, floor_power_of_two
 from kernelwise.core.arrays.sizes import example, is_symbolic, same, typical
 from kernelwise.core.arrays.sweep import Axis
 from kernelwise.core.kernels.kernel import Unsupported
-from kernelwise.core.kernels.plan import Plan
+from kernelwise.core.kernels.plan import Launch, Plan
 
 
 def _supports(problem: ProductProblem, packed: bool, vectors: int) -> object:
@@ -102,10 +102,12 @@ def simd_product(problem: ProductProblem, threads: int, packed: bool, vectors: i
     product, tile, style = tiling.product, tiling.tile, _style(tiling)
     batch, rows, columns, depth = product[:4]
     places = [(slot, 0) for slot in product.slots]
+    opening: tuple[Launch, ...] = ()
     extras: tuple[Any, ...] = ()
     if style.b_source == "prepacked":
-        places[1] = len(problem.inputs) + 1, 0
-        extras = (pack.constant_panels(product, problem.detail.weight, tile.width),)
+        slot = len(problem.inputs) + 1
+        opening, panels = pack.supply_panels(product, problem.detail.weight, tile.width, slot)
+        places[1], extras = (slot, 0), (panels,)
         per_column = depth.extent * style.accumulator.itemsize
         columns = Axis(columns.extent, (0, per_column, *columns.strides[2:]))
 
@@ -126,4 +128,4 @@ def simd_product(problem: ProductProblem, threads: int, packed: bool, vectors: i
             launches.append(make_launch(product_kernel, style, sizes, places, units, 0, 1, scratch))
         launches += fold_plan(problem, split.total, 1).launches
         extras = (split.workspace_bytes,)
-    return Plan(tuple(launches), extras)
+    return Plan((*opening, *launches), extras)

@@ -66,7 +66,7 @@ def simd_streamed(problem: ProductProblem, threads: int) -> Plan:
     product = product_of(problem)
     (batch, rows, columns, depth), tile = product[:4], _tile(product)
     dtype, slot = product.epilogue.accumulator, len(problem.inputs) + 1
-    panels = pack.constant_panels(product, problem.detail.weight, tile.width)
+    opening, panels = pack.supply_panels(product, problem.detail.weight, tile.width, slot)
     places = [(own, 0) for own in (product.slots[0], slot, *product.slots[2:])]
     results = tuple(map(VectorAccess.of, product.dtypes[2:], columns.strides[2:]))
     columns = Axis(columns.extent, (0, depth.extent * dtype.itemsize, *columns.strides[2:]))
@@ -81,4 +81,4 @@ def simd_streamed(problem: ProductProblem, threads: int) -> Plan:
     style = StreamedStyle(tallest, dtype, epilogue, depth.extent % UNROLL == 0)
     seconds = _seconds(problem.at_example)
     launch = make_launch(streamed_kernel, style, sizes, places, units, seconds, threads, scratch)
-    return Plan((launch,), (panels,), serves_all_sizes=True)
+    return Plan((*opening, launch), (panels,), serves_all_sizes=True)
