@@ -22,6 +22,7 @@ from platformdirs import user_cache_path
 
 from kernelwise.core.system.files import atomic_replace
 
+KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX"
 PIPER_VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 _TORCHVISION = [
     "",
@@ -127,7 +128,7 @@ WORKLOADS: dict[str, Callable[[Path], None]] = {
     "silero": from_silero("silero_vad"),
     "silero_sequence": from_silero("silero_vad_16k_sequence"),
     "piper": partial(from_hub, *PIPER_VOICE),
-    "kokoro": partial(from_hub, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+    "kokoro": partial(from_hub, KOKORO, "onnx/model.onnx"),
     "detr": from_detr,
 }
 

@@ -31,8 +31,8 @@ FAMILIES = {
 WITHOUT_SDPA = ("MPNet", "T5")
 
 
-def compare(path, feeds, skips_padding=False):
-    """All sizes share one program, in which no softmax is left outside an attention kernel."""
+def compare(path, feeds, skips_padding=False, programs=1):
+    """All sizes share their programs, in which no softmax is left outside an attention kernel."""
     model, session = kw.load_onnx(path), onnxruntime.InferenceSession(path)
     names, before = [port.name for port in model.get_inputs()], kw.stats().programs_chosen
     with kw.config(kernel="simd*", skip_padding=skips_padding):
@@ -43,7 +43,8 @@ def compare(path, feeds, skips_padding=False):
                 expected *= feed["attention_mask"][..., None]
             assert expected.std() > 1e-3 * abs(expected).max()
             assert_agrees(result, expected, TOLERANCE)
-        assert kw.stats().programs_chosen == before + 1
+        # Where padding is skipped, a program of its own finds the real tokens.
+        assert kw.stats().programs_chosen == before + programs + skips_padding
         ops = [step.op for step in kw.explain(model, **feed).steps]
     assert "fused_attention" in ops and "softmax" not in ops
 
@@ -85,4 +86,5 @@ def small_encoder(family, spelling, path):
 def test_other_family(family, spelling):
     path = fetch(f"small_{family}_{spelling}", make=partial(small_encoder, family, spelling))
     compare(path, FEEDS["text"])
-    compare(path, FEEDS["text"], skips_padding=True)
+    # ModernBERT's window hides nothing in the shortest texts, whose program then reads no mask.
+    compare(path, FEEDS["text"], skips_padding=True, programs=1 + (family == "ModernBert"))

@@ -4,11 +4,13 @@ import json
 from functools import cache
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
-from fetch_models import PIPER_VOICE, fetch
+from fetch_models import KOKORO, PIPER_VOICE, fetch
 from huggingface_hub import hf_hub_download
 from model_inputs import photographs
+from onnx import helper
 from onnx_graphs import assert_agrees
 from scipy.signal import resample_poly
 
@@ -100,26 +102,47 @@ def test_piper_speaks_alike_without_noise_and_afresh_with_it():
     assert np.isfinite(first).all() and not np.array_equal(first, second)
 
 
-def spectrogram(sound):
-    frames = np.lib.stride_tricks.sliding_window_view(sound.ravel(), 1024)[::256]
-    return np.abs(np.fft.rfft(frames * np.hanning(1024)))
+def kokoro_feeds():
+    with open(hf_hub_download(KOKORO, "tokenizer.json")) as file:
+        numbers = json.load(file)["model"]["vocab"]
+    style = np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype("f4")
+    for phrase, speed in zip(PHRASES, (1.3, 1.0), strict=True):
+        tokens = np.int64([[0, *(numbers[phoneme] for phoneme in phrase), 0]])
+        yield {"input_ids": tokens, "style": style, "speed": np.float32([speed])}
 
 
-def test_kokoro_speaks_alike():
-    pair, draw = Pair("kokoro"), np.random.default_rng(0)
-    style = draw.normal(0, 0.1, (1, 256)).astype("f4")
-    for length, speed in [(12, 1.0), (20, 1.3)]:
-        tokens = np.pad(draw.integers(43, 69, (1, length)), [(0, 0), (1, 1)])  # lowercase letters
-        feed = {"input_ids": tokens, "style": style, "speed": np.float32([speed])}
+def test_kokoro_speaks_for_as_long_and_as_loud():
+    pair = Pair("kokoro")
+    for feed in kokoro_feeds():
         (sound,), (expected,) = pair.run(feed)
         assert sound.shape == expected.shape and expected.std() > 1e-3
-        ours, theirs = spectrogram(sound), spectrogram(expected)
-        print(
-            abs(sound - expected).max() / abs(expected).max(),
-            np.linalg.norm(sound - expected) / np.linalg.norm(expected),
-            np.linalg.norm(ours - theirs) / np.linalg.norm(theirs),
-        )
+        assert 2 / 3 < sound.std() / expected.std() < 3 / 2
     pair.require_kernels(feed)
+
+
+def test_kokoro_agrees_between_the_places_where_it_amplifies_rounding():
+    """It takes the sines of angles in the thousands, and the phases of bins that are nearly 0.
+
+    So even ONNX Runtime's optimisation levels give different samples. At those two places our run
+    is compared with its run, and then goes on from its values.
+    """
+    proto = onnx.load(fetch("kokoro"))
+    graph = proto.graph
+    (angles,) = (n.input[0] for n in graph.node if n.op_type == "Sin" and "sin_gen" in n.name)
+    (spectra,) = (n.output[0] for n in graph.node if n.op_type == "STFT")
+    ranks = {angles: 3, spectra: 4}
+    graph.output.extend(map(helper.make_empty_tensor_value_info, ranks))
+    session = onnxruntime.InferenceSession(proto.SerializeToString())
+    for node in graph.node:
+        node.input[:] = [f"their {name}" if name in ranks else name for name in node.input]
+    for name, rank in ranks.items():
+        graph.input.append(helper.make_tensor_value_info(f"their {name}", 1, [None] * rank))
+    model = kw.load_onnx(proto)
+    for feed in kokoro_feeds():
+        expected = session.run(None, feed)
+        feed |= {f"their {name}": x for name, x in zip(ranks, expected[1:], strict=True)}
+        for result, right in zip(model.run(None, feed), expected, strict=True):
+            assert_agrees(result, right, 1e-3)
 
 
 def test_detr_finds_the_same_objects():

@@ -12,6 +12,7 @@ import numpy as np
 from kernelwise.core.arrays import shapes
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.shapes import Strides
+from kernelwise.core.arrays.sizes import is_symbolic
 from kernelwise.core.errors import ShapeError
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops.accumulation import AccumulatingOp, common_dtype, widened
@@ -141,7 +142,9 @@ class Matmul(SumOfProducts):
         )
         last = (*[0] * (problem.output.ndim - 1), 1)
         epilogue = bias_epilogue(self.name, problem, dtype, b.shape[-1], last).into(self.name, out)
-        problem.detail = Contraction(dtype, a.shape[-1], (first, second), epilogue)
+        # The two depths are equal. If one is a constant, kernels may rely on it.
+        depth = min(a.shape[-1], b.shape[-min(2, b.ndim)], key=is_symbolic)
+        problem.detail = Contraction(dtype, depth, (first, second), epilogue)
 
     def sums(self, problem: Problem[Contraction], a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return np.asarray(np.matmul(a, b))

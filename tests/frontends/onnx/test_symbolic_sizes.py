@@ -115,6 +115,15 @@ def heads(w):
     )
 
 
+def heads_of_a_respelt_length(w):
+    """The length is equal at every size, but by a formula that does not simplify."""
+    wide = w.MatMul(w.Unsqueeze("x", ints(2)), normal(1, 320))
+    half = w.Div(w.extent(1), np.int64(2))
+    length = w.Add(half, w.Div(w.Add(w.extent(1), np.int64(1)), np.int64(2)))
+    split = w.Reshape(wide, w.vector(w.extent(0), length, -1, 8))
+    return w.MatMul(w.Reshape(split, w.vector(w.extent(0), length, -1)), normal(320, 256))
+
+
 def last_half(w):
     return w.Slice("x", w.vector(w.Div(w.extent(1), np.int64(2))), ints(LAST), ints(1))
 
@@ -183,6 +192,7 @@ CASES = {
     "mean by count": (mean_by_count, 1),
     "shape as output": (shape_as_output, 1),
     "negative quotient": (negative_quotient, 4),
+    "heads of a respelt length": (heads_of_a_respelt_length, 1),
     "heads": (heads, 1),
     "last half": (last_half, 2),
     "last row": (lambda w: w.Gather("x", np.int64(-1)), 1),

@@ -186,12 +186,31 @@ def _always_equal(a: Shape, b: Shape) -> bool:
     return len(a) == len(b) and all(map(always_equal, a, b))
 
 
+def _inferred_extent(shape: Sequence[int], others: Sequence[int]) -> int:
+    """The extent that, with the `others`, holds as many elements as `shape`.
+
+    A model may take the others from another input, or spell them by other formulas. Those that are
+    equal cancel, with a guard, so that a constant such as a head's width stays a constant.
+    """
+    size, rest = prod(shape), prod(others)
+    if always_equal(size // rest * rest, size):
+        return size // rest
+    left, rest = [*shape], 1
+    for n in others:
+        equal = (at for at, m in enumerate(left) if all(map(is_symbolic, (m, n))) and same(m, n))
+        if (at := next(equal, None)) is None:
+            rest *= n
+        else:
+            del left[at]
+    return prod(left) // rest
+
+
 def reshape(x: Value, requested: Sequence[Any]) -> Value:
     """One extent may be -1."""
     shape = tuple(shapes.as_integer("reshape", "shape", n) for n in requested)
-    size, rest = prod(x.shape), prod(n for n in shape if n != -1)
-    if shape.count(-1) == 1 and rest > 0:
-        shape = tuple(size // rest if n == -1 else n for n in shape)
+    size, others = prod(x.shape), [n for n in shape if n != -1]
+    if len(others) == len(shape) - 1 and prod(others) > 0:
+        shape = tuple(_inferred_extent(x.shape, others) if n == -1 else n for n in shape)
     if prod(shape) != size or any(n < 0 for n in shape):
         raise ShapeError(f"reshape: shape {x.shape} cannot become {tuple(requested)}")
     # A shape that is made of x's own extents may equal x's in the example by chance.

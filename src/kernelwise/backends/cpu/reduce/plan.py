@@ -9,7 +9,7 @@ from kernelwise.backends.cpu.reduce.fold import Fold, split_axes
 from kernelwise.backends.cpu.reduce.launch import fold_plan
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.expressions import Expr
-from kernelwise.core.arrays.sizes import is_symbolic
+from kernelwise.core.arrays.sizes import example, is_symbolic
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Plan
 from kernelwise.core.kernels.problem import Problem
@@ -25,9 +25,11 @@ def _fold(problem: Problem[Reduction]) -> Fold:
     )
     output_strides = tuple(0 if axis in detail.axes else next(written) for axis in range(rank))
     strides = [*detail.strides, output_strides]
-    largest = max(range(count), key=lambda index: problem.inputs[index].distinct_bytes)
     term = detail.term.cast(dtypes.working_dtype(detail.dtype))
     order_matters = dtypes.is_float(term.dtype)  # in a maximum too, for the sign of a tied zero
+    lengths = tuple(x.distinct_bytes for x in problem.inputs)
+    # The largest input sets the order. Where that cannot change the bits, it needs no guard.
+    largest = max(range(count), key=(lengths if order_matters else example(lengths)).__getitem__)
     kept, reduced, horizontal = split_axes(
         detail.shape, strides, detail.axes, largest, order_matters
     )
