@@ -90,7 +90,7 @@ def measure(title: str, rounds: int) -> Result:
 
 def main(only: str, rounds: int) -> None:
     print(", ".join(f"{name} {version(name)}" for name in ("onnxruntime", "openvino")) + ".")
-    print(f"\n### Encoders\n\n| Case | {OURS} | FMA limit | ONNX Runtime | OpenVINO | Untuned |")
+    print(f"\n| Case | {OURS} | FMA limit | ONNX Runtime | OpenVINO | Untuned |")
     print("|---|--:|--:|--:|--:|--:|")
     ratios = {}
     for title in (title for title in CASES if only in title):

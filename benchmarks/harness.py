@@ -168,7 +168,8 @@ def roofline(flops: float, moved: int) -> Callable[[], float]:
 
     def limit() -> float:
         program, done = probes.fma_probe(settings.current().threads)
-        return max(flops / done * turn(program), copy_limit(moved)())
+        fastest = min(turn(program) for _ in range(3))  # A limit must not be a slow moment's.
+        return max(flops / done * fastest, copy_limit(moved)())
 
     return limit
 

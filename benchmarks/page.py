@@ -11,13 +11,17 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 PAGE, CHART, README = ROOT / "docs/performance.md", ROOT / "docs/ratios.svg", ROOT / "README.md"
 RESULTS = ROOT / "benchmarks/results.md"
-_ON_THE_PAGE = ("machine", "start", "streams", "encoders", "decoders", "padding")
-_APART = ("clients", "server")  # they run in an environment of their own
+# These are not in the summary, and each names the machine that it ran on.
+_APART = ("attention", "encoders", "decoders", "padding", "quantised", "clients", "server")
 _COLOURS = {"Tuned": "#1f6fb4", "Untuned": "#e08a1e"}
 
 
 def _marked(name: str) -> re.Pattern[str]:
     return re.compile(f"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+
+
+def _file_of(name: str) -> Path:
+    return PAGE if _marked(name).search(PAGE.read_text()) else RESULTS
 
 
 def _put(path: Path, name: str, text: str) -> None:
@@ -89,14 +93,14 @@ def _summary(ratios: Mapping[str, Mapping[str, list[float]]]) -> str:
 
 def write(sections: Mapping[str, str], titles: Mapping[str, str]) -> None:
     """The summary and the chart take the other families from the results as they stand."""
-    if apart := [name for name in sections if name in _APART]:
-        for name in apart:
-            _put(PAGE, name, f"{sections['machine'].splitlines()[0]}\n\n{sections[name].strip()}")
-        sections = {name: text for name, text in sections.items() if name not in _APART}
-        if sections.keys() == {"machine"}:
-            return
-    for name, text in sections.items():
-        _put(PAGE if name in _ON_THE_PAGE else RESULTS, name, text)
+    machine = sections["machine"].splitlines()[0]
+    for name in sections.keys() & _APART:
+        _put(_file_of(name), name, f"{machine}\n\n{sections[name].strip()}")
+    together = {name: text for name, text in sections.items() if name not in _APART}
+    if together.keys() == {"machine"}:
+        return
+    for name, text in together.items():
+        _put(_file_of(name), name, text)
     text = RESULTS.read_text()
     ratios = {title: _ratios(_marked(name).findall(text)[0]) for name, title in titles.items()}
     for path in (PAGE, README):
@@ -105,6 +109,6 @@ def write(sections: Mapping[str, str], titles: Mapping[str, str]) -> None:
 
 
 def write_summary(place: str, sections: Mapping[str, str], titles: Mapping[str, str]) -> None:
-    """A run for a named CPU, or on the second machine, leaves only its machine and its summary."""
+    """A run for a named CPU, or on another machine, leaves only its machine and its summary."""
     ratios = {title: _ratios(sections[name]) for name, title in titles.items() if name in sections}
     _put(PAGE, place, f"{sections['machine'].splitlines()[0]}\n\n{_summary(ratios)}")

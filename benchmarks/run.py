@@ -74,12 +74,12 @@ def main() -> None:
     parser.add_argument("--only", default="", help="run the cases whose name contains this")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--write", action="store_true", help="put the output in the manual")
-    parser.add_argument("--second", action="store_true", help="write it as the second machine's")
+    parser.add_argument("--summary", metavar="PLACE", help="write only a summary, at this mark")
     arguments = parser.parse_args()
     if unknown := set(arguments.families) - {*RACES, *STUDIES, *ON_REQUEST}:
         parser.error(f"unknown family {', '.join(unknown)}")
 
-    if (arguments.write or arguments.second) and arguments.only:
+    if (arguments.write or arguments.summary) and arguments.only:
         parser.error("the manual takes whole families, so --write cannot go with --only")
 
     import page
@@ -89,10 +89,10 @@ def main() -> None:
         with page.copied() as output:
             run(family, arguments.only, arguments.rounds)
         sections[family] = output.getvalue()
-    if arguments.write or arguments.second:
-        titles = RACES | {"models": "Models"}
-        if arguments.second or os.environ.get("KERNELWISE_CPU"):
-            page.write_summary("second" if arguments.second else "held", sections, titles)
+    if arguments.write or arguments.summary:
+        titles = {name: RACES[name] for name in RACES if name != "attention"} | {"models": "Models"}
+        if arguments.summary or os.environ.get("KERNELWISE_CPU"):
+            page.write_summary(arguments.summary or "held", sections, titles)
         else:
             page.write(sections, titles)
 
