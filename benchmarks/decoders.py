@@ -30,6 +30,7 @@ class Generation(NamedTuple):
     token_seconds: float  # the mean, so that a stall counts
     logits: np.ndarray  # of the prompt's last token and of each later one
     last_feed: Feed
+    words: np.ndarray
 
 
 def generate(session: Session, ports: Sequence, words: np.ndarray, prompt: int) -> Generation:
@@ -45,7 +46,7 @@ def generate(session: Session, ports: Sequence, words: np.ndarray, prompt: int) 
         scores, *past = session(feed)
         seconds.append(time.perf_counter() - began)
         logits.append(scores[0, -1].copy())
-    return Generation(seconds[0], statistics.mean(seconds[1:]), np.stack(logits), feed)
+    return Generation(seconds[0], statistics.mean(seconds[1:]), np.stack(logits), feed, words)
 
 
 def sessions(model: kw.onnx.Model, path: Path) -> dict[str, Session]:
@@ -76,10 +77,11 @@ def flops_of(model: kw.onnx.Model, feed: Feed) -> float:
     return sum(row.flops or 0 for row in profile.rows)
 
 
-def rows(title: str, rounds: int) -> dict[str, float]:
-    """Prints the prompt's row and a token's. Each round's lengths follow those of the last."""
-    model = kw.load_onnx(path := decoder(MODELS[title]))
-    contenders, ports, draw = sessions(model, path), model.get_inputs(), np.random.default_rng(0)
+def generations(
+    contenders: dict[str, Session], ports: Sequence, rounds: int
+) -> tuple[dict[str, list[Generation]], list[int]]:
+    """Also gives the prompts' lengths. Each round's lengths follow those of the last."""
+    draw = np.random.default_rng(0)
     lengths = [PROMPT + (TOKENS + 1) * (turn - rounds // 2) for turn in range(rounds)]
     found: dict[str, list[Generation]] = {name: [] for name in contenders}
     for prompt in [FIRST_PROMPT, *(n for n in lengths if n > FIRST_PROMPT + TOKENS)]:
@@ -87,8 +89,16 @@ def rows(title: str, rounds: int) -> dict[str, float]:
         for name, session in contenders.items():
             time.sleep(harness.PAUSE)
             found[name].append(generate(session, ports, words, prompt))
-        ours, expected = (found[name][-1].logits for name in (OURS, "ONNX Runtime"))
-        np.testing.assert_allclose(ours, expected, rtol=0, atol=TOLERANCE * abs(expected).max())
+    return found, lengths
+
+
+def rows(title: str, rounds: int) -> dict[str, float]:
+    """Prints the prompt's row and a token's."""
+    model = kw.load_onnx(path := decoder(MODELS[title]))
+    found, lengths = generations(sessions(model, path), model.get_inputs(), rounds)
+    for own, theirs in zip(found[OURS], found["ONNX Runtime"], strict=True):
+        allowed = TOLERANCE * abs(theirs.logits).max()
+        np.testing.assert_allclose(own.logits, theirs.logits, rtol=0, atol=allowed)
 
     # A token multiplies each float32 weight once, so it reads two bytes for each operation.
     flops = flops_of(model, found[OURS][1].last_feed)

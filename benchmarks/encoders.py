@@ -59,7 +59,7 @@ def path_of(name: str) -> Path:
     return fetch_encoder(name, EXPORTED[name][0]) if name in EXPORTED else fetch(name)
 
 
-def _turn(call: Call) -> float:
+def turn(call: Call) -> float:
     start = time.perf_counter()
     call()
     seconds = time.perf_counter() - start
@@ -79,9 +79,7 @@ def measure(title: str, rounds: int) -> Result:
     with harness.untuned():
         calls = {OURS: lambda: model.run(None, feed)[0]} | peers
         harness.compare(Case(title, model, (), peers, tolerance=TOLERANCE), [calls[OURS]()])
-        seconds = harness.interleaved(
-            {n: partial(_turn, call) for n, call in calls.items()}, rounds
-        )
+        seconds = harness.interleaved({n: partial(turn, call) for n, call in calls.items()}, rounds)
         with kw.profile() as profile:
             calls[OURS]()
     flops = sum(row.flops or 0 for row in profile.rows)

@@ -75,6 +75,7 @@ if _typing.TYPE_CHECKING:
         softmax,
     )
     from kernelwise.functions.preference import preferred_layout
+    from kernelwise.functions.quantised import quantize
     from kernelwise.functions.reductions import max, mean, min, sum
     from kernelwise.onnx import load_onnx
     from kernelwise.tuning.store.transfer import export_tuning, import_tuning
@@ -141,6 +142,7 @@ __all__ = [
     "power",
     "preferred_layout",
     "profile",
+    "quantize",
     "register_dtype",
     "registry",
     "relu",
@@ -186,6 +188,7 @@ _NAMES = {
     "functions.network": "avg_pool batch_norm conv conv_transpose "
     "layer_norm linear matmul max_pool rms_norm softmax",
     "functions.preference": "preferred_layout",
+    "functions.quantised": "quantize",
     "functions.reductions": "max mean min sum",
     "onnx": "load_onnx",
     "tuning.store.transfer": "export_tuning import_tuning",

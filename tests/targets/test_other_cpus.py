@@ -61,13 +61,15 @@ def test_on_an_older_cpu(cpu, part):
 
 
 def test_scheduled_for_a_named_cpu_with_the_hosts_instructions():
-    cpu = next(cpu for cpu, isa in targets.CPUS.items() if isa is targets.host_target().isa)
+    cpu = next(
+        cpu for cpu, isa in targets.CPUS.items() if isa.name == targets.host_target().isa.name
+    )
     run_kernel_tests("backends/cpu/test_edge_cases.py", KERNELWISE_CPU=cpu)
 
 
 @pytest.mark.parametrize("part", PARTS)
 def test_with_the_lanes_and_tiles_of_avx512(part):
-    if targets.host_target().isa is targets.AVX512:
+    if targets.host_target().isa.name == targets.AVX512.name:
         pytest.skip("the other tests run on AVX-512 itself")
     run_kernel_tests(*PARTS[part], SAMPLING, "--wide-vectors")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -20,6 +20,12 @@ class InstructionSet:
     registers: int
     fma: bool = False
     float16_conversion: bool = False
+    dot_product: bool = False  # one instruction adds four products of bytes to a 32-bit lane
+
+    @property
+    def native_bytes(self) -> int:
+        """The widest register that the features have instructions for."""
+        return 64 if "avx512f" in self.features else 32 if "avx2" in self.features else 16
 
 
 _SSE = ("sse4.2",)
@@ -43,6 +49,21 @@ _NAMED_CPUS = {
 }
 CPUS = {cpu: isa for isa, names in _NAMED_CPUS.items() for cpu in names.split()}
 
+# Each instruction set's dot product, as LLVM and as Linux name it.
+_DOT_FEATURES = {
+    AVX512: ("avx512vnni", "avx512vnni"),
+    AVX2: ("avxvnni", "avxvnni"),
+    NEON: ("dotprod", "asimddp"),
+}
+WITH_DOT_PRODUCT = {
+    isa: replace(isa, features=(*isa.features, feature), dot_product=True)
+    for isa, (feature, _) in _DOT_FEATURES.items()
+}
+_CPUS_WITHOUT_DOT_PRODUCT = (
+    *("x86-64-v4", "skylake-avx512", "x86-64-v3", "haswell", "broadwell", "skylake"),
+    *("znver1", "znver2", "znver3", "generic", "cortex-a53", "cortex-a72"),
+)
+
 
 class Target(NamedTuple):
     isa: InstructionSet
@@ -59,10 +80,18 @@ def _missing(isa: InstructionSet, machine: hardware.Hardware) -> list[str]:
     return [name for name in isa.features if hardware.feature_name(name) not in machine.features]
 
 
+def _target(isa: InstructionSet, cpu: str | None, machine: hardware.Hardware) -> Target:
+    """With the dot product, if both the machine and the named CPU have it."""
+    present = not machine.features.isdisjoint(_DOT_FEATURES.get(isa, ()))
+    usable = present and cpu not in _CPUS_WITHOUT_DOT_PRODUCT
+    return Target(WITH_DOT_PRODUCT[isa] if usable else isa, cpu)
+
+
 def select_target(cpu: str | None, machine: hardware.Hardware) -> Target | None:
     """The target for a CPU name. Without a name, the widest that the machine runs, or None."""
     if not cpu:
-        return next((Target(isa) for isa in _NAMED_CPUS if not _missing(isa, machine)), None)
+        usable = (isa for isa in _NAMED_CPUS if not _missing(isa, machine))
+        return next((_target(isa, None, machine) for isa in usable), None)
     if cpu not in CPUS:
         known = ", ".join(name for name, isa in CPUS.items() if not _missing(isa, machine))
         raise ArgumentError(f"KERNELWISE_CPU={cpu} is not a known CPU; this machine runs {known}")
@@ -71,7 +100,7 @@ def select_target(cpu: str | None, machine: hardware.Hardware) -> Target | None:
             f"KERNELWISE_CPU={cpu} needs {', '.join(missing)}, which this machine "
             f"({machine.model}) lacks"
         )
-    return Target(CPUS[cpu], cpu)
+    return _target(CPUS[cpu], cpu, machine)
 
 
 @cache

@@ -37,6 +37,8 @@ class _Call(NamedTuple):
             )
         given, named = function.normalise_call(args, kwargs)
         values, names = (*given, *named.values()), tuple(named)
+        if other := function.redirected(values, names):
+            return _Call.of(caller, *other)
         return _Call(function, function.to_plain_arrays(values, names), names)
 
 

@@ -110,3 +110,39 @@ def max_pool_indices(
     out: Array = None,
 ) -> Array:
     """The flat index in x of each window's largest element."""
+
+
+@builtin
+def integer_linear(x: Array, weight: Array, zero: Array, out: Array = None) -> Array:
+    """`(x - zero) @ weight.T` in int32, for a uint8 x and an int8 weight."""
+
+
+@builtin
+def integer_conv(
+    x: Array,
+    weight: Array,
+    zero: Array,
+    out: Array = None,
+    *,
+    stride: tuple[int, ...] = (1,),
+    padding: tuple[tuple[int, int], ...] = ((0, 0),),
+    dilation: tuple[int, ...] = (1,),
+    groups: int = 1,
+) -> Array:
+    """`conv(x - zero, weight)` in int32, for a channels-last uint8 x and an int8 weight."""
+
+
+@builtin
+def quantised_linear(
+    x: Array,
+    codes: Array,
+    scales: Array,
+    zeros: Array = None,
+    out: Array = None,
+    *,
+    outputs: int = 1,
+    block: int = 32,
+    code_dtype: str = "int8",
+    rounds_x: bool = False,
+) -> Array:
+    """`x @ weight.T`, for a weight that is held as packed codes, with a scale for each block."""

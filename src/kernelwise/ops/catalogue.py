@@ -6,12 +6,14 @@ from kernelwise.ops.attention import ATTENTION_OPS
 from kernelwise.ops.convolutions import Conv, ConvTranspose
 from kernelwise.ops.definition import Op
 from kernelwise.ops.gather import Gather
+from kernelwise.ops.integer_products import IntegerConv, IntegerLinear
 from kernelwise.ops.nonzero import Nonzero
 from kernelwise.ops.normalisations import NORMALISATIONS
 from kernelwise.ops.ordering import ArgExtreme, SortRows, TopK
 from kernelwise.ops.pool_indices import MaxPoolIndices
 from kernelwise.ops.pooling import Pool
 from kernelwise.ops.products import Linear, Matmul
+from kernelwise.ops.quantised_linear import QuantisedLinear
 from kernelwise.ops.recurrent import RECURRENT_OPS
 from kernelwise.ops.reductions import REDUCTIONS
 from kernelwise.ops.resampling import GridSample, RoiAlign
@@ -22,6 +24,7 @@ from kernelwise.ops.sweep_catalogue import SWEEP_OPS
 _OPS: tuple[Op, ...] = (
     *SWEEP_OPS.values(),
     *(Matmul(), Linear(), Conv(), ConvTranspose()),
+    *(IntegerLinear(), IntegerConv(), QuantisedLinear()),
     *(Pool("max_pool"), Pool("avg_pool")),
     *NORMALISATIONS,
     *REDUCTIONS,

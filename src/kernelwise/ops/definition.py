@@ -47,6 +47,7 @@ class Work(NamedTuple):
 class Sample(NamedTuple):
     shapes: Mapping[str, Shape]  # by operand
     options: Options = NOTHING
+    dtypes: Mapping[str, np.dtype] = NOTHING  # of the operands that can have only one
 
 
 class NoReference(Exception):
@@ -112,6 +113,7 @@ class Op(ABC):
     scalar_results = False  # a result with no axes is a NumPy scalar, as a ufunc's is
     takes_layout = False  # it has a `layout` option
     takes_epilogue = False  # its kernels can apply an expression to the result; see `with_epilogue`
+    reads_contiguous = False  # its kernels need a C-contiguous first input, which a graph supplies
     takes_prologue = False  # its kernels can compute its one input; see `with_prologue`
 
     @cached_property

@@ -16,7 +16,7 @@ from kernelwise.core.arrays.sizes import is_symbolic
 from kernelwise.core.errors import ShapeError
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops.accumulation import AccumulatingOp, common_dtype, widened
-from kernelwise.ops.definition import AxisRoles, Sample, WeightScaler, Work
+from kernelwise.ops.definition import AxisRoles, Op, Sample, WeightScaler, Work
 from kernelwise.ops.epilogue import Epilogue, accumulator_for
 
 
@@ -91,6 +91,11 @@ class SumOfProducts(AccumulatingOp):
         known.derived = None  # what kernels worked out from the old detail does not hold
         known.detail = problem.detail and problem.detail._replace(weight=constant(1))
         return known
+
+
+def rows_as_batch(op: Op, problem: Problem) -> tuple[int, Mapping[int, int]]:
+    """The `batch_axes` of an op that multiplies each row of its first input by a weight."""
+    return 0, {axis: axis for axis in range(problem.inputs[0].ndim - 1)}
 
 
 def scale_first_axis(weight: np.ndarray, factors: np.ndarray) -> np.ndarray:

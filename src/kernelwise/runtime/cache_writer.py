@@ -107,7 +107,7 @@ def _may_end_abruptly() -> bool:
 
 
 def dtype_text(dtype: np.dtype) -> str:
-    text = dtype.name if dtype.name == "bfloat16" else dtype.str
+    text = dtype.name if dtype.type.__module__ == "ml_dtypes" else dtype.str
     with suppress(TypeError):  # NumPy cannot read back the text of every package's dtype
         if not dtype.hasobject and program_cache.dtype_from(text) == dtype:
             return text

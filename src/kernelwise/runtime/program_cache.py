@@ -148,8 +148,14 @@ def entries_in(name: str, prefix: str = "") -> Iterator[Entry]:
 
 
 def dtype_from(text: str) -> np.dtype:
-    if text != "bfloat16":
+    """The text is NumPy's `str` of a dtype, or the name of one of ml_dtypes'."""
+    if not text.isidentifier():
         return np.dtype(text)
+    if text != "bfloat16":
+        import ml_dtypes
+
+        scalar: type[np.generic] = getattr(ml_dtypes, text)
+        return np.dtype(scalar)
     from kernelwise.core.arrays.dtypes import bfloat16
 
     return bfloat16()

@@ -68,6 +68,7 @@ class Case(NamedTuple):
         if given is not None and not isinstance(given, np.ndarray):
             return Operand.of(given)
         dtype = np.asarray(given).dtype if self.dtype is None else self.dtype
+        dtype = self.call.dtypes.get(name, dtype)
         strides = self.arrangement.strides(shape, dtype.itemsize, index)
         return placed(dtype, shape, strides, self.placement)
 

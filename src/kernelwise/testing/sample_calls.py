@@ -28,6 +28,7 @@ class SampleCall(NamedTuple):
     shapes: Mapping[str, Shape]
     options: Mapping[str, Any]
     example: Mapping[str, Any] = NOTHING  # each operand's value
+    dtypes: Mapping[str, np.dtype] = NOTHING  # as in `Sample`
 
     @property
     def size(self) -> int:
@@ -41,9 +42,9 @@ def _defaults(op: Op) -> dict[str, Any]:
 
 def from_samples(op: Op) -> Iterator[SampleCall]:
     defaults = {name: value for name, value in _defaults(op).items() if name not in op.operands}
-    for shapes, options in op.samples():
+    for shapes, options, dtypes in op.samples():
         given = {name: shapes[name] for name in op.operands if name in shapes}
-        yield SampleCall(given, {**defaults, **options})
+        yield SampleCall(given, {**defaults, **options}, dtypes=dtypes)
 
 
 def _resized(call: SampleCall) -> Iterator[SampleCall]:

@@ -1,7 +1,8 @@
-"""ONNX's own node cases, on plain numeric and bool tensors, without training and random ones."""
+"""ONNX's own node cases, on plain and quantised tensors, without training and random ones."""
 
 import re
 import warnings
+from copy import deepcopy
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from support import DTYPES
 
 PLAIN = {helper.np_dtype_to_tensor_dtype(dtype) for dtype in DTYPES}
 
-
+QUANTISATION = re.compile("test_((de|dynamic)?quantizelinear|qlinear|(conv|matmul)integer)")
 TRAINING = re.compile("test_(training|adam|adagrad|(nesterov_)?momentum|batchnorm.*training)")
 RANDOM = re.compile("test_(bernoulli|random|multinomial)")
 # The expansion cancels where these cases expect the op itself not to. ONNX Runtime misses them too.
@@ -34,7 +35,8 @@ TESTED_ELSEWHERE = {"Not", "Bernoulli", "Multinomial"} | {
 def is_in_scope(case):
     graph = case.model.graph
     types = {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
-    return types <= PLAIN and not any(x.match(case.name) for x in (TRAINING, RANDOM, CANCELLING))
+    taken = types <= PLAIN or QUANTISATION.match(case.name)
+    return taken and not any(x.match(case.name) for x in (TRAINING, RANDOM, CANCELLING))
 
 
 def as_array(value):
@@ -100,3 +102,20 @@ def test_node_cases_are_right_or_refused(cases):
     assert all("not supported" in message for message in refused.values())
     tried = {n.op_type for c in cases if c.name not in refused for n in c.model.graph.node}
     assert OPERATORS.keys() - tried <= TESTED_ELSEWHERE
+
+
+@pytest.mark.parametrize("constant_weights", [False, True])
+def test_quantisation_cases_are_exact(cases, constant_weights):
+    """With every input but the first as a constant, the products run on the integer kernels."""
+    chosen = [x for x in cases if QUANTISATION.match(x.name) and "float6" not in x.name]
+    assert len(chosen) >= 45
+    for case in sample(chosen, 1 / 3, lambda case: case.name, group_of):
+        (inputs, outputs), model = case.data_sets[0], deepcopy(case.model)
+        feed = {x.name: as_array(y) for x, y in zip(model.graph.input, inputs, strict=True)}
+        for name in [*feed][1:] if constant_weights else ():
+            model.graph.initializer.append(numpy_helper.from_array(feed.pop(name), name))
+        with kw.config(kernel="simd*"):
+            results = kw.load_onnx(model).run(None, feed)
+        for result, expected in zip(results, map(as_array, outputs), strict=True):
+            assert (result.dtype, result.shape) == (expected.dtype, expected.shape), case.name
+            np.testing.assert_array_equal(result.astype("f8"), expected.astype("f8"), case.name)

@@ -16,6 +16,7 @@ _MODULES = (
     *("index.scatter", "index.accumulate", "index.nonzero", "order.arg_extreme", "order.top_k"),
     *("order.sort_rows", "order.suppress_boxes", "order.pool_indices"),
     *("resample.grid_sample", "resample.roi_align"),
+    *("integer.plan", "integer.depthwise", "decode.plan"),
 )
 for _module in _MODULES:
     import_module(f"{__name__}.{_module}")

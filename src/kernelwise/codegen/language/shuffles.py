@@ -9,6 +9,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from kernelwise.codegen.language.values import Builder, Pointer, Value
+from kernelwise.core.arrays.dtypes import float32, int32
 from kernelwise.core.system import hardware
 
 SEGMENT_BYTES = 16
@@ -140,3 +141,21 @@ class VectorLoader:
                 self._loaded[key] = self._k.join(loads).pinned()
             sources.append(self._loaded[key])
         return select_lanes(sources, picks)
+
+
+def look_up(table: Sequence[float], index: Value) -> Value:
+    """In each lane, the one of 16 float32 numbers that the low four bits of a uint32 pick."""
+    k, lanes = index.k, index.lanes
+    is_x86 = k.isa.architecture == "x86_64" and 4 * lanes <= k.isa.native_bytes
+    permute = {16: "avx512.permvar.sf.512", 8: "avx2.permps"}.get(lanes) if is_x86 else None
+    if permute:
+        parts = [k.vector(table[at : at + lanes], float32) for at in range(0, 16, lanes)]
+        calls = (k.call(x.type, f"llvm.x86.{permute}", [x.typed, index.typed]) for x in parts)
+        choices = [k.emit(float32, lanes, text) for text in calls]
+    else:
+        choices = [k.constant(number, float32, lanes) for number in table]
+    while len(choices) > 1:
+        bit = 5 - len(choices).bit_length()
+        is_set = (index << 31 - bit).view(int32) < 0
+        choices = [k.where(is_set, b, a) for a, b in zip(choices[::2], choices[1::2], strict=True)]
+    return choices[0]

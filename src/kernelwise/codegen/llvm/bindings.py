@@ -22,13 +22,13 @@ def machine_description(target: Target) -> tuple[str, str, str]:
         return "nvptx64-nvidia-cuda", str(target.cpu), ""
     # The linker reads only ELF, and a kernel needs nothing of the operating system.
     triple = f"{target.isa.architecture}-unknown-linux-gnu"
+    needed = [f"+{name}" for name in target.isa.features]
     if target.isa.architecture != hardware.host().architecture:
-        return triple, target.cpu or "generic", ""
+        return triple, target.cpu or "generic", ",".join(needed)
     try:
         present = dict(binding.get_host_cpu_features())
     except RuntimeError:
         present = {}
-    needed = [f"+{name}" for name in target.isa.features]
     if sys.platform == "darwin" and target.isa.architecture == "aarch64":
         needed.append("+reserve-x18")  # macOS may overwrite this register at any time
     if target.cpu is None:

@@ -70,7 +70,8 @@ def _saturated(x: Value, dtype: np.dtype) -> Value:
     k, limits = x.k, np.iinfo(dtype)
     beyond = x.dtype.type(limits.max + 1)  # a power of two, and so exact
     largest = min(limits.max, int(np.nextafter(beyond, x.dtype.type(0))))
-    bounded = k.min(k.max(k.where(x == x, x, 0), limits.min), largest)
+    # For an unsigned dtype, the lower bound is already what a NaN becomes.
+    bounded = k.min(k.max(k.where(x == x, x, 0) if limits.min else x, limits.min), largest)
     result = bounded.convert(int32 if dtype.itemsize < 4 else dtype).convert(dtype)
     return result if largest == limits.max else k.where(x >= beyond, limits.max, result)
 

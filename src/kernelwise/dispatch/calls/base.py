@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from kernelwise.dispatch.calls.call_steps import CallStep, CallSteps
     from kernelwise.dispatch.calls.call_symbols import CallSymbols
     from kernelwise.dispatch.calls.general_program import GeneralProgram
+    from kernelwise.dispatch.interchange.arrays import Redirected
     from kernelwise.tuning.measure.runners import Runner
     from kernelwise.tuning.select.tuner import Progress
 
@@ -257,6 +258,10 @@ class Function(_kwnative.Dispatcher):
     ) -> tuple[Sequence[Any], dict[str, Any]]:
         """Put a user's arguments in the form that the call cache and the other methods get."""
         return args, kwargs
+
+    def redirected(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Redirected | None:
+        """The call that stands for this one, if an operand is `Packed`."""
+        return None
 
     def to_plain_arrays(
         self, values: tuple[Any, ...], names: tuple[str, ...]

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from kernelwise.core.kernels.requirements import Requires
     from kernelwise.dispatch.calls.call_steps import CallStep
     from kernelwise.dispatch.calls.general_program import GeneralProgram
+    from kernelwise.dispatch.interchange.arrays import Redirected
     from kernelwise.tuning.measure.runners import Runner
     from kernelwise.tuning.task import Task
 
@@ -327,6 +328,12 @@ class OpFunction(Function, Generic[P, R]):
             converted[position] = arrays.to_host_array(self.op.name, converted[position])
         return tuple(converted)
 
+    def redirected(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Redirected | None:
+        for value in values if self.op.builtin else ():
+            if isinstance(value, arrays.Packed):
+                return value.redirect(self.op.name, self.bind_arguments(values, names))
+        return None
+
     def _call_foreign(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
         op, binding, out = self.op.name, self._binding(len(values), names), None
         if (at := binding.out) is not None:
@@ -335,6 +342,9 @@ class OpFunction(Function, Generic[P, R]):
         if loan := foreign_arrays.as_numpy_views(op, values, binding.arrays, at):
             result = self._call_with(loan.views, names)
             return loan.returned(result) if out is None else out
+        if other := self.redirected(values, names):
+            function, args, kwargs = other
+            return function(*args, **kwargs)
         for value in values:
             if isinstance(value, arrays.Traced):
                 return value.record_call(self, self.bind_arguments(values, names) | {"out": out})

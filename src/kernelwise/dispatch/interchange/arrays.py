@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -29,6 +29,17 @@ class Recordable(Protocol):
     def split_arguments(
         self, arguments: Mapping[str, Any]
     ) -> tuple[tuple[str, ...], list[Any], Mapping[str, Any]]: ...
+
+
+Redirected: TypeAlias = tuple[Any, tuple[Any, ...], dict[str, Any]]
+"""A function, with its arguments and keywords."""
+
+
+class Packed:
+    """An operand that is no array, such as a quantised weight. It names the call that serves it."""
+
+    def redirect(self, op: str, arguments: Mapping[str, Any]) -> Redirected:
+        raise NotImplementedError
 
 
 class Traced(ABC):

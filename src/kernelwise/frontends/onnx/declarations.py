@@ -27,7 +27,8 @@ def port(value: ValueInfoProto, computed: ValueType | None = None) -> Port:
     kind = "sequence_type" if computed and computed.is_sequence else kind
     if kind not in (None, "tensor_type"):
         raise ModelError(f"a {kind.removesuffix('_type')} is not supported, only tensors")
-    dtype = dtype_of(tensor.elem_type) if tensor.elem_type or inferred is None else inferred
+    code = tensor.elem_type
+    dtype = dtype_of(code, allow_codes=True) if code or inferred is None else inferred
     if inferred is not None and dtype != inferred:
         raise ModelError(f"it is declared as {dtype} but computed as {inferred}")
     extents = extents_of(value)

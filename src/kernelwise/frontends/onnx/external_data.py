@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from math import prod
 from pathlib import Path
 
@@ -60,9 +60,11 @@ def locate(model: Path | None, location: str) -> Path:
     return path
 
 
-def read(tensor: TensorProto, dtype: np.dtype, model: Path | None) -> np.ndarray:
+def read(
+    tensor: TensorProto, dtype: np.dtype, shape: Sequence[int], model: Path | None
+) -> np.ndarray:
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    location, count = entries.get("location", ""), prod(tensor.dims)
+    location, count = entries.get("location", ""), prod(shape)
     path, size = locate(model, location), count * dtype.itemsize
     offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
     if offset < 0 or length != size:
@@ -74,4 +76,4 @@ def read(tensor: TensorProto, dtype: np.dtype, model: Path | None) -> np.ndarray
             )
     if offset + size > path.stat().st_size:
         raise ModelError(f"the external data file {location!r} is truncated")
-    return np.fromfile(path, dtype, count, offset=offset).reshape(tensor.dims)
+    return np.fromfile(path, dtype, count, offset=offset).reshape(shape)

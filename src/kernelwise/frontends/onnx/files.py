@@ -6,6 +6,7 @@ import os
 import stat
 from contextlib import suppress
 from io import BytesIO
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from xxhash import xxh3_128_hexdigest
 
 from kernelwise.core.errors import ArgumentTypeError, ModelError
 from kernelwise.frontends.onnx import detached_weights, external_data
-from kernelwise.frontends.onnx.element_types import dtype_of
+from kernelwise.frontends.onnx.element_types import CODE_BITS, dtype_of
 from kernelwise.frontends.onnx.limits import MAX_FILE_BYTES
 from kernelwise.frontends.onnx.protos import ModelProto, TensorProto
 from kernelwise.graph.ir import limits
@@ -77,17 +78,40 @@ def parse(source: Any, with_digest: bool = False) -> Parsed:
     return Parsed(model, digest if with_digest else "", detached)
 
 
+def unpack_bits(packed: np.ndarray, bits: int) -> np.ndarray:
+    """A byte for each code in the bytes along the last axis, the lowest bits first."""
+    per_byte = 8 // bits
+    codes = np.empty((*packed.shape[:-1], packed.shape[-1] * per_byte), np.uint8)
+    for n in range(per_byte):
+        codes[..., n::per_byte] = packed >> n * bits & (1 << bits) - 1
+    return codes
+
+
+def _codes(tensor: TensorProto, bits: int, model: Path | None, raw: Any) -> np.ndarray:
+    count = prod(tensor.dims)
+    size = -(-count * bits // 8)
+    if tensor.data_location == TensorProto.EXTERNAL:
+        packed = external_data.read(tensor, np.dtype(np.uint8), (size,), model)
+    elif tensor.HasField("raw_data"):
+        packed = np.frombuffer(raw, np.uint8)
+    else:
+        packed = np.array(tensor.int32_data, np.int32).astype(np.uint8)
+    return unpack_bits(packed.reshape(size), bits)[:count].reshape(tensor.dims)
+
+
 def weight(
     tensor: TensorProto, model: Path | None, detached: np.ndarray | None = None
 ) -> np.ndarray:
     """The tensor's values, which keep no part of the parsed file alive."""
-    dtype = dtype_of(tensor.data_type)
+    dtype = dtype_of(tensor.data_type, allow_codes=True)
     limits.require_size(tensor.dims, dtype)
     try:
-        if tensor.data_location == TensorProto.EXTERNAL:
-            array = external_data.read(tensor, dtype, model)
+        raw = tensor.raw_data if detached is None else detached.data
+        if bits := CODE_BITS.get(dtype.name):
+            array = _codes(tensor, bits, model, raw).view(dtype)
+        elif tensor.data_location == TensorProto.EXTERNAL:
+            array = external_data.read(tensor, dtype, tensor.dims, model)
         elif tensor.HasField("raw_data") and not tensor.HasField("segment"):
-            raw = tensor.raw_data if detached is None else detached.data
             array = np.frombuffer(raw, dtype).reshape(tensor.dims)
         elif dtype.name in _TYPED_FIELDS and not tensor.HasField("segment"):
             array = np.array(getattr(tensor, _TYPED_FIELDS[dtype.name]), dtype).reshape(tensor.dims)

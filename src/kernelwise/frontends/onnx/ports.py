@@ -20,9 +20,15 @@ class InputShapeError(ModelError, ShapeError):
     """An input whose shape is not one that the model declares."""
 
 
+def onnx_name(name: str) -> str:
+    """ONNX's name for one of NumPy's or ml_dtypes'."""
+    others = {"float32": "float", "float64": "double", "float4_e2m1fn": "float4e2m1"}
+    return others.get(name, name.replace("_", ""))
+
+
 def type_name(dtype: np.dtype) -> str:
     """As ONNX's schemas and ONNX Runtime spell it."""
-    return f"tensor({ {'float32': 'float', 'float64': 'double'}.get(dtype.name, dtype.name) })"
+    return f"tensor({onnx_name(dtype.name)})"
 
 
 class Port:

@@ -27,7 +27,7 @@ from kernelwise.frontends.onnx import (
     stripped_model,
     subgraphs,
 )
-from kernelwise.frontends.onnx.element_types import ValueType
+from kernelwise.frontends.onnx.element_types import ValueType, require_plain
 from kernelwise.frontends.onnx.faults import Faults, FollowsFault
 from kernelwise.frontends.onnx.flow_builder import build_flow
 from kernelwise.frontends.onnx.instructions import Block, Computation, Instruction, PythonStep
@@ -40,6 +40,7 @@ from kernelwise.frontends.onnx.scopes import Scope
 from kernelwise.graph.ir import limits
 from kernelwise.graph.ir.builder import parameter
 from kernelwise.graph.ir.constants import freeze
+from kernelwise.graph.ir.nodes import Node
 from kernelwise.runtime.control_flow import MAX_SIZES
 
 
@@ -107,7 +108,8 @@ class _Reader:
         if array is not None and dtypes.is_narrow_float(array.dtype):
             self._constants[name] = freeze(array.astype(dtypes.float32), copy=False)
 
-    def _fold(self, node: NodeProto, instructions: Sequence[Instruction]) -> None:
+    def _fold(self, node: NodeProto, instructions: Sequence[Instruction]) -> bool:
+        """False if the result stays a node, as a dequantised weight does."""
         named: dict[str, Any] = {name: self._constants.get(name) for name in node.input}
         try:
             for step in instructions:
@@ -120,21 +122,24 @@ class _Reader:
                     step.build(named, self._budget)
         except ModelError as error:
             self._faults.add(None, *str(error).rsplit(": ", 1))
-            return
-        for name in named.keys() & filter(None, node.output):
-            self._constants[name] = freeze(named[name], copy=False)
+            return True
+        made = {name: named[name] for name in named.keys() & filter(None, node.output)}
+        if any(isinstance(value, Node) for value in made.values()):
+            return False
+        self._constants |= {name: freeze(value, copy=False) for name, value in made.items()}
+        return True
 
     def _add(self, node: NodeProto, used: Sequence[bool], steps: Sequence[Instruction]) -> None:
         """Keep a node that has no subgraph, or compute it now if all that it reads is constant."""
         if not any(used):
-            return None
+            return
         reads = [*filter(None, node.input)]
         if all(name in self._constants for name in reads):
             draws = isinstance(steps[0], PythonStep) and steps[0].function == python_steps.DRAW_KEY
-            if not draws and not any(self._types[x].is_sequence for x in filter(None, node.output)):
-                return self._fold(node, steps)
+            lists = any(self._types[x].is_sequence for x in filter(None, node.output))
+            if not draws and not lists and self._fold(node, steps):
+                return
         self._nodes.append(_ReadNode(stripped_model.with_outputs(node, used), reads, steps))
-        return None
 
     def _read_operator(self, node: NodeProto, label: str) -> None:
         (schema, given, info), operator = self._info(node, label), OPERATORS[opsets.full_name(node)]
@@ -153,6 +158,8 @@ class _Reader:
             schema.output_type(index, variables, info.output_dtypes.get(index))
             for index in range(len(node.output))
         ]
+        for each in () if operator.takes_codes else types:
+            require_plain(each.dtype)
         self._define(node.output, types)
         if info.refusals:
             return
@@ -276,7 +283,10 @@ class _Reader:
         if body := self._functions.body(node):
             return self._inline(node, body)
         schemas.require_known(node, self._opset, scope.opset)
-        if opsets.full_name(node) in OPERATORS:
+        operator = OPERATORS.get(opsets.full_name(node))
+        for name in () if operator and operator.takes_codes else self._types.keys() & node.input:
+            require_plain(self._types[name].dtype)
+        if operator:
             return self._read_operator(node, label)
         if node.op_type in subgraphs.READERS:
             return self._read_control(node, label, scope)

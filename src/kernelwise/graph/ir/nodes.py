@@ -95,6 +95,21 @@ class LaterResult(Node):
     index: int
 
 
+class Quantise(Node):
+    """To uint8, from x, one scale and one zero point. `simplify` leaves no such node."""
+
+
+@dataclass(eq=False, repr=False)
+class Dequantise(Node):
+    """To float32, from x, its scale and its zero point. `simplify` leaves no such node.
+
+    x is uint8 activations with one scale, a constant of bytes, or a product's int32 sums.
+    """
+
+    axis: int = 0  # These are as in `quantisation.Scaling`.
+    block: int = 0
+
+
 class Reindex(Node):
     """A node that only changes how its argument's elements are indexed."""
 

@@ -241,6 +241,8 @@ class Lowering:
         if reduced and can_be_prologue(first.expr, node.op):
             step = Step(first.views, tuple(outputs), (node, *first.origins), prologue=first.expr)
         else:
+            if node.op.reads_contiguous:
+                self._materialise(node.args[0], contiguous=True)
             step = Step(tuple(map(self._materialise, node.args)), tuple(outputs), (node,))
         self.steps.append(step)
         return LazyValue.of(outputs[0])

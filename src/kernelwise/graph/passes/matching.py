@@ -148,6 +148,14 @@ def power(x: Pattern, exponent: int) -> Pattern:
     return (x * x if exponent == 2 else x * x * x) | Op("power_by_scalar", x, exponent)
 
 
+def rewrite(results: Sequence[Node], rule: Callable[[Node, Node], Node]) -> tuple[Node, ...]:
+    """The rule takes each node, and that node over its new arguments. It gives the replacement."""
+    new: dict[Node, Node] = {}
+    for old in topological_order(results):
+        new[old] = rule(old, old.with_args(tuple([new[arg] for arg in old.args])))
+    return tuple(new[node] for node in results)
+
+
 class Subgraphs:
     """A graph, with the readers of each node."""
 

@@ -1,13 +1,15 @@
 """Runs the passes over a graph. Dead code needs none, as only what the results use is visited."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from kernelwise.core.traversal import topological_order
 from kernelwise.graph.ir.nodes import Call, Constant, Node
 from kernelwise.graph.passes.fold_affine import fold_into_weight
 from kernelwise.graph.passes.fold_padding import fold_padding
+from kernelwise.graph.passes.fold_quantisation import fold_quantisation
 from kernelwise.graph.passes.fuse_patterns import fuse_patterns
+from kernelwise.graph.passes.matching import rewrite
 from kernelwise.graph.passes.share_concatenations import Concatenations
 
 
@@ -20,14 +22,6 @@ def _identity(node: Node) -> object:
     return id(node.array) if isinstance(node, Constant) else (type(node), *vars(node).values())
 
 
-def _rewrite(results: Sequence[Node], rule: Callable[[Node, Node], Node]) -> tuple[Node, ...]:
-    """The rule takes each node, and that node over its new arguments. It gives the replacement."""
-    new: dict[Node, Node] = {}
-    for old in topological_order(results):
-        new[old] = rule(old, old.with_args(tuple([new[arg] for arg in old.args])))
-    return tuple(new[node] for node in results)
-
-
 def _merge_duplicates(results: Sequence[Node]) -> tuple[Node, ...]:
     first: dict[object, Node] = {}
 
@@ -35,12 +29,12 @@ def _merge_duplicates(results: Sequence[Node]) -> tuple[Node, ...]:
         node = fold_padding(node)
         return first.setdefault(_identity(node), node)
 
-    return _rewrite(results, merge)
+    return rewrite(results, merge)
 
 
 def simplify(results: Sequence[Node], is_model: bool = False) -> tuple[Node, ...]:
     # Readers can be counted only after duplicates are merged. Patterns may make new duplicates.
-    results = _merge_duplicates(results)
+    results = _merge_duplicates(fold_quantisation(results))
     if (fused := fuse_patterns(results, is_model)) != results:
         results = _merge_duplicates(fused)
     readers = Counter(
@@ -53,4 +47,4 @@ def simplify(results: Sequence[Node], is_model: bool = False) -> tuple[Node, ...
             return fold_into_weight(node) or node
         return concatenations.reuse_earlier(node)
 
-    return _rewrite(results, fold)
+    return rewrite(results, fold)

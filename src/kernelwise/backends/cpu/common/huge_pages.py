@@ -6,13 +6,17 @@ Most weights are smaller than a huge page, so they lie one after another in larg
 import mmap
 import weakref
 from contextlib import suppress
+from typing import cast
 
 import numpy as np
 
+from kernelwise.core.arrays.dtypes import uint8
 from kernelwise.core.arrays.integers import ceil_div
+from kernelwise.core.kernels.plan import allocator
+from kernelwise.core.kernels.problem import Operand
 from kernelwise.core.system.locks import fork_safe_lock
 
-SHARED_FROM_BYTES = 256 << 10
+_SHARED_FROM_BYTES = 256 << 10
 _MAPPING_BYTES = 64 << 20  # Only the pages that are written take memory.
 
 _lock = fork_safe_lock()
@@ -34,7 +38,7 @@ def _mapping_with_room(size: int) -> mmap.mmap:
     return mapping
 
 
-def allocate(size: int) -> np.ndarray:
+def _in_mapping(size: int) -> np.ndarray:
     """Page-aligned bytes. Their pages go back to the system when the array is freed."""
     pages = ceil_div(size, mmap.PAGESIZE) * mmap.PAGESIZE
     with _lock:
@@ -44,3 +48,10 @@ def allocate(size: int) -> np.ndarray:
     array = np.frombuffer(mapping, np.uint8, size, start)
     weakref.finalize(array, mapping.madvise, mmap.MADV_DONTNEED, start, pages).atexit = False
     return array
+
+
+def allocate(size: int) -> np.ndarray:
+    """Uninitialised bytes that start a cache line."""
+    if size >= _SHARED_FROM_BYTES:
+        return _in_mapping(size)
+    return cast(np.ndarray, allocator(Operand(uint8, (size,)))())

@@ -18,9 +18,9 @@ _INDIFFERENT_OPS = ("add", "subtract", "multiply")
 
 
 def _arbitrary_bytes(node: Expr) -> bytes | None:
-    """None unless the node is a float with a long mantissa.
+    """None unless the node is a float that is large or has a long mantissa.
 
-    Short ones, such as 0.5 and 3, recur in every layer, and knowing them may simplify the code.
+    The others, such as 0.5 and 3, recur in every layer, and knowing them may simplify the code.
     """
     source = node.args[0] if node.op == "cast" else node
     if source.op != "constant" or not {source.dtype, node.dtype} <= {float32, float64}:
@@ -28,7 +28,7 @@ def _arbitrary_bytes(node: Expr) -> bytes | None:
     with np.errstate(all="ignore"):
         number = source.number.astype(node.dtype)
     bits: bytes = number.tobytes()
-    return bits if np.isfinite(number) and any(bits[:2]) else None
+    return bits if np.isfinite(number) and (any(bits[:2]) or abs(number) > 8) else None
 
 
 @lru_cache(maxsize=1024)

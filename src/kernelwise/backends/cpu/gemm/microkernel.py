@@ -35,8 +35,12 @@ def multiply_tile(
     load_b: Callable[[Pointer], Sequence[Value]] | None = None,
     prefetch: bool = False,
     chains: int = 1,
+    multiply_add: Callable[[Value, Value, Value], Value] | None = None,
 ) -> Accumulators:
-    """Accumulate one register tile of A @ B. B is packed, unless `load_b` reads its rows."""
+    """Accumulate one register tile of A @ B. B is packed, unless `load_b` reads its rows.
+
+    `multiply_add(a, b, sum)` stands in for the FMA, as a dot product of the bytes in a lane does.
+    """
     assert 1 <= tile.rows <= most_rows(k.isa, tile.vectors), "the tile must fit the registers"
     assert 1 <= tile.lanes <= k.lanes(dtype), "each vector must fit one register"
     assert tile.vectors == 1 or not tile.halves, "only a lone vector can hold two halves"
@@ -54,7 +58,7 @@ def multiply_tile(
         for row, element in enumerate(list(a)):
             scale = element.broadcast(0, tile.lanes)
             for v in range(tile.vectors):
-                sums[row, v] = k.fma(scale, vectors[v], sums[row, v])
+                sums[row, v] = (multiply_add or k.fma)(scale, vectors[v], sums[row, v])
     sums, *others = partial
     for other, place in product(others, sums):
         sums[place] += other[place]
@@ -71,9 +75,10 @@ class WeightPrefetcher:
         tiles: Value,
         lines: int = _WEIGHT_PREFETCH_LINES,
         level: int = 1,
+        unroll: int = UNROLL,
     ) -> None:
         """Each turn of the unrolled loop fetches up to `lines` into the cache of that `level`."""
-        k, bytes_per_turn = tiles.k, UNROLL * tile.width * dtype.itemsize
+        k, bytes_per_turn = tiles.k, unroll * tile.width * dtype.itemsize
         self._address, self._lines, self._level = k.variable(0), lines, level
         self._advance = k.min((tiles + (bytes_per_turn - 1)) // tiles, lines * CACHE_LINE)
 

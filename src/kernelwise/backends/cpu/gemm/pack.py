@@ -17,7 +17,7 @@ from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.arrays.shapes import dense_strides
 from kernelwise.core.arrays.sweep import Sweep
 from kernelwise.core.kernels.memoise import cached_from_constants
-from kernelwise.core.kernels.plan import Launch, with_code, workspace_spec
+from kernelwise.core.kernels.plan import Launch, with_code
 
 
 class WeightAxis(NamedTuple):
@@ -65,12 +65,8 @@ def pack_panels(read: Expr, weights: Weights, width: int, at: int, threads: int)
 
 
 def _packed(launches: Sequence[Launch], size: int, weight: np.ndarray) -> np.ndarray:
-    large = size >= huge_pages.SHARED_FROM_BYTES
-    given = (weight, huge_pages.allocate(size)) if large else (weight,)
-    made = () if large else (workspace_spec(size),)
-    return cast(
-        np.ndarray, _kwnative.Program(len(given), (), made, tuple(launches), 1, False)(*given)
-    )
+    program = _kwnative.Program(2, (), (), tuple(launches), 1, False)
+    return cast(np.ndarray, program(weight, huge_pages.allocate(size)))
 
 
 def supply(

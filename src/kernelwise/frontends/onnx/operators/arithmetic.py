@@ -115,7 +115,7 @@ def _clip(x: Value, low: Value | None = None, high: Value | None = None) -> Valu
 register("Ceil", lambda x: apply("negative", apply("floor", apply("negative", x))))
 register("Clip", _clip, old_attributes=("min", "max"), folds_sizes=True)
 register("Div", _divide, folds_sizes=True)
-register("Identity", lambda x: x, moves_data=True, folds_sizes=True)
+register("Identity", lambda x: x, moves_data=True, takes_codes=True, folds_sizes=True)
 register("IsNaN", lambda x: apply("not_equal", x, x))
 register("Mean", lambda *inputs: apply("divide", _chain("add", *inputs), len(inputs)))
 register("Pow", _power)

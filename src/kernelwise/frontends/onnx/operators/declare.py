@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -101,6 +101,7 @@ class InNumPy(NamedTuple):
 
 
 Reader: TypeAlias = Callable[[NodeInfo], Converter | SizedByData | Random | InNumPy]
+Declared = TypeVar("Declared", bound=Reader)
 
 
 class Operator(NamedTuple):
@@ -109,6 +110,7 @@ class Operator(NamedTuple):
     unread_inputs: tuple[int, ...] = ()  # those of which it needs only the shape or the dtype
     old_attributes: tuple[str, ...] = ()  # the inputs after the first, as old opsets' attributes
     moves_data: bool = False  # it only moves or casts elements, so narrow floats stay narrow
+    takes_codes: bool = False  # its inputs and outputs may have the types of `CODE_BITS`
     folds_sizes: bool = False  # on sizes it gives formulas, and no input is larger than its output
     signature: Mapping[str, Any] | None = None  # if ONNX has no schema for it; see `signatures`
 
@@ -116,10 +118,10 @@ class Operator(NamedTuple):
 OPERATORS: dict[str, Operator] = {}
 
 
-def operator(name: str, **facts: Any) -> Callable[[Reader], Reader]:
+def operator(name: str, **facts: Any) -> Callable[[Declared], Declared]:
     """Declare an op, as `domain.Name` outside ONNX's domain, with `Operator`'s fields."""
 
-    def declare(read: Reader) -> Reader:
+    def declare(read: Declared) -> Declared:
         OPERATORS[name] = Operator(read, **facts)
         return read
 

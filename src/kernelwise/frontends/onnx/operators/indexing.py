@@ -1,5 +1,6 @@
 """Ops that cut, join, pick from and pad tensors."""
 
+from collections.abc import Callable
 from itertools import accumulate, pairwise
 from math import prod
 
@@ -70,10 +71,7 @@ def _require_within(extent: int, *indices: int) -> None:
             raise BoundsError(f"index {index} is out of bounds for an axis of {extent}")
 
 
-@operator("Gather", moves_data=True)
-def gather(node: NodeInfo) -> Converter:
-    along, label = node.get("axis"), node.label
-
+def gather_along(along: int, label: str) -> Callable[[Value, Value], Value]:
     def convert(x: Value, indices: Value) -> Value:
         axis = axis_of(along, x)
         extent, flat = x.shape[axis], reshape(indices, [prod(indices.shape)])
@@ -93,6 +91,11 @@ def gather(node: NodeInfo) -> Converter:
         return reshape(picked, composites.replace_axis(x.shape, axis, *indices.shape))
 
     return convert
+
+
+@operator("Gather", moves_data=True)
+def gather(node: NodeInfo) -> Converter:
+    return gather_along(node.get("axis"), node.label)
 
 
 def _padded_indices(positions: Value, extent: int, mode: str) -> Value:

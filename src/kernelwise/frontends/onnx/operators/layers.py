@@ -24,7 +24,7 @@ def _transpose_matrices(x: Value) -> Value:
     return builder.transpose(x, [*range(rank - 2), rank - 1, rank - 2]) if rank > 1 else x
 
 
-def _apply_keeping_shape(op: str, x: Value, other: Value) -> Value:
+def apply_keeping_shape(op: str, x: Value, other: Value) -> Value:
     """An elementwise op in which only `other` may be broadcast."""
     result = apply(op, x, other)
     if result.shape != x.shape:
@@ -54,7 +54,7 @@ def gemm(node: NodeInfo) -> Converter:
         else:
             product = call("matmul", a, _transpose_matrices(b) if swaps_b else b)
         product = _scaled(product, alpha)
-        return product if c is None else _apply_keeping_shape("add", product, _scaled(c, beta))
+        return product if c is None else apply_keeping_shape("add", product, _scaled(c, beta))
 
     return convert
 
@@ -106,8 +106,8 @@ def _normalise_last_axes(
     normalise = partial(call, op, x, axis=axes if axes[1:] else -1, eps=eps)
     if all(each is None or each.shape == x.shape[axes[0] :] for each in (scale, bias)):
         return normalise(scale, bias)
-    result = _apply_keeping_shape("multiply", normalise(), scale)
-    return result if bias is None else _apply_keeping_shape("add", result, bias)
+    result = apply_keeping_shape("multiply", normalise(), scale)
+    return result if bias is None else apply_keeping_shape("add", result, bias)
 
 
 def _inverse_rms(x: Value, axes: tuple[int, ...], eps: float) -> Value:

@@ -25,7 +25,7 @@ from kernelwise.graph.ir.builder import Value, reshape
 from kernelwise.graph.ir.composites import apply, call
 from kernelwise.graph.ir.size_arrays import from_formulas
 
-_ATTRIBUTES = {"num_heads": int, "scale": 0.0, "mask_filter_value": -10000.0, "unidirectional": 0}
+ATTRIBUTES = {"num_heads": int, "scale": 0.0, "mask_filter_value": -10000.0, "unidirectional": 0}
 
 
 def _kept_keys(mask: Value, batch: int, queries: int, keys: int) -> Value:
@@ -104,7 +104,7 @@ class _Scoring(NamedTuple):
     signature=signature(
         "input weights bias? mask_index:int32? past? attention_bias? past_sequence_length:int32?",
         "output present?",
-        _ATTRIBUTES
+        ATTRIBUTES
         | dict.fromkeys(("do_rotary", "rotary_embedding_dim", "past_present_share_buffer"), 0)
         | {"qkv_hidden_sizes": list[int]},
         ["num_heads"],
@@ -210,7 +210,7 @@ def _scores(query: Value, key: Value, terms: list[Value | None], options: dict[s
         "query key? value? bias? key_padding_mask:int32? attention_bias? past_key? past_value? "
         "past_sequence_length:int32? cache_indirection:int32?",
         "output present_key? present_value? qk?",
-        _ATTRIBUTES,
+        ATTRIBUTES,
         ["num_heads"],
     ),
 )

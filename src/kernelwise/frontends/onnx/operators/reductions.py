@@ -63,6 +63,10 @@ def largest(x: Value, axes: tuple[int, ...]) -> Value:
     return _extreme(True, x, axes)
 
 
+def smallest(x: Value, axes: tuple[int, ...]) -> Value:
+    return _extreme(False, x, axes)
+
+
 def _as_float(x: Value) -> Value:
     return x if dtypes.is_float(x.dtype) else builder.cast(x, dtypes.float64)
 

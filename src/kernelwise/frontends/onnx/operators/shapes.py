@@ -22,7 +22,7 @@ _LITERALS = {
 }
 
 
-@operator("Constant")
+@operator("Constant", takes_codes=True)
 def constant(node: NodeInfo) -> Converter:
     given = [
         np.asarray(value, dtype)

@@ -18,6 +18,7 @@ _ATTRIBUTE_TYPES: dict[Any, int] = {
     str: AttributeProto.STRING,
     list[int]: AttributeProto.INTS,
     list[float]: AttributeProto.FLOATS,
+    list[str]: AttributeProto.STRINGS,
 }
 
 

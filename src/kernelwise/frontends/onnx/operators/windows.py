@@ -37,7 +37,9 @@ class Window(NamedTuple):
     auto_pad: str
 
     @staticmethod
-    def read(node: NodeInfo, pools: bool = False, any_rank: bool = False) -> Window:
+    def read(
+        node: NodeInfo, pools: bool = False, any_rank: bool = False, weight_at: int = 1
+    ) -> Window:
         lists = {name: node.at_least(name, 1) for name in ("kernel_shape", "strides", "dilations")}
         lists["pads"] = node.at_least("pads", 0)
         for name, numbers in lists.items():
@@ -50,7 +52,7 @@ class Window(NamedTuple):
             if not pools:
                 node.refuse("pads together with auto_pad")
             window = window._replace(pads=None)  # as ONNX Runtime has it
-        weight = node.constant(1)
+        weight = node.constant(weight_at)
         rank = len(window.size or ()) if weight is None else weight.ndim - 2
         if rank > _MAX_RANK and not any_rank:
             node.refuse(f"a window of {rank} axes")
@@ -92,7 +94,7 @@ class Window(NamedTuple):
         return window_axes
 
 
-def _options(window_axes: Sequence[WindowAxis]) -> dict[str, Any]:
+def options_of(window_axes: Sequence[WindowAxis]) -> dict[str, Any]:
     return {
         "stride": tuple(s.stride for s in window_axes),
         "padding": tuple((s.before, s.after) for s in window_axes),
@@ -106,7 +108,7 @@ def conv(node: NodeInfo) -> Converter:
 
     def convert(x: Value, weight: Value, bias: Value | None = None) -> Value:
         window_axes = window.padded(x, weight.shape[2:])
-        return call("conv", x, weight, bias, groups=groups, **_options(window_axes))
+        return call("conv", x, weight, bias, groups=groups, **options_of(window_axes))
 
     return convert
 
@@ -132,7 +134,7 @@ def conv_transpose(node: NodeInfo) -> Converter:
             raise ModelError(f"output_padding or output_shape does not suit {rank} spatial axes")
         window_axes = list(map(trimmed, window_axes, extras, extents))
         beyond = tuple(max(0, -s.after) for s in window_axes)
-        options = _options([s._replace(after=max(0, s.after)) for s in window_axes])
+        options = options_of([s._replace(after=max(0, s.after)) for s in window_axes])
         transposed = partial(call, "conv_transpose", x, weight, groups=groups, **options)
         if all(n < max(s.stride, s.dilation) for n, s in zip(beyond, window_axes, strict=True)):
             return transposed(bias, output_padding=beyond)
@@ -196,7 +198,7 @@ def max_pool(node: NodeInfo) -> Converter:
     def convert(x: Value) -> list[Value]:
         window_axes = _with_output_extents(window.padded(x, size), ceil_mode)
         if all(s.out for s in window_axes):
-            options = _options([*map(_padded_to_fit, window_axes)])
+            options = options_of([*map(_padded_to_fit, window_axes)])
             pooled = call("max_pool", x, size=size, ceil_mode=ceil_mode, **options)
         else:
             pooled = _empty(x, window_axes)
@@ -302,7 +304,7 @@ def average_pool(node: NodeInfo) -> Converter:
             window_axes = [*map(_padded_to_fit, window_axes)]
         if any(s.dilation > 1 or s != _padded_to_fit(s) for s in window_axes):
             return _average_of_slices(x, window_axes, count_padding)
-        options = _options(window_axes)
+        options = options_of(window_axes)
         options |= {"ceil_mode": ceil_mode, "count_include_pad": count_padding}
         del options["dilation"]
         return call("avg_pool", x, size=size, **options)

@@ -1,0 +1,1 @@
+"""Products with a quantised weight, which is decoded inside the kernel."""

@@ -1,0 +1,131 @@
+"""The kernel for int8 products and convolutions: its tiles, its blocks of rows and its cost."""
+
+from math import prod
+
+from kernelwise.backends.cpu.common import speeds
+from kernelwise.backends.cpu.common.declare import cpu_kernel, target
+from kernelwise.backends.cpu.common.launch import make_launch
+from kernelwise.backends.cpu.gemm import row_tiles
+from kernelwise.backends.cpu.gemm.tiles import RegisterTile
+from kernelwise.backends.cpu.integer import emit, pack, saturation
+from kernelwise.backends.cpu.integer.row_table import SPARE_ROWS, Pixels
+from kernelwise.codegen.language.dot_products import has_pair_sums
+from kernelwise.core.arrays.dtypes import int32, int64
+from kernelwise.core.arrays.integers import ceil_div
+from kernelwise.core.arrays.shapes import dense_strides
+from kernelwise.core.arrays.sizes import always_equal, at_least, maximum, minimum, where
+from kernelwise.core.kernels.kernel import Unsupported
+from kernelwise.core.kernels.plan import Plan
+from kernelwise.core.kernels.problem import Problem
+from kernelwise.core.system.hardware import host
+from kernelwise.ops.integer_products import STEP, IntegerProduct
+from kernelwise.ops.windows import WindowAxis
+from kernelwise.runtime.parameters import Deferred
+
+_TILE_ROWS = 6  # Each row takes an address register.
+_BLOCK_TILES = (
+    32  # A block reads the whole weight, which is a few percent of this many tiles' time.
+)
+_TABLE_BYTES = 16 << 10
+_TYPICAL_RUN = 4
+
+
+def has_plain_operands(problem: Problem[IntegerProduct]) -> object:
+    if problem.detail.weight is None:
+        return Unsupported("it takes a constant weight")
+    return problem.inputs[0].contiguous or Unsupported("x is not contiguous")
+
+
+def _tile(vectors: int) -> RegisterTile:
+    """Registers hold the sums, a step of B, one of A, and without a dot product their product."""
+    isa = target().isa
+    rows = (isa.registers - vectors - 1 - (not isa.dot_product)) // vectors
+    return RegisterTile(min(_TILE_ROWS, rows), vectors, isa.vector_bytes // int32.itemsize)
+
+
+def _supports(problem: Problem[IntegerProduct], vectors: int) -> object:
+    if _tile(vectors).rows < 3:
+        return Unsupported("the tile does not fit the registers")
+    if problem.detail.inputs % STEP:
+        return Unsupported(f"a group's channels are no multiple of {STEP}")
+    return has_plain_operands(problem)
+
+
+def _seconds(problem: Problem[IntegerProduct], vectors: int) -> float:
+    detail, tile = problem.detail, _tile(vectors)
+    per_vector = saturation.run_cycles(_TYPICAL_RUN) if has_pair_sums(target().isa) else 0.5
+    busy = max(tile.rows * vectors, speeds.SUMS_IN_FLIGHT + 2) * per_vector
+    per_step = busy + 0.1 * (tile.rows + 2 * vectors)  # Loads are not quite free.
+    per_tile = detail.depth / STEP * per_step + 4 * tile.rows * (detail.taps + 1)
+    tiles = tile.tiles_down(detail.rows) * detail.groups * ceil_div(detail.outputs, tile.width)
+    finishing = problem.output.size / tile.lanes * speeds.epilogue_cycles(detail.epilogue.expr)
+    return speeds.roofline_from_memory(tiles * per_tile + finishing, problem.inputs[1].size)
+
+
+def _table_axes(detail: IntegerProduct) -> tuple[tuple[WindowAxis, ...], int]:
+    """The axes that the table is made from, and how many adjacent pixels each of its taps reads."""
+    slides = detail.window_axes
+    unpadded = [always_equal(s.before, 0) and always_equal(s.after, 0) for s in slides]
+    if all(unpadded) and all(s.window == 1 == s.stride for s in slides):
+        return (WindowAxis(detail.rows, detail.rows),), 1
+    if unpadded[-1] and slides[-1].dilation == 1 == detail.groups:
+        return (*slides[:-1], slides[-1]._replace(window=1)), slides[-1].window
+    return slides, 1
+
+
+def _block_rows(
+    detail: IntegerProduct, tile: RegisterTile, taps: int, threads: int
+) -> tuple[int, int]:
+    """A block's rows, and the most that it has at any size."""
+    channels, rows = detail.groups * detail.inputs, maximum(1, detail.rows)
+    fitting = min(host().l2_bytes // (2 * channels), _TABLE_BYTES // (taps * int64.itemsize))
+    most = max(2, min(_BLOCK_TILES, fitting // tile.rows)) * tile.rows
+    # A thread that keeps its rows finds in its cache what the step before left there. But then
+    # each thread reads the whole weight, so they share out the panels if that is far larger.
+    keeps = at_least(4 * rows * (detail.inputs + detail.outputs), detail.depth * detail.outputs)
+    if detail.groups * detail.outputs < threads * tile.width:
+        keeps = 1
+    shares = where(keeps, minimum(threads, ceil_div(rows, tile.rows)), 1)
+    blocks = shares * ceil_div(rows, shares * most)
+    return ceil_div(rows, blocks), most
+
+
+@cpu_kernel(
+    ("integer_linear", "integer_conv"),
+    supports=_supports,
+    cost=_seconds,
+    candidates=[{"vectors": count} for count in (2, 4, 3, 1)],
+)
+def simd_integer(problem: Problem[IntegerProduct], threads: int, vectors: int) -> Plan:
+    detail, tile, in_runs = problem.detail, _tile(vectors), has_pair_sums(target().isa)
+    assert detail.weight is not None
+    axes, joined = _table_axes(detail)
+    taps, tap_steps = prod(axis.window for axis in axes), detail.inputs * joined // STEP
+    packed = pack.packed_weight(detail.weight, detail.groups, tile.width, tap_steps, in_runs)
+    run, *parts = pack.Header.of(packed)
+    epilogue, results, places = row_tiles.describe_results(problem)
+    slot = len(problem.inputs) + 1
+    places = [(0, 0), (2, 0), *((slot, at) for at in (parts if in_runs else parts[:1])), *places]
+
+    channels = detail.groups * detail.inputs
+    block_rows, most = _block_rows(detail, tile, taps, threads)
+    strides = dense_strides((1, *(axis.extent for axis in axes), channels), 1)[:-1]
+    sizes = emit.IntegerSizes(
+        *(detail.rows, block_rows, detail.groups, detail.inputs, detail.outputs),
+        *(taps, tap_steps, run),
+        panel_words=(1 + bool(run) * taps * tap_steps) * tile.width,
+        padding_bytes=ceil_div(channels * joined, speeds.CACHE_LINE) * speeds.CACHE_LINE,
+        pixels=Deferred(Pixels(axes, strides, most + SPARE_ROWS)),
+        pitch=most + SPARE_ROWS,
+        results=results,
+    )
+    widths = row_tiles.PanelWidths.of(detail.outputs, tile.width)
+    style = emit.IntegerStyle(
+        tile, row_tiles.tile_heights(tile.rows, detail.rows), widths, epilogue
+    )
+    units = ceil_div(detail.rows, block_rows) * detail.groups * ceil_div(detail.outputs, tile.width)
+    seconds, scratch = _seconds(problem.at_example, vectors), emit.scratch_bytes(tile, sizes)
+    launch = make_launch(
+        emit.integer_kernel, style, sizes, places, units, seconds, threads, scratch
+    )
+    return Plan((launch,), (packed,), serves_all_sizes=True)
