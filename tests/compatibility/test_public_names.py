@@ -21,13 +21,14 @@ from kernelwise.dispatch.calls.op_function import OpFunction
 from kernelwise.dispatch.calls.pickling import PicklableFunction
 from kernelwise.dispatch.reports import profiler, report, statistics
 from kernelwise.frontends.onnx import metadata, ports
+from kernelwise.functions.quantised import QuantizedWeight
 
 LISTING = Path(__file__).with_name("public.txt")
 # Users never name these types, but are handed them.
 RESULTS = [
     *(report.Report, report.Step, report.Candidate, profiler.Profile, profiler.Row),
     *(statistics.Stats, statistics.OpStats, statistics.KernelStats),
-    *(ports.Port, metadata.Metadata, OpFunction),
+    *(ports.Port, metadata.Metadata, OpFunction, QuantizedWeight),
 ]
 # These have more members, which are for built-in kernels.
 PARTLY_PUBLIC = {
@@ -41,6 +42,7 @@ PARTLY_PUBLIC = {
 
 # Other modules of the package use these members. The manual does not offer them to users.
 INTERNAL = {
+    QuantizedWeight: "redirect",
     kw.KernelKey: "with_op",
     kw.Registry: "define has_changed initial_kernels kernels_for on_first_use "
     "priority_of transaction",
@@ -50,7 +52,7 @@ INTERNAL = {
     ports.Port: "dynamic_axes extents fixed_shape require_dtype require_like "
     "require_shape with_inferred",
     Function: "discard_stored keep_exact "
-    "normalise_call size_notes outline steps to_plain_arrays tune_call",
+    "normalise_call redirected size_notes outline steps to_plain_arrays tune_call",
     PicklableFunction: "pickle_token",
     profiler.Profile: "record",
     OpFunction: "bind_arguments op split_arguments",

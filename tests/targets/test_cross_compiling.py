@@ -1,6 +1,7 @@
 """Kernels compiled for CPUs other than the host. The NEON ones also run, under QEMU."""
 
 import os
+import re
 import shutil
 import subprocess
 from functools import partial
@@ -14,18 +15,24 @@ import kernelwise as kw
 from kernelwise.backends.cpu.common import declare
 from kernelwise.backends.cpu.gemm import pack
 from kernelwise.codegen import targets
-from kernelwise.codegen.llvm import compiler
+from kernelwise.codegen.llvm import bindings, compiler
 from kernelwise.dispatch.calls.op_function import functions
 from kernelwise.ops.elementwise_table import ELEMENTWISE
+from kernelwise.runtime import object_cache
 from kernelwise.tuning.measure.expected_results import ExpectedResult
 from kernelwise.tuning.select import candidates
 
 from support import DTYPES, FLOATS, bfloat16, sample
 
 NEON = targets.Target(targets.NEON, "generic")
+NEON_WITH_DOT, AVX512_VNNI, AVX_VNNI = (
+    targets.Target(targets.WITH_DOT_PRODUCT[targets.CPUS[cpu]], cpu)
+    for cpu in ("neoverse-n1", "znver5", "alderlake")
+)
 FOREIGN = [
     NEON,
-    *(targets.Target(targets.CPUS[cpu], cpu) for cpu in ("skylake-avx512", "znver5", "x86-64-v2")),
+    *(targets.Target(targets.CPUS[cpu], cpu) for cpu in ("skylake-avx512", "x86-64-v2")),
+    AVX512_VNNI,
 ]
 
 
@@ -33,7 +40,36 @@ def values(shape, dtype="f4", seed=0):
     return np.random.default_rng(seed).uniform(-2, 2, shape).astype(dtype)
 
 
-CALLS = {
+def extremes(shape, dtype):
+    limits = np.iinfo(dtype)
+    return np.random.default_rng(0).choice([limits.min, 3, limits.max], shape).astype(dtype)
+
+
+def decoding(rows, code_dtype, **options):
+    function = partial(functions()["quantised_linear"], outputs=21, block=16, code_dtype=code_dtype)
+    codes = sample("u1", (2, 48, 16)) if code_dtype == "int8" else sample("u4", (2, 6, 16))
+    return partial(function, **options), values((rows, 48)), codes, values((2, 3, 16))
+
+
+ZERO = np.array(77, "u1")
+QUANTISED = {
+    "integer_linear": (
+        functions()["integer_linear"],
+        *(extremes((9, 44), "u1"), extremes((21, 44), "i1"), ZERO),
+    ),
+    "integer_conv": (
+        partial(functions()["integer_conv"], padding=((1, 1),)),
+        *(extremes((1, 5, 6, 8), "u1"), extremes((21, 8, 3, 3), "i1"), ZERO),
+    ),
+    "integer depthwise": (
+        partial(functions()["integer_conv"], padding=((1, 1),), groups=21),
+        *(extremes((1, 5, 6, 21), "u1"), extremes((21, 1, 5, 3), "i1"), ZERO),
+    ),
+    "int4 weight": decoding(9, "int4"),
+    "int8 weight": decoding(3, "int8"),
+    "rounded x": decoding(9, "int4", rounds_x=True),
+}
+CALLS = QUANTISED | {
     "add": (kw.add, sample("f4", 1003), sample("f4", 1003, 1)),
     "multiply bfloat16": (kw.multiply, sample(bfloat16, 203), sample(bfloat16, 203, 1)),
     "maximum float16": (kw.maximum, sample("f2", 203), sample("f2", 203, 1)),
@@ -125,7 +161,8 @@ def plans(function, *args):
     for kernel in kw.builtin_kernels().filter(
         lambda k: k.key.op == op.name and k.key.variant.startswith("simd")
     ):
-        constant = kernel.key.variant in ("simd_winograd", "simd_streamed")
+        variant = kernel.key.variant
+        constant = variant in ("simd_winograd", "simd_streamed") or "integer" in variant
         problem = op.with_constants(given, args.__getitem__) if constant else given
         if candidates.rejection(op, kernel, problem) is None:
             yield stage, kernel.function.plan(problem, 1, **kernel.key.params), kernel.key.variant
@@ -216,9 +253,32 @@ def emulate(stage, plan, folder):
     )
 
 
-@pytest.mark.parametrize("name", CALLS)
-@sweep(1 / 4)
-def test_neon_kernels_under_qemu(generate_for, tmp_path, name):
+@pytest.mark.parametrize(
+    ("target", "instruction"),
+    [(AVX512_VNNI, "vpdpbusd.*zmm"), (AVX_VNNI, "{vex}\\s+vpdpbusd.*ymm"), (NEON_WITH_DOT, "sdot")],
+)
+def test_integer_kernels_use_the_dot_product(generate_for, monkeypatch, target, instruction):
+    listings, compile_ = [], bindings.Module.__init__
+
+    def listing(self, ir, target):
+        listings.append(bindings.assembly(ir, target))
+        compile_(self, ir, target)
+
+    generate_for(target)
+    monkeypatch.setattr(bindings.Module, "__init__", listing)
+    monkeypatch.setattr(object_cache, "read", lambda *_: None)
+    for name in "integer_linear", "integer depthwise", "rounded x":
+        next(plans(*CALLS[name]))
+        assert re.search(instruction, listings[-1]) and "pmaddubsw" not in listings[-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [*((name, NEON) for name in CALLS), *((name, NEON_WITH_DOT) for name in QUANTISED)],
+    ids=lambda value: getattr(value, "cpu", value),
+)
+@sweep(1 / 4, per=lambda name, target: target)
+def test_neon_kernels_under_qemu(generate_for, tmp_path, name, target):
     if not (
         shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-gcc")
     ) and not os.environ.get("CI"):
@@ -226,7 +286,7 @@ def test_neon_kernels_under_qemu(generate_for, tmp_path, name):
     function, *args = CALLS[name]
     with kw.config(kernel="reference"):
         expected = function(*args)
-    generate_for(NEON)
+    generate_for(target)
     wrong = [
         ExpectedResult(stage.task, stage.values, expected)
         .mismatches(emulate(stage, plan, tmp_path))

@@ -19,6 +19,9 @@ _APART = {
     "elementwise": ["backends/cpu/test_elementwise.py"],
     "windows": [f"backends/cpu/test_{name}.py" for name in ("windows", "winograd", "winograd_1d")],
     "products": ["backends/cpu/test_products.py", "backends/cpu/test_reductions.py"],
+    "quantised": [
+        f"backends/cpu/test_{name}.py" for name in ("integer_products", "quantised_weights")
+    ],
 }
 PARTS = _APART | {
     "others": [
@@ -85,3 +88,15 @@ def test_a_cpu_with_features_that_the_host_lacks_is_refused():
     ]:
         with pytest.raises(kw.Error, match=message):
             targets.select_target(cpu, old)
+
+
+def test_the_dot_product_needs_both_the_machine_and_the_named_cpu_to_have_it():
+    plain = hardware.host()._replace(
+        architecture="x86_64",
+        features=frozenset(map(hardware.feature_name, targets.AVX512.features)),
+    )
+    machine = plain._replace(features=plain.features | {hardware.feature_name("avx512_vnni")})
+    having = [None, "cascadelake", "znver4"]
+    for cpu in (*having, "skylake-avx512", "haswell", "alderlake", "x86-64-v2"):
+        assert targets.select_target(cpu, machine).isa.dot_product == (cpu in having)
+        assert not targets.select_target(cpu, plain).isa.dot_product

@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from kernelwise.core.arrays import dtypes, shapes
+from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.dtypes import float32, uint8
 from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.errors import ModelError
@@ -143,7 +143,8 @@ def _per_line(name: str, y: Value | None, x: Value, summed: int) -> Value:
     if len(y.shape) == 1 and summed == -1:
         y = reshape(y, (*y.shape, 1))
     lines = replace_axis(x.shape, len(x.shape) + summed, 1) if len(x.shape) > 1 else ()
-    if len(y.shape) > len(lines) or shapes.broadcast_shapes(name, [y.shape, lines]) != lines:
+    pairs = zip(y.shape[::-1], lines[::-1], strict=False)
+    if len(y.shape) > len(lines) or any(n not in (m, 1) for n, m in pairs):
         raise ModelError(f"{name} has shape {list(y.shape)}, which does not suit {list(x.shape)}")
     return y
 
