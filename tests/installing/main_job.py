@@ -20,7 +20,7 @@ def normalised(image):
 prepare = kw.jit(lambda image: kw.convert_layout(normalised(image), "HWC", "CHW"))
 image = np.random.default_rng(0).integers(0, 256, (480, 640, 3), np.uint8)
 expected = normalised(image).transpose(2, 0, 1)
-with kw.config(kernel="simd*", budget=1):
+with kw.config(kernel="simd*", budget=30):
     np.testing.assert_array_equal(prepare(image), expected, strict=True)
     assert kw.tune(prepare, image).steps[0].measured
     summed = kw.conv(prepare(image), np.ones((1, 3, 1, 1), np.float32))

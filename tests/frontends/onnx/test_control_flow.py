@@ -359,6 +359,6 @@ def test_reports_and_tuning_cover_the_regions_that_run():
     assert "multiply" in {step.op for step in report.steps}
     assert report.notes[0] == "Regions: these inputs run 2 of 3."
     assert "concatenate" in {step.op for step in kw.explain(model, x, -1e9).steps}
-    with kw.config(budget=0.5):
+    with kw.config(budget=30):
         assert any(step.measured for step in kw.tune(model, x, 1e9).steps)
     assert_agrees(model(x, 1e9)[0], 3 * x)

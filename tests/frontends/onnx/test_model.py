@@ -77,7 +77,8 @@ def test_shape_arithmetic_folds_and_hard_swish_fuses(network):
 
 
 def test_tune_takes_a_model(network):
-    with kw.config(budget=1):
+    # Tuning stops when it is done. A short budget could all go on compiling if the machine is busy.
+    with kw.config(budget=30):
         assert any(step.measured for step in kw.tune(network, normal(1, 3, 8, 24)).steps)
 
 
