@@ -156,6 +156,27 @@ def test_where_padding_may_reach_a_result_all_is_run(reason):
     assert_agrees(y, expected)
 
 
+@pytest.mark.parametrize("rows", [("11100", "10110"), ("01100",)])
+@pytest.mark.parametrize(
+    "sequences",
+    [
+        "q = Tanh(x)  k = Tanh(memory)",
+        "q = Add(x, memory)  k = Tanh(memory)",
+        "both = Concat<axis = 1>(x, memory)  q, k = Split<axis = 1, num_outputs = 2>(both)",
+    ],
+)
+def test_a_memorys_mask_marks_no_query_as_padding(sequences, rows):
+    proto = parsed(f"""g (float[b, n, 8] x, float[b, m, 8] memory, bool[b, 1, 1, m] mask) => (y) {{
+        {sequences}  axis = Constant<value_ints = [1]>()  low = Constant<value_float = -1e4>()
+        queries = Unsqueeze(q, axis)  values = Unsqueeze(k, axis)
+        keys = Transpose<perm = [0, 1, 3, 2]>(values)  s = MatMul(queries, keys)
+        t = Where(mask, s, low)  p = Softmax(t)  y = MatMul(p, values) }}""")
+    feed = {name: normal(len(rows), 5, 8, seed=len(name)) for name in ("x", "memory")}
+    (y,), (expected,), note = run(proto, feed | {"mask": feed_of(*rows)["mask"][:, None, None] > 0})
+    assert "no self-attention" in note
+    assert_agrees(y, expected)
+
+
 def test_a_mask_that_only_weakens_keys_marks_no_padding():
     (y,), (expected,), note = run(encoder("too mild"), feed_of("110", "100"))
     assert note == "Padding: 6 of 6 positions are computed."

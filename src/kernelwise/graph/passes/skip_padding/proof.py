@@ -77,7 +77,30 @@ class Proof:
         if not self.attentions:
             self.grid = Grid(*given["query"].shape[::2])
         batch, length = example((self.grid.batch, self.grid.length))
-        return grids == {(batch, length)} and batch > 0 and length > 1
+        if grids != {(batch, length)} or batch < 1 or length < 2:
+            return False
+        # Cross-attention may have equal lengths by chance, but its mask is not about the queries.
+        return self._origins(given["query"]) == self._origins(given["key"])
+
+    def _origins(self, heads: Node) -> set[Node | None]:
+        """The earliest values whose tokens these heads hold. None stands for any mixed one."""
+        pending = [(heads, TokenAxes(0 if self.grid.has_batch else None, 2))]
+        seen, origins = set(pending), set[Node | None]()
+        while pending:
+            node, axes = pending.pop()
+            if node in self.mixed:
+                origins.add(None)
+                continue
+            earlier = {
+                (arg, source)
+                for arg, source in zip(node.args, self.grid.sources(node, axes) or (), strict=False)
+                if source and arg in self._fed and is_whole(arg.shape, source)
+            }
+            if not earlier:
+                origins.add(node)
+            pending += earlier - seen
+            seen |= earlier
+        return origins
 
     def sources(self, node: Node, axes: TokenAxes) -> Sources | None:
         """As the grid's. A masked attention counts as keeping tokens apart, and reads no mask."""
