@@ -225,6 +225,7 @@ ANSWERS = {
     "all outputs": (running({"x": X}), [X + W, -X - W]),
     "an empty list of outputs": (running({"x": X}, []), [X + W, -X - W]),
     "a tuple of outputs": (running({"x": X}, ("z", "y", "z")), [-X - W, X + W, -X - W]),
+    "an iterator of outputs": (lambda ort, _: run(ort, {"x": X}, map(str, "z")), [-X - W]),
     "a list": (running({"x": X.astype(int).tolist()}, ["y"]), [X + W]),
     "a subclass of ndarray": (running({"x": np.ma.array(X)}, ["y"]), [X + W]),
     "a strided array": (running({"x": X[::-1, ::-1]}, ["y"]), [X[::-1, ::-1] + W]),

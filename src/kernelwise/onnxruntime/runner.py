@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -195,6 +195,7 @@ class Runner:
                     return self._on_model(self.model, names, feed)
                 except Exception as raised:
                     failure = raised
+        names = [*names] if isinstance(names, Iterator) else names
         if self.real is not None:
             return self.on_real("run", names, feed, run_options)  # type: ignore[no-any-return]
         return self._run_prepared(names, feed, run_options, failure)
