@@ -83,7 +83,7 @@ def by_definition(
             stops += [position + 1] * causal + ([] if right is None else [position + right + 1])
             own = scores[(*head, row)]
             seen = [n for n in range(max(starts), min(stops)) if own[n] != -np.inf]
-            if not seen:
+            if not seen or (masked_rows == "guarded" and not np.isfinite(own[seen]).all()):
                 result[(*head, row)] = np.nan if masked_rows == "nan" else 0
                 continue
             weights = np.maximum(np.exp(own[seen] - own[seen].max()), 1e-300)
@@ -182,7 +182,9 @@ def cases(queries, keys):
     )
     yield "NaN query", plain | {"query": _with(plain["query"], first, np.nan)}
     yield "infinite key", plain | {"key": _with(plain["key"], first, np.inf)}
-    yield "special masks", plain | {"mask": _with(full, (0, [0, 1], 0, -1), [np.nan, np.inf])}
+    special = {"mask": _with(full, (0, [0, 1], 0, -1), [np.nan, np.inf])}
+    yield "special masks", plain | special
+    yield "guarded weights", plain | special | {"masked_rows": "guarded"}
     yield "huge values", plain | {"value": np.full_like(plain["value"], 3e38)}
 
     yield "heads inside", {name: _transposed(x, 1, 2) for name, x in plain.items()}

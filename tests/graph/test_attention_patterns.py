@@ -68,6 +68,17 @@ def test_scores_in_every_spelling(name, guards):
     assert not {"matmul", "softmax"} & set(found)
 
 
+@pytest.mark.parametrize("queries", [1, 5])
+@pytest.mark.parametrize("special", [np.nan, np.inf])
+def test_a_guard_also_clears_the_weights_of_a_score_that_is_not_finite(special, queries):
+    def attend(q, k, v):
+        return guard(softmax(q @ swap(k))) @ v
+
+    spoilt = Q[:, :, :queries].copy()
+    spoilt[0, 1, 0, 2] = special
+    assert "fused_attention" in check(attend, spoilt, K, V)
+
+
 def spelt_out_softmax(s):
     e = np.exp(s - largest(s, -1, keepdims=True))
     return e / total(e, -1, keepdims=True)

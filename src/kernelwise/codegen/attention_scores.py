@@ -67,6 +67,7 @@ class AttentionCall(NamedTuple):
     first_key: Number
     last_key: Number
     nan_rows: Number
+    guarded: bool
 
     @property
     def masks(self) -> dict[str, HeadArray]:
@@ -81,8 +82,12 @@ class AttentionCall(NamedTuple):
             return (1 / sqrt(k.index(self.width).convert(float64))).convert(self.dtype)
         return k.index(self.scale).view(float64).convert(self.dtype)
 
+    def is_empty(self, total: Value) -> Value:
+        """Whether a query has no weights, given their sum. A guard leaves none if they are NaN."""
+        return ~(total > 0) if self.guarded else total == 0
+
     def empty_result(self, k: Builder) -> Value:
-        """What a query gives if its scores are all -inf."""
+        """What a query gives if it has no weights."""
         return k.where(self.nan_rows != 0, k.constant(math.nan, self.dtype), 0)
 
     def key_range(
@@ -180,6 +185,7 @@ def describe_call(problem: Problem[AttentionDetail]) -> AttentionCall:
         scoring.first_key,
         scoring.last_key,
         int(scoring.nan_rows) * at_least(detail.keys, 1),  # a product over no keys is zero
+        scoring.guarded,
     )
 
 

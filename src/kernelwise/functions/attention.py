@@ -56,11 +56,12 @@ def fused_attention(
        later key, and with `window=(left, right)` only so many keys before and after its own. None
        sets no limit. To align the queries with the end of a cache, give the cache's length.
 
-    A key is hidden from a query by step 5, or if the mask, fill or bias gives it -inf. A hidden
-    key has no effect, even if it or its value holds NaN. A query whose scores are all -inf gives
-    zeros, or with `masked_rows="nan"` the NaN of a spelt-out softmax. A finite mask or fill hides
-    nothing, however low it is: the result is what the arithmetic gives, so a row that is all the
-    lowest float gives the mean of the values.
+    A key is hidden from a query by step 5, or if the mask, fill or bias gives it -inf. A hidden key
+    has no effect, even if it or its value holds NaN. A query whose scores are all -inf gives zeros,
+    or with `masked_rows="nan"` the NaN of a spelt-out softmax. With "guarded" it gives zeros, and
+    so does a query with a score of NaN or +inf, as behind a guard against NaN weights. A finite
+    mask or fill hides nothing, however low it is: the result is what the arithmetic gives, so a row
+    that is all the lowest float gives the mean of the values.
 
     `past_key` and `past_value` come before `key` and `value` along the length, and the mask and
     bias cover both. The two concatenations are then the second and third results, C-contiguous.

@@ -24,6 +24,7 @@ from kernelwise.ops.definition import Op, Sample, Work, moving_strides
 from kernelwise.ops.epilogue import Epilogue
 
 _ENDLESS = 1 << 60  # No length reaches a wider window, and positions in it could overflow.
+_MASKED_ROWS = ("zeros", "nan", "guarded")
 PRESENT = {"past_key": "key", "past_value": "value"}
 """Each cache, and the input that is appended to it."""
 
@@ -64,8 +65,8 @@ def _scoring(op: str, options: Mapping[str, Any]) -> Scoring:
         raise ArgumentError(f"{op}: window {window} must not be negative")
     if not isinstance(fill, Real) or not float(fill) < math.inf:
         raise ArgumentError(f"{op}: fill must be a finite number or -inf, not {fill!r}")
-    if (masked_rows := options.get("masked_rows", "zeros")) not in ("zeros", "nan"):
-        raise ArgumentError(f"{op}: masked_rows must be 'zeros' or 'nan', not {masked_rows!r}")
+    if (masked_rows := options.get("masked_rows", "zeros")) not in _MASKED_ROWS:
+        raise ArgumentError(f"{op}: masked_rows must be one of {_MASKED_ROWS}, not {masked_rows!r}")
     position = shapes.as_integer(op, "first_position", options.get("first_position", 0))
     right = 0 if shapes.as_flag(op, "causal", options["causal"]) else right
     return Scoring(
@@ -76,6 +77,7 @@ def _scoring(op: str, options: Mapping[str, Any]) -> Scoring:
         None if left is None else position - left,
         None if right is None else position + right,
         masked_rows == "nan",
+        masked_rows == "guarded",
     )
 
 

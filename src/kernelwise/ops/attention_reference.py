@@ -25,6 +25,7 @@ class Scoring(NamedTuple):
     first_key: int | None
     last_key: int | None
     nan_rows: bool  # a query whose scores are all -inf gives NaN
+    guarded: bool  # a query whose weights are NaN gives zeros
 
 
 def _overflowed(x: np.ndarray, working: np.dtype) -> np.ndarray:
@@ -73,7 +74,7 @@ def _scores(
     return scores, error + sum(map(abs, terms)) + abs(scores) if bound else error
 
 
-def _weighted_mean(scores: np.ndarray, value: np.ndarray, empty: float) -> np.ndarray:
+def _weighted_mean(scores: np.ndarray, value: np.ndarray, scoring: Scoring) -> np.ndarray:
     """Each score above -inf has a positive weight, even if that is too small for a float."""
     highest = scores.max(-1, keepdims=True)
     weights, finite = np.exp(scores - highest), np.isfinite(value)
@@ -81,7 +82,8 @@ def _weighted_mean(scores: np.ndarray, value: np.ndarray, empty: float) -> np.nd
     for special in () if finite.all() else (np.inf, -np.inf, np.nan):
         holds = np.isnan(value) if math.isnan(special) else value == special
         result = result + np.where((scores > -np.inf) @ holds, special, 0)
-    return np.where(highest == -np.inf, empty, result)
+    is_empty = ~np.isfinite(highest) if scoring.guarded else highest == -np.inf
+    return np.where(is_empty, math.nan if scoring.nan_rows else 0, result)
 
 
 def _error_bound(
@@ -144,6 +146,6 @@ def attend(
             result[..., rows, :] = (
                 _error_bound(scores, error, value, working)
                 if bound
-                else _weighted_mean(scores, value, math.nan if scoring.nan_rows else 0)
+                else _weighted_mean(scores, value, scoring)
             )
     return result

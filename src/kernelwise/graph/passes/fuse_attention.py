@@ -181,7 +181,7 @@ class AttentionFinder:
                 weights not in (x, *graph.readers[x or weights]) for x in graph.readers[guard[_x]]
             ):
                 return None
-            weights, masked_rows = guard[_x], "zeros"
+            weights, masked_rows = guard[_x], "guarded"
         if name_of(weights) != "softmax" or not isinstance(weights, Call):
             return None
         if weights.problem.detail.axes != (len(weights.shape) - 1,):

@@ -233,7 +233,7 @@ def _store_vector(panel: Panel, v: Value, careful: Value) -> Value:
     def results(columns: list[Value]) -> list[Value]:
         sums = [panel.load("sums", column, v) for column in columns]
         checksum.value += sum(sums[1:], start=sums[0])
-        return [k.where(total == 0, empty, x * factor) for x in sums]
+        return [k.where(call.is_empty(total), empty, x * factor) for x in sums]
 
     panel.lines("out", v).store_columns(call.value_width, call.dtype, results)
     return (~(abs(checksum.value) < INF) & (total > 0)).any()

@@ -365,8 +365,8 @@ def merge_kernel(k: KernelBuilder, tile: RegisterTile, sizes: DecodeSizes) -> No
                             share, seen, record.load(column + v * lanes, lanes)
                         )
             for _, v in sums:
-                result = k.where(total.value == 0, call.empty_result(k), sums[0, v])
                 # A NaN weight anywhere must win over an infinite value.
-                result = k.where(total.value != total.value, total.value, result)
+                result = k.where(total.value != total.value, total.value, sums[0, v])
+                result = k.where(call.is_empty(total.value), call.empty_result(k), result)
                 place = start.plus_bytes((column + v * lanes) * out.across)
                 _access(out).store(place, out.across, casts.cast(result, call.dtype, out.dtype))

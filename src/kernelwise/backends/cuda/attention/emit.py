@@ -214,8 +214,9 @@ class Block:
 
     def store(self, row: Row) -> None:
         k, call, out = self.k, self.call, self.call.out
+        is_empty = call.is_empty(row.total.value)
         for n, (mean, special) in enumerate(zip(row.means, row.specials, strict=True)):
-            result = k.where(row.total.value == 0, call.empty_result(k), mean.value + special.value)
+            result = k.where(is_empty, call.empty_result(k), mean.value + special.value)
             with k.when((column := n * WARP + self.lane) < call.value_width):
                 pack = self._pack(out, row.member, row.position, column)
                 self.arrays[out.slot].store(pack, [casts.cast(result, self.dtype, out.dtype)])
