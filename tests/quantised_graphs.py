@@ -171,6 +171,8 @@ def n_bits(draw):
     if bits == 4:
         zeros = pick(draw, zeros, zeros, np.float32(draw.uniform(0, 15, (21, blocks))))
     groups = draw.integers(0, blocks, inputs, np.int32) if bits == 4 and inputs == 64 else None
+    if zeros is not None and zeros.dtype == "u1":
+        groups = None  # Given both, ONNX Runtime ignores the zero points.
     given = [floats(draw, pick(draw, 1, 2), pick(draw, 1, 9), inputs)]
     given += [bytes_of(draw, "u1", 21, blocks, block * bits // 8), scale(draw, 21, blocks), zeros]
     given += [pick(draw, None, None, groups), pick(draw, None, floats(draw, 21))]

@@ -130,6 +130,8 @@ _ROWS = [
     _ufunc(np.fmod, lambda m, a, b: m.fmod(a, b), instructions=80),
     _real("softplus", lambda m, x: m.softplus(x), 66, ulps=4),
     _real("mish", lambda m, x: m.mish(x), 36, ulps=8, floor=2**-10),
+    Row("quantise", lambda m, x, origin: m.quantise(x, origin), forms.quantise,
+        promotion.float32_to_uint8, instructions=4),
 ]
 # fmt: on
 

@@ -12,6 +12,9 @@ import numpy as np
 
 from kernelwise.core.arrays import dtypes
 
+ROUNDER = 1.5 * 2**23
+"""A float32 near this has no fraction, and its bits count up with it."""
+
 
 def minimum(a: Any, b: Any) -> Any:
     # NumPy's own gives either zero of a tie, depending on the position in the array.
@@ -20,6 +23,12 @@ def minimum(a: Any, b: Any) -> Any:
 
 def maximum(a: Any, b: Any) -> Any:
     return np.where(a == b, b, np.maximum(a, b))
+
+
+def quantise(ratio: Any, origin: Any) -> Any:
+    """`rint(ratio) + zero` as a saturated uint8, given `ROUNDER - zero`. NaN gives 0."""
+    whole = np.add(np.rint(ratio), np.subtract(ROUNDER, origin))
+    return np.fmin(np.fmax(whole, 0), 255).astype(np.uint8)
 
 
 def power(a: Any, b: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from kernelwise.core.arrays.dtypes import bfloat16, boolean, float16, float32, is_bfloat16
+from kernelwise.core.arrays.dtypes import bfloat16, boolean, float16, float32, is_bfloat16, uint8
 
 Kind: TypeAlias = np.dtype | type[int] | type[float]
 LoopRule: TypeAlias = Callable[[Sequence[Kind]], tuple[np.dtype, ...]]
@@ -38,6 +38,10 @@ def common(kinds: Sequence[Kind]) -> tuple[np.dtype, ...]:
     """All in the one dtype that can hold them."""
     dtype = np.result_type(*(kind if isinstance(kind, np.dtype) else kind() for kind in kinds))
     return (dtype,) * (len(kinds) + 1)
+
+
+def float32_to_uint8(kinds: Sequence[Kind]) -> tuple[np.dtype, ...]:
+    return (*(float32 for _ in kinds), uint8)
 
 
 def selection(kinds: Sequence[Kind]) -> tuple[np.dtype, ...]:

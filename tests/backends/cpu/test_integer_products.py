@@ -26,7 +26,7 @@ def outliers(draw, shape):
     )
 
 
-# They lead to long runs, short ones, a few moved steps, and none that is not moved.
+# They lead to long runs, short ones, a few listed steps, and steps that are all listed twice.
 WEIGHTS = {
     "small": bell(3),
     "wide": bell(30),
@@ -145,11 +145,23 @@ def test_one_program_serves_every_image_size(inputs, groups):
 
 
 @pytest.mark.parametrize("kind", WEIGHTS)
-@pytest.mark.parametrize("run", [1, 2, 8])
+@pytest.mark.parametrize("run", [2, 3, 8])
 def test_what_stays_in_a_run_cannot_overflow_16_bits(kind, run):
-    steps = WEIGHTS[kind](np.random.default_rng(run), (64, 32)).astype("i1")
+    steps = WEIGHTS[kind](np.random.default_rng(run), (5, 22, 32)).astype("i1")
     moved = saturation.unsafe_steps(steps, run)
-    lanes = np.where(moved[:, None], 0, steps.astype("i8")).reshape(-1, run, 16, 2)
-    assert 255 * lanes.clip(0).sum((1, 3)).max() < 2**15
-    assert 255 * lanes.clip(None, 0).sum((1, 3)).min() >= -(2**15)
+    kept = np.where(moved[..., None], 0, steps.astype("i8")).reshape(5, 22, 16, 2)
+    for lanes in np.split(kept, range(run, 22, run), 1):
+        assert 255 * lanes.clip(0).sum((1, 3)).max() < 2**15
+        assert 255 * lanes.clip(None, 0).sum((1, 3)).min() >= -(2**15)
     assert kind != "small" or not moved.any()
+
+
+@pytest.mark.parametrize("kind", WEIGHTS)
+def test_listed_steps_cannot_saturate_and_lose_no_weight(kind):
+    steps = WEIGHTS[kind](np.random.default_rng(0), (64, 32)).astype("i1")
+    safe, sources = saturation.safe_steps(steps)
+    pairs = safe.astype("i8").reshape(-1, 2)
+    assert 255 * pairs.clip(0).sum(1).max() < 2**15
+    assert 255 * pairs.clip(None, 0).sum(1).min() >= -(2**15)
+    np.add.at(total := np.zeros(steps.shape, "i8"), sources, safe)
+    assert_same(total, steps.astype("i8"))

@@ -1,7 +1,8 @@
 """Exact arithmetic that follows NumPy where the bare instruction differs: NaN, bools, shifts."""
 
 from kernelwise.codegen.language.values import Number, Value
-from kernelwise.core.arrays.dtypes import boolean
+from kernelwise.core.arrays.dtypes import boolean, int32, uint8
+from kernelwise.ops.numpy_forms import ROUNDER
 
 
 def where(condition: Value, a: Number, b: Number) -> Value:
@@ -55,6 +56,12 @@ def floor(x: Value) -> Value:
 
 def rint(x: Value) -> Value:
     return x.k.intrinsic("roundeven", x) if x.is_float else x
+
+
+def quantise(ratio: Value, origin: Value) -> Value:
+    k = ratio.k
+    whole = (k.max(ratio, -256) + ROUNDER).view(int32) - origin.view(int32)
+    return k.min(k.max(whole, 0), 255).convert(uint8)
 
 
 def copysign(magnitude: Number, sign: Value) -> Value:

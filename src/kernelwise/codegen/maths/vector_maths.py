@@ -10,6 +10,7 @@ from kernelwise.codegen.maths.arithmetic import left_shift as left_shift
 from kernelwise.codegen.maths.arithmetic import maximum as maximum
 from kernelwise.codegen.maths.arithmetic import minimum as minimum
 from kernelwise.codegen.maths.arithmetic import multiply as multiply
+from kernelwise.codegen.maths.arithmetic import quantise as quantise
 from kernelwise.codegen.maths.arithmetic import relu as relu
 from kernelwise.codegen.maths.arithmetic import right_shift as right_shift
 from kernelwise.codegen.maths.arithmetic import rint as rint

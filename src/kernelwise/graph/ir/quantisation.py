@@ -19,6 +19,7 @@ from kernelwise.graph.ir.builder import Value, as_node, cast
 from kernelwise.graph.ir.composites import apply
 from kernelwise.graph.ir.nodes import Constant, Dequantise, Map, Node, Quantise
 from kernelwise.ops.interpreter import interpret
+from kernelwise.ops.numpy_forms import ROUNDER
 
 BYTES = (uint8, int8)
 
@@ -93,6 +94,9 @@ def rounded(ratio: Value, zero: Value, dtype: np.dtype, bits: int = 0) -> Value:
     """`rint(ratio) + zero`, saturated to an integer dtype or to so many `bits` of it."""
     if dtype == int8 and not bits:
         return flipped(rounded(ratio, flipped(zero, uint8), uint8), int8)
+    if dtype == uint8 and not bits:
+        origin = apply("subtract", ROUNDER, cast(zero, float32))
+        return apply("quantise", ratio, compiled_in(origin))
     whole = apply("rint", ratio)
     if not is_zero(zero):
         whole = apply("add", whole, compiled_in(cast(zero, float32)))

@@ -19,11 +19,12 @@ from kernelwise.core.kernels.memoise import cached_from_constants
 from kernelwise.core.traversal import topological_order
 from kernelwise.graph.ir import builder, coded_weights, composites, integer_sums, quantisation
 from kernelwise.graph.ir.builder import Value, as_node, cast, reshape
-from kernelwise.graph.ir.composites import apply
+from kernelwise.graph.ir.composites import apply, move_axis
 from kernelwise.graph.ir.constants import freeze
 from kernelwise.graph.ir.nodes import (
     Call,
     Concatenate,
+    Copy,
     Dequantise,
     Map,
     Node,
@@ -31,7 +32,7 @@ from kernelwise.graph.ir.nodes import (
     Reindex,
     Transpose,
 )
-from kernelwise.graph.ir.quantisation import Scaling, compiled_in, dequantise, known
+from kernelwise.graph.ir.quantisation import BYTES, Scaling, compiled_in, dequantise, known
 from kernelwise.graph.passes.matching import name_of, operands_of, rewrite
 
 _LONGEST_CHAIN = 4  # of additions and activations that a scale is folded through
@@ -51,6 +52,16 @@ def _ordinary_number(scale: Value) -> float | None:
     return float(scale) if is_known and 1e-30 < scale < 1e30 else None  # type: ignore[operator,arg-type]
 
 
+def _pooled_channels_last(pool: Call, x: Value) -> Value:
+    """That is how the integer kernels on either side hold their activations."""
+    last = len(x.shape) - 1
+    if pool.options["layout"] or last != 1 + len(pool.problem.detail.window_axes):
+        return builder.call(pool.op, {"x": x}, pool.options, pool.label)[0]
+    given, layout = {"x": move_axis(x, 1, last)}, f"N{'DHW'[1 - last :]}C"
+    (pooled,) = builder.call(pool.op, given, {**pool.options, "layout": layout}, pool.label)
+    return move_axis(pooled, last, 1)
+
+
 def _moved_down(node: Node, source: Dequantise) -> Value | None:
     """The node, which picks elements of `source`, on the narrow values."""
     (x, scaling), name = _parts(source), name_of(node)
@@ -59,6 +70,8 @@ def _moved_down(node: Node, source: Dequantise) -> Value | None:
         if isinstance(node, Transpose):
             moved = builder.transpose(y, node.axes)
             return freeze(moved, copy=False) if isinstance(moved, np.ndarray) else moved
+        if isinstance(node, Call) and name == "max_pool":
+            return _pooled_channels_last(node, y)
         if isinstance(node, Call):
             given = dict(zip(node.problem.names, (y, *node.args[1:]), strict=True))
             return builder.call(node.op, given, node.options, node.label)[0]
@@ -196,6 +209,8 @@ def _fold(node: Node) -> Value:
         result = _folded_layer(node)
     elif node.args and isinstance(source := node.args[0], Dequantise) and _is_narrow(source):
         result = _moved_down(node, source)
+    elif isinstance(node, Call) and name_of(node) == "max_pool" and node.dtype in BYTES:
+        result = _pooled_channels_last(node, node.args[0])
     return node if result is None else result
 
 
@@ -220,4 +235,8 @@ def fold_quantisation(results: Sequence[Node]) -> Sequence[Node]:
         return results
     with np.errstate(all="ignore"):
         results = rewrite(results, lambda _, node: as_node(_fold(node)))
-        return rewrite(results, lambda _, node: as_node(_as_arithmetic(node)))
+        results = rewrite(results, lambda _, node: as_node(_as_arithmetic(node)))
+    if not any(name_of(node) == "integer_conv" for node in topological_order(results)):
+        return results
+    # Else a result would keep that kernel's channels-last order.
+    return [Copy(y.shape, y.dtype, (y,), None) if len(y.shape) > 2 else y for y in results]

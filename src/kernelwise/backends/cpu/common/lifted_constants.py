@@ -14,7 +14,7 @@ from kernelwise.core.arrays.expressions import Expr
 
 _WORD = "word"  # the op of a lifted constant, whose value is its position among the words
 # Other ops, such as a power or a maximum, give shorter code for a number that they know.
-_INDIFFERENT_OPS = ("add", "subtract", "multiply")
+_INDIFFERENT_OPS = ("add", "subtract", "multiply", "quantise")
 
 
 def _arbitrary_bytes(node: Expr) -> bytes | None:

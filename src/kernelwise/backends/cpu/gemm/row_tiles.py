@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from kernelwise.backends.cpu.common.loops import pointers_at, tile_starts, unravel_index
 from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess
 from kernelwise.codegen.language.builder import KernelBuilder
-from kernelwise.codegen.language.values import Pointer, Value
+from kernelwise.codegen.language.values import Builder, Index, Pointer, Value
 from kernelwise.core.arrays.integers import floor_power_of_two
 from kernelwise.core.arrays.sizes import always_equal
 from kernelwise.core.arrays.sweep import Axis, merge_axes
@@ -66,6 +66,17 @@ class PanelWidths(NamedTuple):
             yield self.last
 
 
+def _vectors(k: Builder, width: int, lanes: int) -> Iterator[tuple[Index, int]]:
+    """The start and the lanes of each vector in a row. More than two make a loop."""
+    if width > 2 * lanes:
+        yield from ((at, lanes) for at in tile_starts(k, width, lanes))
+        return
+    yield 0, lanes
+    if rest := width - lanes:
+        last = 1 << (rest - 1).bit_length()
+        yield width - last, last
+
+
 class Results:
     """The result's arrays inside a kernel. They are the launch's last, from number `first` on."""
 
@@ -90,8 +101,8 @@ class Results:
         arrays = self.at_column(column)
         for done in k.range(count):
             places = self.rows.starts(arrays, row + done)
-            for at in (0, lanes) if width == 2 * lanes else tile_starts(k, width, lanes):
-                total = sums.load(done * pitch + at, lanes)
+            for at, own in _vectors(k, width, lanes):
+                total = sums.load(done * pitch + at, own)
                 epilogue.store(total, epilogue.advance(places, across, at), across)
 
 

@@ -37,12 +37,14 @@ from kernelwise.ops.windows import WindowAxis
 from kernelwise.runtime.parameters import Dynamic, Number
 
 _SHORTEST_SPAN = 16  # outputs; a span starts by putting together the columns of its first window
+_LONGEST_SPAN = 64
 
 
 class _Style(NamedTuple):
     height: int  # of the window
     across: Window
     lanes: int
+    width: int  # the channels that go through the epilogue together
     epilogue: EpilogueStore
 
 
@@ -74,7 +76,8 @@ def _kernel(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
     x, zero, weights = k.array(0, uint8), k.array(1, uint8).scalar(), k.array(2, int32)
     results, element = Results(k, style.epilogue, sizes.results, 3), _element(k.isa)
     (window, stride, dilation), lanes, channels = style.across, style.lanes, sizes.channels
-    down, across, padding = sizes.down, sizes.across, k.array(results.scratch_number, uint8)
+    down, across, totals = sizes.down, sizes.across, k.array(results.scratch_number, int32)
+    padding = (totals + _LONGEST_SPAN * style.width).view(uint8)
     for at in k.range(0, channels, speeds.CACHE_LINE):
         padding.store(at, zero.spread(speeds.CACHE_LINE))
     outside = _in_lanes([zero.spread(lanes)] * style.height, element)
@@ -90,6 +93,33 @@ def _kernel(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
                 word.value = value
         return [word.value for word in words]
 
+    def slide(
+        rows: list[Pointer],
+        moves: list[Value],
+        corner: Value,
+        count: Value,
+        panel: Value,
+        at: Value,
+    ) -> None:
+        planes = range(1 + window * len(outside))
+        total, *factors = (weights.load(n * channels + panel + at, lanes) for n in planes)
+        total *= starting_factor(zero)
+        held = {tap: [*map(k.variable, column(rows, moves, corner + tap))] for tap in kept}
+        for done in k.range(count):
+            columns = {
+                tap: [word.value for word in held[tap]]
+                if tap in held
+                else column(rows, moves, corner + done * stride + tap)
+                for tap in taps
+            }
+            sums, words = total, (word for tap in taps for word in columns[tap])
+            for word, factor in zip(words, factors, strict=True):
+                sums = dot(sums, word, factor.view(element))
+            for tap in kept:
+                for variable, word in zip(held[tap], columns[tap + stride], strict=True):
+                    variable.value = word
+            totals.store(done * style.width + at, sums)
+
     for image, y, span in each_unit(k, [channels, k.index(down.out), sizes.spans]):
         first = span * sizes.span
         count, corner = k.min(across.out - first, sizes.span), first * stride - across.before
@@ -101,30 +131,10 @@ def _kernel(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
             starts.append(Pointer.at(k.where(inside, there.address, padding.address)))
             moves.append(k.where(inside, -1, 0))
         pixel = (image * down.out + y) * across.out + first
-        places = sizes.results.starts(results.arrays, pixel)
-        for channel in tile_starts(k, channels, lanes):
-            rows = [start + channel for start in starts]
-            planes = range(1 + window * len(outside))
-            total, *factors = (weights.load(n * channels + channel, lanes) for n in planes)
-            total *= starting_factor(zero)
-            held = {tap: [*map(k.variable, column(rows, moves, corner + tap))] for tap in kept}
-            own = style.epilogue.advance(places, sizes.results.across, channel)
-            for done in k.range(count):
-                columns = {
-                    tap: [word.value for word in held[tap]]
-                    if tap in held
-                    else column(rows, moves, corner + done * stride + tap)
-                    for tap in taps
-                }
-                sums, words = total, (word for tap in taps for word in columns[tap])
-                for word, factor in zip(words, factors, strict=True):
-                    sums = dot(sums, word, factor.view(element))
-                for tap in kept:
-                    for variable, word in zip(held[tap], columns[tap + stride], strict=True):
-                        variable.value = word
-                along = zip(own, sizes.results.strides, strict=True)
-                here = [place.plus_bytes(done * strides[-1]) for place, strides in along]
-                style.epilogue.store(sums, here, sizes.results.across)
+        for panel in tile_starts(k, channels, style.width):
+            for at in k.range(0, style.width, lanes):
+                slide([start + panel + at for start in starts], moves, corner, count, panel, at)
+            results.finish(totals, style.width, pixel, count, panel, style.width)
 
 
 def _planes(weight: np.ndarray, element: np.dtype) -> np.ndarray:
@@ -165,12 +175,14 @@ def simd_integer_depthwise(problem: Problem[IntegerProduct], threads: int) -> Pl
     epilogue, results, places = describe_results(problem)
     # Each vector of channels goes over the span's inputs again, so they should stay in L1.
     fitting = host().l1_bytes // 2 // (detail.groups * (down.window * across.stride + 1))
-    span = even_block(maximum(1, across.out), max(_SHORTEST_SPAN, fitting))
+    span = even_block(maximum(1, across.out), min(max(_SHORTEST_SPAN, fitting), _LONGEST_SPAN))
     sizes = _Sizes(detail.groups, down, across, ceil_div(across.out, span), span, results)
     window = Window(across.window, across.stride, across.dilation)
-    style = _Style(down.window, window, _lanes(detail), epilogue)
+    lanes = _lanes(detail)
+    width = min(2 * lanes, floor_power_of_two(detail.groups))
+    style = _Style(down.window, window, lanes, width, epilogue)
     places = [(0, 0), (2, 0), (len(problem.inputs) + 1, 0), *places]
     units, seconds = detail.images * down.out * sizes.spans, _seconds(problem.at_example)
-    scratch = detail.groups + speeds.CACHE_LINE
+    scratch = _LONGEST_SPAN * width * int32.itemsize + detail.groups + speeds.CACHE_LINE
     launch = make_launch(_kernel, style, sizes, places, units, seconds, threads, scratch)
     return Plan((launch,), (planes,), serves_all_sizes=True)

@@ -21,7 +21,7 @@ from kernelwise.backends.cpu.gemm.row_tiles import PanelWidths, ResultRows, Resu
 from kernelwise.backends.cpu.gemm.tiles import RegisterTile
 from kernelwise.backends.cpu.integer.row_table import fill_table
 from kernelwise.codegen.language import dot_products
-from kernelwise.codegen.language.builder import KernelBuilder
+from kernelwise.codegen.language.builder import Accumulators, KernelBuilder
 from kernelwise.codegen.language.values import Index, Pointer, Value
 from kernelwise.core.arrays.dtypes import int8, int16, int32, int64, uint8
 from kernelwise.core.arrays.integers import ceil_div
@@ -36,6 +36,7 @@ class IntegerStyle(NamedTuple):
     heights: tuple[int, ...]
     widths: PanelWidths
     epilogue: EpilogueStore
+    has_runs: bool
 
 
 class IntegerSizes(NamedTuple):
@@ -67,6 +68,10 @@ def starting_factor(zero: Value) -> Value:
 
 def _dot(a: Value, b: Value, total: Value) -> Value:
     return dot_products.dot(total, as_first_factor(a), b.view(int8))
+
+
+def _safe_dot(a: Value, b: Value, total: Value) -> Value:
+    return total + dot_products.widened_sums(dot_products.pair_sums(a.view(uint8), b.view(int8)))
 
 
 class _Tile:
@@ -106,7 +111,9 @@ class _Tile:
                 b, rows = weights + tap * steps * tile.width, [*self._rows(tap)]
                 yield from along_depth(rows, STEP, b, tile.width * STEP, steps, _UNROLL, prefetcher)
 
-        sums = multiply_tile(k, tile, int32, depth_loop(), prefetch=True, multiply_add=_dot)
+        self._add(multiply_tile(k, tile, int32, depth_loop(), prefetch=True, multiply_add=_dot))
+
+    def _add(self, sums: Accumulators) -> None:
         for row, v, so_far, place in self._update():
             place.store(0, so_far + sums[row, v])
 
@@ -124,11 +131,11 @@ class _Tile:
                     products = dot_products.pair_sums(four, b[v].view(int8))
                     pairs[row, v] = pairs[row, v] + products if adds else products
 
-        for tap in k.range(k.where(sizes.run > 0, sizes.taps, 0)):
+        for tap in k.range(sizes.taps):
             panel, rows = weights + tap * sizes.tap_steps * tile.width, [*self._rows(tap)]
             for first in k.range(0, sizes.tap_steps, sizes.run):
                 multiply(rows, panel, first, False)
-                for step in k.range(first + 1, first + sizes.run):
+                for step in k.range(first + 1, k.min(first + sizes.run, sizes.tap_steps)):
                     multiply(rows, panel, step, True)
                 for row, v, so_far, place in self._update():
                     place.store(0, so_far + dot_products.widened_sums(pairs[row, v]))
@@ -137,20 +144,27 @@ class _Tile:
         tile, start = self._tile, steps + step * self._tile.width
         return [start.load(v * tile.lanes) for v in range(tile.vectors)]
 
-    def add_moved_steps(self, k: KernelBuilder, panel: Value) -> None:
-        starts, places, steps = k.array(3, int64), k.array(4, int32), k.array(5, int32)
-        for number in k.range(starts.scalar(panel), starts.scalar(panel + 1)):
-            tap, step = (places.scalar(2 * number + at).convert(int64) for at in (0, 1))
-            b, rows = self._columns(steps, number), self._rows(tap)
-            for _, v, so_far, place in self._update():
-                if v == 0:
-                    four = next(rows).broadcast(step)
-                place.store(0, _dot(four, b[v], so_far))
+    def add_listed_steps(self, k: KernelBuilder, panel: Value) -> None:
+        tile, taps = self._tile, self._sizes.taps
+        starts, places, steps = (
+            k.array(3, int64) + panel * taps,
+            k.array(4, int32),
+            k.array(5, int32),
+        )
+
+        def depth_loop() -> Iterator[Operands]:
+            for tap in k.range(taps):
+                rows = [*self._rows(tap)]
+                for number in k.range(starts.scalar(tap), starts.scalar(tap + 1)):
+                    step, b = places.scalar(number).convert(int64), steps + number * tile.width
+                    yield (row + step for row in rows), b
+
+        with k.when(starts.scalar(0) < starts.scalar(taps)):
+            self._add(multiply_tile(k, tile, int32, depth_loop(), multiply_add=_safe_dot))
 
 
-def scratch_bytes(tile: RegisterTile, sizes: IntegerSizes) -> int:
-    table = sizes.taps * sizes.pitch * int64.itemsize
-    return int(2 * tile.rows * tile.width * int32.itemsize + sizes.padding_bytes + table)
+def scratch_bytes(tile: RegisterTile, padding_bytes: int, entries: int) -> int:
+    return 2 * tile.rows * tile.width * int32.itemsize + padding_bytes + entries * int64.itemsize
 
 
 def integer_kernel(k: KernelBuilder, style: IntegerStyle, sizes: IntegerSizes) -> None:
@@ -185,9 +199,10 @@ def integer_kernel(k: KernelBuilder, style: IntegerStyle, sizes: IntegerSizes) -
             for known in row_tiles.by_height(height, style.heights):
                 own, channel = tile._replace(rows=known), group * sizes.inputs
                 work = _Tile(own, sizes, table + first, channel, starts, sums)
-                if in_runs:
+                if style.has_runs:
                     work.add_runs(k, weights + width, prefetcher)
-                    work.add_moved_steps(k, panel)
+                if in_runs:
+                    work.add_listed_steps(k, panel)
                 else:
                     work.add_dots(k, weights + width, prefetcher)
             column = group * sizes.outputs + number * width

@@ -20,10 +20,10 @@ class Header(NamedTuple):
     """It opens the packed array. All fields but `run` are where a part starts, in bytes."""
 
     run: int  # see `saturation`
-    panels: int  # each is its columns' sums, and then its steps unless all of them are moved
-    moved_starts: int  # for each panel, the number of its first moved step; then their count
-    moved_places: int  # the tap and the step within it of each
-    moved_steps: int
+    panels: int  # each is its columns' sums, and then its steps unless all of them are listed
+    list_starts: int  # for each tap of each panel, its first listed step; then their count
+    listed_places: int  # which of its tap's steps each one is
+    listed_steps: int
 
     @staticmethod
     def of(packed: np.ndarray) -> Header:
@@ -47,16 +47,18 @@ def _panels(weight: np.ndarray, groups: int, width: int) -> np.ndarray:
     return panels
 
 
-def _with_unsafe_steps_moved(panels: np.ndarray, tap_steps: int) -> tuple[int, list[np.ndarray]]:
+def _with_unsafe_steps_listed(panels: np.ndarray, tap_steps: int) -> tuple[int, list[np.ndarray]]:
     steps = panels[:, 1:]
     taps = np.ascontiguousarray(steps).view(int8).reshape(-1, tap_steps, steps.shape[-1] * STEP)
     run = saturation.choose_run(taps)
-    moved = saturation.unsafe_steps(taps, run) if run else np.ones(steps.shape[:2], bool)
-    moved = moved.reshape(steps.shape[:2])
-    starts = np.concatenate([[0], moved.sum(1).cumsum()])
-    places = np.stack(divmod(moved.nonzero()[1], tap_steps), 1).astype(int32)
-    apart, steps[moved] = steps[moved], 0
-    return run, [panels if run else panels[:, :1], starts.astype(int64), places, apart]
+    leaves = saturation.unsafe_steps(taps, run) if run else np.ones(taps.shape[:2], bool)
+    listed, sources = saturation.safe_steps(taps[leaves])
+    tap, place = divmod(np.flatnonzero(leaves)[sources], tap_steps)
+    starts = np.searchsorted(tap, np.arange(len(taps) + 1))
+    if run:
+        steps[leaves.reshape(steps.shape[:2])] = 0
+    kept = panels if run else panels[:, :1]
+    return run, [kept, starts.astype(int64), place.astype(int32), listed]
 
 
 def _joined(run: int, parts: list[np.ndarray]) -> np.ndarray:
@@ -77,6 +79,6 @@ def packed_weight(
 
     def make() -> np.ndarray:
         panels = _panels(weight, groups, width)
-        return _joined(*_with_unsafe_steps_moved(panels, tap_steps) if in_runs else (1, [panels]))
+        return _joined(*_with_unsafe_steps_listed(panels, tap_steps) if in_runs else (1, [panels]))
 
     return cached_from_constants([weight], (__name__, groups, width, tap_steps, in_runs), make)

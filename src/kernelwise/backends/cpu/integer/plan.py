@@ -20,7 +20,7 @@ from kernelwise.core.kernels.problem import Problem
 from kernelwise.core.system.hardware import host
 from kernelwise.ops.integer_products import STEP, IntegerProduct
 from kernelwise.ops.windows import WindowAxis
-from kernelwise.runtime.parameters import Deferred
+from kernelwise.runtime.parameters import Deferred, Number, Static
 
 _TILE_ROWS = 6  # Each row takes an address register.
 _BLOCK_TILES = (
@@ -28,6 +28,7 @@ _BLOCK_TILES = (
 )
 _TABLE_BYTES = 16 << 10
 _TYPICAL_RUN = 4
+_TILE_CYCLES = 30
 
 
 def has_plain_operands(problem: Problem[IntegerProduct]) -> object:
@@ -36,10 +37,13 @@ def has_plain_operands(problem: Problem[IntegerProduct]) -> object:
     return problem.inputs[0].contiguous or Unsupported("x is not contiguous")
 
 
-def _tile(vectors: int) -> RegisterTile:
-    """Registers hold the sums, a step of B, one of A, and without a dot product their product."""
+def _tile(vectors: int, widens: bool = False) -> RegisterTile:
+    """Registers hold the sums, a step of B, one of A, and without a dot product their product.
+
+    A loop that `widens` its pair sums at each step needs a vector of ones too.
+    """
     isa = target().isa
-    rows = (isa.registers - vectors - 1 - (not isa.dot_product)) // vectors
+    rows = (isa.registers - vectors - 1 - (not isa.dot_product) - widens) // vectors
     return RegisterTile(min(_TILE_ROWS, rows), vectors, isa.vector_bytes // int32.itemsize)
 
 
@@ -56,7 +60,8 @@ def _seconds(problem: Problem[IntegerProduct], vectors: int) -> float:
     per_vector = saturation.run_cycles(_TYPICAL_RUN) if has_pair_sums(target().isa) else 0.5
     busy = max(tile.rows * vectors, speeds.SUMS_IN_FLIGHT + 2) * per_vector
     per_step = busy + 0.1 * (tile.rows + 2 * vectors)  # Loads are not quite free.
-    per_tile = detail.depth / STEP * per_step + 4 * tile.rows * (detail.taps + 1)
+    taps = prod(axis.window for axis in _table_axes(detail)[0])
+    per_tile = detail.depth / STEP * per_step + 2 * tile.rows * taps + _TILE_CYCLES
     tiles = tile.tiles_down(detail.rows) * detail.groups * ceil_div(detail.outputs, tile.width)
     finishing = problem.output.size / tile.lanes * speeds.epilogue_cycles(detail.epilogue.expr)
     return speeds.roofline_from_memory(tiles * per_tile + finishing, problem.inputs[1].size)
@@ -90,6 +95,11 @@ def _block_rows(
     return ceil_div(rows, blocks), most
 
 
+def _known_if_one(count: int) -> Number:
+    """Its loop then goes, which counts where a tile has only a few steps."""
+    return Static(1) if count == 1 else count
+
+
 @cpu_kernel(
     ("integer_linear", "integer_conv"),
     supports=_supports,
@@ -103,6 +113,7 @@ def simd_integer(problem: Problem[IntegerProduct], threads: int, vectors: int) -
     taps, tap_steps = prod(axis.window for axis in axes), detail.inputs * joined // STEP
     packed = pack.packed_weight(detail.weight, detail.groups, tile.width, tap_steps, in_runs)
     run, *parts = pack.Header.of(packed)
+    tile = _tile(vectors, widens=not run)
     epilogue, results, places = row_tiles.describe_results(problem)
     slot = len(problem.inputs) + 1
     places = [(0, 0), (2, 0), *((slot, at) for at in (parts if in_runs else parts[:1])), *places]
@@ -110,21 +121,24 @@ def simd_integer(problem: Problem[IntegerProduct], threads: int, vectors: int) -
     channels = detail.groups * detail.inputs
     block_rows, most = _block_rows(detail, tile, taps, threads)
     strides = dense_strides((1, *(axis.extent for axis in axes), channels), 1)[:-1]
+    padding = ceil_div(channels * joined, speeds.CACHE_LINE) * speeds.CACHE_LINE
+    pitch = most + SPARE_ROWS
     sizes = emit.IntegerSizes(
-        *(detail.rows, block_rows, detail.groups, detail.inputs, detail.outputs),
-        *(taps, tap_steps, run),
+        *(detail.rows, block_rows, _known_if_one(detail.groups), detail.inputs, detail.outputs),
+        *(_known_if_one(taps), tap_steps, run),
         panel_words=(1 + bool(run) * taps * tap_steps) * tile.width,
-        padding_bytes=ceil_div(channels * joined, speeds.CACHE_LINE) * speeds.CACHE_LINE,
-        pixels=Deferred(Pixels(axes, strides, most + SPARE_ROWS)),
-        pitch=most + SPARE_ROWS,
+        padding_bytes=padding,
+        pixels=Deferred(Pixels(axes, strides, pitch)),
+        pitch=pitch,
         results=results,
     )
     widths = row_tiles.PanelWidths.of(detail.outputs, tile.width)
     style = emit.IntegerStyle(
-        tile, row_tiles.tile_heights(tile.rows, detail.rows), widths, epilogue
+        tile, row_tiles.tile_heights(tile.rows, detail.rows), widths, epilogue, in_runs and run > 0
     )
     units = ceil_div(detail.rows, block_rows) * detail.groups * ceil_div(detail.outputs, tile.width)
-    seconds, scratch = _seconds(problem.at_example, vectors), emit.scratch_bytes(tile, sizes)
+    seconds = _seconds(problem.at_example, vectors)
+    scratch = emit.scratch_bytes(tile, padding, taps * pitch)
     launch = make_launch(
         emit.integer_kernel, style, sizes, places, units, seconds, threads, scratch
     )
