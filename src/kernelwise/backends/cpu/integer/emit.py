@@ -37,6 +37,7 @@ class IntegerStyle(NamedTuple):
     widths: PanelWidths
     epilogue: EpilogueStore
     has_runs: bool
+    has_list: bool  # With neither, every step is a `dot`.
 
 
 class IntegerSizes(NamedTuple):
@@ -169,9 +170,9 @@ def scratch_bytes(tile: RegisterTile, padding_bytes: int, entries: int) -> int:
 
 def integer_kernel(k: KernelBuilder, style: IntegerStyle, sizes: IntegerSizes) -> None:
     """The arrays are x, the zero, the packed weight's parts, and then the results."""
-    tile, in_runs, width = style.tile, dot_products.has_pair_sums(k.isa), style.tile.width
+    tile, width = style.tile, style.tile.width
     x, zero, panels = k.array(0, uint8), k.array(1, uint8).scalar(), k.array(2, int32)
-    results = Results(k, style.epilogue, sizes.results, 6 if in_runs else 3)
+    results = Results(k, style.epilogue, sizes.results, 6 if style.has_list else 3)
     starts = k.array(results.scratch_number, int32)
     sums = starts + tile.rows * width
     padding = (sums + tile.rows * width).view(uint8)
@@ -179,7 +180,7 @@ def integer_kernel(k: KernelBuilder, style: IntegerStyle, sizes: IntegerSizes) -
     for at in k.range(0, sizes.padding_bytes, CACHE_LINE):
         padding.store(at, zero.spread(CACHE_LINE))
 
-    unroll = 1 if in_runs else _UNROLL
+    unroll = 1 if style.has_list else _UNROLL
     lines = ceil_div(unroll * width * STEP, 2 * CACHE_LINE)  # Two tiles fetch a panel between them.
     group_panels = (sizes.outputs + (width - 1)) // width
     for block, group, number in each_unit(k, [sizes.rows, sizes.groups, group_panels]):
@@ -201,7 +202,7 @@ def integer_kernel(k: KernelBuilder, style: IntegerStyle, sizes: IntegerSizes) -
                 work = _Tile(own, sizes, table + first, channel, starts, sums)
                 if style.has_runs:
                     work.add_runs(k, weights + width, prefetcher)
-                if in_runs:
+                if style.has_list:
                     work.add_listed_steps(k, panel)
                 else:
                     work.add_dots(k, weights + width, prefetcher)

@@ -51,6 +51,8 @@ def _with_unsafe_steps_listed(panels: np.ndarray, tap_steps: int) -> tuple[int, 
     steps = panels[:, 1:]
     taps = np.ascontiguousarray(steps).view(int8).reshape(-1, tap_steps, steps.shape[-1] * STEP)
     run = saturation.choose_run(taps)
+    if run == saturation.EXACT:
+        return run, [panels]
     leaves = saturation.unsafe_steps(taps, run) if run else np.ones(taps.shape[:2], bool)
     listed, sources = saturation.safe_steps(taps[leaves])
     tap, place = divmod(np.flatnonzero(leaves)[sources], tap_steps)
@@ -79,6 +81,7 @@ def packed_weight(
 
     def make() -> np.ndarray:
         panels = _panels(weight, groups, width)
-        return _joined(*_with_unsafe_steps_listed(panels, tap_steps) if in_runs else (1, [panels]))
+        exact = saturation.EXACT, [panels]
+        return _joined(*_with_unsafe_steps_listed(panels, tap_steps) if in_runs else exact)
 
     return cached_from_constants([weight], (__name__, groups, width, tap_steps, in_runs), make)

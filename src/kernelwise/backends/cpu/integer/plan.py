@@ -37,14 +37,17 @@ def has_plain_operands(problem: Problem[IntegerProduct]) -> object:
     return problem.inputs[0].contiguous or Unsupported("x is not contiguous")
 
 
-def _tile(vectors: int, widens: bool = False) -> RegisterTile:
-    """Registers hold the sums, a step of B, one of A, and without a dot product their product.
-
-    A loop that `widens` its pair sums at each step needs a vector of ones too.
-    """
+def _tile(vectors: int, run: int = _TYPICAL_RUN) -> RegisterTile:
+    """Beside the sums, registers hold a step of B and one of A."""
     isa = target().isa
-    rows = (isa.registers - vectors - 1 - (not isa.dot_product) - widens) // vectors
-    return RegisterTile(min(_TILE_ROWS, rows), vectors, isa.vector_bytes // int32.itemsize)
+    if isa.dot_product:
+        others = vectors + 1
+    elif run == saturation.EXACT or not has_pair_sums(isa):
+        others = 2 * (vectors + 1) + 2  # Both are widened, with a mask, and then multiplied.
+    else:
+        others = vectors + 2 + (run == saturation.ALL_LISTED)  # Ones widen a product.
+    rows = min(_TILE_ROWS, (isa.registers - others) // vectors)
+    return RegisterTile(rows, vectors, isa.vector_bytes // int32.itemsize)
 
 
 def _supports(problem: Problem[IntegerProduct], vectors: int) -> object:
@@ -113,10 +116,10 @@ def simd_integer(problem: Problem[IntegerProduct], threads: int, vectors: int) -
     taps, tap_steps = prod(axis.window for axis in axes), detail.inputs * joined // STEP
     packed = pack.packed_weight(detail.weight, detail.groups, tile.width, tap_steps, in_runs)
     run, *parts = pack.Header.of(packed)
-    tile = _tile(vectors, widens=not run)
+    tile, has_list = _tile(vectors, run), run != saturation.EXACT
     epilogue, results, places = row_tiles.describe_results(problem)
     slot = len(problem.inputs) + 1
-    places = [(0, 0), (2, 0), *((slot, at) for at in (parts if in_runs else parts[:1])), *places]
+    places = [(0, 0), (2, 0), *((slot, at) for at in (parts if has_list else parts[:1])), *places]
 
     channels = detail.groups * detail.inputs
     block_rows, most = _block_rows(detail, tile, taps, threads)
@@ -134,7 +137,12 @@ def simd_integer(problem: Problem[IntegerProduct], threads: int, vectors: int) -
     )
     widths = row_tiles.PanelWidths.of(detail.outputs, tile.width)
     style = emit.IntegerStyle(
-        tile, row_tiles.tile_heights(tile.rows, detail.rows), widths, epilogue, in_runs and run > 0
+        tile,
+        row_tiles.tile_heights(tile.rows, detail.rows),
+        widths,
+        epilogue,
+        run > saturation.EXACT,
+        has_list,
     )
     units = ceil_div(detail.rows, block_rows) * detail.groups * ceil_div(detail.outputs, tile.width)
     seconds = _seconds(problem.at_example, vectors)

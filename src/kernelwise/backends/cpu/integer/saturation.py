@@ -6,7 +6,8 @@ most 128. Trained weights are mostly small.
 
 A run is a number of steps whose pair sums are added up before they are widened. A step that would
 break its run's bound leaves it, for a list of steps that are widened one by one. A step that breaks
-the bound even alone is listed twice, with half of its weights each time.
+the bound even alone is listed twice, with half of its weights each time. Where most steps
+do, the exact instructions are faster.
 """
 
 import numpy as np
@@ -16,7 +17,13 @@ from kernelwise.core.arrays.integers import ceil_div
 _BOUND = 128  # 255 * 128 < 2**15
 _RUNS = (2, 3, 4, 6, 8, 12, 16)
 _SAMPLED_BYTES = 32 << 10
-LISTED_CYCLES = 1.05  # for one vector of one step, as in `run_cycles`
+
+ALL_LISTED, EXACT = 0, 1
+"""These stand in for a length of run, where a weight has no runs."""
+
+# These are for one vector of one step, as is `run_cycles`.
+_LISTED_CYCLES = 1.05
+_EXACT_CYCLES = 1.55
 
 
 def run_cycles(run: float) -> float:
@@ -69,11 +76,12 @@ def safe_steps(steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def choose_run(taps: np.ndarray) -> int:
-    """The fastest length of run, or 0 to list every step."""
+    """The fastest length of run, or `ALL_LISTED`, or `EXACT`."""
     sample, steps = taps[:: max(1, taps.nbytes // _SAMPLED_BYTES) | 1], taps.shape[1]
-    cycles = {0: LISTED_CYCLES}
+    twice = float(_saturates(sample.reshape(-1, taps.shape[-1])).mean())
+    cycles = {ALL_LISTED: (1 + twice) * _LISTED_CYCLES, EXACT: _EXACT_CYCLES}
     for run in sorted({ceil_div(steps, ceil_div(steps, n)) for n in _RUNS} - {1}):
-        listing = float(unsafe_steps(sample, run).mean()) * LISTED_CYCLES
+        listing = (float(unsafe_steps(sample, run).mean()) + twice) * _LISTED_CYCLES
         cycles[run] = run_cycles(steps / ceil_div(steps, run)) + listing
         if run_cycles(_RUNS[-1]) + listing > min(cycles.values()):
             break  # Longer runs only list more.
