@@ -95,9 +95,8 @@ class Results:
     ) -> None:
         """Store `count` rows of `width` sums, whose first is at this row and column."""
         k, epilogue, across = sums.k, self.epilogue, self.rows.across
-        # Two registers of results are narrowed to bytes in as few instructions as one.
-        registers = 2 if epilogue.arrays[-1].dtype.itemsize == 1 else 1
-        lanes = min(registers * k.lanes(sums.dtype), floor_power_of_two(width))
+        # Two registers hide each other's latency, and narrow to bytes as cheaply as one.
+        lanes = min(2 * k.lanes(sums.dtype), floor_power_of_two(width))
         arrays = self.at_column(column)
         for done in k.range(count):
             places = self.rows.starts(arrays, row + done)
