@@ -23,7 +23,7 @@ ready = .venvs/$(or $(ENV),$1)/ready
 BIN = $(<D)/bin
 
 .PHONY: demo resnet embed generate dask examples test test-full test-peers test-cuda test-install test-models stress
-.PHONY: test-clients bench bench-models bench-transformers bench-clients lint clean
+.PHONY: test-clients bench bench-models bench-transformers bench-quantised bench-clients lint clean
 .PRECIOUS: .venvs/%/ready
 
 demo: $(call ready,demo)
@@ -80,6 +80,9 @@ bench-models: .venvs/models/complete
 
 bench-transformers: .venvs/models/complete
 	$(BIN)/python benchmarks/run.py encoders decoders padding $(ARGS)
+
+bench-quantised: .venvs/models/complete
+	$(BIN)/python benchmarks/run.py quantised $(ARGS)
 
 bench-clients: .venvs/clients/complete
 	$(BIN)/python benchmarks/run.py clients server $(ARGS)

@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 
+import numpy as np
 import pytest
 import sampling
 from hypothesis import HealthCheck, settings
@@ -23,6 +24,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--wide-vectors", action="store_true", help="generate as for AVX-512, and run on this CPU"
     )
+    parser.addoption("--vnni", action="store_true", help="generate as for VNNI, and emulate it")
     parser.addoption("--full", action="store_true", help="run every case of the long sweeps")
     parser.addoption("--general", action="store_true", help="make every size symbolic at once")
     parser.addoption("--stored", action="store_true", help="run programs as loaded from disk")
@@ -41,6 +43,23 @@ def generate_in_the_shape_of_avx512():
     values.Value.pinned = lambda self: self
 
 
+def generate_in_the_shape_of_vnni():
+    """The same packing and loops, with exact products in place of the one instruction."""
+    from kernelwise.backends.cpu.common import declare
+    from kernelwise.codegen.language import dot_products
+
+    own, call = declare.host_target(), dot_products._call
+    declare.host_target = lambda: own._replace(isa=dataclasses.replace(own.isa, dot_product=True))
+
+    def emulate(name, dtype, *args):
+        if "vpdpbusd" not in name:
+            return call(name, dtype, *args)
+        total, a, b = args
+        return total + dot_products._byte_products(a.view(np.dtype("u1")), b.view(np.dtype("i1")))
+
+    dot_products._call = emulate
+
+
 def pytest_configure(config):
     """Keep the tests out of the user's caches. Workers and child processes share the folder."""
     if not hasattr(config, "workerinput"):
@@ -51,6 +70,8 @@ def pytest_configure(config):
     sampling.full, sampling.overall = config.getoption("--full"), config.getoption("--share")
     if config.getoption("--wide-vectors"):
         generate_in_the_shape_of_avx512()
+    if config.getoption("--vnni"):
+        generate_in_the_shape_of_vnni()
     if config.getoption("--general"):
         from size_streams import make_sizes_symbolic
 

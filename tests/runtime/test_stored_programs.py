@@ -7,11 +7,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 from program_stores import cache, counts, restart, stored_files  # noqa: F401
+from quantised_graphs import Qdq, vision_network
 
 import kernelwise as kw
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.system import hardware
 from kernelwise.dispatch.calls import stored_calls
+from kernelwise.functions import quantised
 from kernelwise.runtime import environment
 from kernelwise.tuning.store import record_files
 
@@ -375,3 +377,21 @@ def test_a_loaded_program_that_runs_for_long_is_planned_once_so_that_it_can_be_t
     for _ in range(1000):
         assert kw.negative(X)[0, 0] == -X[0, 0]
     assert counts() == (1, 1)
+
+
+def test_a_quantised_model_is_loaded_with_its_packed_weights(tmp_path):
+    x = ordinary((2, 3, 9, 8))
+    (path := tmp_path / "m.onnx").write_bytes(vision_network(Qdq(), x).SerializeToString())
+    first = kw.load_onnx(path)(x)
+    second, how = in_a_new_process(lambda: kw.load_onnx(path)(x))
+    assert how == LOADED
+    for result, expected in zip(second, first, strict=True):
+        assert_same(result, expected)
+
+
+def test_a_stored_product_serves_another_quantised_weight(monkeypatch):
+    for weight, expected in [(X, CHOSEN), (X.T * 2, LOADED)]:
+        monkeypatch.setattr(quantised, "_PRODUCT", kw.jit(quantised._product))
+        result, how = in_a_new_process(kw.linear, X, packed := kw.quantize(weight, "int4"))
+        np.testing.assert_allclose(result, X @ packed.dequantize().T, atol=1e-4)
+        assert how == expected

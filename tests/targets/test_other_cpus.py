@@ -10,6 +10,7 @@ import sampling
 
 import kernelwise as kw
 from kernelwise.codegen import targets
+from kernelwise.codegen.language.dot_products import has_pair_sums
 from kernelwise.core.system import hardware
 
 TESTS = Path(__file__).parent.parent
@@ -75,6 +76,12 @@ def test_with_the_lanes_and_tiles_of_avx512(part):
     if targets.host_target().isa.name == targets.AVX512.name:
         pytest.skip("the other tests run on AVX-512 itself")
     run_kernel_tests(*PARTS[part], SAMPLING, "--wide-vectors")
+
+
+def test_with_the_packing_and_loops_of_vnni():
+    if not has_pair_sums(targets.host_target().isa):
+        pytest.skip("the other tests run on a dot product itself")
+    run_kernel_tests(*_APART["quantised"], SAMPLING, "--vnni")
 
 
 def test_a_cpu_with_features_that_the_host_lacks_is_refused():

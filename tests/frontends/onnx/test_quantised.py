@@ -5,9 +5,9 @@ import numpy as np
 import onnx
 import pytest
 import quantised_graphs as graphs
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
-from onnx_graphs import assert_agrees, model_of, node, normal, one_node
+from onnx_graphs import assert_agrees, model_of, node, normal, one_node, parsed
 from quantised_graphs import Qdq, bytes_of, vision_network
 from sampling import sweep
 
@@ -58,6 +58,41 @@ def test_few_programs_serve_every_image_size():
         expected = ReferenceEvaluator(proto).run(None, feed)[1]
         assert_within_a_step(model.run(None, feed)[1], expected, 0.0713)
     assert kw.stats().programs_chosen - before <= 2
+
+
+def test_pooling_keeps_the_integer_kernels_order_and_results_have_c_order():
+    x = normal(2, 3, 17, 14)
+    model = kw.load_onnx(vision_network(Qdq(), x))
+    assert not kw.explain(model, x).conversions and model(x)[1].flags.c_contiguous
+
+
+def test_tuning_validates_every_candidate_and_keeps_the_bits():
+    x = normal(1, 3, 9, 9)
+    model = kw.load_onnx(vision_network(Qdq(per_channel=True), x))
+    before = model(x)[1]
+    with kw.config(validate=True, budget=2, data_hints={"test": "quantised"}):
+        kw.tune(model, x)
+        assert_same(model(x)[1], before)
+    assert not any(op.failures for name, op in kw.stats().ops.items() if "integer" in name)
+
+
+def test_a_loop_and_a_branch_multiply_by_quantised_weights():
+    draw, x = np.random.default_rng(0), normal(3, 8)
+    proto = parsed("""g (float[3, 8] x, int64 trips, bool c) => (y) <float s = {0.01}> {
+        w = DequantizeLinear(codes, s)
+        y = Loop(trips, "", x) <body = b (int64 n, bool go, float[3, 8] a) => (bool more, z) {
+            more = Identity(go)
+            z = If(c) <then_branch = t () =>
+                (p) { v = DequantizeLinear(codes, s)  p = MatMul(a, v) },
+                       else_branch = e () => (p) { p = MatMul(a, w) }>
+        }>}""")
+    proto.graph.initializer.append(
+        numpy_helper.from_array(w := bytes_of(draw, "i1", 8, 8), "codes")
+    )
+    model, weight = kw.load_onnx(proto), w * np.float32(0.01)
+    assert_agrees(model(x, 2, True), x @ weight @ weight)
+    assert_agrees(model(x, 1, False), x @ weight)
+    assert "quantised_linear" in [step.op for step in kw.explain(model, x, 2, True).steps]
 
 
 def _unfoldable(graph):
@@ -123,6 +158,15 @@ def test_ties_go_to_even_before_the_zero_point_is_added(dtype):
         x
     )
     assert_same(y, np.array([3, 5, 5, 3, 1, limits.max, limits.min, limits.max], dtype))
+
+
+@pytest.mark.parametrize("zero", [0, 1, 128, 255])
+def test_every_magnitude_of_float_saturates_to_a_byte(zero):
+    every = np.arange(2**16, dtype="u2").view(ml_dtypes.bfloat16).astype("f4")
+    x = np.concatenate([every, np.arange(-1100, 1100, dtype="f4") / 4])
+    y = kw.load_onnx(one_node("QuantizeLinear", x, np.float32(1), np.uint8(zero)))(x)
+    with np.errstate(invalid="ignore"):
+        assert_same(y, np.nan_to_num(np.rint(x) + zero, nan=0).clip(0, 255).astype("u1"))
 
 
 @pytest.mark.parametrize("name", ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz"])
@@ -198,6 +242,17 @@ def test_n_bits_rounds_its_activations_only_at_level_4():
         )
         error = abs(y - exact).max() / abs(exact).max()
         assert 1e-4 < error < 0.02 if level == 4 else error < 1e-6
+
+
+def test_n_bits_takes_the_scale_and_the_zero_of_each_inputs_group():
+    draw = np.random.default_rng(0)
+    x, packed, zeros = normal(3, 32), bytes_of(draw, "u1", 5, 2, 8), bytes_of(draw, "u1", 5, 1)
+    scales, groups = graphs.scale(draw, 5, 2), draw.integers(0, 2, 32, np.int32)
+    codes, centres = (np.stack([y & 15, y >> 4], -1).reshape(5, -1) for y in (packed, zeros))
+    weight = (np.float32(codes) - centres[:, groups]) * scales[:, groups]
+    attributes = {"K": 32, "N": 5, "block_size": 16}
+    case = graphs.case("MatMulNBits", [x, packed, scales, zeros, groups], attributes, "f")
+    assert_agrees(kw.load_onnx(case.model())(x), x @ weight.T)
 
 
 def test_a_quantised_mean():

@@ -136,6 +136,34 @@ def test_pooling_that_leaves_padding_out(pool):
     assert_agrees(y, expected)
 
 
+CODES = """step = Constant<value_float = 0.02>()  centre = Constant<value = int8 {0}>()
+    codes = QuantizeLinear(wo, step, centre)  w8 = DequantizeLinear(codes, step, centre)"""
+QUANTISED = {
+    "quantised_linear": f"{CODES}  between = MatMul(first, w8)",
+    "integer_linear": f"""{CODES}  q = QuantizeLinear(first, scale, centre)
+        r = DequantizeLinear(q, scale, centre)  between = MatMul(r, w8)""",
+}
+DYNAMIC = "q, s, z = DynamicQuantizeLinear(first)  between = DequantizeLinear(q, s, z)"
+
+
+@pytest.mark.parametrize("op", QUANTISED)
+def test_a_quantised_product_with_fixed_scales_sees_only_real_tokens(op):
+    model, feed = kw.load_onnx(encoder(between=QUANTISED[op])), feed_of("11100", "10110")
+    whole = model(**feed)
+    with kw.config(skip_padding=True):
+        assert_agrees(model(**feed), whole * feed["mask"][..., None].astype("f4"))
+        (step,) = (x for x in kw.explain(model, **feed).steps if x.op == op)
+    assert step.problem.output.size == 6 * WIDTH
+
+
+def test_a_dynamic_scale_depends_on_the_padding_so_all_is_run():
+    model, feed = kw.load_onnx(encoder(between=DYNAMIC)), feed_of("11100", "10110")
+    whole = model(**feed)
+    with kw.config(skip_padding=True):
+        assert "all positions are computed" in " ".join(kw.explain(model, **feed).notes)
+        np.testing.assert_array_equal(model(**feed), whole)
+
+
 RUNS_ALL = {
     "reach the mean": encoder(head="y = ReduceMean(last, a1)"),
     "reach the slice": encoder(head=POOLS["first token"]),
