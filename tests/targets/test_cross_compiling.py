@@ -253,20 +253,37 @@ def emulate(stage, plan, folder):
     )
 
 
+@pytest.fixture
+def listings(monkeypatch):
+    """The assembly of each kernel that is compiled."""
+    found, compile_ = [], bindings.Module.__init__
+
+    def listing(self, ir, target):
+        found.append(bindings.assembly(ir, target))
+        compile_(self, ir, target)
+
+    monkeypatch.setattr(bindings.Module, "__init__", listing)
+    monkeypatch.setattr(object_cache, "read", lambda *_: None)
+    return found
+
+
+def test_masked_attention_keeps_its_sums_in_the_registers_of_avx2(generate_for, listings):
+    generate_for(targets.Target(targets.CPUS["znver3"], "znver3"))
+    heads = values((1, 2, 96, 64))
+    next(plans(kw.attention, heads, heads, heads, values((1, 1, 1, 96))))
+    loops = [
+        body for _, body in re.findall(r"(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1\n", listings[-1])
+    ]
+    products = [body for body in loops if body.count("vfmadd") == 48]
+    assert len(products) == 2 and not any(re.search(r"ymm.*%rsp", body) for body in products)
+
+
 @pytest.mark.parametrize(
     ("target", "instruction"),
     [(AVX512_VNNI, "vpdpbusd.*zmm"), (AVX_VNNI, "{vex}\\s+vpdpbusd.*ymm"), (NEON_WITH_DOT, "sdot")],
 )
-def test_integer_kernels_use_the_dot_product(generate_for, monkeypatch, target, instruction):
-    listings, compile_ = [], bindings.Module.__init__
-
-    def listing(self, ir, target):
-        listings.append(bindings.assembly(ir, target))
-        compile_(self, ir, target)
-
+def test_integer_kernels_use_the_dot_product(generate_for, listings, target, instruction):
     generate_for(target)
-    monkeypatch.setattr(bindings.Module, "__init__", listing)
-    monkeypatch.setattr(object_cache, "read", lambda *_: None)
     for name in "integer_linear", "integer depthwise", "rounded x":
         next(plans(*CALLS[name]))
         assert re.search(instruction, listings[-1]) and "pmaddubsw" not in listings[-1]

@@ -145,8 +145,8 @@ def _make_scores(
     return [variable.value for variable in highest]
 
 
-def _make_weights(panel: Panel, highest: list[Value], count: Value, ahead: Matrix) -> list[Value]:
-    """Turn the scores into weights, and give the factors that rescale the earlier blocks' sums.
+def _make_weights(panel: Panel, highest: list[Value], count: Value, ahead: Matrix) -> None:
+    """Turn the scores into weights, and store the factors that rescale the earlier blocks' sums.
 
     This loads little, so it prefetches the keys `ahead`.
     """
@@ -157,14 +157,13 @@ def _make_weights(panel: Panel, highest: list[Value], count: Value, ahead: Matri
         for v, top in enumerate(highest):
             panel.store("scores", key, v, share := weight(panel.load("scores", key, v) - top))
             totals[0, v] += share
-    factors = [weight(panel.load("highest", 0, v) - top) for v, top in enumerate(highest)]
     for v, top in enumerate(highest):
+        panel.store("factor", 0, v, factor := weight(panel.load("highest", 0, v) - top))
         panel.store("highest", 0, v, top)
-        panel.store("total", 0, v, k.fma(panel.load("total", 0, v), factors[v], totals[0, v]))
-    return factors
+        panel.store("total", 0, v, k.fma(panel.load("total", 0, v), factor, totals[0, v]))
 
 
-def _add_values(panel: Panel, tile: RegisterTile, values: Matrix, factors: list[Value]) -> None:
+def _add_values(panel: Panel, tile: RegisterTile, values: Matrix) -> None:
     k, width = panel.k, values.columns
     whole = isinstance(width, int) and width % tile.rows == 0
     for first in k.range(0, width, tile.rows):
@@ -173,6 +172,7 @@ def _add_values(panel: Panel, tile: RegisterTile, values: Matrix, factors: list[
         else:
             columns = [values.at(0, k.min(first + n, width - 1)) for n in range(tile.rows)]
         sums = _product(panel, tile, columns, values.down, "scores", values.rows)
+        factors = [panel.load("factor", 0, v) for v in range(tile.vectors)]
         for row, v in sums:
             earlier = panel.load("sums", first + row, v)
             panel.store("sums", first + row, v, k.fma(earlier, factors[v], sums[row, v]))
@@ -206,8 +206,8 @@ def _attend_to_block(
             _multiply_keys(panel, tile, keys, values)
             highest = _make_scores(panel, vectors, start, keys.rows, staged_at)
             with k.when(~careful):
-                factors = _make_weights(panel, highest, keys.rows, ahead)
-                _add_values(panel, tile, values, factors)
+                _make_weights(panel, highest, keys.rows, ahead)
+                _add_values(panel, tile, values)
     with k.when(careful):
         _add_values_carefully(panel, values)
 

@@ -1,7 +1,8 @@
 """A panel is the queries that the tile kernel works on at once, one in each lane of a few vectors.
 
 Its rows are the positions of one key head's queries, with the heads of the group interleaved.
-Everything about a panel lies in scratch with the lanes innermost.
+Everything about a panel lies in scratch with the lanes innermost. On AVX2 a product takes every
+register, and LLVM spills its sums if any other vector outlives it.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ def scratch_layout(
     size = call.dtype.itemsize
     line, converts = tile.width * size, (x.dtype != call.dtype for x in (call.key, call.value))
     parts = {f"{name} rows": tile.width * int64.itemsize for name in ("query", "out", *call.masks)}
-    parts |= dict.fromkeys(("positions", "highest", "total"), line)
+    parts |= dict.fromkeys(("positions", "highest", "total", "factor", "addend", "largest"), line)
     parts |= dict.fromkeys(("scores", *call.masks), KEY_BLOCK * line)
     parts |= {"query": width * line, "sums": (value_width + tile.rows) * line}
     for name, columns, staged in zip(("key", "value"), (width, value_width), converts, strict=True):

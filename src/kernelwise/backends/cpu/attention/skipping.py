@@ -22,28 +22,27 @@ class KeySkipper:
         # A boolean mask that fills with -inf can bury nothing.
         only_hides = call.mask and call.mask.dtype == boolean and call.fill == -INF
         self._may_bury = bool(call.bias or not only_hides)
-        nothing = k.constant(-INF, call.dtype, panel.tile.lanes)
-        self._limit = k.where(on_trust, _BURIED, nothing) if self._may_bury else nothing
-        self._highest_addend = k.variable(nothing)
-        # The largest magnitude in the skipped keys and values, as bits, by which NaN is largest.
-        self._largest = k.variable(k.constant(0, call.dtype, panel.tile.lanes).bits)
+        self._on_trust = on_trust & self._may_bury
+        # These hold the highest addend of a skipped key, and the largest magnitude in the skipped
+        # keys and values. That is compared as bits, by which NaN is largest.
+        panel.store("addend", 0, 0, k.constant(-INF, call.dtype, panel.tile.lanes))
+        panel.store("largest", 0, 0, k.constant(0, call.dtype, panel.tile.lanes))
 
     def _is_skipped(self, key: Value) -> Value:
         panel, k = self._panel, self._panel.k
         counts = k.variable(k.constant(False, boolean))
-        highest = k.variable(self._highest_addend.value)
+        highest = k.variable(earlier := panel.load("addend", 0, 0))
+        limit = k.where(self._on_trust, _BURIED, k.constant(-INF, earlier.dtype, earlier.lanes))
         for v in k.range(panel.vectors):
             addend, _ = panel.mask_terms(key, v)
             assert addend is not None
-            counts.value |= (~(addend <= self._limit)).any()
+            counts.value |= (~(addend <= limit)).any()
             highest.value = k.max(addend, highest.value)
-        self._highest_addend.value = k.where(
-            counts.value, self._highest_addend.value, highest.value
-        )
+        panel.store("addend", 0, 0, k.where(counts.value, earlier, highest.value))
         return ~counts.value
 
     def _buried_any(self) -> Value:
-        return (self._highest_addend.value > -INF).any()
+        return (self._panel.load("addend", 0, 0) > -INF).any()
 
     def trim(self, start: Value, count: Value) -> tuple[Value, Value]:
         """The part of the staged block that remains once both of its ends are skipped."""
@@ -59,6 +58,7 @@ class KeySkipper:
             stop.value -= 1
         if self._may_bury:
             with k.when(self._buried_any()):
+                largest = k.variable(self._panel.load("largest", 0, 0).bits)
                 for end in k.range(2):
                     low, high = (
                         k.where(end == 0, 0, stop.value),
@@ -66,7 +66,8 @@ class KeySkipper:
                     )
                     for _, matrix in self._panel.keys_and_values(start + low, start + high):
                         for *_, vector in matrix.each_vector(dtype):
-                            self._largest.value = k.max(self._largest.value, abs(vector).bits)
+                            largest.value = k.max(largest.value, abs(vector).bits)
+                self._panel.store("largest", 0, 0, largest.value.view(dtype))
         return first.value, stop.value
 
     def may_have_mattered(self) -> Value:
@@ -76,13 +77,13 @@ class KeySkipper:
         if not self._may_bury:
             return doubt.value
         with k.when(self._buried_any()):
-            largest = fold_lanes(self._largest.value, k.max).view(call.dtype)
+            largest = fold_lanes(panel.load("largest", 0, 0).bits, k.max).view(call.dtype)
             for v in k.range(panel.vectors):
                 norm = k.variable(k.constant(0, call.dtype, panel.tile.lanes))
                 for column in k.range(call.width):
                     norm.value += abs(panel.load("query", column, v))
                 # Doubling the bound on the products covers their rounding.
-                most = self._highest_addend.value + 2 * norm.value * largest
+                most = panel.load("addend", 0, 0) + 2 * norm.value * largest
                 weightless = most - panel.load("highest", 0, v) < least_exponent(call.dtype)
                 doubt.value |= (~weightless).any()
         return doubt.value
