@@ -26,8 +26,11 @@ def _apply(k: Builder, node: Expr, args: list[Value]) -> Value:
         return args[0].view(casts.carrier(node.dtype))
     if node.op == "cast":
         return casts.cast(args[0], node.args[0].dtype, node.dtype)
+    row = ELEMENTWISE[node.op]
+    if not row.widens:
+        return row.formula(vector_maths, *args, node.dtype)  # type: ignore[no-any-return]
     widened = [casts.widen(value, arg.dtype) for value, arg in zip(args, node.args, strict=True)]
-    return casts.narrow(ELEMENTWISE[node.op].formula(vector_maths, *widened), node.dtype)
+    return casts.narrow(row.formula(vector_maths, *widened), node.dtype)
 
 
 def evaluate(

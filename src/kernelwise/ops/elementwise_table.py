@@ -7,7 +7,7 @@ float16 and bfloat16 widened to float32. Loops, casts, broadcasting and fusion c
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from kernelwise.ops import numpy_forms as forms
 from kernelwise.ops import promotion
 from kernelwise.ops.promotion import LoopRule
+from kernelwise.ops.scipy_ufuncs import SciPyUfunc
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Row:
     ties: bool = False  # it picks one of two equal values, so a zero may have either sign
     operands: tuple[str, ...] = ()  # its public function's parameters; naming them makes it an op
     kind: str = "elementwise"  # the op's kind, which layout hints may name
+    same_as: str | None = None  # the row that expressions use instead, so that patterns match it
+    widens: bool = True  # if not, the formula is given narrow floats as bits, and then the dtype
 
 
 def _ufunc(ufunc: np.ufunc, formula: Callable[..., Any], **facts: Any) -> Row:
@@ -46,10 +49,28 @@ def _real(name: str, formula: Callable[..., Any], instructions: float, **facts: 
     return Row(name, formula, numpy, promotion.like(np.exp), instructions, real_only=True, **facts)
 
 
+def _from_maths(name: str) -> Callable[..., Any]:
+    return lambda m, *values: getattr(m, name)(*values)
+
+
 def _transcendental(ufunc: np.ufunc, instructions: float) -> Row:
     """A ufunc that the maths has under the same name."""
-    name = ufunc.__name__
-    return _ufunc(ufunc, lambda m, x: getattr(m, name)(x), instructions=instructions, ulps=4)
+    return _ufunc(ufunc, _from_maths(ufunc.__name__), instructions=instructions, ulps=4)
+
+
+def _exact(ufunc: np.ufunc, instructions: float = 1, **facts: Any) -> Row:
+    """A ufunc that the maths has under the same name, with NumPy's bits."""
+    return _ufunc(ufunc, _from_maths(ufunc.__name__), instructions=instructions, **facts)
+
+
+def _logical(ufunc: np.ufunc, python: Callable[..., Any], same_as: str) -> Row:
+    return replace(_operator(ufunc, python), loop=promotion.truth_values, same_as=same_as)
+
+
+def _scipy(name: str, maths: str, instructions: float, ulps: float = 4, **facts: Any) -> Row:
+    """A ufunc of `scipy.special`, and its name in the maths."""
+    ufunc, row = SciPyUfunc(name), facts.pop("row", name)
+    return Row(row, _from_maths(maths), ufunc, ufunc.loop, instructions, ulps, **facts)
 
 
 def _gelu_tanh(m: Any, x: Any) -> Any:
@@ -132,8 +153,45 @@ _ROWS = [
     _real("mish", lambda m, x: m.mish(x), 36, ulps=8, floor=2**-10),
     Row("quantise", lambda m, x, origin: m.quantise(x, origin), forms.quantise,
         promotion.float32_to_uint8, instructions=4),
+    # These serve only NumPy code in `jit`.
+    _exact(np.ceil),
+    _exact(np.trunc),
+    _exact(np.reciprocal, 8, reference=forms.reciprocal),
+    _exact(np.copysign, 3),
+    _exact(np.signbit),
+    _exact(np.isnan),
+    _exact(np.isfinite, 2),
+    _exact(np.fmin, 3, ties=True),
+    _exact(np.fmax, 3, ties=True),
+    _exact(np.heaviside, 6),
+    _exact(np.deg2rad),
+    _exact(np.rad2deg),
+    _exact(np.gcd, 400),
+    _exact(np.lcm, 440),
+    _exact(np.bitwise_count, 10),
+    _exact(np.ldexp, 9),
+    _exact(np.nextafter, 16, widens=False),
+    _operator(np.fabs, operator.abs, same_as="abs"),
+    _operator(np.square, lambda x: x * x),
+    _operator(np.conjugate, lambda x: x),
+    Row("real", lambda m, x: x, forms.real, promotion.part),
+    Row("imag", lambda m, x: x.k.constant(0, x.dtype, x.lanes), forms.imag, promotion.part),
+    _ufunc(np.float_power, lambda m, a, b: m.power(a, b), instructions=80, ulps=4, same_as="power"),
+    _logical(np.logical_and, operator.and_, "bitwise_and"),
+    _logical(np.logical_or, operator.or_, "bitwise_or"),
+    _logical(np.logical_xor, operator.xor, "bitwise_xor"),
+    _logical(np.logical_not, operator.invert, "invert"),
+    # SciPy's erf has a row of its own, because it gives other dtypes than ours.
+    _scipy("erf", "erf", 48, row="scipy_erf", same_as="erf"),
+    _scipy("expit", "sigmoid", 32, same_as="sigmoid"),
 ]
 # fmt: on
 
 ELEMENTWISE = {row.name: row for row in _ROWS}
 COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
+PREDICATES = (
+    *COMPARISONS,
+    *("isinf", "isnan", "isfinite", "signbit"),
+    *("logical_and", "logical_or", "logical_xor", "logical_not"),
+)
+"""The rows that give bools, whatever they are given."""

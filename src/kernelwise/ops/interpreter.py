@@ -31,7 +31,7 @@ def _apply(node: Expr, args: list[np.ndarray]) -> Any:
             dtypes.float64 if inexact else dtypes.working_dtype(array.dtype), copy=False
         )
 
-    result = (row.reference or row.numpy)(*map(widened, args))
+    result = (row.reference or row.numpy)(*(map(widened, args) if row.widens else args))
     return np.asarray(result).astype(node.dtype, copy=False)
 
 

@@ -39,6 +39,19 @@ def power(a: Any, b: Any) -> Any:
     return np.where((b == 0.5) & ((a == 0) | np.isinf(a)), np.abs(a), result)
 
 
+def reciprocal(x: Any) -> Any:
+    # For the integer 0, NumPy converts an infinity, and the result depends on the machine.
+    return np.where(np.abs(x) == 1, x, 0) if x.dtype.kind in "iu" else np.reciprocal(x)
+
+
+def real(x: Any) -> Any:
+    return np.array(np.real(x), subok=True)  # NumPy's own is a view
+
+
+def imag(x: Any) -> Any:
+    return np.array(np.imag(x), subok=True)
+
+
 def relu(x: Any) -> Any:
     if isinstance(x, np.ma.MaskedArray):
         return np.maximum(x, 0)

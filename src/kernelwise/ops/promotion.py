@@ -1,7 +1,7 @@
 """Which dtypes an elementwise op computes in, by NumPy 2's rules.
 
-A rule is given dtypes, with `int` and `float` for Python scalars, and answers with the dtype that
-each argument is cast to, then that of the result.
+A rule is given dtypes, with `int`, `float` and `complex` for Python scalars, and answers with the
+dtype that each argument is cast to, then that of the result.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ import numpy as np
 
 from kernelwise.core.arrays.dtypes import bfloat16, boolean, float16, float32, is_bfloat16, uint8
 
-Kind: TypeAlias = np.dtype | type[int] | type[float]
+Kind: TypeAlias = np.dtype | type[int] | type[float] | type[complex]
 LoopRule: TypeAlias = Callable[[Sequence[Kind]], tuple[np.dtype, ...]]
 
 
@@ -46,3 +46,13 @@ def float32_to_uint8(kinds: Sequence[Kind]) -> tuple[np.dtype, ...]:
 
 def selection(kinds: Sequence[Kind]) -> tuple[np.dtype, ...]:
     return (boolean, *common(kinds[1:]))
+
+
+def truth_values(kinds: Sequence[Kind]) -> tuple[np.dtype, ...]:
+    return (boolean,) * (len(kinds) + 1)
+
+
+def part(kinds: Sequence[Kind]) -> tuple[np.dtype, ...]:
+    """A complex number gives the dtype of its real part, and any other gives its own."""
+    dtype = common(kinds)[0]
+    return dtype, np.finfo(dtype).dtype if dtype.kind == "c" else dtype

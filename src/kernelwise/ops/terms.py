@@ -4,7 +4,7 @@ Eager calls and traced ones share this, which is why a fused chain gives the sam
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from kernelwise.core.arrays.sizes import is_symbolic
 from kernelwise.core.errors import ArgumentError, DTypeError, ScalarOverflowError
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.ops import promotion
-from kernelwise.ops.elementwise_table import COMPARISONS, ELEMENTWISE
+from kernelwise.ops.elementwise_table import COMPARISONS, ELEMENTWISE, PREDICATES
 
 NEGATIVE_POWER = "power: integers to negative integer powers are not allowed"
 
@@ -32,10 +32,10 @@ class UndecodableDType(Exception):
 
 
 class Term(NamedTuple):
-    """An argument. A Python int or float has a `scalar`, and takes its dtype from the others."""
+    """An argument. A Python number has a `scalar`, and takes its dtype from the others."""
 
     expr: Expr
-    scalar: float | None = None
+    scalar: Any = None  # an int, a float, a complex or a symbolic size
 
     @staticmethod
     def of(index: int, operand: Operand) -> "Term":
@@ -43,8 +43,8 @@ class Term(NamedTuple):
         return Term(Expr.input(index, operand.dtype), operand.scalar if weak else None)
 
     @staticmethod
-    def constant(number: float) -> "Term":
-        dtype = Operand.of(number).dtype
+    def constant(number: complex) -> "Term":
+        dtype = np.dtype(complex) if type(number) is complex else Operand.of(number).dtype
         return Term(Expr.constant(number, dtype), None if dtype == boolean else number)
 
     @property
@@ -92,7 +92,7 @@ def _fits(number: float, dtype: np.dtype) -> bool:
 
 
 def _cast(op: str, term: Term, dtype: np.dtype) -> Expr:
-    if term.scalar is None or dtype == boolean:
+    if term.scalar is None or dtype == boolean or term.kind is complex:
         return term.expr.cast(dtype)
     if dtype.kind in "iu":
         if not _fits(term.scalar, dtype):
@@ -147,6 +147,10 @@ def _apply_builtin(op: str, terms: Sequence[Term]) -> Expr:
     if row.real_only and result.kind == "c":
         raise DTypeError(f"{op}: not defined for {result}")
     args = tuple(_cast(op, term, dtype) for term, dtype in zip(terms, inputs, strict=True))
+    if op == "square":  # patterns look for a product
+        return Expr("multiply", result, args * 2)
+    if row.same_as and not (result.kind == "c" and ELEMENTWISE[row.same_as].real_only):
+        op = row.same_as
     if op == "power" and (exponent := terms[1].scalar) is not None:
         if result.kind == "i" and exponent < 0:
             raise ArgumentError(f"{NEGATIVE_POWER}, and the exponent is {exponent}")
@@ -160,7 +164,7 @@ def _clamp_builtin(x: Term, bounds: dict[str, Term]) -> Expr:
         bounds = {
             name: bound
             for name, bound in bounds.items()
-            if bound.kind is not int or _within(cast(int, bound.scalar), x.expr.dtype, name)
+            if bound.kind is not int or _within(bound.scalar, x.expr.dtype, name)
         }
     dtype = _loop_dtypes("clamp", promotion.common, [x, *bounds.values()])[0]
     expr = x.expr.cast(dtype)
@@ -182,7 +186,7 @@ def apply(op: str, terms: Sequence[Term], names: Sequence[str] = ()) -> Expr:
         expr = _apply_builtin(op, plain)
     values = terms[1:] if op == "where" else terms
     given = {term.expr.dtype for term in values if term.scalar is None}
-    if len(given) == 1 and op not in (*COMPARISONS, "isinf") and not _info(*given).builtin:
+    if len(given) == 1 and op not in (*PREDICATES, "bitwise_count") and not _info(*given).builtin:
         return converted(expr, *given)
     return expr
 

@@ -1,7 +1,9 @@
 """Exact arithmetic that follows NumPy where the bare instruction differs: NaN, bools, shifts."""
 
+import math
+
 from kernelwise.codegen.language.values import Number, Value
-from kernelwise.core.arrays.dtypes import boolean, int32, uint8
+from kernelwise.core.arrays.dtypes import SIGNED, boolean, int32, uint8
 from kernelwise.ops.numpy_forms import ROUNDER
 
 
@@ -37,6 +39,16 @@ def maximum(a: Value, b: Number) -> Value:
     return where(a != a, a, a.k.max(a, b))
 
 
+def fmin(a: Value, b: Value) -> Value:
+    """The result is NaN only if both operands are."""
+    return where(b != b, a, a.k.min(a, b)) if a.is_float else a.k.min(a, b)
+
+
+def fmax(a: Value, b: Value) -> Value:
+    """The result is NaN only if both operands are."""
+    return where(b != b, a, a.k.max(a, b)) if a.is_float else a.k.max(a, b)
+
+
 def clamp(x: Value, low: float, high: float) -> Value:
     """The bounds must not be NaN. A NaN in `x` stays NaN."""
     return x.k.min(high, x.k.max(low, x))
@@ -52,6 +64,14 @@ def sqrt(x: Value) -> Value:
 
 def floor(x: Value) -> Value:
     return x.k.intrinsic("floor", x) if x.is_float else x
+
+
+def ceil(x: Value) -> Value:
+    return x.k.intrinsic("ceil", x) if x.is_float else x
+
+
+def trunc(x: Value) -> Value:
+    return x.k.intrinsic("trunc", x) if x.is_float else x
 
 
 def rint(x: Value) -> Value:
@@ -77,6 +97,35 @@ def sign(x: Value) -> Value:
 
 def isinf(x: Value) -> Value:
     return abs(x) == float("inf") if x.is_float else x.k.constant(False, boolean, x.lanes)
+
+
+def isnan(x: Value) -> Value:
+    return x != x
+
+
+def isfinite(x: Value) -> Value:
+    return abs(x) < math.inf if x.is_float else x.k.constant(True, boolean, x.lanes)
+
+
+def signbit(x: Value) -> Value:
+    return x.view(SIGNED[x.dtype.itemsize]) < 0
+
+
+def heaviside(x: Value, at_zero: Value) -> Value:
+    return where(x > 0, 1, where(x < 0, 0, where(x == 0, at_zero, x)))
+
+
+def reciprocal(x: Value) -> Value:
+    """An integer's is rounded towards zero, and that of the integer 0 is 0."""
+    return 1 / x if x.is_float else where(abs(x) == 1, x, 0)
+
+
+def deg2rad(x: Value) -> Value:
+    return x * (x.dtype.type(math.pi) / 180)
+
+
+def rad2deg(x: Value) -> Value:
+    return x * (180 / x.dtype.type(math.pi))  # NumPy rounds pi to the dtype before it divides
 
 
 def _shift_fits(a: Value, count: Value) -> Value:

@@ -1,6 +1,6 @@
 """What the maths functions are made of: polynomials, and arithmetic that keeps its errors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -46,3 +46,12 @@ def unordered_exact_sum(a: Value, b: Value) -> tuple[Value, Value]:
 def rounding_offset(dtype: np.dtype) -> float:
     """Added to a number, this leaves the nearest integer in the sum's low bits."""
     return 1.5 * 2.0 ** np.finfo(dtype).nmant
+
+
+def with_rare_lanes(usual: Value, rare: Value, compute: Callable[[], Value]) -> Value:
+    """As `where(rare, compute(), usual)`, but `compute` runs only if a lane needs it."""
+    k = usual.k
+    result = k.variable(usual.spread(max(usual.lanes, rare.lanes)))
+    with k.when(rare.any(), rarely=True):
+        result.value = k.where(rare, compute(), usual)
+    return result.value
