@@ -1,36 +1,87 @@
 """Turns an expression into kernel-language values."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
 from kernelwise.codegen.language.values import Builder, Value
-from kernelwise.codegen.maths import casts, vector_maths
-from kernelwise.core.arrays.dtypes import UNSIGNED, float32, float64
+from kernelwise.codegen.maths import casts, complex_numbers, vector_maths
+from kernelwise.core.arrays import dtypes
+from kernelwise.core.arrays.dtypes import COMPLEX, UNSIGNED, boolean
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.traversal import topological_order
+from kernelwise.ops import numpy_forms
 from kernelwise.ops.elementwise_table import ELEMENTWISE
 
 
-def _constant(k: Builder, node: Expr) -> Value:
-    if node.dtype in (float32, float64) and np.isfinite(node.number):
-        return k.constant(node.number, node.dtype)
-    bits = np.frombuffer(node.value, UNSIGNED[node.dtype.itemsize])[0]
-    return k.constant(bits, bits.dtype).view(casts.carrier(node.dtype))
+def _constant(k: Builder, number: Any, lanes: int = 1) -> Value:
+    """The value of an array with no axes. It is `known`, unless it is an infinity or a NaN."""
+    if number.dtype in COMPLEX:
+        re, im = (_constant(k, part, lanes) for part in (number.real, number.imag))
+        return complex_numbers.from_parts(re, im)
+    carried = number.view(casts.carrier(number.dtype))[()]
+    if np.isfinite(carried):
+        return k.constant(carried, carried.dtype, lanes)
+    bits = carried.view(UNSIGNED[carried.itemsize])
+    return k.constant(bits, bits.dtype, lanes).view(carried.dtype)
+
+
+def _cast(x: Value, source: np.dtype, target: np.dtype) -> Value:
+    """A constant is cast at once, so that formulas can choose their code by its value."""
+    if source in COMPLEX:
+        if target == boolean:
+            return complex_numbers.is_nonzero(x)
+        re, im = complex_numbers.parts(x)
+        if target not in COMPLEX:
+            return _cast(re, re.dtype, target)
+        part = complex_numbers.part_dtype(target)
+        return complex_numbers.from_parts(_cast(re, re.dtype, part), _cast(im, im.dtype, part))
+    if target in COMPLEX:
+        return complex_numbers.from_parts(_cast(x, source, complex_numbers.part_dtype(target)), 0)
+    # ml_dtypes rounds twice on the way to bfloat16, and so would give other bits than `casts`.
+    if x.known is None or dtypes.is_bfloat16(dtypes.native(target)):
+        return casts.cast(x, source, target)
+    with np.errstate(all="ignore"):
+        number = numpy_forms.astype(np.array(x.known).astype(x.dtype).view(source), target)
+    return _constant(x.k, number, x.lanes)
 
 
 def _apply(k: Builder, node: Expr, args: list[Value]) -> Value:
     if node.op == "constant":
-        return _constant(k, node)
+        return _constant(k, np.frombuffer(node.value, node.dtype).reshape(()))
     if node.op == "view":
         return args[0].view(casts.carrier(node.dtype))
     if node.op == "cast":
-        return casts.cast(args[0], node.args[0].dtype, node.dtype)
+        return _cast(args[0], node.args[0].dtype, node.dtype)
+    if any(arg.dtype in COMPLEX for arg in node.args):
+        return complex_numbers.FORMULAS[node.op](*args)
     row = ELEMENTWISE[node.op]
     if not row.widens:
         return row.formula(vector_maths, *args, node.dtype)  # type: ignore[no-any-return]
     widened = [casts.widen(value, arg.dtype) for value, arg in zip(args, node.args, strict=True)]
     return casts.narrow(row.formula(vector_maths, *widened), node.dtype)
+
+
+def _has_code(node: Expr) -> bool:
+    involved = [each.dtype for each in (node, *node.args)]
+    complex_ones = [dtype for dtype in involved if dtype.kind == "c"]
+    if any(dtype not in COMPLEX for dtype in complex_ones):
+        return False
+    if node.op in ("input", "constant"):
+        return bool(complex_ones) or (node.dtype.itemsize in UNSIGNED and not node.dtype.hasobject)
+    if node.op == "view":
+        return not complex_ones
+    if not all(info and info.builtin for info in map(dtypes.lookup, involved)):
+        return False
+    return node.op == "cast" or node.op in (
+        complex_numbers.FORMULAS if complex_ones else ELEMENTWISE
+    )
+
+
+def can_lower(expr: Expr) -> bool:
+    """Whether `evaluate` has code for it. Long doubles and ordered complex numbers have none."""
+    return all(map(_has_code, expr.nodes()))
 
 
 def evaluate(
@@ -41,7 +92,8 @@ def evaluate(
 ) -> Value:
     """Emit the expression. `read(i)` gives input `i`, and `known` nodes are not emitted again.
 
-    The inputs and the result have their `casts.carrier` dtypes.
+    The inputs and the result have their `casts.carrier` dtypes, except that complex ones have the
+    form that `complex_numbers` describes.
     """
     values = dict(known or {})
     for node in topological_order([expr], values):

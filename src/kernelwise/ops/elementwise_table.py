@@ -171,6 +171,8 @@ _ROWS = [
     _exact(np.bitwise_count, 10),
     _exact(np.ldexp, 9),
     _exact(np.nextafter, 16, widens=False),
+    _transcendental(np.hypot, 20),
+    _transcendental(np.arctan2, 38),
     _operator(np.fabs, operator.abs, same_as="abs"),
     _operator(np.square, lambda x: x * x),
     _operator(np.conjugate, lambda x: x),

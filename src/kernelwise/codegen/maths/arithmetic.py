@@ -1,10 +1,15 @@
 """Exact arithmetic that follows NumPy where the bare instruction differs: NaN, bools, shifts."""
 
 import math
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from kernelwise.codegen.language.values import Number, Value
 from kernelwise.core.arrays.dtypes import SIGNED, boolean, int32, uint8
 from kernelwise.ops.numpy_forms import ROUNDER
+
+_Factor = TypeVar("_Factor")
 
 
 def where(condition: Value, a: Number, b: Number) -> Value:
@@ -140,6 +145,18 @@ def right_shift(a: Value, count: Value) -> Value:
     if a.dtype.kind == "u":
         return where(_shift_fits(a, count), a >> count, 0)
     return a >> where(_shift_fits(a, count), count, 8 * a.dtype.itemsize - 1)
+
+
+def repeated_product(
+    base: _Factor, count: int, times: Callable[[Any, Any], Any] = operator.mul
+) -> _Factor:
+    """The base to a positive power, by a squaring for each bit of `count` after the first."""
+    product = base
+    for bit in f"{count:b}"[1:]:
+        product = times(product, product)
+        if bit == "1":
+            product = times(product, base)
+    return product
 
 
 def integer_power(base: Value, exponent: Value) -> Value:

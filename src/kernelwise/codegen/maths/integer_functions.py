@@ -10,7 +10,7 @@ def bitwise_count(x: Value) -> Value:
 
 
 def gcd(a: Value, b: Value) -> Value:
-    """Euclid's algorithm. A lane that has finished divides by 1, and so keeps its remainder of 0."""
+    """Euclid's algorithm. A finished lane divides by 1, and so keeps its remainder of 0."""
     k = a.k
     found, rest = (k.variable(abs(x).bits) for x in k.match(a, b))
     for _ in k.loop_while(lambda: (rest.value != 0).any()):

@@ -12,7 +12,7 @@ import numpy as np
 
 from kernelwise.codegen.language.values import Value
 from kernelwise.codegen.maths import polynomials
-from kernelwise.codegen.maths.arithmetic import copysign, rint, sqrt, where
+from kernelwise.codegen.maths.arithmetic import copysign, rint, signbit, sqrt, where
 from kernelwise.codegen.maths.floats import (
     exact_product,
     polynomial,
@@ -119,14 +119,21 @@ def _flip_sign(x: Value, by: Value) -> Value:
     return (x.bits ^ by & 1 << (8 * x.dtype.itemsize - 1)).view(x.dtype)
 
 
-def sin(x: Value) -> Value:
+def sin_and_cos(x: Value) -> tuple[Value, Value]:
     sine, cosine, n = _quadrant_values(x)
-    return _flip_sign(where((n & 1) == 0, sine, cosine), x.bits ^ n << (8 * x.dtype.itemsize - 2))
+    even, shift = (n & 1) == 0, 8 * x.dtype.itemsize - 2
+    return (
+        _flip_sign(where(even, sine, cosine), x.bits ^ n << shift),
+        _flip_sign(where(even, cosine, sine), (n + 1) << shift),
+    )
+
+
+def sin(x: Value) -> Value:
+    return sin_and_cos(x)[0]
 
 
 def cos(x: Value) -> Value:
-    sine, cosine, n = _quadrant_values(x)
-    return _flip_sign(where((n & 1) == 0, cosine, sine), (n + 1) << (8 * x.dtype.itemsize - 2))
+    return sin_and_cos(x)[1]
 
 
 def tan(x: Value) -> Value:
@@ -161,3 +168,13 @@ def arctan(x: Value) -> Value:
     t = where(far, 1 / size, size)
     angle = _odd_series(t, t * t, polynomials.ARCTAN)
     return copysign(where(far, math.pi / 2 - angle, angle), x)
+
+
+def arctan2(y: Value, x: Value) -> Value:
+    rise, run = abs(y), abs(x)
+    steep = rise > run
+    t = where(steep, run, rise) / where(steep, rise, run)
+    t = where(rise == run, where(run == 0, run, 1), t)  # two zeros or infinities would give NaN
+    angle = _odd_series(t, t * t, polynomials.ARCTAN)
+    angle = where(steep, math.pi / 2 - angle, angle)
+    return copysign(where(signbit(x), math.pi - angle, angle), y)

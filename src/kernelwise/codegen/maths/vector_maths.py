@@ -34,6 +34,7 @@ from kernelwise.codegen.maths.float_bits import nextafter as nextafter
 from kernelwise.codegen.maths.integer_functions import bitwise_count as bitwise_count
 from kernelwise.codegen.maths.integer_functions import gcd as gcd
 from kernelwise.codegen.maths.integer_functions import lcm as lcm
+from kernelwise.codegen.maths.magnitudes import hypot as hypot
 from kernelwise.codegen.maths.transcendental import arccosh as arccosh
 from kernelwise.codegen.maths.transcendental import arcsinh as arcsinh
 from kernelwise.codegen.maths.transcendental import arctanh as arctanh
@@ -56,6 +57,7 @@ from kernelwise.codegen.maths.transcendental import tanh as tanh
 from kernelwise.codegen.maths.trigonometric import arccos as arccos
 from kernelwise.codegen.maths.trigonometric import arcsin as arcsin
 from kernelwise.codegen.maths.trigonometric import arctan as arctan
+from kernelwise.codegen.maths.trigonometric import arctan2 as arctan2
 from kernelwise.codegen.maths.trigonometric import cos as cos
 from kernelwise.codegen.maths.trigonometric import sin as sin
 from kernelwise.codegen.maths.trigonometric import tan as tan
