@@ -29,7 +29,9 @@ def compile_quietly(source: str | ast.Module, flags: int, optimize: int = -1) ->
         filters.remove(_SILENCE)
 
 
-def recompile(node: Function, like: CodeType, imported: Iterable[str], optimize: int) -> CodeType:
+def recompile(
+    node: Function, like: CodeType, imported: Iterable[str], flags: int, optimize: int
+) -> CodeType:
     """Compiles a function that has no defaults, annotations or decorators.
 
     `imported` has the names that the module imports, because `np.sum(x)` compiles as a method call
@@ -46,7 +48,6 @@ def recompile(node: Function, like: CodeType, imported: Iterable[str], optimize:
     cells = [ast.arg(name, **at) for name in like.co_freevars]
     outer = definition("<scope>", ast.arguments([], cells, None, [], [], None, []), inner, 1)
     imports: list[ast.stmt] = [ast.Import([ast.alias(name, **at)], **at) for name in imported]
-    flags = like.co_flags & FUTURE_FLAGS
     code: CodeType = compile_quietly(ast.Module([*imports, outer], []), flags, optimize)
     for _ in ("scope", "function"):
         code = next(value for value in code.co_consts if isinstance(value, CodeType))

@@ -11,6 +11,7 @@ from typing import Any
 
 from .recompile import (
     FUTURE_ANNOTATIONS,
+    FUTURE_FLAGS,
     PLACE_FLAGS,
     Function,
     compile_quietly,
@@ -33,6 +34,10 @@ def definition_of(code: CodeType, namespace: dict[str, Any]) -> ast.FunctionDef 
     key = id(code)
     if key not in _found:
         node = _from_source(code, namespace)
+        if node is None:
+            from .decompile import decompile
+
+            node = decompile(code)
         if isinstance(node, ast.Lambda):
             body: list[ast.stmt] = [ast.copy_location(ast.Return(node.body), node.body)]
             node = definition(code.co_name, node.args, body, node.lineno)
@@ -124,9 +129,10 @@ def _mangled(node: Any, class_name: str) -> Any:
 
 def _compiles_to(node: Function, code: CodeType, imported: set[str] | tuple[()]) -> bool:
     try:
-        return _anonymous(recompile(node, code, imported, sys.flags.optimize)) == _anonymous(code)
+        rebuilt = recompile(node, code, imported, code.co_flags & FUTURE_FLAGS, sys.flags.optimize)
     except (SyntaxError, RecursionError):
         return False
+    return _anonymous(rebuilt) == _anonymous(code)
 
 
 def _anonymous(code: CodeType) -> CodeType:
