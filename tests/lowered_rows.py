@@ -31,7 +31,7 @@ def _load(k, array, dtype, index, lanes):
     return pairs.shuffle([*range(0, 2 * lanes, 2), *range(1, 2 * lanes, 2)])
 
 
-def kernel(k, exprs, lanes, single=()):
+def store_expressions(k, exprs, lanes, single=()):
     """Stores each expression in its own array. The `single` inputs are read as one lane."""
     inputs = {node.value: node.dtype for expr in exprs for node in expr.inputs()}
     for index in k.range(0, k.parameters.scalar(0), lanes):
@@ -56,7 +56,7 @@ def run_all(exprs, arrays, lanes=4):
     single = tuple(i for i, array in enumerate(arrays) if not array.ndim)
     results = [np.zeros(padded, expr.dtype) for expr in exprs]
     slots = [*(np.resize(array, padded) for array in arrays), *results]
-    code = compiled(kernel, host_target(), tuple(exprs), lanes, single)
+    code = compiled(store_expressions, host_target(), tuple(exprs), lanes, single)
     launch = Launch(code.address, tuple((slot, 0) for slot in range(len(slots))), (padded,))
     _kwnative.Program(len(slots), (), (), (launch,), (), False)(*slots)
     return [result[:size] for result in results]

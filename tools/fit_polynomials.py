@@ -45,6 +45,20 @@ def cos_tail(z):
     return (mp.cos(mp.sqrt(z)) - 1 + z / 2) / z**2
 
 
+def erfcx_numerator(u):
+    z = 6 / (1 - u) - 3 if u < 1 else mp.mpf(10) ** 20
+    return (z + 0.5) * mp.erfc(z) * mp.exp(z * z)
+
+
+def central_log_gamma(t):
+    return mp.loggamma(2 + t) / (t * (1 + t)) if t else 1 - mp.euler
+
+
+def stirling_tail(z):
+    x = 1 / mp.sqrt(z)
+    return (mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2) * x
+
+
 # name: (function, {type: (interval, terms)})
 FITS = {
     "EXP": (exp_tail, {"f4": ([-HALF_LN2, HALF_LN2], 5), "f8": ([-HALF_LN2, HALF_LN2], 11)}),
@@ -54,7 +68,7 @@ FITS = {
     ),
     "ERF": (erf_tail, {"f4": ([0, 1], 7), "f8": ([0, 1], 13)}),
     "SCALED_ERFC": (scaled_erfc, {"f4": ([-0.345, 0.5], 10), "f8": ([-0.435, 0.5], 24)}),
-    "EXP2": (exp2_tail, {"f4": ([-0.5, 0.5], 6)}),
+    "EXP2": (exp2_tail, {"f4": ([-0.5, 0.5], 6), "f8": ([-0.5, 0.5], 12)}),
     "LOG2_FOR_FLOAT32": (lambda z: atanh_tail(z, 0) / mp.log(2), {"f8": ([0, MAX_S_SQUARED], 5)}),
     "EXP2_FOR_FLOAT32": (exp2_tail, {"f8": ([-0.5, 0.5], 7)}),
     "LOG_BEYOND_CUBIC": (lambda z: atanh_tail(z, 2), {"f8": ([0, MAX_S_SQUARED], 8)}),
@@ -63,6 +77,10 @@ FITS = {
     "TAN": (odd_tail(mp.tan), {"f4": ([0, MAX_ANGLE**2], 8), "f8": ([0, 0.617], 15)}),
     "ARCSIN": (odd_tail(mp.asin), {"f4": ([0, 0.25], 5), "f8": ([0, 0.25], 13)}),
     "ARCTAN": (odd_tail(mp.atan), {"f4": ([0, 1], 9), "f8": ([0, 1], 21)}),
+    "CUBE_ROOT": (mp.cbrt, {"f4": ([0.707, 1.415], 3), "f8": ([0.707, 1.415], 4)}),
+    "ERFCX": (erfcx_numerator, {"f4": ([-1, 1], 12), "f8": ([-1, 1], 25)}),
+    "LOG_GAMMA": (central_log_gamma, {"f4": ([-0.75, 0.25], 9), "f8": ([-0.75, 0.25], 19)}),
+    "STIRLING": (stirling_tail, {"f4": ([0, 1 / 64], 2), "f8": ([0, 1 / 64], 5)}),
 }
 
 

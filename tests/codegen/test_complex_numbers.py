@@ -16,6 +16,7 @@ from support import assert_same, quietly
 each_dtype = pytest.mark.parametrize("dtype", [np.dtype("c8"), np.dtype("c16")], ids=str)
 nan, inf = np.nan, np.inf
 COUNT = 2000
+FUNCTIONS = ["abs", "square", "reciprocal", "exp", "log", "sqrt", "sin", "cos", "sinh", "cosh"]
 
 
 def joined(re, im, dtype):
@@ -90,13 +91,12 @@ def test_products_and_quotients(dtype, name):
 @each_dtype
 def test_a_quotient_does_not_square_its_parts(dtype):
     z = finite(dtype, reach=0.9)
-    assert_close(run("divide", z, z[:]), np.ones(z.size), 2)
+    z = z[abs(z) > np.finfo(dtype).smallest_normal]  # NumPy's 1 / |z| overflows too
+    assert_close(run("divide", z, z), np.ones(z.size), 2)
 
 
 @each_dtype
-@pytest.mark.parametrize(
-    "name", ["abs", "square", "reciprocal", "exp", "log", "sqrt", "sin", "cos", "sinh", "cosh"]
-)
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_functions(dtype, name):
     z = finite(dtype, reach=0.99 if name == "reciprocal" else 1)
     assert_close(run(name, z), in_long_double(name, z), 4)

@@ -4,18 +4,23 @@ import os
 import re
 import shutil
 import subprocess
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.special
+from lowered_rows import expression, store_expressions
 from sampling import sweep
 
 import kernelwise as kw
 from kernelwise.backends.cpu.common import declare
 from kernelwise.backends.cpu.gemm import pack
 from kernelwise.codegen import targets
+from kernelwise.codegen.language.builder import generate
 from kernelwise.codegen.llvm import bindings, compiler
+from kernelwise.codegen.lower_expression import can_lower
 from kernelwise.dispatch.calls.op_function import functions
 from kernelwise.ops.elementwise_table import ELEMENTWISE
 from kernelwise.runtime import object_cache
@@ -29,6 +34,7 @@ NEON_WITH_DOT, AVX512_VNNI, AVX_VNNI = (
     targets.Target(targets.WITH_DOT_PRODUCT[targets.CPUS[cpu]], cpu)
     for cpu in ("neoverse-n1", "znver5", "alderlake")
 )
+PTX = targets.gpu_target((7, 0))
 FOREIGN = [
     NEON,
     *(targets.Target(targets.CPUS[cpu], cpu) for cpu in ("skylake-avx512", "x86-64-v2")),
@@ -168,7 +174,7 @@ def plans(function, *args):
             yield stage, kernel.function.plan(problem, 1, **kernel.key.params), kernel.key.variant
 
 
-def every_formula_and_cast():
+def every_cast():
     """Many casts share a kernel, which is quicker to compile and needs the same symbols."""
     for dtype in DTYPES:
         x = np.ones(40, dtype)
@@ -180,18 +186,17 @@ def every_formula_and_cast():
             ),
             x,
         )
-        if dtype in FLOATS or dtype in ("i1", "u8"):
-            for name, row in ELEMENTWISE.items():
-                function = functions().get(name, row.numpy)
-                arity = {"where": 3}.get(name, getattr(row.numpy, "nin", 1))
-                bitwise = "shift" in name or name.startswith(("bitwise", "invert"))
-                lowered_specially = row.instructions > 1 or name in ("floor", "rint")
-                traceable = name in functions() or isinstance(row.numpy, np.ufunc)
-                if lowered_specially and traceable and not (bitwise and dtype in FLOATS):
-                    yield (
-                        kw.jit(lambda x, function=function, arity=arity: function(*[x] * arity)),
-                        x,
-                    )
+
+
+def every_row(dtype):
+    """The expression of each row that has code for this dtype."""
+    for name, row in ELEMENTWISE.items():
+        ufunc = getattr(scipy.special, getattr(row.numpy, "name", ""), row.numpy)
+        dtypes = [dtype] * {"where": 3, "quantise": 2}.get(name, getattr(ufunc, "nin", 1))
+        with suppress(kw.DTypeError):
+            expr = expression(name, *((dtype, np.dtype("i8")) if name == "ldexp" else dtypes))
+            if can_lower(expr) and (name != "power_by_scalar" or dtype in FLOATS):
+                yield expr
 
 
 @pytest.mark.parametrize("target", FOREIGN, ids=lambda target: target.cpu)
@@ -202,8 +207,20 @@ def test_no_kernel_calls_a_library(generate_for, target):
     for call in CALLS.values():
         images = [launch.owner.image for _, plan, _ in plans(*call) for launch in plan.launches]
         assert images and all(images)
-    for call in every_formula_and_cast():
+    for call in every_cast():
         assert all(launch.owner.image for launch in next(plans(*call))[1].launches)
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, *map(np.dtype, ("i1", "u8", "c8", "c16"))], ids=str)
+@pytest.mark.parametrize("lanes", [1, 4])
+@pytest.mark.parametrize("target", [*FOREIGN[:3], PTX], ids=lambda target: target.cpu)
+@sweep(1 / 8, per=lambda target, lanes, dtype: target)
+def test_no_formula_calls_a_library(target, lanes, dtype):
+    exprs = list(every_row(dtype))
+    for expr in exprs:
+        ir = generate(store_expressions, target.isa, (expr,), lanes)
+        assert not re.search(r"^\s*(call\S*|bl|\.extern)\s", bindings.assembly(ir, target), re.M)
+    assert len(exprs) > 25
 
 
 @pytest.mark.parametrize(("target", "lacks"), [(NEON, {"simd_planes"}), (FOREIGN[1], set())])

@@ -29,6 +29,8 @@ PARTS = _APART | {
         *("backends", *(f"--ignore={path}" for part in _APART.values() for path in part)),
         *(
             "codegen/test_transcendental.py",
+            "codegen/test_ufunc_rows.py",
+            "codegen/test_complex_numbers.py",
             "codegen/test_language.py",
             "frontends/numpy/test_jit.py",
             "frontends/onnx/test_recurrent.py",

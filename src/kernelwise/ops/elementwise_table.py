@@ -173,6 +173,11 @@ _ROWS = [
     _exact(np.nextafter, 16, widens=False),
     _transcendental(np.hypot, 20),
     _transcendental(np.arctan2, 38),
+    _transcendental(np.cbrt, 40),
+    _transcendental(np.exp2, 20),
+    _transcendental(np.log2, 32),
+    _transcendental(np.log10, 33),
+    _ufunc(np.logaddexp2, lambda m, a, b: m.logaddexp2(a, b), instructions=72, ulps=4, floor=2),
     _operator(np.fabs, operator.abs, same_as="abs"),
     _operator(np.square, lambda x: x * x),
     _operator(np.conjugate, lambda x: x),
@@ -186,6 +191,15 @@ _ROWS = [
     # SciPy's erf has a row of its own, because it gives other dtypes than ours.
     _scipy("erf", "erf", 48, row="scipy_erf", same_as="erf"),
     _scipy("expit", "sigmoid", 32, same_as="sigmoid"),
+    _scipy("erfc", "erfc", 56, ulps=5),
+    _scipy("erfcx", "erfcx", 40, ulps=5),
+    _scipy("ndtr", "ndtr", 58, ulps=6),
+    _scipy("logit", "logit", 56),
+    _scipy("log_expit", "log_expit", 68),
+    _scipy("xlogy", "xlogy", 37),
+    _scipy("xlog1py", "xlog1py", 51),
+    _scipy("entr", "entr", 38),
+    _scipy("gammaln", "gammaln", 100, ulps=6, floor=64),
 ]
 # fmt: on
 

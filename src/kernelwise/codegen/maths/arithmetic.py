@@ -126,11 +126,12 @@ def reciprocal(x: Value) -> Value:
 
 
 def deg2rad(x: Value) -> Value:
-    return x * (x.dtype.type(math.pi) / 180)
+    return x * float(x.dtype.type(math.pi) / 180)
 
 
 def rad2deg(x: Value) -> Value:
-    return x * (180 / x.dtype.type(math.pi))  # NumPy rounds pi to the dtype before it divides
+    # NumPy rounds pi to the dtype before it divides.
+    return x * float(180 / x.dtype.type(math.pi))
 
 
 def _shift_fits(a: Value, count: Value) -> Value:
@@ -163,66 +164,13 @@ def integer_power(base: Value, exponent: Value) -> Value:
     """Exponentiation by squaring, which wraps on overflow. The exponent must not be negative."""
     k = base.k
     lanes = max(base.lanes, exponent.lanes)
+    if exponent.known is not None and exponent.known >= 0:
+        count = int(exponent.known)
+        return (repeated_product(base, count) if count else k.constant(1, base.dtype)).spread(lanes)
     result = k.variable(k.constant(1, base.dtype, lanes))
-    square, remaining = k.variable(base), k.variable(exponent.bits)
+    square, remaining = k.variable(base.spread(lanes)), k.variable(exponent.bits)
     for _ in k.loop_while(lambda: (remaining.value != 0).any()):
         result.value = where((remaining.value & 1) != 0, result.value * square.value, result.value)
         square.value *= square.value
         remaining.value >>= 1
     return result.value
-
-
-def _fmod(a: Value, b: Value) -> Value:
-    """C's fmod, by long division in binary: every subtraction is exact."""
-    k, divisor = a.k, abs(b)
-    defined = (abs(a) < float("inf")) & (divisor > 0)
-    rest = k.variable(where(defined, abs(a), float("nan")))
-    step = k.variable(where(defined & (divisor <= abs(a)), divisor, 0))
-
-    def can_double() -> Value:
-        return (step.value > 0) & (step.value + step.value <= rest.value)
-
-    for _ in k.loop_while(lambda: can_double().any()):
-        step.value = where(can_double(), step.value + step.value, step.value)
-    for _ in k.loop_while(lambda: (step.value > 0).any()):
-        rest.value = where(rest.value >= step.value, rest.value - step.value, rest.value)
-        step.value = where(step.value > divisor, step.value * 0.5, 0)
-    return copysign(rest.value, a)
-
-
-def _float_divmod(a: Value, b: Value) -> tuple[Value, Value]:
-    rest = _fmod(a, b)
-    quotient = (a - rest) / b
-    wrong_sign = (rest != 0) & ((b < 0) != (rest < 0))
-    quotient = where(wrong_sign, quotient - 1, quotient)
-    whole = floor(quotient)
-    whole = where(quotient - whole > 0.5, whole + 1, whole)
-    whole = where(b == 0, a / b, where(quotient == 0, copysign(0, a / b), whole))
-    return whole, where(wrong_sign, rest + b, where(rest == 0, copysign(0, b), rest))
-
-
-def _integer_divmod(a: Value, b: Value) -> tuple[Value, Value]:
-    if a.dtype.kind == "u":
-        safe = where(b == 0, 1, b)
-        return where(b == 0, 0, a // safe), a % safe
-    safe = where((b == 0) | (b == -1), 1, b)  # the two divisors on which the machine traps
-    quotient = a // safe
-    rest = a - quotient * safe
-    wrong_sign = (rest != 0) & ((rest ^ b) < 0)
-    quotient = where(b == -1, -a, where(wrong_sign, quotient - 1, quotient))
-    return where(b == 0, 0, quotient), where(wrong_sign, rest + b, rest)
-
-
-def fmod(a: Value, b: Value) -> Value:
-    """The remainder with the sign of `a`. For integers, a divisor of 0 gives 0."""
-    a, b = a.k.match(a, b)
-    if a.is_float:
-        return _fmod(a, b)
-    traps = b == 0 if a.dtype.kind == "u" else (b == 0) | (b == -1)
-    return a % where(traps, 1, b)
-
-
-def floor_divmod(a: Value, b: Value) -> tuple[Value, Value]:
-    """The quotient rounded down, and the remainder with the sign of `b`."""
-    a, b = a.k.match(a, b)
-    return _float_divmod(a, b) if a.is_float else _integer_divmod(a, b)

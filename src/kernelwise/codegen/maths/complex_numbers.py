@@ -28,7 +28,7 @@ class _Joined(Value):
 
 
 def part_dtype(dtype: np.dtype) -> np.dtype:
-    return np.finfo(dtype).dtype  # type: ignore[no-any-return]
+    return np.finfo(dtype).dtype
 
 
 def parts(z: Value) -> tuple[Value, Value]:

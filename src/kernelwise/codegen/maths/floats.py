@@ -4,14 +4,27 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from kernelwise.codegen.language.values import Number, Value
+from kernelwise.codegen.language.values import Value
 
 
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    total: Number = coefficients[-1]
+    total = x.k.constant(coefficients[-1], x.dtype, x.lanes)
     for coefficient in reversed(coefficients[:-1]):
         total = x.k.fma(total, x, coefficient)
-    assert isinstance(total, Value)
+    return total
+
+
+def long_polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """As `polynomial`, but four chains share the higher terms, so that their latencies overlap.
+
+    The first three terms decide the rounding error, and so keep Horner's order.
+    """
+    k, square = x.k, x * x
+    fourth = square * square
+    a, b, c, d = (polynomial(fourth, coefficients[start::4]) for start in range(3, 7))
+    total = k.fma(k.fma(d, x, c), square, k.fma(b, x, a))
+    for coefficient in reversed(coefficients[:3]):
+        total = k.fma(total, x, coefficient)
     return total
 
 

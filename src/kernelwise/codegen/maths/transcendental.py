@@ -11,7 +11,7 @@ import numpy as np
 
 from kernelwise.codegen.language.values import Value
 from kernelwise.codegen.maths import polynomials
-from kernelwise.codegen.maths.arithmetic import clamp, copysign, floor, integer_power, sqrt, where
+from kernelwise.codegen.maths.arithmetic import clamp, copysign, floor, sqrt, where
 from kernelwise.codegen.maths.floats import exact_product, exact_sum, polynomial, rounding_offset
 from kernelwise.core.arrays.dtypes import SIGNED, float32, float64, int32
 
@@ -36,21 +36,21 @@ _FORMATS: dict[np.dtype, _Format] = {
 }
 
 
-def _power_of_two(offset_exponent: Value) -> Value:
+def power_of_two(offset_exponent: Value) -> Value:
     """2**n for a normal result, given n plus the rounding offset."""
     form = _FORMATS[offset_exponent.dtype]
     return ((offset_exponent.bits + form.bias) << form.fraction_bits).view(offset_exponent.dtype)
 
 
-def _ldexp(x: Value, offset_exponent: Value) -> Value:
+def times_power_of_two(x: Value, offset_exponent: Value) -> Value:
     """x * 2**n in two steps, so that the result may overflow or be subnormal."""
     offset = x.k.constant(rounding_offset(x.dtype), x.dtype)
     half = ((offset_exponent.bits >> 1) + (offset.bits >> 1)).view(x.dtype)
     rest = (offset_exponent.bits - half.bits + offset.bits).view(x.dtype)
-    return x * _power_of_two(half) * _power_of_two(rest)
+    return x * power_of_two(half) * power_of_two(rest)
 
 
-def _reduced_exp(x: Value, correction: Value | None = None) -> tuple[Value, Value]:
+def reduced_exp(x: Value, correction: Value | None = None) -> tuple[Value, Value]:
     """Give q, and n plus the rounding offset, where exp(x + correction) = (1 + q) * 2**n."""
     k, form, offset = x.k, _FORMATS[x.dtype], rounding_offset(x.dtype)
     offset_exponent = k.fma(x, 1 / math.log(2), offset)
@@ -64,36 +64,36 @@ def _reduced_exp(x: Value, correction: Value | None = None) -> tuple[Value, Valu
 
 
 def exp(x: Value) -> Value:
-    q, offset_exponent = _reduced_exp(clamp(x, *_FORMATS[x.dtype].exp_range))
-    return _ldexp(q + 1, offset_exponent)
+    q, offset_exponent = reduced_exp(clamp(x, *_FORMATS[x.dtype].exp_range))
+    return times_power_of_two(q + 1, offset_exponent)
 
 
 def _expm1_from(q: Value, offset_exponent: Value) -> Value:
     """(1 + q) * 2**n - 1, where 2**n must be a normal number."""
-    scale = _power_of_two(offset_exponent)
+    scale = power_of_two(offset_exponent)
     return q.k.fma(q, scale, scale - 1)
 
 
 def expm1(x: Value) -> Value:
     form = _FORMATS[x.dtype]
-    q, offset_exponent = _reduced_exp(clamp(x, -2 * form.tanh_saturates, form.exp_range[1]))
+    q, offset_exponent = reduced_exp(clamp(x, -2 * form.tanh_saturates, form.exp_range[1]))
     # The largest 2**n overflows, although the result may not. There the 1 is negligible.
-    large = (q + q + 2) * _power_of_two(offset_exponent - 1)
+    large = (q + q + 2) * power_of_two(offset_exponent - 1)
     return copysign(where(x > 64, large, _expm1_from(q, offset_exponent)), x)
 
 
 def _ldexp_nonpositive(x: Value, offset_exponent: Value) -> Value:
-    """As `_ldexp`, but cheaper, for an n that is not positive."""
+    """As `times_power_of_two`, but cheaper, for an n that is not positive."""
     lift = _FORMATS[x.dtype].bias // 2
-    return x * _power_of_two(offset_exponent + lift) * 2.0**-lift
+    return x * power_of_two(offset_exponent + lift) * 2.0**-lift
 
 
 def exp_of_nonpositive(x: Value) -> Value:
-    q, offset_exponent = _reduced_exp(x.k.max(_FORMATS[x.dtype].exp_range[0], x))
+    q, offset_exponent = reduced_exp(x.k.max(_FORMATS[x.dtype].exp_range[0], x))
     return _ldexp_nonpositive(q + 1, offset_exponent)
 
 
-def _split_exponent(x: Value) -> tuple[Value, Value]:
+def split_exponent(x: Value) -> tuple[Value, Value]:
     """Give m and e, where a positive x = m * 2**e and m is within a factor sqrt(2) of 1."""
     k, form = x.k, _FORMATS[x.dtype]
     subnormal = x < np.finfo(x.dtype).smallest_normal
@@ -106,15 +106,23 @@ def _split_exponent(x: Value) -> tuple[Value, Value]:
     return m, where(subnormal, e - 64, e)
 
 
-def log(x: Value) -> Value:
-    k, form = x.k, _FORMATS[x.dtype]
-    m, e = _split_exponent(x)
+def reduced_log(x: Value) -> tuple[Value, Value, Value]:
+    """Give e, an exact f and a small shortfall, where log(x) = e log(2) + f - shortfall."""
+    m, e = split_exponent(x)
     f = m - 1
     s = f / (f + 2)
     # 2s = f - s f, which keeps the exact f as the leading term.
-    shortfall = s * k.fma(-(s * s), polynomial(s * s, polynomials.LOG[x.dtype]), f)
-    result = k.fma(e, form.ln2_high, f - k.fma(e, -form.ln2_low, shortfall))
-    return where((x > 0) & (x < INF), result, where(x == 0, -INF, where(x < 0, NAN, x)))
+    return e, f, s * x.k.fma(-(s * s), polynomial(s * s, polynomials.LOG[x.dtype]), f)
+
+
+def with_log_specials(x: Value, logarithm: Value) -> Value:
+    return where((x > 0) & (x < INF), logarithm, where(x == 0, -INF, where(x < 0, NAN, x)))
+
+
+def log(x: Value) -> Value:
+    k, form = x.k, _FORMATS[x.dtype]
+    e, f, shortfall = reduced_log(x)
+    return with_log_specials(x, k.fma(e, form.ln2_high, f - k.fma(e, -form.ln2_low, shortfall)))
 
 
 def log1p(x: Value) -> Value:
@@ -126,20 +134,20 @@ def log1p(x: Value) -> Value:
 def _positive_power_float32(x: Value, y: Value) -> Value:
     """This works in float64, since y log2(x) needs 32 good bits and 10**2 should be exact."""
     k = x.k
-    m, e = (part.convert(float64) for part in _split_exponent(x))
+    m, e = (part.convert(float64) for part in split_exponent(x))
     s = (m - 1) / (m + 1)
     logarithm = k.fma(s, polynomial(s * s, polynomials.LOG2_FOR_FLOAT32[float64]), e)
     exponent = clamp(logarithm * y.convert(float64), -160, 130)
     offset_exponent = exponent + rounding_offset(float64)
     r = exponent - (offset_exponent - rounding_offset(float64))
     power = k.fma(r, polynomial(r, polynomials.EXP2_FOR_FLOAT32[float64]), 1)
-    return (power * _power_of_two(offset_exponent)).convert(float32)
+    return (power * power_of_two(offset_exponent)).convert(float32)
 
 
 def _positive_power_float64(x: Value, y: Value) -> Value:
     """The exponent y log(x) needs 63 good bits, so each quantity has a low part."""
     k, form = x.k, _FORMATS[float64]
-    m, e = _split_exponent(x)
+    m, e = split_exponent(x)
     f = m - 1
     divisor, divisor_low = exact_sum(k.constant(2, float64), f)
     s = f / divisor
@@ -168,10 +176,10 @@ def _positive_power_float64(x: Value, y: Value) -> Value:
     r, r_low = exact_sum(k.fma(n, -form.ln2_high, bounded), k.fma(n, -form.ln2_low, correction))
     one_plus_r, rest = exact_sum(k.constant(1, float64), r)
     rest = k.fma(r * r, polynomial(r, polynomials.EXP[float64]), k.fma(r_low, one_plus_r, rest))
-    return _ldexp(one_plus_r + rest, offset_exponent)
+    return times_power_of_two(one_plus_r + rest, offset_exponent)
 
 
-def _general_power(x: Value, y: Value) -> Value:
+def general_power(x: Value, y: Value) -> Value:
     x, y = x.k.match(x, y)
     size = abs(x)
     positive_power = _positive_power_float32 if x.dtype == float32 else _positive_power_float64
@@ -190,47 +198,25 @@ def _general_power(x: Value, y: Value) -> Value:
     return x.k.choose((~ordinary).any(), with_special_values, lambda: result)
 
 
-def power(x: Value, y: Value) -> Value:
-    return _general_power(x, y) if x.is_float else integer_power(x, y)
-
-
-def power_by_scalar(x: Value, y: Value) -> Value:
-    """A scalar exponent is usually 2, 0.5, 3 or -1, and those need no logarithm."""
-    y = y.lane(0)
-    shortcuts = {
-        2: lambda: x * x,
-        0.5: lambda: where(x == -INF, INF, abs(sqrt(x))),
-        3: lambda: x * x * x,
-        -1: lambda: 1 / x,
-    }
-
-    def first_that_applies(exponents: list[float]) -> Value:
-        if not exponents:
-            return _general_power(x, y)
-        first, *others = exponents
-        return x.k.choose(y == first, shortcuts[first], lambda: first_that_applies(others))
-
-    return first_that_applies(list(shortcuts))
-
-
 def tanh(x: Value) -> Value:
     size = x.k.min(_FORMATS[x.dtype].tanh_saturates, abs(x))
-    growth = _expm1_from(*_reduced_exp(size + size))
+    growth = _expm1_from(*reduced_exp(size + size))
     return copysign(growth / (growth + 2), x)
 
 
 def sinh(x: Value) -> Value:
     form = _FORMATS[x.dtype]
     size = x.k.min(form.exp_range[1] + 1, abs(x))
-    q, offset_exponent = _reduced_exp(size)
+    q, offset_exponent = reduced_exp(size)
     growth = _expm1_from(q, offset_exponent)
-    near, far = (growth + growth / (growth + 1)) * 0.5, _ldexp(q + 1, offset_exponent - 1)
+    near = (growth + growth / (growth + 1)) * 0.5
+    far = times_power_of_two(q + 1, offset_exponent - 1)
     return copysign(where(size > form.tanh_saturates, far, near), x)
 
 
 def cosh(x: Value) -> Value:
-    q, offset_exponent = _reduced_exp(x.k.min(_FORMATS[x.dtype].exp_range[1] + 1, abs(x)))
-    half = _ldexp(q + 1, offset_exponent - 1)
+    q, offset_exponent = reduced_exp(x.k.min(_FORMATS[x.dtype].exp_range[1] + 1, abs(x)))
+    half = times_power_of_two(q + 1, offset_exponent - 1)
     return half + 0.25 / half
 
 
@@ -290,8 +276,8 @@ def erf(x: Value) -> Value:
     k = x.k
     near = k.fma(x, polynomial(x * x, polynomials.ERF[x.dtype]), x)
     size = k.min(6.0, abs(x))  # erf is 1 from here, even in float64
-    q, offset_exponent = _reduced_exp(-(size * size))
-    far = k.fma(-(q + 1) * _power_of_two(offset_exponent), _scaled_erfc(size), 1)
+    q, offset_exponent = reduced_exp(-(size * size))
+    far = k.fma(-(q + 1) * power_of_two(offset_exponent), _scaled_erfc(size), 1)
     return where(size < 1, near, copysign(far, x))
 
 
@@ -312,6 +298,6 @@ def normal_cdf(x: Value) -> Value:
         tail = _normal_tail_float32(abs(x))
         return where(x < 0, tail, 1 - tail)
     size = x.k.min(_FORMATS[x.dtype].erfc_underflows * math.sqrt(2), abs(x))
-    q, offset_exponent = _reduced_exp(*exact_product(size, size * -0.5))
+    q, offset_exponent = reduced_exp(*exact_product(size, size * -0.5))
     tail = _ldexp_nonpositive((q + 1) * 0.5 * _scaled_erfc(size * math.sqrt(0.5)), offset_exponent)
     return where(x < 0, tail, 1 - tail)

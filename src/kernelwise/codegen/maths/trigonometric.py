@@ -107,11 +107,10 @@ def _odd_series(x: Value, square: Value, tables: Mapping[Any, Sequence[float]]) 
     return x.k.fma(x * square, polynomial(square, tables[x.dtype]), x)
 
 
-def _quadrant_values(x: Value) -> tuple[Value, Value, Value]:
-    """sin(r), cos(r) and n, for the r and n of `_reduce`."""
-    r, n = _reduce(x)
-    cosine = polynomial(r * r, (1, -0.5, *polynomials.COS[x.dtype]))
-    return _odd_series(r, r * r, polynomials.SIN), cosine, n
+def reduced_sin_and_cos(r: Value) -> tuple[Value, Value]:
+    """For an |r| of at most about pi / 4."""
+    cosine = polynomial(r * r, (1, -0.5, *polynomials.COS[r.dtype]))
+    return _odd_series(r, r * r, polynomials.SIN), cosine
 
 
 def _flip_sign(x: Value, by: Value) -> Value:
@@ -120,7 +119,8 @@ def _flip_sign(x: Value, by: Value) -> Value:
 
 
 def sin_and_cos(x: Value) -> tuple[Value, Value]:
-    sine, cosine, n = _quadrant_values(x)
+    r, n = _reduce(x)
+    sine, cosine = reduced_sin_and_cos(r)
     even, shift = (n & 1) == 0, 8 * x.dtype.itemsize - 2
     return (
         _flip_sign(where(even, sine, cosine), x.bits ^ n << shift),
