@@ -185,6 +185,10 @@ def test_constant_exponents(dtype):
         assert_same(result[wide == 0], exact[wide == 0].astype(dtype))
 
 
+def test_a_constant_zero_wins_a_tie_as_in_an_eager_call():
+    assert_same(run("maximum", np.full(4, -0.0, "f4"), 0), np.zeros(4, "f4"))
+
+
 def test_float_power_works_in_float64():
     x = np.arange(1, 100, dtype="f4")
     for y in 3, -0.5, x / 7:

@@ -57,6 +57,9 @@ def _apply(k: Builder, node: Expr, args: list[Value]) -> Value:
     if any(arg.dtype in COMPLEX for arg in node.args):
         return complex_numbers.FORMULAS[node.op](*args)
     row = ELEMENTWISE[node.op]
+    if row.ties and node.args[-1].op == "cast" and (last := args[-1]).known == 0:
+        # A known zero would lose a tie with -0.0, and in an eager `maximum(x, 0)` it wins.
+        args = [*args[:-1], Value(k, last.dtype, last.lanes, last.text)]
     if not row.widens:
         return row.formula(vector_maths, *args, node.dtype)  # type: ignore[no-any-return]
     widened = [casts.widen(value, arg.dtype) for value, arg in zip(args, node.args, strict=True)]
