@@ -101,6 +101,8 @@ class QuantizedWeight(arrays.Packed):
         outputs, inputs = self._shape
         fits = x is not None and len(x.shape) > 0 and (bias is None or bias.shape == (outputs,))
         fits = fits and x.shape[-min(len(x.shape), 1 + x_is_second)] == inputs
+        # A jit function would broadcast into an `out` that the op refuses.
+        fits = fits and _suits(arguments["out"], x, outputs, x_is_second)
         if fits and is_float32 and sums_rows and 0 not in self._shape:
             form = outputs, self._block, self._name, x_is_second
             return _PRODUCT, (x, self._codes, self._scales, bias, form), out
@@ -114,6 +116,12 @@ _WHERE_TAKEN = "a quantised weight can only be the weight of linear, or one fact
 
 def _is_real(dtype: np.dtype) -> bool:
     return dtype.kind in "biu" or dtypes.is_float(dtypes.native(dtype))
+
+
+def _suits(out: Any, x: Array, outputs: int, x_is_second: bool) -> bool:
+    shape = [*x.shape]
+    shape[-min(len(shape), 1 + x_is_second)] = outputs
+    return out is None or getattr(out, "shape", None) == tuple(shape)
 
 
 def _as_array(op: str, value: Any) -> Any:

@@ -101,7 +101,7 @@ def unwrapped_out(op: str, out: Any) -> Any:
         (out,) = out
     if out is None or isinstance(out, np.ndarray | Traced) or foreign_arrays.is_known(out):
         return out
-    if not belongs_to_numpy(out):
+    if isinstance(out, Packed) or not belongs_to_numpy(out):
         raise ArgumentTypeError(f"{op}: out must be an array, not {type(out).__name__}")
     return out
 
