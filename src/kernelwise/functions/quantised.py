@@ -85,6 +85,15 @@ class QuantizedWeight(arrays.Packed):
     def __rmatmul__(self, other: Array) -> Array:
         return network.matmul(other, self)
 
+    def __eq__(self, other: object) -> bool:
+        """Each `.T` is a new object, and a jit function must not trace again for each."""
+        if not isinstance(other, QuantizedWeight):
+            return NotImplemented
+        return self._codes is other._codes and self._is_transposed == other._is_transposed
+
+    def __hash__(self) -> int:
+        return hash((id(self._codes), self._is_transposed))
+
     def __repr__(self) -> str:
         return f"<kernelwise {self._name} weight {list(self.shape)} in blocks of {self._block}>"
 
