@@ -2,7 +2,8 @@
 
 A block's scale takes its largest magnitude to the format's peak. That is the largest code's value
 for integers. For any other format it is the value that loses least, since a posit, say, is far
-more precise near 1 than near its ends.
+more precise near 1 than near its ends. The scales of float16 and bfloat16 are powers of two, so
+that a weight of that dtype loses nothing.
 """
 
 import numpy as np
@@ -16,6 +17,7 @@ from kernelwise.ops.interpreter import interpret
 from kernelwise.ops.packed_codes import INT4, INT4_OFFSET
 
 _INTEGER_PEAKS = {INT4: 7, "int8": 127}
+_FLOAT_PEAKS = dict.fromkeys(("float16", "bfloat16"), 65504)  # the largest float16
 _TRIED_PEAKS = [2.0**n for n in range(-8, 16)]
 _CHUNK = 1 << 16  # elements, so that NumPy's temporaries stay in the cache
 
@@ -39,8 +41,8 @@ def _decoded(codes: np.ndarray, code_dtype: str) -> np.ndarray:
 
 def _peak(sample: np.ndarray, code_dtype: str) -> float:
     """`sample` lies between -1 and 1."""
-    if code_dtype in _INTEGER_PEAKS:
-        return _INTEGER_PEAKS[code_dtype]
+    if fixed := (_INTEGER_PEAKS | _FLOAT_PEAKS).get(code_dtype):
+        return fixed
     peaks, bits = [*_TRIED_PEAKS], packed_codes.code_bits(code_dtype)
     if bits.itemsize <= 2:
         values = _decoded(np.arange(256**bits.itemsize, dtype=bits), code_dtype)
@@ -52,6 +54,13 @@ def _peak(sample: np.ndarray, code_dtype: str) -> float:
         return float(np.nan_to_num(np.square(back - sample).sum(), nan=np.inf))
 
     return min(peaks[::-1], key=loss)
+
+
+def _scales(largest: np.ndarray, peak: np.float32, code_dtype: str) -> np.ndarray:
+    if code_dtype not in _FLOAT_PEAKS:
+        return np.asarray(largest / peak)
+    least = np.maximum(largest.astype(np.float64) / peak, np.finfo(float32).smallest_normal)
+    return np.asarray(np.exp2(np.ceil(np.log2(least))))
 
 
 def _require_finite(values: np.ndarray, first_row: int, fault: str) -> None:
@@ -79,7 +88,7 @@ def encode(weight: np.ndarray, code_dtype: str, block: int) -> tuple[np.ndarray,
         for first in range(0, outputs, step):
             rows, part = weight[first : first + step].astype(float32), slice(first, first + step)
             _require_finite(rows, first, "is NaN or infinite in float32")
-            scales[part] = largest(rows) / peak
+            scales[part] = _scales(largest(rows), peak, code_dtype)
             each = per_input(scales[part])
             ratios = np.divide(rows, each, out=np.zeros_like(rows), where=each > 0)
             codes[part] = _encoded(ratios.clip(-peak, peak), code_dtype)

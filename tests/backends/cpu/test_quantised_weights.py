@@ -76,6 +76,12 @@ def test_the_codes_take_their_bits_and_no_more():
     assert sizes == [weight.size // 2, weight.size // 2, weight.size]
 
 
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_a_narrow_float_weight_loses_nothing_in_its_own_dtype(dtype):
+    weight = np.vstack([ordinary((5, 16)), [65504, 2**-24] * 8, [1e-38] * 16]).astype(dtype)
+    assert_same(kw.quantize(weight, dtype, 8).dequantize(), weight.astype("f4"))
+
+
 def test_ties_round_to_even():
     weight = np.float32([[7, 0.5, 1.5, 2.5, -0.5, -3.5, -7, 0]])
     assert_same(kw.quantize(weight, "int4").dequantize(), np.rint(weight), signed_zeros=False)
