@@ -23,6 +23,7 @@ from kernelwise.functions import network
 from kernelwise.functions.declare import Array
 from kernelwise.functions.internal import quantised_linear
 from kernelwise.graph.ir.coded_weights import kept, takes_block
+from kernelwise.graph.ir.constants import freeze
 from kernelwise.ops import encode_weights, packed_codes, promotion
 from kernelwise.ops.packed_codes import INT4, WORD
 
@@ -94,6 +95,10 @@ class QuantizedWeight(arrays.Packed):
     def __hash__(self) -> int:
         return hash((id(self._codes), self._is_transposed))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        rest = self._shape, self._block, self._name, self._is_transposed
+        return _unpickled, (self._codes, self._scales, *rest)
+
     def __repr__(self) -> str:
         return f"<kernelwise {self._name} weight {list(self.shape)} in blocks of {self._block}>"
 
@@ -118,6 +123,11 @@ class QuantizedWeight(arrays.Packed):
         # The op itself serves what the kernel does not, and gives the error for a wrong call.
         plain = {name: self.dequantize() if x is self else x for name, x in arguments.items()}
         return getattr(network, op), (), plain
+
+
+def _unpickled(codes: np.ndarray, scales: np.ndarray, *rest: Any) -> QuantizedWeight:
+    """The arrays become constants again, or each jit function would copy them."""
+    return QuantizedWeight(freeze(codes, copy=False), freeze(scales, copy=False), *rest)
 
 
 _WHERE_TAKEN = "a quantised weight can only be the weight of linear, or one factor of matmul"

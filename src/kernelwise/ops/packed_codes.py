@@ -36,7 +36,10 @@ def decoder(code_dtype: str) -> Expr:
     if info and info.decode:
         return info.decode.cast(float32)
     if not info or not (info.dtype in (int8, uint8) or dtypes.is_narrow_float(info.dtype)):
-        raise DTypeError(f"{code_dtype} has no decoder")
+        raise DTypeError(
+            f"the quantised weight's format {code_dtype!r} has no decoder; call register_dtype "
+            "for it in this process"
+        )
     return Expr.input(0, dtypes.UNSIGNED[info.itemsize]).view(info.dtype).cast(float32)
 
 

@@ -11,6 +11,7 @@ from size_streams import AWKWARD, general_programs, guarded
 
 import kernelwise as kw
 from kernelwise.dispatch.calls.op_function import functions
+from kernelwise.graph.ir.constants import is_frozen
 from kernelwise.ops import packed_codes
 
 from support import against_unreadable_page, assert_same, assert_sums, ordinary
@@ -127,6 +128,14 @@ def test_any_x_and_out():
     assert_same(kw.linear(wide := x[:, :24].astype("f8"), packed), kw.linear(wide, weight))
     assert_linear(kw.linear(x[:, :24], pickle.loads(pickle.dumps(packed))), x[:, :24], weight)
     assert kw.linear(x[:, :0], kw.quantize(weight[:, :0])).tolist() == [[0] * 10] * 6
+
+
+def test_an_unpickled_weight_is_a_constant_and_needs_its_format():
+    packed = pickle.loads(pickle.dumps(kw.quantize(ordinary((10, 24)), "levels").T))
+    assert packed.shape == (24, 10) and is_frozen(packed._codes)
+    unknown = pickle.loads(pickle.dumps(packed).replace(b"levels", b"absent"))
+    with pytest.raises(kw.DTypeError, match="'absent' has no decoder; call register_dtype"):
+        ordinary(24) @ unknown
 
 
 def test_under_jit_one_step_has_the_product_and_its_epilogue():
