@@ -95,6 +95,13 @@ def test_a_loop_and_a_branch_multiply_by_quantised_weights():
     assert "quantised_linear" in [step.op for step in kw.explain(model, x, 2, True).steps]
 
 
+def test_a_dequantised_matrix_may_decide_a_shape():
+    graph, x = Qdq(), normal(2, 8)
+    matrix = graph.op("DequantizeLinear", np.int8([[8, 8]]), np.float32(0.5))
+    shape = graph.op("Cast", graph.op("Reshape", matrix, [-1]), to=TensorProto.INT64)
+    assert_same(kw.load_onnx(graph.model(x, graph.op("Reshape", "x", shape)))(x), x.reshape(4, 4))
+
+
 def _unfoldable(graph):
     """Each is a layer that has no integer form."""
     x, scales = graph.pair("x"), np.float32([0.01, 0.02, 0.03, 0.04])

@@ -25,6 +25,10 @@ def _read_inputs(step: Computation) -> list[str]:
     return [name for n, name in enumerate(step.inputs) if name and n not in unread]
 
 
+def _may_be_static(step: Computation) -> bool:
+    return not (step.measures or step.operator.defers)
+
+
 def _static_outputs_if_inlined(branch: Branch, is_static: Callable[[str], bool]) -> set[str] | None:
     """None if it cannot be part of a graph, because it branches on data or must itself be cut."""
     inner = set[str]()
@@ -36,7 +40,7 @@ def _static_outputs_if_inlined(branch: Branch, is_static: Callable[[str], bool])
         return None
     for step in (step for block in branch.blocks for step in block.instructions):
         if isinstance(step, Computation) and all(map(known, _static_inputs(step))):
-            if not step.measures and all(map(known, _read_inputs(step))):
+            if _may_be_static(step) and all(map(known, _read_inputs(step))):
                 inner.update(step.outputs)
         elif (
             isinstance(step, Branch)
@@ -130,7 +134,7 @@ class Schedule:
                 self._make_static(name, step.label)
             # Where the builder has no formula, each size would be planned apart. A cut is better.
             folds = facts.folds_sizes or facts.moves_data or self._from_sizes.isdisjoint(read)
-            if folds and not step.measures and all(map(self._is_static, read)):
+            if folds and _may_be_static(step) and all(map(self._is_static, read)):
                 self._derive(position, read, step.outputs)
         elif (
             isinstance(step, Branch)

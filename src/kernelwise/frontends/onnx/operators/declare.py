@@ -111,6 +111,7 @@ class Operator(NamedTuple):
     old_attributes: tuple[str, ...] = ()  # the inputs after the first, as old opsets' attributes
     moves_data: bool = False  # it only moves or casts elements, so narrow floats stay narrow
     takes_codes: bool = False  # its inputs and outputs may have the types of `CODE_BITS`
+    defers: bool = False  # even on constants its result may be a node, and so is never static
     folds_sizes: bool = False  # on sizes it gives formulas, and no input is larger than its output
     signature: Mapping[str, Any] | None = None  # if ONNX has no schema for it; see `signatures`
 

@@ -105,10 +105,11 @@ def dequantised(x: Value, scale: Value, zero: Value | None, axis: int = 1, block
     return quantisation.dequantise(x, scaling_of(x, scale, zero, x.dtype, axis, block))
 
 
-@operator("DequantizeLinear", takes_codes=True)
+@operator("DequantizeLinear", takes_codes=True, defers=True)
 @operator(
     "com.microsoft.DequantizeLinear",
     takes_codes=True,
+    defers=True,
     signature=signature("x:Q x_scale x_zero_point:Q?", "y", {"axis": int}, Q=f"{_INTEGERS} int32"),
 )
 def dequantize_linear(node: NodeInfo) -> Converter:
