@@ -23,6 +23,7 @@ from kernelwise.functions import network
 from kernelwise.functions.declare import Array
 from kernelwise.functions.internal import quantised_linear
 from kernelwise.graph.ir.coded_weights import kept, takes_block
+from kernelwise.graph.ir.constants import freeze
 from kernelwise.ops import encode_weights, packed_codes, promotion
 from kernelwise.ops.packed_codes import INT4, WORD
 
@@ -85,6 +86,19 @@ class QuantizedWeight(arrays.Packed):
     def __rmatmul__(self, other: Array) -> Array:
         return network.matmul(other, self)
 
+    def __eq__(self, other: object) -> bool:
+        """Each `.T` is a new object, and a jit function must not trace again for each."""
+        if not isinstance(other, QuantizedWeight):
+            return NotImplemented
+        return self._codes is other._codes and self._is_transposed == other._is_transposed
+
+    def __hash__(self) -> int:
+        return hash((id(self._codes), self._is_transposed))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        rest = self._shape, self._block, self._name, self._is_transposed
+        return _unpickled, (self._codes, self._scales, *rest)
+
     def __repr__(self) -> str:
         return f"<kernelwise {self._name} weight {list(self.shape)} in blocks of {self._block}>"
 
@@ -101,6 +115,8 @@ class QuantizedWeight(arrays.Packed):
         outputs, inputs = self._shape
         fits = x is not None and len(x.shape) > 0 and (bias is None or bias.shape == (outputs,))
         fits = fits and x.shape[-min(len(x.shape), 1 + x_is_second)] == inputs
+        # A jit function would broadcast into an `out` that the op refuses.
+        fits = fits and _suits(arguments["out"], x, outputs, x_is_second)
         if fits and is_float32 and sums_rows and 0 not in self._shape:
             form = outputs, self._block, self._name, x_is_second
             return _PRODUCT, (x, self._codes, self._scales, bias, form), out
@@ -109,11 +125,22 @@ class QuantizedWeight(arrays.Packed):
         return getattr(network, op), (), plain
 
 
+def _unpickled(codes: np.ndarray, scales: np.ndarray, *rest: Any) -> QuantizedWeight:
+    """The arrays become constants again, or each jit function would copy them."""
+    return QuantizedWeight(freeze(codes, copy=False), freeze(scales, copy=False), *rest)
+
+
 _WHERE_TAKEN = "a quantised weight can only be the weight of linear, or one factor of matmul"
 
 
 def _is_real(dtype: np.dtype) -> bool:
     return dtype.kind in "biu" or dtypes.is_float(dtypes.native(dtype))
+
+
+def _suits(out: Any, x: Array, outputs: int, x_is_second: bool) -> bool:
+    shape = [*x.shape]
+    shape[-min(len(shape), 1 + x_is_second)] = outputs
+    return out is None or getattr(out, "shape", None) == tuple(shape)
 
 
 def _as_array(op: str, value: Any) -> Any:

@@ -11,6 +11,7 @@ from size_streams import AWKWARD, general_programs, guarded
 
 import kernelwise as kw
 from kernelwise.dispatch.calls.op_function import functions
+from kernelwise.graph.ir.constants import is_frozen
 from kernelwise.ops import packed_codes
 
 from support import against_unreadable_page, assert_same, assert_sums, ordinary
@@ -76,6 +77,12 @@ def test_the_codes_take_their_bits_and_no_more():
     assert sizes == [weight.size // 2, weight.size // 2, weight.size]
 
 
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_a_narrow_float_weight_loses_nothing_in_its_own_dtype(dtype):
+    weight = np.vstack([ordinary((5, 16)), [65504, 2**-24] * 8, [1e-38] * 16]).astype(dtype)
+    assert_same(kw.quantize(weight, dtype, 8).dequantize(), weight.astype("f4"))
+
+
 def test_ties_round_to_even():
     weight = np.float32([[7, 0.5, 1.5, 2.5, -0.5, -3.5, -7, 0]])
     assert_same(kw.quantize(weight, "int4").dequantize(), np.rint(weight), signed_zeros=False)
@@ -123,6 +130,14 @@ def test_any_x_and_out():
     assert kw.linear(x[:, :0], kw.quantize(weight[:, :0])).tolist() == [[0] * 10] * 6
 
 
+def test_an_unpickled_weight_is_a_constant_and_needs_its_format():
+    packed = pickle.loads(pickle.dumps(kw.quantize(ordinary((10, 24)), "levels").T))
+    assert packed.shape == (24, 10) and is_frozen(packed._codes)
+    unknown = pickle.loads(pickle.dumps(packed).replace(b"levels", b"absent"))
+    with pytest.raises(kw.DTypeError, match="'absent' has no decoder; call register_dtype"):
+        ordinary(24) @ unknown
+
+
 def test_under_jit_one_step_has_the_product_and_its_epilogue():
     packed, bias, x = kw.quantize(ordinary((40, 24)), "int4", 8), ordinary(40), ordinary((5, 24))
     closed = kw.jit(lambda x: -kw.linear(x, packed, bias))
@@ -132,6 +147,15 @@ def test_under_jit_one_step_has_the_product_and_its_epilogue():
         assert step.op == "quantised_linear"
         assert_linear(-function(x, *others), x, packed.dequantize(), bias)
     assert kw.explain(kw.linear, x, packed).steps[0].op == "quantised_linear"
+
+
+def test_a_transpose_as_an_argument_is_traced_once():
+    x, traced = ordinary((5, 8)), []
+    first, second = (kw.quantize(ordinary((8, 8), seed=seed)) for seed in (1, 2))
+    function = kw.jit(lambda x, weight: traced.append(weight) or x @ weight)
+    for weight in first.T, first.T, first, first.T.T, second.T, first.T:
+        assert_linear(function(x, weight), x, weight.dequantize().T)
+    assert len(traced) == 3
 
 
 def test_one_program_serves_any_number_of_rows():
@@ -204,6 +228,10 @@ def test_a_weight_that_cannot_be_quantised_is_refused(arguments, message):
         (lambda packed: kw.linear(W[:, :8], packed), r"linear: x has shape \(4, 8\) but weight"),
         (lambda packed: kw.linear(W, packed, W[0]), "linear: bias has shape"),
         (lambda packed: kw.matmul(W, packed), "matmul: a has 32 columns"),
+        (lambda packed: kw.linear(W, packed, out=packed), "linear: out must be an array"),
+        (lambda packed: kw.jit(lambda x: -x)(W, out=packed), "out must be an array"),
+        (lambda packed: kw.linear(W[0], packed, out=np.zeros((4, 4))), "but out has shape"),
+        (lambda packed: kw.matmul(packed, W.T, out=np.zeros(4)), "matmul: the result has shape"),
         (lambda packed: kw.linear(packed, W), "can only be the weight of linear"),
         (lambda packed: kw.matmul(packed, packed.T), "can only be the weight of linear"),
         (lambda packed: kw.add(W, packed), "can only be the weight of linear"),
