@@ -98,8 +98,7 @@ static int add_dtype(Builder *builder, PyArray_Descr *dtype) {
     return 0;
 }
 
-/* Finds the range [low, high) of addresses that an array's elements lie in. */
-static void span(PyArrayObject *array, char **low, char **high) {
+void array_span(PyArrayObject *array, char **low, char **high) {
     *low = PyArray_BYTES(array);
     *high = *low + PyArray_ITEMSIZE(array);
     for (int axis = 0; axis < PyArray_NDIM(array); axis++) {
@@ -111,8 +110,8 @@ static void span(PyArrayObject *array, char **low, char **high) {
 
 static int overlap(PyArrayObject *a, PyArrayObject *b) {
     char *a_low, *a_high, *b_low, *b_high;
-    span(a, &a_low, &a_high);
-    span(b, &b_low, &b_high);
+    array_span(a, &a_low, &a_high);
+    array_span(b, &b_low, &b_high);
     if (a_high <= b_low || b_high <= a_low) return DISJOINT;
     return PyArray_BYTES(a) == PyArray_BYTES(b) ? SAME_START : OVERLAPPING;
 }

@@ -1,7 +1,7 @@
 /* The call cache. A dispatcher is the callable behind one op or jit function: it looks the call's
  * key up among its entries and runs the entry with no Python in between. On a miss it asks its
  * Python subclass for an entry (_resolve), and hands over calls with operands that are not plain
- * arrays or numbers (_call_foreign). The GIL guards the cache.
+ * arrays or numbers (_call_foreign), or for which one of its guards fails (_call_unguarded). The GIL guards the cache.
  *
  * An exact entry serves one key. A general entry serves every call of one kind, which is the key
  * without its sizes, for which its target's guards hold. */
@@ -20,7 +20,7 @@ PyObject *overrides_variable;
 int64_t cache_hits, cache_misses;
 /* Entries from before the current epoch are dropped, but general ones only if they are older than theirs. */
 static uint64_t current_epoch, general_epoch;
-static PyObject *resolve_name, *foreign_name;
+static PyObject *resolve_name, *foreign_name, *unguarded_name;
 
 typedef struct {
     Py_ssize_t index;
@@ -45,6 +45,7 @@ typedef struct {
     int general;
     bool choose_again; /* a review has asked for another entry for the call at hand */
     PyObject *objects;
+    PyObject *guards; /* NULL, or a tuple of the `Reads` that it relies on */
 
     int64_t review_after, elapsed, fastest, untimed, stride; /* review_after 0: never */
 } Entry;
@@ -56,6 +57,7 @@ typedef struct {
     uint64_t epoch;
     Entry **table;
     PyObject *general; /* a list of entries, the newest last */
+    PyObject *guards;  /* NULL, or a tuple of the `Reads` that all entries rely on */
 } Dispatcher;
 
 int64_t *tally_parse(PyObject *tally, PyObject **amount) {
@@ -103,6 +105,7 @@ static PyObject *entry_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
 static int entry_traverse(Entry *self, visitproc visit, void *arg) {
     Py_VISIT(self->description);
     Py_VISIT(self->objects);
+    Py_VISIT(self->guards);
     return 0;
 }
 
@@ -113,6 +116,7 @@ static void entry_dealloc(Entry *self) {
     PyMem_Free(self->words);
     Py_XDECREF(self->description);
     Py_XDECREF(self->objects);
+    Py_XDECREF(self->guards);
     Py_TYPE(self)->tp_free(self);
 }
 
@@ -164,6 +168,18 @@ static PyObject *entry_run(Entry *self, PyObject *const *args) {
     return result;
 }
 
+static int guards_hold(PyObject *guards) {
+    if (!guards) return 1;
+    Py_INCREF(guards);
+    int hold = PyTuple_Check(guards);
+    for (Py_ssize_t i = 0; hold > 0 && i < PyTuple_GET_SIZE(guards); i++) {
+        PyObject *reads = PyTuple_GET_ITEM(guards, i);
+        hold = Py_IS_TYPE(reads, &ReadsType) ? reads_hold((Reads *)reads) : 0;
+    }
+    Py_DECREF(guards);
+    return hold;
+}
+
 /* Returns 1 for a match, 0 for none, or -1 with an exception. Comparing objects can run any Python code. */
 static int entry_matches(Entry *self, const CallKey *key, PyObject *const *args) {
     if (self->word_count != key->word_count || memcmp(self->words, key->words, key->word_count * sizeof(uint64_t)) ||
@@ -180,7 +196,7 @@ static int entry_matches(Entry *self, const CallKey *key, PyObject *const *args)
         int equal = PyObject_RichCompareBool(PyTuple_GET_ITEM(self->objects, i), key->objects[i], Py_EQ);
         if (equal <= 0) return equal;
     }
-    return 1;
+    return guards_hold(self->guards);
 }
 
 static Entry **set_of(Dispatcher *self, uint64_t hash) { return &self->table[(hash >> 40) % SETS * WAYS]; }
@@ -242,9 +258,14 @@ static void clear_exact(Dispatcher *self) {
     for (int i = 0; self->table && i < SETS * WAYS; i++) Py_CLEAR(self->table[i]);
 }
 
-static int dispatcher_clear(Dispatcher *self) {
+static int clear_entries(Dispatcher *self) {
     clear_exact(self);
     return self->general ? PyList_SetSlice(self->general, 0, PY_SSIZE_T_MAX, NULL) : 0;
+}
+
+static int dispatcher_clear(Dispatcher *self) {
+    Py_CLEAR(self->guards);
+    return clear_entries(self);
 }
 
 /* Calls self.<method>(all the arguments' values, the names of the keyword arguments). */
@@ -311,10 +332,12 @@ static PyObject *dispatcher_call(PyObject *callable, PyObject *const *args, size
     Py_ssize_t positional = PyVectorcall_NARGS(flags);
     Py_ssize_t count = positional + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
     if (!self->table) return PyErr_Format(PyExc_TypeError, "the dispatcher was not initialised");
+    int hold = guards_hold(self->guards);
+    if (hold <= 0) return hold ? NULL : ask_python(self, unguarded_name, args, count, keywords);
     while (self->epoch != current_epoch) {
         uint64_t epoch = current_epoch;
         if (self->epoch < general_epoch)
-            dispatcher_clear(self);
+            clear_entries(self);
         else
             clear_exact(self);
         self->epoch = epoch;
@@ -356,6 +379,7 @@ static int dispatcher_configure(Dispatcher *self, PyObject *args, PyObject *kwar
 static int dispatcher_traverse(Dispatcher *self, visitproc visit, void *arg) {
     for (int i = 0; self->table && i < SETS * WAYS; i++) Py_VISIT(self->table[i]);
     Py_VISIT(self->general);
+    Py_VISIT(self->guards);
     return 0;
 }
 
@@ -418,11 +442,16 @@ PyObject *dispatcher_invalidate(PyObject *module, PyObject *args) {
 int dispatcher_init(void) {
     resolve_name = PyUnicode_InternFromString("_resolve");
     foreign_name = PyUnicode_InternFromString("_call_foreign");
+    unguarded_name = PyUnicode_InternFromString("_call_unguarded");
     overrides_variable = PyContextVar_New("kernelwise.config", Py_None);
-    return resolve_name && foreign_name && overrides_variable ? 0 : -1;
+    return resolve_name && foreign_name && unguarded_name && overrides_variable ? 0 : -1;
 }
 
-static PyMemberDef entry_members[] = {{"description", T_OBJECT, offsetof(Entry, description), READONLY}, {NULL}};
+static PyMemberDef entry_members[] = {
+    {"description", T_OBJECT, offsetof(Entry, description), READONLY},
+    {"guards", T_OBJECT, offsetof(Entry, guards)},
+    {NULL},
+};
 
 PyTypeObject EntryType = {
     PyVarObject_HEAD_INIT(NULL, 0)
@@ -435,6 +464,8 @@ PyTypeObject EntryType = {
     .tp_dealloc = (destructor)entry_dealloc,
     .tp_traverse = (traverseproc)entry_traverse,
 };
+
+static PyMemberDef dispatcher_members[] = {{"_guards", T_OBJECT, offsetof(Dispatcher, guards)}, {NULL}};
 
 static PyMethodDef dispatcher_methods[] = {
     {"_entry_count", (PyCFunction)dispatcher_entry_count, METH_NOARGS, "How many calls are cached."},
@@ -455,6 +486,7 @@ PyTypeObject DispatcherType = {
     .tp_traverse = (traverseproc)dispatcher_traverse,
     .tp_clear = (inquiry)dispatcher_clear,
     .tp_methods = dispatcher_methods,
+    .tp_members = dispatcher_members,
     .tp_vectorcall_offset = offsetof(Dispatcher, vectorcall),
     .tp_call = PyVectorcall_Call,
 };

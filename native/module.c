@@ -34,6 +34,7 @@ static PyMethodDef functions[] = {
     {"overlap", call_key_overlap, METH_VARARGS, NULL},
     {"pooled_bytes", outputs_held, METH_NOARGS, NULL},
     {"rest_workers", rest_workers, METH_NOARGS, NULL},
+    {"run_routine", routine_run, METH_VARARGS, NULL},
     {"set_keyed_type", call_key_set_keyed_type, METH_O, NULL},
     {"set_pool_capacity", outputs_set_capacity, METH_O, NULL},
     {"swap_float_mode", swap_mode, METH_O, NULL},
@@ -50,7 +51,7 @@ PyMODINIT_FUNC PyInit__kwnative(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddType(module, &ProgramType) < 0 || PyModule_AddType(module, &EntryType) < 0 ||
                    PyModule_AddType(module, &DispatcherType) < 0 || PyModule_AddType(module, &CodeType) < 0 ||
-                   PyModule_AddType(module, &ControlFlowType) < 0 ||
+                   PyModule_AddType(module, &ControlFlowType) < 0 || PyModule_AddType(module, &ReadsType) < 0 ||
                    PyModule_AddObjectRef(module, "overrides", overrides_variable) < 0 ||
                    PyModule_AddIntMacro(module, STANDARD_FLOAT_MODE) < 0 ||
                    PyModule_AddIntMacro(module, MAX_ARRAYS) < 0 || PyModule_AddIntMacro(module, VARY_NOTHING) < 0 ||

@@ -45,6 +45,37 @@ extern PyTypeObject ProgramType;
 /* It gives NotImplemented, and runs nothing, if the operands fail its guards. */
 PyObject *program_run(PyObject *program, PyObject *const *operands, Py_ssize_t count);
 
+/* Tracks whether the calling thread has released the GIL, and when it must next check for signals. */
+typedef struct {
+    PyThreadState *released;
+    int64_t next_signal_check;
+    bool shared; /* worker threads may be running part of the current launch */
+} Interpreter;
+
+void enter_python(Interpreter *interpreter);
+void leave_python(Interpreter *interpreter);
+/* An `Interrupt`'s function, for an interpreter that has been left. */
+int signal_raised(void *interpreter);
+
+/* reads.c: the guards on what a jit function has read */
+typedef struct Read Read;
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *description; /* it owns all that the reads borrow */
+    Read *reads;
+    Py_ssize_t count, word_count;
+} Reads;
+
+extern PyTypeObject ReadsType;
+/* If all checks pass, `values` gets a new reference for each read. `frame` is a dict of cells, or NULL. */
+bool reads_take(const Reads *reads, PyObject *frame, PyObject **values, int64_t *words);
+/* 1 if all checks pass, 0 if not, or -1 with an exception. */
+int reads_hold(const Reads *reads);
+
+/* routine.c: the runner of compiled statements */
+PyObject *routine_run(PyObject *module, PyObject *args);
+
 /* control_flow.c: the control flow runner */
 extern PyTypeObject ControlFlowType;
 
@@ -85,6 +116,8 @@ void call_key_release(CallKey *key);
 PyObject *call_key_overlap(PyObject *module, PyObject *args);
 PyObject *call_key_alignment(PyObject *module, PyObject *array);
 PyObject *call_key_set_keyed_type(PyObject *module, PyObject *type);
+/* Finds the range [low, high) of addresses that an array's elements lie in. */
+void array_span(PyArrayObject *array, char **low, char **high);
 uint64_t array_alignment(PyArrayObject *array);
 /* Reads an extent or a stride of an array on any device. False if it is no array or has no such axis. */
 bool array_size(PyObject *array, bool stride, int64_t axis, int64_t *result);

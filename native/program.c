@@ -296,25 +296,18 @@ static int call_python(const Step *step, const int64_t *words, const Slot *slots
     return result ? 0 : -1;
 }
 
-/* Tracks whether the calling thread has released the GIL, and when it must next check for signals. */
-typedef struct {
-    PyThreadState *released;
-    int64_t next_signal_check;
-    bool shared; /* worker threads may be running part of the current launch */
-} Interpreter;
-
-static void enter_python(Interpreter *interpreter) {
+void enter_python(Interpreter *interpreter) {
     if (interpreter->released) PyEval_RestoreThread(interpreter->released);
     interpreter->released = NULL;
 }
 
-static void leave_python(Interpreter *interpreter) {
+void leave_python(Interpreter *interpreter) {
     if (interpreter->released) return;
     interpreter->released = PyEval_SaveThread();
     interpreter->next_signal_check = now_ns() + SIGNAL_CHECK_NS;
 }
 
-static int signal_raised(void *context) {
+int signal_raised(void *context) {
     Interpreter *interpreter = context;
     if (now_ns() < interpreter->next_signal_check) return 0;
     enter_python(interpreter);

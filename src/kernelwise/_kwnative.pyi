@@ -57,6 +57,13 @@ class ControlFlow:
     ) -> None: ...
     def __call__(self, *inputs: Any) -> tuple[Any, ...]: ...
 
+class Reads:
+    """Reads values and checks them. See `runtime/reads.py`."""
+
+    def __init__(self, reads: tuple[tuple[Any, ...], ...], /) -> None: ...
+    def __call__(self, frame: dict[str, Any] = ..., /) -> list[Any] | None:
+        """The values, or None if a check fails."""
+
 class Entry:
     """A cached call: `target` is called with the arguments at the positions in `picks`.
 
@@ -79,13 +86,17 @@ class Entry:
         /,
     ) -> None: ...
     description: tuple[Any, ...]  # the constructor's arguments
+    guards: tuple[Reads, ...]  # It serves no call while one of these fails.
 
 class Dispatcher:
     """A callable with a cache of at most 1,024 exact entries and 256 general ones.
 
     A subclass defines `_resolve` for cache misses, and `_call_foreign` for operands that must be
     converted first. Both get all the arguments' values, and the names of the trailing keyword ones.
+    So does `_call_unguarded`, which takes every call while one of the `_guards` fails.
     """
+
+    _guards: tuple[Reads, ...]
 
     def __init__(
         self,
@@ -117,6 +128,11 @@ def set_keyed_type(kind: type, /) -> None:
 
 def evaluate(code: bytes, operands: tuple[Any, ...], /) -> list[int] | None:
     """The registers after the size formulas have run; None if a guard fails or one overflows."""
+
+def run_routine(
+    routine: tuple[Any, ...], frame: dict[str, Any], threads: int, /
+) -> tuple[int, list[Any]] | None:
+    """The last hand-over's number and values; None if a guard fails. See `runtime/routine.py`."""
 
 def invalidate(keep_general: bool = False, /) -> None:
     """Empty every dispatcher's cache, or drop only the entries that serve one size."""

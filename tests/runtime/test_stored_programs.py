@@ -391,7 +391,7 @@ def test_a_quantised_model_is_loaded_with_its_packed_weights(tmp_path):
 
 def test_a_stored_product_serves_another_quantised_weight(monkeypatch):
     for weight, expected in [(X, CHOSEN), (X.T * 2, LOADED)]:
-        monkeypatch.setattr(quantised, "_PRODUCT", kw.jit(quantised._product))
+        monkeypatch.setattr(quantised, "_PRODUCT", quantised.TracedFunction(quantised._product))
         result, how = in_a_new_process(kw.linear, X, packed := kw.quantize(weight, "int4"))
         np.testing.assert_allclose(result, X @ packed.dequantize().T, atol=1e-4)
         assert how == expected

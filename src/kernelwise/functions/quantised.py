@@ -18,7 +18,7 @@ from kernelwise.core.errors import (
 )
 from kernelwise.core.system.float_mode import in_standard_float_mode
 from kernelwise.dispatch.interchange import arrays, foreign_arrays
-from kernelwise.frontends.numpy.jit_function import jit
+from kernelwise.frontends.numpy.traced_function import TracedFunction
 from kernelwise.functions import network
 from kernelwise.functions.declare import Array
 from kernelwise.functions.internal import quantised_linear
@@ -39,7 +39,7 @@ def _product(x: Array, codes: Array, scales: Array, bias: Array, form: tuple[Any
 
 
 _product.__name__ = _product.__qualname__ = "linear"
-_PRODUCT = jit(_product)
+_PRODUCT = TracedFunction(_product)
 
 
 class QuantizedWeight(arrays.Packed):

@@ -70,13 +70,16 @@ class _Unflattened:
         self.program = program
 
     def __call__(self, *operands: Any) -> Any:
+        for check in self._structure.checks:
+            check(operands)
         results = self.program(*operands)
-        return results if results is NotImplemented else self._structure.unflatten(results)
+        is_done = results is NotImplemented or self._structure.returns_one_array
+        return results if is_done else self._structure.unflatten(results)
 
 
 def structured(graph: Graph, program: Runner) -> Runner:
     plain = graph.returns_one_array or graph.returns_flat_tuple
-    return program if plain else _Unflattened(graph, program)
+    return program if plain and not graph.checks else _Unflattened(graph, program)
 
 
 class _PlannedCall(NamedTuple):

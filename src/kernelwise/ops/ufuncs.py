@@ -1,5 +1,7 @@
 """Finds the row of the elementwise table that stands for a ufunc of NumPy or SciPy."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from kernelwise.ops.elementwise_table import ELEMENTWISE
@@ -23,3 +25,13 @@ def row_of(ufunc: object) -> str | None:
     if ufunc in _NUMPY_ROWS:
         return _NUMPY_ROWS[ufunc]
     return next((name for name, known in _SCIPY_ROWS.items() if known.find() is ufunc), None)
+
+
+@lru_cache(typed=True)
+def shortcut_for_power(dtype: np.dtype, exponent: float) -> str | None:
+    """The row that `array ** exponent` is in the installed NumPy, where that is not `power`."""
+    with np.errstate(all="ignore"):
+        if exponent == 0.5 and dtype.kind == "f":
+            return "sqrt" if np.isnan(np.full(2, -np.inf, dtype) ** 0.5).all() else None
+        is_square = exponent == 2 and dtype.kind == "b" and type(exponent) is int
+        return "square" if is_square and (np.ones(2, dtype) ** 2).dtype == np.int8 else None

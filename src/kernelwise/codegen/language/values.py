@@ -96,6 +96,11 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError("a kernel's value is known only at run time: use k.when or k.where")
 
+    def trailing_zeros(self) -> Value:
+        name = f"llvm.cttz.{overload(self.dtype, self.lanes)}"
+        text = self.k.call(self.type, name, [self.typed, "i1 false"])
+        return self.k.emit(self.dtype, self.lanes, text)
+
     def convert(self, dtype: np.dtype) -> Value:
         """The bare conversion: a float must fit the integer dtype. `casts.cast` saturates."""
         if dtype == self.dtype:

@@ -11,6 +11,7 @@ from typing import Any
 import llvmlite.binding as binding
 from llvmlite.binding import ffi
 
+from kernelwise.codegen.llvm.marks import WHOLE_PIPELINE
 from kernelwise.codegen.targets import PTX, Target
 from kernelwise.core.system import hardware
 
@@ -58,6 +59,13 @@ def _optimised(ir: str, machine: Any) -> Any:
     module = binding.parse_assembly(ir, binding.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
+    if ir.startswith(WHOLE_PIPELINE):
+        options = binding.create_pipeline_tuning_options(speed_level=2)
+        options.slp_vectorization = False
+        with binding.create_pass_builder(machine, options) as builder:
+            with builder.getModulePassManager() as passes:
+                passes.run(module, builder)
+        return module
     passes = binding.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_sccp_pass()

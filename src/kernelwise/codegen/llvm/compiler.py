@@ -187,7 +187,10 @@ def compiled(
     kernel: Callable[..., None], target: Target, *arguments: Hashable
 ) -> Code | PendingCode:
     """The machine code of `kernel(k, *arguments)`. Only `in_parallel` makes it pending."""
-    ir = generate(kernel, target.isa, *arguments)
+    return compiled_ir(generate(kernel, target.isa, *arguments), target)
+
+
+def compiled_ir(ir: str, target: Target) -> Code | PendingCode:
     name, image = _read(ir, target)
     if image:
         return Code(image)

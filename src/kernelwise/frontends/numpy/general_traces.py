@@ -19,7 +19,7 @@ from kernelwise.core.arrays.sizes import (
 )
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.dispatch.calls.size_history import is_size_argument
-from kernelwise.frontends.numpy import identity_tests, trace_function
+from kernelwise.frontends.numpy import trace_function
 from kernelwise.frontends.numpy.tracer import Trace
 from kernelwise.graph.graph_function import is_input
 from kernelwise.graph.ir.graph import Graph
@@ -67,8 +67,8 @@ class _GeneralTrace(NamedTuple):
 class GeneralTraces:
     """Those of a function's calls that differ only in their sizes."""
 
-    def __init__(self, function: Callable[..., Any], names: tuple[str, ...]) -> None:
-        self._function, self._names = function, names
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self._names = names
         self._traces: deque[_GeneralTrace] = deque(maxlen=_MAX_TRACES)
         self._needed: set[int] = set()  # the function uses these sizes' values, so it gets ints
 
@@ -77,7 +77,7 @@ class GeneralTraces:
         sizes = _sizes(values)
         return next((t.graph_for(sizes) for t in list(self._traces) if t.serves(sizes)), None)
 
-    def add(self, values: Sequence[Any]) -> Graph:
+    def add(self, function: Callable[..., Any], values: Sequence[Any]) -> Graph:
         """Trace the function, with a symbol of the trace's own for each symbolic size."""
         symbols, own = Symbols(), list[int]()
 
@@ -96,21 +96,15 @@ class GeneralTraces:
             return own_size(value, "integer") if is_size(value) else value
 
         arguments = tuple(map(described, values))
-        if not symbols.names or not identity_tests.can_watch():
+        if not symbols.names:
             raise NeedsExactSizes
-        run, watcher = Trace(), identity_tests.Watcher()
+        run = Trace()
         try:
-            with watcher:
-                graph = trace_function.trace(self._function, arguments, self._names, run)
-        except Exception as error:
+            graph = trace_function.trace(function, arguments, self._names, run)
+        except TypeError:
             # Any other error is more likely to be that of these sizes than of the stand-ins.
-            if watcher.saw_test or isinstance(error, TypeError):
-                self._needed |= _positions(run.numbers.given)
-            raise
-        noticed = watcher.saw_test or watcher.saw_exception or run.numbers.met_unknown_type
-        if noticed and run.numbers.given:
             self._needed |= _positions(run.numbers.given)
-            return self.add(values)
+            raise
         self._needed |= (pinned := _positions(run.numbers.pinned))
         symbols.close()
         fixed = {at: example(n) for at, n in enumerate(own) if type(n) is int or at in pinned}

@@ -1,93 +1,77 @@
-"""`jit`: a function that is traced, and then runs as one native program."""
+"""`jit`. A function that is one pure formula becomes a graph, and any other runs as routines."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial, update_wrapper
+from collections.abc import Callable, Hashable, Sequence
+from copy import copy
+from functools import partial
 from types import MethodType
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, overload
 
 import numpy as np
 
 from kernelwise import _kwnative
-from kernelwise.core import settings
-from kernelwise.core.errors import ArgumentTypeError, NoKernelError
+from kernelwise.core.arrays import devices
+from kernelwise.core.errors import ArgumentTypeError, Error, TraceError
 from kernelwise.core.system.bounded_cache import BoundedCache
-from kernelwise.dispatch.calls.base import require_no_forced_kernel, split_call
-from kernelwise.dispatch.calls.pickling import PicklableFunction
-from kernelwise.dispatch.calls.stored_calls import Identity, is_literal
-from kernelwise.graph.graph_function import GraphFunction, is_input, structured, without_out
+from kernelwise.core.system.locks import cached_property
+from kernelwise.dispatch.calls.base import split_call
+from kernelwise.frontends.numpy import error_state
+from kernelwise.frontends.numpy.traced_function import MAX_TRACES, TracedFunction, kind_of
+from kernelwise.runtime.reads import CONTEXT, IDENTICAL, Read
 
 if TYPE_CHECKING:
-    from kernelwise.dispatch.calls.call_symbols import CallSymbols
-    from kernelwise.frontends.numpy.general_traces import GeneralTraces
-    from kernelwise.frontends.numpy.tracer import Trace
+    from kernelwise.dispatch.calls.call_steps import CallSteps
+    from kernelwise.frontends.numpy.parts.script import Scripts
     from kernelwise.graph.ir.graph import Graph
-
-MAX_TRACES = 256
+    from kernelwise.tuning.select.tuner import Progress
 
 P = ParamSpec("P")
 Bound = ParamSpec("Bound")
 R = TypeVar("R")
 
-
-def _signature_of(value: Any) -> Any:
-    from kernelwise.core.kernels.problem import Operand
-
-    if is_input(value):
-        operand = Operand.of(value)
-        return operand.kind, operand.shape
-    return _static(value)
+_MOST_CHANGES = 8  # of what a trace has read; a routine takes such values at run time
+_NUMPY_ERRORS = (ValueError, TypeError, IndexError, OverflowError)
 
 
-def _kind(values: tuple[Any, ...], names: tuple[str, ...]) -> Hashable:
-    """A call's signature without its sizes."""
-    from kernelwise.core.kernels.problem import Operand
-    from kernelwise.frontends.numpy.general_traces import is_size
-
-    def kind_of(value: Any) -> Any:
-        if is_input(value):
-            operand = Operand.of(value)
-            return operand.kind, operand.ndim
-        return int if is_size(value) else _static(value)
-
-    return names, *map(kind_of, values)
+class Untraceable(Exception):
+    """The function is no graph, for calls like this one. Its cause says why."""
 
 
-def _has_calls(graph: Graph) -> bool:
-    from kernelwise.core.traversal import topological_order
-    from kernelwise.graph.ir.nodes import Call
+class _Watch:
+    """What the traces of one kind of call have read."""
 
-    return any(isinstance(node, Call) for node in topological_order(graph.results))
-
-
-def _static(value: Any) -> Any:
-    """1 equals 1.0 and True, and 0.0 equals -0.0, but each traces differently."""
-    if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_fields")):
-        return type(value), *map(_static, value)
-    return type(value), repr(value) if isinstance(value, float | complex | np.generic) else value
+    def __init__(self, changes: int, copies: dict[int, Any]) -> None:
+        self.changes, self.copies = changes, copies
+        self.guards: dict[Hashable, _kwnative.Reads] = {}
 
 
-class JitFunction(PicklableFunction, GraphFunction, Generic[P, R]):
+def _types(values: Sequence[Any], names: tuple[str, ...]) -> Hashable:
+    return names, *[(x.dtype, x.ndim) if type(x) is np.ndarray else type(x) for x in values]
+
+
+def _is_number_list(value: Any) -> bool:
+    """A list of numbers may stand for an array. Its first item says, as the others may be many."""
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, int | float | complex | np.generic | list)
+
+
+class JitFunction(TracedFunction[P, R]):
     """Called like the function that it was made from, with `out=` as one more keyword."""
 
-    def __init__(self, function: Callable[P, R]) -> None:
-        super().__init__(-1, (), -1, _kwnative.VARY_FLOATS)
-        self.__name__ = self.__qualname__ = type(function).__name__
-        update_wrapper(self, function, updated=())
-        self._function = function
-        line = getattr(getattr(function, "__code__", None), "co_firstlineno", 0)
-        self._history_label = f"{self.__module__}.{self.__qualname__}:{line}"
-        self._graphs: BoundedCache[Hashable, Graph] = BoundedCache(MAX_TRACES)
-        self._general: BoundedCache[Hashable, GeneralTraces] = BoundedCache(MAX_TRACES)
-
-    if TYPE_CHECKING:
-
-        @overload
-        def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
-        @overload  # a keyword cannot be added to P
-        def __call__(self, *args: Any, out: Any, **kwargs: Any) -> R: ...
-        def __call__(self, *args: Any, **kwargs: Any) -> R: ...
+    def __init__(self, function: Callable[P, R], strict: bool = False) -> None:
+        super().__init__(function)
+        self.plain_function, self._is_strict = function, strict
+        self._watches: BoundedCache[Hashable, _Watch] = BoundedCache(MAX_TRACES)
+        # By `_types`: whether calls are graphs. For calls with lists, whether those are arrays.
+        self._is_graph: BoundedCache[Hashable, bool] = BoundedCache(MAX_TRACES)
+        code = getattr(function, "__code__", None)
+        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if code else ()
+        self._has_own_out = "out" in parameters
+        self._guards = (
+            _kwnative.Reads((Read(CONTEXT, 0, error_state.VARIABLE, IDENTICAL, None),)),
+        )
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
@@ -98,165 +82,238 @@ class JitFunction(PicklableFunction, GraphFunction, Generic[P, R]):
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
-    def __repr__(self) -> str:
-        return f"<kernelwise jit function {self.__qualname__}>"
-
     def _parts(self) -> tuple[Any, ...]:
-        return (self._function,)
+        return self._function, self._is_strict
 
     def _assemble(self, *parts: Any) -> None:
         JitFunction.__init__(self, *parts)
 
-    def _graph(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Graph:
-        from kernelwise.frontends.numpy import trace_function
-        from kernelwise.ops.terms import NeedsNumPy, UndecodableDType
+    @cached_property
+    def _scripts(self) -> Scripts:
+        from kernelwise.frontends.numpy.parts.script import Scripts
 
-        key = (names, *map(_signature_of, values))
+        return Scripts(self._is_strict)
+
+    # As a graph
+
+    def _scope(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _Watch:
         try:
-            hash(key)
+            old = self._watches.get(kind := kind_of(values, names))
         except TypeError as error:
-            raise ArgumentTypeError(
-                f"{self.__name__}: an argument that is not an array or a float must be "
-                f"hashable: {error}"
-            ) from None
-        if (graph := self._graphs.get(key)) is not None:
-            return graph
-        traces = self._general.get(_kind(values, names)) if len(self._general) else None
-        graph = traces.find(values) if traces else None
-        # Under `frozen`, what is fused into a call must not depend on which sizes came before.
-        if graph and not (settings.current().frozen and _has_calls(graph)):
-            return graph
-        if any(isinstance(value, np.ndarray) and value.dtype.hasobject for value in values):
-            raise NeedsNumPy
+            raise Untraceable from error
+        if old and all(reads() is not None for reads in [*old.guards.values()]):
+            return old
+        if old and old.changes >= _MOST_CHANGES and devices.device_of(values) is devices.HOST:
+            raise Untraceable
+        self._watches.discard(kind)
+        return self._watches.put(kind, _Watch(old.changes + 1, {}) if old else _Watch(0, {}))
+
+    def _traced(
+        self, watch: Any, values: tuple[Any, ...], unrolls: bool = False
+    ) -> Callable[..., Any]:
+        from kernelwise.frontends.numpy.watched_trace import ConstantReader, Watcher
+
+        needs_graph = unrolls or devices.device_of(values) is not devices.HOST
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            watcher = Watcher(ConstantReader(watch.copies), needs_graph)
+            result = watcher.run(self._function, *args, **kwargs)
+            is_complex = any(getattr(getattr(x, "dtype", None), "kind", "") == "c" for x in values)
+            if is_complex and not watcher.needs_graph:
+                raise Untraceable
+            reads = tuple(watcher.reader.reads)
+            name = tuple((*x[:2], id(x.key) if not x.source else x.key) for x in reads)
+            watch.guards.setdefault(name, _kwnative.Reads(reads))
+            return result
+
+        return run
+
+    def _graph(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Graph:
         try:
-            graph = trace_function.trace(self._function, values, names)
-        except UndecodableDType as opaque:
-            raise NoKernelError(
-                f"{self.__name__}: this operator needs a dtype with decode and encode, not "
-                f"{opaque.dtype}"
-            ) from None
-        return self._graphs.put(key, graph)
+            return super()._graph(values, names)
+        except Untraceable:
+            raise
+        except Exception as error:
+            raise Untraceable from error
 
-    def _general_graph(
-        self, values: tuple[Any, ...], names: tuple[str, ...], symbolic: tuple[Any, ...]
-    ) -> Graph:
-        from kernelwise.core.arrays.sizes import NeedsExactSizes
-        from kernelwise.frontends.numpy.general_traces import GeneralTraces
+    def _load_or_plan(self, values: tuple[Any, ...], names: tuple[str, ...]) -> _kwnative.Entry:
+        from kernelwise.graph.graph_function import without_out
 
-        if any(isinstance(value, np.ndarray) and value.dtype.hasobject for value in values):
-            raise NeedsExactSizes
-        kind = _kind(values, names)
-        traces = self._general.get(kind) or self._general.put(
-            kind, GeneralTraces(self._function, names)
-        )
-        return traces.find(symbolic) or traces.add(symbolic)
+        types, cause, picks = _types(values, names), None, tuple(range(len(values)))
+        if self._is_graph.get(types) is not False and not (self._has_own_out and "out" in names):
+            try:
+                entry = super()._load_or_plan(values, names)
+                entry.guards = (*self._scope(*without_out(values, names)[:2]).guards.values(),)
+                return entry
+            except Untraceable as untraceable:
+                cause = self._checked_cause(untraceable, values)
+        if isinstance(cause, Error) and not isinstance(cause, TraceError):
+            return _kwnative.Entry(
+                partial(self._run_or_raise, cause, names), picks, (), (), None, 0
+            )
+        self._set_route(types, False)
+        return _kwnative.Entry(partial(self._run, names), picks, (), (), None, 0, True)
 
-    def _identity(
-        self,
-        values: tuple[Any, ...],
-        names: tuple[str, ...],
-        objects: tuple[Any, ...],
-        symbols: Callable[[], CallSymbols] | None,
-    ) -> Identity | None:
-        """Only a trace shows what the function computes, as it may read anything."""
-        from kernelwise.graph.ir.graph_digest import describe_graph
+    def _run_or_raise(self, refusal: Error, names: tuple[str, ...], *values: Any) -> Any:
+        """If the plain function fails too, the graph's error is raised. It is of both classes."""
+        try:
+            result = self._run(names, *values)
+        except _NUMPY_ERRORS as error:
+            if any(isinstance(error, kind) and isinstance(refusal, kind) for kind in _NUMPY_ERRORS):
+                raise copy(refusal) from None
+            raise
+        self._set_route(_types(values, names), False)
+        return result
 
-        arguments, keywords, _ = without_out(values, names)
-        if symbols:
-            symbolic = without_out(symbols().values, names)[0]
-            graph = self._general_graph(arguments, keywords, symbolic)
+    def _set_route(self, types: Hashable, is_graph: bool) -> None:
+        if self._is_graph.get(types) is not is_graph:
+            self._is_graph.discard(types)
+            self._is_graph.put(types, is_graph)
+
+    def _checked_cause(
+        self, untraceable: Untraceable, values: tuple[Any, ...]
+    ) -> BaseException | None:
+        """Routines run only on the host, and nothing is copied there unasked."""
+        cause = untraceable.__cause__
+        if devices.device_of(values) is devices.HOST:
+            return cause
+        if isinstance(cause, Error):
+            raise cause from None
+        raise TraceError(f"{self.__name__}: on a GPU it must be one graph, but {cause}") from cause
+
+    # As routines
+
+    def _run(self, names: tuple[str, ...], *values: Any, as_written: bool = False) -> Any:
+        args, kwargs = split_call(values, names) if names else (values, {})
+        out = None if self._has_own_out else kwargs.pop("out", None)
+        if as_written:
+            result = self._function(*args, **kwargs)
         else:
-            graph = self._graph(arguments, keywords)
-        described = describe_graph(graph, symbols() if symbols else None)
-        # An array's dtype is among the objects if it is not one of NumPy's numbers.
-        dtypes = tuple(
-            value.dtype for value in values if isinstance(value, np.ndarray | np.generic)
-        )
-        if not described or not is_literal(dtypes):
-            return None
-        return Identity(described, names, dtypes, wrap=partial(structured, graph))
-
-    def _in_numpy(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
-        """For input that only NumPy takes, the function runs as it is written."""
-        from kernelwise.dispatch.interchange import arrays
+            result = self._scripts.call(self._function, args, kwargs)
+        if out is None:
+            return result
         from kernelwise.ops.definition import store_in_out
 
-        arrays.require_host(self.__name__, values)
-        require_no_forced_kernel(self.__name__)
-        args, kwargs = split_call(values, names)
-        out = kwargs.pop("out", None)
-        with np.errstate(all="ignore"):
-            return store_in_out(self._function(*args, **kwargs), out)
+        return store_in_out(result, out)
+
+    def _call_unguarded(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
+        """NumPy's state for floating-point errors has changed."""
+        if error_state.is_quiet() or devices.device_of(values) is not devices.HOST:
+            state = error_state.VARIABLE
+            before, self._guards = (
+                self._guards,
+                (_kwnative.Reads((Read(CONTEXT, 0, state, IDENTICAL, state.get()),)),),
+            )
+            try:
+                return self._call_with(values, names)
+            finally:
+                self._guards = self._guards if error_state.is_quiet() else before
+        if self._is_strict:
+            raise TraceError(
+                f"{self.__name__}: np.errstate asks for errors that only NumPy notices"
+            )
+        return self._run(names, *self._with_lists_converted(values, names), as_written=True)
+
+    def _with_lists_converted(
+        self, values: tuple[Any, ...], names: tuple[str, ...]
+    ) -> tuple[Any, ...]:
+        """Lists of numbers are arrays in a function that is then a graph. Otherwise they stay."""
+        from kernelwise.frontends.numpy import trace_function
+        from kernelwise.graph.graph_function import without_out
+
+        lists = [x for x in values if isinstance(x, list)]
+        types = _types(values, names)
+        if not lists or self._is_graph.get(types) is False or not all(map(_is_number_list, lists)):
+            return values
+        try:
+            converted = tuple(np.asarray(x) if isinstance(x, list) else x for x in values)
+            plain = super().to_plain_arrays(converted, names)
+            if plain is not None and self._is_graph.get(types) is None:
+                given, keywords, _ = without_out(plain, names)
+                trace_function.trace(
+                    self._traced(_Watch(0, {}), given, unrolls=True), given, keywords
+                )
+        except Exception as error:
+            if not isinstance(error, Error) or isinstance(error, TraceError):
+                self._set_route(types, False)
+                return values
+        self._set_route(types, True)
+        return converted
+
+    def _call_foreign(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
+        from kernelwise.frontends.numpy.tracer import Trace
+
+        if not Trace.of(values):
+            values = self._with_lists_converted(values, names)
+            if any(isinstance(x, list) for x in values):
+                return self._run(names, *values)
+        return super()._call_foreign(values, names)
 
     def to_plain_arrays(
         self, values: tuple[Any, ...], names: tuple[str, ...]
     ) -> tuple[Any, ...] | None:
-        from kernelwise.dispatch.interchange import arrays, foreign_arrays
-
-        positions = [at for at, value in enumerate(values) if arrays.is_array_like(value)]
-        out = without_out(values, names)[2]
-        if placed := foreign_arrays.on_accelerator(self.__name__, values, positions, out):
-            return placed
-        if any(arrays.is_array_like(value) and arrays.belongs_to_numpy(value) for value in values):
-            return None
-        return tuple(
-            arrays.to_host_array(self.__name__, value) if arrays.is_array_like(value) else value
-            for value in values
+        values = self._with_lists_converted(values, names)
+        return (
+            values
+            if any(isinstance(x, list) for x in values)
+            else super().to_plain_arrays(values, names)
         )
 
-    def _inlined(
-        self, trace: Trace, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any
-    ) -> Any:
-        """Called from another jit function, it still takes lists as arrays and gives new ones."""
-        from kernelwise.dispatch.interchange import arrays
-        from kernelwise.frontends.numpy.tracer import Tracer
-        from kernelwise.graph.ir.graph import map_leaves
+    def _in_numpy(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
+        if self._is_strict:
+            raise TraceError(f"{self.__name__}: only NumPy takes this input")
+        return super()._in_numpy(values, names)
 
-        def taken(value: Any) -> Any:
-            return arrays.to_host_array(self.__name__, value) if isinstance(value, list) else value
+    # Reports
 
-        def given(leaf: Any) -> Any:
-            if isinstance(leaf, Tracer):
-                return trace.new_array(trace.node(leaf), scalar=True)
-            return leaf.copy("K") if isinstance(leaf, np.ndarray) else leaf
+    def _report(
+        self, values: tuple[Any, ...], names: tuple[str, ...], as_graph: Callable[[], CallSteps]
+    ) -> CallSteps:
+        from kernelwise.dispatch.calls.call_steps import CallSteps
+        from kernelwise.frontends.numpy.parts.notes import notes
 
-        result = self._function(*map(taken, args), **{n: taken(v) for n, v in kwargs.items()})
-        if out is None:
-            return map_leaves(given, result)
-        return trace.result(self.__name__, trace.node(result), out)
-
-    def _call_foreign(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
-        from kernelwise.dispatch.interchange import arrays, foreign_arrays
-        from kernelwise.frontends.numpy.traced_numbers import is_stand_in, plain
-        from kernelwise.frontends.numpy.tracer import Trace
-        from kernelwise.graph.ir.graph import map_leaves
-
-        args, kwargs = split_call(values, names)
-        out = arrays.unwrapped_out(self.__name__, kwargs.pop("out", None))
-        if trace := Trace.of((*values, out)):
-            return self._inlined(trace, args, kwargs, out)
-        values, names = (*args, *kwargs.values(), out), (*kwargs, "out")
-        if loan := foreign_arrays.as_numpy_views(
-            self.__name__, values, range(len(values)), len(values) - 1
+        if self._is_graph.get(_types(values, names)) is not False and not any(
+            isinstance(x, list) for x in values
         ):
-            result = self._call_with(loan.views, names)
-            return map_leaves(loan.returned, result) if out is None else out
-        values = tuple(plain(value) if is_stand_in(value) else value for value in values)
-        converted = self.to_plain_arrays(values, names)
-        if converted is None:
-            return self._in_numpy(values, names)
-        result = self._call_with(converted, names)
-        return result if out is None else out
+            try:
+                return as_graph()
+            except Untraceable as untraceable:
+                cause = self._checked_cause(untraceable, values)
+                if isinstance(cause, Error) and not isinstance(
+                    cause, TraceError | ArgumentTypeError
+                ):
+                    raise cause from None
+        args, kwargs = split_call(values, names)
+        if not self._has_own_out:
+            kwargs.pop("out", None)
+        return CallSteps((), None, notes(self._scripts, self._function, args, kwargs))
+
+    def outline(self, values: tuple[Any, ...], names: tuple[str, ...]) -> CallSteps:
+        return self._report(values, names, partial(super().outline, values, names))
+
+    def tune_call(
+        self, values: tuple[Any, ...], names: tuple[str, ...], deadline: float, progress: Progress
+    ) -> CallSteps:
+        return self._report(
+            values, names, partial(super().tune_call, values, names, deadline, progress)
+        )
 
 
-def jit(function: Callable[P, R]) -> JitFunction[P, R]:
-    """Compile a function of arrays, fusing its ops into as few passes over memory as possible.
+@overload
+def jit(function: Callable[P, R], *, strict: bool = False) -> JitFunction[P, R]: ...
+@overload
+def jit(*, strict: bool = False) -> Callable[[Callable[P, R]], JitFunction[P, R]]: ...
+def jit(function: Any = ..., *, strict: bool = False) -> Any:
+    """Compile a NumPy function: its formulas are fused, and its loops become native ones.
 
-    It is traced for its first shapes, and once more for all others, unless it needs a size's value
-    in Python. Ints count as sizes, and Python floats are run-time values. Other arguments must be
-    hashable, and each value is traced apart. Arrays that the function closes over are constants,
-    copied when it is traced. The result also takes `out=`.
+    It gives the plain function's results and has its effects. What cannot be compiled runs in
+    Python between the compiled parts, or with `strict` raises `TraceError`. The result also takes
+    `out=`.
     """
+    if not isinstance(strict, bool):
+        raise ArgumentTypeError(f"jit: strict must be True or False, not {strict!r}")
+    if function is ...:
+        return partial(jit, strict=strict)
     if not callable(function):
         raise ArgumentTypeError(f"jit takes a function, not {function!r}")
-    return JitFunction(function)
+    return JitFunction(function, strict)

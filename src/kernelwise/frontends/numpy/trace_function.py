@@ -64,4 +64,4 @@ def trace(
         del args, kwargs  # a stand-in that is still alive is then one that the function has stored
         run.finished = True
         run.numbers.finish()
-    return Graph(simplify(results), structure)
+    return Graph(simplify(results), structure, checks=tuple(run.checks))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from math import prod
+from operator import add, floordiv, itemgetter, mod, mul, neg, sub, truediv
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
@@ -25,18 +26,25 @@ from kernelwise.ops.definition import require_out_shape
 from kernelwise.ops.elementwise import Elementwise
 from kernelwise.ops.elementwise_table import ELEMENTWISE
 from kernelwise.ops.sweep_catalogue import SWEEP_OPS
+from kernelwise.ops.ufuncs import row_of, shortcut_for_power
 
-# The keys are ufuncs' names. kernelwise's functions also know users' dtypes and kernels.
-_ALIASES = {"absolute": "abs"}
 _NUMBERS = (bool, int, float)
-_COMPOSITES: dict[str, Callable[..., Any]] = {
-    "square": lambda x: x * x.astype("int8" if x.dtype.kind == "b" else x.dtype, copy=False),
-    "logical_not": lambda x: ~x.astype(bool),
-    "logical_and": lambda a, b: np.not_equal(a, 0) & np.not_equal(b, 0),
-    "logical_or": lambda a, b: np.not_equal(a, 0) | np.not_equal(b, 0),
-    "logical_xor": lambda a, b: np.not_equal(a, 0) ^ np.not_equal(b, 0),
-    "divmod": lambda a, b: (a // b, a % b),
-}
+_MAY_RAISE = ("divide", "floor_divide", "remainder", "power")
+_PYTHON_OPERATORS = {"add": add, "subtract": sub, "multiply": mul, "negative": neg, "abs": abs}
+_PYTHON_OPERATORS |= {"divide": truediv, "floor_divide": floordiv, "remainder": mod, "power": pow}
+
+InPython = Callable[[Sequence[Any]], Any]
+"""Computes a Python number from a call's inputs, as the plain function would."""
+
+
+def _in_python(op: str, values: Sequence[Any]) -> InPython | None:
+    parts = [
+        x.in_python if isinstance(x, Tracer) else type(x) in _NUMBERS and (lambda _, x=x: x)
+        for x in values
+    ]
+    if op not in _PYTHON_OPERATORS or not all(parts):
+        return None
+    return lambda inputs: _PYTHON_OPERATORS[op](*[part(inputs) for part in parts])  # type: ignore[operator,misc]
 
 
 class Trace:
@@ -46,6 +54,7 @@ class Trace:
         self.finished = False
         self.numbers = TracedNumbers()
         self._constants: dict[int, Node] = {}
+        self.checks: list[InPython] = []
 
     @staticmethod
     def of(values: Iterable[Any]) -> Trace | None:
@@ -85,6 +94,18 @@ class Trace:
             return value  # type: ignore[no-any-return]
         node = self.node(value)
         return PythonNumber(node) if _is_python_number(value) else node
+
+    def check_in_python(self, op: str, a: Any, b: Any) -> None:
+        """Python's floats raise errors where a kernel would go on, so each call tries them first."""
+        if op != "power" and not isinstance(b, Tracer) and b:
+            return
+        check = _in_python(op, (a, b) if op == "power" else (1, b))
+        may_be_complex = (
+            op == "power" and type(b) is not int and not (type(a) in _NUMBERS and a > 0)
+        )
+        if not check or may_be_complex:
+            raise TraceError("Python's own arithmetic may raise an error here, or be complex")
+        self.checks.append(check)
 
     def pinned_shape(self, node: Node) -> shapes.Shape:
         return tuple(map(self.numbers.pin, node.shape))
@@ -132,7 +153,16 @@ def _is_python_number(value: Any) -> bool:
 
 
 class Tracer(arrays.Traced):
-    __slots__ = ("__weakref__", "aliases", "is_scalar", "is_weak", "node", "traced_by", "writable")
+    __slots__ = (
+        "__weakref__",
+        "aliases",
+        "in_python",
+        "is_scalar",
+        "is_weak",
+        "node",
+        "traced_by",
+        "writable",
+    )
 
     def __init__(self, trace: Trace, node: Node, weak: bool = False, scalar: bool = False) -> None:
         self.traced_by = trace
@@ -140,6 +170,9 @@ class Tracer(arrays.Traced):
         self.is_weak = weak  # stands for a Python number, which does not take part in promotion
         self.is_scalar = scalar and not node.shape  # or for any scalar, which cannot be changed
         self.writable = not isinstance(node, Input)
+        self.in_python: InPython | None = (
+            itemgetter(node.index) if weak and isinstance(node, Input) else None
+        )
         self.aliases = WeakValueDictionary({id(self): self})  # those that would share its memory
 
     def _view(self, make: Callable[..., Value], *details: Any) -> Tracer:
@@ -160,6 +193,11 @@ class Tracer(arrays.Traced):
     def _operate(self, op: str, values: Sequence[Any]) -> Tracer:
         """Python's operator, which among Python numbers gives one, and counts bools as ints."""
         weak = all(map(_is_python_number, values))
+        if weak and op in _MAY_RAISE:
+            self.traced_by.check_in_python(op, *values)
+        elif op == "power" and type(values[1]) in (int, float) and not self.is_scalar:
+            if shortcut := shortcut_for_power(self.dtype, values[1]):
+                return self._apply(shortcut, values[:1])
         if weak and not op.startswith("bitwise"):
             values = [
                 v.astype(int) if isinstance(v, Tracer) and v.dtype.kind == "b" else v
@@ -167,6 +205,8 @@ class Tracer(arrays.Traced):
             ]
         result = self._apply(op, values)
         result.is_weak = weak
+        if weak:
+            result.in_python = _in_python(op, values)
         return result
 
     def is_python_float(self) -> bool:
@@ -302,13 +342,13 @@ class Tracer(arrays.Traced):
     # NumPy's functions
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *values: Any, **options: Any) -> Any:
-        name = _ALIASES.get(ufunc.__name__, ufunc.__name__)
+        name = "matmul" if ufunc is np.matmul else row_of(ufunc)
+        if ufunc is np.divmod and method == "__call__" and not options:
+            return values[0] // values[1], values[0] % values[1]
         (out,) = options.pop("out", (None,))
         if method == "__call__" and not options:
-            if name in ELEMENTWISE or name == "matmul":
+            if name:
                 return self._apply(name, values, out)
-            if name in _COMPOSITES and out is None:
-                return _COMPOSITES[name](*values)
         called = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
         raise TraceError(f"np.{called}({', '.join(f'{o}=' for o in options)}) cannot be traced")
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from kernelwise.core.system.locks import cached_property
 from kernelwise.dispatch.calls.size_history import SizeName
-from kernelwise.frontends.numpy.jit_function import JitFunction
+from kernelwise.frontends.numpy.traced_function import TracedFunction
 from kernelwise.frontends.onnx import python_steps
 from kernelwise.frontends.onnx.flow import Flow, PythonCall, RegionCall
 from kernelwise.frontends.onnx.model_contents import ModelContents
@@ -129,7 +129,7 @@ class FlowRunner:
 
     @cached_property
     def _write(self) -> Callable[..., Any]:
-        write = JitFunction(lambda *results: results if results[1:] else results[0])
+        write = TracedFunction(lambda *results: results if results[1:] else results[0])
         write.__name__ = self._name
         return write
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from kernelwise.dispatch.calls.size_history import SizeName
 from kernelwise.dispatch.calls.stored_calls import Identity, is_literal
-from kernelwise.frontends.numpy.jit_function import JitFunction
+from kernelwise.frontends.numpy.traced_function import TracedFunction
 from kernelwise.frontends.onnx.model_contents import ModelContents
 from kernelwise.graph.graph_function import is_input
 
@@ -21,7 +21,7 @@ def _never_traced(*_: Any) -> None:
     raise AssertionError("only a whole model is called from a jit function")
 
 
-class ModelFunction(JitFunction[..., Any]):
+class ModelFunction(TracedFunction[..., Any]):
     _always_a_tuple = False
 
     def _set_up(

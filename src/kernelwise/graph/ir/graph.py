@@ -15,6 +15,9 @@ class Graph(NamedTuple):
     results: tuple[Node, ...]
     structure: Any
     limit_stored_sizes: bool = False  # it is a model, whose file could ask for any size
+    checks: tuple[
+        Callable[[Sequence[Any]], object], ...
+    ] = ()  # Each gets the inputs, and may raise.
 
     @property
     def returns_one_array(self) -> bool:

@@ -1,0 +1,1 @@
+"""Compiles Python statements on NumPy arrays, with their loops and branches, to a routine."""

@@ -1,0 +1,175 @@
+"""Reductions of a routine's arrays. The formula that is reduced is computed within the nest."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial, reduce
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from kernelwise.backends.cpu.nest import elements
+from kernelwise.codegen.language.values import Value
+from kernelwise.core.arrays.dtypes import boolean, int64, uint64
+from kernelwise.core.arrays.expressions import Expr
+from kernelwise.frontends.numpy.loops import elementwise, fusion, integers, memory
+from kernelwise.frontends.numpy.loops.builder import Failure, RoutineBuilder
+from kernelwise.frontends.numpy.loops.elementwise import apply, cast
+from kernelwise.frontends.numpy.loops.nests import Job, Leaf
+from kernelwise.frontends.numpy.loops.values import Affine, Array, Number, Selection, along, view
+from kernelwise.frontends.numpy.python.outside import Unsupported
+
+_UNROLLED = 4  # A reduction of so few elements stays a formula.
+# A whole reduction is cut by its size alone, so its bits do not depend on the threads.
+_SHARES, _SHARED_FROM = 32, 16384
+_IDENTITIES = {"add": 0, "multiply": 1, "bitwise_or": 0, "bitwise_xor": 0, "bitwise_and": -1}
+REDUCIBLE = (*_IDENTITIES, "minimum", "maximum", "fmin", "fmax", "logical_and", "logical_or")
+
+
+def _identity(row: str, dtype: np.dtype) -> Any:
+    if row in _IDENTITIES:
+        return np.array(_IDENTITIES[row]).astype(dtype)[()]
+    if dtype.kind == "f":
+        return dtype.type({"minimum": np.inf, "maximum": -np.inf}.get(row, np.nan))
+    ends = (False, True) if dtype == boolean else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return dtype.type(ends[row in ("minimum", "fmin")])
+
+
+def sum_dtype(dtype: np.dtype) -> np.dtype:
+    return {"b": int64, "i": int64, "u": uint64}.get(dtype.kind, dtype)
+
+
+def axes_of(axis: Any, rank: int) -> tuple[int, ...]:
+    if axis is None:
+        return tuple(range(rank))
+    return tuple(sorted(np.lib.array_utils.normalize_axis_tuple(axis, rank)))
+
+
+def _job(
+    row: str,
+    source: Array,
+    axes: Sequence[int],
+    place: Affine,
+    shares: Any,
+    formula: fusion.Formula,
+) -> Job:
+    dtype, value = source.dtype, formula.add(source)
+    combine = Expr(row, dtype, (Expr.input(0, dtype), Expr.input(1, dtype)))
+    more = {"combine": combine, "start": Expr.constant(_identity(row, dtype), dtype)}
+    return Job(
+        source.shape, value, [*formula.leaves, Leaf("memory", dtype, place)], axes, shares, more
+    )
+
+
+def _whole(k: RoutineBuilder, row: str, source: Array) -> Number:
+    dtype, size = source.dtype, integers.product(source.shape)
+    fusion.prepare(k, source.shape, [source])
+    shares = integers.select(k, integers.is_less(k, size, _SHARED_FROM), 1, _SHARES)
+    totals = k.on_stack(dtype, _SHARES)
+    place = Affine(integers.address(totals.address), (0,) * source.ndim)
+    fusion.run(k, source.shape, partial(_job, row, source, range(source.ndim), place, shares))
+    total = k.variable(elements.load(totals, dtype))
+    for at in k.range(dtype.itemsize, integers.emit(k, shares * dtype.itemsize), dtype.itemsize):
+        total.value = elements.combine(
+            row, dtype, total.value, elements.load(totals.plus_bytes(at), dtype)
+        )
+    return Number(dtype, total.value)
+
+
+def reduce_into(
+    k: RoutineBuilder, row: str, source: Array, axes: Sequence[int], out: Array
+) -> None:
+    """`out` has memory, and the source's dtype and other axes."""
+    own = iter(out.node.place.strides)
+    strides = (0 if axis in axes else next(own) for axis in range(source.ndim))
+    place = Affine(out.node.place.origin, tuple(strides))
+    fusion.run(k, source.shape, partial(_job, row, source, axes, place, None))
+
+
+def _unrolled(k: RoutineBuilder, row: str, source: Array, axes: Sequence[int]) -> Array:
+    kept = [axis for axis in range(source.ndim) if axis not in axes]
+    shape, parts = [source.shape[axis] for axis in kept], []
+    for position in product(*(range(source.shape[axis]) for axis in axes)):  # type: ignore[arg-type]
+        at = dict(zip(axes, position, strict=True))
+        index = (
+            along(None, len(kept), at[n]) if n in at else along(kept.index(n), len(kept))
+            for n in range(source.ndim)
+        )
+        parts.append(view(k, source, shape, [*index]))
+    first = (
+        apply(k, "add", parts[0], source.dtype.type(0))
+        if len(parts) == 1 and row == "add"
+        else fusion.copy_of(k, parts[0])
+    )
+    return reduce(partial(apply, k, row), parts[1:], first)  # type: ignore[no-any-return]
+
+
+def _reduced(k: RoutineBuilder, row: str, source: Array, axes: Sequence[int], widens: bool) -> Any:
+    dtype, extents = source.dtype, [source.shape[axis] for axis in axes]
+    count = integers.product(extents)
+    if len(axes) < source.ndim and isinstance(count, int) and 0 < count <= _UNROLLED:
+        return _unrolled(k, row, source, axes)
+    if row == "add" and widens and dtype.kind in "fc":
+        source = cast(k, source, np.promote_types(dtype, np.float64))
+    elementwise.spend(k, source.shape, dtype)
+    if len(axes) == source.ndim:
+        return cast(k, _whole(k, row, source), dtype)
+    kept = [axis for axis in range(source.ndim) if axis not in axes]
+    places = (
+        x.place for x in fusion.prepare(k, source.shape, [source]).leaves if x.kind == "memory"
+    )
+    order = [kept.index(axis) for axis in fusion.memory_order(source.shape, places) if axis in kept]
+    out = memory.empty(k, source.dtype, tuple(source.shape[axis] for axis in kept), order)
+    reduce_into(k, row, source, axes, out)
+    return cast(k, out, dtype)
+
+
+def reduction(
+    row: str,
+    k: RoutineBuilder,
+    a: Array,
+    axis: Any = None,
+    dtype: Any = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+    widens: bool = True,
+) -> Any:
+    """As a ufunc's `reduce`. With `widens`, narrow floats are added up in float64."""
+    if row.startswith("logical"):
+        row, dtype = row.replace("logical", "bitwise"), boolean
+    if dtype is None:
+        dtype = sum_dtype(a.dtype) if row in ("add", "multiply") else a.dtype
+    dtype, axes = np.dtype(dtype), axes_of(axis, a.ndim)
+    if dtype.kind == "c" and row not in ("add", "multiply"):
+        raise Unsupported("it orders complex numbers")
+    if row not in _IDENTITIES and initial is None:
+        if where is not True:
+            raise Unsupported(f"{row} with where= has no initial value")
+        message = f"zero-size array to reduction operation {row} which has no identity"
+        count = integers.product([a.shape[axis] for axis in axes])
+        k.fail_if(integers.is_less(k, count, 1), Failure(ValueError, message))
+    source, rank = cast(k, a, dtype), a.ndim
+    if type(selected := source.node) is Selection and len(axes) == rank and where is True:
+        source, axes = selected.full, axes_of(None, selected.full.ndim)
+        where = selected.mask_for(source)
+    if where is not True:
+        kept = apply(k, "where", where, source, _identity(row, dtype))
+        source = elementwise.broadcast_to(k, kept, source.shape)
+    result = (
+        _reduced(k, row, source, axes, widens) if source.ndim else elementwise.as_number(k, source)
+    )
+    if initial is not None:
+        result = apply(k, row, elementwise.as_element(k, initial, dtype), result)
+    if not keepdims:
+        return result
+    if not isinstance(result, Array):
+        return elementwise.broadcast_to(k, result, (1,) * rank)
+    index = [along(axis, rank) for axis in range(rank) if axis not in axes]
+    return view(k, result, [1 if axis in axes else n for axis, n in enumerate(a.shape)], index)
+
+
+def any_of(k: RoutineBuilder, flags: Array | Number) -> Value:
+    whole = reduction("logical_or", k, flags) if isinstance(flags, Array) else flags
+    return whole.value  # type: ignore[no-any-return]

@@ -1,0 +1,1 @@
+"""Runs a function as routines, with the statements that no routine can have in between."""

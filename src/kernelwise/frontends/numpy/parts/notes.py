@@ -1,0 +1,87 @@
+"""What `explain` says of a function that runs in parts. It runs none of them."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import os
+from collections.abc import Iterator, Sequence
+from types import FunctionType, ModuleType
+from typing import Any
+
+from kernelwise.frontends.numpy.loops import table
+from kernelwise.frontends.numpy.parts.script import Part, Script, Scripts, Stretch
+from kernelwise.frontends.numpy.python import purity
+from kernelwise.frontends.numpy.python.objects import name_of
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def _named(node: ast.expr, script: Script) -> Any:
+    """What a name such as `np.fft.fft` stands for, if it is no variable."""
+    if isinstance(node, ast.Attribute):
+        owner = _named(node.value, script)
+        return getattr(owner, node.attr, None) if isinstance(owner, ModuleType) else None
+    if isinstance(node, ast.Name) and node.id not in script.context.own | script.context.free:
+        return script.context.namespace.get(node.id, getattr(builtins, node.id, None))
+    return None
+
+
+def _foreseen(stretch: Stretch) -> Iterator[str]:
+    for call in (x for own in stretch.statements for x in ast.walk(own) if isinstance(x, ast.Call)):
+        function = _named(call.func, stretch.script)
+        is_users = isinstance(function, FunctionType) and not purity.is_trusted(function)
+        is_builtin = getattr(function, "__module__", "") == "builtins" and function is not print
+        if callable(function) and not (
+            is_users or is_builtin or isinstance(function, type) or table.find(function)
+        ):
+            yield f"line {call.lineno}: will be left to Python, because it calls {name_of(function)}."
+
+
+def _describe(part: Part) -> Iterator[str]:
+    nodes = [x.lineno for own in part.statements for x in ast.walk(own) if hasattr(x, "lineno")]
+    first, last = min(nodes), max(nodes)
+    lines = f"line {first}" if first == last else f"lines {first} to {last}"
+    if hasattr(part, "blocks"):
+        kind = type(part.statements[0]).__name__.lower()
+        yield f"line {first}: Python runs the `{kind}` itself, because of line {part.place[1]}: {part.reason}."  # type: ignore[index]
+    elif part.reason and part.place:
+        file, line = part.place
+        is_here = file == part.script.context.file and first <= line <= last
+        where = "" if is_here else f" ({os.path.basename(file)}, line {line})"
+        yield f"{lines}: left to Python, because {part.reason}{where}."
+    elif not isinstance(part, Stretch):
+        yield f"{lines}: left to Python, because there is no arithmetic on arrays to compile."
+    elif part.routines:
+        own = part.routines[0]
+        contents = (
+            f"{_counted(own.operations, 'operation')} on arrays in {_counted(own.passes, 'kernel')}"
+        )
+        lost = " NumPy serves it for now, because that measured faster." * part.race.numpy_wins
+        yield f"{lines}: compiled, with {_counted(own.loops, 'loop')} and {contents}.{lost}"
+    else:
+        yield f"{lines}: to be compiled when a call gets there."
+        yield from _foreseen(part)
+
+
+def notes(
+    scripts: Scripts, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[str, ...]:
+    script, *call = scripts.find(function, args, kwargs)
+    if script is None or script.reason:
+        return (
+            f"It runs as it is written, because {script.reason if script else 'it is no Python function'}.",
+        )
+    frame = script.frame(*call)
+    while isinstance(first := next(script.block.parts()), Stretch) and not first.routines:
+        first.prepare(frame)
+    others = [x for x in scripts.all.values() if x.name != script.name]
+    described = (
+        f"{own.name}, {line}"
+        for own in (script, *others)
+        for part in own.block.parts()
+        for line in _describe(part)
+    )
+    return tuple(dict.fromkeys(described))

@@ -1,0 +1,48 @@
+"""Decides from their times whether a routine or NumPy runs some statements. Each call runs one."""
+
+_LONGEST_WAIT = 4096
+_CLEAR_WIN = 0.9
+
+
+class Backoff:
+    """Something that has been no use is skipped, for twice as many times after each failure."""
+
+    def __init__(self) -> None:
+        self._failures = self._left = 0
+
+    def is_waiting(self) -> bool:
+        self._left -= 1
+        return self._left >= 0
+
+    def note(self, failed: bool) -> None:
+        self._failures = (self._failures + 1) * failed
+        self._left = min(_LONGEST_WAIT, 2 ** min(self._failures, 12)) if self._failures > 1 else 0
+
+
+class Race:
+    """NumPy gets a turn only once the routine has twice been slower than its estimate for NumPy."""
+
+    def __init__(self) -> None:
+        self._allowed = 1.0  # the ratio to that estimate which a trial has shown to be good enough
+        self._slow: list[tuple[int, int]] = []  # the latest times, each with its estimate
+        self._backoff, self.numpy_wins = Backoff(), False
+
+    def wants_numpy(self) -> bool:
+        return len(self._slow) > 2 or self._backoff.is_waiting()
+
+    def routine_took(self, ns: int, estimate: int) -> None:
+        is_slow = ns > self._allowed * estimate
+        self._slow = [*self._slow, (ns, estimate)] if is_slow else []
+
+    def routine_failed(self) -> None:
+        self._backoff.note(True)
+
+    def numpy_took(self, ns: int) -> None:
+        if slow := self._slow:
+            own, estimate = min(slow[1:] or slow)
+            self._slow, self.numpy_wins = [], ns < _CLEAR_WIN * own
+            self._backoff.note(False if not self.numpy_wins else True)
+            if self.numpy_wins:
+                self._backoff.note(True), self._backoff.note(True), self._backoff.note(True)
+            else:
+                self._allowed = 2 * max(ns, own) / max(1, estimate)

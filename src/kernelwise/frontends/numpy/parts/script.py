@@ -1,0 +1,396 @@
+"""A function as a tree of parts. Each stretch of statements is compiled when it is first reached.
+
+A stretch that cannot be compiled is split around the cause, which Python then runs. So every
+statement runs exactly once, in its order, and a call of any function is possible.
+"""
+
+from __future__ import annotations
+
+import ast
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import count
+from time import perf_counter_ns
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from kernelwise.core import settings
+from kernelwise.core.errors import TraceError
+from kernelwise.core.system.float_mode import in_standard_float_mode
+from kernelwise.frontends.numpy import error_state
+from kernelwise.frontends.numpy.loops import compiled
+from kernelwise.frontends.numpy.loops.compiled import BREAK, CONTINUE, RETRY, Compiled, Context
+from kernelwise.frontends.numpy.loops.inputs import History
+from kernelwise.frontends.numpy.parts import pieces, splitting
+from kernelwise.frontends.numpy.parts.pieces import Cells, Piece
+from kernelwise.frontends.numpy.parts.race import Backoff, Race
+from kernelwise.frontends.numpy.python import names, purity
+from kernelwise.frontends.numpy.python.names import NOTHING, Names
+from kernelwise.frontends.numpy.python.outside import Unsupported
+from kernelwise.frontends.numpy.syntax.source import definition_of
+
+_MOST_ROUTINES = 12  # for one stretch
+_IDLE_TRIPS = 8  # After so many in which no routine has run, a loop goes on in plain Python.
+_NEED_A_FRAME = {"locals", "vars", "eval", "exec", "super", "_getframe", "currentframe"}
+_NOT_PLAIN = 0x20 | 0x80 | 0x200  # the flags of a generator, a coroutine and an async generator
+
+
+class Part:
+    """`run` gives a signal, as a routine does."""
+
+    def __init__(self, script: Script, statements: Sequence[ast.stmt]) -> None:
+        self.script, self.statements = script, statements
+        self.reason: str | None = None  # why Python runs it
+        self.place: tuple[str, int] | None = None  # of the cause
+        self._piece: Piece | None = None
+
+    def run_in_python(self, frame: Cells) -> Any:
+        self._piece = self._piece or self.script.piece(self.statements)
+        return self._piece(frame)
+
+    run = run_in_python
+
+    def parts(self) -> Iterator[Part]:
+        yield self
+
+
+class Block:
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._parts = parts
+
+    def run(self, frame: Cells) -> Any:
+        for part in self._parts:
+            if (signal := part.run(frame)) is not None:
+                return signal
+        return None
+
+    def parts(self) -> Iterator[Part]:
+        return (inner for part in self._parts for inner in part.parts())
+
+
+class Stretch(Part):
+    def __init__(
+        self, script: Script, statements: Sequence[ast.stmt], after: Names, at_jumps: Names
+    ) -> None:
+        super().__init__(script, statements)
+        self.after, self.at_jumps = after, at_jumps
+        self.routines: list[Compiled] = []
+        self.otherwise: Block | None = None  # for the values that no routine takes
+        self._history, self.race = History(), Race()
+
+    def parts(self) -> Iterator[Part]:
+        if self.routines or not self.otherwise:
+            yield self
+        yield from self.otherwise.parts() if self.otherwise else ()
+
+    @in_standard_float_mode
+    def prepare(self, frame: Cells) -> None:
+        """Add a routine for these values, or else split the statements."""
+        script, is_first = self.script, self.statements[0] is self.script.body[0]
+        context = script.context._replace(is_at_start=is_first)
+        try:
+            if len(self.routines) >= _MOST_ROUTINES:
+                raise Unsupported("the types or the constants of its values keep changing")
+            target = compiled.target()
+            given = (
+                self.statements,
+                self.after,
+                self.at_jumps,
+                context,
+                frame,
+                self._history,
+                target,
+            )
+            compiler = compiled.follow(*given)
+        except Unsupported as error:
+            self.otherwise = Block(self._split(error))
+            return
+        if compiler.loops or compiler.k.operations or script.is_strict:
+            self.routines = [Compiled(compiler, self._history, target), *self.routines]
+        else:
+            self.otherwise = Block([Part(script, self.statements)])
+
+    def _split(self, error: Unsupported) -> list[Part]:
+        script, statements = self.script, self.statements
+        found = (
+            n for n, x in enumerate(statements) if error.node and splitting.contains(x, error.node)
+        )
+        if (at := next(found, None)) is None:
+            return [script.left(Part(script, statements), error)]
+        live, statement = names.live_sets(statements, self.after, self.at_jumps), statements[at]
+        is_compound = isinstance(statement, ast.For | ast.While | ast.If | ast.With)
+        if is_compound and at:  # It may compile once the lists that it appends to are real ones.
+            return script.stretches(
+                self.at_jumps, (statements[:at], live[at]), (statements[at:], self.after)
+            )
+        before, after = [*statements[:at]], [*statements[at + 1 :]]
+        if is_compound:
+            part = _CONTROLS[type(statement)](script, statement, live[at + 1], self.at_jumps)
+        else:
+            stable = script.context.own - script.context.captured
+            ahead, statement, behind = splitting.split(
+                statement, error.node, error.in_callee, script.new_name, stable
+            )
+            before, part, after = before + ahead, Part(script, [statement]), behind + after
+        needed = names.live_sets([statement, *after], self.after, self.at_jumps)[0]
+        first, rest = (
+            script.stretches(self.at_jumps, x) for x in ((before, needed), (after, self.after))
+        )
+        return [*first, script.left(part, error), *rest]
+
+    def run(self, frame: Cells) -> Any:
+        if self.otherwise and not self.routines:
+            return self.otherwise.run(frame)
+        if not error_state.is_quiet():
+            return self.run_in_python(frame)
+        current = settings.current()
+        may_race = not (current.frozen or current.kernel or self.script.is_strict)
+        start = perf_counter_ns()
+        if may_race and self.race.wants_numpy():
+            signal = self.run_in_python(frame)
+            self.race.numpy_took(perf_counter_ns() - start)
+            return signal
+        for routine in self.routines:
+            if outcome := routine.run(frame, current.threads):
+                if outcome[0] is RETRY:
+                    self.race.routine_failed()
+                    return self.run_in_python(frame)
+                self.race.routine_took(perf_counter_ns() - start, outcome[1])
+                self.script.native_runs += 1
+                return outcome[0]
+        if self.otherwise:
+            return self.otherwise.run(frame)
+        self.prepare(frame)
+        return self.run(frame)
+
+
+class _Control(Part):
+    """A statement whose blocks have parts of their own."""
+
+    blocks: list[Block]
+
+    def parts(self) -> Iterator[Part]:
+        yield self
+        yield from (part for block in self.blocks for part in block.parts())
+
+    def _block(self, statements: Sequence[ast.stmt], after: Names, at_jumps: Names) -> Block:
+        return Block(self.script.stretches(at_jumps, (statements, after)))
+
+    def _evaluation(self, node: ast.expr, live: Names) -> Callable[[Cells], Any]:
+        name = self.script.new_name()
+        self.blocks = [
+            block := self._block([splitting.assignment(name, node)], live | {name}, NOTHING)
+        ]
+        return lambda frame: block.run(frame) or frame[name].cell_contents
+
+
+class _If(_Control):
+    def __init__(self, script: Script, node: ast.If, after: Names, at_jumps: Names) -> None:
+        super().__init__(script, [node])
+        self._test = self._evaluation(node.test, after | at_jumps | names.effect(node).reads)
+        self.blocks += [self._block(x, after, at_jumps) for x in (node.body, node.orelse)]
+
+    def run(self, frame: Cells) -> Any:
+        return self.blocks[1 if self._test(frame) else 2].run(frame)
+
+
+class _Loop(_Control):
+    def __init__(
+        self, script: Script, node: ast.For | ast.While, after: Names, at_jumps: Names
+    ) -> None:
+        super().__init__(script, [node])
+        live, body = after | at_jumps | names.each_trip_reads(node), node.body
+        self._is_for, self._backoff = isinstance(node, ast.For), Backoff()
+        self._header = self._evaluation(node.iter if isinstance(node, ast.For) else node.test, live)
+        self._rest: ast.stmt = node
+        if isinstance(node, ast.For):
+            self._iterator, self._item = (
+                script.new_name(),
+                getattr(node.target, "id", None) or script.new_name(),
+            )
+            self._rest = ast.copy_location(
+                ast.For(node.target, ast.Name(self._iterator, ast.Load()), body, node.orelse), node
+            )
+            if not isinstance(node.target, ast.Name):
+                unpacking = ast.Assign([node.target], ast.Name(self._item, ast.Load()))
+                body = [ast.fix_missing_locations(ast.copy_location(unpacking, node)), *body]
+        self.blocks += [self._block(body, live, live), self._block(node.orelse, after, at_jumps)]
+        self._finish = Part(script, [ast.fix_missing_locations(self._rest)])
+
+    def _trips(self, frame: Cells) -> Iterator[None]:
+        if not self._is_for:
+            while self._header(frame):
+                yield
+            return
+        frame[self._iterator].cell_contents = iterator = iter(self._header(frame))
+        for frame[self._item].cell_contents in iterator:
+            yield
+
+    def run(self, frame: Cells) -> Any:
+        if self._backoff.is_waiting():
+            return self.run_in_python(frame)
+        script, idle, runs = self.script, 0, self.script.native_runs
+        try:
+            for _ in self._trips(frame):
+                before, signal = script.native_runs, self.blocks[1].run(frame)
+                if signal is not None and signal != CONTINUE:
+                    return None if signal == BREAK else signal
+                if (idle := (idle + 1) * (script.native_runs == before)) > _IDLE_TRIPS:
+                    return self._finish.run(frame)
+            return self.blocks[2].run(frame)
+        finally:
+            self._backoff.note(script.native_runs == runs)
+
+
+class _With(_Control):
+    """Any other context than `np.errstate` may catch an error, and then go on to read variables."""
+
+    def __init__(self, script: Script, node: ast.With, after: Names, at_jumps: Names) -> None:
+        super().__init__(script, [node])
+        self.blocks, (item, *others) = [], node.items
+        if (
+            not others
+            and not item.optional_vars
+            and getattr(getattr(item.context_expr, "func", None), "attr", "") == "errstate"
+        ):
+            self._context = script.piece([ast.copy_location(ast.Return(item.context_expr), node)])
+            self.blocks = [self._block(node.body, after, at_jumps)]
+
+    def run(self, frame: Cells) -> Any:
+        if not self.blocks:
+            return self.run_in_python(frame)
+        with self._context(frame)[0]:
+            return self.blocks[0].run(frame)
+
+
+_CONTROLS: dict[type, Any] = {ast.If: _If, ast.For: _Loop, ast.While: _Loop, ast.With: _With}
+
+
+def kind_of(values: Sequence[Any]) -> tuple[Any, ...]:
+    """Calls of one kind share a script. A function counts by its code."""
+    return tuple(
+        [
+            (x.dtype, x.ndim)
+            if type(x) is np.ndarray
+            else getattr(x, "__code__", type(x))
+            if type(x) is FunctionType
+            else type(x)
+            for x in values
+        ]
+    )
+
+
+class Script:
+    def __init__(self, function: FunctionType, is_strict: bool, scripts: Scripts) -> None:
+        code, self.is_strict, self._scripts = function.__code__, is_strict, scripts
+        self.name, self.native_runs, self._numbers = function.__name__, 0, count()
+        self.reason: str | None = None  # why it runs as it is written
+        self._backoff, self.block = Backoff(), Block([])
+        if code.co_flags & _NOT_PLAIN or _NEED_A_FRAME & {*code.co_names}:
+            self.reason = "it is a generator, or looks at its own frame"
+        elif (node := definition_of(code, function.__globals__)) is None:
+            self.reason = "its source cannot be found"
+        else:
+            own, free = names.own_names(node), frozenset([*code.co_freevars, splitting.CALL_HOOK])
+            self.context = Context(
+                own, free, names.captured(node), function.__globals__, code.co_filename
+            )
+            self.body, self._binder = node.body, pieces.binder(node, code.co_filename)
+            self.block = Block(self.stretches(NOTHING, (node.body, NOTHING)))
+        if self.reason and is_strict:
+            raise TraceError(f"{self.name}, line {code.co_firstlineno}: {self.reason}")
+
+    def new_name(self) -> str:
+        name = f"_kernelwise_{next(self._numbers)}"
+        self.context = self.context._replace(own=self.context.own | {name})
+        return name
+
+    def piece(self, statements: Sequence[ast.stmt]) -> Piece:
+        return pieces.piece(statements, self.context, self.name)
+
+    def stretches(self, at_jumps: Names, *each: tuple[Sequence[ast.stmt], Names]) -> list[Part]:
+        return [
+            Stretch(self, statements, after, at_jumps) for statements, after in each if statements
+        ]
+
+    def left(self, part: Part, error: Unsupported) -> Part:
+        part.reason = str(error)
+        file, line = part.place = error.place or (self.context.file, part.statements[0].lineno)
+        if self.is_strict:
+            where = f"{os.path.basename(file)}, line {line}"
+            raise TraceError(
+                f"{self.name} ({where}) cannot be compiled whole: {error}"
+            ) from error.__cause__
+        return part
+
+    def frame(self, function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Cells:
+        bind = FunctionType(self._binder, function.__globals__, None, function.__defaults__)
+        bind.__kwdefaults__, bind.__qualname__ = function.__kwdefaults__, function.__qualname__
+        frame: Cells = defaultdict(CellType)
+        for own in function, bind(*args, **kwargs):
+            frame.update(zip(own.__code__.co_freevars, own.__closure__ or (), strict=True))
+        frame[splitting.CALL_HOOK] = CellType(partial(self._callee, self))
+        return frame
+
+    def _callee(self, _: Any, function: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            before = self._scripts.native_runs()
+            try:
+                return self._scripts.call(function, args, kwargs)
+            finally:
+                self.native_runs += self._scripts.native_runs() != before
+
+        return call
+
+    def run(self, function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self.reason or self._backoff.is_waiting():
+            return function(*args, **kwargs)
+        before, signal = self.native_runs, self.block.run(self.frame(function, args, kwargs))
+        self._backoff.note(self.native_runs == before)
+        return signal and signal[0]
+
+
+class Scripts:
+    """Those of one jit function, and of the functions that it calls."""
+
+    def __init__(self, is_strict: bool) -> None:
+        self._is_strict = is_strict
+        self.all: dict[Any, Script] = {}
+
+    def native_runs(self) -> int:
+        return sum(script.native_runs for script in [*self.all.values()])
+
+    def find(
+        self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Script | None, Any, Sequence[Any], dict[str, Any]]:
+        """The script for a call, and the plain function and the arguments that the call comes to."""
+        while type(function) is not FunctionType:
+            if type(function) is MethodType:
+                function, args = function.__func__, (function.__self__, *args)
+            elif type(function) is partial:
+                function, args, kwargs = (
+                    function.func,
+                    (*function.args, *args),
+                    function.keywords | kwargs,
+                )
+            elif type(type(function).__call__) is FunctionType and not purity.is_trusted(function):
+                function, args = type(function).__call__, (function, *args)
+            else:
+                break
+        if type(function) is not FunctionType or purity.is_trusted(function):
+            return None, function, args, kwargs
+        key = id(function.__code__), kind_of(args), *kwargs, kind_of([*kwargs.values()])
+        if (script := self.all.get(key)) is None:
+            if len(self.all) >= 256:
+                self.all.clear()
+            script = self.all[key] = Script(function, self._is_strict, self)
+            script.code = function.__code__  # type: ignore[attr-defined]
+        return script, function, args, kwargs
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        script, *call = self.find(function, args, kwargs)
+        return script.run(*call) if script else call[0](*call[1], **call[2])
