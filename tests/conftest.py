@@ -126,3 +126,13 @@ def four_cores(monkeypatch):
     yield
     monkeypatch.undo()
     settings.reread_environment()
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """A list that grows each time that a function is traced."""
+    from kernelwise.frontends.numpy import trace_function
+
+    found, trace = [], trace_function.trace
+    monkeypatch.setattr(trace_function, "trace", lambda *args: found.append(1) or trace(*args))
+    return found

@@ -211,14 +211,13 @@ def test_a_script_that_sees_one_size_each_time_stops_planning():
     assert how == LOADED
 
 
-@pytest.mark.parametrize(("dtype", "runs"), [("f4", 1), ("g", 2)])
-def test_the_cache_adds_no_trace(dtype, runs):
+@pytest.mark.parametrize("dtype", ["f4", "g"])
+def test_the_cache_adds_no_trace(dtype, traces):
     """A function that only NumPy can run is traced as far as that goes, and then run."""
-    for _ in range(2):
-        calls = []
-        function = kw.jit(lambda x, calls=calls: calls.append(x) or x * x)
+    for runs in 1, 2:
+        function = kw.jit(lambda x: x * x)
         assert_same(in_a_new_process(function, X.astype(dtype))[0], X.astype(dtype) ** 2)
-        assert len(calls) == runs
+        assert len(traces) == runs
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from kernelwise.cli.output import JsonFlag, print_json, print_table
 from kernelwise.core.errors import KernelError
 from kernelwise.dispatch.explain import explain
 from kernelwise.dispatch.reports.tables import duration
-from kernelwise.frontends.numpy.jit_function import jit
+from kernelwise.frontends.numpy.traced_function import TracedFunction
 from kernelwise.functions import elementwise, layout
 from kernelwise.tuning.measure.machine_limits import call_times
 
@@ -37,7 +37,7 @@ def _cases() -> Iterator[tuple[str, Function, Function, tuple[Any, ...]]]:
     yield "add, 1 Mi float16", elementwise.add, np.add, (a.astype("f2"), b.astype("f2"))
     yield "exp, 1 Mi float32", elementwise.exp, np.exp, (a,)
     yield "a + b.T, 1024 x 1024", elementwise.add, np.add, (a, b.T)
-    yield "fused (a-b)*c + a*a - b/c", jit(_chain), _chain, (a, b, c)
+    yield "fused (a-b)*c + a*a - b/c", TracedFunction(_chain), _chain, (a, b, c)
     batch = draw.random((8, 64, 56, 56), np.float32)
     yield (
         "NCHW to NHWC, 8 x 64 x 56 x 56",
@@ -45,7 +45,7 @@ def _cases() -> Iterator[tuple[str, Function, Function, tuple[Any, ...]]]:
         lambda x, axes: x.transpose(axes).copy(),
         (batch, (0, 2, 3, 1)),
     )
-    yield "1080p uint8 HWC to normalised CHW", jit(_normalised), _normalised, (image,)
+    yield "1080p uint8 HWC to normalised CHW", TracedFunction(_normalised), _normalised, (image,)
 
 
 def _measure(

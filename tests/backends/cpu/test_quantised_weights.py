@@ -149,13 +149,13 @@ def test_under_jit_one_step_has_the_product_and_its_epilogue():
     assert kw.explain(kw.linear, x, packed).steps[0].op == "quantised_linear"
 
 
-def test_a_transpose_as_an_argument_is_traced_once():
-    x, traced = ordinary((5, 8)), []
+def test_a_transpose_as_an_argument_is_traced_once(traces):
+    x = ordinary((5, 8))
     first, second = (kw.quantize(ordinary((8, 8), seed=seed)) for seed in (1, 2))
-    function = kw.jit(lambda x, weight: traced.append(weight) or x @ weight)
+    function = kw.jit(lambda x, weight: x @ weight)
     for weight in first.T, first.T, first, first.T.T, second.T, first.T:
         assert_linear(function(x, weight), x, weight.dequantize().T)
-    assert len(traced) == 3
+    assert len(traces) == 3
 
 
 def test_one_program_serves_any_number_of_rows():

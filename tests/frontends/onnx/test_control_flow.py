@@ -274,7 +274,7 @@ def test_narrow_floats_are_rounded_only_at_the_outputs():
         (lambda m: m(normal(2), [1]), kw.ShapeError, r"input 'limit' has shape \[1\]"),
         (lambda m: m(np.ones(2), 1), kw.DTypeError, "input 'x' is float64"),
         (lambda m: m(normal(2), 1, out=normal(2)), kw.Error, "out= takes one array"),
-        (lambda m: kw.jit(lambda x: m(x, 1))(normal(2)), TypeError, "call it outside"),
+        (lambda m: kw.jit(lambda x: m(x, 1), strict=True)(normal(2)), TypeError, "it calls"),
     ],
 )
 def test_a_wrong_call(call, error, cause):

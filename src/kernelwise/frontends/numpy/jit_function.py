@@ -160,7 +160,7 @@ class JitFunction(TracedFunction[P, R]):
             result = self._run(names, *values)
         except _NUMPY_ERRORS as error:
             if any(isinstance(error, kind) and isinstance(refusal, kind) for kind in _NUMPY_ERRORS):
-                raise copy(refusal) from None
+                raise copy(refusal).with_traceback(error.__traceback__) from None
             raise
         self._set_route(_types(values, names), False)
         return result

@@ -51,7 +51,7 @@ class Trace:
     """One run of a function on tracers."""
 
     def __init__(self) -> None:
-        self.finished = False
+        self.finished = self.has_numpy_reductions = False
         self.numbers = TracedNumbers()
         self._constants: dict[int, Node] = {}
         self.checks: list[InPython] = []
@@ -144,6 +144,14 @@ def _operators(op: str) -> tuple[Any, Any, Any]:
         return forward(self, other) if self.is_scalar else self._apply(op, (self, other), out=self)
 
     return forward, reflected, in_place
+
+
+def _reduction(op: str) -> Callable[..., Tracer]:
+    def reduce(a: Tracer, axis: Any = None, *, keepdims: bool = False) -> Tracer:
+        a.traced_by.has_numpy_reductions = True
+        return function_named(op)(a, axis=axis, keepdims=keepdims)  # type: ignore[no-any-return]
+
+    return reduce
 
 
 def _is_python_number(value: Any) -> bool:
@@ -281,6 +289,8 @@ class Tracer(arrays.Traced):
 
     def clip(self, min: Any = None, max: Any = None, out: Any = None) -> Tracer:
         return self._apply("clamp", (self, min, max), out)
+
+    sum, mean, max, min = map(_reduction, ("sum", "mean", "max", "min"))
 
     def view(self, dtype: Any) -> Tracer:
         return self._view(builder.reinterpret, dtypes.as_dtype(dtype))
@@ -431,6 +441,10 @@ _NUMPY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.reshape: lambda _, a, shape: a.reshape(shape),
     np.expand_dims: _like_shape_function(np.expand_dims),
     np.squeeze: _like_shape_function(np.squeeze),
+    **{
+        getattr(np, op): lambda _, a, *args, op=op, **kwargs: getattr(a, op)(*args, **kwargs)
+        for op in ("sum", "mean", "max", "min")
+    },
     np.shape: lambda _, a: a.shape,
     np.ndim: lambda _, a: a.ndim,
 }

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelwise.backends.cpu.common import huge_pages
+from kernelwise.core.system import huge_pages
 from kernelwise.core.arrays.dtypes import float32, uint8
 from kernelwise.core.kernels.memoise import cached_from_constants
 from kernelwise.graph.ir.builder import Value

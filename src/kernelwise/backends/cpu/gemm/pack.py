@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from kernelwise import _kwnative
-from kernelwise.backends.cpu.common import huge_pages
+from kernelwise.core.system import huge_pages
 from kernelwise.backends.cpu.gemm.shapes import Product
 from kernelwise.backends.cpu.sweep.plan import sweep_launch
 from kernelwise.core import settings

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelwise.backends.cpu.common import huge_pages
+from kernelwise.core.system import huge_pages
 from kernelwise.backends.cpu.common.speeds import CACHE_LINE
 from kernelwise.backends.cpu.integer import saturation
 from kernelwise.core.arrays.dtypes import int8, int32, int64, uint8

@@ -35,6 +35,7 @@ class Failure(NamedTuple):
     error: type[BaseException] | None
     message: str = ""  # with a pair of braces for each number that is handed over
     undoes: bool = False  # whether an input may have been changed by then
+    place: tuple[str, int] = ("", 1)  # the file and the line of the statement
 
 
 class RoutineBuilder(KernelBuilder):
@@ -51,7 +52,7 @@ class RoutineBuilder(KernelBuilder):
         self.later: list[Any] = []  # values that the operation at hand will need after this nest
         self.any_of: Callable[[Any], Value]  # whether any element of an array is true
         self._prologue: list[Any] = []
-        self._unlikely = False
+        self._unlikely, self.place = False, ("", 1)
         with self.prologue():
             self._words = self.on_stack(int64, _WORDS)
             self._run = self.array(0, int64)
@@ -187,7 +188,7 @@ class RoutineBuilder(KernelBuilder):
 
     def fail(self, failure: Failure, *numbers: Index) -> None:
         words: list[Any] = [word for n in numbers for word in (routine.PYTHON_NUMBER, n, None)]
-        self.hand_over(HandOver(((int64, -1),) * len(numbers), None), words, failure)
+        self.hand_over(HandOver(((int64, -1),) * len(numbers), None), words, failure._replace(place=self.place))
 
     def fail_if(self, condition: Value | bool, failure: Failure, *numbers: Index) -> None:
         if condition is not False:

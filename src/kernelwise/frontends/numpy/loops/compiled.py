@@ -204,13 +204,18 @@ class Compiled:
                     frame[name].cell_contents = value
             return (result,) if meaning.signal is _RETURN else meaning.signal, ns
         if meaning.error:
-            raise meaning.error(*[meaning.message.format(*given)] * bool(meaning.message))
+            _raise_at(meaning.error(*[meaning.message.format(*given)] * bool(meaning.message)), *meaning.place)
         for changed, old in copies:
             if isinstance(changed, list):
                 del changed[old:]
             else:
                 changed[...] = old
         return RETRY, 0
+
+
+def _raise_at(error: BaseException, file: str, line: int) -> None:
+    """The traceback then shows the user's statement."""
+    exec(compile("\n" * (line - 1) + "raise error", file, "exec").replace(co_name="<jit>"), {"error": error})
 
 
 def _ready(code: Any) -> _kwnative.Code:

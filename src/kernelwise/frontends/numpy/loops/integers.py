@@ -13,7 +13,7 @@ from operator import add, mul
 from typing import Any, TypeAlias
 
 from kernelwise.codegen.language.values import Index, Pointer, Value
-from kernelwise.codegen.maths import arithmetic
+from kernelwise.codegen.maths import division
 from kernelwise.core.arrays.dtypes import boolean, int64
 from kernelwise.frontends.numpy.loops.builder import RoutineBuilder
 from kernelwise.frontends.numpy.python.outside import Unsupported
@@ -275,7 +275,7 @@ def _divided(k: RoutineBuilder, a: Integer, b: Integer) -> tuple[Value, Value]:
     x, y = value_of(k, a), value_of(k, b)
     if is_at_least(a, 0) and is_at_least(b, 0):
         return (x.bits // y.bits).view(int64), (x.bits % y.bits).view(int64)
-    return arithmetic.floor_divmod(x, y)
+    return division.floor_divmod(x, y)
 
 
 def floor_divide(k: RoutineBuilder, a: Integer, b: Integer) -> Integer:

@@ -71,12 +71,16 @@ class Operations(Interpreter):
         self.k, self.frame, self.top = k, top, top
         k.any_of = partial(reductions.any_of, k)
 
-    def visit(self, node: ast.AST) -> Any:
+    def visit(self, node: Any) -> Any:
+        before = self.k.place
+        self.k.place = before if self.frame.is_ours else (self.frame.file, node.lineno)
         try:
             return super().visit(node)
         except integers.Pin as pin:
             self.located(pin, node)
             raise
+        finally:
+            self.k.place = before
 
     def located(self, error: Any, node: Any) -> Any:
         if not isinstance(error, Unsupported | integers.Pin):

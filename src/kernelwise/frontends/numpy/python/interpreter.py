@@ -112,8 +112,8 @@ class Interpreter(Objects):
             case ast.Tuple() | ast.List():
                 for part, item in zip(target.elts, self._unpacked(target.elts, value), strict=True):
                     self.assign(part.value if isinstance(part, ast.Starred) else part, item)
-            case _:
-                raise Unsupported("it sets an attribute")
+            case ast.Attribute():
+                self.set_attribute(self.visit(target.value), target.attr, value)
 
     def unpack(self, value: Any, count: int | None) -> list[Any]:
         return [*self.items(value)]
@@ -148,8 +148,11 @@ class Interpreter(Objects):
             self.update_item(name, self.visit(target.value), self.visit(target.slice), node.value)
         elif isinstance(target, ast.Name):
             self.assign(target, self.update(name, self.visit(target), self.visit(node.value)))
-        else:
-            raise Unsupported("it sets an attribute")
+        elif isinstance(target, ast.Attribute):
+            old = self.attribute(owner := self.visit(target.value), target.attr)
+            new = self.update(name, old, self.visit(node.value))
+            if new is not old:
+                self.set_attribute(owner, target.attr, new)
         return True
 
     def update_item(self, name: str, container: Any, key: Any, operand: ast.expr) -> None:

@@ -109,6 +109,15 @@ def _bound(
     return found | {x.arg: value for x, value in rest if x}
 
 
+def _is_plain_class(kind: Any) -> bool:
+    """Whether Python never runs code of its own for an instance, without being asked by name."""
+    if type(kind) is not type or kind.__new__ is not object.__new__ or purity.is_trusted(kind):
+        return False
+    members = (item for own in kind.__mro__[:-1] for item in vars(own).items())
+    special = {name for name, x in members if name.startswith("__") and callable(x)}
+    return special <= {"__init__", "__post_init__", "__repr__", "__eq__", "__replace__"}
+
+
 def name_of(function: Any) -> str:
     function = function.value if isinstance(function, Outside) else function
     name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
@@ -186,6 +195,12 @@ class Objects:
     def set_item(self, container: Any, key: Any, value: Any) -> None:
         self.require_own(container)
         container[self.key(key)] = value
+
+    def set_attribute(self, owner: Any, name: str, value: Any) -> None:
+        defined = getattr(type(owner), name, None)
+        if id(owner) not in self.own or isinstance(defined, property):
+            raise Unsupported("it sets an attribute of an object that was made elsewhere")
+        setattr(owner, name, value)
 
     def is_identical(self, a: Any, b: Any) -> bool:
         unknown = [x for x in (a, b) if isinstance(x, Outside) or self.samples(x)]
@@ -385,6 +400,11 @@ class Objects:
             return self.made({self.key(key): value for key, value in pairs} | kwargs)
         if isinstance(function, type) and issubclass(function, tuple) and "_make" in vars(function):
             return function(*args, **kwargs)
+        if _is_plain_class(function):
+            self.own[id(made := object.__new__(function))] = made
+            if function.__init__ is not object.__init__ or args or kwargs:
+                self.call(self.attribute(made, "__init__"), args, kwargs)
+            return made
         return self.call_compiled(function, args, kwargs)
 
     def _move(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
