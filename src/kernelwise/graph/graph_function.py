@@ -160,7 +160,9 @@ class GraphFunction(Function):
         program, prepared_steps = planned.program(planned.steps, planned.tasks, deadline)
         self._latest_program, target = program, structured(planned.graph, program)
         if indirect:
-            target = structured(planned.graph, through_temporary(program, planned.results[0].operand, current.site))
+            target = structured(
+                planned.graph, through_temporary(program, planned.results[0].operand, current.site)
+            )
         return cache_entry(target, values, picks, prepared_steps, current, eager=False)
 
     @_plans

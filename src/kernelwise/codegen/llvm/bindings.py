@@ -62,9 +62,9 @@ def _optimised(ir: str, machine: Any) -> Any:
     if ir.startswith(WHOLE_PIPELINE):
         options = binding.create_pipeline_tuning_options(speed_level=2)
         options.slp_vectorization = False
-        with binding.create_pass_builder(machine, options) as builder:
-            with builder.getModulePassManager() as passes:
-                passes.run(module, builder)
+        builder = binding.create_pass_builder(machine, options)
+        with builder, builder.getModulePassManager() as passes:
+            passes.run(module, builder)
         return module
     passes = binding.create_new_module_pass_manager()
     passes.add_sroa_pass()

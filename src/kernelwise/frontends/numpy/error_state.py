@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-VARIABLE: Any = np._core.umath._extobj_contextvar  # type: ignore[attr-defined]
+VARIABLE: Any = np._core.umath._extobj_contextvar  # type: ignore[attr-defined]  # noqa: SLF001
 """Its value is another object after each change. `np.geterr` takes too long for every call."""
 
 _latest: tuple[object, bool] = (None, True)

@@ -46,7 +46,7 @@ class _Watch:
         self.guards: dict[Hashable, _kwnative.Reads] = {}
 
 
-def _types(values: Sequence[Any], names: tuple[str, ...]) -> Hashable:
+def _types(values: Sequence[Any], names: tuple[str, ...]) -> Any:
     return names, *[(x.dtype, x.ndim) if type(x) is np.ndarray else type(x) for x in values]
 
 

@@ -68,7 +68,7 @@ def _static(value: Any) -> Any:
 
 
 class TracedFunction(PicklableFunction, GraphFunction, Generic[P, R]):
-    """It calls its function on tracers directly, so that must be pure and read nothing that changes."""
+    """Its function is called on tracers directly, and so must be pure."""
 
     def __init__(self, function: Callable[P, R]) -> None:
         super().__init__(-1, (), -1, _kwnative.VARY_FLOATS)

@@ -96,7 +96,7 @@ class Trace:
         return PythonNumber(node) if _is_python_number(value) else node
 
     def check_in_python(self, op: str, a: Any, b: Any) -> None:
-        """Python's floats raise errors where a kernel would go on, so each call tries them first."""
+        """Python's floats raise errors where a kernel goes on, so each call tries them first."""
         if op != "power" and not isinstance(b, Tracer) and b:
             return
         check = _in_python(op, (a, b) if op == "power" else (1, b))
@@ -203,9 +203,9 @@ class Tracer(arrays.Traced):
         weak = all(map(_is_python_number, values))
         if weak and op in _MAY_RAISE:
             self.traced_by.check_in_python(op, *values)
-        elif op == "power" and type(values[1]) in (int, float) and not self.is_scalar:
-            if shortcut := shortcut_for_power(self.dtype, values[1]):
-                return self._apply(shortcut, values[:1])
+        is_plain_power = op == "power" and type(values[1]) in (int, float) and not self.is_scalar
+        if is_plain_power and not weak and (shortcut := shortcut_for_power(self.dtype, values[1])):
+            return self._apply(shortcut, values[:1])
         if weak and not op.startswith("bitwise"):
             values = [
                 v.astype(int) if isinstance(v, Tracer) and v.dtype.kind == "b" else v
@@ -356,9 +356,8 @@ class Tracer(arrays.Traced):
         if ufunc is np.divmod and method == "__call__" and not options:
             return values[0] // values[1], values[0] % values[1]
         (out,) = options.pop("out", (None,))
-        if method == "__call__" and not options:
-            if name:
-                return self._apply(name, values, out)
+        if method == "__call__" and not options and name:
+            return self._apply(name, values, out)
         called = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
         raise TraceError(f"np.{called}({', '.join(f'{o}=' for o in options)}) cannot be traced")
 

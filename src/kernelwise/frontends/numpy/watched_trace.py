@@ -135,22 +135,23 @@ class Watcher(Interpreter):
     def call_compiled(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if inner := getattr(function, "plain_function", None):
             self.needs_graph |= _names_ops(inner)
-            out, given = kwargs.pop("out", None), self.plain(args)
+            out, plain = kwargs.pop("out", None), self.plain(args)
 
             def run(*own: Any, **named: Any) -> Any:
                 return self.plain(self.call(self.reader.known(inner), [*own], named))
 
             trace = Trace.of([*args, *kwargs.values(), out]) or Trace()
-            return function.inlined(trace, given, self.plain(kwargs), out, run)
+            return function.inlined(trace, plain, self.plain(kwargs), out, run)
         owner = getattr(function, "__self__", None)
         is_ours = isinstance(owner, arrays.Traced | arrays.Packed | Layout)
         is_ours |= str(getattr(function, "__module__", "")).startswith(_PURE_HELPERS)
         if not (_is_op(function) or is_ours or purity.is_pure(function)):
             raise Unsupported(f"it calls {name_of(function)}")
         self.needs_graph |= _is_op(function)
-        if getattr(operator, f"__{getattr(function, '__name__', '')}__", None) is function:
-            if function.__name__.startswith("i") or function in purity.CHANGING_FUNCTIONS:
-                self.require_own(args[0])
+        name = getattr(function, "__name__", "")
+        is_in_place = name.startswith("i") or function in purity.CHANGING_FUNCTIONS
+        if getattr(operator, f"__{name}__", None) is function and is_in_place:
+            self.require_own(args[0])
 
         def given(value: Any) -> Any:
             if isinstance(value, Outside) and callable(value.value):

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelwise.core.system import huge_pages
 from kernelwise.core.arrays.dtypes import float32, uint8
+from kernelwise.core.kernels import huge_pages
 from kernelwise.core.kernels.memoise import cached_from_constants
 from kernelwise.graph.ir.builder import Value
 from kernelwise.graph.ir.composites import call

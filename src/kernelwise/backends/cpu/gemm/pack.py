@@ -8,7 +8,6 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from kernelwise import _kwnative
-from kernelwise.core.system import huge_pages
 from kernelwise.backends.cpu.gemm.shapes import Product
 from kernelwise.backends.cpu.sweep.plan import sweep_launch
 from kernelwise.core import settings
@@ -16,6 +15,7 @@ from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.arrays.shapes import dense_strides
 from kernelwise.core.arrays.sweep import Sweep
+from kernelwise.core.kernels import huge_pages
 from kernelwise.core.kernels.memoise import cached_from_constants
 from kernelwise.core.kernels.plan import Launch, with_code
 

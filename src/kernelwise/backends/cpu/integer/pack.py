@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelwise.core.system import huge_pages
 from kernelwise.backends.cpu.common.speeds import CACHE_LINE
 from kernelwise.backends.cpu.integer import saturation
 from kernelwise.core.arrays.dtypes import int8, int32, int64, uint8
 from kernelwise.core.arrays.integers import ceil_div
+from kernelwise.core.kernels import huge_pages
 from kernelwise.core.kernels.memoise import cached_from_constants
 from kernelwise.ops.integer_products import STEP
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from kernelwise.core.arrays.expressions import Expr
 
 GATHER = "gather"
 """An op that reads its first argument, an input, so many bytes further on as its second says."""
+
+Places = list[Any]  # of each access: a `Pointer` for memory, and else a `Value`
 
 _STREAMS = 8  # the rows that are read side by side, where the vectors run across a reduction
 
@@ -66,7 +68,7 @@ class _Emitter:
         self._hoisted: dict[Expr, Value] = {}
         self._is_first_block: Value | None = None
 
-    def _moved(self, places: list[Pointer | Value], axis: int, at: Value) -> list[Pointer | Value]:
+    def _moved(self, places: Places, axis: int, at: Value) -> Places:
         def moved(place: Pointer | Value, stride: Index) -> Pointer | Value:
             if _identical(stride, 0):
                 return place
@@ -100,7 +102,7 @@ class _Emitter:
         return elements.each_part(lambda *each: self._k.join(each), dtype, *lanes)
 
     def _evaluate(
-        self, expr: Expr, places: list, values: dict[Expr, Value], fixed: int = -1
+        self, expr: Expr, places: Places, values: dict[Expr, Value], fixed: int = -1
     ) -> None:
         """Add the nodes to `values`. With `fixed`, only those that loops from there leave alone."""
 
@@ -122,11 +124,11 @@ class _Emitter:
                 read: Callable[[int], Value] = lambda n: self._read(places[n], n)  # noqa: E731
                 values[node] = lower_expression.evaluate(self._k, node, read, known)
 
-    def _value(self, expr: Expr, places: list, values: dict[Expr, Value]) -> Value:
+    def _value(self, expr: Expr, places: Places, values: dict[Expr, Value]) -> Value:
         self._evaluate(expr, places, values)
         return values[expr]
 
-    def _loops(self, places: list, first: int, stop: int) -> Iterator[list]:
+    def _loops(self, places: Places, first: int, stop: int) -> Iterator[Places]:
         """Emit these loops. Their body is emitted once for each width of vector."""
         k, nest = self._k, self._nest
         if first == stop:
@@ -150,7 +152,7 @@ class _Emitter:
         assert self._nest.combine
         return elements.evaluate(self._k, self._nest.combine, total, value)
 
-    def _write(self, places: list) -> None:
+    def _write(self, places: Places) -> None:
         nest, values, dtype = self._nest, dict(self._hoisted), self._dtype
         if nest.needed:
             with self._k.when(self._value(nest.needed, places, values).any()):
@@ -168,7 +170,7 @@ class _Emitter:
         assert self._nest.start
         return elements.spread(elements.evaluate(self._k, self._nest.start), self._dtype, lanes)
 
-    def _accumulate(self, total: Variable, places: list) -> None:
+    def _accumulate(self, total: Variable, places: Places) -> None:
         nest, values = self._nest, dict(self._hoisted)
         is_sum = nest.combine and nest.combine.op == "add" and self._dtype.kind == "f"
         if is_sum and nest.value.op == "multiply" and self._dtype.itemsize > 2:
@@ -188,7 +190,7 @@ class _Emitter:
             total = self._combined(low, high)
         return total
 
-    def _reduce_along_vectors(self, places: list) -> None:
+    def _reduce_along_vectors(self, places: Places) -> None:
         nest = self._nest
         totals = {width: self._k.variable(self._nothing(width)) for width in nest.widths}
         for inner in self._loops(places, nest.kept, len(nest.extents)):
@@ -198,7 +200,7 @@ class _Emitter:
             total = self._combined(self._narrowed(total, lanes, width), totals[width].value)
         elements.store(places[-1], self._dtype, total)
 
-    def _reduce_across_vectors(self, places: list) -> None:
+    def _reduce_across_vectors(self, places: Places) -> None:
         k, total = self._k, self._k.variable(self._nothing(self._lanes))
         if self._is_first_block is not None:
             with k.when(~self._is_first_block):
@@ -207,7 +209,7 @@ class _Emitter:
             self._accumulate(total, inner)
         self._store(places[-1], total.value)
 
-    def _reduce_in_blocks(self, places: list) -> None:
+    def _reduce_in_blocks(self, places: Places) -> None:
         k, nest = self._k, self._nest
         extent = self._ranges[nest.kept][1]
         for outer in self._loops(places, 0, nest.vector):

@@ -1,9 +1,9 @@
-"""Writes to a routine's arrays. As in NumPy, the whole source is read before anything is written."""
+"""Writes to a routine's arrays. As in NumPy, the whole source is read before any is written."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -45,15 +45,13 @@ def replace_formula(k: RoutineBuilder, array: Array, source: Array) -> bool:
     readers = [x for x in memory.alive(k) if array in x.sources()]
     if any(type(x.node) is not Map for x in readers):
         return False
-    old = Array(k, array.dtype, array._shape, array.node)
-    for args in (x.node.args for x in readers):
+    old = array.become(source)
+    k.arrays[next(k.serials)] = old
+    for reader in {*readers, array}:
+        args = reader.node.args if type(reader.node) is Map else []
         args[:] = [
             x._replace(array=old) if type(x) is Use and x.array is array else x for x in args
         ]
-    array._node, array.derived = source.node, {}
-    if type(array.node) is Map:
-        array._shape = old.shape
-        array._node = Map(array.node.expr, [*array.node.args], getattr(old.node, "order", "C"))
     return True
 
 
@@ -70,7 +68,18 @@ def _gathers_from(source: Array, roots: frozenset[int]) -> bool:
     gathers = (
         x.node for x in reachable([source]) if type(x.node) is Map and x.node.expr.op == GATHER
     )
-    return any(node.args[0].array.node.roots & roots for node in gathers)
+    return any(cast(Use, node.args[0]).array.node.roots & roots for node in gathers)
+
+
+def _size(array: Array) -> int:
+    return typical(integers.product(array.shape))
+
+
+def _overlapping(formula: fusion.Formula, target: Array) -> list[Leaf]:
+    """What the formula reads that may be overwritten before it has been read."""
+    place, roots, _ = target.node
+    shared = (x for x in formula.leaves if x.kind == "memory" and x.array.node.roots & roots)
+    return [x for x in shared if (x.place, x.dtype) != (place, target.dtype) or formula.stretches]
 
 
 def assign(
@@ -80,7 +89,7 @@ def assign(
     mask: Array | None = None,
     spent: Sequence[Array] = (),
 ) -> None:
-    """`target[...] = value`, only where a mask of its shape is set. `spent` are not needed later."""
+    """`target[...] = value`, where a mask of its shape is set. `spent` are not needed later."""
     if isinstance(value, Array):
         if (
             value.has_memory
@@ -99,23 +108,14 @@ def assign(
     place, roots, _ = writable(k, target, [source, *spent])
     if _gathers_from(source, roots):
         fusion.give_memory(k, source)
-    formula, copies, doubtful = fusion.prepare(k, target.shape, [source]), {}, []
-    size = typical(integers.product(target.shape))
-    for leaf in formula.leaves:
-        if leaf.kind != "memory" or not leaf.array.node.roots & roots:
-            continue
-        if (leaf.place, leaf.dtype) == (place, target.dtype) and not formula.stretches:
-            continue
-        if 2 * typical(integers.product(leaf.array.shape)) > size:
-            doubtful.append(leaf)
-        elif leaf.array not in copies:  # A small array that is broadcast is cheap to copy.
+    formula, copies = fusion.prepare(k, target.shape, [source]), dict[Array, Array]()
+    for leaf in _overlapping(formula, target):
+        is_small = 2 * _size(leaf.array) <= _size(target)  # It is broadcast, and cheap to copy.
+        if is_small and leaf.array not in copies:
             fusion.give_memory(k, copies.setdefault(leaf.array, fusion.copy_of(k, leaf.array)))
-    if copies:  # Other arrays may have shared a leaf with those that were copied.
-        for root in (again := fusion.Formula(target.shape, False, copies), again.add(source))[:1]:
-            risky = (x for x in root.leaves if x.kind == "memory" and x.array.node.roots & roots)
-            doubtful = [
-                x for x in risky if (x.place, x.dtype) != (place, target.dtype) or root.stretches
-            ]
+    if copies:
+        (formula := fusion.Formula(target.shape, False, copies)).add(source)
+    doubtful = _overlapping(formula, target)
     is_costly = mask is not None and not source.has_memory and fusion.cost(new) > _WORTH_SKIPPING
     needed = mask if is_costly else None
     elementwise.spend(k, target.shape, target.dtype)
@@ -139,17 +139,13 @@ def assign_result(k: RoutineBuilder, out: Array, result: Any, mask: Any = True) 
     """As a ufunc's `out=` and `where=`."""
     if not isinstance(out, Array) or not np.can_cast(result.dtype, out.dtype, "same_kind"):
         raise Unsupported(f"it writes {result.dtype} to an out that cannot take it")
-    spent, cast = (
-        [result] if isinstance(result, Array) else [],
-        elementwise.cast(k, result, out.dtype),
-    )
-    selections = [x.node for x in (out, cast) if isinstance(x, Array) and type(x.node) is Selection]
-    if mask is True and len(selections) == 2 and selections[0].mask is selections[1].mask:
-        if replace_formula(k, out, cast):
-            return out
-    assign(
-        k, out, cast, None if mask is True else elementwise.broadcast_to(k, mask, out.shape), spent
-    )
+    spent = [result] if isinstance(result, Array) else []
+    value = elementwise.cast(k, result, out.dtype)
+    masks = [x.node.mask for x in (out, value) if type(getattr(x, "node", None)) is Selection]
+    is_same_selection = mask is True and len(masks) == 2 and masks[0] is masks[1]
+    if not (is_same_selection and replace_formula(k, out, value)):
+        where = None if mask is True else elementwise.broadcast_to(k, mask, out.shape)
+        assign(k, out, value, where, spent)
     return out
 
 

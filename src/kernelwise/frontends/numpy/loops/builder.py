@@ -81,8 +81,9 @@ class RoutineBuilder(KernelBuilder):
 
     def hole(self) -> list[Any]:
         """A place for code that is written later."""
-        self._lines.append(lines := [])  # type: ignore[arg-type]
-        return lines
+        lines: Any = []
+        self._lines.append(lines)
+        return lines  # type: ignore[no-any-return]
 
     def label(self) -> str:
         return self._labels(1)[0]
@@ -127,7 +128,7 @@ class RoutineBuilder(KernelBuilder):
 
     def checkpoint(self) -> Callable[[], None]:
         """A function that takes back all that is written from now on."""
-        lists = self._lines, self.nests, self.hand_overs, self.written
+        lists: list[list[Any]] = [self._lines, self.nests, self.hand_overs, self.written]
         lengths, memory, roots = [*map(len, lists)], dict(self.scopes[-1]), self.roots
 
         def restore() -> None:
@@ -188,7 +189,9 @@ class RoutineBuilder(KernelBuilder):
 
     def fail(self, failure: Failure, *numbers: Index) -> None:
         words: list[Any] = [word for n in numbers for word in (routine.PYTHON_NUMBER, n, None)]
-        self.hand_over(HandOver(((int64, -1),) * len(numbers), None), words, failure._replace(place=self.place))
+        self.hand_over(
+            HandOver(((int64, -1),) * len(numbers), None), words, failure._replace(place=self.place)
+        )
 
     def fail_if(self, condition: Value | bool, failure: Failure, *numbers: Index) -> None:
         if condition is not False:

@@ -1,4 +1,4 @@
-"""Compiles a stretch of a function's statements, and runs the routine on the function's variables."""
+"""Compiles a stretch of a function's statements, and runs the routine on its variables."""
 
 from __future__ import annotations
 
@@ -68,12 +68,8 @@ class _Ending(Join):
     def __init__(
         self, compiler: Compiler, statements: Sequence[ast.stmt], signal: str | None, live: Names
     ) -> None:
-        self._compiler, self._statements, self._signal, self._live = (
-            compiler,
-            statements,
-            signal,
-            live,
-        )
+        self._compiler, self._statements = compiler, statements
+        self._signal, self._live = signal, live
 
     def arrive(self, value: Any = None) -> None:
         k, top = self._compiler.k, self._compiler.top
@@ -140,11 +136,8 @@ class Compiled:
         k, inputs, self._target = compiler.k, compiler.reader, target
         self._nests = [nest for nest, _ in k.nests]
         self._meanings = [meaning for _, meaning in k.hand_overs]
-        self.loops, self.operations, self.passes = (
-            compiler.loops,
-            k.operations,
-            len({nest for nest, is_likely in k.nests if is_likely}),
-        )
+        self.loops, self.operations = compiler.loops, k.operations
+        self.passes = len({nest for nest, is_likely in k.nests if is_likely})
         with llvm.in_parallel(settings.current().threads):
             main = llvm.compiled_ir(k.module(), target)
             likely = {
@@ -204,7 +197,8 @@ class Compiled:
                     frame[name].cell_contents = value
             return (result,) if meaning.signal is _RETURN else meaning.signal, ns
         if meaning.error:
-            _raise_at(meaning.error(*[meaning.message.format(*given)] * bool(meaning.message)), *meaning.place)
+            message = [meaning.message.format(*given)] if meaning.message else []
+            _raise_at(meaning.error(*message), *meaning.place)
         for changed, old in copies:
             if isinstance(changed, list):
                 del changed[old:]
@@ -215,11 +209,12 @@ class Compiled:
 
 def _raise_at(error: BaseException, file: str, line: int) -> None:
     """The traceback then shows the user's statement."""
-    exec(compile("\n" * (line - 1) + "raise error", file, "exec").replace(co_name="<jit>"), {"error": error})
+    code = compile("\n" * (line - 1) + "raise error", file, "exec")
+    exec(code.replace(co_name="<jit>"), {"error": error})
 
 
 def _ready(code: Any) -> _kwnative.Code:
-    return code.wait() if isinstance(code, PendingCode) else code  # type: ignore[no-any-return]
+    return code.wait() if isinstance(code, PendingCode) else code
 
 
 def target() -> Target:

@@ -212,10 +212,8 @@ class Compiler(Operations):
 
     def _checkpoint(self) -> Callable[[], None]:
         frame, restore_code = self.frame, self.k.checkpoint()
-        variables, edges = (
-            dict(frame.variables),
-            getattr(getattr(frame.returned, "merge", None), "edges", []),
-        )
+        variables = dict(frame.variables)
+        edges = frame.returned.merge.edges if isinstance(frame.returned, _PathJoin) else []
         count, pending, own = len(edges), set(self.pending), self.own
 
         def restore() -> None:
@@ -231,10 +229,8 @@ class Compiler(Operations):
         """Emit the body, and say whether any path goes round again."""
         if isinstance(node, ast.For) and sequence:
             most = min(integers.bounds(n)[1] for n in sequence.limits)
-            guess, highs = (
-                integers.typical(sequence.limits[0]) // 2,
-                [(n - 1,) for n in sequence.limits],
-            )
+            guess = integers.typical(sequence.limits[0]) // 2
+            highs = [(n - 1,) for n in sequence.limits]
             item = sequence.item(integers.atom(at, 0, max(0, most - 1), guess, (), highs))
             self.assign(node.target, item)
         self.trip(node.body, after, again := self.new_join(True))
@@ -349,7 +345,7 @@ class Compiler(Operations):
         if isinstance(iterable, Iterator) and id(iterable) not in self.own:
             raise Unsupported("it uses an iterator that was made outside a branch or a loop")
         own = None if isinstance(iterable, range) else sequences.indexed(self.k, iterable)
-        found = map(own.item, range(own.length(self.k))) if own else super().items(iterable)  # type: ignore[arg-type]
+        found = map(own.item, range(own.length(self.k))) if own else super().items(iterable)
         for number, item in enumerate(found):
             if number > 4 * _MOST_UNROLLED:
                 raise Unsupported("it goes over a long list")

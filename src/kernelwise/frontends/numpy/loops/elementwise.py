@@ -84,11 +84,14 @@ def as_int(k: RoutineBuilder, value: Any) -> Integer:
     return result
 
 
-def require_range(k: RoutineBuilder, x: Integer, dtype: np.dtype) -> None:
+def _is_outside(k: RoutineBuilder, x: Integer, dtype: np.dtype) -> Value | bool:
     low, high = np.iinfo(dtype).min, min(integers.HIGHEST, np.iinfo(dtype).max)
-    outside = integers.either(integers.is_less(k, x, low), integers.is_less(k, high, x))
+    return integers.either(integers.is_less(k, x, low), integers.is_less(k, high, x))
+
+
+def require_range(k: RoutineBuilder, x: Integer, dtype: np.dtype) -> None:
     failure = Failure(OverflowError, f"Python integer {{}} out of bounds for {dtype}")
-    k.fail_if(outside, failure, integers.emit(k, x))
+    k.fail_if(_is_outside(k, x, dtype), failure, integers.emit(k, x))
 
 
 def _common_extent(k: RoutineBuilder, a: Integer, b: Integer) -> Integer:
@@ -175,7 +178,7 @@ def mapped(k: RoutineBuilder, expr: Expr, inputs: Sequence[Array | Number]) -> A
         for array in arrays:
             fusion.give_memory(k, array)
     shape = common_shape(k, [x.shape for x in arrays])
-    args = [_use(k, x, shape) if x in arrays else as_number(k, x) for x in inputs]  # type: ignore[arg-type]
+    args = [_use(k, x, shape) if x in arrays else as_number(k, x) for x in inputs]
     spend(
         k,
         shape,
@@ -239,13 +242,8 @@ def apply(k: RoutineBuilder, row: str, *values: Any) -> Any:
     for node in expr.nodes():
         if node.op == "cast" and node.dtype.kind in "iu" and node.args[0].op == "input":
             given = inputs[node.args[0].value]
-            if isinstance(given, Int) and (row == "clamp" or row in ("where", *COMPARISONS)):
-                k.retry_if(
-                    integers.either(
-                        integers.is_less(k, given, np.iinfo(node.dtype).min),
-                        integers.is_less(k, min(integers.HIGHEST, np.iinfo(node.dtype).max), given),
-                    )
-                )
+            if isinstance(given, Int) and row in ("clamp", "where", *COMPARISONS):
+                k.retry_if(_is_outside(k, given, node.dtype))
             elif isinstance(given, Int):
                 require_range(k, given, node.dtype)
     if negative := terms.negative_exponents(expr):

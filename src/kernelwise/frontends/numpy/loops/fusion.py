@@ -80,7 +80,7 @@ class Formula:
             return self._leaf(
                 Leaf("number", arg.dtype, Affine(arg.value, (0,) * rank)), arg.value.text
             )
-        own = [each.through(index, rank) for each in arg.index]
+        own = [each.through(index, rank) for each in arg.axes]
         for axis, stretch in enumerate(arg.stretches):
             if stretch != 1 and self._is_stretched:
                 own[axis] = Affine(0, (stretch,)).through([own[axis]], rank)
@@ -101,7 +101,7 @@ class Formula:
                 kind, place = type(node).__name__.lower(), node.place.through(index, rank)
                 expr = self._leaf(Leaf(kind, array.dtype, place, array), (kind, array.dtype, place))
             case View():
-                expr = self.add(node.base, tuple(x.through(index, rank) for x in node.index))
+                expr = self.add(node.base, tuple(x.through(index, rank) for x in node.axes))
             case _:
                 gathers = node.expr.op == GATHER
                 args = [
@@ -130,9 +130,9 @@ def _repeated(formula: Formula, shape: Shape, shared: set[Array]) -> Array | Non
     uses = Counter(array for array, _ in formula.visits)
     for array in reversed(uses):
         repeats = uses[array] * _size(shape) / _size(array.shape)
-        if type(array.node) is Map and (repeats > 1.5 or array in shared):
-            if cost(array) > (_CHEAP_TO_BROADCAST if repeats > 16 else _CHEAP_TO_REPEAT):
-                return array
+        most = _CHEAP_TO_BROADCAST if repeats > 16 else _CHEAP_TO_REPEAT
+        if type(array.node) is Map and (repeats > 1.5 or array in shared) and cost(array) > most:
+            return array
     return None
 
 
@@ -161,9 +161,9 @@ def prepare(
                     shared.add(array)
                 else:
                     held += array.sources()
-        if (array := _repeated(formula, shape, shared)) is None:
+        if (repeated := _repeated(formula, shape, shared)) is None:
             return formula
-        give_memory(k, array)
+        give_memory(k, repeated)
 
 
 def run(
@@ -193,10 +193,8 @@ def write(
     """Store the array there, with no care for what that overwrites."""
 
     def job(formula: Formula) -> Job:
-        value, more = (
-            formula.add(source),
-            {"needed": formula.add(needed)} if needed is not None else {},
-        )
+        value = formula.add(source)
+        more = {} if needed is None else {"needed": formula.add(needed)}
         return Job(
             source.shape, value, [*formula.leaves, Leaf("memory", source.dtype, place)], more=more
         )
@@ -231,7 +229,7 @@ def give_memory(k: RoutineBuilder, array: Array) -> Memory:
 
 
 def settle(k: RoutineBuilder) -> None:
-    """Before a loop or a branch, every array gets memory. One that got it inside would lack it on another path."""
+    """Before a loop or a branch, every array gets memory, so that it has it on every path."""
     k.writes += 1
     while lazy := [x for x in memory.alive(k) if not x.has_memory]:
         array = lazy[-1]

@@ -41,7 +41,7 @@ class Parcel:
 
     @staticmethod
     def takes(value: Any) -> bool:
-        plain = Outside | int | float | str | bytes | range | frozenset | set
+        plain = Outside, int, float, str, bytes, range, frozenset, set
         return all(
             isinstance(x, plain) or is_dynamic(x) or is_constant(x) or hasattr(x, "range_arguments")
             for x in leaves(value)
@@ -89,8 +89,8 @@ class Parcel:
                 None if tag(given) is NotImplemented else choices[tag(given)](given)
             )
         if is_dynamic(value):
-            number, tag = elementwise.as_number(k, value), int(is_python_number(value))
-            return self._form((number.dtype, -1), tag, is_active, number.value, None)
+            number, is_python = elementwise.as_number(k, value), is_python_number(value)
+            return self._form((number.dtype, -1), int(is_python), is_active, number.value, None)
         if type(value) is dict:
             keys = [*value]
             return self._container(

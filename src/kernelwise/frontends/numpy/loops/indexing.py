@@ -76,11 +76,9 @@ def _sliced(k: RoutineBuilder, item: slice, extent: Integer) -> tuple[Integer, I
             from_end = integers.maximum(k, at + extent, low)
             if is_at_least(-1, at):
                 return from_end
-            chosen = k.where(
-                is_less(k, at, 0),
-                emit(k, from_end),
-                integers.value_of(k, integers.minimum(k, at, high)),
-            )  # type: ignore[arg-type]
+            is_negative = k.as_condition(is_less(k, at, 0))
+            from_start = integers.value_of(k, integers.minimum(k, at, high))
+            chosen = k.where(is_negative, emit(k, from_end), from_start)
             most = integers.bounds(high)[1]
             return integers.atom(chosen, low, most, integers.typical(at), highs=[(high,)])
 
@@ -95,7 +93,7 @@ def _sliced(k: RoutineBuilder, item: slice, extent: Integer) -> tuple[Integer, I
 
 class _Indexed(NamedTuple):
     shape: list[Integer]
-    index: list[Affine]  # An axis that an array indexes stays at 0.
+    axes: list[Affine]  # An axis that an array indexes stays at 0.
     arrays: dict[int, Array]  # by the axis that each indexes
     place: int  # of the axes that those arrays give
 
@@ -156,32 +154,27 @@ def _checked(k: RoutineBuilder, indices: Array, extent: Integer, axis: int) -> A
     if indices.dtype.kind not in "iu":
         raise Unsupported(f"it indexes with an array of {indices.dtype}")
 
-    def make() -> Array:
-        at = elementwise.cast(k, indices, int64)
+    def check() -> None:
         k.later.append(at)
-        outside = apply(
-            k, "bitwise_or", apply(k, "less", at, -extent), apply(k, "greater_equal", at, extent)
-        )
+        sides = apply(k, "less", at, -extent), apply(k, "greater_equal", at, extent)
         failure = Failure(IndexError, f"an index is out of bounds for axis {axis} with size {{}}")
-        k.fail_if(any_of(k, outside), failure, emit(k, extent))
+        k.fail_if(any_of(k, apply(k, "bitwise_or", *sides)), failure, emit(k, extent))
         k.later.pop()
-        return at  # type: ignore[no-any-return]
 
-    if (key := ("checked", extent, k.writes)) not in indices.derived:
-        make()
-        indices.derived = {("checked", extent, k.writes): True}
     at = elementwise.cast(k, indices, int64)
+    _derived(k, indices, ("checked", extent), check)
     if indices.dtype.kind == "u":
         return fusion.copy_of(k, at)
     return apply(k, "where", apply(k, "less", at, 0), apply(k, "add", at, extent), at)  # type: ignore[no-any-return]
 
 
-def _derived(k: RoutineBuilder, mask: Array, name: str, make: Any) -> Any:
-    if (name, k.writes) not in mask.derived:
+def _derived(k: RoutineBuilder, array: Array, name: Any, make: Any) -> Any:
+    """It is made once, for as long as the array cannot have changed."""
+    if (name, k.writes) not in array.derived:
         made = make()
-        mask.derived = {key: x for key, x in mask.derived.items() if key[-1] == k.writes}
-        mask.derived[name, k.writes] = made
-    return mask.derived[name, k.writes]
+        array.derived = {key: x for key, x in array.derived.items() if key[-1] == k.writes}
+        array.derived[name, k.writes] = made
+    return array.derived[name, k.writes]
 
 
 def count_true(k: RoutineBuilder, mask: Array) -> Integer:
@@ -229,7 +222,7 @@ def _scattered(k: RoutineBuilder, array: Array, indexed: _Indexed) -> tuple[Arra
     at, rank = indexed.place, len(indexed.shape) + offsets.ndim
     shape = [*indexed.shape[:at], *offsets.shape, *indexed.shape[at:]]
     moved = [along(axis + offsets.ndim * (axis >= at), rank) for axis in range(len(indexed.shape))]
-    start = view(k, array, shape, [own.through(moved, rank) for own in indexed.index])
+    start = view(k, array, shape, [own.through(moved, rank) for own in indexed.axes])
     return start, fusion.copy_of(
         k, view(k, offsets, shape, same_axes(rank)[at : at + offsets.ndim])
     )
@@ -284,7 +277,7 @@ def _is_element(key: Any, indexed: _Indexed) -> bool:
 
 
 def _address(k: RoutineBuilder, array: Array, indexed: _Indexed) -> Integer:
-    return fusion.give_memory(k, array).place.through(indexed.index, 0).origin
+    return fusion.give_memory(k, array).place.through(indexed.axes, 0).origin
 
 
 def get(k: RoutineBuilder, array: Array, key: Any) -> Any:
@@ -296,14 +289,15 @@ def get(k: RoutineBuilder, array: Array, key: Any) -> Any:
     if _is_element(key, indexed):
         return memory.load(k, array.dtype, _address(k, array, indexed))
     if not indexed.arrays:
-        return view(k, array, indexed.shape, indexed.index)
+        return view(k, array, indexed.shape, indexed.axes)
     start, offsets = _scattered(k, array, indexed)
     elementwise.spend(k, start.shape, array.dtype, 8)
     return Array(k, array.dtype, start.shape, _gather(start, offsets))
 
 
 def _put_by_mask(k: RoutineBuilder, array: Array, mask: Array, value: Any) -> None:
-    spent, selected = [value] if isinstance(value, Array) else [], getattr(value, "node", None)
+    spent = [value] if isinstance(value, Array) else []
+    selected: Any = getattr(value, "node", None)
     is_same = (
         type(selected) is Selection and selected.mask is mask and selected.full.ndim == array.ndim
     )
@@ -333,7 +327,7 @@ def put(k: RoutineBuilder, array: Array, key: Any, value: Any, row: str = "") ->
         return assignments.assign_element(k, array, _address(k, array, indexed), value)
     while isinstance(value, Array) and value.ndim > len(indexed.shape) and value.shape[0] == 1:
         value = shapes.row(k, value, 0)
-    is_whole = (tuple(indexed.shape), tuple(indexed.index)) == (array.shape, same_axes(array.ndim))
+    is_whole = (tuple(indexed.shape), tuple(indexed.axes)) == (array.shape, same_axes(array.ndim))
     return assignments.assign(
-        k, array if is_whole else view(k, array, indexed.shape, indexed.index), value
+        k, array if is_whole else view(k, array, indexed.shape, indexed.axes), value
     )

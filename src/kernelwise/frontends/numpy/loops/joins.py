@@ -1,8 +1,9 @@
-"""Where paths meet, it finds what their values have in common, and carries the rest in variables."""
+"""Where paths meet, it keeps what their values have in common, and puts the rest in variables."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -35,7 +36,7 @@ _COUNT, _SMALL_STEP = 2**61, 2**16
 _HIGHS, _LOWS = (2**32, _COUNT, HIGHEST), (0, -_COUNT, LOWEST)
 
 
-def _kind(value: Any) -> Hashable:
+def _kind(value: Any) -> Any:
     if isinstance(value, Array):
         return Array, value.dtype, value.ndim
     if isinstance(value, tuple):
@@ -205,18 +206,12 @@ class Slot:
         self.absorb(value)
 
     def _new(self, value: Any) -> _Slot:
-        kind: Any = (
-            _ArraySlot
-            if isinstance(value, Array)
-            else _TupleSlot
-            if isinstance(value, tuple)
-            else _Slot
-        )
-        if isinstance(_kind(value), tuple) and is_number(value):
+        kind: type[_Slot] = _Slot
+        if isinstance(value, Array | tuple):
+            kind = _ArraySlot if isinstance(value, Array) else _TupleSlot
+        elif is_number(value) and (type(value) is not int or integers.fits(value)):
             kind = _IntSlot if _kind(value) == (int64, True) else _NumberSlot
-        if type(value) is int and not integers.fits(value):
-            kind = _Slot
-        return kind(self._k, value, self._in_loop)  # type: ignore[no-any-return]
+        return kind(self._k, value, self._in_loop)
 
     def absorb(self, value: Any) -> bool:
         changes = False
@@ -231,11 +226,8 @@ class Slot:
             # What one path alone has computed does not exist on the others.
             self.loosen(False)
             if not self._tag:
-                if any(
-                    isinstance(x, list | dict) and x
-                    for slot in self._slots.values()
-                    for x in [getattr(slot, "same", None)]
-                ):
+                held = (getattr(slot, "same", None) for slot in self._slots.values())
+                if any(isinstance(x, list | dict) and x for x in held):
                     raise Unsupported("a variable is one list or another, by the path taken")
                 self._tag = _variable(self._k, int64)
         return changes
@@ -320,11 +312,8 @@ def branches(k: RoutineBuilder, ways: Sequence[tuple[Value | None, Callable[[], 
     merge = Merge(k)
     for condition, way in ways:
         otherwise = None if condition is None else k.branch(condition)
-        with k.scope():
-            try:
-                merge.arrive([way()])
-            except Unreachable:
-                pass
+        with k.scope(), suppress(Unreachable):
+            merge.arrive([way()])
         if otherwise:
             k.begin_block(otherwise)
     if (values := merge.close()) is None:

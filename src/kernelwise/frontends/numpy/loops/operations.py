@@ -14,7 +14,6 @@ import numpy as np
 
 from kernelwise.frontends.numpy.loops import (
     assignments,
-    definitions,
     elementwise,
     fusion,
     indexing,
@@ -110,13 +109,10 @@ class Operations(Interpreter):
         return [dtype_of(value).type(0).item() if is_python_number(value) else value.dtype.type(0)]
 
     def key(self, value: Any) -> Any:
-        for leaf in leaves(value := self.plain(value)):
-            if is_dynamic(leaf):
-                raise integers.needed(()) if isinstance(leaf, Array | Either) else bool(leaf)  # type: ignore[misc]
-        if any(
-            isinstance(x, Either) for x in (value if isinstance(value, tuple | list) else [value])
-        ):
-            raise integers.needed(())
+        value = self.plain(value)
+        for own in (*leaves(value), *(value if isinstance(value, tuple | list) else [value])):
+            if is_dynamic(own):
+                bool(own)  # It raises, and names the inputs that would decide the value.
         return value
 
     def look_up(self, name: str) -> Any:
@@ -134,7 +130,7 @@ class Operations(Interpreter):
     def cell_value(self, cell: Outside) -> Any:
         """A function that these statements' own function made earlier sees its variables."""
         shared = (name for name, own in self.reader.frame.items() if own is cell.value)
-        name = next(shared, None)
+        name = next(shared, "")
         return self.top.get(name) if name in self.top.own else super().cell_value(cell)
 
     # Operators
@@ -205,7 +201,7 @@ class Operations(Interpreter):
         return elementwise.apply(k, python_numbers.ROWS[name], *operands)
 
     @contextmanager
-    def _writing(self, value: Any) -> Iterator[None]:
+    def _writing(self) -> Iterator[None]:
         """With several targets, the statement is not over once this one has been written."""
         targets = getattr(self.frame.statement, "targets", [None])
         self.is_last_act = len(targets) == 1 and not isinstance(targets[0], ast.Tuple | ast.List)
@@ -230,7 +226,7 @@ class Operations(Interpreter):
             return by_cases(self.k, partial(self.update, name), old, operand)
         if isinstance(old, Array):
             result = self.operate(name, old, operand)
-            with self._writing(result):
+            with self._writing():
                 return assignments.assign_result(self.k, old, result)
         if type(self.opened(old)) in (list, dict, set):
             return super().update(name, old, operand)
@@ -255,7 +251,7 @@ class Operations(Interpreter):
         fusion.settle(k)
         at = integers.value_of(k, indexing.position(k, elementwise.as_int(k, key), len(items), 0))
         tests = [*(at == n for n in range(len(items) - 1)), None]
-        return branches(k, [(test, lambda x=x: x) for test, x in zip(tests, items, strict=True)])  # type: ignore[misc]
+        return branches(k, [(test, partial(items.__getitem__, n)) for n, test in enumerate(tests)])
 
     def set_item(self, container: Any, key: Any, value: Any) -> None:
         if isinstance(container, Either) or (
@@ -263,7 +259,7 @@ class Operations(Interpreter):
         ):
             by_cases(self.k, lambda own, x: self.set_item(own, key, x), container, value)
         elif isinstance(container, Array):
-            with self._writing(value):
+            with self._writing():
                 indexing.put(self.k, container, self.plain(key), self.plain(value))
         else:
             super().set_item(container, key, value)
@@ -323,9 +319,9 @@ class Operations(Interpreter):
             return self.operate(_OPERATOR_NAMES[function], *args)
         if function is bool and args:
             return self.truth(*args)
-        if isinstance(ufunc := getattr(function, "__self__", None), np.ufunc):
-            if function.__name__ in ("outer", "accumulate"):
-                return self.call(getattr(definitions, function.__name__), [ufunc, *args], kwargs)
+        ufunc = getattr(function, "__self__", None)
+        if isinstance(ufunc, np.ufunc) and function.__name__ in table.UFUNC_METHODS:
+            return self.call(table.UFUNC_METHODS[function.__name__], [ufunc, *args], kwargs)
         found = table.find(function)
         is_static = not any(
             is_dynamic(x) or isinstance(x, sequences.Indexed | Iterator)

@@ -41,7 +41,7 @@ def _aligned(
 
 def _terms(k: RoutineBuilder, operands: Sequence[Labelled], labels: str, extents: Any) -> Array:
     first, *others = (_aligned(k, *x, labels, extents) for x in operands)
-    return elementwise.apply(k, "multiply", first, *others) if others else first  # type: ignore[no-any-return]
+    return elementwise.apply(k, "multiply", first, *others) if others else first
 
 
 def _matrix_product(
@@ -73,32 +73,27 @@ def _matrix_product(
     return shapes.reshape(k, out, [extents[x] for x in batch + rows + columns])
 
 
+def _matrix_groups(
+    operands: Sequence[Labelled], result: str, summed: str, extents: Any
+) -> list[str] | None:
+    """The labels of the batch, the rows, the columns and the depth, if it is a matrix product."""
+    a, b = ({x for x, n in zip(own, y.shape, strict=True) if n != 1} for y, own in operands)
+    batch = "".join(x for x in result if (x in a) == (x in b))
+    rows, columns = ("".join(x for x in result if x in own) for own in (a - b, b - a))
+    depth = product([extents[x] for x in summed])
+    is_short = isinstance(depth, int) and depth <= 4
+    fits = all({*own} <= y | {*batch} for (_, own), y in zip(operands, (a, b), strict=True))
+    is_product = rows and columns and fits and {*summed} <= a & b
+    return [batch, rows, columns, summed] if is_product and not is_short else None
+
+
 def _contract(k: RoutineBuilder, operands: Sequence[Labelled], result: str, extents: Any) -> Any:
     labels = "".join(dict.fromkeys(result + "".join(own for _, own in operands)))
     summed, dtype = labels[len(result) :], np.result_type(*(x.dtype for x, _ in operands))
-    if len(operands) == 2 and dtype.char in "fdFD":
-        a, b = (
-            {x for x, n in zip(own, array.shape, strict=True) if n != 1} for array, own in operands
-        )
-        in_both = [x for x in labels if (x in a) == (x in b)]
-        groups = [
-            "".join(x for x in own if x in result)
-            for own in (in_both, *([x for x in labels if x in y] for y in (a - b, b - a)))
-        ]
-        depth = product([extents[x] for x in summed])
-        is_short = isinstance(depth, int) and depth <= 4
-        if (
-            groups[1]
-            and groups[2]
-            and {*summed} <= a & b
-            and not is_short
-            and all(
-                {*own} <= y | {*groups[0]} for (_, own), y in zip(operands, (a, b), strict=True)
-            )
-        ):
-            order = "".join(groups)
-            found = _matrix_product(k, *operands, [*groups, summed], extents)  # type: ignore[call-arg]
-            return shapes.transpose(k, found, [order.index(x) for x in result])
+    has_kernel = len(operands) == 2 and dtype.char in "fdFD"
+    if has_kernel and (groups := _matrix_groups(operands, result, summed, extents)):
+        found = _matrix_product(k, operands[0], operands[1], groups, extents)
+        return shapes.transpose(k, found, ["".join(groups).index(x) for x in result])
     terms = _terms(k, operands, labels, extents)
     if not summed:
         return terms if result or not isinstance(terms, Array) else elementwise.as_number(k, terms)
@@ -108,10 +103,16 @@ def _contract(k: RoutineBuilder, operands: Sequence[Labelled], result: str, exte
     )
 
 
+def _still_needed(operands: Sequence[Labelled], pair: tuple[int, int], result: str) -> str:
+    """The labels that the product of this pair must keep."""
+    others = result + "".join(own for n, (_, own) in enumerate(operands) if n not in pair)
+    return "".join(x for x in dict.fromkeys("".join(operands[n][1] for n in pair)) if x in others)
+
+
 def contraction(
     k: RoutineBuilder, operands: Sequence[Labelled], result: str, broadcasts: str = ""
 ) -> Any:
-    """The Einstein sum. Only the labels in `broadcasts` may have an extent of 1 in some operands."""
+    """The Einstein sum. Only the labels in `broadcasts` may have an extent of 1 in one operand."""
     extents = dict[str, Integer]()
     for array, own in operands:
         for label, extent in zip(own, array.shape, strict=True):
@@ -124,17 +125,12 @@ def contraction(
                 elementwise.require_equal(k, known, extent, _MISMATCH)
     rest = [*operands]
     while len(rest) > 2:
-
-        def kept(pair: tuple[int, int]) -> str:
-            others = result + "".join(x[1] for n, x in enumerate(rest) if n not in pair)
-            return "".join(
-                x for x in dict.fromkeys(rest[pair[0]][1] + rest[pair[1]][1]) if x in others
-            )
-
         pairs = [(a, b) for b in range(len(rest)) for a in range(b)]
-        pair = min(pairs, key=lambda pair: typical(product([extents[x] for x in kept(pair)])))
-        found = shapes.as_array(k, _contract(k, [rest[n] for n in pair], kept(pair), extents))
-        rest = [(found, kept(pair)), *(x for n, x in enumerate(rest) if n not in pair)]
+        kept = {pair: _still_needed(rest, pair, result) for pair in pairs}
+        sizes = {pair: typical(product([extents[x] for x in kept[pair]])) for pair in pairs}
+        pair = min(pairs, key=sizes.__getitem__)
+        found = shapes.as_array(k, _contract(k, [rest[n] for n in pair], kept[pair], extents))
+        rest = [(found, kept[pair]), *(x for n, x in enumerate(rest) if n not in pair)]
     return _contract(k, rest, result, extents)
 
 

@@ -26,11 +26,28 @@ from kernelwise.frontends.numpy.loops.values import Number, dtype_of
 from kernelwise.frontends.numpy.python.outside import Unsupported
 
 ROWS = {
-    "add": "add", "sub": "subtract", "mul": "multiply", "truediv": "divide", "pow": "power",
-    "floordiv": "floor_divide", "mod": "remainder", "and": "bitwise_and", "or": "bitwise_or",
-    "xor": "bitwise_xor", "lshift": "left_shift", "rshift": "right_shift", "abs": "abs",
-    "neg": "negative", "pos": "positive", "invert": "invert", "eq": "equal", "ne": "not_equal",
-    "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal",
+    "add": "add",
+    "sub": "subtract",
+    "mul": "multiply",
+    "truediv": "divide",
+    "pow": "power",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "and": "bitwise_and",
+    "or": "bitwise_or",
+    "xor": "bitwise_xor",
+    "lshift": "left_shift",
+    "rshift": "right_shift",
+    "abs": "abs",
+    "neg": "negative",
+    "pos": "positive",
+    "invert": "invert",
+    "eq": "equal",
+    "ne": "not_equal",
+    "lt": "less",
+    "le": "less_equal",
+    "gt": "greater",
+    "ge": "greater_equal",
 }
 _BY_ZERO = Failure(ZeroDivisionError, "division by zero")
 _DOMAIN, _RANGE = (
@@ -131,7 +148,7 @@ def _all(k: RoutineBuilder, row: str, numbers: Any) -> Value | bool:
 
 
 def _float_operation(k: RoutineBuilder, name: str, *values: Any) -> Number:
-    a, b = values[0], values[-1]
+    b = values[-1]
     if name in ("truediv", "floordiv", "mod"):
         k.fail_if(negation(is_true(k, b)) if isinstance(b, Int | Number) else b == 0, _BY_ZERO)
     result = _as_python(apply(k, ROWS[name], *values))

@@ -90,7 +90,7 @@ def reduce_into(
 def _unrolled(k: RoutineBuilder, row: str, source: Array, axes: Sequence[int]) -> Array:
     kept = [axis for axis in range(source.ndim) if axis not in axes]
     shape, parts = [source.shape[axis] for axis in kept], []
-    for position in product(*(range(source.shape[axis]) for axis in axes)):  # type: ignore[arg-type]
+    for position in product(*(range(source.shape[axis]) for axis in axes)):
         at = dict(zip(axes, position, strict=True))
         index = (
             along(None, len(kept), at[n]) if n in at else along(kept.index(n), len(kept))
@@ -102,7 +102,7 @@ def _unrolled(k: RoutineBuilder, row: str, source: Array, axes: Sequence[int]) -
         if len(parts) == 1 and row == "add"
         else fusion.copy_of(k, parts[0])
     )
-    return reduce(partial(apply, k, row), parts[1:], first)  # type: ignore[no-any-return]
+    return reduce(partial(apply, k, row), parts[1:], first)
 
 
 def _reduced(k: RoutineBuilder, row: str, source: Array, axes: Sequence[int], widens: bool) -> Any:
@@ -172,4 +172,4 @@ def reduction(
 
 def any_of(k: RoutineBuilder, flags: Array | Number) -> Value:
     whole = reduction("logical_or", k, flags) if isinstance(flags, Array) else flags
-    return whole.value  # type: ignore[no-any-return]
+    return whole.value

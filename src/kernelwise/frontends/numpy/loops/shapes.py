@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from kernelwise.codegen.maths.complex_numbers import part_dtype, parts
+from kernelwise.core.arrays.dtypes import float64
 from kernelwise.frontends.numpy.loops import assignments, elementwise, fusion, integers, memory
 from kernelwise.frontends.numpy.loops.builder import Failure, RoutineBuilder
 from kernelwise.frontends.numpy.loops.elementwise import as_int, broadcast_to
@@ -23,6 +25,7 @@ from kernelwise.frontends.numpy.loops.values import (
     along,
     dtype_of,
     is_number,
+    is_python_number,
     leaves,
     same_axes,
     view,
@@ -34,7 +37,7 @@ _HALO = 2  # the longest shift that is a view of one wrapped copy
 
 
 def known_dtype(dtype: Any) -> np.dtype:
-    found = np.dtype(dtype)
+    found: np.dtype = np.dtype(dtype)
     if found.kind not in "biufc" or not found.isnative or found.char in "gG":
         raise Unsupported(f"there are no loops on {found}")
     return found
@@ -100,12 +103,12 @@ def as_array(k: RoutineBuilder, value: Any, dtype: Any = None) -> Array:
     if isinstance(value, Either):
         return by_cases(k, lambda x: as_array(k, x, dtype), value)  # type: ignore[no-any-return]
     if isinstance(value, Array):
-        return value if dtype is None else elementwise.cast(k, value, known_dtype(dtype))  # type: ignore[no-any-return]
+        return value if dtype is None else elementwise.cast(k, value, known_dtype(dtype))
     found = [*leaves(value)]
     if len(found) > _MOST_LISTED or not all(is_number(x) or isinstance(x, Array) for x in found):
         raise Unsupported("it makes an array of a long list, or of values that are no numbers")
     dtypes = [np.asarray(x).dtype if type(x) is int else dtype_of(x) for x in found]
-    dtype = known_dtype(np.result_type(*dtypes or [float]) if dtype is None else dtype)
+    dtype = known_dtype(np.result_type(*dtypes or [float64]) if dtype is None else dtype)
     if not isinstance(value, list | tuple):
         return broadcast_to(k, elementwise.as_element(k, value, dtype), ())
 
@@ -185,7 +188,7 @@ def reshape(k: RoutineBuilder, a: Array, shape: Any, order: str = "C") -> Array:
             index[before.pop(end)] = along(after.pop(end), rank)
     if len(before) > 1:
         strides = fusion.give_memory(k, a).place.strides
-        pairs = zip(before, before[1:], strict=False)
+        pairs = pairwise(before)
         if any(strides[outer] != strides[inner] * a.shape[inner] for outer, inner in pairs):
             copy = fusion.copy_of(k, a, "C")
             copy.node = fusion.give_memory(k, copy)._replace(writeable=None)
@@ -204,7 +207,7 @@ def broadcast_view(k: RoutineBuilder, array: Any, shape: Any) -> Array:
     (use,) = broadcast_to(k, array, shape).node.args
     index = (
         Affine(0, (n,)).through([own], len(shape))
-        for own, n in zip(use.index, use.stretches, strict=True)
+        for own, n in zip(use.axes, use.stretches, strict=True)
     )
     return view(k, array, shape, [*index], writeable=False)
 
@@ -242,11 +245,8 @@ def complex_part(number: int, k: RoutineBuilder, val: Any) -> Any:
     if (dtype := dtype_of(val)).kind != "c":
         if number and isinstance(val, Array):
             return broadcast_view(k, dtype.type(0), val.shape)
-        return (
-            (dtype.type(0).item() if getattr(val, "is_python", True) else dtype.type(0))
-            if number
-            else val
-        )
+        zero = dtype.type(0).item() if is_python_number(val) else dtype.type(0)
+        return zero if number else val
     own = part_dtype(dtype)
     if isinstance(val, Array):
         return reinterpret(k, val, own, number * own.itemsize)
@@ -257,10 +257,8 @@ def concatenate(k: RoutineBuilder, arrays: Any, axis: Any = 0, *, dtype: Any = N
     if isinstance(arrays, Array) or dtype is not None:
         raise Unsupported("it concatenates the rows of an array, or into another dtype")
     given = [as_array(k, x) if axis is not None else reshape(k, as_array(k, x), -1) for x in arrays]
-    axis, shape = (
-        np.lib.array_utils.normalize_axis_index(axis or 0, given[0].ndim),
-        [*given[0].shape],
-    )
+    axis = np.lib.array_utils.normalize_axis_index(axis or 0, given[0].ndim)
+    shape = [*given[0].shape]
     failure = Failure(
         ValueError, "the arrays to concatenate have the extents {} and {} beside the axis"
     )
@@ -294,7 +292,7 @@ def _with_halo(k: RoutineBuilder, a: Array, halos: Sequence[int]) -> Array:
 
 
 def short_roll(k: RoutineBuilder, a: Array, shifts: Sequence[Any]) -> Array | None:
-    """A stencil's rolls all read one copy of the array, which wraps around. None for other rolls."""
+    """A stencil's rolls all read one copy of the array, which wraps around. None for others."""
     halos = [_HALO * integers.is_at_least(n, 2 * _HALO + 1) for n in a.shape]
     if not all(type(n) is int and abs(n) <= halo for n, halo in zip(shifts, halos, strict=True)):
         return None

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from kernelwise.codegen.maths.complex_numbers import from_parts
 from kernelwise.core.arrays.dtypes import boolean, int64
 from kernelwise.frontends.numpy.loops import (
     assignments,
@@ -30,6 +31,7 @@ from kernelwise.frontends.numpy.loops import (
     shapes,
 )
 from kernelwise.frontends.numpy.loops.builder import RoutineBuilder
+from kernelwise.frontends.numpy.loops.definitions import common, creation, views
 from kernelwise.frontends.numpy.loops.elementwise import apply, as_int, as_number, cast
 from kernelwise.frontends.numpy.loops.joins import branches
 from kernelwise.frontends.numpy.loops.python_numbers import ROWS, as_float, math_function, to_int
@@ -77,12 +79,9 @@ def _ufunc(
     given = [_operand(k, x) for x in args[: ufunc.nin]]
     (out,) = args[ufunc.nin :] or (out if isinstance(out, tuple) else (out,))
     if dtype is not None:
-        given = [
-            cast(k, x, shapes.known_dtype(dtype))
-            if np.can_cast(dtype_of(x), dtype, "same_kind")
-            else None
-            for x in given
-        ]
+        if not all(np.can_cast(dtype_of(x), dtype, "same_kind") for x in given):
+            raise Unsupported(f"a ufunc's operand cannot be cast to {np.dtype(dtype)}")
+        given = [cast(k, x, shapes.known_dtype(dtype)) for x in given]
     result = products.matmul(k, *given) if row == "matmul" else apply(k, row, *given)
     if out is None and where is not True:
         raise Unsupported("a ufunc has where= but no out=")
@@ -107,16 +106,10 @@ def _reduction(row: str, default_axis: Any, *names: str) -> Primitive:
 
 def _at(row: str, k: RoutineBuilder, a: Array, indices: Any, b: Any) -> None:
     b = _operand(k, b)
-    if apply(k, row, a.dtype.type(0), b).dtype != a.dtype or row not in (
-        "add",
-        "subtract",
-        "multiply",
-        "minimum",
-        "maximum",
-    ):
-        raise Unsupported(
-            f"it calls {row}.at with a wider operand, or on a ufunc that has no such kernel"
-        )
+    if row not in ("add", "subtract", "multiply", "minimum", "maximum"):
+        raise Unsupported(f"it calls np.{row}.at")
+    if apply(k, row, a.dtype.type(0), b).dtype != a.dtype:
+        raise Unsupported(f"it calls np.{row}.at with a wider operand")
     indexing.put(k, a, indices, b, row)
 
 
@@ -127,18 +120,20 @@ def _on_array(primitive: Primitive) -> Primitive:
 def _array(
     k: RoutineBuilder, value: Any, dtype: Any = None, *, copy: Any = True, order: Any = "K"
 ) -> Array:
-    result = as_array(k, value, dtype)
+    result: Array = as_array(k, value, dtype)
     if order not in ("K", "C", None) or copy is False:
         raise Unsupported("it asks for another order than C's, or forbids a copy")
-    is_c = result.has_memory and memory.is_dense(result)
-    if result is value and not copy and order == "C" and not is_c and result.has_memory:
-        if not fusion.memory_order(result.shape, [result.node.place]):
+    if copy and (result is value or order == "C"):
+        return fusion.copy_of(k, result, order or "K")
+    if order != "C":
+        return result
+    if result is value:  # Whether this is a copy must be as in NumPy.
+        place = fusion.give_memory(k, result).place
+        if memory.is_dense(result):
+            return result
+        if not fusion.memory_order(result.shape, [place]):
             raise Unsupported("it copies an array only if that has gaps")
-    elif result is value and not copy and order == "C" and not result.has_memory:
-        fusion.give_memory(k, result)
-        return _array(k, value, dtype, copy=copy, order=order)
-    needs_copy = (copy and result is value) or (order == "C" and not (is_c and not copy))
-    return fusion.copy_of(k, result, order or "K") if needs_copy else result
+    return fusion.copy_of(k, result, "C")
 
 
 def _astype(k: RoutineBuilder, x: Any, dtype: Any, *, copy: bool = True) -> Any:
@@ -175,8 +170,6 @@ def _item(k: RoutineBuilder, a: Any) -> Any:
 
 
 def _complex(k: RoutineBuilder, real: Any, imag: Any = 0.0) -> Number:
-    from kernelwise.codegen.maths.complex_numbers import from_parts
-
     if dtype_of(real).kind == "c" and imag == 0.0:
         return _item(k, real)  # type: ignore[no-any-return]
     return Number(
@@ -210,14 +203,13 @@ def _bit_length(k: RoutineBuilder, n: Any) -> Any:
 
 def _view_as(k: RoutineBuilder, a: Array, dtype: Any = None) -> Array:
     dtype = a.dtype if dtype is None else shapes.known_dtype(dtype)
-    if (
-        dtype.itemsize != a.dtype.itemsize
-        or (boolean in (dtype, a.dtype)
-        and dtype != a.dtype
-        and dtype == boolean)
-    ):
-        raise Unsupported("it views an array as items of another size")
+    if dtype.itemsize != a.dtype.itemsize or dtype == boolean != a.dtype:
+        raise Unsupported("it views an array as bools, or as items of another size")
     return shapes.reinterpret(k, a, dtype)
+
+
+def _unsupported(k: RoutineBuilder, reason: str) -> None:
+    raise Unsupported(reason)
 
 
 def _like(value: Any) -> Primitive:
@@ -244,7 +236,7 @@ _ROUNDINGS = {
     math.trunc: "",
     math.floor: "floor",
     math.ceil: "ceil",
-    definitions.nearest_int: "rint",
+    common.nearest_int: "rint",
 }
 _MATH = {"acos": "arccos", "asin": "arcsin", "atan": "arctan", "atan2": "arctan2", "pow": "power"}
 _MATH |= {"acosh": "arccosh", "asinh": "arcsinh", "atanh": "arctanh"}
@@ -256,16 +248,16 @@ _MATH |= {name: name for name in _SAME.split()}
 _PRIMITIVES: dict[Any, Primitive] = {
     **{getattr(math, name): partial(math_function, row) for name, row in _MATH.items()},
     **{function: lambda k, x, row=row: to_int(k, x, row) for function, row in _ROUNDINGS.items()},
-    definitions.natural_log: partial(math_function, "log"),
-    definitions.smaller: partial(_extreme, "lt"),
-    definitions.larger: partial(_extreme, "gt"),
-    definitions.positions: shapes.positions,
-    definitions.short_roll: shapes.short_roll,
-    definitions.diagonal_view: partial(shapes.diagonal, writeable=True),
-    definitions.unsupported: lambda k, reason: (_ for _ in ()).throw(Unsupported(reason)),
-    definitions.dtype_of: lambda k, x: dtype_of(x),
-    definitions.shape_of: lambda k, x: x.shape if isinstance(x, Array) else (),
-    definitions.known: lambda k, n: operator.index(n),
+    common.natural_log: partial(math_function, "log"),
+    common.smaller: partial(_extreme, "lt"),
+    common.larger: partial(_extreme, "gt"),
+    common.positions: shapes.positions,
+    common.short_roll: shapes.short_roll,
+    common.diagonal_view: partial(shapes.diagonal, writeable=True),
+    common.unsupported: _unsupported,
+    common.dtype_of: lambda k, x: dtype_of(x),
+    common.shape_of: lambda k, x: x.shape if isinstance(x, Array) else (),
+    common.known: lambda k, n: operator.index(n),
     float: as_float,
     complex: _complex,
     abs: _abs,
@@ -328,25 +320,25 @@ METHODS |= {
 }
 METHODS["bit_length"] = int.bit_length
 ATTRIBUTES: dict[str, Any] = {
-    "shape": definitions.shape_of,
-    "dtype": definitions.dtype_of,
+    "shape": common.shape_of,
+    "dtype": common.dtype_of,
     "ndim": np.ndim,
-}
-ATTRIBUTES |= {
     "size": np.size,
     "T": np.transpose,
     "mT": np.matrix_transpose,
     "real": np.real,
     "imag": np.imag,
+    "itemsize": views.itemsize,
+    "nbytes": views.nbytes,
 }
-ATTRIBUTES |= {"itemsize": definitions.itemsize, "nbytes": definitions.nbytes}
+UFUNC_METHODS = {"outer": definitions.products.outer, "accumulate": definitions.scans.accumulate}
 
 
 def find(function: Any) -> Any:
     """The function's primitive or definition, if it has one."""
     if isinstance(function, np.ufunc):
         row = "matmul" if function is np.matmul else row_of(function)
-        return partial(_ufunc, row, function) if row else definitions.DEFINITIONS.get(function)
+        return partial(_ufunc, row, function) if row else common.DEFINITIONS.get(function)
     if isinstance(ufunc := getattr(function, "__self__", None), np.ufunc) and (
         row := row_of(ufunc)
     ):
@@ -357,21 +349,18 @@ def find(function: Any) -> Any:
         return partial(_scalar_type, function)
     if function in _PRIMITIVES:
         return _PRIMITIVES[function]
-    return function if is_definition(function) else definitions.DEFINITIONS.get(function)
+    return function if is_definition(function) else common.DEFINITIONS.get(function)
 
 
 def is_definition(function: Any) -> bool:
-    return isinstance(function, FunctionType) and function.__globals__ is vars(definitions)
+    package = isinstance(function, FunctionType) and function.__globals__.get("__package__")
+    return package == definitions.__name__
 
 
 def definition_of_item(container: Any) -> Any:
-    return (
-        definitions.dense_grid
-        if container is np.mgrid
-        else definitions.open_grid
-        if container is np.ogrid
-        else None
-    )
+    if container is np.mgrid:
+        return creation.dense_grid
+    return creation.open_grid if container is np.ogrid else None
 
 
 def suits_plain_values(function: Any, args: list[Any]) -> bool:

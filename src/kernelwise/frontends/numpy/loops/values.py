@@ -7,6 +7,7 @@ becomes one nest of loops, even across statements.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from copy import copy
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -55,14 +56,12 @@ class Affine(NamedTuple):
 
     def through(self, index: Sequence[Affine], rank: int) -> Affine:
         """The same, in terms of the `rank` axes that each of its own axes is given by."""
-        origin, strides = self.origin, [0] * rank
+        origin, strides = self.origin, list[Integer]([0] * rank)
         for stride, own in zip(self.strides, index, strict=True):
             if stride != 0:
                 origin += stride * own.origin
-                strides = [
-                    a if b == 0 else a + stride * b
-                    for a, b in zip(strides, own.strides, strict=True)
-                ]  # type: ignore[misc]
+                pairs = zip(strides, own.strides, strict=True)
+                strides = [a if b == 0 else a + stride * b for a, b in pairs]
         return Affine(origin, tuple(strides))
 
 
@@ -94,7 +93,7 @@ class Use(NamedTuple):
     """An array as an argument. A stretch is 0 where an axis turns out to be broadcast, else 1."""
 
     array: Array
-    index: Indexing
+    axes: Indexing
     stretches: tuple[Integer, ...]
 
 
@@ -108,7 +107,7 @@ class View(NamedTuple):
     """A view of an array that has no memory yet."""
 
     base: Array
-    index: Indexing
+    axes: Indexing
     writeable: bool = True
 
 
@@ -117,7 +116,7 @@ class Selection(NamedTuple):
 
     full: Array
     mask: Array
-    count: Callable[[], Integer]
+    length: Callable[[], Integer]
     compress: Callable[[], Map]
     mask_for: Callable[[Array], Array]  # the mask, broadcast to the shape of such a full array
     again: Callable[[Array], Array]  # the same selection from another full array
@@ -138,19 +137,27 @@ class Array:
     def shape(self) -> Shape:
         """Counting a selection takes a pass, so that waits until it is needed."""
         if self._shape and self._shape[0] is None:
-            self._shape = (self._node.count(), *self._shape[1:])
+            self._shape = (self._node.length(), *self._shape[1:])
         return self._shape
 
     @property
     def node(self) -> Any:
         if type(view := self._node) is View and type(base := view.base.node) is Memory:
-            place, writeable = base.place.through(view.index, self.ndim), view.writeable
+            place, writeable = base.place.through(view.axes, self.ndim), view.writeable
             self._node = Memory(place, base.roots, writeable and base.writeable)
         return self._node
 
     @node.setter
     def node(self, node: Any) -> None:
         self._shape, self._node = self.shape, node
+
+    def become(self, source: Array) -> Array:
+        """Stand for the source's values from now on. The result stands for the old ones."""
+        old, self._node, self.derived = copy(self), source.node, {}
+        if type(node := self._node) is Map:
+            self._shape = old.shape
+            self._node = Map(node.expr, [*node.args], getattr(old.node, "order", "C"))
+        return old
 
     @property
     def has_memory(self) -> bool:
@@ -190,18 +197,19 @@ def view(
     writeable: bool = True,
 ) -> Array:
     if type(inner := array.node) is View:
-        array, index = inner.base, [own.through(index, len(shape)) for own in inner.index]
+        array, index = inner.base, [own.through(index, len(shape)) for own in inner.axes]
         writeable &= inner.writeable
     return Array(k, array.dtype, tuple(shape), View(array, tuple(index), writeable))
 
 
 def leaves(value: Any) -> Iterator[Any]:
     """The values within containers and choices."""
-    if isinstance(value, Either | slice | dict):
-        inner = getattr(value, "choices", None)
-        if isinstance(value, slice):
-            inner = value.start, value.stop, value.step
-        value = [*value.values()] if isinstance(value, dict) else [*inner]  # type: ignore[misc]
+    if isinstance(value, Either):
+        value = [*value.choices]
+    elif isinstance(value, slice):
+        value = value.start, value.stop, value.step
+    elif isinstance(value, dict):
+        value = [*value.values()]
     if isinstance(value, tuple | list):
         for item in value:
             yield from leaves(item)

@@ -37,23 +37,24 @@ def _foreseen(stretch: Stretch) -> Iterator[str]:
         if callable(function) and not (
             is_users or is_builtin or isinstance(function, type) or table.find(function)
         ):
-            yield f"line {call.lineno}: will be left to Python, because it calls {name_of(function)}."
+            reason = f"it calls {name_of(function)}"
+            yield f"line {call.lineno}: will be left to Python, because {reason}."
 
 
 def _describe(part: Part) -> Iterator[str]:
     nodes = [x.lineno for own in part.statements for x in ast.walk(own) if hasattr(x, "lineno")]
     first, last = min(nodes), max(nodes)
     lines = f"line {first}" if first == last else f"lines {first} to {last}"
-    if hasattr(part, "blocks"):
-        kind = type(part.statements[0]).__name__.lower()
-        yield f"line {first}: Python runs the `{kind}` itself, because of line {part.place[1]}: {part.reason}."  # type: ignore[index]
+    if hasattr(part, "blocks") and part.place:
+        kind, cause = type(part.statements[0]).__name__.lower(), f"line {part.place[1]}"
+        yield f"line {first}: Python runs the `{kind}` itself, because of {cause}: {part.reason}."
     elif part.reason and part.place:
         file, line = part.place
         is_here = file == part.script.context.file and first <= line <= last
         where = "" if is_here else f" ({os.path.basename(file)}, line {line})"
         yield f"{lines}: left to Python, because {part.reason}{where}."
     elif not isinstance(part, Stretch):
-        yield f"{lines}: left to Python, because there is no arithmetic on arrays to compile."
+        return  # It has no arithmetic on arrays and no loop, so there is nothing to gain.
     elif part.routines:
         own = part.routines[0]
         contents = (
@@ -69,12 +70,11 @@ def _describe(part: Part) -> Iterator[str]:
 def notes(
     scripts: Scripts, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[str, ...]:
-    script, *call = scripts.find(function, args, kwargs)
+    script, function, args, kwargs = scripts.find(function, args, kwargs)
     if script is None or script.reason:
-        return (
-            f"It runs as it is written, because {script.reason if script else 'it is no Python function'}.",
-        )
-    frame = script.frame(*call)
+        reason = script.reason if script else "it is no Python function"
+        return (f"It runs as it is written, because {reason}.",)
+    frame = script.frame(function, args, kwargs)
     while isinstance(first := next(script.block.parts()), Stretch) and not first.routines:
         first.prepare(frame)
     others = [x for x in scripts.all.values() if x.name != script.name]
@@ -84,4 +84,4 @@ def notes(
         for part in own.block.parts()
         for line in _describe(part)
     )
-    return tuple(dict.fromkeys(described))
+    return tuple(dict.fromkeys(described)) or ("It has no loop and no arithmetic on arrays.",)

@@ -1,4 +1,4 @@
-"""Makes plain Python of some of a function's statements. All its pieces share their variables' cells."""
+"""Makes plain Python of some of a function's statements. The pieces share the variables' cells."""
 
 from __future__ import annotations
 
@@ -82,10 +82,8 @@ def _nested(cells: Iterable[str], inner: ast.FunctionDef, file: str) -> CodeType
 
 def piece(statements: Sequence[ast.stmt], context: Context, name: str) -> Piece:
     """It gives a signal, as a routine does. Tracebacks show it under the function's name."""
-    assigned, cells = (
-        names.NOTHING.union(*map(names.assigned, statements)),
-        context.own | context.free,
-    )
+    assigned = names.NOTHING.union(*map(names.assigned, statements))
+    cells = context.own | context.free
     declarations = [(ast.Nonlocal, assigned & cells), (ast.Global, assigned - cells)]
     function: Any = ast.parse("def piece(): pass").body[0]
     function.body = [kind(sorted(own)) for kind, own in declarations if own]
@@ -99,7 +97,7 @@ def piece(statements: Sequence[ast.stmt], context: Context, name: str) -> Piece:
 
 
 def binder(definition: ast.FunctionDef, file: str) -> CodeType:
-    """The code of a function with these parameters. It gives a function that has them as its cells."""
+    """The code of a function with these parameters. It gives one that has them as its cells."""
     parameters = copy.copy(definition.args)
     parameters.defaults, parameters.kw_defaults = [], [None] * len(parameters.kwonlyargs)
     parameters = _copied(parameters)

@@ -1,7 +1,8 @@
 """Decides from their times whether a routine or NumPy runs some statements. Each call runs one."""
 
-_LONGEST_WAIT = 4096
+_MOST_FAILURES = 12
 _CLEAR_WIN = 0.9
+_LOST_RACE = 4  # failures; each new try costs several slow calls
 
 
 class Backoff:
@@ -14,9 +15,9 @@ class Backoff:
         self._left -= 1
         return self._left >= 0
 
-    def note(self, failed: bool) -> None:
-        self._failures = (self._failures + 1) * failed
-        self._left = min(_LONGEST_WAIT, 2 ** min(self._failures, 12)) if self._failures > 1 else 0
+    def note(self, failed: bool, weight: int = 1) -> None:
+        self._failures = min(_MOST_FAILURES, self._failures + weight) if failed else 0
+        self._left = 2**self._failures if self._failures > 1 else 0
 
 
 class Race:
@@ -41,8 +42,6 @@ class Race:
         if slow := self._slow:
             own, estimate = min(slow[1:] or slow)
             self._slow, self.numpy_wins = [], ns < _CLEAR_WIN * own
-            self._backoff.note(False if not self.numpy_wins else True)
-            if self.numpy_wins:
-                self._backoff.note(True), self._backoff.note(True), self._backoff.note(True)
-            else:
+            self._backoff.note(self.numpy_wins, _LOST_RACE)
+            if not self.numpy_wins:
                 self._allowed = 2 * max(ns, own) / max(1, estimate)

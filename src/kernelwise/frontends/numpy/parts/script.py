@@ -34,6 +34,7 @@ from kernelwise.frontends.numpy.python.outside import Unsupported
 from kernelwise.frontends.numpy.syntax.source import definition_of
 
 _MOST_ROUTINES = 12  # for one stretch
+_MOST_SCRIPTS = 256
 _IDLE_TRIPS = 8  # After so many in which no routine has run, a loop goes on in plain Python.
 _NEED_A_FRAME = {"locals", "vars", "eval", "exec", "super", "_getframe", "currentframe"}
 _NOT_PLAIN = 0x20 | 0x80 | 0x200  # the flags of a generator, a coroutine and an async generator
@@ -96,16 +97,10 @@ class Stretch(Part):
             if len(self.routines) >= _MOST_ROUTINES:
                 raise Unsupported("the types or the constants of its values keep changing")
             target = compiled.target()
-            given = (
-                self.statements,
-                self.after,
-                self.at_jumps,
-                context,
-                frame,
-                self._history,
-                target,
+            live = self.after, self.at_jumps
+            compiler = compiled.follow(
+                self.statements, *live, context, frame, self._history, target
             )
-            compiler = compiled.follow(*given)
         except Unsupported as error:
             self.otherwise = Block(self._split(error))
             return
@@ -208,10 +203,8 @@ class _Loop(_Control):
         self._header = self._evaluation(node.iter if isinstance(node, ast.For) else node.test, live)
         self._rest: ast.stmt = node
         if isinstance(node, ast.For):
-            self._iterator, self._item = (
-                script.new_name(),
-                getattr(node.target, "id", None) or script.new_name(),
-            )
+            self._iterator = script.new_name()
+            self._item = getattr(node.target, "id", None) or script.new_name()
             self._rest = ast.copy_location(
                 ast.For(node.target, ast.Name(self._iterator, ast.Load()), body, node.orelse), node
             )
@@ -270,24 +263,18 @@ class _With(_Control):
 _CONTROLS: dict[type, Any] = {ast.If: _If, ast.For: _Loop, ast.While: _Loop, ast.With: _With}
 
 
-def kind_of(values: Sequence[Any]) -> tuple[Any, ...]:
-    """Calls of one kind share a script. A function counts by its code."""
-    return tuple(
-        [
-            (x.dtype, x.ndim)
-            if type(x) is np.ndarray
-            else getattr(x, "__code__", type(x))
-            if type(x) is FunctionType
-            else type(x)
-            for x in values
-        ]
-    )
+def _kind(value: Any) -> Any:
+    """Calls whose arguments are of the same kinds share a script."""
+    if type(value) is np.ndarray:
+        return value.dtype, value.ndim
+    return value.__code__ if type(value) is FunctionType else type(value)
 
 
 class Script:
     def __init__(self, function: FunctionType, is_strict: bool, scripts: Scripts) -> None:
         code, self.is_strict, self._scripts = function.__code__, is_strict, scripts
         self.name, self.native_runs, self._numbers = function.__name__, 0, count()
+        self._code = code  # While it lives, no other code has its id.
         self.reason: str | None = None  # why it runs as it is written
         self._backoff, self.block = Backoff(), Block([])
         if code.co_flags & _NOT_PLAIN or _NEED_A_FRAME & {*code.co_names}:
@@ -333,10 +320,10 @@ class Script:
         frame: Cells = defaultdict(CellType)
         for own in function, bind(*args, **kwargs):
             frame.update(zip(own.__code__.co_freevars, own.__closure__ or (), strict=True))
-        frame[splitting.CALL_HOOK] = CellType(partial(self._callee, self))
+        frame[splitting.CALL_HOOK] = CellType(self._callee)
         return frame
 
-    def _callee(self, _: Any, function: Any) -> Any:
+    def _callee(self, function: Any) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
             before = self._scripts.native_runs()
             try:
@@ -367,30 +354,26 @@ class Scripts:
     def find(
         self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Script | None, Any, Sequence[Any], dict[str, Any]]:
-        """The script for a call, and the plain function and the arguments that the call comes to."""
+        """The script for a call, and the plain function and the arguments that it comes to."""
         while type(function) is not FunctionType:
             if type(function) is MethodType:
                 function, args = function.__func__, (function.__self__, *args)
             elif type(function) is partial:
-                function, args, kwargs = (
-                    function.func,
-                    (*function.args, *args),
-                    function.keywords | kwargs,
-                )
+                args, kwargs = (*function.args, *args), function.keywords | kwargs
+                function = function.func
             elif type(type(function).__call__) is FunctionType and not purity.is_trusted(function):
                 function, args = type(function).__call__, (function, *args)
             else:
                 break
         if type(function) is not FunctionType or purity.is_trusted(function):
             return None, function, args, kwargs
-        key = id(function.__code__), kind_of(args), *kwargs, kind_of([*kwargs.values()])
+        key = id(function.__code__), *map(_kind, args), *kwargs, *map(_kind, kwargs.values())
         if (script := self.all.get(key)) is None:
-            if len(self.all) >= 256:
+            if len(self.all) >= _MOST_SCRIPTS:
                 self.all.clear()
             script = self.all[key] = Script(function, self._is_strict, self)
-            script.code = function.__code__  # type: ignore[attr-defined]
         return script, function, args, kwargs
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        script, *call = self.find(function, args, kwargs)
-        return script.run(*call) if script else call[0](*call[1], **call[2])
+        script, function, args, kwargs = self.find(function, args, kwargs)
+        return script.run(function, args, kwargs) if script else function(*args, **kwargs)

@@ -99,15 +99,13 @@ def split(
         return node if stays or (is_callee and _is_lookup(node)) else named(node, before)
 
     def operands_early(node: Any) -> Any:
-        new = _with_children(
-            node,
-            lambda x: (
-                x
-                if _is_lookup(x)
-                and not any(isinstance(y, ast.Call) for y in ast.walk(node) if y is not node)
-                else early(x, x is getattr(node, "func", None))
-            ),
-        )
+        has_calls = any(isinstance(x, ast.Call) for x in ast.walk(node) if x is not node)
+
+        def operand(x: Any) -> Any:
+            stays = _is_lookup(x) and not has_calls
+            return x if stays else early(x, x is getattr(node, "func", None))
+
+        new = _with_children(node, operand)
         if in_callee and isinstance(new, ast.Call):
             new.func = ast.copy_location(
                 ast.Call(ast.Name(CALL_HOOK, ast.Load()), [new.func], []), new
@@ -121,17 +119,15 @@ def split(
         if (inner is None or is_method) and not isinstance(node, _WRAPPERS[:4]):
             return named(operands_early(node) if _children(node) else node, left)
         if inner is None:
-            return _with_children(node, lambda x: left.append(None) or x)  # type: ignore[func-returns-value]
-        return _with_children(
-            node,
-            lambda x: (
-                x
-                if left
-                else around(x)
-                if x is inner
-                else early(x, x is getattr(node, "func", None))
-            ),
-        )
+            left.append(None)  # It has no value of its own, so the statement stays whole.
+            return node
+
+        def child(x: Any) -> Any:
+            if left:
+                return x
+            return around(x) if x is inner else early(x, x is getattr(node, "func", None))
+
+        return _with_children(node, child)
 
     value = getattr(statement, "value", None)
     if value is None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import ast
 import builtins
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial, reduce
 from itertools import chain, pairwise, product
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from kernelwise.frontends.numpy.syntax.source import definition_of
 from kernelwise.runtime.reads import ATTRIBUTE, LENGTH, MISSING
 
 _DEEPEST = 30  # calls; Python's own stack holds many frames for each
-_PLAIN_LOOKUPS = [
+_PLAIN_LOOKUPS: list[Any] = [
     x.__getattribute__ for x in (object, ModuleType, SimpleNamespace, dict, list, tuple)
 ]
 _PLAIN_LOOKUPS.append(type.__getattribute__)
@@ -111,10 +111,12 @@ def _bound(
 
 def _is_plain_class(kind: Any) -> bool:
     """Whether Python never runs code of its own for an instance, without being asked by name."""
-    if type(kind) is not type or kind.__new__ is not object.__new__ or purity.is_trusted(kind):
+    if type(kind) is not type or purity.is_trusted(kind):
         return False
     members = (item for own in kind.__mro__[:-1] for item in vars(own).items())
-    special = {name for name, x in members if name.startswith("__") and callable(x)}
+    special = {
+        name for name, x in members if name.startswith("__") and callable(x)
+    }  # `__new__` too
     return special <= {"__init__", "__post_init__", "__repr__", "__eq__", "__replace__"}
 
 
@@ -161,7 +163,7 @@ class Objects:
         return self.reader.opened(value) if isinstance(value, Outside) else value
 
     def items(self, iterable: Any) -> Iterator[Any]:
-        return iter(self.opened(iterable))
+        return iter(cast(Iterable[Any], self.opened(iterable)))
 
     def plain(self, value: Any) -> Any:
         """The value with nothing `Outside` at any depth. It is itself if it has no such part."""
@@ -325,7 +327,8 @@ class Objects:
                 self._field(function, "__closure__")[code.co_freevars.index(name)]
             )
 
-        frame, defaults, named = Frame(names.own_names(node), outer, code.co_filename), (), {}
+        frame = Frame(names.own_names(node), outer, code.co_filename)
+        defaults, named = (), dict[str, Any]()
         if len(args) < code.co_argcount:
             defaults = self._field(function, "__defaults__") or ()
         if code.co_kwonlyargcount:
@@ -385,10 +388,10 @@ class Objects:
             if function is hasattr:
                 return found is not MISSING
             return args[2] if found is MISSING else found
-        if function is len and isinstance(outside := args[0], Outside):
-            if type(outside.value) in (list, tuple, dict):
-                return self.reader.fixed(LENGTH, outside, None, len(outside.value))
-        if function in _MOVERS.keys() or (
+        outside = args[0] if function is len else None
+        if isinstance(outside, Outside) and type(outside.value) in (list, tuple, dict):
+            return self.reader.fixed(LENGTH, outside, None, len(outside.value))
+        if function in _MOVERS or (
             function is reversed and isinstance(self.opened(args[0]), list | tuple)
         ):
             return self.made(self._move(function, [*args], kwargs))
@@ -401,7 +404,8 @@ class Objects:
         if isinstance(function, type) and issubclass(function, tuple) and "_make" in vars(function):
             return function(*args, **kwargs)
         if _is_plain_class(function):
-            self.own[id(made := object.__new__(function))] = made
+            made = object.__new__(function)
+            self.own[id(made)] = made
             if function.__init__ is not object.__init__ or args or kwargs:
                 self.call(self.attribute(made, "__init__"), args, kwargs)
             return made

@@ -1,4 +1,4 @@
-"""The values that a function reads but did not make, and the guards that notice when they change."""
+"""The values that a function reads but did not make, and the guards that notice a change."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Which of the functions that cannot be looked into have no effect, and read only their arguments."""
+"""Which functions that cannot be looked into have no effect, and read only their arguments."""
 
 import builtins
 import functools

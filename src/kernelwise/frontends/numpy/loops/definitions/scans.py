@@ -1,0 +1,100 @@
+"""Running totals and histograms."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from kernelwise.frontends.numpy.loops.definitions.common import (
+    defines,
+    known,
+    unsupported,
+    without_nan,
+)
+
+
+def accumulate(ufunc: Any, array: Any, axis: Any = 0, dtype: Any = None) -> Any:
+    array = np.asarray(array)
+    if dtype is None:
+        is_total = ufunc is np.add or ufunc is np.multiply
+        dtype = (
+            np.sum(array.dtype.type(0)).dtype
+            if is_total
+            else ufunc(array.dtype.type(1), array.dtype.type(1)).dtype
+        )
+    axis = normalize_axis_index(known(axis), array.ndim)
+    out = np.array(array, dtype, order="C")
+    length, outer = out.shape[axis], math.prod(out.shape[:axis])
+    if axis < out.ndim - 1:
+        blocks = out.reshape(outer, length, math.prod(out.shape[axis + 1 :]))
+        for at in range(1, length):
+            blocks[:, at] = ufunc(blocks[:, at - 1], blocks[:, at])
+    elif length > 0:
+        for row in out.reshape(outer, length):
+            total = row[0]
+            for at in range(1, length):
+                row[at] = total = ufunc(total, row[at])
+    return out
+
+
+@defines(np.cumsum)
+def _cumsum(a: Any, axis: Any = None, dtype: Any = None) -> Any:
+    return accumulate(
+        np.add, np.ravel(a) if axis is None else a, 0 if axis is None else axis, dtype
+    )
+
+
+@defines(np.cumprod)
+def _cumprod(a: Any, axis: Any = None, dtype: Any = None) -> Any:
+    return accumulate(
+        np.multiply, np.ravel(a) if axis is None else a, 0 if axis is None else axis, dtype
+    )
+
+
+@defines(np.nancumsum)
+def _nancumsum(a: Any, axis: Any = None, dtype: Any = None) -> Any:
+    return np.cumsum(without_nan(a, 0), axis, dtype)
+
+
+@defines(np.bincount)
+def _bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
+    if x.ndim != 1 or x.dtype.kind not in "iu" or (weights is not None and weights.ndim != 1):
+        return unsupported("np.bincount takes integers along one axis")
+    if minlength < 0 or np.any(x < 0) or (weights is not None and len(weights) != len(x)):
+        raise ValueError("np.bincount needs no negative numbers, and as many weights as numbers")
+    length = max(int(np.max(x, initial=0)) + 1 if len(x) else 0, int(minlength))
+    counts = np.zeros(length, np.intp if weights is None else float)
+    np.add.at(counts, x, 1 if weights is None else weights)
+    return counts
+
+
+@defines(np.histogram)
+def _histogram(a: Any, bins: Any = 10, range: Any = None, *, weights: Any = None) -> Any:
+    if a.dtype not in (np.float64, np.int64) or np.ndim(bins) or isinstance(bins, str):
+        return unsupported("it takes a histogram with uneven bins, or of a narrow dtype")
+    if weights is not None and (weights.dtype != np.float64 or weights.ndim != a.ndim):
+        return unsupported("a histogram has weights that are not float64")
+    low, high = (float(a.min()), float(a.max())) if range is None and a.size else (0.0, 1.0)
+    low, high = (low, high) if range is None else (float(range[0]), float(range[1]))
+    low, high = (low - 0.5, high + 0.5) if low == high else (low, high)
+    edges = np.linspace(low, high, bins + 1)
+    if (
+        bins < 1
+        or not low < high
+        or not math.isfinite(high - low)
+        or np.any(edges[1:] <= edges[:-1])
+    ):
+        raise ValueError("np.histogram needs some bins, over a range that is finite and rising")
+    if weights is not None and weights.shape != a.shape:
+        raise ValueError("weights should have the same shape as a.")
+    counts = np.zeros(bins, np.intp if weights is None else float)
+    scale = bins / (high - low)
+    amounts: Any = None if weights is None else weights.ravel()
+    for number, x in enumerate(a.ravel()):
+        if (x >= low) & (x <= high):
+            at = np.minimum(((x - low) * scale).astype(np.intp), bins - 1)
+            at -= x < edges[at]
+            at += (x >= edges[at + 1]) & (at < bins - 1)
+            counts[at] += 1 if weights is None else amounts[number]
+    return counts, edges
