@@ -200,9 +200,9 @@ def test_a_file_larger_than_memory(tmp_path):
     for index, plane in enumerate(x):
         plane[:] = np.arange(index, 3 * plane.size, 3, "u4").reshape(plane.shape)
     script = f"""
-        import os, resource, sys, kernelwise.cli
+        import os, resource, sys, kernelwise.cli, kernelwise.codegen.llvm.bindings
         os.chdir({str(tmp_path)!r})
-        kw.permute(np.ones((999, 999), "u4"), (1, 0))  # loads LLVM and starts the threads
+        kw.permute(np.ones((999, 999), "u4"), (1, 0))  # starts the threads
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         resource.setrlimit(resource.RLIMIT_AS, (used + {x.nbytes * 3 // 4},) * 2)
         sys.argv[1:] = "convert x.npy y.npy --from CHW --to WHC".split()

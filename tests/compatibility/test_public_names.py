@@ -47,7 +47,7 @@ INTERNAL = {
     kw.Registry: "define has_changed initial_kernels kernels_for on_first_use "
     "priority_of transaction",
     kw.Requires: "unmet_by",
-    kernelwise.onnx.Model: "loaded overridable_initializers reference_nodes "
+    kernelwise.onnx.Model: "inlined loaded overridable_initializers reference_nodes "
     "warn_of_reference_nodes",
     ports.Port: "dynamic_axes extents fixed_shape require_dtype require_like "
     "require_shape with_inferred",

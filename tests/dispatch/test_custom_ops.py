@@ -96,8 +96,7 @@ def test_within_jit_an_op_may_expect_something_of_its_data():
     assert kw.jit(lambda x: root(x * 4))(np.eye(9)).tolist() == (2 * np.eye(9)).tolist()
 
     fussy = kw.op(lambda x: x + 1 // int(x.sum() == 66), name="fussy")
-    with pytest.raises(ZeroDivisionError, match="first run on synthetic data"):
-        kw.jit(fussy)(X)
+    assert kw.jit(fussy)(X).tolist() == (X + 1).tolist()
 
 
 def test_a_number_comes_back_as_a_scalar():

@@ -1,8 +1,12 @@
-"""Runs a function both in NumPy and under jit, for the tests of patterns."""
+"""Runs a function both in NumPy and as a graph, for the tests of patterns.
+
+The helpers tell tracers from arrays, which `kw.jit` would hide from them. So it is traced directly.
+"""
 
 import numpy as np
 
 import kernelwise as kw
+from kernelwise.frontends.numpy.traced_function import TracedFunction
 
 
 def _reduction(name):
@@ -45,7 +49,7 @@ def ops(function, *args):
 
 def check(function, *args):
     """Compares the results and their memory orders with NumPy's, and gives the steps' ops."""
-    fast = kw.jit(function)
+    fast = TracedFunction(function)
     with np.errstate(all="ignore"):
         expected = function(*args)
     with kw.config(kernel="simd*"):

@@ -8,6 +8,7 @@ from sampling import sweep
 from size_streams import general_programs, guarded
 
 import kernelwise as kw
+from kernelwise.frontends.numpy.traced_function import TracedFunction
 
 LOWEST = np.finfo("f4").min
 Q, K, V = normal(2, 4, 5, 8), normal(2, 4, 7, 8, seed=1), normal(2, 4, 7, 6, seed=2)
@@ -191,7 +192,7 @@ def test_a_cache_is_appended_to_by_attention(queries, past):
     arrays = cached(queries, past)
     assert "concatenate" not in check(with_cache, *arrays)
     for made, expected in zip(
-        kw.jit(with_cache)(*arrays)[1:], with_cache(*arrays)[1:], strict=True
+        TracedFunction(with_cache)(*arrays)[1:], with_cache(*arrays)[1:], strict=True
     ):
         assert np.array_equal(made, expected)
 
@@ -212,12 +213,19 @@ def test_a_cache_whose_parts_differ_stays_a_concatenation():
 
 
 def test_one_jit_program_serves_every_length():
-    function = kw.jit(with_cache)
+    function = TracedFunction(with_cache)
     with general_programs(varying=dict.fromkeys(range(5), (0, 1, 2))):
         for queries, past in (3, 5), (2, 70), (33, 2), (4, 4):
             arrays = [*map(guarded, cached(queries, past))]
             assert_close(function(*arrays), with_cache(*arrays))
     assert "fused_attention" in ops(function, *arrays)
+
+
+def test_jit_finds_attention_around_the_softmax_op():
+    q, k, v, *_ = cached(5, 3)
+    function = kw.jit(lambda q, k, v: kw.softmax(q @ swap(k) / 4, axis=-1) @ v)
+    assert_close(function(q, k, v), softmax(q @ swap(k) / 4) @ v)
+    assert ops(function, q, k, v)[0] == "fused_attention"
 
 
 # A decoder's layer as exporters write it. The slots hold the parts that the tests vary.

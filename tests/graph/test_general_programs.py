@@ -9,6 +9,7 @@ from sampling import sweep
 from size_streams import general_programs, guarded, random_sizes
 
 import kernelwise as kw
+from kernelwise.frontends.numpy.traced_function import TracedFunction
 
 from support import assert_same
 
@@ -128,7 +129,7 @@ def random_function(seed):
         result = Function(seed, x, *others).results(3 if how == "several" else 1)
         return x - result[0, 0] if how == "in place" else result
 
-    return kw.jit(function), function, how
+    return TracedFunction(function), function, how
 
 
 def programs_needed(seed):

@@ -10,6 +10,7 @@ from size_streams import general_programs, guarded
 
 import kernelwise as kw
 from kernelwise.frontends.numpy import trace_function
+from kernelwise.frontends.numpy.traced_function import TracedFunction
 from kernelwise.graph.passes.simplify import simplify
 
 from support import assert_same
@@ -63,7 +64,7 @@ NORMS = {
 def test_norms(name):
     function, expected = NORMS[name]
     if name == "wider weight":
-        assert ops(kw.jit(function), X) == expected
+        assert ops(TracedFunction(function), X) == expected
     else:
         assert check(function, X) == expected
 
@@ -99,14 +100,14 @@ def test_near_misses_of_norms(name):
 
 
 def test_narrow_floats_keep_each_rounding():
-    assert "layer_norm" not in ops(kw.jit(standardised), X.astype("f2"))
+    assert "layer_norm" not in ops(TracedFunction(standardised), X.astype("f2"))
 
 
 def test_one_program_normalises_every_size():
     def norm(x, weight):
         return standardised(x) * weight
 
-    function = kw.jit(norm)
+    function = TracedFunction(norm)
     with general_programs():
         for rows, columns in (5, 5), (2, 131), (67, 3):
             arrays = guarded(normal(rows, columns)), guarded(normal(columns, seed=1))
@@ -134,7 +135,7 @@ GELUS = {
 
 
 def rows_of(function, *args):
-    steps = kw.explain(kw.jit(function), *args).steps
+    steps = kw.explain(TracedFunction(function), *args).steps
     return {name for step in steps for name in (step.op, *step.fused)}
 
 
@@ -158,7 +159,7 @@ def test_an_exported_gelu():
 
 def test_under_jit_a_gelu_keeps_its_steps():
     function = GELUS["half last"][0]
-    assert_same(kw.jit(function)(X), X * (kw.erf(X / 2**0.5) + 1) * 0.5)
+    assert_same(TracedFunction(function)(X), X * (kw.erf(X / 2**0.5) + 1) * 0.5)
 
 
 def rotary(x, cos, sin):
@@ -171,13 +172,13 @@ def test_a_rotary_embedding_is_one_sweep_with_the_same_bits():
         return kw.max(rotary(x.transpose(1, 0, 2), cos, sin), axis=1)
 
     arrays = X, normal(3, 12, seed=1), normal(12, seed=2)
-    assert_same(kw.jit(project)(*arrays), project(*arrays))
-    assert_same(kw.jit(rotary)(X, X[0], B), rotary(X, X[0], B))
+    assert_same(TracedFunction(project)(*arrays), project(*arrays))
+    assert_same(TracedFunction(rotary)(X, X[0], B), rotary(X, X[0], B))
     assert "concatenate" not in rows_of(project, *arrays)
 
 
 def test_one_program_rotates_every_size():
-    function = kw.jit(rotary)
+    function = TracedFunction(rotary)
     with general_programs(varying={0: (0, 1), 1: (0,), 2: (0,)}):
         for heads, length in (2, 2), (3, 67), (9, 5):
             arrays = [normal(heads, length, 16), *normal(2, length, 16, seed=1)]
@@ -199,13 +200,13 @@ def test_near_misses_of_rotary_embeddings(name):
     def function(x):
         return x * W + TURNS[name](x) * B
 
-    assert_same(kw.jit(function)(X), function(X))
+    assert_same(TracedFunction(function)(X), function(X))
 
 
 @pytest.mark.parametrize(("width", "angles"), [(11, 11), (12, 1)])
 def test_rotations_that_have_no_halves(width, angles):
     arrays = X[..., :width], X[0, :, :angles], X[1, :, :angles]
-    assert_same(kw.jit(rotary)(*arrays), rotary(*arrays))
+    assert_same(TracedFunction(rotary)(*arrays), rotary(*arrays))
 
 
 MATRICES = [normal(12, columns, seed=n) for n, columns in enumerate((8, 4, 4))]
@@ -252,7 +253,7 @@ def test_an_epilogue_is_fused_through_a_reshape_of_the_rows(addend, expected):
         return (x.reshape(-1, 12) @ X[1]).reshape(x.shape) + other
 
     assert check(layer, X, addend) == expected
-    function = kw.jit(layer)
+    function = TracedFunction(layer)
     with general_programs(varying={0: (0, 1), 1: (0, 1)}):
         for shape in (2, 3, 12), (5, 5, 12), (3, 40, 12):
             x = guarded(normal(*shape))

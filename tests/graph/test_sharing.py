@@ -13,6 +13,7 @@ from sampling import examples
 import kernelwise as kw
 from kernelwise.backends.cpu.common import launch
 from kernelwise.codegen.llvm import compiler
+from kernelwise.frontends.numpy.traced_function import TracedFunction
 
 from support import assert_same, ordinary
 
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("simd")
 
 
 def steps(function, *args):
-    return kw.explain(kw.jit(function), *args).steps
+    return kw.explain(TracedFunction(function), *args).steps
 
 
 def operations(function, *args):
@@ -41,7 +42,7 @@ def test_each_state_of_a_loop_comes_from_the_last_by_one_kernel(gather):
     assert operations(loop, x)[:120] == ["multiply", "add"] * 60
     assert len(steps(loop, x)) == 60
     loaded = compiler.compiled.cache_info().misses
-    assert_same(kw.jit(loop)(x), loop(x))
+    assert_same(TracedFunction(loop)(x), loop(x))
     assert compiler.compiled.cache_info().misses - loaded <= 1
 
 
@@ -58,10 +59,10 @@ def test_states_that_are_joined_in_any_way(data):
         whole = np.concatenate([kept[n] for n in (*first, *second)], axis)
         return stacked, whole * 2, np.concatenate([kept[n] for n in second], axis), kept[first[0]]
 
-    for result, expected in zip(kw.jit(joined)(x), joined(x), strict=True):
+    for result, expected in zip(TracedFunction(joined)(x), joined(x), strict=True):
         assert_same(result, expected)
     out = np.stack([x] * len(first))
-    kw.jit(lambda x: np.stack([states(x, 5)[n] for n in first]))(out[0], out=out)
+    TracedFunction(lambda x: np.stack([states(x, 5)[n] for n in first]))(out[0], out=out)
     assert_same(out, np.stack([states(x, 5)[n] for n in first]))
 
 
@@ -80,7 +81,7 @@ def test_a_costly_value_is_computed_once(function):
         getattr(s.problem.detail, "term", None) or s.problem.detail.expr for s in steps(function, x)
     ]
     assert sum(node.op == "exp" for term in terms for node in term.nodes()) == 1
-    assert_same(kw.jit(function)(x), function(x))
+    assert_same(TracedFunction(function)(x), function(x))
 
 
 def test_a_cheap_value_and_halves_that_do_not_overlap_are_not_stored():
@@ -96,7 +97,7 @@ def test_the_steps_of_a_stencil_do_not_grow():
 
     u = ordinary(500)
     assert max(len(step.problem.inputs) for step in steps(heat, u)) <= 5
-    assert_same(kw.jit(heat)(u), heat(u))
+    assert_same(TracedFunction(heat)(u), heat(u))
 
 
 def costly(d):
@@ -130,7 +131,7 @@ def shared_by_three(a, b):
 @kw.config(frozen=True)
 def test_a_broadcast_that_is_only_reduced_is_never_stored(function):
     a, b = ordinary((101, 67)), ordinary((90, 67), seed=1)
-    compiled = kw.jit(function)
+    compiled = TracedFunction(function)
     np.testing.assert_allclose(compiled(a, b), function(a, b), rtol=1e-5, atol=1e-4)
     tracemalloc.start()
     try:
@@ -144,7 +145,7 @@ def test_a_broadcast_that_is_only_reduced_is_never_stored(function):
 @pytest.mark.parametrize("axis", [0, 2])
 def test_a_long_term_against_float64(width, axis):
     a, b = ordinary((11, width)), ordinary((9, width), seed=1)
-    result = kw.jit(lambda a, b: kw.sum(very_long(a[:, None] - b), axis))(a, b)
+    result = TracedFunction(lambda a, b: kw.sum(very_long(a[:, None] - b), axis))(a, b)
     d = a.astype("f8")[:, None] - b
     for _ in range(25):
         d = np.tanh(d) + 0.1
@@ -164,7 +165,7 @@ def test_a_concatenation_that_extends_another_copies_two_parts(order):
     x = np.rint(ordinary((1, 2, 5, 5)))
     with kw.config(auto_layout=False):
         assert len(steps(network, x)) <= 2 * 12 + 3
-    assert_same(kw.jit(network)(x), network(x), signed_zeros=False)
+    assert_same(TracedFunction(network)(x), network(x), signed_zeros=False)
 
 
 @pytest.mark.parametrize(
@@ -183,7 +184,9 @@ def test_convolutions_over_many_channels_share_their_code(monkeypatch, variant, 
         key = kw.registry.filter(lambda k: k.key.op == "conv" and k.key.variant == variant)[0].key
         addresses.clear()
         with kw.config(kernel=key, auto_layout=False, threads=1):
-            result = kw.jit(lambda x, w=weight: kw.conv(x, w, padding=1, layout=layout))(given)
+            result = TracedFunction(lambda x, w=weight: kw.conv(x, w, padding=1, layout=layout))(
+                given
+            )
         expected = exact.conv(x, weight, [1, 1], [(1, 1)] * 2, [1, 1], 1)
         result = result.transpose(kw.Layout(layout).permutation_to("NCHW"))
         np.testing.assert_allclose(result, expected, rtol=0, atol=3e-6 * abs(expected).max())

@@ -235,7 +235,7 @@ def test_a_weight_that_cannot_be_quantised_is_refused(arguments, message):
         (lambda packed: kw.linear(packed, W), "can only be the weight of linear"),
         (lambda packed: kw.matmul(packed, packed.T), "can only be the weight of linear"),
         (lambda packed: kw.add(W, packed), "can only be the weight of linear"),
-        (lambda _: kw.jit(lambda x: kw.quantize(x))(W), "whose values are known"),
+        (lambda _: kw.jit(lambda x: kw.quantize(x), strict=True)(W), "whose values are known"),
     ],
 )
 def test_a_wrong_call_names_its_cause(call, message):

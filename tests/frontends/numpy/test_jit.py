@@ -178,19 +178,16 @@ def test_long_chains_and_many_inputs_are_cut_into_passes(simd):
     check(lambda *xs: sum(xs), *(sample("i4", 50, seed) for seed in range(80)))
 
 
-def test_floats_are_run_time_values_and_ints_are_signature(simd):
-    traced = []
-
+def test_floats_are_run_time_values_and_ints_are_signature(simd, traces):
     @kw.jit
     def scale(x, factor, shift=0):
-        traced.append(shift)
         return x * (1 / factor) + shift
 
     x = sample("f2", 20)
     for factor, shift in [(2.0, 1), (3.0, 1), (0.1, 1), (2.0, 5)]:
         assert_same(scale(x, factor, shift=shift), quietly(lambda: x * (1 / factor) + shift))  # noqa: B023
     scale(x[::-1], 2.0, shift=5)
-    assert traced == [1, 5]
+    assert len(traces) == 2
 
 
 Scale = collections.namedtuple("Scale", "factor")
@@ -262,47 +259,48 @@ def test_a_nested_function_takes_lists_and_gives_new_arrays_as_when_called_alone
     assert_same(offset, np.ones(3))
 
 
-def test_a_method_that_cannot_be_traced_says_what_to_use():
-    with pytest.raises(AttributeError, match=r"a traced array has no \.sum; use kw\.sum"):
-        kw.jit(lambda x: x.sum())(np.ones(3))
-    with pytest.raises(AttributeError, match=r"a traced array has no \.flags$"):
-        kw.jit(lambda x: x.flags)(np.ones(3))
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x if x[0] > 0 else -x,
+        lambda x: x * float(x[0]) + x.sum() + x.flags.writeable,
+        lambda x: np.sort(np.cbrt(x * 8)[::-1]),
+        lambda x: np.asarray(x)[x > 0],
+        lambda x: operator.iadd(x[1:], 1),
+        lambda x: kw.add(x, 1, out=np.zeros(3)),
+        lambda x: [y := x + 1, y[::-1], operator.iadd(y, 1)],
+        lambda x: [y := x + 1, operator.iadd(kw.convert_layout(y, "C", "C"), 1)],
+        lambda x: [operator.setitem(x, 0, 5), x][1],
+        lambda x: kw.layer_norm(x, eps=float(x[1])),
+        lambda x: np.concatenate([x, x], dtype="f4"),
+        lambda x: x.reshape(3, order="F"),
+    ],
+)
+def test_what_is_no_graph_runs_all_the_same(function):
+    given, plain = np.array([[-1.0, 1.0, 8.0]] * 2)
+    assert_same(kw.jit(function)(given), function(plain))
+    assert_same(given, plain)
 
 
 @pytest.mark.parametrize(
-    ("function", "message"),
+    ("function", "kind", "message"),
     [
-        (lambda x: x if x[0] > 0 else -x, "cannot branch on it"),
-        (lambda x: x * float(x[0]), "not known while"),
-        (lambda x: np.asarray(x), "not known while"),
-        (lambda x: np.cbrt(x), r"np\.cbrt\(\) cannot be traced"),
-        (lambda x: np.sort(x), r"np\.sort cannot be traced"),
-        (lambda x: x[x > 0], "only integers, slices"),
-        (lambda x: operator.iadd(x, 1), "cannot write to its arguments"),
-        (lambda x: operator.iadd(x[1:], 1), "cannot write to its arguments"),
-        (lambda x: kw.add(x, 1, out=np.zeros(3)), "cannot write to"),
-        (lambda x: [y := x + 1, y[1:], operator.iadd(y, 1)], "while a view of it is in use"),
-        (lambda x: operator.setitem(x + 1, 0, 1), "cannot be assigned to"),
-        (lambda x: x + np.ones(4), r"shapes \(3,\) and \(4,\) do not broadcast"),
-        (lambda x: x.reshape(2, -1), "cannot become"),
-        (lambda x: x[3], "out of bounds"),
-        (lambda x: {x.ndim}, "not set"),
+        (lambda x: x + np.ones(4), ValueError, r"shapes \(3,\) and \(4,\) do not broadcast"),
+        (lambda x: x.reshape(2, -1), ValueError, "cannot become"),
+        (lambda x: x[3], IndexError, "out of bounds"),
     ],
 )
-def test_what_cannot_be_traced_is_a_clear_error(function, message):
-    with pytest.raises(kw.Error, match=message):
+def test_an_error_of_a_graph_is_both_ours_and_numpys(function, kind, message):
+    with pytest.raises(kw.Error, match=message) as raised:
         kw.jit(function)(np.ones(3))
+    assert isinstance(raised.value, kind)
 
 
-def test_misuse_from_outside():
-    kept = []
-    kw.jit(lambda x: kept.append(x) or x)(np.ones(3))
-    with pytest.raises(kw.Error, match="outside the jit call"):
-        kept[0] + 1
-    with pytest.raises(TypeError, match="must be hashable"):
-        kw.jit(lambda x, options: x)(np.ones(3), {"a": 1})
+def test_wrong_arguments_of_jit():
     with pytest.raises(TypeError, match="takes a function"):
         kw.jit(3)
+    with pytest.raises(TypeError, match="strict must be True or False"):
+        kw.jit(abs, strict="yes")
 
 
 def test_input_that_only_numpy_takes_runs_the_function_as_written():
@@ -371,22 +369,11 @@ def test_scalars_and_aliases_behave_as_they_do_eagerly(function, arguments, kern
     check(function, *arguments, kernel=kernel)
 
 
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (lambda x, s: x + 300 * (s > 0), "may not fit uint8"),
-        (lambda x, s: kw.layer_norm(x, eps=s), "eps must be known when the function is traced"),
-        (
-            lambda x, s: [y := x + 1, operator.iadd(kw.convert_layout(y, "C", "C"), 1)],
-            "a view of it",
-        ),
-        (lambda x, s: np.concatenate([x, x], dtype="f4"), "cannot be traced like this"),
-        (lambda x, s: x.reshape(3, order="F"), "order must be"),
-    ],
-)
-def test_what_would_differ_from_eager_is_refused(function, message):
-    with pytest.raises(kw.Error, match=message):
-        kw.jit(function)(np.ones(3, "u1"), 1.0)
+def test_an_int_that_depends_on_a_float_overflows_as_in_numpy():
+    function, x = kw.jit(lambda x, s: x + 300 * (s > 0)), np.ones(3, "u1")
+    assert_same(function(x, -1.0), x)
+    with pytest.raises(OverflowError, match="300 out of bounds"):
+        function(x, 1.0)
 
 
 def test_an_error_in_a_later_step_leaves_out_alone():

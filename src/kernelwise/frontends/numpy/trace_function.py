@@ -61,7 +61,6 @@ def trace(
     try:
         structure = plain(map_leaves(recorded, function(*args, **kwargs)))
     finally:
-        del args, kwargs  # a stand-in that is still alive is then one that the function has stored
         run.finished = True
         run.numbers.finish()
     return Graph(simplify(results), structure, checks=tuple(run.checks))

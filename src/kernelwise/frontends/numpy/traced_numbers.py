@@ -7,14 +7,11 @@ sizes, and from then on a stand-in passes everything to its plain number.
 
 from __future__ import annotations
 
-import gc
 import inspect
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Number
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -57,8 +54,6 @@ class TracedNumbers:
     def __init__(self) -> None:
         self.given: set[int] = set()  # the sizes that the function has had stand-ins for
         self.pinned: set[int] = set()  # those whose values it has used
-        self.met_unknown_type = False  # an operator was applied to a stand-in and such an object
-        self.alive = WeakValueDictionary[int, TracedNumber]()
         self._finished = False
 
     def stand_in(self, size: int) -> Any:
@@ -101,10 +96,6 @@ class TracedNumbers:
         return TracedFloat(self, builder.PythonNumber(node), value, sizes)
 
     def finish(self) -> None:
-        """A stand-in that the function has stored somewhere counts as a use of its value."""
-        if self.alive:
-            gc.collect(1)  # a cycle of dead closures may be all that holds it
-        plain(list(self.alive.values()))
         self._finished = True
 
 
@@ -128,8 +119,6 @@ def _operators(
             return numbers.float_result(row, function, *operands)
         if other is None or isinstance(other, Sequence) or _is_traced_array(other):
             return NotImplemented
-        # Another library's object may have refused the stand-in, where it would take a number.
-        numbers.met_unknown_type |= not isinstance(other, Number | np.ndarray | np.generic)
         return function(*plain(operands))
 
     return (lambda n, x, *more: apply(n, x, n, x, *more)), (lambda n, x: apply(n, x, x, n))
@@ -141,12 +130,11 @@ def _pinning(function: Callable[..., Any]) -> Any:
 
 class TracedNumber(arrays.Traced):
     # The names are unlike an array's, since a function may tell numbers from arrays by attributes.
-    __slots__ = ("__weakref__", "at_example", "made_from", "stands_for", "stands_in")
+    __slots__ = ("at_example", "made_from", "stands_for", "stands_in")
 
     def __init__(self, numbers: TracedNumbers, argument: Any, value: Any, sizes: set[int]) -> None:
         self.stands_in, self.stands_for = numbers, argument
         self.at_example, self.made_from = value, sizes
-        numbers.alive[id(self)] = self
 
     def pinned(self) -> Any:
         for size in self.made_from:

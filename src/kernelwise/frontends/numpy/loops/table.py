@@ -130,7 +130,7 @@ def _array(
     if result is value:  # Whether this is a copy must be as in NumPy.
         place = fusion.give_memory(k, result).place
         if memory.is_dense(result):
-            return result
+            return result  # type: ignore[no-any-return]
         if not fusion.memory_order(result.shape, [place]):
             raise Unsupported("it copies an array only if that has gaps")
     return fusion.copy_of(k, result, "C")

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -35,13 +36,14 @@ from kernelwise.frontends.numpy.syntax.source import definition_of
 
 _MOST_ROUTINES = 12  # for one stretch
 _MOST_SCRIPTS = 256
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _IDLE_TRIPS = 8  # After so many in which no routine has run, a loop goes on in plain Python.
 _NEED_A_FRAME = {"locals", "vars", "eval", "exec", "super", "_getframe", "currentframe"}
 _NOT_PLAIN = 0x20 | 0x80 | 0x200  # the flags of a generator, a coroutine and an async generator
 
 
 class Part:
-    """`run` gives a signal, as a routine does."""
+    """`run` gives a signal, as a routine does, or a `Block` that is to run in its place."""
 
     def __init__(self, script: Script, statements: Sequence[ast.stmt]) -> None:
         self.script, self.statements = script, statements
@@ -61,16 +63,27 @@ class Part:
 
 class Block:
     def __init__(self, parts: Sequence[Part]) -> None:
-        self._parts = parts
+        self.members = parts
 
     def run(self, frame: Cells) -> Any:
-        for part in self._parts:
-            if (signal := part.run(frame)) is not None:
+        """Each call of a library nests the rest one deeper, so this does not recurse."""
+        waiting = [*reversed(self.members)]
+        while waiting:
+            if type(signal := waiting.pop().run(frame)) is Block:
+                waiting += reversed(signal.members)
+            elif signal is not None:
                 return signal
         return None
 
     def parts(self) -> Iterator[Part]:
-        return (inner for part in self._parts for inner in part.parts())
+        waiting = [*reversed(self.members)]
+        while waiting:
+            part = waiting.pop()
+            if isinstance(part, Stretch) and part.otherwise:
+                waiting += reversed(part.otherwise.members)
+                yield from [part] if part.routines else []
+            else:
+                yield from part.parts()
 
 
 class Stretch(Part):
@@ -82,11 +95,6 @@ class Stretch(Part):
         self.routines: list[Compiled] = []
         self.otherwise: Block | None = None  # for the values that no routine takes
         self._history, self.race = History(), Race()
-
-    def parts(self) -> Iterator[Part]:
-        if self.routines or not self.otherwise:
-            yield self
-        yield from self.otherwise.parts() if self.otherwise else ()
 
     @in_standard_float_mode
     def prepare(self, frame: Cells) -> None:
@@ -139,7 +147,7 @@ class Stretch(Part):
 
     def run(self, frame: Cells) -> Any:
         if self.otherwise and not self.routines:
-            return self.otherwise.run(frame)
+            return self.otherwise
         if not error_state.is_quiet():
             return self.run_in_python(frame)
         current = settings.current()
@@ -158,7 +166,7 @@ class Stretch(Part):
                 self.script.native_runs += 1
                 return outcome[0]
         if self.otherwise:
-            return self.otherwise.run(frame)
+            return self.otherwise
         self.prepare(frame)
         return self.run(frame)
 
@@ -263,6 +271,14 @@ class _With(_Control):
 _CONTROLS: dict[type, Any] = {ast.If: _If, ast.For: _Loop, ast.While: _Loop, ast.With: _With}
 
 
+def _is_installed(function: Any, caller: dict[str, Any]) -> bool:
+    """Whether it is another library's. Parts of such a function are seldom worth compiling."""
+    name = str(getattr(function, "__module__", None))
+    is_callers = name.partition(".")[0] == str(caller.get("__name__")).partition(".")[0]
+    file = str(getattr(sys.modules.get(name), "__file__", ""))
+    return not is_callers and (file.startswith(_STANDARD_LIBRARY) or "-packages" + os.sep in file)
+
+
 def _kind(value: Any) -> Any:
     """Calls whose arguments are of the same kinds share a script."""
     if type(value) is np.ndarray:
@@ -324,6 +340,9 @@ class Script:
         return frame
 
     def _callee(self, function: Any) -> Any:
+        if _is_installed(function, self.context.namespace):
+            return function
+
         def call(*args: Any, **kwargs: Any) -> Any:
             before = self._scripts.native_runs()
             try:

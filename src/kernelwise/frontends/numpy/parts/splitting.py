@@ -130,11 +130,13 @@ def split(
         return _with_children(node, child)
 
     value = getattr(statement, "value", None)
-    if value is None:
+    if value is None or isinstance(cause, ast.Name):
         return Split([], statement, [])
-    if not contains(value, cause):  # It is the assignment itself that Python must do.
-        last = _with_children(statement, early)
-        return Split(before, last, [])
+    if not contains(value, cause):
+        targets = getattr(statement, "targets", [statement])
+        if not all(isinstance(x, ast.Name) for x in targets):  # Python must do the assignment.
+            return Split(before, _with_children(statement, early), [])
+        cause = value  # No routine can hand its value over.
     if isinstance(statement, ast.AugAssign) and not (
         isinstance(statement.target, ast.Name) and statement.target.id in stable
     ):
