@@ -29,6 +29,7 @@ from kernelwise.ops.sweep_catalogue import SWEEP_OPS
 from kernelwise.ops.ufuncs import row_of, shortcut_for_power
 
 _NUMBERS = (bool, int, float)
+_LARGE_MATRIX = 1 << 16  # elements; a routine can share a pass over it between two products
 _MAY_RAISE = ("divide", "floor_divide", "remainder", "power")
 _PYTHON_OPERATORS = {"add": add, "subtract": sub, "multiply": mul, "negative": neg, "abs": abs}
 _PYTHON_OPERATORS |= {"divide": truediv, "floor_divide": floordiv, "remainder": mod, "power": pow}
@@ -154,6 +155,11 @@ def _reduction(op: str) -> Callable[..., Tracer]:
     return reduce
 
 
+def _is_large_matrix_and_vector(values: Sequence[Any]) -> bool:
+    found = sorted((x.node.shape for x in values if isinstance(x, Tracer)), key=len)
+    return [*map(len, found)] == [1, 2] and prod(map(example, found[1])) >= _LARGE_MATRIX
+
+
 def _is_python_number(value: Any) -> bool:
     if isinstance(value, Tracer):
         return value.is_weak
@@ -193,6 +199,8 @@ class Tracer(arrays.Traced):
         return view
 
     def _apply(self, op: str, values: Sequence[Any], out: Any = None) -> Tracer:
+        if op == "matmul" and _is_large_matrix_and_vector(values):
+            self.traced_by.has_numpy_reductions = True
         if op in SWEEP_OPS or op not in ELEMENTWISE:
             return function_named(op)(*values, out=out)  # type: ignore[no-any-return]
         trace = self.traced_by

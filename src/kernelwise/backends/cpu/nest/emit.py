@@ -23,6 +23,7 @@ GATHER = "gather"
 
 Places = list[Any]  # of each access: a `Pointer` for memory, and else a `Value`
 
+SHARES = 16
 _STREAMS = 8  # the rows that are read side by side, where the vectors run across a reduction
 
 
@@ -49,6 +50,17 @@ class Nest(NamedTuple):
     in_shares: bool = False  # the first loop shares out the second; its extent is a power of two
 
 
+class ByRows(NamedTuple):
+    """Nests that take turns on each block of rows, which is then read from the cache.
+
+    The rows are the first loop of each nest but the last, which reduces them. It adds to one total
+    for each of `SHARES` runs of rows, so its bits do not depend on the threads.
+    """
+
+    nests: tuple[Nest, ...]
+    rows: int  # of a block
+
+
 class Operand(NamedTuple):
     origin: Value  # an address, or the number itself
     strides: Sequence[Index]
@@ -66,7 +78,7 @@ class _Emitter:
         self._ranges: list[tuple[Index, Index]] = [(0, extent) for extent in extents]
         self._dtype, self._lanes = nest.accesses[-1].dtype, 1
         self._hoisted: dict[Expr, Value] = {}
-        self._is_first_block: Value | None = None
+        self._resumes: Value | bool = False  # whether the output holds a total so far
 
     def _moved(self, places: Places, axis: int, at: Value) -> Places:
         def moved(place: Pointer | Value, stride: Index) -> Pointer | Value:
@@ -198,12 +210,16 @@ class _Emitter:
         total = totals[nest.widths[0]].value
         for lanes, width in zip(nest.widths, nest.widths[1:], strict=False):
             total = self._combined(self._narrowed(total, lanes, width), totals[width].value)
+        if self._resumes is True:
+            total = self._combined(elements.load(places[-1], self._dtype), total)
         elements.store(places[-1], self._dtype, total)
 
     def _reduce_across_vectors(self, places: Places) -> None:
         k, total = self._k, self._k.variable(self._nothing(self._lanes))
-        if self._is_first_block is not None:
-            with k.when(~self._is_first_block):
+        if self._resumes is True:
+            total.value = self._read(places[-1], -1)
+        elif self._resumes is not False:
+            with k.when(self._resumes):
                 total.value = self._read(places[-1], -1)
         for inner in self._loops(places, self._nest.kept, len(self._nest.extents)):
             self._accumulate(total, inner)
@@ -215,9 +231,13 @@ class _Emitter:
         for outer in self._loops(places, 0, nest.vector):
             for first in k.range(0, k.max(k.index(extent), 1), _STREAMS):
                 self._ranges[nest.kept] = first, k.min(first + _STREAMS, extent)
-                self._is_first_block = first == 0
+                self._resumes = first != 0
                 for inner in self._loops(outer, nest.vector, nest.kept):
                     self._reduce_across_vectors(inner)
+
+    def add_rows(self, begin: Index, end: Index) -> None:
+        self._ranges[self._nest.kept], self._resumes = (begin, end), True
+        self.emit(*self._ranges[0])
 
     def emit(self, begin: Index, end: Index) -> None:
         k, nest = self._k, self._nest
@@ -247,12 +267,13 @@ def emit_inline(
     _Emitter(k, nest, extents, operands).emit(0, extents[0])
 
 
-def nest_kernel(k: KernelBuilder, nest: Nest) -> None:
-    """Its words are the run-time extents, and then each access's origin and run-time strides.
+def _parameters(
+    k: KernelBuilder, nest: Nest, numbers: Iterator[int]
+) -> tuple[list[Index], list[Operand]]:
+    """The words are the run-time extents, and then each access's origin and run-time strides.
 
     An origin takes two words.
     """
-    numbers = count()
 
     def sizes(known: Sequence[int | None]) -> list[Index]:
         return [k.parameters.scalar(next(numbers)) if n is None else n for n in known]
@@ -262,4 +283,26 @@ def nest_kernel(k: KernelBuilder, nest: Nest) -> None:
         dtype = access.dtype if access.kind == "number" else int64
         origin, _ = elements.load(k.parameters + next(numbers), dtype), next(numbers)
         operands.append(Operand(origin, sizes(access.strides)))
-    _Emitter(k, nest, extents, operands).emit(k.begin, k.end)
+    return extents, operands
+
+
+def _emit_by_rows(k: KernelBuilder, work: ByRows) -> None:
+    """After the nests' words comes the distance from one share's totals to the next's."""
+    numbers, last = count(), work.nests[-1]
+    *others, (extents, operands) = [_parameters(k, nest, numbers) for nest in work.nests]
+    pitch, rows = k.parameters.scalar(next(numbers)), extents[last.kept]
+    for share in k.range(k.begin, k.end):
+        totals = operands[-1]._replace(origin=operands[-1].origin + share * pitch)
+        stop = (share + 1) * rows // SHARES
+        for first in k.range(share * rows // SHARES, stop, work.rows):
+            end = k.min(first + work.rows, stop)
+            for nest, given in zip(work.nests, others, strict=False):
+                _Emitter(k, nest, *given).emit(first, end)
+            _Emitter(k, last, extents, [*operands[:-1], totals]).add_rows(first, end)
+
+
+def nest_kernel(k: KernelBuilder, work: Nest | ByRows) -> None:
+    if isinstance(work, ByRows):
+        _emit_by_rows(k, work)
+    else:
+        _Emitter(k, work, *_parameters(k, work, count())).emit(k.begin, k.end)

@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakValueDictionary
 
-from kernelwise.backends.cpu.nest.emit import Nest
+from kernelwise.backends.cpu.nest.emit import ByRows, Nest
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Index, Pointer, Value
 from kernelwise.codegen.llvm.marks import WHOLE_PIPELINE
@@ -42,7 +42,7 @@ class RoutineBuilder(KernelBuilder):
     def __init__(self, isa: InstructionSet) -> None:
         super().__init__(isa)
         self.serials, self.scopes = count(), [Scope()]
-        self.nests: list[tuple[Nest, bool]] = []  # each with whether it is likely to run
+        self.nests: list[tuple[Nest | ByRows, bool]] = []  # each with whether it is likely to run
         self.hand_overs: list[tuple[HandOver, Any]] = []  # each with what its values mean
         self.written: list[int] = []  # the roots of the arrays that may have been written
         self.arrays = WeakValueDictionary[int, Any]()
@@ -175,7 +175,7 @@ class RoutineBuilder(KernelBuilder):
         self.return_if((result := self.service(number, *arguments)) == 0)
         return result
 
-    def launch(self, nest: Nest, words: Sequence[Index], units: Index, ns: Index) -> None:
+    def launch(self, nest: Nest | ByRows, words: Sequence[Index], units: Index, ns: Index) -> None:
         self.nests.append((nest, not self._unlikely))
         self.checked_service(routine.LAUNCH, len(self.nests) - 1, self.words(words), units, ns)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelwise import _kwnative
-from kernelwise.backends.cpu.nest.emit import Nest, nest_kernel
+from kernelwise.backends.cpu.nest.emit import ByRows, Nest, nest_kernel
 from kernelwise.codegen.llvm import compiler as llvm
 from kernelwise.codegen.targets import Target, host_target
 from kernelwise.core import settings
@@ -163,7 +163,7 @@ class Compiled:
             history.values.setdefault(path, []).append(value)
         counters.programs["chosen"] += 1
 
-    def _code(self, nest: Nest) -> Any:
+    def _code(self, nest: Nest | ByRows) -> Any:
         return llvm.compiled(nest_kernel, self._target, nest)
 
     def _keep(self, number: int, code: Any) -> None:

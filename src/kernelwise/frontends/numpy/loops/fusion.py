@@ -21,6 +21,7 @@ from kernelwise.frontends.numpy.loops.values import (
     Map,
     Memory,
     Ramp,
+    RowProducts,
     Selection,
     Shape,
     Use,
@@ -111,6 +112,9 @@ class Formula:
         self.visits[array, index] = expr
         return expr
 
+    def places(self) -> list[Affine]:
+        return [leaf.place for leaf in self.leaves if leaf.kind == "memory"]
+
     def is_irregular(self, k: RoutineBuilder) -> Value | bool:
         return integers.either(*(integers.differs(k, each, 1) for each in self.stretches))
 
@@ -144,6 +148,9 @@ def prepare(
         inside = reachable(roots)
         if selected := [x for x in inside if type(x.node) is Selection]:
             selected[-1].node = selected[-1].node.compress()
+            continue
+        if waiting := [x for x in inside if type(x.node) is RowProducts]:
+            give_memory(k, waiting[0])
             continue
         formula = Formula(shape, False, {})
         for root in roots:
@@ -215,14 +222,14 @@ def memory_order(shape: Shape, places: Iterable[Affine]) -> Sequence[int]:
 def give_memory(k: RoutineBuilder, array: Array) -> Memory:
     if type(array.node) is View:
         give_memory(k, array.node.base)
+    elif type(array.node) is RowProducts:
+        array.node = array.node.compute()
     elif not array.has_memory:
         assert array.scope is k.scopes[-1], "an array must get its memory on every path"
         formula = prepare(k, array.shape, [array], array)
-        places = (x.place for x in formula.leaves if x.kind == "memory")
         keeps = getattr(array.node, "order", "C") == "K"
-        own = memory.empty(
-            k, array.dtype, array.shape, memory_order(array.shape, places) if keeps else ()
-        )
+        order = memory_order(array.shape, formula.places()) if keeps else ()
+        own = memory.empty(k, array.dtype, array.shape, order)
         write(k, array, own.node.place)
         array.node = own.node
     return array.node  # type: ignore[no-any-return]

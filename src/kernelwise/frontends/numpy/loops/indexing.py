@@ -331,3 +331,8 @@ def put(k: RoutineBuilder, array: Array, key: Any, value: Any, row: str = "") ->
     return assignments.assign(
         k, array if is_whole else view(k, array, indexed.shape, indexed.axes), value
     )
+
+
+def add_within(k: RoutineBuilder, vector: Array, positions: Array, values: Any) -> None:
+    indexed = _Indexed([], [along(None, 0)], {0: elementwise.cast(k, positions, int64)}, 0)
+    assignments.scatter(k, *_scattered(k, vector, indexed), values, "add")

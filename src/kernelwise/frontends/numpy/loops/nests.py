@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelwise.backends.cpu.nest import elements
-from kernelwise.backends.cpu.nest.emit import Access, Nest, Operand, emit_inline
+from kernelwise.backends.cpu.nest.emit import SHARES, Access, ByRows, Nest, Operand, emit_inline
 from kernelwise.codegen.language.values import Index
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.frontends.numpy.loops import integers
@@ -21,6 +21,7 @@ from kernelwise.ops.sweeps import instruction_count
 _INLINE_ELEMENTS = 16
 _HEAVY = 24  # instructions; the code of a wider vector then gains little
 _SHORT_REDUCTION = 32  # elements; more are read a few rows at a time
+_BLOCK_ROWS, _BLOCK_BYTES = 8, 16384  # A block has so many rows, or more if they are short.
 # These are in cycles: for starting a row, and for adding up a vector's lanes.
 _ROW, _FOLD = 6, 10
 
@@ -104,15 +105,20 @@ def _known(sizes: Sequence[Integer], most: int = 2**31) -> tuple[int | None, ...
     return tuple(None if isinstance(n, Int) or abs(n) > most else n for n in sizes)
 
 
-def _plan(k: RoutineBuilder, job: Job, loops: list[_Loop], is_inline: bool) -> Nest:
+def _widest(job: Job) -> int:
+    """The bytes of a lane. A constant takes the width of what it is used with."""
+
+    def is_constant(x: Expr) -> bool:
+        return x.op == "constant" or (x.op == "cast" and x.args[0].op == "constant")
+
     nodes = (node for x in (job.value, *job.more.values()) for node in x.nodes())
-    widest = max(
-        elements.carrier(x.dtype).itemsize
-        for x in nodes
-        if x.op != "cast" or x.args[0].op != "constant"
-        if x.op != "constant" or x is job.value
+    return max(
+        elements.carrier(x.dtype).itemsize for x in nodes if x is job.value or not is_constant(x)
     )
-    lanes, kept = k.isa.vector_bytes // widest, sum(not x.is_reduced for x in loops)
+
+
+def _plan(k: RoutineBuilder, job: Job, loops: list[_Loop], is_inline: bool) -> Nest:
+    lanes, kept = k.isa.vector_bytes // _widest(job), sum(not x.is_reduced for x in loops)
     axes = range(job.shares is not None, len(loops))
     vector = len(loops) - 1
     if "offset" not in job.more:
@@ -134,7 +140,22 @@ def _plan(k: RoutineBuilder, job: Job, loops: list[_Loop], is_inline: bool) -> N
     )
 
 
-def run(k: RoutineBuilder, job: Job) -> None:
+class _Launch(NamedTuple):
+    nest: Nest
+    extents: list[Index]
+    operands: list[Operand]
+
+    def words(self) -> list[Any]:
+        def unknown(sizes: Sequence[Index], known: Sequence[int | None]) -> list[Any]:
+            return [size for size, own in zip(sizes, known, strict=True) if own is None]
+
+        words = unknown(self.extents, self.nest.extents)
+        for operand, access in zip(self.operands, self.nest.accesses, strict=True):
+            words += [operand.origin, None, *unknown(operand.strides, access.strides)]
+        return words
+
+
+def _launch(k: RoutineBuilder, job: Job, is_inline: bool = False) -> _Launch:
     loops, nothing = _loops(job), (0,) * len(job.leaves)
     if job.reduced and not any(x.is_reduced for x in loops):
         loops.append(_Loop(1, nothing, True))
@@ -142,27 +163,35 @@ def run(k: RoutineBuilder, job: Job) -> None:
         loops.insert(0, _Loop(job.shares, (*nothing[1:], job.leaves[-1].dtype.itemsize), False))
     elif not loops or loops[0].is_reduced:
         loops.insert(0, _Loop(1, nothing, False))
-    size, instructions = integers.product(job.shape), instruction_count(job.value)
-    is_inline = isinstance(size, int) and size <= _INLINE_ELEMENTS and instructions <= 4 * _HEAVY
-    nest, extents = _plan(k, job, loops, is_inline), [emit(k, x.extent) for x in loops]
-    operands = [
-        Operand(
-            x.place.origin if x.kind == "number" else integers.value_of(k, x.place.origin),  # type: ignore[arg-type]
-            [emit(k, loop.strides[number]) for loop in loops],
-        )
-        for number, x in enumerate(job.leaves)
-    ]
-    if is_inline:
-        emit_inline(k, nest, extents, operands)
-        return
+    operands = []
+    for number, leaf in enumerate(job.leaves):
+        origin: Any = leaf.place.origin
+        origin = origin if leaf.kind == "number" else integers.value_of(k, origin)
+        operands.append(Operand(origin, [emit(k, x.strides[number]) for x in loops]))
+    return _Launch(_plan(k, job, loops, is_inline), [emit(k, x.extent) for x in loops], operands)
 
-    def unknown(sizes: Sequence[Index], known: Sequence[int | None]) -> list[Any]:
-        return [size for size, own in zip(sizes, known, strict=True) if own is None]
 
-    words = unknown(extents, nest.extents)
-    for operand, access in zip(operands, nest.accesses, strict=True):
-        words += [operand.origin, None, *unknown(operand.strides, access.strides)]
+def _nanoseconds(k: RoutineBuilder, job: Job) -> Index:
     moved = sum(x.dtype.itemsize for x in job.leaves if x.kind == "memory")
-    per_element = max(1, round(instructions + moved / 4))  # in 32nds of a nanosecond
-    ns = 0 if nest.offset else integers.value_of(k, size) * per_element >> 5
-    k.launch(nest, words, extents[0], ns)
+    per_element = max(1, round(instruction_count(job.value) + moved / 4))  # in 32nds of one
+    return integers.value_of(k, integers.product(job.shape)) * per_element >> 5
+
+
+def run(k: RoutineBuilder, job: Job) -> None:
+    size, is_light = integers.product(job.shape), instruction_count(job.value) <= 4 * _HEAVY
+    if isinstance(size, int) and size <= _INLINE_ELEMENTS and is_light:
+        emit_inline(k, *_launch(k, job, True))
+    else:
+        own = _launch(k, job)
+        ns = 0 if own.nest.offset else _nanoseconds(k, job)  # A scatter takes no threads.
+        k.launch(own.nest, own.words(), own.extents[0], ns)
+
+
+def run_by_rows(k: RoutineBuilder, jobs: Sequence[Job], pitch: Integer) -> None:
+    """As `ByRows` says. The last job reduces one axis, and its shares' totals are `pitch` apart."""
+    last, launches = jobs[-1], [_launch(k, job) for job in jobs]
+    row = typical(pitch)
+    rows = _BLOCK_ROWS * max(1, _BLOCK_BYTES // (_BLOCK_ROWS << row.bit_length()))
+    work = ByRows(tuple(x.nest._replace(in_blocks=False) for x in launches), rows)
+    words = [word for x in launches for word in x.words()]
+    k.launch(work, [*words, emit(k, pitch)], SHARES, _nanoseconds(k, last) * len(jobs))

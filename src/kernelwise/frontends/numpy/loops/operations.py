@@ -47,6 +47,7 @@ from kernelwise.frontends.numpy.syntax.source import definition_of
 from kernelwise.runtime.reads import MISSING
 
 _MOST_CHOSEN = 32  # items of a list that a run-time index picks from
+_ON_ARRAYS = ("numpy", "numpy.fft", "numpy.linalg")  # No int is worth compiling in for these.
 _OPERATOR_NAMES = {
     getattr(operator, f"__{name}__"): name for name in (*python_numbers.ROWS, "matmul")
 }
@@ -340,6 +341,8 @@ class Operations(Interpreter):
                 else self._call_by_cases(primitive, args, False)
             )
         if not purity.is_pure(function):
+            raise Unsupported(f"it calls {name_of(function)}")
+        if not is_static and str(getattr(function, "__module__", "")) in _ON_ARRAYS:
             raise Unsupported(f"it calls {name_of(function)}")
         try:
             args, kwargs = self.key(args), self.key(kwargs)

@@ -8,7 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from kernelwise.frontends.numpy.loops import elementwise, fusion, integers, memory, shapes
+from kernelwise.frontends.numpy.loops import (
+    elementwise,
+    fusion,
+    integers,
+    matrix_vector,
+    memory,
+    shapes,
+)
 from kernelwise.frontends.numpy.loops.builder import Failure, RoutineBuilder
 from kernelwise.frontends.numpy.loops.hand_overs import call_python
 from kernelwise.frontends.numpy.loops.integers import Integer, product, typical
@@ -87,6 +94,18 @@ def _matrix_groups(
     return [batch, rows, columns, summed] if is_product and not is_short else None
 
 
+def _matrix_vector(
+    k: RoutineBuilder, operands: Sequence[Labelled], result: str, extents: Any
+) -> Any:
+    if sorted(x.ndim for x, _ in operands) != [1, 2] or any(1 in x.shape for x, _ in operands):
+        return None
+    vector, matrix = sorted(operands, key=lambda x: x[0].ndim)
+    if len(labels := result + vector[1]) != 2 or {*labels} != {*matrix[1]} or result == vector[1]:
+        return None
+    aligned = _aligned(k, *matrix, labels, extents), _aligned(k, *vector, vector[1], extents)
+    return matrix_vector.product(k, *aligned)
+
+
 def _contract(k: RoutineBuilder, operands: Sequence[Labelled], result: str, extents: Any) -> Any:
     labels = "".join(dict.fromkeys(result + "".join(own for _, own in operands)))
     summed, dtype = labels[len(result) :], np.result_type(*(x.dtype for x, _ in operands))
@@ -94,6 +113,8 @@ def _contract(k: RoutineBuilder, operands: Sequence[Labelled], result: str, exte
     if has_kernel and (groups := _matrix_groups(operands, result, summed, extents)):
         found = _matrix_product(k, operands[0], operands[1], groups, extents)
         return shapes.transpose(k, found, ["".join(groups).index(x) for x in result])
+    if dtype.char in "fd" and (found := _matrix_vector(k, operands, result, extents)) is not None:
+        return found
     terms = _terms(k, operands, labels, extents)
     if not summed:
         return terms if result or not isinstance(terms, Array) else elementwise.as_number(k, terms)

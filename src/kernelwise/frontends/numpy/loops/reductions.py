@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from kernelwise.backends.cpu.nest import elements
+from kernelwise.backends.cpu.nest.emit import SHARES
 from kernelwise.codegen.language.values import Value
 from kernelwise.core.arrays.dtypes import boolean, int64, uint64
 from kernelwise.core.arrays.expressions import Expr
-from kernelwise.frontends.numpy.loops import elementwise, fusion, integers, memory
+from kernelwise.frontends.numpy.loops import elementwise, fusion, integers, memory, nests
 from kernelwise.frontends.numpy.loops.builder import Failure, RoutineBuilder
 from kernelwise.frontends.numpy.loops.elementwise import apply, cast
+from kernelwise.frontends.numpy.loops.integers import typical
 from kernelwise.frontends.numpy.loops.nests import Job, Leaf
 from kernelwise.frontends.numpy.loops.values import Affine, Array, Number, Selection, along, view
 from kernelwise.frontends.numpy.python.outside import Unsupported
@@ -23,6 +25,7 @@ from kernelwise.frontends.numpy.python.outside import Unsupported
 _UNROLLED = 4  # A reduction of so few elements stays a formula.
 # A whole reduction is cut by its size alone, so its bits do not depend on the threads.
 _SHARES, _SHARED_FROM = 32, 16384
+TALL_FROM, _LONG_ROW = 16 * SHARES, 2048
 _IDENTITIES = {"add": 0, "multiply": 1, "bitwise_or": 0, "bitwise_xor": 0, "bitwise_and": -1}
 REDUCIBLE = (*_IDENTITIES, "minimum", "maximum", "fmin", "fmax", "logical_and", "logical_or")
 
@@ -46,7 +49,7 @@ def axes_of(axis: Any, rank: int) -> tuple[int, ...]:
     return tuple(sorted(np.lib.array_utils.normalize_axis_tuple(axis, rank)))
 
 
-def _job(
+def job_for(
     row: str,
     source: Array,
     axes: Sequence[int],
@@ -68,7 +71,7 @@ def _whole(k: RoutineBuilder, row: str, source: Array) -> Number:
     shares = integers.select(k, integers.is_less(k, size, _SHARED_FROM), 1, _SHARES)
     totals = k.on_stack(dtype, _SHARES)
     place = Affine(integers.address(totals.address), (0,) * source.ndim)
-    fusion.run(k, source.shape, partial(_job, row, source, range(source.ndim), place, shares))
+    fusion.run(k, source.shape, partial(job_for, row, source, range(source.ndim), place, shares))
     total = k.variable(elements.load(totals, dtype))
     for at in k.range(dtype.itemsize, integers.emit(k, shares * dtype.itemsize), dtype.itemsize):
         total.value = elements.combine(
@@ -84,7 +87,30 @@ def reduce_into(
     own = iter(out.node.place.strides)
     strides = (0 if axis in axes else next(own) for axis in range(source.ndim))
     place = Affine(out.node.place.origin, tuple(strides))
-    fusion.run(k, source.shape, partial(_job, row, source, axes, place, None))
+    fusion.run(k, source.shape, partial(job_for, row, source, axes, place, None))
+
+
+def by_rows(
+    k: RoutineBuilder, row: str, source: Array, axis: int, before: Sequence[Job] = ()
+) -> Any:
+    """Reduce the axis that is outermost in memory. The jobs `before` run in the same pass."""
+    dtype, shape = source.dtype, (SHARES, *source.shape[:axis], *source.shape[axis + 1 :])
+    totals = elementwise.broadcast_to(k, _identity(row, dtype), shape)
+    origin, (pitch, *strides) = fusion.give_memory(k, totals).place
+    place = Affine(origin, (*strides[:axis], 0, *strides[axis:]))
+    job = job_for(row, source, [axis], place, None, fusion.Formula(source.shape, False, {}))
+    nests.run_by_rows(k, [*before, job], pitch)
+    reduce_into(k, row, totals, [0], out := memory.empty(k, dtype, shape[1:]))
+    return out
+
+
+def _is_tall(source: Array, axes: Sequence[int], formula: fusion.Formula) -> bool:
+    """Whether threads would otherwise share out short rows, and so all read every cache line."""
+    order = fusion.memory_order(source.shape, formula.places()) or range(source.ndim)
+    size, rows = (typical(n) for n in (integers.product(source.shape), source.shape[axes[0]]))
+    is_outermost = [*order] == [*axes[:1], *(n for n in range(source.ndim) if n not in axes)]
+    fits = rows >= TALL_FROM and size >= 2 * _SHARED_FROM and size < _LONG_ROW * rows
+    return is_outermost and fits and not formula.stretches
 
 
 def _unrolled(k: RoutineBuilder, row: str, source: Array, axes: Sequence[int]) -> Array:
@@ -116,10 +142,12 @@ def _reduced(k: RoutineBuilder, row: str, source: Array, axes: Sequence[int], wi
     if len(axes) == source.ndim:
         return cast(k, _whole(k, row, source), dtype)
     kept = [axis for axis in range(source.ndim) if axis not in axes]
-    places = (
-        x.place for x in fusion.prepare(k, source.shape, [source]).leaves if x.kind == "memory"
-    )
-    order = [kept.index(axis) for axis in fusion.memory_order(source.shape, places) if axis in kept]
+    formula = fusion.prepare(k, source.shape, [source])
+    if axes and _is_tall(source, axes, formula):
+        return cast(k, by_rows(k, row, source, axes[0]), dtype)
+    order = [
+        kept.index(n) for n in fusion.memory_order(source.shape, formula.places()) if n in kept
+    ]
     out = memory.empty(k, source.dtype, tuple(source.shape[axis] for axis in kept), order)
     reduce_into(k, row, source, axes, out)
     return cast(k, out, dtype)

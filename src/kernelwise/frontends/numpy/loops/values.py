@@ -122,6 +122,14 @@ class Selection(NamedTuple):
     again: Callable[[Array], Array]  # the same selection from another full array
 
 
+class RowProducts(NamedTuple):
+    """`matrix @ vector`, where both have memory. It waits for another pass over those rows."""
+
+    matrix: Array
+    vector: Array
+    compute: Callable[[], Memory]
+
+
 class Array:
     """It stands for one NumPy array. Its `node` changes when it gets memory."""
 
@@ -171,6 +179,8 @@ class Array:
                 return [base]
             case Selection(full=full, mask=mask):
                 return [full, mask]
+            case RowProducts(matrix=matrix, vector=vector):
+                return [matrix, vector]
         return []
 
 

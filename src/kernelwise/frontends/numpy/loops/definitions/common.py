@@ -26,6 +26,7 @@ def _primitive() -> Any:
 positions = _primitive()  # (count, start=0, step=1): as np.arange, but it stays a formula
 short_roll = _primitive()  # (array, shifts): None unless all the shifts are short
 diagonal_view = _primitive()  # (array, offset=0): a view that can be written
+add_within = _primitive()  # (vector, positions, values): np.add.at, with no check of bounds
 unsupported = _primitive()  # (reason): it leaves the call to NumPy
 known = _primitive()  # (int): its value, which is then compiled in
 dtype_of, shape_of = _primitive(), _primitive()  # of an array or a number

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from kernelwise.frontends.numpy.loops.definitions.common import (
+    add_within,
     defines,
     known,
     unsupported,
@@ -61,11 +62,14 @@ def _nancumsum(a: Any, axis: Any = None, dtype: Any = None) -> Any:
 def _bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
     if x.ndim != 1 or x.dtype.kind not in "iu" or (weights is not None and weights.ndim != 1):
         return unsupported("np.bincount takes integers along one axis")
-    if minlength < 0 or np.any(x < 0) or (weights is not None and len(weights) != len(x)):
+    if weights is not None and not np.can_cast(weights.dtype, float):
+        return unsupported("np.bincount takes real weights")
+    largest = np.max(x.astype(np.uint64), initial=0).astype(np.int64)  # negative if any is
+    if minlength < 0 or largest < 0 or (weights is not None and len(weights) != len(x)):
         raise ValueError("np.bincount needs no negative numbers, and as many weights as numbers")
-    length = max(int(np.max(x, initial=0)) + 1 if len(x) else 0, int(minlength))
+    length = max(int(largest) + 1 if len(x) else 0, int(minlength))
     counts = np.zeros(length, np.intp if weights is None else float)
-    np.add.at(counts, x, 1 if weights is None else weights)
+    add_within(counts, x, 1 if weights is None else weights)
     return counts
 
 
