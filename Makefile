@@ -23,7 +23,7 @@ ready = .venvs/$(or $(ENV),$1)/ready
 BIN = $(<D)/bin
 
 .PHONY: demo resnet embed generate dask examples test test-full test-peers test-cuda test-install test-models stress
-.PHONY: test-clients bench bench-models bench-transformers bench-quantised bench-clients lint clean
+.PHONY: test-clients bench bench-models bench-transformers bench-quantised bench-programs bench-clients lint clean
 .PRECIOUS: .venvs/%/ready
 
 demo: $(call ready,demo)
@@ -83,6 +83,9 @@ bench-transformers: .venvs/models/complete
 
 bench-quantised: .venvs/models/complete
 	$(BIN)/python benchmarks/run.py quantised $(ARGS)
+
+bench-programs: $(call ready,peers)
+	$(BIN)/python benchmarks/run.py jit_programs $(ARGS)
 
 bench-clients: .venvs/clients/complete
 	$(BIN)/python benchmarks/run.py clients server $(ARGS)

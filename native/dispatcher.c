@@ -20,7 +20,7 @@ PyObject *overrides_variable;
 int64_t cache_hits, cache_misses;
 /* Entries from before the current epoch are dropped, but general ones only if they are older than theirs. */
 static uint64_t current_epoch, general_epoch;
-static PyObject *resolve_name, *foreign_name, *unguarded_name;
+static PyObject *resolve_name, *foreign_name, *unguarded_name, *failed_name;
 
 typedef struct {
     Py_ssize_t index;
@@ -327,6 +327,20 @@ static PyObject *serve(Dispatcher *self, const CallKey *key, PyObject *const *ar
     return entry ? run_and_release(self, entry, key, args, count, keywords) : NULL;
 }
 
+/* A jit function may have another way to serve a call that has failed. Its method sees the error as one being handled. */
+static PyObject *recover(Dispatcher *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords) {
+    if (!PyErr_ExceptionMatches(PyExc_RuntimeError)) return NULL;
+    PyObject *type, *error, *traceback, *before = PyErr_GetHandledException();
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (traceback) PyException_SetTraceback(error, traceback);
+    PyErr_SetHandledException(error);
+    PyObject *result = ask_python(self, failed_name, args, count, keywords);
+    PyErr_SetHandledException(before);
+    Py_XDECREF(type), Py_XDECREF(error), Py_XDECREF(traceback), Py_XDECREF(before);
+    return result;
+}
+
 static PyObject *dispatcher_call(PyObject *callable, PyObject *const *args, size_t flags, PyObject *keywords) {
     Dispatcher *self = (Dispatcher *)callable;
     Py_ssize_t positional = PyVectorcall_NARGS(flags);
@@ -354,7 +368,7 @@ static PyObject *dispatcher_call(PyObject *callable, PyObject *const *args, size
     else if (outcome != KEY_FAILED)
         result = serve(self, outcome == KEY_BUILT ? &key : NULL, args, count, keywords);
     call_key_release(&key);
-    return result;
+    return result || !self->guards ? result : recover(self, args, count, keywords);
 }
 
 static PyObject *dispatcher_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
@@ -443,8 +457,9 @@ int dispatcher_init(void) {
     resolve_name = PyUnicode_InternFromString("_resolve");
     foreign_name = PyUnicode_InternFromString("_call_foreign");
     unguarded_name = PyUnicode_InternFromString("_call_unguarded");
+    failed_name = PyUnicode_InternFromString("_call_failed");
     overrides_variable = PyContextVar_New("kernelwise.config", Py_None);
-    return resolve_name && foreign_name && unguarded_name && overrides_variable ? 0 : -1;
+    return resolve_name && foreign_name && unguarded_name && failed_name && overrides_variable ? 0 : -1;
 }
 
 static PyMemberDef entry_members[] = {

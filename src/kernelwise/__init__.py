@@ -12,6 +12,7 @@ from kernelwise.core.errors import (
     ModelError,
     NoKernelError,
     ShapeError,
+    TraceError,
 )
 from kernelwise.core.kernels.registry import default_registry as registry
 from kernelwise.core.system import import_hooks as _import_hooks
@@ -97,6 +98,7 @@ __all__ = [
     "Registry",
     "Requires",
     "ShapeError",
+    "TraceError",
     "abs",
     "add",
     "astype",

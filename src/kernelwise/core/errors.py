@@ -37,6 +37,10 @@ class KernelError(Error, RuntimeError):
     """A kernel failed."""
 
 
+class UnforeseenResult(KernelError):
+    """A user's op gave another shape or dtype than it gave before, for inputs of the same form."""
+
+
 class ModelError(Error, ValueError):
     """A model file that cannot be read or run."""
 
@@ -62,7 +66,7 @@ class ScalarOverflowError(Error, OverflowError):
 
 
 class TraceError(Error, TypeError):
-    """Something that cannot be done to a traced array."""
+    """A part of a jit function that cannot be compiled, where it must be."""
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from kernelwise import _kwnative
 from kernelwise.core.arrays.devices import HOST, device_of, on_host
-from kernelwise.core.errors import Error, KernelError
+from kernelwise.core.errors import Error, KernelError, UnforeseenResult
 from kernelwise.core.kernels.plan import Plan, python_plan
 from kernelwise.core.kernels.problem import UNKNOWN
 from kernelwise.core.settings import Settings
@@ -72,7 +72,7 @@ def _with_failure_handling(
             if not isinstance(error, NoReference):
                 counters.count_failure(task.op.name, candidate.key.identifier)
                 if isinstance(error, WrongResult):
-                    raise KernelError(
+                    raise UnforeseenResult(
                         f"{task.op.name}: its result's shape and dtype must not depend on "
                         f"the values: {error}"
                     ) from None

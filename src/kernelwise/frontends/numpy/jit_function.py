@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from copy import copy
 from functools import partial
@@ -12,7 +13,7 @@ import numpy as np
 
 from kernelwise import _kwnative
 from kernelwise.core.arrays import devices
-from kernelwise.core.errors import ArgumentTypeError, Error, TraceError
+from kernelwise.core.errors import ArgumentTypeError, Error, TraceError, UnforeseenResult
 from kernelwise.core.system.bounded_cache import BoundedCache
 from kernelwise.core.system.locks import cached_property
 from kernelwise.dispatch.calls.base import split_call
@@ -196,14 +197,22 @@ class JitFunction(TracedFunction[P, R]):
 
         return store_in_out(result, out)
 
+    def _call_failed(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
+        """In a graph, a user's op must give the shape that it gave for synthetic data."""
+        types, on_host = _types(values, names), devices.device_of(values) is devices.HOST
+        was_graph = self._is_graph.get(types) is not False and not self._is_strict
+        if not (isinstance(sys.exception(), UnforeseenResult) and was_graph and on_host):
+            raise
+        self._set_route(types, False)
+        _kwnative.invalidate()
+        return self._call_with(values, names)
+
     def _call_unguarded(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
         """NumPy's state for floating-point errors has changed."""
         if error_state.is_quiet() or devices.device_of(values) is not devices.HOST:
             state = error_state.VARIABLE
-            before, self._guards = (
-                self._guards,
-                (_kwnative.Reads((Read(CONTEXT, 0, state, IDENTICAL, state.get()),)),),
-            )
+            before, read = self._guards, Read(CONTEXT, 0, state, IDENTICAL, state.get())
+            self._guards = (_kwnative.Reads((read,)),)
             try:
                 return self._call_with(values, names)
             finally:

@@ -21,6 +21,7 @@ from kernelwise.frontends.numpy.python.outside import Outside, Reader, Unsupport
 from kernelwise.frontends.numpy.traced_numbers import is_stand_in
 from kernelwise.frontends.numpy.tracer import Trace, Tracer
 from kernelwise.graph.ir.constants import freeze
+from kernelwise.graph.ir.graph import map_leaves
 from kernelwise.runtime.reads import IDENTICAL, KNOWN, VARIABLE
 
 _MOST_TRIPS = 4  # A longer loop is better compiled as one, unless it has kernelwise's ops in it.
@@ -67,6 +68,13 @@ def _is_op(value: Any) -> bool:
     return isinstance(value, Function) and not hasattr(value, "plain_function")
 
 
+def _require_same_type(leaf: Any) -> None:
+    """A graph gives a NumPy scalar for every result that has no axes."""
+    is_scalar = isinstance(leaf, Tracer) and leaf.is_scalar and not leaf.is_weak
+    if isinstance(leaf, Tracer | np.ndarray) and not leaf.ndim and not is_scalar:
+        raise Unsupported("it returns a Python number that it computes, or an array with no axes")
+
+
 class Watcher(Interpreter):
     reader: ConstantReader
 
@@ -97,7 +105,10 @@ class Watcher(Interpreter):
         trace = Trace.of([*args, *kwargs.values()])
         if trace and trace.has_numpy_reductions and not self.needs_graph:
             raise Unsupported("a routine can fuse more around its reductions")
-        return self.plain(result)
+        result = self.plain(result)
+        if not self.needs_graph:
+            map_leaves(_require_same_type, result)
+        return result
 
     def samples(self, value: Any) -> list[Any] | None:
         if is_stand_in(value):

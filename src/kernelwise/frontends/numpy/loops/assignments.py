@@ -13,10 +13,12 @@ from kernelwise.core.arrays.expressions import Expr
 from kernelwise.frontends.numpy.loops import elementwise, fusion, integers, memory
 from kernelwise.frontends.numpy.loops.builder import RoutineBuilder
 from kernelwise.frontends.numpy.loops.integers import Integer, emit, typical
+from kernelwise.frontends.numpy.loops.joins import by_cases
 from kernelwise.frontends.numpy.loops.nests import Job, Leaf
 from kernelwise.frontends.numpy.loops.values import (
     Affine,
     Array,
+    Either,
     Map,
     Memory,
     Selection,
@@ -137,6 +139,9 @@ def assign(
 
 def assign_result(k: RoutineBuilder, out: Array, result: Any, mask: Any = True) -> Array:
     """As a ufunc's `out=` and `where=`."""
+    if isinstance(result, Either) or isinstance(out, Either):
+        by_cases(k, lambda own, x: assign_result(k, own, x, mask) is None, out, result)
+        return out
     if not isinstance(out, Array) or not np.can_cast(result.dtype, out.dtype, "same_kind"):
         raise Unsupported(f"it writes {result.dtype} to an out that cannot take it")
     spent = [result] if isinstance(result, Array) else []

@@ -106,7 +106,7 @@ class Parcel:
             return self._container(value, lambda x: kind(*x), given, is_active)
         if Parcel.takes(value):
             return lambda _: value
-        raise Unsupported("a function or an iterator that it makes is needed in Python")
+        raise Unsupported("a function, an iterator or an object that it makes is needed in Python")
 
 
 def call_python(

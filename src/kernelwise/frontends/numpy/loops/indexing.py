@@ -102,7 +102,10 @@ def _items(k: RoutineBuilder, array: Array, key: Any) -> list[Any]:
     """One item for each axis, with the Nones between them."""
     items = list[Any]()
     for item in key if type(key) is tuple else [key]:
-        if isinstance(item, list | tuple | range):
+        if hasattr(item, "range_arguments"):
+            start, _, step = item.range_arguments
+            item = shapes.positions(k, item.length(k), start, step)
+        elif isinstance(item, list | tuple | range):
             item = shapes.as_array(k, item, None if len(item) else int64)
         is_array = isinstance(item, Array) and item.ndim
         if not is_array and any(
@@ -289,7 +292,8 @@ def get(k: RoutineBuilder, array: Array, key: Any) -> Any:
     if _is_element(key, indexed):
         return memory.load(k, array.dtype, _address(k, array, indexed))
     if not indexed.arrays:
-        return view(k, array, indexed.shape, indexed.axes)
+        found = view(k, array, indexed.shape, indexed.axes)
+        return fusion.copy_of(k, found) if any(isinstance(x, Array) for x in items) else found
     start, offsets = _scattered(k, array, indexed)
     elementwise.spend(k, start.shape, array.dtype, 8)
     return Array(k, array.dtype, start.shape, _gather(start, offsets))

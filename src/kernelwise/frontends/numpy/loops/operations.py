@@ -122,8 +122,7 @@ class Operations(Interpreter):
             return value
         choices = [*value.choices]
         unbound = next(n for n, x in enumerate(choices) if x is MISSING)
-        message = f"cannot access local variable '{name}' where it is not associated with a value"
-        self.k.fail_if(value.tag == unbound, Failure(UnboundLocalError, message))
+        self.k.fail_if(value.tag == unbound, Failure(UnboundLocalError, names.UNBOUND.format(name)))
         del choices[unbound]
         tag = self.k.where(value.tag > unbound, value.tag - 1, value.tag)
         return Either(tag, choices) if choices[1:] else choices[0]
@@ -232,6 +231,21 @@ class Operations(Interpreter):
         if type(self.opened(old)) in (list, dict, set):
             return super().update(name, old, operand)
         return self.operate(name, old, operand)
+
+    def update_item(self, name: str, container: Any, key: Any, operand: ast.expr) -> None:
+        """An array that is updated in place stays the same item of its dict or list."""
+        if type(getattr(container, "value", container)) in (list, dict) and isinstance(
+            old := self.item(container, key), Array
+        ):
+            self.update(name, old, self.visit(operand))
+        else:
+            super().update_item(name, container, key, operand)
+
+    def set_attribute(self, owner: Any, name: str, value: Any) -> None:
+        if isinstance(owner, Array) and name in ("real", "imag"):
+            self.set_item(self.attribute(owner, name), ..., value)
+        else:
+            super().set_attribute(owner, name, value)
 
     # Items and attributes
 

@@ -24,6 +24,7 @@ from kernelwise.frontends.numpy.loops.integers import (
 )
 from kernelwise.frontends.numpy.loops.values import Number, dtype_of
 from kernelwise.frontends.numpy.python.outside import Unsupported
+from kernelwise.ops.elementwise_table import COMPARISONS
 
 ROWS = {
     "add": "add",
@@ -151,6 +152,10 @@ def _float_operation(k: RoutineBuilder, name: str, *values: Any) -> Number:
     b = values[-1]
     if name in ("truediv", "floordiv", "mod"):
         k.fail_if(negation(is_true(k, b)) if isinstance(b, Int | Number) else b == 0, _BY_ZERO)
+    for x in values if ROWS[name] in COMPARISONS else ():
+        if isinstance(x, Int) and max(map(abs, bounds(x))) > 2**53:  # Python compares exactly.
+            other = as_float(k, values[x is values[0]]).value
+            k.retry_if((as_float(k, x).value == other) & (abs(other) >= 2.0**53))
     result = _as_python(apply(k, ROWS[name], *values))
     if name == "pow":
         # Python raises, or goes on with a complex number, wherever the result is not finite.

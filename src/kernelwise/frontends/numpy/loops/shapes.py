@@ -14,13 +14,15 @@ from kernelwise.frontends.numpy.loops import assignments, elementwise, fusion, i
 from kernelwise.frontends.numpy.loops.builder import Failure, RoutineBuilder
 from kernelwise.frontends.numpy.loops.elementwise import as_int, broadcast_to
 from kernelwise.frontends.numpy.loops.integers import Integer, product
-from kernelwise.frontends.numpy.loops.joins import by_cases
+from kernelwise.frontends.numpy.loops.joins import branches, by_cases
 from kernelwise.frontends.numpy.loops.values import (
     Affine,
     Array,
     Either,
+    Map,
     Memory,
     Number,
+    Ramp,
     Shape,
     along,
     dtype_of,
@@ -170,6 +172,49 @@ def _requested(k: RoutineBuilder, size: Integer, shape: Any) -> Shape:
     return tuple(extents)
 
 
+def _evenly_spaced(
+    k: RoutineBuilder,
+    a: Array,
+    axes: Sequence[int],
+    step: Integer | None = None,
+    is_exact: bool = True,
+) -> Array:
+    """The array where these axes make one of that step, as NumPy finds. Otherwise a copy.
+
+    Unless it `is_exact`, NumPy may have a view where this has a copy, so nothing may write to it.
+    """
+    (origin, strides), roots, writeable = fusion.give_memory(k, a)
+    if step is None:
+        step = strides[axes[0]]
+        for axis in axes[1:]:
+            step = integers.select(k, integers.differs(k, a.shape[axis], 1), strides[axis], step)
+    even, gaps = [*strides], []
+    for axis in reversed(axes):
+        is_long = integers.differs(k, a.shape[axis], 1)
+        gaps.append(integers.both(is_long, integers.differs(k, strides[axis], step)))
+        even[axis], step = step, step * a.shape[axis]
+
+    def itself() -> Array:
+        return Array(k, a.dtype, a.shape, Memory(Affine(origin, (*even,)), roots, writeable))
+
+    def copy() -> Array:
+        own = fusion.copy_of(k, a, "C")
+        own.node = fusion.give_memory(k, own)._replace(writeable=is_exact or None)
+        return own
+
+    if isinstance(has_gaps := integers.either(*gaps), bool):
+        return copy() if has_gaps else itself()
+    return branches(k, [(has_gaps, copy), (None, itself)])  # type: ignore[no-any-return]
+
+
+def contiguous(k: RoutineBuilder, a: Array) -> Array:
+    """The array itself if it is in C's order with no gaps, and else such a copy."""
+    if type(a.node) in (Map, Ramp) and a.ndim < 2:
+        return a
+    fusion.give_memory(k, a)
+    return a if memory.is_dense(a) else _evenly_spaced(k, a, range(a.ndim), a.dtype.itemsize)
+
+
 def reshape(k: RoutineBuilder, a: Array, shape: Any, order: str = "C") -> Array:
     """Only the axes between those that stay as they are must lie together in memory."""
     if _order(order, 2)[0]:
@@ -188,11 +233,8 @@ def reshape(k: RoutineBuilder, a: Array, shape: Any, order: str = "C") -> Array:
             index[before.pop(end)] = along(after.pop(end), rank)
     if len(before) > 1:
         strides = fusion.give_memory(k, a).place.strides
-        pairs = pairwise(before)
-        if any(strides[outer] != strides[inner] * a.shape[inner] for outer, inner in pairs):
-            copy = fusion.copy_of(k, a, "C")
-            copy.node = fusion.give_memory(k, copy)._replace(writeable=None)
-            return reshape(k, copy, shape)
+        if any(strides[x] != strides[y] * a.shape[y] for x, y in pairwise(before)):
+            a = _evenly_spaced(k, a, before, is_exact=len(after) < 2)
     if before:
         steps = dict(
             zip(after, memory.dense_strides(tuple(new[axis] for axis in after), 1), strict=True)

@@ -23,7 +23,6 @@ from kernelwise.frontends.numpy.loops import (
     fusion,
     indexing,
     integers,
-    memory,
     products,
     python_numbers,
     reductions,
@@ -127,13 +126,7 @@ def _array(
         return fusion.copy_of(k, result, order or "K")
     if order != "C":
         return result
-    if result is value:  # Whether this is a copy must be as in NumPy.
-        place = fusion.give_memory(k, result).place
-        if memory.is_dense(result):
-            return result  # type: ignore[no-any-return]
-        if not fusion.memory_order(result.shape, [place]):
-            raise Unsupported("it copies an array only if that has gaps")
-    return fusion.copy_of(k, result, "C")
+    return shapes.contiguous(k, result) if result is value else fusion.copy_of(k, result, "C")
 
 
 def _astype(k: RoutineBuilder, x: Any, dtype: Any, *, copy: bool = True) -> Any:
@@ -213,7 +206,13 @@ def _unsupported(k: RoutineBuilder, reason: str) -> None:
 
 
 def _like(value: Any) -> Primitive:
-    def like(k: RoutineBuilder, a: Any, dtype: Any = None, *, shape: Any = None) -> Array:
+    def like(
+        k: RoutineBuilder, a: Any, dtype: Any = None, order: str = "K", *, shape: Any = None
+    ) -> Array:
+        if order == "C":
+            a = fusion.copy_of(k, as_array(k, a))  # A formula has no order yet.
+        elif order != "K":
+            raise Unsupported(f"it asks for the order {order!r}")
         return shapes.like(k, as_array(k, a), dtype, shape, value)
 
     return like
@@ -314,13 +313,13 @@ _PRIMITIVES: dict[Any, Primitive] = {
 }
 
 _SAME_METHODS = """sum prod max min any all mean var std argmax argmin cumsum cumprod dot trace
-diagonal nonzero clip round ravel squeeze swapaxes repeat take conj conjugate"""
+diagonal nonzero clip round ravel squeeze swapaxes repeat take"""
 METHODS: dict[str, Any] = {name: getattr(np, name) for name in _SAME_METHODS.split()}
 METHODS |= {
     name: getattr(np.ndarray, name)
     for name in ["astype", "copy", "fill", "flatten", "item", "reshape", "transpose", "view"]
 }
-METHODS["bit_length"] = int.bit_length
+METHODS |= {"bit_length": int.bit_length, "conj": views.conjugate, "conjugate": views.conjugate}
 ATTRIBUTES: dict[str, Any] = {
     "shape": common.shape_of,
     "dtype": common.dtype_of,

@@ -10,6 +10,7 @@ from typing import Any
 
 from kernelwise.frontends.numpy.loops.compiled import BREAK, CONTINUE, Context
 from kernelwise.frontends.numpy.python import names
+from kernelwise.frontends.numpy.python.names import UNBOUND
 
 Cells = dict[str, CellType]
 Piece = Callable[[Cells], Any]
@@ -91,9 +92,18 @@ def piece(statements: Sequence[ast.stmt], context: Context, name: str) -> Piece:
     function.lineno = function.end_lineno = statements[0].lineno
     code = _nested(sorted(cells), function, context.file).replace(co_name=name)
     namespace, needed = context.namespace, code.co_freevars
-    return lambda frame: FunctionType(
-        code, namespace, None, None, (*map(frame.__getitem__, needed),)
-    )()
+
+    def run(frame: Cells) -> Any:
+        try:
+            return FunctionType(code, namespace, None, None, (*map(frame.__getitem__, needed),))()
+        except NameError as error:
+            traceback = error.__traceback__ and error.__traceback__.tb_next
+            if error.name not in context.own or not traceback or traceback.tb_next:
+                raise
+            message = UNBOUND.format(error.name)
+            raise UnboundLocalError(message).with_traceback(traceback) from None
+
+    return run
 
 
 def binder(definition: ast.FunctionDef, file: str) -> CodeType:

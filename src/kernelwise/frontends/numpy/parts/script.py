@@ -31,6 +31,7 @@ from kernelwise.frontends.numpy.parts.pieces import Cells, Piece
 from kernelwise.frontends.numpy.parts.race import Backoff, Race
 from kernelwise.frontends.numpy.python import names, purity
 from kernelwise.frontends.numpy.python.names import NOTHING, Names
+from kernelwise.frontends.numpy.python.objects import name_of
 from kernelwise.frontends.numpy.python.outside import Unsupported
 from kernelwise.frontends.numpy.syntax.source import definition_of
 
@@ -395,4 +396,6 @@ class Scripts:
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         script, function, args, kwargs = self.find(function, args, kwargs)
+        if not script and self._is_strict:
+            raise TraceError(f"{name_of(function)} is a library's function, which is not compiled")
         return script.run(function, args, kwargs) if script else function(*args, **kwargs)

@@ -11,6 +11,7 @@ Function: TypeAlias = ast.FunctionDef | ast.Lambda
 T = TypeVar("T")
 
 NOTHING: Names = frozenset()
+UNBOUND = "cannot access local variable '{}' where it is not associated with a value"
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 
 

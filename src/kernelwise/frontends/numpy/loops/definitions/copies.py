@@ -58,8 +58,10 @@ def _fill_diagonal(a: Any, val: Any) -> None:
 
 @defines(np.take)
 def _take(a: Any, indices: Any, axis: Any = None) -> Any:
+    indices = np.asarray(indices)
+    indices = indices.astype(np.intp) if indices.dtype == bool else indices
     found = (
-        np.ravel(a)[indices]
+        np.reshape(a, -1)[indices]
         if axis is None
         else a[on_axis(normalize_axis_index(known(axis), a.ndim), indices)]
     )
@@ -112,7 +114,7 @@ def _tile(A: Any, reps: Any) -> Any:
 def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     if np.ndim(repeats):
         return unsupported("it repeats each element another number of times")
-    a = np.ravel(a) if axis is None else np.asarray(a)
+    a = np.reshape(a, -1) if axis is None else np.asarray(a)
     axis = normalize_axis_index(0 if axis is None else known(axis), a.ndim)
     before, length, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
     spread = np.broadcast_to(np.expand_dims(a, axis + 1), (*before, length, repeats, *after))
@@ -123,7 +125,7 @@ def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
 def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
     a = np.asarray(a)
     if axis is None:
-        return np.roll(a.ravel(), shift, 0).reshape(a.shape)
+        return np.roll(a.reshape(-1), shift, 0).reshape(a.shape)
     given, axes = [tuple(x) if isinstance(x, tuple | list) else (x,) for x in (shift, axis)]
     given, axes = (
         given * (len(axes) if len(given) == 1 else 1),
@@ -182,10 +184,14 @@ def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values:
 
 
 @defines(np.diff)
-def _diff(a: Any, n: Any = 1, axis: Any = -1) -> Any:
+def _diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any = None) -> Any:
     a = np.asarray(a)
     axis = normalize_axis_index(known(axis), a.ndim)
     subtract = np.not_equal if a.dtype == bool else np.subtract
+    if known(n) and not (prepend is None and append is None):
+        edge = (*a.shape[:axis], 1, *a.shape[axis + 1 :])
+        given = [x for x in (prepend, a, append) if x is not None]
+        a = np.concatenate([x if np.ndim(x) else np.broadcast_to(x, edge) for x in given], axis)
     for _ in range(known(n)):
         a = subtract(a[on_axis(axis, slice(1, None))], a[on_axis(axis, slice(-1))])
     return a

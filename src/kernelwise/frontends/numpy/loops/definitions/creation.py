@@ -102,7 +102,8 @@ def _meshgrid(*xi: Any, indexing: str = "xy", sparse: bool = False) -> Any:
     if {"xy": True, "ij": False}[indexing] and rank > 1:
         axes = [1, 0, *axes[2:]]
     grids = [
-        along(np.ravel(x), axis, rank)[(None,) * axis] for x, axis in zip(xi, axes, strict=True)
+        along(np.reshape(x, -1), axis, rank)[(None,) * axis]
+        for x, axis in zip(xi, axes, strict=True)
     ]
     shape = [np.size(xi[axis]) for axis in axes]
     return tuple([np.array(x if sparse else np.broadcast_to(x, shape), order="C") for x in grids])

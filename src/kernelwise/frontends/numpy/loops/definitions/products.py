@@ -19,7 +19,7 @@ def outer(ufunc: Any, a: Any, b: Any) -> Any:
 
 @defines(np.outer)
 def _outer(a: Any, b: Any) -> Any:
-    return outer(np.multiply, np.ravel(a), np.ravel(b))
+    return outer(np.multiply, np.reshape(a, -1), np.reshape(b, -1))
 
 
 @defines(np.dot)
@@ -32,13 +32,15 @@ def _dot(a: Any, b: Any, out: Any = None) -> Any:
 
 @defines(np.inner)
 def _inner(a: Any, b: Any) -> Any:
+    if np.ndim(a) == 0 or np.ndim(b) == 0:
+        return np.asarray(a) * np.asarray(b)
     return np.tensordot(a, b, (-1, -1))
 
 
 @defines(np.vdot)
 def _vdot(a: Any, b: Any) -> Any:
-    a = np.ravel(a)
-    return np.dot(np.conj(a) if a.dtype.kind == "c" else a, np.ravel(b))
+    a = np.reshape(a, -1)
+    return np.dot(np.conj(a) if a.dtype.kind == "c" else a, np.reshape(b, -1))
 
 
 @defines(np.cross)

@@ -95,23 +95,41 @@ def _std(
 
 @defines(np.nansum)
 def _nansum(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    *,
+    where: Any = True,
 ) -> Any:
-    return np.sum(without_nan(a, 0), axis, dtype, out, keepdims)
+    return np.sum(without_nan(a, 0), axis, dtype, out, keepdims, where=where)
 
 
 @defines(np.nanprod)
 def _nanprod(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    *,
+    where: Any = True,
 ) -> Any:
-    return np.prod(without_nan(a, 1), axis, dtype, out, keepdims)
+    return np.prod(without_nan(a, 1), axis, dtype, out, keepdims, where=where)
 
 
 @defines(np.nanmean)
 def _nanmean(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: bool = False,
+    *,
+    where: Any = True,
 ) -> Any:
-    return np.mean(a, axis, dtype, out, keepdims, where=~np.isnan(a))
+    return np.mean(a, axis, dtype, out, keepdims, where=~np.isnan(a) & where)
 
 
 @defines(np.nanvar)
@@ -146,7 +164,7 @@ def _position(extreme: Any, a: Any, axis: Any, keepdims: bool) -> Any:
     """The first position that holds the extreme. If there is a NaN, that is the extreme."""
     a = np.asarray(a)
     if axis is None:
-        found = _position(extreme, a.ravel(), 0, False)
+        found = _position(extreme, a.reshape(-1), 0, False)
         return np.reshape(found, (1,) * a.ndim) if keepdims else found
     axis = normalize_axis_index(known(axis), a.ndim)
     holds = (a == extreme(a, axis, keepdims=True)) | (a != a)
@@ -221,6 +239,8 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
         or (isinstance(ord, str) and ord == "fro" and not is_vector)
     ):
         return np.sqrt(np.sum(_squared(x), axis, keepdims=keepdims))
+    if x.ndim == 2 and axis is None and not keepdims and (ord == 1 or ord == np.inf):
+        return np.max(np.sum(np.abs(x), 0) if ord == 1 else np.sum(np.abs(x), 1))
     if not is_vector or (isinstance(ord, int) and ord < 1):
         return unsupported("it takes such a norm")
     if isinstance(ord, int) and ord == 1:

@@ -9,6 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from kernelwise.frontends.numpy.loops.definitions.common import (
     add_within,
     defines,
+    into,
     known,
     unsupported,
     without_nan,
@@ -39,18 +40,23 @@ def accumulate(ufunc: Any, array: Any, axis: Any = 0, dtype: Any = None) -> Any:
     return out
 
 
-@defines(np.cumsum)
-def _cumsum(a: Any, axis: Any = None, dtype: Any = None) -> Any:
-    return accumulate(
-        np.add, np.ravel(a) if axis is None else a, 0 if axis is None else axis, dtype
+def _scan(ufunc: Any, a: Any, axis: Any, dtype: Any, out: Any) -> Any:
+    totals = accumulate(
+        ufunc, np.reshape(a, -1) if axis is None else a, 0 if axis is None else axis, dtype
     )
+    if out is not None and (out.dtype != totals.dtype or out.shape != totals.shape):
+        raise
+    return into(totals, out)
+
+
+@defines(np.cumsum)
+def _cumsum(a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
+    return _scan(np.add, a, axis, dtype, out)
 
 
 @defines(np.cumprod)
-def _cumprod(a: Any, axis: Any = None, dtype: Any = None) -> Any:
-    return accumulate(
-        np.multiply, np.ravel(a) if axis is None else a, 0 if axis is None else axis, dtype
-    )
+def _cumprod(a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:
+    return _scan(np.multiply, a, axis, dtype, out)
 
 
 @defines(np.nancumsum)
@@ -94,8 +100,8 @@ def _histogram(a: Any, bins: Any = 10, range: Any = None, *, weights: Any = None
         raise ValueError("weights should have the same shape as a.")
     counts = np.zeros(bins, np.intp if weights is None else float)
     scale = bins / (high - low)
-    amounts: Any = None if weights is None else weights.ravel()
-    for number, x in enumerate(a.ravel()):
+    amounts: Any = None if weights is None else weights.reshape(-1)
+    for number, x in enumerate(a.reshape(-1)):
         if (x >= low) & (x <= high):
             at = np.minimum(((x - low) * scale).astype(np.intp), bins - 1)
             at -= x < edges[at]

@@ -9,6 +9,7 @@ from kernelwise.frontends.numpy.loops.definitions.common import (
     ALL,
     axes_of,
     defines,
+    dtype_of,
     known,
 )
 
@@ -27,7 +28,7 @@ def _transpose(a: Any, *axes: Any) -> Any:
 
 @defines(np.ravel)
 def _ravel(a: Any) -> Any:
-    return np.reshape(a, -1)
+    return np.asarray(a, order="C").reshape(-1)
 
 
 @defines(np.ndarray.flatten)
@@ -104,3 +105,10 @@ def itemsize(a: Any) -> Any:
 
 def nbytes(a: Any) -> Any:
     return a.size * a.dtype.itemsize
+
+
+def conjugate(a: Any) -> Any:
+    """The method, unlike the function, leaves real numbers as they are."""
+    if dtype_of(a).kind != "c":
+        return a
+    return complex(a.real, -a.imag) if type(a) is complex else np.conj(a)
