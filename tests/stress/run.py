@@ -13,6 +13,7 @@ from pathlib import Path
 
 PARTS = {
     "differential": "differential.run",
+    "jit": "jit_programs.run",
     "threads": "concurrency.threads",
     "forks": "concurrency.forks",
     "kills": "faults.kills",
@@ -26,6 +27,7 @@ PARTS = {
     "memory": "memory.run",
     "growth": "growth.run",
 }
+SEEDS = {"differential": 4000, "jit": 2000}
 
 
 def parse_arguments():
@@ -41,7 +43,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", type=part, help=f"by default {', '.join(PARTS)}")
     parser.add_argument("--scale", type=float, default=1, help="the share of the usual work to do")
-    parser.add_argument("--seeds", type=seed_range, help="of the differential part, as FIRST:END")
+    parser.add_argument("--seeds", type=seed_range, help="of differential or jit, as FIRST:END")
     parser.add_argument("--cache", help="a cache folder to keep; by default a temporary one")
     parser.add_argument("--native", help="another build of the extension module to load")
     return parser.parse_args()
@@ -62,8 +64,8 @@ def run_here(part, arguments):
         os.environ["KERNELWISE_PROGRAM_CACHE_MB"] = "0"
     module, name = PARTS[part].split(".")
     function = getattr(importlib.import_module(f"stress.{module}"), name)
-    if part == "differential":
-        function(arguments.seeds or range(round(4000 * arguments.scale)))
+    if part in SEEDS:
+        function(arguments.seeds or range(round(SEEDS[part] * arguments.scale)))
     else:
         function(arguments.scale)
 
