@@ -5,6 +5,7 @@
 
 #define THREADS_FROM_NS 8000
 #define LONGEST_CHUNK_NS 2000000
+#define PAUSE_EVERY_NS 12000000
 #define CHUNKS_PER_THREAD 4
 #define FEW_BLOCKS 16
 #define SMALL_BLOCK 65536
@@ -16,6 +17,7 @@ typedef struct {
     Py_ssize_t threads;
     PyObject *inputs, *blocks, *result; /* a block is an array of bytes, which later arrays may use again */
     Interpreter interpreter;
+    int64_t paused_at_ns;
 } Run;
 
 static bool contains(PyObject *array, int64_t address) {
@@ -33,13 +35,14 @@ static bool is_live(PyObject *block, const int64_t *live, int64_t count) {
 
 /* `live` has an address in each block that the routine still needs. Python may have views of others. */
 static int64_t allocate(Run *run, int64_t bytes, const int64_t *live, int64_t count) {
-    enter_python(&run->interpreter);
+    /* No other thread can reach the list, or a block that only it refers to, so this needs no GIL. */
     for (Py_ssize_t i = PyList_GET_SIZE(run->blocks); i-- > 0;) {
         PyObject *block = PyList_GET_ITEM(run->blocks, i);
         int64_t size = PyArray_DIM((PyArrayObject *)block, 0);
         bool fits = size > bytes && size <= 2 * bytes + 256 && Py_REFCNT(block) == 1;
         if (fits && !is_live(block, live, count)) return (int64_t)PyArray_BYTES((PyArrayObject *)block);
     }
+    enter_python(&run->interpreter);
     for (Py_ssize_t i = PyList_GET_SIZE(run->blocks); i-- > 0;) {
         PyObject *block = PyList_GET_ITEM(run->blocks, i);
         bool spare = PyList_GET_SIZE(run->blocks) > FEW_BLOCKS || PyArray_DIM((PyArrayObject *)block, 0) > SMALL_BLOCK;
@@ -78,7 +81,10 @@ static int64_t launch(Run *run, int64_t number, const int64_t *words, int64_t un
 
 static int64_t pause_briefly(Run *run) {
     if (!run->interpreter.released && PyErr_CheckSignals() < 0) return 0;
+    /* A thread asks for the GIL only after 5 ms in which it was never free. Brief releases would starve it. */
+    if (!run->interpreter.released && now_ns() - run->paused_at_ns < PAUSE_EVERY_NS) return 1;
     leave_python(&run->interpreter);
+    run->paused_at_ns = now_ns();
     return !signal_raised(&run->interpreter);
 }
 

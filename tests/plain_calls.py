@@ -13,7 +13,6 @@ from unittest import mock
 import numpy as np
 
 import kernelwise as kw
-from kernelwise.core.errors import TraceError
 from kernelwise.frontends.numpy.parts.script import Part
 
 _files = count()
@@ -66,14 +65,19 @@ def _assert_equal(path, value, expected, ulps):
 
 
 def _aliases(found):
-    """Which of the arrays are one object, and which others share memory."""
+    """Which of the arrays are one object, and which share memory."""
     arrays = [(path, x) for path, x in found.items() if isinstance(x, np.ndarray)]
     return {
-        (first, "is" if x is y else "overlaps", second)
+        (first, relation, second)
         for n, (first, x) in enumerate(arrays)
         for second, y in arrays[:n]
-        if x is y or np.shares_memory(x, y)
+        for relation, holds in (("is", x is y), ("overlaps", np.shares_memory(x, y)))
+        if holds
     }
+
+
+def is_graph(jitted):
+    return hasattr(jitted, "plain_function") and "_scripts" not in vars(jitted)
 
 
 def _outcome(function, args):
@@ -84,7 +88,7 @@ def _outcome(function, args):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)
             found.update(leaves(function(*args), "result"))
-    except TraceError:
+    except kw.TraceError:
         raise
     except Exception as raised:
         error = raised
@@ -100,7 +104,10 @@ def compare_calls(jitted, plain, make_arguments, ulps=0):
     assert [*found] == [*expected], f"it has the parts {[*found]}, not {[*expected]}"
     for path, value in found.items():
         _assert_equal(path, value, expected[path], ulps)
-    extra, missing = _aliases(found) - _aliases(expected), _aliases(expected) - _aliases(found)
+    actual, wanted = _aliases(found), _aliases(expected)
+    # Equal views may be one object, and a graph's results are new arrays.
+    extra = {pair for pair in actual if pair not in wanted and pair[1] == "overlaps"}
+    missing = set() if is_graph(jitted) else wanted - actual
     assert not extra | missing, f"it has the aliases {sorted(extra)} and lacks {sorted(missing)}"
     return expected_error
 

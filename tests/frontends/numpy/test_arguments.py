@@ -71,7 +71,7 @@ def test_lists_of_arrays_and_named_tuples():
 
 def test_a_dataclass_with_methods_and_properties():
     def f(own, steps):
-        return own.drift(steps), Particles(own.velocity, -own.position)
+        return own.drift(steps), Particles(own.velocity, -own.position).drift(1)
 
     check(f, (particles(5), 3), (particles(8, 3.0), 0))
 

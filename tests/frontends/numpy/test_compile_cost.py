@@ -53,9 +53,10 @@ def stacked_states(x, steps):
 
 @pytest.mark.parametrize("function", [stencil, formula, shrinking, stacked_states])
 def test_more_trips_need_no_more_code(kernels, function):
-    check(function, (whole(10_000), 40))
+    strict = function is not stacked_states  # NumPy stacks a list whose length is not known.
+    check(function, (whole(10_000), 40), strict=strict)
     few = len(kernels)
-    jitted = check(function, (whole(10_000), 400))
+    jitted = check(function, (whole(10_000), 400), strict=strict)
     assert 0 < len(kernels) - few <= few <= 5
     programs = kw.stats().programs_chosen
     for steps in range(50, 70):

@@ -188,3 +188,26 @@ def test_alone_as_a_formula(topic, expressions):
     """Most of these become graphs."""
     found = [x for own in expressions for x in failures([own], TOPICS[topic][0], as_routine=False)]
     assert not found, "\n".join(found)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return a.T @ (a @ v)",
+        "t = a @ v; return (t * 2 - u) @ a, t",
+        "return a.T @ np.maximum(np.dot(a, v), u)",
+        "return a.T @ (a @ v)[::-1]",
+        "t = a @ v; return a.T @ (t - t[0])",
+        "t = a @ v; v[:] = 1; return a.T @ t",
+        "t = a @ v; a[0] = 1; t += u; return a.T @ t",
+        "t = a @ v; u[:] = a.T[0] * t; return a[:, 1:].T @ t",
+        "return a.sum(0), a.max(axis=0), (a * u[:, None]).reshape(len(a), 2, -1).min(0), u @ a",
+    ],
+)
+def test_tall_matrices_are_read_in_blocks_of_rows(body, dtype):
+    def call(rows, columns):
+        return whole((rows, columns), dtype), whole(rows, dtype, 1), whole(columns, dtype, 2)
+
+    function = define(f"def f(a, u, v):\n    u[0] = 0\n    {body}")
+    check(function, call(1031, 134), call(5, 6), call(300, 18))

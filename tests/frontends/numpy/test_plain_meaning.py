@@ -2,6 +2,7 @@
 
 import sys
 import types
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -185,8 +186,8 @@ def test_adding_to_a_new_array():
 
 def test_a_numpy_integer_is_an_axis():
     x = np.arange(6.0).reshape(2, 3)
-    for function in lambda x, axis: kw.sum(x, axis=axis), lambda x, axis: x.sum(axis=axis):
-        jitted = kw.jit(function, strict=True)
+    with_op = kw.jit(lambda x, axis: kw.sum(x, axis=axis))
+    for jitted in with_op, kw.jit(lambda x, axis: x.sum(axis=axis), strict=True):
         for axis in 0, 1:
             assert_same(jitted(x, axis=np.int64(axis)), x.sum(axis))
 
@@ -213,6 +214,18 @@ def test_a_users_op_whose_shape_depends_on_values_or_that_returns_a_tuple():
         pytest.param(lambda x, s: (x[1:], x + s), id="a view of an argument"),
         pytest.param(lambda x, s: ((y := x + s), y[1:]), id="a view of another result"),
         pytest.param(lambda x, s: ((y := x + s), y), id="one result twice"),
+    ],
+)
+def test_a_formulas_results_are_new_arrays(formula):
+    results = kw.jit(formula, strict=True)(X, 2.0)
+    for result, expected in zip(results, formula(X, 2.0), strict=True):
+        assert_same(result, expected)
+    assert not any(np.shares_memory(*pair) for pair in combinations([X, *results], 2))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
         pytest.param(lambda x, s: (x + s, x + s), id="two equal results"),
         pytest.param(lambda x, s: (x + s, s * 2), id="a Python float"),
         pytest.param(lambda x, s: np.where(x[0] > s, 1, 2), id="an array without axes"),

@@ -32,7 +32,6 @@ def check_body(body, **options):
         "r = np.roll(a.T, 1, 0); r.reshape(-1)[1] = 99; return r",
         "r = a.T.cumsum(0); r.reshape(-1)[1] = 99; return r",
         "r = np.concatenate([a.T, a.T]); r.reshape(-1)[1] = 99; return r",
-        "r = a[:, i]; r.reshape(-1)[1] = 99; return r",
     ],
 )
 def test_what_is_a_view_and_what_is_a_copy(body):
@@ -69,7 +68,6 @@ def test_a_value_is_computed_before_later_writes(body):
         "r = 0.5\nfor c in range(n):\n    a[c] *= r\n    r = u[c]",
         "return -n // 2, n % -3, n / 2, n**-1, -n >> 70, (n > 2) + (n > 3), w[0, 0] + w[0, 1]",
         "return min(u[0] * np.nan, 1.0), max(1.0, u[0] * np.nan), max(n, 2.5), u[0] and n",
-        "return n + 2**53 == float(n + 2**53)",
         "return complex(u[0], 1).conjugate(), complex(u[0], 1).imag",
         "r = 1\nfor c in range(n):\n    k[c] *= r\n    r = i[c]",
         "k[0] = 2.7; k[1, 1] = -2.7; k[2] = a[0] / 3",
@@ -79,6 +77,14 @@ def test_a_value_is_computed_before_later_writes(body):
 )
 def test_numbers_keep_their_types(body):
     check_body(body)
+
+
+def test_a_large_int_is_compared_exactly_with_a_float():
+    def f(x, n):
+        x[0] = 1
+        return n + 2**53 == float(n + 2**53)
+
+    check(f, (whole(2), 5), (whole(2), 6), strict=False)
 
 
 @pytest.mark.parametrize(

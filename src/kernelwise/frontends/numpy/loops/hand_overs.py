@@ -76,10 +76,15 @@ class Parcel:
         k = self._k
         if isinstance(value, Outside):
             return self._form(value.read, 0, None)
+        if isinstance(value, Array) and id(value) in self._known:
+            return self._known[id(value)][1]
         if isinstance(value, Array):
             (origin, strides), _, writeable = value.node
             words = (integers.emit(k, n) for n in (origin, *value.shape, *strides))
-            return self._form((value.dtype, value.ndim), writeable is not False, is_active, *words)
+            made = self._form((value.dtype, value.ndim), writeable is not False, is_active, *words)
+            if is_active is None:
+                self._known[id(value)] = value, made
+            return made
         if isinstance(value, Either):
             tag = self._add(integers.atom(value.tag), is_active)
             holds = [value.tag == n for n in range(len(value.choices))]

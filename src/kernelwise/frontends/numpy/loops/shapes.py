@@ -80,11 +80,16 @@ def full(
     return result if order == "C" else transpose(k, result, axes)
 
 
+def order_of(arrays: Sequence[Array]) -> tuple[int, ...]:
+    """The order in memory of a new array like these. It is empty for C's."""
+    places = [x.node.place for x in arrays if x.has_memory]
+    return (*fusion.memory_order(arrays[0].shape, places),) if len(places) == len(arrays) else ()
+
+
 def like(k: RoutineBuilder, a: Array, dtype: Any, shape: Any, value: Any = None) -> Array:
     """As `np.full_like`, or with no value as `np.empty_like`."""
-    dtype, order = known_dtype(a.dtype if dtype is None else dtype), list[int]()
-    if shape is None and a.has_memory:
-        order = [*fusion.memory_order(a.shape, [a.node.place])]
+    dtype = known_dtype(a.dtype if dtype is None else dtype)
+    order = order_of([a]) if shape is None else ()
     if value is not None and not order:
         return full(k, a.shape if shape is None else shape, value, dtype)
     result = memory.empty(k, dtype, a.shape if shape is None else as_shape(k, shape), order)
@@ -309,7 +314,9 @@ def concatenate(k: RoutineBuilder, arrays: Any, axis: Any = 0, *, dtype: Any = N
             if at != axis:
                 elementwise.require_equal(k, a, b, failure)
     shape[axis], start = sum(x.shape[axis] for x in given), 0
-    result = memory.empty(k, np.result_type(*(x.dtype for x in given)), tuple(shape))
+    result = memory.empty(
+        k, np.result_type(*(x.dtype for x in given)), tuple(shape), order_of(given)
+    )
     while given:
         length = (first := given.pop(0)).shape[axis]
         own = view(k, first, [*shape[:axis], length, *shape[axis + 1 :]], same_axes(first.ndim))

@@ -252,6 +252,7 @@ _PRIMITIVES: dict[Any, Primitive] = {
     common.larger: partial(_extreme, "gt"),
     common.positions: shapes.positions,
     common.add_within: indexing.add_within,
+    common.order_of: lambda k, a: shapes.order_of([a]),
     common.short_roll: shapes.short_roll,
     common.diagonal_view: partial(shapes.diagonal, writeable=True),
     common.unsupported: _unsupported,

@@ -28,6 +28,7 @@ short_roll = _primitive()  # (array, shifts): None unless all the shifts are sho
 diagonal_view = _primitive()  # (array, offset=0): a view that can be written
 add_within = _primitive()  # (vector, positions, values): np.add.at, with no check of bounds
 unsupported = _primitive()  # (reason): it leaves the call to NumPy
+order_of = _primitive()  # (array): its axes from the outermost in memory, or none if that is C's
 known = _primitive()  # (int): its value, which is then compiled in
 dtype_of, shape_of = _primitive(), _primitive()  # of an array or a number
 smaller, larger = _primitive(), _primitive()  # Python's min and max of two numbers
@@ -62,3 +63,8 @@ def as_floats(a: Any) -> Any:
 def without_nan(a: Any, value: Any) -> Any:
     a = np.asarray(a)
     return np.where(np.isnan(a), a.dtype.type(value), a) if is_inexact(a) else a
+
+
+def restored(a: Any, order: Any) -> Any:
+    """The inverse of `a.transpose(order)`."""
+    return np.transpose(a, [order.index(axis) for axis in range(a.ndim)])

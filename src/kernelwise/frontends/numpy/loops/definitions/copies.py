@@ -15,7 +15,9 @@ from kernelwise.frontends.numpy.loops.definitions.common import (
     diagonal_view,
     known,
     on_axis,
+    order_of,
     positions,
+    restored,
     short_roll,
     unsupported,
 )
@@ -110,12 +112,22 @@ def _tile(A: Any, reps: Any) -> Any:
     return spread.copy().reshape([count * n for count, n in pairs])
 
 
+def _repeated_positions(counts: Any) -> Any:
+    if np.any(counts < 0):
+        raise ValueError("repeats may not contain negative values.")
+    found, end = np.empty(np.sum(counts), np.intp), 0
+    for position, count in enumerate(counts):
+        found[end : end + int(count)] = position
+        end += int(count)
+    return found
+
+
 @defines(np.repeat)
 def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
-    if np.ndim(repeats):
-        return unsupported("it repeats each element another number of times")
     a = np.reshape(a, -1) if axis is None else np.asarray(a)
     axis = normalize_axis_index(0 if axis is None else known(axis), a.ndim)
+    if np.ndim(repeats):
+        return a[on_axis(axis, _repeated_positions(np.broadcast_to(repeats, a.shape[axis])))]
     before, length, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
     spread = np.broadcast_to(np.expand_dims(a, axis + 1), (*before, length, repeats, *after))
     return spread.copy().reshape((*before, length * repeats, *after))
@@ -134,6 +146,9 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
     pairs = [
         (n, normalize_axis_index(known(own), a.ndim)) for n, own in zip(given, axes, strict=True)
     ]
+    if order := order_of(a):
+        moved = [order.index(own) for _, own in pairs]
+        return restored(np.roll(a.transpose(order), given, moved), order)
     result = short_roll(
         a, [builtins.sum([n for n, own in pairs if own == each]) for each in range(a.ndim)]
     )

@@ -78,12 +78,12 @@ def _tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:
 
 @defines(np.tril)
 def _tril(m: Any, k: Any = 0) -> Any:
-    return np.where(_below(*m.shape[-2:]) <= k, m, m.dtype.type(0))
+    return np.where(_below(*(m.shape[:1] + m.shape)[-2:]) <= k, m, m.dtype.type(0))
 
 
 @defines(np.triu)
 def _triu(m: Any, k: Any = 0) -> Any:
-    return np.where(_below(*m.shape[-2:]) >= k, m, m.dtype.type(0))
+    return np.where(_below(*(m.shape[:1] + m.shape)[-2:]) >= k, m, m.dtype.type(0))
 
 
 @defines(np.diag)

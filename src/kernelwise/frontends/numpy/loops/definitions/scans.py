@@ -11,6 +11,8 @@ from kernelwise.frontends.numpy.loops.definitions.common import (
     defines,
     into,
     known,
+    order_of,
+    restored,
     unsupported,
     without_nan,
 )
@@ -26,6 +28,8 @@ def accumulate(ufunc: Any, array: Any, axis: Any = 0, dtype: Any = None) -> Any:
             else ufunc(array.dtype.type(1), array.dtype.type(1)).dtype
         )
     axis = normalize_axis_index(known(axis), array.ndim)
+    if order := order_of(array):
+        return restored(accumulate(ufunc, array.transpose(order), order.index(axis), dtype), order)
     out = np.array(array, dtype, order="C")
     length, outer = out.shape[axis], math.prod(out.shape[:axis])
     if axis < out.ndim - 1:
