@@ -211,3 +211,17 @@ def test_tall_matrices_are_read_in_blocks_of_rows(body, dtype):
 
     function = define(f"def f(a, u, v):\n    u[0] = 0\n    {body}")
     check(function, call(1031, 134), call(5, 6), call(300, 18))
+
+
+@pytest.mark.parametrize("dtype", ["f8", "i8", "u1"])
+@pytest.mark.parametrize("limits", [None, (0, 100), (0.1, 70.3)])
+def test_a_histogram_puts_values_on_the_edges_where_numpy_does(dtype, limits):
+    def f(x, bins, limits):
+        return np.histogram(x, bins, limits), np.histogram(x, bins, limits, weights=x // 1.0)
+
+    def call(bins):
+        edges = np.linspace(*limits or (0, 100), bins + 1)
+        x = np.concatenate([edges, np.nextafter(edges, -1), np.nextafter(edges, 200)])
+        return x.astype(dtype), bins, limits
+
+    check(f, call(7), call(50), call(333))

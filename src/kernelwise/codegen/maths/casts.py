@@ -9,9 +9,20 @@ import numpy as np
 
 from kernelwise.codegen.language.values import Value
 from kernelwise.core.arrays import dtypes
-from kernelwise.core.arrays.dtypes import float16, float32, float64, int32, uint16, uint32, uint64
+from kernelwise.core.arrays.dtypes import (
+    float16,
+    float32,
+    float64,
+    int32,
+    int64,
+    uint16,
+    uint32,
+    uint64,
+)
 
 _IN_REGISTERS = (dtypes.boolean, *dtypes.INTEGERS, float32, float64)
+# The last place of a float64 near this one is 1, so its low bits are an integer's.
+_ROUNDER, _ROUNDER_BITS = 1.5 * 2**52, 0x4338 << 48
 
 
 def carrier(dtype: np.dtype) -> np.dtype:
@@ -66,13 +77,28 @@ def _float32_rounded_to_odd(x: Value) -> Value:
     return (truncated | (back != x).convert(uint32)).view(float32)
 
 
+def _converted(x: Value, dtype: np.dtype) -> Value:
+    """Before AVX-512, x86 converts between int64 and float64 a lane at a time. Halves go faster."""
+    isa = x.k.isa
+    if x.lanes < 4 or isa.architecture != "x86_64" or "avx512dq" in isa.features:
+        return x.convert(dtype)
+    if (x.dtype, dtype) == (int64, float64):
+        low = (x & 0xFFFFFFFF | _ROUNDER_BITS).view(float64) - _ROUNDER
+        return (x.bits >> 32).convert(int32).convert(float64) * 2.0**32 + low
+    if (x.dtype, dtype) == (float64, int64):
+        high = (x * 2.0**-32).convert(int32)
+        rest = x.k.intrinsic("trunc", x - high.convert(float64) * 2.0**32)
+        return (high.convert(int64) << 32) + ((rest + _ROUNDER).view(int64) - _ROUNDER_BITS)
+    return x.convert(dtype)
+
+
 def _saturated(x: Value, dtype: np.dtype) -> Value:
     k, limits = x.k, np.iinfo(dtype)
     beyond = x.dtype.type(limits.max + 1)  # a power of two, and so exact
     largest = min(limits.max, int(np.nextafter(beyond, x.dtype.type(0))))
     # For an unsigned dtype, the lower bound is already what a NaN becomes.
     bounded = k.min(k.max(k.where(x == x, x, 0) if limits.min else x, limits.min), largest)
-    result = bounded.convert(int32 if dtype.itemsize < 4 else dtype).convert(dtype)
+    result = _converted(bounded, int32 if dtype.itemsize < 4 else dtype).convert(dtype)
     return result if largest == limits.max else k.where(x >= beyond, limits.max, result)
 
 
@@ -94,4 +120,4 @@ def cast(x: Value, source: np.dtype, target: np.dtype) -> Value:
         # An integer that float32 would round is beyond float16's range anyway.
         exact = x.dtype == float32 or x.dtype.itemsize < 4 or (target == float16 and not x.is_float)
         return narrow(x.convert(float32) if exact else _float32_rounded_to_odd(x), target)
-    return _saturated(x, target) if x.is_float and target.kind in "iu" else x.convert(target)
+    return _saturated(x, target) if x.is_float and target.kind in "iu" else _converted(x, target)

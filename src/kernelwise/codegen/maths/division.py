@@ -8,6 +8,7 @@ import numpy as np
 from kernelwise.codegen.language.values import Value
 from kernelwise.codegen.maths.arithmetic import copysign, floor, where
 from kernelwise.codegen.maths.floats import exact_product
+from kernelwise.core.arrays.dtypes import float64, int32
 
 
 def _long_fmod(a: Value, b: Value) -> Value:
@@ -94,14 +95,26 @@ def _traps(b: Value) -> Value:
     return b == 0 if b.dtype.kind == "u" else (b == 0) | (b == -1)
 
 
-def _integer_divmod(a: Value, b: Value) -> tuple[Value, Value]:
-    if b.known is not None:
-        return _divmod_by_constant(a, b)
+def _machine_divmod(a: Value, b: Value) -> tuple[Value, Value]:
     safe = where(_traps(b), 1, b)
     if a.dtype.kind == "u":
         return where(b == 0, 0, a // safe), a % safe
     quotient, rest = _rounded_down(a, safe)
     return where(b == 0, 0, where(b == -1, -a, quotient)), rest
+
+
+def _integer_divmod(a: Value, b: Value) -> tuple[Value, Value]:
+    """No CPU divides vectors of integers. Small ones are divided exactly as floats."""
+    if b.known is not None:
+        return _divmod_by_constant(a, b)
+    if a.lanes < 4 or a.dtype.itemsize < 4 or a.k.isa.architecture == "nvptx64":
+        return _machine_divmod(a, b)
+    x, y = (each.convert(int32) for each in (a, b))
+    whole = (x.convert(float64) / y.convert(float64)).convert(int32)
+    usual = [each.convert(a.dtype) for each in (whole, x - whole * y)]
+    ordinary = ((a | b).bits < 2**31) & (b != 0)
+    quotient, rest = _unless_unusual(ordinary, usual, lambda: _machine_divmod(a, b))
+    return quotient, rest
 
 
 def fmod(a: Value, b: Value) -> Value:

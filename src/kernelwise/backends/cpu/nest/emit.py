@@ -6,7 +6,7 @@ One of the loops takes vectors. The first is the one that threads share out.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import count
+from itertools import count, pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -47,6 +47,7 @@ class Nest(NamedTuple):
     offset: Expr | None = None  # a scatter's, in bytes
     needed: Expr | None = None  # where this is false, the output holds the value already
     in_blocks: bool = False  # the first reduced loop is cut, and the output holds partial totals
+    rows: int = 1  # of the first loop, that are reduced side by side, as memory streams best so
     in_shares: bool = False  # the first loop shares out the second; its extent is a power of two
 
 
@@ -183,7 +184,7 @@ class _Emitter:
         return elements.spread(elements.evaluate(self._k, self._nest.start), self._dtype, lanes)
 
     def _accumulate(self, total: Variable, places: Places) -> None:
-        nest, values = self._nest, dict(self._hoisted)
+        nest, values = self._nest, dict(self._hoisted) if self._nest.rows == 1 else {}
         is_sum = nest.combine and nest.combine.op == "add" and self._dtype.kind == "f"
         if is_sum and nest.value.op == "multiply" and self._dtype.itemsize > 2:
             a, b = (self._value(factor, places, values) for factor in nest.value.args)
@@ -202,17 +203,24 @@ class _Emitter:
             total = self._combined(low, high)
         return total
 
-    def _reduce_along_vectors(self, places: Places) -> None:
+    def _reduce_along_vectors(self, places: Places, others: Sequence[Value] = ()) -> None:
+        """The `others` are further rows, counted from this one."""
         nest = self._nest
-        totals = {width: self._k.variable(self._nothing(width)) for width in nest.widths}
+
+        def each_row(own: Places) -> list[Places]:
+            return [own, *(self._moved(own, 0, row) for row in others)]
+
+        rows = [{n: self._k.variable(self._nothing(n)) for n in nest.widths} for _ in (0, *others)]
         for inner in self._loops(places, nest.kept, len(nest.extents)):
-            self._accumulate(totals[self._lanes], inner)
-        total = totals[nest.widths[0]].value
-        for lanes, width in zip(nest.widths, nest.widths[1:], strict=False):
-            total = self._combined(self._narrowed(total, lanes, width), totals[width].value)
-        if self._resumes is True:
-            total = self._combined(elements.load(places[-1], self._dtype), total)
-        elements.store(places[-1], self._dtype, total)
+            for totals, own in zip(rows, each_row(inner), strict=True):
+                self._accumulate(totals[self._lanes], own)
+        for totals, own in zip(rows, each_row(places), strict=True):
+            total = totals[nest.widths[0]].value
+            for lanes, width in pairwise(nest.widths):
+                total = self._combined(self._narrowed(total, lanes, width), totals[width].value)
+            if self._resumes is True:
+                total = self._combined(elements.load(own[-1], self._dtype), total)
+            elements.store(own[-1], self._dtype, total)
 
     def _reduce_across_vectors(self, places: Places) -> None:
         k, total = self._k, self._k.variable(self._nothing(self._lanes))
@@ -249,6 +257,10 @@ class _Emitter:
             for share in k.range(begin, end):
                 self._ranges[1] = share * extent >> shift, (share + 1) * extent >> shift
                 self._reduce_along_vectors(self._moved(places, 0, share))
+        elif nest.rows > 1:
+            for first in k.range(begin, end, nest.rows):  # The last row may be reduced again.
+                others = [k.min(end - 1 - first, row) for row in range(1, nest.rows)]
+                self._reduce_along_vectors(self._moved(places, 0, first), others)
         elif nest.in_blocks:
             self._reduce_in_blocks(places)
         else:

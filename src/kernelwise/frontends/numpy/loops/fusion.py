@@ -40,6 +40,8 @@ _LOAD = 2  # instructions, as a load of a whole array counts
 def instructions(expr: Expr) -> float:
     def own(node: Expr) -> float:
         count = ELEMENTWISE[node.op].instructions if node.op in ELEMENTWISE else 1
+        if node.op == "cast" and node.args[0].dtype.kind == "f" and node.dtype.kind in "iu":
+            return 8  # It saturates.
         return 8 if node.op == GATHER else count * (1 + 2 * (node.args[0].dtype.kind == "c"))
 
     return sum(

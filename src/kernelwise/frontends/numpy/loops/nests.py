@@ -21,6 +21,7 @@ from kernelwise.ops.sweeps import instruction_count
 _INLINE_ELEMENTS = 16
 _HEAVY = 24  # instructions; the code of a wider vector then gains little
 _SHORT_REDUCTION = 32  # elements; more are read a few rows at a time
+_ROWS_AT_ONCE = 4
 _BLOCK_ROWS, _BLOCK_BYTES = 8, 16384  # A block has so many rows, or more if they are short.
 # These are in cycles: for starting a row, and for adding up a vector's lanes.
 _ROW, _FOLD = 6, 10
@@ -105,6 +106,12 @@ def _known(sizes: Sequence[Integer], most: int = 2**31) -> tuple[int | None, ...
     return tuple(None if isinstance(n, Int) or abs(n) > most else n for n in sizes)
 
 
+def _has_long_rows(job: Job, loops: list[_Loop], lanes: int) -> bool:
+    rows, length = (typical(x.extent) for x in loops)
+    is_light = instruction_count(job.value) <= _HEAVY // 3
+    return is_light and job.shares is None and rows >= 8 * _ROWS_AT_ONCE and length >= 16 * lanes
+
+
 def _widest(job: Job) -> int:
     """The bytes of a lane. A constant takes the width of what it is used with."""
 
@@ -131,10 +138,14 @@ def _plan(k: RoutineBuilder, job: Job, loops: list[_Loop], is_inline: bool) -> N
         Access(x.kind, x.dtype, _known(own, 64)) for x, own in zip(job.leaves, strides, strict=True)
     )
     widths = (1,) if is_inline else _widths(job, loops[vector], lanes)
+    rows = 1
+    if (kept, vector, len(loops)) == (1, 1, 2) and _has_long_rows(job, loops, lanes):
+        rows, widths = _ROWS_AT_ONCE, (2 * lanes, lanes, 1)
     return Nest(
         *(_known([x.extent for x in loops], _INLINE_ELEMENTS), kept, vector, widths),
         *(job.value, tuple(accesses)),
         in_blocks=in_blocks,
+        rows=rows,
         in_shares=job.shares is not None,
         **job.more,
     )
@@ -192,6 +203,7 @@ def run_by_rows(k: RoutineBuilder, jobs: Sequence[Job], pitch: Integer) -> None:
     last, launches = jobs[-1], [_launch(k, job) for job in jobs]
     row = typical(pitch)
     rows = _BLOCK_ROWS * max(1, _BLOCK_BYTES // (_BLOCK_ROWS << row.bit_length()))
-    work = ByRows(tuple(x.nest._replace(in_blocks=False) for x in launches), rows)
+    *before, own = (x.nest for x in launches)
+    work = ByRows((*before, own._replace(in_blocks=False, rows=1)), rows)
     words = [word for x in launches for word in x.words()]
     k.launch(work, [*words, emit(k, pitch)], SHARES, _nanoseconds(k, last) * len(jobs))

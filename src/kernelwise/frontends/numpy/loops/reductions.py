@@ -12,20 +12,28 @@ import numpy as np
 from kernelwise.backends.cpu.nest import elements
 from kernelwise.backends.cpu.nest.emit import SHARES
 from kernelwise.codegen.language.values import Value
-from kernelwise.core.arrays.dtypes import boolean, int64, uint64
+from kernelwise.core.arrays.dtypes import boolean, float64, int64, uint64
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.frontends.numpy.loops import elementwise, fusion, integers, memory, nests
 from kernelwise.frontends.numpy.loops.builder import Failure, RoutineBuilder
 from kernelwise.frontends.numpy.loops.elementwise import apply, cast
 from kernelwise.frontends.numpy.loops.integers import typical
 from kernelwise.frontends.numpy.loops.nests import Job, Leaf
-from kernelwise.frontends.numpy.loops.values import Affine, Array, Number, Selection, along, view
+from kernelwise.frontends.numpy.loops.values import (
+    Affine,
+    Array,
+    Number,
+    Selection,
+    along,
+    reachable,
+    view,
+)
 from kernelwise.frontends.numpy.python.outside import Unsupported
 
 _UNROLLED = 4  # A reduction of so few elements stays a formula.
 # A whole reduction is cut by its size alone, so its bits do not depend on the threads.
 _SHARES, _SHARED_FROM = 32, 16384
-TALL_FROM, _LONG_ROW = 16 * SHARES, 2048
+TALL_FROM = 16 * SHARES
 _IDENTITIES = {"add": 0, "multiply": 1, "bitwise_or": 0, "bitwise_xor": 0, "bitwise_and": -1}
 REDUCIBLE = (*_IDENTITIES, "minimum", "maximum", "fmin", "fmax", "logical_and", "logical_or")
 
@@ -105,11 +113,11 @@ def by_rows(
 
 
 def _is_tall(source: Array, axes: Sequence[int], formula: fusion.Formula) -> bool:
-    """Whether threads would otherwise share out short rows, and so all read every cache line."""
+    """Whether to share out the rows. Each thread then reads one run of memory."""
     order = fusion.memory_order(source.shape, formula.places()) or range(source.ndim)
     size, rows = (typical(n) for n in (integers.product(source.shape), source.shape[axes[0]]))
     is_outermost = [*order] == [*axes[:1], *(n for n in range(source.ndim) if n not in axes)]
-    fits = rows >= TALL_FROM and size >= 2 * _SHARED_FROM and size < _LONG_ROW * rows
+    fits = rows >= TALL_FROM and size >= 2 * _SHARED_FROM
     return is_outermost and fits and not formula.stretches
 
 
@@ -153,6 +161,10 @@ def _reduced(k: RoutineBuilder, row: str, source: Array, axes: Sequence[int], wi
     return cast(k, out, dtype)
 
 
+def _compares_float64(flags: Array) -> bool:
+    return flags.ndim > 0 and any(x.dtype == float64 for x in reachable([flags]))
+
+
 def reduction(
     row: str,
     k: RoutineBuilder,
@@ -178,6 +190,15 @@ def reduction(
         message = f"zero-size array to reduction operation {row} which has no identity"
         count = integers.product([a.shape[axis] for axis in axes])
         k.fail_if(integers.is_less(k, count, 1), Failure(ValueError, message))
+    if (
+        row == "add"
+        and (a.dtype, dtype) == (boolean, int64)
+        and initial is None
+        and _compares_float64(a)
+    ):
+        # The comparison's mask then picks ones, with no change of width.
+        ones = apply(k, "where", a, 1.0, 0.0)
+        return cast(k, reduction(row, k, ones, axis, None, keepdims, initial, where), dtype)
     source, rank = cast(k, a, dtype), a.ndim
     if type(selected := source.node) is Selection and len(axes) == rank and where is True:
         source, axes = selected.full, axes_of(None, selected.full.ndim)

@@ -1,7 +1,8 @@
 """The numbers and the arrays of a routine, while it is being compiled.
 
 An array starts as a formula, and gets memory only when it needs some. So a chain of operations
-becomes one nest of loops, even across statements.
+becomes one nest of loops, even across statements. An array is dead once nothing in the compiler
+refers to it, so a cycle of references that holds one costs a pass over memory.
 """
 
 from __future__ import annotations
@@ -184,18 +185,18 @@ class Array:
         return []
 
 
+def _visit(array: Array, found: dict[Array, None]) -> None:
+    if array not in found:
+        for source in array.sources():
+            _visit(source, found)
+        found[array] = None
+
+
 def reachable(arrays: Sequence[Array]) -> dict[Array, None]:
     """These arrays and all that they are made from, each after its sources."""
     found: dict[Array, None] = {}
-
-    def visit(array: Array) -> None:
-        if array not in found:
-            for source in array.sources():
-                visit(source)
-            found[array] = None
-
     for array in arrays:
-        visit(array)
+        _visit(array, found)
     return found
 
 

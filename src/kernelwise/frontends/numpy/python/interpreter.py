@@ -10,6 +10,7 @@ from __future__ import annotations
 import ast
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from kernelwise.frontends.numpy.python.objects import Closure, Frame, Objects
@@ -92,7 +93,7 @@ class Interpreter(Objects):
                 frame.returned.arrive()
             return self.result_of(frame.returned)
         finally:
-            self.frame = caller
+            self.frame, frame.caller, frame.returned = caller, None, None
 
     def result_of(self, join: Join) -> Any:
         join.close()
@@ -394,35 +395,41 @@ class Interpreter(Objects):
         value = _CONVERSIONS[node.conversion](value) if node.conversion > 0 else value
         return format(value, self.visit(node.format_spec) if node.format_spec else "")
 
-    def _generate(
-        self, loops: list[ast.comprehension], results: list[ast.expr], first: Iterator[Any]
+    def _inside(self, frame: Frame, action: Callable[..., Any], *args: Any) -> Any:
+        frame.caller, self.frame = self.frame, frame
+        try:
+            return action(*args)
+        finally:
+            self.frame, frame.caller = frame.caller, None
+
+    def _level(
+        self,
+        frame: Frame,
+        loops: list[ast.comprehension],
+        results: list[ast.expr],
+        items: Iterator[Any],
     ) -> Iterator[list[Any]]:
         """It is as lazy as Python's own, so each step enters the comprehension's frame anew."""
+        inside = partial(self._inside, frame)
+        for item in items:
+            inside(self.assign, loops[0].target, item)
+            if not all(self.key(inside(self.test, x)) for x in loops[0].ifs):
+                continue
+            if loops[1:]:
+                inner = self.items(inside(self.visit, loops[1].iter))
+                yield from self._level(frame, loops[1:], results, inner)
+            else:
+                yield [inside(self.visit, x) for x in results]
+
+    def _generate(
+        self, loops: list[ast.comprehension], results: list[ast.expr]
+    ) -> Iterator[list[Any]]:
         targets = {x.id for loop in loops for x in ast.walk(loop.target) if isinstance(x, ast.Name)}
-        own = self.frame.nested(targets)
-
-        def inside(action: Callable[..., Any], *args: Any) -> Any:
-            own.caller, self.frame = self.frame, own
-            try:
-                return action(*args)
-            finally:
-                self.frame = own.caller
-
-        def level(at: int, items: Iterator[Any]) -> Iterator[list[Any]]:
-            for item in items:
-                inside(self.assign, loops[at].target, item)
-                if not all(self.key(inside(self.test, x)) for x in loops[at].ifs):
-                    continue
-                if at + 1 < len(loops):
-                    yield from level(at + 1, self.items(inside(self.visit, loops[at + 1].iter)))
-                else:
-                    yield [inside(self.visit, x) for x in results]
-
-        return level(0, first)
+        first = self.items(self.visit(loops[0].iter))
+        return self._level(self.frame.nested(targets), loops, results, first)
 
     def visit_GeneratorExp(self, node: ast.GeneratorExp | ast.ListComp | ast.SetComp) -> Any:
-        first = self.items(self.visit(node.generators[0].iter))
-        return self.made(x for (x,) in self._generate(node.generators, [node.elt], first))
+        return self.made(x for (x,) in self._generate(node.generators, [node.elt]))
 
     def visit_ListComp(self, node: ast.ListComp) -> Any:
         return self.made([*self.visit_GeneratorExp(node)])
@@ -431,6 +438,5 @@ class Interpreter(Objects):
         return self.made({*map(self.key, self.visit_GeneratorExp(node))})
 
     def visit_DictComp(self, node: ast.DictComp) -> Any:
-        first = self.items(self.visit(node.generators[0].iter))
-        pairs = self._generate(node.generators, [node.key, node.value], first)
+        pairs = self._generate(node.generators, [node.key, node.value])
         return self.made({self.key(key): value for key, value in pairs})

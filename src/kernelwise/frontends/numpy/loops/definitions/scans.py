@@ -85,8 +85,12 @@ def _bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
 
 @defines(np.histogram)
 def _histogram(a: Any, bins: Any = 10, range: Any = None, *, weights: Any = None) -> Any:
-    if a.dtype not in (np.float64, np.int64) or np.ndim(bins) or isinstance(bins, str):
-        return unsupported("it takes a histogram with uneven bins, or of a narrow dtype")
+    ends = () if range is None else range
+    is_wide = np.result_type(a, *ends, 0.0) == np.float64 and a.dtype.kind in "iuf"
+    if not is_wide or np.ndim(bins) or isinstance(bins, str):
+        return unsupported("it takes a histogram with uneven bins, or of narrow floats")
+    if bins >= 2**31 - 1:
+        raise
     if weights is not None and (weights.dtype != np.float64 or weights.ndim != a.ndim):
         return unsupported("a histogram has weights that are not float64")
     low, high = (float(a.min()), float(a.max())) if range is None and a.size else (0.0, 1.0)
@@ -102,13 +106,12 @@ def _histogram(a: Any, bins: Any = 10, range: Any = None, *, weights: Any = None
         raise ValueError("np.histogram needs some bins, over a range that is finite and rising")
     if weights is not None and weights.shape != a.shape:
         raise ValueError("weights should have the same shape as a.")
-    counts = np.zeros(bins, np.intp if weights is None else float)
-    scale = bins / (high - low)
-    amounts: Any = None if weights is None else weights.reshape(-1)
-    for number, x in enumerate(a.reshape(-1)):
-        if (x >= low) & (x <= high):
-            at = np.minimum(((x - low) * scale).astype(np.intp), bins - 1)
-            at -= x < edges[at]
-            at += (x >= edges[at + 1]) & (at < bins - 1)
-            counts[at] += 1 if weights is None else amounts[number]
-    return counts, edges
+    x, step = a.reshape(-1).astype(float), (high - low) / bins
+    at = np.minimum(np.floor((x - low) * (bins / (high - low))), bins - 1)
+    # Rounding may leave a value one bin from where the edges put it.
+    at = at - (x < at * step + low)
+    at = at + ((x >= (at + 1) * step + low) & (at < bins - 1))
+    counts = np.zeros(bins + 1, np.intp if weights is None else float)  # The last is for outliers.
+    at = np.where((x >= low) & (x <= high), at, bins).astype(np.int32)
+    add_within(counts, at, 1 if weights is None else weights.reshape(-1))
+    return counts[:bins].copy(), edges
