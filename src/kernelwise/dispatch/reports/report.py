@@ -149,7 +149,8 @@ class Report(Tabular):
 
     def _tables(self) -> list[Table]:
         if not self.steps:
-            title = f"{self.name}: no kernel runs; NumPy takes this input, or there is no work"
+            idle = ": no kernel runs; NumPy takes this input, or there is no work"
+            title = self.name if self.notes else self.name + idle
             return [Table(title, [], [], list(self.notes))]
         return [self._candidates(self.steps[0])] if len(self.steps) == 1 else [self._overview()]
 

@@ -153,7 +153,8 @@ class JitFunction(TracedFunction[P, R]):
                 partial(self._run_or_raise, cause, names), picks, (), (), None, 0
             )
         self._set_route(types, False)
-        return _kwnative.Entry(partial(self._run, names), picks, (), (), None, 0, True)
+        quick = None if names else self._scripts.positional(self._function, values)
+        return _kwnative.Entry(quick or partial(self._run, names), picks, (), (), None, 0, True)
 
     def _run_or_raise(self, refusal: Error, names: tuple[str, ...], *values: Any) -> Any:
         """If the plain function fails too, the graph's error is raised. It is of both classes."""

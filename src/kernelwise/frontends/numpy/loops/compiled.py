@@ -190,7 +190,7 @@ class Compiled:
         meaning, given = self._meanings[outcome[0]], outcome[1]
         if type(meaning) is _Exit:
             *values, result, ns = meaning.parcel.unpack(given)
-            for name, value in zip(meaning.variables, values, strict=True):
+            for name, value in zip(meaning.variables, values, strict=True) if values else ():
                 if value is MISSING:
                     del frame[name].cell_contents
                 else:

@@ -16,7 +16,7 @@ from kernelwise.frontends.numpy.python.objects import name_of
 
 
 def _counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def _named(node: ast.expr, script: Script) -> Any:
@@ -57,11 +57,13 @@ def _describe(part: Part) -> Iterator[str]:
         return  # It has no arithmetic on arrays and no loop, so there is nothing to gain.
     elif part.routines:
         own = part.routines[0]
-        contents = (
-            f"{_counted(own.operations, 'operation')} on arrays in {_counted(own.passes, 'kernel')}"
-        )
+        parts = [_counted(own.loops, "loop")] if own.loops else []
+        if own.operations:
+            operations = _counted(own.operations, "operation")
+            parts.append(f"{operations} on arrays in {_counted(own.passes, 'kernel')}")
+        contents = f", with {' and '.join(parts)}" if parts else ""
         lost = " NumPy serves it for now, because that measured faster." * part.race.numpy_wins
-        yield f"{lines}: compiled, with {_counted(own.loops, 'loop')} and {contents}.{lost}"
+        yield f"{lines}: compiled{contents}.{lost}"
     else:
         yield f"{lines}: to be compiled when a call gets there."
         yield from _foreseen(part)

@@ -1,7 +1,7 @@
 """Decides from their times whether a routine or NumPy runs some statements. Each call runs one."""
 
 _MOST_FAILURES = 12
-_CLEAR_WIN = 0.9
+_CLEAR_WIN, _BRIEF_NS = 0.9, 1_000_000
 _LOST_RACE = 4  # failures; each new try costs several slow calls
 
 
@@ -26,6 +26,7 @@ class Race:
     def __init__(self) -> None:
         self._allowed = 1.0  # the ratio to that estimate which a trial has shown to be good enough
         self._slow: list[tuple[int, int]] = []  # the latest times, each with its estimate
+        self._trials: list[int] = []
         self._backoff, self.numpy_wins = Backoff(), False
 
     def wants_numpy(self) -> bool:
@@ -40,7 +41,10 @@ class Race:
 
     def numpy_took(self, ns: int) -> None:
         if slow := self._slow:
-            own, estimate = min(slow[1:] or slow)
+            *trials, ns = self._trials = [*self._trials, ns]
+            if ns < _BRIEF_NS and len(trials) < 2:  # A brief call is mostly cache misses at first.
+                return
+            (own, estimate), ns, self._trials = min(slow[1:] or slow), min([ns, *trials]), []
             self._slow, self.numpy_wins = [], ns < _CLEAR_WIN * own
             self._backoff.note(self.numpy_wins, _LOST_RACE)
             if not self.numpy_wins:

@@ -146,20 +146,24 @@ class Stretch(Part):
         )
         return [*first, script.left(part, error), *rest]
 
-    def run(self, frame: Cells) -> Any:
+    def wants_numpy(self) -> bool:
+        if not self.race.wants_numpy():
+            return False
+        current = settings.current()
+        return not (current.frozen or current.kernel or self.script.is_strict)
+
+    def run(self, frame: Cells, start: int = 0) -> Any:
+        """With the `start` of its call, it is the whole function, and NumPy has had its chance."""
         if self.otherwise and not self.routines:
             return self.otherwise
         if not error_state.is_quiet():
             return self.run_in_python(frame)
-        current = settings.current()
-        may_race = not (current.frozen or current.kernel or self.script.is_strict)
-        start = perf_counter_ns()
-        if may_race and self.race.wants_numpy():
+        if not start and (start := perf_counter_ns()) and self.wants_numpy():
             signal = self.run_in_python(frame)
             self.race.numpy_took(perf_counter_ns() - start)
             return signal
         for routine in self.routines:
-            if outcome := routine.run(frame, current.threads):
+            if outcome := routine.run(frame, settings.current().threads):
                 if outcome[0] is RETRY:
                     self.race.routine_failed()
                     return self.run_in_python(frame)
@@ -169,7 +173,7 @@ class Stretch(Part):
         if self.otherwise:
             return self.otherwise
         self.prepare(frame)
-        return self.run(frame)
+        return self.run(frame, perf_counter_ns())
 
 
 class _Control(Part):
@@ -287,11 +291,15 @@ def _kind(value: Any) -> Any:
     return value.__code__ if type(value) is FunctionType else type(value)
 
 
+def _cells(function: FunctionType) -> Iterator[tuple[str, CellType]]:
+    return zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+
+
 class Script:
     def __init__(self, function: FunctionType, is_strict: bool, scripts: Scripts) -> None:
         code, self.is_strict, self._scripts = function.__code__, is_strict, scripts
         self.name, self.native_runs, self._numbers = function.__name__, 0, count()
-        self._code = code  # While it lives, no other code has its id.
+        self.code = code  # While it lives, no other code has its id.
         self.reason: str | None = None  # why it runs as it is written
         self._backoff, self.block = Backoff(), Block([])
         if code.co_flags & _NOT_PLAIN or _NEED_A_FRAME & {*code.co_names}:
@@ -304,7 +312,10 @@ class Script:
                 own, free, names.captured(node), function.__globals__, code.co_filename
             )
             self.body, self._binder = node.body, pieces.binder(node, code.co_filename)
-            self.block = Block(self.stretches(NOTHING, (node.body, NOTHING)))
+            self._whole = Stretch(self, node.body, NOTHING, NOTHING)
+            self.block, self._hook = Block([self._whole]), CellType(self._callee)
+            is_simple = not (node.args.vararg or node.args.kwarg or node.args.kwonlyargs)
+            self._parameters = code.co_varnames[: code.co_argcount] if is_simple else None
         if self.reason and is_strict:
             raise TraceError(f"{self.name}, line {code.co_firstlineno}: {self.reason}")
 
@@ -332,12 +343,16 @@ class Script:
         return part
 
     def frame(self, function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Cells:
-        bind = FunctionType(self._binder, function.__globals__, None, function.__defaults__)
-        bind.__kwdefaults__, bind.__qualname__ = function.__kwdefaults__, function.__qualname__
-        frame: Cells = defaultdict(CellType)
-        for own in function, bind(*args, **kwargs):
-            frame.update(zip(own.__code__.co_freevars, own.__closure__ or (), strict=True))
-        frame[splitting.CALL_HOOK] = CellType(self._callee)
+        listed = self._parameters
+        if listed is not None and len(args) == len(listed) and not kwargs:
+            frame: Cells = defaultdict(CellType, zip(listed, map(CellType, args), strict=True))
+        else:
+            bind = FunctionType(self._binder, function.__globals__, None, function.__defaults__)
+            bind.__kwdefaults__, bind.__qualname__ = function.__kwdefaults__, function.__qualname__
+            frame = defaultdict(CellType, _cells(bind(*args, **kwargs)))
+        if function.__closure__:
+            frame.update(_cells(function))
+        frame[splitting.CALL_HOOK] = self._hook
         return frame
 
     def _callee(self, function: Any) -> Any:
@@ -356,7 +371,14 @@ class Script:
     def run(self, function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.reason or self._backoff.is_waiting():
             return function(*args, **kwargs)
-        before, signal = self.native_runs, self.block.run(self.frame(function, args, kwargs))
+        whole, before, start = self._whole, self.native_runs, perf_counter_ns()
+        if not whole.otherwise and whole.wants_numpy():
+            result = function(*args, **kwargs)
+            whole.race.numpy_took(perf_counter_ns() - start)
+            return result
+        frame = self.frame(function, args, kwargs)
+        if type(signal := whole.run(frame, start)) is Block:
+            signal = signal.run(frame)
         self._backoff.note(self.native_runs == before)
         return signal and signal[0]
 
@@ -399,3 +421,15 @@ class Scripts:
         if not script and self._is_strict:
             raise TraceError(f"{name_of(function)} is a library's function, which is not compiled")
         return script.run(function, args, kwargs) if script else function(*args, **kwargs)
+
+    def positional(self, function: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
+        """A quicker `call`, for arguments of just these kinds."""
+        script, plain, _, kwargs = self.find(function, args, {})
+        if script is None or plain is not function:
+            return None
+
+        def call(*args: Any) -> Any:
+            is_same = function.__code__ is script.code
+            return (script.run if is_same else self.call)(function, args, kwargs)
+
+        return call
