@@ -11,6 +11,7 @@
 #define SETS 128
 #define WAYS 8
 #define MAX_GENERAL 256
+#define DEEPEST_JIT_CALL 10
 #define OPERANDS_ON_STACK 16
 /* Reading the clock costs about 50 ns, so short calls are timed only at intervals. */
 #define TIMED_EVERY_NS 50000
@@ -341,8 +342,7 @@ static PyObject *recover(Dispatcher *self, PyObject *const *args, Py_ssize_t cou
     return result;
 }
 
-static PyObject *dispatcher_call(PyObject *callable, PyObject *const *args, size_t flags, PyObject *keywords) {
-    Dispatcher *self = (Dispatcher *)callable;
+static Py_NO_INLINE PyObject *call_by_key(Dispatcher *self, PyObject *const *args, size_t flags, PyObject *keywords) {
     Py_ssize_t positional = PyVectorcall_NARGS(flags);
     Py_ssize_t count = positional + (keywords ? PyTuple_GET_SIZE(keywords) : 0);
     if (!self->table) return PyErr_Format(PyExc_TypeError, "the dispatcher was not initialised");
@@ -369,6 +369,24 @@ static PyObject *dispatcher_call(PyObject *callable, PyObject *const *args, size
         result = serve(self, outcome == KEY_BUILT ? &key : NULL, args, count, keywords);
     call_key_release(&key);
     return result || !self->guards ? result : recover(self, args, count, keywords);
+}
+
+/* Each call has a key on the C stack, and takes several of Python's frames. So deep recursion goes on as written. */
+static PyObject *dispatcher_call(PyObject *callable, PyObject *const *args, size_t flags, PyObject *keywords) {
+    static _Thread_local int depth;
+    Dispatcher *self = (Dispatcher *)callable;
+    if (!self->guards) return call_by_key(self, args, flags, keywords);
+    PyObject *result;
+    if (depth < DEEPEST_JIT_CALL) {
+        depth++;
+        result = call_by_key(self, args, flags, keywords);
+        depth--;
+    } else {
+        PyObject *plain = PyObject_GetAttrString(callable, "plain_function");
+        result = plain ? PyObject_Vectorcall(plain, args, flags, keywords) : NULL;
+        Py_XDECREF(plain);
+    }
+    return result;
 }
 
 static PyObject *dispatcher_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {

@@ -25,6 +25,11 @@ static PyObject *swap_mode(PyObject *module, PyObject *number) {
     return PyErr_Occurred() ? NULL : PyLong_FromUnsignedLongLong(swap_float_mode(mode));
 }
 
+static PyObject *swap_openmp(PyObject *module, PyObject *address) {
+    void *parallel = PyLong_AsVoidPtr(address);
+    return PyErr_Occurred() ? NULL : PyLong_FromVoidPtr((void *)threads_swap_openmp((OpenMpParallel)parallel));
+}
+
 static PyMethodDef functions[] = {
     {"alignment", call_key_alignment, METH_O, NULL},
     {"cache_counts", cache_counts, METH_NOARGS, NULL},
@@ -38,6 +43,7 @@ static PyMethodDef functions[] = {
     {"set_keyed_type", call_key_set_keyed_type, METH_O, NULL},
     {"set_pool_capacity", outputs_set_capacity, METH_O, NULL},
     {"swap_float_mode", swap_mode, METH_O, NULL},
+    {"swap_openmp", swap_openmp, METH_O, NULL},
     {"worker_count", worker_count, METH_NOARGS, NULL},
     {NULL},
 };

@@ -55,6 +55,8 @@ static struct {
     FloatMode float_mode; /* the caller's */
     atomic_bool abandoned;
     atomic_bool resting;
+    atomic_int borrowed; /* OpenMP's threads that have worked for us */
+    bool forked;         /* OpenMP hangs in a forked child */
 } pool;
 
 typedef struct {
@@ -199,6 +201,36 @@ static void dismiss(Worker *worker) {
     for (unsigned turns = 0; atomic_load(&worker->state) != IDLE;) spin(&turns);
 }
 
+static _Thread_local OpenMpParallel openmp;
+
+OpenMpParallel threads_swap_openmp(OpenMpParallel parallel) {
+    OpenMpParallel before = openmp;
+    openmp = parallel;
+    return before;
+}
+
+typedef struct {
+    pthread_t caller;
+    const Interrupt *interrupt;
+    JobOutcome outcome;
+    atomic_int joined;
+} Team;
+
+/* Each of OpenMP's threads runs this. Those beyond the job's shares have nothing to do. */
+static void work_in_team(void *argument) {
+    Team *team = argument;
+    static _Thread_local int own; /* A thread keeps its share from launch to launch, and so its cache. */
+    if (pthread_equal(pthread_self(), team->caller)) {
+        team->outcome = work(pool.job, workers, pool.shares, 0, team->interrupt);
+        if (team->outcome != JOB_DONE) atomic_store(&pool.abandoned, true);
+    } else if (atomic_fetch_add(&team->joined, 1) + 1 < pool.shares) {
+        if (!own) own = atomic_fetch_add(&pool.borrowed, 1) + 1;
+        FloatMode before = swap_float_mode(pool.float_mode);
+        work(pool.job, workers, pool.shares, 1 + (own - 1) % (pool.shares - 1), NULL);
+        swap_float_mode(before);
+    }
+}
+
 static JobOutcome run_beside(int other_callers, const Job *job, const Interrupt *interrupt) {
     int threads = job->threads < job->units ? job->threads : (int)job->units;
     if (threads > MAX_THREADS) threads = MAX_THREADS;
@@ -211,7 +243,8 @@ static JobOutcome run_beside(int other_callers, const Job *job, const Interrupt 
         whole.end = job->units;
         return work(job, &whole, 1, 0, interrupt);
     }
-    threads = start_workers(threads);
+    bool borrows = openmp && !pool.forked;
+    if (!borrows) threads = start_workers(threads);
     pool.job = job;
     pool.shares = threads;
     pool.float_mode = float_mode();
@@ -221,10 +254,17 @@ static JobOutcome run_beside(int other_callers, const Job *job, const Interrupt 
         begin += job->units / threads + (i < job->units % threads);
         workers[i].end = begin;
     }
-    for (int i = 1; i < threads; i++) invite(&workers[i]);
-    JobOutcome outcome = work(job, workers, threads, 0, interrupt);
-    if (outcome != JOB_DONE) atomic_store(&pool.abandoned, true);
-    for (int i = 1; i < threads && i <= pool.started; i++) dismiss(&workers[i]);
+    JobOutcome outcome;
+    if (borrows) {
+        Team team = {pthread_self(), interrupt, JOB_DONE, 0};
+        openmp(work_in_team, &team, 0, 0); /* A team of another size would end some of its threads. */
+        outcome = team.outcome;
+    } else {
+        for (int i = 1; i < threads; i++) invite(&workers[i]);
+        outcome = work(job, workers, threads, 0, interrupt);
+        if (outcome != JOB_DONE) atomic_store(&pool.abandoned, true);
+        for (int i = 1; i < threads && i <= pool.started; i++) dismiss(&workers[i]);
+    }
     atomic_store(&pool.busy, false);
     return outcome;
 }
@@ -250,6 +290,7 @@ void threads_rest(void) {
 
 /* A forked child has none of the workers; it starts its own on first use. */
 static void forget_workers(void) {
+    pool.forked = true;
     atomic_store(&pool.started, 0);
     atomic_store(&pool.callers, 0);
     atomic_store(&pool.resting, false);

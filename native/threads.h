@@ -33,6 +33,9 @@ typedef enum { JOB_DONE, JOB_INTERRUPTED, JOB_OUT_OF_MEMORY } JobOutcome;
 
 int threads_init(void);
 JobOutcome threads_run(const Job *job, const Interrupt *interrupt);
+/* GOMP_parallel's type. While one is set, this thread's launches run on its OpenMP team. */
+typedef void (*OpenMpParallel)(void (*)(void *), void *, unsigned threads, unsigned flags);
+OpenMpParallel threads_swap_openmp(OpenMpParallel parallel);
 int threads_started(void);
 /* Returns once every worker sleeps, as they do after a pause between calls. */
 void threads_rest(void);

@@ -145,6 +145,9 @@ def swap_float_mode(mode: int, /) -> int:
 
 def set_pool_capacity(size: int, /) -> None: ...
 def pooled_bytes() -> int: ...
+def swap_openmp(address: int) -> int:
+    """This thread's launches run through that `GOMP_parallel`, or with 0 on our own threads."""
+
 def worker_count() -> int: ...
 def rest_workers() -> None:
     """Return once every worker thread sleeps."""

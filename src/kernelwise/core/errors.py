@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 import warnings
 
 import numpy as np
@@ -67,6 +68,13 @@ class ScalarOverflowError(Error, OverflowError):
 
 class TraceError(Error, TypeError):
     """A part of a jit function that cannot be compiled, where it must be."""
+
+
+def refuse_torch_module(caller: str, value: object) -> None:
+    if isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ())):
+        raise ArgumentTypeError(
+            f'{caller} takes no PyTorch module; use torch.compile(module, backend="kernelwise")'
+        )
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

@@ -127,7 +127,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
 }
 
 
-def _checked_options(options: Options) -> dict[str, Any]:
+def checked_options(options: Options) -> dict[str, Any]:
     for name in options:
         if name not in _CHECKS:
             raise ArgumentTypeError(
@@ -195,13 +195,13 @@ def current() -> Settings:
 def set_config(**options: Unpack[Options]) -> None:
     """Set options for the whole process."""
     global _process
-    _process = _extended(_process, _checked_options(options))
+    _process = _extended(_process, checked_options(options))
     _kwnative.invalidate()
 
 
 def config(**options: Unpack[Options]) -> AbstractContextManager[None]:
     """Set options for this thread or task, within a `with` block."""
-    return scoped(_checked_options(options))
+    return scoped(checked_options(options))
 
 
 @contextmanager

@@ -21,6 +21,9 @@ from kernelwise.tuning.select import candidates
 from kernelwise.tuning.select.candidate_table import CandidateTable
 from kernelwise.tuning.task import Candidate, Task
 
+ADAPTERS: list[Callable[[Any], Function | None]] = []
+"""A front end whose callables are another library's objects adds a way to report on them."""
+
 
 class _Call(NamedTuple):
     function: Function
@@ -31,6 +34,8 @@ class _Call(NamedTuple):
     def of(caller: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
         if isinstance(getattr(function, "__func__", None), Function):  # a jit method
             function, args = function.__func__, (function.__self__, *args)
+        if not isinstance(function, Function):
+            function = next(filter(None, (adapt(function) for adapt in ADAPTERS)), function)
         if not isinstance(function, Function):
             raise ArgumentTypeError(
                 f"{caller} takes an op, a jit function or a model, not {function!r}"
@@ -139,12 +144,13 @@ def _report(name: str, outline: CallSteps) -> Report:
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Say which kernels a call would run on, and why, without measuring or writing `out`."""
     call, outline = _Call.of("explain", function, args, kwargs), CallSteps(())
+    name = getattr(function, "__name__", call.function.__name__)
     with suppress(NeedsNumPy):
         if call.values is not None:
             outline = call.function.outline(call.values, call.names)
             sizes = call.function.size_notes(call.values, call.names)
             outline = outline._replace(notes=(*outline.notes, *sizes))
-    return _report(function.__name__, outline)
+    return _report(name, outline)
 
 
 @contextmanager
@@ -170,9 +176,10 @@ def tune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """
     deadline = perf_counter() + settings.current().budget
     call, outline = _Call.of("tune", function, args, kwargs), CallSteps(())
-    with _progress(function.__name__) as show, suppress(NeedsNumPy):
+    name = getattr(function, "__name__", call.function.__name__)
+    with _progress(name) as show, suppress(NeedsNumPy):
         if call.values is not None:
             outline = call.function.tune_call(call.values, call.names, deadline, show)
             call.function.discard_stored(call.values, call.names)
             call.function.keep_exact(call.values, call.names)
-    return _report(function.__name__, outline)
+    return _report(name, outline)

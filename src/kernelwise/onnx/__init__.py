@@ -7,6 +7,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from kernelwise.core.errors import refuse_torch_module
+
 if TYPE_CHECKING:
     from onnx import ModelProto
 
@@ -31,6 +33,7 @@ def load_onnx(source: str | os.PathLike[str] | bytes | ModelProto) -> Model:
     The model is called like a jit function, or through `run` like an ONNX Runtime session. One
     `ModelError` lists everything in it that is not supported.
     """
+    refuse_torch_module("load_onnx", source)
     model: Model = __getattr__("Model")(source)
     model.warn_of_reference_nodes()
     return model

@@ -2,6 +2,7 @@
 
 import sys
 import types
+from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -233,3 +234,78 @@ def test_a_formulas_results_are_new_arrays(formula):
 )
 def test_a_formula_returns_what_the_plain_one_does(formula):
     check(formula, (X, 2.0))
+
+
+def test_recursion_goes_nearly_as_deep_as_in_the_plain_function():
+    @kw.jit
+    def total(x, at):
+        return 0.0 if at == len(x) else x[at] + total(x, at + 1)
+
+    def plain(x, at):
+        return 0.0 if at == len(x) else x[at] + plain(x, at + 1)
+
+    for function in total, kw.jit(plain):
+        assert [function(np.ones(n), 0) for n in (3, 40, 400)] == [3, 40, 400]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, p: x * p[0] + p[1],
+        lambda x, p: [784] + p + [10],  # noqa: RUF005
+        lambda x, p: p[1:] + p[:1],
+        lambda x, p: x * 2 if isinstance(p, list) else x * 3,
+    ],
+)
+def test_a_list_of_numbers_stays_a_list(function):
+    check(function, (np.uint8([200]), [2, 1]), (np.float32([3]), [2.0, 1.5]), strict=False)
+
+
+def test_the_arrays_of_a_bound_method_a_partial_and_a_default_are_read_by_each_call():
+    class Model:
+        weight = np.ones(2)
+
+        def scaled(self, x):
+            return x * self.weight
+
+    model = Model()
+    weight = model.weight
+    plain = [model.scaled, partial(lambda w, x: x * w, weight), lambda x, w=weight: x * w]
+    functions = [kw.jit(each, strict=True) for each in plain]
+    for value in 1, 5:
+        weight[:] = value
+        assert [function(X).tolist() for function in functions] == [(X * value).tolist()] * 3
+
+
+def test_an_argument_is_returned_itself_even_if_the_loop_makes_no_trip():
+    def f(u, n):
+        for _ in range(n):
+            u[1:] += u[:-1]
+        return u
+
+    jitted, u = kw.jit(f), np.ones(3)
+    assert jitted(u, 0) is u and jitted(u, 2) is u
+
+
+def test_closures_in_a_comprehension_keep_its_own_variable():
+    def f(x):
+        functions = [lambda t: t * i for i in range(3)]  # noqa: B023
+        for i in range(3):
+            x[i] = functions[i](x[i])
+
+    check(f, (np.ones(3),), strict=False)
+
+
+@pytest.mark.parametrize(
+    ("function", "call"),
+    [
+        (lambda x: x / len(x), lambda n: (np.ones(n),)),
+        (lambda x, p: p[0] * x + p[1], lambda n: (X, (n / 8, n / 4))),
+        (lambda x, p: x[0] * sum(p), lambda n: (X, [n % 3, 7 - n, n % 5, n * n])),
+    ],
+)
+def test_values_that_keep_changing_stop_compiling(function, call):
+    jitted, before = kw.jit(function, strict=True), kw.stats().programs_chosen
+    for n in range(2, 60):
+        assert_same(jitted(*call(n)), function(*call(n)))
+    assert kw.stats().programs_chosen - before <= 14

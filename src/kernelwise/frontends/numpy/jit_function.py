@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from copy import copy
 from functools import partial
+from itertools import count
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, overload
 
@@ -13,7 +14,13 @@ import numpy as np
 
 from kernelwise import _kwnative
 from kernelwise.core.arrays import devices
-from kernelwise.core.errors import ArgumentTypeError, Error, TraceError, UnforeseenResult
+from kernelwise.core.errors import (
+    ArgumentTypeError,
+    Error,
+    TraceError,
+    UnforeseenResult,
+    refuse_torch_module,
+)
 from kernelwise.core.system.bounded_cache import BoundedCache
 from kernelwise.core.system.locks import cached_property
 from kernelwise.dispatch.calls.base import split_call
@@ -32,6 +39,7 @@ Bound = ParamSpec("Bound")
 R = TypeVar("R")
 
 _MOST_CHANGES = 8  # of what a trace has read; a routine takes such values at run time
+_MOST_TRACES = 12  # for arguments of the same types
 _NUMPY_ERRORS = (ValueError, TypeError, IndexError, OverflowError)
 
 
@@ -67,6 +75,7 @@ class JitFunction(TracedFunction[P, R]):
         self._watches: BoundedCache[Hashable, _Watch] = BoundedCache(MAX_TRACES)
         # By `_types`: whether calls are graphs. For calls with lists, whether those are arrays.
         self._is_graph: BoundedCache[Hashable, bool] = BoundedCache(MAX_TRACES)
+        self._traces: BoundedCache[Hashable, Iterator[int]] = BoundedCache(MAX_TRACES)
         code = getattr(function, "__code__", None)
         parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if code else ()
         self._has_own_out = "out" in parameters
@@ -122,12 +131,19 @@ class JitFunction(TracedFunction[P, R]):
             is_complex = any(getattr(getattr(x, "dtype", None), "kind", "") == "c" for x in values)
             if is_complex and not watcher.needs_graph:
                 raise Untraceable
+            if not watcher.needs_graph and self._keeps_being_traced(_types(values, ())):
+                raise Untraceable
             reads = tuple(watcher.reader.reads)
             name = tuple((*x[:2], id(x.key) if not x.source else x.key) for x in reads)
             watch.guards.setdefault(name, _kwnative.Reads(reads))
             return result
 
         return run
+
+    def _keeps_being_traced(self, types: Hashable) -> bool:
+        """A graph has a tuple's numbers and some sizes compiled in. A routine does not."""
+        counter = self._traces.get(types) or self._traces.put(types, count(1))
+        return next(counter) > _MOST_TRACES
 
     def _graph(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Graph:
         try:
@@ -227,7 +243,7 @@ class JitFunction(TracedFunction[P, R]):
     def _with_lists_converted(
         self, values: tuple[Any, ...], names: tuple[str, ...]
     ) -> tuple[Any, ...]:
-        """Lists of numbers are arrays in a function that is then a graph. Otherwise they stay."""
+        """Lists of numbers are arrays, if the function fails on lists and is then a graph."""
         from kernelwise.frontends.numpy import trace_function
         from kernelwise.graph.graph_function import without_out
 
@@ -243,12 +259,25 @@ class JitFunction(TracedFunction[P, R]):
                 trace_function.trace(
                     self._traced(_Watch(0, {}), given, unrolls=True), given, keywords
                 )
+                if self._takes_lists(values, names):
+                    raise Untraceable
         except Exception as error:
             if not isinstance(error, Error) or isinstance(error, TraceError):
                 self._set_route(types, False)
                 return values
         self._set_route(types, True)
         return converted
+
+    def _takes_lists(self, values: tuple[Any, ...], names: tuple[str, ...]) -> bool:
+        """Its trace has shown that it has no effects, so it can simply be tried."""
+        args, kwargs = split_call(values, names)
+        kwargs.pop("out", None)
+        try:
+            with np.errstate(all="ignore"):
+                self._function(*args, **kwargs)
+        except Exception:
+            return False
+        return True
 
     def _call_foreign(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Any:
         from kernelwise.frontends.numpy.tracer import Trace
@@ -324,6 +353,7 @@ def jit(function: Any = ..., *, strict: bool = False) -> Any:
         raise ArgumentTypeError(f"jit: strict must be True or False, not {strict!r}")
     if function is ...:
         return partial(jit, strict=strict)
+    refuse_torch_module("jit", function)
     if not callable(function):
         raise ArgumentTypeError(f"jit takes a function, not {function!r}")
     return JitFunction(function, strict)

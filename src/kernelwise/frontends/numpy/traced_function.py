@@ -201,13 +201,14 @@ class TracedFunction(PicklableFunction, GraphFunction, Generic[P, R]):
         out: Any,
         function: Callable[..., Any],
     ) -> Any:
-        """Called from another jit function, it still takes lists as arrays and gives new ones."""
+        """Called from another jit function, it still gives new arrays. A model takes lists too."""
         from kernelwise.dispatch.interchange import arrays
         from kernelwise.frontends.numpy.tracer import Tracer
         from kernelwise.graph.ir.graph import map_leaves
 
         def taken(value: Any) -> Any:
             is_numbers = isinstance(value, list) and not any(isinstance(x, Tracer) for x in value)
+            is_numbers &= function is self._function
             return arrays.to_host_array(self.__name__, value) if is_numbers else value
 
         def given(leaf: Any) -> Any:

@@ -6,7 +6,7 @@ import ast
 import operator
 from collections.abc import Iterable, Iterator
 from functools import partial
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from kernelwise.core.arrays.layouts import Layout
 from kernelwise.dispatch.calls.base import Function
 from kernelwise.dispatch.interchange import arrays
-from kernelwise.frontends.numpy.python import purity
+from kernelwise.frontends.numpy.python import names, purity
 from kernelwise.frontends.numpy.python.interpreter import Interpreter
 from kernelwise.frontends.numpy.python.objects import name_of
 from kernelwise.frontends.numpy.python.outside import Outside, Reader, Unsupported, is_constant
@@ -43,10 +43,12 @@ class ConstantReader(Reader):
             or not arrays.is_array_like(value)
         ):
             return super().admit(number, value)
-        root = number
+        root, is_argument = number, False
         while self.reads[root].source not in (KNOWN, VARIABLE):
+            is_argument |= self.reads[root].key in ("__defaults__", "__kwdefaults__")
             root = self.reads[root].parent
-        self.has_arrays_of_arguments |= root in self.arguments and not isinstance(value, np.generic)
+        is_argument |= root in self.arguments
+        self.has_arrays_of_arguments |= is_argument and not isinstance(value, np.generic)
         self.expect(number, IDENTICAL, value)
         if type(value) is not np.ndarray:
             return value
@@ -68,20 +70,13 @@ def _is_op(value: Any) -> bool:
     return isinstance(value, Function) and not hasattr(value, "plain_function")
 
 
-def _require_same_type(leaf: Any) -> None:
-    """A graph gives a NumPy scalar for every result that has no axes."""
-    is_scalar = isinstance(leaf, Tracer) and leaf.is_scalar and not leaf.is_weak
-    if isinstance(leaf, Tracer | np.ndarray) and not leaf.ndim and not is_scalar:
-        raise Unsupported("it returns a Python number that it computes, or an array with no axes")
-
-
 class Watcher(Interpreter):
     reader: ConstantReader
 
     def __init__(self, reader: ConstantReader, needs_graph: bool) -> None:
         """Without `needs_graph`, it gives up wherever a routine would serve better."""
         super().__init__(reader)
-        self.needs_graph = needs_graph
+        self.needs_graph, self._may_write = needs_graph, False
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, tuple) and (type(value) is tuple or hasattr(value, "_make")):
@@ -95,6 +90,8 @@ class Watcher(Interpreter):
     def run(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.needs_graph |= _names_ops(function)
         callee = function if is_constant(function) else self.reader.known(function)
+        if isinstance(callee, Outside) and type(function) is not FunctionType:
+            self.reader.arguments.add(callee.read)  # a method's object, or a partial's arguments
         result = self.call(
             callee,
             [*map(self._argument, args)],
@@ -107,8 +104,21 @@ class Watcher(Interpreter):
             raise Unsupported("a routine can fuse more around its reductions")
         result = self.plain(result)
         if not self.needs_graph:
-            map_leaves(_require_same_type, result)
+            map_leaves(self._require_plain_meaning, result)
         return result
+
+    def _require_plain_meaning(self, leaf: Any) -> None:
+        """A graph gives new arrays, and a NumPy scalar for every result that has no axes."""
+        is_scalar = isinstance(leaf, Tracer) and leaf.is_scalar and not leaf.is_weak
+        if isinstance(leaf, Tracer | np.ndarray) and not leaf.ndim and not is_scalar:
+            raise Unsupported("it returns a Python number that it computes, or a 0-d array")
+        if isinstance(leaf, Tracer) and not leaf.writable and self._may_write:
+            raise Unsupported("it returns an argument, which other calls may write to")
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.If | ast.For | ast.While):
+            self._may_write |= names.has_writes(node)
+        return super().visit(node)
 
     def samples(self, value: Any) -> list[Any] | None:
         if is_stand_in(value):
@@ -153,6 +163,8 @@ class Watcher(Interpreter):
 
             trace = Trace.of([*args, *kwargs.values(), out]) or Trace()
             return function.inlined(trace, plain, self.plain(kwargs), out, run)
+        if function is len and isinstance(args[0], Tracer) and args[0].ndim:
+            return args[0].shape[0]  # `len` itself would need the size's value.
         owner = getattr(function, "__self__", None)
         is_ours = isinstance(owner, arrays.Traced | arrays.Packed | Layout)
         is_ours |= str(getattr(function, "__module__", "")).startswith(_PURE_HELPERS)

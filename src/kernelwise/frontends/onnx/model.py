@@ -15,8 +15,8 @@ from kernelwise.core.system.locks import cached_property
 from kernelwise.frontends.onnx.model_cache import load_contents
 from kernelwise.frontends.onnx.model_contents import ModelContents
 from kernelwise.frontends.onnx.model_function import ModelFunction
-from kernelwise.frontends.onnx.part_calls import PartCalls
 from kernelwise.frontends.onnx.ports import Port
+from kernelwise.graph.part_calls import PartCalls
 
 if TYPE_CHECKING:
     from kernelwise.dispatch.calls.call_steps import CallSteps

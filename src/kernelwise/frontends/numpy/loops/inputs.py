@@ -68,6 +68,7 @@ class Inputs(Reader):
         self.appended: dict[int, int] = {}  # the reads of the lists that are appended to, by id
         self._looked_into: set[int] = set()
         self._ints: dict[tuple[int, ...], Integer] = {}
+        self._items_of_lists: set[Hashable] = set()
         self._words = 0
 
     def variable(self, name: str) -> Any:
@@ -99,12 +100,16 @@ class Inputs(Reader):
         if path in self._history.pinned or (may_be_constant and len({*values}) == 1):
             self._expect(word == value)
             return value
-        if values in self._ints:
+        # A list's ints are data. Neither their range nor their being equal is likely to last.
+        is_data = path in self._items_of_lists
+        values = (*values, 0, -1) if is_data else values
+        if values in self._ints and not is_data:
             self._expect(word == integers.emit(self._k, known := self._ints[values]))
             return known
         low, high = next(x for x in _RANGES if x[0] <= min(values) and max(values) <= x[1])
         self._expect((word >= low) & (word <= high))
-        self._ints[values] = made = integers.atom(word, low, high, max(values))
+        made = integers.atom(word, low, high, max(values))
+        self._ints |= {} if is_data else {values: made}
         for each in made.atoms():
             each.reads = (path,)
         return made
@@ -160,6 +165,9 @@ class Inputs(Reader):
         self.expect(number, NUMBER, type(value))
         place, word, _ = self._k.parameters + self._words, self._word(), self._word()
         if type(value) is int:
+            read = self.reads[number]
+            if read.source == ITEM and type(self.values[read.parent]) is list:
+                self._items_of_lists.add(path)
             return self._int(path, value, word, not is_argument)
         result = Number(dtype, elements.load(place, dtype), not isinstance(value, np.generic))
         if dtype.kind in "iu":

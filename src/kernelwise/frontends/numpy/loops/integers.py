@@ -32,7 +32,13 @@ class Pin(BaseException):
 
 
 def needed(reads: Any) -> BaseException:
-    return Pin(*reads) if reads else Unsupported("it needs a value before that is known")
+    return (
+        Pin(*reads)
+        if reads
+        else Unsupported(
+            "a string, a key or an option depends on a value that is known only at run time"
+        )
+    )
 
 
 class Atom:

@@ -86,4 +86,6 @@ def notes(
         for part in own.block.parts()
         for line in _describe(part)
     )
-    return tuple(dict.fromkeys(described)) or ("It has no loop and no arithmetic on arrays.",)
+    lost = ["It runs as it is written for now, because that measured faster."]
+    found = (*dict.fromkeys(described), *lost * script.runs_as_written)
+    return found or ("It has no loop and no arithmetic on arrays that could be compiled.",)

@@ -11,6 +11,7 @@ import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from functools import partial
 from itertools import count
 from time import perf_counter_ns
@@ -21,6 +22,7 @@ import numpy as np
 
 from kernelwise.core import settings
 from kernelwise.core.errors import TraceError
+from kernelwise.core.settings import Settings
 from kernelwise.core.system.float_mode import in_standard_float_mode
 from kernelwise.frontends.numpy import error_state
 from kernelwise.frontends.numpy.loops import compiled
@@ -38,9 +40,15 @@ from kernelwise.frontends.numpy.syntax.source import definition_of
 _MOST_ROUTINES = 12  # for one stretch
 _MOST_SCRIPTS = 256
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
-_IDLE_TRIPS = 8  # After so many in which no routine has run, a loop goes on in plain Python.
+_IDLE_TRIPS = 8  # After so many that have gained nothing, a loop goes on in plain Python.
+_DEEPEST = 10  # calls that run in parts, each of which takes several of Python's frames
+# Running in parts costs about so many nanoseconds for each routine, each piece and each call.
+_ROUTINE_NS, _PIECE_NS, _CALL_NS = 3000, 1200, 4000
+_SURE_GAIN = 10**12  # A choice by the gains so far would let earlier calls change the bits.
 _NEED_A_FRAME = {"locals", "vars", "eval", "exec", "super", "_getframe", "currentframe"}
 _NOT_PLAIN = 0x20 | 0x80 | 0x200  # the flags of a generator, a coroutine and an async generator
+
+_depth = ContextVar("kernelwise.depth", default=0)
 
 
 class Part:
@@ -54,6 +62,7 @@ class Part:
 
     def run_in_python(self, frame: Cells) -> Any:
         self._piece = self._piece or self.script.piece(self.statements)
+        self.script.scripts.gain -= _PIECE_NS
         return self._piece(frame)
 
     run = run_in_python
@@ -146,11 +155,11 @@ class Stretch(Part):
         )
         return [*first, script.left(part, error), *rest]
 
+    def _is_forced(self, current: Settings) -> bool:
+        return bool(current.frozen or current.kernel or self.script.is_strict)
+
     def wants_numpy(self) -> bool:
-        if not self.race.wants_numpy():
-            return False
-        current = settings.current()
-        return not (current.frozen or current.kernel or self.script.is_strict)
+        return self.race.wants_numpy() and not self._is_forced(settings.current())
 
     def run(self, frame: Cells, start: int = 0) -> Any:
         """With the `start` of its call, it is the whole function, and NumPy has had its chance."""
@@ -162,14 +171,18 @@ class Stretch(Part):
             signal = self.run_in_python(frame)
             self.race.numpy_took(perf_counter_ns() - start)
             return signal
+        current = settings.current()
         for routine in self.routines:
-            if outcome := routine.run(frame, settings.current().threads):
-                if outcome[0] is RETRY:
+            if outcome := routine.run(frame, current.threads):
+                signal, estimate = outcome
+                if signal is RETRY:
+                    signal = self.run_in_python(frame)  # If it raises, the routine was right.
                     self.race.routine_failed()
-                    return self.run_in_python(frame)
-                self.race.routine_took(perf_counter_ns() - start, outcome[1])
-                self.script.native_runs += 1
-                return outcome[0]
+                    return signal
+                self.race.routine_took(perf_counter_ns() - start, estimate)
+                gain = _SURE_GAIN if self._is_forced(current) else estimate - _ROUTINE_NS
+                self.script.scripts.gain += gain
+                return signal
         if self.otherwise:
             return self.otherwise
         self.prepare(frame)
@@ -239,17 +252,17 @@ class _Loop(_Control):
     def run(self, frame: Cells) -> Any:
         if self._backoff.is_waiting():
             return self.run_in_python(frame)
-        script, idle, runs = self.script, 0, self.script.native_runs
+        scripts, idle, first = self.script.scripts, 0, self.script.scripts.gain
         try:
             for _ in self._trips(frame):
-                before, signal = script.native_runs, self.blocks[1].run(frame)
+                before, signal = scripts.gain, self.blocks[1].run(frame)
                 if signal is not None and signal != CONTINUE:
                     return None if signal == BREAK else signal
-                if (idle := (idle + 1) * (script.native_runs == before)) > _IDLE_TRIPS:
+                if (idle := (idle + 1) * (scripts.gain <= before)) > _IDLE_TRIPS:
                     return self._finish.run(frame)
             return self.blocks[2].run(frame)
         finally:
-            self._backoff.note(script.native_runs == runs)
+            self._backoff.note(scripts.gain <= first)
 
 
 class _With(_Control):
@@ -297,8 +310,8 @@ def _cells(function: FunctionType) -> Iterator[tuple[str, CellType]]:
 
 class Script:
     def __init__(self, function: FunctionType, is_strict: bool, scripts: Scripts) -> None:
-        code, self.is_strict, self._scripts = function.__code__, is_strict, scripts
-        self.name, self.native_runs, self._numbers = function.__name__, 0, count()
+        code, self.is_strict, self.scripts = function.__code__, is_strict, scripts
+        self.name, self._numbers = function.__name__, count()
         self.code = code  # While it lives, no other code has its id.
         self.reason: str | None = None  # why it runs as it is written
         self._backoff, self.block = Backoff(), Block([])
@@ -306,6 +319,9 @@ class Script:
             self.reason = "it is a generator, or looks at its own frame"
         elif (node := definition_of(code, function.__globals__)) is None:
             self.reason = "its source cannot be found"
+        elif sys.version_info >= (3, 12) and names.shadows_in_closure(node):
+            # In a piece, Python would give the comprehension's closures the function's own cell.
+            self.reason = "a comprehension's closures use the name of one of its variables"
         else:
             own, free = names.own_names(node), frozenset([*code.co_freevars, splitting.CALL_HOOK])
             self.context = Context(
@@ -355,31 +371,40 @@ class Script:
         frame[splitting.CALL_HOOK] = self._hook
         return frame
 
+    @property
+    def runs_as_written(self) -> bool:
+        return self._whole.race.numpy_wins and not self._whole.routines
+
     def _callee(self, function: Any) -> Any:
-        if _is_installed(function, self.context.namespace):
+        if _depth.get() >= _DEEPEST or _is_installed(function, self.context.namespace):
             return function
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            before = self._scripts.native_runs()
+            token = _depth.set(_depth.get() + 1)
+            self.scripts.gain -= _CALL_NS
             try:
-                return self._scripts.call(function, args, kwargs)
+                return self.scripts.call(function, args, kwargs)
             finally:
-                self.native_runs += self._scripts.native_runs() != before
+                _depth.reset(token)
 
         return call
 
     def run(self, function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.reason or self._backoff.is_waiting():
             return function(*args, **kwargs)
-        whole, before, start = self._whole, self.native_runs, perf_counter_ns()
-        if not whole.otherwise and whole.wants_numpy():
+        whole, before, start = self._whole, self.scripts.gain, perf_counter_ns()
+        if not (whole.otherwise and whole.routines) and whole.wants_numpy():
             result = function(*args, **kwargs)
             whole.race.numpy_took(perf_counter_ns() - start)
             return result
         frame = self.frame(function, args, kwargs)
         if type(signal := whole.run(frame, start)) is Block:
             signal = signal.run(frame)
-        self._backoff.note(self.native_runs == before)
+            if not whole.routines:  # NumPy gets a turn unless this seems twice as fast.
+                whole.race.routine_took(
+                    perf_counter_ns() - start, max(1, self.scripts.gain - before)
+                )
+        self._backoff.note(self.scripts.gain <= before)
         return signal and signal[0]
 
 
@@ -389,9 +414,7 @@ class Scripts:
     def __init__(self, is_strict: bool) -> None:
         self._is_strict = is_strict
         self.all: dict[Any, Script] = {}
-
-    def native_runs(self) -> int:
-        return sum(script.native_runs for script in [*self.all.values()])
+        self.gain = 0  # the nanoseconds that running in parts is estimated to have saved
 
     def find(
         self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]

@@ -148,3 +148,25 @@ def live_sets(statements: Sequence[ast.stmt], after: Names, at_jumps: Names) -> 
     for own in map(effect, reversed(statements)):
         found.append(own.reads | (found[-1] - own.sets) | (at_jumps if own.jumps else NOTHING))
     return found[::-1]
+
+
+def shadows_in_closure(node: Function) -> bool:
+    """Whether a closure in a comprehension uses a variable of it that is also the function's."""
+    for each in in_scope(body_of(node)):
+        if loops := getattr(each, "generators", None):
+            own = NOTHING.union(*(assigned(loop.target) for loop in loops)) & own_names(node)
+            inner = (x for x in ast.walk(each) if x is not each)
+            closures = (x for x in inner if isinstance(x, ast.Lambda | ast.GeneratorExp))
+            if any(own & {*mentioned(x)} for x in closures):
+                return True
+    return False
+
+
+@kept_on_node
+def has_writes(statement: ast.stmt) -> bool:
+    """Whether it assigns to an item, or updates anything in place."""
+    return any(
+        isinstance(x, ast.AugAssign)
+        or (isinstance(x, ast.Subscript) and isinstance(x.ctx, ast.Store))
+        for x in in_scope([statement])
+    )

@@ -104,7 +104,7 @@ def _bound(
     found |= given | named
     unwanted = (extra and not parameters.vararg) or (others and not parameters.kwarg)
     if unwanted or given.keys() & named.keys() or found.keys() < {*positional, *keywords}:
-        raise Unsupported("a function is called with arguments that it does not take here")
+        raise Unsupported("a call has arguments that the compiled form of its function lacks")
     rest = (parameters.vararg, extra), (parameters.kwarg, others)
     return found | {x.arg: value for x, value in rest if x}
 
@@ -157,7 +157,7 @@ class Objects:
     def require_own(self, value: Any) -> None:
         if isinstance(value, Outside) or (type(value) in _CONTAINERS and id(value) not in self.own):
             kind = type(value.value if isinstance(value, Outside) else value).__name__
-            raise Unsupported(f"it changes a {kind} that was made elsewhere")
+            raise Unsupported(f"it changes a {kind} that was made before this loop, branch or call")
 
     def opened(self, value: Any) -> Any:
         return self.reader.opened(value) if isinstance(value, Outside) else value

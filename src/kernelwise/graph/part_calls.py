@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from kernelwise.dispatch.calls.call_steps import CallSteps
-    from kernelwise.frontends.onnx.model_function import ModelFunction
     from kernelwise.tuning.select.tuner import Progress
 
 
 class PartCalls(NamedTuple):
-    calls: Mapping[ModelFunction, tuple[Any, ...]]  # each part that runs, with its arguments
+    calls: Mapping[Any, tuple[Any, ...]]  # each part that runs, with its arguments
     notes: Sequence[str]
 
     def _joined(self, outlines: Sequence[CallSteps]) -> CallSteps:
@@ -38,4 +37,5 @@ class PartCalls(NamedTuple):
             seconds = (deadline - perf_counter()) * weights[number] / sum(weights[number:])
             outlines.append(part.tune_call(values, (), perf_counter() + seconds, lambda done: None))
             part.discard_stored(values, ())
+            part.keep_exact(values, ())
         return self._joined(outlines)

@@ -1,0 +1,73 @@
+"""Cuts an ATen graph into our parts and the nodes that stay with PyTorch."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, NamedTuple
+
+from torch import fx
+from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
+from torch.fx.passes.operator_support import create_op_support
+from torch.fx.passes.utils.fuser_utils import fuse_by_partitions
+
+from kernelwise.frontends.torch.conversion import example, is_size, is_view, refusal
+
+PREFIX = "kernelwise_part_"
+
+
+class Left(NamedTuple):
+    op: str
+    reason: str
+
+
+def _refusals(graph: fx.Graph) -> dict[fx.Node, str | None]:
+    found: dict[fx.Node, str | None] = {}
+    for node in graph.nodes:
+        if node.op == "call_function":
+            is_item = node.target is operator.getitem
+            found[node] = found.get(node.all_input_nodes[0], "") if is_item else refusal(node)
+    return found
+
+
+def _is_free(node: fx.Node) -> bool:
+    """Whether PyTorch runs it with no work on a tensor's elements."""
+    return is_view(node) or is_size(node)
+
+
+def _move_out_free_results(graph: fx.Graph, part: dict[fx.Node, Any]) -> None:
+    """PyTorch makes each view that leaves a part, so it has eager's strides and shares memory."""
+    for node in reversed([*part]):
+        if _is_free(node) and any(user not in part for user in node.users):
+            with graph.inserting_after(node):
+                outside = graph.node_copy(node)
+            node.replace_all_uses_with(outside, lambda user: user not in part)
+        if not node.users:
+            graph.erase_node(node)
+            del part[node]
+
+
+def split(module: fx.GraphModule) -> list[Left]:
+    """Make each part a submodule whose name starts with `PREFIX`. It gives what is left over."""
+    refusals = _refusals(module.graph)
+    ours = {node: None for node, reason in refusals.items() if reason is None}
+    parts: list[dict[fx.Node, Any]] = [ours]
+    if len(ours) < len(refusals):  # The partitioner's time grows with the square of the nodes.
+        support = create_op_support(lambda _, node: node in ours)
+        found = CapabilityBasedPartitioner(module, support, True).propose_partitions()
+        parts = [{node: None for node in ours if node in part.nodes} for part in found]
+    for part in parts:
+        _move_out_free_results(module.graph, part)
+    fuse_by_partitions(module, [*filter(None, parts)], PREFIX, always_return_tuple=True)
+    module.recompile()
+    return [
+        Left(str(node.target), reason)
+        for node, reason in refusals.items()
+        if reason and node.target is not operator.getitem and _does_work(node)
+    ]
+
+
+def _does_work(node: fx.Node) -> bool:
+    """Arithmetic on numbers, checks of sizes and views do none."""
+    found = example(node)
+    results = found if isinstance(found, tuple | list) else [found]
+    return not is_view(node) and any(hasattr(x, "shape") for x in results)
