@@ -23,7 +23,7 @@ ready = .venvs/$(or $(ENV),$1)/ready
 BIN = $(<D)/bin
 
 .PHONY: demo resnet embed generate dask examples test test-full test-peers test-cuda test-install test-models stress
-.PHONY: test-clients bench bench-models bench-transformers bench-quantised bench-programs bench-clients lint clean
+.PHONY: test-torch bench-torch test-clients bench bench-models bench-transformers bench-quantised bench-programs bench-clients lint clean
 .PRECIOUS: .venvs/%/ready
 
 demo: $(call ready,demo)
@@ -66,6 +66,9 @@ test-install: $(call ready,install)
 test-models: .venvs/models/complete
 	$(BIN)/pytest -q tests/models/test_*.py $(ARGS)
 
+test-torch: .venvs/models/complete
+	$(BIN)/pytest -q -n auto tests/pytorch/test_*.py $(ARGS)
+
 test-clients: .venvs/clients/complete
 	$(BIN)/pytest -q tests/clients/test_*.py $(ARGS)
 
@@ -86,6 +89,9 @@ bench-quantised: .venvs/models/complete
 
 bench-programs: $(call ready,peers)
 	$(BIN)/python benchmarks/run.py jit_programs $(ARGS)
+
+bench-torch: .venvs/models/complete
+	$(BIN)/python benchmarks/run.py torch_compile $(ARGS)
 
 bench-clients: .venvs/clients/complete
 	$(BIN)/python benchmarks/run.py clients server $(ARGS)

@@ -150,7 +150,8 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
             outline = call.function.outline(call.values, call.names)
             sizes = call.function.size_notes(call.values, call.names)
             outline = outline._replace(notes=(*outline.notes, *sizes))
-    return _report(name, outline)
+    with settings.scoped(dict(outline.options)):
+        return _report(name, outline)
 
 
 @contextmanager
@@ -182,4 +183,5 @@ def tune(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
             outline = call.function.tune_call(call.values, call.names, deadline, show)
             call.function.discard_stored(call.values, call.names)
             call.function.keep_exact(call.values, call.names)
-    return _report(name, outline)
+    with settings.scoped(dict(outline.options)):
+        return _report(name, outline)

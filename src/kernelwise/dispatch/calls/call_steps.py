@@ -25,6 +25,7 @@ class CallSteps(NamedTuple):
     steps: Sequence[CallStep]
     as_written: Sequence[Task] | None = None  # the tasks without layout planning, if it ran
     notes: tuple[str, ...] = ()
+    options: tuple[tuple[str, Any], ...] = ()  # that the call sets for itself
 
 
 def joined(calls: Sequence[CallSteps]) -> CallSteps:

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 from xxhash import xxh3_128
 
+from kernelwise import _kwnative
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.core.traversal import topological_order
 from kernelwise.dispatch.calls.size_history import SizeName
@@ -42,7 +43,7 @@ class PartFunction(GraphFunction):
     """
 
     def __init__(self, name: str, graph: fx.Graph, constants: Mapping[int, torch.Tensor]) -> None:
-        super().__init__(-1, (), -1, 0)
+        super().__init__(-1, (), -1, _kwnative.VARY_FLOATS)
         self.__name__ = self.__qualname__ = name
         self._nodes, inputs = graph, graph.find_nodes(op="placeholder")
         # It is called only while they live, and must not keep a deleted module's memory.

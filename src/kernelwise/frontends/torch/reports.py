@@ -67,7 +67,8 @@ class CompiledCallable(Function):
         if not (found.calls or found.notes):
             raise ArgumentTypeError(f'{self.__name__} ran no graph of the backend "kernelwise"')
         with settings.scoped(found.options):
-            return make(PartCalls(found.calls, [*found.notes]))
+            steps = make(PartCalls(found.calls, [*found.notes]))
+        return steps._replace(options=(*found.options.items(),))
 
     def outline(self, values: tuple[Any, ...], names: tuple[str, ...]) -> CallSteps:
         return self._report(values, names, PartCalls.outline)

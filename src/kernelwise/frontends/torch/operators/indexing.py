@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from kernelwise.core.arrays import dtypes, shapes
+from kernelwise.core.arrays.sizes import always_equal
 from kernelwise.frontends.torch.operators.declare import (
     Types,
     as_dtype,
@@ -20,6 +21,8 @@ from kernelwise.frontends.torch.operators.declare import (
 from kernelwise.graph.ir import builder, composites, indexing
 from kernelwise.graph.ir.builder import Value, reshape
 from kernelwise.graph.ir.composites import replace_axis
+
+_REDUCTIONS = {"sum": "add", "prod": "multiply", "amax": "maximum", "amin": "minimum"}
 
 
 def _from_the_start(indices: Value, extent: int) -> Value:
@@ -54,12 +57,16 @@ def _offsets_along(x: Value, dim: int, index: Value) -> Value:
 
 @operator("gather")
 def gather(types: Types, x: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
+    if 0 in index.shape:
+        return builder.broadcast(as_dtype(0, x.dtype), index.shape)
     x = with_axis(x)
     found = indexing.gather_slices(x, len(x.shape), _offsets_along(x, dim, index))
     return reshape(found, index.shape)
 
 
 def _scatter(reduction: str, types: Types, x: Value, dim: int, index: Value, src: Any) -> Value:
+    if 0 in index.shape:
+        return x
     whole, updates = with_axis(x), as_dtype(src, x.dtype)
     offsets = _offsets_along(whole, dim, index)
     if updates.shape:
@@ -71,6 +78,14 @@ def _scatter(reduction: str, types: Types, x: Value, dim: int, index: Value, src
 
 operator("scatter.src scatter.value")(partial(_scatter, "none"))
 operator("scatter_add")(partial(_scatter, "add"))
+
+
+@operator("scatter.reduce scatter.value_reduce scatter_reduce.two")
+def scatter_reduce(
+    types: Types, x: Value, dim: int, index: Value, src: Any, reduce: str, include_self: bool = True
+) -> Value:
+    require(include_self and reduce != "mean", "it takes a mean, or leaves out the old elements")
+    return _scatter(_REDUCTIONS.get(reduce, reduce), types, x, dim, index, src)
 
 
 def _subscripts(x: Value, indices: Sequence[Value | None]) -> dict[int, Value]:
@@ -98,12 +113,25 @@ def _inverse(order: Sequence[int]) -> list[int]:
     return [order.index(axis) for axis in range(len(order))]
 
 
+def _is_grid(given: dict[int, Value]) -> bool:
+    """Whether the axes are neighbours, and each index varies along one alone, as in a resize."""
+    last = max(given)
+    return last - min(given) < len(given) and all(
+        len(each.shape) == last - axis + 1 and all(always_equal(n, 1) for n in each.shape[1:])
+        for axis, each in given.items()
+    )
+
+
 @operator("index.Tensor _unsafe_index.Tensor")
 def index(types: Types, x: Value, indices: Sequence[Value | None]) -> Value:
     given = _subscripts(x, indices)
     if len(given) == 1:
         ((axis, only),) = given.items()
         return _take(x, axis, indexing.checked(only, x.shape[axis]))
+    if _is_grid(given):
+        for axis, each in given.items():
+            x = _take(x, axis, indexing.checked(reshape(each, [-1]), x.shape[axis]))
+        return x
     x, offsets, _, axes = _leading(x, given)
     return builder.transpose(indexing.gather_slices(x, len(given), offsets), axes)
 

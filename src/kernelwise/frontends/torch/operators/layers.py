@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from kernelwise.core.arrays import dtypes
-from kernelwise.core.arrays.sizes import always_equal, example
 from kernelwise.frontends.torch.operators.declare import (
     Types,
     as_dtype,
@@ -18,7 +17,7 @@ from kernelwise.frontends.torch.operators.declare import (
     row,
     with_axis,
 )
-from kernelwise.graph.ir import attention, builder, composites
+from kernelwise.graph.ir import attention, builder
 from kernelwise.graph.ir.builder import Value, reshape
 from kernelwise.graph.ir.composites import along_axis, call, widen
 
@@ -132,39 +131,14 @@ for _rank in 2, 3:
     operator(f"avg_pool{_rank}d")(partial(_average_pool, _rank))
 
 
-@operator("upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec")
-def upsample(types: Types, x: Value, output_size: Any, scale_factors: Any) -> Value:
-    """PyTorch finds each source in float32. A whole factor comes to repeating each element."""
-    factors = {}
-    for number, extent in enumerate(x.shape[2:]):
-        scale = (
-            scale_factors[number]
-            if scale_factors
-            else example(output_size[number]) / example(extent)
-        )
-        is_whole = scale == int(scale) and (
-            scale_factors or output_size[number] == int(scale) * extent
-        )
-        if is_whole:
-            factors[2 + number] = int(scale)
-            continue
-        count = int(extent * scale) if scale_factors else int(output_size[number])
-        step = (
-            np.float32(1 / scale) if scale_factors else np.float32(int(extent)) / np.float32(count)
-        )
-        sources = (np.arange(count, dtype=np.float32) * step).astype(np.int64)
-        if not always_equal(count, extent):
-            x = composites.take(x, 2 + number, np.minimum(sources, int(extent) - 1))
-    return composites.repeat(x, factors)
-
-
 @operator("grid_sampler_2d grid_sampler_3d")
 def grid_sample(
     types: Types, x: Value, grid: Value, mode: int, padding: int, align_corners: bool
 ) -> Value:
     modes, paddings = ("linear", "nearest", "cubic"), ("zeros", "border", "reflection")
     options = {"mode": modes[mode], "padding": paddings[padding], "align_corners": align_corners}
-    return call("grid_sample", widen(x), widen(grid), **options)
+    require(x.dtype.itemsize >= 4, "PyTorch rounds its positions to a narrow float")
+    return call("grid_sample", x, grid, **options)
 
 
 @operator("_native_batch_norm_legit_no_training")

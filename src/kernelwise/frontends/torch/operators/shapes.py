@@ -110,7 +110,7 @@ def roll(types: Types, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()
     if not dims:
         return reshape(roll(types, reshape(x, [-1]), shifts, [0]), x.shape)
     for shift, dim in zip(shifts, dims, strict=True):
-        cut, part = -shift % x.shape[dim], partial(slice_of, types, x, dim)
+        cut, part = -shift % (x.shape[dim] or 1), partial(slice_of, types, x, dim)
         x = builder.concatenate([part(cut), part(0, cut)], dim)
     return x
 
