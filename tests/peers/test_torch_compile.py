@@ -271,6 +271,7 @@ def test_it_follows_pytorchs_thread_count():
 
 def test_a_second_process_plans_nothing_and_neither_starts_threads_of_ours(tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELWISE_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("KERNELWISE_PROGRAM_CACHE_MB")
     script = """
         import torch
         torch.manual_seed(0)
