@@ -12,7 +12,16 @@ ROOT = Path(__file__).parent.parent
 PAGE, CHART, README = ROOT / "docs/performance.md", ROOT / "docs/ratios.svg", ROOT / "README.md"
 RESULTS = ROOT / "benchmarks/results.md"
 # These are not in the summary, and each names the machine that it ran on.
-_APART = ("attention", "encoders", "decoders", "padding", "quantised", "clients", "server")
+_APART: tuple[str, ...] = (
+    "attention",
+    "encoders",
+    "decoders",
+    "padding",
+    "quantised",
+    "clients",
+    "server",
+)
+_APART += ("jit_programs", "torch_compile")
 _COLOURS = {"Tuned": "#1f6fb4", "Untuned": "#e08a1e"}
 
 

@@ -3,6 +3,7 @@
 import gc
 import logging
 import weakref
+from copy import deepcopy
 
 import pytest
 import torch
@@ -57,8 +58,17 @@ def test_weights_are_folded_and_the_memory_format_is_kept():
 
 def _step(optimiser, model, **options):
     for parameter in model.parameters():
-        parameter.grad = torch.ones_like(parameter)
+        parameter.grad = torch.zeros_like(parameter)
+    model[0].weight.grad[0] = 1
     optimiser(model.parameters(), lr=0.1, **options).step()
+
+
+def _new_data_twice(model):
+    """The second tensor is likely to get the address that the old one had."""
+    for _ in range(2):
+        new = model[0].weight.data.clone()
+        new[0] += 1
+        model[0].weight.data = new
 
 
 EDITS = {
@@ -70,19 +80,42 @@ EDITS = {
     "a buffer": lambda model: model[1].running_mean[7].add_(1),
     "through data": lambda model: model[0].weight.data.mul_(2),
     "new data": lambda model: setattr(model[0].bias, "data", torch.randn(8)),
+    "new data twice": _new_data_twice,
     "replaced": lambda model: setattr(model[0], "bias", nn.Parameter(torch.randn(8))),
 }
 
 
-def test_every_change_of_a_weight_is_noticed():
+@pytest.mark.parametrize("name", EDITS)
+def test_every_change_of_a_weight_is_noticed(name):
     model = network()
     fast = compiled(model)
-    for name, edit in EDITS.items():
-        before = fast(IMAGE)
-        edit(model)
-        expected = model(IMAGE)
-        assert not torch.equal(before, expected), name
-        assert_same(fast(IMAGE), expected, atol=1e-4, rtol=1e-4, msg=name)
+    before = fast(IMAGE)
+    EDITS[name](model)
+    assert not torch.allclose(before, model(IMAGE))
+    assert_same(fast(IMAGE), model(IMAGE), atol=1e-4, rtol=1e-4)
+
+
+def test_a_buffer_that_is_replaced_by_each_call_is_an_input():
+    class Recurrent(nn.Linear):
+        def forward(self, x):
+            self.state = torch.tanh(super().forward(x) + self.state)
+            return self.state * 2
+
+    model, x = Recurrent(4, 4), torch.randn(4)
+    model.register_buffer("state", torch.zeros(4))
+    fast, before = compiled(deepcopy(model)), kw.stats().programs_chosen
+    for _ in range(12):
+        assert_same(fast(x), model(x))
+    assert kw.stats().programs_chosen - before <= 4
+
+
+def test_tensors_stay_as_free_to_change_as_after_eager():
+    model, x = nn.Linear(4, 4), torch.randn(2, 4)
+    compiled(model)(x)
+    assert x.resize_(100).shape == (100,)
+    torch.utils.swap_tensors(model.bias, nn.Parameter(torch.ones(4)))
+    assert model.weight.untyped_storage().resize_(0).nbytes() == 0
+    assert not compiled(torch.exp)(torch.randn(3, 4).t())._is_view()
 
 
 def test_a_weight_that_keeps_changing_stops_being_compiled_in():
@@ -99,7 +132,7 @@ def test_instances_keep_their_own_weights_and_can_be_freed():
     both = [*map(compiled, models)]
     for number in 0, 1, 0, 1:
         assert_same(both[number](IMAGE), models[number](IMAGE))
-    weight = weakref.ref(models[1][0].weight)
+    weight = weakref.ref(models[1][0].weight.untyped_storage())
     del models[1], both[1]
     gc.collect()
     assert weight() is None
@@ -130,7 +163,14 @@ def test_sizes_that_vary_share_one_program():
 def test_promotion():
     def function(x, whole, narrow, number):
         mixed = whole + 1.5, whole / 2, narrow * x, narrow * number, whole * number, whole > 0.5
-        return *mixed, whole.to(torch.uint8) * 100, narrow.sum(), (whole > 0).sum(), narrow > 0.1
+        return (
+            *mixed,
+            whole.to(torch.uint8) * 100,
+            narrow.sum(),
+            (whole > 0).sum(),
+            narrow > 0.1,
+            (narrow * 99) % 6.28,
+        )
 
     x = torch.randn(5)
     given = (
@@ -225,7 +265,7 @@ def test_random_numbers_are_drawn_in_eagers_order():
     def function(x):
         first = torch.bernoulli(x.sigmoid())
         second, third = torch.rand(3), torch.rand_like(x * 2)
-        return third + 1, first * 3 + second, functional.dropout(x + second, 0.5)
+        return third + 1, first * 3 + second, functional.dropout(x * 2, 0.5), x + torch.randn(3)
 
     def seeded(own):
         torch.manual_seed(1)

@@ -152,9 +152,12 @@ TABLE = np.arange(36, dtype="f4").reshape(6, 6)
     ],
 )
 def test_a_jit_function_whose_closure_has_changed(body, settings):
+    def closing_over(c):
+        return lambda x: body(x, c)
+
     for expected in (CHOSEN, LOADED):
         for setting in settings:
-            result, how = in_a_new_process(kw.jit(lambda x, c=setting: body(x, c)), X)
+            result, how = in_a_new_process(kw.jit(closing_over(setting)), X)
             assert_same(result, body(X, setting))
             assert how == expected
 

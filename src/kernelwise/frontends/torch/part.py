@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from functools import partial
 from threading import Lock
 from time import perf_counter
 from typing import Any
-from weakref import ref
 
 import torch
 from torch import fx
@@ -15,16 +14,14 @@ from torch import fx
 from kernelwise import _kwnative
 from kernelwise.core import settings
 from kernelwise.core.errors import Error
+from kernelwise.core.system.bounded_cache import BoundedCache
 from kernelwise.frontends.torch import reports, tensors
 from kernelwise.frontends.torch.conversion import example
 from kernelwise.frontends.torch.part_function import PartFunction, results_of
 from kernelwise.frontends.torch.threads import openmp_entry
 from kernelwise.frontends.torch.weights import Binding
 
-
-def _forget(part: ref[Part], key: int, _: Any) -> None:
-    if (alive := part()) is not None:
-        alive.bindings.pop(key, None)
+_MOST_MODULES = 256
 
 
 class Part(torch.nn.Module):  # type: ignore[misc]
@@ -41,24 +38,22 @@ class Part(torch.nn.Module):  # type: ignore[misc]
         super().__init__()
         self._name, self._plain, self._weights = name, plain, sorted(weights)
         self._options, self._is_strict = options, is_strict
-        self.bindings: dict[int, Binding] = {}
+        self._bindings: BoundedCache[Hashable, Binding] = BoundedCache(_MOST_MODULES)
         self._lock = Lock()
         orders = (tensors.memory_order(example(node)) for node in results_of(plain.graph))
-        self._axes = [own != sorted(own) and [*map(own.index, sorted(own))] for own in orders]
+        self._axes = [[*map(own.index, sorted(own))] for own in orders]
 
     def _bound(self, args: Sequence[Any]) -> tuple[Binding, PartFunction, tuple[Any, ...]]:
-        weights = [args[at] for at in self._weights]
-        key = hash((*map(id, weights),))
+        # A module is known by its parameters, as it may put new tensors in its buffers.
+        key = tuple([id(args[at]) for at in self._weights if type(args[at]) is torch.nn.Parameter])
         with self._lock:
-            if binding := self.bindings.get(key):
+            if binding := self._bindings.get(key):
                 binding.update(args)
             else:
                 make = partial(PartFunction, self._name, self._plain.graph)
-                given = dict(zip(self._weights, weights, strict=True))
-                binding = self.bindings[key] = Binding(
-                    make, given, partial(_forget, ref(self), key)
-                )
+                binding = self._bindings.put(key, Binding(make, args, self._weights))
             function, constants = binding.function, binding.constants
+        assert function, "the call's own weights are alive"
         others = (x for at, x in enumerate(args) if at not in constants)
         return binding, function, tuple([x if type(x) is int else tensors.view(x) for x in others])
 
@@ -88,5 +83,4 @@ class Part(torch.nn.Module):  # type: ignore[misc]
                 raise
             reports.left_to_pytorch(f"{self._name} ran in PyTorch for this call, because {error}")
             return found
-        pairs = zip(map(tensors.wrap, results), self._axes, strict=True)
-        return [tensor.permute(axes) if axes else tensor for tensor, axes in pairs]
+        return [*map(tensors.wrap, results, self._axes)]

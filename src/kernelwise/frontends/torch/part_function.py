@@ -47,8 +47,14 @@ class PartFunction(GraphFunction):
         self.__name__ = self.__qualname__ = name
         self._nodes, inputs = graph, graph.find_nodes(op="placeholder")
         # It is called only while they live, and must not keep a deleted module's memory.
-        self._constants = {inputs[at]: ref(tensor) for at, tensor in constants.items()}
+        self._constants = {
+            inputs[at]: (tensors.Place.of(x), ref(x.untyped_storage()))
+            for at, x in constants.items()
+        }
         self._inputs = [node for node in inputs if node not in self._constants]
+
+    def _arrays(self) -> dict[fx.Node, Any]:
+        return {node: place.view(storage()) for node, (place, storage) in self._constants.items()}
 
     def _labels(self, values: tuple[Any, ...], names: tuple[str, ...]) -> list[str]:
         return [node.name for node in self._inputs]
@@ -75,8 +81,7 @@ class PartFunction(GraphFunction):
         described = [torch.__version__, self._nodes, *(getattr(x, "dtype", "") for x in found)]
         described += [tensors.memory_order(example(node)) for node in results_of(self._nodes)]
         digest = xxh3_128(" ".join(map(str, described)).encode())
-        for node, tensor in self._constants.items():
-            array = tensors.view(tensor())
+        for node, array in self._arrays().items():
             digest.update(f"{node} {array.shape} {array.strides}".encode())
             digest.update(np.ascontiguousarray(array.ravel("K")).view(np.uint8).data)
         return Identity(digest.hexdigest(), "", ())
@@ -91,7 +96,7 @@ class PartFunction(GraphFunction):
         return given
 
     def _graph(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Graph:
-        known: dict[fx.Node, Any] = {n: tensors.view(x()) for n, x in self._constants.items()}
+        known = self._arrays()
         numbers, sizes = count(), self._with_one_size_for_each_formula(values)
         for node, value, own in zip(self._inputs, values, sizes, strict=True):
             is_array = is_input(value)

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any, NamedTuple
 
+import torch
 from torch import fx
 from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
@@ -12,7 +16,7 @@ from torch.fx.passes.utils.fuser_utils import fuse_by_partitions
 
 from kernelwise.frontends.torch.conversion import example, is_size, is_view, refusal
 
-PREFIX = "kernelwise_part_"
+PREFIX, _AFTER = "kernelwise_part_", "kernelwise_after"
 
 
 class Left(NamedTuple):
@@ -46,18 +50,36 @@ def _move_out_free_results(graph: fx.Graph, part: dict[fx.Node, Any]) -> None:
             del part[node]
 
 
-def split(module: fx.GraphModule) -> list[Left]:
-    """Make each part a submodule whose name starts with `PREFIX`. It gives what is left over."""
-    refusals = _refusals(module.graph)
-    ours = {node: None for node, reason in refusals.items() if reason is None}
+@contextmanager
+def _keeping_order_of_draws(module: fx.GraphModule) -> Iterator[None]:
+    """Each random op depends on the one before meanwhile, so a seed gives eager's numbers."""
+    seeded = torch.Tag.nondeterministic_seeded
+    draws = [node for node in module.graph.nodes if seeded in getattr(node.target, "tags", ())]
+    for before, node in pairwise(draws):
+        node.update_kwarg(_AFTER, before)
+    yield
+    for node in module.graph.nodes:
+        if _AFTER in node.kwargs:
+            node.kwargs = {name: x for name, x in node.kwargs.items() if name != _AFTER}
+
+
+def _fuse(module: fx.GraphModule, ours: dict[fx.Node, None], is_whole: bool) -> None:
     parts: list[dict[fx.Node, Any]] = [ours]
-    if len(ours) < len(refusals):  # The partitioner's time grows with the square of the nodes.
+    if not is_whole:  # The partitioner's time grows with the square of the nodes.
         support = create_op_support(lambda _, node: node in ours)
         found = CapabilityBasedPartitioner(module, support, True).propose_partitions()
         parts = [{node: None for node in ours if node in part.nodes} for part in found]
     for part in parts:
         _move_out_free_results(module.graph, part)
     fuse_by_partitions(module, [*filter(None, parts)], PREFIX, always_return_tuple=True)
+
+
+def split(module: fx.GraphModule) -> list[Left]:
+    """Make each part a submodule whose name starts with `PREFIX`. It gives what is left over."""
+    refusals = _refusals(module.graph)
+    ours = {node: None for node, reason in refusals.items() if reason is None}
+    with _keeping_order_of_draws(module):
+        _fuse(module, ours, len(ours) == len(refusals))
     module.recompile()
     return [
         Left(str(node.target), reason)

@@ -57,6 +57,8 @@ def _divide(name: str, types: Types, a: Any, b: Any) -> Value:
     """PyTorch raises an error where an integer is divided by zero."""
     if not dtypes.is_float(types.result):
         require(not isinstance(b, Node) and np.all(b != 0), "an integer divisor may be zero")
+    elif name != "floor_divide":  # PyTorch rounds a remainder's divisor to a narrow float too.
+        b = as_dtype(b, types.result)
     return _plain(name, types, a, b)
 
 
