@@ -231,3 +231,14 @@ def test_one_process_with_numba_pytorch_and_opencv(first):
                 assert limit is None or kw.explain(kw.exp, tensor).steps[0].threads == 1
     """
     run_python(script)
+
+
+def test_a_loop_writes_to_tensors_through_a_parameter_that_is_called_out():
+    @kw.jit(strict=True)
+    def running(x, out):
+        for i in range(1, len(x)):
+            out[i] = out[i - 1] + x[i]
+        return out
+
+    totals = torch.zeros(9)
+    assert running(torch.ones(9), totals) is totals and totals.tolist() == [*range(9)]

@@ -50,6 +50,10 @@ class ArgumentError(Error, ValueError):
     """An argument or setting with an impossible value."""
 
 
+class GradientError(ArgumentError):
+    """A tensor that requires a gradient, which no result of ours could carry."""
+
+
 class BoundsError(ModelError, ArgumentError):
     """An index that is out of range. In a model, the message starts with the node's label."""
 

@@ -10,7 +10,13 @@ import numpy as np
 
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.devices import byte_span
-from kernelwise.core.errors import ArgumentError, ArgumentTypeError, DeviceError, DTypeError
+from kernelwise.core.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DeviceError,
+    DTypeError,
+    GradientError,
+)
 
 
 def type_name(array: Any) -> str:
@@ -74,7 +80,7 @@ class Torch(HostLibrary):
     def view(self, array: Any) -> np.ndarray:
         torch = sys.modules["torch"]
         if array.requires_grad and torch.is_grad_enabled():
-            raise ArgumentError(
+            raise GradientError(
                 "a tensor requires a gradient, and kernelwise has no autograd: detach() it, or "
                 "use torch.no_grad()"
             )

@@ -17,6 +17,7 @@ from kernelwise.core.arrays import devices
 from kernelwise.core.errors import (
     ArgumentTypeError,
     Error,
+    GradientError,
     TraceError,
     UnforeseenResult,
     refuse_torch_module,
@@ -193,7 +194,7 @@ class JitFunction(TracedFunction[P, R]):
     ) -> BaseException | None:
         """Routines run only on the host, and nothing is copied there unasked."""
         cause = untraceable.__cause__
-        if devices.device_of(values) is devices.HOST:
+        if devices.device_of(values) is devices.HOST and not isinstance(cause, GradientError):
             return cause
         if isinstance(cause, Error):
             raise cause from None

@@ -231,9 +231,11 @@ class TracedFunction(PicklableFunction, GraphFunction, Generic[P, R]):
         out = arrays.unwrapped_out(self.__name__, kwargs.pop("out", None))
         if trace := Trace.of((*values, out)):
             return self.inlined(trace, args, kwargs, out, self._function)
-        values, names = (*args, *kwargs.values(), out), (*kwargs, "out")
+        kwargs |= {} if out is None else {"out": out}
+        values, names = (*args, *kwargs.values()), (*kwargs,)
+        written = None if out is None else len(values) - 1
         if loan := foreign_arrays.as_numpy_views(
-            self.__name__, values, range(len(values)), len(values) - 1
+            self.__name__, values, range(len(values)), written
         ):
             result = self._call_with(loan.views, names)
             return map_leaves(loan.returned, result) if out is None else out
