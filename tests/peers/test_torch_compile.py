@@ -274,6 +274,16 @@ def test_random_numbers_are_drawn_in_eagers_order():
     assert_same(seeded(compiled(function, strict=False)), seeded(function))
 
 
+def test_attention_stays_whole():
+    def function(x, mask):
+        first = functional.scaled_dot_product_attention(x, x, x, mask)
+        return functional.scaled_dot_product_attention(first, x, x, is_causal=True)
+
+    given, fast = (torch.randn(2, 3, 9, 8), torch.rand(9, 9) > 0.3), compiled(function)
+    assert_same(fast(*given), function(*given))
+    assert [step.op for step in kw.explain(fast, *given).steps].count("fused_attention") == 2
+
+
 def test_sizes_that_depend_on_values():
     def function(x):
         return (x[x > 0] * 2).sum() + x.max().item()

@@ -309,3 +309,11 @@ def test_values_that_keep_changing_stop_compiling(function, call):
     for n in range(2, 60):
         assert_same(jitted(*call(n)), function(*call(n)))
     assert kw.stats().programs_chosen - before <= 14
+
+
+@pytest.mark.parametrize(
+    "text",
+    [repr, str, "{}".format, lambda x: f"{[x]}", lambda x: "%s" % (x,), lambda x: format(x[0])],  # noqa: UP031
+)
+def test_text_that_is_made_of_an_array_has_its_values(text):
+    check(lambda x, s: (x + s, text(x * s), text(x[:1] + s)), (X, 2.0), (X * 3, 0.5), strict=False)

@@ -52,7 +52,7 @@ class Trace:
     """One run of a function on tracers."""
 
     def __init__(self) -> None:
-        self.finished = self.has_numpy_reductions = False
+        self.finished = self.has_numpy_reductions = self.was_made_text = False
         self.numbers = TracedNumbers()
         self._constants: dict[int, Node] = {}
         self.checks: list[InPython] = []
@@ -330,6 +330,7 @@ class Tracer(arrays.Traced):
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
+        self.traced_by.was_made_text = True
         return f"<traced {Operand(self.dtype, self.traced_by.pinned_shape(self.node))}>"
 
     __add__, __radd__, __iadd__ = _operators("add")

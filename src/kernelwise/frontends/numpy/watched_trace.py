@@ -100,6 +100,8 @@ class Watcher(Interpreter):
         if self.reader.has_arrays_of_arguments and not self.needs_graph:
             raise Unsupported("it reads an array of an argument, whose contents may change")
         trace = Trace.of([*args, *kwargs.values()])
+        if trace and trace.was_made_text:
+            raise Unsupported("it makes text of an array")
         if trace and trace.has_numpy_reductions and not self.needs_graph:
             raise Unsupported("a routine can fuse more around its reductions")
         result = self.plain(result)

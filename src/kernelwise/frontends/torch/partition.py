@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -51,10 +51,11 @@ def _move_out_free_results(graph: fx.Graph, part: dict[fx.Node, Any]) -> None:
 
 
 @contextmanager
-def _keeping_order_of_draws(module: fx.GraphModule) -> Iterator[None]:
+def _keeping_order_of_draws(module: fx.GraphModule, ours: Collection[fx.Node]) -> Iterator[None]:
     """Each random op depends on the one before meanwhile, so a seed gives eager's numbers."""
     seeded = torch.Tag.nondeterministic_seeded
-    draws = [node for node in module.graph.nodes if seeded in getattr(node.target, "tags", ())]
+    theirs = (node for node in module.graph.nodes if node not in ours)
+    draws = [node for node in theirs if seeded in getattr(node.target, "tags", ())]
     for before, node in pairwise(draws):
         node.update_kwarg(_AFTER, before)
     yield
@@ -78,7 +79,7 @@ def split(module: fx.GraphModule) -> list[Left]:
     """Make each part a submodule whose name starts with `PREFIX`. It gives what is left over."""
     refusals = _refusals(module.graph)
     ours = {node: None for node, reason in refusals.items() if reason is None}
-    with _keeping_order_of_draws(module):
+    with _keeping_order_of_draws(module, ours):
         _fuse(module, ours, len(ours) == len(refusals))
     module.recompile()
     return [
