@@ -317,3 +317,11 @@ def test_values_that_keep_changing_stop_compiling(function, call):
 )
 def test_text_that_is_made_of_an_array_has_its_values(text):
     check(lambda x, s: (x + s, text(x * s), text(x[:1] + s)), (X, 2.0), (X * 3, 0.5), strict=False)
+
+
+def test_an_empty_argument_is_returned_itself():
+    def f(a, u):
+        u[0] = 1
+        return a
+
+    check(f, (np.ones((0, 3)), np.ones(2)), (np.ones((4, 3))[:, 3:], np.ones(2)))

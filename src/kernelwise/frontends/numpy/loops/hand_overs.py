@@ -74,7 +74,7 @@ class Parcel:
 
     def _add(self, value: Any, is_active: Value | None) -> Step:
         k = self._k
-        if isinstance(value, Outside):
+        if isinstance(value, Outside | Array) and value.read is not None:
             return self._form(value.read, 0, None)
         if isinstance(value, Array) and id(value) in self._known:
             return self._known[id(value)][1]

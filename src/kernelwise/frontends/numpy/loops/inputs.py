@@ -149,9 +149,10 @@ class Inputs(Reader):
                 strides.append(integers.atom(word, guess=stride))
         others = (n for n in self.arrays if np.may_share_memory(array, self.values[n]))
         self.arrays[number] = roots = frozenset(-1 - n for n in (number, *others))
-        return Array(
-            k, array.dtype, shape, Memory(Affine(start, tuple(strides)), roots, flags.writeable)
-        )
+        place = Affine(start, tuple(strides))
+        made = Array(k, array.dtype, shape, Memory(place, roots, flags.writeable))
+        made.read = number
+        return made
 
     def _number(self, number: int, value: Any) -> Any:
         path, dtype = self._path(number), dtype_of(value)

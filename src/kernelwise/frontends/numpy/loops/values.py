@@ -134,6 +134,8 @@ class RowProducts(NamedTuple):
 class Array:
     """It stands for one NumPy array. Its `node` changes when it gets memory."""
 
+    read: int | None = None  # its number among the routine's reads, if it is an input itself
+
     def __init__(self, k: RoutineBuilder, dtype: np.dtype, shape: Shape, node: Any) -> None:
         self.dtype, self.ndim, self._shape, self._node = dtype, len(shape), shape, node
         self.scope = k.scopes[-1]
