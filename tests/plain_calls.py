@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 
 import kernelwise as kw
-from kernelwise.frontends.numpy.parts.script import Part
+from kernelwise.frontends.numpy.parts.tree import Part
 
 _files = count()
 

@@ -10,7 +10,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from kernelwise.frontends.numpy.loops import table
-from kernelwise.frontends.numpy.parts.script import Part, Script, Scripts, Stretch
+from kernelwise.frontends.numpy.parts.script import Scripts
+from kernelwise.frontends.numpy.parts.tree import Part, Stretch, Tree
 from kernelwise.frontends.numpy.python import purity
 from kernelwise.frontends.numpy.python.objects import name_of
 
@@ -19,7 +20,7 @@ def _counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
-def _named(node: ast.expr, script: Script) -> Any:
+def _named(node: ast.expr, script: Tree) -> Any:
     """What a name such as `np.fft.fft` stands for, if it is no variable."""
     if isinstance(node, ast.Attribute):
         owner = _named(node.value, script)
