@@ -13,6 +13,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:Dynamo detected"
 )
 
+FORCED = {"strict": True, "kernel": "simd*"}  # Neither PyTorch nor NumPy may serve.
 SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 TEXT = SMALL | {"intermediate_size": 96, "vocab_size": 500, "pad_token_id": 0}
 
@@ -89,7 +90,7 @@ def fresh():
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_architecture(name):
     network, args, kwargs = ARCHITECTURES[name]()
-    compiled = torch.compile(network, backend="kernelwise", options={"strict": True})
+    compiled = torch.compile(network, backend="kernelwise", options=FORCED)
     with torch.inference_mode():
         # PyTorch's tracing gives a bilinear resize another memory format than eager does.
         compare(compiled(*args, **kwargs), network(*args, **kwargs), name != "segformer")
@@ -98,7 +99,7 @@ def test_architecture(name):
 @pytest.mark.parametrize("name", ["bert", "llama"])
 def test_a_new_batch_or_length_compiles_nothing(name):
     network = ARCHITECTURES[name]()[0]
-    compiled = torch.compile(network, backend="kernelwise", options={"strict": True})
+    compiled = torch.compile(network, backend="kernelwise", options=FORCED)
     with torch.inference_mode():
         for number, shape in enumerate([(2, 19), (3, 24), (5, 9), (2, 77), (4, 33)]):
             before, given = kw.stats().programs_chosen, tokens(*shape, 500)
@@ -111,5 +112,5 @@ def test_generating_text_gives_the_same_words():
     network, prompt = decoder("llama", num_key_value_heads=2)[0], tokens(1, 6, 500)
     generate = partial(network.generate, prompt, max_new_tokens=10, do_sample=False)
     expected = generate()
-    network.forward = torch.compile(network.forward, backend="kernelwise", options={"strict": True})
+    network.forward = torch.compile(network.forward, backend="kernelwise", options=FORCED)
     assert torch.equal(generate(), expected)

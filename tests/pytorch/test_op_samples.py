@@ -5,6 +5,7 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
 
+FORCED = {"strict": True, "kernel": "simd*"}  # Neither PyTorch nor NumPy may serve.
 NAMES = """abs acos acosh add addmm all amax amin any arange argmax argmin asin asinh atan atan2
 atanh baddbmm bitwise_and bitwise_not bitwise_or bitwise_xor bmm cat ceil chunk clamp clamp_min
 clone constant_pad_nd copysign cos cosh cumprod cumsum div eq erf erfc exp exp2 expand expm1 fill
@@ -93,7 +94,7 @@ def check(op, samples):
         return [function(x, *args, **kwargs) for x, args, kwargs in given]
 
     torch.compiler.reset()
-    compiled = torch.compile(run, backend="kernelwise", dynamic=False, options={"strict": True})
+    compiled = torch.compile(run, backend="kernelwise", dynamic=False, options=FORCED)
     try:
         results = compiled(samples)
     except Exception as error:
