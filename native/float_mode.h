@@ -11,6 +11,7 @@ typedef uint64_t FloatMode;
 
 /* MXCSR is in the low half. The x87 control word, which long double obeys, is in the high half. */
 #define STANDARD_FLOAT_MODE ((FloatMode)0x037F << 32 | 0x1F80)
+#define FLUSH_SUBNORMALS 0x8040 /* in results, and in operands */
 #define EXCEPTION_FLAGS 0x3Fu
 
 static inline FloatMode float_mode(void) {
@@ -22,13 +23,14 @@ static inline FloatMode float_mode(void) {
 static inline void set_float_mode(FloatMode mode) {
     uint16_t x87 = (uint16_t)(mode >> 32);
     /* An x87 exception that is pending would trap as soon as the new mode unmasked it. */
-    __asm__ volatile("fnclex; fldcw %0" : : "m"(x87));
+    if (x87 != float_mode() >> 32) __asm__ volatile("fnclex; fldcw %0" : : "m"(x87));
     __builtin_ia32_ldmxcsr((uint32_t)mode);
 }
 
 #elif defined(__aarch64__)
 
 #define STANDARD_FLOAT_MODE 0
+#define FLUSH_SUBNORMALS (1 << 24)
 
 static inline FloatMode float_mode(void) {
     FloatMode mode;
@@ -44,6 +46,7 @@ static inline void set_float_mode(FloatMode mode) { __asm__ volatile("msr fpcr, 
 #include <fenv.h>
 
 #define STANDARD_FLOAT_MODE FE_TONEAREST
+#define FLUSH_SUBNORMALS 0
 
 static inline FloatMode float_mode(void) { return (FloatMode)fegetround(); }
 static inline void set_float_mode(FloatMode mode) { fesetround((int)mode); }

@@ -60,6 +60,7 @@ PyMODINIT_FUNC PyInit__kwnative(void) {
                    PyModule_AddType(module, &ControlFlowType) < 0 || PyModule_AddType(module, &ReadsType) < 0 ||
                    PyModule_AddObjectRef(module, "overrides", overrides_variable) < 0 ||
                    PyModule_AddIntMacro(module, STANDARD_FLOAT_MODE) < 0 ||
+                   PyModule_AddIntMacro(module, FLUSH_SUBNORMALS) < 0 ||
                    PyModule_AddIntMacro(module, MAX_ARRAYS) < 0 || PyModule_AddIntMacro(module, VARY_NOTHING) < 0 ||
                    PyModule_AddIntMacro(module, VARY_FLOATS) < 0 || PyModule_AddIntMacro(module, VARY_NUMBERS) < 0))
         Py_CLEAR(module);

@@ -33,7 +33,7 @@ typedef struct {
     PyObject *callable; /* instead of the function */
     PyObject *failure;  /* makes the exception to raise if the step sets the status word */
     Py_ssize_t at;      /* the words of the enum above */
-    int place_count;
+    int place_count, flushes;
     Place *places;
 } Step;
 
@@ -110,9 +110,9 @@ static int check_slot(const Program *self, Py_ssize_t slot) {
 
 static int parse_step(Program *self, PyObject *description, Step *step) {
     PyObject *function, *places, *parameters, *numbers[PARAMETERS], *unread;
-    if (!PyArg_ParseTuple(description, "OO!O!OOOOOOOO|O", &function, &PyTuple_Type, &places, &PyTuple_Type,
+    if (!PyArg_ParseTuple(description, "OO!O!OOOOOOOOp|O", &function, &PyTuple_Type, &places, &PyTuple_Type,
                           &parameters, &numbers[UNITS], &numbers[CHUNK], &numbers[THREADS], &numbers[SCRATCH],
-                          &numbers[BRIEF], &step->failure, &unread, &numbers[GRAIN], &unread))
+                          &numbers[BRIEF], &step->failure, &unread, &numbers[GRAIN], &step->flushes, &unread))
         return -1;
     step->at = self->words.count;
     for (int i = 0; i < PARAMETERS; i++)
@@ -334,14 +334,14 @@ static int run_steps(const Program *self, const int64_t *words, Slot *slots, PyO
         void *arrays[MAX_ARRAYS];
         const int64_t *own = words + step->at;
         Job job = {step->function, arrays, step->place_count, own + PARAMETERS, own[UNITS],
-                   own[CHUNK], own[GRAIN], (int)own[THREADS], own[SCRATCH]};
+                   own[CHUNK], own[GRAIN], (int)own[THREADS], own[SCRATCH], step->flushes};
         for (int i = 0; i < job.array_count; i++)
             arrays[i] = slots[step->places[i].slot].data + words[step->places[i].at];
         JobOutcome outcome = JOB_DONE;
         interpreter.shared = job.threads > 1;
         if (!own[BRIEF]) leave_python(&interpreter);
         if (own[BRIEF] && job.threads == 1 && !job.scratch)
-            job.function(arrays, job.parameters, 0, job.units * job.grain);
+            run_units(&job, arrays, 0, job.units);
         else
             outcome = threads_run(&job, interpreter.released ? &interrupt : NULL);
         if (outcome == JOB_DONE && !*status) continue;

@@ -3,7 +3,7 @@
  * runtime/routine.py documents the services, and how values are laid out in words. */
 #include "module.h"
 
-#define THREADS_FROM_NS 8000
+#define NS_PER_THREAD 4000 /* Each thread must get this much work to be worth its invitation. */
 #define LONGEST_CHUNK_NS 2000000
 #define PAUSE_EVERY_NS 12000000
 #define CHUNKS_PER_THREAD 4
@@ -66,14 +66,15 @@ static int64_t launch(Run *run, int64_t number, const int64_t *words, int64_t un
         if (PyErr_Occurred()) return 0;
     }
     KernelFunction function = (KernelFunction)table[number];
-    if (ns < THREADS_FROM_NS) return function(NULL, words, 0, units), 1;
-    int64_t chunks = Py_MAX(run->threads > 1 ? run->threads * CHUNKS_PER_THREAD : 1, ns / LONGEST_CHUNK_NS);
+    if (ns < 2 * NS_PER_THREAD) return function(NULL, words, 0, units), 1;
+    int threads = (int)Py_MIN(run->threads, ns / NS_PER_THREAD);
+    int64_t chunks = Py_MAX(threads > 1 ? threads * CHUNKS_PER_THREAD : 1, ns / LONGEST_CHUNK_NS);
     int64_t chunk = Py_MAX(1, (units + chunks - 1) / chunks);
     void *none[1];
-    Job job = {function, none, 0, words, units, chunk, 1, (int)run->threads, 0};
+    Job job = {function, none, 0, words, units, chunk, 1, threads, 0, false};
     const Interrupt interrupt = {signal_raised, &run->interpreter};
     leave_python(&run->interpreter);
-    run->interpreter.shared = run->threads > 1;
+    run->interpreter.shared = threads > 1;
     JobOutcome outcome = threads_run(&job, &interrupt);
     run->interpreter.shared = false;
     return outcome == JOB_DONE;

@@ -1,12 +1,11 @@
 /* The thread pool. Each thread owns one share of a job's units, so it touches the same memory from call to
- * call; a thread that finishes early steals chunks from the other shares. The caller works too, and never
- * waits for a worker that has not woken yet. A call that finds the pool busy, from another thread or from
- * inside a kernel, runs inline. Workers take the caller's floating-point mode for each job, so a result does
- * not depend on which thread computed it.
+ * call; a thread that finishes early steals chunks from the shares after its own. The caller works too, and never
+ * waits for a worker that has not woken yet. Workers take the caller's floating-point mode for each job, so a result
+ * does not depend on which thread computed it.
  *
  * In a server there are often more busy threads than cores. A worker then adds no work done, and the caller waits
- * for each chunk that the worker is preempted in. So a launch leaves a core to each of the process's other callers,
- * and a worker that keeps losing its core to other processes stands aside for a while. */
+ * for each chunk that the worker is preempted in. So callers divide the cores among them, each with a team of
+ * workers, and a worker that keeps losing its core to other processes stands aside for a while. */
 #include "threads.h"
 
 #include "float_mode.h"
@@ -29,34 +28,62 @@
 #define AGAIN_NS 20000000
 #define MIN_ASIDE_NS 1000000
 #define MAX_ASIDE_NS 32000000
+/* A thief gives up after this many empty shares in a row. A share has about as many chunks, so more thieves
+ * could not help with it. */
+#define MOST_MISSES 8
+/* Waking a thread takes a system call. So a thread wakes only this many, and each of those wakes more. */
+#define FAN_OUT 4
 /* Shared fields are two cache lines apart, because processors prefetch lines in pairs. */
 #define OWN_LINES _Alignas(128)
 
 enum { IDLE, INVITED, WORKING };
 
+/* A set of workers has a bit for each. */
+#define SET_WORDS (MAX_THREADS / 64)
+#define BIT(worker) (1ULL << (worker) % 64)
+#define ONE_CALLER (1LL << 32)
+
 typedef struct {
-    OWN_LINES atomic_int state;
-    atomic_bool asleep;
-    pthread_mutex_t mutex;
-    pthread_cond_t invited;
-    int64_t displaced_at, aside; /* when it last lost its core, and how long it then stood aside */
     OWN_LINES _Atomic int64_t next;
     int64_t end;
-} Worker;
+} Share;
 
-/* Worker 0 stands for the calling thread: only its share is used. */
-static Worker workers[MAX_THREADS];
-static struct {
-    OWN_LINES atomic_bool busy;
-    atomic_int started;
-    atomic_int callers; /* threads within threads_run */
+/* The threads of one launch. It lives on the caller's stack, so no worker may touch it once it is dismissed. */
+typedef struct {
     OWN_LINES const Job *job;
-    int shares;
+    Share *shares;
+    int share_count;
     FloatMode float_mode; /* the caller's */
     atomic_bool abandoned;
-    atomic_bool resting;
+    OWN_LINES const Interrupt *interrupt; /* Only the caller uses the rest, but for OpenMP's threads. */
+    int owned;                            /* shares that have a thread */
+    int usable;                           /* Only the workers below this number may join. */
+    uint64_t members[SET_WORDS];
+    pthread_t caller;
+    JobOutcome outcome;
+    atomic_int joined;
+} Team;
+
+typedef struct {
+    OWN_LINES atomic_int state;
+    int share;
+    Team *team;
+    pthread_mutex_t mutex;
+    pthread_cond_t woken;
+    int64_t displaced_at, aside; /* when it last lost its core, and how long it then stood aside */
+} Worker;
+
+static Worker workers[MAX_THREADS];
+static struct {
+    OWN_LINES _Atomic int64_t demand; /* ONE_CALLER for each thread in threads_run, plus the threads that they want */
+    _Atomic uint64_t unclaimed[SET_WORDS];
+    _Atomic uint64_t asleep[SET_WORDS];
+    atomic_int started;
+    atomic_bool starting;
+    OWN_LINES _Atomic uint64_t to_wake[SET_WORDS];
+    atomic_int resting;
     atomic_int borrowed; /* OpenMP's threads that have worked for us */
-    bool forked;         /* OpenMP hangs in a forked child */
+    int forks;           /* that lie between the first process and this one */
 } pool;
 
 typedef struct {
@@ -102,28 +129,106 @@ static void return_scratch(Scratch *scratch) {
     if (pthread_setspecific(scratch_key, scratch)) free(scratch);
 }
 
-/* Work through `count` shares, starting with share `own`. */
-static JobOutcome work(const Job *job, Worker *shares, int count, int own, const Interrupt *interrupt) {
+static int smaller(int a, int b) { return a < b ? a : b; }
+
+static int larger(int a, int b) { return a > b ? a : b; }
+
+static void wake_some(void) {
+    for (int word = 0, woken = 0; word < SET_WORDS; word++) {
+        for (uint64_t waiting; woken < FAN_OUT && (waiting = atomic_load(&pool.to_wake[word]));) {
+            int number = 64 * word + __builtin_ctzll(waiting);
+            if (!(atomic_fetch_and(&pool.to_wake[word], ~BIT(number)) & BIT(number))) continue;
+            /* Once it has let go of the mutex, it is waiting and cannot miss the signal. */
+            pthread_mutex_lock(&workers[number].mutex);
+            pthread_mutex_unlock(&workers[number].mutex);
+            pthread_cond_signal(&workers[number].woken);
+            woken++;
+        }
+    }
+}
+
+/* Takes the lowest unclaimed workers, so that each gets the same share in the next launch. */
+static uint64_t claim(int word, int usable, int wanted) {
+    uint64_t allowed = usable >= 64 ? ~0ULL : BIT(usable) - 1, unclaimed = atomic_load(&pool.unclaimed[word]), taken;
+    do {
+        uint64_t left = unclaimed & allowed;
+        for (int i = 0; i < wanted && left; i++) left &= left - 1;
+        taken = (unclaimed & allowed) ^ left;
+    } while (taken && !atomic_compare_exchange_weak(&pool.unclaimed[word], &unclaimed, unclaimed ^ taken));
+    return taken;
+}
+
+/* Invites a worker for each share that has none, as far as other teams have left any. */
+static void recruit(Team *team) {
+    for (int word = 0; 64 * word < team->usable && team->owned < team->share_count; word++) {
+        uint64_t taken = claim(word, team->usable - 64 * word, team->share_count - team->owned);
+        if (!taken) continue;
+        team->members[word] |= taken;
+        for (uint64_t left = taken; left; left &= left - 1) {
+            Worker *worker = &workers[64 * word + __builtin_ctzll(left)];
+            worker->team = team, worker->share = team->owned++;
+            atomic_store_explicit(&worker->state, INVITED, memory_order_release);
+        }
+        /* A worker that adds itself to the sleepers after this sees its invitation. */
+        uint64_t sleepers = atomic_fetch_and(&pool.asleep[word], ~taken) & taken;
+        if (sleepers) atomic_fetch_or(&pool.to_wake[word], sleepers);
+    }
+    wake_some();
+}
+
+static void dismiss(Team *team) {
+    for (int word = 0; word < SET_WORDS; word++) {
+        for (uint64_t left = team->members[word]; left; left &= left - 1) {
+            atomic_int *state = &workers[64 * word + __builtin_ctzll(left)].state;
+            int seen = atomic_load(state);
+            if (seen == INVITED && atomic_compare_exchange_strong(state, &seen, IDLE)) continue;
+            for (unsigned turns = 0; seen != IDLE; seen = atomic_load(state)) spin(&turns);
+        }
+        if (team->members[word]) atomic_fetch_or(&pool.unclaimed[word], team->members[word]);
+    }
+}
+
+void run_units(const Job *job, void **arrays, int64_t begin, int64_t end) {
+    FloatMode before = job->flushes ? swap_float_mode(float_mode() | FLUSH_SUBNORMALS) : 0;
+    job->function(arrays, job->parameters, begin * job->grain, end * job->grain);
+    if (job->flushes) swap_float_mode(before);
+}
+
+/* The caller's work between two chunks. Another team may have released its workers meanwhile. */
+static bool caller_is_interrupted(Team *team) {
+    if (team->owned < team->share_count) recruit(team);
+    return team->interrupt && team->interrupt->requested(team->interrupt->context);
+}
+
+/* Works through the shares from `own` on. Share 0 is the caller's, who alone visits them all. */
+static JobOutcome work(Team *team, int own) {
+    const Job *job = team->job;
     void *arrays[MAX_ARRAYS + 1];
     memcpy(arrays, job->arrays, job->array_count * sizeof(void *));
     Scratch *scratch = NULL;
     if (job->scratch && !(scratch = borrow_scratch(job->scratch))) return JOB_OUT_OF_MEMORY;
     arrays[job->array_count] = scratch ? scratch->bytes : NULL;
 
-    JobOutcome outcome = JOB_DONE;
-    for (int i = 0; i < count && outcome == JOB_DONE; i++) {
-        Worker *share = &shares[(own + i) % count];
-        while (outcome == JOB_DONE) {
+    bool stops = false;
+    for (int i = 0, misses = 0; i < team->share_count && !stops && (!own || misses++ < MOST_MISSES); i++) {
+        Share *share = &team->shares[(own + i) % team->share_count];
+        /* A thief looks first, because that does not take the cache line from its owner. */
+        if (i && atomic_load_explicit(&share->next, memory_order_relaxed) >= share->end) continue;
+        for (int64_t end = 0; end < share->end && !stops; misses = 0) {
             int64_t begin = atomic_fetch_add_explicit(&share->next, job->chunk, memory_order_relaxed);
             if (begin >= share->end) break;
-            int64_t end = share->end - begin > job->chunk ? begin + job->chunk : share->end;
-            job->function(arrays, job->parameters, begin * job->grain, end * job->grain);
-            if (interrupt ? interrupt->requested(interrupt->context) : own && atomic_load(&pool.abandoned))
-                outcome = JOB_INTERRUPTED;
+            end = share->end - begin > job->chunk ? begin + job->chunk : share->end;
+            run_units(job, arrays, begin, end);
+            stops = own ? atomic_load(&team->abandoned) : caller_is_interrupted(team);
         }
     }
     if (scratch) return_scratch(scratch);
-    return outcome;
+    return stops ? JOB_INTERRUPTED : JOB_DONE;
+}
+
+static void lead(Team *team) {
+    team->outcome = work(team, 0);
+    if (team->outcome != JOB_DONE) atomic_store(&team->abandoned, true);
 }
 
 /* Meanwhile the worker ignores invitations, and the others steal its shares. */
@@ -135,6 +240,16 @@ static void stand_aside_if_crowded(Worker *self, int64_t from, int64_t until) {
     self->displaced_at = now_ns();
 }
 
+static void sleep_unless_invited(Worker *self) {
+    int number = (int)(self - workers);
+    pthread_mutex_lock(&self->mutex);
+    atomic_fetch_or(&pool.asleep[number / 64], BIT(number));
+    if (atomic_load(&self->state) != INVITED) pthread_cond_wait(&self->woken, &self->mutex);
+    atomic_fetch_and(&pool.asleep[number / 64], ~BIT(number));
+    pthread_mutex_unlock(&self->mutex);
+    wake_some();
+}
+
 static void await_invitation(Worker *self) {
     int64_t now = now_ns(), deadline = now + SPIN_NS;
     for (unsigned turns = 0; atomic_load(&self->state) != INVITED;) {
@@ -142,12 +257,8 @@ static void await_invitation(Worker *self) {
         int64_t before = now;
         stand_aside_if_crowded(self, before, now = now_ns());
         if (now < deadline && !atomic_load(&pool.resting)) continue;
-        pthread_mutex_lock(&self->mutex);
-        atomic_store(&self->asleep, true);
+        sleep_unless_invited(self);
         /* A woken worker spins again even if the job is over, because more calls are likely to follow. */
-        if (atomic_load(&self->state) != INVITED) pthread_cond_wait(&self->invited, &self->mutex);
-        atomic_store(&self->asleep, false);
-        pthread_mutex_unlock(&self->mutex);
         now = now_ns(), deadline = now + SPIN_NS;
     }
 }
@@ -158,47 +269,31 @@ static void *serve(void *argument) {
         await_invitation(self);
         int invited = INVITED;
         if (!atomic_compare_exchange_strong(&self->state, &invited, WORKING)) continue;
-        swap_float_mode(pool.float_mode);
+        swap_float_mode(self->team->float_mode);
         /* A worker with no memory for scratch leaves its share to the others. */
-        work(pool.job, workers, pool.shares, (int)(self - workers), NULL);
-        atomic_store(&self->state, IDLE);
+        work(self->team, self->share);
+        atomic_store_explicit(&self->state, IDLE, memory_order_release);
     }
     return NULL;
 }
 
-/* Starts any missing workers. Returns how many of `wanted` threads exist, the caller included. */
-static int start_workers(int wanted) {
-    if (pool.started + 1 >= wanted) return wanted;
+static void start_workers(int wanted) {
+    if (pool.started >= wanted || atomic_exchange(&pool.starting, true)) return;
     sigset_t all, previous;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous); /* signals belong to the interpreter's threads */
-    while (pool.started + 1 < wanted) {
-        Worker *worker = &workers[pool.started + 1];
+    for (int number = pool.started; number < wanted; number = ++pool.started) {
+        Worker *worker = &workers[number];
         atomic_store(&worker->state, IDLE);
-        atomic_store(&worker->asleep, false);
         pthread_mutex_init(&worker->mutex, NULL);
-        pthread_cond_init(&worker->invited, NULL);
+        pthread_cond_init(&worker->woken, NULL);
         pthread_t thread;
         if (pthread_create(&thread, NULL, serve, worker)) break;
         pthread_detach(thread);
-        pool.started++;
+        atomic_fetch_or(&pool.unclaimed[number / 64], BIT(number));
     }
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
-    return pool.started + 1;
-}
-
-static void invite(Worker *worker) {
-    atomic_store(&worker->state, INVITED);
-    if (!atomic_load(&worker->asleep)) return;
-    pthread_mutex_lock(&worker->mutex);
-    pthread_mutex_unlock(&worker->mutex);
-    pthread_cond_signal(&worker->invited);
-}
-
-static void dismiss(Worker *worker) {
-    int invited = INVITED;
-    if (atomic_compare_exchange_strong(&worker->state, &invited, IDLE)) return;
-    for (unsigned turns = 0; atomic_load(&worker->state) != IDLE;) spin(&turns);
+    atomic_store(&pool.starting, false);
 }
 
 static _Thread_local OpenMpParallel openmp;
@@ -209,92 +304,72 @@ OpenMpParallel threads_swap_openmp(OpenMpParallel parallel) {
     return before;
 }
 
-typedef struct {
-    pthread_t caller;
-    const Interrupt *interrupt;
-    JobOutcome outcome;
-    atomic_int joined;
-} Team;
-
 /* Each of OpenMP's threads runs this. Those beyond the job's shares have nothing to do. */
-static void work_in_team(void *argument) {
+static void work_in_openmp(void *argument) {
     Team *team = argument;
     static _Thread_local int own; /* A thread keeps its share from launch to launch, and so its cache. */
     if (pthread_equal(pthread_self(), team->caller)) {
-        team->outcome = work(pool.job, workers, pool.shares, 0, team->interrupt);
-        if (team->outcome != JOB_DONE) atomic_store(&pool.abandoned, true);
-    } else if (atomic_fetch_add(&team->joined, 1) + 1 < pool.shares) {
+        lead(team);
+    } else if (atomic_fetch_add(&team->joined, 1) + 1 < team->share_count) {
         if (!own) own = atomic_fetch_add(&pool.borrowed, 1) + 1;
-        FloatMode before = swap_float_mode(pool.float_mode);
-        work(pool.job, workers, pool.shares, 1 + (own - 1) % (pool.shares - 1), NULL);
+        FloatMode before = swap_float_mode(team->float_mode);
+        work(team, 1 + (own - 1) % (team->share_count - 1));
         swap_float_mode(before);
     }
 }
 
-static JobOutcome run_beside(int other_callers, const Job *job, const Interrupt *interrupt) {
-    int threads = job->threads < job->units ? job->threads : (int)job->units;
-    if (threads > MAX_THREADS) threads = MAX_THREADS;
-    /* The pool has grown to the largest thread limit in use, which stands for the number of cores. */
-    int cores = threads > pool.started ? threads : pool.started + 1;
-    if (threads > cores - other_callers) threads = cores - other_callers;
-    if (threads <= 1 || atomic_exchange(&pool.busy, true)) {
-        Worker whole;
-        atomic_init(&whole.next, 0);
-        whole.end = job->units;
-        return work(job, &whole, 1, 0, interrupt);
+/* Runs the job in `count` shares, with the help of workers whose numbers are below `usable`. */
+static JobOutcome run_shared(const Job *job, const Interrupt *interrupt, int count, int usable) {
+    Share shares[count];
+    for (int64_t i = 0, begin = 0, each = job->units / count, rest = job->units % count; i < count; i++) {
+        atomic_init(&shares[i].next, begin);
+        shares[i].end = begin += each + (i < rest);
     }
-    bool borrows = openmp && !pool.forked;
-    if (!borrows) threads = start_workers(threads);
-    pool.job = job;
-    pool.shares = threads;
-    pool.float_mode = float_mode();
-    atomic_store_explicit(&pool.abandoned, false, memory_order_relaxed);
-    for (int64_t i = 0, begin = 0; i < threads; i++) {
-        atomic_store_explicit(&workers[i].next, begin, memory_order_relaxed);
-        begin += job->units / threads + (i < job->units % threads);
-        workers[i].end = begin;
+    int forks = pool.forks;
+    Team team = {job, shares, count, float_mode(), .interrupt = interrupt, .owned = 1, .usable = usable};
+    if (count == 1) return work(&team, 0);
+    if (openmp && !forks) { /* OpenMP hangs in a forked child. */
+        team.owned = count, team.caller = pthread_self();
+        openmp(work_in_openmp, &team, 0, 0); /* A team of another size would end some of its threads. */
+        return team.outcome;
     }
-    JobOutcome outcome;
-    if (borrows) {
-        Team team = {pthread_self(), interrupt, JOB_DONE, 0};
-        openmp(work_in_team, &team, 0, 0); /* A team of another size would end some of its threads. */
-        outcome = team.outcome;
-    } else {
-        for (int i = 1; i < threads; i++) invite(&workers[i]);
-        outcome = work(job, workers, threads, 0, interrupt);
-        if (outcome != JOB_DONE) atomic_store(&pool.abandoned, true);
-        for (int i = 1; i < threads && i <= pool.started; i++) dismiss(&workers[i]);
-    }
-    atomic_store(&pool.busy, false);
-    return outcome;
+    start_workers(usable);
+    recruit(&team);
+    lead(&team);
+    if (forks == pool.forks) dismiss(&team);
+    return team.outcome;
 }
 
 JobOutcome threads_run(const Job *job, const Interrupt *interrupt) {
-    JobOutcome outcome = run_beside(atomic_fetch_add_explicit(&pool.callers, 1, memory_order_relaxed), job, interrupt);
+    int wanted = larger(1, smaller(MAX_THREADS, job->threads < job->units ? job->threads : (int)job->units));
+    int forks = pool.forks;
+    int64_t others = atomic_fetch_add_explicit(&pool.demand, ONE_CALLER + wanted, memory_order_relaxed);
+    /* The pool has grown to the largest thread limit in use, which stands for the number of cores. A caller gets an
+     * equal part of them, or all that the others do not want. */
+    int cores = larger(wanted, pool.started + 1), callers = (int)(others / ONE_CALLER) + 1;
+    int part = larger((cores + callers - 1) / callers, cores - (int)(others % ONE_CALLER)), usable = cores - callers;
+    JobOutcome outcome = run_shared(job, interrupt, usable > 0 ? smaller(wanted, part) : 1, usable);
     /* A child that was forked within the launch has started counting from 0. */
-    if (atomic_fetch_sub_explicit(&pool.callers, 1, memory_order_relaxed) <= 0) atomic_fetch_add(&pool.callers, 1);
+    if (forks == pool.forks) atomic_fetch_sub_explicit(&pool.demand, ONE_CALLER + wanted, memory_order_relaxed);
     return outcome;
 }
 
 int threads_started(void) { return pool.started; }
 
 void threads_rest(void) {
-    if (atomic_exchange(&pool.busy, true)) return;
-    atomic_store(&pool.resting, true);
+    atomic_fetch_add(&pool.resting, 1);
     unsigned turns = 0;
-    for (int i = 1; i <= pool.started; i++)
-        while (!atomic_load(&workers[i].asleep)) spin(&turns);
-    atomic_store(&pool.resting, false);
-    atomic_store(&pool.busy, false);
+    for (int number = 0; number < pool.started; number++)
+        while (!(atomic_load(&pool.asleep[number / 64]) & BIT(number)) && !atomic_load(&pool.demand))
+            wake_some(), spin(&turns); /* One that was left to wake is not among the sleepers. */
+    atomic_fetch_sub(&pool.resting, 1);
 }
 
 /* A forked child has none of the workers; it starts its own on first use. */
 static void forget_workers(void) {
-    pool.forked = true;
-    atomic_store(&pool.started, 0);
-    atomic_store(&pool.callers, 0);
-    atomic_store(&pool.resting, false);
-    atomic_store(&pool.busy, false);
+    int forks = pool.forks;
+    memset(&pool, 0, sizeof pool);
+    pool.forks = forks + 1;
 }
 
 int threads_init(void) {

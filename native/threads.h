@@ -2,6 +2,7 @@
 #ifndef KERNELWISE_THREADS_H
 #define KERNELWISE_THREADS_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -21,6 +22,7 @@ typedef struct {
     int64_t grain;  /* the function sees begin and end multiplied by this */
     int threads;
     size_t scratch; /* bytes per thread, passed as arrays[array_count] */
+    bool flushes;   /* the function treats subnormals as zero */
 } Job;
 
 /* The calling thread polls this between chunks. A nonzero result abandons the job. */
@@ -33,6 +35,8 @@ typedef enum { JOB_DONE, JOB_INTERRUPTED, JOB_OUT_OF_MEMORY } JobOutcome;
 
 int threads_init(void);
 JobOutcome threads_run(const Job *job, const Interrupt *interrupt);
+/* Calls the job's function once, on this thread. */
+void run_units(const Job *job, void **arrays, int64_t begin, int64_t end);
 /* GOMP_parallel's type. While one is set, this thread's launches run on its OpenMP team. */
 typedef void (*OpenMpParallel)(void (*)(void *), void *, unsigned threads, unsigned flags);
 OpenMpParallel threads_swap_openmp(OpenMpParallel parallel);

@@ -8,6 +8,7 @@ import numpy as np
 
 MAX_ARRAYS: int
 STANDARD_FLOAT_MODE: int
+FLUSH_SUBNORMALS: int
 # Which Python numbers among a dispatcher's operands may vary from call to call within one plan.
 VARY_NOTHING: int
 VARY_FLOATS: int

@@ -1,5 +1,7 @@
 import ctypes
+import subprocess
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -35,7 +37,7 @@ def test_every_unit_is_done_exactly_once(units, chunk, threads):
     assert sorted(done) == list(range(units))
 
 
-def test_threads_really_run_at_once_and_nested_calls_run_inline(four_cores):
+def test_threads_really_run_at_once_and_may_call_again(four_cores):
     barrier, sums, x = threading.Barrier(3, timeout=20), [], np.ones(THREADED)
 
     def body(begin, end):
@@ -75,6 +77,58 @@ def test_a_launch_leaves_a_core_to_another_caller():
     print(beside, threads_that_work())
     """
     assert run_python(script) == "1 2"
+
+
+def test_two_callers_get_half_of_the_pool_each():
+    script = """
+    import ctypes, threading
+    from kernelwise import _kwnative
+    from kernelwise.core.kernels.plan import Launch
+
+    def launch(body, threads):
+        callback = ctypes.CFUNCTYPE(None)(body)
+        step = Launch(ctypes.cast(callback, ctypes.c_void_p).value, (), (), threads, 1, threads)
+        _kwnative.Program(0, (), (), (step,), (), False)()
+
+    def stay():
+        inside.wait()
+        done.wait()
+
+    def meet():
+        if threading.get_ident() not in seen:
+            seen.add(threading.get_ident())
+            together.wait()
+
+    launch(lambda: None, 8)
+    inside, together = threading.Barrier(5, timeout=20), threading.Barrier(4, timeout=20)
+    done, seen = threading.Event(), set()
+    (other := threading.Thread(target=launch, args=(stay, 4))).start()
+    inside.wait()
+    launch(meet, 8)
+    done.set()
+    other.join()
+    print(len(seen), together.broken, _kwnative.worker_count())
+    """
+    assert run_python(script) == "4 False 7"
+
+
+@pytest.fixture(scope="module")
+def counter(tmp_path_factory):
+    here, program = Path(__file__).parent, tmp_path_factory.mktemp("pool") / "count_pool"
+    sources = [f"-I{here.parent.parent / 'native'}", here / "count_pool.c"]
+    subprocess.run(["cc", "-O1", "-pthread", *sources, "-o", program], check=True)
+    return program
+
+
+@pytest.mark.parametrize("threads", [16, 64, 200])
+def test_a_launch_costs_a_bounded_number_of_operations_for_each_thread(counter, threads):
+    printed = subprocess.check_output([counter, str(threads)], timeout=120)
+    workers, chunks, looks, claims, wakes, most_wakes = map(int, printed.split())
+    assert workers == threads
+    assert claims == chunks == 8 * threads
+    assert looks <= 9 * threads
+    assert wakes == threads - 1
+    assert most_wakes <= 4
 
 
 def test_many_callers_share_the_pool(four_cores):

@@ -29,7 +29,8 @@ static void run_job(unsigned *seed, int may_nest) {
     int64_t geometry[] = {rand_r(seed) % 3 * 700, may_nest && rand_r(seed) % 8 == 0};
     char *visits = calloc(units, 1);
     void *arrays[] = {visits};
-    Job job = {count_visits, arrays, 1, geometry, units, chunk, 1, 1 + rand_r(seed) % 5, geometry[0]};
+    Job job = {count_visits, arrays, 1, geometry, units, chunk, 1, 1 + rand_r(seed) % 12, geometry[0],
+               rand_r(seed) % 2};
     Interrupt interrupt = {now_and_then, seed};
     JobOutcome outcome = threads_run(&job, rand_r(seed) % 2 ? &interrupt : NULL);
     for (int64_t unit = 0; unit < units; unit++)

@@ -67,7 +67,8 @@ def encode(program: _kwnative.Program, arrays: Arrays) -> tuple[Any, ...]:
             old.brief,
         )
         code = images.setdefault(old.owner, len(images))
-        return code, numbers(words), old.failure and old.failure.args, numbers(old.grain)
+        failure = old.failure and old.failure.args
+        return code, numbers(words), failure, numbers(old.grain), old.flushes
 
     return (
         [*map(launch, launches)],
@@ -88,9 +89,9 @@ def decode(stored: Sequence[Any], formulas: bytes, files: list[np.ndarray]) -> _
     launches, images, operands, constants, allocations, results, scalar, tallies = stored
     codes = [*map(_kwnative.Code, images)]
 
-    def launch(number: int, words: Any, failure: Any, grain: Any) -> tuple[Any, ...]:
+    def launch(number: int, words: Any, failure: Any, *rest: Any) -> tuple[Any, ...]:
         failure = failure and partial(counters.launch_failure, *failure)
-        return codes[number].address, *words, failure, codes[number], grain
+        return codes[number].address, *words, failure, codes[number], *rest
 
     return _kwnative.Program(
         operands,

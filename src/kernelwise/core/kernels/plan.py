@@ -61,6 +61,7 @@ class Launch(NamedTuple):
     failure: Callable[[], Exception] | None = None  # raised if the launch sets the status word
     owner: object = None  # keeps the function's code loaded
     grain: int = 1  # the function sees begin and end multiplied by this
+    flushes: bool = False  # the native function treats subnormals as zero
     seconds: float = 0  # its estimated time on one thread, at the example of any symbolic size
 
 

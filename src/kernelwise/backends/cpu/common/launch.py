@@ -52,6 +52,5 @@ def make_launch(
         code = code.code or code
     address, words = 0 if isinstance(code, PendingCode) else code.address, (*constants, *words)
     chunk, brief = choose_chunk(units, seconds, threads)
-    return Launch(
-        address, tuple(places), words, units, chunk, threads, scratch, brief, None, code, 1, seconds
-    )
+    pacing = units, chunk, threads, scratch, brief
+    return Launch(address, tuple(places), words, *pacing, owner=code, seconds=seconds)
