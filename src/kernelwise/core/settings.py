@@ -35,6 +35,7 @@ class Options(TypedDict, total=False):
     layout_hints: Sequence[LayoutHint]
     offload: bool
     skip_padding: bool
+    flush_subnormals: bool
 
 
 class Settings:
@@ -52,8 +53,10 @@ class Settings:
     layout_hints: tuple[LayoutHint, ...] = ()
     offload: bool = False
     skip_padding: bool = False
+    flush_subnormals: bool = True
     profiling: bool = False  # set by `profile`
     steady: bool = False  # set by a session: a call that has a program never stops to better it
+    in_model: bool = False  # the graph that is being planned is a model, and not a jit function
     site: Device = HOST  # where a graph is being planned for; its steps have no arrays yet
 
     def __init__(self, threads: int, **options: Any) -> None:
@@ -121,6 +124,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "auto_layout": _flag,
     "offload": _flag,
     "skip_padding": _flag,
+    "flush_subnormals": _flag,
     "layout_hints": _layout_hints,
     "kernel": _kernel,
     "registry": lambda n, v: _require(n, v, Registry, "a Registry"),

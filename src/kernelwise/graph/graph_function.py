@@ -46,17 +46,17 @@ def without_out(
 
 
 def _plans(method: Method) -> Method:
-    """Marks a method that plans a call. The call's values set the `site` option for it."""
+    """Marks a method that plans a call, and sets the options that say where and for what."""
 
     @wraps(method)
     def on_device(self: Any, values: tuple[Any, ...], *others: Any) -> Any:
         from kernelwise.runtime import cache_writer
 
-        site = devices.device_of(values)
-        there = (
-            nullcontext() if site is settings.current().site else settings.scoped({"site": site})
-        )
-        with there, cache_writer.postponed():
+        wanted = {"site": devices.device_of(values), "in_model": self._is_model}
+        changed = {
+            name: x for name, x in wanted.items() if x is not getattr(settings.current(), name)
+        }
+        with settings.scoped(changed) if changed else nullcontext(), cache_writer.postponed():
             return method(self, values, *others)
 
     return on_device  # type: ignore[return-value]
@@ -90,6 +90,7 @@ class _PlannedCall(NamedTuple):
 
 class GraphFunction(Function):
     _takes_sizes = True
+    _is_model = False
     _latest_program: object = None  # keeps the packed weights alive while kernels are chosen again
 
     def _graph(self, values: tuple[Any, ...], names: tuple[str, ...]) -> Graph:

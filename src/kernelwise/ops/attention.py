@@ -89,6 +89,7 @@ class Attention(AccumulatingOp):
     name = "attention"
     kind = "attention"
     operands: tuple[str, ...] = ("query", "key", "value", "mask")
+    sums_float_products = True
     least_axes = 2
     heads_inside = False  # the result's shape has the length before the heads
 

@@ -115,6 +115,7 @@ class Op(ABC):
     takes_epilogue = False  # its kernels can apply an expression to the result; see `with_epilogue`
     reads_contiguous = False  # its kernels need a C-contiguous first input, which a graph supplies
     takes_prologue = False  # its kernels can compute its one input; see `with_prologue`
+    sums_float_products = False  # so a model may flush its subnormals, and its last bits may vary
 
     @cached_property
     def signature(self) -> inspect.Signature:

@@ -204,6 +204,12 @@ _ROWS = [
 # fmt: on
 
 ELEMENTWISE = {row.name: row for row in _ROWS}
+CONTINUOUS = (
+    *(row.name for row in _ROWS if row.kind == "activation"),
+    *("add", "subtract", "multiply", "divide", "minimum", "maximum", "negative", "abs"),
+    *("exp", "erf", "gelu", "gelu_tanh", "softplus", "mish"),
+)
+"""Rows whose result cannot jump, or become NaN, when an operand's last bit changes."""
 COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 PREDICATES = (
     *COMPARISONS,

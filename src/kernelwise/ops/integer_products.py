@@ -61,6 +61,7 @@ class IntegerLinear(SumOfProducts):
     kind = "fully_connected"
     operands = ("x", "weight", "zero")
     same_bits = reads_contiguous = True
+    sums_float_products = False
     batch_axes = rows_as_batch
 
     def geometry(self, problem: Problem) -> tuple[Shape, tuple[WindowAxis, ...], int]:

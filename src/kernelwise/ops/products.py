@@ -56,7 +56,7 @@ def bias_epilogue(
 class SumOfProducts(AccumulatingOp):
     """Its `detail` has a `depth`, an `epilogue` and a `weight`."""
 
-    takes_epilogue = True
+    takes_epilogue = sums_float_products = True
 
     @abstractmethod
     def sums(self, problem: Problem, a: np.ndarray, b: np.ndarray) -> np.ndarray:

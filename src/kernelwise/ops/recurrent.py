@@ -53,6 +53,7 @@ class Recurrent(Op):
     """
 
     kind = "recurrent"
+    sums_float_products = True
 
     def __init__(
         self, name: str, stages: tuple[Stage, ...], activations: tuple[str, ...], vectors: int

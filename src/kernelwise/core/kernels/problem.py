@@ -144,6 +144,7 @@ class Problem(Generic[Detail]):
         "data_hints",
         "derived",
         "detail",
+        "flushes",
         "in_graph",
         "in_place",
         "inputs",
@@ -178,6 +179,7 @@ class Problem(Generic[Detail]):
         self.layout: str | None = None  # of the first array, if the call states one
         self.data_hints = NOTHING
         self.in_graph = False  # it is a step of a graph, so other steps may follow at once
+        self.flushes = False  # generated kernels treat subnormals as zero
         self.in_place: tuple[int, ...] = ()  # the inputs that alias the output exactly
 
     @property

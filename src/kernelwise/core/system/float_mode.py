@@ -8,6 +8,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
+import numpy as np
+
 from kernelwise import _kwnative
 
 P = ParamSpec("P")
@@ -26,3 +28,13 @@ def in_standard_float_mode(function: Callable[P, R]) -> Callable[P, R]:
             _kwnative.swap_float_mode(before)
 
     return call
+
+
+def flush_in_place(array: np.ndarray) -> None:
+    """Turn an array's subnormals into zeros, at the speed of one multiplication."""
+    before = _kwnative.swap_float_mode(_kwnative.STANDARD_FLOAT_MODE | _kwnative.FLUSH_SUBNORMALS)
+    try:
+        with np.errstate(all="ignore"):
+            np.multiply(array, 1, out=array)
+    finally:
+        _kwnative.swap_float_mode(before)

@@ -106,7 +106,7 @@ class StoredPrograms:
         # A frozen choice depends on the store alone, so any change to that makes it stale.
         store = current.frozen and environment.tuning_store()
         options = current.threads, current.kernel, current.auto_layout, current.data_hints
-        self._prefix = digest(options, store)[:16]
+        self._prefix = digest(options, current.flush_subnormals, store)[:16]
         self.exact_name = f"{self._folder}/{self._prefix}-exact-{digest(sizes)}"
 
     def _target(self, entry: Entry) -> Any:

@@ -22,6 +22,7 @@ def _never_traced(*_: Any) -> None:
 
 
 class ModelFunction(TracedFunction[..., Any]):
+    _is_model = True
     _always_a_tuple = False
 
     def _set_up(

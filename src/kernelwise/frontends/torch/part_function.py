@@ -42,6 +42,8 @@ class PartFunction(GraphFunction):
     Each has its axes in the order that PyTorch's tensor has them in memory.
     """
 
+    _is_model = True
+
     def __init__(self, name: str, graph: fx.Graph, constants: Mapping[int, torch.Tensor]) -> None:
         super().__init__(-1, (), -1, _kwnative.VARY_FLOATS)
         self.__name__ = self.__qualname__ = name

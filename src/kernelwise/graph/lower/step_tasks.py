@@ -1,6 +1,6 @@
 """Describes a lowered step as a task that kernels can be chosen for."""
 
-from kernelwise.core.arrays.devices import Device
+from kernelwise.core.arrays.devices import HOST, Device
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.core.settings import Settings
 from kernelwise.dispatch.calls.call_tasks import with_hints
@@ -28,7 +28,14 @@ def _task(step: Step, site: Device) -> Task:
     return Task(op, op.with_constants(problem, lambda n: step.inputs[n].constant_values()))
 
 
+def _flushes(step: Step, settings: Settings) -> bool:
+    """A GPU loses no time on subnormals, and `validate` holds each op to its own bound."""
+    wanted = settings.flush_subnormals and settings.in_model and step.op.sums_float_products
+    return wanted and settings.site is HOST and not settings.validate
+
+
 def task_of(step: Step, settings: Settings) -> Task:
     task = _task(step, settings.site)
     task.problem.site, task.problem.in_graph = settings.site, True
+    task.problem.flushes = _flushes(step, settings)
     return with_hints(task, settings)

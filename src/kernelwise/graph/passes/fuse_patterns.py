@@ -9,10 +9,11 @@ from kernelwise.graph.passes.fuse_norms import fused_norm
 from kernelwise.graph.passes.fuse_rotations import fused_rotation
 from kernelwise.graph.passes.matching import Subgraphs, name_of
 from kernelwise.graph.passes.merge_projections import merged_projections
+from kernelwise.graph.passes.reciprocals import reciprocal_products
 
 
 def fuse_patterns(results: Sequence[Node], is_model: bool) -> tuple[Node, ...]:
-    """Only a model's GELUs are replaced, since the row's error may exceed a spelt-out one's."""
+    """Only a model's GELUs and divisions are replaced, since their error may then be larger."""
     graph = Subgraphs(results)
 
     def elementwise(node: Node) -> Node | None:
@@ -27,5 +28,7 @@ def fuse_patterns(results: Sequence[Node], is_model: bool) -> tuple[Node, ...]:
     if replacements := fused_caches(graph):
         graph = graph.replaced(replacements.get)
     if replacements := merged_projections(graph):
+        graph = graph.replaced(replacements.get)
+    if is_model and (replacements := reciprocal_products(graph)):
         graph = graph.replaced(replacements.get)
     return graph.results

@@ -69,7 +69,10 @@ def needs_output(task: Task, candidate: Candidate) -> bool:
 def native_plan(task: Task, candidate: Candidate) -> Plan | None:
     kernel = candidate.kernel
     if kernel is not None and kernel.is_generated:
-        return kernel.function.plan(task.problem, candidate.threads, **candidate.key.params)  # type: ignore[no-any-return]
+        plan: Plan = kernel.function.plan(task.problem, candidate.threads, **candidate.key.params)
+        if not task.problem.flushes:
+            return plan
+        return plan._replace(launches=tuple(x._replace(flushes=True) for x in plan.launches))
     if kernel is not None and kernel.address:
         return c_kernels.plan(kernel, task.problem, candidate.threads)
     return None

@@ -140,6 +140,8 @@ def _at_each_thread_count(
         if kernel.is_generated:
             raise
         return [Candidate(key, kernel, rejected=f"its `cost` raised {error!r}")]
+    if kernel.calls_library and problem.flushes and settings.kernel is None:
+        return [Candidate(key, kernel, rejected="its threads would not flush subnormals")]
     if kernel.calls_library:
         wakes = settings.threads > 1 and (seconds or math.inf) >= _LIBRARY_THREADS_FROM_SECONDS
         spin_seconds = kernel.function.spin_seconds if wakes else 0

@@ -79,6 +79,7 @@ def plan_phases(
         launches.append(launch)
         packers += packing.launches
         size += ceil_div(packing.size, 64) * 64
-    first, packed = pack.supply(packers, size, detail.weight, slot)
+    dtype = detail.epilogue.accumulator
+    first, packed = pack.supply(problem, pack.Packing(packers, size), dtype, slot)
     padding = zero_padding_launches(problem, detail.roles.channel, detail.groups * detail.outputs)
     return Plan((*first, *launches, *padding), (packed, *constants))

@@ -1,6 +1,6 @@
 """Packs weights into the panels that the microkernel reads: on each call, or once if constant."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple, cast
@@ -18,6 +18,8 @@ from kernelwise.core.arrays.sweep import Sweep
 from kernelwise.core.kernels import huge_pages
 from kernelwise.core.kernels.memoise import cached_from_constants
 from kernelwise.core.kernels.plan import Launch, with_code
+from kernelwise.core.kernels.problem import Problem
+from kernelwise.core.system.float_mode import flush_in_place
 
 
 class WeightAxis(NamedTuple):
@@ -64,33 +66,49 @@ def pack_panels(read: Expr, weights: Weights, width: int, at: int, threads: int)
     return Packing(launches, prod(shape) * read.dtype.itemsize)
 
 
-def _packed(launches: Sequence[Launch], size: int, weight: np.ndarray) -> np.ndarray:
-    program = _kwnative.Program(2, (), (), tuple(launches), 1, False)
-    return cast(np.ndarray, program(weight, huge_pages.allocate(size)))
+def packed_once(
+    problem: Problem, dtype: np.dtype, recipe: Hashable, make: Callable[[], np.ndarray]
+) -> np.ndarray:
+    """The problem's constant weight, as `make` packs it in `dtype`. Plans share the array."""
+    flushes = problem.flushes and dtype.kind == "f"
+
+    def packed() -> np.ndarray:
+        array = make()
+        if flushes:
+            flush_in_place(array.view(dtype))
+        return array
+
+    return cached_from_constants([problem.detail.weight], (recipe, flushes), packed)
 
 
 def supply(
-    launches: Sequence[Launch], size: int, weight: np.ndarray | None, slot: int
+    problem: Problem, packing: Packing, dtype: np.dtype, slot: int
 ) -> tuple[tuple[Launch, ...], np.ndarray | int]:
     """Turns a `Packing` into the launches that open a plan, and the plan's extra for `slot`.
 
-    A constant `weight` is packed at once. Any other is packed into a workspace on each call.
+    A constant weight is packed at once. Any other is packed into a workspace on each call.
     """
-    if weight is not None:
-        launches = [*map(with_code, launches)]
-        # The code's owner is part of the key, so that no other code can reuse its address.
-        key = size, *((s.function, s.places, s.parameters, s.units, s.owner) for s in launches)
-        return (), cached_from_constants([weight], key, lambda: _packed(launches, size, weight))
-    moved = [s._replace(places=((1, s.places[0][1]), (slot, s.places[1][1]))) for s in launches]
-    return tuple(moved), size
+    (launches, size), weight = packing, problem.detail.weight
+    if weight is None:
+        moved = [s._replace(places=((1, s.places[0][1]), (slot, s.places[1][1]))) for s in launches]
+        return tuple(moved), size
+    launches = tuple(map(with_code, launches))
+
+    def make() -> np.ndarray:
+        program = _kwnative.Program(2, (), (), launches, 1, False)
+        return cast(np.ndarray, program(weight, huge_pages.allocate(size)))
+
+    # The code's owner is part of the key, so that no other code can reuse its address.
+    key = size, *((s.function, s.places, s.parameters, s.units, s.owner) for s in launches)
+    return (), packed_once(problem, dtype, key, make)
 
 
 def supply_panels(
-    product: Product, weight: np.ndarray | None, width: int, slot: int
+    problem: Problem, product: Product, width: int, slot: int
 ) -> tuple[tuple[Launch, ...], np.ndarray | int]:
     """`supply` for a product's B. Every plan that asks for this width gets the same array."""
     across, along = (WeightAxis(x.extent, x.strides[1]) for x in (product.columns, product.depth))
     # The thread count shapes the launches, which name the array, so it is not the candidate's.
-    threads = settings.current().threads
-    packing = pack_panels(product.read(1, 0), Weights(across, (along,)), width, 0, threads)
-    return supply(*packing, weight, slot)
+    threads, read = settings.current().threads, product.read(1, 0)
+    packing = pack_panels(read, Weights(across, (along,)), width, 0, threads)
+    return supply(problem, packing, read.dtype, slot)

@@ -106,7 +106,7 @@ def simd_product(problem: ProductProblem, threads: int, packed: bool, vectors: i
     extras: tuple[Any, ...] = ()
     if style.b_source == "prepacked":
         slot = len(problem.inputs) + 1
-        opening, panels = pack.supply_panels(product, problem.detail.weight, tile.width, slot)
+        opening, panels = pack.supply_panels(problem, product, tile.width, slot)
         places[1], extras = (slot, 0), (panels,)
         per_column = depth.extent * style.accumulator.itemsize
         columns = Axis(columns.extent, (0, per_column, *columns.strides[2:]))

@@ -66,7 +66,7 @@ def simd_streamed(problem: ProductProblem, threads: int) -> Plan:
     product = product_of(problem)
     (batch, rows, columns, depth), tile = product[:4], _tile(product)
     dtype, slot = product.epilogue.accumulator, len(problem.inputs) + 1
-    opening, panels = pack.supply_panels(product, problem.detail.weight, tile.width, slot)
+    opening, panels = pack.supply_panels(problem, product, tile.width, slot)
     places = [(own, 0) for own in (product.slots[0], slot, *product.slots[2:])]
     results = tuple(map(VectorAccess.of, product.dtypes[2:], columns.strides[2:]))
     columns = Axis(columns.extent, (0, depth.extent * dtype.itemsize, *columns.strides[2:]))

@@ -87,7 +87,9 @@ def simd_recurrent(problem: Problem[Recurrence], threads: int) -> Plan:
     shares = ceil_div(threads, directions)
     group_rows = ceil_div(batch, ceil_div(batch, shares * _MAX_GROUP_ROWS) * shares)
     style = _style(problem, arrays, group_rows)
-    opening, packed = pack.supply(*_packing(style, weight, threads), detail.weight, len(names))
+    opening, packed = pack.supply(
+        problem, _packing(style, weight, threads), style.dtype, len(names)
+    )
     if "lengths" in arrays:
         (check,) = bounds_check(problem, names.index("lengths"))
         failure = partial(ArgumentError, f"{problem.op}: {BAD_LENGTH}")

@@ -24,7 +24,7 @@ from kernelwise.backends.cpu.winograd.transforms import transforms
 from kernelwise.core.arrays.integers import ceil_div, floor_power_of_two
 from kernelwise.core.arrays.sizes import always_equal, at_least, example, is_symbolic, where
 from kernelwise.core.kernels.kernel import Unsupported
-from kernelwise.core.kernels.memoise import cached_from_constants
+from kernelwise.backends.cpu.gemm.pack import packed_once
 from kernelwise.core.kernels.plan import Plan, allocator
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops.convolutions import Convolution
@@ -165,5 +165,5 @@ def simd_winograd(problem: Problem[Convolution], threads: int, points: int) -> P
         )
         recipe = points, phase.weights, style.tile.width, detail.dtype
         make = partial(_transformed, detail, phase.weights, style, sizes.segments)
-        extras.append(cached_from_constants([detail.weight], recipe, make))
+        extras.append(packed_once(problem, style.dtype, recipe, make))
     return Plan(tuple(launches), tuple(extras))
