@@ -60,6 +60,13 @@ def generate_in_the_shape_of_vnni():
     dot_products._call = emulate
 
 
+def assume_the_machine():
+    """Which kernel a test gets must not depend on a clock."""
+    from kernelwise.tuning.select import candidates
+
+    candidates.inform_costs = lambda *_: None
+
+
 def pytest_configure(config):
     """Keep the tests out of the user's caches. Workers and child processes share the folder."""
     if not hasattr(config, "workerinput"):
@@ -68,6 +75,7 @@ def pytest_configure(config):
     # A program that another test has stored would hide the planning that this one looks at.
     os.environ["KERNELWISE_PROGRAM_CACHE_MB"] = "0"
     sampling.full, sampling.overall = config.getoption("--full"), config.getoption("--share")
+    assume_the_machine()
     if config.getoption("--wide-vectors"):
         generate_in_the_shape_of_avx512()
     if config.getoption("--vnni"):

@@ -11,9 +11,6 @@ from kernelwise.tuning.measure import energy, machine_limits, race, validation
 from kernelwise.tuning.select import adaptive, kernel_status, strategies, tuner, validator
 from kernelwise.tuning.store import record_files
 
-_CACHED = (energy.sensor, machine_limits._copy_rate, machine_limits.peak_flops)
-
-
 expects_a_failure = pytest.mark.filterwarnings("ignore:the kernel .* failed validation")
 
 
@@ -22,8 +19,8 @@ def forget():
     record_files.forget()
     kernel_status.forget()
     validator._outputs.clear()
-    for cached in _CACHED:
-        cached.cache_clear()
+    energy.sensor.cache_clear()
+    machine_limits.forget()
 
 
 @pytest.fixture(autouse=True)

@@ -45,10 +45,10 @@ def test_each_rejection_keeps_its_reason(double, traits, reason):
 
 
 def test_memory_bandwidth_is_measured_once_and_kept(double, monkeypatch):
-    monkeypatch.setattr(machine_limits, "_FOOTPRINTS", (64 << 10, 1 << 20))
+    monkeypatch.setattr(machine_limits, "_BUSY_BELOW", 0)
     measured = machine_limits.memory_bandwidth()
     assert 1e7 < measured < 1e13
-    machine_limits._copy_rate.cache_clear()
+    machine_limits.forget()
     double.kernel(twice, name="greedy", requires=kw.Requires(memory_bandwidth=measured * 1.001))
     double.kernel(twice, name="modest", requires=kw.Requires(memory_bandwidth=measured))
     assert "memory_bandwidth" in candidate("greedy", double, X).rejected

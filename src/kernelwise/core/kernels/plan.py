@@ -11,7 +11,7 @@ import numpy as np
 from kernelwise._kwnative import Code
 from kernelwise.core.arrays.devices import HOST, ArraySpec, Device
 from kernelwise.core.arrays.integers import ceil_div
-from kernelwise.core.arrays.sizes import at_least, example, maximum, minimum, where
+from kernelwise.core.arrays.sizes import at_least, example, maximum, minimum
 from kernelwise.core.kernels.problem import Operand, Problem
 
 # Where a launch's argument is: a slot (the index of a buffer) and a byte offset into it. A Python
@@ -25,8 +25,6 @@ _BRIEF_SECONDS = 5e-6
 # A chunk must be long enough to hide the cost of claiming it, and short enough for a prompt Ctrl-C.
 _CHUNK_SECONDS = (4e-6, 2e-3)
 _CHUNKS_PER_THREAD = 8
-# Handing work to other threads and collecting it takes about half of this.
-_THREADS_FROM_SECONDS = 7e-6
 
 
 class DeviceFunction:
@@ -82,14 +80,17 @@ def choose_chunk(units: int, seconds: float, threads: int) -> tuple[int, bool]:
     return max(1, ceil_div(share, chunks)), seconds < _BRIEF_SECONDS
 
 
-def pace_by_work(launch: Launch, work: int) -> Launch:
-    """Make the launch's threads and pacing formulas of its problem's `work`, a symbolic size."""
+def pace_by_work(launch: Launch, work: int, seconds_per_thread: float) -> Launch:
+    """Make the launch's threads and pacing formulas of its problem's `work`, a symbolic size.
+
+    It gets only as many threads as have `seconds_per_thread` of work each.
+    """
     per_work = launch.seconds * 1e9 / max(1, example(work))
     ns = work * round(per_work) if per_work >= 1 else work // round(1 / (per_work or 1))
-    brief, threaded, shortest, longest = (
-        round(seconds * 1e9) for seconds in (_BRIEF_SECONDS, _THREADS_FROM_SECONDS, *_CHUNK_SECONDS)
+    brief, per_thread, shortest, longest = (
+        round(seconds * 1e9) for seconds in (_BRIEF_SECONDS, seconds_per_thread, *_CHUNK_SECONDS)
     )
-    threads = where(at_least(ns, threaded), launch.threads, 1)
+    threads = maximum(1, minimum(ns // per_thread, launch.threads))
     chunks = minimum(ns // shortest, _CHUNKS_PER_THREAD * launch.threads) * (launch.threads > 1)
     chunks = threads * maximum(1, maximum(chunks, ns // longest) // launch.threads)
     chunk = maximum(1, ceil_div(launch.units, chunks))

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from kernelwise.backends.cpu.common.machine_model import machine
 from kernelwise.core.arrays.devices import HOST
 from kernelwise.core.arrays.sizes import NeedsExactSizes, at_least, example, maximum, minimum
 from kernelwise.core.kernels.plan import Plan, pace_by_work
@@ -70,7 +71,7 @@ class GeneralProgram:
 
         problem.at_example = at_example.problem
         candidate = _general_candidate(task, at_example, self._settings)
-        # Each launch decides at run time whether its work is worth more than one thread.
+        # Each launch decides at run time how many threads its work is worth.
         candidate = candidate._replace(threads=problem.site.threads(self._settings.threads))
         plan, work = runners.native_plan(task, candidate), cast(int, sum(op.work(problem)))
         assert plan is not None
@@ -78,7 +79,8 @@ class GeneralProgram:
         self._seconds += sum(launch.seconds for launch in plan.launches)
         plan, shares = counting_failures(plan, task, candidate), {False: 1}
         if problem.site is HOST:
-            launches = tuple(pace_by_work(launch, work) for launch in plan.launches)
+            per_thread = machine(self._settings).handover_seconds(2)
+            launches = tuple(pace_by_work(launch, work, per_thread) for launch in plan.launches)
             threaded = at_least(maximum(0, *(minimum(x.threads, x.units) for x in launches)), 2)
             plan, shares = plan._replace(launches=launches), {True: threaded, False: 1 - threaded}
         for flag, calls in shares.items():

@@ -7,6 +7,7 @@ from functools import lru_cache
 from itertools import takewhile
 from typing import NamedTuple
 
+from kernelwise.backends.cpu.common.machine_model import machine
 from kernelwise.core.arrays.devices import HOST
 from kernelwise.core.kernels.kernel import Kernel
 from kernelwise.core.settings import Settings
@@ -206,7 +207,9 @@ class CandidateTable:
         if candidate.kernel is None:
             return seconds
         # Native code does the work of NumPy's several passes in one, so threads pay off later.
-        return 0.99 * 10 * candidates.threaded_seconds(seconds / 10, candidate.threads)
+        return (
+            0.99 * 10 * machine(self.settings).threaded_seconds(seconds / 10, 0, candidate.threads)
+        )
 
     def _slow_in_validation(self, without_cost: list[Candidate]) -> set[Name]:
         if self.settings.frozen:  # a frozen choice may not depend on a clock

@@ -3,7 +3,9 @@
 import math
 from fnmatch import fnmatchcase
 from functools import cache, lru_cache
+from itertools import chain
 
+from kernelwise.backends.cpu.common.machine_model import machine
 from kernelwise.core.arrays.devices import HOST
 from kernelwise.core.arrays.dtypes import dtype_name
 from kernelwise.core.errors import NoKernelError
@@ -13,12 +15,10 @@ from kernelwise.core.kernels.problem import Problem
 from kernelwise.core.settings import Settings
 from kernelwise.core.system import hardware
 from kernelwise.ops.definition import Op
-from kernelwise.tuning.measure import c_kernels, machine_limits, python_kernels
+from kernelwise.tuning.measure import c_kernels, python_kernels
+from kernelwise.tuning.measure.machine_limits import inform_costs, memory_bandwidth
 from kernelwise.tuning.task import Candidate, reference_key
 
-# The time to hand work to spinning threads and collect it, plus a share of that to wake them.
-_THREADING_SECONDS = 3e-6
-_PER_THREAD_SECONDS = 2e-7
 _LIBRARY_THREADS_FROM_SECONDS = 5e-5  # shorter work does not wake a library's threads
 # A NumPy reference makes a few calls, a pass for each operation, and one to deliver the result.
 _REFERENCE_SECONDS, _REFERENCE_PER_BYTE, _REFERENCE_PER_FLOP = 3e-5, 1 / 2e9, 2e-9
@@ -71,7 +71,7 @@ def rejection(op: Op, kernel: Kernel, problem: Problem) -> str | None:
                 return f"it takes {', '.join(key.dtypes)}, not {dtype_name(array.dtype)}"
     if kernel.requires and (
         reason := kernel.requires.unmet_by(
-            hardware.host(), machine_limits.memory_bandwidth, problem.site.capability
+            hardware.host(), memory_bandwidth, problem.site.capability
         )
     ):
         return reason
@@ -99,14 +99,10 @@ def _estimate(kernel: Kernel, problem: Problem) -> float | None:
 
 @cache
 def thread_counts(limit: int) -> tuple[int, ...]:
-    """One, the limit, and its half and quarter."""
-    return tuple(sorted({1, *(max(1, limit >> halvings) for halvings in range(3))}))
-
-
-def threaded_seconds(seconds: float, threads: int) -> float:
-    if threads == 1:
-        return seconds
-    return seconds / threads + _THREADING_SECONDS + _PER_THREAD_SECONDS * threads
+    """The powers of two, and quarters of the limit. With SMT, its half is one for each core."""
+    powers = (1 << n for n in range(limit.bit_length()))
+    quarters = (limit * n // 4 for n in ((1, 2, 3, 4) if limit >= 8 else (1, 2, 4)))
+    return tuple(sorted({*powers, *quarters} - {0}))
 
 
 def reference_seconds(op: Op, problem: Problem) -> float:
@@ -129,7 +125,7 @@ def _reference(op: Op, problem: Problem, settings: Settings) -> Candidate:
 
 
 def _at_each_thread_count(
-    op: Op, kernel: Kernel, problem: Problem, settings: Settings
+    op: Op, kernel: Kernel, problem: Problem, settings: Settings, moved: float
 ) -> list[Candidate]:
     key = kernel.key
     if rejected := _excluded_by_option(key, settings) or rejection(op, kernel, problem):
@@ -147,10 +143,10 @@ def _at_each_thread_count(
         spin_seconds = kernel.function.spin_seconds if wakes else 0
         return [Candidate(key, kernel, settings.threads, seconds, None, spin_seconds)]
     is_native = kernel.is_generated or kernel.address
-    counts = thread_counts(problem.site.threads(settings.threads) if is_native else 1)
+    limit, model = problem.site.threads(settings.threads) if is_native else 1, machine(settings)
     return [
-        Candidate(key, kernel, n, None if seconds is None else threaded_seconds(seconds, n))
-        for n in counts
+        Candidate(key, kernel, n, seconds and model.threaded_seconds(seconds, moved, n))
+        for n in thread_counts(limit)
     ]
 
 
@@ -168,8 +164,11 @@ def _worth_listing(kernels: tuple[Kernel, ...], device: str) -> list[Kernel]:
 
 def list_candidates(op: Op, problem: Problem, settings: Settings) -> list[Candidate]:
     kernels = _worth_listing(op.kernels(settings.registry), problem.device)
-    found = [c for kernel in kernels for c in _at_each_thread_count(op, kernel, problem, settings)]
-    return [*found, _reference(op, problem, settings)]
+    work = op.work(problem)
+    if problem.site is HOST:
+        inform_costs(work, settings)
+    found = (_at_each_thread_count(op, each, problem, settings, work.bytes) for each in kernels)
+    return [*chain.from_iterable(found), _reference(op, problem, settings)]
 
 
 def no_kernel_error(problem: Problem, listed: list[Candidate]) -> NoKernelError:

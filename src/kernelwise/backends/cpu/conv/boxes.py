@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from math import prod
 from typing import Any, NamedTuple
 
+from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.conv.geometry import Geometry, ImageStrides
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Value
@@ -21,7 +22,6 @@ from kernelwise.core.arrays.sizes import (
     minimum,
     where,
 )
-from kernelwise.core.system import hardware
 from kernelwise.runtime.parameters import Dynamic, Number, Static
 
 Spatial = Dynamic[tuple[Any, ...]]
@@ -66,7 +66,7 @@ class Boxes(NamedTuple):
 
 
 def l2_share(divisor: int) -> int:
-    return hardware.host().l2_bytes // divisor
+    return speeds.l2_bytes() // divisor
 
 
 def choose_box(

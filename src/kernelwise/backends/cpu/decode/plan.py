@@ -120,7 +120,7 @@ def simd_decoding(problem: QuantisedProblem, threads: int, panels: int) -> Plan:
 def simd_rounded(problem: QuantisedProblem, threads: int, panels: int) -> Plan:
     group, slot = problem.detail.rounded_group, len(problem.inputs) + 1
     groups = _rows(problem) * (problem.detail.depth // group)
-    seconds = problem.at_example.inputs[0].size / group * _ROUNDING_CYCLES * speeds.CYCLE
+    seconds = speeds.cycle_seconds(problem.at_example.inputs[0].size / group * _ROUNDING_CYCLES)
     style, places = emit_rounded.RoundingStyle(group), [(0, 0), (slot, 0)]
     first = make_launch(emit_rounded.rounding_kernel, style, (), places, groups, seconds, threads)
     second = _launch(emit_rounded.rounded_kernel, problem, threads, panels, slot)

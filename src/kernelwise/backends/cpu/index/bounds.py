@@ -79,6 +79,6 @@ def bounds_check(problem: Problem, slot: int) -> tuple[Launch, ...]:
         return ()
     (stride,), places = indices.strides, [(slot, 0), STATUS]
     sizes = _CheckSizes(None if same(stride, indices.dtype.itemsize) else stride)
-    seconds = example(indices.size) * speeds.CYCLE / 4
+    seconds = speeds.cycle_seconds(example(indices.size) / 4)
     launch = make_launch(_flag_negatives, indices.dtype, sizes, places, indices.size, seconds, 1)
     return (launch._replace(failure=partial(ArgumentError, f"{problem.op}: {OUT_OF_BOUNDS}")),)

@@ -19,7 +19,7 @@ def rough_seconds(nest: Nest) -> float:
     """A quick estimate that ignores the schedule. It is enough to size a launch's chunks."""
     summary = nest.summary
     instructions = (summary.instructions + 2) * summary.widest / target().isa.vector_bytes
-    per_element = instructions / speeds.INSTRUCTIONS_PER_CYCLE * speeds.CYCLE
+    per_element = speeds.cycle_seconds(instructions / speeds.INSTRUCTIONS_PER_CYCLE)
     return example(nest.size) * max(per_element, sum(summary.itemsizes) / 50e9)
 
 
@@ -95,5 +95,5 @@ def _memory_seconds(nest: Nest, schedule: Schedule, footprint: int) -> float:
 def predicted_seconds(nest: Nest, schedule: Schedule, footprint: int) -> float:
     if not nest.size:
         return speeds.CALL
-    compute = nest.size * _cycles_per_element(schedule) * speeds.CYCLE
+    compute = speeds.cycle_seconds(nest.size * _cycles_per_element(schedule))
     return speeds.call_seconds(compute, _memory_seconds(nest, schedule, footprint))
