@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
+from onnx_graphs import model_of, node
 
 import kernelwise as kw
-
-from onnx_graphs import model_of, node
 
 X = np.arange(41 * 16, dtype="f4").reshape(-1, 16) * 41
 ONE, DIVISOR = np.eye(16, dtype="f4"), np.float32(41)

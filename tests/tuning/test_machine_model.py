@@ -1,9 +1,12 @@
 """The machine model: when it is probed, and what the costs make of it."""
 
 import json
+from itertools import pairwise
 
 import numpy as np
 import pytest
+from onnx_graphs import normal, one_node
+from tuning.kit import forget, registry  # noqa: F401
 
 import kernelwise as kw
 from kernelwise.backends.cpu import probes
@@ -20,9 +23,6 @@ from kernelwise.core.system.topology import Topology, read_topology
 from kernelwise.tuning.measure import machine_limits
 from kernelwise.tuning.select import candidates
 from kernelwise.tuning.store import record_files
-
-from onnx_graphs import normal, one_node
-from tuning.kit import forget, registry  # noqa: F401
 
 SMALL, LARGE = np.ones(8, "f4"), np.ones(1 << 21, "f4")
 SERVER = assumed_model(Topology(32, 32, 4), 64)._replace(memory=Rate(20e9, 160e9))
@@ -120,7 +120,7 @@ def test_memory_and_shared_cores_limit_the_speedup():
 def test_the_thread_counts_of_stored_records_are_still_tried(limit):
     counts = candidates.thread_counts(limit)
     assert {1, limit, max(1, limit // 2), max(1, limit // 4)} <= set(counts)
-    assert all(more <= 2 * fewer for fewer, more in zip(counts, counts[1:], strict=False))
+    assert all(more <= 2 * fewer for fewer, more in pairwise(counts))
 
 
 def test_threads_that_share_a_cache_divide_it():

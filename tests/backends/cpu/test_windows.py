@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from sampling import examples, sweep
 
 import kernelwise as kw
+from kernelwise.backends.cpu.common.declare import target
 from kernelwise.codegen.llvm import compiler
 from kernelwise.codegen.targets import host_target
 
@@ -29,6 +30,7 @@ DTYPES = st.sampled_from(["f4"] * 5 + ["f8", "f2", bfloat16])
 CHANNELS = st.sampled_from(
     [(1, 1, 1), (3, 20, 1), (17, 35, 1), (64, 8, 1), (1, 1, 19), (1, 1, 70), (1, 2, 3), (5, 3, 2)]
 )
+CHANNELS |= st.sampled_from([(2, 2, 9), (4, 4, 5), (8, 8, 3), (16, 16, 2), (37, 1, 1), (24, 6, 2)])
 
 
 def in_layout(function, x, last, *args, **options):
@@ -61,7 +63,7 @@ def check_conv(name, x, weight, last, **options):
     return variants
 
 
-@examples(60)
+@examples(80)
 @given(st.data(), exact.window_options(), CHANNELS, DTYPES, st.booleans())
 def test_conv(data, geometry, channels, dtype, last):
     (extents, window, options), (inputs, outputs, groups) = geometry, channels
@@ -87,6 +89,40 @@ def test_conv_transpose(data, geometry, channels, dtype, last):
         ordinary((inputs * groups, outputs, *window), dtype),
     )
     check_conv("conv_transpose", x, weight, last, groups=groups, output_padding=extra, **options)
+
+
+def three_by_three(stride):
+    return {"stride": (stride, stride), "padding": ((1, 1), (1, 1)), "dilation": (1, 1)}
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(("size", "groups"), [(2, 11), (4, 7), (4, 64), (8, 5), (16, 3)])
+def test_groups_that_fit_a_vector_slide_and_keep_to_themselves(four_cores, size, groups, stride):
+    x = np.moveaxis(against_unreadable_page(ordinary((2, 9, 31, size * groups))), -1, 1)
+    weight, options = ordinary((size * groups, size, 3, 3)), three_by_three(stride)
+    variants = check_conv("conv", x, weight, True, groups=groups, **options)
+    assert ("simd_sliding" in variants) == (4 * size <= target().isa.vector_bytes)
+    x = x.copy(order="K")
+    x[:, size + 1] = np.nan
+    for _, result in in_layout(kw.conv, x, True, weight, groups=groups, **options):
+        assert np.isnan(result).any(axis=(0, 2, 3)).tolist() == [
+            n // size == 1 for n in range(size * groups)
+        ]
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(16, 1), (19, 2), (33, 3), (70, 4), (100, 7)])
+def test_few_outputs_are_summed_along_the_inputs(four_cores, inputs, outputs):
+    x, weight = ordinary((2, 13, 17, inputs)), abs(ordinary((outputs, inputs, 3, 3))) + 1
+    options = three_by_three(2) | {"groups": 1}
+    expected, magnitude = (
+        exact.conv(f(np.moveaxis(x, -1, 1)), weight, **options) for f in (np.positive, abs)
+    )
+    with kw.config(kernel=kw.KernelKey("conv", "simd_indirect", params={"vectors": "inputs"})):
+        result = kw.conv(against_unreadable_page(x), weight, layout="NHWC", **options)
+        assert_sums(np.moveaxis(result, -1, 1), expected, magnitude, 9 * inputs, x.dtype)
+        # The last vector overlaps the one before, and must not turn an infinity there into NaN.
+        x[..., -4] = weight[:, -4] = np.inf
+        assert (kw.conv(x, weight, layout="NHWC", stride=2) == np.inf).all()
 
 
 @pytest.mark.parametrize("last", [False, True])

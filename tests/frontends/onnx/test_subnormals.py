@@ -5,11 +5,11 @@ import time
 
 import numpy as np
 import pytest
+from onnx_graphs import model_of, node, normal, one_node
 
 import kernelwise as kw
 from kernelwise import _kwnative
 
-from onnx_graphs import model_of, node, normal, one_node
 from support import run_python
 
 TINY, LARGE = np.float32(2.0**-130), np.float32(2.0**100)
@@ -46,7 +46,8 @@ def test_no_subnormal_weight_input_or_product_counts_on_any_kernel(name, x, weig
     model, x = layer(name, x, weight)
     assert not model(x).any()
     with kw.config(auto_layout=False):
-        assert (kernels := kernels_of(model, x))
+        kernels = kernels_of(model, x)
+        assert kernels
         for kernel in kernels:
             with kw.config(kernel=kernel):
                 assert not model(x).any(), kernel

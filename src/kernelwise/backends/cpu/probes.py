@@ -1,4 +1,4 @@
-"""Microbenchmarks for peak arithmetic, bandwidth and the cost of a launch. The caller times them."""
+"""Microbenchmarks for peak arithmetic, bandwidth and the cost of a launch."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

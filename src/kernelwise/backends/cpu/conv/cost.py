@@ -3,6 +3,7 @@
 from math import prod
 
 from kernelwise.backends.cpu.common import speeds
+from kernelwise.backends.cpu.common.declare import target
 from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess
 from kernelwise.backends.cpu.conv.emit import DirectSizes, DirectStyle
 from kernelwise.backends.cpu.conv.emit_indirect import IndirectSizes, IndirectStyle
@@ -12,6 +13,7 @@ from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.ops.convolutions import Convolution
 
 _TILE_CYCLES = 45  # for the direct kernel to find a tile's pixels and store it
+_SLICE_CYCLES = 12  # to fetch one group's part of a pixel, which no prefetcher foresees
 _STALL_CYCLES = 0.06  # for each byte of a model's weights that is not prefetched
 
 
@@ -43,6 +45,7 @@ def direct_seconds(detail: Convolution, style: DirectStyle, sizes: DirectSizes) 
     cycles *= speeds.l2_overflow_penalty(depth * tile.width * itemsize + staged / 2)
     reading = 4 if copying.transposed else 2 if copying.step is not None else 1.5 * copying.lanes
     cycles += staged / 4 * reading / copying.lanes + 100
+    cycles += _SLICE_CYCLES * (detail.groups > 1) * staged / (staging.pitch * itemsize)
     packing = _packing_cycles(detail, depth, in_scratch=bool(style.packing))
     if detail.weight is not None:
         packing += _STALL_CYCLES * depth * detail.outputs * itemsize
@@ -53,10 +56,15 @@ def indirect_seconds(detail: Convolution, style: IndirectStyle, sizes: IndirectS
     tile, depth, panels = style.tile, detail.depth, sizes.panels.total
     tiles, taps = tile.tiles_down(sizes.pixels), depth // detail.inputs
     cycles = tile.cycles(sizes.pixels, detail.outputs, style.tail, _l2_wait(tile)) * depth
+    if style.dots:
+        lanes, sums = target().isa.vector_bytes // style.dtype.itemsize, tile.rows * tile.lanes
+        step = max(sums, speeds.SUMS_IN_FLIGHT, 1.5 * (tile.rows + tile.lanes)) / 2 + 1
+        steps = ceil_div(detail.inputs, lanes) + bool(detail.inputs % lanes) / 2
+        cycles = tiles * panels * (taps * steps * step + 2 * sums + 3 * tile.rows)
     cycles *= speeds.l2_overflow_penalty(depth * tile.width * style.dtype.itemsize)
     cycles += tiles * panels * (8 + 5 * taps + store_cycles(tile, style.epilogue))
     if style.windows:
-        cycles += tiles * ceil_div(panels, sizes.resident) * tile.rows * (30 + 4 * taps)
+        cycles += tiles * ceil_div(panels, sizes.resident) * (40 + 8 * style.table_pitch + 4 * taps)
     packing = _packing_cycles(detail, depth)
     return speeds.roofline(detail.groups * (cycles * sizes.images + packing), 0)
 

@@ -4,7 +4,8 @@ An indirection table gives the address of each pixel that a tile's windows read,
 of zeros for padding. So nothing is copied, and a tile can continue past the end of a row or image.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import zip_longest
 from math import prod
 from typing import Any, NamedTuple
 
@@ -12,7 +13,6 @@ import numpy as np
 
 from kernelwise.backends.cpu.common.loops import (
     each_unit,
-    nested_loops,
     pointers_at,
     strided_offset,
     unravel_index,
@@ -23,9 +23,10 @@ from kernelwise.backends.cpu.conv.emit import Panels, store_tile
 from kernelwise.backends.cpu.conv.geometry import Window
 from kernelwise.backends.cpu.gemm import microkernel
 from kernelwise.backends.cpu.gemm.tiles import RegisterTile
-from kernelwise.codegen.language.builder import KernelBuilder
+from kernelwise.codegen.language.builder import Accumulators, KernelBuilder
 from kernelwise.codegen.language.values import Index, Pointer, Value
 from kernelwise.core.arrays.dtypes import int64
+from kernelwise.core.arrays.integers import ceil_power_of_two
 from kernelwise.runtime.parameters import Dynamic, Number
 
 
@@ -36,6 +37,11 @@ class IndirectStyle(NamedTuple):
     windows: tuple[Window, ...]  # Empty if each output reads just the pixel of the same number.
     epilogue: EpilogueStore
     any_pixels: bool  # Their number is symbolic, so there may be fewer than a tile has rows.
+    dots: bool  # The sums' vectors run along the input channels, because the outputs are few.
+
+    @property
+    def table_pitch(self) -> int:
+        return ceil_power_of_two(self.tile.rows)
 
     def pixel(self, first: Value, row: Index) -> Value:
         """The last tile is moved back to fit. Rows that then lie before pixel 0 repeat it."""
@@ -76,6 +82,7 @@ class IndirectSizes(NamedTuple):
 
 
 def _fill_table(
+    k: KernelBuilder,
     style: IndirectStyle,
     sizes: IndirectSizes,
     table: Pointer,
@@ -85,17 +92,86 @@ def _fill_table(
 ) -> None:
     """For each tap and row of the tile, store the bytes from x to the pixel that is read."""
     assert sizes.table
-    k, windows, (strides, extents, outs, pads) = table.k, style.windows, sizes.table
-    for row in k.range(style.tile.rows):
-        image, *place = unravel_index(style.pixel(pixel, row), outs)
-        corner = [at * w.stride - pad for at, w, pad in zip(place, windows, pads, strict=True)]
-        number = k.variable(row)
-        for tap in nested_loops(k, [window.size for window in windows]):
-            read = [at + t * w.dilation for at, t, w in zip(corner, tap, windows, strict=True)]
-            first, second, third = (at.bits < n.bits for at, n in zip(read, extents, strict=True))
-            there = start + strided_offset(k, [image, *read], [sizes.image_stride, *strides])
-            table.store(number.value, k.where(first & second & third, there, zeros))
-            number.value += style.tile.rows
+    windows, (strides, extents, outs, pads) = style.windows, sizes.table
+    pitch, corners = style.table_pitch, k.on_stack(int64, 4 * style.table_pitch)
+    # Only the first row's place takes divisions. The others follow by counting.
+    image, *place = map(k.variable, unravel_index(style.pixel(pixel, 0), outs))
+    for row in k.range(pitch):
+        corner = [
+            at.value * w.stride - pad for at, w, pad in zip(place, windows, pads, strict=True)
+        ]
+        offset = start + strided_offset(k, [image.value, *corner], [sizes.image_stride, *strides])
+        for number, value in enumerate([offset, *corner]):
+            corners.store(number * pitch + row, value)
+        carry = (pixel + row >= 0).convert(int64) if style.any_pixels else k.index(1)
+        for at, out in zip(place[::-1], outs[::-1], strict=True):
+            wraps = (following := at.value + carry) == out
+            at.value, carry = k.where(wraps, 0, following), wraps.convert(int64)
+        image.value += carry
+    offsets, *corner = (corners.load(number * pitch, pitch) for number in range(4))
+    entries = k.variable(0)
+
+    def fill(axis: int, offsets: Value, inside: Value | None) -> None:
+        for tap in k.range(windows[axis].size):
+            ahead = tap * windows[axis].dilation
+            there, fits = (
+                offsets + ahead * strides[axis],
+                (corner[axis] + ahead).bits < extents[axis].bits,
+            )
+            fits = fits if inside is None else fits & inside
+            if axis < 2:
+                fill(axis + 1, there, fits)
+            else:
+                table.store(entries.value, k.where(fits, there, zeros))
+                entries.value += pitch
+
+    fill(0, offsets, None)
+
+
+def _dot_tile(
+    k: KernelBuilder,
+    style: IndirectStyle,
+    inputs: Index,
+    each_tap: Iterable[tuple[list[Pointer], Pointer]],
+    filter_size: Index,
+) -> Accumulators:
+    """A tile whose vectors run along the input channels. Each filter is packed whole."""
+    rows, outputs, lanes = style.tile.rows, style.tile.lanes, k.lanes(style.dtype)
+    sums, whole = k.accumulators(rows, outputs, style.dtype), inputs & -lanes
+
+    def add(pixels: list[Pointer], weights: Pointer, at: Index, mask: Value | None = None) -> None:
+        def load(start: Pointer) -> Value:
+            return start.load(at) if mask is None else k.where(mask, start.load(at), 0)
+
+        filters = [weights + output * filter_size for output in range(outputs)]
+        # The fewer of the two kinds stay in registers.
+        held, passing = (pixels, filters) if rows < outputs else (filters, pixels)
+        vectors = [*map(load, held)]
+        for j, value in enumerate(map(load, passing)):
+            for i, other in enumerate(vectors):
+                place = (i, j) if rows < outputs else (j, i)
+                sums[place] = k.fma(value, other, sums[place])
+
+    for pixels, weights in each_tap:
+        for channel in k.range(0, whole, lanes):
+            add(pixels, weights, channel)
+        # The last vector overlaps the one before, whose lanes it leaves out.
+        for _ in k.range(whole, inputs, lanes):
+            add(pixels, weights, inputs - lanes, ~k.first_lanes(whole + lanes - inputs, lanes))
+    totals = k.accumulators(rows, 1, style.dtype, outputs)
+    for row in range(rows):
+        totals[row, 0] = _lane_sums([sums[row, output] for output in range(outputs)])
+    return totals
+
+
+def _lane_sums(vectors: list[Value]) -> Value:
+    """One vector with the sum of each one's lanes. Their number is a power of two."""
+    run = vectors[0].lanes
+    while run > 1:
+        run, pairs = run // 2, [*zip_longest(vectors[::2], vectors[1::2])]
+        low = [n for n in range(vectors[0].lanes * min(2, len(vectors))) if not n & run]
+        vectors = [a.shuffle(low, b) + a.shuffle([n + run for n in low], b) for a, b in pairs]
+    return vectors[0]
 
 
 def indirect_kernel(k: KernelBuilder, style: IndirectStyle, sizes: IndirectSizes) -> None:
@@ -107,20 +183,34 @@ def indirect_kernel(k: KernelBuilder, style: IndirectStyle, sizes: IndirectSizes
     depth, outputs = sizes.inputs * taps, sizes.panels.channels
     across = [each.channel for each in sizes.results]
 
-    def depth_loop(
-        pixels: list[Value], weights: Pointer, prefetcher: microkernel.WeightPrefetcher
-    ) -> Iterator[microkernel.Operands]:
+    def each_tap(
+        pixels: list[Value], weights: Pointer, width: int
+    ) -> Iterator[tuple[list[Pointer], Pointer]]:
         for tap in k.range(taps):
-            offsets = pixels or [table.scalar(tap * tile.rows + row) for row in rows]
-            a, b = [*map(x.plus_bytes, offsets)], weights + tap * (sizes.inputs * tile.width)
-            yield from microkernel.along_channels(a, b, tile.width, sizes.inputs, prefetcher)
+            offsets = pixels or [table.scalar(tap * style.table_pitch + row) for row in rows]
+            yield [*map(x.plus_bytes, offsets)], weights + tap * (sizes.inputs * width)
 
+    def sum_tile(
+        pixels: list[Value], group_filters: Pointer, panel: microkernel.Panel
+    ) -> Accumulators:
+        if style.dots:
+            weights = group_filters + panel.locate().column * depth
+            return _dot_tile(k, style, sizes.inputs, each_tap(pixels, weights, 1), depth)
+        weights = group_filters + (panel.nominal * depth + panel.skipped)
+        loop = (
+            operands
+            for a, b in each_tap(pixels, weights, tile.width)
+            for operands in microkernel.along_channels(a, b, tile.width, sizes.inputs, prefetcher)
+        )
+        return microkernel.multiply_tile(k, panel.tile, dtype, loop, prefetch=True)
+
+    packed_outputs = outputs if style.dots else sizes.panels.total * tile.width
     units = [sizes.groups, sizes.panels.parts, sizes.images, sizes.spans]
     for group, part, image, span in each_unit(k, units):
         start = image * sizes.image_stride + group * sizes.group_stride
         begin = span * sizes.span
         end = k.min(begin + sizes.span, sizes.pixels)
-        group_filters = filters + group * sizes.panels.total * tile.width * depth
+        group_filters = filters + group * packed_outputs * depth
         tiles = (end - begin + (tile.rows - 1)) // tile.rows
         prefetcher = microkernel.WeightPrefetcher(tile, dtype, tiles)
         for first, stop in sizes.panels.each_block(part, sizes.resident, tile.width):
@@ -128,13 +218,11 @@ def indirect_kernel(k: KernelBuilder, style: IndirectStyle, sizes: IndirectSizes
             for nominal in k.range(begin, end, tile.rows):
                 pixel, pixels = k.min(nominal, sizes.pixels - tile.rows), []
                 if style.windows:
-                    _fill_table(style, sizes, table, pixel, start, zeros.address - x.address)
+                    _fill_table(k, style, sizes, table, pixel, start, zeros.address - x.address)
                 else:
                     pixels = [start + style.pixel(pixel, row) * sizes.pixel_stride for row in rows]
                 for panel in microkernel.each_panel(tile, style.tail, outputs, first, stop):
-                    weights = group_filters + (panel.nominal * depth + panel.skipped)
-                    loop = depth_loop(pixels, weights, prefetcher)
-                    sums = microkernel.multiply_tile(k, panel.tile, dtype, loop, prefetch=True)
+                    sums = sum_tile(pixels, group_filters, panel)
                     places = [
                         pointers_at(results, [image, 0, style.pixel(pixel, i)], sizes.results)
                         for i in rows

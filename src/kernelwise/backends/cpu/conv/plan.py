@@ -6,6 +6,7 @@ from typing import NamedTuple
 from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.declare import cpu_kernel, target
 from kernelwise.backends.cpu.common.launch import make_launch
+from kernelwise.backends.cpu.common.pieces import cuts_for
 from kernelwise.backends.cpu.common.strided import Packer
 from kernelwise.backends.cpu.conv import cost, emit, filters, staging
 from kernelwise.backends.cpu.conv.boxes import Boxes, choose_box, l2_share
@@ -68,7 +69,8 @@ def _choose(problem: Problem[Convolution], phase: Phase, vectors: int, threads: 
     tail = tile.tail(detail.outputs)
     style = emit.DirectStyle(tile, tail, stager, epilogue, adjacent, packing, any_box)
     resident = max(1, l2_share(3) // max(1, panel_bytes))
-    return _Choice(style, box, where(by_filters, threads, 1), resident)
+    boxes = detail.groups * Boxes.of(geometry, box).total
+    return _Choice(style, box, where(by_filters, threads, cuts_for(boxes, threads)), resident)
 
 
 def _bind(detail: Convolution, phase: Phase, choice: _Choice) -> tuple[emit.DirectSizes, int]:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelwise.backends.cpu.common.declare import cpu_kernel
+from kernelwise.backends.cpu.common.declare import cpu_kernel, target
 from kernelwise.backends.cpu.common.launch import make_launch
+from kernelwise.backends.cpu.common.pieces import cuts_for
 from kernelwise.backends.cpu.conv import cost, filters
 from kernelwise.backends.cpu.conv import emit_indirect as emit
 from kernelwise.backends.cpu.conv.boxes import l2_share
@@ -15,7 +16,8 @@ from kernelwise.backends.cpu.conv.emit import Panels
 from kernelwise.backends.cpu.conv.geometry import Geometry, ImageStrides
 from kernelwise.backends.cpu.conv.phases import Phase, phases, pin_channels
 from kernelwise.backends.cpu.conv.staging import channel_parameter
-from kernelwise.core.arrays.integers import ceil_div
+from kernelwise.backends.cpu.gemm.tiles import RegisterTile
+from kernelwise.core.arrays.integers import ceil_div, floor_power_of_two
 from kernelwise.core.arrays.sizes import (
     always_equal,
     at_least,
@@ -23,6 +25,7 @@ from kernelwise.core.arrays.sizes import (
     is_symbolic,
     maximum,
     same,
+    typical,
     where,
 )
 from kernelwise.core.kernels.kernel import Unsupported
@@ -31,6 +34,7 @@ from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.convolutions import Convolution
 from kernelwise.runtime.parameters import Static
 
+_MOST_DOTS = 4  # outputs in a tile whose vectors run along the inputs
 _UNITS_PER_THREAD = 4  # so that other threads can take over from one that is held up
 _CACHED_PIXELS_WEIGHT = 16  # MobileNetV2 gained 4% at 2 and 8% from 16 on.
 
@@ -77,15 +81,33 @@ def _images_and_pixels(geometry: Geometry, whole_batch: bool) -> tuple[int, int]
     return (1, batch * pixels) if whole_batch else (batch, pixels)
 
 
-def _choose(detail: Convolution, geometry: Geometry, vectors: int, threads: int) -> _Choice:
+def _dot_tile(detail: Convolution, pixels: int) -> RegisterTile:
+    """Each lane has a vector of sums. Registers also hold the shorter side, and one more."""
+    outputs, registers = min(_MOST_DOTS, floor_power_of_two(detail.outputs)), target().isa.registers
+    outputs = min(outputs, _lanes(detail))
+    spare = 1 + (not target().isa.fma)
+    rows = max(n for n in range(1, 9) if n * outputs + min(n, outputs) + spare <= registers)
+    return RegisterTile(min(rows, typical(pixels, filters.MANY_PIXELS)), 1, outputs)
+
+
+def _lanes(detail: Convolution) -> int:
+    return target().isa.vector_bytes // detail.epilogue.accumulator.itemsize
+
+
+def _choose(detail: Convolution, geometry: Geometry, vectors: int | str, threads: int) -> _Choice:
     dtype, room = detail.epilogue.accumulator, l2_share(3)
     whole_batch = bool(_flat_results(geometry, True))
     images, pixels = _images_and_pixels(geometry, whole_batch)
     windows = geometry.windows if _pointwise_stride(geometry, whole_batch) is None else ()
-    tile = filters.choose_tile(detail, vectors, pixels)
+    dots = isinstance(vectors, str)
+    tile = (
+        _dot_tile(detail, pixels)
+        if isinstance(vectors, str)
+        else filters.choose_tile(detail, vectors, pixels)
+    )
     epilogue = geometry.epilogue_store(detail.epilogue.expr)
     tail = tile.tail(detail.outputs)
-    style = emit.IndirectStyle(tile, tail, dtype, windows, epilogue, is_symbolic(pixels))
+    style = emit.IndirectStyle(tile, tail, dtype, windows, epilogue, is_symbolic(pixels), dots)
 
     panels, tiles = ceil_div(detail.outputs, tile.width), ceil_div(pixels, tile.rows)
     by_filters = filters.threads_split_filters(detail, images * pixels, tile.width, threads)
@@ -101,8 +123,12 @@ def _choose(detail: Convolution, geometry: Geometry, vectors: int, threads: int)
     # If the filters do not fit the cache, each span fetches them all again.
     spans = ceil_div(tiles, max(room // (detail.inputs * dtype.itemsize * tile.rows), 16))
     shared = maximum(ceil_div(spans, threads) * threads, shares if resident >= panels else 1)
-    span = ceil_div(tiles, where(by_filters, spans, shared)) * tile.rows
-    return _Choice(style, whole_batch, where(by_filters, shares, 1), resident, span)
+    span, shares = ceil_div(tiles, where(by_filters, spans, shared)), where(by_filters, shares, 1)
+    if threads > 2:  # Neither the pixels nor the filters alone may give enough pieces.
+        others = images * detail.groups * Panels.of(detail.outputs, tile.width, shares).parts
+        span = ceil_div(span, cuts_for(others * ceil_div(tiles, span), threads))
+        shares *= cuts_for(others * ceil_div(tiles, span), threads)
+    return _Choice(style, whole_batch, shares, resident, span * tile.rows)
 
 
 def _bind(detail: Convolution, geometry: Geometry, choice: _Choice) -> emit.IndirectSizes:
@@ -128,15 +154,20 @@ def _bind(detail: Convolution, geometry: Geometry, choice: _Choice) -> emit.Indi
     )
 
 
-def _seconds(problem: Problem[Convolution], vectors: int) -> float:
+def _seconds(problem: Problem[Convolution], vectors: int | str) -> float:
     detail, geometry = problem.detail, phases(problem)[0].geometry
     choice = _choose(detail, geometry, vectors, 1)
     return cost.indirect_seconds(detail, choice.style, _bind(detail, geometry, choice))
 
 
-def _supports(problem: Problem[Convolution], vectors: int) -> object:
-    if not (answer := filters.tile_fits(problem, vectors)):
+def _supports(problem: Problem[Convolution], vectors: int | str) -> object:
+    if not (answer := filters.tile_fits(problem, 2 if isinstance(vectors, str) else vectors)):
         return answer
+    if (
+        vectors == "inputs"
+        and not problem.detail.outputs // 2 < _lanes(problem.detail) <= problem.detail.inputs
+    ):
+        return Unsupported("a group's outputs fill two vectors, or its inputs do not fill one")
     if not problem.output.size or not problem.detail.inputs:
         return Unsupported("there is nothing to sum")
     detail, geometry = problem.detail, phases(problem)[0].geometry
@@ -146,8 +177,13 @@ def _supports(problem: Problem[Convolution], vectors: int) -> object:
     return even or Unsupported("the result's pixels are not evenly spaced")
 
 
-@cpu_kernel(("conv",), supports=_supports, cost=_seconds, candidates=filters.TILE_CANDIDATES)
-def simd_indirect(problem: Problem[Convolution], threads: int, vectors: int) -> Plan:
+@cpu_kernel(
+    ("conv",),
+    supports=_supports,
+    cost=_seconds,
+    candidates=[*filters.TILE_CANDIDATES, {"vectors": "inputs"}],
+)
+def simd_indirect(problem: Problem[Convolution], threads: int, vectors: int | str) -> Plan:
     detail = pin_channels(problem.detail)
 
     def make(phase: Phase, packed: tuple[int, int]) -> filters.PhaseLaunches:
@@ -155,11 +191,14 @@ def simd_indirect(problem: Problem[Convolution], threads: int, vectors: int) -> 
         style, sizes = choice.style, _bind(detail, phase.geometry, choice)
         units = sizes.groups * sizes.panels.parts * sizes.images * sizes.spans
         places = [*phase.geometry.places, packed, (packed[0] + 1, 0)]
-        table = style.tile.rows * detail.depth // detail.inputs * 8 if style.windows else 0
+        table = style.table_pitch * detail.depth // detail.inputs * 8 if style.windows else 0
         kernel, seconds = emit.indirect_kernel, cost.indirect_seconds(detail, style, example(sizes))
         launch = make_launch(kernel, style, sizes, places, units, seconds, threads, table)
         channels, *window = phase.weights.depth
-        weights = phase.weights._replace(depth=(*window, channels))
-        return launch, filters.pack_filters(problem, weights, style.tile.width, packed[1], threads)
+        weights, width = phase.weights._replace(depth=(*window, channels)), style.tile.width
+        if style.dots:
+            weights = weights._replace(columns=channels, depth=(weights.columns, *window))
+            width = channels.extent
+        return launch, filters.pack_filters(problem, weights, width, packed[1], threads)
 
     return filters.plan_phases(problem, make, np.zeros(detail.inputs, detail.epilogue.accumulator))

@@ -1,13 +1,17 @@
 """Predicts how long each window kernel takes on one thread."""
 
 from math import prod
+from typing import cast
 
 from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.conv.boxes import l2_share
 from kernelwise.backends.cpu.conv.geometry import Geometry, WindowProblem
 from kernelwise.backends.cpu.window.emit import StencilStyle, WindowSizes, WindowStyle
+from kernelwise.backends.cpu.window.emit_sliding import SlidingSizes
+from kernelwise.backends.cpu.window.rotations import PACKING_CYCLES
 from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.arrays.sizes import example
+from kernelwise.ops.convolutions import Convolution
 
 
 def _seconds(problem: WindowProblem, cycles: float) -> float:
@@ -45,14 +49,19 @@ def planes_seconds(problem: WindowProblem, style: WindowStyle, sizes: WindowSize
     return _seconds(problem, box * sizes.channels * sizes.boxes.total)
 
 
-def sliding_seconds(problem: WindowProblem, style: WindowStyle, sizes: WindowSizes) -> float:
+def sliding_seconds(problem: WindowProblem, style: WindowStyle, sizes: SlidingSizes) -> float:
     (deep, down, across), (*outer, width) = style.windows, sizes.boxes.output_size
-    rows, columns = deep.size * down.size, len(style.inputs_read)
+    rows, columns, size = deep.size * down.size, len(style.inputs_read), sizes.group_size
     arithmetic = style.vectors * across.size * (1.2 if style.op == "max_pool" else 0.5)
     storing = speeds.epilogue_cycles(style.epilogue.expr)
     storing += 1 if style.epilogue.arrays[-1].step == 1 else 2 * style.lanes
-    vector = rows * (max(1.2 * arithmetic, 0.7 * columns) + 1) + style.vectors * storing
-    tile = rows * (6 + columns / 2) + 15 + vector * ceil_div(sizes.channels, style.lanes)
-    return _seconds(
-        problem, sizes.boxes.batch * prod(outer) * ceil_div(width, style.vectors) * tile
-    )
+    summing = rows * (max(1.2 * arithmetic, 0.7 * columns) + 1)
+    if size > 1:  # Each diagonal waits for the last one's sums.
+        row = max(arithmetic, speeds.SUMS_IN_FLIGHT * across.size / 2, (columns + across.size) / 2)
+        summing = size * (rows * (row + 1) + speeds.SUMS_IN_FLIGHT / 2)
+        summing += 1.5 * rows * columns * sizes.copies
+    tile = rows * (6 + columns / 2) + 15 + (summing + style.vectors * storing) * sizes.panels.total
+    cycles = sizes.boxes.batch * prod(outer) * ceil_div(width, style.vectors) * tile
+    if size > 1 and cast(Convolution, problem.detail).weight is None:
+        cycles += PACKING_CYCLES * example(problem.inputs[1].size)
+    return _seconds(problem, cycles)

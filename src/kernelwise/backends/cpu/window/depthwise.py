@@ -11,10 +11,10 @@ from kernelwise.backends.cpu.conv.boxes import Boxes
 from kernelwise.backends.cpu.conv.filters import PhaseLaunches, pack_filters, plan_phases
 from kernelwise.backends.cpu.conv.geometry import Geometry, WindowProblem, geometry_of
 from kernelwise.backends.cpu.conv.phases import Phase, phases
-from kernelwise.backends.cpu.gemm.pack import Weights
+from kernelwise.backends.cpu.gemm.pack import Packing, Weights
 from kernelwise.backends.cpu.window.emit import Divisor, WindowSizes, WindowStyle
 from kernelwise.core.arrays.integers import even_block, floor_power_of_two
-from kernelwise.core.arrays.sizes import at_least, is_symbolic, minimum, pin, typical, where
+from kernelwise.core.arrays.sizes import is_symbolic, pin, typical
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Launch, Plan
 from kernelwise.core.kernels.problem import Problem
@@ -35,7 +35,7 @@ def is_depthwise(problem: WindowProblem) -> object:
 def channels_of(problem: WindowProblem) -> int:
     """Tiles and packed filters depend on the channels, so only the batch and pixels may vary."""
     if isinstance(problem.detail, Convolution):
-        return pin(problem.detail.groups)
+        return pin(problem.detail.groups * problem.detail.outputs)
     return pin(problem.detail.roles.channels(problem.output.shape))
 
 
@@ -56,15 +56,9 @@ def extent_to_tile(box: int, out: int) -> int:
     return typical(out, TYPICAL_EXTENT) if is_symbolic(box) else box
 
 
-def cuts_for(units: int, enough: int, threads: int) -> int:
-    """Into how many pieces to cut each of so many units, for threads to get equal shares."""
-    uneven = minimum(1, units % threads)
-    return where(uneven * (1 - at_least(units, enough)), threads, 1)
-
-
-def tile_length(extent: int, other_registers: int) -> int:
+def tile_length(extent: int, other_registers: int, most: int = speeds.SUMS_IN_FLIGHT) -> int:
     """How many neighbouring outputs a tile holds. A short extent is cut evenly."""
-    most = max(2, min(speeds.SUMS_IN_FLIGHT, target().isa.registers - other_registers))
+    most = max(2, min(most, target().isa.registers - other_registers))
     return most if extent > 4 * most else even_block(extent, most)
 
 
@@ -112,23 +106,38 @@ def bind_sizes(problem: WindowProblem, box: tuple[int, ...]) -> WindowSizes:
 def plan_windows(
     problem: WindowProblem,
     launch: Callable[[Geometry, list[tuple[int, int]]], Launch],
-    threads: int,
+    pack: Callable[[Weights, int], Packing],
     *constants: np.ndarray,
 ) -> Plan:
-    """`launch` gets a geometry and its places, then those of the `constants` and of any weights."""
+    """`launch` gets a geometry and its places, then those of the `constants` and of any weights.
+
+    `pack` gets the weights, and the byte at which they are to be packed.
+    """
     pools = isinstance(problem.detail, Pooling)
     first_slot = len(problem.inputs) + (1 if pools else 2)
     extras = [(first_slot + number, 0) for number in range(len(constants))]
     if pools and problem.output.size:
         geometry = geometry_of(problem)
         return Plan((launch(geometry, [*geometry.places, *extras]),), constants)
-    convolution = cast(Problem[Convolution], problem)
 
     def make(phase: Phase, packed: tuple[int, int]) -> PhaseLaunches:
         made = launch(phase.geometry, [*phase.geometry.places, *extras, packed])
-        # One panel is as wide as all the channels, so each tap has a weight for each channel.
-        _, depth, channels, start = phase.weights
-        weights = Weights(channels, depth, start=start)
-        return made, pack_filters(convolution, weights, channels.extent, packed[1], threads)
+        return made, pack(phase.weights, packed[1])
 
-    return plan_phases(convolution, make, *constants)
+    return plan_phases(cast(Problem[Convolution], problem), make, *constants)
+
+
+def packer(
+    problem: WindowProblem, threads: int, width: int | None = None
+) -> Callable[[Weights, int], Packing]:
+    """Packs depthwise weights in panels of so many channels, or else in one of them all."""
+
+    def pack(weights: Weights, at: int) -> Packing:
+        _, depth, channels, start = weights
+        flat, convolution = (
+            Weights(channels, depth, start=start),
+            cast(Problem[Convolution], problem),
+        )
+        return pack_filters(convolution, flat, width or channels.extent, at, threads)
+
+    return pack

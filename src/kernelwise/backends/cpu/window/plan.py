@@ -96,4 +96,4 @@ def simd_stencil(problem: WindowProblem, threads: int, vectors: str) -> Plan:
         seconds = _phase_seconds(problem, example(geometry), vectors)
         return make_launch(stencil_kernel, style, sizes, places, units, seconds, threads, scratch)
 
-    return depthwise.plan_windows(problem, launch, threads)
+    return depthwise.plan_windows(problem, launch, depthwise.packer(problem, threads))

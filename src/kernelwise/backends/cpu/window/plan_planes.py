@@ -4,6 +4,7 @@ import numpy as np
 
 from kernelwise.backends.cpu.common.declare import cpu_kernel, target
 from kernelwise.backends.cpu.common.launch import make_launch
+from kernelwise.backends.cpu.common.pieces import cuts_for
 from kernelwise.backends.cpu.conv.boxes import choose_box, l2_share
 from kernelwise.backends.cpu.conv.geometry import Geometry, WindowProblem
 from kernelwise.backends.cpu.sweep.plan import sweep_launch
@@ -27,7 +28,7 @@ def _choose(problem: WindowProblem, threads: int) -> tuple[WindowStyle, tuple[in
     )
     lanes = depthwise.lanes_within(problem, geometry.window_axes[2].out)
     planes = geometry.batch * depthwise.channels_of(problem)
-    wanted = depthwise.cuts_for(planes, 4 * threads, threads)
+    wanted = cuts_for(planes, threads, 9)
     box, down = choose_box(geometry, itemsize, l2_share(1), wanted, lanes), geometry.window_axes[1]
     height = depthwise.extent_to_tile(box[1], down.out)
     rows = depthwise.tile_length(height, down.window + 4)  # weights, masks, inputs
@@ -80,7 +81,7 @@ def simd_planes(problem: WindowProblem, threads: int) -> Plan:
 
     width = geometry.window_axes[2].extent * _reads_padding_rows(geometry, style)
     padding = np.full(0 if is_symbolic(width) else width, style.padding, style.dtype)
-    plan = depthwise.plan_windows(problem, launch, threads, padding)
+    plan = depthwise.plan_windows(problem, launch, depthwise.packer(problem, threads), padding)
     if not is_symbolic(width):
         return plan
     # The row of padding, which is the last extra, becomes a workspace that each call fills.

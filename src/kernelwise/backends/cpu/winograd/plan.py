@@ -6,6 +6,7 @@ from typing import NamedTuple
 from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.declare import cpu_kernel, supports_dtypes, target
 from kernelwise.backends.cpu.common.launch import make_launch
+from kernelwise.backends.cpu.common.pieces import bands_and_shares
 from kernelwise.backends.cpu.conv import staging
 from kernelwise.backends.cpu.conv.boxes import Boxes, l2_share
 from kernelwise.backends.cpu.conv.emit import Panels
@@ -44,12 +45,16 @@ def _choose(detail: Convolution, geometry: Geometry, side: int, threads: int) ->
     # Threads divide the patches, or the filters if each would get too few patches to pay for them.
     bands = ceil_div(patches, max(_MIN_BAND, l2_share(3) // (positions * pitch * dtype.itemsize)))
     enough = at_least(patches, threads * _MIN_BAND // 2)
-    bands = where(enough, ceil_div(bands, threads) * threads, bands)
-    band, most_lanes = ceil_div(patches, bands), geometry.lanes_within_blocks(detail.outputs)
+    most_lanes = geometry.lanes_within_blocks(detail.outputs)
     # The weights are packed for the tile's width, so that must not depend on the image's size.
     tiles = [choose_tile(isa, dtype, n, 1 << 10, detail.outputs, most_lanes) for n in VECTOR_COUNTS]
-    vectors = min(tiles, key=lambda tile: tile.cycles(24, detail.outputs)).vectors
-    tile = choose_tile(isa, dtype, vectors, typical(band, MANY_PIXELS), detail.outputs, most_lanes)
+    tall = min(tiles, key=lambda tile: tile.cycles(24, detail.outputs))
+    panels = ceil_div(detail.outputs, tall.width)
+    few, shares = bands_and_shares(bands, ceil_div(patches, tall.rows), panels, threads)
+    band = ceil_div(patches, where(enough, ceil_div(bands, threads) * threads, few))
+    tile = choose_tile(
+        isa, dtype, tall.vectors, typical(band, MANY_PIXELS), detail.outputs, most_lanes
+    )
     # No one tile suits every count of patches, and an image late in a network has only a few.
     short = _SHORT_TILE if is_symbolic(band) and tile.rows in (6, 8) else 0
     multiple = gcd(tile.rows, short)
@@ -61,7 +66,7 @@ def _choose(detail: Convolution, geometry: Geometry, side: int, threads: int) ->
     in_place = geometry.has_contiguous_channels(detail.inputs, dtype)
     epilogue = geometry.epilogue_store(detail.epilogue.expr)
     style = emit.WinogradStyle(side, tile, stager, in_place, lanes, pitch, epilogue, short)
-    return _Choice(style, band, where(at_least(ceil_div(patches, band), threads), 1, threads))
+    return _Choice(style, band, where(enough, 1, shares))
 
 
 def odd_lines(elements: int, itemsize: int) -> int:

@@ -9,13 +9,14 @@ from numpy.lib.stride_tricks import as_strided
 from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.declare import cpu_kernel, supports_dtypes, target
 from kernelwise.backends.cpu.common.launch import make_launch
+from kernelwise.backends.cpu.common.pieces import bands_and_shares
 from kernelwise.backends.cpu.conv.boxes import l2_share
 from kernelwise.backends.cpu.conv.emit import Panels
 from kernelwise.backends.cpu.conv.emit_indirect import FlatStrides
 from kernelwise.backends.cpu.conv.filters import OPS
 from kernelwise.backends.cpu.conv.phases import Phase, phases, pin_channels
 from kernelwise.backends.cpu.conv.staging import padded_pitch
-from kernelwise.backends.cpu.gemm.pack import Weights
+from kernelwise.backends.cpu.gemm.pack import Weights, packed_once
 from kernelwise.backends.cpu.gemm.tiles import UNROLL, VECTOR_COUNTS, choose_tile
 from kernelwise.backends.cpu.winograd import cost
 from kernelwise.backends.cpu.winograd.emit_1d import LineSizes, LineStyle, line_kernel
@@ -24,7 +25,6 @@ from kernelwise.backends.cpu.winograd.transforms import transforms
 from kernelwise.core.arrays.integers import ceil_div, floor_power_of_two
 from kernelwise.core.arrays.sizes import always_equal, at_least, example, is_symbolic, where
 from kernelwise.core.kernels.kernel import Unsupported
-from kernelwise.backends.cpu.gemm.pack import packed_once
 from kernelwise.core.kernels.plan import Plan, allocator
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops.convolutions import Convolution
@@ -61,9 +61,10 @@ def _bind(
     most = max(_MIN_BAND, 4 * halo, min(4 * _MIN_BAND, room // (points * pitch * size)))
     # Threads divide the patches, or the filters if each would get too few patches to pay for them.
     bands, enough = ceil_div(patches, most), at_least(patches, threads * most // 2)
-    bands = where(enough, ceil_div(bands, threads) * threads, bands)
+    panels, each = ceil_div(detail.outputs, tile.width), ceil_div(threads, geometry.batch)
+    few, shares = bands_and_shares(bands, ceil_div(patches, max(tile.rows, 2 * halo)), panels, each)
+    bands, shares = where(enough, ceil_div(bands, threads) * threads, few), where(enough, 1, shares)
     band = ceil_div(patches, bands * tile.rows) * tile.rows
-    shares = where(enough, 1, ceil_div(threads, geometry.batch))
     x, *results = (FlatStrides(s.image, s.channel, s.column) for s in geometry.strides)
     # An epilogue operand such as a bias gets a compiled-in zero stride, so a patch reads it once.
     results = [
