@@ -1,6 +1,6 @@
 """add_index: each element plus its position. It makes a range whose length is symbolic."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,34 +8,27 @@ import numpy as np
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import DTypeError, ShapeError
 from kernelwise.core.kernels.problem import Operand, Problem
-from kernelwise.ops.definition import EDGE_EXTENTS, Op, Sample, require_out_shape, store_in_out
+from kernelwise.ops.definition import EDGE_EXTENTS, Sample
+from kernelwise.ops.internal import InternalOp
 
 
-class AddIndex(Op):
-    """Its `detail` is the dtype. Its input is usually one number, broadcast. It is not public."""
+class AddIndex(InternalOp):
+    """Its `detail` is the dtype. Its input is usually one number, broadcast."""
 
     name = "add_index"
-    kind = "indexing"
     operands = ("x",)
-    same_bits = True
 
     def describe(self, problem: Problem, out: Operand | None) -> None:
         (x,) = problem.inputs
         if x.ndim != 1:
             raise ShapeError(f"add_index: x ({x}) must have one axis")
-        problem.output, problem.detail = out or Operand(x.dtype, x.shape), x.dtype
-        if {x.dtype, problem.output.dtype} != {dtypes.int64}:
-            raise DTypeError(f"add_index: x ({x}) and out must be int64")
-        require_out_shape(self.name, x.shape, problem.output)
+        if x.dtype != dtypes.int64:
+            raise DTypeError(f"add_index: x ({x}) must be int64")
+        self.set_output(problem, out, Operand(x.dtype, x.shape))
+        problem.detail = x.dtype
 
     def reference(self, problem: Problem, inputs: Sequence[Any]) -> np.ndarray:
-        return np.asarray(self.numpy({"x": inputs[0]}))
-
-    def numpy(self, arguments: Mapping[str, Any]) -> Any:
-        return store_in_out(arguments["x"] + np.arange(len(arguments["x"])), arguments.get("out"))
-
-    def allowed_error(self, problem: Problem, inputs: Sequence[Any], expected: np.ndarray) -> Any:
-        return 0
+        return np.asarray(inputs[0] + np.arange(len(inputs[0])))
 
     def samples(self) -> Iterator[Sample]:
         return (Sample({"x": (n,)}) for n in (0, *EDGE_EXTENTS[::5]))

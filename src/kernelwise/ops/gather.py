@@ -1,4 +1,4 @@
-"""gather: slices of an array, picked along one axis. It serves models, and is not public."""
+"""gather: slices of an array, picked along one axis."""
 
 from __future__ import annotations
 
@@ -10,15 +10,8 @@ import numpy as np
 from kernelwise.core.arrays import dtypes, shapes
 from kernelwise.core.errors import BoundsError, DTypeError, ShapeError
 from kernelwise.core.kernels.problem import Operand, Problem
-from kernelwise.ops.definition import (
-    EDGE_EXTENTS,
-    Op,
-    Sample,
-    Work,
-    moving_strides,
-    require_out_shape,
-    store_in_out,
-)
+from kernelwise.ops.definition import EDGE_EXTENTS, Sample, Work, moving_strides
+from kernelwise.ops.internal import InternalOp
 
 OUT_OF_BOUNDS = "an index is out of bounds"
 
@@ -30,50 +23,37 @@ def within_axis(op: str, indices: np.ndarray, extent: int) -> np.ndarray:
     return np.asarray(np.minimum(indices.astype(np.uint64), max(0, extent - 1)), np.intp)
 
 
-class Gather(Op):
+class Gather(InternalOp):
     """Its `detail` is the axis. A negative index is an error; one too large picks the last slice.
 
     So the tuner's made-up indices suit every array. A caller marks a bad index by making it
-    negative, in the sweep that also turns indices from the end into plain ones.
+    negative, in the sweep that also turns indices from the end into plain ones. The result has the
+    memory order of x.
     """
 
     name = "gather"
-    kind = "indexing"
     operands = ("x", "indices")
-    same_bits = True
 
     def describe(self, problem: Problem[int], out: Operand | None) -> None:
-        (x, indices), options = problem.inputs, problem.options
-        (axis,) = shapes.normalise_axes(self.name, "axis", options["axis"], x.ndim)
+        (x, indices), axis = problem.inputs, self.axis(problem)
         if indices.dtype not in dtypes.INTEGERS:
             raise DTypeError(f"gather: indices must be integers, not {indices.dtype}")
-        if x.dtype.hasobject or (out is not None and out.dtype != x.dtype):
-            raise DTypeError(f"gather: x ({x}) must hold plain values, and out the same dtype")
+        if x.dtype.hasobject:
+            raise DTypeError(f"gather: x ({x}) must hold plain values")
         if indices.ndim != 1 or (indices.size and not x.shape[axis]):
             raise ShapeError(f"gather: {indices} cannot index axis {axis} of shape {x.shape}")
         shape = (*x.shape[:axis], indices.size, *x.shape[axis + 1 :])
-        if out is None:
-            order = shapes.ufunc_result_order([moving_strides(x)])
-            out = Operand(x.dtype, shape, shapes.dense_strides(shape, x.dtype.itemsize, order))
-        require_out_shape(self.name, shape, out)
-        problem.output, problem.detail = out, axis
+        order = shapes.ufunc_result_order([moving_strides(x)])
+        strides = shapes.dense_strides(shape, x.dtype.itemsize, order)
+        self.set_output(problem, out, Operand(x.dtype, shape, strides))
+        problem.detail = axis
 
     def batch_axes(self, problem: Problem[int]) -> tuple[int, Mapping[int, int]]:
         return 1, {problem.detail: 0}
 
     def reference(self, problem: Problem[int], inputs: Sequence[Any]) -> np.ndarray:
-        x, indices = inputs
-        return np.asarray(self.numpy({"x": x, "indices": indices, "axis": problem.detail}))
-
-    def numpy(self, arguments: Mapping[str, Any]) -> Any:
-        x, indices, axis = (arguments[name] for name in ("x", "indices", "axis"))
-        within = within_axis(self.name, indices, x.shape[axis])
-        return store_in_out(np.take(x, within, axis), arguments.get("out"))
-
-    def allowed_error(
-        self, problem: Problem[int], inputs: Sequence[Any], expected: np.ndarray
-    ) -> Any:
-        return 0
+        (x, indices), axis = inputs, problem.detail
+        return np.asarray(np.take(x, within_axis(self.name, indices, x.shape[axis]), axis))
 
     def work(self, problem: Problem[int]) -> Work:
         return Work(problem.output.size, 2 * problem.output.nbytes + problem.inputs[1].nbytes)

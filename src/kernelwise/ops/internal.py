@@ -27,7 +27,7 @@ class Lines(NamedTuple):
 
 
 class InternalOp(Op):
-    """It has C-contiguous results and, unless it says otherwise, no rounding error."""
+    """Unless it says otherwise, it has C-contiguous results and no rounding error."""
 
     kind = "indexing"
     same_bits = True

@@ -17,7 +17,8 @@ from kernelwise.core.errors import ArgumentError, BoundsError, DTypeError, Shape
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops import cells, numpy_forms
 from kernelwise.ops.cells import Cell, Stage, Terms
-from kernelwise.ops.definition import Op, ProblemKey, Sample, Work, require_out_shape
+from kernelwise.ops.definition import ProblemKey, Sample, Work
+from kernelwise.ops.internal import InternalOp
 
 DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 """Whether each of a layer's directions runs backwards."""
@@ -45,7 +46,7 @@ class Recurrence(NamedTuple):
         return self.stages[-1].writes
 
 
-class Recurrent(Op):
+class Recurrent(InternalOp):
     """It gives every step's h as (steps, batch, directions, hidden), and then each final state.
 
     A row's steps past its length are zeros, and so are its final states if it has no step. As for
@@ -53,6 +54,7 @@ class Recurrent(Op):
     """
 
     kind = "recurrent"
+    same_bits = False
 
     def __init__(
         self, name: str, stages: tuple[Stage, ...], activations: tuple[str, ...], vectors: int
@@ -87,9 +89,7 @@ class Recurrent(Op):
             "lengths": (batch,),
             "vectors": (directions, self._vectors * hidden),
         }
-        problem.output = out or Operand(x.dtype, (steps, batch, directions, hidden))
-        if x.dtype not in (dtypes.float32, dtypes.float64) or problem.output.dtype != x.dtype:
-            raise DTypeError(f"{self.name}: x ({x}) and out must both be float32 or float64")
+        self.require_floats(x)
         for name, operand in zip(problem.names, problem.inputs, strict=True):
             if operand.shape != (shape := shapes.get(name, state)):
                 raise ShapeError(f"{self.name}: {name} has shape {operand.shape}, not {shape}")
@@ -97,7 +97,7 @@ class Recurrent(Op):
                 raise DTypeError(f"{self.name}: {name} is {operand.dtype}, not {dtype}")
         if "vectors" in problem.names and problem.options.get("resets_first"):
             raise ArgumentError(f"{self.name}: with resets_first, every bias belongs in x")
-        require_out_shape(self.name, (steps, batch, directions, hidden), problem.output)
+        self.set_output(problem, out, Operand(x.dtype, (steps, batch, directions, hidden)))
         problem.later_outputs = tuple(Operand(x.dtype, state) for _ in detail.states)
         problem.detail = detail
 
@@ -144,12 +144,6 @@ class Recurrent(Op):
     def reference(self, problem: Problem[Recurrence], inputs: Sequence[Any]) -> Any:
         with np.errstate(all="ignore"):
             return tuple(x.astype(problem.output.dtype) for x in self._run(problem, inputs))
-
-    def numpy(self, arguments: Mapping[str, Any]) -> Any:
-        given = {n: np.asarray(arguments[n]) for n in self.operands if arguments[n] is not None}
-        options = {n: x for n, x in arguments.items() if n not in self.operands}
-        problem = self.problem(tuple(given), tuple(map(Operand.of, given.values())), options, None)
-        return self.reference(problem, [*given.values()])
 
     def allowed_error(
         self, problem: Problem[Recurrence], inputs: Sequence[Any], expected: np.ndarray
