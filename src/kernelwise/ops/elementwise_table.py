@@ -53,14 +53,13 @@ def _from_maths(name: str) -> Callable[..., Any]:
     return lambda m, *values: getattr(m, name)(*values)
 
 
-def _transcendental(ufunc: np.ufunc, instructions: float) -> Row:
-    """A ufunc that the maths has under the same name."""
-    return _ufunc(ufunc, _from_maths(ufunc.__name__), instructions=instructions, ulps=4)
-
-
-def _exact(ufunc: np.ufunc, instructions: float = 1, **facts: Any) -> Row:
-    """A ufunc that the maths has under the same name, with NumPy's bits."""
+def _in_maths(ufunc: np.ufunc, instructions: float = 1, **facts: Any) -> Row:
+    """A ufunc that the maths has under the same name. Without `ulps`, it gives NumPy's bits."""
     return _ufunc(ufunc, _from_maths(ufunc.__name__), instructions=instructions, **facts)
+
+
+def _transcendental(ufunc: np.ufunc, instructions: float, **facts: Any) -> Row:
+    return _in_maths(ufunc, instructions, ulps=4, **facts)
 
 
 def _logical(ufunc: np.ufunc, python: Callable[..., Any], same_as: str) -> Row:
@@ -84,25 +83,22 @@ _ACTIVATION: dict[str, Any] = _UNARY | {"kind": "activation"}
 
 # fmt: off
 _ROWS = [
-    _ufunc(np.add, lambda m, a, b: m.add(a, b), **_BINARY),
+    _in_maths(np.add, **_BINARY),
     _operator(np.subtract, operator.sub, **_BINARY),
-    _ufunc(np.multiply, lambda m, a, b: m.multiply(a, b), **_BINARY),
+    _in_maths(np.multiply, **_BINARY),
     _operator(np.divide, operator.truediv, instructions=8, **_BINARY),
-    _ufunc(np.power, lambda m, a, b: m.power(a, b), instructions=80, ulps=4, reference=forms.power,
-           **_BINARY),
-    _ufunc(np.minimum, lambda m, a, b: m.minimum(a, b), instructions=3, reference=forms.minimum,
-           ties=True, **_BINARY),
-    _ufunc(np.maximum, lambda m, a, b: m.maximum(a, b), instructions=3, reference=forms.maximum,
-           ties=True, **_BINARY),
+    _transcendental(np.power, 80, reference=forms.power, **_BINARY),
+    _in_maths(np.minimum, 3, reference=forms.minimum, ties=True, **_BINARY),
+    _in_maths(np.maximum, 3, reference=forms.maximum, ties=True, **_BINARY),
     _operator(np.negative, operator.neg, **_UNARY),
     _operator(np.absolute, operator.abs, name="abs", **_UNARY),
-    _ufunc(np.sqrt, lambda m, x: m.sqrt(x), instructions=10, **_UNARY),
-    _ufunc(np.exp, lambda m, x: m.exp(x), instructions=22, ulps=4, **_UNARY),
-    _ufunc(np.log, lambda m, x: m.log(x), instructions=32, ulps=4, **_UNARY),
+    _in_maths(np.sqrt, 10, **_UNARY),
+    _transcendental(np.exp, 22, **_UNARY),
+    _transcendental(np.log, 32, **_UNARY),
     _real("erf", lambda m, x: m.erf(x), 48, ulps=4, **_UNARY),
-    _ufunc(np.floor, lambda m, x: m.floor(x), **_UNARY),
-    _ufunc(np.rint, lambda m, x: m.rint(x), **_UNARY),
-    _ufunc(np.tanh, lambda m, x: m.tanh(x), instructions=28, ulps=4, **_ACTIVATION),
+    _in_maths(np.floor, **_UNARY),
+    _in_maths(np.rint, **_UNARY),
+    _transcendental(np.tanh, 28, **_ACTIVATION),
     Row("relu", lambda m, x: m.relu(x), forms.relu, promotion.common, real_only=True, ties=True,
         **_ACTIVATION),
     _real("sigmoid", lambda m, x: m.sigmoid(x), 32, ulps=4, **_ACTIVATION),
@@ -118,8 +114,8 @@ _ROWS = [
     # These have no function of their own: they are Python's operators inside `jit`.
     _ufunc(np.floor_divide, lambda m, a, b: m.floor_divmod(a, b)[0], instructions=100),
     _ufunc(np.remainder, lambda m, a, b: m.floor_divmod(a, b)[1], instructions=100),
-    _ufunc(np.left_shift, lambda m, a, b: m.left_shift(a, b), instructions=3),
-    _ufunc(np.right_shift, lambda m, a, b: m.right_shift(a, b), instructions=3),
+    _in_maths(np.left_shift, 3),
+    _in_maths(np.right_shift, 3),
     _operator(np.positive, lambda x: x),
     _operator(np.invert, operator.invert),
     _operator(np.bitwise_and, operator.and_),
@@ -145,39 +141,39 @@ _ROWS = [
     _transcendental(np.arctanh, 62),
     _transcendental(np.expm1, 26),
     _transcendental(np.log1p, 46),
-    _ufunc(np.logaddexp, lambda m, a, b: m.logaddexp(a, b), instructions=70, ulps=4, floor=2),
-    _ufunc(np.sign, lambda m, x: m.sign(x), instructions=5),
-    _ufunc(np.isinf, lambda m, x: m.isinf(x), instructions=2),
-    _ufunc(np.fmod, lambda m, a, b: m.fmod(a, b), instructions=80),
+    _transcendental(np.logaddexp, 70, floor=2),
+    _in_maths(np.sign, 5),
+    _in_maths(np.isinf, 2),
+    _in_maths(np.fmod, 80),
     _real("softplus", lambda m, x: m.softplus(x), 66, ulps=4),
     _real("mish", lambda m, x: m.mish(x), 36, ulps=8, floor=2**-10),
     Row("quantise", lambda m, x, origin: m.quantise(x, origin), forms.quantise,
         promotion.float32_to_uint8, instructions=4),
     # These serve only NumPy code in `jit`.
-    _exact(np.ceil),
-    _exact(np.trunc),
-    _exact(np.reciprocal, 8, reference=forms.reciprocal),
-    _exact(np.copysign, 3),
-    _exact(np.signbit),
-    _exact(np.isnan),
-    _exact(np.isfinite, 2),
-    _exact(np.fmin, 3, ties=True),
-    _exact(np.fmax, 3, ties=True),
-    _exact(np.heaviside, 6),
-    _exact(np.deg2rad),
-    _exact(np.rad2deg),
-    _exact(np.gcd, 400),
-    _exact(np.lcm, 440),
-    _exact(np.bitwise_count, 10),
-    _exact(np.ldexp, 9),
-    _exact(np.nextafter, 16, widens=False),
+    _in_maths(np.ceil),
+    _in_maths(np.trunc),
+    _in_maths(np.reciprocal, 8, reference=forms.reciprocal),
+    _in_maths(np.copysign, 3),
+    _in_maths(np.signbit),
+    _in_maths(np.isnan),
+    _in_maths(np.isfinite, 2),
+    _in_maths(np.fmin, 3, ties=True),
+    _in_maths(np.fmax, 3, ties=True),
+    _in_maths(np.heaviside, 6),
+    _in_maths(np.deg2rad),
+    _in_maths(np.rad2deg),
+    _in_maths(np.gcd, 400),
+    _in_maths(np.lcm, 440),
+    _in_maths(np.bitwise_count, 10),
+    _in_maths(np.ldexp, 9),
+    _in_maths(np.nextafter, 16, widens=False),
     _transcendental(np.hypot, 20),
     _transcendental(np.arctan2, 38),
     _transcendental(np.cbrt, 40),
     _transcendental(np.exp2, 20),
     _transcendental(np.log2, 32),
     _transcendental(np.log10, 33),
-    _ufunc(np.logaddexp2, lambda m, a, b: m.logaddexp2(a, b), instructions=72, ulps=4, floor=2),
+    _transcendental(np.logaddexp2, 72, floor=2),
     _operator(np.fabs, operator.abs, same_as="abs"),
     _operator(np.square, lambda x: x * x),
     _operator(np.conjugate, lambda x: x),
