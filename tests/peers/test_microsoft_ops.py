@@ -23,18 +23,21 @@ DRAWS = {
 }
 
 
+def paired_results(case):
+    """Each result with ONNX Runtime's: from the kernels, and then from NumPy at load."""
+    expected = session_of(case.model()).run(None, case.feed)
+    with kw.config(frozen=True, kernel="simd*"):
+        results = kw.load_onnx(case.model()).run(None, case.feed)
+    folded = case._replace(weights=range(len(case.inputs)))
+    results += kw.load_onnx(folded.model()).run(None, {})
+    return zip(results, expected * 2, strict=True)
+
+
 @pytest.mark.parametrize(
     ("make", "seed"), [(make, seed) for make, count in DRAWS.items() for seed in range(count)]
 )
 def test_a_random_node_agrees(make, seed):
-    case = make(np.random.default_rng(seed))
-    expected = session_of(case.model()).run(None, case.feed)
-    with kw.config(frozen=True, kernel="simd*"):
-        results = kw.load_onnx(case.model()).run(None, case.feed)
-    # With all its inputs as weights, NumPy does the work at load.
-    folded = case._replace(weights=range(len(case.inputs)))
-    results += kw.load_onnx(folded.model()).run(None, {})
-    for result, right in zip(results, expected * 2, strict=True):
+    for result, right in paired_results(make(np.random.default_rng(seed))):
         assert_agrees(result, right)
 
 

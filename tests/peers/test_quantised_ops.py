@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import quantised_graphs as nodes
 from onnx_graphs import assert_agrees
+from peers.test_microsoft_ops import paired_results
 from peers.test_onnx_runtime import session_of
 
 import kernelwise as kw
@@ -25,14 +26,8 @@ DRAWS = {
 @pytest.mark.parametrize(
     ("make", "seed"), [(make, seed) for make, count in DRAWS.items() for seed in range(count)]
 )
-def test_a_random_node_agrees(make, seed):
-    case = make(np.random.default_rng(seed))
-    expected = session_of(case.model()).run(None, case.feed)
-    with kw.config(frozen=True, kernel="simd*"):
-        results = kw.load_onnx(case.model()).run(None, case.feed)
-    folded = case._replace(weights=range(len(case.inputs)))
-    results += kw.load_onnx(folded.model()).run(None, {})
-    for result, right in zip(results, expected * 2, strict=True):
+def test_a_random_quantised_node_agrees(make, seed):
+    for result, right in paired_results(make(np.random.default_rng(seed))):
         if right.dtype.itemsize > 1:
             # ONNX Runtime also rounds an LSTM's activations to 8 bits.
             assert_agrees(result, right, 0.02 if make is nodes.lstm else 1e-5)
