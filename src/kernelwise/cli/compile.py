@@ -9,7 +9,7 @@ import typer
 
 from kernelwise import _kwnative
 from kernelwise.cli.model_inputs import InputOptions, ShapeOptions, feeds_for
-from kernelwise.cli.models import ModelFile
+from kernelwise.cli.models import TUNING_SECONDS, ModelFile, load_model
 from kernelwise.cli.output import doing, printable
 from kernelwise.core import settings
 from kernelwise.core.errors import ArgumentError, ModelError
@@ -19,7 +19,6 @@ from kernelwise.onnx import load_onnx
 from kernelwise.runtime import cache_writer, counters, program_cache
 
 Feed = dict[str, np.ndarray]
-_TUNING_SECONDS = 30.0
 
 
 def _require_usable_cache() -> None:
@@ -56,11 +55,10 @@ def compile_model(
     if budget is not None and not tune:
         raise ArgumentError("--budget is the time for --tune, which is not given")
     _require_usable_cache()
-    with doing("Loading the model"):
-        model = load_onnx(path)
+    model = load_model(path)
     feeds = feeds_for(model, files, shapes)
     try:
-        with settings.config(budget=_TUNING_SECONDS if budget is None else budget):
+        with settings.config(budget=TUNING_SECONDS if budget is None else budget):
             for feed in feeds if tune else ():
                 explain.tune(model, *feed.values())
         with doing("Planning and compiling"), settings.config(frozen=False):

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 ModelFile = Annotated[Path, typer.Argument(metavar="MODEL", help="The .onnx file.")]
 
+TUNING_SECONDS = 30.0
 _REPORT_FIELDS = ("seconds", "conversion_seconds", "gain", "notes")
 _STEP_FIELDS = (
     "op",
@@ -40,7 +41,7 @@ _STEP_FIELDS = (
 )
 
 
-def _load(path: Path) -> Model:
+def load_model(path: Path) -> Model:
     with doing("Loading the model"):
         return load_onnx(path)
 
@@ -108,8 +109,8 @@ def run(
 ) -> None:
     """Run an ONNX model."""
     start = perf_counter()
-    model = _load(path)
-    load_seconds, names = perf_counter() - start, [port.name for port in model.loaded.outputs]
+    model = load_model(path)
+    load_seconds, names = perf_counter() - start, [port.name for port in model.get_outputs()]
     feed, made_up = feed_for(model, files, shapes, random_if_fixed=compare)
     with ExitStack() as stack:
         if output is not None:
@@ -178,7 +179,7 @@ def explain(
     """Show an ONNX model's steps, and the kernel that each would run on. It measures nothing."""
     if drawing and as_json:
         raise ArgumentError("--format and --json cannot be used together")
-    model = _load(path)
+    model = load_model(path)
     feed, _ = feed_for(model, files, shapes, random_if_fixed=True)
     with doing("Planning"):
         report = reporting.explain(model, *feed.values())
@@ -192,12 +193,12 @@ def tune(
     path: ModelFile,
     files: InputOptions = None,
     shapes: ShapeOptions = None,
-    budget: Annotated[float, typer.Option(help="The most seconds to spend.")] = 30,
+    budget: Annotated[float, typer.Option(help="The most seconds to spend.")] = TUNING_SECONDS,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure the kernels for an ONNX model's steps, and store the winners."""
     with settings.config(budget=budget):
-        model = _load(path)
+        model = load_model(path)
         feed, _ = feed_for(model, files, shapes, random_if_fixed=True)
         if not sys.stderr.isatty():  # where there is no bar
             print(f"Tuning {model.__name__} for up to {budget:g} s.", file=sys.stderr)

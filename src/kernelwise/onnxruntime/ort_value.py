@@ -43,7 +43,7 @@ def dtype_of(element_type: Any) -> np.dtype:
 
 def _real_class(device_type: str) -> Any:
     """Only ONNX Runtime has values on other devices."""
-    if not (real_package.allows_fallback and real_package.may_have_accelerators()):
+    if not real_package.offers_accelerators():
         raise RuntimeError(f"an OrtValue can only be on the device 'cpu', not on {device_type!r}")
     return real_package.load().OrtValue
 

@@ -6,12 +6,9 @@ import operator
 from typing import Any
 
 from kernelwise.onnxruntime import real_package
+from kernelwise.onnxruntime.real_package import offers_accelerators
 
 CPU = "CPUExecutionProvider"
-
-
-def _has_accelerators() -> bool:
-    return real_package.allows_fallback and real_package.may_have_accelerators()
 
 
 def _pass_on(purpose: str, function: str, *arguments: Any) -> None:
@@ -20,7 +17,7 @@ def _pass_on(purpose: str, function: str, *arguments: Any) -> None:
 
 def get_available_providers() -> list[str]:
     """The CPU's. With fallback, a build of ONNX Runtime for a GPU keeps its own."""
-    return [*real_package.load().get_available_providers()] if _has_accelerators() else [CPU]
+    return [*real_package.load().get_available_providers()] if offers_accelerators() else [CPU]
 
 
 def get_all_providers() -> list[str]:
@@ -30,12 +27,12 @@ def get_all_providers() -> list[str]:
 
 def get_device() -> str:
     """The CPU, unless sessions can fall back to a build of ONNX Runtime for a GPU."""
-    return str(real_package.load().get_device()) if _has_accelerators() else "CPU"
+    return str(real_package.load().get_device()) if offers_accelerators() else "CPU"
 
 
 def preload_dlls(*args: Any, **kwargs: Any) -> None:
     """Only a build of ONNX Runtime for a GPU has libraries to load."""
-    if _has_accelerators():
+    if offers_accelerators():
         real_package.load().preload_dlls(*args, **kwargs)
 
 

@@ -65,6 +65,11 @@ def may_have_accelerators() -> bool:
     return bool(spec()) and _assigned("capi/build_and_package_info.py", "package_name") != NAME
 
 
+def offers_accelerators() -> bool:
+    """Whether a session could fall back to such a build."""
+    return allows_fallback and may_have_accelerators()
+
+
 def _import_behind_stand_ins(found: ModuleSpec) -> ModuleType:
     """Its modules import each other by name, so the stand-ins under `capi` make way meanwhile."""
     hidden, package = stand_ins.keys() - {NAME}, module_from_spec(found)

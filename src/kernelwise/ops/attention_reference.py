@@ -103,9 +103,8 @@ def _error_bound(
     # The subtraction and exp's argument reduction each round, and its polynomial is within 4 ulp.
     slack = np.where(seen, eps * score_error - 2 * eps * shifted + 4 * eps, 0)
     weights = np.exp(shifted)
-    drift = (
-        np.exp(shifted + slack) * -np.expm1(-slack) + 2 * tiny * seen
-    )  # tiny weights are flushed
+    # Weights below the smallest normal number are flushed.
+    drift = np.exp(shifted + slack) * -np.expm1(-slack) + 2 * tiny * seen
     mean_size = weights @ size / weights.sum(-1, keepdims=True)
     least_total = np.exp(shifted - slack).sum(-1, keepdims=True)
     bound = (drift @ size + drift.sum(-1, keepdims=True) * mean_size) / least_total

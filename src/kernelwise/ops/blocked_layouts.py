@@ -11,6 +11,7 @@ import numpy as np
 
 from kernelwise.core.arrays import dtypes, shapes
 from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.arrays.layouts import Layout
 from kernelwise.core.arrays.shapes import Shape, Strides
 from kernelwise.core.arrays.sweep import Sweep
@@ -33,7 +34,7 @@ class Reblocking(NamedTuple):
 
     def shape(self, given: Shape) -> Shape:
         extents = dict(zip(self.source.axes, given, strict=False))
-        extents["C"] = -(-self.channels // (self.target.block or 1))
+        extents["C"] = ceil_div(self.channels, self.target.block or 1)
         shape = tuple(extents[letter] for letter in self.target.axes)
         return (*shape, self.target.block) if self.target.block else shape
 
@@ -44,7 +45,7 @@ class Reblocking(NamedTuple):
         kept = x.shape[: len(others)]
         flat = x.reshape(*kept, np.prod(x.shape[len(others) :]))[..., : self.channels]
         if target.block:
-            blocks = -(-self.channels // target.block)
+            blocks = ceil_div(self.channels, target.block)
             padded = np.zeros_like(flat, shape=(*kept, blocks * target.block), order="C")
             padded[..., : self.channels] = flat
             flat = padded.reshape(*kept, blocks, target.block)

@@ -50,6 +50,11 @@ def lowest(dtype: np.dtype) -> Any:
     return np.iinfo(dtype).min if dtype.kind in "iu" else False if dtype.kind == "b" else -np.inf
 
 
+def highest(dtype: np.dtype) -> Any:
+    """What a minimum starts from."""
+    return np.iinfo(dtype).max if dtype.kind in "iu" else True if dtype.kind == "b" else np.inf
+
+
 class Pool(AccumulatingOp):
     kind = "pooling"
     operands = ("x",)

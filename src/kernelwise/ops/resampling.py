@@ -62,10 +62,8 @@ class GridSample(InternalOp):
         self.choice(problem, "mode", tuple(TAPS))
         self.choice(problem, "padding", PADDINGS)
         self.require_floats(x, grid)
-        if not 3 <= x.ndim == grid.ndim <= 5 or grid.shape[:: x.ndim - 1] != (
-            x.shape[0],
-            x.ndim - 2,
-        ):
+        fits = 3 <= x.ndim == grid.ndim <= 5
+        if not fits or (grid.shape[0], grid.shape[-1]) != (x.shape[0], x.ndim - 2):
             raise ShapeError(f"grid_sample: the grid ({grid}) does not suit x ({x})")
         if not 0 < prod(x.shape[2:]) < 2**31:
             raise ShapeError(f"grid_sample: a channel of {x} must have 1 to 2**31 - 1 pixels")

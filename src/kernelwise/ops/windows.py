@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from kernelwise.core.arrays import shapes
+from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.arrays.layouts import Layout
 from kernelwise.core.arrays.shapes import Shape, Strides
 from kernelwise.core.arrays.sizes import at_least, maximum, pin
@@ -44,7 +45,7 @@ class LayoutAxes(NamedTuple):
         return expected if expected is not None and held - block < expected <= held else held
 
     def shape(self, batch: int, channels: int, extents: Sequence[int]) -> Shape:
-        by_axis = {self.batch: batch, self.channel: -(-channels // (self.block or 1))}
+        by_axis = {self.batch: batch, self.channel: ceil_div(channels, self.block or 1)}
         by_axis |= dict(zip(self.spatial, extents, strict=True))
         shape = tuple(by_axis[axis] for axis in sorted(self._order))
         return (*shape, self.block) if self.block else shape
@@ -208,6 +209,15 @@ def window_axes(
             out += at_least(room % slide.stride, 1) * starts_within
         result.append(slide._replace(out=out, before=before, after=after))
     return tuple(result)
+
+
+def window_options(geometry: Sequence[WindowAxis]) -> dict[str, Any]:
+    """The options of a convolution or a pooling that give these axes."""
+    return {
+        "stride": tuple(s.stride for s in geometry),
+        "padding": tuple((s.before, s.after) for s in geometry),
+        "dilation": tuple(s.dilation for s in geometry),
+    }
 
 
 def spatial(picks: Iterable[int | slice]) -> Any:

@@ -126,7 +126,7 @@ def test_a_bad_length_names_the_node(length, fed):
 def test_a_bad_shape_names_the_input(name):
     arrays = arrays_for("LSTM", 4, 3, 8)
     arrays[name] = np.concatenate([arrays[name]] * 2)
-    with pytest.raises(kw.ModelError, match=f"'layer'.*: {name} must have shape"):
+    with pytest.raises(kw.ModelError, match=f"'layer'.*: {name} has shape .* but must have"):
         run("LSTM", arrays)
 
 

@@ -204,10 +204,8 @@ class Program:
         gpu, slots = self._gpu, [place[0] for place in launch.places]
         read_blocks = self._numbers.reader(launch.units)
         offsets = self._numbers.reader(tuple(place[1] for place in launch.places))
-        parameters, head = (
-            self._numbers.packer(launch.parameters),
-            struct.Struct(f"{len(slots) + 1}q"),
-        )
+        parameters = self._numbers.packer(launch.parameters)
+        head = struct.Struct(f"{len(slots) + 1}q")
         function, threads = self._load_kernel(call.source), call.source.threads
         start = driver.launcher(function, threads, head.size + 8 * len(launch.parameters))
 

@@ -9,7 +9,7 @@ import numpy as np
 from kernelwise.backends.cuda.array_library import Library, require_within
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.devices import ArraySpec, DeviceArray
-from kernelwise.core.errors import ArgumentError, DeviceError, DTypeError
+from kernelwise.core.errors import ArgumentError, DeviceError, DTypeError, GradientError
 
 
 @cache
@@ -48,7 +48,7 @@ class TorchTensors(Library):
 
     def describe(self, array: Any) -> tuple[int, ArraySpec]:
         if array.requires_grad and self._torch.is_grad_enabled():
-            raise ArgumentError(
+            raise GradientError(
                 "a tensor requires a gradient, and kernelwise has no autograd: detach() it, or "
                 "use torch.no_grad()"
             )

@@ -14,6 +14,7 @@ import numpy as np
 from google.protobuf.message import DecodeError, EncodeError
 from xxhash import xxh3_128_hexdigest
 
+from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.errors import ArgumentTypeError, ModelError
 from kernelwise.frontends.onnx import detached_weights, external_data
 from kernelwise.frontends.onnx.element_types import CODE_BITS, dtype_of
@@ -89,7 +90,7 @@ def unpack_bits(packed: np.ndarray, bits: int) -> np.ndarray:
 
 def _codes(tensor: TensorProto, bits: int, model: Path | None, raw: Any) -> np.ndarray:
     count = prod(tensor.dims)
-    size = -(-count * bits // 8)
+    size = ceil_div(count * bits, 8)
     if tensor.data_location == TensorProto.EXTERNAL:
         packed = external_data.read(tensor, np.dtype(np.uint8), (size,), model)
     elif tensor.HasField("raw_data"):

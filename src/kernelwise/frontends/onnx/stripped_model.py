@@ -35,10 +35,8 @@ def with_outputs(node: NodeProto, used: Sequence[bool]) -> NodeProto:
 
 def subgraph(written: GraphProto, block: Block, nodes: Sequence[NodeProto]) -> GraphProto:
     """A subgraph with the block's names and these nodes. Its weights are among the model's."""
-    graph, weights = (
-        GraphProto(name=written.name, node=nodes),
-        {x.name for x in written.initializer},
-    )
+    graph = GraphProto(name=written.name, node=nodes)
+    weights = {x.name for x in written.initializer}
     fed = [value for value in written.input if value.name not in weights]
     for ports, values, names in (
         (graph.input, fed, block.inputs),

@@ -13,8 +13,7 @@ from kernelwise.graph.ir.composites import apply
 
 
 def _swap_heads_and_length(x: Value) -> Value:
-    rank = len(x.shape)
-    return builder.transpose(x, [*range(rank - 3), rank - 2, rank - 3, rank - 1])
+    return composites.move_axis(x, len(x.shape) - 3, len(x.shape) - 2)
 
 
 def split_heads(x: Value, heads: int) -> Value:

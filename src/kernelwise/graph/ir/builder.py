@@ -360,3 +360,9 @@ def call(
         node,
         *(nodes.LaterResult(x.shape, x.dtype, (node,), n) for n, x in enumerate(later, start=1)),
     ]
+
+
+def call_again(node: nodes.Call, args: Sequence[Value], **changed: Any) -> Value:
+    """The node's call on other arguments, which may differ in shape, and with `changed` options."""
+    operands = dict(zip(node.problem.names, args, strict=True))
+    return call(node.op, operands, {**node.options, **changed}, node.label)[0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -91,6 +92,16 @@ def widen(x: Value) -> Value:
     return builder.cast(x, dtypes.working_dtype(x.dtype))
 
 
+def as_float(x: Value) -> Value:
+    """Cast integers and bools to float64, and leave floats as they are."""
+    return x if dtypes.is_float(x.dtype) else builder.cast(x, dtypes.float64)
+
+
+def scaled(x: Value, factor: float) -> Value:
+    """x times a number. Unless that is 1, integers become float64."""
+    return x if factor == 1 else apply("multiply", as_float(x), factor)
+
+
 def replace_axis(shape: Shape, axis: int, *extents: int) -> Shape:
     return (*shape[:axis], *extents, *shape[axis + 1 :])
 
@@ -102,6 +113,13 @@ def move_axis(x: Value, source: int, target: int) -> Value:
 
 def slice_axes(x: Value, parts: Mapping[int, slice]) -> Value:
     return builder.index(x, tuple(parts.get(axis, slice(None)) for axis in range(len(x.shape))))
+
+
+def split(x: Value, axis: int, lengths: Sequence[int]) -> list[Value]:
+    """Cut one axis into neighbouring parts of these lengths."""
+    return [
+        slice_axes(x, {axis: slice(*ends)}) for ends in pairwise(accumulate(lengths, initial=0))
+    ]
 
 
 def along_axis(x: Value, axis: int, rank: int) -> Value:
@@ -168,9 +186,9 @@ def take(x: Value, axis: int, indices: Value) -> Value:
 
 def repeat(x: Value, factors: Mapping[int, int]) -> Value:
     """As `np.repeat`, along several axes at once."""
-    split, spread, joined = [], [], []
+    apart, spread, joined = [], [], []
     for axis, extent in enumerate(x.shape):
-        split += [extent, 1] if axis in factors else [extent]
+        apart += [extent, 1] if axis in factors else [extent]
         spread += [extent, factors[axis]] if axis in factors else [extent]
         joined.append(extent * factors.get(axis, 1))
-    return reshape(broadcast(reshape(x, split), spread, "repeat"), joined)
+    return reshape(broadcast(reshape(x, apart), spread, "repeat"), joined)

@@ -17,7 +17,7 @@ class Graph(NamedTuple):
     limit_stored_sizes: bool = False  # it is a model, whose file could ask for any size
     checks: tuple[
         Callable[[Sequence[Any]], object], ...
-    ] = ()  # Each gets the inputs, and may raise.
+    ] = ()  # each gets the inputs, and may raise
 
     @property
     def returns_one_array(self) -> bool:

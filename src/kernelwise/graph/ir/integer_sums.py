@@ -27,9 +27,8 @@ from kernelwise.graph.ir.quantisation import compiled_in, flipped, is_zero
 from kernelwise.ops.integer_products import MAX_DEPTHWISE_TAPS, STEP
 
 LARGEST_PRODUCT = 255 * 255
-_FEW_CHANNELS = (
-    8  # With no more, a tap is too short for the kernel's loop, and a row of them joins.
-)
+# With no more channels, a tap is too short for the kernel's loop, so a row of taps is joined.
+_FEW_CHANNELS = 8
 
 
 def has_kernels() -> bool:

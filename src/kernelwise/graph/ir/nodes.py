@@ -87,6 +87,11 @@ class Call(Operation):
     layouts: tuple[str, str] | None = None  # as for `Copy`
     label: str | None = None  # names the call in the error for an index that is out of bounds
 
+    @property
+    def operands(self) -> dict[str, Node]:
+        """The arguments, by the names of the op's parameters."""
+        return dict(zip(self.problem.names, self.args, strict=True))
+
 
 @dataclass(eq=False, repr=False)
 class LaterResult(Node):

@@ -28,7 +28,7 @@ def _constant_arguments(call: Call) -> dict[str, np.ndarray] | None:
     """The call's arguments after the first, by name, if they are all constant floats."""
     named = {
         name: arg.array
-        for name, arg in zip(call.problem.names[1:], call.args[1:], strict=True)
+        for name, arg in [*call.operands.items()][1:]
         if isinstance(arg, Constant) and dtypes.is_float(arg.dtype)
     }
     return named if len(named) == len(call.args) - 1 else None

@@ -32,5 +32,6 @@ def fold_padding(node: Node) -> Node:
     if options is None or before < 0 or after < 0:
         return node
     unpadded = composites.slice_axes(x.args[at], kept)
-    operands = dict(zip(node.problem.names, (unpadded, *node.args[1:]), strict=True))
-    return fold_padding(builder.as_node(builder.call(node.op, operands, options)[0]))
+    return fold_padding(
+        builder.as_node(builder.call_again(node, (unpadded, *node.args[1:]), **options))
+    )

@@ -34,6 +34,7 @@ from kernelwise.graph.ir.nodes import (
 )
 from kernelwise.graph.ir.quantisation import BYTES, Scaling, compiled_in, dequantise, known
 from kernelwise.graph.passes.matching import name_of, operands_of, rewrite
+from kernelwise.ops.windows import window_options
 
 _LONGEST_CHAIN = 4  # of additions and activations that a scale is folded through
 
@@ -56,10 +57,9 @@ def _pooled_channels_last(pool: Call, x: Value) -> Value:
     """That is how the integer kernels on either side hold their activations."""
     last = len(x.shape) - 1
     if pool.options["layout"] or last != 1 + len(pool.problem.detail.window_axes):
-        return builder.call(pool.op, {"x": x}, pool.options, pool.label)[0]
-    given, layout = {"x": move_axis(x, 1, last)}, f"N{'DHW'[1 - last :]}C"
-    (pooled,) = builder.call(pool.op, given, {**pool.options, "layout": layout}, pool.label)
-    return move_axis(pooled, last, 1)
+        return builder.call_again(pool, [x])
+    layout = f"N{'DHW'[1 - last :]}C"
+    return move_axis(builder.call_again(pool, [move_axis(x, 1, last)], layout=layout), last, 1)
 
 
 def _moved_down(node: Node, source: Dequantise) -> Value | None:
@@ -73,8 +73,7 @@ def _moved_down(node: Node, source: Dequantise) -> Value | None:
         if isinstance(node, Call) and name == "max_pool":
             return _pooled_channels_last(node, y)
         if isinstance(node, Call):
-            given = dict(zip(node.problem.names, (y, *node.args[1:]), strict=True))
-            return builder.call(node.op, given, node.options, node.label)[0]
+            return builder.call_again(node, (y, *node.args[1:]))
         return replace(node, dtype=y.dtype, args=(as_node(y),))
 
     def with_scaling(axis: int, varies: bool) -> Value:
@@ -105,9 +104,7 @@ def _integer_sums(call: Call, x: Dequantise, weight: Dequantise) -> Value | None
     if scaling.block or varying - {outputs_axis} or may_wrap:
         return None
     if call.op.name == "conv":
-        slides, channel = detail.window_axes, 1
-        options = {name: tuple(getattr(s, name) for s in slides) for name in ("stride", "dilation")}
-        options["padding"] = tuple((s.before, s.after) for s in slides)
+        options, channel = window_options(detail.window_axes), 1
         sums = integer_sums.conv(a, own.zero, b, scaling.zero, options | {"groups": detail.groups})
     else:
         zero, channel = reshape(scaling.zero, [-1]), len(call.shape) - 1

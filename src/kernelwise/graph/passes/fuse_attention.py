@@ -223,9 +223,8 @@ def fused_caches(graph: Subgraphs) -> dict[Node, Node]:
     for call in graph.nodes:
         if name_of(call) != "fused_attention" or not isinstance(call, Call):
             continue
-        given = dict(zip(call.problem.names, call.args, strict=True))
-        joined, detail = (given["key"], given["value"]), call.problem.detail
-        outer = (*detail.batch, detail.key_heads)
+        given, detail = call.operands, call.problem.detail
+        joined, outer = (given["key"], given["value"]), (*detail.batch, detail.key_heads)
         if given.keys() & {"past_key", "offsets"} or not all(
             isinstance(x, Concatenate)
             and (x.axis, len(x.args)) == (len(outer), 2)

@@ -54,11 +54,9 @@ def _merged(op: str, x: Node, siblings: list[_Projection]) -> dict[Node, Node]:
             for node, _, bias in siblings
         ]
         whole = composites.apply("add", whole, np.concatenate(biases))
-    parts, start = {}, 0
-    for node, *_ in siblings:
-        columns = slice(start, start := start + node.shape[-1])
-        parts[node] = builder.as_node(builder.index(whole, (..., columns)))
-    return parts
+    nodes = [each.node for each in siblings]
+    parts = composites.split(whole, len(whole.shape) - 1, [node.shape[-1] for node in nodes])
+    return dict(zip(nodes, map(builder.as_node, parts), strict=True))
 
 
 def merged_projections(graph: Subgraphs) -> dict[Node, Node]:
@@ -69,11 +67,8 @@ def merged_projections(graph: Subgraphs) -> dict[Node, Node]:
             continue
         if not (match := next(graph.matches(_PROJECTION, node), None)):
             continue
-        op, weight, bias = (
-            "matmul" if _MATMUL in match else "linear",
-            match[_weight],
-            match.get(_bias),
-        )
+        op = "matmul" if _MATMUL in match else "linear"
+        weight, bias = match[_weight], match.get(_bias)
         given = [match[_x], weight, *filter(None, [bias])]
         outputs = weight.shape[op == "matmul"]
         if all(each.dtype == node.dtype for each in given) and node.shape[-1:] == (outputs,):

@@ -24,13 +24,12 @@ from kernelwise.codegen.language.gpu import WARP, Divisor, GpuBuilder
 from kernelwise.codegen.language.values import Index, Value
 from kernelwise.codegen.maths import vector_maths
 from kernelwise.core.arrays.dtypes import float64
-from kernelwise.ops.pooling import lowest
+from kernelwise.ops.pooling import highest, lowest
 from kernelwise.ops.reductions import MAX_PARTIAL_SUM_TERMS
 from kernelwise.runtime.parameters import Number
 
-MAX_PACKS = (
-    MAX_PARTIAL_SUM_TERMS // 2
-)  # in one accumulator; the rest of the bound is for merging the threads
+# An accumulator takes this many packs. The rest of the bound is for merging the threads.
+MAX_PACKS = MAX_PARTIAL_SUM_TERMS // 2
 _IN_FLIGHT = 4  # packs that a thread loads together in a loop
 
 COMBINE: dict[str, Callable[[Value, Value], Value]] = {
@@ -43,7 +42,7 @@ COMBINE: dict[str, Callable[[Value, Value], Value]] = {
 
 def identity(op: str, dtype: np.dtype) -> Any:
     if op == "min":
-        return np.iinfo(dtype).max if dtype.kind in "iu" else True if dtype.kind == "b" else np.inf
+        return highest(dtype)
     return 0 if op == "sum" else 1 if op == "prod" else lowest(dtype)
 
 

@@ -50,7 +50,7 @@ class ReduceNest(NamedTuple):
     An axis has a stride for each buffer, and then a step for each border's coordinate.
     """
 
-    op: str  # sum, max or min
+    op: str  # sum, prod, max or min
     factors: tuple[Expr, ...]  # A term is their product. Borders mask the first one.
     inputs: int  # how many of the buffers the factors read
     epilogue: Expr  # Its input 0 is the total.

@@ -4,10 +4,9 @@ from functools import partial
 
 import numpy as np
 
-from kernelwise.core.arrays import dtypes
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator, register
-from kernelwise.graph.ir.builder import Value, cast
-from kernelwise.graph.ir.composites import apply
+from kernelwise.graph.ir.builder import Value
+from kernelwise.graph.ir.composites import apply, as_float, scaled
 
 
 def _leaky(x: Value, slope: Value | float) -> Value:
@@ -49,14 +48,10 @@ def gelu(node: NodeInfo) -> Converter:
     return partial(apply, "gelu" if exact else "gelu_tanh")
 
 
-def _times(x: Value, factor: float) -> Value:
-    return x if factor == 1 else apply("multiply", x, factor)
-
-
 def _exponential_unit(x: Value, alpha: float, width: float = 1, slope: float = 1) -> Value:
     """alpha (exp(x / width) - 1) below 0, and slope x from there on."""
     curve = apply("expm1", x if width == 1 else apply("divide", x, width))
-    return apply("where", apply("less", x, 0), _times(curve, alpha), _times(x, slope))
+    return apply("where", apply("less", x, 0), scaled(curve, alpha), scaled(x, slope))
 
 
 @operator("Elu")
@@ -88,7 +83,7 @@ def shrink(node: NodeInfo) -> Converter:
     bias, threshold = node.get("bias"), node.get("lambd")
 
     def convert(x: Value) -> Value:
-        x = x if dtypes.is_float(x.dtype) else cast(x, dtypes.float64)
+        x = as_float(x)
         above = apply("where", apply("greater", x, threshold), apply("subtract", x, bias), 0)
         return apply("where", apply("less", x, -threshold), apply("add", x, bias), above)
 

@@ -7,6 +7,7 @@ import numpy as np
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.element_types import dtype_of
+from kernelwise.frontends.onnx.operators import codes
 from kernelwise.frontends.onnx.operators.arguments import known
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator, register
 from kernelwise.graph.ir import builder, composites, size_arrays
@@ -181,7 +182,7 @@ def bit_cast(node: NodeInfo) -> Converter:
         x = cast(x, source)  # a narrow float may be held as float32
         if dtype == dtypes.boolean:  # kernels rely on a bool being 0 or 1
             return cast(x, dtype)
-        return x.view(dtype) if isinstance(x, np.ndarray) else builder.reinterpret(x, dtype)
+        return codes.view(x, dtype)
 
     return convert
 

@@ -9,12 +9,13 @@ import numpy as np
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator
+from kernelwise.frontends.onnx.protos import TensorProto
 from kernelwise.graph.ir import builder, composites, indexing
 from kernelwise.graph.ir.attention import attention, merge_heads, rotary_embedding, split_heads
 from kernelwise.graph.ir.builder import Value, cast, reshape
 from kernelwise.graph.ir.composites import apply, call
 
-_FLOAT, _FLOAT16, _DOUBLE, _BFLOAT16 = 1, 10, 11, 16  # ONNX's element types
+_PRECISIONS = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.BFLOAT16
 _CAPPED, _MASKED, _WEIGHTS = 1, 2, 3  # the values of qk_matmul_output_mode
 
 Window = tuple[int | None, int | None]
@@ -70,7 +71,7 @@ def attention_operator(node: NodeInfo) -> Converter:
     sizes = (node.at_least(f"{side}_window_size", -1) for side in ("left", "right"))
     left, right = (None if n in (None, -1) else n for n in sizes)
     window = left, 0 if node.flag("is_causal") else right
-    precise = node.choice("softmax_precision", _FLOAT, _FLOAT16, _DOUBLE, _BFLOAT16) == _DOUBLE
+    precise = node.choice("softmax_precision", *_PRECISIONS) == TensorProto.DOUBLE
     mode, shows_scores = node.choice("qk_matmul_output_mode", 0, 1, 2, 3), any(node.used[3:])
     pads_one_column = node.version >= 24  # before that, such a mask broadcasts
 

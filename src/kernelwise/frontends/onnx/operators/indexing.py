@@ -1,11 +1,11 @@
 """Ops that cut, join, pick from and pad tensors."""
 
 from collections.abc import Callable
-from itertools import accumulate, pairwise
 from math import prod
 
 import numpy as np
 
+from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.arrays.sizes import is_symbolic, maximum, minimum
 from kernelwise.core.errors import BoundsError, ModelError
 from kernelwise.frontends.onnx.operators.arguments import axes_of, axis_of, integers
@@ -48,13 +48,12 @@ def split(node: NodeInfo) -> Converter:
 
     def convert(x: Value, lengths: Value | None = None) -> list[Value]:
         axis = axis_of(along, x)
-        extent, most = x.shape[axis], -(-x.shape[axis] // count)
+        extent, most = x.shape[axis], ceil_div(x.shape[axis], count)
         sizes = [] if lengths is None else integers(lengths)
         sizes = sizes or [*[most] * (count - 1), extent - most * (count - 1)]
         if len(sizes) != count or sum(sizes) != extent or any(n < 0 for n in sizes):
             raise ModelError(f"an axis of {extent} cannot be split into {count} parts as {sizes}")
-        bounds = pairwise(accumulate(sizes, initial=0))
-        return [composites.slice_axes(x, {axis: slice(*pair)}) for pair in bounds]
+        return composites.split(x, axis, sizes)
 
     return convert
 

@@ -11,8 +11,8 @@ from kernelwise.frontends.onnx.operators.reductions import largest, lp_norm, mea
 from kernelwise.frontends.onnx.operators.signatures import FLOATS, signature
 from kernelwise.frontends.onnx.operators.windows import window_sums
 from kernelwise.graph.ir import builder, composites, contractions
-from kernelwise.graph.ir.builder import Value, cast, reshape
-from kernelwise.graph.ir.composites import apply, call
+from kernelwise.graph.ir.builder import Value, reshape
+from kernelwise.graph.ir.composites import apply, call, scaled
 from kernelwise.graph.ir.nodes import Node
 from kernelwise.ops.windows import WindowAxis
 
@@ -21,7 +21,7 @@ register("MatMul", partial(call, "matmul"))
 
 def _transpose_matrices(x: Value) -> Value:
     rank = len(x.shape)
-    return builder.transpose(x, [*range(rank - 2), rank - 1, rank - 2]) if rank > 1 else x
+    return composites.move_axis(x, rank - 2, rank - 1) if rank > 1 else x
 
 
 def apply_keeping_shape(op: str, x: Value, other: Value) -> Value:
@@ -30,12 +30,6 @@ def apply_keeping_shape(op: str, x: Value, other: Value) -> Value:
     if result.shape != x.shape:
         raise ModelError(f"shape {other.shape} does not broadcast to {x.shape}")
     return result
-
-
-def _scaled(x: Value, factor: float) -> Value:
-    if factor == 1:
-        return x
-    return apply("multiply", x if dtypes.is_float(x.dtype) else cast(x, dtypes.float64), factor)
 
 
 @operator("Gemm")
@@ -53,8 +47,8 @@ def gemm(node: NodeInfo) -> Converter:
             product = call("linear", a, b)
         else:
             product = call("matmul", a, _transpose_matrices(b) if swaps_b else b)
-        product = _scaled(product, alpha)
-        return product if c is None else apply_keeping_shape("add", product, _scaled(c, beta))
+        product = scaled(product, alpha)
+        return product if c is None else apply_keeping_shape("add", product, scaled(c, beta))
 
     return convert
 

@@ -5,7 +5,6 @@ Their masks hide nothing outright: `mask_filter_value` is added to the scores of
 
 from __future__ import annotations
 
-from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +21,7 @@ from kernelwise.frontends.onnx.operators.signatures import (
 from kernelwise.graph.ir import builder, composites
 from kernelwise.graph.ir.attention import attention, merge_heads, split_heads
 from kernelwise.graph.ir.builder import Value, reshape
-from kernelwise.graph.ir.composites import apply, call
+from kernelwise.graph.ir.composites import apply, call, split
 from kernelwise.graph.ir.size_arrays import from_formulas
 
 ATTRIBUTES = {"num_heads": int, "scale": 0.0, "mask_filter_value": -10000.0, "unidirectional": 0}
@@ -59,13 +58,6 @@ def _later_keys(queries: int, past: int, new: int, dtype: np.dtype) -> Value:
     is_last = apply("equal", own, from_formulas(past + queries - 1))
     seen = apply("bitwise_or", apply("less_equal", composites.arange(past + new), own), is_last)
     return apply("where", seen, np.zeros((), dtype), float(np.finfo(dtype).min))
-
-
-def _parts(x: Value, sizes: list[int]) -> list[Value]:
-    """Cuts the last axis."""
-    return [
-        builder.index(x, (..., slice(*ends))) for ends in pairwise(accumulate(sizes, initial=0))
-    ]
 
 
 class _Scoring(NamedTuple):
@@ -135,7 +127,7 @@ def projected_attention(node: NodeInfo) -> Converter:
         require_shape("bias", bias, sum(sizes))
         projected = call("matmul", x, weights)
         projected = projected if bias is None else apply("add", projected, bias)
-        query, key, value = (split_heads(x, scoring.heads) for x in _parts(projected, sizes))
+        query, key, value = (split_heads(x, scoring.heads) for x in split(projected, 2, sizes))
         require_shape("past", past, 2, batch, scoring.heads, None, key.shape[3])
         before, later = 0 if past is None else past.shape[3], []
         if past is not None or gives_present:
@@ -166,7 +158,7 @@ def _projections(
 ) -> list[Value]:
     """The query, key and value of MultiHeadAttention, as (batch, heads, length, width)."""
 
-    def split(name: str, x: Value) -> Value:
+    def as_heads(name: str, x: Value) -> Value:
         require_shape(name, x, query.shape[0], None, None)
         return split_heads(x, heads)
 
@@ -176,18 +168,18 @@ def _projections(
     if key is None:
         parts = _unpacked("a query with no key", query, heads, 3)
     elif value is None:
-        parts = [split("query", query), *_unpacked("a key with no value", key, heads, 2)]
+        parts = [as_heads("query", query), *_unpacked("a key with no value", key, heads, 2)]
     elif cached:
-        parts = [split("query", query), key, value]
+        parts = [as_heads("query", query), key, value]
     else:
-        parts = [split("query", query), split("key", key), split("value", value)]
+        parts = [as_heads("query", query), as_heads("key", key), as_heads("value", value)]
     for name, x in zip(("key", "value"), parts[1:], strict=True):
         require_shape(f"{name}, as heads,", x, query.shape[0], heads, None, None)
     if bias is not None:
         sizes = [heads * x.shape[3] for x in parts]
         require_shape("bias", bias, sum(sizes))
         # Keys and values that come from a cache have had their bias added.
-        for n, term in enumerate(_parts(bias, sizes)[: 1 if cached else 3]):
+        for n, term in enumerate(split(bias, 0, sizes)[: 1 if cached else 3]):
             parts[n] = apply("add", parts[n], reshape(term, (heads, 1, parts[n].shape[3])))
     return parts
 

@@ -17,7 +17,7 @@ from kernelwise.frontends.onnx.operators.declare import (
 from kernelwise.frontends.onnx.operators.signatures import require_shape, signature
 from kernelwise.graph.ir import builder
 from kernelwise.graph.ir.builder import Value
-from kernelwise.graph.ir.composites import apply, call
+from kernelwise.graph.ir.composites import apply, call, scaled
 
 
 def _biased(x: Value, bias: Value | None) -> Value:
@@ -81,8 +81,7 @@ def fused_matmul(node: NodeInfo) -> Converter:
     def convert(a: Value, b: Value) -> Value:
         if (flags["A"][0] or flags["B"][0]) and not len(a.shape) == len(b.shape) > 2:
             raise ModelError("with transBatchA or transBatchB, both need one rank of 3 or more")
-        product = call("matmul", arranged(a, *flags["A"]), arranged(b, *flags["B"]))
-        return product if alpha == 1 else apply("multiply", product, alpha)
+        return scaled(call("matmul", arranged(a, *flags["A"]), arranged(b, *flags["B"])), alpha)
 
     return convert
 

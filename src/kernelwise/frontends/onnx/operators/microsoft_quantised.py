@@ -14,6 +14,7 @@ from typing import Any
 from kernelwise.core.arrays.dtypes import float32
 from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.operators import (
+    activations,
     layers,
     microsoft_attention,
     microsoft_norms,
@@ -97,7 +98,7 @@ def _softmax(node: NodeInfo) -> Any:
 
 
 _unary("Sigmoid", lambda _: partial(apply, "sigmoid"))
-_unary("LeakyRelu", lambda node: OPERATORS["LeakyRelu"].read(node), {"alpha": 0.01})
+_unary("LeakyRelu", activations.leaky_relu, {"alpha": 0.01})
 _unary("Softmax", _softmax, {"opset": int, "axis": -1}, ["opset"])
 _unary("ReduceMean", _reduce_mean, {"axes": list[int], "keepdims": int}, ["axes", "keepdims"])
 _unary("GlobalAveragePool", OPERATORS["GlobalAveragePool"].read, {"channels_last": 0})

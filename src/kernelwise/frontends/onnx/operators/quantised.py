@@ -20,6 +20,7 @@ from kernelwise.graph.ir import builder, integer_sums, quantisation
 from kernelwise.graph.ir.builder import Value, cast, reshape
 from kernelwise.graph.ir.composites import along_axis, apply, replace_axis
 from kernelwise.graph.ir.quantisation import Scaling, compiled_in
+from kernelwise.ops.windows import window_options
 
 _INTEGERS = "int8 uint8 int16 uint16 int4 uint4"
 
@@ -189,7 +190,7 @@ def conv_integer(node: NodeInfo, weight_at: int = 1) -> Converter:
     def convert(
         x: Value, weight: Value, x_zero: Value | None = None, zero: Value | None = None
     ) -> Value:
-        options = windows.options_of(window.padded(x, weight.shape[2:])) | {"groups": groups}
+        options = window_options(window.padded(x, weight.shape[2:])) | {"groups": groups}
         x_zero = np.zeros((), x.dtype) if x_zero is None else per_tensor("x_zero_point", x_zero)
         zero = (
             np.zeros((), weight.dtype) if zero is None else _along("w_zero_point", zero, weight, 0)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from kernelwise.core.arrays.shapes import Shape
 from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator
+from kernelwise.frontends.onnx.operators.signatures import require_shape
 from kernelwise.graph.ir import builder
 from kernelwise.graph.ir.builder import Value, reshape, transpose
 from kernelwise.graph.ir.composites import apply, call, slice_axes
@@ -41,12 +41,6 @@ def _activations(node: NodeInfo, op: Recurrent, directions: int) -> Iterator[Act
             node.refuse(f"the activation {name} without its parameters")
         alpha, beta, *_ = *given, 0.0, 0.0
         yield name, alpha, beta
-
-
-def _require_shapes(given: dict[str, tuple[Value | None, Shape]]) -> None:
-    for name, (value, shape) in given.items():
-        if value is not None and value.shape != shape:
-            raise ModelError(f"{name} must have shape {shape}, not {value.shape}")
 
 
 def _biases(b: Value, width: int, apart: int) -> tuple[Value, Value | None]:
@@ -91,17 +85,13 @@ def _recurrent(op: Recurrent, node: NodeInfo) -> Converter:
         batch, features, hidden = x.shape[not batch_first], x.shape[2], stated_hidden or r.shape[2]
         width = op.gates * hidden
         state = (batch, directions, hidden) if batch_first else (directions, batch, hidden)
-        _require_shapes(
-            {
-                "W": (w, (directions, width, features)),
-                "R": (r, (directions, width, hidden)),
-                "B": (b, (directions, 2 * width)),
-                "sequence_lens": (lengths, (batch,)),
-                "initial_h": (h, state),
-                "initial_c": (c, state),
-                "P": (vectors, (directions, 3 * hidden)),
-            }
-        )
+        require_shape("W", w, directions, width, features)
+        require_shape("R", r, directions, width, hidden)
+        require_shape("B", b, directions, 2 * width)
+        require_shape("sequence_lens", lengths, batch)
+        require_shape("initial_h", h, *state)
+        require_shape("initial_c", c, *state)
+        require_shape("P", vectors, directions, 3 * hidden)
         if b is not None:
             b, rest = _biases(b, width, hidden if options.get("resets_first") is False else 0)
             b, vectors = reshape(b, [directions * width]), vectors if rest is None else rest

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from kernelwise.core.arrays import dtypes, sizes
+from kernelwise.core.arrays import sizes
 from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.operators.arguments import axes_of, integers
 from kernelwise.frontends.onnx.operators.declare import Converter, NodeInfo, operator, register
 from kernelwise.graph.ir import builder, size_arrays
 from kernelwise.graph.ir.builder import Value
-from kernelwise.graph.ir.composites import apply, call
+from kernelwise.graph.ir.composites import apply, as_float, call
 from kernelwise.graph.ir.nodes import Node
-from kernelwise.ops.pooling import lowest
+from kernelwise.ops.pooling import highest, lowest
 
 Reducer = Callable[[Value, tuple[int, ...]], Value]  # which keeps the axes, with an extent of 1
 
@@ -48,14 +48,10 @@ def mean(x: Value, axes: tuple[int, ...]) -> Value:
     return call("mean", x, axis=axes, keepdims=True)
 
 
-def _highest(dtype: np.dtype) -> float:
-    return np.iinfo(dtype).max if dtype.kind in "iu" else True if dtype.kind == "b" else np.inf
-
-
 def _extreme(is_max: bool, x: Value, axes: tuple[int, ...]) -> Value:
     if all(x.shape[axis] for axis in axes):
         return _reduce("max" if is_max else "min", x, axes)
-    start = np.array((lowest if is_max else _highest)(x.dtype), x.dtype)
+    start = np.array((lowest if is_max else highest)(x.dtype), x.dtype)
     return builder.broadcast(start, [1 if axis in axes else n for axis, n in enumerate(x.shape)])
 
 
@@ -65,10 +61,6 @@ def largest(x: Value, axes: tuple[int, ...]) -> Value:
 
 def smallest(x: Value, axes: tuple[int, ...]) -> Value:
     return _extreme(False, x, axes)
-
-
-def _as_float(x: Value) -> Value:
-    return x if dtypes.is_float(x.dtype) else builder.cast(x, dtypes.float64)
 
 
 def absolute_power(x: Value, p: int) -> Value:
@@ -82,11 +74,11 @@ def root(x: Value, p: int) -> Value:
 
 
 def lp_norm(p: int, x: Value, axes: tuple[int, ...]) -> Value:
-    return root(total(absolute_power(x if p == 1 else _as_float(x), p), axes), p)
+    return root(total(absolute_power(x if p == 1 else as_float(x), p), axes), p)
 
 
 def _log_sum_exp(x: Value, axes: tuple[int, ...]) -> Value:
-    peak = largest(x := _as_float(x), axes)
+    peak = largest(x := as_float(x), axes)
     # Subtracting an infinite peak would give NaN, and without it the sum is 0 or inf as it should.
     shift = apply("where", apply("isinf", peak), 0, peak)
     exponentials = apply("exp", apply("subtract", x, shift))
@@ -114,11 +106,11 @@ def _global_pool(reducer: Reducer, x: Value) -> Value:
 _REDUCERS: dict[str, Reducer] = {
     "ReduceL1": partial(lp_norm, 1),
     "ReduceL2": partial(lp_norm, 2),
-    "ReduceLogSum": lambda x, axes: apply("log", total(_as_float(x), axes)),
+    "ReduceLogSum": lambda x, axes: apply("log", total(as_float(x), axes)),
     "ReduceLogSumExp": _log_sum_exp,
     "ReduceMax": largest,
     "ReduceMean": mean,
-    "ReduceMin": partial(_extreme, False),
+    "ReduceMin": smallest,
     "ReduceProd": partial(_reduce, "prod"),
     "ReduceSum": total,
     "ReduceSumSquare": lambda x, axes: total(absolute_power(x, 2), axes),

@@ -26,16 +26,14 @@ def grid_sample(node: NodeInfo) -> Converter:
 @operator("RoiAlign")
 def roi_align(node: NodeInfo) -> Converter:
     shift = node.choice("coordinate_transformation_mode", "output_half_pixel", "half_pixel")
-    label, options = (
-        node.label,
-        {
-            "size": (node.at_least("output_height", 1), node.at_least("output_width", 1)),
-            "scale": node.get("spatial_scale"),
-            "samples": node.at_least("sampling_ratio", 0),
-            "mode": node.choice("mode", "avg", "max"),
-            "half_pixel": shift == "half_pixel",
-        },
-    )
+    label = node.label
+    options = {
+        "size": (node.at_least("output_height", 1), node.at_least("output_width", 1)),
+        "scale": node.get("spatial_scale"),
+        "samples": node.at_least("sampling_ratio", 0),
+        "mode": node.choice("mode", "avg", "max"),
+        "half_pixel": shift == "half_pixel",
+    }
 
     def convert(x: Value, regions: Value, images: Value) -> Value:
         if len(x.shape) != 4:

@@ -131,12 +131,11 @@ class Resampling(NamedTuple):
                 x = x if s.axis in factors else take(x, s.axis, self._nearest(s))
             x = composites.repeat(x, factors) if factors else x
         else:
-            x = x if dtypes.is_float(dtype) else builder.cast(x, dtypes.float64)
+            x = composites.as_float(x)
             # Picking along the last axis is the slowest, so it is done when there is least to do.
             shrinking = [s for s in resizes if example(s.out) <= example(s.extent)]
-            for s in shrinking + [
-                s for s in reversed(resizes) if example(s.out) > example(s.extent)
-            ]:
+            growing = [s for s in resizes if example(s.out) > example(s.extent)]
+            for s in shrinking + growing[::-1]:
                 x = self._interpolated(x, s)
             x = x if dtypes.is_float(dtype) else apply("rint", x)
         for s in resizes if self.transformation == "tf_crop_and_resize" else ():

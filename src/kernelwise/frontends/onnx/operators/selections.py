@@ -68,11 +68,8 @@ def unique(node: NodeInfo) -> SizedByData:
 
 @operator("NonMaxSuppression")
 def non_max_suppression(node: NodeInfo) -> SizedByData:
-    centred, fixed_limit, fixed_iou = (
-        node.flag("center_point_box"),
-        node.constant(2),
-        node.constant(3),
-    )
+    centred = node.flag("center_point_box")
+    fixed_limit, fixed_iou = node.constant(2), node.constant(3)
     node.output_dtypes[0] = dtypes.int64
     if fixed_iou is not None and not ((fixed_iou >= 0) & (fixed_iou <= 1)).all():
         node.refuse(f"iou_threshold={fixed_iou}, which is not between 0 and 1,")

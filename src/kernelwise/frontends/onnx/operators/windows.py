@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial, reduce
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from kernelwise.core.arrays import dtypes
+from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.arrays.shapes import dense_strides
 from kernelwise.core.arrays.sizes import maximum
 from kernelwise.core.errors import ModelError
@@ -21,7 +22,7 @@ from kernelwise.graph.ir import builder, composites, indexing, limits
 from kernelwise.graph.ir.builder import Value
 from kernelwise.graph.ir.composites import along_axis, apply, call
 from kernelwise.ops import windows
-from kernelwise.ops.windows import WindowAxis
+from kernelwise.ops.windows import WindowAxis, window_options
 
 _MAX_RANK = 3
 _MAX_NUMBER = 2**31 - 1  # in a window's geometry, so that no product of two overflows
@@ -82,7 +83,7 @@ class Window(NamedTuple):
     def padded(self, x: Value, size: Sequence[int]) -> list[WindowAxis]:
         window_axes = self.window_axes(x, size)
         if self.auto_pad.startswith("SAME"):
-            needed = [s.span(-(-s.extent // s.stride)) - s.extent for s in window_axes]
+            needed = [s.span(ceil_div(s.extent, s.stride)) - s.extent for s in window_axes]
             window_axes = [
                 self.split_padding(s, maximum(0, n))
                 for s, n in zip(window_axes, needed, strict=True)
@@ -94,21 +95,13 @@ class Window(NamedTuple):
         return window_axes
 
 
-def options_of(window_axes: Sequence[WindowAxis]) -> dict[str, Any]:
-    return {
-        "stride": tuple(s.stride for s in window_axes),
-        "padding": tuple((s.before, s.after) for s in window_axes),
-        "dilation": tuple(s.dilation for s in window_axes),
-    }
-
-
 @operator("Conv")
 def conv(node: NodeInfo) -> Converter:
     window, groups = Window.read(node), node.at_least("group", 1)
 
     def convert(x: Value, weight: Value, bias: Value | None = None) -> Value:
         window_axes = window.padded(x, weight.shape[2:])
-        return call("conv", x, weight, bias, groups=groups, **options_of(window_axes))
+        return call("conv", x, weight, bias, groups=groups, **window_options(window_axes))
 
     return convert
 
@@ -134,7 +127,7 @@ def conv_transpose(node: NodeInfo) -> Converter:
             raise ModelError(f"output_padding or output_shape does not suit {rank} spatial axes")
         window_axes = list(map(trimmed, window_axes, extras, extents))
         beyond = tuple(max(0, -s.after) for s in window_axes)
-        options = options_of([s._replace(after=max(0, s.after)) for s in window_axes])
+        options = window_options([s._replace(after=max(0, s.after)) for s in window_axes])
         transposed = partial(call, "conv_transpose", x, weight, groups=groups, **options)
         if all(n < max(s.stride, s.dilation) for n, s in zip(beyond, window_axes, strict=True)):
             return transposed(bias, output_padding=beyond)
@@ -198,7 +191,7 @@ def max_pool(node: NodeInfo) -> Converter:
     def convert(x: Value) -> list[Value]:
         window_axes = _with_output_extents(window.padded(x, size), ceil_mode)
         if all(s.out for s in window_axes):
-            options = options_of([*map(_padded_to_fit, window_axes)])
+            options = window_options([*map(_padded_to_fit, window_axes)])
             pooled = call("max_pool", x, size=size, ceil_mode=ceil_mode, **options)
         else:
             pooled = _empty(x, window_axes)
@@ -304,7 +297,7 @@ def average_pool(node: NodeInfo) -> Converter:
             window_axes = [*map(_padded_to_fit, window_axes)]
         if any(s.dilation > 1 or s != _padded_to_fit(s) for s in window_axes):
             return _average_of_slices(x, window_axes, count_padding)
-        options = options_of(window_axes)
+        options = window_options(window_axes)
         options |= {"ceil_mode": ceil_mode, "count_include_pad": count_padding}
         del options["dilation"]
         return call("avg_pool", x, size=size, **options)

@@ -18,7 +18,7 @@ from kernelwise.graph.ir.builder import Value, reshape
 from kernelwise.graph.ir.composites import apply
 from kernelwise.graph.ir.nodes import Call, Node
 from kernelwise.graph.passes.skip_padding import moves
-from kernelwise.graph.passes.skip_padding.proof import MASKS, Proof, describe, operands
+from kernelwise.graph.passes.skip_padding.proof import MASKS, Proof, describe
 
 PLAIN, CAUSAL, OTHER = range(3)
 """What a mask lets real tokens see of their sequence: all, those up to their own, or anything."""
@@ -42,7 +42,7 @@ def mask_forms(proof: Proof) -> tuple[list[Call], dict[Node, int]]:
     numbers: dict[Node, int] = {}
     for call in proof.attentions:
         assert isinstance(call, Call)
-        key = *map(operands(call).get, MASKS), call.options["fill"], call.options["window"]
+        key = *map(call.operands.get, MASKS), call.options["fill"], call.options["window"]
         first.setdefault(key, call)
         numbers[call] = [*first].index(key)
     return [*first.values()], numbers
@@ -55,7 +55,7 @@ def _any(flags: Value, axis: tuple[int, ...] | None = None) -> Value:
 def _visible_and_neutral(call: Call) -> tuple[Value, Value]:
     """For each score, whether the masks leave it a weight, and whether they leave it as it is."""
     added: list[Value] = []
-    for name, x in operands(call).items():
+    for name, x in call.operands.items():
         if name in MASKS and x.dtype == dtypes.boolean:
             fill = np.array(max(call.options["fill"], np.finfo("f4").min), "f4")
             # A mild fill replaces the score, and so is not neutral even if it is zero.
@@ -130,9 +130,7 @@ def conditions(proof: Proof) -> Conditions:
     forms, unseen = zip(*(_form_and_fault(proof, call, real) for call in calls), strict=True)
     faults = {"the mask hides a real token from itself": reduce(_either, unseen)}
     for node, number in _dropping_nodes(proof).items():
-        reason, reads = (
-            f"padded positions reach {describe(node)}",
-            _reads_padding(proof, node, number, real),
-        )
+        reason = f"padded positions reach {describe(node)}"
+        reads = _reads_padding(proof, node, number, real)
         faults[reason] = _either(faults[reason], reads) if reason in faults else reads
     return Conditions(real, [*forms], faults)

@@ -13,7 +13,7 @@ from kernelwise.graph.ir.builder import Value, as_node
 from kernelwise.graph.ir.nodes import Call, Node
 from kernelwise.graph.passes.skip_padding import moves
 from kernelwise.graph.passes.skip_padding.conditions import CAUSAL, OTHER, mask_forms
-from kernelwise.graph.passes.skip_padding.proof import Proof, operands
+from kernelwise.graph.passes.skip_padding.proof import Proof
 from kernelwise.graph.passes.skip_padding.token_axes import TokenAxes, guard_equal, is_whole
 
 
@@ -77,7 +77,7 @@ class _Packer:
         if self._forms[call] == OTHER:
             padded = call.with_args(tuple(args))
             return moves.pack(self._grid, padded, axes, self._tokens.positions)
-        given = dict(zip(operands(call), args[:3], strict=False)) | {"offsets": self._tokens.ends}
+        given = dict(zip(call.operands, args[:3], strict=False)) | {"offsets": self._tokens.ends}
         causal = call.options["causal"] or self._forms[call] == CAUSAL
         return builder.call(call.op, given, {**call.options, "causal": causal})[0]
 
@@ -93,8 +93,7 @@ class _Packer:
                 args[n] = as_node(moves.pack_repeated(grid, args[n], axes, node.shape, positions))
         shape = moves.packed_shape(grid, node.shape, axes, positions.shape[0])
         if isinstance(node, Call):
-            given = dict(zip(node.problem.names, args, strict=True))
-            return builder.call(node.op, given, node.options, node.label)[0]
+            return builder.call_again(node, args)
         if isinstance(node, nodes.Reshape) and (source := sources[0]):
             guard_equal(
                 grid.positions(node.shape, axes), grid.positions(node.args[0].shape, source)

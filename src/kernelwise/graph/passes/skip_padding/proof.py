@@ -23,10 +23,6 @@ class MustRunAll(Exception):
     """The message says why the padding cannot be skipped."""
 
 
-def operands(call: Call) -> dict[str, Node]:
-    return dict(zip(call.problem.names, call.args, strict=True))
-
-
 def describe(node: Node) -> str:
     name = getattr(node, "name", None) or type(node).__name__.lower()
     return f"the {name} that gives {node.dtype}{list(example(node.shape))}"
@@ -65,7 +61,7 @@ class Proof:
         """The first one sets the grid, which the others must share."""
         if not isinstance(node, Call) or node.op is not _ATTENTION:
             return False
-        given = operands(node)
+        given = node.operands
         masks = [given.pop(name) for name in MASKS if name in given]
         grids = {
             example((x.shape[0], x.shape[2])) if len(x.shape) == 4 else None for x in given.values()
