@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,8 +27,9 @@ def onnx_name(name: str) -> str:
     return others.get(name, name.replace("_", ""))
 
 
+@cache
 def type_name(dtype: np.dtype) -> str:
-    """As ONNX's schemas and ONNX Runtime spell it."""
+    """As ONNX's schemas and ONNX Runtime spell it. NumPy works out a `name` anew each time."""
     return f"tensor({onnx_name(dtype.name)})"
 
 
