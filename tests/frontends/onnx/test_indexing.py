@@ -145,6 +145,28 @@ def test_col2im_in_other_ranks(rank):
     assert_agrees(run(case)[0], ReferenceEvaluator(case.model()).run(None, case.feed)[0])
 
 
+@pytest.mark.parametrize(
+    ("extents", "block", "pads"),
+    [
+        ([8, 9], [2, 3], [0] * 4),
+        ([6, 7], [4, 3], [1, 2, 1, 0]),
+        ([9, 9], [2, 3], [0] * 4),
+        ([10], [5], [0, 0]),
+        ([4, 3, 6], [2, 1, 3], [0] * 6),
+    ],
+)
+def test_col2im_of_blocks_that_lie_side_by_side(extents, block, pads):
+    """Unless they leave a part of the image uncovered, it only moves elements."""
+    padded = np.add(extents, np.reshape(pads, (2, -1)).sum(0))
+    x = normal(2, 3 * np.prod(block), np.prod(padded // block))
+    case = Case("Col2Im", [x, extents, block], {"strides": block, "pads": pads}, 18)
+    expected = ReferenceEvaluator(case.model()).run(None, case.feed)[0]
+    for dynamic in False, True:
+        np.testing.assert_array_equal(kw.load_onnx(case.model(dynamic=dynamic))(x), expected)
+    ops = {step.op for step in kw.explain(kw.load_onnx(case.model()), x).steps}
+    assert ("scatter" in ops) == (padded % block).any()
+
+
 EMPTY = [
     (Case("GatherElements", [X, np.zeros((0, 4), int)], {}, 13), (0, 4)),
     (Case("CumSum", [X[:0], [1]], {}, 14), (0, 4)),

@@ -11,8 +11,8 @@ import numpy as np
 
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.integers import ceil_div
-from kernelwise.core.arrays.shapes import dense_strides
-from kernelwise.core.arrays.sizes import maximum
+from kernelwise.core.arrays.shapes import Shape, dense_strides
+from kernelwise.core.arrays.sizes import maximum, same
 from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.limits import MAX_SUMMED_TAPS
 from kernelwise.frontends.onnx.operators.arguments import integers, known
@@ -220,30 +220,48 @@ def max_unpool(node: NodeInfo) -> Converter:
     return convert
 
 
+def _side_by_side(columns: Value, leading: Shape, blocks: Sequence[WindowAxis]) -> Value:
+    """The padded image, for blocks that cover each of its elements once. It is a transposition."""
+    rank = len(blocks)
+    apart = builder.reshape(
+        columns, (*leading, *(s.window for s in blocks), *(s.out for s in blocks))
+    )
+    order = [0, 1, *(axis for n in range(2, 2 + rank) for axis in (n + rank, n))]
+    extents = (s.out * s.window for s in blocks)
+    return builder.reshape(builder.transpose(apart, order), (*leading, *extents))
+
+
+def _added_up(columns: Value, leading: Shape, blocks: Sequence[WindowAxis]) -> Value:
+    """The padded image, with each column's taps added to it."""
+    padded, rank = tuple(s.before + s.extent + s.after for s in blocks), len(blocks)
+    offsets: Value = np.zeros((), np.int64)
+    for axis, (s, step) in enumerate(zip(blocks, dense_strides(padded, 1), strict=True)):
+        taps = along_axis(composites.arange(s.window, 0, s.dilation * step), axis, 2 * rank)
+        starts = along_axis(composites.arange(s.out, 0, s.stride * step), axis, rank)
+        offsets = apply("add", apply("add", offsets, taps), starts)
+    terms = builder.reshape(columns, (*leading, prod(offsets.shape)))
+    image = composites.filled(0, (*leading, *padded), columns)
+    flat = builder.reshape(offsets, terms.shape[2:])
+    return call("scatter", image, flat, terms, axis=2, span=rank, reduction="add")
+
+
 @operator("Col2Im", static_inputs=(1, 2))
 def col_to_im(node: NodeInfo) -> Converter:
     window = Window.read(node, any_rank=True)
 
     def convert(columns: Value, image_shape: Value, block_shape: Value) -> Value:
-        """Adds each column's taps to the padded image, and then crops that."""
         extents, block = integers(image_shape), known(block_shape).ravel().tolist()
         if len(columns.shape) != 3 or min(block, default=0) < 1 or columns.shape[1] % prod(block):
             raise ModelError(f"its input must be (batch, channels * {prod(block)}, blocks)")
-        leading, rank = (columns.shape[0], columns.shape[1] // prod(block)), len(block)
+        leading = columns.shape[0], columns.shape[1] // prod(block)
         slides = window.padded(composites.filled(0, (*leading, *extents), columns), block)
-        padded = tuple(s.before + s.extent + s.after for s in slides)
-        counts = [(n - s.reach) // s.stride + 1 for n, s in zip(padded, slides, strict=True)]
+        counts = [(s.before + s.extent + s.after - s.reach) // s.stride + 1 for s in slides]
         if any(n < 1 for n in counts) or prod(counts) != columns.shape[2]:
             raise ModelError(f"the image holds {counts} blocks, and not {columns.shape[2]}")
-        offsets: Value = np.zeros((), np.int64)
-        for axis, (s, step) in enumerate(zip(slides, dense_strides(padded, 1), strict=True)):
-            taps = along_axis(composites.arange(s.window, 0, s.dilation * step), axis, 2 * rank)
-            starts = along_axis(composites.arange(counts[axis], 0, s.stride * step), axis, rank)
-            offsets = apply("add", apply("add", offsets, taps), starts)
-        terms = builder.reshape(columns, (*leading, prod(offsets.shape)))
-        image = composites.filled(0, (*leading, *padded), columns)
-        flat = builder.reshape(offsets, terms.shape[2:])
-        image = call("scatter", image, flat, terms, axis=2, span=rank, reduction="add")
+        blocks = [s._replace(out=n) for s, n in zip(slides, counts, strict=True)]
+        adjacent = all(s.window == s.reach == s.stride for s in blocks)
+        tiles = adjacent and all(same(s.span(s.out), s.before + s.extent + s.after) for s in blocks)
+        image = (_side_by_side if tiles else _added_up)(columns, leading, blocks)
         inside = {
             axis: slice(s.before, s.before + s.extent) for axis, s in enumerate(slides, start=2)
         }
