@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial, reduce
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from kernelwise.core.arrays import dtypes
-from kernelwise.core.arrays.shapes import dense_strides
-from kernelwise.core.arrays.sizes import maximum
+from kernelwise.core.arrays.integers import ceil_div
+from kernelwise.core.arrays.shapes import Shape, dense_strides
+from kernelwise.core.arrays.sizes import maximum, same
 from kernelwise.core.errors import ModelError
 from kernelwise.frontends.onnx.limits import MAX_SUMMED_TAPS
 from kernelwise.frontends.onnx.operators.arguments import integers, known
@@ -21,7 +22,7 @@ from kernelwise.graph.ir import builder, composites, indexing, limits
 from kernelwise.graph.ir.builder import Value
 from kernelwise.graph.ir.composites import along_axis, apply, call
 from kernelwise.ops import windows
-from kernelwise.ops.windows import WindowAxis
+from kernelwise.ops.windows import WindowAxis, window_options
 
 _MAX_RANK = 3
 _MAX_NUMBER = 2**31 - 1  # in a window's geometry, so that no product of two overflows
@@ -82,7 +83,7 @@ class Window(NamedTuple):
     def padded(self, x: Value, size: Sequence[int]) -> list[WindowAxis]:
         window_axes = self.window_axes(x, size)
         if self.auto_pad.startswith("SAME"):
-            needed = [s.span(-(-s.extent // s.stride)) - s.extent for s in window_axes]
+            needed = [s.span(ceil_div(s.extent, s.stride)) - s.extent for s in window_axes]
             window_axes = [
                 self.split_padding(s, maximum(0, n))
                 for s, n in zip(window_axes, needed, strict=True)
@@ -94,21 +95,13 @@ class Window(NamedTuple):
         return window_axes
 
 
-def options_of(window_axes: Sequence[WindowAxis]) -> dict[str, Any]:
-    return {
-        "stride": tuple(s.stride for s in window_axes),
-        "padding": tuple((s.before, s.after) for s in window_axes),
-        "dilation": tuple(s.dilation for s in window_axes),
-    }
-
-
 @operator("Conv")
 def conv(node: NodeInfo) -> Converter:
     window, groups = Window.read(node), node.at_least("group", 1)
 
     def convert(x: Value, weight: Value, bias: Value | None = None) -> Value:
         window_axes = window.padded(x, weight.shape[2:])
-        return call("conv", x, weight, bias, groups=groups, **options_of(window_axes))
+        return call("conv", x, weight, bias, groups=groups, **window_options(window_axes))
 
     return convert
 
@@ -134,7 +127,7 @@ def conv_transpose(node: NodeInfo) -> Converter:
             raise ModelError(f"output_padding or output_shape does not suit {rank} spatial axes")
         window_axes = list(map(trimmed, window_axes, extras, extents))
         beyond = tuple(max(0, -s.after) for s in window_axes)
-        options = options_of([s._replace(after=max(0, s.after)) for s in window_axes])
+        options = window_options([s._replace(after=max(0, s.after)) for s in window_axes])
         transposed = partial(call, "conv_transpose", x, weight, groups=groups, **options)
         if all(n < max(s.stride, s.dilation) for n, s in zip(beyond, window_axes, strict=True)):
             return transposed(bias, output_padding=beyond)
@@ -198,7 +191,7 @@ def max_pool(node: NodeInfo) -> Converter:
     def convert(x: Value) -> list[Value]:
         window_axes = _with_output_extents(window.padded(x, size), ceil_mode)
         if all(s.out for s in window_axes):
-            options = options_of([*map(_padded_to_fit, window_axes)])
+            options = window_options([*map(_padded_to_fit, window_axes)])
             pooled = call("max_pool", x, size=size, ceil_mode=ceil_mode, **options)
         else:
             pooled = _empty(x, window_axes)
@@ -227,30 +220,48 @@ def max_unpool(node: NodeInfo) -> Converter:
     return convert
 
 
+def _side_by_side(columns: Value, leading: Shape, blocks: Sequence[WindowAxis]) -> Value:
+    """The padded image, for blocks that cover each of its elements once. It is a transposition."""
+    rank = len(blocks)
+    apart = builder.reshape(
+        columns, (*leading, *(s.window for s in blocks), *(s.out for s in blocks))
+    )
+    order = [0, 1, *(axis for n in range(2, 2 + rank) for axis in (n + rank, n))]
+    extents = (s.out * s.window for s in blocks)
+    return builder.reshape(builder.transpose(apart, order), (*leading, *extents))
+
+
+def _added_up(columns: Value, leading: Shape, blocks: Sequence[WindowAxis]) -> Value:
+    """The padded image, with each column's taps added to it."""
+    padded, rank = tuple(s.before + s.extent + s.after for s in blocks), len(blocks)
+    offsets: Value = np.zeros((), np.int64)
+    for axis, (s, step) in enumerate(zip(blocks, dense_strides(padded, 1), strict=True)):
+        taps = along_axis(composites.arange(s.window, 0, s.dilation * step), axis, 2 * rank)
+        starts = along_axis(composites.arange(s.out, 0, s.stride * step), axis, rank)
+        offsets = apply("add", apply("add", offsets, taps), starts)
+    terms = builder.reshape(columns, (*leading, prod(offsets.shape)))
+    image = composites.filled(0, (*leading, *padded), columns)
+    flat = builder.reshape(offsets, terms.shape[2:])
+    return call("scatter", image, flat, terms, axis=2, span=rank, reduction="add")
+
+
 @operator("Col2Im", static_inputs=(1, 2))
 def col_to_im(node: NodeInfo) -> Converter:
     window = Window.read(node, any_rank=True)
 
     def convert(columns: Value, image_shape: Value, block_shape: Value) -> Value:
-        """Adds each column's taps to the padded image, and then crops that."""
         extents, block = integers(image_shape), known(block_shape).ravel().tolist()
         if len(columns.shape) != 3 or min(block, default=0) < 1 or columns.shape[1] % prod(block):
             raise ModelError(f"its input must be (batch, channels * {prod(block)}, blocks)")
-        leading, rank = (columns.shape[0], columns.shape[1] // prod(block)), len(block)
+        leading = columns.shape[0], columns.shape[1] // prod(block)
         slides = window.padded(composites.filled(0, (*leading, *extents), columns), block)
-        padded = tuple(s.before + s.extent + s.after for s in slides)
-        counts = [(n - s.reach) // s.stride + 1 for n, s in zip(padded, slides, strict=True)]
+        counts = [(s.before + s.extent + s.after - s.reach) // s.stride + 1 for s in slides]
         if any(n < 1 for n in counts) or prod(counts) != columns.shape[2]:
             raise ModelError(f"the image holds {counts} blocks, and not {columns.shape[2]}")
-        offsets: Value = np.zeros((), np.int64)
-        for axis, (s, step) in enumerate(zip(slides, dense_strides(padded, 1), strict=True)):
-            taps = along_axis(composites.arange(s.window, 0, s.dilation * step), axis, 2 * rank)
-            starts = along_axis(composites.arange(counts[axis], 0, s.stride * step), axis, rank)
-            offsets = apply("add", apply("add", offsets, taps), starts)
-        terms = builder.reshape(columns, (*leading, prod(offsets.shape)))
-        image = composites.filled(0, (*leading, *padded), columns)
-        flat = builder.reshape(offsets, terms.shape[2:])
-        image = call("scatter", image, flat, terms, axis=2, span=rank, reduction="add")
+        blocks = [s._replace(out=n) for s, n in zip(slides, counts, strict=True)]
+        adjacent = all(s.window == s.reach == s.stride for s in blocks)
+        tiles = adjacent and all(same(s.span(s.out), s.before + s.extent + s.after) for s in blocks)
+        image = (_side_by_side if tiles else _added_up)(columns, leading, blocks)
         inside = {
             axis: slice(s.before, s.before + s.extent) for axis, s in enumerate(slides, start=2)
         }
@@ -304,7 +315,7 @@ def average_pool(node: NodeInfo) -> Converter:
             window_axes = [*map(_padded_to_fit, window_axes)]
         if any(s.dilation > 1 or s != _padded_to_fit(s) for s in window_axes):
             return _average_of_slices(x, window_axes, count_padding)
-        options = options_of(window_axes)
+        options = window_options(window_axes)
         options |= {"ceil_mode": ceil_mode, "count_include_pad": count_padding}
         del options["dilation"]
         return call("avg_pool", x, size=size, **options)
