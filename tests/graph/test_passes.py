@@ -57,6 +57,10 @@ def check(function, *args):
             ),
             ["conv+relu", "max", "conv+abs", "multiply"],
         ),
+        # A value that the result only reshapes is stored in the result's place.
+        (lambda x: (x @ MATRIX).reshape(-1), ["matmul"]),
+        (lambda x: kw.abs(x).transpose(0, 2, 1, 3).reshape(2, 1, -1), ["abs"]),
+        (lambda x: kw.max(x, 1).reshape(-1, 1), ["max"]),
         # A second reader, a slice or a broadcast keeps the steps apart.
         (lambda x: (y := conv(x)) + conv(y), ["conv", "conv+add"]),
         (lambda x: conv(x)[..., 1:] * 2, ["conv", "multiply"]),

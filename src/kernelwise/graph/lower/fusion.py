@@ -73,6 +73,21 @@ def _follows_a_step(value: LazyValue) -> bool:
     return value.expr.op != "input" and any(v.buffer.role == "temporary" for v in value.views)
 
 
+def _reshaped_results(results: dict[Node, Buffer]) -> dict[Node, Buffer]:
+    """The values that a result only reshapes. Storing one in the result's place spares a copy.
+
+    A value whose layout the planner may choose is left out, since that place has other axes.
+    """
+    places: dict[Node, Buffer] = {}
+    for node, buffer in results.items():
+        while isinstance(node, ir.Reshape) and buffer.operand.contiguous:
+            node = node.args[0]
+            has_layout = isinstance(node, ir.Call) and node.op.takes_layout
+            if not has_layout and not isinstance(node, ir.Concatenate):
+                places.setdefault(node, buffer)
+    return places
+
+
 class Lowering:
     def __init__(
         self,
@@ -96,6 +111,7 @@ class Lowering:
         ]
         # A result that is computed by a step of its own is written straight to its place.
         self._result_buffers = dict(zip(results, self.results, strict=True))
+        self._reshaped_results = _reshaped_results(self._result_buffers)
         self._readers = readers_of(nodes, results)
         self._concatenations: dict[Node, View] = {}
         self._later_results = {(n.args[0], n.index): n for n in nodes if type(n) is ir.LaterResult}
@@ -110,8 +126,9 @@ class Lowering:
             if node in self._readers.shared and self._is_worth_storing(node):
                 self._materialise(node)
         for node, buffer in zip(results, self.results, strict=True):
-            if self._values[node] != LazyValue.of(buffer.whole):
-                self._write(self._values[node], buffer.whole)
+            value = self._values[node]
+            if value.expr.op != "input" or value.views[value.expr.value].buffer is not buffer:
+                self._write(value, buffer.whole)
         self.steps = fuse_epilogues(self.steps)
 
     def _is_reduced_broadcast(self, node: Node, value: LazyValue) -> bool:
@@ -136,6 +153,8 @@ class Lowering:
         result = self._result_buffers.get(node)
         if result is not None and (order is not None or result.operand.contiguous):
             return result.whole
+        if order is None and (result := self._reshaped_results.get(node)):
+            return View(result, 0, node.dtype, node.shape, Operand(node.dtype, node.shape).strides)
         if (
             order is None
             and isinstance(node, ir.Map)
