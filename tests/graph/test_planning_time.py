@@ -30,7 +30,7 @@ def slow(monkeypatch, clock):  # noqa: F811
     def tune_all(tasks, settings, deadline, progress):
         clock.spend("tune_all", max(0, deadline - clock.now))
 
-    charge(planner.Planner, "layout_problem", 0.3)
+    charge(planner, "CostCache", 0.3)  # each search makes one
     charge(planned_graph, "prepare_kernel", 0.1)
     monkeypatch.setattr(tune_graph.strategies, "tune_all", tune_all)
     for module in (planner, tune_graph):
@@ -55,7 +55,7 @@ def test_a_plan_is_not_handed_on_from_size_to_size_without_end(slow):
     function, searches = kw.jit(network), []
     for width in (16, 32, 64, 128, 256, 512):
         kw.explain(function, np.ones((1, 32, 8, width), "f4"), 2)
-        searches.append(slow.runs("layout_problem"))
+        searches.append(slow.runs("CostCache"))
     assert searches == [1, 1, 1, 1, 2, 2]
 
 

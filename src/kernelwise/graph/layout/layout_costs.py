@@ -5,7 +5,7 @@ A family is one of the three usual layouts: channels first, channels last or blo
 
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import product
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
 from kernelwise.codegen.targets import channel_block
@@ -38,6 +38,7 @@ class LayoutOption(NamedTuple):
     pure: frozenset[str] = frozenset()  # the families whose layout it both reads and writes
     orders: Orders = ()
     seconds: float = 0
+    is_guess: bool = False  # no kernel has been asked for its time
 
 
 def _geometry(view: View) -> Hashable:
@@ -109,35 +110,57 @@ class CostCache:
                 yield LayoutOption(LayoutPair(read, write, direct=True), families)
 
     def options(
-        self, step: Step, labels: StepLabels | None, hint: LayoutPair | None, extra: list[Layout]
+        self,
+        step: Step,
+        labels: StepLabels | None,
+        hint: LayoutPair | None,
+        extra: list[Layout],
+        guess: bool = False,
     ) -> list[LayoutOption]:
-        """`extra` are layouts to try beside the usual ones."""
-        signature = step.op, step.computation, *map(_geometry, step.views), labels, hint
+        """`extra` are layouts to try beside the usual ones.
+
+        With `guess`, changing the layout within a step is not priced, but guessed.
+        """
+        guess = guess and all(view.buffer.role in ("temporary", "constant") for view in step.views)
+        signature = step.op, step.computation, *map(_geometry, step.views), labels, hint, guess
         if signature not in self._options:
             offered = [LayoutOption(hint or AS_WRITTEN, frozenset(FAMILIES), frozenset(FAMILIES))]
             if hint is None and labels is not None and labels[0] is not None:
                 offered = list(self._offers(step, labels[0], extra))
-            self._options[signature] = self._with_costs(step, labels, offered)
+            self._options[signature] = self._with_costs(step, labels, offered, guess)
         return self._options[signature]
 
     def _with_costs(
-        self, step: Step, labels: StepLabels | None, offered: list[LayoutOption]
+        self, step: Step, labels: StepLabels | None, offered: list[LayoutOption], guess: bool
     ) -> list[LayoutOption]:
         """Drops the options that cannot run, and merges those that need the same memory orders."""
         users = step.op.has_user_kernels(self._settings.registry)
         distinct: dict[Hashable, LayoutOption] = {}
         for pair, families, pure, *_ in offered:
             if (orders := step_layouts.orders_for(step, labels, pair)) is not None:
-                key = (orders, pair.write if users else None)
+                key: Hashable = (orders, pair.write if users else None)
                 old = distinct.get(key, LayoutOption(pair, orders=orders))
                 distinct[key] = old._replace(families=old.families | families, pure=old.pure | pure)
         if len(distinct) == 1:
             return list(distinct.values())
-        costs = []
-        for option in distinct.values():
-            views = [*map(reorder_view, step.views, option.orders)]
-            costs.append(self.cost(step_layouts.with_layout(step, labels, option.pair, views)))
+        costs = {}
+        for key, option in distinct.items():
+            if not guess or option.pure or option.pair.read == option.pair.write:
+                views = [*map(reorder_view, step.views, option.orders)]
+                costs[key] = self.cost(step_layouts.with_layout(step, labels, option.pair, views))
+        known = dict(zip(costs, calibrate([*costs.values()]), strict=True))
+        priced = [(distinct[key].orders, seconds) for key, seconds in known.items()]
+
+        def guessed(orders: Orders) -> float:
+            """The mean of the times in the layout that is read and in the one that is written."""
+            alike = ([s for own, s in priced if own[at] == orders[at]] for at in (0, -1))
+            return fmean(min(times or known.values()) for times in alike) * _MIN_GAIN
+
         return [
-            option._replace(seconds=seconds * (1 if option.pair == AS_WRITTEN else _MIN_GAIN))
-            for option, seconds in zip(distinct.values(), calibrate(costs), strict=True)
+            option._replace(
+                seconds=(known[key] if key in known else guessed(option.orders))
+                * (1 if option.pair == AS_WRITTEN else _MIN_GAIN),
+                is_guess=key not in known,
+            )
+            for key, option in distinct.items()
         ]

@@ -1,6 +1,6 @@
 """Picks a graph's layouts: a tuned plan, one cached for a similar size, or a newly solved one."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from contextlib import suppress
 from time import perf_counter
 from typing import NamedTuple
@@ -14,8 +14,8 @@ from kernelwise.core.system.locks import cached_property
 from kernelwise.graph.layout import layout_hints, step_layouts
 from kernelwise.graph.layout.apply_layouts import LaidOutStep, apply_layouts
 from kernelwise.graph.layout.axis_labels import label_axes
-from kernelwise.graph.layout.layout_costs import CostCache
-from kernelwise.graph.layout.layout_problem import LayoutProblem
+from kernelwise.graph.layout.layout_costs import CostCache, LayoutOption
+from kernelwise.graph.layout.layout_problem import LayoutPlan, LayoutProblem
 from kernelwise.graph.layout.step_layouts import AS_WRITTEN, LayoutPair
 from kernelwise.graph.lower.steps import Step
 from kernelwise.graph.lower.views import Buffer
@@ -152,19 +152,37 @@ class Planner:
         near = (r for r in record_files.neighbours(key) if distance(r.key.size, key.size) <= _NEAR)
         return self._winner(self.record) or next(filter(None, map(self._winner, near)), None)
 
+    def _options(self, cache: CostCache, guessed: Container[int] = ()) -> list[list[LayoutOption]]:
+        extra = [hint.layout for hint in self.settings.layout_hints]
+        each_step = enumerate(zip(self.steps, self.step_labels, self._hinted, strict=True))
+        return [cache.options(*each, extra, number in guessed) for number, each in each_step]
+
     def layout_problem(self) -> LayoutProblem:
         """Builds the cost tables from the latest measurements and predictions."""
         cache = CostCache(self.settings)
-        extra = [hint.layout for hint in self.settings.layout_hints]
-        each_step = zip(self.steps, self.step_labels, self._hinted, strict=True)
-        return LayoutProblem(self.steps, [cache.options(*each, extra) for each in each_step], cache)
+        return LayoutProblem(self.steps, self._options(cache), cache)
+
+    def _cheapest_plan(self) -> LayoutPlan:
+        """Most options change the layout, and few are taken. So those are priced only if taken."""
+        cache, guessed = CostCache(self.settings), set(range(len(self.steps)))
+        while True:
+            options = self._options(cache, guessed)
+            plan = LayoutProblem(self.steps, options, cache).best()
+            taken = {
+                number
+                for number, pair in enumerate(plan.layouts)
+                if any(option.is_guess and option.pair == pair for option in options[number])
+            }
+            if not taken:
+                return plan
+            guessed -= taken
 
     def apply(self, layouts: Sequence[LayoutPair]) -> list[LaidOutStep] | None:
         return apply_layouts(self.steps, self.step_labels, layouts)
 
     def _solve(self, size: tuple[int, ...]) -> Decision:
         start = perf_counter()
-        plan = self.layout_problem().best()
+        plan = self._cheapest_plan()
         method = "the cheapest plan by the steps' costs"
         if not plan.exact:
             method = "an approximate plan: the graph is too wide to solve exactly"
