@@ -75,7 +75,27 @@ KERNELS = [
 @pytest.mark.parametrize("example", [2, 24])
 @sweep(1 / 2, per=lambda name, **_: name)
 def test_conv(four_cores, name, kernel, last, example):
-    rank, inputs, outputs, groups, window, stride, dilation, padding = CASES[name]
+    check_conv(CASES[name], kernel, last, example)
+
+
+@pytest.mark.parametrize("example", [2, 24])
+@pytest.mark.parametrize(
+    ("kernel", "case"),
+    [
+        ("simd_sliding", (2, 4, 4, 5, 3, 2, 1, (1, 1))),
+        ("simd_sliding", (1, 2, 2, 128, 5, 1, 2, "same")),
+        (
+            kw.KernelKey("conv", "simd_indirect", params={"vectors": "inputs"}),
+            (2, 21, 3, 2, 3, 2, 1, "same"),
+        ),
+    ],
+)
+def test_small_groups_and_few_outputs(four_cores, kernel, case, example):
+    check_conv(case, kernel, True, example)
+
+
+def check_conv(case, kernel, last, example):
+    rank, inputs, outputs, groups, window, stride, dilation, padding = case
     outputs = min(outputs, 7) if kernel == "simd_narrow" else outputs
     weight = whole_numbers(outputs * groups, inputs, *[window] * rank, seed=1)
     bias, layout = whole_numbers(len(weight), seed=2), layout_of(rank, last)

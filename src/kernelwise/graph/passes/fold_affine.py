@@ -1,7 +1,7 @@
 """Removes a call that only scales and shifts each channel by constants, as a batch norm does.
 
 The scale goes into the weight of the layer before. Where there is no such layer, the call can be
-written as elementwise arithmetic, which fuses with its neighbours.
+written as elementwise arithmetic, which fuses with its neighbours. A model may also spell it so.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -14,6 +14,7 @@ from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.kernels.memoise import cached_from_constants
 from kernelwise.graph.ir import builder, constants
 from kernelwise.graph.ir.nodes import Call, Constant, Map, Node
+from kernelwise.graph.passes.matching import operands_of
 from kernelwise.ops.definition import Affine
 
 # Rounding a narrower weight a second time would lose more than the saved pass is worth.
@@ -56,12 +57,9 @@ def _derived_constant(
     return builder.as_node(cached_from_constants(sources, (key, dtype), checked))
 
 
-def fold_into_weight(call: Call) -> Node | None:
-    """The layer before the call, with the call worked into its weight and bias."""
-    layer, found = call.args[0], _affine_of(call)
-    if found is None or not isinstance(layer, Call) or layer.dtype != call.dtype:
-        return None
-    (affine, given), own = found, _constant_arguments(layer)
+def _folded(layer: Call, affine: Affine, given: Sequence[np.ndarray], key: Hashable) -> Node | None:
+    """The layer with `affine` worked into it. That is made from `given`, in the way `key` names."""
+    own = _constant_arguments(layer)
     scale_weight = own and layer.op.scale_weight(layer.problem, affine.axis)
     if not own or not scale_weight or own["weight"].dtype != layer.dtype:
         return None
@@ -70,13 +68,45 @@ def fold_into_weight(call: Call) -> Node | None:
         centred: np.ndarray = own.get("bias", 0) - affine.mean.astype(np.float64)
         return np.asarray(centred * affine.scale + (0 if affine.bias is None else affine.bias))
 
-    sources, key = [*own.values(), *given.values()], (layer.name, *own, *given, repr(call.options))
+    sources, key = [*own.values(), *given], (layer.name, *own, key)
     makers = {"weight": lambda: scale_weight(own["weight"], affine.scale), "bias": new_bias}
+    made = {"weight": layer.args[1]}
     try:
-        made = {n: _derived_constant(sources, (n, key), layer.dtype, f) for n, f in makers.items()}
+        for name in ("bias",) if (affine.scale == 1).all() else makers:
+            made[name] = _derived_constant(sources, (name, key), layer.dtype, makers[name])
     except _NotFinite:
         return None
     return builder.as_node(builder.call(layer.op, {"x": layer.args[0], **made}, layer.options)[0])
+
+
+def fold_into_weight(call: Call) -> Node | None:
+    """The layer before the call, with the call worked into its weight and bias."""
+    layer, found = call.args[0], _affine_of(call)
+    if found is None or not isinstance(layer, Call) or layer.dtype != call.dtype:
+        return None
+    affine, given = found
+    return _folded(layer, affine, [*given.values()], (*given, repr(call.options)))
+
+
+def fold_arithmetic(node: Map, layer: Call) -> Node | None:
+    """The convolution, with a constant factor or addend for each channel worked into it."""
+    roles, operands = layer.op.axis_roles(layer.problem), [*operands_of(node)]
+    fits = node.dtype == layer.dtype == dtypes.float32 and len(node.shape) == len(layer.shape)
+    fits = fits and node.expr.op in ("add", "multiply") and bool(_constant_arguments(layer))
+    if not (fits and roles and roles.new_channels):
+        return None
+    other, axis = operands[operands[0] is layer], layer.problem.detail.roles.channel
+    if layer not in operands or not isinstance(other, float | Constant):
+        return None
+    values = other.array if isinstance(other, Constant) else np.array(other, node.dtype)
+    channels, later = layer.shape[axis], len(layer.shape) - axis - 1
+    along = values.ndim > later and values.shape[-1 - later] == channels
+    if values.size != (channels if along else 1):
+        return None
+    zeros = np.zeros(channels)
+    spread = zeros + values.ravel()
+    scale, bias = (spread, None) if node.expr.op == "multiply" else (zeros + 1, spread)
+    return _folded(layer, Affine(axis, zeros, scale, bias), (), (node.expr.op, spread.tobytes()))
 
 
 def as_arithmetic(call: Call) -> Map | None:

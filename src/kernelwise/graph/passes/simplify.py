@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from kernelwise.core.traversal import topological_order
-from kernelwise.graph.ir.nodes import Call, Constant, Node
-from kernelwise.graph.passes.fold_affine import fold_into_weight
+from kernelwise.graph.ir.nodes import Call, Constant, Map, Node
+from kernelwise.graph.passes.fold_affine import fold_arithmetic, fold_into_weight
 from kernelwise.graph.passes.fold_padding import fold_padding
 from kernelwise.graph.passes.fold_quantisation import fold_quantisation
 from kernelwise.graph.passes.fuse_patterns import fuse_patterns
@@ -45,6 +45,9 @@ def simplify(results: Sequence[Node], is_model: bool = False) -> tuple[Node, ...
     def fold(old: Node, node: Node) -> Node:
         if isinstance(node, Call) and node.args and readers[old.args[0]] == 1:
             return fold_into_weight(node) or node
+        for before, layer in zip(old.args, node.args, strict=True) if is_model else ():
+            if isinstance(node, Map) and isinstance(layer, Call) and readers[before] == 1:
+                return fold_arithmetic(node, layer) or node
         return concatenations.reuse_earlier(node)
 
     return rewrite(results, fold)
