@@ -5,7 +5,7 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard native/*)
 PIP = .venvs/pip/bin/python -m pip --python $(@D)
 INSTALL = $(PIP) install -q --no-compile
 
-INSTALL_demo := -e '.[demo]'
+INSTALL_demo := -e '.[demo]' --group demo
 INSTALL_resnet := -e '.[demo]' --group resnet
 INSTALL_text := -e . --group text
 INSTALL_dask := -e . --group dask
@@ -17,7 +17,7 @@ INSTALL_models := -e . --group models
 INSTALL_clients := -e . --group clients
 INSTALL_stress := -e . --group stress
 INSTALL_lint := -e . --group lint
-INSTALL_all := -e '.[demo]' $(addprefix --group ,resnet dask peers cuda install lint)
+INSTALL_all := -e '.[demo]' $(addprefix --group ,demo resnet dask peers cuda install lint)
 
 ready = .venvs/$(or $(ENV),$1)/ready
 BIN = $(<D)/bin
@@ -79,7 +79,7 @@ bench: $(call ready,peers)
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 bench-models: .venvs/models/complete
-	$(BIN)/python benchmarks/run.py start streams models planning $(ARGS)
+	$(BIN)/python benchmarks/run.py start streams models planning many_cores $(ARGS)
 
 bench-transformers: .venvs/models/complete
 	$(BIN)/python benchmarks/run.py encoders decoders padding $(ARGS)

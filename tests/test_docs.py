@@ -1,26 +1,17 @@
 """The Python in each page of the manual runs, top to bottom."""
 
-import re
-import subprocess
-import sys
-from pathlib import Path
-
+import manual
 import pytest
+from onnx_graphs import normal, one_node
 
-ROOT = Path(__file__).parent.parent
-SCRIPTS = {
-    page.name: script
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if (
-        script := "\n".join(
-            re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-        )
-    )
-}
+SCRIPTS = manual.scripts("python")
 
 
 @pytest.mark.parametrize("page", SCRIPTS)
 def test_page(page, tmp_path):
-    (tmp_path / "page.py").write_text(SCRIPTS[page])
-    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    script = SCRIPTS[page]
+    if page == "README.md":
+        model = one_node("Conv", normal(1, 3, 32, 32), normal(8, 3, 3, 3))
+        (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+        script += "assert session.engine == 'kernelwise' and scores[0].shape == (1, 8, 30, 30)"
+    manual.run(script, tmp_path)
