@@ -14,6 +14,7 @@ from kernelwise.ops.convolutions import Convolution
 
 _TILE_CYCLES = 45  # for the direct kernel to find a tile's pixels and store it
 _SLICE_CYCLES = 12  # to fetch one group's part of a pixel, which no prefetcher foresees
+_LEAST_PACKED = 12  # outputs. Fewer take as long to pack, in part of a vector.
 _STALL_CYCLES = 0.06  # for each byte of a model's weights that is not prefetched
 
 
@@ -27,12 +28,15 @@ def store_cycles(tile: RegisterTile, epilogue: EpilogueStore, transposes: bool =
 def _packing_cycles(detail: Convolution, depth: int, in_scratch: bool = False) -> float:
     """For a group's weights, on each call."""
     each = 0 if detail.weight is not None else 0.5 if in_scratch else 0.65
-    return each * depth * detail.outputs
+    return each * depth * max(detail.outputs, _LEAST_PACKED)
 
 
 def _l2_wait(tile: RegisterTile) -> float:
-    """Each tile reads its panel from L2, and one of few rows waits: 4×3 was 5% behind 6×2."""
-    return 1 + 0.6 * max(0, 1 / tile.rows - 1 / 6)
+    """Each tile reads its panel from L2, and one of few rows waits: 4×3 was 5% behind 6×2.
+
+    A tile of one vector does more loads than FMAs, and was 12% behind what those take.
+    """
+    return 1 + 0.12 * (tile.vectors == 1) + 0.6 * max(0, 1 / tile.rows - 1 / 6)
 
 
 def direct_seconds(detail: Convolution, style: DirectStyle, sizes: DirectSizes) -> float:
@@ -58,7 +62,7 @@ def indirect_seconds(detail: Convolution, style: IndirectStyle, sizes: IndirectS
     cycles = tile.cycles(sizes.pixels, detail.outputs, style.tail, _l2_wait(tile)) * depth
     if style.dots:
         lanes, sums = target().isa.vector_bytes // style.dtype.itemsize, tile.rows * tile.lanes
-        step = max(sums, speeds.SUMS_IN_FLIGHT, 1.5 * (tile.rows + tile.lanes)) / 2 + 1
+        step = max(sums, speeds.SUMS_IN_FLIGHT, 1.25 * (tile.rows + tile.lanes)) / 2 + 0.25
         steps = ceil_div(detail.inputs, lanes) + bool(detail.inputs % lanes) / 2
         cycles = tiles * panels * (taps * steps * step + 2 * sums + 3 * tile.rows)
     cycles *= speeds.l2_overflow_penalty(depth * tile.width * style.dtype.itemsize)
