@@ -45,7 +45,7 @@ def test_each_rejection_keeps_its_reason(double, traits, reason):
 
 
 def test_memory_bandwidth_is_measured_once_and_kept(double, monkeypatch):
-    monkeypatch.setattr(machine_limits, "_BUSY_BELOW", 0)
+    monkeypatch.setattr(machine_limits, "_PRESENT_SHARE", 0)
     measured = machine_limits.memory_bandwidth()
     assert 1e7 < measured < 1e13
     machine_limits.forget()

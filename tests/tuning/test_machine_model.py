@@ -34,7 +34,7 @@ def probed(monkeypatch):
     found, probe = [], probes.copy_probe
     monkeypatch.setattr(probes, "copy_probe", lambda *args: found.append(args) or probe(*args))
     monkeypatch.setattr(candidates, "inform_costs", machine_limits.inform_costs)
-    monkeypatch.setattr(machine_limits, "_BUSY_BELOW", 0)
+    monkeypatch.setattr(machine_limits, "_PRESENT_SHARE", 0)
     return found
 
 
@@ -74,10 +74,16 @@ def test_frozen_never_probes_and_ignores_what_was_measured(probed):
 
 
 def test_a_busy_machine_is_not_stored_and_keeps_its_threads(probed, four_cores, monkeypatch):
-    monkeypatch.setattr(machine_limits, "_BUSY_BELOW", 100)
+    monkeypatch.setattr(machine_limits, "_PRESENT_SHARE", 0.85)
+    monkeypatch.setattr(probes, "threads_at_work", lambda *_: 2)
     assert kw.explain(kw.add, LARGE, LARGE).steps[0].threads == 4
     assert probed
     assert not stored()
+
+
+def test_the_threads_that_work_are_counted():
+    assert probes.threads_at_work(1, 1e-4) == 1
+    assert any(probes.threads_at_work(3, 0.05) == 3 for _ in range(20))
 
 
 @pytest.mark.parametrize("figure", [0.0, -1.0, float("nan"), float("inf"), "fast", None])

@@ -10,7 +10,7 @@ from kernelwise.backends.cpu.common.declare import target
 from kernelwise.backends.cpu.common.launch import make_launch
 from kernelwise.codegen.language import dot_products
 from kernelwise.codegen.language.builder import KernelBuilder
-from kernelwise.core.arrays.dtypes import float32, int8, int16, int32, uint8
+from kernelwise.core.arrays.dtypes import float32, int8, int16, int32, int64, uint8
 from kernelwise.core.kernels.plan import Launch, allocator, with_code
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.runtime.parameters import Number
@@ -33,6 +33,7 @@ class _CopySizes(NamedTuple):
 
 def _fma_chains(k: KernelBuilder, *_: object) -> None:
     data = k.array(0, float32)
+    k.array(1, int64).store(k.begin, k.array(2, uint8).address)  # Each thread has its own scratch.
     factor, sums = data.load(), k.accumulators(1, _CHAINS, float32)
     for place in sums:
         sums[place] = data.load(place[1])
@@ -78,22 +79,33 @@ def _program(launches: Sequence[Launch], *arrays: np.ndarray) -> Callable[[], ob
     return _kwnative.Program(0, arrays, (), tuple(map(with_code, launches)), (), False)
 
 
-def _chains(kernel: Callable[..., None], itemsize: int, threads: int, seconds: float) -> Probe:
+def _chains(
+    kernel: Callable[..., None], itemsize: int, threads: int, seconds: float
+) -> tuple[Probe, np.ndarray]:
+    """The probe, and the array in which it notes the thread that starts at each unit."""
     # Each unit takes about five microseconds.
     units = threads * max(1, round(seconds / 5e-6))
-    launch = make_launch(kernel, None, (), [(0, 0)], units, seconds * threads, threads)
+    places, owners = [(0, 0), (1, 0)], np.zeros(units, int64)
+    launch = make_launch(kernel, None, (), places, units, seconds * threads, threads, scratch=1)
     operations = 2.0 * units * _ITERATIONS * _CHAINS * target().isa.vector_bytes / itemsize
-    return Probe(_program([launch], np.zeros(64, float32)), operations)
+    return Probe(_program([launch], np.zeros(64, float32), owners), operations), owners
 
 
 def fma_probe(threads: int, seconds: float = 0.01) -> Probe:
     """Its amount is the number of float32 operations, which take roughly so many seconds."""
-    return _chains(_fma_chains, float32.itemsize, threads, seconds)
+    return _chains(_fma_chains, float32.itemsize, threads, seconds)[0]
 
 
 def integer_probe(threads: int) -> Probe:
     """Its amount is the number of multiplications and additions of bytes that it stands for."""
-    return _chains(_byte_chains, 1, threads, 0.01)
+    return _chains(_byte_chains, 1, threads, 0.01)[0]
+
+
+def threads_at_work(threads: int, seconds: float) -> int:
+    """How many of the threads get a core during one short launch."""
+    probe, owners = _chains(_fma_chains, float32.itemsize, threads, seconds)
+    probe.run()
+    return len({*owners.tolist()} - {0})
 
 
 def copy_probe(footprint: int, threads: int, streams: bool) -> Probe:

@@ -29,10 +29,10 @@ from kernelwise.ops.definition import Work
 from kernelwise.tuning.store import record_files, records
 
 # A sample is far shorter than a time slice, so the best of a few is one that nothing disturbed.
-_SAMPLES, _SAMPLE_SECONDS = 4, 2e-4
+_SAMPLE_SECONDS, _PROBE_SECONDS = 2e-4, 1e-3
 _MEMORY_FOOTPRINT = 256 << 20  # It names the stored figure. The probe evicts a smaller one.
 _STREAMED_PER_THREAD, _MOST_BYTES = 2 << 20, 64 << 20
-_BUSY_BELOW = 0.4  # of linear scaling. Even pairs of threads that share a core reach a half.
+_PRESENT_SHARE, _WAKING_LAUNCHES = 0.85, 12
 _WORTH_PROBING_FLOPS = 1e7
 _MAX_HANDOVER_FACTOR = 3  # times the assumed cost; more means that a worker was held up
 
@@ -52,7 +52,7 @@ def call_times(call: Callable[[], object], duration: float = 0.03, least: int = 
 
 def _rate(make: Callable[..., probes.Probe], *arguments: Any) -> float:
     run, amount = make(*arguments)
-    return amount / min(call_times(run, 0, _SAMPLES))
+    return amount / min(call_times(run, _PROBE_SECONDS))
 
 
 def _handover_seconds(threads: int) -> float:
@@ -62,6 +62,12 @@ def _handover_seconds(threads: int) -> float:
         _kwnative.rest_workers()
         waking += call_times(launch, 0, 1)
     return 3 * median(call_times(launch, _SAMPLE_SECONDS)) + median(waking) / 2
+
+
+def _cores_are_free(threads: int) -> bool:
+    """The first launches may only wake the workers. They also bring the cores up to speed."""
+    counts = [probes.threads_at_work(threads, _SAMPLE_SECONDS) for _ in range(_WAKING_LAUNCHES)]
+    return median(counts) >= _PRESENT_SHARE * threads
 
 
 def _model(threads: int, figure: Figure) -> MachineModel:
@@ -122,17 +128,18 @@ def _stored_model(threads: int) -> MachineModel | None:
 @cache
 def measured_model(threads: int) -> MachineModel:
     """It probes whatever the store lacks."""
-    stored = record_files.read_json(_path())
+    if model := _stored_model(threads):
+        return model
+    stored, are_free = record_files.read_json(_path()), _cores_are_free(threads)
     known = _figures_in(stored)
-    count = len(known)
     model = _model(threads, lambda name, probe: known.get(name) or known.setdefault(name, probe()))
-    if model.flops.all < _BUSY_BELOW * threads * model.flops.one:
+    if not (are_free and _cores_are_free(threads)):
         # Other programs hold the cores. That says nothing of later, so nothing is stored.
         assumed = assumed_model(model.topology, threads)
         rates = zip(model[2:7], assumed[2:7], strict=True)
         scaled = (Rate(own.one, own.one * usual.all / usual.one) for own, usual in rates)
         return MachineModel._make((*model[:2], *scaled, assumed.handover))
-    if len(known) > count and not record_files.has_newer_format(stored):
+    if not record_files.has_newer_format(stored):
         write_cache_file(_path(), json.dumps({"format": records.FORMAT} | known).encode())
     return model
 
