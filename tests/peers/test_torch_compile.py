@@ -17,7 +17,10 @@ from kernelwise.frontends.torch import backend
 
 from support import run_python
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
+    pytest.mark.usefixtures("simd"),
+]
 
 
 @pytest.fixture(autouse=True)

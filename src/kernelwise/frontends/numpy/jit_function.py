@@ -202,9 +202,15 @@ class JitFunction(TracedFunction[P, R]):
 
     # As routines
 
-    def _run(self, names: tuple[str, ...], *values: Any, as_written: bool = False) -> Any:
+    def _split_out(
+        self, values: tuple[Any, ...], names: tuple[str, ...]
+    ) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+        """The plain function's arguments and keywords, and the `out` that `jit` has added."""
         args, kwargs = split_call(values, names) if names else (values, {})
-        out = None if self._has_own_out else kwargs.pop("out", None)
+        return args, kwargs, None if self._has_own_out else kwargs.pop("out", None)
+
+    def _run(self, names: tuple[str, ...], *values: Any, as_written: bool = False) -> Any:
+        args, kwargs, out = self._split_out(values, names)
         if as_written:
             result = self._function(*args, **kwargs)
         else:
@@ -271,8 +277,7 @@ class JitFunction(TracedFunction[P, R]):
 
     def _takes_lists(self, values: tuple[Any, ...], names: tuple[str, ...]) -> bool:
         """Its trace has shown that it has no effects, so it can simply be tried."""
-        args, kwargs = split_call(values, names)
-        kwargs.pop("out", None)
+        args, kwargs, _ = self._split_out(values, names)
         try:
             with np.errstate(all="ignore"):
                 self._function(*args, **kwargs)
@@ -323,9 +328,7 @@ class JitFunction(TracedFunction[P, R]):
                     cause, TraceError | ArgumentTypeError
                 ):
                     raise cause from None
-        args, kwargs = split_call(values, names)
-        if not self._has_own_out:
-            kwargs.pop("out", None)
+        args, kwargs, _ = self._split_out(values, names)
         return CallSteps((), None, notes(self._scripts, self._function, args, kwargs))
 
     def outline(self, values: tuple[Any, ...], names: tuple[str, ...]) -> CallSteps:

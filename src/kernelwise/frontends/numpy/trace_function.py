@@ -16,7 +16,6 @@ from kernelwise.frontends.numpy.tracer import Trace, Tracer
 from kernelwise.graph.graph_function import is_input
 from kernelwise.graph.ir import builder
 from kernelwise.graph.ir.graph import RESULT, Graph, map_leaves
-from kernelwise.graph.passes.simplify import simplify
 
 
 def _stand_ins(run: Trace, values: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -63,4 +62,7 @@ def trace(
     finally:
         run.finished = True
         run.numbers.finish()
+    # A function that turns out to be no graph never needs the passes, which are slow to import.
+    from kernelwise.graph.passes.simplify import simplify
+
     return Graph(simplify(results), structure, checks=tuple(run.checks))

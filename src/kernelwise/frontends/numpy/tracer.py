@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from math import prod
 from operator import add, floordiv, itemgetter, mod, mul, neg, sub, truediv
@@ -17,6 +16,7 @@ from kernelwise.core.errors import ArgumentError, TraceError
 from kernelwise.core.kernels.problem import Operand
 from kernelwise.dispatch.calls.op_function import function_named
 from kernelwise.dispatch.interchange import arrays
+from kernelwise.frontends.numpy import array_functions
 from kernelwise.frontends.numpy.traced_numbers import TracedNumbers, is_stand_in, plain
 from kernelwise.graph.ir import builder
 from kernelwise.graph.ir.builder import Argument, PythonNumber, Value
@@ -371,15 +371,7 @@ class Tracer(arrays.Traced):
         raise TraceError(f"np.{called}({', '.join(f'{o}=' for o in options)}) cannot be traced")
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if function not in _NUMPY_FUNCTIONS:
-            raise TraceError(f"np.{function.__name__} cannot be traced; kernelwise's own ops can")
-        try:
-            inspect.signature(_NUMPY_FUNCTIONS[function]).bind(self, *args, **kwargs)
-        except TypeError as error:
-            raise TraceError(
-                f"np.{function.__name__} cannot be traced like this: {error}"
-            ) from None
-        return _NUMPY_FUNCTIONS[function](self, *args, **kwargs)
+        return array_functions.call(self, function, args, kwargs)
 
     # These would need the array's values, so they raise
 
@@ -401,58 +393,3 @@ class Tracer(arrays.Traced):
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise TraceError("a traced array cannot be assigned to; use kw.where or np.concatenate")
-
-
-def _like_shape_function(function: Callable[..., Any]) -> Callable[..., Tracer]:
-    """For NumPy's functions that only add or drop axes of one: ask it for the shape."""
-
-    def traced(_: Tracer, a: Tracer, *args: Any, **kwargs: Any) -> Tracer:
-        # Every other axis is shown to NumPy as 2 long, so that a symbolic size stays one.
-        shown = np.broadcast_to(0, [1 if n == 1 else 2 for n in a.node.shape])
-        others = (n for n in a.node.shape if n != 1)
-        shape = function(shown, *args, **kwargs).shape
-        return a.reshape([1 if n == 1 else next(others) for n in shape])
-
-    return traced
-
-
-def _concatenate(tracer: Tracer, values: Sequence[Any], axis: int | None = 0) -> Tracer:
-    trace = tracer.traced_by
-    return trace.new_array(builder.concatenate([*map(trace.node, values)], axis))
-
-
-def _stack(tracer: Tracer, values: Sequence[Any], axis: int = 0) -> Tracer:
-    return _concatenate(tracer, [np.expand_dims(value, axis) for value in values], axis)
-
-
-def _clip(
-    _: Tracer,
-    a: Any,
-    a_min: Any = None,
-    a_max: Any = None,
-    out: Any = None,
-    *,
-    min: Any = None,
-    max: Any = None,
-) -> Any:
-    return function_named("clamp")(
-        a, min if a_min is None else a_min, max if a_max is None else a_max, out
-    )
-
-
-_NUMPY_FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    np.concatenate: _concatenate,
-    np.stack: _stack,
-    np.where: lambda _, condition, a, b: function_named("where")(condition, a, b),
-    np.clip: _clip,
-    np.transpose: lambda _, a, axes=None: a.transpose(axes),
-    np.reshape: lambda _, a, shape: a.reshape(shape),
-    np.expand_dims: _like_shape_function(np.expand_dims),
-    np.squeeze: _like_shape_function(np.squeeze),
-    **{
-        getattr(np, op): lambda _, a, *args, op=op, **kwargs: getattr(a, op)(*args, **kwargs)
-        for op in ("sum", "mean", "max", "min")
-    },
-    np.shape: lambda _, a: a.shape,
-    np.ndim: lambda _, a: a.ndim,
-}

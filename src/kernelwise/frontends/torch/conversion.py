@@ -45,7 +45,7 @@ def is_view(node: fx.Node) -> bool:
     return getattr(node.target, "is_view", False) or name_of(node.target) == "_unsafe_view"
 
 
-def _results(found: Any) -> Sequence[Any]:
+def as_results(found: Any) -> Sequence[Any]:
     return found if isinstance(found, tuple | list) else [found]
 
 
@@ -62,9 +62,9 @@ def convert(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
             torch.result_type(*(1 if isinstance(x, torch.SymInt) else x for x in given))
         )
 
-    dtypes = [dtype_of(x.dtype) for x in _results(example(node))]
+    dtypes = [dtype_of(x.dtype) for x in as_results(example(node))]
     found = CONVERTERS[name_of(node.target)](Types(dtypes[0], common), *args, **kwargs)
-    pairs = zip(_results(found), dtypes, strict=True)
+    pairs = zip(as_results(found), dtypes, strict=True)
     results = [None if x is None else builder.cast(x, dtype) for x, dtype in pairs]
     return results if isinstance(found, list) else results[0]
 
@@ -93,7 +93,7 @@ def _try(node: fx.Node) -> None:
         return
     used = {user.args[1] for user in node.users} if isinstance(found, list) else {0}
     for number, (made, wanted) in enumerate(
-        zip(_results(found), _results(example(node)), strict=True)
+        zip(as_results(found), as_results(example(node)), strict=True)
     ):
         if number in used:
             require(made is not None, f"its result {number} is used")

@@ -14,7 +14,7 @@ from torch.fx.passes.infra.partitioner import CapabilityBasedPartitioner
 from torch.fx.passes.operator_support import create_op_support
 from torch.fx.passes.utils.fuser_utils import fuse_by_partitions
 
-from kernelwise.frontends.torch.conversion import example, is_size, is_view, refusal
+from kernelwise.frontends.torch.conversion import as_results, example, is_size, is_view, refusal
 
 PREFIX, _AFTER = "kernelwise_part_", "kernelwise_after"
 
@@ -91,6 +91,4 @@ def split(module: fx.GraphModule) -> list[Left]:
 
 def _does_work(node: fx.Node) -> bool:
     """Arithmetic on numbers, checks of sizes and views do none."""
-    found = example(node)
-    results = found if isinstance(found, tuple | list) else [found]
-    return not is_view(node) and any(hasattr(x, "shape") for x in results)
+    return not is_view(node) and any(hasattr(x, "shape") for x in as_results(example(node)))

@@ -79,57 +79,36 @@ def _var(
     return into(_divided(total, np.maximum(count - ddof, 0)), out)
 
 
-@defines(np.std)
-def _std(
+def _root(
+    variance: Any,
     a: Any,
     axis: Any = None,
     dtype: Any = None,
     out: Any = None,
-    ddof: int = 0,
-    keepdims: bool = False,
-    *,
-    where: Any = True,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    return into(np.sqrt(np.var(a, axis, dtype, None, ddof, keepdims, where=where)), out)
+    return into(np.sqrt(variance(a, axis, dtype, None, *args, **kwargs)), out)
+
+
+@defines(np.std)
+def _std(*args: Any, **kwargs: Any) -> Any:
+    return _root(np.var, *args, **kwargs)
 
 
 @defines(np.nansum)
-def _nansum(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    keepdims: bool = False,
-    *,
-    where: Any = True,
-) -> Any:
-    return np.sum(without_nan(a, 0), axis, dtype, out, keepdims, where=where)
+def _nansum(a: Any, *args: Any, **kwargs: Any) -> Any:
+    return np.sum(without_nan(a, 0), *args, **kwargs)
 
 
 @defines(np.nanprod)
-def _nanprod(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    keepdims: bool = False,
-    *,
-    where: Any = True,
-) -> Any:
-    return np.prod(without_nan(a, 1), axis, dtype, out, keepdims, where=where)
+def _nanprod(a: Any, *args: Any, **kwargs: Any) -> Any:
+    return np.prod(without_nan(a, 1), *args, **kwargs)
 
 
 @defines(np.nanmean)
-def _nanmean(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    keepdims: bool = False,
-    *,
-    where: Any = True,
-) -> Any:
-    return np.mean(a, axis, dtype, out, keepdims, where=~np.isnan(a) & where)
+def _nanmean(a: Any, *args: Any, where: Any = True, **kwargs: Any) -> Any:
+    return np.mean(a, *args, where=~np.isnan(a) & where, **kwargs)
 
 
 @defines(np.nanvar)
@@ -149,15 +128,8 @@ def _nanvar(
 
 
 @defines(np.nanstd)
-def _nanstd(
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    ddof: int = 0,
-    keepdims: bool = False,
-) -> Any:
-    return into(np.sqrt(np.nanvar(a, axis, dtype, None, ddof, keepdims)), out)
+def _nanstd(*args: Any, **kwargs: Any) -> Any:
+    return _root(np.nanvar, *args, **kwargs)
 
 
 def _position(extreme: Any, a: Any, axis: Any, keepdims: bool) -> Any:
