@@ -116,3 +116,15 @@ def test_a_file_that_was_edited_after_its_import_does_not_mislead(tmp_path):
     exec(compile(SMOOTH.format("u += 1"), str(file), "exec"), namespace)
     file.write_text(SMOOTH.format("u -= 1"))
     check(namespace["f"], (whole(6),))
+
+
+def test_a_loop_that_is_written_again_counts_once():
+    def f(a):
+        total = 0  # It turns into a float, so the loops' bodies are written twice.
+        for row in a:
+            for i in range(len(row)):
+                total += (row * i).sum()
+        return total
+
+    (note,) = kw.explain(kw.jit(f), whole((5, 6))).notes
+    assert "with 2 loops and 2 operations" in note

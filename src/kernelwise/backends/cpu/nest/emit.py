@@ -1,17 +1,18 @@
 """Kernel code for a nest of loops that stores an expression, reduces it, or scatters it.
 
-One of the loops takes vectors. The first is the one that threads share out.
+One of the loops takes vectors. Threads share out the trips of the first loops, which are its units.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from itertools import count, pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from kernelwise.backends.cpu.nest import elements
+from kernelwise.backends.cpu.nest import elements, lengths
 from kernelwise.codegen import lower_expression
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Index, Pointer, Value, Variable
@@ -23,7 +24,6 @@ GATHER = "gather"
 
 Places = list[Any]  # of each access: a `Pointer` for memory, and else a `Value`
 
-SHARES = 16
 _STREAMS = 8  # the rows that are read side by side, where the vectors run across a reduction
 
 
@@ -47,15 +47,16 @@ class Nest(NamedTuple):
     offset: Expr | None = None  # a scatter's, in bytes
     needed: Expr | None = None  # where this is false, the output holds the value already
     in_blocks: bool = False  # the first reduced loop is cut, and the output holds partial totals
-    rows: int = 1  # of the first loop, that are reduced side by side, as memory streams best so
-    in_shares: bool = False  # the first loop shares out the second; its extent is a power of two
+    rows: int = 1  # of the first loop, that are one unit and are reduced side by side
+    spans: int = 1  # so many loops count the units together, as if they were one
+    cut: int = 0  # If set, the first loop counts this one's shares. They are a power of two.
 
 
 class ByRows(NamedTuple):
     """Nests that take turns on each block of rows, which is then read from the cache.
 
     The rows are the first loop of each nest but the last, which reduces them. It adds to one total
-    for each of `SHARES` runs of rows, so its bits do not depend on the threads.
+    for each share of the rows, so its bits do not depend on the threads. A unit is one share.
     """
 
     nests: tuple[Nest, ...]
@@ -79,6 +80,7 @@ class _Emitter:
         self._ranges: list[tuple[Index, Index]] = [(0, extent) for extent in extents]
         self._dtype, self._lanes = nest.accesses[-1].dtype, 1
         self._hoisted: dict[Expr, Value] = {}
+        self._other_rows: Sequence[Value] = ()  # that are reduced with this one, counted from it
         self._resumes: Value | bool = False  # whether the output holds a total so far
 
     def _moved(self, places: Places, axis: int, at: Value) -> Places:
@@ -125,11 +127,18 @@ class _Emitter:
             strides = self._operands[node.value].strides
             return fixed < 0 or all(_identical(stride, 0) for stride in strides[fixed:])
 
-        sources = {node.args[0] for node in expr.nodes() if node.op == GATHER}
+        # These nodes are computed as a whole, so their first arguments get no values of their own.
+        compared = lengths.comparisons(expr)
+        inner = {node.args[0] for node in expr.nodes() if node.op == GATHER or node in compared}
         for node in expr.nodes():
-            if node in values or node in sources:
+            if node in values or node in inner:
                 continue
-            if node.op == GATHER and fixed < 0:
+            if node in compared:
+                length, limit = node.args
+                if all(x in values for x in (*length.args, limit)):
+                    sides = [values[x] for x in length.args]
+                    values[node] = lengths.compare(node.op, sides, values[limit])
+            elif node.op == GATHER and fixed < 0:
                 number = node.args[0].value
                 values[node] = self._gather(places[number], number, values[node.args[1]])
             elif is_ready(node):
@@ -203,18 +212,21 @@ class _Emitter:
             total = self._combined(low, high)
         return total
 
-    def _reduce_along_vectors(self, places: Places, others: Sequence[Value] = ()) -> None:
-        """The `others` are further rows, counted from this one."""
-        nest = self._nest
+    def _at_rows(self, places: Places, first: Value, end: Index) -> Places:
+        """Where fewer rows are left than the nest takes at once, the last is reduced again."""
+        self._other_rows = [self._k.min(end - 1 - first, row) for row in range(1, self._nest.rows)]
+        return self._moved(places, 0, first)
 
-        def each_row(own: Places) -> list[Places]:
-            return [own, *(self._moved(own, 0, row) for row in others)]
+    def _each_row(self, places: Places) -> list[Places]:
+        return [places, *(self._moved(places, 0, row) for row in self._other_rows)]
 
-        rows = [{n: self._k.variable(self._nothing(n)) for n in nest.widths} for _ in (0, *others)]
+    def _reduce_along_vectors(self, places: Places) -> None:
+        nest, count = self._nest, 1 + len(self._other_rows)
+        rows = [{n: self._k.variable(self._nothing(n)) for n in nest.widths} for _ in range(count)]
         for inner in self._loops(places, nest.kept, len(nest.extents)):
-            for totals, own in zip(rows, each_row(inner), strict=True):
+            for totals, own in zip(rows, self._each_row(inner), strict=True):
                 self._accumulate(totals[self._lanes], own)
-        for totals, own in zip(rows, each_row(places), strict=True):
+        for totals, own in zip(rows, self._each_row(places), strict=True):
             total = totals[nest.widths[0]].value
             for lanes, width in pairwise(nest.widths):
                 total = self._combined(self._narrowed(total, lanes, width), totals[width].value)
@@ -223,54 +235,78 @@ class _Emitter:
             elements.store(own[-1], self._dtype, total)
 
     def _reduce_across_vectors(self, places: Places) -> None:
-        k, total = self._k, self._k.variable(self._nothing(self._lanes))
-        if self._resumes is True:
-            total.value = self._read(places[-1], -1)
-        elif self._resumes is not False:
-            with k.when(self._resumes):
-                total.value = self._read(places[-1], -1)
+        k, rows = self._k, self._each_row(places)
+        totals = [k.variable(self._nothing(self._lanes)) for _ in rows]
+        if self._resumes is not False:
+            with nullcontext() if self._resumes is True else k.when(self._resumes):
+                for total, own in zip(totals, rows, strict=True):
+                    total.value = self._read(own[-1], -1)
         for inner in self._loops(places, self._nest.kept, len(self._nest.extents)):
-            self._accumulate(total, inner)
-        self._store(places[-1], total.value)
+            for total, own in zip(totals, self._each_row(inner), strict=True):
+                self._accumulate(total, own)
+        for total, own in zip(totals, rows, strict=True):
+            self._store(own[-1], total.value)
 
-    def _reduce_in_blocks(self, places: Places) -> None:
+    def _reduce_in_blocks(self, places: Places, outermost: int) -> None:
         k, nest = self._k, self._nest
         extent = self._ranges[nest.kept][1]
-        for outer in self._loops(places, 0, nest.vector):
+        for outer in self._loops(places, outermost, nest.vector):
             for first in k.range(0, k.max(k.index(extent), 1), _STREAMS):
                 self._ranges[nest.kept] = first, k.min(first + _STREAMS, extent)
                 self._resumes = first != 0
                 for inner in self._loops(outer, nest.vector, nest.kept):
                     self._reduce_across_vectors(inner)
 
+    def _emit_from(self, places: Places, outermost: int) -> None:
+        nest = self._nest
+        if nest.in_blocks:
+            self._reduce_in_blocks(places, outermost)
+            return
+        for inner in self._loops(places, outermost, nest.kept):
+            if not nest.start:
+                self._write(inner)
+            elif nest.vector < nest.kept:
+                self._reduce_across_vectors(inner)
+            else:
+                self._reduce_along_vectors(inner)
+
+    def _origins(self) -> Places:
+        each = zip(self._nest.accesses, self._operands, strict=True)
+        return [Pointer.at(x.origin) if own.kind == "memory" else x.origin for own, x in each]
+
     def add_rows(self, begin: Index, end: Index) -> None:
+        """Add these trips of the first reduced loop to the totals in the output."""
         self._ranges[self._nest.kept], self._resumes = (begin, end), True
         self.emit(*self._ranges[0])
 
     def emit(self, begin: Index, end: Index) -> None:
-        k, nest = self._k, self._nest
-        each = zip(nest.accesses, self._operands, strict=True)
-        places = [Pointer.at(x.origin) if own.kind == "memory" else x.origin for own, x in each]
-        (_, shares), self._ranges[0] = self._ranges[0], (begin, end)
-        if nest.in_shares:
-            extent, shift = self._ranges[1][1], k.index(shares).trailing_zeros()
+        """Emit these trips of the first loop."""
+        k, nest, places = self._k, self._nest, self._origins()
+        if nest.cut:
+            shift, extent = k.index(self._ranges[0][1]).trailing_zeros(), self._ranges[nest.cut][1]
             for share in k.range(begin, end):
-                self._ranges[1] = share * extent >> shift, (share + 1) * extent >> shift
-                self._reduce_along_vectors(self._moved(places, 0, share))
+                self._ranges[nest.cut] = share * extent >> shift, (share + 1) * extent >> shift
+                self._emit_from(self._moved(places, 0, share), 1)
         elif nest.rows > 1:
-            for first in k.range(begin, end, nest.rows):  # The last row may be reduced again.
-                others = [k.min(end - 1 - first, row) for row in range(1, nest.rows)]
-                self._reduce_along_vectors(self._moved(places, 0, first), others)
-        elif nest.in_blocks:
-            self._reduce_in_blocks(places)
+            for first in k.range(begin, end, nest.rows):
+                self._emit_from(self._at_rows(places, first, end), 1)
         else:
-            for inner in self._loops(places, 0, nest.kept):
-                if not nest.start:
-                    self._write(inner)
-                elif nest.vector < nest.kept:
-                    self._reduce_across_vectors(inner)
-                else:
-                    self._reduce_along_vectors(inner)
+            self._ranges[0] = begin, end
+            self._emit_from(places, 0)
+
+    def emit_units(self, begin: Value, end: Value) -> None:
+        k, rows, last = self._k, self._nest.rows, self._nest.spans - 1
+        extents = [extent for _, extent in self._ranges]
+        if not last:
+            self.emit(*(begin * rows, k.min(end * rows, extents[0])) if rows > 1 else (begin, end))
+            return
+        places, length = self._origins(), k.max(k.index(extents[last]), 1)
+        for line in k.range(begin // length, (end + length - 1) // length):
+            self._ranges[last] = k.max(begin - line * length, 0), k.min(end - line * length, length)
+            own, rest = places, line
+            for axis in range(last - 1, 0, -1):
+                own, rest = self._moved(own, axis, rest % extents[axis]), rest // extents[axis]
+            self._emit_from(self._at_rows(own, rest * rows, extents[0]), last)
 
 
 def emit_inline(
@@ -299,14 +335,15 @@ def _parameters(
 
 
 def _emit_by_rows(k: KernelBuilder, work: ByRows) -> None:
-    """After the nests' words comes the distance from one share's totals to the next's."""
+    """After the nests' words come the count of shares, and the distance between their totals."""
     numbers, last = count(), work.nests[-1]
     *others, (extents, operands) = [_parameters(k, nest, numbers) for nest in work.nests]
-    pitch, rows = k.parameters.scalar(next(numbers)), extents[last.kept]
+    shares, pitch = (k.parameters.scalar(next(numbers)) for _ in range(2))
+    rows = extents[last.kept]
     for share in k.range(k.begin, k.end):
         totals = operands[-1]._replace(origin=operands[-1].origin + share * pitch)
-        stop = (share + 1) * rows // SHARES
-        for first in k.range(share * rows // SHARES, stop, work.rows):
+        stop = (share + 1) * rows // shares
+        for first in k.range(share * rows // shares, stop, work.rows):
             end = k.min(first + work.rows, stop)
             for nest, given in zip(work.nests, others, strict=False):
                 _Emitter(k, nest, *given).emit(first, end)
@@ -317,4 +354,4 @@ def nest_kernel(k: KernelBuilder, work: Nest | ByRows) -> None:
     if isinstance(work, ByRows):
         _emit_by_rows(k, work)
     else:
-        _Emitter(k, work, *_parameters(k, work, count())).emit(k.begin, k.end)
+        _Emitter(k, work, *_parameters(k, work, count())).emit_units(k.begin, k.end)

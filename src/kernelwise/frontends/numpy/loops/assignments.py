@@ -14,7 +14,7 @@ from kernelwise.frontends.numpy.loops import elementwise, fusion, integers, memo
 from kernelwise.frontends.numpy.loops.builder import RoutineBuilder
 from kernelwise.frontends.numpy.loops.integers import Integer, emit, typical
 from kernelwise.frontends.numpy.loops.joins import by_cases
-from kernelwise.frontends.numpy.loops.nests import Job, Leaf
+from kernelwise.frontends.numpy.loops.nest_plans import Job, Leaf, Shares
 from kernelwise.frontends.numpy.loops.values import (
     Affine,
     Array,
@@ -160,7 +160,14 @@ def assign_element(k: RoutineBuilder, array: Array, address: Integer, value: Any
     memory.store(k, address, number)
 
 
-def scatter(k: RoutineBuilder, start: Array, offsets: Array, value: Any, row: str = "") -> None:
+def scatter(
+    k: RoutineBuilder,
+    start: Array,
+    offsets: Array,
+    value: Any,
+    row: str = "",
+    shares: Shares | None = None,
+) -> None:
     """Write each element so many bytes past that of `start`, in order. A `row` combines them."""
     dtype = start.dtype
     value = (
@@ -179,7 +186,8 @@ def scatter(k: RoutineBuilder, start: Array, offsets: Array, value: Any, row: st
         value, more = formula.add(source), {"offset": formula.add(offsets)}
         if row:
             more["combine"] = Expr(row, dtype, (Expr.input(0, dtype), Expr.input(1, dtype)))
-        return Job(start.shape, value, [*formula.leaves, Leaf("memory", dtype, place)], more=more)
+        leaves = [*formula.leaves, Leaf("memory", dtype, place)]
+        return Job(start.shape, value, leaves, (), shares, more)
 
     elementwise.spend(k, start.shape, dtype, 24)
     fusion.run(k, start.shape, job)

@@ -38,6 +38,14 @@ class Failure(NamedTuple):
     place: tuple[str, int] = ("", 1)  # the file and the line of the statement
 
 
+class Walk(NamedTuple):
+    """A nest's use of an array, or the use of one element."""
+
+    origin: Any
+    strides: tuple[Any, ...]  # those that are not 0
+    elements: int  # a guess, for all trips of the loops around it
+
+
 class RoutineBuilder(KernelBuilder):
     def __init__(self, isa: InstructionSet) -> None:
         super().__init__(isa)
@@ -45,9 +53,13 @@ class RoutineBuilder(KernelBuilder):
         self.nests: list[tuple[Nest | ByRows, bool]] = []  # each with whether it is likely to run
         self.hand_overs: list[tuple[HandOver, Any]] = []  # each with what its values mean
         self.written: list[int] = []  # the roots of the arrays that may have been written
+        self.observed: list[int] = []  # and of those whose order in memory has mattered
+        self.handed_over: list[int] = []  # and of those that Python has got
+        self.walks: list[Walk] = []
+        self.trips = 1  # a guess at how often the code at hand runs
         self.arrays = WeakValueDictionary[int, Any]()
         self.writes = 0  # It grows wherever what was derived from an array may have become stale.
-        self.roots = self.operations = self.loop_depth = 0
+        self.roots = self.loops = self.operations = self.loop_depth = 0
         self.in_use: Callable[[bool], list[Any]] = lambda _: []  # see `Compiler.variables`
         self.later: list[Any] = []  # values that the operation at hand will need after this nest
         self.any_of: Callable[[Any], Value]  # whether any element of an array is true
@@ -128,15 +140,20 @@ class RoutineBuilder(KernelBuilder):
 
     def checkpoint(self) -> Callable[[], None]:
         """A function that takes back all that is written from now on."""
-        lists: list[list[Any]] = [self._lines, self.nests, self.hand_overs, self.written]
-        lengths, memory, roots = [*map(len, lists)], dict(self.scopes[-1]), self.roots
+        lists: list[list[Any]] = [self._lines, self.nests, self.hand_overs, self.walks]
+        lists += self.written, self.observed, self.handed_over
+        lengths, memory = [*map(len, lists)], dict(self.scopes[-1])
+        counts, serial = (self.roots, self.loops, self.operations), next(self.serials)
 
         def restore() -> None:
             for each, length in zip(lists, lengths, strict=True):
                 del each[length:]
             self.scopes[-1].clear()
             self.scopes[-1].update(memory)
-            self.roots = roots
+            self.roots, self.loops, self.operations = counts
+            for number, array in [*self.arrays.items()]:
+                if number > serial and array.read is None:
+                    del self.arrays[number]
 
         return restore
 

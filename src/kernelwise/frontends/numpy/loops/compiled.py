@@ -136,7 +136,7 @@ class Compiled:
         k, inputs, self._target = compiler.k, compiler.reader, target
         self._nests = [nest for nest, _ in k.nests]
         self._meanings = [meaning for _, meaning in k.hand_overs]
-        self.loops, self.operations = compiler.loops, k.operations
+        self.loops, self.operations = k.loops, k.operations
         self.passes = len({nest for nest, is_likely in k.nests if is_likely})
         with llvm.in_parallel(settings.current().threads):
             main = llvm.compiled_ir(k.module(), target)

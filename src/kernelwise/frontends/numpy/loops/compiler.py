@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from kernelwise.codegen.language.values import Value
-from kernelwise.frontends.numpy.loops import fusion, integers, sequences
+from kernelwise.frontends.numpy.loops import columns, fusion, integers, sequences
 from kernelwise.frontends.numpy.loops.builder import Failure, Scope
 from kernelwise.frontends.numpy.loops.generators import reducing_loop
 from kernelwise.frontends.numpy.loops.integers import Int
@@ -25,6 +25,7 @@ from kernelwise.frontends.numpy.python.outside import Unsupported
 _ALWAYS_UNROLLED, _MOST_UNROLLED = 3, 64
 _NODE_NS = 20  # what Python takes for a node of the tree, with NumPy's scalars
 _SHORT_BODY = 100  # nodes; an innermost loop that has no more does not pause
+_WHILE_TRIPS = 8  # a guess
 _CONSUMERS = ("sum", "min", "max", "any", "all")
 
 
@@ -76,8 +77,6 @@ class _PathJoin(Join):
 
 
 class Compiler(Operations):
-    loops = 0
-
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.pending: set[_PathJoin] = set()
@@ -248,7 +247,7 @@ class Compiler(Operations):
         """Emit the loop, for the values that its head has room for so far."""
         k, frame, steps, nests = self.k, self.frame, self._steps, len(self.k.nests)
         frame.variables |= zip(carried, head.begin(), strict=True)
-        at, loops = counter.value, self.loops
+        at, loops = counter.value, k.loops
         if sequence:
             goes_on = integers.both(*(at < integers.emit(k, n) for n in sequence.limits))
         else:
@@ -268,7 +267,7 @@ class Compiler(Operations):
                     if isinstance(array, Array):
                         fusion.give_memory(k, array)
                 k.spend(2 if frame.is_ours else _NODE_NS * nodes)
-                is_innermost = (loops, nests) == (self.loops, len(k.nests)) and nodes < _SHORT_BODY
+                is_innermost = (loops, nests) == (k.loops, len(k.nests)) and nodes < _SHORT_BODY
                 is_bounded = (
                     sequence and min(integers.bounds(n)[1] for n in sequence.limits) <= 2**32
                 )
@@ -283,7 +282,9 @@ class Compiler(Operations):
         elif self.block(node.orelse):
             after.arrive()
 
-    def _loop(self, node: ast.For | ast.While, sequence: Indexed | None, live_after: Any) -> bool:
+    def _plain_loop(
+        self, node: ast.For | ast.While, sequence: Indexed | None, live_after: Any
+    ) -> bool:
         """It is emitted again until its head has room for every value that goes round."""
         k, frame = self.k, self.frame
         carried = sorted(names.assigned(node) & {*(frame.live or ())})
@@ -294,7 +295,8 @@ class Compiler(Operations):
             for slot in head.slots:
                 slot.loosen_numbers()
             restore = self._checkpoint()
-            k.loop_depth += 1
+            trips, k.loop_depth = k.trips, k.loop_depth + 1
+            k.trips *= max(1, integers.typical(sequence.limits[0])) if sequence else _WHILE_TRIPS
             try:
                 while True:
                     live, frame.live = frame.live, live_after
@@ -306,11 +308,24 @@ class Compiler(Operations):
                     del head.edges[1:]
                     restore()
             finally:
-                k.loop_depth -= 1
+                k.trips, k.loop_depth = trips, k.loop_depth - 1
             head.finish()
-            self.loops += 1
+            k.loops += 1
             del head, restore
             return after.close()
+
+    def _loop(self, node: ast.For | ast.While, sequence: Indexed | None, live_after: Any) -> bool:
+        k, returns = self.k, any(isinstance(x, ast.Return) for x in names.in_scope([node]))
+        if k.loop_depth or returns or names.effect(node).jumps:
+            return self._plain_loop(node, sequence, live_after)
+        fusion.settle(k)
+        restore, choose = self._checkpoint(), columns.watch(k)
+        goes_on = self._plain_loop(node, sequence, live_after)
+        if goes_on and (matrices := choose()):
+            restore()
+            with columns.transposed(k, matrices):
+                self._plain_loop(node, sequence, live_after)
+        return goes_on
 
     def visit_While(self, node: ast.While) -> bool:
         live_after = self.frame.live

@@ -13,7 +13,7 @@ from kernelwise.core.arrays.expressions import Expr
 from kernelwise.frontends.numpy.loops import integers, memory, nests
 from kernelwise.frontends.numpy.loops.builder import RoutineBuilder
 from kernelwise.frontends.numpy.loops.integers import Integer, typical
-from kernelwise.frontends.numpy.loops.nests import Job, Leaf
+from kernelwise.frontends.numpy.loops.nest_plans import Job, Leaf
 from kernelwise.frontends.numpy.loops.values import (
     Affine,
     Array,

@@ -8,9 +8,11 @@ from typing import Any
 from kernelwise.codegen.language.values import Value
 from kernelwise.frontends.numpy.loops import elementwise, fusion, integers
 from kernelwise.frontends.numpy.loops.builder import RoutineBuilder
+from kernelwise.frontends.numpy.loops.integers import Int
 from kernelwise.frontends.numpy.loops.values import (
     Array,
     Either,
+    Number,
     is_dynamic,
     is_python_number,
     leaves,
@@ -74,6 +76,9 @@ class Parcel:
 
     def _add(self, value: Any, is_active: Value | None) -> Step:
         k = self._k
+        if isinstance(value, Array):
+            k.observed += value.node.roots
+            k.handed_over += value.node.roots
         if isinstance(value, Outside | Array) and value.read is not None:
             return self._form(value.read, 0, None)
         if isinstance(value, Array) and id(value) in self._known:
@@ -118,5 +123,8 @@ def call_python(
     k: RoutineBuilder, receiver: Callable[[list[Any]], object], values: Sequence[Any]
 ) -> None:
     parcel = Parcel(k, values)
-    what = HandOver(tuple(parcel.forms), lambda given: receiver(parcel.unpack(given)))
+    is_flat = all(isinstance(x, Outside | Array | Int | Number) for x in values)
+    is_flat &= len(parcel.forms) == len(values)  # The native core then gives just these values.
+    own = receiver if is_flat else lambda given: receiver(parcel.unpack(given))
+    what = HandOver(tuple(parcel.forms), own)
     k.hand_over(what, parcel.words)

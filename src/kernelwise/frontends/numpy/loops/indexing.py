@@ -5,6 +5,8 @@ from __future__ import annotations
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kernelwise.backends.cpu.nest.emit import GATHER
 from kernelwise.core.arrays.dtypes import boolean, int64
 from kernelwise.core.arrays.expressions import Expr
@@ -19,7 +21,8 @@ from kernelwise.frontends.numpy.loops import (
 from kernelwise.frontends.numpy.loops.builder import Failure, RoutineBuilder
 from kernelwise.frontends.numpy.loops.elementwise import apply, as_int
 from kernelwise.frontends.numpy.loops.integers import Integer, emit, is_at_least, is_less
-from kernelwise.frontends.numpy.loops.reductions import any_of, reduction
+from kernelwise.frontends.numpy.loops.nest_plans import Shares
+from kernelwise.frontends.numpy.loops.reductions import any_of, count_shares, reduction
 from kernelwise.frontends.numpy.loops.values import (
     Affine,
     Array,
@@ -35,6 +38,7 @@ from kernelwise.frontends.numpy.loops.values import (
 )
 from kernelwise.frontends.numpy.python.outside import Unsupported
 
+_SHARED_COUNTS = 16384  # From so many positions on, threads count into totals of their own.
 _MASK_MISMATCH = Failure(
     IndexError,
     "boolean index did not match indexed array: the axis has size {} but the index has {}",
@@ -337,6 +341,14 @@ def put(k: RoutineBuilder, array: Array, key: Any, value: Any, row: str = "") ->
     )
 
 
-def add_within(k: RoutineBuilder, vector: Array, positions: Array, values: Any) -> None:
-    indexed = _Indexed([], [along(None, 0)], {0: elementwise.cast(k, positions, int64)}, 0)
-    assignments.scatter(k, *_scattered(k, vector, indexed), values, "add")
+def totals_at(k: RoutineBuilder, positions: Array, values: Any, length: Any, dtype: Any) -> Array:
+    """As `np.bincount`, for positions that are known to lie within the length."""
+    dtype, length = np.dtype(dtype), integers.maximum(k, as_int(k, length), 0)
+    is_long = integers.typical(positions.shape[0]) >= _SHARED_COUNTS
+    shares = count_shares(k, positions.shape[0], length) if is_long else 1
+    totals = elementwise.broadcast_to(k, dtype.type(0), (shares, length))
+    pitch = fusion.give_memory(k, totals).place.strides[0]
+    indexed = _Indexed([], [along(None, 0)] * 2, {1: elementwise.cast(k, positions, int64)}, 0)
+    own = Shares(shares, pitch) if is_long else None
+    assignments.scatter(k, *_scattered(k, totals, indexed), values, "add", own)
+    return reduction("add", k, totals, 0) if is_long else shapes.row(k, totals, 0)

@@ -17,7 +17,14 @@ from kernelwise.codegen.language.values import Value
 from kernelwise.frontends.numpy.loops import integers, memory
 from kernelwise.frontends.numpy.loops.builder import RoutineBuilder
 from kernelwise.frontends.numpy.loops.integers import HIGHEST, LARGEST_EXTENT, LOWEST, Integer
-from kernelwise.frontends.numpy.loops.values import Affine, Array, Memory, Number, dtype_of
+from kernelwise.frontends.numpy.loops.values import (
+    Affine,
+    Array,
+    Memory,
+    Number,
+    dtype_of,
+    has_loops,
+)
 from kernelwise.frontends.numpy.python.outside import Outside, Reader, Unsupported
 from kernelwise.runtime.reads import (
     ARRAY,
@@ -49,10 +56,6 @@ class History:
     def __init__(self) -> None:
         self.values: dict[Hashable, list[Any]] = {}
         self.pinned: set[Hashable] = set()  # the ints that must be known
-
-
-def _has_loops(dtype: np.dtype) -> bool:
-    return dtype.kind in "biufc" and dtype.isnative and dtype.char not in "gG"
 
 
 class Inputs(Reader):
@@ -178,9 +181,9 @@ class Inputs(Reader):
     def admit(self, number: int, value: Any) -> Any:
         is_number = type(value) in (float, complex) or (type(value) is int and integers.fits(value))
         with self._k.prologue():
-            if type(value) is np.ndarray and _has_loops(value.dtype):
+            if type(value) is np.ndarray and has_loops(value.dtype):
                 return self._array(number, value)
-            if is_number or (isinstance(value, np.generic) and _has_loops(value.dtype)):
+            if is_number or (isinstance(value, np.generic) and has_loops(value.dtype)):
                 return self._number(number, value)
         if value is MISSING:
             self.expect(number, IDENTICAL, value)

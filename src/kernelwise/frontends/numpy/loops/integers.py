@@ -197,12 +197,16 @@ def value_of(k: RoutineBuilder, x: Integer) -> Value:
     return k.index(emit(k, x))
 
 
+def base_of(place: Integer) -> Int:
+    """The address that the place is an offset from."""
+    return next(Int({x: 1}) for x in _terms(place) if x and x[0].is_address)
+
+
 def pointer(k: RoutineBuilder, place: Integer) -> Pointer:
     """LLVM follows an offset from a pointer better than it does a sum of ints."""
-    base = next(Int({x: 1}) for x in _terms(place) if x and x[0].is_address)
-    return k.once(("pointer", base), lambda: Pointer.at(value_of(k, base))).plus_bytes(
-        emit(k, place - base)
-    )
+    base = base_of(place)
+    start = k.once(("pointer", base), lambda: Pointer.at(value_of(k, base)))
+    return start.plus_bytes(emit(k, place - base))
 
 
 def is_less(k: RoutineBuilder, a: Integer, b: Integer) -> Value | bool:
@@ -321,6 +325,13 @@ def remainder(k: RoutineBuilder, a: Integer, b: Integer) -> Integer:
         return atom(rest, 0, bounds(b)[1] - 1, typical(b) // 2, (), [(b - 1,)], (a, b))
 
     return k.once(("%", a, b), make) if isinstance(a, Int) or isinstance(b, Int) else a % b
+
+
+def bit_length(k: RoutineBuilder, x: Integer) -> Integer:
+    if not isinstance(x, Int):
+        return x.bit_length()
+    zeros = k.call("i64", "llvm.ctlz.i64", [abs(value_of(k, x)).typed, "i1 false"])
+    return atom(64 - k.emit(int64, 1, zeros), 0, 64, typical(x).bit_length(), made_from=[x])
 
 
 def fits(x: Integer) -> bool:

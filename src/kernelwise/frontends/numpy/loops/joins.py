@@ -268,7 +268,8 @@ class Merge:
         k = self._k
         for array in leaves(values):
             if isinstance(array, Array):
-                fusion.give_memory(k, array)
+                roots = fusion.give_memory(k, array).roots
+                k.observed += roots if array.ndim > 1 else ()  # The merged order is a guess.
         self.edges.append((k.hole(), values))
         k.jump(self.label)
 

@@ -14,7 +14,7 @@ from kernelwise.frontends.numpy.loops import (
 )
 from kernelwise.frontends.numpy.loops.builder import RoutineBuilder
 from kernelwise.frontends.numpy.loops.integers import typical
-from kernelwise.frontends.numpy.loops.nests import Job, Leaf
+from kernelwise.frontends.numpy.loops.nest_plans import Job, Leaf
 from kernelwise.frontends.numpy.loops.values import (
     Affine,
     Array,

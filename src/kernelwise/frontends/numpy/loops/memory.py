@@ -9,7 +9,7 @@ import numpy as np
 
 from kernelwise.backends.cpu.nest import elements
 from kernelwise.frontends.numpy.loops import integers
-from kernelwise.frontends.numpy.loops.builder import Failure, RoutineBuilder
+from kernelwise.frontends.numpy.loops.builder import Failure, RoutineBuilder, Walk
 from kernelwise.frontends.numpy.loops.integers import Integer, emit
 from kernelwise.frontends.numpy.loops.values import Affine, Array, Memory, Number, Shape
 from kernelwise.runtime import routine
@@ -54,8 +54,10 @@ def empty(k: RoutineBuilder, dtype: np.dtype, shape: Shape, order: Sequence[int]
 
 
 def load(k: RoutineBuilder, dtype: np.dtype, address: Integer) -> Number:
+    k.walks.append(Walk(address, (), k.trips))
     return Number(dtype, elements.load(integers.pointer(k, address), dtype))
 
 
 def store(k: RoutineBuilder, address: Integer, number: Number) -> None:
+    k.walks.append(Walk(address, (), k.trips))
     elements.store(integers.pointer(k, address), number.dtype, number.value)

@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 
 from kernelwise.backends.cpu.nest import elements
-from kernelwise.backends.cpu.nest.emit import SHARES
 from kernelwise.codegen.language.values import Value
-from kernelwise.core.arrays.dtypes import boolean, float64, int64, uint64
+from kernelwise.core.arrays.dtypes import boolean, float32, float64, int64, uint64
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.frontends.numpy.loops import elementwise, fusion, integers, memory, nests
 from kernelwise.frontends.numpy.loops.builder import Failure, RoutineBuilder
 from kernelwise.frontends.numpy.loops.elementwise import apply, cast
-from kernelwise.frontends.numpy.loops.integers import typical
-from kernelwise.frontends.numpy.loops.nests import Job, Leaf
+from kernelwise.frontends.numpy.loops.integers import Integer, typical
+from kernelwise.frontends.numpy.loops.nest_plans import PIECES, Job, Leaf, Shares
 from kernelwise.frontends.numpy.loops.values import (
     Affine,
     Array,
@@ -31,9 +30,12 @@ from kernelwise.frontends.numpy.loops.values import (
 from kernelwise.frontends.numpy.python.outside import Unsupported
 
 _UNROLLED = 4  # A reduction of so few elements stays a formula.
-# A whole reduction is cut by its size alone, so its bits do not depend on the threads.
-_SHARES, _SHARED_FROM = 32, 16384
-TALL_FROM = 16 * SHARES
+# A reduction is cut by its size alone, so its bits do not depend on the threads.
+_SHARED_FROM, _SHARE, _FEWEST_SHARES = 16384, 8192, 16
+_SHARE_DEPTH = 64  # terms in each total of a share, so that adding up the shares costs little
+_SHORT_SUM = 256  # terms
+_FEW_TOTALS = 64
+TALL_FROM = 16 * _FEWEST_SHARES
 _IDENTITIES = {"add": 0, "multiply": 1, "bitwise_or": 0, "bitwise_xor": 0, "bitwise_and": -1}
 REDUCIBLE = (*_IDENTITIES, "minimum", "maximum", "fmin", "fmax", "logical_and", "logical_or")
 
@@ -62,7 +64,7 @@ def job_for(
     source: Array,
     axes: Sequence[int],
     place: Affine,
-    shares: Any,
+    shares: Shares | None,
     formula: fusion.Formula,
 ) -> Job:
     dtype, value = source.dtype, formula.add(source)
@@ -73,13 +75,28 @@ def job_for(
     )
 
 
+def count_shares(k: RoutineBuilder, size: Integer, totals: Integer, fewest: int = 1) -> Integer:
+    """Into how many parts to cut so many terms, if each part needs that many totals.
+
+    It is a power of two, because a short sum would notice a division.
+    """
+    terms = integers.maximum(k, totals * _SHARE_DEPTH, _SHARE)
+    count = integers.minimum(k, integers.floor_divide(k, size, terms), PIECES)
+    bits = integers.bit_length(k, integers.maximum(k, count, fewest)) - 1
+    if isinstance(bits, int):
+        return 1 << bits
+    return integers.atom(1 << integers.value_of(k, bits), fewest, PIECES, 1 << typical(bits))
+
+
 def _whole(k: RoutineBuilder, row: str, source: Array) -> Number:
     dtype, size = source.dtype, integers.product(source.shape)
     fusion.prepare(k, source.shape, [source])
-    shares = integers.select(k, integers.is_less(k, size, _SHARED_FROM), 1, _SHARES)
-    totals = k.on_stack(dtype, _SHARES)
+    is_small = integers.is_less(k, size, _SHARED_FROM)
+    shares = integers.select(k, is_small, 1, count_shares(k, size, 1, _FEWEST_SHARES))
+    totals, axes = k.on_stack(dtype, integers.bounds(shares)[1]), range(source.ndim)
     place = Affine(integers.address(totals.address), (0,) * source.ndim)
-    fusion.run(k, source.shape, partial(job_for, row, source, range(source.ndim), place, shares))
+    job = partial(job_for, row, source, axes, place, Shares(shares, dtype.itemsize))
+    fusion.run(k, source.shape, job)
     total = k.variable(elements.load(totals, dtype))
     for at in k.range(dtype.itemsize, integers.emit(k, shares * dtype.itemsize), dtype.itemsize):
         total.value = elements.combine(
@@ -88,37 +105,53 @@ def _whole(k: RoutineBuilder, row: str, source: Array) -> Number:
     return Number(dtype, total.value)
 
 
+def _place_of_totals(source: Array, axes: Sequence[int], origin: Integer, strides: Any) -> Affine:
+    own = iter(strides)
+    return Affine(origin, tuple(0 if axis in axes else next(own) for axis in range(source.ndim)))
+
+
 def reduce_into(
     k: RoutineBuilder, row: str, source: Array, axes: Sequence[int], out: Array
 ) -> None:
     """`out` has memory, and the source's dtype and other axes."""
-    own = iter(out.node.place.strides)
-    strides = (0 if axis in axes else next(own) for axis in range(source.ndim))
-    place = Affine(out.node.place.origin, tuple(strides))
+    place = _place_of_totals(source, axes, *out.node.place)
     fusion.run(k, source.shape, partial(job_for, row, source, axes, place, None))
+
+
+def _in_shares(k: RoutineBuilder, row: str, source: Array, axes: Sequence[int], out: Array) -> None:
+    """As `reduce_into`, for an output that has too few elements to keep the threads busy."""
+    shares = count_shares(k, integers.product(source.shape), integers.product(out.shape))
+    totals = memory.empty(k, out.dtype, (shares, *out.shape))
+    origin, (pitch, *strides) = totals.node.place
+    place = _place_of_totals(source, axes, origin, strides)
+    fusion.run(k, source.shape, partial(job_for, row, source, axes, place, Shares(shares, pitch)))
+    reduce_into(k, row, totals, [0], out)
 
 
 def by_rows(
     k: RoutineBuilder, row: str, source: Array, axis: int, before: Sequence[Job] = ()
 ) -> Any:
     """Reduce the axis that is outermost in memory. The jobs `before` run in the same pass."""
-    dtype, shape = source.dtype, (SHARES, *source.shape[:axis], *source.shape[axis + 1 :])
-    totals = elementwise.broadcast_to(k, _identity(row, dtype), shape)
+    dtype, shape = source.dtype, (*source.shape[:axis], *source.shape[axis + 1 :])
+    shares = count_shares(
+        k, integers.product(source.shape), integers.product(shape), _FEWEST_SHARES
+    )
+    totals = elementwise.broadcast_to(k, _identity(row, dtype), (shares, *shape))
     origin, (pitch, *strides) = fusion.give_memory(k, totals).place
-    place = Affine(origin, (*strides[:axis], 0, *strides[axis:]))
+    place = _place_of_totals(source, [axis], origin, strides)
     job = job_for(row, source, [axis], place, None, fusion.Formula(source.shape, False, {}))
-    nests.run_by_rows(k, [*before, job], pitch)
-    reduce_into(k, row, totals, [0], out := memory.empty(k, dtype, shape[1:]))
+    nests.run_by_rows(k, [*before, job], Shares(shares, pitch))
+    reduce_into(k, row, totals, [0], out := memory.empty(k, dtype, shape))
     return out
 
 
-def _is_tall(source: Array, axes: Sequence[int], formula: fusion.Formula) -> bool:
+def _is_tall(source: Array, axes: Sequence[int], order: Sequence[int]) -> bool:
     """Whether to share out the rows. Each thread then reads one run of memory."""
-    order = fusion.memory_order(source.shape, formula.places()) or range(source.ndim)
+    order = order or range(source.ndim)
     size, rows = (typical(n) for n in (integers.product(source.shape), source.shape[axes[0]]))
     is_outermost = [*order] == [*axes[:1], *(n for n in range(source.ndim) if n not in axes)]
     fits = rows >= TALL_FROM and size >= 2 * _SHARED_FROM
-    return is_outermost and fits and not formula.stretches
+    return is_outermost and fits
 
 
 def _unrolled(k: RoutineBuilder, row: str, source: Array, axes: Sequence[int]) -> Array:
@@ -144,20 +177,24 @@ def _reduced(k: RoutineBuilder, row: str, source: Array, axes: Sequence[int], wi
     count = integers.product(extents)
     if len(axes) < source.ndim and isinstance(count, int) and 0 < count <= _UNROLLED:
         return _unrolled(k, row, source, axes)
-    if row == "add" and widens and dtype.kind in "fc":
-        source = cast(k, source, np.promote_types(dtype, np.float64))
+    is_narrow = row == "add" and widens and dtype.kind in "fc"
+    wide = np.promote_types(dtype, float64) if is_narrow else dtype
     elementwise.spend(k, source.shape, dtype)
     if len(axes) == source.ndim:
-        return cast(k, _whole(k, row, source), dtype)
+        return cast(k, _whole(k, row, cast(k, source, wide)), dtype)
     kept = [axis for axis in range(source.ndim) if axis not in axes]
     formula = fusion.prepare(k, source.shape, [source])
-    if axes and _is_tall(source, axes, formula):
+    whole_order = fusion.memory_order(source.shape, formula.places())
+    innermost = [n for n in whole_order or range(source.ndim) if source.shape[n] != 1][-1:]
+    # Unless it reduces the innermost axis, NumPy too adds one term at a time in float32.
+    if not (dtype == float32 and {*innermost} <= {*kept} and typical(count) <= _SHORT_SUM):
+        source = cast(k, source, wide)
+    if axes and _is_tall(source, axes, whole_order) and not formula.stretches:
         return cast(k, by_rows(k, row, source, axes[0]), dtype)
-    order = [
-        kept.index(n) for n in fusion.memory_order(source.shape, formula.places()) if n in kept
-    ]
+    order = [kept.index(n) for n in whole_order if n in kept]
     out = memory.empty(k, source.dtype, tuple(source.shape[axis] for axis in kept), order)
-    reduce_into(k, row, source, axes, out)
+    is_few = typical(integers.product(out.shape)) < _FEW_TOTALS and typical(count) >= 4 * _SHARE
+    (_in_shares if is_few else reduce_into)(k, row, source, axes, out)
     return cast(k, out, dtype)
 
 
@@ -176,7 +213,7 @@ def reduction(
     where: Any = True,
     widens: bool = True,
 ) -> Any:
-    """As a ufunc's `reduce`. With `widens`, narrow floats are added up in float64."""
+    """As a ufunc's `reduce`. With `widens`, long sums of narrow floats are kept in float64."""
     if row.startswith("logical"):
         row, dtype = row.replace("logical", "bitwise"), boolean
     if dtype is None:

@@ -26,6 +26,7 @@ from kernelwise.frontends.numpy.loops.values import (
     Shape,
     along,
     dtype_of,
+    has_loops,
     is_number,
     is_python_number,
     leaves,
@@ -40,7 +41,7 @@ _HALO = 2  # the longest shift that is a view of one wrapped copy
 
 def known_dtype(dtype: Any) -> np.dtype:
     found: np.dtype = np.dtype(dtype)
-    if found.kind not in "biufc" or not found.isnative or found.char in "gG":
+    if not has_loops(found):
         raise Unsupported(f"there are no loops on {found}")
     return found
 
@@ -80,16 +81,17 @@ def full(
     return result if order == "C" else transpose(k, result, axes)
 
 
-def order_of(arrays: Sequence[Array]) -> tuple[int, ...]:
+def order_of(k: RoutineBuilder, arrays: Sequence[Array]) -> tuple[int, ...]:
     """The order in memory of a new array like these. It is empty for C's."""
     places = [x.node.place for x in arrays if x.has_memory]
+    k.observed += (root for x in arrays if x.has_memory and x.ndim > 1 for root in x.node.roots)
     return (*fusion.memory_order(arrays[0].shape, places),) if len(places) == len(arrays) else ()
 
 
 def like(k: RoutineBuilder, a: Array, dtype: Any, shape: Any, value: Any = None) -> Array:
     """As `np.full_like`, or with no value as `np.empty_like`."""
     dtype = known_dtype(a.dtype if dtype is None else dtype)
-    order = order_of([a]) if shape is None else ()
+    order = order_of(k, [a]) if shape is None else ()
     if value is not None and not order:
         return full(k, a.shape if shape is None else shape, value, dtype)
     result = memory.empty(k, dtype, a.shape if shape is None else as_shape(k, shape), order)
@@ -216,7 +218,7 @@ def contiguous(k: RoutineBuilder, a: Array) -> Array:
     """The array itself if it is in C's order with no gaps, and else such a copy."""
     if type(a.node) in (Map, Ramp) and a.ndim < 2:
         return a
-    fusion.give_memory(k, a)
+    k.observed += fusion.give_memory(k, a).roots
     return a if memory.is_dense(a) else _evenly_spaced(k, a, range(a.ndim), a.dtype.itemsize)
 
 
@@ -237,7 +239,8 @@ def reshape(k: RoutineBuilder, a: Array, shape: Any, order: str = "C") -> Array:
         ):
             index[before.pop(end)] = along(after.pop(end), rank)
     if len(before) > 1:
-        strides = fusion.give_memory(k, a).place.strides
+        (_, strides), roots, _ = fusion.give_memory(k, a)
+        k.observed += roots
         if any(strides[x] != strides[y] * a.shape[y] for x, y in pairwise(before)):
             a = _evenly_spaced(k, a, before, is_exact=len(after) < 2)
     if before:
@@ -315,7 +318,7 @@ def concatenate(k: RoutineBuilder, arrays: Any, axis: Any = 0, *, dtype: Any = N
                 elementwise.require_equal(k, a, b, failure)
     shape[axis], start = sum(x.shape[axis] for x in given), 0
     result = memory.empty(
-        k, np.result_type(*(x.dtype for x in given)), tuple(shape), order_of(given)
+        k, np.result_type(*(x.dtype for x in given)), tuple(shape), order_of(k, given)
     )
     while given:
         length = (first := given.pop(0)).shape[axis]

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from kernelwise.codegen.maths.complex_numbers import from_parts
-from kernelwise.core.arrays.dtypes import boolean, int64
+from kernelwise.core.arrays.dtypes import boolean
 from kernelwise.frontends.numpy.loops import (
     assignments,
     definitions,
@@ -177,7 +177,13 @@ def _abs(k: RoutineBuilder, x: Any) -> Any:
 def _len(k: RoutineBuilder, x: Any) -> Any:
     if isinstance(x, sequences.Range):
         return x.length(k)
-    return x.shape[0] if isinstance(x, Array) else len(x)
+    if not isinstance(x, Array):
+        return len(x)
+    if integers.fits(n := x.shape[0]):
+        return n
+    # A flattened array's length is a product, whose bounds are far above any array's size.
+    value, most = integers.value_of(k, n), integers.HIGHEST
+    return integers.atom(value, 0, most, integers.typical(n), [(n,)], [(n,)], [n])
 
 
 def _extreme(name: str, k: RoutineBuilder, a: Any, b: Any) -> Any:
@@ -186,12 +192,6 @@ def _extreme(name: str, k: RoutineBuilder, a: Any, b: Any) -> Any:
         return (integers.minimum if name == "lt" else integers.maximum)(k, a, b)
     beyond = apply(k, ROWS[name], b, a).value
     return branches(k, [(beyond, lambda: b), (None, lambda: a)])
-
-
-def _bit_length(k: RoutineBuilder, n: Any) -> Any:
-    size = abs(integers.value_of(k, n))
-    zeros = k.emit(int64, 1, k.call("i64", "llvm.ctlz.i64", [size.typed, "i1 false"]))
-    return integers.atom(64 - zeros, 0, 64, integers.typical(n).bit_length(), made_from=[n])
 
 
 def _view_as(k: RoutineBuilder, a: Array, dtype: Any = None) -> Array:
@@ -251,8 +251,8 @@ _PRIMITIVES: dict[Any, Primitive] = {
     common.smaller: partial(_extreme, "lt"),
     common.larger: partial(_extreme, "gt"),
     common.positions: shapes.positions,
-    common.add_within: indexing.add_within,
-    common.order_of: lambda k, a: shapes.order_of([a]),
+    common.totals_at: indexing.totals_at,
+    common.order_of: lambda k, a: shapes.order_of(k, [a]),
     common.short_roll: shapes.short_roll,
     common.diagonal_view: partial(shapes.diagonal, writeable=True),
     common.unsupported: _unsupported,
@@ -265,7 +265,7 @@ _PRIMITIVES: dict[Any, Primitive] = {
     len: _len,
     range: sequences.Range,
     operator.index: as_int,
-    int.bit_length: _bit_length,
+    int.bit_length: lambda k, n: integers.bit_length(k, as_int(k, n)),
     np.ndarray.item: _item,
     np.ndarray.view: _view_as,
     np.ndarray.astype: _astype,
@@ -351,6 +351,8 @@ def find(function: Any) -> Any:
         return partial(_scalar_type, function)
     if function in _PRIMITIVES:
         return _PRIMITIVES[function]
+    if isinstance(function, FunctionType) and str(function.__module__).startswith("scipy.special."):
+        return common.DEFINITIONS.get(f"scipy.special.{function.__name__}")
     return function if is_definition(function) else common.DEFINITIONS.get(function)
 
 

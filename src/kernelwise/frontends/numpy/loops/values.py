@@ -230,6 +230,10 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
+def has_loops(dtype: np.dtype) -> bool:
+    return dtype.kind in "biufc" and dtype.isnative and dtype.char not in "gG"
+
+
 def is_dynamic(value: Any) -> bool:
     return isinstance(value, Int | Number | Array | Either)
 

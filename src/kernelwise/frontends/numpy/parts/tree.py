@@ -143,7 +143,7 @@ class Stretch(Part):
         except Unsupported as error:
             self.otherwise = Block(self._split(error))
             return
-        if compiler.loops or compiler.k.operations or script.is_strict:
+        if compiler.k.loops or compiler.k.operations or script.is_strict:
             self.routines = [Compiled(compiler, self._history, target), *self.routines]
         else:
             self.otherwise = Block([Part(script, self.statements)])

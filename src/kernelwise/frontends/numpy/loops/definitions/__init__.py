@@ -12,6 +12,7 @@ from kernelwise.frontends.numpy.loops.definitions import (
     products,
     reductions,
     scans,
+    special,
     standard,
     views,
 )
@@ -24,6 +25,7 @@ __all__ = [
     "products",
     "reductions",
     "scans",
+    "special",
     "standard",
     "views",
 ]

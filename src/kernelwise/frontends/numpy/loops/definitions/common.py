@@ -26,7 +26,7 @@ def _primitive() -> Any:
 positions = _primitive()  # (count, start=0, step=1): as np.arange, but it stays a formula
 short_roll = _primitive()  # (array, shifts): None unless all the shifts are short
 diagonal_view = _primitive()  # (array, offset=0): a view that can be written
-add_within = _primitive()  # (vector, positions, values): np.add.at, with no check of bounds
+totals_at = _primitive()  # (positions, values, length, dtype): np.bincount, with no checks
 unsupported = _primitive()  # (reason): it leaves the call to NumPy
 order_of = _primitive()  # (array): its axes from the outermost in memory, or none if that is C's
 known = _primitive()  # (int): its value, which is then compiled in

@@ -7,12 +7,12 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from kernelwise.frontends.numpy.loops.definitions.common import (
-    add_within,
     defines,
     into,
     known,
     order_of,
     restored,
+    totals_at,
     unsupported,
     without_nan,
 )
@@ -68,6 +68,12 @@ def _nancumsum(a: Any, axis: Any = None, dtype: Any = None) -> Any:
     return np.cumsum(without_nan(a, 0), axis, dtype)
 
 
+def _counts(at: Any, weights: Any, length: Any) -> Any:
+    if weights is None:
+        return totals_at(at, 1, length, np.intp)
+    return totals_at(at, weights.reshape(-1), length, float)
+
+
 @defines(np.bincount)
 def _bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
     if x.ndim != 1 or x.dtype.kind not in "iu" or (weights is not None and weights.ndim != 1):
@@ -78,9 +84,7 @@ def _bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
     if minlength < 0 or largest < 0 or (weights is not None and len(weights) != len(x)):
         raise ValueError("np.bincount needs no negative numbers, and as many weights as numbers")
     length = max(int(largest) + 1 if len(x) else 0, int(minlength))
-    counts = np.zeros(length, np.intp if weights is None else float)
-    add_within(counts, x, 1 if weights is None else weights)
-    return counts
+    return _counts(x, weights, length)
 
 
 @defines(np.histogram)
@@ -111,7 +115,5 @@ def _histogram(a: Any, bins: Any = 10, range: Any = None, *, weights: Any = None
     # Rounding may leave a value one bin from where the edges put it.
     at = at - (x < at * step + low)
     at = at + ((x >= (at + 1) * step + low) & (at < bins - 1))
-    counts = np.zeros(bins + 1, np.intp if weights is None else float)  # The last is for outliers.
-    at = np.where((x >= low) & (x <= high), at, bins).astype(np.int32)
-    add_within(counts, at, 1 if weights is None else weights.reshape(-1))
-    return counts[:bins].copy(), edges
+    at = np.where((x >= low) & (x <= high), at, bins).astype(np.int32)  # Outliers get one more bin.
+    return _counts(at, weights, bins + 1)[:bins].copy(), edges
