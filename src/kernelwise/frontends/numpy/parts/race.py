@@ -2,6 +2,7 @@
 
 _MOST_FAILURES = 12
 _CLEAR_WIN, _BRIEF_NS = 0.9, 1_000_000
+_SLACK = 1.15  # A routine that has held its own races again once it takes this much longer.
 _LOST_RACE = 4  # failures; each new try costs several slow calls
 
 
@@ -21,7 +22,7 @@ class Backoff:
 
 
 class Race:
-    """NumPy gets a turn only once the routine has twice been slower than its estimate for NumPy."""
+    """NumPy gets a turn once the routine has been slower than its estimate for three calls."""
 
     def __init__(self) -> None:
         self._allowed = 1.0  # the ratio to that estimate which a trial has shown to be good enough
@@ -48,4 +49,4 @@ class Race:
             self._slow, self.numpy_wins = [], ns < _CLEAR_WIN * own
             self._backoff.note(self.numpy_wins, _LOST_RACE)
             if not self.numpy_wins:
-                self._allowed = 2 * max(ns, own) / max(1, estimate)
+                self._allowed = _SLACK * max(ns, own) / max(1, estimate)

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
+from threading import get_ident
 from time import perf_counter_ns
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -18,7 +19,7 @@ from kernelwise.core.errors import TraceError
 from kernelwise.frontends.numpy.loops.compiled import Context
 from kernelwise.frontends.numpy.parts import pieces, splitting
 from kernelwise.frontends.numpy.parts.pieces import Cells
-from kernelwise.frontends.numpy.parts.race import Backoff
+from kernelwise.frontends.numpy.parts.race import Backoff, Race
 from kernelwise.frontends.numpy.parts.tree import Block, Savings, Stretch, Tree
 from kernelwise.frontends.numpy.python import names, purity
 from kernelwise.frontends.numpy.python.names import NOTHING
@@ -60,7 +61,10 @@ class Script(Tree):
         code, self._scripts = function.__code__, scripts
         self.code = code  # While it lives, no other code has its id.
         self.reason: str | None = None  # why it runs as it is written
-        self._backoff, self.block = Backoff(), Block([])
+        self.block = Block([])
+        # A recursion's calls shrink from one depth to the next, so each depth is judged apart.
+        self._depths = defaultdict[int, tuple[Backoff, Race]](lambda: (Backoff(), Race()))
+        self._as_written_on = 0  # the thread that is in a call that runs as it is written
         if code.co_flags & _NOT_PLAIN or _NEED_A_FRAME & {*code.co_names}:
             self.reason = "it is a generator, or looks at its own frame"
         elif (node := definition_of(code, function.__globals__)) is None:
@@ -96,7 +100,8 @@ class Script(Tree):
 
     @property
     def runs_as_written(self) -> bool:
-        return self._whole.race.numpy_wins and not self._whole.routines
+        outermost = self._depths[min(self._depths, default=0)][1]
+        return outermost.numpy_wins and not self._whole.routines
 
     def _callee(self, function: Any) -> Any:
         if _depth.get() >= _DEEPEST or _is_installed(function, self.context.namespace):
@@ -112,22 +117,35 @@ class Script(Tree):
 
         return call
 
-    def run(self, function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if self.reason or self._backoff.is_waiting():
+    def _as_written(
+        self, function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """If it calls itself through `jit`, those calls run as they are written too."""
+        self._as_written_on = get_ident()
+        try:
             return function(*args, **kwargs)
-        whole, before, start = self._whole, self.savings.gain, perf_counter_ns()
-        if not (whole.otherwise and whole.routines) and whole.wants_numpy():
-            result = function(*args, **kwargs)
-            whole.race.numpy_took(perf_counter_ns() - start)
+        finally:
+            self._as_written_on = 0
+
+    def run(self, function: FunctionType, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self.reason or self._as_written_on == get_ident():
+            return function(*args, **kwargs)
+        backoff, race = self._depths[_depth.get()]
+        if backoff.is_waiting():
+            return self._as_written(function, args, kwargs)
+        whole, savings, start = self._whole, self.savings, perf_counter_ns()
+        race = whole.race if whole.routines else race
+        if not (whole.otherwise and whole.routines) and self.wants_numpy(race):
+            result = self._as_written(function, args, kwargs)
+            race.numpy_took(perf_counter_ns() - start)
             return result
-        frame = self.frame(function, args, kwargs)
-        if type(signal := whole.run(frame, start)) is Block:
+        gain, routine_time = savings.gain, savings.routine_time
+        if type(signal := whole.run(frame := self.frame(function, args, kwargs), start)) is Block:
             signal = signal.run(frame)
             if not whole.routines:  # NumPy gets a turn unless this seems twice as fast.
-                whole.race.routine_took(
-                    perf_counter_ns() - start, max(1, self.savings.gain - before)
-                )
-        self._backoff.note(self.savings.gain <= before)
+                saved = savings.gain - gain - (savings.routine_time - routine_time)
+                race.routine_took(perf_counter_ns() - start, max(1, saved))
+        backoff.note(savings.gain <= gain)
         return signal and signal[0]
 
 

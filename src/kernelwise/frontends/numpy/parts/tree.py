@@ -36,7 +36,10 @@ _SURE_GAIN = 10**12  # A choice by the gains so far would let earlier calls chan
 
 
 class Savings:
-    gain = 0  # the nanoseconds that running in parts is estimated to have saved
+    """Running totals in nanoseconds."""
+
+    gain = 0  # NumPy's estimated time for what routines have done, less the cost of switching
+    routine_time = 0  # what those routines took
 
 
 class Tree:
@@ -52,6 +55,13 @@ class Tree:
         name = f"_kernelwise_{next(self._numbers)}"
         self.context = self.context._replace(own=self.context.own | {name})
         return name
+
+    def is_forced(self, current: Settings) -> bool:
+        """Whether routines must serve, whatever their times."""
+        return bool(current.frozen or current.kernel or self.is_strict)
+
+    def wants_numpy(self, race: Race) -> bool:
+        return race.wants_numpy() and not self.is_forced(settings.current())
 
     def piece(self, statements: Sequence[ast.stmt]) -> Piece:
         return pieces.piece(statements, self.context, self.name)
@@ -176,19 +186,13 @@ class Stretch(Part):
         )
         return [*first, script.left(part, error), *rest]
 
-    def _is_forced(self, current: Settings) -> bool:
-        return bool(current.frozen or current.kernel or self.script.is_strict)
-
-    def wants_numpy(self) -> bool:
-        return self.race.wants_numpy() and not self._is_forced(settings.current())
-
     def run(self, frame: Cells, start: int = 0) -> Any:
         """With the `start` of its call, it is the whole function, and NumPy has had its chance."""
         if self.otherwise and not self.routines:
             return self.otherwise
         if not error_state.is_quiet():
             return self.run_in_python(frame)
-        if not start and (start := perf_counter_ns()) and self.wants_numpy():
+        if not start and (start := perf_counter_ns()) and self.script.wants_numpy(self.race):
             signal = self.run_in_python(frame)
             self.race.numpy_took(perf_counter_ns() - start)
             return signal
@@ -200,9 +204,10 @@ class Stretch(Part):
                     signal = self.run_in_python(frame)  # If it raises, the routine was right.
                     self.race.routine_failed()
                     return signal
-                self.race.routine_took(perf_counter_ns() - start, estimate)
-                gain = _SURE_GAIN if self._is_forced(current) else estimate - _ROUTINE_NS
+                self.race.routine_took(took := perf_counter_ns() - start, estimate)
+                gain = _SURE_GAIN if self.script.is_forced(current) else estimate - _ROUTINE_NS
                 self.script.savings.gain += gain
+                self.script.savings.routine_time += took
                 return signal
         if self.otherwise:
             return self.otherwise
