@@ -220,7 +220,7 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__, "onnx"})
 
 
-registry.initial_kernels = lambda: _module("backends").KERNELS
+registry.initial_kernels = lambda: _module("backends").kernels()
 # Plug-ins are loaded on first use, because finding them is slow and they import this package.
 registry.on_first_use.append(lambda registry: _module("dispatch.calls.plugins").load(registry))
 _import_hooks.after_import("threadpoolctl", lambda: _module("core.thread_limits"))

@@ -6,11 +6,11 @@ from sampling import sweep
 from size_streams import general_programs, guarded, random_sizes
 
 import kernelwise as kw
-from kernelwise.backends.cpu import KERNELS
+from kernelwise.backends.cpu import kernels
 
 from support import assert_same, assert_sums, ordinary
 
-TILED = [k.key for k in KERNELS if (k.key.op, k.key.variant) == ("matmul", "simd_product")]
+TILED = [k.key for k in kernels() if (k.key.op, k.key.variant) == ("matmul", "simd_product")]
 
 
 def check(a, b):

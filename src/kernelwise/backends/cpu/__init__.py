@@ -1,12 +1,14 @@
 """Generated SIMD kernels. Importing a module of them declares them."""
 
+from __future__ import annotations
+
 from importlib import import_module
+from typing import TYPE_CHECKING
 
-from kernelwise.backends.cpu.common.declare import KERNELS
+if TYPE_CHECKING:
+    from kernelwise.core.kernels.kernel import Kernel
 
-__all__ = ["KERNELS"]
-
-# Of two candidates with equal predictions, the one that is declared first wins.
+# Of two candidates with equal predictions, the one that is listed first wins.
 _MODULES = (
     *("sweep.plan", "gemm.blas", "sweep.blocked_layouts", "conv.plan", "gemm.plan"),
     *("gemm.dot_products", "index.gather", "conv.plan_indirect", "conv.plan_narrow"),
@@ -18,5 +20,11 @@ _MODULES = (
     *("resample.grid_sample", "resample.roi_align"),
     *("integer.plan", "integer.depthwise", "decode.plan"),
 )
-for _module in _MODULES:
-    import_module(f"{__name__}.{_module}")
+
+
+def kernels() -> list[Kernel]:
+    """They are slow to import, and a jit function's routines need none of them."""
+    from kernelwise.backends.cpu.common.declare import KERNELS
+
+    names = [import_module(f"{__name__}.{module}").__name__ for module in _MODULES]
+    return sorted(KERNELS, key=lambda kernel: names.index(kernel.function.plan.__module__))
