@@ -9,7 +9,7 @@ __all__ = ["KERNELS"]
 # Of two candidates with equal predictions, the one that is declared first wins.
 _MODULES = (
     *("sweep.plan", "gemm.blas", "sweep.blocked_layouts", "conv.plan", "gemm.plan"),
-    *("gemm.dot_products", "index.gather", "conv.plan_indirect", "conv.plan_narrow"),
+    *("gemm.plan_dots", "index.gather", "conv.plan_indirect", "conv.plan_narrow"),
     *("reduce.plan", "norm.plan", "window.plan", "window.plan_planes", "gemm.short_products"),
     *("window.plan_sliding", "winograd.plan", "index.add_index"),
     *("winograd.plan_1d", "recurrent.plan", "attention.plan", "gemm.plan_streamed"),

@@ -5,11 +5,11 @@ from typing import NamedTuple
 from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.declare import target
 from kernelwise.backends.cpu.gemm.emit import ASource, BSource
-from kernelwise.backends.cpu.gemm.shapes import TYPICAL_EXTENT, Product, ProductProblem, product_of
+from kernelwise.backends.cpu.gemm.shapes import Product, ProductProblem, product_of, typical_extent
 from kernelwise.backends.cpu.gemm.split_k import SplitK, split_depth
 from kernelwise.backends.cpu.gemm.tiles import RegisterTile, choose_tile, join_halves
 from kernelwise.core.arrays.integers import ceil_div
-from kernelwise.core.arrays.sizes import example, is_symbolic, known_factor, maximum, same, typical
+from kernelwise.core.arrays.sizes import example, is_symbolic, known_factor, maximum, same
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.memoise import once_per_problem
 from kernelwise.core.system import hardware
@@ -94,7 +94,7 @@ def _cache_blocks(
     product: Product, tile: RegisterTile, packs_a: bool, packs_b: bool, threads: int
 ) -> tuple[int, int, int]:
     """The depth of a slice (0 if the depth is not cut), and the rows and columns of a block."""
-    rows, columns, depth = (typical(axis.extent, TYPICAL_EXTENT) for axis in product[1:4])
+    rows, columns, depth = map(typical_extent, product[1:4])
     itemsize = product.epilogue.accumulator.itemsize
     room = hardware.host().l2_bytes // 2 // itemsize
     streams = not packs_b and depth * columns > room and columns > 2 * tile.width
@@ -139,7 +139,7 @@ def _cache_blocks(
 def choose_tiling(problem: ProductProblem, vectors: int, packed: bool, threads: int) -> Tiling:
     product = split.product if (split := choose_split(problem)) else product_of(problem)
     isa, dtype, columns = target().isa, product.epilogue.accumulator, product.columns.extent
-    extents = (typical(axis.extent, TYPICAL_EXTENT) for axis in product[1:3])
+    extents = map(typical_extent, product[1:3])
     tile, fixed = choose_tile(isa, dtype, vectors, *extents), not is_symbolic(columns)
     tile = join_halves(tile, isa, dtype, columns) if fixed else tile
     a_source, constant = _a_source(product), can_prepack(problem)

@@ -5,7 +5,7 @@ from typing import Any
 from kernelwise.backends.cpu.common.blocks import Blocking
 from kernelwise.backends.cpu.common.declare import cpu_kernel, target
 from kernelwise.backends.cpu.common.launch import make_launch
-from kernelwise.backends.cpu.common.strided import EpilogueStore, Packer, VectorAccess
+from kernelwise.backends.cpu.common.strided import Packer
 from kernelwise.backends.cpu.gemm import emit, pack
 from kernelwise.backends.cpu.gemm.blocking import (
     LEFT_TO_STREAMED,
@@ -20,15 +20,15 @@ from kernelwise.backends.cpu.gemm.cost import product_seconds
 from kernelwise.backends.cpu.gemm.emit import ProductSizes, ProductStyle, product_kernel
 from kernelwise.backends.cpu.gemm.shapes import (
     OPS,
-    TYPICAL_EXTENT,
     ProductProblem,
     is_product,
     product_of,
+    typical_extent,
 )
 from kernelwise.backends.cpu.gemm.tiles import VECTOR_COUNTS, most_rows
 from kernelwise.backends.cpu.reduce.launch import fold_plan
 from kernelwise.core.arrays.integers import ceil_div, floor_power_of_two
-from kernelwise.core.arrays.sizes import example, is_symbolic, same, typical
+from kernelwise.core.arrays.sizes import example, is_symbolic, same
 from kernelwise.core.arrays.sweep import Axis
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Launch, Plan
@@ -40,7 +40,7 @@ def _supports(problem: ProductProblem, packed: bool, vectors: int) -> object:
     if streams_weight(problem):
         return LEFT_TO_STREAMED
     product, isa = product_of(problem), target().isa
-    rows, columns = (typical(axis.extent, TYPICAL_EXTENT) for axis in product[1:3])
+    rows, columns = map(typical_extent, product[1:3])
     if vectors > VECTOR_COUNTS[0]:
         if most_rows(isa, vectors) < 3 and rows > 2:
             return Unsupported("the tile does not fit the registers")
@@ -55,18 +55,16 @@ def _supports(problem: ProductProblem, packed: bool, vectors: int) -> object:
 def _style(tiling: Tiling) -> ProductStyle:
     product, tile, dtype = tiling.product, tiling.tile, tiling.product.epilogue.accumulator
     _, rows, columns, depth = product[:4]
-    a_casts, b_casts = ((own, product.dtype, dtype) for own in product.dtypes[:2])
     a_lanes = min(target().isa.vector_bytes // dtype.itemsize, floor_power_of_two(tile.rows))
-    results = tuple(map(VectorAccess.of, product.dtypes[2:], columns.strides[2:]))
     return ProductStyle(
         tile,
         tiling.tail,
         dtype,
-        Packer.of(a_casts, depth.strides[0], rows.strides[0], a_lanes),
-        Packer.of(b_casts, depth.strides[1], columns.strides[1], tile.run),
+        Packer.of(product.casts(0), depth.strides[0], rows.strides[0], a_lanes),
+        Packer.of(product.casts(1), depth.strides[1], columns.strides[1], tile.run),
         tiling.a_source,
         tiling.b_source,
-        EpilogueStore(product.epilogue.expr, results),
+        product.epilogue_store,
         tiling.slice_depth,
         None if is_symbolic(depth.extent) or depth.extent > emit.SHORT_DEPTH else depth.extent,
         SLICE_BYTES // dtype.itemsize * emit.A_TILES_PACKED * tile.rows,

@@ -9,7 +9,6 @@ from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.blocks import Blocking
 from kernelwise.backends.cpu.common.declare import cpu_kernel, target
 from kernelwise.backends.cpu.common.launch import make_launch
-from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess
 from kernelwise.backends.cpu.gemm import pack
 from kernelwise.backends.cpu.gemm.blocking import streams_weight
 from kernelwise.backends.cpu.gemm.emit_streamed import StreamedSizes, StreamedStyle, streamed_kernel
@@ -68,7 +67,6 @@ def simd_streamed(problem: ProductProblem, threads: int) -> Plan:
     dtype, slot = product.epilogue.accumulator, len(problem.inputs) + 1
     opening, panels = pack.supply_panels(product, problem.detail.weight, tile.width, slot)
     places = [(own, 0) for own in (product.slots[0], slot, *product.slots[2:])]
-    results = tuple(map(VectorAccess.of, product.dtypes[2:], columns.strides[2:]))
     columns = Axis(columns.extent, (0, depth.extent * dtype.itemsize, *columns.strides[2:]))
     size = _block_rows(product, tile, threads), tile.width
     grid, units = Blocking(batch, rows, columns, depth, *size, least=(1, tile.width)).grid()
@@ -77,8 +75,7 @@ def simd_streamed(problem: ProductProblem, threads: int) -> Plan:
     sizes = StreamedSizes(grid, depth.extent, ceil_div(depth.extent, slices * UNROLL) * UNROLL)
     scratch = (_BLOCK_ROWS + tile.rows) * tile.width * dtype.itemsize
     tallest = tile._replace(rows=1) if same(rows.extent, 1) else tile
-    epilogue = EpilogueStore(product.epilogue.expr, results)
-    style = StreamedStyle(tallest, dtype, epilogue, depth.extent % UNROLL == 0)
+    style = StreamedStyle(tallest, dtype, product.epilogue_store, depth.extent % UNROLL == 0)
     seconds = _seconds(problem.at_example)
     launch = make_launch(streamed_kernel, style, sizes, places, units, seconds, threads, scratch)
     return Plan((*opening, launch), (panels,), serves_all_sizes=True)

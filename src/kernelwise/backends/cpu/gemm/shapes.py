@@ -1,11 +1,14 @@
 """Describes a matmul, a linear layer or a pointwise convolution as a batch of matrix products."""
 
+from __future__ import annotations
+
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
 from kernelwise.backends.cpu.common.declare import supports_dtypes
+from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.sizes import example, same, typical
 from kernelwise.core.arrays.sweep import Axis, merge_axes
@@ -20,7 +23,7 @@ OPS = ("matmul", "linear", "conv", "conv_transpose")
 # Vectors normally run along the output's innermost axis. They take a far longer axis, along which a
 # factor is contiguous, if the depth is long enough to pay for storing them lane by lane.
 _LONG, _FAR_LONGER = 32, 4
-TYPICAL_EXTENT = 64  # A symbolic extent gets the tiles of at least this one, the widest tile's.
+_TYPICAL_EXTENT = 64  # A symbolic extent gets the tiles of at least this one, the widest tile's.
 
 ProductProblem = Problem[Contraction | Convolution]
 
@@ -43,6 +46,22 @@ class Product(NamedTuple):
     @property
     def matrices(self) -> int:
         return prod(axis.extent for axis in self.batch)
+
+    @property
+    def epilogue_store(self) -> EpilogueStore:
+        """It stores vectors that run along the columns."""
+        arrays = map(VectorAccess.of, self.dtypes[2:], self.columns.strides[2:])
+        return EpilogueStore(self.epilogue.expr, tuple(arrays))
+
+    def casts(self, factor: int) -> tuple[np.dtype, ...]:
+        """The dtypes that factor 0 (A) or 1 (B) goes through, from its own to the accumulator's."""
+        return self.dtypes[factor], self.dtype, self.epilogue.accumulator
+
+    def transposed(self) -> Product:
+        """The same product, with A and B, and so the rows and the columns, changing places."""
+        columns, rows, depth, *batch = map(_swap_factors, (*self[1:4], *self.batch))
+        slots, dtypes = ((*own[1::-1], *own[2:]) for own in self[4:6])
+        return Product(batch, rows, columns, depth, slots, dtypes, *self[6:])
 
     def read(self, factor: int, number: int) -> Expr:
         """Factor 0 (A) or 1 (B) as input `number` of an expression, in the accumulator's dtype."""
@@ -98,8 +117,8 @@ def _swap_factors(axis: Axis) -> Axis:
     return Axis(axis.extent, (*axis.strides[1::-1], *axis.strides[2:]))
 
 
-def _typical_extent(axis: Axis) -> int:
-    return typical(axis.extent, TYPICAL_EXTENT)
+def typical_extent(axis: Axis) -> int:
+    return typical(axis.extent, _TYPICAL_EXTENT)
 
 
 def _outermost_first(axis: Axis) -> int:
@@ -126,14 +145,14 @@ def product_of(problem: ProductProblem) -> Product:
 
     free = [axis for axis in reversed(axes) if 0 in axis.strides[:2]]
     columns, itemsizes = free[0] if free else unit, [x.dtype.itemsize for x in problem.inputs[:2]]
-    if example(depth) >= (long := max(_LONG, _FAR_LONGER * _typical_extent(columns))):
+    if example(depth) >= (long := max(_LONG, _FAR_LONGER * typical_extent(columns))):
         contiguous = (axis for axis in free if any(map(same, axis.strides, itemsizes)))
-        columns = next((axis for axis in contiguous if _typical_extent(axis) >= long), columns)
+        columns = next((axis for axis in contiguous if typical_extent(axis) >= long), columns)
     batch = [axis for axis in axes if axis is not columns]
     if columns.strides[0]:
         columns, along, *batch = map(_swap_factors, (columns, along, *batch))
         slots[:2] = 1, 0
-    rows = max((x for x in batch if not x.strides[1]), key=_typical_extent, default=unit)
+    rows = max((x for x in batch if not x.strides[1]), key=typical_extent, default=unit)
     batch = [axis for axis in batch if axis is not rows]
     dtypes = tuple((*problem.inputs, output)[slot].dtype for slot in slots)
     return Product(batch, rows, columns, along, tuple(slots), dtypes, detail.dtype, detail.epilogue)

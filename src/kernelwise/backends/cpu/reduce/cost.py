@@ -28,14 +28,14 @@ def _cycles(fold: Fold) -> float:
     return terms + runs * per_run + outputs
 
 
-def _moved_bytes(problem: Problem) -> int:
+def moved_bytes(problem: Problem) -> int:
     return example(problem.output.nbytes) + sum(
         x.at_example().distinct_bytes for x in problem.inputs
     )
 
 
 def fold_seconds(problem: Problem, fold: Fold) -> float:
-    return speeds.roofline(_cycles(fold), _moved_bytes(problem)) if fold.outputs else speeds.CALL
+    return speeds.roofline(_cycles(fold), moved_bytes(problem)) if fold.outputs else speeds.CALL
 
 
 def work_seconds(problem: Problem, fold: Fold) -> float:
@@ -51,4 +51,4 @@ def work_seconds(problem: Problem, fold: Fold) -> float:
     )
     ordinary = fold._replace(kept=kept, reduced=reduced)
     share = example(fold.outputs) * example(fold.depth) / max(1, ordinary.outputs * ordinary.depth)
-    return speeds.roofline(_cycles(ordinary) * share, _moved_bytes(problem)) - speeds.CALL
+    return speeds.roofline(_cycles(ordinary) * share, moved_bytes(problem)) - speeds.CALL

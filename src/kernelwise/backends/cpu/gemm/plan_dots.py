@@ -1,0 +1,112 @@
+"""The kernel for a matrix times a few vectors. Each result is a dot product of two lines.
+
+Tiles of them are computed at once. A few long ones are a reduction, which threads can split.
+"""
+
+from kernelwise.backends.cpu.common import speeds
+from kernelwise.backends.cpu.common.blocks import Blocking
+from kernelwise.backends.cpu.common.declare import cpu_kernel, target
+from kernelwise.backends.cpu.common.launch import make_launch
+from kernelwise.backends.cpu.gemm.blocking import LEFT_TO_STREAMED, streams_weight
+from kernelwise.backends.cpu.gemm.emit import ProductSizes
+from kernelwise.backends.cpu.gemm.emit_dots import DotsStyle, DotsTile, dots_kernel
+from kernelwise.backends.cpu.gemm.shapes import (
+    OPS,
+    Product,
+    ProductProblem,
+    is_product,
+    product_of,
+    typical_extent,
+)
+from kernelwise.backends.cpu.reduce.cost import fold_seconds, moved_bytes
+from kernelwise.backends.cpu.reduce.fold import Fold
+from kernelwise.backends.cpu.reduce.launch import fold_plan
+from kernelwise.core.arrays.expressions import Expr
+from kernelwise.core.arrays.integers import ceil_div, even_block, floor_power_of_two
+from kernelwise.core.arrays.sizes import is_symbolic, same
+from kernelwise.core.kernels.kernel import Unsupported
+from kernelwise.core.kernels.plan import Plan
+
+_FEW_VECTORS = 64
+_LONG_DEPTH = 8192  # Beyond it, a reduction's float64 totals and its splitting cost nothing.
+# Memory serves several long streams faster than one. Shorter lines do not pay for storing their
+# results one by one.
+_SPREAD_FROM_BYTES = 80
+_BLOCK_BYTES = 1 << 19  # of the matrix, so that each stream is several pages long
+
+
+def _supports(problem: ProductProblem) -> object:
+    if not (answer := is_product(problem)):
+        return answer
+    if streams_weight(problem):
+        return LEFT_TO_STREAMED
+    product = product_of(problem)
+    itemsizes = tuple(dtype.itemsize for dtype in product.dtypes[:2])
+    if not same(product.depth.strides[:2], itemsizes) or not problem.detail.depth:
+        return Unsupported("the factors are not both contiguous along the sum")
+    few = min(map(typical_extent, product[1:3])) < _FEW_VECTORS
+    return few or Unsupported("neither factor is a few vectors")
+
+
+def _vectors_as_rows(problem: ProductProblem) -> Product:
+    product = product_of(problem)
+    is_tall = typical_extent(product.rows) > typical_extent(product.columns)
+    return product.transposed() if is_tall else product
+
+
+def _fold(product: Product) -> Fold:
+    batch, rows, columns, depth, slots, dtypes, _, epilogue = product
+    # The shorter side is the inner loop, so that each long vector is read from memory once.
+    kept = [axis for axis in (*batch, columns, rows) if axis.extent != 1] or [rows]
+    term = Expr("multiply", epilogue.accumulator, (product.read(0, 0), product.read(1, 1)))
+    return Fold("sum", term, 2, kept, [depth], slots, dtypes, epilogue, along=True)
+
+
+def _tile(product: Product) -> DotsTile | None:
+    """None if the product is to be a reduction."""
+    rows, columns, depth = map(typical_extent, product[1:4])
+    if columns < 4 or (depth > _LONG_DEPTH and rows == 1):
+        return None
+    isa, rows = target().isa, 1 if is_symbolic(product.rows.extent) else rows
+    run = min(isa.vector_bytes // product.epilogue.accumulator.itemsize, floor_power_of_two(depth))
+    width = min(8 if rows == 1 else 4, floor_power_of_two(columns))
+    # Registers hold each row's sums and its run of A, a run of B, and without FMA a product.
+    tallest = min(4, (isa.registers - 1 - (not isa.fma)) // (width + 1))
+    spread = depth * product.dtypes[1].itemsize >= _SPREAD_FROM_BYTES and rows <= 2 * tallest
+    return DotsTile(even_block(rows, tallest), width, run, spread)
+
+
+def _seconds(problem: ProductProblem) -> float:
+    product = _vectors_as_rows(problem)
+    if not problem.output.size or not (tile := _tile(product)):
+        return fold_seconds(problem, _fold(product))
+    rows, columns, depth = (axis.extent for axis in product[1:4])
+    tiles = product.matrices * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
+    sums = tile.rows * tile.columns
+    per_run = max(sums, tile.rows + tile.columns, speeds.SUMS_IN_FLIGHT) / 2
+    cycles = ceil_div(depth, tile.run) * per_run + 10 + 1.5 * sums
+    return speeds.roofline(tiles * cycles, moved_bytes(problem))
+
+
+@cpu_kernel(OPS, supports=_supports, cost=_seconds)
+def simd_dots(problem: ProductProblem, threads: int) -> Plan:
+    product = _vectors_as_rows(problem)
+    if not problem.output.size or not (tile := _tile(product)):
+        return fold_plan(problem, _fold(product), threads)
+    batch, rows, columns, depth = product[:4]
+    blocks = ceil_div(columns.extent * depth.extent * product.dtypes[1].itemsize, _BLOCK_BYTES)
+    if threads > 1:
+        blocks = ceil_div(ceil_div(blocks * product.matrices, threads) * threads, product.matrices)
+    width = ceil_div(columns.extent, blocks * tile.columns) * tile.columns
+    grid, units = Blocking(batch, rows, columns, depth, rows.extent, width, least=tile[:2]).grid()
+    style = DotsStyle(
+        tile,
+        (product.casts(0), product.casts(1)),
+        product.epilogue_store,
+        not is_symbolic(rows.extent) and rows.extent == tile.rows,
+        is_symbolic(columns.extent),
+        is_symbolic(depth.extent),
+    )
+    sizes, places = ProductSizes(grid, depth.extent), [(slot, 0) for slot in product.slots]
+    seconds = _seconds(problem.at_example)
+    return Plan((make_launch(dots_kernel, style, sizes, places, units, seconds, threads),))
