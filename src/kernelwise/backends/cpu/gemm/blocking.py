@@ -1,5 +1,6 @@
 """Chooses how a product is run: its register tile, its cache blocks, and what is packed."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from kernelwise.backends.cpu.common import speeds
@@ -21,6 +22,8 @@ _THIN_SLICE_BYTES, _WIDER_FOR_PACKED_A = 256 * 4, 4
 _STREAMED_ROWS = 8
 _STREAMED_RUN_BYTES = 32768  # of each such row; less if many rows of partial sums need the cache
 _BLOCK_ROWS = 512  # enough to pay for packing B
+# What it costs to bring an element of a factor to a thread, in multiplications by it.
+_READING, _PACKING = 8, 32
 _FEW_PANELS = 8  # With more, a narrower last one saves too little to be worth its own code.
 _NEAR_BYTES = 512  # between the columns of an A that is read in place; at 1,024, packing is faster
 _STREAMED_SIDE, _STREAMED_ELEMENTS = 64, 65536
@@ -90,6 +93,43 @@ def _block_size(extent: int, count: int, tile: int) -> int:
     )
 
 
+def _largest_block(extent: int, count: int, tile: int) -> tuple[int, int]:
+    """Its size in whole tiles, and the number of blocks that `_block_size` gives."""
+    size = _block_size(extent, count, tile)
+    blocks = 1 + max(0, extent - tile) // size
+    return ceil_div(max(size, extent - (blocks - 1) * size), tile) * tile, blocks
+
+
+@lru_cache(maxsize=1024)
+def _shared_out(
+    tile: RegisterTile,
+    rows: int,
+    columns: int,
+    down: int,
+    across: int,
+    matrices: int,
+    threads: int,
+    a_cost: int,
+    b_cost: int,
+) -> tuple[int, int]:
+    """Raise the numbers of blocks `down` and `across` so that the last thread ends soonest.
+
+    Splitting columns reads A again, and splitting rows reads B again.
+    """
+
+    def time(counts: tuple[int, int]) -> int:
+        height, tall = _largest_block(rows, counts[0], tile.rows)
+        width, wide = _largest_block(columns, counts[1], tile.width)
+        per_block = height * width + height * a_cost + width * b_cost
+        return ceil_div(tall * wide * matrices, threads) * per_block
+
+    options = [(down, across)]
+    for cut in range(down, min(down + threads, rows // tile.rows) + 1):
+        rounds = ceil_div(cut * across * matrices, threads)
+        options += [(cut, n * threads // (cut * matrices)) for n in range(rounds, rounds + 3)]
+    return min(options, key=time)
+
+
 def _cache_blocks(
     product: Product, tile: RegisterTile, packs_a: bool, packs_b: bool, threads: int
 ) -> tuple[int, int, int]:
@@ -117,19 +157,10 @@ def _cache_blocks(
     rows = min(rows, tallest) if is_symbolic(product.rows.extent) else rows
     columns = min(columns, widest) if is_symbolic(product.columns.extent) else columns
     down, across = ceil_div(rows, tallest), ceil_div(columns, widest)
-    # Blocks are split further until the threads have equal shares. Splitting columns repacks A;
-    # splitting rows repacks B.
-    aspect = 2 if packs_a else 4
-    narrowest = tile.width * (1 + (rows > 4 * tile.rows))
-    while (
-        units := down * across * known_factor(product.matrices)
-    ) % threads and units < 6 * threads:
-        if columns // (across + 1) >= max(narrowest, rows // down // aspect):
-            across += 1
-        elif rows // (down + 1) >= tile.rows:
-            down += 1
-        else:
-            break
+    if threads > 1:
+        reads = (_PACKING if packs else _READING for packs in (packs_a, packs_b))
+        matrices = known_factor(product.matrices)
+        down, across = _shared_out(tile, rows, columns, down, across, matrices, threads, *reads)
     rows, columns = product.rows.extent, product.columns.extent
     down *= ceil_div(rows, down * tallest)
     across *= ceil_div(columns, across * widest)

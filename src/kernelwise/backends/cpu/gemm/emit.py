@@ -20,6 +20,7 @@ from kernelwise.backends.cpu.gemm.microkernel import (
     Panel,
     along_depth,
     each_panel,
+    in_own_register,
     multiply_tile,
 )
 from kernelwise.backends.cpu.gemm.tiles import MANY_ACCUMULATORS, UNROLL, RegisterTile
@@ -30,7 +31,9 @@ from kernelwise.core.arrays.dtypes import boolean
 from kernelwise.runtime.parameters import Number
 
 A_TILES_PACKED = 8  # at once, so that A's cache lines are used whole
-_B_ROWS_PACKED = 16  # at once, for the same reason
+# At once, for the same reason. Rows a multiple of 4 KiB apart share their sets of L1, and then 16
+# were 12% slower.
+_B_ROWS_PACKED = 8
 SHORT_DEPTH = 8  # A depth up to this is compiled in and fully unrolled.
 
 ASource = Literal["rows", "columns", "packed"]
@@ -102,7 +105,7 @@ def _pack(
                 [source], [part.start + first, k.min(line, lines - run)], [strides]
             )
             if not packer.transposed:  # The hardware does not prefetch short runs far apart.
-                for ahead in k.range(count, count + count):
+                for ahead in k.range(2 * count, 3 * count):
                     for at in range(0, run * source.dtype.itemsize, CACHE_LINE):
                         start.plus_bytes(ahead * strides[0] + at).prefetch()
             place = panels + ((line if halves else line * depth) + first * width)
@@ -166,6 +169,8 @@ def _row_tiles(
         for nominal in k.range(0, block.rows, rows):
             row = k.min(nominal, height - rows)
             starts = [start.plus_bytes((row + i) * down) for i in offsets]
+            if by_rows and style.short_depth is None:
+                starts = [*map(in_own_register, starts)]
             yield _Rows(nominal, row, offsets, starts, along)
         return
     for top in k.range(0, block.rows, A_TILES_PACKED * rows):
@@ -189,6 +194,7 @@ def _multiply(
     part: _Slice,
     panel: Panel,
     at: Location,
+    ahead: Sequence[Pointer],
 ) -> Accumulators:
     tile, width, dtype = panel.tile, style.tile.width, style.accumulator
 
@@ -213,9 +219,25 @@ def _multiply(
     if style.short_depth is None:
         unroll = UNROLL if tile.rows * tile.vectors < MANY_ACCUMULATORS else UNROLL // 2
         chains = tile.chains
-    loop = along_depth(rows.starts, rows.stride, start, stride, part.depth, unroll)
+    loop = along_depth(rows.starts, rows.stride, start, stride, part.depth, unroll, ahead=ahead)
     load_b = load_in_place if in_place else None
     return multiply_tile(k, tile, dtype, loop, load_b, prefetch=not in_place, chains=chains)
+
+
+def _needed_next(
+    style: ProductStyle, a: BlockOperand, rows: _Rows, panel: Panel, saved: Pointer
+) -> list[Pointer]:
+    """What a tile of a large product prefetches, since B's panels keep it out of L2.
+
+    That is the tile's partial sums, and one row of A for the tile below: each panel takes another.
+    """
+    if not style.slice_depth or style.b_source == "in place":
+        return []
+    places, tile = [saved], style.tile
+    if style.a_source == "rows":
+        below = tile.rows + panel.nominal // tile.width % tile.rows
+        places.append(rows.starts[0].plus_bytes(below * a.row_stride))
+    return [*map(in_own_register, places)]
 
 
 def _add_partial_sums(sums: Accumulators, saved: Pointer, part: _Slice, lanes: int) -> None:
@@ -290,7 +312,7 @@ def product_kernel(k: KernelBuilder, style: ProductStyle, sizes: ProductSizes) -
     packed_b = packed_a + style.a_scratch
 
     for block in each_block(k, sizes.grid, [carrier(dtype) for dtype in dtypes]):
-        (_, b, *results), columns = block.operands, block.columns
+        (a, b, *results), columns = block.operands, block.columns
         padded = (columns + (tile.width - 1)) // tile.width * tile.width
         staged = padded if packs_b else k.index(tile.width * style.any_columns)
         partial_sums = packed_b + staged * style.slice_depth
@@ -299,9 +321,10 @@ def product_kernel(k: KernelBuilder, style: ProductStyle, sizes: ProductSizes) -
             for rows in _row_tiles(k, style, block, part, packed_a):
                 for panel in each_panel(tile, style.tail, columns):
                     at = panel.locate()  # If this follows the depth loop, LLVM spills in the loop.
-                    sums = _multiply(k, style, rows, b, packed_b, part, panel, at)
+                    saved = partial_sums + (rows.nominal * padded + panel.nominal * tile.rows)
+                    ahead = _needed_next(style, a, rows, panel, saved)
+                    sums = _multiply(k, style, rows, b, packed_b, part, panel, at, ahead)
                     if style.slice_depth:
-                        saved = partial_sums + (rows.nominal * padded + panel.nominal * tile.rows)
                         _add_partial_sums(sums, saved, part, tile.lanes)
                     is_last = part.is_last
                     if style.any_columns:

@@ -13,7 +13,12 @@ import numpy as np
 from kernelwise.backends.cpu.common.blocks import BlockGrid, BlockOperand, MatrixBlock, each_block
 from kernelwise.backends.cpu.common.speeds import CACHE_LINE
 from kernelwise.backends.cpu.common.strided import EpilogueStore
-from kernelwise.backends.cpu.gemm.microkernel import WeightPrefetcher, along_depth, multiply_tile
+from kernelwise.backends.cpu.gemm.microkernel import (
+    WeightPrefetcher,
+    along_depth,
+    in_own_register,
+    multiply_tile,
+)
 from kernelwise.backends.cpu.gemm.tiles import UNROLL, RegisterTile
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Pointer, Value
@@ -54,12 +59,12 @@ def _multiply(
 ) -> None:
     """Add one slice's products to `height` rows of `sums`, or start them."""
     tile, size = style.tile._replace(rows=height), style.dtype.itemsize
-    rows, row_bytes = [a.row(k.index(row)).start for row in range(height)], tile.width * size
+    rows = [in_own_register(a.row(k.index(row)).start) for row in range(height)]
     # So low a tile is its block's only one. The hardware then prefetches best on its own.
     is_alone = height == 1 or 2 * height < style.tile.rows
     prefetcher = None if is_alone else part.prefetcher
     loop = along_depth(
-        rows, size, part.weights, row_bytes, part.depth, UNROLL, prefetcher, style.divisible
+        rows, size, part.weights, tile.width * size, part.depth, UNROLL, prefetcher, style.divisible
     )
     is_tall = height > 1 and height >= style.tile.rows - 1  # Its weights are then mostly in L2.
     products = multiply_tile(k, tile, style.dtype, loop, prefetch=is_tall, chains=tile.chains)

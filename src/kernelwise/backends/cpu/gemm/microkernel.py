@@ -92,6 +92,14 @@ class WeightPrefetcher:
         self._address.value += self._advance
 
 
+def in_own_register(row: Pointer) -> Pointer:
+    """Hides that rows are a run-time stride apart, or LLVM adds it for each row in the depth loop.
+
+    On Intel's cores those additions take ports from the FMAs.
+    """
+    return Pointer(row.k, row.dtype, row.k.instruction(f'call ptr asm "", "=r,0"(ptr {row.text})'))
+
+
 def along_depth(
     a: Sequence[Pointer],
     a_stride: Index,
@@ -101,10 +109,12 @@ def along_depth(
     unroll: int = UNROLL,
     prefetcher: WeightPrefetcher | None = None,
     divisible: bool = False,
+    ahead: Sequence[Pointer] = (),
 ) -> Iterator[Operands]:
     """Loop over the depth. It is unrolled, because advancing six rows costs as much as the loads.
 
     Strides are in bytes. `divisible` promises that a run-time depth is a multiple of `unroll`.
+    What lies `ahead` is prefetched into L2, an element for each index of the depth.
     """
     k, known = b.k, isinstance(depth, int)
     whole = depth if divisible and not known else depth & -unroll
@@ -121,6 +131,8 @@ def along_depth(
     for first in k.range(0, whole, unroll):
         if prefetcher:
             prefetcher.prefetch()
+        for place in ahead:
+            place.prefetch(first, level=2)
         yield from (operands(first, index) for index in range(unroll))
     if isinstance(depth, int):
         yield from (operands(whole, index) for index in range(depth % unroll))

@@ -26,7 +26,7 @@ from kernelwise.backends.cpu.gemm.shapes import (
     typical_extent,
 )
 from kernelwise.backends.cpu.gemm.tiles import VECTOR_COUNTS, most_rows
-from kernelwise.backends.cpu.reduce.launch import fold_plan
+from kernelwise.backends.cpu.reduce.launch import fold_plan, threads_for_partials
 from kernelwise.core.arrays.integers import ceil_div, floor_power_of_two
 from kernelwise.core.arrays.sizes import example, is_symbolic, same
 from kernelwise.core.arrays.sweep import Axis
@@ -118,12 +118,16 @@ def simd_product(problem: ProductProblem, threads: int, packed: bool, vectors: i
     )
     launches = [make_launch(product_kernel, style, sizes, places, units, seconds, threads, scratch)]
     if split := choose_split(problem):
+        own = threads_for_partials(split.workspace_bytes, threads)
         if is_symbolic(split.remainder) or split.remainder:
             count, strides = batch[0]
             places = [(slot, count * n) for slot, n in zip(product.slots, strides, strict=True)]
             grid, units = blocks._replace(outer=batch[1:]).grid()
             sizes = ProductSizes(grid, split.remainder)
-            launches.append(make_launch(product_kernel, style, sizes, places, units, 0, 1, scratch))
-        launches += fold_plan(problem, split.total, 1).launches
+            seconds *= example(split.remainder) / example(problem.detail.depth)
+            launches.append(
+                make_launch(product_kernel, style, sizes, places, units, seconds, own, scratch)
+            )
+        launches += fold_plan(problem, split.total, own).launches
         extras = (split.workspace_bytes,)
     return Plan((*opening, *launches), extras)

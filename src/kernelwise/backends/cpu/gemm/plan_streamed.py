@@ -19,12 +19,13 @@ from kernelwise.core.arrays.sizes import maximum, minimum, same
 from kernelwise.core.arrays.sweep import Axis
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Plan
+from kernelwise.core.system import hardware
 
 _TILE_ROWS = 6  # Each height has its own code, and more rows of A can collide in one set of L1.
-_SLICE_DEPTH = 384  # A thread waits for its first slice. At 128, saving the sums costs 5%.
-_BLOCK_ROWS = (
-    264  # Each block reads the whole weight, which is a few percent of this many rows' time.
-)
+_SLICES_IN_L2 = 8  # A thread waits for its first slice, but thin ones cost up to 4% in saved sums.
+# Each panel reads the block's rows of A, so they should stay in L2. But each block reads the whole
+# weight, which is a few percent of the larger number of rows' time.
+_BLOCK_ROWS = 132, 264
 _MANY_PANELS = 16  # for each thread; one more or less then hardly matters
 
 
@@ -56,8 +57,10 @@ def _block_rows(product: Product, tile: RegisterTile, threads: int) -> int:
     rows, panels = product.rows.extent, product.columns.extent // tile.width
     uneven = threads // gcd(threads, panels) if panels < _MANY_PANELS * threads else 1
     blocks = minimum(uneven, maximum(1, rows // (4 * tile.rows)))
-    blocks *= ceil_div(rows, blocks * _BLOCK_ROWS)
-    return ceil_div(rows, blocks * tile.rows) * tile.rows
+    row_bytes = product.depth.extent * product.epilogue.accumulator.itemsize
+    least, most = _BLOCK_ROWS
+    tallest = min(most, max(least, hardware.host().l2_bytes // 2 // row_bytes))
+    return ceil_div(rows, blocks * ceil_div(rows, blocks * tallest))
 
 
 @cpu_kernel(("matmul", "linear"), supports=_supports, cost=_seconds)
@@ -71,9 +74,10 @@ def simd_streamed(problem: ProductProblem, threads: int) -> Plan:
     size = _block_rows(product, tile, threads), tile.width
     grid, units = Blocking(batch, rows, columns, depth, *size, least=(1, tile.width)).grid()
 
-    slices = ceil_div(depth.extent, _SLICE_DEPTH)
+    panel_bytes = depth.extent * tile.width * dtype.itemsize
+    slices = ceil_div(panel_bytes, hardware.host().l2_bytes // _SLICES_IN_L2)
     sizes = StreamedSizes(grid, depth.extent, ceil_div(depth.extent, slices * UNROLL) * UNROLL)
-    scratch = (_BLOCK_ROWS + tile.rows) * tile.width * dtype.itemsize
+    scratch = max(_BLOCK_ROWS) * tile.width * dtype.itemsize
     tallest = tile._replace(rows=1) if same(rows.extent, 1) else tile
     style = StreamedStyle(tallest, dtype, product.epilogue_store, depth.extent % UNROLL == 0)
     seconds = _seconds(problem.at_example)

@@ -16,9 +16,10 @@ from kernelwise.core.arrays.sweep import Axis
 from kernelwise.ops.epilogue import Epilogue
 
 _MIN_DEPTH = 1024  # At this depth, adding a part to the others costs under 1% of computing it.
-_MIN_PARTS, _MAX_PARTS = 4, 32
-_MAX_ROWS = 256  # More rows divide well among threads, and parts would only shorten the reads.
-_WORKSPACE_BYTES = 1 << 20
+_MIN_PARTS, _MAX_PARTS = 4, 64
+_MAX_ROWS = 512  # More rows divide well among threads, and parts would only shorten the reads.
+_WORKSPACE_BYTES = 1 << 20, 1 << 24  # Between these, it is a small share of the factors' bytes.
+_WORKSPACE_SHARE = 16
 
 
 class SplitK(NamedTuple):
@@ -35,14 +36,17 @@ def split_depth(product: Product, workspace: int) -> SplitK | None:
     depth, accumulator = product.depth, product.epilogue.accumulator
     axes = [*product.batch, product.rows, product.columns]
     size, *strides = dense_strides((_MAX_PARTS, *(x.extent for x in axes)), accumulator.itemsize)
-    most = min(_MAX_PARTS, example(depth.extent) // _MIN_DEPTH, _WORKSPACE_BYTES // example(size))
+    read = example(product.matrices * (product.rows.extent + product.columns.extent) * depth.extent)
+    least, largest = _WORKSPACE_BYTES
+    room = min(largest, max(least, read * accumulator.itemsize // _WORKSPACE_SHARE))
+    most = min(_MAX_PARTS, example(depth.extent) // _MIN_DEPTH, room // example(size))
     count = floor_power_of_two(most)
     if count < _MIN_PARTS or example(product.rows.extent) > _MAX_ROWS:
         return None
     # A symbolic depth always leaves a remainder, so that one list of launches serves all depths.
     length = (depth.extent - is_symbolic(depth.extent)) // count
     remainder = depth.extent - count * length
-    if length < 1 or count * size > _MAX_PARTS * _WORKSPACE_BYTES:  # only other sizes come here
+    if length < 1 or count * size > 2 * largest:  # only other sizes come here
         return None
     pairs = list(zip(axes, strides, strict=True))
     *batch, rows, columns = (Axis(axis.extent, (*axis.strides[:2], own)) for axis, own in pairs)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from math import prod
 from typing import NamedTuple
 
+from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.declare import target
 from kernelwise.backends.cpu.common.launch import make_launch
 from kernelwise.backends.cpu.common.partial_vectors import may_be_below
@@ -22,6 +23,7 @@ from kernelwise.core.arrays.integers import ceil_div, even_block, floor_power_of
 from kernelwise.core.arrays.shapes import dense_strides
 from kernelwise.core.arrays.sizes import (
     at_least,
+    example,
     is_symbolic,
     maximum,
     minimum,
@@ -35,7 +37,11 @@ from kernelwise.ops.sweeps import instruction_count
 
 _UNIT_TERMS = 1 << 15
 _BLOCK_COLUMNS = 2048  # their float64 totals take half of L1
-_ENOUGH_UNITS = 64  # with fewer units than this, long folds are split into parts
+_FEWEST_COLUMNS = 256  # in a block that is narrowed for the threads' sake
+# With fewer units than this, long folds are split into parts. A vertical fold has many more totals
+# to add up in each part, and its blocks can be narrowed instead.
+_ENOUGH_UNITS = {"horizontal": 256, "vertical": 64}
+_THREADED_PARTIAL_BYTES = 1 << 17
 _MAX_PARTIAL_RESULTS = 1 << 16
 # A dozen copies of a longer term would be slow to compile, and too far apart to overlap in the
 # core. It is computed on a few vectors at once instead, which interleaves their instructions.
@@ -69,9 +75,25 @@ def _choose_partition(fold: Fold) -> _Partition:
     # Where an int rules out a split at every size, the plan needs no second launch.
     if not all(map(_splits, (*limits, largest * depth // _UNIT_TERMS))):
         return _Partition(block, 1)
-    wanted = maximum(ceil_div(_ENOUGH_UNITS, units), block * depth // (64 * _UNIT_TERMS))
+    enough = _ENOUGH_UNITS["horizontal" if fold.along else "vertical"]
+    wanted = maximum(ceil_div(enough, units), block * depth // (64 * _UNIT_TERMS))
     parts = maximum(1, minimum(wanted, *limits))
-    return _Partition(block, where(at_least(units, _ENOUGH_UNITS), 1, parts))
+    return _Partition(block, where(at_least(units, enough), 1, parts))
+
+
+def _narrowed(fold: Fold, partition: _Partition, threads: int) -> _Partition:
+    """Narrower blocks, if a vertical fold has too few for the threads. They change no bits."""
+    (block, parts), columns = partition, fold.kept[-1].extent
+    if fold.along or threads == 1:
+        return partition
+    others = parts * prod(axis.extent for axis in fold.kept[:-1])
+    width = maximum(_FEWEST_COLUMNS, ceil_div(columns, 64 * ceil_div(threads, others)) * 64)
+    return _Partition(minimum(block, width), parts)
+
+
+def threads_for_partials(size: int, threads: int) -> int:
+    """One thread adds up a few bytes of partial results sooner than all can meet again."""
+    return threads if example(size) >= _THREADED_PARTIAL_BYTES else 1
 
 
 def _choose_style(fold: Fold, block: int, splits: bool, may_unroll: bool) -> FoldStyle:
@@ -112,7 +134,7 @@ def _launch(
     pitch: int = 0,
 ) -> Launch:
     """It has no units if `runs` is 0. `pitch` is the bytes from one part's totals to the next's."""
-    (block, parts), first = partition, fold.reduced[0]
+    (block, parts), first = _narrowed(fold, partition, threads), fold.reduced[0]
     length, blocks = first.extent // parts, ceil_div(fold.kept[-1].extent, block)
     by_part = Axis(parts, (*(length * stride for stride in first.strides[:-1]), pitch))
     divisor = 0 if fold.divisor is None else fold.divisor
@@ -177,4 +199,6 @@ def fold_plan(problem: Problem, fold: Fold, threads: int) -> Plan:
     whole, runs = _Partition(minimum(fold.kept[-1].extent, _BLOCK_COLUMNS), 1), at_least(parts, 2)
     style = _choose_style(second, whole.block, splits=False, may_unroll=False)
     workspace = maximum(1, runs * parts * pitch)  # a graph would guard whether it is empty
-    return Plan((*launches, _launch(second, style, whole, runs, 0, 1)), (workspace,))
+    threads, size = threads_for_partials(workspace, threads), example(workspace)
+    seconds = speeds.transfer_seconds(size, size) if threads > 1 else 0
+    return Plan((*launches, _launch(second, style, whole, runs, seconds, threads)), (workspace,))
