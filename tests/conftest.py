@@ -25,6 +25,7 @@ def pytest_addoption(parser):
         "--wide-vectors", action="store_true", help="generate as for AVX-512, and run on this CPU"
     )
     parser.addoption("--vnni", action="store_true", help="generate as for VNNI, and emulate it")
+    parser.addoption("--bf16", action="store_true", help="the same for AVX512-BF16")
     parser.addoption("--full", action="store_true", help="run every case of the long sweeps")
     parser.addoption("--general", action="store_true", help="make every size symbolic at once")
     parser.addoption("--stored", action="store_true", help="run programs as loaded from disk")
@@ -60,6 +61,30 @@ def generate_in_the_shape_of_vnni():
     dot_products._call = emulate
 
 
+def generate_in_the_shape_of_bf16():
+    """The instruction for bfloat16 pairs as Intel's manual defines it, flushing included."""
+    from kernelwise.backends.cpu.common import declare
+    from kernelwise.codegen.language import dot_products
+
+    own, call, f4 = declare.host_target(), dot_products._call, np.dtype("f4")
+    declare.host_target = lambda: own._replace(isa=dataclasses.replace(own.isa, bfloat16_dot=True))
+
+    def flush(bits):
+        return bits.k.where(bits & 0x7F800000 == 0, bits & 0x80000000, bits).view(f4)
+
+    def emulate(name, dtype, *args):
+        if "dpbf16ps" not in name:
+            return call(name, dtype, *args)
+        total, *pairs = args
+        for halves in ([x.bits & 0xFFFF0000 for x in pairs], [x.bits << 16 for x in pairs]):
+            total = flush(total.k.fma(*map(flush, halves), flush(total.bits)).bits)
+        return total
+
+    is_register = dot_products._is_register
+    dot_products._call = emulate
+    dot_products._is_register = lambda x: x.dtype == f4 or is_register(x)
+
+
 def pytest_configure(config):
     """Keep the tests out of the user's caches. Workers and child processes share the folder."""
     if not hasattr(config, "workerinput"):
@@ -72,6 +97,8 @@ def pytest_configure(config):
         generate_in_the_shape_of_avx512()
     if config.getoption("--vnni"):
         generate_in_the_shape_of_vnni()
+    if config.getoption("--bf16"):
+        generate_in_the_shape_of_bf16()
     if config.getoption("--general"):
         from size_streams import make_sizes_symbolic
 

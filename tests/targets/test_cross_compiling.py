@@ -34,6 +34,7 @@ NEON_WITH_DOT, AVX512_VNNI, AVX_VNNI = (
     targets.Target(targets.WITH_DOT_PRODUCT[targets.CPUS[cpu]], cpu)
     for cpu in ("neoverse-n1", "znver5", "alderlake")
 )
+AVX512_BF16 = targets.Target(targets.WITH_BFLOAT16_DOT, "znver5")
 PTX = targets.gpu_target((7, 0))
 FOREIGN = [
     NEON,
@@ -90,6 +91,8 @@ CALLS = QUANTISED | {
     "deinterleave": (kw.permute, sample("u1", (301, 3)), (1, 0)),
     "matmul": (kw.matmul, values((19, 450)), values((450, 37))),
     "dense layer": (kw.matmul, values((8, 401)), values((401, 165))),
+    "matmul bfloat16": (kw.matmul, values((19, 70), bfloat16), values((70, 67), bfloat16)),
+    "matrix times vectors": (kw.linear, values((3, 37)), values((21, 37))),
     "long sum": (kw.matmul, values((3, 4099)), values((4099, 9))),
     "linear float16": (kw.linear, values((3, 70), "f2"), values((33, 70), "f2"), values(33, "f2")),
     "conv": (kw.conv, values((1, 5, 11, 13)), values((20, 5, 3, 3)), values(20)),
@@ -223,7 +226,9 @@ def test_no_formula_calls_a_library(target, lanes, dtype):
     assert len(exprs) > 25
 
 
-@pytest.mark.parametrize(("target", "lacks"), [(NEON, {"simd_planes"}), (FOREIGN[1], set())])
+@pytest.mark.parametrize(
+    ("target", "lacks"), [(NEON, {"simd_planes", "simd_pairs"}), (AVX512_BF16, set())]
+)
 def test_the_calls_reach_every_generated_kernel(generate_for, target, lacks):
     generate_for(target)
     variants = {kernel.key.variant for kernel in kw.builtin_kernels()}
@@ -284,14 +289,31 @@ def listings(monkeypatch):
     return found
 
 
+def inner_loops(listing):
+    return [body for _, body in re.findall(r"(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1\n", listing)]
+
+
+@pytest.mark.parametrize(
+    ("variant", "instruction"), [("simd_product", "vfmadd"), ("simd_pairs", "vdpbf16ps")]
+)
+def test_the_depth_loop_of_avx512_neither_spills_nor_steps_from_row_to_row(
+    generate_for, listings, variant, instruction
+):
+    generate_for(AVX512_BF16)
+    dtype = bfloat16 if variant == "simd_pairs" else "f4"
+    calls = plans(kw.matmul, values((99, 900), dtype), values((900, 600), dtype))
+    kept = [listings[-1] for *_, found in calls if found == variant]
+    loops = [body for text in kept for body in inner_loops(text) if body.count(instruction) >= 32]
+    assert len(loops) >= 3
+    for body in loops:
+        assert not re.search(r"zmm.*%rsp|%rsp.*zmm", body) and body.count("addq") <= 4
+
+
 def test_masked_attention_keeps_its_sums_in_the_registers_of_avx2(generate_for, listings):
     generate_for(targets.Target(targets.CPUS["znver3"], "znver3"))
     heads = values((1, 2, 96, 64))
     next(plans(kw.attention, heads, heads, heads, values((1, 1, 1, 96))))
-    loops = [
-        body for _, body in re.findall(r"(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1\n", listings[-1])
-    ]
-    products = [body for body in loops if body.count("vfmadd") == 48]
+    products = [body for body in inner_loops(listings[-1]) if body.count("vfmadd") == 48]
     assert len(products) == 2 and not any(re.search(r"ymm.*%rsp", body) for body in products)
 
 

@@ -86,6 +86,12 @@ def test_with_the_packing_and_loops_of_vnni():
     run_kernel_tests(*_APART["quantised"], SAMPLING, "--vnni")
 
 
+def test_with_the_dot_product_of_bfloat16():
+    if targets.host_target().isa.bfloat16_dot:
+        pytest.skip("the other tests run on the instruction itself")
+    run_kernel_tests("backends/cpu/test_bfloat16_pairs.py", "--bf16", "--wide-vectors")
+
+
 def test_a_cpu_with_features_that_the_host_lacks_is_refused():
     old = hardware.host()._replace(architecture="x86_64", features=frozenset({"sse42"}))
     assert targets.select_target(None, old).isa is targets.SSE
@@ -109,3 +115,13 @@ def test_the_dot_product_needs_both_the_machine_and_the_named_cpu_to_have_it():
     for cpu in (*having, "skylake-avx512", "haswell", "alderlake", "x86-64-v2"):
         assert targets.select_target(cpu, machine).isa.dot_product == (cpu in having)
         assert not targets.select_target(cpu, plain).isa.dot_product
+
+
+def test_the_dot_product_of_bfloat16_needs_both_too():
+    features = frozenset(map(hardware.feature_name, targets.WITH_BFLOAT16_DOT.features))
+    machine = hardware.host()._replace(architecture="x86_64", features=features)
+    older = machine._replace(features=features - {hardware.feature_name("avx512_bf16")})
+    having = [None, "cooperlake", "znver4"]
+    for cpu in (*having, "icelake-server", "x86-64-v4", "haswell"):
+        assert targets.select_target(cpu, machine).isa.bfloat16_dot == (cpu in having)
+        assert not targets.select_target(cpu, older).isa.bfloat16_dot

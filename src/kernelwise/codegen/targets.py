@@ -21,6 +21,7 @@ class InstructionSet:
     fma: bool = False
     float16_conversion: bool = False
     dot_product: bool = False  # one instruction adds four products of bytes to a 32-bit lane
+    bfloat16_dot: bool = False  # and one adds two products of bfloat16 to a float32 lane
 
     @property
     def native_bytes(self) -> int:
@@ -63,6 +64,10 @@ _CPUS_WITHOUT_DOT_PRODUCT = (
     *("x86-64-v4", "skylake-avx512", "x86-64-v3", "haswell", "broadwell", "skylake"),
     *("znver1", "znver2", "znver3", "generic", "cortex-a53", "cortex-a72"),
 )
+WITH_BFLOAT16_DOT = replace(
+    WITH_DOT_PRODUCT[AVX512], features=(*_AVX512, "avx512vnni", "avx512bf16"), bfloat16_dot=True
+)
+_CPUS_WITH_BFLOAT16_DOT = "cooperlake sapphirerapids emeraldrapids graniterapids znver4 znver5"
 
 
 class Target(NamedTuple):
@@ -81,7 +86,10 @@ def _missing(isa: InstructionSet, machine: hardware.Hardware) -> list[str]:
 
 
 def _target(isa: InstructionSet, cpu: str | None, machine: hardware.Hardware) -> Target:
-    """With the dot product, if both the machine and the named CPU have it."""
+    """With each dot product that both the machine and the named CPU have."""
+    named = cpu is None or cpu in _CPUS_WITH_BFLOAT16_DOT.split()
+    if isa is AVX512 and named and not _missing(WITH_BFLOAT16_DOT, machine):
+        return Target(WITH_BFLOAT16_DOT, cpu)
     present = not machine.features.isdisjoint(_DOT_FEATURES.get(isa, ()))
     usable = present and cpu not in _CPUS_WITHOUT_DOT_PRODUCT
     return Target(WITH_DOT_PRODUCT[isa] if usable else isa, cpu)

@@ -1,10 +1,10 @@
-"""Integer dot products within each lane of an int32 vector. They are exact on every target."""
+"""Dot products within each 32-bit lane of a vector. Those of integers are exact on every target."""
 
 import numpy as np
 
 from kernelwise.codegen.language.values import Value
 from kernelwise.codegen.targets import InstructionSet
-from kernelwise.core.arrays.dtypes import int8, int16, int32, uint8, uint16
+from kernelwise.core.arrays.dtypes import float32, int8, int16, int32, uint8, uint16
 
 _X86_INTRINSICS = {
     "words": {16: "sse2.pmadd.wd", 32: "avx2.pmadd.wd", 64: "avx512.pmaddw.d.512"},
@@ -94,3 +94,18 @@ def pair_sums(a: Value, b: Value) -> Value:
 def widened_sums(pairs: Value) -> Value:
     """The int32 sums of neighbouring int16 lanes."""
     return _word_products(pairs, pairs.k.constant(1, int16, pairs.lanes))
+
+
+def add_bfloat16_pairs(a: Value, b: Value, total: Value) -> Value:
+    """Add to each float32 lane the products of the two bfloat16 in that lane of `a` and of `b`."""
+    k, mask = total.k, 0xFFFF0000
+    total = k.fma((a.bits & mask).view(float32), (b.bits & mask).view(float32), total)
+    return k.fma((a.bits << 16).view(float32), (b.bits << 16).view(float32), total)
+
+
+def add_normal_bfloat16_pairs(a: Value, b: Value, total: Value) -> Value:
+    """The same in one instruction, which takes every subnormal, given or computed, for zero."""
+    if not (total.k.isa.bfloat16_dot and _is_register(total)):
+        return add_bfloat16_pairs(a, b, total)
+    name = f"x86.avx512bf16.dpbf16ps.{8 * _size(total)}"
+    return _call(name, float32, total, a.view(int32), b.view(int32))

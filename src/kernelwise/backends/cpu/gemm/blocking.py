@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.declare import target
+from kernelwise.backends.cpu.gemm.bfloat16_pairs import in_pairs
 from kernelwise.backends.cpu.gemm.emit import ASource, BSource
 from kernelwise.backends.cpu.gemm.shapes import Product, ProductProblem, product_of, typical_extent
 from kernelwise.backends.cpu.gemm.split_k import SplitK, split_depth
@@ -42,6 +43,8 @@ class Tiling(NamedTuple):
     slice_depth: int
     block_rows: int
     block_columns: int
+    split: SplitK | None
+    paired: bool
 
 
 def can_prepack(problem: ProductProblem) -> bool:
@@ -50,10 +53,13 @@ def can_prepack(problem: ProductProblem) -> bool:
     return problem.detail.weight is not None and product.slots[1] == 1 and one_matrix
 
 
+def _split(problem: ProductProblem, product: Product) -> SplitK | None:
+    return split_depth(product, len(problem.inputs) + 1) if problem.output.size else None
+
+
 @once_per_problem
-def choose_split(problem: ProductProblem) -> SplitK | None:
-    whole = can_prepack(problem) or not problem.output.size
-    return None if whole else split_depth(product_of(problem), len(problem.inputs) + 1)
+def _plain_split(problem: ProductProblem) -> SplitK | None:
+    return None if can_prepack(problem) else _split(problem, product_of(problem))
 
 
 def _a_source(product: Product) -> ASource:
@@ -167,16 +173,22 @@ def _cache_blocks(
     return slice_depth, _block_size(rows, down, tile.rows), _block_size(columns, across, tile.width)
 
 
-def choose_tiling(problem: ProductProblem, vectors: int, packed: bool, threads: int) -> Tiling:
-    product = split.product if (split := choose_split(problem)) else product_of(problem)
+def choose_tiling(
+    problem: ProductProblem, vectors: int, packed: bool, threads: int, paired: bool = False
+) -> Tiling:
+    """A product that is `paired` packs even a constant B on each call, to search it."""
+    product = in_pairs(product_of(problem)) if paired else product_of(problem)
+    split = _split(problem, product) if paired else _plain_split(problem)
+    product = split.product if split else product
     isa, dtype, columns = target().isa, product.epilogue.accumulator, product.columns.extent
     extents = map(typical_extent, product[1:3])
     tile, fixed = choose_tile(isa, dtype, vectors, *extents), not is_symbolic(columns)
     tile = join_halves(tile, isa, dtype, columns) if fixed else tile
-    a_source, constant = _a_source(product), can_prepack(problem)
+    a_source, constant = _a_source(product), can_prepack(problem) and not paired
     b_source: BSource = "in place" if not packed else "prepacked" if constant else "packed"
     # A tail is a narrower last panel, and each tail width compiles another kernel. So in a graph
     # only a constant B gets one, since the width of any other B may vary from call to call.
     has_tail = fixed and columns < _FEW_PANELS * tile.width and (constant or not problem.in_graph)
     blocks = _cache_blocks(product, tile, a_source == "packed", packed, threads)
-    return Tiling(product, tile, tile.tail(columns) if has_tail else 0, a_source, b_source, *blocks)
+    tail = tile.tail(columns) if has_tail else 0
+    return Tiling(product, tile, tail, a_source, b_source, *blocks, split, paired)

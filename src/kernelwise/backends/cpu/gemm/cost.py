@@ -1,7 +1,7 @@
 """Predicts how long the register-tile kernel takes over a product, on one thread."""
 
 from kernelwise.backends.cpu.common import speeds
-from kernelwise.backends.cpu.gemm.blocking import choose_tiling
+from kernelwise.backends.cpu.gemm.blocking import Tiling, choose_tiling
 from kernelwise.backends.cpu.gemm.emit import SHORT_DEPTH
 from kernelwise.backends.cpu.gemm.shapes import ProductProblem
 from kernelwise.core.arrays.integers import ceil_div
@@ -11,14 +11,26 @@ _TILE_CYCLES = 25  # to start and store one
 _SAME_SET_BYTES = 4096  # Rows of A that far apart share their sets of L1, and evict B.
 
 
-def product_seconds(problem: ProductProblem, vectors: int, packed: bool) -> float:
+def _instruction_cost(tiling: Tiling) -> float:
+    """The time to multiply and add one vector, in FMAs."""
+    if not tiling.paired:
+        return 1 if tiling.product.epilogue.accumulator.kind == "f" else 2
+    # Cores with VBMI but no float16 arithmetic (Zen 4 and 5) are known to run it as fast as an FMA.
+    # Emerald Rapids takes four times as long, so elsewhere it serves only if it wins a race.
+    features = hardware.host().features
+    return 1 if "avx512vbmi" in features and "avx512fp16" not in features else 4
+
+
+def product_seconds(
+    problem: ProductProblem, vectors: int, packed: bool, paired: bool = False
+) -> float:
     if not problem.output.size:
         return speeds.CALL
-    tiling = choose_tiling(problem, vectors, packed, 1)
+    tiling = choose_tiling(problem, vectors, packed, 1, paired)
     product, tile = tiling.product, tiling.tile
     rows, columns, depth = product.rows.extent, product.columns.extent, product.depth.extent
     cycles = tile.cycles(rows, columns, tiling.tail)
-    cycles *= depth * (1 if product.epilogue.accumulator.kind == "f" else 2)
+    cycles *= depth * _instruction_cost(tiling)
     cycles /= tile.chains if depth > SHORT_DEPTH else 1
     cycles *= 1.1 if tile.halves else 1
     stores = tile.tiles_down(rows) * ceil_div(columns, tile.vectors * tile.run)

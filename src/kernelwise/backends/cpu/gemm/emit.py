@@ -5,7 +5,7 @@ L2 cache, and a few rows of A at a time are multiplied by every panel. Partial s
 scratch between slices. After the last, they go through the epilogue straight from the registers.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
@@ -15,6 +15,7 @@ from kernelwise.backends.cpu.common.blocks import BlockGrid, BlockOperand, Matri
 from kernelwise.backends.cpu.common.loops import pointers_at, tile_starts
 from kernelwise.backends.cpu.common.speeds import CACHE_LINE
 from kernelwise.backends.cpu.common.strided import EpilogueStore, Packer, cast_through
+from kernelwise.backends.cpu.gemm.bfloat16_pairs import PairPacker, has_tiny
 from kernelwise.backends.cpu.gemm.microkernel import (
     Location,
     Panel,
@@ -25,6 +26,7 @@ from kernelwise.backends.cpu.gemm.microkernel import (
 )
 from kernelwise.backends.cpu.gemm.tiles import MANY_ACCUMULATORS, UNROLL, RegisterTile
 from kernelwise.codegen.language.builder import Accumulators, KernelBuilder
+from kernelwise.codegen.language.dot_products import add_bfloat16_pairs, add_normal_bfloat16_pairs
 from kernelwise.codegen.language.values import Index, Pointer, Value
 from kernelwise.codegen.maths.casts import carrier
 from kernelwise.core.arrays.dtypes import boolean
@@ -62,6 +64,7 @@ class ProductStyle(NamedTuple):
     # A matrix that may be smaller than the tile takes more code, so only symbolic sizes get it.
     any_rows: bool
     any_columns: bool
+    paired: bool  # Each element of A and B is a pair of bfloat16.
 
 
 class _Slice(NamedTuple):
@@ -105,9 +108,10 @@ def _pack(
                 [source], [part.start + first, k.min(line, lines - run)], [strides]
             )
             if not packer.transposed:  # The hardware does not prefetch short runs far apart.
-                for ahead in k.range(2 * count, 3 * count):
+                each = 2 if isinstance(packer, PairPacker) else 1
+                for ahead in k.range(2 * each * count, 3 * each * count):
                     for at in range(0, run * source.dtype.itemsize, CACHE_LINE):
-                        start.plus_bytes(ahead * strides[0] + at).prefetch()
+                        start.plus_bytes(ahead * (strides[0] // each) + at).prefetch()
             place = panels + ((line if halves else line * depth) + first * width)
             packer.copy(start, strides, place, width, count, run)
 
@@ -129,7 +133,8 @@ def _pack_narrow(
     with k.when(lines >= lanes):
         packer.copy(start, strides, panel, width, depth, lines)
     with k.when(lines < lanes):
-        Packer(packer.dtypes, None, False, 1).copy(start, strides, panel, width, depth, lines)
+        single = packer._replace(step=None, transposed=False, lanes=1)
+        single.copy(start, strides, panel, width, depth, lines)
 
 
 def _pack_any(
@@ -195,6 +200,7 @@ def _multiply(
     panel: Panel,
     at: Location,
     ahead: Sequence[Pointer],
+    tiny: Value | None,
 ) -> Accumulators:
     tile, width, dtype = panel.tile, style.tile.width, style.accumulator
 
@@ -219,9 +225,28 @@ def _multiply(
     if style.short_depth is None:
         unroll = UNROLL if tile.rows * tile.vectors < MANY_ACCUMULATORS else UNROLL // 2
         chains = tile.chains
-    loop = along_depth(rows.starts, rows.stride, start, stride, part.depth, unroll, ahead=ahead)
-    load_b = load_in_place if in_place else None
-    return multiply_tile(k, tile, dtype, loop, load_b, prefetch=not in_place, chains=chains)
+
+    def multiply(multiply_add: Callable[[Value, Value, Value], Value] | None) -> Accumulators:
+        loop = along_depth(rows.starts, rows.stride, start, stride, part.depth, unroll, ahead=ahead)
+        load_b = load_in_place if in_place else None
+        return multiply_tile(k, tile, dtype, loop, load_b, not in_place, chains, multiply_add)
+
+    if tiny is None:
+        return multiply(None)
+    # Both ways add in one order, so the result does not depend on where the blocks end.
+    sums = k.accumulators(tile.rows, tile.vectors, dtype, tile.lanes)
+    for wanted, way in ((~tiny, add_normal_bfloat16_pairs), (tiny, add_bfloat16_pairs)):
+        with k.when(wanted, rarely=wanted is tiny):
+            own = multiply(way)
+            for place in sums:
+                sums[place] = own[place]
+    return sums
+
+
+def _rows_have_tiny(style: ProductStyle, rows: _Rows, depth: Value) -> Value:
+    if style.a_source == "rows":
+        return has_tiny(rows.starts, depth)
+    return has_tiny(rows.starts[:1], depth * style.tile.rows)
 
 
 def _needed_next(
@@ -318,12 +343,15 @@ def product_kernel(k: KernelBuilder, style: ProductStyle, sizes: ProductSizes) -
         partial_sums = packed_b + staged * style.slice_depth
         for part in _slices(k, style, sizes.depth):
             _pack_b(style, block, part, packed_b)
+            depth = k.index(part.depth)
+            tiny_b = has_tiny([packed_b], padded * depth) if style.paired else None
             for rows in _row_tiles(k, style, block, part, packed_a):
+                tiny = None if tiny_b is None else tiny_b | _rows_have_tiny(style, rows, depth)
                 for panel in each_panel(tile, style.tail, columns):
                     at = panel.locate()  # If this follows the depth loop, LLVM spills in the loop.
                     saved = partial_sums + (rows.nominal * padded + panel.nominal * tile.rows)
                     ahead = _needed_next(style, a, rows, panel, saved)
-                    sums = _multiply(k, style, rows, b, packed_b, part, panel, at, ahead)
+                    sums = _multiply(k, style, rows, b, packed_b, part, panel, at, ahead, tiny)
                     if style.slice_depth:
                         _add_partial_sums(sums, saved, part, tile.lanes)
                     is_last = part.is_last

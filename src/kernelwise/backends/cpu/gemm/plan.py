@@ -1,18 +1,19 @@
-"""The register-tile GEMM kernel for matmul, linear and pointwise convolution, and its launches."""
+"""The register-tile GEMM kernels for matmul, linear and pointwise convolution."""
 
+from functools import partial
 from typing import Any
 
 from kernelwise.backends.cpu.common.blocks import Blocking
 from kernelwise.backends.cpu.common.declare import cpu_kernel, target
 from kernelwise.backends.cpu.common.launch import make_launch
-from kernelwise.backends.cpu.common.strided import Packer
+from kernelwise.backends.cpu.common.strided import Packer, element_stride
 from kernelwise.backends.cpu.gemm import emit, pack
+from kernelwise.backends.cpu.gemm.bfloat16_pairs import PairPacker
 from kernelwise.backends.cpu.gemm.blocking import (
     LEFT_TO_STREAMED,
     SLICE_BYTES,
     Tiling,
     can_prepack,
-    choose_split,
     choose_tiling,
     streams_weight,
 )
@@ -27,6 +28,7 @@ from kernelwise.backends.cpu.gemm.shapes import (
 )
 from kernelwise.backends.cpu.gemm.tiles import VECTOR_COUNTS, most_rows
 from kernelwise.backends.cpu.reduce.launch import fold_plan, threads_for_partials
+from kernelwise.core.arrays.dtypes import float32, is_bfloat16
 from kernelwise.core.arrays.integers import ceil_div, floor_power_of_two
 from kernelwise.core.arrays.sizes import example, is_symbolic, same
 from kernelwise.core.arrays.sweep import Axis
@@ -52,6 +54,27 @@ def _supports(problem: ProductProblem, packed: bool, vectors: int) -> object:
     return packed or contiguous or Unsupported("the second factor's rows are not contiguous")
 
 
+def _supports_pairs(problem: ProductProblem, vectors: int) -> object:
+    if not target().isa.bfloat16_dot:
+        return Unsupported("this CPU has no dot product of bfloat16")
+    if not (answer := _supports(problem, True, vectors)):
+        return answer
+    product = product_of(problem)
+    if not all(is_bfloat16(dtype) and dtype.isnative for dtype in product.dtypes[:2]):
+        return Unsupported("the factors are not both bfloat16")
+    if product.epilogue.accumulator != float32:
+        return Unsupported("the sums are wider than float32")
+    depth = product.depth.extent
+    return (depth > 0 and depth % 2 == 0) or Unsupported("the terms do not come in pairs")
+
+
+def _packer(tiling: Tiling, factor: int, lines: Axis, lanes: int) -> Packer:
+    casts, along = tiling.product.casts(factor), tiling.product.depth.strides[factor]
+    if tiling.paired and is_bfloat16(casts[0]):
+        return PairPacker(casts[:1], element_stride(lines.strides[factor], 2), False, lanes)
+    return Packer.of(casts, along, lines.strides[factor], lanes)
+
+
 def _style(tiling: Tiling) -> ProductStyle:
     product, tile, dtype = tiling.product, tiling.tile, tiling.product.epilogue.accumulator
     _, rows, columns, depth = product[:4]
@@ -60,8 +83,8 @@ def _style(tiling: Tiling) -> ProductStyle:
         tile,
         tiling.tail,
         dtype,
-        Packer.of(product.casts(0), depth.strides[0], rows.strides[0], a_lanes),
-        Packer.of(product.casts(1), depth.strides[1], columns.strides[1], tile.run),
+        _packer(tiling, 0, rows, a_lanes),
+        _packer(tiling, 1, columns, tile.run),
         tiling.a_source,
         tiling.b_source,
         product.epilogue_store,
@@ -70,6 +93,7 @@ def _style(tiling: Tiling) -> ProductStyle:
         SLICE_BYTES // dtype.itemsize * emit.A_TILES_PACKED * tile.rows,
         is_symbolic(rows.extent),
         is_symbolic(columns.extent),
+        tiling.paired,
     )
 
 
@@ -86,17 +110,10 @@ def _scratch_bytes(style: ProductStyle, blocks: Blocking) -> int:
     return (style.a_scratch + panels + partial_sums) * style.accumulator.itemsize if needed else 0
 
 
-@cpu_kernel(
-    OPS,
-    supports=_supports,
-    cost=product_seconds,
-    candidates=[{"packed": p, "vectors": n} for p in (True, False) for n in VECTOR_COUNTS],
-)
-def simd_product(problem: ProductProblem, threads: int, packed: bool, vectors: int) -> Plan:
-    """With `packed` panels of b it runs any product. Without, it suits small and flat ones."""
+def _plan(problem: ProductProblem, threads: int, vectors: int, packed: bool, paired: bool) -> Plan:
     if not problem.output.size:
         return Plan(())
-    tiling = choose_tiling(problem, vectors, packed, threads)
+    tiling = choose_tiling(problem, vectors, packed, threads, paired)
     product, tile, style = tiling.product, tiling.tile, _style(tiling)
     batch, rows, columns, depth = product[:4]
     places = [(slot, 0) for slot in product.slots]
@@ -112,12 +129,10 @@ def simd_product(problem: ProductProblem, threads: int, packed: bool, vectors: i
     size, least = (tiling.block_rows, tiling.block_columns), (tile.rows, tile.width)
     blocks = Blocking(batch, rows, columns, depth, *size, least=least)
     (grid, units), scratch = blocks.grid(), _scratch_bytes(style, blocks)
-    sizes, seconds = (
-        ProductSizes(grid, depth.extent),
-        product_seconds(problem.at_example, vectors, packed),
-    )
+    sizes = ProductSizes(grid, depth.extent)
+    seconds = product_seconds(problem.at_example, vectors, packed, paired)
     launches = [make_launch(product_kernel, style, sizes, places, units, seconds, threads, scratch)]
-    if split := choose_split(problem):
+    if split := tiling.split:
         own = threads_for_partials(split.workspace_bytes, threads)
         if is_symbolic(split.remainder) or split.remainder:
             count, strides = batch[0]
@@ -131,3 +146,25 @@ def simd_product(problem: ProductProblem, threads: int, packed: bool, vectors: i
         launches += fold_plan(problem, split.total, own).launches
         extras = (split.workspace_bytes,)
     return Plan((*opening, *launches), extras)
+
+
+@cpu_kernel(
+    OPS,
+    supports=_supports,
+    cost=product_seconds,
+    candidates=[{"packed": p, "vectors": n} for p in (True, False) for n in VECTOR_COUNTS],
+)
+def simd_product(problem: ProductProblem, threads: int, packed: bool, vectors: int) -> Plan:
+    """With `packed` panels of b it runs any product. Without, it suits small and flat ones."""
+    return _plan(problem, threads, vectors, packed, paired=False)
+
+
+@cpu_kernel(
+    OPS,
+    supports=_supports_pairs,
+    cost=partial(product_seconds, packed=True, paired=True),
+    candidates=[{"vectors": n} for n in VECTOR_COUNTS],
+)
+def simd_pairs(problem: ProductProblem, threads: int, vectors: int) -> Plan:
+    """`simd_product` on the CPU's dot product of bfloat16 pairs."""
+    return _plan(problem, threads, vectors, packed=True, paired=True)
