@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from sampling import examples
 
 import kernelwise as kw
+from kernelwise.backends.cpu import KERNELS
 from kernelwise.backends.cpu.gemm import blocking
 from kernelwise.backends.cpu.gemm.microkernel import multiply_tile
 from kernelwise.backends.cpu.gemm.tiles import RegisterTile
@@ -161,6 +162,61 @@ def test_a_matrix_and_a_vector(m, k):
     for pair in ((a, x), (x, against_unreadable_page(a.T.copy()))):
         for _, result in every_kernel(kw.matmul, *pair):
             assert_same(result, exact)
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "n"),
+    [(1, 2, 9), (1, 7, 45), (1, 19, 4), (1, 73, 1003), (2, 16, 5), (7, 37, 21), (23, 100, 7)],
+)
+@pytest.mark.parametrize("dtype", ["f4", "f8", "f2", "i1"])
+def test_tiles_of_dot_products(four_cores, m, k, n, dtype):
+    x, weight, bias = (
+        against_unreadable_page(whole(shape, dtype, seed), at_end=seed == m % 2)
+        for seed, shape in enumerate([(m, k), (n, k), n])
+    )
+    exact = x.astype("i8") @ weight.T.astype("i8") + bias.astype("i8")
+    with kw.config(kernel="simd_dots"):
+        assert_same(kw.linear(x, weight, bias), exact.astype(dtype))
+
+
+@pytest.mark.parametrize("k", [5, 21])
+def test_an_infinity_counts_once_where_the_vectors_of_a_dot_product_overlap(k):
+    a = np.ones((k, k), "f4")
+    np.fill_diagonal(a, np.inf)
+    with kw.config(kernel="simd_dots"):
+        assert np.isposinf(kw.matmul(a, np.ones(k, "f4"))).all()
+
+
+def units_of(function, arrays, variant, threads, **params):
+    (step,) = function.steps(arrays, ())
+    key = kw.KernelKey(step.task.op.name, variant, params=params)
+    (kernel,) = (each for each in KERNELS if each.key == key)
+    return kernel.function.plan(step.task.problem, threads, **params).launches[0].units
+
+
+@pytest.mark.parametrize("threads", [8, 24, 64])
+@pytest.mark.parametrize(
+    ("m", "k", "n"),
+    [(512, 512, 512), (2048, 64, 2048), (8, 4096, 4096), (100_000, 64, 64), (300, 100_000, 300)],
+)
+def test_many_threads_get_nearly_equal_numbers_of_blocks(m, k, n, threads):
+    arrays = np.empty((m, k), "f4"), np.empty((k, n), "f4")
+    units = units_of(kw.matmul, arrays, "simd_product", threads, packed=True, vectors=2)
+    assert 0.85 * -(-units // threads) * threads <= units <= 8 * max(threads, 32)
+
+
+@pytest.mark.parametrize("shape", [(4096, 4096), (128, 20_000), (65, 200_000), (100_000, 300)])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_large_sums_and_dot_products_have_a_unit_for_each_of_64_threads(shape, axis):
+    x = np.empty(shape, "f4")
+    assert units_of(kw.sum, (x, axis), "simd_reduce", 64) >= 64
+    assert units_of(kw.matmul, (x, x[0]), "simd_dots", 64) >= 64
+
+
+def test_threads_split_the_rows_of_a_shallow_product_and_so_share_few_cache_lines():
+    (step,) = kw.matmul.steps((np.empty((67, 8), "f4"), np.empty((8, 356), "f4")), ())
+    tiling = blocking.choose_tiling(step.task.problem, 2, True, 2)
+    assert tiling.block_rows < 67 and tiling.block_columns == 356
 
 
 @pytest.mark.parametrize("k", [1, 4])

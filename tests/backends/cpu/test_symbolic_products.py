@@ -73,6 +73,14 @@ def test_a_matrix_times_a_vector():
             check(matrix(rows, depth, "f4", False, n), guarded(ordinary(depth), n))
 
 
+@pytest.mark.parametrize("varying", [{0: [0]}, {0: [0, 1], 1: [0]}])
+def test_a_matrix_times_a_few_vectors(varying):
+    with general_programs(kernel="simd_dots", varying=varying):
+        for n, (rows, depth) in enumerate([(70, 70), *random_sizes(20, 2), (9001, 40)]):
+            depth = depth if 1 in varying else 70
+            check(matrix(rows, depth, "f4", False, n), matrix(depth, 5, "f4", True, n + 1))
+
+
 def test_a_short_depth():
     with general_programs(kernel="simd_terms", varying={0: [0]}):
         for n, (rows,) in enumerate(random_sizes(20, 1)):

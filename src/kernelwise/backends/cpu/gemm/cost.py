@@ -1,14 +1,18 @@
-"""Predicts how long the register-tile kernel takes over a product, on one thread."""
+"""Predicts how long the register-tile kernel takes over a product, on one thread.
+
+The cycle counts are fitted to some 300 drawn shapes on a Zen 3 core.
+"""
 
 from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.gemm.blocking import Tiling, choose_tiling
 from kernelwise.backends.cpu.gemm.emit import SHORT_DEPTH
 from kernelwise.backends.cpu.gemm.shapes import ProductProblem
+from kernelwise.backends.cpu.reduce.cost import moved_bytes
 from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.system import hardware
 
-_TILE_CYCLES = 25  # to start and store one
-_SAME_SET_BYTES = 4096  # Rows of A that far apart share their sets of L1, and evict B.
+_TILE_CYCLES, _MATRIX_CYCLES = 6, 60
+_SAME_SET_BYTES = 4096  # Rows that far apart share their sets of L1.
 
 
 def _instruction_cost(tiling: Tiling) -> float:
@@ -21,36 +25,53 @@ def _instruction_cost(tiling: Tiling) -> float:
     return 1 if "avx512vbmi" in features and "avx512fp16" not in features else 4
 
 
+def _multiplying_cycles(tiling: Tiling) -> float:
+    product, tile = tiling.product, tiling.tile
+    rows, columns, depth = (axis.extent for axis in product[1:4])
+    cycles = tile.cycles(rows, columns, tiling.tail) * depth * _instruction_cost(tiling)
+    cycles /= tile.chains if depth > SHORT_DEPTH else 1
+    cycles *= (1.2 if tiling.b_source == "in place" else 1.1) if tile.halves else 1
+    if tiling.a_source == "rows" and product.rows.strides[0] % _SAME_SET_BYTES == 0:
+        cycles *= 1 + 0.02 * max(0, tile.rows - 4)
+    stride, run_bytes = abs(product.depth.strides[1]), tile.run * product.dtypes[1].itemsize
+    if tiling.b_source == "in place" and rows > tile.rows:
+        cycles *= 1 + 0.03 * (tile.vectors - 1) * (stride % run_bytes != 0)  # loads span lines
+        if (tiling.slice_depth or depth) * stride > hardware.host().l1_bytes:
+            cycles *= 1.25 if stride % (_SAME_SET_BYTES // 8) == 0 else 1.08
+    return cycles
+
+
+def _storing_cycles(tiling: Tiling) -> float:
+    """To start each tile, to save its sums between slices, and to finish it."""
+    product, tile = tiling.product, tiling.tile
+    rows, columns, depth = (axis.extent for axis in product[1:4])
+    tiles = tile.tiles_down(rows) * ceil_div(columns, tile.vectors * tile.run)
+    slices = ceil_div(depth, tiling.slice_depth) if tiling.slice_depth else 1
+    per_sum = 1.5 * slices if depth > SHORT_DEPTH else 1
+    per_sum += speeds.epilogue_cycles(product.epilogue.expr)
+    by_lane = product.columns.strides[-1] != product.dtypes[-1].itemsize
+    return tiles * (_TILE_CYCLES + tile.rows * tile.vectors * per_sum) + by_lane * rows * columns
+
+
+def _packing_cycles(tiling: Tiling) -> float:
+    tile, (rows, columns, depth) = tiling.tile, (axis.extent for axis in tiling.product[1:4])
+    cycles = 0.0
+    if tiling.b_source == "packed":
+        cycles += 3.3 * ceil_div(rows - tile.rows + 1, tiling.block_rows) * columns / tile.run
+    if tiling.a_source == "packed":
+        cycles += 0.7 * max(1, ceil_div(columns - tile.width + 1, tiling.block_columns)) * rows
+    return cycles * depth
+
+
 def product_seconds(
     problem: ProductProblem, vectors: int, packed: bool, paired: bool = False
 ) -> float:
     if not problem.output.size:
         return speeds.CALL
     tiling = choose_tiling(problem, vectors, packed, 1, paired)
-    product, tile = tiling.product, tiling.tile
-    rows, columns, depth = product.rows.extent, product.columns.extent, product.depth.extent
-    cycles = tile.cycles(rows, columns, tiling.tail)
-    cycles *= depth * _instruction_cost(tiling)
-    cycles /= tile.chains if depth > SHORT_DEPTH else 1
-    cycles *= 1.1 if tile.halves else 1
-    stores = tile.tiles_down(rows) * ceil_div(columns, tile.vectors * tile.run)
-    slices = ceil_div(depth, tiling.slice_depth) if tiling.slice_depth else 1
-    cycles += stores * (_TILE_CYCLES + tile.rows * tile.vectors) * slices
-    cycles += stores * tile.rows * tile.vectors * speeds.epilogue_cycles(product.epilogue.expr)
-    if tiling.b_source == "packed":
-        contiguous = product.columns.strides[1] == product.dtypes[1].itemsize
-        packings = ceil_div(rows - tile.rows + 1, tiling.block_rows)
-        cycles += packings * depth * columns * (2 if contiguous else 4) / tile.run
-    elif not packed and depth * abs(product.depth.strides[1]) > hardware.host().l1_bytes:
-        cycles *= 1.05 if rows <= 2 * tile.rows else 1.2  # B's rows compete for the same cache sets
-    if tiling.a_source == "packed":
-        cycles += (
-            depth * rows * max(1, ceil_div(columns - tile.width + 1, tiling.block_columns)) / 2
-        )
-    elif product.rows.strides[0] % _SAME_SET_BYTES == 0:
-        cycles *= 1 + 0.02 * max(0, tile.rows - 4)
-    moved: float = problem.output.nbytes + sum(operand.distinct_bytes for operand in problem.inputs)
+    cycles = _multiplying_cycles(tiling) + _storing_cycles(tiling) + _packing_cycles(tiling)
+    moved: float = moved_bytes(problem)
     if packed:  # Packing reads short runs, which main memory serves far worse than the caches do.
-        b_bytes = problem.inputs[product.slots[1]].distinct_bytes
+        b_bytes = problem.inputs[tiling.product.slots[1]].distinct_bytes
         moved += b_bytes * (2 if speeds.beyond_caches(b_bytes) else 0.5)
-    return speeds.roofline((cycles + 2 * _TILE_CYCLES) * product.matrices, moved)
+    return speeds.roofline((cycles + _MATRIX_CYCLES) * tiling.product.matrices, moved)

@@ -19,6 +19,7 @@ from kernelwise.backends.cpu.gemm.microkernel import (
     in_own_register,
     multiply_tile,
 )
+from kernelwise.backends.cpu.gemm.row_tiles import each_tile, tile_count
 from kernelwise.backends.cpu.gemm.tiles import UNROLL, RegisterTile
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Pointer, Value
@@ -99,8 +100,7 @@ def _multiply_panel(
 ) -> None:
     """The block's B and results start at the panel. `scratch` holds its sums between slices."""
     tile, (a, b, *results) = style.tile, block.operands
-    tiles = (block.rows + (tile.rows - 1)) // tile.rows
-    lowest, taller = block.rows // tiles, block.rows % tiles  # The heights differ by one at most.
+    tiles = tile_count(block.rows, tile.rows)
     # With enough lines for two tiles to fetch a slice between them.
     lines = ceil_div(UNROLL * tile.width * style.dtype.itemsize, 2 * CACHE_LINE)
     prefetcher = WeightPrefetcher(tile, style.dtype, tiles, lines, level=2)
@@ -110,9 +110,7 @@ def _multiply_panel(
         # A lone tile is faster without prefetching, so its prefetches go to lines that it has read.
         prefetcher.restart(weights + k.where(tiles > 1, depth * tile.width, 0))
         part = _Slice(weights, depth, start == 0, prefetcher)
-        for number in k.range(tiles):
-            first = number * lowest + k.min(number, taller)
-            height = k.where(number < taller, lowest + 1, lowest)
+        for _, first, height in each_tile(block.rows, tiles):
             finished = k.where(start + depth == sizes.depth, first + height, first)
             for row in k.range(first, finished):
                 _prefetch_row(style, [result.row(row) for result in results])

@@ -10,19 +10,17 @@ from kernelwise.backends.cpu.common.strided import Packer, element_stride
 from kernelwise.backends.cpu.gemm import emit, pack
 from kernelwise.backends.cpu.gemm.bfloat16_pairs import PairPacker
 from kernelwise.backends.cpu.gemm.blocking import (
-    LEFT_TO_STREAMED,
     SLICE_BYTES,
     Tiling,
     can_prepack,
     choose_tiling,
-    streams_weight,
+    is_unstreamed_product,
 )
 from kernelwise.backends.cpu.gemm.cost import product_seconds
 from kernelwise.backends.cpu.gemm.emit import ProductSizes, ProductStyle, product_kernel
 from kernelwise.backends.cpu.gemm.shapes import (
     OPS,
     ProductProblem,
-    is_product,
     product_of,
     typical_extent,
 )
@@ -37,10 +35,8 @@ from kernelwise.core.kernels.plan import Launch, Plan
 
 
 def _supports(problem: ProductProblem, packed: bool, vectors: int) -> object:
-    if not (answer := is_product(problem)):
+    if not (answer := is_unstreamed_product(problem)):
         return answer
-    if streams_weight(problem):
-        return LEFT_TO_STREAMED
     product, isa = product_of(problem), target().isa
     rows, columns = map(typical_extent, product[1:3])
     if vectors > VECTOR_COUNTS[0]:

@@ -7,14 +7,13 @@ from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.blocks import Blocking
 from kernelwise.backends.cpu.common.declare import cpu_kernel, target
 from kernelwise.backends.cpu.common.launch import make_launch
-from kernelwise.backends.cpu.gemm.blocking import LEFT_TO_STREAMED, streams_weight
+from kernelwise.backends.cpu.gemm.blocking import is_unstreamed_product
 from kernelwise.backends.cpu.gemm.emit import ProductSizes
 from kernelwise.backends.cpu.gemm.emit_dots import DotsStyle, DotsTile, dots_kernel
 from kernelwise.backends.cpu.gemm.shapes import (
     OPS,
     Product,
     ProductProblem,
-    is_product,
     product_of,
     typical_extent,
 )
@@ -27,8 +26,9 @@ from kernelwise.core.arrays.sizes import is_symbolic, same
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Plan
 
-_FEW_VECTORS = 64
-_LONG_DEPTH = 8192  # Beyond it, a reduction's float64 totals and its splitting cost nothing.
+_FEW_VECTORS = 48
+_FEW_SYMBOLIC_VECTORS = 8  # Their tiles have one row, which serves any number.
+_LONG_DEPTH = 8192  # Beyond it, a reduction is as fast for one vector, and more accurate.
 # Memory serves several long streams faster than one. Shorter lines do not pay for storing their
 # results one by one.
 _SPREAD_FROM_BYTES = 80
@@ -36,16 +36,15 @@ _BLOCK_BYTES = 1 << 19  # of the matrix, so that each stream is several pages lo
 
 
 def _supports(problem: ProductProblem) -> object:
-    if not (answer := is_product(problem)):
+    if not (answer := is_unstreamed_product(problem)):
         return answer
-    if streams_weight(problem):
-        return LEFT_TO_STREAMED
     product = product_of(problem)
     itemsizes = tuple(dtype.itemsize for dtype in product.dtypes[:2])
     if not same(product.depth.strides[:2], itemsizes) or not problem.detail.depth:
         return Unsupported("the factors are not both contiguous along the sum")
-    few = min(map(typical_extent, product[1:3])) < _FEW_VECTORS
-    return few or Unsupported("neither factor is a few vectors")
+    vectors = _vectors_as_rows(problem).rows
+    most = _FEW_SYMBOLIC_VECTORS if is_symbolic(vectors.extent) else _FEW_VECTORS
+    return typical_extent(vectors) <= most or Unsupported("neither factor is a few vectors")
 
 
 def _vectors_as_rows(problem: ProductProblem) -> Product:
@@ -84,7 +83,9 @@ def _seconds(problem: ProductProblem) -> float:
     tiles = product.matrices * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
     sums = tile.rows * tile.columns
     per_run = max(sums, tile.rows + tile.columns, speeds.SUMS_IN_FLIGHT) / 2
-    cycles = ceil_div(depth, tile.run) * per_run + 10 + 1.5 * sums
+    by_lane = tile.spread or product.columns.strides[-1] != product.dtypes[-1].itemsize
+    finishing = 1.2 + 1.9 * by_lane + speeds.epilogue_cycles(product.epilogue.expr) / tile.columns
+    cycles = 1.1 * ceil_div(depth, tile.run) * per_run + sums * finishing
     return speeds.roofline(tiles * cycles, moved_bytes(problem))
 
 
@@ -95,8 +96,7 @@ def simd_dots(problem: ProductProblem, threads: int) -> Plan:
         return fold_plan(problem, _fold(product), threads)
     batch, rows, columns, depth = product[:4]
     blocks = ceil_div(columns.extent * depth.extent * product.dtypes[1].itemsize, _BLOCK_BYTES)
-    if threads > 1:
-        blocks = ceil_div(ceil_div(blocks * product.matrices, threads) * threads, product.matrices)
+    blocks = ceil_div(ceil_div(blocks * product.matrices, threads) * threads, product.matrices)
     width = ceil_div(columns.extent, blocks * tile.columns) * tile.columns
     grid, units = Blocking(batch, rows, columns, depth, rows.extent, width, least=tile[:2]).grid()
     style = DotsStyle(

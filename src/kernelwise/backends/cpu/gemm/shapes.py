@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from math import prod
 from typing import NamedTuple
 
@@ -65,8 +66,8 @@ class Product(NamedTuple):
 
     def read(self, factor: int, number: int) -> Expr:
         """Factor 0 (A) or 1 (B) as input `number` of an expression, in the accumulator's dtype."""
-        value = Expr.input(number, self.dtypes[factor])
-        return value.cast(self.dtype).cast(self.epilogue.accumulator)
+        own, *others = self.casts(factor)
+        return reduce(Expr.cast, others, Expr.input(number, own))
 
 
 def _is_pointwise(detail: Convolution) -> bool:

@@ -1,6 +1,6 @@
 """Declares the reduction kernels. Each reduction has only one, so its bits never vary.
 
-They stand apart from `plan`, so that a family that imports it does not declare them out of order.
+They stand apart from `launch`, so that a family that imports it does not declare them out of order.
 """
 
 from kernelwise.backends.cpu.common.declare import cpu_kernel, supports_dtypes
