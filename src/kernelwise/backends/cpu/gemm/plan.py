@@ -117,7 +117,7 @@ def _plan(problem: ProductProblem, threads: int, vectors: int, packed: bool, pai
     extras: tuple[Any, ...] = ()
     if style.b_source == "prepacked":
         slot = len(problem.inputs) + 1
-        opening, panels = pack.supply_panels(product, problem.detail.weight, tile.width, slot)
+        opening, panels = pack.supply_panels(problem, product, tile.width, slot)
         places[1], extras = (slot, 0), (panels,)
         per_column = depth.extent * style.accumulator.itemsize
         columns = Axis(columns.extent, (0, per_column, *columns.strides[2:]))
