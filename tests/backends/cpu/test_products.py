@@ -151,7 +151,7 @@ def test_the_parts_do_not_depend_on_the_threads(four_cores, split_k):
 @pytest.mark.parametrize(("m", "k", "n"), [(3, 100_000, 3), (16, 100_000, 16), (700, 1300, 5)])
 def test_a_small_or_narrow_result_is_not_left_to_blas_untuned(m, k, n):
     (step,) = kw.explain(kw.matmul, np.zeros((m, k), "f4"), np.zeros((k, n), "f4")).steps
-    assert step.kernel.variant == "simd_product"
+    assert step.kernel.variant in ("simd_product", "simd_dots")
 
 
 @pytest.mark.parametrize("m", [1, 2, 3, 5, 37])
@@ -177,6 +177,25 @@ def test_tiles_of_dot_products(four_cores, m, k, n, dtype):
     exact = x.astype("i8") @ weight.T.astype("i8") + bias.astype("i8")
     with kw.config(kernel="simd_dots"):
         assert_same(kw.linear(x, weight, bias), exact.astype(dtype))
+        if m < n:
+            strided = against_unreadable_page(np.repeat(x.T, 2, 0))[1::2].T
+            assert_same(kw.linear(strided, weight, bias), exact.astype(dtype))
+
+
+@pytest.mark.parametrize("batches", [((3,), ()), ((), (3,)), ((2, 1), (3,)), ((3,), (3,))])
+def test_a_batch_of_matrices_times_a_few_columns(batches):
+    a, b = whole((*batches[0], 21, 37)), whole((*batches[1], 37, 3), seed=1)
+    assert "simd_dots" in check(a, b)
+
+
+@pytest.mark.parametrize("n", [2, 5, 6, 19])
+@pytest.mark.parametrize("dtype", ["f4", "f8", "f2"])
+def test_tiles_that_are_stored_transposed(n, dtype):
+    a, b, bias = whole((90, 83), dtype).T, whole((90, n), dtype, 1), whole(n, dtype, 2)
+    exact = a.astype("i8") @ b.astype("i8") + bias.astype("i8")
+    out = against_unreadable_page(np.zeros((83, n), dtype))
+    with kw.config(kernel="simd_product"):
+        assert_same(kw.linear(a, b.T, bias, out=out), exact.astype(dtype))
 
 
 @pytest.mark.parametrize("k", [5, 21])

@@ -74,11 +74,12 @@ def test_a_matrix_times_a_vector():
 
 
 @pytest.mark.parametrize("varying", [{0: [0]}, {0: [0, 1], 1: [0]}])
-def test_a_matrix_times_a_few_vectors(varying):
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_matrix_times_a_few_vectors(varying, transposed):
     with general_programs(kernel="simd_dots", varying=varying):
         for n, (rows, depth) in enumerate([(70, 70), *random_sizes(20, 2), (9001, 40)]):
             depth = depth if 1 in varying else 70
-            check(matrix(rows, depth, "f4", False, n), matrix(depth, 5, "f4", True, n + 1))
+            check(matrix(rows, depth, "f4", False, n), matrix(depth, 5, "f4", transposed, n + 1))
 
 
 def test_a_short_depth():

@@ -160,7 +160,7 @@ def _cache_blocks(
     """The depth of a slice (0 if the depth is not cut), and the rows and columns of a block."""
     rows, columns, depth = map(typical_extent, product[1:4])
     itemsize = product.epilogue.accumulator.itemsize
-    room = hardware.host().l2_bytes // 2 // itemsize
+    room = speeds.l2_bytes() // 2 // itemsize
     packs_a = a_source == "packed"
     streams = not packs_b and depth * columns > room and columns > 2 * tile.width
     # A is repacked for each block of columns, so those are made wider: they reach into L3 if that

@@ -35,9 +35,10 @@ def _multiplying_cycles(tiling: Tiling) -> float:
         cycles *= 1 + 0.02 * max(0, tile.rows - 4)
     stride, run_bytes = abs(product.depth.strides[1]), tile.run * product.dtypes[1].itemsize
     if tiling.b_source == "in place" and rows > tile.rows:
-        cycles *= 1 + 0.03 * (tile.vectors - 1) * (stride % run_bytes != 0)  # loads span lines
+        unaligned = 0.03 * (tile.vectors - 1) * (stride % run_bytes != 0)
+        cycles *= 1 + unaligned
         if (tiling.slice_depth or depth) * stride > hardware.host().l1_bytes:
-            cycles *= 1.25 if stride % (_SAME_SET_BYTES // 8) == 0 else 1.08
+            cycles *= 1.25 if stride % (_SAME_SET_BYTES // 8) == 0 else 1.08 + unaligned
     return cycles
 
 
@@ -50,16 +51,17 @@ def _storing_cycles(tiling: Tiling) -> float:
     per_sum = 1.5 * slices if depth > SHORT_DEPTH else 1
     per_sum += speeds.epilogue_cycles(product.epilogue.expr)
     by_lane = product.columns.strides[-1] != product.dtypes[-1].itemsize
-    return tiles * (_TILE_CYCLES + tile.rows * tile.vectors * per_sum) + by_lane * rows * columns
+    scattering = by_lane * rows * columns / (2 if product.has_adjacent_rows and rows > 3 else 1)
+    return tiles * (_TILE_CYCLES + tile.rows * tile.vectors * per_sum) + scattering
 
 
 def _packing_cycles(tiling: Tiling) -> float:
     tile, (rows, columns, depth) = tiling.tile, (axis.extent for axis in tiling.product[1:4])
     cycles = 0.0
     if tiling.b_source == "packed":
-        cycles += 3.3 * ceil_div(rows - tile.rows + 1, tiling.block_rows) * columns / tile.run
+        cycles += 3 * ceil_div(rows - tile.rows + 1, tiling.block_rows) * columns / tile.run
     if tiling.a_source == "packed":
-        cycles += 0.7 * max(1, ceil_div(columns - tile.width + 1, tiling.block_columns)) * rows
+        cycles += 0.5 * max(1, ceil_div(columns - tile.width + 1, tiling.block_columns)) * rows
     return cycles * depth
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from kernelwise.backends.cpu.common.blocks import BlockGrid, BlockOperand, MatrixBlock, each_block
 from kernelwise.backends.cpu.common.loops import pointers_at, tile_starts
 from kernelwise.backends.cpu.common.speeds import CACHE_LINE
-from kernelwise.backends.cpu.common.strided import EpilogueStore, Packer, cast_through
+from kernelwise.backends.cpu.common.strided import EpilogueStore, Packer, VectorAccess, cast_through
 from kernelwise.backends.cpu.gemm.bfloat16_pairs import PairPacker, has_tiny
 from kernelwise.backends.cpu.gemm.microkernel import (
     Location,
@@ -64,6 +64,7 @@ class ProductStyle(NamedTuple):
     # A matrix that may be smaller than the tile takes more code, so only symbolic sizes get it.
     any_rows: bool
     any_columns: bool
+    adjacent_rows: bool  # in the output, so that tiles are stored transposed
     paired: bool  # Each element of A and B is a pair of bfloat16.
 
 
@@ -82,6 +83,19 @@ def _slices(k: KernelBuilder, style: ProductStyle, depth: Value) -> Iterator[_Sl
         return
     for start in k.range(0, depth, size):
         yield _Slice(start, k.min(depth - start, size), start == 0, start + size >= depth, depth)
+
+
+def _pack_row(
+    packer: Packer, source: Pointer, strides: tuple[Value, Value], place: Pointer, run: int
+) -> None:
+    """It also prefetches a later row, as the hardware does not prefetch short runs far apart."""
+    later, lanes = source.plus_bytes(2 * _B_ROWS_PACKED * strides[0]), packer.lanes
+    for row in (later, later.plus_bytes(strides[0] >> 1))[: 1 + isinstance(packer, PairPacker)]:
+        for at in range(0, run * source.dtype.itemsize, CACHE_LINE):
+            row.plus_bytes(at).prefetch()
+    for at in sorted({min(at, run - lanes) for at in range(0, run, lanes)}):
+        start = VectorAccess(packer.dtypes[0], packer.step).advance(source, strides[1], at)
+        packer.copy(start, strides, place + at, 0, source.k.index(1), lanes)
 
 
 def _pack(
@@ -107,13 +121,14 @@ def _pack(
             (start,) = pointers_at(
                 [source], [part.start + first, k.min(line, lines - run)], [strides]
             )
-            if not packer.transposed:  # The hardware does not prefetch short runs far apart.
-                each = 2 if isinstance(packer, PairPacker) else 1
-                for ahead in k.range(2 * each * count, 3 * each * count):
-                    for at in range(0, run * source.dtype.itemsize, CACHE_LINE):
-                        start.plus_bytes(ahead * (strides[0] // each) + at).prefetch()
             place = panels + ((line if halves else line * depth) + first * width)
-            packer.copy(start, strides, place, width, count, run)
+            if packer.transposed:
+                packer.copy(start, strides, place, width, count, run)
+                continue
+            for row in k.range(count):
+                _pack_row(
+                    packer, start.plus_bytes(row * strides[0]), strides, place + row * width, run
+                )
 
 
 def _pack_narrow(
@@ -276,7 +291,7 @@ def _add_partial_sums(sums: Accumulators, saved: Pointer, part: _Slice, lanes: i
 
 
 def _store(
-    epilogue: EpilogueStore,
+    style: ProductStyle,
     sums: Accumulators,
     results: list[BlockOperand],
     rows: _Rows,
@@ -285,13 +300,21 @@ def _store(
 ) -> None:
     (column, offsets), strides = at, [plane.column_stride for plane in results]
     corners = [p.row(rows.first).start.plus_bytes(column * p.column_stride) for p in results]
-    runs = panel.runs(sums)
-    order = [(i, n) for i in range(panel.tile.rows) for n in range(len(runs))]
+    runs, epilogue, height = panel.runs(sums), style.epilogue, panel.tile.rows
+
+    def places(i: int, n: int) -> list[Pointer]:
+        starts = pointers_at(corners, [rows.offsets[i]], [[plane.row_stride] for plane in results])
+        return epilogue.advance(starts, strides, offsets[n])
+
+    if style.adjacent_rows:
+        for n, run in enumerate(runs):
+            epilogue.store_rows(run, [places(i, n) for i in range(height)], strides, adjacent=True)
+        return
+    order = [(i, n) for i in range(height) for n in range(len(runs))]
     if panel.tile.halves:  # Interleaving the halves' stores makes LLVM spill on AVX2.
         order.sort(key=lambda place: place[1])
     for i, n in order:
-        places = pointers_at(corners, [rows.offsets[i]], [[plane.row_stride] for plane in results])
-        epilogue.store(runs[n][i], epilogue.advance(places, strides, offsets[n]), strides)
+        epilogue.store(runs[n][i], places(i, n), strides)
 
 
 def _store_narrow(
@@ -360,4 +383,4 @@ def product_kernel(k: KernelBuilder, style: ProductStyle, sizes: ProductSizes) -
                             _store_narrow(k, style, sums, block, rows.first)
                         is_last &= columns >= tile.width
                     with k.when(is_last):
-                        _store(style.epilogue, sums, results, rows, panel, at)
+                        _store(style, sums, results, rows, panel, at)

@@ -25,7 +25,7 @@ from kernelwise.backends.cpu.gemm.shapes import (
     typical_extent,
 )
 from kernelwise.backends.cpu.gemm.tiles import VECTOR_COUNTS, most_rows
-from kernelwise.backends.cpu.reduce.launch import fold_plan, threads_for_partials
+from kernelwise.backends.cpu.reduce.launch import fold_plan, threads_for_workspace
 from kernelwise.core.arrays.dtypes import float32, is_bfloat16
 from kernelwise.core.arrays.integers import ceil_div, floor_power_of_two
 from kernelwise.core.arrays.sizes import example, is_symbolic, same
@@ -89,6 +89,7 @@ def _style(tiling: Tiling) -> ProductStyle:
         SLICE_BYTES // dtype.itemsize * emit.A_TILES_PACKED * tile.rows,
         is_symbolic(rows.extent),
         is_symbolic(columns.extent),
+        tiling.product.has_adjacent_rows,
         tiling.paired,
     )
 
@@ -129,7 +130,7 @@ def _plan(problem: ProductProblem, threads: int, vectors: int, packed: bool, pai
     seconds = product_seconds(problem.at_example, vectors, packed, paired)
     launches = [make_launch(product_kernel, style, sizes, places, units, seconds, threads, scratch)]
     if split := tiling.split:
-        own = threads_for_partials(split.workspace_bytes, threads)
+        own = threads_for_workspace(split.workspace_bytes, threads)
         if is_symbolic(split.remainder) or split.remainder:
             count, strides = batch[0]
             places = [(slot, count * n) for slot, n in zip(product.slots, strides, strict=True)]

@@ -1,6 +1,7 @@
 """The kernel for a matrix times a few vectors. Each result is a dot product of two lines.
 
 Tiles of them are computed at once. A few long ones are a reduction, which threads can split.
+Vectors that are not contiguous are copied first.
 """
 
 from kernelwise.backends.cpu.common import speeds
@@ -19,12 +20,15 @@ from kernelwise.backends.cpu.gemm.shapes import (
 )
 from kernelwise.backends.cpu.reduce.cost import fold_seconds, moved_bytes
 from kernelwise.backends.cpu.reduce.fold import Fold
-from kernelwise.backends.cpu.reduce.launch import fold_plan
+from kernelwise.backends.cpu.reduce.launch import fold_plan, threads_for_workspace
+from kernelwise.backends.cpu.sweep.plan import sweep_launch, sweep_seconds
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.integers import ceil_div, even_block, floor_power_of_two
+from kernelwise.core.arrays.shapes import dense_strides
 from kernelwise.core.arrays.sizes import is_symbolic, same
+from kernelwise.core.arrays.sweep import Axis, Sweep
 from kernelwise.core.kernels.kernel import Unsupported
-from kernelwise.core.kernels.plan import Plan
+from kernelwise.core.kernels.plan import Launch, Plan
 
 _FEW_VECTORS = 48
 _FEW_SYMBOLIC_VECTORS = 8  # Their tiles have one row, which serves any number.
@@ -38,13 +42,33 @@ _BLOCK_BYTES = 1 << 19  # of the matrix, so that each stream is several pages lo
 def _supports(problem: ProductProblem) -> object:
     if not (answer := is_unstreamed_product(problem)):
         return answer
-    product = product_of(problem)
-    itemsizes = tuple(dtype.itemsize for dtype in product.dtypes[:2])
-    if not same(product.depth.strides[:2], itemsizes) or not problem.detail.depth:
-        return Unsupported("the factors are not both contiguous along the sum")
-    vectors = _vectors_as_rows(problem).rows
-    most = _FEW_SYMBOLIC_VECTORS if is_symbolic(vectors.extent) else _FEW_VECTORS
-    return typical_extent(vectors) <= most or Unsupported("neither factor is a few vectors")
+    product = _vectors_as_rows(problem)
+    if not _is_contiguous(product, 1) or not problem.detail.depth:
+        return Unsupported("the matrix is not contiguous along the sum")
+    most = _FEW_SYMBOLIC_VECTORS if is_symbolic(product.rows.extent) else _FEW_VECTORS
+    if typical_extent(product.rows) > most:
+        return Unsupported("neither factor is a few vectors")
+    usable = _is_contiguous(product, 0) or (problem.output.size and _tile(product))
+    return bool(usable) or Unsupported("the vectors are neither contiguous nor worth copying")
+
+
+def _is_contiguous(product: Product, factor: int) -> bool:
+    return same(product.depth.strides[factor], product.dtypes[factor].itemsize)
+
+
+def _copied_vectors(product: Product, slot: int) -> tuple[Sweep, Product, int]:
+    """A sweep that makes A contiguous in a workspace, the product of that copy, and its bytes."""
+    dtype, axes = product.dtypes[0], [*product.batch, product.rows, product.depth]
+    moves = [axis is product.depth or not same(axis.strides[0], 0) for axis in axes]
+    shape = tuple(axis.extent if own else 1 for axis, own in zip(axes, moves, strict=True))
+    size, *strides = dense_strides((1, *shape), dtype.itemsize)
+    sweep = Sweep(Expr.input(0, dtype), shape, (tuple(x.strides[0] for x in axes), tuple(strides)))
+    *batch, rows, depth = (
+        Axis(axis.extent, (stride * own, *axis.strides[1:]))
+        for axis, own, stride in zip(axes, moves, strides, strict=True)
+    )
+    slots = (slot, *product.slots[1:])
+    return sweep, product._replace(batch=batch, rows=rows, depth=depth, slots=slots), size
 
 
 def _vectors_as_rows(problem: ProductProblem) -> Product:
@@ -86,7 +110,8 @@ def _seconds(problem: ProductProblem) -> float:
     by_lane = tile.spread or product.columns.strides[-1] != product.dtypes[-1].itemsize
     finishing = 1.2 + 1.9 * by_lane + speeds.epilogue_cycles(product.epilogue.expr) / tile.columns
     cycles = 1.1 * ceil_div(depth, tile.run) * per_run + sums * finishing
-    return speeds.roofline(tiles * cycles, moved_bytes(problem))
+    copying = 0 if _is_contiguous(product, 0) else sweep_seconds(_copied_vectors(product, 0)[0])
+    return speeds.roofline(tiles * cycles, moved_bytes(problem)) + copying
 
 
 @cpu_kernel(OPS, supports=_supports, cost=_seconds)
@@ -94,6 +119,13 @@ def simd_dots(problem: ProductProblem, threads: int) -> Plan:
     product = _vectors_as_rows(problem)
     if not problem.output.size or not (tile := _tile(product)):
         return fold_plan(problem, _fold(product), threads)
+    opening: tuple[Launch, ...] = ()
+    extras: tuple[int, ...] = ()
+    if not _is_contiguous(product, 0):
+        source, slot = product.slots[0], len(problem.inputs) + 1
+        sweep, product, size = _copied_vectors(product, slot)
+        own = threads_for_workspace(size, threads)
+        opening, extras = (sweep_launch(sweep, [(source, 0), (slot, 0)], own),), (size,)
     batch, rows, columns, depth = product[:4]
     blocks = ceil_div(columns.extent * depth.extent * product.dtypes[1].itemsize, _BLOCK_BYTES)
     blocks = ceil_div(ceil_div(blocks * product.matrices, threads) * threads, product.matrices)
@@ -109,4 +141,5 @@ def simd_dots(problem: ProductProblem, threads: int) -> Plan:
     )
     sizes, places = ProductSizes(grid, depth.extent), [(slot, 0) for slot in product.slots]
     seconds = _seconds(problem.at_example)
-    return Plan((make_launch(dots_kernel, style, sizes, places, units, seconds, threads),))
+    launch = make_launch(dots_kernel, style, sizes, places, units, seconds, threads)
+    return Plan((*opening, launch), extras)

@@ -19,7 +19,6 @@ from kernelwise.core.arrays.sizes import maximum, minimum, same
 from kernelwise.core.arrays.sweep import Axis
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Plan
-from kernelwise.core.system import hardware
 
 _TILE_ROWS = 6  # Each height has its own code, and more rows of A can collide in one set of L1.
 _SLICES_IN_L2 = 8  # A thread waits for its first slice, but thin ones cost up to 4% in saved sums.
@@ -59,7 +58,7 @@ def _block_rows(product: Product, tile: RegisterTile, threads: int) -> int:
     blocks = minimum(uneven, maximum(1, rows // (4 * tile.rows)))
     row_bytes = product.depth.extent * product.epilogue.accumulator.itemsize
     least, most = _BLOCK_ROWS
-    tallest = min(most, max(least, hardware.host().l2_bytes // 2 // row_bytes))
+    tallest = min(most, max(least, speeds.l2_bytes() // 2 // row_bytes))
     return ceil_div(rows, blocks * ceil_div(rows, blocks * tallest))
 
 
@@ -75,7 +74,7 @@ def simd_streamed(problem: ProductProblem, threads: int) -> Plan:
     grid, units = Blocking(batch, rows, columns, depth, *size, least=(1, tile.width)).grid()
 
     panel_bytes = depth.extent * tile.width * dtype.itemsize
-    slices = ceil_div(panel_bytes, hardware.host().l2_bytes // _SLICES_IN_L2)
+    slices = ceil_div(panel_bytes, speeds.l2_bytes() // _SLICES_IN_L2)
     sizes = StreamedSizes(grid, depth.extent, ceil_div(depth.extent, slices * UNROLL) * UNROLL)
     scratch = max(_BLOCK_ROWS) * tile.width * dtype.itemsize
     tallest = tile._replace(rows=1) if same(rows.extent, 1) else tile

@@ -11,7 +11,7 @@ import numpy as np
 from kernelwise.backends.cpu.common.declare import supports_dtypes
 from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess
 from kernelwise.core.arrays.expressions import Expr
-from kernelwise.core.arrays.sizes import example, same, typical
+from kernelwise.core.arrays.sizes import example, is_symbolic, same, typical
 from kernelwise.core.arrays.sweep import Axis, merge_axes
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.memoise import once_per_problem
@@ -47,6 +47,12 @@ class Product(NamedTuple):
     @property
     def matrices(self) -> int:
         return prod(axis.extent for axis in self.batch)
+
+    @property
+    def has_adjacent_rows(self) -> bool:
+        """Whether the output is contiguous down a known number of rows."""
+        extent, strides = self.rows
+        return not is_symbolic(extent) and same(strides[-1], self.dtypes[-1].itemsize)
 
     @property
     def epilogue_store(self) -> EpilogueStore:

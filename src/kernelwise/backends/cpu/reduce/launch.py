@@ -37,11 +37,11 @@ from kernelwise.ops.sweeps import instruction_count
 
 _UNIT_TERMS = 1 << 15
 _BLOCK_COLUMNS = 2048  # their float64 totals take half of L1
-_FEWEST_COLUMNS = 256  # in a block that is narrowed for the threads' sake
+_FEWEST_COLUMNS = 512  # in a block that is narrowed for the threads' sake
 # With fewer units than this, long folds are split into parts. A vertical fold has many more totals
 # to add up in each part, and its blocks can be narrowed instead.
-_ENOUGH_UNITS = {"horizontal": 256, "vertical": 64}
-_THREADED_PARTIAL_BYTES = 1 << 17
+_ENOUGH_UNITS = {"horizontal": 128, "vertical": 64}
+_THREADED_WORKSPACE_BYTES = 1 << 18
 _MAX_PARTIAL_RESULTS = 1 << 16
 # A dozen copies of a longer term would be slow to compile, and too far apart to overlap in the
 # core. It is computed on a few vectors at once instead, which interleaves their instructions.
@@ -91,9 +91,9 @@ def _narrowed(fold: Fold, partition: _Partition, threads: int) -> _Partition:
     return _Partition(minimum(block, width), parts)
 
 
-def threads_for_partials(size: int, threads: int) -> int:
-    """One thread adds up a few bytes of partial results sooner than all can meet again."""
-    return threads if example(size) >= _THREADED_PARTIAL_BYTES else 1
+def threads_for_workspace(size: int, threads: int) -> int:
+    """One thread goes through a small workspace sooner than all can meet again."""
+    return threads if example(size) >= _THREADED_WORKSPACE_BYTES else 1
 
 
 def _choose_style(fold: Fold, block: int, splits: bool, may_unroll: bool) -> FoldStyle:
@@ -199,6 +199,6 @@ def fold_plan(problem: Problem, fold: Fold, threads: int) -> Plan:
     whole, runs = _Partition(minimum(fold.kept[-1].extent, _BLOCK_COLUMNS), 1), at_least(parts, 2)
     style = _choose_style(second, whole.block, splits=False, may_unroll=False)
     workspace = maximum(1, runs * parts * pitch)  # a graph would guard whether it is empty
-    threads, size = threads_for_partials(workspace, threads), example(workspace)
+    threads, size = threads_for_workspace(workspace, threads), example(workspace)
     seconds = speeds.transfer_seconds(size, size) if threads > 1 else 0
     return Plan((*launches, _launch(second, style, whole, runs, seconds, threads)), (workspace,))
