@@ -7,6 +7,7 @@ import subprocess
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -150,14 +151,14 @@ def generate_for(monkeypatch):
     def choose(target):
         monkeypatch.setattr(declare, "host_target", lambda: target)
         # A constant weight would be packed here and now, by code that this CPU cannot run.
-        monkeypatch.setattr(pack, "supply", lambda packs, n, _, at: supply(packs, n, None, at))
+        monkeypatch.setattr(pack, "supply", lambda _, *others: supply(varying, *others))
         forget_code()
 
     def forget_code():
         compiler.compiled.cache_clear()
         pack.pack_panels.cache_clear()
 
-    supply = pack.supply
+    supply, varying = pack.supply, SimpleNamespace(detail=SimpleNamespace(weight=None))
     yield choose
     forget_code()
 

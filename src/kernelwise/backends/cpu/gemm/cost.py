@@ -61,7 +61,8 @@ def _packing_cycles(tiling: Tiling) -> float:
     if tiling.b_source == "packed":
         cycles += 3 * ceil_div(rows - tile.rows + 1, tiling.block_rows) * columns / tile.run
     if tiling.a_source == "packed":
-        cycles += 0.5 * max(1, ceil_div(columns - tile.width + 1, tiling.block_columns)) * rows
+        packings = max(1, ceil_div(columns - tile.width + 1, tiling.block_columns))
+        cycles += 3 * packings * tile.tiles_down(rows)
     return cycles * depth
 
 
