@@ -5,7 +5,7 @@ L2 cache, and a few rows of A at a time are multiplied by every panel. Partial s
 scratch between slices. After the last, they go through the epilogue straight from the registers.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
@@ -14,23 +14,28 @@ import numpy as np
 from kernelwise.backends.cpu.common.blocks import BlockGrid, BlockOperand, MatrixBlock, each_block
 from kernelwise.backends.cpu.common.loops import pointers_at, tile_starts
 from kernelwise.backends.cpu.common.speeds import CACHE_LINE
-from kernelwise.backends.cpu.common.strided import EpilogueStore, Packer, cast_through
+from kernelwise.backends.cpu.common.strided import EpilogueStore, Packer, VectorAccess, cast_through
+from kernelwise.backends.cpu.gemm.bfloat16_pairs import PairPacker, has_tiny
 from kernelwise.backends.cpu.gemm.microkernel import (
     Location,
     Panel,
     along_depth,
     each_panel,
+    in_own_register,
     multiply_tile,
 )
 from kernelwise.backends.cpu.gemm.tiles import MANY_ACCUMULATORS, UNROLL, RegisterTile
 from kernelwise.codegen.language.builder import Accumulators, KernelBuilder
+from kernelwise.codegen.language.dot_products import add_bfloat16_pairs, add_normal_bfloat16_pairs
 from kernelwise.codegen.language.values import Index, Pointer, Value
 from kernelwise.codegen.maths.casts import carrier
 from kernelwise.core.arrays.dtypes import boolean
 from kernelwise.runtime.parameters import Number
 
 A_TILES_PACKED = 8  # at once, so that A's cache lines are used whole
-_B_ROWS_PACKED = 16  # at once, for the same reason
+# At once, for the same reason. Rows a multiple of 4 KiB apart share their sets of L1, and then 16
+# were 12% slower.
+_B_ROWS_PACKED = 8
 SHORT_DEPTH = 8  # A depth up to this is compiled in and fully unrolled.
 
 ASource = Literal["rows", "columns", "packed"]
@@ -59,6 +64,8 @@ class ProductStyle(NamedTuple):
     # A matrix that may be smaller than the tile takes more code, so only symbolic sizes get it.
     any_rows: bool
     any_columns: bool
+    adjacent_rows: bool  # in the output, so that tiles are stored transposed
+    paired: bool  # Each element of A and B is a pair of bfloat16.
 
 
 class _Slice(NamedTuple):
@@ -76,6 +83,19 @@ def _slices(k: KernelBuilder, style: ProductStyle, depth: Value) -> Iterator[_Sl
         return
     for start in k.range(0, depth, size):
         yield _Slice(start, k.min(depth - start, size), start == 0, start + size >= depth, depth)
+
+
+def _pack_row(
+    packer: Packer, source: Pointer, strides: tuple[Value, Value], place: Pointer, run: int
+) -> None:
+    """It also prefetches a later row, as the hardware does not prefetch short runs far apart."""
+    later, lanes = source.plus_bytes(2 * _B_ROWS_PACKED * strides[0]), packer.lanes
+    for row in (later, later.plus_bytes(strides[0] >> 1))[: 1 + isinstance(packer, PairPacker)]:
+        for at in range(0, run * source.dtype.itemsize, CACHE_LINE):
+            row.plus_bytes(at).prefetch()
+    for at in sorted({min(at, run - lanes) for at in range(0, run, lanes)}):
+        start = VectorAccess(packer.dtypes[0], packer.step).advance(source, strides[1], at)
+        packer.copy(start, strides, place + at, 0, source.k.index(1), lanes)
 
 
 def _pack(
@@ -101,12 +121,14 @@ def _pack(
             (start,) = pointers_at(
                 [source], [part.start + first, k.min(line, lines - run)], [strides]
             )
-            if not packer.transposed:  # The hardware does not prefetch short runs far apart.
-                for ahead in k.range(count, count + count):
-                    for at in range(0, run * source.dtype.itemsize, CACHE_LINE):
-                        start.plus_bytes(ahead * strides[0] + at).prefetch()
             place = panels + ((line if halves else line * depth) + first * width)
-            packer.copy(start, strides, place, width, count, run)
+            if packer.transposed:
+                packer.copy(start, strides, place, width, count, run)
+                continue
+            for row in k.range(count):
+                _pack_row(
+                    packer, start.plus_bytes(row * strides[0]), strides, place + row * width, run
+                )
 
 
 def _pack_narrow(
@@ -126,7 +148,8 @@ def _pack_narrow(
     with k.when(lines >= lanes):
         packer.copy(start, strides, panel, width, depth, lines)
     with k.when(lines < lanes):
-        Packer(packer.dtypes, None, False, 1).copy(start, strides, panel, width, depth, lines)
+        single = packer._replace(step=None, transposed=False, lanes=1)
+        single.copy(start, strides, panel, width, depth, lines)
 
 
 def _pack_any(
@@ -166,6 +189,8 @@ def _row_tiles(
         for nominal in k.range(0, block.rows, rows):
             row = k.min(nominal, height - rows)
             starts = [start.plus_bytes((row + i) * down) for i in offsets]
+            if by_rows and style.short_depth is None:
+                starts = [*map(in_own_register, starts)]
             yield _Rows(nominal, row, offsets, starts, along)
         return
     for top in k.range(0, block.rows, A_TILES_PACKED * rows):
@@ -189,6 +214,8 @@ def _multiply(
     part: _Slice,
     panel: Panel,
     at: Location,
+    ahead: Sequence[Pointer],
+    tiny: Value | None,
 ) -> Accumulators:
     tile, width, dtype = panel.tile, style.tile.width, style.accumulator
 
@@ -213,9 +240,44 @@ def _multiply(
     if style.short_depth is None:
         unroll = UNROLL if tile.rows * tile.vectors < MANY_ACCUMULATORS else UNROLL // 2
         chains = tile.chains
-    loop = along_depth(rows.starts, rows.stride, start, stride, part.depth, unroll)
-    load_b = load_in_place if in_place else None
-    return multiply_tile(k, tile, dtype, loop, load_b, prefetch=not in_place, chains=chains)
+
+    def multiply(multiply_add: Callable[[Value, Value, Value], Value] | None) -> Accumulators:
+        loop = along_depth(rows.starts, rows.stride, start, stride, part.depth, unroll, ahead=ahead)
+        load_b = load_in_place if in_place else None
+        return multiply_tile(k, tile, dtype, loop, load_b, not in_place, chains, multiply_add)
+
+    if tiny is None:
+        return multiply(None)
+    # Both ways add in one order, so the result does not depend on where the blocks end.
+    sums = k.accumulators(tile.rows, tile.vectors, dtype, tile.lanes)
+    for wanted, way in ((~tiny, add_normal_bfloat16_pairs), (tiny, add_bfloat16_pairs)):
+        with k.when(wanted, rarely=wanted is tiny):
+            own = multiply(way)
+            for place in sums:
+                sums[place] = own[place]
+    return sums
+
+
+def _rows_have_tiny(style: ProductStyle, rows: _Rows, depth: Value) -> Value:
+    if style.a_source == "rows":
+        return has_tiny(rows.starts, depth)
+    return has_tiny(rows.starts[:1], depth * style.tile.rows)
+
+
+def _needed_next(
+    style: ProductStyle, a: BlockOperand, rows: _Rows, panel: Panel, saved: Pointer
+) -> list[Pointer]:
+    """What a tile of a large product prefetches, since B's panels keep it out of L2.
+
+    That is the tile's partial sums, and one row of A for the tile below: each panel takes another.
+    """
+    if not style.slice_depth or style.b_source == "in place":
+        return []
+    places, tile = [saved], style.tile
+    if style.a_source == "rows":
+        below = tile.rows + panel.nominal // tile.width % tile.rows
+        places.append(rows.starts[0].plus_bytes(below * a.row_stride))
+    return [*map(in_own_register, places)]
 
 
 def _add_partial_sums(sums: Accumulators, saved: Pointer, part: _Slice, lanes: int) -> None:
@@ -229,7 +291,7 @@ def _add_partial_sums(sums: Accumulators, saved: Pointer, part: _Slice, lanes: i
 
 
 def _store(
-    epilogue: EpilogueStore,
+    style: ProductStyle,
     sums: Accumulators,
     results: list[BlockOperand],
     rows: _Rows,
@@ -238,13 +300,21 @@ def _store(
 ) -> None:
     (column, offsets), strides = at, [plane.column_stride for plane in results]
     corners = [p.row(rows.first).start.plus_bytes(column * p.column_stride) for p in results]
-    runs = panel.runs(sums)
-    order = [(i, n) for i in range(panel.tile.rows) for n in range(len(runs))]
+    runs, epilogue, height = panel.runs(sums), style.epilogue, panel.tile.rows
+
+    def places(i: int, n: int) -> list[Pointer]:
+        starts = pointers_at(corners, [rows.offsets[i]], [[plane.row_stride] for plane in results])
+        return epilogue.advance(starts, strides, offsets[n])
+
+    if style.adjacent_rows:
+        for n, run in enumerate(runs):
+            epilogue.store_rows(run, [places(i, n) for i in range(height)], strides, adjacent=True)
+        return
+    order = [(i, n) for i in range(height) for n in range(len(runs))]
     if panel.tile.halves:  # Interleaving the halves' stores makes LLVM spill on AVX2.
         order.sort(key=lambda place: place[1])
     for i, n in order:
-        places = pointers_at(corners, [rows.offsets[i]], [[plane.row_stride] for plane in results])
-        epilogue.store(runs[n][i], epilogue.advance(places, strides, offsets[n]), strides)
+        epilogue.store(runs[n][i], places(i, n), strides)
 
 
 def _store_narrow(
@@ -290,18 +360,22 @@ def product_kernel(k: KernelBuilder, style: ProductStyle, sizes: ProductSizes) -
     packed_b = packed_a + style.a_scratch
 
     for block in each_block(k, sizes.grid, [carrier(dtype) for dtype in dtypes]):
-        (_, b, *results), columns = block.operands, block.columns
+        (a, b, *results), columns = block.operands, block.columns
         padded = (columns + (tile.width - 1)) // tile.width * tile.width
         staged = padded if packs_b else k.index(tile.width * style.any_columns)
         partial_sums = packed_b + staged * style.slice_depth
         for part in _slices(k, style, sizes.depth):
             _pack_b(style, block, part, packed_b)
+            depth = k.index(part.depth)
+            tiny_b = has_tiny([packed_b], padded * depth) if style.paired else None
             for rows in _row_tiles(k, style, block, part, packed_a):
+                tiny = None if tiny_b is None else tiny_b | _rows_have_tiny(style, rows, depth)
                 for panel in each_panel(tile, style.tail, columns):
                     at = panel.locate()  # If this follows the depth loop, LLVM spills in the loop.
-                    sums = _multiply(k, style, rows, b, packed_b, part, panel, at)
+                    saved = partial_sums + (rows.nominal * padded + panel.nominal * tile.rows)
+                    ahead = _needed_next(style, a, rows, panel, saved)
+                    sums = _multiply(k, style, rows, b, packed_b, part, panel, at, ahead, tiny)
                     if style.slice_depth:
-                        saved = partial_sums + (rows.nominal * padded + panel.nominal * tile.rows)
                         _add_partial_sums(sums, saved, part, tile.lanes)
                     is_last = part.is_last
                     if style.any_columns:
@@ -309,4 +383,4 @@ def product_kernel(k: KernelBuilder, style: ProductStyle, sizes: ProductSizes) -
                             _store_narrow(k, style, sums, block, rows.first)
                         is_last &= columns >= tile.width
                     with k.when(is_last):
-                        _store(style.epilogue, sums, results, rows, panel, at)
+                        _store(style, sums, results, rows, panel, at)

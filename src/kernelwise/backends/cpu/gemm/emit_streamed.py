@@ -13,7 +13,13 @@ import numpy as np
 from kernelwise.backends.cpu.common.blocks import BlockGrid, BlockOperand, MatrixBlock, each_block
 from kernelwise.backends.cpu.common.speeds import CACHE_LINE
 from kernelwise.backends.cpu.common.strided import EpilogueStore
-from kernelwise.backends.cpu.gemm.microkernel import WeightPrefetcher, along_depth, multiply_tile
+from kernelwise.backends.cpu.gemm.microkernel import (
+    WeightPrefetcher,
+    along_depth,
+    in_own_register,
+    multiply_tile,
+)
+from kernelwise.backends.cpu.gemm.row_tiles import each_tile, tile_count
 from kernelwise.backends.cpu.gemm.tiles import UNROLL, RegisterTile
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Pointer, Value
@@ -54,12 +60,12 @@ def _multiply(
 ) -> None:
     """Add one slice's products to `height` rows of `sums`, or start them."""
     tile, size = style.tile._replace(rows=height), style.dtype.itemsize
-    rows, row_bytes = [a.row(k.index(row)).start for row in range(height)], tile.width * size
+    rows = [in_own_register(a.row(k.index(row)).start) for row in range(height)]
     # So low a tile is its block's only one. The hardware then prefetches best on its own.
     is_alone = height == 1 or 2 * height < style.tile.rows
     prefetcher = None if is_alone else part.prefetcher
     loop = along_depth(
-        rows, size, part.weights, row_bytes, part.depth, UNROLL, prefetcher, style.divisible
+        rows, size, part.weights, tile.width * size, part.depth, UNROLL, prefetcher, style.divisible
     )
     is_tall = height > 1 and height >= style.tile.rows - 1  # Its weights are then mostly in L2.
     products = multiply_tile(k, tile, style.dtype, loop, prefetch=is_tall, chains=tile.chains)
@@ -94,8 +100,7 @@ def _multiply_panel(
 ) -> None:
     """The block's B and results start at the panel. `scratch` holds its sums between slices."""
     tile, (a, b, *results) = style.tile, block.operands
-    tiles = (block.rows + (tile.rows - 1)) // tile.rows
-    lowest, taller = block.rows // tiles, block.rows % tiles  # The heights differ by one at most.
+    tiles = tile_count(block.rows, tile.rows)
     # With enough lines for two tiles to fetch a slice between them.
     lines = ceil_div(UNROLL * tile.width * style.dtype.itemsize, 2 * CACHE_LINE)
     prefetcher = WeightPrefetcher(tile, style.dtype, tiles, lines, level=2)
@@ -105,9 +110,7 @@ def _multiply_panel(
         # A lone tile is faster without prefetching, so its prefetches go to lines that it has read.
         prefetcher.restart(weights + k.where(tiles > 1, depth * tile.width, 0))
         part = _Slice(weights, depth, start == 0, prefetcher)
-        for number in k.range(tiles):
-            first = number * lowest + k.min(number, taller)
-            height = k.where(number < taller, lowest + 1, lowest)
+        for _, first, height in each_tile(block.rows, tiles):
             finished = k.where(start + depth == sizes.depth, first + height, first)
             for row in k.range(first, finished):
                 _prefetch_row(style, [result.row(row) for result in results])

@@ -9,7 +9,6 @@ from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.blocks import Blocking
 from kernelwise.backends.cpu.common.declare import cpu_kernel, target
 from kernelwise.backends.cpu.common.launch import make_launch
-from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess
 from kernelwise.backends.cpu.gemm import pack
 from kernelwise.backends.cpu.gemm.blocking import streams_weight
 from kernelwise.backends.cpu.gemm.emit_streamed import StreamedSizes, StreamedStyle, streamed_kernel
@@ -22,10 +21,10 @@ from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Plan
 
 _TILE_ROWS = 6  # Each height has its own code, and more rows of A can collide in one set of L1.
-_SLICE_DEPTH = 384  # A thread waits for its first slice. At 128, saving the sums costs 5%.
-_BLOCK_ROWS = (
-    264  # Each block reads the whole weight, which is a few percent of this many rows' time.
-)
+_SLICES_IN_L2 = 8  # A thread waits for its first slice, but thin ones cost up to 4% in saved sums.
+# Each panel reads the block's rows of A, so they should stay in L2. But each block reads the whole
+# weight, which is a few percent of the larger number of rows' time.
+_BLOCK_ROWS = 132, 264
 _MANY_PANELS = 16  # for each thread; one more or less then hardly matters
 
 
@@ -57,8 +56,10 @@ def _block_rows(product: Product, tile: RegisterTile, threads: int) -> int:
     rows, panels = product.rows.extent, product.columns.extent // tile.width
     uneven = threads // gcd(threads, panels) if panels < _MANY_PANELS * threads else 1
     blocks = minimum(uneven, maximum(1, rows // (4 * tile.rows)))
-    blocks *= ceil_div(rows, blocks * _BLOCK_ROWS)
-    return ceil_div(rows, blocks * tile.rows) * tile.rows
+    row_bytes = product.depth.extent * product.epilogue.accumulator.itemsize
+    least, most = _BLOCK_ROWS
+    tallest = min(most, max(least, speeds.l2_bytes() // 2 // row_bytes))
+    return ceil_div(rows, blocks * ceil_div(rows, blocks * tallest))
 
 
 @cpu_kernel(("matmul", "linear"), supports=_supports, cost=_seconds)
@@ -68,17 +69,16 @@ def simd_streamed(problem: ProductProblem, threads: int) -> Plan:
     dtype, slot = product.epilogue.accumulator, len(problem.inputs) + 1
     opening, panels = pack.supply_panels(problem, product, tile.width, slot)
     places = [(own, 0) for own in (product.slots[0], slot, *product.slots[2:])]
-    results = tuple(map(VectorAccess.of, product.dtypes[2:], columns.strides[2:]))
     columns = Axis(columns.extent, (0, depth.extent * dtype.itemsize, *columns.strides[2:]))
     size = _block_rows(product, tile, threads), tile.width
     grid, units = Blocking(batch, rows, columns, depth, *size, least=(1, tile.width)).grid()
 
-    slices = ceil_div(depth.extent, _SLICE_DEPTH)
+    panel_bytes = depth.extent * tile.width * dtype.itemsize
+    slices = ceil_div(panel_bytes, speeds.l2_bytes() // _SLICES_IN_L2)
     sizes = StreamedSizes(grid, depth.extent, ceil_div(depth.extent, slices * UNROLL) * UNROLL)
-    scratch = (_BLOCK_ROWS + tile.rows) * tile.width * dtype.itemsize
+    scratch = max(_BLOCK_ROWS) * tile.width * dtype.itemsize
     tallest = tile._replace(rows=1) if same(rows.extent, 1) else tile
-    epilogue = EpilogueStore(product.epilogue.expr, results)
-    style = StreamedStyle(tallest, dtype, epilogue, depth.extent % UNROLL == 0)
+    style = StreamedStyle(tallest, dtype, product.epilogue_store, depth.extent % UNROLL == 0)
     seconds = _seconds(problem.at_example)
     launch = make_launch(streamed_kernel, style, sizes, places, units, seconds, threads, scratch)
     return Plan((*opening, launch), (panels,), serves_all_sizes=True)
