@@ -80,17 +80,21 @@ def choose_chunk(units: int, seconds: float, threads: int) -> tuple[int, bool]:
     return max(1, ceil_div(share, chunks)), seconds < _BRIEF_SECONDS
 
 
-def pace_by_work(launch: Launch, work: int, seconds_per_thread: float) -> Launch:
+def pace_by_work(launch: Launch, work: int, handover: tuple[float, float]) -> Launch:
     """Make the launch's threads and pacing formulas of its problem's `work`, a symbolic size.
 
-    It gets only as many threads as have `seconds_per_thread` of work each.
+    `handover` is the cost of using two threads, and of using all.
     """
     per_work = launch.seconds * 1e9 / max(1, example(work))
     ns = work * round(per_work) if per_work >= 1 else work // round(1 / (per_work or 1))
-    brief, per_thread, shortest, longest = (
-        round(seconds * 1e9) for seconds in (_BRIEF_SECONDS, seconds_per_thread, *_CHUNK_SECONDS)
+    brief, two, every, shortest, longest = (
+        max(2, round(seconds * 1e9)) for seconds in (_BRIEF_SECONDS, *handover, *_CHUNK_SECONDS)
     )
-    threads = maximum(1, minimum(ns // per_thread, launch.threads))
+    # The best count grows as the square root of the work, which two straight lines follow.
+    threads = minimum(ns // two, launch.threads)
+    if launch.threads > 4:
+        threads = minimum(threads, launch.threads // 8 + 2 + ns // (every // 2))
+    threads = maximum(1, threads)
     chunks = minimum(ns // shortest, _CHUNKS_PER_THREAD * launch.threads) * (launch.threads > 1)
     chunks = threads * maximum(1, maximum(chunks, ns // longest) // launch.threads)
     chunk = maximum(1, ceil_div(launch.units, chunks))

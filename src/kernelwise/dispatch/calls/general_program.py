@@ -79,8 +79,8 @@ class GeneralProgram:
         self._seconds += sum(launch.seconds for launch in plan.launches)
         plan, shares = counting_failures(plan, task, candidate), {False: 1}
         if problem.site is HOST:
-            per_thread = machine(self._settings).handover_seconds(2)
-            launches = tuple(pace_by_work(launch, work, per_thread) for launch in plan.launches)
+            handover = machine(self._settings).handover
+            launches = tuple(pace_by_work(launch, work, handover) for launch in plan.launches)
             threaded = at_least(maximum(0, *(minimum(x.threads, x.units) for x in launches)), 2)
             plan, shares = plan._replace(launches=launches), {True: threaded, False: 1 - threaded}
         for flag, calls in shares.items():

@@ -56,12 +56,12 @@ def _rate(make: Callable[..., probes.Probe], *arguments: Any) -> float:
 
 
 def _handover_seconds(threads: int) -> float:
-    """Data follows the work to other cores, and about every other call finds the workers asleep."""
+    """Some data follows the work to other cores. Few calls find the workers asleep."""
     launch, waking = probes.launch_probe(threads), []
     for _ in range(5):
         _kwnative.rest_workers()
         waking += call_times(launch, 0, 1)
-    return 3 * median(call_times(launch, _SAMPLE_SECONDS)) + median(waking) / 2
+    return 3 * median(call_times(launch, _SAMPLE_SECONDS)) + median(waking) / 16
 
 
 def _cores_are_free(threads: int) -> bool:

@@ -91,7 +91,7 @@ def assumed_model(topology: Topology, threads: int) -> MachineModel:
     rates = (Rate(one, one * cores) for one in (3e9 * vector_bytes(), 150e9, 80e9, 30e9))
     memory = Rate(25e9, 25e9 * min(cores, sqrt(2 * cores)))
     flops, l1, l2, l3 = rates
-    handover = 3.4e-6, 3e-6 + 2e-7 * threads
+    handover = 1.8e-6, 1.4e-6 + 2e-7 * threads
     return MachineModel(threads, topology, flops, l1, l2, l3, memory, handover)
 
 
