@@ -188,7 +188,8 @@ def indirect_kernel(k: KernelBuilder, style: IndirectStyle, sizes: IndirectSizes
     ) -> Iterator[tuple[list[Pointer], Pointer]]:
         for tap in k.range(taps):
             offsets = pixels or [table.scalar(tap * style.table_pitch + row) for row in rows]
-            yield [*map(x.plus_bytes, offsets)], weights + tap * (sizes.inputs * width)
+            starts = [microkernel.in_own_register(x.plus_bytes(offset)) for offset in offsets]
+            yield starts, weights + tap * (sizes.inputs * width)
 
     def sum_tile(
         pixels: list[Value], group_filters: Pointer, panel: microkernel.Panel
