@@ -7,8 +7,9 @@ import numpy as np
 
 from kernelwise.codegen.language.values import Builder, Value
 from kernelwise.codegen.maths import casts, complex_numbers, vector_maths
+from kernelwise.codegen.targets import PTX
 from kernelwise.core.arrays import dtypes
-from kernelwise.core.arrays.dtypes import COMPLEX, UNSIGNED, boolean
+from kernelwise.core.arrays.dtypes import COMPLEX, UNSIGNED, boolean, float32, float64, int8, uint8
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.traversal import topological_order
 from kernelwise.ops import numpy_forms
@@ -47,7 +48,15 @@ def _cast(x: Value, source: np.dtype, target: np.dtype) -> Value:
     return _constant(x.k, number, x.lanes)
 
 
-def _apply(k: Builder, node: Expr, args: list[Value]) -> Value:
+def _fills_pairs(k: Builder, node: Expr, args: list[Value]) -> bool:
+    """Whether the node has only bfloat16 values, and enough to fill two vectors once widened."""
+    only_bfloat16 = all(dtypes.is_bfloat16(each.dtype) for each in (node, *node.args))
+    on_cpu = k.isa is not PTX  # a GPU's lanes are separate registers
+    return only_bfloat16 and on_cpu and max(arg.lanes for arg in args) >= 2 * k.lanes(float32)
+
+
+def _apply(k: Builder, node: Expr, values: Mapping[Expr, Value]) -> Value:
+    args = [values[arg] for arg in node.args]
     if node.op == "constant":
         return _constant(k, np.frombuffer(node.value, node.dtype).reshape(()))
     if node.op == "view":
@@ -62,8 +71,41 @@ def _apply(k: Builder, node: Expr, args: list[Value]) -> Value:
         args = [*args[:-1], Value(k, last.dtype, last.lanes, last.text)]
     if not row.widens:
         return row.formula(vector_maths, *args, node.dtype)  # type: ignore[no-any-return]
-    widened = [casts.widen(value, arg.dtype) for value, arg in zip(args, node.args, strict=True)]
-    return casts.narrow(row.formula(vector_maths, *widened), node.dtype)
+    if node.op == "divide" and (quotient := _byte_quotient(node.args[0], *args)) is not None:
+        return quotient
+    in_pairs, widened = _fills_pairs(k, node, args), []
+    for value, arg in zip(args, node.args, strict=True):
+        if in_pairs and value.lanes > 1:
+            widened.append(casts.widen_pairs(value))
+        elif dtypes.is_narrow_float(arg.dtype) and arg.cast(float32) in values:
+            widened.append(values[arg.cast(float32)])
+        else:
+            widened.append(casts.widen(value, arg.dtype))
+    result = row.formula(vector_maths, *widened)
+    if in_pairs:
+        return casts.narrow_pairs(result.spread(max(arg.lanes for arg in args)))
+    return casts.narrow(result, node.dtype)
+
+
+def _byte_quotient(dividend: Expr, x: Value, divisor: Value) -> Value | None:
+    """Bytes that are cast to float32 and divided by a constant, as pixels are, need no division.
+
+    The reciprocal is split into two floats, and all 256 quotients are checked here.
+    """
+    source, number = dividend.args[0].dtype if dividend.op == "cast" else None, divisor.known
+    if source not in (int8, uint8) or dividend.dtype != float32 or not x.k.isa.fma:
+        return None
+    if number is None or not 2.0**-20 < number < 2.0**20:
+        return None
+    high = np.float32(1 / float(number))
+    low = np.float32(1 / float(number) - float(high))
+    every = np.arange(256).astype(source).astype(float32)
+    fused = every.astype(float64) * float(high) + every * low
+    # The sum was rounded to float64, so the exact one lies between these neighbours.
+    with np.errstate(under="ignore"):
+        bounds = np.nextafter(fused, [[-np.inf], [np.inf]])
+        exact = (bounds.astype(float32) == every / np.float32(number)).all()
+    return x.k.fma(x, high, x * low) if exact else None
 
 
 def _has_code(node: Expr) -> bool:
@@ -100,8 +142,7 @@ def evaluate(
     """
     values = dict(known or {})
     for node in topological_order([expr], values):
-        args = [values[arg] for arg in node.args]
-        values[node] = read(node.value) if node.op == "input" else _apply(k, node, args)
+        values[node] = read(node.value) if node.op == "input" else _apply(k, node, values)
     return values[expr]
 
 
@@ -113,5 +154,8 @@ def hoist(k: Builder, expr: Expr, fixed: Mapping[int, Value]) -> dict[Expr, Valu
             if node.value in fixed:
                 values[node] = fixed[node.value]
         elif all(arg in values for arg in node.args):
-            values[node] = _apply(k, node, [values[arg] for arg in node.args])
+            values[node] = _apply(k, node, values)
+    for node in [node for node in values if dtypes.is_narrow_float(node.dtype)]:
+        # LLVM would leave these conversions in the loop.
+        values.setdefault(node.cast(float32), casts.widen(values[node], node.dtype))
     return values

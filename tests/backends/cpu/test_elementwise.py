@@ -137,6 +137,29 @@ def test_narrow_floats_round_once_at_every_tie(narrow):
         assert_same(kw.astype(x, narrow), x.astype(narrow))
 
 
+@pytest.mark.parametrize("op", BINARY[:4])
+def test_bfloat16_arithmetic_on_every_value(op):
+    every = np.arange(65536, dtype=np.uint16).view(bfloat16)
+    for other in (np.roll(every, 129), every[::-1].copy(), every[0x3FC0], sample(bfloat16, 65536)):
+        check(op, every, other)
+
+
+@pytest.mark.parametrize("function", [kw.exp, kw.log, kw.tanh, kw.gelu, kw.sqrt, kw.sigmoid])
+def test_bfloat16_functions_round_their_float32_result(function):
+    every = np.arange(65536, dtype=np.uint16).view(bfloat16)
+    assert_same(function(every), quietly(function(quietly(every.astype, "f4")).astype, bfloat16))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1"])
+@pytest.mark.parametrize("divisor", [255, 127.5, 3, 256, 0.1, -255, 1e30, 0])
+def test_bytes_divided_by_a_constant(dtype, divisor):
+    def scaled(x):
+        return x.astype("f4") / divisor
+
+    every = np.arange(256).astype(dtype)
+    assert_same(kw.jit(scaled)(every), quietly(scaled, every))
+
+
 def test_wide_integers_round_once_to_bfloat16():
     for dtype, top in (("i4", 30), ("u4", 31), ("i8", 62), ("u8", 63)):
         tie = 2**top + 2 ** (top - 8)

@@ -6,7 +6,7 @@ from sampling import examples
 
 import kernelwise as kw
 
-from support import against_unreadable_page, assert_same, every_kernel, sample, views
+from support import against_unreadable_page, assert_same, every_kernel, quietly, sample, views
 
 pytestmark = pytest.mark.usefixtures("simd")
 
@@ -93,6 +93,39 @@ def test_nothing_beyond_an_array_is_touched(dtype, shape, at_end):
     for _ in every_kernel(kw.permute, x, (1, 0), out=out):
         np.testing.assert_array_equal(out, x.T)
         out[...] = 0
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u4"])
+@pytest.mark.parametrize("channels", [3, 9, 15, 17, 31, 33, 65])
+def test_short_axes_whose_tiles_run_over(four_cores, dtype, channels):
+    for number, shape in enumerate([(channels, 128), (129, channels), (2, channels, 8257)]):
+        for x in (random_bytes(shape, dtype), random_bytes(shape, dtype).swapaxes(-1, -2)):
+            x = against_unreadable_page(np.ascontiguousarray(x), at_end=number != 1)
+            expected = x.swapaxes(-1, -2)
+            out = against_unreadable_page(np.zeros(expected.shape, dtype))
+            axes = (0, 2, 1) if x.ndim == 3 else (1, 0)
+            for key, _ in every_kernel(kw.permute, x, axes, out=out):
+                assert (out == expected).all(), key
+                out[...] = 0
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u4"])
+def test_a_short_tile_leaves_the_gaps_of_an_output_alone(dtype):
+    x, padded = random_bytes((11, 300), dtype), np.zeros((300, 16), dtype)
+    for _ in every_kernel(kw.permute, x, (1, 0), out=padded[:, :11]):
+        assert (padded[:, :11] == x.T).all() and not padded[:, 11:].any()
+        padded[...] = 0
+
+
+@pytest.mark.parametrize(("dtype", "other"), [("u1", "f4"), ("f8", "i2"), ("f4", "f4")])
+@pytest.mark.parametrize("offset", [0, 1, 7])
+def test_short_rows_of_a_sum_with_a_transposed_input(four_cores, dtype, other, offset):
+    a, b = sample(dtype, (13, 9001)).T, sample(other, (9001, 13), 1)
+    out = np.zeros(b.size + offset, np.result_type(a, b))[offset:].reshape(b.shape)
+    for operand in (b, b[0, 0], b[::-1, ::-1], b[0]):
+        for _ in every_kernel(kw.add, a, operand, out=out):
+            assert_same(out, quietly(np.add, a, operand))
+            out[...] = 0
 
 
 @pytest.mark.parametrize(

@@ -15,17 +15,22 @@ from kernelwise.core.system import hardware
 SEGMENT_BYTES = 16
 
 
-def transpose_segments(vectors: Sequence[Value]) -> list[Value]:
-    """Transpose the square that each segment forms with the same segment of the other vectors."""
-    side, lanes = len(vectors), vectors[0].lanes
+def transpose_segments(vectors: Sequence[Value], side: int | None = None) -> list[Value]:
+    """Transpose the square that each segment forms with the same segment of the other vectors.
+
+    A segment has `side` lanes. If there are fewer vectors than that, they are interleaved: the
+    results' segments, one after another, hold lane 0 of every vector, then lane 1, and so on.
+    """
+    count, lanes = len(vectors), vectors[0].lanes
+    side = side or count
     half = side // 2
 
     def interleaved(offset: int) -> list[int]:
         picks = [start + offset + i for start in range(0, lanes, side) for i in range(half)]
         return [pick + source for pick in picks for source in (0, lanes)]
 
-    for _ in range(side.bit_length() - 1):
-        pairs = zip(vectors[:half], vectors[half:], strict=True)
+    for _ in range(count.bit_length() - 1):
+        pairs = zip(vectors[: count // 2], vectors[count // 2 :], strict=True)
         vectors = [a.shuffle(interleaved(offset), b) for a, b in pairs for offset in (0, half)]
     return list(vectors)
 

@@ -372,6 +372,20 @@ class Pointer:
     def view(self, dtype: np.dtype) -> Pointer:
         return Pointer(self.k, dtype, self.text)
 
+    def strided(self, stride: Value, count: int) -> list[Pointer]:
+        """`count` pointers that lie `stride` bytes apart, from this one on.
+
+        Every fourth is hidden from LLVM, which would otherwise keep each multiple of the stride in
+        a register of its own, and spill them.
+        """
+        pointers, base = list[Pointer](), self
+        for number in range(count):
+            if number and number % 4 == 0:
+                text = f'call ptr asm "", "=r,0"(ptr {base.plus_bytes(stride * 4).text})'
+                base = Pointer(self.k, self.dtype, self.k.instruction(text))
+            pointers.append(base.plus_bytes(stride * (number % 4)))
+        return pointers
+
     @property
     def address(self) -> Value:
         return self.k.emit(int64, 1, f"ptrtoint ptr {self.text} to i64")

@@ -13,6 +13,7 @@ from kernelwise.core.arrays.dtypes import (
     float16,
     float32,
     float64,
+    int16,
     int32,
     int64,
     uint16,
@@ -63,6 +64,25 @@ def narrow(x: Value, dtype: np.dtype) -> Value:
     subnormal = (magnitude + 0.5).bits - 0x3F000000  # the sum's last place is float16's smallest
     rounded = k.where(x != x, 0x7E00, k.where(magnitude < 2.0**-14, subnormal, normal))
     return (rounded | x.bits >> 16 & 0x8000).convert(uint16)
+
+
+def widen_pairs(x: Value) -> Value:
+    """Like `widen` for bfloat16, but with the even lanes first, so that no shuffle is needed."""
+    pairs = x.view(uint32)
+    return x.k.join([pairs << 16, pairs & 0xFFFF0000]).view(float32)
+
+
+def narrow_pairs(x: Value) -> Value:
+    """The inverse of `widen_pairs`. It rounds in 16-bit lanes, so two vectors cost as much as one.
+
+    A NaN keeps its upper half, so it must be quiet or have come from a bfloat16.
+    """
+    even, odd = x.bits.split(x.lanes // 2)
+    high = (even >> 16 | odd & 0xFFFF0000).view(uint16)
+    low = (even & 0xFFFF | odd << 16).view(uint16)
+    is_finite = (high & 0x7FFF).view(int16) < 0x7F80
+    rounds_up = ((low | high & 1) ^ 0x8000).view(int16) > 0
+    return high + (is_finite & rounds_up).convert(uint16)
 
 
 def _float32_rounded_to_odd(x: Value) -> Value:

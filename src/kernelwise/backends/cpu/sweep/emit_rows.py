@@ -42,7 +42,11 @@ class Tile(NamedTuple):
     rows: int
     lanes: int
     vectors: int
-    any_size: bool  # a block may be smaller than the tile, and is then moved element by element
+    any_size: bool  # whether a block may be smaller than the tile
+    # If the whole axis is shorter than the tile, its extent; else 0. The tile then runs over into
+    # the next column of the input, or the next row of the output, which must follow without a gap.
+    short_rows: int = 0
+    short_columns: int = 0
 
     @property
     def columns(self) -> int:
@@ -69,7 +73,9 @@ class SweepStyle(NamedTuple):
     # from the same segment of the inputs and stored separately, so no shuffle crosses segments.
     segment: int = 0
     tiles: tuple[Tile, ...] = ()  # for the kernels that transpose
-    prefetch_output: bool = False  # the output is not expected in the caches
+    prefetch_input: bool = False
+    prefetch_output: bool = False
+    flat: bool = False  # a block's rows follow each other in every array, and are computed as one
 
     @property
     def interleaved(self) -> bool:

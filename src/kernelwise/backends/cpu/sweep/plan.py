@@ -10,9 +10,15 @@ from kernelwise.backends.cpu.common.speeds import CACHE_LINE
 from kernelwise.backends.cpu.sweep import schedules
 from kernelwise.backends.cpu.sweep.cost import predicted_seconds, rough_seconds
 from kernelwise.backends.cpu.sweep.emit_rows import SweepSizes
-from kernelwise.backends.cpu.sweep.emit_tiles import staged_kernel
+from kernelwise.backends.cpu.sweep.emit_tiles import (
+    WORD_BLOCK,
+    staged_kernel,
+    word_pitch,
+    words_kernel,
+)
 from kernelwise.backends.cpu.sweep.nest import Nest, nest_of
 from kernelwise.backends.cpu.sweep.schedules import Schedule
+from kernelwise.backends.cpu.sweep.tile_schedules import by_tiles, is_plain_copy, transposed_axis
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.arrays.sizes import example, is_symbolic, stays_near_example
@@ -46,7 +52,10 @@ def _launch(nest: Nest, schedule: Schedule, threads: int, in_place: bool = False
         row_bytes = columns * max(nest.summary.itemsizes[tile.input] for tile in style.tiles)
         # An odd number of cache lines spreads a column of scratch over all cache sets.
         pitch = (ceil_div(row_bytes, CACHE_LINE) // 2 * 2 + 1) * CACHE_LINE
+        pitch = row_bytes if style.flat else pitch
         scratch = pitch * rows * len(style.tiles)
+    elif kernel is words_kernel:
+        scratch = word_pitch(style.lanes) * (WORD_BLOCK + style.lanes) * nest.summary.itemsizes[0]
     grid, units = blocking.grid()
     sizes, places = SweepSizes(grid, in_place, pitch), [*enumerate(offsets)]
     return make_launch(kernel, style, sizes, places, units, rough_seconds(nest), threads, scratch)
@@ -57,8 +66,8 @@ def _cheapest(nest: Nest, threads: int) -> tuple[float, Schedule]:
     sample = nest.at_example()
     if None not in map(schedules.channel_axis, (nest, sample)):
         options.append(schedules.by_channels)
-    if None not in map(schedules.transposed_axis, (nest, sample)):
-        options.append(partial(schedules.by_tiles, direct=_is_plain_copy(nest)))
+    if None not in map(transposed_axis, (nest, sample)):
+        options.append(partial(by_tiles, direct=is_plain_copy(nest)))
     footprint = sum(
         itemsize * prod(axis.extent for axis in sample.axes if axis.strides[array])
         for array, itemsize in enumerate(nest.summary.itemsizes)
@@ -80,12 +89,6 @@ def sweep_launch(sweep: Sweep, places: Sequence[tuple[int, int]], threads: int) 
     launch = _launch(nest, schedule, threads, in_place=places[-1] in places[:-1])
     pairs = zip(places, schedule.offsets, strict=True)
     return launch._replace(places=tuple((slot, start + offset) for (slot, start), offset in pairs))
-
-
-def _is_plain_copy(nest: Nest) -> bool:
-    """Whether the sweep only copies one array into contiguous rows."""
-    contiguous = nest.axes[-1].strides[-1] == nest.summary.itemsizes[-1]
-    return nest.summary.expr.op == "input" and len(nest.offsets) == 2 and contiguous
 
 
 def _exponent_check(sweep: Sweep, negative: Expr, threads: int) -> Launch:
@@ -149,7 +152,11 @@ def _streamable(problem: Problem[Sweep], schedule: Schedule) -> object:
     if style.strides[-1].column is None:
         return Unsupported("the output is not contiguous")
     vector_bytes = style.lanes * style.summary.itemsizes[-1]
-    row_bytes = example(schedule.blocking.columns.extent) * style.summary.itemsizes[-1]
+    rows, columns = (
+        example(schedule.blocking.rows.extent),
+        example(schedule.blocking.columns.extent),
+    )
+    row_bytes = (rows if style.flat else 1) * columns * style.summary.itemsizes[-1]
     long_enough = row_bytes >= _STREAM_FROM_BYTES and vector_bytes >= 16
     return long_enough or Unsupported("the rows are too short to stream")
 
@@ -202,14 +209,14 @@ def _tiles_fit(problem: Problem[Sweep], direct: bool, stream: bool) -> object:
     if not (answer := _sweepable(problem)):
         return answer
     nest = _nest(problem)
-    if schedules.transposed_axis(nest) is None:
+    if transposed_axis(nest) is None:
         return Unsupported("no input is contiguous across the output's rows")
     itemsize = nest.summary.itemsizes[-1]
-    if direct and not _is_plain_copy(nest):
+    if direct and not is_plain_copy(nest):
         return Unsupported("only a copy into contiguous rows needs no scratch")
     if not stream:
         return True
-    schedule = _unthreaded(problem, schedules.by_tiles, direct=direct, stream=stream)
+    schedule = _unthreaded(problem, by_tiles, direct=direct, stream=stream)
     if not direct:
         return _streamable(problem, schedule)
     if not stays_near_example(nest.size):
@@ -222,15 +229,15 @@ def _tiles_fit(problem: Problem[Sweep], direct: bool, stream: bool) -> object:
 @cpu_kernel(
     ("copy", "permute", "convert_layout", "astype", "fused"),
     supports=_tiles_fit,
-    cost=partial(_cost, schedules.by_tiles),
+    cost=partial(_cost, by_tiles),
     candidates=[{"direct": True, "stream": stream} for stream in (False, True)],
 )
 @cpu_kernel(
     OPS,
     supports=_tiles_fit,
-    cost=partial(_cost, schedules.by_tiles),
+    cost=partial(_cost, by_tiles),
     candidates=[{"direct": False, "stream": stream} for stream in (False, True)],
 )
 def simd_tiles(problem: Problem[Sweep], threads: int, direct: bool, stream: bool) -> Plan:
     """Transposes inputs in register tiles, one cache block at a time."""
-    return _plan(problem, schedules.by_tiles(_nest(problem), threads, direct, stream), threads)
+    return _plan(problem, by_tiles(_nest(problem), threads, direct, stream), threads)

@@ -6,34 +6,32 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
-from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.blocks import Blocking
 from kernelwise.backends.cpu.common.declare import target
 from kernelwise.backends.cpu.common.speeds import CACHE_LINE
 from kernelwise.backends.cpu.common.strided import MAX_SHUFFLED_STRIDE, element_stride
-from kernelwise.backends.cpu.sweep.emit_rows import ElementStrides, SweepStyle, Tile, rows_kernel
-from kernelwise.backends.cpu.sweep.emit_tiles import direct_kernel, staged_kernel
+from kernelwise.backends.cpu.sweep.emit_rows import ElementStrides, SweepStyle, rows_kernel
 from kernelwise.backends.cpu.sweep.nest import ExprSummary, Nest
 from kernelwise.codegen.language.shuffles import SEGMENT_BYTES
+from kernelwise.core.arrays.dtypes import float16
 from kernelwise.core.arrays.integers import floor_power_of_two
-from kernelwise.core.arrays.sizes import example, is_symbolic, maximum, minimum, same, typical
-from kernelwise.core.arrays.sweep import Axis, reverse_axis
-from kernelwise.core.system.hardware import host
+from kernelwise.core.arrays.sizes import (
+    example,
+    is_symbolic,
+    maximum,
+    minimum,
+    typical,
+)
+from kernelwise.core.arrays.sweep import Axis
 
 MAX_CHANNELS = 8
-_MAX_LANES = 128
+MAX_LANES = 128
 _CHEAP = 12  # up to this many instructions per vector, the loop's own overhead shows
 _TWO_AT_ONCE = 100  # up to this many, two vectors are computed side by side
 _SPECIALISE_FROM = 4096  # elements; a smaller problem is not worth code of its own
 _MIN_UNIT_ELEMENTS, _MAX_UNIT_ELEMENTS = 2048, 1 << 18
 _UNITS_PER_THREAD = 8
-# The contiguous bytes of the input and of the output that a transposed block covers.
-_DIRECT_BLOCK_BYTES, _STAGED_BLOCK_BYTES = (1024, 4096), (256, 2048)
-_BLOCKS_PER_THREAD, _MIN_BLOCK_BYTES = 4, 256
-_MAX_TILE_VECTORS = 16
-_PREFETCH_FROM_SHARE = 4  # prefetching paid for outputs over 1/4 of the last cache; below, cost 10%
-_SCATTERED_BYTES = 256  # between rows; on a Xeon, prefetching such rows gained up to 5 times
-_RUN_BYTES = 2048  # from this many contiguous bytes, memory streams at nearly full speed
+RUN_BYTES = 2048  # from this many contiguous bytes, memory streams at nearly full speed
 
 
 class Schedule(NamedTuple):
@@ -62,8 +60,12 @@ def _vectorise(
     else:  # two vectors at a time hide the latency of a polynomial
         registers = 2 if summary.instructions * channels <= _TWO_AT_ONCE else 1
     fill = vector_bytes // min(itemsizes[i] for i in varying) if cheap else max_lanes
-    lanes, unroll = min(fill, registers * vector_bytes // summary.widest, max_lanes), 1
     contiguous = channels == 1 and all(strides[i].column == 1 for i in varying)
+    only_float16 = all(summary.dtypes[i] == float16 for i in varying) and summary.widest == 4
+    if cheap and contiguous and only_float16 and vector_bytes == 64:
+        # A conversion stores its half vector with no shuffle. AVX2's are too small: they lost 10%.
+        fill = vector_bytes // 4
+    lanes, unroll = min(fill, registers * vector_bytes // summary.widest, max_lanes), 1
     if cheap and contiguous and lanes < max_lanes:
         unroll = max(1, 4 * vector_bytes // (lanes * summary.widest))
     if stream:
@@ -75,29 +77,29 @@ def _vectorise(
     return style
 
 
-def _style(
+def row_style(
     nest: Nest, strides: tuple[ElementStrides, ...], columns: Axis, channels: int, stream: bool
 ) -> SweepStyle:
     """Rows shorter than a vector get narrower vectors, if the problem is large enough to matter."""
-    width, size = typical(columns.extent, _MAX_LANES), typical(nest.size, _SPECIALISE_FROM)
-    narrow = width < _MAX_LANES and size >= _SPECIALISE_FROM
-    max_lanes = floor_power_of_two(width) if narrow else _MAX_LANES
+    width, size = typical(columns.extent, MAX_LANES), typical(nest.size, _SPECIALISE_FROM)
+    narrow = width < MAX_LANES and size >= _SPECIALISE_FROM
+    max_lanes = floor_power_of_two(width) if narrow else MAX_LANES
     return _vectorise(nest.summary, strides, target().isa.vector_bytes, max_lanes, channels, stream)
 
 
 @lru_cache(maxsize=4096)
-def _column_strides(
+def column_strides(
     strides: tuple[int, ...], itemsizes: tuple[int, ...]
 ) -> tuple[ElementStrides, ...]:
     inputs = map(element_stride, strides[:-1], itemsizes)
     return tuple(map(ElementStrides, (*inputs, element_stride(strides[-1], itemsizes[-1], 1))))
 
 
-def _unit_axis(nest: Nest) -> Axis:
+def unit_axis(nest: Nest) -> Axis:
     return Axis(1, (0,) * len(nest.offsets))
 
 
-def _smallest_stride(axes: list[Axis], array: int) -> int | None:
+def smallest_stride(axes: list[Axis], array: int) -> int | None:
     """The index of the axis with the array's smallest stride other than 0."""
     varying = [index for index, axis in enumerate(axes) if axis.strides[array]]
     return min(varying, key=lambda index: abs(example(axes[index].strides[array])), default=None)
@@ -114,9 +116,9 @@ def _row_blocking(
         )
     block_columns = maximum(1, unit // (channels.extent * 256)) * 256
     if not outer:
-        return Blocking((), _unit_axis(nest), columns, channels, 1, block_columns)
+        return Blocking((), unit_axis(nest), columns, channels, 1, block_columns)
     for array in nest.summary.used:
-        near = _smallest_stride(outer, array)
+        near = smallest_stride(outer, array)
         if near is None:
             continue
         across = abs(example(columns.strides[array]))
@@ -125,9 +127,9 @@ def _row_blocking(
             rows = outer.pop(near)
             return Blocking(outer, rows, columns, channels, 64, 64)
         run = example(columns.extent) * across
-        if near < len(outer) - 1 and 0 < run < _RUN_BYTES and outer[-1].strides[array]:
+        if near < len(outer) - 1 and 0 < run < RUN_BYTES and outer[-1].strides[array]:
             # This input has short rows in another order. Blocks lengthen both arrays' runs.
-            rows, block_rows = outer.pop(), min(32, 2 * _RUN_BYTES // run)
+            rows, block_rows = outer.pop(), min(32, 2 * RUN_BYTES // run)
             outer.append(outer.pop(near))
             return Blocking(outer, rows, columns, channels, block_rows, block_columns, inside=1)
     block_rows = maximum(1, unit // (columns.extent * channels.extent))
@@ -136,16 +138,18 @@ def _row_blocking(
 
 def by_rows(nest: Nest, threads: int, stream: bool = False) -> Schedule:
     *outer, columns = nest.axes
-    strides = _column_strides(columns.strides, nest.summary.itemsizes)
-    blocking = _row_blocking(nest, outer, columns, _unit_axis(nest), threads)
-    return Schedule(rows_kernel, _style(nest, strides, columns, 1, stream), blocking, nest.offsets)
+    strides = column_strides(columns.strides, nest.summary.itemsizes)
+    blocking = _row_blocking(nest, outer, columns, unit_axis(nest), threads)
+    return Schedule(
+        rows_kernel, row_style(nest, strides, columns, 1, stream), blocking, nest.offsets
+    )
 
 
 def channel_axis(nest: Nest) -> int | None:
     """A short axis that the output or an input interleaves with the next. It is compiled in."""
     axes = nest.axes
     short = [not is_symbolic(axis.extent) and axis.extent <= MAX_CHANNELS for axis in axes]
-    if len(axes) > 1 and short[-1] and typical(axes[-2].extent, _MAX_LANES) > axes[-1].extent:
+    if len(axes) > 1 and short[-1] and typical(axes[-2].extent, MAX_LANES) > axes[-1].extent:
         return len(axes) - 1
     for array in nest.summary.used:
         itemsize = nest.summary.itemsizes[array]
@@ -176,80 +180,6 @@ def by_channels(nest: Nest, threads: int, stream: bool = False) -> Schedule:
     assert index is not None
     channels, columns = outer.pop(index), outer.pop()
     strides = _channel_strides(columns.strides, channels, nest.summary.itemsizes)
-    style = _style(nest, strides, columns, channels.extent, stream)
+    style = row_style(nest, strides, columns, channels.extent, stream)
     blocking = _row_blocking(nest, outer, columns, channels, threads)
     return Schedule(rows_kernel, style, blocking, nest.offsets)
-
-
-def transposed_axis(nest: Nest) -> int | None:
-    """An outer axis along which an input is contiguous, if it is strided along the innermost."""
-    for array in nest.summary.used:
-        itemsize = nest.summary.itemsizes[array]
-        if abs(example(nest.axes[-1].strides[array])) > itemsize:
-            for index, axis in enumerate(nest.axes[:-1]):
-                if same(axis.strides[array], itemsize) or same(axis.strides[array], -itemsize):
-                    return index
-    return None
-
-
-def _output_needs_prefetch(output_bytes: int, row_bytes: int) -> bool:
-    """Whether a transpose would otherwise wait for its output's cache lines."""
-    if speeds.beyond_caches(_PREFETCH_FROM_SHARE * output_bytes):
-        return True
-    scattered = row_bytes >= _SCATTERED_BYTES and 2 * output_bytes > host().l2_bytes
-    return scattered and not speeds.last_cache_is_fast()
-
-
-def _largest_tile(index: int, itemsize: int, rows: int, columns: int, any_size: bool) -> Tile:
-    """Tiles are a cache line wide if they can be: writing whole lines gained 1.2 to 1.5 times."""
-    width = min(CACHE_LINE // itemsize, floor_power_of_two(columns))
-    lanes = min(target().isa.vector_bytes // itemsize, width)
-    height = min(SEGMENT_BYTES // itemsize, lanes, floor_power_of_two(rows))
-    return Tile(index, height, lanes, min(width // lanes, _MAX_TILE_VECTORS // height), any_size)
-
-
-def by_tiles(nest: Nest, threads: int, direct: bool, stream: bool = False) -> Schedule:
-    summary, index = nest.summary, transposed_axis(nest)
-    assert index is not None
-    outer, offsets, itemsizes = list(nest.axes), nest.offsets, summary.itemsizes
-    columns, rows = outer.pop(), outer.pop(index)
-    strided = [i for i in summary.used if itemsizes[i] < abs(example(columns.strides[i]))]
-    if not any(same(rows.strides[i], itemsizes[i]) for i in strided):
-        rows, offsets = reverse_axis(rows, offsets)
-    transposed = [i for i in strided if same(rows.strides[i], itemsizes[i])]
-
-    widest = max(itemsizes[i] for i in transposed)
-    smallest = target().isa.vector_bytes // min(itemsizes)
-    block_bytes = _DIRECT_BLOCK_BYTES if direct else _STAGED_BLOCK_BYTES
-    block_rows, block_columns = (max(size // widest, smallest) for size in block_bytes)
-    tall, wide = typical(rows.extent, _MAX_LANES), typical(columns.extent, _MAX_LANES)
-    share, height = example(nest.size) // (threads * _BLOCKS_PER_THREAD), min(block_rows, tall)
-    if threads > 1 and height * min(block_columns, wide) > share:
-        narrowest = max(_MIN_BLOCK_BYTES // widest, CACHE_LINE)  # a tile of bytes is that wide
-        block_columns = max(narrowest, floor_power_of_two(share // max(1, height)))
-
-    # If an array's contiguous runs are short, the axis that continues them becomes an inner loop.
-    inside = 0
-    for array, run in ((-1, columns), (transposed[0], rows)):
-        following = _smallest_stride(outer[: len(outer) - inside], array)
-        if following is not None and example(run.extent) * itemsizes[array] * 4 < _RUN_BYTES:
-            outer.insert(len(outer) - 1 - inside, outer.pop(following))
-            inside += 1
-    # A large remainder gets its own block. Joining the last one could double a thread's work.
-    down, across = (min(n, max(n // 4, CACHE_LINE)) for n in (block_rows, block_columns))
-    blocking = Blocking(outer, rows, columns, _unit_axis(nest), block_rows, block_columns, inside)
-    blocking = blocking._replace(rows_first=True, least=(down, across))
-
-    staged = tuple(itemsizes[i] if i in transposed else s for i, s in enumerate(columns.strides))
-    strides = _column_strides(staged, itemsizes)
-    any_size = is_symbolic(rows.extent, columns.extent)
-    tiles = tuple(_largest_tile(i, itemsizes[i], tall, wide, any_size) for i in transposed)
-    if direct:
-        output_bytes, row_bytes = example(nest.size) * itemsizes[-1], abs(example(rows.strides[-1]))
-        prefetch = not stream and _output_needs_prefetch(output_bytes, row_bytes)
-        style = SweepStyle(
-            summary, strides, 1, stream=stream, tiles=tiles, prefetch_output=prefetch
-        )
-        return Schedule(direct_kernel, style, blocking, offsets)
-    style = _style(nest, strides, columns, 1, stream)._replace(tiles=tiles)
-    return Schedule(staged_kernel, style, blocking, offsets)
