@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernelwise.codegen.language.values import Builder, Index, Pointer, Value
-from kernelwise.codegen.maths import casts, polynomials
+from kernelwise.codegen.maths import casts
 from kernelwise.codegen.maths.arithmetic import sqrt
-from kernelwise.codegen.maths.transcendental import tanh
+from kernelwise.codegen.maths.transcendental import lifted_exp, tanh
 from kernelwise.core.arrays.dtypes import boolean, float64, int64
 from kernelwise.core.arrays.expressions import Expr
 from kernelwise.core.arrays.sizes import at_least, is_symbolic, same
@@ -209,27 +209,9 @@ def lowest(k: Builder, dtype: np.dtype, lanes: int = 1) -> Value:
     return k.constant(np.finfo(dtype).min, dtype, lanes)
 
 
-def least_exponent(dtype: np.dtype) -> float:
-    """The `weight` of a score this far from the maximum is zero."""
-    return (np.finfo(dtype).minexp - 1) * math.log(2)
-
-
 def weight(shifted: Value) -> Value:
-    """exp of a score minus the maximum. It is cheaper than `exp`, and gives zero for a subnormal.
-
-    The argument is reduced in one step, so the relative error grows by an eps for each unit of it.
-    """
-    k, limits = shifted.k, np.finfo(shifted.dtype)
-    x = k.max(least_exponent(shifted.dtype), shifted)
-    # Adding this rounds to an integer, and leaves the biased exponent in the low bits.
-    offset = 1.5 * 2.0**limits.nmant + (limits.maxexp - 1)
-    rounded = k.fma(x, 1 / math.log(2), offset)
-    rest = k.fma(rounded - offset, -math.log(2), x)
-    *lower, total = 1, 1, *polynomials.EXP[x.dtype]
-    series = k.constant(total, x.dtype)
-    for coefficient in reversed(lower):
-        series = k.fma(series, rest, coefficient)
-    return series * (rounded.bits << limits.nmant).view(x.dtype)
+    """The weight of a score minus the maximum."""
+    return lifted_exp(shifted)
 
 
 def careful_term(share: Value, seen: Value, value: Value) -> Value:

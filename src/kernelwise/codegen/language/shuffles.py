@@ -5,7 +5,7 @@ free. So loads put each segment in its place, and shuffles then work within the 
 AVX-512 also permutes two whole registers at once; for bytes, that needs its VBMI extension.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from kernelwise.codegen.language.values import Builder, Pointer, Value
@@ -44,6 +44,12 @@ def load_transposed(lines: Sequence[Pointer], side: int) -> list[Value]:
     return transpose_segments(
         [k.join([line.load(0, side) for line in lines[i::side]]) for i in range(side)]
     )
+
+
+def fold_lanes(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    while x.lanes > 1:
+        x = combine(*x.split(x.lanes // 2))
+    return x
 
 
 def every_other(lanes: int, itemsize: int) -> list[int]:

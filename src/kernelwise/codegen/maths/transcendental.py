@@ -93,6 +93,29 @@ def exp_of_nonpositive(x: Value) -> Value:
     return _ldexp_nonpositive(q + 1, offset_exponent)
 
 
+def least_exponent(dtype: np.dtype, lift: int = 0) -> float:
+    """The argument at and below which `lifted_exp` is zero."""
+    return (np.finfo(dtype).minexp - 1 - lift) * math.log(2)
+
+
+def lifted_exp(x: Value, lift: int = 0) -> Value:
+    """exp(x) * 2**lift for a softmax's x, which is not positive. It gives zero for a subnormal.
+
+    It is cheaper than `exp`. With FMA the argument is reduced in one step, so the relative error
+    grows by a fraction of an eps for each unit of it.
+    """
+    k, form = x.k, _FORMATS[x.dtype]
+    x = k.max(least_exponent(x.dtype, lift), x)
+    # Adding this rounds to an integer, and leaves the biased exponent in the low bits.
+    offset = rounding_offset(x.dtype) + form.bias + lift
+    rounded = k.fma(x, 1 / math.log(2), offset)
+    n = rounded - offset
+    for part in (math.log(2),) if k.isa.fma else (form.ln2_high, form.ln2_low):
+        x = k.fma(n, -part, x)
+    series = polynomial(x, (1, 1, *polynomials.EXP[x.dtype]))
+    return series * (rounded.bits << form.fraction_bits).view(x.dtype)
+
+
 def split_exponent(x: Value) -> tuple[Value, Value]:
     """Give m and e, where a positive x = m * 2**e and m is within a factor sqrt(2) of 1."""
     k, form = x.k, _FORMATS[x.dtype]

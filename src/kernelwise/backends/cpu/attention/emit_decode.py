@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from kernelwise.backends.cpu.attention.matrices import Matrix, fold_lanes, prefetch_past_l1
+from kernelwise.backends.cpu.attention.matrices import Matrix, prefetch_past_l1
 from kernelwise.backends.cpu.common.loops import each_unit, strided_offset, unravel_index
 from kernelwise.backends.cpu.common.partial_vectors import partial_accesses
 from kernelwise.backends.cpu.common.strided import VectorAccess
@@ -28,6 +28,7 @@ from kernelwise.codegen.attention_scores import (
     weight,
 )
 from kernelwise.codegen.language.builder import KernelBuilder
+from kernelwise.codegen.language.shuffles import fold_lanes
 from kernelwise.codegen.language.values import Index, Pointer, Value
 from kernelwise.codegen.maths import casts
 from kernelwise.core.arrays.dtypes import boolean, int32

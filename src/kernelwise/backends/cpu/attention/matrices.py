@@ -18,19 +18,12 @@ def is_fixed(stride: Index, value: int) -> bool:
     return isinstance(stride, int) and stride == value
 
 
-def fold_lanes(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    while x.lanes > 1:
-        x = combine(*x.split(x.lanes // 2))
-    return x
-
-
 def prefetch_past_l1(start: Pointer, elements: Index) -> None:
     """L1 can wait for too few lines at once to reach the memory's speed."""
     k, length = start.k, elements * start.dtype.itemsize
     loop: Any = range if isinstance(length, int) else k.range
     for offset in loop(0, length, CACHE_LINE):
-        arguments = [f"ptr {start.plus_bytes(offset).text}", "i32 0", "i32 1", "i32 1"]
-        k.statement(k.call("void", "llvm.prefetch.p0", arguments))
+        start.plus_bytes(offset).prefetch(level=3)
 
 
 class Matrix(NamedTuple):

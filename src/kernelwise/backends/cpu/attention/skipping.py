@@ -6,10 +6,11 @@ So such keys are skipped on trust, and `may_have_mattered` says afterwards wheth
 
 from __future__ import annotations
 
-from kernelwise.backends.cpu.attention.matrices import fold_lanes
 from kernelwise.backends.cpu.attention.panel import Panel
-from kernelwise.codegen.attention_scores import INF, least_exponent
+from kernelwise.codegen.attention_scores import INF
+from kernelwise.codegen.language.shuffles import fold_lanes
 from kernelwise.codegen.language.values import Value
+from kernelwise.codegen.maths.transcendental import least_exponent
 from kernelwise.core.arrays.dtypes import boolean
 
 _BURIED = -4096.0  # Models use -10000, -1e9 or the lowest float, and biases stay far above this.

@@ -111,11 +111,12 @@ def decoding_kernel(k: KernelBuilder, style: CodeStyle, sizes: CodeSizes) -> Non
     tile, results = style.tile, Results(k, style.epilogue, sizes.results, style.first_result)
     decoded, is_one_row = k.array(results.scratch_number, float32), style.heights == (1,)
     sums = decoded + sizes.slice_depth * tile.width
+    few = sizes.rows <= FEW_ROWS  # not a block's rows, so the bits do not depend on the threads
     for block, unit in each_unit(k, [sizes.rows, (sizes.outputs + (tile.width - 1)) // tile.width]):
         start, column = block * sizes.block_rows, unit * tile.width
         rows, remaining = k.min(sizes.rows - start, sizes.block_rows), sizes.outputs - column
         x, panel = k.array(0, float32) + start * sizes.depth, unit * (tile.width // PANEL)
-        with k.when(rows <= FEW_ROWS):
+        with k.when(few):
             for at in k.range(0, k.min(remaining, tile.width), PANEL):
                 for first in k.range(0, rows, 2):
                     for known in row_tiles.by_height(k.min(rows - first, 2), (2, 1)[is_one_row:]):
@@ -123,9 +124,9 @@ def decoding_kernel(k: KernelBuilder, style: CodeStyle, sizes: CodeSizes) -> Non
                         own = sums + first * tile.width + at
                         _in_registers(k, style, sizes, a, panel + at // PANEL, own)
         if not is_one_row:
-            with k.when(rows > FEW_ROWS):
+            with k.when(~few):
                 _through_scratch(k, style, sizes, x, rows, panel, sums, decoded)
-        tiles = k.where(rows <= FEW_ROWS, 1, row_tiles.tile_count(rows, tile.rows))
+        tiles = k.where(few, 1, row_tiles.tile_count(rows, tile.rows))
         for number, first, height in row_tiles.each_tile(rows, tiles):
             own = sums + number * (tile.rows * tile.width)
             for width in style.widths.each(remaining):

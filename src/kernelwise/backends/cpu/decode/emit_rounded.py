@@ -3,7 +3,6 @@
 A rounded group is stored as its counts, then its step as a float32, then minus the counts' sum.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from kernelwise.backends.cpu.gemm import row_tiles
 from kernelwise.backends.cpu.gemm.row_tiles import Results
 from kernelwise.codegen.language import dot_products
 from kernelwise.codegen.language.builder import KernelBuilder
+from kernelwise.codegen.language.shuffles import fold_lanes
 from kernelwise.codegen.language.values import Pointer, Value
 from kernelwise.codegen.maths.arithmetic import rint
 from kernelwise.core.arrays.dtypes import float32, int8, int16, int32, uint8
@@ -31,24 +31,18 @@ class RoundingStyle(NamedTuple):
     group: int
 
 
-def _across_lanes(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    while x.lanes > 1:
-        x = combine(*x.split(x.lanes // 2))
-    return x
-
-
 def rounding_kernel(k: KernelBuilder, style: RoundingStyle, _: object) -> None:
     """A unit is a group."""
     for number in k.range(k.begin, k.end):
         values = k.array(0, float32).load(number * style.group, style.group)
         # Among the bits of magnitudes, a NaN's are the largest.
-        step = _across_lanes(abs(values).view(int32), k.max).view(float32) / ROUNDED_PEAK
+        step = fold_lanes(abs(values).view(int32), k.max).view(float32) / ROUNDED_PEAK
         ratios = values / k.max(step, np.finfo(float32).smallest_normal)
         counts = rint(k.min(k.max(ratios, -ROUNDED_PEAK), ROUNDED_PEAK)).convert(int32)
         place = k.array(1, int8) + number * group_bytes(style.group)
         place.store(0, counts.convert(int8))
         (place + style.group).view(float32).store(0, step + (step - step))  # Infinity becomes NaN.
-        (place + style.group).view(int32).store(1, -_across_lanes(counts, Value.__add__))
+        (place + style.group).view(int32).store(1, -fold_lanes(counts, Value.__add__))
 
 
 def _add_group(

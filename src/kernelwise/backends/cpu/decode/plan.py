@@ -6,13 +6,14 @@ from math import prod
 from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.declare import cpu_kernel, target
 from kernelwise.backends.cpu.common.launch import make_launch
+from kernelwise.backends.cpu.common.shares import balanced_shares
 from kernelwise.backends.cpu.decode import emit, emit_rounded
 from kernelwise.backends.cpu.decode.codes import CodeSizes, CodeStyle
 from kernelwise.backends.cpu.gemm import row_tiles
 from kernelwise.backends.cpu.gemm.tiles import RegisterTile, most_rows
 from kernelwise.core.arrays.dtypes import float32
 from kernelwise.core.arrays.integers import ceil_div
-from kernelwise.core.arrays.sizes import maximum
+from kernelwise.core.arrays.sizes import maximum, typical
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Launch, Plan
 from kernelwise.core.kernels.problem import Problem
@@ -83,7 +84,7 @@ def _launch(
         *(tile, heights, widths, detail.code_dtype, codes.dtype, detail.has_zeros),
         *(detail.depth % WORD, detail.rounded_group, epilogue),
     )
-    shares = threads if columns < threads else 1
+    shares = balanced_shares(columns, typical(rows, _BLOCK_ROWS), threads, emit.FEW_ROWS)
     blocks = maximum(1, ceil_div(rows, shares * _BLOCK_ROWS)) * shares
     block_rows = maximum(1, ceil_div(rows, blocks))
     slice_depth = ceil_div(detail.depth, ceil_div(detail.depth, _SLICE_DEPTH) * WORD) * WORD

@@ -17,7 +17,6 @@ from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.internal import Lines
 from kernelwise.runtime.parameters import Number
 
-_COLUMNS = 1024  # in a unit of work, so that the row before is still in L1
 _LINES = 4  # in a unit of work. Their totals do not wait for each other
 
 
@@ -41,6 +40,7 @@ class _Sizes(NamedTuple):
     inner: Number
     first: Number  # the offset of the row at which the totals start, in elements
     step: Number  # from one row to the next, in elements
+    block: Number  # the columns of a unit
 
 
 def _along_lines(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
@@ -82,11 +82,11 @@ def _row_by_row(style: _Style, sizes: _Sizes, x: Pointer, out: Pointer, columns:
 
 
 def _down_columns(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
-    outer, extent, inner, first, _ = sizes
-    for line, block in loops.each_unit(k, [outer, (inner + (_COLUMNS - 1)) // _COLUMNS]):
-        start = line * extent * inner + first + block * _COLUMNS
+    outer, extent, inner, first, _, block = sizes
+    for line, number in loops.each_unit(k, [outer, (inner + (block - 1)) // block]):
+        start = line * extent * inner + first + number * block
         x, out = (k.array(index, style.dtype) + start for index in range(2))
-        columns = k.min(inner - block * _COLUMNS, _COLUMNS)
+        columns = k.min(inner - number * block, block)
         with k.when(columns <= k.lanes(style.dtype)):
             _in_register(style, sizes, x, out, columns)
         with k.when(columns > k.lanes(style.dtype)):
@@ -98,9 +98,10 @@ def simd_accumulate(problem: Problem[Lines], plan: DensePlan) -> None:
     (outer, extent, inner), options = problem.detail, problem.options
     walk = ((extent - 1) * inner, -inner) if options["reverse"] else (0, inner)
     style = _Style(problem.output.dtype, options["operation"], bool(options["exclusive"]), 1)
-    sizes = _Sizes(outer, extent, inner, *walk)
+    block = plan.column_block(problem.detail)
+    sizes = _Sizes(outer, extent, inner, *walk, block)
     if inner == 1:
         lines = _LINES if typical(outer, _LINES) > 1 else 1
         plan.launch(_along_lines, style._replace(lines=lines), sizes, ceil_div(outer, lines))
     else:
-        plan.launch(_down_columns, style, sizes, outer * ceil_div(inner, _COLUMNS))
+        plan.launch(_down_columns, style, sizes, outer * ceil_div(inner, block))

@@ -13,6 +13,7 @@ import numpy as np
 from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.declare import cpu_kernel
 from kernelwise.backends.cpu.common.launch import make_launch
+from kernelwise.backends.cpu.common.shares import shared_block
 from kernelwise.backends.cpu.sweep.plan import sweep_launch
 from kernelwise.core.arrays import dtypes
 from kernelwise.core.arrays.expressions import Expr
@@ -22,6 +23,10 @@ from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Launch, Plan
 from kernelwise.core.kernels.problem import Operand, Problem
 from kernelwise.ops.catalogue import OPS
+from kernelwise.ops.internal import Lines
+
+MOST_COLUMNS = 1024  # so that a unit's row is still in L1 when the next one needs it
+_LEAST_COLUMNS = 64  # so that threads share few cache lines
 
 
 def word_of(dtype: np.dtype) -> np.dtype:
@@ -49,6 +54,10 @@ class DensePlan:
     def _workspace(self, size: int) -> int:
         self.workspaces.append(size)
         return len(self.problem.inputs) + len(self.problem.outputs) + len(self.workspaces) - 1
+
+    def column_block(self, lines: Lines) -> int:
+        """How many of the innermost columns a unit takes down the axis."""
+        return shared_block(lines.inner, lines.outer, self.threads, _LEAST_COLUMNS, MOST_COLUMNS)
 
     def copy(self, source: int, target: int) -> None:
         """Copy the input in one slot to another, in C order."""

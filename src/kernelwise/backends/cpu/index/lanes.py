@@ -14,11 +14,6 @@ def lane_bits(mask: Value) -> Value:
     return k.emit(int64, 1, f"{'zext' if mask.lanes < 64 else 'bitcast'} {packed} {bits} to i64")
 
 
-def lowest_bit(bits: Value) -> Value:
-    """The position of the lowest set bit of an int64 that is not 0."""
-    return bits.k.emit(int64, 1, bits.k.call("i64", "llvm.cttz.i64", [bits.typed, "i1 false"]))
-
-
 def each_once(k: Builder, start: Index, stop: Value, lanes: int) -> Iterator[tuple[Value, int]]:
     """Loop over whole vectors and then single elements. It yields a position and its lanes."""
     whole = stop - ((stop - start) & (lanes - 1))

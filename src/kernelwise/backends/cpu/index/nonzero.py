@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from kernelwise.backends.cpu.common import loops
 from kernelwise.backends.cpu.index.dense_plan import DensePlan, dense_kernel
-from kernelwise.backends.cpu.index.lanes import lane_bits, lowest_bit
+from kernelwise.backends.cpu.index.lanes import lane_bits
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Value
 from kernelwise.core.arrays.dtypes import boolean, int64
@@ -50,7 +50,7 @@ def _nonzero(k: KernelBuilder, _: None, sizes: _Sizes) -> None:
             k.choose(whole, lambda: lane_bits(mask.load(start, _GROUP)), lambda: last_group(start))
         )
         for _ in k.loop_while(lambda: (bits.value != 0) & (found.value < count)):
-            record(start + lowest_bit(bits.value))
+            record(start + bits.value.trailing_zeros())
             bits.value &= bits.value - 1
 
     for start in k.range(0, size, _GROUP):

@@ -16,8 +16,6 @@ from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.internal import Lines
 from kernelwise.runtime.parameters import Number
 
-_COLUMNS = 1024  # in a unit of work. Threads share out columns, so updates keep their order
-
 
 class _Style(NamedTuple):
     dtype: np.dtype
@@ -29,12 +27,13 @@ class _Sizes(NamedTuple):
     count: Number  # of indices
     extent: Number
     inner: Number  # None if each index picks one element
+    block: Number  # the columns of a unit. Threads share out columns, so updates keep their order
 
 
 def _scatter(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
     indices = k.array(0, style.index_dtype)
     updates, out = k.array(1, style.dtype), k.array(2, style.dtype)
-    count, extent, inner = sizes
+    count, extent, inner, block = sizes
 
     def update(target: Pointer, source: Pointer, lanes: int) -> None:
         value = source.load(0, lanes)
@@ -48,8 +47,8 @@ def _scatter(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
             for at, index, lanes in each_run(indices, 0, count, extent - 1, style.dtype):
                 update(target + index, source + at, lanes)
         return
-    for line, block in loops.each_unit(k, [k.end, (inner + (_COLUMNS - 1)) // _COLUMNS]):
-        start, stop = block * _COLUMNS, k.min(inner, (block + 1) * _COLUMNS)
+    for line, number in loops.each_unit(k, [k.end, (inner + (block - 1)) // block]):
+        start, stop = number * block, k.min(inner, (number + 1) * block)
         for at in k.range(count):
             target = out + (line * extent + within(indices.scalar(at), extent - 1)) * inner
             source = updates + (line * count + at) * inner
@@ -60,12 +59,13 @@ def _scatter(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
 @dense_kernel("scatter")
 def simd_scatter(problem: Problem[Lines], plan: DensePlan) -> None:
     (x, indices, _), (outer, extent, inner) = problem.inputs, problem.detail
-    plan.launches += bounds_check(problem, 1)
+    plan.launches += bounds_check(problem, 1, plan.threads)
     plan.copy(0, 3)
     if indices.size:
         reduction = problem.options["reduction"]
         style = _Style(
             word_of(x.dtype) if reduction == "none" else x.dtype, indices.dtype, reduction
         )
-        sizes = _Sizes(indices.size, extent, None if inner == 1 else inner)
-        plan.launch(_scatter, style, sizes, outer * ceil_div(inner, _COLUMNS), first_input=1)
+        block = plan.column_block(problem.detail)
+        sizes = _Sizes(indices.size, extent, None if inner == 1 else inner, block)
+        plan.launch(_scatter, style, sizes, outer * ceil_div(inner, block), first_input=1)

@@ -14,7 +14,8 @@ import numpy as np
 from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.declare import cpu_kernel, target
 from kernelwise.backends.cpu.common.launch import make_launch
-from kernelwise.backends.cpu.common.loops import each_unit, tile_starts
+from kernelwise.backends.cpu.common.loops import each_unit
+from kernelwise.backends.cpu.common.shares import shared_block
 from kernelwise.backends.cpu.common.strided import EpilogueStore
 from kernelwise.backends.cpu.conv.geometry import Window
 from kernelwise.backends.cpu.gemm.row_tiles import ResultRows, Results, describe_results
@@ -54,6 +55,7 @@ class _Sizes(NamedTuple):
     across: Dynamic[WindowAxis]
     spans: Number  # into which threads divide a row
     span: Number
+    block: Number  # the channels of a unit
     results: ResultRows
 
 
@@ -120,7 +122,8 @@ def _kernel(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
                     variable.value = word
             totals.store(done * style.width + at, sums)
 
-    for image, y, span in each_unit(k, [channels, k.index(down.out), sizes.spans]):
+    blocks = (channels + (sizes.block - 1)) // sizes.block
+    for image, y, span, block in each_unit(k, [channels, k.index(down.out), sizes.spans, blocks]):
         first = span * sizes.span
         count, corner = k.min(across.out - first, sizes.span), first * stride - across.before
         starts, moves = [], []  # A row of padding has one pixel, and does not move along.
@@ -131,7 +134,9 @@ def _kernel(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
             starts.append(Pointer.at(k.where(inside, there.address, padding.address)))
             moves.append(k.where(inside, -1, 0))
         pixel = (image * down.out + y) * across.out + first
-        for panel in tile_starts(k, channels, style.width):
+        stop = k.min((block + 1) * sizes.block, channels)
+        for unmoved in k.range(block * sizes.block, stop, style.width):
+            panel = k.min(unmoved, channels - style.width)
             for at in k.range(0, style.width, lanes):
                 slide([start + panel + at for start in starts], moves, corner, count, panel, at)
             results.finish(totals, style.width, pixel, count, panel, style.width)
@@ -176,13 +181,16 @@ def simd_integer_depthwise(problem: Problem[IntegerProduct], threads: int) -> Pl
     # Each vector of channels goes over the span's inputs again, so they should stay in L1.
     fitting = host().l1_bytes // 2 // (detail.groups * (down.window * across.stride + 1))
     span = even_block(maximum(1, across.out), min(max(_SHORTEST_SPAN, fitting), _LONGEST_SPAN))
-    sizes = _Sizes(detail.groups, down, across, ceil_div(across.out, span), span, results)
+    spans = ceil_div(across.out, span)
+    strips = detail.images * down.out * spans
+    block = shared_block(detail.groups, strips, threads, speeds.CACHE_LINE, detail.groups)
+    sizes = _Sizes(detail.groups, down, across, spans, span, block, results)
     window = Window(across.window, across.stride, across.dilation)
     lanes = _lanes(detail)
     width = min(2 * lanes, floor_power_of_two(detail.groups))
     style = _Style(down.window, window, lanes, width, epilogue)
     places = [(0, 0), (2, 0), (len(problem.inputs) + 1, 0), *places]
-    units, seconds = detail.images * down.out * sizes.spans, _seconds(problem.at_example)
+    units, seconds = strips * ceil_div(detail.groups, block), _seconds(problem.at_example)
     scratch = _LONGEST_SPAN * width * int32.itemsize + detail.groups + speeds.CACHE_LINE
     launch = make_launch(_kernel, style, sizes, places, units, seconds, threads, scratch)
     return Plan((launch,), (planes,), serves_all_sizes=True)

@@ -5,6 +5,7 @@ from math import prod
 from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.declare import cpu_kernel, target
 from kernelwise.backends.cpu.common.launch import make_launch
+from kernelwise.backends.cpu.common.shares import balanced_shares
 from kernelwise.backends.cpu.gemm import row_tiles
 from kernelwise.backends.cpu.gemm.tiles import RegisterTile
 from kernelwise.backends.cpu.integer import emit, pack, saturation
@@ -13,7 +14,7 @@ from kernelwise.codegen.language.dot_products import has_pair_sums
 from kernelwise.core.arrays.dtypes import int32, int64
 from kernelwise.core.arrays.integers import ceil_div
 from kernelwise.core.arrays.shapes import dense_strides
-from kernelwise.core.arrays.sizes import always_equal, at_least, maximum, minimum, where
+from kernelwise.core.arrays.sizes import always_equal, at_least, maximum, minimum, typical, where
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Plan
 from kernelwise.core.kernels.problem import Problem
@@ -23,9 +24,8 @@ from kernelwise.ops.windows import WindowAxis
 from kernelwise.runtime.parameters import Deferred, Number, Static
 
 _TILE_ROWS = 6  # Each row takes an address register.
-_BLOCK_TILES = (
-    32  # A block reads the whole weight, which is a few percent of this many tiles' time.
-)
+_BLOCK_TILES = 32  # Reading the whole weight, as a block does, is a few percent of their time.
+_LEAST_TILES = 4  # of a thread that reads the whole weight, or fetching it would take too long
 _TABLE_BYTES = 16 << 10
 _TYPICAL_RUN = 4
 _TILE_CYCLES = 30
@@ -91,9 +91,10 @@ def _block_rows(
     # A thread that keeps its rows finds in its cache what the step before left there. But then
     # each thread reads the whole weight, so they share out the panels if that is far larger.
     keeps = at_least(4 * rows * (detail.inputs + detail.outputs), detail.depth * detail.outputs)
-    if detail.groups * detail.outputs < threads * tile.width:
-        keeps = 1
-    shares = where(keeps, minimum(threads, ceil_div(rows, tile.rows)), 1)
+    own = where(keeps, minimum(threads, rows // (_LEAST_TILES * tile.rows)), 1)
+    panels = detail.groups * ceil_div(detail.outputs, tile.width)
+    balanced = balanced_shares(panels, typical(rows, most), threads, tile.rows)
+    shares = minimum(maximum(own, balanced), ceil_div(rows, tile.rows))
     blocks = shares * ceil_div(rows, shares * most)
     return ceil_div(rows, blocks), most
 

@@ -29,6 +29,7 @@ from kernelwise.backends.cpu.reduce.totals import Totals, reduce_lanes
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Pointer, Value
 from kernelwise.codegen.maths import vector_maths
+from kernelwise.codegen.maths.transcendental import lifted_exp
 from kernelwise.core.arrays.dtypes import float64
 from kernelwise.runtime.parameters import Dynamic, Number
 
@@ -135,13 +136,18 @@ class _Line:
                 style.epilogue.store(value(at), at.places[-1:], self._strides[-1:])
 
 
+def _lift(dtype: np.dtype) -> int:
+    """Exponentials are computed times 2 to this power, so that only their scaling can underflow."""
+    return int(np.finfo(dtype).nmant) + 2
+
+
 def _softmax(line: _Line, style: LineStyle, sizes: LineSizes) -> None:
     k, cached = line.k, line.k.array(len(style.reads) + 1, style.dtype)
     caches = True if line.is_one_vector else style.caches_exp
     (peak,) = line.fold("nanmax", lambda at: [line.read(at)])
 
     def exponential(at: _Cursor) -> Value:
-        return vector_maths.exp_of_nonpositive(line.without_unused_lanes(line.read(at) - peak))
+        return lifted_exp(line.without_unused_lanes(line.read(at) - peak), _lift(style.dtype))
 
     def kept_exponential(at: _Cursor) -> Value:
         value = exponential(at)
@@ -170,17 +176,18 @@ def _softmax(line: _Line, style: LineStyle, sizes: LineSizes) -> None:
 
 
 def _log_softmax(line: _Line, style: LineStyle, sizes: LineSizes) -> None:
-    """The largest terms are counted apart, so that a logarithm near 0 keeps its digits."""
+    """It also sums without the largest term, so that a logarithm near 0 keeps its digits."""
+    lift = _lift(style.dtype)
     (peak,) = line.fold("nanmax", lambda at: [line.read(at)])
 
     def terms(at: _Cursor) -> list[Value]:
         shifted = line.without_unused_lanes(line.read(at) - peak)
-        largest = shifted == 0
-        smaller = line.k.where(largest, 0, vector_maths.exp_of_nonpositive(shifted))
-        return [smaller, largest.convert(style.dtype)]
+        term = lifted_exp(shifted, lift)
+        return [line.k.where(shifted == 0, 0, term), term]
 
-    rest, ties = line.fold("sum", terms, count=2, chains=2)
-    logarithm = vector_maths.log1p((rest + (ties - 1)).convert(style.dtype))
+    smaller, total = (each * 2.0**-lift for each in line.fold("sum", terms, count=2, chains=2))
+    excess = line.k.where(total < 2, smaller, total - 1)
+    logarithm = vector_maths.log1p(excess.convert(style.dtype))
     line.write(lambda at: line.read(at) - peak - logarithm)
 
 

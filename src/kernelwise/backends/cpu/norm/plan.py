@@ -7,6 +7,7 @@ import numpy as np
 from kernelwise.backends.cpu.common.declare import cpu_kernel, supports_dtypes, target
 from kernelwise.backends.cpu.common.launch import make_launch
 from kernelwise.backends.cpu.common.partial_vectors import may_be_below
+from kernelwise.backends.cpu.common.shares import shared_block
 from kernelwise.backends.cpu.common.speeds import CACHE_LINE, CALL
 from kernelwise.backends.cpu.common.strided import EpilogueStore, VectorAccess
 from kernelwise.backends.cpu.norm.cost import norm_seconds
@@ -23,13 +24,17 @@ from kernelwise.core.kernels.plan import Plan
 from kernelwise.core.kernels.problem import Problem
 from kernelwise.ops.normalisations import Normalisation
 
-_UNIT_ELEMENTS = 8192
+_LEAST_UNIT_ELEMENTS, _UNIT_ELEMENTS = 1024, 8192
 _FEW_LINES, _LONG_LINE = 3, 64
 _MAX_CACHED_BYTES = 256 << 10  # of exponentials; a longer line computes them twice
 
 
 def _choose_lines(
-    problem: Problem[Normalisation], kept: list[Axis], reduced: list[Axis], horizontal: bool
+    problem: Problem[Normalisation],
+    kept: list[Axis],
+    reduced: list[Axis],
+    horizontal: bool,
+    threads: int,
 ) -> tuple[LineStyle, int, int]:
     """The style, how many lines one unit normalises, and the longest line that scratch holds."""
     epilogue, length = problem.detail.epilogue, prod(axis.extent for axis in reduced)
@@ -52,7 +57,8 @@ def _choose_lines(
     style = LineStyle(
         problem.op, problem.names, reads, store, dtype, lanes, horizontal, caches, short
     )
-    wanted = maximum(_UNIT_ELEMENTS // length, _FEW_LINES * few)
+    unit = shared_block(problem.output.size, 1, threads, _LEAST_UNIT_ELEMENTS, _UNIT_ELEMENTS)
+    wanted = maximum(unit // length, _FEW_LINES * few)
     return style, even_block(kept[-1].extent, wanted, together), max_cached
 
 
@@ -63,7 +69,7 @@ def simd_lines(problem: Problem[Normalisation], threads: int) -> Plan:
         return Plan(())
     strides = [*detail.strides, output.strides]
     kept, reduced, horizontal = split_axes(output.shape, strides, detail.axes)
-    style, block, max_cached = _choose_lines(problem, kept, reduced, bool(horizontal))
+    style, block, max_cached = _choose_lines(problem, kept, reduced, bool(horizontal), threads)
 
     length, blocks = prod(axis.extent for axis in reduced), ceil_div(kept[-1].extent, block)
     eps_bits = int(np.array(detail.eps).view(int64))

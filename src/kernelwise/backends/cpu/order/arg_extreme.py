@@ -5,10 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelwise.backends.cpu.common import loops
-from kernelwise.backends.cpu.index.dense_plan import DensePlan, dense_kernel
+from kernelwise.backends.cpu.index.dense_plan import MOST_COLUMNS, DensePlan, dense_kernel
 from kernelwise.backends.cpu.index.lanes import with_overlap
 from kernelwise.backends.cpu.order.keys import Order, find_first, position_dtype
 from kernelwise.codegen.language.builder import KernelBuilder
+from kernelwise.codegen.language.shuffles import fold_lanes
 from kernelwise.codegen.language.values import Index, Pointer, Value
 from kernelwise.core.arrays.dtypes import int64
 from kernelwise.core.arrays.integers import ceil_div
@@ -28,12 +29,7 @@ class _Style(NamedTuple):
 class _Sizes(NamedTuple):
     extent: Number
     inner: Number
-
-
-def _least_lane(keys: Value) -> Value:
-    while keys.lanes > 1:
-        keys = keys.k.min(*keys.split(keys.lanes // 2))
-    return keys
+    block: Number  # the columns of a unit
 
 
 def _best_in_line(k: KernelBuilder, style: _Style, line: Pointer, extent: Value) -> Value:
@@ -61,7 +57,7 @@ def _best_in_line(k: KernelBuilder, style: _Style, line: Pointer, extent: Value)
             least = k.variable(best.value.spread(width))
             for at in k.range(start, k.min(start + _BLOCK, extent), width):
                 least.value = k.min(least.value, keys(k.min(at, extent - width), width))
-            offer(_least_lane(least.value), start)
+            offer(fold_lanes(least.value, k.min), start)
         found.value = find_first(k, found.value, extent, width, lambda *at: keys(*at) == best.value)
     return extent - 1 - found.value if style.last else found.value
 
@@ -73,13 +69,13 @@ def _along_lines(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
 
 
 def _down_columns(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
-    (order, last, position), (extent, inner) = style, sizes
-    best, found = k.on_stack(order.key_dtype, _BLOCK), k.on_stack(position, _BLOCK)
+    (order, last, position), (extent, inner, block) = style, sizes
+    best, found = k.on_stack(order.key_dtype, MOST_COLUMNS), k.on_stack(position, MOST_COLUMNS)
     width = k.lanes(order.key_dtype)
-    for line, block in loops.each_unit(k, [k.end, (inner + (_BLOCK - 1)) // _BLOCK]):
-        start = block * _BLOCK
+    for line, number in loops.each_unit(k, [k.end, (inner + (block - 1)) // block]):
+        start = number * block
         x, out = order.array(k, 0) + (line * extent * inner + start), k.array(1, int64) + start
-        count = k.min(inner - start, _BLOCK)
+        count = k.min(inner - start, block)
         for at, lanes in with_overlap(k, 0, count, width):
             best.store(at, order.key(x.load(at, lanes)))
             found.store(at, k.constant(0, position, lanes))
@@ -99,4 +95,5 @@ def simd_arg_extreme(problem: Problem[Lines], plan: DensePlan) -> None:
     order = Order(problem.inputs[0].dtype, bool(options["largest"]), nan_first=True)
     style = _Style(order, bool(options["last"]), position_dtype(extent))
     kernel = _along_lines if inner == 1 else _down_columns
-    plan.launch(kernel, style, _Sizes(extent, inner), outer * ceil_div(inner, _BLOCK))
+    block = plan.column_block(problem.detail)
+    plan.launch(kernel, style, _Sizes(extent, inner, block), outer * ceil_div(inner, block))

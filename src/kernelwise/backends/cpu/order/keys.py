@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kernelwise.backends.cpu.index.lanes import lane_bits, lowest_bit
+from kernelwise.backends.cpu.index.lanes import lane_bits
 from kernelwise.codegen.language.builder import KernelBuilder
 from kernelwise.codegen.language.values import Pointer, Value
 from kernelwise.codegen.maths import casts
@@ -60,7 +60,7 @@ def find_first(
             at.value += step
 
     def in_vector() -> Value:
-        return at.value + lowest_bit(lane_bits(test(at.value, lanes)))
+        return at.value + lane_bits(test(at.value, lanes)).trailing_zeros()
 
     def in_tail() -> Value:
         skip(1)

@@ -16,6 +16,7 @@ import numpy as np
 
 from kernelwise.backends.cpu.common import loops
 from kernelwise.backends.cpu.common.partial_vectors import by_length, partial_accesses
+from kernelwise.backends.cpu.common.shares import shared_block
 from kernelwise.backends.cpu.common.strided import VectorAccess
 from kernelwise.backends.cpu.index.dense_plan import DensePlan, dense_kernel, word_of
 from kernelwise.codegen.language.builder import KernelBuilder
@@ -28,6 +29,7 @@ from kernelwise.ops.resampling import TAPS, tap_weights
 from kernelwise.runtime.parameters import Dynamic, Number
 
 _TABLE_ENTRIES = 1024  # of all taps together, so that the table stays in L1
+_LEAST_CHANNELS = 16  # of a unit, which fills a table of its own
 
 
 class _Style(NamedTuple):
@@ -45,6 +47,7 @@ class _Style(NamedTuple):
 
 class _Sizes(NamedTuple):
     channels: Number
+    channel_block: Number
     points: Number
     extents: Dynamic[tuple[Any, ...]]
 
@@ -138,14 +141,18 @@ class _Table:
 
 def _grid_sample(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
     x, grid, out = (k.array(index, style.dtype) for index in range(3))
-    (channels, points, extents), size = sizes, style.dtype.itemsize
+    (channels, channel_block, points, extents), size = sizes, style.dtype.itemsize
     table, lanes, rank = _Table(k, style), k.lanes(style.dtype), len(extents)
 
     def access(step: int, short: Value | None) -> VectorAccess:
         whole = VectorAccess(style.dtype, step)
         return whole if short is None else partial_accesses([whole], short)[0]
 
-    for image, block in loops.each_unit(k, [k.end, (points + (style.block - 1)) // style.block]):
+    blocks = [
+        (channels + (channel_block - 1)) // channel_block,
+        (points + (style.block - 1)) // style.block,
+    ]
+    for image, part, block in loops.each_unit(k, [k.end, *blocks]):
         start = block * style.block
         count = k.min(points - start, style.block)
         for point in k.range(0, count, lanes):
@@ -155,7 +162,8 @@ def _grid_sample(k: KernelBuilder, style: _Style, sizes: _Sizes) -> None:
                 for axis, variable in enumerate(reversed(coordinates)):
                     variable.value = access(rank, short).load(place + axis, rank * size, lanes)
             table.fill(point, [variable.value for variable in coordinates], extents)
-        for channel in k.range(image * channels, (image + 1) * channels):
+        first = image * channels + part * channel_block
+        for channel in k.range(first, k.min(first + channel_block, (image + 1) * channels)):
             plane, row = x + channel * prod(extents), out + (channel * points + start)
             for point in k.range(0, count, lanes):
                 value = table.sample(plane, point)
@@ -170,5 +178,7 @@ def simd_grid_sample(problem: Problem[None], plan: DensePlan) -> None:
     paired = mode == "linear" and x.dtype == float32 and extents[-1] > 1
     taps, aligned = TAPS[mode] ** len(extents), bool(options["align_corners"])
     style = _Style(x.dtype, mode, options["padding"], aligned, taps, paired)
-    sizes = _Sizes(channels, points, tuple(extents))
-    plan.launch(_grid_sample, style, sizes, images * ceil_div(points, style.block))
+    units = images * ceil_div(points, style.block)
+    channel_block = shared_block(channels, units, plan.threads, _LEAST_CHANNELS, channels)
+    sizes = _Sizes(channels, channel_block, points, tuple(extents))
+    plan.launch(_grid_sample, style, sizes, units * ceil_div(channels, channel_block))

@@ -1,10 +1,12 @@
 """Predicts how long a schedule takes on one thread."""
 
+from math import gcd
+
 from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.declare import target
 from kernelwise.backends.cpu.common.speeds import CACHE_LINE
-from kernelwise.backends.cpu.sweep.emit_rows import SweepStyle
-from kernelwise.backends.cpu.sweep.emit_tiles import direct_kernel, staged_kernel
+from kernelwise.backends.cpu.sweep.emit_rows import SweepStyle, Tile
+from kernelwise.backends.cpu.sweep.emit_tiles import direct_kernel, words_kernel
 from kernelwise.backends.cpu.sweep.nest import Nest
 from kernelwise.backends.cpu.sweep.schedules import Schedule
 from kernelwise.core.arrays.sizes import example
@@ -13,6 +15,11 @@ _ROW_CYCLES = 12
 _BLOCK_CYCLES = 40
 _FAR_BYTES = 512
 _RESTART_BYTES = 64  # what a jump to another run of memory costs, in bytes moved
+_FOLLOWED_STREAMS = 32
+_WAYS, _WAY_BYTES = 8, 4096  # of L1
+_EVICTED_CYCLES = 0.3  # for each byte of a tile whose lines evict each other
+# In multiples of the last cache. Up to there, it still holds much of what is written.
+_STREAM_FROM_CACHES = 1.35
 
 
 def rough_seconds(nest: Nest) -> float:
@@ -33,14 +40,33 @@ def _access_instructions(stride: int | None, style: SweepStyle) -> float:
     ) / style.lanes
 
 
+def _block_as_computed(schedule: Schedule) -> tuple[int, int]:
+    rows, columns = schedule.blocking.largest_block
+    return (1, rows * columns) if schedule.style.flat else (rows, columns)
+
+
+def _transposing_cycles(schedule: Schedule, tile: Tile) -> float:
+    """For each element."""
+    blocking, itemsize = schedule.blocking, schedule.style.summary.itemsizes[tile.input]
+    cycles = (tile.rows.bit_length() + 2 + 4 / tile.rows) / tile.lanes / 2
+    cycles *= tile.rows / (tile.short_rows or tile.rows)
+    cycles *= tile.columns / (tile.short_columns or tile.columns)
+    if schedule.kernel is words_kernel:
+        return cycles
+    # Lines that are a multiple of a large power of two apart compete for a few sets of L1.
+    crowding = tile.columns * gcd(blocking.columns.strides[tile.input], _WAY_BYTES)
+    if schedule.kernel is direct_kernel:
+        crowding += tile.rows * gcd(blocking.rows.strides[-1], _WAY_BYTES)
+    evicts = itemsize < 4 and crowding >= _WAYS * _WAY_BYTES
+    return cycles + evicts * _EVICTED_CYCLES * itemsize
+
+
 def _cycles_per_element(schedule: Schedule) -> float:
     style, summary = schedule.style, schedule.style.summary
-    rows, columns = schedule.blocking.largest_block
+    rows, columns = _block_as_computed(schedule)
     cycles = _BLOCK_CYCLES / (rows * columns * style.channels)
-    cycles += sum(
-        (tile.rows.bit_length() + 2 + 4 / tile.rows) / tile.lanes / 2 for tile in style.tiles
-    )
-    if schedule.kernel is direct_kernel:
+    cycles += sum(_transposing_cycles(schedule, tile) for tile in style.tiles)
+    if schedule.kernel in (direct_kernel, words_kernel):
         return cycles
     if columns < style.lanes:
         style = style._replace(lanes=1)
@@ -55,7 +81,7 @@ def _cycles_per_element(schedule: Schedule) -> float:
 
 def _rows_unaligned(schedule: Schedule) -> bool:
     """Whether the output's rows start within cache lines."""
-    return bool(schedule.blocking.rows.strides[-1] % CACHE_LINE)
+    return not schedule.style.flat and bool(schedule.blocking.rows.strides[-1] % CACHE_LINE)
 
 
 def _memory_seconds(nest: Nest, schedule: Schedule, footprint: int) -> float:
@@ -72,10 +98,12 @@ def _memory_seconds(nest: Nest, schedule: Schedule, footprint: int) -> float:
             moved += nest.size * itemsizes[array] * (abs(stride) / style.channels - 1)
     if style.tiles:
         # Short runs cost more to read than to write, and scratch is one more pass.
-        source, staged = style.tiles[0].input, schedule.kernel is staged_kernel
+        source, staged = style.tiles[0].input, schedule.kernel is not direct_kernel
         seamless = abs(blocking.columns.strides[source]) == rows * itemsizes[source]
-        restarts = (len(style.summary.used) - 0.75) / columns
-        if not (style.stream and staged):  # that kernel prefetches the next block
+        gapless = blocking.rows.strides[-1] == columns * itemsizes[-1]
+        restarts = (len(style.summary.used) - 0.75) / (rows * columns if gapless else columns)
+        # The streaming kernel prefetches the next block, and the hardware follows a few columns.
+        if not (style.stream and staged) and blocking.columns.extent > _FOLLOWED_STREAMS:
             restarts += 2 / (rows * columns if seamless else rows)
         moved *= 1 + _RESTART_BYTES * restarts / itemsizes[-1] + 0.2 * staged
     written = nest.size * itemsizes[-1]
@@ -85,10 +113,11 @@ def _memory_seconds(nest: Nest, schedule: Schedule, footprint: int) -> float:
         apart = abs(blocking.rows.strides[-1]) >= _FAR_BYTES
         if schedule.kernel is direct_kernel and apart and speeds.last_cache_is_fast():
             edges = 0.75  # on Zen, single lines that far apart wait for each other in memory
-        moved += written * (2 * edges if speeds.beyond_caches(footprint) else 4)
+        far = speeds.beyond_caches(footprint / _STREAM_FROM_CACHES)
+        moved += written * (2 * edges if far else 4)
     elif speeds.beyond_caches(footprint):
         # A cache line is read before it is written.
-        moved += written * (0.6 if style.prefetch_output else 1)
+        moved += written * (0.8 if style.prefetch_output else 1)
     return speeds.transfer_seconds(moved, footprint)
 
 
