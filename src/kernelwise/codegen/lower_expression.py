@@ -105,7 +105,7 @@ def _byte_quotient(dividend: Expr, x: Value, divisor: Value) -> Value | None:
     with np.errstate(under="ignore"):
         bounds = np.nextafter(fused, [[-np.inf], [np.inf]])
         exact = (bounds.astype(float32) == every / np.float32(number)).all()
-    return x.k.fma(x, high, x * low) if exact else None
+    return x.k.fma(x, float(high), x * low) if exact else None
 
 
 def _has_code(node: Expr) -> bool:

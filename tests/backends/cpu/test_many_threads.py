@@ -41,6 +41,10 @@ CALLS = {
     "layer_norm": lambda: (kw.layer_norm, ordinary((512, 384))),
     "softmax down columns": lambda: (kw.softmax, ordinary((300, 4096)), 0),
     "attention": lambda: (kw.attention, *[ordinary((1, 12, 512, 32))] * 3),
+    "causal attention": lambda: (
+        partial(kw.attention, causal=True),
+        *[ordinary((1, 12, 250, 32))] * 3,
+    ),
     "quantised weight": lambda: decoding(200),
     "rounded rows": lambda: decoding(200, rounds_x=True),
     "int8 at 7x7": lambda: integer_conv(7, 256, 512),

@@ -70,6 +70,16 @@ def test_large_permutations_of_short_axes(axes):
     check(random_bytes((13, 9, 21, 17, 11), "u4"), axes)
 
 
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u8"])
+@pytest.mark.parametrize("shape", [(5, 67, 35), (33, 101, 9), (130, 7, 12), (2, 300, 2)])
+def test_short_rows_stream_with_the_axis_that_continues_them(four_cores, dtype, shape):
+    x = against_unreadable_page(random_bytes(shape, dtype))
+    out = against_unreadable_page(np.zeros(shape[::-1], dtype))
+    key = kw.KernelKey("permute", "simd_tiles", params={"direct": False, "stream": True})
+    with kw.config(kernel=key):
+        np.testing.assert_array_equal(kw.permute(x, (2, 1, 0), out=out), x.T)
+
+
 def test_image_views():
     frame = random_bytes((120, 200, 4), "u1")
     for view in (

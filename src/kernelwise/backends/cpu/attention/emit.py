@@ -71,7 +71,7 @@ def _each_panel(
         start, stop = (cut_before(part), cut_before(part + 1)) if offsets else (0, call.queries)
         first_row, stop_row = start * call.group, stop * call.group
         vectors = (stop_row - first_row + (tile.lanes - 1)) // tile.lanes
-        panels = (vectors + (tile.vectors - 1)) // tile.vectors
+        panels = (vectors + (tile.vectors - 1)) // tile.vectors if offsets else sizes.parts
         # The last panels come first, because they take longest if attention is causal.
         for number in k.range(panels) if offsets else [panels - 1 - part]:
             low, high = (first_row + (number + n) * vectors // panels * tile.lanes for n in (0, 1))

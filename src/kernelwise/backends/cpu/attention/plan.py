@@ -15,7 +15,7 @@ from kernelwise.backends.cpu.sweep.plan import sweep_launch
 from kernelwise.codegen.attention_scores import cache_copies, describe_call, input_array
 from kernelwise.core.arrays.integers import ceil_div, floor_power_of_two
 from kernelwise.core.arrays.shapes import dense_strides
-from kernelwise.core.arrays.sizes import example, is_symbolic, pin, same
+from kernelwise.core.arrays.sizes import example, is_symbolic, maximum, pin, same
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Plan
 from kernelwise.core.kernels.problem import Problem
@@ -25,12 +25,35 @@ from kernelwise.runtime.parameters import Static
 _OPS = ("attention", "fused_attention")
 _FEW_QUERIES = 8
 _LEAST_LANES = 2
+_PANEL_OVERHEAD = 0.5  # in vectors, for the keys and values that each panel reads again
 _MERGE_SHARE = 1 / 32  # of the time that the chunks take
 _THREADED_MERGE_SECONDS = 7e-6
 
 
 def _places(slots: int) -> list[tuple[int, int]]:
     return [(slot, 0) for slot in range(slots)]
+
+
+def _panels(detail: AttentionDetail, tile: RegisterTile, threads: int) -> int:
+    """Of each key head. They are narrower than the tile if that keeps more threads busy."""
+    vectors = ceil_div(detail.group * detail.queries, tile.lanes)
+    heads = example(prod(detail.batch) * detail.key_heads)
+
+    def panels(width: int) -> int:
+        return maximum(ceil_div(vectors, tile.vectors), vectors // width * (width < tile.vectors))
+
+    def duration(width: int) -> float:
+        count = max(1, example(panels(width)))
+        widest = ceil_div(example(vectors), count)
+        return ceil_div(heads * count, threads) * (widest + _PANEL_OVERHEAD)
+
+    # The bits must not depend on the threads. They would with more chains of sums, or if a sliding
+    # window made the blocks of keys start elsewhere.
+    widths = [
+        n for n in range(tile.vectors, 0, -1) if tile._replace(vectors=n).chains == tile.chains
+    ]
+    may_narrow = threads > 1 and detail.scoring.first_key is None
+    return panels(min(widths, key=duration) if may_narrow else tile.vectors)
 
 
 @cpu_kernel(_OPS, supports=supports_dtypes, cost=tiles_seconds)
@@ -45,7 +68,7 @@ def simd_attention(problem: Problem[AttentionDetail], threads: int) -> Plan:
     vectors = 3 if most_rows(isa, 3) >= 4 else 2
     lanes = isa.vector_bytes // call.dtype.itemsize
     tile = RegisterTile(floor_power_of_two(most_rows(isa, vectors)), vectors, lanes)
-    parts, offsets = ceil_div(detail.group * detail.queries, tile.width), None
+    parts, offsets = _panels(detail, tile, threads), None
     if "offsets" in problem.names:
         slot = problem.names.index("offsets")
         given = problem.inputs[slot]

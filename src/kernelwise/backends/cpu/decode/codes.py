@@ -20,6 +20,7 @@ from kernelwise.ops.interpreter import interpret
 from kernelwise.ops.packed_codes import INT4, INT4_OFFSET, NIBBLE_SHIFTS, PANEL, UINT4, WORD
 from kernelwise.runtime.parameters import Number
 
+PREFETCHED_INPUTS = 256  # ahead of the one that is being decoded
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
 
 

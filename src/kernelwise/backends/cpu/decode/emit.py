@@ -7,7 +7,13 @@ columns is decoded into scratch, and the float microkernel multiplies all the bl
 from itertools import product
 
 from kernelwise.backends.cpu.common.loops import each_unit
-from kernelwise.backends.cpu.decode.codes import CodeSizes, CodeStyle, Columns, each_word
+from kernelwise.backends.cpu.decode.codes import (
+    PREFETCHED_INPUTS,
+    CodeSizes,
+    CodeStyle,
+    Columns,
+    each_word,
+)
 from kernelwise.backends.cpu.gemm import row_tiles
 from kernelwise.backends.cpu.gemm.microkernel import along_depth, multiply_tile
 from kernelwise.backends.cpu.gemm.row_tiles import Results
@@ -18,7 +24,6 @@ from kernelwise.ops.packed_codes import PANEL, WORD
 
 FEW_ROWS = 4  # Decoding takes about as long as multiplying three rows.
 _CHAINS = 4  # Decoding leaves room for one FMA in a cycle, and so many sums hide its latency.
-_PREFETCHED_INPUTS = 256
 
 
 def _in_registers(
@@ -38,7 +43,7 @@ def _in_registers(
         partial = [k.accumulators(*shape) for _ in range(chains)]
         zeros, start = [each.zero(block) for each in columns], block * sizes.block
         for at, count in each_word(style, start, k.min(start + sizes.block, sizes.depth)):
-            ahead = columns[0].place(at + _PREFETCHED_INPUTS)
+            ahead = columns[0].place(at + PREFETCHED_INPUTS)
             for line in range(0, 1 if style.nibbles else WORD * PANEL * style.stored.itemsize, 64):
                 ahead.plus_bytes(line).prefetch()
             decoded = [x.values(at, count, zero) for x, zero in zip(columns, zeros, strict=True)]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelwise.backends.cpu.common.loops import each_unit
-from kernelwise.backends.cpu.decode.codes import CodeSizes, CodeStyle, Columns
+from kernelwise.backends.cpu.decode.codes import PREFETCHED_INPUTS, CodeSizes, CodeStyle, Columns
 from kernelwise.backends.cpu.gemm import row_tiles
 from kernelwise.backends.cpu.gemm.row_tiles import Results
 from kernelwise.codegen.language import dot_products
@@ -19,8 +19,6 @@ from kernelwise.codegen.maths.arithmetic import rint
 from kernelwise.core.arrays.dtypes import float32, int8, int16, int32, uint8
 from kernelwise.ops.packed_codes import PANEL, WORD
 from kernelwise.ops.quantised_linear import ROUNDED_PEAK
-
-_PREFETCHED_INPUTS = 256
 
 
 def group_bytes(group: int) -> int:
@@ -60,7 +58,7 @@ def _add_group(
     counts = k.accumulators(len(groups), len(columns), int16 if in_pairs else int32)
     for word in range(style.rounded_group // WORD):
         for each in columns[:: PANEL // tile.lanes]:
-            each.place(at + (word * WORD + _PREFETCHED_INPUTS)).prefetch()
+            each.place(at + (word * WORD + PREFETCHED_INPUTS)).prefetch()
         for half in (0, 1):
             codes = [(x.word(at + word * WORD) >> 4 * half).view(uint8) & 15 for x in columns]
             for row, group in enumerate(groups):

@@ -60,7 +60,8 @@ def _gather_lines(k: KernelBuilder, style: GatherStyle, sizes: GatherSizes) -> N
                 source = source.plus_bytes(offset_of(index.scalar()))
             place.store(0, source.load(0, lanes))
 
-    for *at, piece in loops.each_unit(k, [*(axis.extent for axis in sizes.outer), sizes.pieces]):
+    counts = [k.index(n) for n in (*(axis.extent for axis in sizes.outer), sizes.pieces)]
+    for *at, piece in loops.each_unit(k, counts):
         first = k.min(piece * sizes.piece, line.extent - sizes.piece)
         strides = loops.strides_by_array([*sizes.outer, line])
         x, indices, out = loops.pointers_at(arrays, [*at, first], strides)
@@ -124,8 +125,8 @@ def simd_gather(problem: Problem[int], threads: int) -> Plan:
     seconds = _seconds(problem) - speeds.CALL
     dense = (0, indices.dtype.itemsize, size), size
     if not outer and same((line.strides, x.strides[picked]), dense) and x.shape[picked] > 0:
-        places.append(STATUS)
-        copy = make_launch(_gather_elements, style, sizes, places, line.extent, seconds, threads)
+        arrays = [*places, STATUS]
+        copy = make_launch(_gather_elements, style, sizes, arrays, line.extent, seconds, threads)
         return Plan((reporting_bounds(copy, problem),))
     copy = make_launch(_gather_lines, style, sizes, places, units, seconds, threads)
     return Plan((*bounds_check(problem, 1, threads), copy))

@@ -91,7 +91,7 @@ def _block_rows(
     # A thread that keeps its rows finds in its cache what the step before left there. But then
     # each thread reads the whole weight, so they share out the panels if that is far larger.
     keeps = at_least(4 * rows * (detail.inputs + detail.outputs), detail.depth * detail.outputs)
-    own = where(keeps, minimum(threads, rows // (_LEAST_TILES * tile.rows)), 1)
+    own = where(keeps * at_least(rows, threads * _LEAST_TILES * tile.rows), threads, 1)
     panels = detail.groups * ceil_div(detail.outputs, tile.width)
     balanced = balanced_shares(panels, typical(rows, most), threads, tile.rows)
     shares = minimum(maximum(own, balanced), ceil_div(rows, tile.rows))

@@ -68,7 +68,7 @@ def _cycles_per_element(schedule: Schedule) -> float:
     cycles += sum(_transposing_cycles(schedule, tile) for tile in style.tiles)
     if schedule.kernel in (direct_kernel, words_kernel):
         return cycles
-    if columns < style.lanes:
+    if columns * (style.channels if style.tiles else 1) < style.lanes:
         style = style._replace(lanes=1)
     instructions = summary.instructions * max(1 / style.lanes, summary.widest / 32)
     instructions += sum(
@@ -101,7 +101,8 @@ def _memory_seconds(nest: Nest, schedule: Schedule, footprint: int) -> float:
         source, staged = style.tiles[0].input, schedule.kernel is not direct_kernel
         seamless = abs(blocking.columns.strides[source]) == rows * itemsizes[source]
         gapless = blocking.rows.strides[-1] == columns * itemsizes[-1]
-        restarts = (len(style.summary.used) - 0.75) / (rows * columns if gapless else columns)
+        run = rows * columns if gapless else columns * style.channels
+        restarts = (len(style.summary.used) - 0.75) / run
         # The streaming kernel prefetches the next block, and the hardware follows a few columns.
         if not (style.stream and staged) and blocking.columns.extent > _FOLLOWED_STREAMS:
             restarts += 2 / (rows * columns if seamless else rows)

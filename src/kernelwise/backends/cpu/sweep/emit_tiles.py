@@ -72,6 +72,17 @@ def _transposed_tiles(
             _move_small_block(k, tile, source, destination, block)
 
 
+def _transpose(
+    k: KernelBuilder,
+    tile: Tile,
+    source: BlockOperand,
+    destination: BlockOperand,
+    block: MatrixBlock,
+) -> None:
+    for moved in _transposed_tiles(k, tile, source, destination, block):
+        moved.store()
+
+
 def _move_small_block(
     k: KernelBuilder,
     tile: Tile,
@@ -82,9 +93,7 @@ def _move_small_block(
     """Transpose a block that is smaller than its tile, in small squares if they fit."""
     side = min(tile.rows, _SMALL_SIDE)
     if tile.columns > side > 1:
-        square = Tile(tile.input, side, side, 1, any_size=True)
-        for moved in _transposed_tiles(k, square, source, destination, block):
-            moved.store()
+        _transpose(k, Tile(tile.input, side, side, 1, any_size=True), source, destination, block)
     else:
         _move_elements(k, source, destination, block, 0, 0)
 
@@ -189,20 +198,27 @@ def word_pitch(lanes: int) -> int:
 
 
 def staged_kernel(k: KernelBuilder, style: SweepStyle, sizes: SweepSizes) -> None:
+    """With several `channels`, the tiles lie across those, and a row holds each column's."""
+    channels, row_style = style.channels, style._replace(channels=1)
     for block in each_block(k, sizes.grid, style.carriers):
-        planes = list(block.operands)
+        planes, width = list(block.operands), block.columns * channels
         for number, tile in enumerate(style.tiles):
             source = planes[tile.input]
             scratch = k.array(len(planes), source.start.dtype).plus_bytes(
                 sizes.scratch_pitch * block.rows * number
             )
-            planes[tile.input] = source._replace(
+            planes[tile.input] = staged = source._replace(
                 start=scratch,
                 row_stride=sizes.scratch_pitch,
                 column_stride=k.index(source.start.dtype.itemsize),
             )
-            for moved in _transposed_tiles(k, tile, source, planes[tile.input], block):
-                moved.store()
+            if channels == 1:
+                _transpose(k, tile, source, staged, block)
+                continue
+            for column in k.range(block.columns):
+                part = source.column(column)._replace(column_stride=source.inner_stride)
+                shape = block._replace(columns=k.index(channels))
+                _transpose(k, tile, part, staged.column(column * channels), shape)
         if style.flat and style.stream:
             _stream_flat_block(k, style, block, planes, sizes.in_place)
         elif style.flat:
@@ -210,10 +226,10 @@ def staged_kernel(k: KernelBuilder, style: SweepStyle, sizes: SweepSizes) -> Non
         else:
             for row in k.range(block.rows):
                 if style.stream:
-                    _prefetch_next_block(k, block, style.tiles, row, block.rows)
-                    _prefetch_edges(k, block.operands[-1].row(row + _ROWS_AHEAD), block.columns)
+                    _prefetch_next_block(k, block, style, row, block.rows)
+                    _prefetch_edges(k, block.operands[-1].row(row + _ROWS_AHEAD), width)
                 row_planes = [plane.row(row) for plane in planes]
-                compute_row(k, style, row_planes, block.columns, sizes.in_place)
+                compute_row(k, row_style, row_planes, width, sizes.in_place)
 
 
 def _stream_flat_block(
@@ -229,21 +245,25 @@ def _stream_flat_block(
     into_line = (output.address & CACHE_LINE - 1) // output.dtype.itemsize
     parts = (into_line + size + step - 1) // step
     for part in k.range(parts):
-        _prefetch_next_block(k, block, style.tiles, part, parts)
+        _prefetch_next_block(k, block, style, part, parts)
         start, stop = k.max(part * step - into_line, 0), k.min((part + 1) * step - into_line, size)
         moved = [plane.column(start) for plane in planes]
         compute_row(k, style, moved, stop - start, in_place)
 
 
 def _prefetch_next_block(
-    k: KernelBuilder, block: MatrixBlock, tiles: tuple[Tile, ...], part: Value, parts: Value
+    k: KernelBuilder, block: MatrixBlock, style: SweepStyle, part: Value, parts: Value
 ) -> None:
     """Prefetch one part of the next block's inputs, so that reads overlap the writes."""
-    for source in (block.operands[tile.input] for tile in tiles):
+    lines = block.columns * style.channels
+    share = (lines + parts - 1) // parts
+    for source in (block.operands[tile.input] for tile in style.tiles):
         reach = block.rows * source.start.dtype.itemsize + (CACHE_LINE - 1)
-        share = (block.columns + parts - 1) // parts
-        for column in k.range(part * share, k.min((part + 1) * share, block.columns)):
-            line = source.column(column).start.plus_bytes(source.next_block)
+        for number in k.range(part * share, k.min((part + 1) * share, lines)):
+            column, channel = number // style.channels, number % style.channels
+            line = source.column(column).start.plus_bytes(
+                source.next_block + channel * source.inner_stride
+            )
             for at in k.range(0, reach, CACHE_LINE):
                 line.plus_bytes(at).prefetch()
 

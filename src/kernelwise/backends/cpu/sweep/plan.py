@@ -49,7 +49,11 @@ def _launch(nest: Nest, schedule: Schedule, threads: int, in_place: bool = False
     pitch = scratch = 0
     if kernel is staged_kernel:
         rows, columns = blocking.largest_block
-        row_bytes = columns * max(nest.summary.itemsizes[tile.input] for tile in style.tiles)
+        row_bytes = (
+            style.channels
+            * columns
+            * max(nest.summary.itemsizes[tile.input] for tile in style.tiles)
+        )
         # An odd number of cache lines spreads a column of scratch over all cache sets.
         pitch = (ceil_div(row_bytes, CACHE_LINE) // 2 * 2 + 1) * CACHE_LINE
         pitch = row_bytes if style.flat else pitch
@@ -152,11 +156,10 @@ def _streamable(problem: Problem[Sweep], schedule: Schedule) -> object:
     if style.strides[-1].column is None:
         return Unsupported("the output is not contiguous")
     vector_bytes = style.lanes * style.summary.itemsizes[-1]
-    rows, columns = (
-        example(schedule.blocking.rows.extent),
-        example(schedule.blocking.columns.extent),
-    )
-    row_bytes = (rows if style.flat else 1) * columns * style.summary.itemsizes[-1]
+    run = example(schedule.blocking.columns.extent)
+    if style.tiles:
+        run *= example(schedule.blocking.rows.extent) if style.flat else style.channels
+    row_bytes = run * style.summary.itemsizes[-1]
     long_enough = row_bytes >= _STREAM_FROM_BYTES and vector_bytes >= 16
     return long_enough or Unsupported("the rows are too short to stream")
 

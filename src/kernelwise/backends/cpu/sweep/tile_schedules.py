@@ -26,7 +26,7 @@ from kernelwise.backends.cpu.sweep.schedules import (
     unit_axis,
 )
 from kernelwise.codegen.language.shuffles import SEGMENT_BYTES
-from kernelwise.core.arrays.integers import ceil_power_of_two, floor_power_of_two
+from kernelwise.core.arrays.integers import ceil_power_of_two, even_block, floor_power_of_two
 from kernelwise.core.arrays.sizes import (
     always_equal,
     example,
@@ -112,12 +112,8 @@ def _tile_blocking(
     nest: Nest, axes: _Transposition, threads: int, block_rows: int, block_columns: int
 ) -> Blocking:
     """Blocks of at most these extents. They shrink until each thread has a few."""
-    outer, rows, columns, itemsizes = (
-        list(axes.outer),
-        axes.rows,
-        axes.columns,
-        nest.summary.itemsizes,
-    )
+    outer, rows, columns = list(axes.outer), axes.rows, axes.columns
+    itemsizes = nest.summary.itemsizes
     tall, wide = typical(rows.extent, MAX_LANES), typical(columns.extent, MAX_LANES)
     if threads > 1:
         share = example(nest.size) // (threads * _BLOCKS_PER_THREAD)
@@ -227,6 +223,28 @@ def _staged(nest: Nest, axes: _Transposition, threads: int, stream: bool) -> Sch
     return Schedule(staged_kernel, style._replace(tiles=tiles, flat=flat), blocking, axes.offsets)
 
 
+def _folded(nest: Nest, axes: _Transposition, threads: int) -> Schedule | None:
+    """Streams a copy's short rows together with the axis that continues them in the output."""
+    outer, channels, itemsize = list(axes.outer), axes.columns, nest.summary.itemsizes[-1]
+    following = smallest_stride(outer, -1)
+    if following is None or is_symbolic(nest.size) or not is_plain_copy(nest):
+        return None
+    columns, row_bytes = outer.pop(following), channels.extent * itemsize
+    if columns.strides[-1] != row_bytes or not 0 < row_bytes <= _STAGED_BLOCK_BYTES[1] // 4:
+        return None
+    block_rows, length = _block_extents(nest, axes, _STAGED_BLOCK_BYTES)
+    block_columns = even_block(columns.extent, length // channels.extent)
+    blocking = _tile_blocking(
+        nest, axes._replace(outer=outer, columns=columns), threads, block_rows, block_columns
+    )
+    blocking = blocking._replace(inner=channels, least=(blocking.block_rows, 1))
+    row = channels._replace(extent=channels.extent * blocking.block_columns)
+    style = row_style(nest, (ElementStrides(1),) * 2, row, 1, stream=True)
+    tile = _largest_tile(0, itemsize, axes.rows, channels, overruns=False)
+    style = style._replace(tiles=(tile,), channels=channels.extent)
+    return Schedule(staged_kernel, style, blocking, axes.offsets)
+
+
 def is_plain_copy(nest: Nest) -> bool:
     """Whether the sweep only copies one array into contiguous rows."""
     contiguous = nest.axes[-1].strides[-1] == nest.summary.itemsizes[-1]
@@ -241,4 +259,4 @@ def by_tiles(nest: Nest, threads: int, direct: bool, stream: bool = False) -> Sc
     narrow = itemsize < 4 and is_plain_copy(nest) and not stream and not is_symbolic(*extents)
     if narrow and min(extents) * itemsize >= target().isa.vector_bytes:
         return _by_words(nest, axes, threads)
-    return _staged(nest, axes, threads, stream)
+    return (stream and _folded(nest, axes, threads)) or _staged(nest, axes, threads, stream)
