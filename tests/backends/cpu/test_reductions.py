@@ -222,3 +222,15 @@ def test_products_of_elements(shape, axis):
     with kw.config(kernel="simd*"):
         np.testing.assert_allclose(prod(x, axis), x.astype("f8").prod(axis), rtol=1e-10)
         assert_same(prod(odd, axis), odd.prod(axis))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_softmax_down_to_subnormal_results_and_zero(dtype):
+    limits = np.finfo(dtype)
+    x = np.linspace(0, np.log(limits.smallest_subnormal) - 30, 3001).astype(dtype)
+    terms = np.exp(x.astype(np.longdouble))
+    expected = (terms / terms.sum()).astype(dtype)
+    with kw.config(kernel="simd*"):
+        result = kw.softmax(x)
+    bound = (8 - x / 4) * limits.eps * expected + limits.smallest_subnormal
+    assert (abs(result - expected) <= bound).all() and result[-1] == 0

@@ -68,7 +68,8 @@ def _vectorise(
     lanes, unroll = min(fill, registers * vector_bytes // summary.widest, max_lanes), 1
     if cheap and contiguous and lanes < max_lanes:
         unroll = max(1, 4 * vector_bytes // (lanes * summary.widest))
-    if stream:
+    into_planes = cheap and channels > 1 and strides[-1].column == 1 and lanes < max_lanes
+    if stream or into_planes:  # each plane then gets a whole cache line at a time
         unroll = max(unroll, CACHE_LINE // (lanes * itemsizes[-1]))
     style = SweepStyle(summary, strides, lanes, unroll, channels, stream)
     planar = all(strides[i].column == 1 and itemsizes[i] == itemsizes[-1] for i in varying[:-1])
