@@ -18,8 +18,9 @@ _RESTART_BYTES = 64  # what a jump to another run of memory costs, in bytes move
 _FOLLOWED_STREAMS = 32
 _WAYS, _WAY_BYTES = 8, 4096  # of L1
 _EVICTED_CYCLES = 0.3  # for each byte of a tile whose lines evict each other
-# In multiples of the last cache. Up to there, it still holds much of what is written.
-_STREAM_FROM_CACHES = 1.35
+# In multiples of the last cache. Streaming what the caches would have held lost up to 2.8 times,
+# and the opposite mistake 1.3.
+_STREAM_FROM_CACHES = 2
 
 
 def rough_seconds(nest: Nest) -> float:
