@@ -7,7 +7,13 @@ columns is decoded into scratch, and the float microkernel multiplies all the bl
 from itertools import product
 
 from kernelwise.backends.cpu.common.loops import each_unit
-from kernelwise.backends.cpu.decode.codes import CodeSizes, CodeStyle, Columns, each_word
+from kernelwise.backends.cpu.decode.codes import (
+    PREFETCHED_INPUTS,
+    CodeSizes,
+    CodeStyle,
+    Columns,
+    each_word,
+)
 from kernelwise.backends.cpu.gemm import row_tiles
 from kernelwise.backends.cpu.gemm.microkernel import along_depth, multiply_tile
 from kernelwise.backends.cpu.gemm.row_tiles import Results
@@ -18,7 +24,6 @@ from kernelwise.ops.packed_codes import PANEL, WORD
 
 FEW_ROWS = 4  # Decoding takes about as long as multiplying three rows.
 _CHAINS = 4  # Decoding leaves room for one FMA in a cycle, and so many sums hide its latency.
-_PREFETCHED_INPUTS = 256
 
 
 def _in_registers(
@@ -38,7 +43,7 @@ def _in_registers(
         partial = [k.accumulators(*shape) for _ in range(chains)]
         zeros, start = [each.zero(block) for each in columns], block * sizes.block
         for at, count in each_word(style, start, k.min(start + sizes.block, sizes.depth)):
-            ahead = columns[0].place(at + _PREFETCHED_INPUTS)
+            ahead = columns[0].place(at + PREFETCHED_INPUTS)
             for line in range(0, 1 if style.nibbles else WORD * PANEL * style.stored.itemsize, 64):
                 ahead.plus_bytes(line).prefetch()
             decoded = [x.values(at, count, zero) for x, zero in zip(columns, zeros, strict=True)]
@@ -111,11 +116,12 @@ def decoding_kernel(k: KernelBuilder, style: CodeStyle, sizes: CodeSizes) -> Non
     tile, results = style.tile, Results(k, style.epilogue, sizes.results, style.first_result)
     decoded, is_one_row = k.array(results.scratch_number, float32), style.heights == (1,)
     sums = decoded + sizes.slice_depth * tile.width
+    few = sizes.rows <= FEW_ROWS  # not a block's rows, so the bits do not depend on the threads
     for block, unit in each_unit(k, [sizes.rows, (sizes.outputs + (tile.width - 1)) // tile.width]):
         start, column = block * sizes.block_rows, unit * tile.width
         rows, remaining = k.min(sizes.rows - start, sizes.block_rows), sizes.outputs - column
         x, panel = k.array(0, float32) + start * sizes.depth, unit * (tile.width // PANEL)
-        with k.when(rows <= FEW_ROWS):
+        with k.when(few):
             for at in k.range(0, k.min(remaining, tile.width), PANEL):
                 for first in k.range(0, rows, 2):
                     for known in row_tiles.by_height(k.min(rows - first, 2), (2, 1)[is_one_row:]):
@@ -123,9 +129,9 @@ def decoding_kernel(k: KernelBuilder, style: CodeStyle, sizes: CodeSizes) -> Non
                         own = sums + first * tile.width + at
                         _in_registers(k, style, sizes, a, panel + at // PANEL, own)
         if not is_one_row:
-            with k.when(rows > FEW_ROWS):
+            with k.when(~few):
                 _through_scratch(k, style, sizes, x, rows, panel, sums, decoded)
-        tiles = k.where(rows <= FEW_ROWS, 1, row_tiles.tile_count(rows, tile.rows))
+        tiles = k.where(few, 1, row_tiles.tile_count(rows, tile.rows))
         for number, first, height in row_tiles.each_tile(rows, tiles):
             own = sums + number * (tile.rows * tile.width)
             for width in style.widths.each(remaining):

@@ -3,24 +3,22 @@
 A rounded group is stored as its counts, then its step as a float32, then minus the counts' sum.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from kernelwise.backends.cpu.common.loops import each_unit
-from kernelwise.backends.cpu.decode.codes import CodeSizes, CodeStyle, Columns
+from kernelwise.backends.cpu.decode.codes import PREFETCHED_INPUTS, CodeSizes, CodeStyle, Columns
 from kernelwise.backends.cpu.gemm import row_tiles
 from kernelwise.backends.cpu.gemm.row_tiles import Results
 from kernelwise.codegen.language import dot_products
 from kernelwise.codegen.language.builder import KernelBuilder
+from kernelwise.codegen.language.shuffles import fold_lanes
 from kernelwise.codegen.language.values import Pointer, Value
 from kernelwise.codegen.maths.arithmetic import rint
 from kernelwise.core.arrays.dtypes import float32, int8, int16, int32, uint8
 from kernelwise.ops.packed_codes import PANEL, WORD
 from kernelwise.ops.quantised_linear import ROUNDED_PEAK
-
-_PREFETCHED_INPUTS = 256
 
 
 def group_bytes(group: int) -> int:
@@ -31,24 +29,18 @@ class RoundingStyle(NamedTuple):
     group: int
 
 
-def _across_lanes(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    while x.lanes > 1:
-        x = combine(*x.split(x.lanes // 2))
-    return x
-
-
 def rounding_kernel(k: KernelBuilder, style: RoundingStyle, _: object) -> None:
     """A unit is a group."""
     for number in k.range(k.begin, k.end):
         values = k.array(0, float32).load(number * style.group, style.group)
         # Among the bits of magnitudes, a NaN's are the largest.
-        step = _across_lanes(abs(values).view(int32), k.max).view(float32) / ROUNDED_PEAK
+        step = fold_lanes(abs(values).view(int32), k.max).view(float32) / ROUNDED_PEAK
         ratios = values / k.max(step, np.finfo(float32).smallest_normal)
         counts = rint(k.min(k.max(ratios, -ROUNDED_PEAK), ROUNDED_PEAK)).convert(int32)
         place = k.array(1, int8) + number * group_bytes(style.group)
         place.store(0, counts.convert(int8))
         (place + style.group).view(float32).store(0, step + (step - step))  # Infinity becomes NaN.
-        (place + style.group).view(int32).store(1, -_across_lanes(counts, Value.__add__))
+        (place + style.group).view(int32).store(1, -fold_lanes(counts, Value.__add__))
 
 
 def _add_group(
@@ -66,7 +58,7 @@ def _add_group(
     counts = k.accumulators(len(groups), len(columns), int16 if in_pairs else int32)
     for word in range(style.rounded_group // WORD):
         for each in columns[:: PANEL // tile.lanes]:
-            each.place(at + (word * WORD + _PREFETCHED_INPUTS)).prefetch()
+            each.place(at + (word * WORD + PREFETCHED_INPUTS)).prefetch()
         for half in (0, 1):
             codes = [(x.word(at + word * WORD) >> 4 * half).view(uint8) & 15 for x in columns]
             for row, group in enumerate(groups):
