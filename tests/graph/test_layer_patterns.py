@@ -1,6 +1,7 @@
 """Norms, GELUs, rotary embeddings and projections are found, and their near misses are not."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +10,6 @@ from onnx_graphs import normal, parsed
 from size_streams import general_programs, guarded
 
 import kernelwise as kw
-from kernelwise.frontends.numpy import trace_function
 from kernelwise.frontends.numpy.traced_function import TracedFunction
 from kernelwise.graph.passes.simplify import simplify
 
@@ -141,7 +141,8 @@ def rows_of(function, *args):
 
 @pytest.mark.parametrize("name", GELUS)
 def test_gelus_in_a_model(name, monkeypatch):
-    monkeypatch.setattr(trace_function, "simplify", lambda nodes: simplify(nodes, is_model=True))
+    as_model = partial(simplify, is_model=True)
+    monkeypatch.setattr("kernelwise.graph.passes.simplify.simplify", as_model)
     function, row = GELUS[name]
     check(function, 3 * X)
     assert rows_of(function, X) & {"gelu", "gelu_tanh"} == ({row} if row else set())

@@ -20,8 +20,6 @@ def test_builtin_kernel_conforms(kernel):
     try:
         check_kernel(kernel)
     except kw.KernelError as error:
-        if not re.search(
-            r"no case was eligible.*(fit the registers|this CPU has none)", str(error)
-        ):
+        if not re.search(r"no case was eligible.*(fit the registers|this CPU has no)", str(error)):
             raise
         pytest.skip("it is for another CPU")

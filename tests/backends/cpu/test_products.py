@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from sampling import examples
 
 import kernelwise as kw
-from kernelwise.backends.cpu import KERNELS
+from kernelwise.backends.cpu import kernels
 from kernelwise.backends.cpu.gemm import blocking
 from kernelwise.backends.cpu.gemm.microkernel import multiply_tile
 from kernelwise.backends.cpu.gemm.tiles import RegisterTile
@@ -209,7 +209,7 @@ def test_an_infinity_counts_once_where_the_vectors_of_a_dot_product_overlap(k):
 def units_of(function, arrays, variant, threads, **params):
     (step,) = function.steps(arrays, ())
     key = kw.KernelKey(step.task.op.name, variant, params=params)
-    (kernel,) = (each for each in KERNELS if each.key == key)
+    (kernel,) = (each for each in kernels() if each.key == key)
     return kernel.function.plan(step.task.problem, threads, **params).launches[0].units
 
 

@@ -21,7 +21,7 @@ LAYERS = {
     "narrow": ("Conv", (1, 5, 20, 40), (2, 5, 3, 3), {}),
     "groups": ("Conv", (1, 32, 9, 9), (32, 8, 3, 3), {"group": 4}),
     "depthwise": ("Conv", (1, 24, 20, 20), (24, 1, 3, 3), {"group": 24}),
-    "transposed": ("ConvTranspose", (1, 8, 9, 9), (8, 16, 2, 2), {"strides": [2, 2]}),
+    "transposed": ("ConvTranspose", (1, 8, 9, 9), (8, 16, 4, 4), {"strides": [2, 2]}),
 }
 
 

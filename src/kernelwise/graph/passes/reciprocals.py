@@ -7,6 +7,7 @@ that come from a sum of products, whose last bit already varies, and only if not
 import numpy as np
 
 from kernelwise.core.arrays.dtypes import float32, is_float
+from kernelwise.core.kernels.memoise import cached_from_constants
 from kernelwise.graph.ir import builder, constants
 from kernelwise.graph.ir.nodes import Call, Constant, Map, Node
 from kernelwise.graph.passes.matching import Operand, Subgraphs, name_of, operands_of
@@ -25,13 +26,18 @@ def _may_jump(node: Node) -> bool:
     return not is_float(node.dtype) or any(step.op not in _HARMLESS for step in steps)
 
 
-def _reciprocal(divisor: Operand | None) -> np.ndarray | None:
+def _reciprocal(divisor: Operand | None) -> np.ndarray | float | None:
     if not isinstance(divisor, float | Constant):
         return None
     with np.errstate(all="ignore"):
         exact = np.asarray(divisor.array if isinstance(divisor, Constant) else divisor, float32)
-        usable = ((abs(exact) <= _LIMIT) & (abs(exact) >= 1 / _LIMIT)).all()
-        return constants.freeze(np.asarray(1 / exact), copy=False) if usable else None
+    if not ((abs(exact) <= _LIMIT) & (abs(exact) >= 1 / _LIMIT)).all():
+        return None
+    if isinstance(divisor, float):
+        return float(1 / exact)
+    return cached_from_constants(
+        [divisor.array], __name__, lambda: constants.freeze(1 / exact, copy=False)
+    )
 
 
 def reciprocal_products(graph: Subgraphs) -> dict[Node, Node]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.declare import cpu_kernel, target
 from kernelwise.backends.cpu.common.launch import make_launch
-from kernelwise.backends.cpu.common.pieces import cuts_for
+from kernelwise.backends.cpu.common.shares import cuts_for
 from kernelwise.backends.cpu.common.strided import Packer
 from kernelwise.backends.cpu.conv import cost, emit, filters, staging
 from kernelwise.backends.cpu.conv.boxes import Boxes, choose_box, l2_share

@@ -18,7 +18,6 @@ from kernelwise.core.arrays.sizes import always_equal, at_least, maximum, minimu
 from kernelwise.core.kernels.kernel import Unsupported
 from kernelwise.core.kernels.plan import Plan
 from kernelwise.core.kernels.problem import Problem
-from kernelwise.core.system.hardware import host
 from kernelwise.ops.integer_products import STEP, IntegerProduct
 from kernelwise.ops.windows import WindowAxis
 from kernelwise.runtime.parameters import Deferred, Number, Static
@@ -86,7 +85,7 @@ def _block_rows(
 ) -> tuple[int, int]:
     """A block's rows, and the most that it has at any size."""
     channels, rows = detail.groups * detail.inputs, maximum(1, detail.rows)
-    fitting = min(host().l2_bytes // (2 * channels), _TABLE_BYTES // (taps * int64.itemsize))
+    fitting = min(speeds.l2_bytes() // (2 * channels), _TABLE_BYTES // (taps * int64.itemsize))
     most = max(2, min(_BLOCK_TILES, fitting // tile.rows)) * tile.rows
     # A thread that keeps its rows finds in its cache what the step before left there. But then
     # each thread reads the whole weight, so they share out the panels if that is far larger.

@@ -1,10 +1,11 @@
 """Predicts how long a normalisation takes on one thread."""
 
 from kernelwise.backends.cpu.common import speeds
+from kernelwise.backends.cpu.common.machine_model import vector_bytes
 from kernelwise.core.arrays.sizes import example
 from kernelwise.core.kernels.problem import Problem
 
-_CYCLES_PER_32_BYTES = {
+_CYCLES_PER_VECTOR = {
     "softmax": 16,
     "log_softmax": 17,
     "layer_norm": 6,
@@ -15,4 +16,4 @@ _CYCLES_PER_32_BYTES = {
 
 def norm_seconds(problem: Problem) -> float:
     written = example(problem.output.nbytes)
-    return speeds.roofline(written / 32 * _CYCLES_PER_32_BYTES[problem.op], 2 * written)
+    return speeds.roofline(written / vector_bytes() * _CYCLES_PER_VECTOR[problem.op], 2 * written)

@@ -35,7 +35,6 @@ from kernelwise.core.arrays.sizes import (
     typical,
 )
 from kernelwise.core.arrays.sweep import Axis, reverse_axis
-from kernelwise.core.system.hardware import host
 
 # The contiguous bytes of the input and of the output that a transposed block covers.
 _DIRECT_BLOCK_BYTES, _STAGED_BLOCK_BYTES = (256, 4096), (256, 2048)
@@ -152,7 +151,7 @@ def _misses_are_slow(nest: Nest) -> bool:
     each = example(nest.size) * nest.summary.itemsizes[-1]
     if speeds.beyond_caches(_PREFETCH_FROM_SHARE * each):
         return True
-    return 2 * each > host().l2_bytes and not speeds.last_cache_is_fast()
+    return 2 * each > speeds.l2_bytes() and not speeds.last_cache_is_fast()
 
 
 def _direct(nest: Nest, axes: _Transposition, threads: int, stream: bool) -> Schedule:
@@ -168,7 +167,7 @@ def _direct(nest: Nest, axes: _Transposition, threads: int, stream: bool) -> Sch
         abs(example(s)) for s in (axes.columns.strides[0], axes.rows.strides[-1])
     )
     many_lines = typical(axes.columns.extent, MAX_LANES) >= 4 * tile.columns
-    rows_in_pages = rows_apart >= _PAGE_BYTES and 2 * each > host().l2_bytes
+    rows_in_pages = rows_apart >= _PAGE_BYTES and 2 * each > speeds.l2_bytes()
     style = SweepStyle(
         nest.summary,
         (ElementStrides(1),) * 2,

@@ -4,7 +4,7 @@ import numpy as np
 
 from kernelwise.backends.cpu.common.declare import cpu_kernel, target
 from kernelwise.backends.cpu.common.launch import make_launch
-from kernelwise.backends.cpu.common.pieces import cuts_for
+from kernelwise.backends.cpu.common.shares import cuts_for
 from kernelwise.backends.cpu.conv.boxes import choose_box, l2_share
 from kernelwise.backends.cpu.conv.geometry import Geometry, WindowProblem
 from kernelwise.backends.cpu.sweep.plan import sweep_launch

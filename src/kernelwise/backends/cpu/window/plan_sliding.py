@@ -7,7 +7,7 @@ import numpy as np
 from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.declare import cpu_kernel, supports_dtypes
 from kernelwise.backends.cpu.common.launch import make_launch
-from kernelwise.backends.cpu.common.pieces import cuts_for
+from kernelwise.backends.cpu.common.shares import cuts_for
 from kernelwise.backends.cpu.conv.boxes import Boxes
 from kernelwise.backends.cpu.conv.emit import Panels
 from kernelwise.backends.cpu.conv.geometry import Geometry, WindowProblem

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.declare import cpu_kernel, supports_dtypes, target
 from kernelwise.backends.cpu.common.launch import make_launch
-from kernelwise.backends.cpu.common.pieces import bands_and_shares
+from kernelwise.backends.cpu.common.shares import bands_and_shares
 from kernelwise.backends.cpu.conv import staging
 from kernelwise.backends.cpu.conv.boxes import Boxes, l2_share
 from kernelwise.backends.cpu.conv.emit import Panels

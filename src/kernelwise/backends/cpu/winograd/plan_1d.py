@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.declare import cpu_kernel, supports_dtypes, target
 from kernelwise.backends.cpu.common.launch import make_launch
-from kernelwise.backends.cpu.common.pieces import bands_and_shares
+from kernelwise.backends.cpu.common.shares import bands_and_shares
 from kernelwise.backends.cpu.conv.boxes import l2_share
 from kernelwise.backends.cpu.conv.emit import Panels
 from kernelwise.backends.cpu.conv.emit_indirect import FlatStrides
