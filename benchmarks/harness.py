@@ -8,13 +8,16 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 import kernelwise as kw
 from kernelwise.backends.cpu import probes
+from kernelwise.backends.cpu.common import machine_model
 from kernelwise.core import settings
 from kernelwise.dispatch.reports import tables
+from kernelwise.tuning.measure.machine_limits import measured_model
 
 OURS = "kernelwise"
 TUNED, UNTUNED = f"{OURS} tuned", f"{OURS} untuned"
@@ -138,6 +141,12 @@ def within(scope: Callable[[], AbstractContextManager[None]], call: Call) -> Cal
     return scoped
 
 
+def _measured_model(current: settings.Settings) -> machine_model.MachineModel:
+    return measured_model(current.threads)
+
+
+# `frozen` only keeps the choices still. They are those of the default settings, which probe.
+@mock.patch.object(machine_model, "assumed_for", _measured_model)
 def measure(case: Case, rounds: int, budget: float) -> Result:
     """It is tuned first, unless the `budget` is 0."""
     if budget:

@@ -82,6 +82,9 @@ def main() -> None:
     if (arguments.write or arguments.summary) and arguments.only:
         parser.error("the manual takes whole families, so --write cannot go with --only")
 
+    if arguments.write and os.environ.get("KERNELWISE_CPU"):
+        parser.error("the manual's tables are for the whole CPU, so use --summary for a named one")
+
     import page
 
     sections = {}
@@ -91,8 +94,8 @@ def main() -> None:
         sections[family] = output.getvalue()
     if arguments.write or arguments.summary:
         titles = {name: RACES[name] for name in RACES if name != "attention"} | {"models": "Models"}
-        if arguments.summary or os.environ.get("KERNELWISE_CPU"):
-            page.write_summary(arguments.summary or "held", sections, titles)
+        if arguments.summary:
+            page.write_summary(arguments.summary, sections, titles)
         else:
             page.write(sections, titles)
 

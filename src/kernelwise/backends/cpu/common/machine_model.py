@@ -100,7 +100,7 @@ measured_models: dict[int, MachineModel] = {}
 
 
 @lru_cache(maxsize=256)
-def _assumed_for(current: settings.Settings) -> MachineModel:
+def assumed_for(current: settings.Settings) -> MachineModel:
     threads = current.threads
     # A frozen choice may not depend on which cores the process was given.
     topology = Topology(threads, threads, 1) if current.frozen else topology_for(threads)
@@ -110,4 +110,4 @@ def _assumed_for(current: settings.Settings) -> MachineModel:
 def machine(current: settings.Settings | None = None) -> MachineModel:
     """The model under these settings, or under those in force."""
     current = current or settings.current()
-    return (not current.frozen and measured_models.get(current.threads)) or _assumed_for(current)
+    return (not current.frozen and measured_models.get(current.threads)) or assumed_for(current)
