@@ -20,8 +20,8 @@ _FOLLOWED_STREAMS = 32
 _WAYS, _WAY_BYTES = 8, 4096  # of L1
 _EVICTED_CYCLES = 0.3  # for each byte of a tile whose lines evict each other
 # In multiples of the last cache. Streaming what the caches would have held lost up to 2.8 times,
-# and the opposite mistake 1.3.
-_STREAM_FROM_CACHES = 2
+# and the opposite mistake 1.5. Arrays of exactly twice its size are common, and do not fit.
+_STREAM_FROM_CACHES = 1.9
 
 
 def rough_seconds(nest: Nest) -> float:
