@@ -128,12 +128,17 @@ def _overwrites_an_input(planned: PlannedGraph, overlaps: list[int]) -> bool:
 
 
 def _raises_late(planned: PlannedGraph) -> bool:
-    """Whether a step may raise after another has written to `out`."""
+    """Whether a step may raise once `out` has been written to.
+
+    A sweep checks its exponents first, but a call may check its indices as it writes.
+    """
     written = False
     for step in planned.steps:
-        if written and (negative_exponents(step.expr) if step.expr else step.call.label):
+        if step.expr and written and negative_exponents(step.expr):
             return True
         written |= any(view.buffer is planned.results[0] for view in step.outputs)
+        if not step.expr and written and step.call.label:
+            return True
     return False
 
 

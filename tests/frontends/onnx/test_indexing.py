@@ -116,6 +116,17 @@ def two_lookups():
     return model_of(nodes, dict.fromkeys("ab", ints(0, 1)), {"table": X})
 
 
+@pytest.mark.parametrize("op", ["Gather", "GatherElements"])
+def test_a_bad_index_among_single_elements_leaves_out_as_it_was(op, simd):
+    x, at, out = normal(50), np.arange(40), np.zeros(40, "f4")
+    model = kw.load_onnx(model_of([node(op, ["x", "at"], ["y"])], {"x": x, "at": at}))
+    with pytest.raises(BoundsError):
+        model(x, np.where(at == 30, 99, at), out=out)
+    assert not out.any()
+    assert model(x, at, out=out) is out
+    np.testing.assert_array_equal(out, x[:40])
+
+
 def test_equal_steps_share_their_code_but_not_their_names():
     model, good, bad = kw.load_onnx(two_lookups()), ints(0, 1), ints(0, 3)
     for name, inputs in {"a": (bad, good), "b": (good, bad)}.items():
