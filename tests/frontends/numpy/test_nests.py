@@ -6,7 +6,7 @@ import operator
 import numpy as np
 import pytest
 import scipy.special
-from plain_calls import check, define, whole
+from plain_calls import check, compare_calls, define, whole
 
 import kernelwise as kw
 from kernelwise.frontends.numpy.loops.compiled import Compiled
@@ -75,6 +75,15 @@ def test_a_nest_that_was_cut_for_large_arrays_serves_empty_ones(units):
     a = whole((5, 6, 50001))
     check(f, (a, 5, 50001), (a, 0, 50001), (a, 5, 0), (a, 1, 2), (a, 3, 9000))
     assert any(nest.spans > 1 for nest in units)
+
+
+def test_the_totals_of_no_weights_have_the_dtype_that_numpy_gives():
+    def f(at, weights):
+        return np.bincount(at, weights, minlength=7)
+
+    jitted = kw.jit(f, strict=True)
+    for length in (40, 9, 0, 9):
+        compare_calls(jitted, f, lambda n=length: (whole(n, "u1"), whole(n)))
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8", "i4", "c8"])

@@ -83,6 +83,8 @@ def _bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
     largest = np.max(x.astype(np.uint64), initial=0).astype(np.int64)  # negative if any is
     if minlength < 0 or largest < 0 or (weights is not None and len(weights) != len(x)):
         raise ValueError("np.bincount needs no negative numbers, and as many weights as numbers")
+    if weights is not None and len(x) == 0:  # NumPy then gives integers.
+        raise
     length = max(int(largest) + 1 if len(x) else 0, int(minlength))
     return _counts(x, weights, length)
 
