@@ -272,7 +272,7 @@ static void *serve(void *argument) {
         swap_float_mode(self->team->float_mode);
         /* A worker with no memory for scratch leaves its share to the others. */
         work(self->team, self->share);
-        atomic_store_explicit(&self->state, IDLE, memory_order_release);
+        atomic_store(&self->state, IDLE); /* A full barrier also drains a user's kernel's streaming stores. */
     }
     return NULL;
 }

@@ -59,6 +59,27 @@ def every_other(lanes: int, itemsize: int) -> list[int]:
     return [start + lane for start in starts for lane in range(0, segment, 2)]
 
 
+def add_runs(vectors: Sequence[Value], run: int) -> Value:
+    """Lane `i` of the result is the sum of run `i // len(vectors)` of vector `i % len(vectors)`."""
+    count, itemsize = len(vectors), vectors[0].dtype.itemsize
+    # For each lane of each vector, the lane of the result that it belongs to.
+    owners = [[v + lane // run * count for lane in range(vectors[0].lanes)] for v in range(count)]
+    for _ in range(run.bit_length() - 1):
+        # The nearest lanes are added first, since x86 shuffles most cheaply within a segment.
+        lanes, apart, step = len(owners[0]), owners[0].index(owners[0][0], 1), min(2, len(vectors))
+        firsts = [lane for lane in range(step * lanes) if not lane & apart]
+        firsts = every_other(lanes, itemsize) if (apart, step) == (1, 2) else firsts
+        seconds = [lane + apart for lane in firsts]
+        pairs = [(n, n + step - 1) for n in range(0, len(vectors), step)]
+        owners = [[(owners[a] + owners[b])[lane] for lane in firsts] for a, b in pairs]
+        vectors = [
+            vectors[a].shuffle(firsts, vectors[b]) + vectors[a].shuffle(seconds, vectors[b])
+            for a, b in pairs
+        ]
+    order = [owner for own in owners for owner in own]
+    return vectors[0].k.join(vectors).shuffle([*map(order.index, range(len(order)))])
+
+
 def select_lanes(sources: Sequence[Value], picks: Sequence[tuple[int, int]]) -> Value:
     """Build a vector from (source, lane) pairs. The sources have equally many lanes."""
     width = sources[0].lanes

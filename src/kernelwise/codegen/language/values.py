@@ -372,6 +372,14 @@ class Pointer:
     def view(self, dtype: np.dtype) -> Pointer:
         return Pointer(self.k, dtype, self.text)
 
+    def pinned(self) -> Pointer:
+        """An optimisation barrier: the address keeps a register, and LLVM forgets how it was made.
+
+        Given rows that are a run-time stride apart, LLVM would add that for each row within a loop.
+        """
+        text = f'call ptr asm "", "=r,0"(ptr {self.text})'
+        return Pointer(self.k, self.dtype, self.k.instruction(text))
+
     def strided(self, stride: Value, count: int) -> list[Pointer]:
         """`count` pointers that lie `stride` bytes apart, from this one on.
 
@@ -381,8 +389,7 @@ class Pointer:
         pointers, base = list[Pointer](), self
         for number in range(count):
             if number and number % 4 == 0:
-                text = f'call ptr asm "", "=r,0"(ptr {base.plus_bytes(stride * 4).text})'
-                base = Pointer(self.k, self.dtype, self.k.instruction(text))
+                base = base.plus_bytes(stride * 4).pinned()
             pointers.append(base.plus_bytes(stride * (number % 4)))
         return pointers
 

@@ -37,7 +37,7 @@ class MachineModel(NamedTuple):
     @property
     def cycle(self) -> float:
         """The time of two vector FMAs, which is the unit that kernels' costs are counted in."""
-        return vector_bytes() / self.flops.one
+        return _vector_bytes() / self.flops.one
 
     @property
     def l2_bytes(self) -> int:
@@ -79,7 +79,8 @@ class MachineModel(NamedTuple):
         )
 
 
-def vector_bytes() -> int:
+def _vector_bytes() -> int:
+    """Users' kernels are ranked on a CPU that has no target too."""
     found = host_target()
     return found.isa.vector_bytes if found else 16
 
@@ -88,7 +89,7 @@ def vector_bytes() -> int:
 def assumed_model(topology: Topology, threads: int) -> MachineModel:
     """A 3 GHz core whose last cache is slow, because blocks that suit one are safe on any core."""
     cores = topology.cores
-    rates = (Rate(one, one * cores) for one in (3e9 * vector_bytes(), 150e9, 80e9, 30e9))
+    rates = (Rate(one, one * cores) for one in (3e9 * _vector_bytes(), 150e9, 80e9, 30e9))
     memory = Rate(25e9, 25e9 * min(cores, sqrt(2 * cores)))
     flops, l1, l2, l3 = rates
     handover = 1.8e-6, 1.4e-6 + 2e-7 * threads

@@ -3,7 +3,7 @@
 from kernelwise.core.arrays.integers import ceil_div, even_block
 from kernelwise.core.arrays.sizes import at_least, maximum, minimum, where
 
-_UNITS_PER_THREAD = 4  # so that an uneven share idles a thread for at most a fifth of the time
+UNITS_PER_THREAD = 4  # so that an uneven share idles a thread for at most a fifth of the time
 
 
 def balanced_shares(units: int, extent: int, threads: int, overhead: int) -> int:
@@ -24,7 +24,7 @@ def shared_block(extent: int, units: int, threads: int, least: int, most: int) -
     It is a multiple of `least`, or the whole extent. The sizes may be symbolic.
     """
     if threads > 1:
-        blocks = ceil_div(threads * _UNITS_PER_THREAD, maximum(1, units))
+        blocks = ceil_div(threads * UNITS_PER_THREAD, maximum(1, units))
         most = minimum(most, maximum(1, extent // (blocks * least)) * least)
     return even_block(maximum(1, extent), most, least)
 

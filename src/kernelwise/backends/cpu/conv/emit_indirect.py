@@ -5,7 +5,6 @@ of zeros for padding. So nothing is copied, and a tile can continue past the end
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import zip_longest
 from math import prod
 from typing import Any, NamedTuple
 
@@ -24,6 +23,7 @@ from kernelwise.backends.cpu.conv.geometry import Window
 from kernelwise.backends.cpu.gemm import microkernel
 from kernelwise.backends.cpu.gemm.tiles import RegisterTile
 from kernelwise.codegen.language.builder import Accumulators, KernelBuilder
+from kernelwise.codegen.language.shuffles import add_runs
 from kernelwise.codegen.language.values import Index, Pointer, Value
 from kernelwise.core.arrays.dtypes import int64
 from kernelwise.core.arrays.integers import ceil_power_of_two
@@ -160,18 +160,8 @@ def _dot_tile(
             add(pixels, weights, inputs - lanes, ~k.first_lanes(whole + lanes - inputs, lanes))
     totals = k.accumulators(rows, 1, style.dtype, outputs)
     for row in range(rows):
-        totals[row, 0] = _lane_sums([sums[row, output] for output in range(outputs)])
+        totals[row, 0] = add_runs([sums[row, output] for output in range(outputs)], lanes)
     return totals
-
-
-def _lane_sums(vectors: list[Value]) -> Value:
-    """One vector with the sum of each one's lanes. Their number is a power of two."""
-    run = vectors[0].lanes
-    while run > 1:
-        run, pairs = run // 2, [*zip_longest(vectors[::2], vectors[1::2])]
-        low = [n for n in range(vectors[0].lanes * min(2, len(vectors))) if not n & run]
-        vectors = [a.shuffle(low, b) + a.shuffle([n + run for n in low], b) for a, b in pairs]
-    return vectors[0]
 
 
 def indirect_kernel(k: KernelBuilder, style: IndirectStyle, sizes: IndirectSizes) -> None:
@@ -188,7 +178,7 @@ def indirect_kernel(k: KernelBuilder, style: IndirectStyle, sizes: IndirectSizes
     ) -> Iterator[tuple[list[Pointer], Pointer]]:
         for tap in k.range(taps):
             offsets = pixels or [table.scalar(tap * style.table_pitch + row) for row in rows]
-            starts = [microkernel.in_own_register(x.plus_bytes(offset)) for offset in offsets]
+            starts = [x.plus_bytes(offset).pinned() for offset in offsets]
             yield starts, weights + tap * (sizes.inputs * width)
 
     def sum_tile(

@@ -8,7 +8,7 @@ import numpy as np
 
 from kernelwise.backends.cpu.common.declare import cpu_kernel, target
 from kernelwise.backends.cpu.common.launch import make_launch
-from kernelwise.backends.cpu.common.shares import cuts_for
+from kernelwise.backends.cpu.common.shares import UNITS_PER_THREAD, cuts_for
 from kernelwise.backends.cpu.conv import cost, filters
 from kernelwise.backends.cpu.conv import emit_indirect as emit
 from kernelwise.backends.cpu.conv.boxes import l2_share
@@ -35,7 +35,6 @@ from kernelwise.ops.convolutions import Convolution
 from kernelwise.runtime.parameters import Static
 
 _MOST_DOTS = 4  # outputs in a tile whose vectors run along the inputs
-_UNITS_PER_THREAD = 4  # so that other threads can take over from one that is held up
 _CACHED_PIXELS_WEIGHT = 16  # MobileNetV2 gained 4% at 2 and 8% from 16 on.
 
 
@@ -117,8 +116,8 @@ def _choose(detail: Convolution, geometry: Geometry, vectors: int | str, threads
         keeps = at_least(
             _CACHED_PIXELS_WEIGHT * activations, detail.outputs * detail.depth * threads
         )
-        by_filters *= 1 - keeps * at_least(tiles, _UNITS_PER_THREAD * threads)
-    shares = 1 if threads == 1 else ceil_div(threads * _UNITS_PER_THREAD, images * detail.groups)
+        by_filters *= 1 - keeps * at_least(tiles, UNITS_PER_THREAD * threads)
+    shares = 1 if threads == 1 else ceil_div(threads * UNITS_PER_THREAD, images * detail.groups)
     resident = max(1, room // (detail.depth * tile.width * dtype.itemsize))
     # If the filters do not fit the cache, each span fetches them all again.
     spans = ceil_div(tiles, max(room // (detail.inputs * dtype.itemsize * tile.rows), 16))

@@ -21,7 +21,6 @@ from kernelwise.backends.cpu.gemm.microkernel import (
     Panel,
     along_depth,
     each_panel,
-    in_own_register,
     multiply_tile,
 )
 from kernelwise.backends.cpu.gemm.tiles import MANY_ACCUMULATORS, UNROLL, RegisterTile
@@ -190,7 +189,7 @@ def _row_tiles(
             row = k.min(nominal, height - rows)
             starts = [start.plus_bytes((row + i) * down) for i in offsets]
             if by_rows and style.short_depth is None:
-                starts = [*map(in_own_register, starts)]
+                starts = [*map(Pointer.pinned, starts)]
             yield _Rows(nominal, row, offsets, starts, along)
         return
     for top in k.range(0, block.rows, A_TILES_PACKED * rows):
@@ -277,7 +276,7 @@ def _needed_next(
     if style.a_source == "rows":
         below = tile.rows + panel.nominal // tile.width % tile.rows
         places.append(rows.starts[0].plus_bytes(below * a.row_stride))
-    return [*map(in_own_register, places)]
+    return [*map(Pointer.pinned, places)]
 
 
 def _add_partial_sums(sums: Accumulators, saved: Pointer, part: _Slice, lanes: int) -> None:

@@ -14,7 +14,7 @@ from kernelwise.backends.cpu.common.loops import tile_starts
 from kernelwise.backends.cpu.common.strided import EpilogueStore, cast_through
 from kernelwise.backends.cpu.gemm.emit import ProductSizes
 from kernelwise.codegen.language.builder import Accumulators, KernelBuilder
-from kernelwise.codegen.language.shuffles import every_other
+from kernelwise.codegen.language.shuffles import add_runs
 from kernelwise.codegen.language.values import Pointer, Value
 from kernelwise.codegen.maths.casts import carrier
 from kernelwise.core.arrays.dtypes import boolean, int32
@@ -35,27 +35,6 @@ class DotsStyle(NamedTuple):
     # A symbolic size may be too small for the tile.
     any_columns: bool
     any_depth: bool
-
-
-def _add_runs(vectors: Sequence[Value], run: int) -> Value:
-    """Lane `i` of the result is the sum of run `i // len(vectors)` of vector `i % len(vectors)`."""
-    count, itemsize = len(vectors), vectors[0].dtype.itemsize
-    # For each lane of each vector, the lane of the result that it belongs to.
-    owners = [[v + lane // run * count for lane in range(vectors[0].lanes)] for v in range(count)]
-    for _ in range(run.bit_length() - 1):
-        # The nearest lanes are added first, since x86 shuffles most cheaply within a segment.
-        lanes, apart, step = len(owners[0]), owners[0].index(owners[0][0], 1), min(2, len(vectors))
-        firsts = [lane for lane in range(step * lanes) if not lane & apart]
-        firsts = every_other(lanes, itemsize) if (apart, step) == (1, 2) else firsts
-        seconds = [lane + apart for lane in firsts]
-        pairs = [(n, n + step - 1) for n in range(0, len(vectors), step)]
-        owners = [[(owners[a] + owners[b])[lane] for lane in firsts] for a, b in pairs]
-        vectors = [
-            vectors[a].shuffle(firsts, vectors[b]) + vectors[a].shuffle(seconds, vectors[b])
-            for a, b in pairs
-        ]
-    order = [owner for own in owners for owner in own]
-    return vectors[0].k.join(vectors).shuffle([*map(order.index, range(len(order)))])
 
 
 def _multiply(
@@ -109,7 +88,7 @@ def _multiply_block(
             a_lines = [a.row(top + i).start for i in range(tile.rows)]
             sums = _multiply(k, style, tile.run, a_lines, b_lines, column * b.column_stride, depth)
             for i in range(tile.rows):
-                totals = _add_runs([sums[place] for place in sums if place[0] == i], tile.run)
+                totals = add_runs([sums[place] for place in sums if place[0] == i], tile.run)
                 places = [result.row(top + i).column(column).start for result in results]
                 epilogue.store(totals, places, strides)
 

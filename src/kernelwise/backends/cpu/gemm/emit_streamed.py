@@ -16,7 +16,6 @@ from kernelwise.backends.cpu.common.strided import EpilogueStore
 from kernelwise.backends.cpu.gemm.microkernel import (
     WeightPrefetcher,
     along_depth,
-    in_own_register,
     multiply_tile,
 )
 from kernelwise.backends.cpu.gemm.row_tiles import each_tile, tile_count
@@ -60,7 +59,7 @@ def _multiply(
 ) -> None:
     """Add one slice's products to `height` rows of `sums`, or start them."""
     tile, size = style.tile._replace(rows=height), style.dtype.itemsize
-    rows = [in_own_register(a.row(k.index(row)).start) for row in range(height)]
+    rows = [a.row(k.index(row)).start.pinned() for row in range(height)]
     # So low a tile is its block's only one. The hardware then prefetches best on its own.
     is_alone = height == 1 or 2 * height < style.tile.rows
     prefetcher = None if is_alone else part.prefetcher

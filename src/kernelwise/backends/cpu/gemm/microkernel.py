@@ -92,14 +92,6 @@ class WeightPrefetcher:
         self._address.value += self._advance
 
 
-def in_own_register(row: Pointer) -> Pointer:
-    """Hides that rows are a run-time stride apart, or LLVM adds it for each row in the depth loop.
-
-    On Intel's cores those additions take ports from the FMAs.
-    """
-    return Pointer(row.k, row.dtype, row.k.instruction(f'call ptr asm "", "=r,0"(ptr {row.text})'))
-
-
 def along_depth(
     a: Sequence[Pointer],
     a_stride: Index,

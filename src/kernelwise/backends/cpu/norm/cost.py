@@ -1,7 +1,7 @@
 """Predicts how long a normalisation takes on one thread."""
 
 from kernelwise.backends.cpu.common import speeds
-from kernelwise.backends.cpu.common.machine_model import vector_bytes
+from kernelwise.backends.cpu.common.declare import target
 from kernelwise.core.arrays.sizes import example
 from kernelwise.core.kernels.problem import Problem
 
@@ -16,4 +16,6 @@ _CYCLES_PER_VECTOR = {
 
 def norm_seconds(problem: Problem) -> float:
     written = example(problem.output.nbytes)
-    return speeds.roofline(written / vector_bytes() * _CYCLES_PER_VECTOR[problem.op], 2 * written)
+    return speeds.roofline(
+        written / target().isa.vector_bytes * _CYCLES_PER_VECTOR[problem.op], 2 * written
+    )

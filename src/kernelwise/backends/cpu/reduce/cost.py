@@ -1,7 +1,7 @@
 """Predicts how long a fold takes on one thread."""
 
 from kernelwise.backends.cpu.common import speeds
-from kernelwise.backends.cpu.common.machine_model import vector_bytes
+from kernelwise.backends.cpu.common.declare import target
 from kernelwise.backends.cpu.common.strided import VectorAccess
 from kernelwise.backends.cpu.reduce.fold import LINES_TOGETHER, Fold
 from kernelwise.core.arrays.integers import floor_power_of_two
@@ -15,7 +15,9 @@ _TYPICAL_EXTENT = 64
 
 def _cycles(fold: Fold) -> float:
     outputs, depth, axis = fold.outputs, fold.depth, fold.vector_axis
-    lanes = min(vector_bytes() // fold.term.dtype.itemsize, floor_power_of_two(axis.extent))
+    lanes = min(
+        target().isa.vector_bytes // fold.term.dtype.itemsize, floor_power_of_two(axis.extent)
+    )
     strides = [VectorAccess.of(fold.dtypes[i], axis.strides[i]).step for i in range(fold.inputs)]
     terms = outputs * depth * sum(0.7 / lanes if stride in (0, 1) else 1 for stride in strides)
     if operation_count(fold.term) > 1:  # one operation hides behind the loads

@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from kernelwise.codegen.language.shuffles import fold_lanes
 from kernelwise.codegen.language.values import Builder, Index, Value, Variable
 from kernelwise.codegen.maths import vector_maths
 from kernelwise.core.arrays.dtypes import float64, int32
-from kernelwise.ops.pooling import lowest
+from kernelwise.ops.pooling import highest, lowest
 from kernelwise.ops.reductions import MAX_PARTIAL_SUM_TERMS
 
 _CHAINS = 4  # independent accumulators, to hide the latency of combining
@@ -31,7 +32,7 @@ COMBINE: dict[str, Callable[[Value, Value], Value]] = {
 
 def identity(how: str, dtype: np.dtype) -> Any:
     if how == "min":
-        return np.iinfo(dtype).max if dtype.kind in "iu" else True if dtype.kind == "b" else np.inf
+        return highest(dtype)
     return 0 if how == "sum" else 1 if how == "prod" else lowest(dtype)
 
 
@@ -40,9 +41,7 @@ def total_dtype(how: str, dtype: np.dtype) -> np.dtype:
 
 
 def reduce_lanes(how: str, value: Value) -> Value:
-    while value.lanes > 1:
-        value = COMBINE[how](*value.split(value.lanes // 2))
-    return value
+    return fold_lanes(value, COMBINE[how])
 
 
 class Totals:

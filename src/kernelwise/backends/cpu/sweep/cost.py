@@ -4,7 +4,6 @@ from math import gcd
 
 from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.declare import target
-from kernelwise.backends.cpu.common.machine_model import vector_bytes
 from kernelwise.backends.cpu.common.speeds import CACHE_LINE
 from kernelwise.backends.cpu.sweep.emit_rows import SweepStyle, Tile
 from kernelwise.backends.cpu.sweep.emit_tiles import direct_kernel, words_kernel
@@ -72,7 +71,9 @@ def _cycles_per_element(schedule: Schedule) -> float:
         return cycles
     if columns * (style.channels if style.tiles else 1) < style.lanes:
         style = style._replace(lanes=1)
-    instructions = summary.instructions * max(1 / style.lanes, summary.widest / vector_bytes())
+    instructions = summary.instructions * max(
+        1 / style.lanes, summary.widest / target().isa.vector_bytes
+    )
     instructions += sum(
         _access_instructions(style.strides[i].column, style) for i in (*summary.used, -1)
     )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kernelwise.backends.cpu.common import speeds
 from kernelwise.backends.cpu.common.blocks import Blocking
 from kernelwise.backends.cpu.common.declare import target
+from kernelwise.backends.cpu.common.shares import UNITS_PER_THREAD
 from kernelwise.backends.cpu.common.speeds import CACHE_LINE
 from kernelwise.backends.cpu.sweep.emit_rows import ElementStrides, SweepStyle, Tile
 from kernelwise.backends.cpu.sweep.emit_tiles import (
@@ -40,7 +41,6 @@ from kernelwise.core.arrays.sweep import Axis, reverse_axis
 _DIRECT_BLOCK_BYTES, _STAGED_BLOCK_BYTES = (256, 4096), (256, 2048)
 _FAR_BLOCK_BYTES = (1024, 4096)  # main memory wants longer runs
 _FLAT_BYTES = 16384  # of a block of short rows in scratch; half of L1
-_BLOCKS_PER_THREAD = 4
 _MAX_TILE_VECTORS = 16
 _PREFETCH_FROM_SHARE = 4  # prefetching paid for outputs over 1/4 of the last cache; below, cost 10%
 _SCATTERED_BYTES = 256  # between rows; on a Xeon, prefetching such rows gained up to 5 times
@@ -115,7 +115,7 @@ def _tile_blocking(
     itemsizes = nest.summary.itemsizes
     tall, wide = typical(rows.extent, MAX_LANES), typical(columns.extent, MAX_LANES)
     if threads > 1:
-        share = example(nest.size) // (threads * _BLOCKS_PER_THREAD)
+        share = example(nest.size) // (threads * UNITS_PER_THREAD)
 
         def within(block: int, extent: int, other: int) -> int:
             fitting = max(CACHE_LINE, floor_power_of_two(share // max(1, other)))
