@@ -14,7 +14,7 @@ from kernelwise.backends.cpu.conv.filters import MANY_PIXELS, PhaseLaunches, pla
 from kernelwise.backends.cpu.conv.geometry import Geometry, geometry_of
 from kernelwise.backends.cpu.conv.phases import Phase
 from kernelwise.backends.cpu.gemm.pack import Packing
-from kernelwise.backends.cpu.gemm.tiles import VECTOR_COUNTS, choose_tile
+from kernelwise.backends.cpu.gemm.tiles import VECTOR_COUNTS, RegisterTile, choose_tile
 from kernelwise.backends.cpu.winograd import cost, emit
 from kernelwise.core import settings
 from kernelwise.core.arrays.integers import ceil_div, floor_power_of_two
@@ -29,6 +29,7 @@ _SIDES = (2, 4)
 _MIN_CHANNELS = 8  # With fewer, the transforms cost more than they save.
 MAX_WEIGHT_BYTES = 24 << 20  # Beyond this, the larger side gains little over the smaller.
 _MIN_BAND = 28  # patches, which are enough to pay for fetching all the weights
+_BANDS_COUNTED_ON = 4
 _SHORT_TILE = 4  # rows. With tiles of 6 they make up any even count, and with 8 any multiple of 4.
 
 
@@ -36,6 +37,18 @@ class _Choice(NamedTuple):
     style: emit.WinogradStyle
     band: int
     filter_shares: int
+
+
+def packed_tile(detail: Convolution, patches: int, most_lanes: int | None = None) -> RegisterTile:
+    """The weights are packed for its width, so that depends on neither the image nor a candidate.
+
+    Under a high thread limit it is narrow, because more panels give the threads more pieces.
+    """
+    dtype, isa = detail.epilogue.accumulator, target().isa
+    tiles = [choose_tile(isa, dtype, n, 1 << 10, detail.outputs, most_lanes) for n in VECTOR_COUNTS]
+    least = settings.current().threads // _BANDS_COUNTED_ON
+    tiles = [tile for tile in tiles if ceil_div(detail.outputs, tile.width) >= least] or tiles[:1]
+    return min(tiles, key=lambda tile: tile.cycles(patches, detail.outputs))
 
 
 def _choose(detail: Convolution, geometry: Geometry, side: int, threads: int) -> _Choice:
@@ -46,9 +59,7 @@ def _choose(detail: Convolution, geometry: Geometry, side: int, threads: int) ->
     bands = ceil_div(patches, max(_MIN_BAND, l2_share(3) // (positions * pitch * dtype.itemsize)))
     enough = at_least(patches, threads * _MIN_BAND // 2)
     most_lanes = geometry.lanes_within_blocks(detail.outputs)
-    # The weights are packed for the tile's width, so that must not depend on the image's size.
-    tiles = [choose_tile(isa, dtype, n, 1 << 10, detail.outputs, most_lanes) for n in VECTOR_COUNTS]
-    tall = min(tiles, key=lambda tile: tile.cycles(24, detail.outputs))
+    tall = packed_tile(detail, 24, most_lanes)
     panels = ceil_div(detail.outputs, tall.width)
     few, shares = bands_and_shares(bands, ceil_div(patches, tall.rows), panels, threads)
     band = ceil_div(patches, where(enough, ceil_div(bands, threads) * threads, few))

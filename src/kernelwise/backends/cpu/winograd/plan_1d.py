@@ -17,10 +17,15 @@ from kernelwise.backends.cpu.conv.filters import OPS
 from kernelwise.backends.cpu.conv.phases import Phase, phases, pin_channels
 from kernelwise.backends.cpu.conv.staging import padded_pitch
 from kernelwise.backends.cpu.gemm.pack import Weights, packed_once
-from kernelwise.backends.cpu.gemm.tiles import UNROLL, VECTOR_COUNTS, choose_tile
+from kernelwise.backends.cpu.gemm.tiles import UNROLL
 from kernelwise.backends.cpu.winograd import cost
 from kernelwise.backends.cpu.winograd.emit_1d import LineSizes, LineStyle, line_kernel
-from kernelwise.backends.cpu.winograd.plan import MAX_WEIGHT_BYTES, odd_lines, suits_winograd
+from kernelwise.backends.cpu.winograd.plan import (
+    MAX_WEIGHT_BYTES,
+    odd_lines,
+    packed_tile,
+    suits_winograd,
+)
 from kernelwise.backends.cpu.winograd.transforms import transforms
 from kernelwise.core.arrays.integers import ceil_div, floor_power_of_two
 from kernelwise.core.arrays.sizes import always_equal, at_least, example, is_symbolic, where
@@ -47,8 +52,7 @@ def _bind(
     geometry, dtype, isa = phase.geometry, detail.epilogue.accumulator, target().isa
     slide, size = geometry.window_axes[2], dtype.itemsize
     side, segments = _side_and_segments(points, slide.window)
-    tiles = (choose_tile(isa, dtype, n, 1 << 10, detail.outputs) for n in VECTOR_COUNTS)
-    tile = min(tiles, key=lambda tile: tile.cycles(_MIN_BAND, detail.outputs))
+    tile = packed_tile(detail, _MIN_BAND)
     lanes = min(isa.vector_bytes // size, floor_power_of_two(detail.inputs))
     epilogue = geometry.epilogue_store(detail.epilogue.expr)
     style = LineStyle(points, side, tile, dtype, lanes, detail.inputs % UNROLL == 0, epilogue)

@@ -90,8 +90,12 @@ def assign(
     value: Any,
     mask: Array | None = None,
     spent: Sequence[Array] = (),
+    is_new: bool = False,
 ) -> None:
-    """`target[...] = value`, where a mask of its shape is set. `spent` are not needed later."""
+    """`target[...] = value`, where a mask of its shape is set. `spent` are not needed later.
+
+    If the target `is_new`, it has memory that no formula reads yet.
+    """
     if isinstance(value, Array):
         if (
             value.has_memory
@@ -107,7 +111,7 @@ def assign(
         source = elementwise.apply(k, "where", mask, new, target)
     if replace_formula(k, target, source):
         return
-    place, roots, _ = writable(k, target, [source, *spent])
+    place, roots, _ = target.node if is_new else writable(k, target, [source, *spent])
     if _gathers_from(source, roots):
         fusion.give_memory(k, source)
     formula, copies = fusion.prepare(k, target.shape, [source]), dict[Array, Array]()

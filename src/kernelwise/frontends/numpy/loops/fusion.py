@@ -246,19 +246,25 @@ def settle(k: RoutineBuilder) -> None:
         give_memory(k, array)
 
 
+def _readers_of(roots: frozenset[int], arrays: Sequence[Array]) -> list[Array]:
+    """Those of the arrays that are formulas of this memory."""
+    formulas, reading = [x for x in arrays if not x.has_memory], set[Array]()
+    for x in reachable(formulas):
+        if x.node.roots & roots if x.has_memory else not reading.isdisjoint(x.sources()):
+            reading.add(x)
+    return [x for x in formulas if x in reading]
+
+
 def before_writing(k: RoutineBuilder, roots: frozenset[int], sources: Sequence[Array] = ()) -> None:
     """Store each formula that reads what is about to change, unless only `sources` need it."""
     k.written += roots
     while True:
-        later = (x for x in _needed_later(k, reachable(sources), True) if not x.has_memory)
-        stale = [
-            x for x in later if any(y.has_memory and y.node.roots & roots for y in reachable([x]))
-        ]
+        stale = _readers_of(roots, _needed_later(k, reachable(sources), True))
         if not stale:
             k.writes += 1
             return
         array = max(stale, key=lambda x: len(reachable([x])))
-        del stale, later
+        del stale
         give_memory(k, array)
 
 

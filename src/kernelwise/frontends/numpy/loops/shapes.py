@@ -324,7 +324,7 @@ def concatenate(k: RoutineBuilder, arrays: Any, axis: Any = 0, *, dtype: Any = N
         length = (first := given.pop(0)).shape[axis]
         own = view(k, first, [*shape[:axis], length, *shape[axis + 1 :]], same_axes(first.ndim))
         k.later.append(given)
-        assignments.assign(k, part(k, result, axis, start, length), own)
+        assignments.assign(k, part(k, result, axis, start, length), own, is_new=True)
         k.later.pop()
         start += length
     return result
