@@ -21,7 +21,7 @@ _APART: tuple[str, ...] = (
     "clients",
     "server",
 )
-_APART += ("jit_programs", "torch_compile", "many_cores")
+_APART += ("jit_programs", "torch_compile", "many_cores", "peak", "planning", "tuning")
 _COLOURS = {"Tuned": "#1f6fb4", "Untuned": "#e08a1e"}
 
 

@@ -122,6 +122,7 @@ class Allocation:
 
     def __init__(self, size, queue):
         self.device_id, self.ptr, self.size, self._queue = queue.device, 0, size, queue
+        self._table = allocations[self.device_id]  # The global may be gone when this is freed.
         counts["allocations"] += 1
         if size:
             # Pages of a huge one that are never touched cost nothing.
@@ -129,7 +130,7 @@ class Allocation:
             view = np.frombuffer(memory, np.uint8)
             view[: size if size < 1 << 28 else 0] = 0xFF
             self.ptr = view.ctypes.data
-            allocations[self.device_id][self.ptr] = (self.ptr + size, memory)
+            self._table[self.ptr] = (self.ptr + size, memory)
         if queue.capture:  # a pool would keep it mapped
             queue.capture.pool.append(self)
 
@@ -137,7 +138,7 @@ class Allocation:
         self.free()
 
     def free(self):
-        table, start, self.ptr = allocations[self.device_id], self.ptr, 0
+        table, start, self.ptr = self._table, self.ptr, 0
         if self._queue.pending:
             self._queue.pending.append(lambda: table.pop(start, None))
         else:
