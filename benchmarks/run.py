@@ -21,7 +21,7 @@ STUDIES = ["peak", "tuning"]
 # These have peers and downloads of their own.
 ON_REQUEST = ["start", "streams", "models", "planning", "encoders", "decoders", "padding"]
 ON_REQUEST += ["quantised", "jit_programs", "torch_compile", "clients", "server", "many_cores"]
-SEED = 7  # of the drawn shapes; no kernel was worked on with this one
+SEED = 7  # of the drawn shapes
 TUNING_SECONDS = 1.5
 PACKAGES = ["numpy", "llvmlite", "torch", "jax", "numexpr", "opencv-python-headless"]
 
